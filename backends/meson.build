@@ -1,0 +1,2 @@
+backend_sources = []
+backend_kernels = []

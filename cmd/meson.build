@@ -1,0 +1,3 @@
+cmd_dep = quern_dep
+
+tool_sources = {}

@@ -1,0 +1,39 @@
+/* Files that are read through a mapping, and files that appear whole or not at all. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/error.h"
+
+/* Names a file whatever path, symbolic link or hard link leads to it. */
+typedef struct FileId {
+    dev_t device;
+    ino_t inode;
+} FileId;
+
+typedef struct MappedFile {
+    const uint8_t *data; /* NULL for an empty file */
+    size_t size;
+    FileId id;
+} MappedFile;
+
+/* Maps a regular file read-only. */
+QuernStatus qn_file_map(MappedFile *file, const char *path, QuernError *err);
+
+/* Accepts a zeroed struct. */
+void qn_file_unmap(MappedFile *file);
+
+/* Stops counting part of a mapped file against this process's memory. It stays readable. */
+void qn_file_release(const void *mapped, size_t size);
+
+typedef struct OutputFile OutputFile;
+
+/* Starts a file that replaces `path` when committed, and leaves no trace if the process dies first.
+ * Fails at once if it could not be written, or if it is one of `inputs`. "-" is standard output. */
+QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *inputs,
+                           size_t n_inputs, QuernError *err);
+QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, QuernError *err);
+QuernStatus qn_output_commit(OutputFile *file, QuernError *err);
+
+/* Always the last call; it discards a file that was not committed. Accepts NULL. */
+void qn_output_close(OutputFile *file);

@@ -1,0 +1,1 @@
+lib_sources += files('error.c', 'math.c', 'pages.c', 'pool.c', 'version.c')

@@ -1,0 +1,12 @@
+/* Large blocks of memory, straight from the system. */
+#pragma once
+
+#include <stddef.h>
+
+/* Zeroed, page-aligned memory that costs nothing until it is touched, on huge pages where the
+ * system grants them. Returns NULL on failure. */
+void *qn_pages_alloc(size_t size);
+void qn_pages_free(void *pages, size_t size);
+
+/* How many more bytes this process can touch without swapping or passing its cgroup's limit. */
+size_t qn_memory_available(void);

@@ -1,0 +1,20 @@
+lib_sources = []
+foreach part : ['base', 'format', 'quant', 'text', 'graph', 'model', 'run']
+  subdir(part)
+endforeach
+
+libquern = static_library(
+  'quern', lib_sources, backend_sources,
+  link_whole: backend_kernels,
+  include_directories: includes,
+  dependencies: [lib_deps, curl],
+  install: true,
+)
+quern_dep = declare_dependency(
+  link_with: libquern,
+  include_directories: includes,
+  dependencies: lib_deps,
+)
+
+install_headers('quern.h')
+import('pkgconfig').generate(libquern, description: 'Run GGUF language models')

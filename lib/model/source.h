@@ -1,0 +1,45 @@
+/* Where a model's keys and tensors come from. A GGUF file, a checkpoint folder and a known shape
+ * with random weights all look like one GGUF here, so converting, quantizing and loading each have
+ * a single path. */
+#pragma once
+
+#include "format/gguf.h"
+#include "graph/graph.h"
+
+typedef struct Source Source;
+
+typedef enum SourceFlags {
+    SOURCE_VOCAB = 1, /* convert a checkpoint's tokenizer too; running a model does not need it */
+} SourceFlags;
+
+/* Opens a GGUF file of any architecture, or a checkpoint folder of a known family. */
+QuernStatus qn_source_open(Source **source, const char *path, unsigned flags, QuernError *err);
+
+/* Seeded random weights in a known shape, of the types that a quantizing preset would give. */
+QuernStatus qn_source_shape(Source **source, const char *shape, const char *preset,
+                            QuernError *err);
+extern const char *const qn_shape_names[]; /* ends with NULL */
+
+void qn_source_close(Source *source);
+
+const Gguf *qn_source_gguf(const Source *source);
+
+/* Every file that the source reads, so that no output replaces one. */
+const FileId *qn_source_files(const Source *source, size_t *n_files);
+
+/* A tensor's bytes inside a mapped file, or NULL if they have to be made by qn_source_read(). */
+const uint8_t *qn_source_mapped(const Source *source, const GgufTensor *tensor);
+
+/* Writes some rows of any tensor to `out`, in the tensor's type, and keeps no memory for them.
+ * Threads may call it at once. */
+void qn_source_read(const Source *source, const GgufTensor *tensor, int64_t first_row,
+                    int64_t n_rows, void *out);
+
+typedef struct ModelInfo {
+    char family[32];
+    int32_t context_length;
+} ModelInfo;
+
+/* Checks the keys and tensors against their family's tables and builds its forward pass into a
+ * zeroed graph. Each weight's origin is its GgufTensor. */
+QuernStatus qn_source_graph(const Source *source, Graph *graph, ModelInfo *info, QuernError *err);

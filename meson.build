@@ -1,0 +1,45 @@
+project(
+  'quern', 'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>= 0.62',
+  default_options: ['c_std=c11', 'buildtype=release', 'warning_level=2', 'b_ndebug=if-release'],
+)
+
+cc = meson.get_compiler('c')
+
+# The same-bits contract needs every fused multiply-add to be one that the source spells out.
+add_project_arguments(
+  '-D_GNU_SOURCE', '-ffp-contract=off', '-fno-math-errno', '-Wshadow', '-Wvla',
+  '-Wmissing-prototypes',
+  language: 'c',
+)
+
+curl = dependency('libcurl', required: get_option('curl'))
+lib_deps = [
+  dependency('threads'),
+  cc.find_library('m'),
+  dependency('zlib'),
+  dependency('jansson'),
+  dependency('libpcre2-8'),
+  dependency('libutf8proc'),
+]
+
+config = configuration_data()
+config.set_quoted('QN_VERSION', meson.project_version())
+config.set10('QN_HAVE_CURL', curl.found())
+configure_file(output: 'config.h', configuration: config)
+
+includes = include_directories('.', 'lib')
+
+subdir('backends')
+subdir('lib')
+subdir('cmd')
+
+# Declared here so that the tools land at the top of the build folder.
+tools = []
+foreach name, sources : tool_sources
+  tools += executable('quern-' + name, sources, dependencies: cmd_dep, install: true)
+endforeach
+
+subdir('tests')

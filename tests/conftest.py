@@ -1,0 +1,64 @@
+"""Fixtures that all tests share. Outside things are found through the environment.
+
+QUERN_BUILD        the build folder (default: build)
+QUERN_TEST_DATA    outside test data
+QUERN_TEST_MODELS  set to 1 to let tests download real models
+QUERN_NO_SKIPS     set to 1 to fail, not skip, where an oracle, a model or the data is missing
+"""
+
+import importlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("QUERN_BUILD", ROOT / "build")).resolve()
+
+
+def missing(what):
+    if os.environ.get("QUERN_NO_SKIPS"):
+        pytest.fail(f"needs {what}")
+    pytest.skip(f"needs {what}")
+
+
+def need_module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        missing(f"the Python package {name}")
+
+
+def need_program(name):
+    return shutil.which(name) or missing(f"the program {name}")
+
+
+def need_data(name):
+    if "QUERN_TEST_DATA" not in os.environ:
+        missing("QUERN_TEST_DATA")
+    return Path(os.environ["QUERN_TEST_DATA"]) / name
+
+
+def need_model(repo, weights=True):
+    """The folder of a real checkpoint, downloaded once into the hub's cache."""
+    if not os.environ.get("QUERN_TEST_MODELS"):
+        missing(f"QUERN_TEST_MODELS=1, to download {repo}")
+    wanted = ["*.json", "*.txt", "*.model", "*.jinja"] + ["*.safetensors"] * weights
+    hub = need_module("huggingface_hub")
+    return Path(hub.snapshot_download(repo, allow_patterns=wanted, ignore_patterns=["*/*"]))
+
+
+def quern(tool, *args, status=0, stdin=b"", env=None, **options):
+    """Runs quern-TOOL and checks its exit status. Its stdout and stderr come back as bytes."""
+    done = subprocess.run(
+        [BUILD / f"quern-{tool}", *(a if isinstance(a, bytes) else str(a) for a in args)],
+        input=stdin,
+        capture_output=True,
+        env={**os.environ, **(env or {})},
+        timeout=600,
+        **options,
+    )
+    assert done.returncode == status, done.stderr.decode(errors="replace")
+    return done

@@ -1,0 +1,12 @@
+cmocka = dependency('cmocka', required: get_option('tests'))
+if not cmocka.found()
+  subdir_done()
+endif
+
+unit_tests = [
+  'base',
+]
+foreach name : unit_tests
+  exe = executable('test-' + name, 'unit' / name + '.c', dependencies: [quern_dep, cmocka])
+  test(name, exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)
+endforeach

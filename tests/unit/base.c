@@ -1,0 +1,87 @@
+#include <math.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "base/half.h"
+#include "base/pages.h"
+#include "base/pool.h"
+#include "check.h"
+
+TEST(every_half_survives_a_round_trip) {
+    for (uint32_t h = 0; h < 0x10000; h++) {
+        if (!isnan(f16_to_f32(h))) assert_int_equal(f32_to_f16(f16_to_f32(h)), h);
+        if (!isnan(bf16_to_f32(h))) assert_int_equal(f32_to_bf16(bf16_to_f32(h)), h);
+    }
+    assert_true(f16_to_f32(0x3c00) == 1 && f16_to_f32(0x8001) == -0x1p-24f);
+    assert_true(isnan(f16_to_f32(f32_to_f16(NAN))) && isnan(bf16_to_f32(f32_to_bf16(NAN))));
+}
+
+TEST(halves_round_to_nearest_even) {
+    for (uint16_t h = 0; h < 0x7bff; h++) {
+        const float middle = (f16_to_f32(h) + f16_to_f32(h + 1)) / 2;
+        assert_int_equal(f32_to_f16(middle), h + (h & 1));
+        assert_int_equal(f32_to_f16(nextafterf(middle, 0)), h);
+        assert_int_equal(f32_to_f16(nextafterf(middle, INFINITY)), h + 1);
+    }
+    assert_int_equal(f32_to_f16(65519.0f), 0x7bff);
+    assert_int_equal(f32_to_f16(-65520.0f), 0xfc00);
+}
+
+TEST(exp_and_log_agree_with_libm) {
+    uint64_t seed = 1;
+    for (int i = 0; i < 100000; i++) {
+        const double x = random_float(&seed) * (i % 2 ? 700.0 : 2.0), y = exp(x);
+        assert_true(fabs(qn_exp(x) - y) <= 1e-15 * y);
+        assert_true(fabs(qn_log(y) - log(y)) <= 1e-15 * fabs(x));
+    }
+    assert_true(qn_exp(-INFINITY) == 0 && qn_log(0) == -INFINITY && qn_log(1) == 0);
+}
+
+TEST(pages_start_zeroed) {
+    const size_t size = (5 << 20) + 3;
+    char *pages = qn_pages_alloc(size);
+    assert_true(pages && !pages[0] && !pages[size - 1]);
+    qn_pages_free(pages, size);
+    assert_null(qn_pages_alloc(SIZE_MAX));
+}
+
+typedef struct Tally {
+    int runs[64];
+    atomic_int busy[8];
+    atomic_bool clash;
+} Tally;
+
+static void count_run(void *arg, int task, int thread) {
+    Tally *tally = arg;
+    if (atomic_fetch_add(&tally->busy[thread], 1)) tally->clash = true;
+    tally->runs[task]++;
+    atomic_fetch_sub(&tally->busy[thread], 1);
+}
+
+TEST(a_pool_runs_each_task_once) {
+    uint64_t seed = 2;
+    for (int threads = 1; threads <= 8; threads *= 2) {
+        Pool *pool;
+        assert_ok(qn_pool_new(&pool, threads, &err));
+        for (int job = 0; job < 3000; job++) {
+            Tally tally = {0};
+            const int n = (int)random_below(&seed, 65);
+            if (job % 1000 == 999) usleep(20000); /* long enough for workers to fall asleep */
+            qn_pool_run(pool, n, count_run, &tally);
+            for (int i = 0; i < 64; i++) assert_int_equal(tally.runs[i], i < n);
+            assert_false(tally.clash);
+        }
+        qn_pool_free(pool);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_half_survives_a_round_trip),
+        cmocka_unit_test(halves_round_to_nearest_even),
+        cmocka_unit_test(exp_and_log_agree_with_libm),
+        cmocka_unit_test(pages_start_zeroed),
+        cmocka_unit_test(a_pool_runs_each_task_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
