@@ -1,1 +1,7 @@
-lib_sources += files()
+lib_sources += files(
+  'grids.c',
+  'plain.c',
+  'types.c',
+  'unpack.c',
+  'unpack_grid.c',
+)

@@ -48,7 +48,9 @@ enum { SPAN = 32, MAX_BLOCK_VALUES = 256 };
  *
  * Codes are the format's own integers: less the type's fixed offset (Q4_0's run from -8 to 7), as
  * stored where there is a min (Q4_K's run from 0 to 15), or looked up in the type's table. Tables
- * with fractions are made whole by a power of two: FP4 is doubled, IQ1 multiplied by eight. */
+ * with fractions are made whole by a power of two: FP4 is doubled, IQ1 multiplied by eight.
+ *
+ * Every field is filled: a group of 32 has its scale and min twice, and an absent min is zero. */
 typedef struct Span {
     int8_t code[SPAN];
     float scale[2], min[2];

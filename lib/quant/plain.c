@@ -1,0 +1,30 @@
+/* The types that store each value by itself. */
+#include "quant/codecs.h"
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define DECODER(name, Stored, widen)                                                               \
+    void qn_decode_##name(float *out, const void *blocks, size_t n_values) {                       \
+        for (size_t i = 0; i < n_values; i++) {                                                    \
+            Stored value;                                                                          \
+            memcpy(&value, (const uint8_t *)blocks + i * sizeof(value), sizeof(value));            \
+            out[i] = widen(value);                                                                 \
+        }                                                                                          \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+
+/* Equals f16_to_f32(), but has no branch, so a loop over it becomes vector code. */
+static inline float widen_f16(uint16_t half) {
+    const int32_t rest = half & 0x7fff, tiny = -(rest < 0x400), special = -(rest >= 0x7c00);
+    const uint32_t normal = (rest << 13) + (112 << 23) + (special & 112 << 23);
+    const uint32_t bits = (tiny & f32_bits((float)rest * 0x1p-24f)) | (~tiny & normal);
+    return f32_from_bits((uint32_t)(half & 0x8000) << 16 | bits);
+}
+
+DECODER(f32, float, (float))
+DECODER(f16, uint16_t, widen_f16)
+DECODER(bf16, uint16_t, bf16_to_f32)
+DECODER(f64, double, (float))
+DECODER(i8, int8_t, (float))
+DECODER(i16, int16_t, (float))
+DECODER(i32, int32_t, (float))
+DECODER(i64, int64_t, (float))
