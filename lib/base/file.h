@@ -1,15 +1,22 @@
 /* Files that are read through a mapping, and files that appear whole or not at all. */
 #pragma once
 
+#include <limits.h>
 #include <sys/types.h>
 
 #include "base/error.h"
+
+/* Formats a path into PATH_MAX bytes, and fails rather than cut it short. */
+QuernStatus qn_path(char *path, QuernError *err, const char *format, ...) PRINTF_LIKE(3, 4);
 
 /* Names a file whatever path, symbolic link or hard link leads to it. */
 typedef struct FileId {
     dev_t device;
     ino_t inode;
 } FileId;
+
+/* Returns false if `path` leads to nothing. */
+bool qn_file_id(FileId *id, const char *path);
 
 typedef struct MappedFile {
     const uint8_t *data; /* NULL for an empty file */
@@ -32,8 +39,16 @@ typedef struct OutputFile OutputFile;
  * Fails at once if it could not be written, or if it is one of `inputs`. "-" is standard output. */
 QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *inputs,
                            size_t n_inputs, QuernError *err);
+
+/* Claims room for the whole file, so that a full disk or a size limit shows before the work. */
+QuernStatus qn_output_reserve(OutputFile *file, size_t size, QuernError *err);
+
+/* Not buffered. */
 QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, QuernError *err);
 QuernStatus qn_output_commit(OutputFile *file, QuernError *err);
+
+/* Replaces no file until every one of them is safely on the disk. */
+QuernStatus qn_output_commit_all(OutputFile *const *files, size_t n_files, QuernError *err);
 
 /* Always the last call; it discards a file that was not committed. Accepts NULL. */
 void qn_output_close(OutputFile *file);

@@ -23,6 +23,13 @@ typedef enum GgufType {
     N_GGUF_TYPES
 } GgufType;
 
+typedef struct GgufTypeInfo {
+    const char *name;
+    size_t size; /* of an element in memory */
+} GgufTypeInfo;
+
+extern const GgufTypeInfo qn_gguf_types[N_GGUF_TYPES];
+
 /* Bytes that need not be terminated, and may hold zeros. */
 typedef struct Text {
     const char *data;
@@ -52,16 +59,22 @@ typedef struct Gguf {
     GgufKey *keys;
     GgufTensor *tensors;
     size_t n_keys, n_tensors;
-    MappedFile *files; /* the shards that it was read from */
+    MappedFile *files;     /* the shards that it was read from */
+    size_t *shard_tensors; /* how many tensors each of them holds */
     size_t n_files;
     struct GgufStore *store;
 } Gguf;
 
-/* Maps and validates a file. Any shard of a split model opens the whole of it. */
+/* Maps and validates a file. Any shard of a split model opens the whole of it, and the
+ * split.* keys are left out. A failure leaves `gguf` zeroed. */
 QuernStatus qn_gguf_open(Gguf *gguf, const char *path, QuernError *err);
 
 /* Reads a file's keys alone, so its tensors may be missing or of types that we lack. */
 QuernStatus qn_gguf_open_keys(Gguf *gguf, const char *path, QuernError *err);
+
+/* Names a shard, counted from 0, in PATH_MAX bytes. `path` is "a", "a.gguf" or any shard's name. */
+QuernStatus qn_gguf_shard_path(char *shard_path, const char *path, size_t shard, size_t n_shards,
+                               QuernError *err);
 
 /* A zeroed Gguf is an empty one. */
 void qn_gguf_close(Gguf *gguf);
@@ -82,6 +95,7 @@ QuernStatus qn_gguf_set_u32(Gguf *gguf, const char *name, uint32_t value, QuernE
 QuernStatus qn_gguf_set_f32(Gguf *gguf, const char *name, float value, QuernError *err);
 QuernStatus qn_gguf_set_bool(Gguf *gguf, const char *name, bool value, QuernError *err);
 QuernStatus qn_gguf_set_string(Gguf *gguf, const char *name, const char *value, QuernError *err);
+QuernStatus qn_gguf_copy_keys(Gguf *gguf, const Gguf *from, QuernError *err);
 void qn_gguf_remove(Gguf *gguf, const char *name);
 
 /* Appends a tensor's record, working out its size. */

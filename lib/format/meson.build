@@ -1,1 +1,7 @@
-lib_sources += files()
+lib_sources += files(
+  'gguf.c',
+  'gguf_read.c',
+  'json.c',
+  'npy.c',
+  'sniff.c',
+)

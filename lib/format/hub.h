@@ -1,0 +1,19 @@
+/* Fetching models from the Hugging Face hub into the cache that huggingface_hub uses. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct HubParams {
+    bool vocab_only; /* leave out a checkpoint's weights, and a GGUF's later shards */
+
+    /* Called often while a file downloads, last with done == total; never for a cached file. */
+    void (*progress)(void *user, const char *file, uint64_t done, uint64_t total);
+    /* Called with the cause when the hub cannot be reached and the cache serves instead. */
+    void (*warn)(void *user, const char *message);
+    void *user;
+} HubParams;
+
+/* `spec` is "OWNER/NAME" or "OWNER/NAME:TYPE". Sets *path, which the caller frees, to a GGUF file
+ * (the first shard) or a checkpoint folder. A malformed spec is QUERN_ERR_ARGUMENT. A build without
+ * libcurl finds only what is cached. `params` may be NULL. */
+QuernStatus qn_hub_fetch(char **path, const char *spec, const HubParams *params, QuernError *err);

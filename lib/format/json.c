@@ -1,0 +1,58 @@
+#include "format/json.h"
+
+#include <errno.h>
+#include <math.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "format/sniff.h"
+
+QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const char *what,
+                          QuernError *err) {
+    *json = NULL;
+    TRY(qn_refuse_other_kind(text, size, what, "JSON text", err));
+    if (size > JSON_MAX_BYTES)
+        return FAIL(err, QUERN_ERR_FORMAT, "%s: has %zu bytes of JSON; the limit is %d", what, size,
+                    JSON_MAX_BYTES);
+    const size_t mark = size >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0;
+    json_error_t error;
+    *json = json_loadb((const char *)text + mark, size - mark,
+                       JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+    if (*json) return QUERN_OK;
+    if (json_error_code(&error) == json_error_out_of_memory) return FAIL_MEMORY(err);
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: line %d, column %d: %s JSON: %s", what, error.line,
+                error.column,
+                json_error_code(&error) == json_error_premature_end_of_input ? "incomplete"
+                                                                             : "invalid",
+                error.text);
+}
+
+QuernStatus qn_json_load(json_t **json, const char *path, QuernError *err) {
+    MappedFile file;
+    *json = NULL;
+    TRY(qn_file_map(&file, path, err));
+    const QuernStatus status = qn_json_parse(json, file.data, file.size, path, err);
+    qn_file_unmap(&file);
+    if (status || json_is_object(*json)) return status;
+    json_decref(*json);
+    *json = NULL;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: holds a JSON array, not an object", path);
+}
+
+QuernStatus qn_json_load_optional(json_t **json, const char *folder, const char *name,
+                                  QuernError *err) {
+    char path[PATH_MAX];
+    struct stat info;
+    *json = NULL;
+    TRY(qn_path(path, err, "%s/%s", folder, name));
+    /* A dangling link is a damaged folder, not an absent file. */
+    return lstat(path, &info) && errno == ENOENT ? QUERN_OK : qn_json_load(json, path, err);
+}
+
+bool qn_json_int(const json_t *json, int64_t *value) {
+    const double number = json_number_value(json);
+    if (!json_is_number(json) || fabs(number) > 0x1p53 || number != floor(number)) return false;
+    *value = (int64_t)number;
+    return true;
+}

@@ -1,0 +1,26 @@
+/* Reading JSON as people save it: with any line ends, and with or without a byte-order mark.
+ *
+ * Every number becomes a Jansson real, because tokenizers save integers of 31 digits. So test with
+ * json_is_number() and read with json_number_value() or qn_json_int(), never json_integer_value().
+ * Strings may hold zeros. Release the result with json_decref(). */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/error.h"
+
+enum { JSON_MAX_BYTES = 256 << 20 };
+
+/* Reads a file that holds one object. A failure names the file and line, and sets *json to NULL. */
+QuernStatus qn_json_load(json_t **json, const char *path, QuernError *err);
+
+/* The same for `name` inside `folder`, except that an absent file gives NULL and no failure. */
+QuernStatus qn_json_load_optional(json_t **json, const char *folder, const char *name,
+                                  QuernError *err);
+
+/* Parses an object or an array from memory; `what` names it in messages. */
+QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const char *what,
+                          QuernError *err);
+
+/* Returns false unless `json` is a whole number that a double holds exactly. Accepts NULL. */
+bool qn_json_int(const json_t *json, int64_t *value);

@@ -1,0 +1,57 @@
+#include "format/sniff.h"
+
+#include <string.h>
+
+typedef struct Kind {
+
+    const char *magic, *name, *hint;
+} Kind;
+
+static const char download_hint[] = "download the file itself, not the page about it";
+static const char unpack_hint[] = "unpack it first";
+static const char ggml_hint[] = "convert the model again from its checkpoint";
+static const char utf16_hint[] = "save it as UTF-8";
+
+static const Kind kinds[] = {
+    {"GGUF", "a GGUF file", ""},
+    {"version https://git-lfs", "a Git LFS pointer", "fetch the real file with 'git lfs pull'"},
+    {"<!", "an HTML page", download_hint},
+    {"<html", "an HTML page", download_hint},
+    {"<HTML", "an HTML page", download_hint},
+    {"<?xml", "an XML document", download_hint},
+    {"PK\3\4", "a zip archive or PyTorch checkpoint", ""},
+    {"\x1f\x8b\x08", "a gzip archive", unpack_hint},
+    {"\x28\xb5\x2f\xfd", "a Zstandard archive", unpack_hint},
+    {"lmgg", "an old GGML file", ggml_hint},
+    {"fmgg", "an old GGML file", ggml_hint},
+    {"tjgg", "an old GGML file", ggml_hint},
+    {"\xff\xfe{", "UTF-16 text", utf16_hint},
+    {"\xfe\xff", "UTF-16 text", utf16_hint},
+    {"{", "JSON text", ""},
+};
+
+static const Kind *identify(const char *data, size_t size) {
+    static const Kind empty = {"", "an empty file", ""};
+    static const Kind safetensors = {"", "a safetensors file",
+                                     "name the checkpoint's folder instead"};
+    if (!size) return &empty;
+    /* This comes first because it starts with a length, which can spell any short magic. */
+    if (size > 8 && !memcmp(data + 4, "\0\0\0\0{", 5)) return &safetensors;
+
+    size_t start = size >= 3 && !memcmp(data, "\xef\xbb\xbf", 3) ? 3 : 0;
+    while (start < MIN(size, 256) && data[start] && strchr(" \t\r\n", data[start])) start++;
+    for (const Kind *kind = kinds; kind < kinds + COUNT(kinds); kind++) {
+        const size_t length = strlen(kind->magic);
+        if (length <= size - start && !memcmp(data + start, kind->magic, length)) return kind;
+    }
+    return NULL;
+}
+
+QuernStatus qn_refuse_other_kind(const void *data, size_t size, const char *path,
+                                 const char *wanted, QuernError *err) {
+    const Kind *kind = identify(data, size);
+    if (!kind || !strcmp(kind->name, wanted)) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_FORMAT, "%s: is %s, not %s", path, kind->name, wanted);
+    qn_error_hint(err, "%s", kind->hint);
+    return QUERN_ERR_FORMAT;
+}

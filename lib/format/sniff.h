@@ -1,0 +1,9 @@
+/* Telling users what a file is, when it is not what they took it for. */
+#pragma once
+
+#include "base/error.h"
+
+/* If the bytes are of a known kind, fails with "PATH: is KIND, not WANTED". Kinds are spelled as in
+ * "a GGUF file" and "JSON text", and the wanted one passes. */
+QuernStatus qn_refuse_other_kind(const void *data, size_t size, const char *path,
+                                 const char *wanted, QuernError *err);
