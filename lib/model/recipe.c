@@ -1,0 +1,151 @@
+#include "model/recipe.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+typedef struct Chooser {
+    const Gguf *model;
+    const Recipe *recipe;
+    TensorFacts facts; /* those that all tensors share */
+    int64_t n_layers;
+    bool tied;
+    int64_t *value_layers; /* the layer of each QUANT_VALUE tensor */
+    size_t n_values;
+} Chooser;
+
+/* A key that varies by layer gives its first value. */
+static int64_t hyper(const Gguf *model, const char *family, const char *suffix, int64_t absent) {
+    char name[128];
+    int64_t value;
+    snprintf(name, sizeof(name), "%s.%s", family, suffix);
+    if (!qn_gguf_int(qn_gguf_key(model, name), 0, &value)) return absent;
+    return MAX(0, MIN(value, INT32_MAX));
+}
+
+static void read_facts(Chooser *c) {
+    char family[64] = "";
+    Text text;
+    if (qn_gguf_text(qn_gguf_key(c->model, "general.architecture"), 0, &text) && text.size)
+        memcpy(family, text.data, MIN(text.size, sizeof(family) - 1));
+
+    const int64_t heads = hyper(c->model, family, "attention.head_count", 0);
+    const int64_t kv_heads = hyper(c->model, family, "attention.head_count_kv", heads);
+    const bool grouped_llama = !strcmp(family, "llama") && heads != kv_heads;
+    c->n_layers = hyper(c->model, family, "block_count", 0);
+    c->tied = !qn_gguf_tensor(c->model, "output.weight");
+    c->facts = (TensorFacts){
+        .heads_per_kv = kv_heads ? heads / kv_heads : 0,
+        .n_experts = hyper(c->model, family, "expert_count", 0),
+        .is_70b = c->n_layers == 80 && (grouped_llama || !strcmp(family, "qwen2")),
+        .is_falcon = !strcmp(family, "falcon"),
+    };
+}
+
+static int64_t layer_of(const GgufTensor *t) {
+    const char *block = strstr(t->name, "blk.");
+    const long layer = block ? strtol(block + 4, NULL, 10) : 0;
+    return MAX(0, MIN(layer, INT32_MAX));
+}
+
+static QuantRole role_of(const GgufTensor *t) {
+    const bool is_integer = t->type->id >= TYPE_I8 && t->type->id <= TYPE_I64;
+    return is_integer ? QUANT_NEVER : qn_quant_role(t->name, t->dims);
+}
+
+static int compare_layers(const void *a, const void *b) {
+    const int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
+    return (x > y) - (x < y);
+}
+
+/* Hybrid models have attention in some layers only, and presets count among those. */
+static QuernStatus list_value_layers(Chooser *c, QuernError *err) {
+    c->value_layers = calloc(c->model->n_tensors + 1, sizeof(int64_t));
+    if (!c->value_layers) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < c->model->n_tensors; i++) {
+        const GgufTensor *t = &c->model->tensors[i];
+        if (role_of(t) == QUANT_VALUE) c->value_layers[c->n_values++] = layer_of(t);
+    }
+    qsort(c->value_layers, c->n_values, sizeof(int64_t), compare_layers);
+    return QUERN_OK;
+}
+
+static const WeightType *preset_choice(const Chooser *c, const GgufTensor *t, QuantRole role) {
+    TensorFacts facts = c->facts;
+    facts.role = role;
+    facts.dims = t->dims;
+    facts.index = layer_of(t);
+    facts.count = c->n_layers;
+    if (role == QUANT_VALUE) {
+        const int64_t *found =
+            bsearch(&facts.index, c->value_layers, c->n_values, sizeof(int64_t), compare_layers);
+        facts.index = found - c->value_layers;
+        facts.count = (int64_t)c->n_values;
+    }
+    return qn_preset_type(c->recipe->preset, &facts);
+}
+
+/* `matched` is the type of the first override that matches, if any does. */
+static const WeightType *choose(const Chooser *c, const GgufTensor *t, const WeightType *matched) {
+    const Recipe *r = c->recipe;
+    QuantRole role = role_of(t);
+    if (role == QUANT_NEVER || (role == QUANT_OUTPUT && r->leave_output)) return t->type;
+    if (role == QUANT_EMBEDDING && r->embedding) return r->embedding;
+    if (role == QUANT_OUTPUT && r->output) return r->output;
+    if (matched) return matched;
+    if (role == QUANT_EMBEDDING && c->tied) role = QUANT_OUTPUT;
+    if (role == QUANT_OUTPUT && r->output) return r->output;
+    if (!r->preset) return t->type;
+    return r->pure ? qn_type(r->preset->base) : preset_choice(c, t, role);
+}
+
+/* Sets the entries of `matched` that are still NULL and whose tensors the override covers. */
+static QuernStatus apply_override(const Gguf *model, const TypeOverride *override,
+                                  const WeightType **matched, QuernError *err) {
+    int problem;
+    PCRE2_SIZE offset;
+    pcre2_code *code = pcre2_compile((PCRE2_SPTR) override->pattern, PCRE2_ZERO_TERMINATED,
+                                     PCRE2_CASELESS, &problem, &offset, NULL);
+    if (!code) {
+        PCRE2_UCHAR why[128];
+        pcre2_get_error_message(problem, why, sizeof(why));
+        return FAIL(err, QUERN_ERR_ARGUMENT, "pattern '%s': %s", override->pattern, (char *)why);
+    }
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    size_t n_covered = 0;
+    for (size_t i = 0; match && i < model->n_tensors; i++) {
+        const GgufTensor *t = &model->tensors[i];
+        if (role_of(t) == QUANT_NEVER) continue;
+        if (pcre2_match(code, (PCRE2_SPTR)t->name, strlen(t->name), 0, 0, match, NULL) < 0)
+            continue;
+        if (!matched[i]) matched[i] = override->type;
+        n_covered++;
+    }
+    pcre2_code_free(code);
+    if (!match) return FAIL_MEMORY(err);
+    pcre2_match_data_free(match);
+    if (n_covered) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "pattern '%s': matches no tensor that can be quantized",
+                override->pattern);
+}
+
+QuernStatus qn_choose_types(const Gguf *model, const Recipe *recipe, const WeightType **types,
+                            const WeightType **wanted, QuernError *err) {
+    for (size_t i = 0; i < model->n_tensors; i++) types[i] = NULL;
+    for (size_t i = 0; i < recipe->n_overrides; i++)
+        TRY(apply_override(model, &recipe->overrides[i], types, err));
+
+    Chooser c = {.model = model, .recipe = recipe};
+    read_facts(&c);
+    TRY(list_value_layers(&c, err));
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        const WeightType *choice = choose(&c, &model->tensors[i], types[i]);
+        if (wanted) wanted[i] = choice;
+        types[i] = qn_fit_type(choice, model->tensors[i].dims[0]);
+    }
+    free(c.value_layers);
+    return QUERN_OK;
+}
