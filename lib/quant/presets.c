@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 #include <stdio.h>
+#include <string.h>
 #include <strings.h>
 
 /* What may be true of a tensor or its model. */
