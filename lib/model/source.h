@@ -22,6 +22,9 @@ extern const char *const qn_shape_names[]; /* ends with NULL */
 
 void qn_source_close(Source *source);
 
+/* The path or the shape's name, for messages. */
+const char *qn_source_name(const Source *source);
+
 const Gguf *qn_source_gguf(const Source *source);
 
 /* Every file that the source reads, so that no output replaces one. */
@@ -41,5 +44,6 @@ typedef struct ModelInfo {
 } ModelInfo;
 
 /* Checks the keys and tensors against their family's tables and builds its forward pass into a
- * zeroed graph. Each weight's origin is its GgufTensor. */
+ * zeroed graph. Each weight's origin is its GgufTensor. Free the graph even on failure. Messages
+ * start with the source's name. */
 QuernStatus qn_source_graph(const Source *source, Graph *graph, ModelInfo *info, QuernError *err);

@@ -1,0 +1,114 @@
+/* Binds a model's tensors to its family's table, and runs the forward pass. */
+#include "model/builder.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The tensors of one layer; the first Binding holds those outside the layers. */
+typedef struct Binding {
+    const GgufTensor *tensors[N_ROLES][2]; /* weight and bias */
+} Binding;
+
+static const GgufTensor *find(const Builder *b, Role role, bool is_bias) {
+    const GgufTensor *tensor = b->bindings[b->layer + 1].tensors[role][is_bias];
+    return tensor ? tensor : b->bindings[0].tensors[role][is_bias];
+}
+
+static WeightId use(Builder *b, const GgufTensor *t) {
+    return t ? qn_graph_weight(b->g, t->name, t->type, (int)t->dims[0], (int)tensor_rows(t), t) : 0;
+}
+
+WeightId qn_weight(Builder *b, Role role) {
+    return use(b, find(b, role, false));
+}
+
+LinearPart qn_part(Builder *b, Role role) {
+    const WeightId weight = qn_weight(b, role);
+    return (LinearPart){weight, use(b, find(b, role, true))};
+}
+
+Norm qn_norm(Builder *b, Role role) {
+    const LinearPart part = qn_part(b, role);
+    return (Norm){part.weight, part.bias, b->h->centered_norms, b->h->epsilon};
+}
+
+bool qn_read_vector(Builder *b, Role role, float *values, int n) {
+    const GgufTensor *tensor = find(b, role, false);
+    double stored[MAX_HEAD_SIZE]; /* the widest type */
+    if (!tensor) return false;
+    qn_source_read(b->source, tensor, 0, 1, stored);
+    qn_decode(tensor->type, values, stored, n);
+    return true;
+}
+
+bool qn_next_layer(Builder *b, ValueId x) {
+    if (b->layer >= 0) qn_graph_end_layer(b->g, x);
+    if (++b->layer == b->h->n_layers) {
+        b->layer = -1;
+        return false;
+    }
+    qn_graph_begin_layer(b->g, x);
+    return true;
+}
+
+ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
+    const Hyper *h = b->h;
+    const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size};
+    const RopeStore store = {qkv, heads, qn_norm(b, ATTN_Q_NORM), qn_norm(b, ATTN_K_NORM), rope};
+    const Attend attend = {
+        .in = qn_rope_store(b->g, "attn_query", store),
+        .heads = heads,
+        .scale = (float)(1 / sqrt(h->head_size)),
+        .window = h->slides[b->layer] ? h->window : 0,
+    };
+    return qn_attend(b->g, "attn_heads", attend);
+}
+
+ValueId qn_build_logits(Builder *b, ValueId x) {
+    Linear op = {.in = x, .norm = qn_norm(b, OUTPUT_NORM), .parts = {qn_part(b, OUTPUT)}};
+    if (!op.parts[0].weight) op.parts[0].weight = qn_weight(b, TOKEN_EMBD);
+    return qn_linear(b->g, "logits", op);
+}
+
+/* A tensor left over may be one that changes the results, so it is refused. */
+static QuernStatus bind_tensors(Builder *b, const Gguf *gguf, bool *claimed, QuernError *err) {
+    for (Slot slot = {0}; qn_next_slot(b->h, &slot);) {
+        const GgufTensor *t = qn_gguf_tensor(gguf, slot.name);
+        if (!t && slot.optional) continue;
+        if (!t) return FAIL(err, QUERN_ERR_FORMAT, "%s: the tensor is missing", slot.name);
+        const int n_dims = MAX(t->n_dims, slot.n_dims); /* trailing ones may be left out */
+        TRY(qn_check_shape(t->name, n_dims, t->dims, n_dims, slot.dims, err));
+        b->bindings[slot.layer + 1].tensors[slot.row->role][slot.is_bias] = t;
+        claimed[t - gguf->tensors] = true;
+    }
+    for (size_t i = 0; i < gguf->n_tensors; i++)
+        if (!claimed[i])
+            return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                        "%s: a %s model of %d layers has no such tensor", gguf->tensors[i].name,
+                        b->h->family->name, b->h->n_layers);
+    return QUERN_OK;
+}
+
+static QuernStatus build(const Source *source, Graph *graph, ModelInfo *info, QuernError *err) {
+    const Gguf *gguf = qn_source_gguf(source);
+    Hyper h;
+    TRY(qn_hyper_from_gguf(&h, gguf, err));
+    snprintf(info->family, sizeof(info->family), "%s", h.family->name);
+    info->context_length = h.context;
+
+    Builder b = {graph, &h, -1, source, calloc(h.n_layers + 1, sizeof(Binding))};
+    bool *claimed = calloc(gguf->n_tensors, sizeof(bool));
+    QuernStatus status =
+        b.bindings && claimed ? bind_tensors(&b, gguf, claimed, err) : FAIL_MEMORY(err);
+    if (!status) status = qn_graph_finish(graph, h.family->forward(&b), err);
+    free(claimed);
+    free(b.bindings);
+    return status;
+}
+
+QuernStatus qn_source_graph(const Source *source, Graph *graph, ModelInfo *info, QuernError *err) {
+    const QuernStatus status = build(source, graph, info, err);
+    if (status) qn_error_prefix(err, qn_source_name(source));
+    return status;
+}

@@ -1,0 +1,26 @@
+/* The inside of a Source, for the files that make one. */
+#pragma once
+
+#include "model/source.h"
+
+/* Supplies the tensors of a source that is not a GGUF file. Each kind's struct starts with one. */
+typedef struct Maker {
+    const uint8_t *(*mapped)(const struct Maker *maker, size_t index); /* may be NULL */
+    void (*read)(const struct Maker *maker, const GgufTensor *tensor, size_t index,
+                 int64_t first_row, int64_t n_rows, uint8_t *out);
+    void (*free)(struct Maker *maker);
+} Maker;
+
+struct Source {
+    char *name;
+    Gguf gguf;
+    FileId *files;
+    size_t n_files;
+    Maker *maker;
+};
+
+QuernStatus qn_source_new(Source **source, const char *name, QuernError *err);
+QuernStatus qn_source_add_file(Source *source, FileId id, QuernError *err);
+
+/* Returns `status`, having closed and cleared the source if that is a failure. */
+QuernStatus qn_source_finish(Source **source, QuernStatus status);
