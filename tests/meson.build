@@ -5,6 +5,7 @@ endif
 
 unit_tests = [
   'base',
+  'model',
 ]
 foreach name : unit_tests
   exe = executable('test-' + name, 'unit' / name + '.c', dependencies: [quern_dep, cmocka])

@@ -13,9 +13,7 @@ static const Family *const families[] = {
     &qn_qwen3,
 };
 
-enum { LIST_SIZE = 512 };
-
-static void list_add(char list[LIST_SIZE], const char *item) {
+void qn_list_add(char list[LIST_SIZE], const char *item) {
     const size_t used = strlen(list);
     snprintf(list + used, LIST_SIZE - used, "%s%s", used ? ", " : "", item);
 }
@@ -27,7 +25,7 @@ QuernStatus qn_family_named(const Family **family, Text name, QuernError *err) {
         if (strlen(families[i]->name) == name.size &&
             !memcmp(families[i]->name, name.data, name.size))
             return QUERN_OK;
-        list_add(known, families[i]->name);
+        qn_list_add(known, families[i]->name);
     }
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "architecture '%.*s' is not supported; quern has %s",
                 (int)MIN(name.size, 64), name.data, known);
@@ -40,7 +38,7 @@ QuernStatus qn_family_of_type(const Family **family, const ModelType **type, con
         *family = families[i];
         for (*type = families[i]->types; (*type)->name; ++*type) {
             if (!strcmp((*type)->name, name)) return QUERN_OK;
-            list_add(known, (*type)->name);
+            qn_list_add(known, (*type)->name);
         }
     }
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "model_type '%.64s' is not supported; quern has %s",
@@ -99,7 +97,7 @@ static void spell_shape(char list[LIST_SIZE], int n_dims, const int64_t *dims) {
     for (int i = 0; i < n_dims; i++) {
         char number[24];
         snprintf(number, sizeof(number), "%" PRId64, dims[i]);
-        list_add(list, number);
+        qn_list_add(list, number);
     }
 }
 

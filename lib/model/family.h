@@ -103,6 +103,10 @@ QuernStatus qn_settle_heads(Hyper *h, QuernError *err);
 /* The source_row of queries and keys: checkpoints pair dimension i with i + half a head. */
 int64_t qn_rope_source_row(const Hyper *h, int64_t row);
 
+/* Builds "a, b, c" for a message. */
+enum { LIST_SIZE = 512 };
+void qn_list_add(char list[LIST_SIZE], const char *item);
+
 /* Each fails by naming what we have instead. */
 QuernStatus qn_family_named(const Family **family, Text name, QuernError *err);
 QuernStatus qn_family_of_type(const Family **family, const ModelType **type, const char *name,

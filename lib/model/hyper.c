@@ -67,7 +67,8 @@ static void store_all(Hyper *h, const Param *p, double value) {
 }
 
 void qn_hyper_init(Hyper *h, const Family *family) {
-    *h = (Hyper){.family = family};
+    memset(h, 0, sizeof(*h));
+    h->family = family;
     EACH_PARAM(p, h) store_all(h, p, p->fallback);
 }
 
@@ -199,6 +200,8 @@ static QuernStatus take_json_choice(Hyper *h, const Param *p, const char *name, 
 static QuernStatus take_json(Hyper *h, const Param *p, const char *name, const json_t *value,
                              QuernError *err) {
     if (p->kind == PARAM_GIVEN) {
+        if (!p->field)
+            return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: the key is not supported", name);
         store(h, p, 0, true);
         return QUERN_OK;
     }
@@ -241,6 +244,9 @@ QuernStatus qn_hyper_from_config(Hyper *h, const json_t *config, QuernError *err
     const ModelType *type;
     if (!name) return FAIL(err, QUERN_ERR_FORMAT, "model_type: a value is needed");
     TRY(qn_family_of_type(&family, &type, name, err));
+    const json_t *rope = json_object_get(config, "rope_parameters");
+    if (rope && !json_is_null(rope) && !json_is_object(rope))
+        return FAIL(err, QUERN_ERR_FORMAT, "rope_parameters or rope_scaling: not an object");
     qn_hyper_init(h, family);
     EACH_PARAM(p, h) TRY(read_setting(h, p, type, config, err));
     if (type->adjust) type->adjust(h);

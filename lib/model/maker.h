@@ -22,5 +22,8 @@ struct Source {
 QuernStatus qn_source_new(Source **source, const char *name, QuernError *err);
 QuernStatus qn_source_add_file(Source *source, FileId id, QuernError *err);
 
+/* Gives up the pages of `size` bytes at `offset` in a mapped tensor, after reading them. */
+void qn_release_behind(const uint8_t *tensor, size_t offset, size_t size);
+
 /* Returns `status`, having closed and cleared the source if that is a failure. */
 QuernStatus qn_source_finish(Source **source, QuernStatus status);

@@ -8,6 +8,7 @@ lib_sources += files(
   'hyper.c',
   'recipe.c',
   'rope.c',
+  'shape.c',
   'source.c',
   'traits.c',
 )

@@ -68,6 +68,12 @@ const uint8_t *qn_source_mapped(const Source *source, const GgufTensor *tensor) 
     return maker->mapped ? maker->mapped(maker, tensor - source->gguf.tensors) : NULL;
 }
 
+/* Touching a page maps its neighbours too, among them ones that the last read gave up. */
+void qn_release_behind(const uint8_t *tensor, size_t offset, size_t size) {
+    const size_t behind = MIN(offset, (size_t)2 << 20);
+    qn_file_release(tensor + offset - behind, behind + size);
+}
+
 void qn_source_read(const Source *source, const GgufTensor *tensor, int64_t first_row,
                     int64_t n_rows, void *out) {
     const uint8_t *mapped = qn_source_mapped(source, tensor);
@@ -78,5 +84,5 @@ void qn_source_read(const Source *source, const GgufTensor *tensor, int64_t firs
     }
     const size_t row_size = type_bytes(tensor->type, tensor->dims[0]);
     memcpy(out, mapped + first_row * row_size, n_rows * row_size);
-    qn_file_release(mapped + first_row * row_size, n_rows * row_size);
+    qn_release_behind(mapped, first_row * row_size, n_rows * row_size);
 }

@@ -1,0 +1,116 @@
+/* The family table, and shapes with random weights. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "check.h"
+#include "model/family.h"
+#include "model/source.h"
+#include "quant/presets.h"
+
+static int64_t count_weights(const Gguf *gguf) {
+    int64_t count = 0;
+    for (size_t i = 0; i < gguf->n_tensors; i++)
+        count += gguf->tensors[i].dims[0] * tensor_rows(&gguf->tensors[i]);
+    return count;
+}
+
+TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
+    static const int64_t published[] = {1235814400, 6738415616, 8030261248, 596049920};
+    assert_null(qn_shape_names[COUNT(published)]);
+    for (size_t i = 0; i < COUNT(published); i++) {
+        Source *source;
+        Graph graph = {0};
+        ModelInfo info;
+        assert_ok(qn_source_shape(&source, qn_shape_names[i], "Q4_K_M", &err));
+        assert_int_equal(count_weights(qn_source_gguf(source)), published[i]);
+        assert_ok(qn_source_graph(source, &graph, &info, &err));
+        size_t n_used = 0;
+        for (WeightId id = 1; id < graph.n_weights; id++)
+            n_used += graph.weights[id].origin && graph.weights[id].uses;
+        assert_int_equal(n_used, qn_source_gguf(source)->n_tensors);
+        qn_graph_free(&graph);
+        qn_source_close(source);
+    }
+}
+
+static void check_weights(const Source *source, const GgufTensor *t) {
+    enum { ROWS = 4, MAX_COLS = 3072 };
+    static float stored[ROWS * MAX_COLS], alone[MAX_COLS], values[ROWS * MAX_COLS];
+    const size_t n = ROWS * t->dims[0], row_size = type_bytes(t->type, t->dims[0]);
+    qn_source_read(source, t, 5, ROWS, stored);
+    qn_source_read(source, t, 7, 1, alone);
+    assert_memory_equal((uint8_t *)stored + 2 * row_size, alone, row_size);
+
+    double sum = 0, squares = 0;
+    qn_decode(t->type, values, stored, n);
+    for (size_t i = 0; i < n; i++) {
+        assert_true(values[i] == 0 || isnormal(values[i]));
+        sum += values[i];
+        squares += values[i] * values[i];
+    }
+    const double mean = sum / (double)n, rms = sqrt(squares / (double)n);
+    if (rms < 0.01 || rms > 0.06 || fabs(mean) > 0.6 * rms)
+        fail_msg("%s: mean %g, RMS %g", t->type->name, mean, rms);
+}
+
+TEST(random_weights_are_of_a_usual_size_in_every_preset) {
+    for (const Preset *preset = qn_presets; preset->name; preset++) {
+        Source *source;
+        bool seen[N_TYPE_IDS] = {0};
+        assert_ok(qn_source_shape(&source, "qwen3-0.6b", preset->name, &err));
+        const Gguf *gguf = qn_source_gguf(source);
+        for (const GgufTensor *t = gguf->tensors; t < gguf->tensors + gguf->n_tensors; t++) {
+            if (t->n_dims == 1 || seen[t->type->id]) continue;
+            seen[t->type->id] = true;
+            check_weights(source, t);
+        }
+        assert_true(seen[preset->base]);
+        qn_source_close(source);
+    }
+}
+
+TEST(unknown_shapes_and_presets_are_named) {
+    Source *source;
+    QuernError err;
+    assert_int_equal(qn_source_shape(&source, "qwen3-moe", "Q8_0", &err), QUERN_ERR_ARGUMENT);
+    assert_non_null(strstr(err.message, "'qwen3-moe' is unknown; quern has llama-1b, llama-7b"));
+    assert_int_equal(qn_source_shape(&source, "llama-1b", "Q9", &err), QUERN_ERR_ARGUMENT);
+    assert_non_null(strstr(err.message, "Q9"));
+    assert_null(source);
+}
+
+/* Loading always goes through the keys, so a row that is written wrongly would change a model. */
+TEST(every_setting_survives_the_keys) {
+    static const char *const configs[] = {
+        "{\"model_type\": \"gpt2\", \"n_inner\": 100}",
+        "{\"model_type\": \"llama\", \"rope_parameters\": {\"type\": \"linear\", \"factor\": 3}}",
+        "{\"model_type\": \"mistral\", \"head_dim\": 64, \"rope_theta\": 1e6}",
+        "{\"model_type\": \"qwen2\", \"use_sliding_window\": true, \"max_window_layers\": 3}",
+        ("{\"model_type\": \"qwen3\", \"rope_parameters\": {\"rope_type\": \"yarn\", \"factor\": 4,"
+         "\"beta_fast\": 16, \"beta_slow\": 2, \"truncate\": false, \"attention_factor\": 1.5}}"),
+    };
+    for (size_t i = 0; i < COUNT(configs); i++) {
+        json_t *config = json_loads(configs[i], 0, NULL);
+        Gguf gguf = {0};
+        Hyper converted, loaded;
+        assert_ok(qn_hyper_from_config(&converted, config, &err));
+        assert_ok(qn_hyper_write(&converted, &gguf, &err));
+        const int64_t dims[] = {converted.width, converted.vocab};
+        assert_ok(qn_gguf_add_tensor(&gguf, "token_embd.weight", qn_type(TYPE_F16), 2, dims, &err));
+        assert_ok(qn_hyper_from_gguf(&loaded, &gguf, &err));
+        assert_memory_equal(&loaded, &converted, FIELD(config));
+        qn_gguf_close(&gguf);
+        json_decref(config);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(shapes_have_the_published_sizes_and_use_every_tensor),
+        cmocka_unit_test(random_weights_are_of_a_usual_size_in_every_preset),
+        cmocka_unit_test(unknown_shapes_and_presets_are_named),
+        cmocka_unit_test(every_setting_survives_the_keys),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
