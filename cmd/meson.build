@@ -1,3 +1,28 @@
-cmd_dep = quern_dep
+# A static library, so that each tool links only the files that it uses.
+cmd_common = static_library(
+  'common',
+  files(
+    'common/complete.c',
+    'common/flags_engine.c',
+    'common/flags_model.c',
+    'common/help.c',
+    'common/input.c',
+    'common/json_out.c',
+    'common/man.c',
+    'common/progress.c',
+    'common/report.c',
+    'common/table.c',
+    'common/tool.c',
+    'common/values.c',
+  ),
+  dependencies: quern_dep,
+)
+cmd_dep = declare_dependency(
+  link_with: cmd_common,
+  include_directories: include_directories('.'),
+  dependencies: quern_dep,
+)
 
-tool_sources = {}
+# Each entry, such as 'generate': files('generate.c'), becomes quern-NAME.
+tool_sources = {
+}

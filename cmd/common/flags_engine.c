@@ -1,0 +1,142 @@
+#include <string.h>
+#include <strings.h>
+
+#include "common/flags.h"
+#include "common/json_out.h"
+#include "graph/devices.h"
+
+static EngineFlags flags;
+
+const char *const cache_type_names[] = {"f32", "f16", "q8_0", NULL};
+const char *const isa_names[] = {"scalar", "avx2", "avx512", "neon", NULL};
+
+static int list_devices(const char *value) {
+    (void)value;
+    DeviceInfo device;
+    if (!cli.json) {
+        for (int i = 0; qn_device_info(i, &device); i++)
+            printf("%s: %s (%s%s%zu MiB free)\n", device.name, device.description,
+                   device.isa ? device.isa : "", device.isa ? ", " : "", device.free_memory >> 20);
+        return EXIT_OK;
+    }
+    json_t *list = json_array();
+    for (int i = 0; qn_device_info(i, &device); i++) {
+        json_t *entry = json_pack("{ss ss so ss? sI}", "name", device.name, "backend",
+                                  device.backend, "description", json_text(device.description),
+                                  "isa", device.isa, "free_memory", (json_int_t)device.free_memory);
+        if (json_array_append_new(list, entry) == 0) continue;
+        json_decref(list);
+        return report_failure("out of memory");
+    }
+    QuernError err;
+    return print_json(list, &err) ? report_error(&err) : EXIT_OK;
+}
+
+static QuernStatus choose_device(void *target, const char *name, QuernError *err) {
+    static DeviceInfo device;
+    if (strcmp(name, "none") == 0) name = "cpu"; /* llama.cpp's word for no GPU */
+    for (int i = 0; qn_device_info(i, &device); i++) {
+        if (strcasecmp(name, device.name) != 0) continue;
+        *(const char **)target = device.name;
+        return QUERN_OK;
+    }
+    qn_error_set(err, QUERN_ERR_ARGUMENT, "there is no device '%.200s'", name);
+    qn_error_hint(err, "--list-devices shows those that there are");
+    return QUERN_ERR_ARGUMENT;
+}
+
+static QuernStatus check_gpu_layers(void *target, const char *value, QuernError *err) {
+    (void)target;
+    int64_t layers;
+    if (strcmp(value, "auto") == 0 || strcmp(value, "all") == 0) return QUERN_OK;
+    return parse_integer(value, -2, INT32_MAX, &layers, err);
+}
+
+const Option device_options[] = {
+    {.names = "-dev --device",
+     .value = "NAME",
+     OPT_CALL(choose_device, &flags.model.device),
+     .choices = CHOICES("cpu"),
+     .help = "the device to run on"},
+    {.names = "--list-devices", OPT_ACTION(list_devices), .help = "print the usable devices"},
+    {.names = "-ngl --n-gpu-layers --gpu-layers",
+     .value = "N",
+     OPT_CALL(check_gpu_layers, NULL),
+     .help = "layers on the GPU, or all, or auto; no effect on the CPU"},
+    {.names = "--isa",
+     .value = "NAME",
+     OPT_STRING(&flags.model.isa),
+     .choices = isa_names,
+     .help = "the instruction set, if not the best that the CPU has"},
+    {0},
+};
+
+const Option llama_options[] = {
+    {.names = "-fa --flash-attn",
+     .value = "MODE",
+     OPT_ACCEPTED,
+     .choices = CHOICES("on", "auto", "1"),
+     .help = "no effect, since attention is always fused"},
+    {.names = "--mmap --repack",
+     OPT_ACCEPTED,
+     .help = "no effect: weights are always mapped, then repacked"},
+    {.names = "--no-mmap --mlock -lm --load-mode -dio --direct-io -nr --no-repack",
+     OPT_REFUSED,
+     .help = "weights are always mapped, then repacked"},
+    {.names = "-tb --threads-batch", OPT_REFUSED, .help = "-t sets the threads for prompts too"},
+    {.names = "-C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll --numa",
+     OPT_REFUSED,
+     .help = "use taskset, nice or numactl"},
+    {.names = "-sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -cmoe "
+              "--cpu-moe -ncmoe --n-cpu-moe -nkvo --no-kv-offload -fit --fit --rpc",
+     OPT_REFUSED,
+     .help = "a model runs whole on one device"},
+    {.names = "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx "
+              "--override-kv",
+     OPT_REFUSED,
+     .help = "the model's own settings apply"},
+    {.names = "--lora --lora-scaled --control-vector --control-vector-scaled",
+     OPT_REFUSED,
+     .help = "there are no adapters"},
+    {0},
+};
+
+const Option engine_options[] = {
+    {.heading = "Engine", .group = thread_options},
+    {.names = "-c --ctx-size",
+     .value = "N",
+     OPT_INT(&flags.context.length, 0, INT32_MAX),
+     .help = "tokens that the context holds (default: the model's context length)"},
+    {.names = "-b --batch-size",
+     .value = "N",
+     OPT_INT(&flags.batch, 1, INT32_MAX),
+     .initial = "2048",
+     .help = "the most tokens in one batch"},
+    {.names = "-ub --ubatch-size",
+     .value = "N",
+     OPT_INT(&flags.context.pass_rows, 1, INT32_MAX),
+     .initial = "512",
+     .help = "the most rows in one pass"},
+    {.names = "-ctk --cache-type-k",
+     .value = "TYPE",
+     OPT_STRING(&flags.context.key_type),
+     .choices = cache_type_names,
+     .initial = "f16",
+     .help = "the type of cached keys"},
+    {.names = "-ctv --cache-type-v",
+     .value = "TYPE",
+     OPT_STRING(&flags.context.value_type),
+     .choices = cache_type_names,
+     .initial = "f16",
+     .help = "the type of cached values"},
+    {.group = device_options},
+    {.group = llama_options},
+    {0},
+};
+
+EngineFlags engine_flags(void) {
+    EngineFlags result = flags;
+    result.model.threads = result.context.threads = thread_count();
+    if (flags.batch) result.context.pass_rows = MIN(flags.context.pass_rows, flags.batch);
+    return result;
+}

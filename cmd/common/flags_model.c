@@ -1,0 +1,68 @@
+#include <stdlib.h>
+
+#include "base/pool.h"
+#include "common/flags.h"
+#include "format/hub.h"
+
+static const char *model_path, *hub_spec;
+static char *fetched_path;
+int32_t flag_threads;
+
+const Option model_options[] = {
+    {.names = "-m --model",
+     .value = "PATH",
+     OPT_STRING(&model_path),
+     .complete = COMPLETE_GGUF,
+     .help = "a GGUF file, split or not, or a Hugging Face checkpoint folder"},
+    {.names = "-hf -hfr --hf-repo",
+     .value = "REPO[:TYPE]",
+     OPT_STRING(&hub_spec),
+     .help = "fetch the model from the Hugging Face hub into its standard cache"},
+    {.names = "-hff --hf-file", OPT_REFUSED, .help = "choose a file with -hf REPO:TYPE"},
+    {.names = "-hft --hf-token", OPT_REFUSED, .help = "put the token in HF_TOKEN"},
+    {.names = "--offline", OPT_REFUSED, .help = "set HF_HUB_OFFLINE=1"},
+    {.names = "-mu --model-url -dr --docker-repo",
+     OPT_REFUSED,
+     .help = "only -hf downloads models"},
+    {0},
+};
+
+const Option thread_options[] = {
+    {.names = "-t --threads",
+     .value = "N",
+     OPT_INT(&flag_threads, -1, MAX_THREADS),
+     .help = "threads (default: the physical cores that this process may use)"},
+    {0},
+};
+
+int thread_count(void) {
+    return flag_threads > 0 ? flag_threads : qn_default_threads();
+}
+
+static void show_download(void *user, const char *file, uint64_t done, uint64_t total) {
+    (void)user;
+    progress_show(file, (double)done, (double)total);
+}
+
+static void show_warning(void *user, const char *message) {
+    (void)user;
+    report_warning("%s", message);
+}
+
+int fetch_model(char **path, const char *spec, bool vocab_only) {
+    const HubParams params = {
+        .vocab_only = vocab_only, .progress = show_download, .warn = show_warning};
+    QuernError err;
+    const QuernStatus status = qn_hub_fetch(path, spec, &params, &err);
+    progress_clear();
+    if (status == QUERN_ERR_ARGUMENT) return report_usage_error(&err);
+    return status ? report_error(&err) : EXIT_OK;
+}
+
+int find_model(const char **path, bool vocab_only) {
+    if (model_path && hub_spec) return report_usage("-m and -hf: give only one of them");
+    if (!model_path && !hub_spec) return report_usage("no model: give -m PATH or -hf REPO");
+    const int status = hub_spec ? fetch_model(&fetched_path, hub_spec, vocab_only) : EXIT_OK;
+    *path = hub_spec ? fetched_path : model_path;
+    return status;
+}

@@ -1,0 +1,80 @@
+#include "common/input.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+QuernStatus input_open(TextInput *input, const char *path, QuernError *err) {
+    const bool standard = strcmp(path, "-") == 0;
+    *input = (TextInput){.name = standard ? "standard input" : path};
+    const int fd = standard ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return FAIL_ERRNO(err, "%s", input->name);
+
+    struct stat info;
+    if (fstat(fd, &info) == 0) {
+        input->id = (FileId){info.st_dev, info.st_ino};
+        if (S_ISDIR(info.st_mode))
+            errno = EISDIR;
+        else
+            input->stream = gzdopen(fd, "rb");
+    }
+    if (input->stream) return QUERN_OK;
+    const QuernStatus status = FAIL_ERRNO(err, "%s", input->name);
+    close(fd);
+    return status;
+}
+
+QuernStatus input_read(TextInput *input, void *buffer, size_t capacity, size_t *size,
+                       QuernError *err) {
+    *size = gzfread(buffer, 1, capacity, input->stream);
+    int cause;
+    gzerror(input->stream, &cause);
+    switch (cause) {
+    case Z_OK: return QUERN_OK;
+    case Z_ERRNO: return FAIL_ERRNO(err, "%s", input->name);
+    case Z_MEM_ERROR: return FAIL_MEMORY(err);
+    case Z_BUF_ERROR: return FAIL(err, QUERN_ERR_FORMAT, "%s: incomplete gzip data", input->name);
+    default: return FAIL(err, QUERN_ERR_FORMAT, "%s: damaged gzip data", input->name);
+    }
+}
+
+static QuernStatus read_growing(TextInput *input, size_t limit, char **text, size_t *size,
+                                QuernError *err) {
+    for (size_t capacity = 1 << 16;; capacity *= 2) {
+        if (capacity > limit) capacity = limit + 1;
+        char *grown = realloc(*text, capacity);
+        if (!grown) return FAIL_MEMORY(err);
+        *text = grown;
+        size_t got;
+        TRY(input_read(input, grown + *size, capacity - *size, &got, err));
+        *size += got;
+        if (*size > limit)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: longer than the limit of %zu bytes",
+                        input->name, limit);
+        if (*size < capacity) {
+            grown[*size] = '\0';
+            return QUERN_OK;
+        }
+    }
+}
+
+QuernStatus input_read_all(TextInput *input, size_t limit, char **text, size_t *size,
+                           QuernError *err) {
+    *text = NULL;
+    *size = 0;
+    const QuernStatus status = read_growing(input, limit, text, size, err);
+    if (status) {
+        free(*text);
+        *text = NULL;
+    }
+    return status;
+}
+
+void input_close(TextInput *input) {
+    if (input->stream) gzclose(input->stream);
+    input->stream = NULL;
+}

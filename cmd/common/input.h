@@ -1,0 +1,24 @@
+/* Text input: a file, or standard input for "-", plain or gzipped. Bytes come as they are. */
+#pragma once
+
+#include "base/file.h"
+
+typedef struct TextInput {
+    struct gzFile_s *stream;
+    const char *name; /* for messages */
+    FileId id;
+} TextInput;
+
+/* `path` must outlast the input. */
+QuernStatus input_open(TextInput *input, const char *path, QuernError *err);
+
+/* Fills the buffer, unless the text ends first. */
+QuernStatus input_read(TextInput *input, void *buffer, size_t capacity, size_t *size,
+                       QuernError *err);
+
+/* Reads the rest and terminates it. More than `limit` bytes is an error. Release with free(). */
+QuernStatus input_read_all(TextInput *input, size_t limit, char **text, size_t *size,
+                           QuernError *err);
+
+/* Accepts a zeroed struct, and one that failed to open. */
+void input_close(TextInput *input);

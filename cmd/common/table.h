@@ -1,0 +1,41 @@
+/* A tool's nested option tables as one flat list, and the things that are printed from it. */
+#pragma once
+
+#include "common/tool.h"
+
+enum { MAX_ROWS = 192, MAX_NAMES = 512 };
+
+typedef char Name[48];
+
+typedef struct Row {
+    const Option *option;
+    const char *heading; /* set where a section starts */
+    Name *names;         /* those that no earlier row took */
+    int n_names;
+    bool given;
+} Row;
+
+typedef struct Table {
+    const Tool *tool;
+    Row rows[MAX_ROWS];
+    Name names[MAX_NAMES];
+    int n_rows, n_names;
+    const char *next_heading;
+} Table;
+
+/* Appends rows. Returns false if they do not fit. */
+bool table_add(Table *table, const Option *options);
+
+/* The row with this name, or NULL. */
+Row *table_find(Table *table, const char *name, size_t length);
+
+/* An option's help with its choices and default. It lasts until the next call. */
+const char *option_help(const Option *option);
+
+const char *paragraph_end(const char *prose);
+
+void print_help(const Table *table);
+void print_man(const Table *table);
+void print_bash(const Table *table);
+void print_zsh(const Table *table);
+void print_fish(const Table *table);

@@ -1,0 +1,52 @@
+#include <ctype.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/tool.h"
+
+/* strtod() and its kin skip leading space, and stop quietly at junk. */
+static bool read_whole(const char *text, const char *end) {
+    return end != text && !*end && !isspace((unsigned char)*text);
+}
+
+QuernStatus parse_integer(const char *text, int64_t min, int64_t max, int64_t *value,
+                          QuernError *err) {
+    char *end;
+    errno = 0;
+    const int64_t number = strtoll(text, &end, 10);
+    if (!read_whole(text, end))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "'%.200s' is not a whole number", text);
+    if (errno || number < min || number > max)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%.200s is not between %" PRId64 " and %" PRId64, text,
+                    min, max);
+    *value = number;
+    return QUERN_OK;
+}
+
+QuernStatus parse_real(const char *text, double min, double max, double *value, QuernError *err) {
+    char *end;
+    const double number = strtod(text, &end);
+    if (!read_whole(text, end) || isnan(number))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "'%.200s' is not a number", text);
+    if (number < min || number > max)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%.200s is not between %g and %g", text, min, max);
+    *value = number;
+    return QUERN_OK;
+}
+
+QuernStatus parse_choice(const char *text, const char *const *choices, int32_t *index,
+                         QuernError *err) {
+    char list[768] = "";
+    for (int32_t i = 0; choices[i]; i++) {
+        if (strcmp(text, choices[i]) == 0) {
+            *index = i;
+            return QUERN_OK;
+        }
+        const size_t used = strlen(list);
+        snprintf(list + used, sizeof(list) - used, "%s%s", i ? ", " : "", choices[i]);
+    }
+    return FAIL(err, QUERN_ERR_ARGUMENT, "'%.200s' is not one of: %s", text, list);
+}
