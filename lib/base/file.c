@@ -23,6 +23,15 @@ QuernStatus qn_path(char *path, QuernError *err, const char *format, ...) {
     return FAIL_ERRNO(err, "%.80s...", path);
 }
 
+bool qn_path_stays_inside(const char *path) {
+    for (;; path++) {
+        const size_t length = strcspn(path, "/");
+        if (length <= 2 && strspn(path, ".") == length) return false;
+        path += length;
+        if (!*path) return true;
+    }
+}
+
 static FileId id_of(const struct stat *info) {
     return (FileId){info->st_dev, info->st_ino};
 }

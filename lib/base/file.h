@@ -9,6 +9,9 @@
 /* Formats a path into PATH_MAX bytes, and fails rather than cut it short. */
 QuernStatus qn_path(char *path, QuernError *err, const char *format, ...) PRINTF_LIKE(3, 4);
 
+/* Whether a path from a file or a server is relative, and has no empty, "." or ".." part. */
+bool qn_path_stays_inside(const char *path);
+
 /* Names a file whatever path, symbolic link or hard link leads to it. */
 typedef struct FileId {
     dev_t device;
