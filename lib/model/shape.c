@@ -53,7 +53,7 @@ static const Scales type_scales[N_TYPE_IDS] = {
     [TYPE_TQ1_0] = {D(BlockTQ1_0)},
     [TYPE_TQ2_0] = {D(BlockTQ2_0)},
     [TYPE_IQ4_XS] = {LIMIT(BlockIQ4_XS, sh), 0x00, 0xaa},
-    [TYPE_IQ1_M] = {.d = -1, LIMIT(BlockIQ1_M, sc), 0x0f, 0x10},
+    [TYPE_IQ1_M] = {.d = -1, LIMIT(BlockIQ1_M, sc), 0x02, 0x20},
     [TYPE_MXFP4] = {.d = -1, LIMIT(BlockMXFP4, e), 0x00, 120},
     [TYPE_NVFP4] = {.d = -1, LIMIT(BlockNVFP4, sc), 0x00, 4},
 };
