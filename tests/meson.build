@@ -6,6 +6,7 @@ endif
 unit_tests = [
   'base',
   'model',
+  'sampler',
 ]
 foreach name : unit_tests
   exe = executable('test-' + name, 'unit' / name + '.c', dependencies: [quern_dep, cmocka])
