@@ -23,3 +23,7 @@ typedef struct ExportParams {
  * its new type, fails with its tensor and place. */
 QuernStatus qn_export(const Source *source, const char *path, const ExportParams *params,
                       QuernError *err);
+
+/* The size of what qn_export() would write, as one file. It needs no encoder. */
+QuernStatus qn_export_size(const Source *source, const ExportParams *params, size_t *size,
+                           QuernError *err);

@@ -5,6 +5,10 @@
 
 typedef void Unpacker(Span *out, const void *blocks, size_t n_values);
 typedef void Decoder(float *out, const void *blocks, size_t n_values);
+typedef void Encoder(void *blocks, const float *values, size_t n_values);
+
+Encoder qn_encode_f32, qn_encode_f16, qn_encode_bf16, qn_encode_q4_0, qn_encode_q4_1,
+    qn_encode_q5_0, qn_encode_q5_1, qn_encode_q8_0, qn_encode_q4_k, qn_encode_q5_k, qn_encode_q6_k;
 
 Decoder qn_decode_f32, qn_decode_f16, qn_decode_bf16, qn_decode_f64, qn_decode_i8, qn_decode_i16,
     qn_decode_i32, qn_decode_i64;

@@ -1,8 +1,18 @@
 lib_sources += files(
+  'encode.c',
   'grids.c',
   'plain.c',
   'presets.c',
+  'search.c',
   'types.c',
   'unpack.c',
   'unpack_grid.c',
 )
+
+if host_machine.cpu_family() == 'x86_64'
+  backend_kernels += static_library(
+    'search-avx2', 'search.c',
+    c_args: ['-mavx2', '-DQN_FOR_AVX2'],
+    include_directories: includes,
+  )
+endif

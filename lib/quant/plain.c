@@ -28,3 +28,24 @@ DECODER(i8, int8_t, (float))
 DECODER(i16, int16_t, (float))
 DECODER(i32, int32_t, (float))
 DECODER(i64, int64_t, (float))
+
+/* Equals f32_to_f16() for numbers that stay finite, and has no branch either. */
+static inline uint16_t narrow_f16(float value) {
+    const uint32_t bits = f32_bits(value), rest = bits & 0x7fffffff;
+    const uint32_t tiny = -(uint32_t)((int32_t)rest < 113 << 23);
+    const uint32_t subnormal = f32_bits(f32_from_bits(rest) + 0.5f) - f32_bits(0.5f);
+    const uint32_t normal = (rest + 0xfff + (rest >> 13 & 1) - (112 << 23)) >> 13;
+    return (uint16_t)((bits >> 16 & 0x8000) | (tiny & subnormal) | (~tiny & normal));
+}
+
+#define ENCODER(name, Stored, narrow)                                                              \
+    void qn_encode_##name(void *blocks, const float *values, size_t n_values) {                    \
+        for (size_t i = 0; i < n_values; i++) {                                                    \
+            const Stored value = narrow(values[i]);                                                \
+            memcpy((uint8_t *)blocks + i * sizeof(value), &value, sizeof(value));                  \
+        }                                                                                          \
+    }
+
+ENCODER(f32, float, (float))
+ENCODER(f16, uint16_t, narrow_f16)
+ENCODER(bf16, uint16_t, f32_to_bf16)

@@ -1,5 +1,6 @@
 #include "quant/types.h"
 
+#include <float.h>
 #include <strings.h>
 
 #include "quant/codecs.h"
@@ -7,12 +8,14 @@
 #define PLAIN(ID, text, bytes, ...) [TYPE_##ID] = {TYPE_##ID, text, 1, bytes, .decode = __VA_ARGS__}
 #define QUANT(ID, text, values, Block, ...)                                                        \
     [TYPE_##ID] = {TYPE_##ID, text, values, sizeof(Block), .group = __VA_ARGS__}
+#define ENCODE(name, largest) .encode = qn_encode_##name, .limit = (largest)
 
+/* The limits of F16 and BF16 are the last floats that do not round to infinity. */
 // clang-format off
 static const WeightType types[N_TYPE_IDS] = {
-    PLAIN(F32,  "f32",  4, qn_decode_f32),
-    PLAIN(F16,  "f16",  2, qn_decode_f16),
-    PLAIN(BF16, "bf16", 2, qn_decode_bf16),
+    PLAIN(F32,  "f32",  4, qn_decode_f32,  ENCODE(f32, FLT_MAX)),
+    PLAIN(F16,  "f16",  2, qn_decode_f16,  ENCODE(f16, 0x1.ffdffep15f)),
+    PLAIN(BF16, "bf16", 2, qn_decode_bf16, ENCODE(bf16, 0x1.fefffep127f)),
     PLAIN(F64,  "f64",  8, qn_decode_f64),
     PLAIN(I8,   "i8",   1, qn_decode_i8),
     PLAIN(I16,  "i16",  2, qn_decode_i16),
@@ -20,16 +23,16 @@ static const WeightType types[N_TYPE_IDS] = {
     PLAIN(I64,  "i64",  8, qn_decode_i64),
 
     /*    id       name     values  block      group  has_min */
-    QUANT(Q4_0,    "q4_0",     32, BlockQ4_0,    32, false, qn_unpack_q4_0),
-    QUANT(Q4_1,    "q4_1",     32, BlockQ4_1,    32, true,  qn_unpack_q4_1),
-    QUANT(Q5_0,    "q5_0",     32, BlockQ5_0,    32, false, qn_unpack_q5_0),
-    QUANT(Q5_1,    "q5_1",     32, BlockQ5_1,    32, true,  qn_unpack_q5_1),
-    QUANT(Q8_0,    "q8_0",     32, BlockQ8_0,    32, false, qn_unpack_q8_0),
+    QUANT(Q4_0,    "q4_0",     32, BlockQ4_0,    32, false, qn_unpack_q4_0, ENCODE(q4_0, 8 * F16_MAX)),
+    QUANT(Q4_1,    "q4_1",     32, BlockQ4_1,    32, true,  qn_unpack_q4_1, ENCODE(q4_1, F16_MAX)),
+    QUANT(Q5_0,    "q5_0",     32, BlockQ5_0,    32, false, qn_unpack_q5_0, ENCODE(q5_0, 16 * F16_MAX)),
+    QUANT(Q5_1,    "q5_1",     32, BlockQ5_1,    32, true,  qn_unpack_q5_1, ENCODE(q5_1, F16_MAX)),
+    QUANT(Q8_0,    "q8_0",     32, BlockQ8_0,    32, false, qn_unpack_q8_0, ENCODE(q8_0, 127 * F16_MAX)),
     QUANT(Q2_K,    "q2_K",    256, BlockQ2_K,    16, true,  qn_unpack_q2_k),
     QUANT(Q3_K,    "q3_K",    256, BlockQ3_K,    16, false, qn_unpack_q3_k),
-    QUANT(Q4_K,    "q4_K",    256, BlockQ4_K,    32, true,  qn_unpack_q4_k),
-    QUANT(Q5_K,    "q5_K",    256, BlockQ5_K,    32, true,  qn_unpack_q5_k),
-    QUANT(Q6_K,    "q6_K",    256, BlockQ6_K,    16, false, qn_unpack_q6_k),
+    QUANT(Q4_K,    "q4_K",    256, BlockQ4_K,    32, true,  qn_unpack_q4_k, ENCODE(q4_k, 63 * F16_MAX)),
+    QUANT(Q5_K,    "q5_K",    256, BlockQ5_K,    32, true,  qn_unpack_q5_k, ENCODE(q5_k, 63 * F16_MAX)),
+    QUANT(Q6_K,    "q6_K",    256, BlockQ6_K,    16, false, qn_unpack_q6_k, ENCODE(q6_k, 32 * 127 * F16_MAX)),
     QUANT(IQ1_S,   "iq1_s",   256, BlockIQ1_S,   32, false, qn_unpack_iq1_s),
     QUANT(IQ1_M,   "iq1_m",   256, BlockIQ1_M,   16, false, qn_unpack_iq1_m),
     QUANT(IQ2_XXS, "iq2_xxs", 256, BlockIQ2_XXS, 32, false, qn_unpack_iq2_xxs),

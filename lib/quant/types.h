@@ -41,6 +41,8 @@ typedef enum TypeId {
     N_TYPE_IDS
 } TypeId;
 
+#define F16_MAX 65504.0f
+
 enum { SPAN = 32, MAX_BLOCK_VALUES = 256 };
 
 /* Thirty-two weights of any quantized type, in one form that loses nothing: with g = i / group,
@@ -69,6 +71,7 @@ typedef struct WeightType {
     /* Counts are multiples of block_values, and blocks need no alignment. */
     void (*decode)(float *out, const void *blocks, size_t n_values);    /* NULL if unpack serves */
     void (*encode)(void *blocks, const float *values, size_t n_values); /* NULL if we lack one */
+    float limit; /* `encode` takes finite values up to this magnitude */
 } WeightType;
 
 /* Each returns NULL for a type that we do not know. Names match in either case. */

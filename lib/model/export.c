@@ -1,0 +1,233 @@
+/* Tensors are cut into pieces of whole rows, and pieces are gathered into batches that lie together
+ * in the file. While the threads encode one batch, one of them first writes the batch before it. */
+#include "model/export.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/half.h"
+#include "base/pages.h"
+#include "base/pool.h"
+#include "format/gguf_write.h"
+
+enum {
+    PIECE_VALUES = 1 << 17, /* unless one row is longer */
+    STEP_VALUES = 1 << 11,  /* floats at a time, so that they stay in the first-level cache */
+    BATCH_BYTES = 16 << 20,
+    BATCH_PIECES = 512,
+    QUANTIZATION_VERSION = 2,
+};
+
+typedef struct Piece {
+    const GgufTensor *tensor; /* the source's */
+    const WeightType *type;   /* the new one */
+    int64_t first_row, n_rows;
+    uint8_t *out;
+    int64_t bad_index; /* of the first weight that cannot be stored, or -1 */
+    float bad_value;
+} Piece;
+
+typedef struct Export {
+    const Source *source;
+    const ExportParams *params;
+    Gguf header;
+    GgufWriter *writer;
+    Pool *pool;
+
+    uint8_t *memory; /* two batches, then a piece of input for each thread */
+    size_t memory_size, batch_capacity, input_capacity;
+
+    size_t next_tensor; /* where the next piece starts */
+    int64_t next_row;
+    Piece pieces[BATCH_PIECES];
+    int n_pieces;
+    uint64_t done, total; /* weights */
+
+    const uint8_t *unwritten; /* the batch before */
+    size_t unwritten_size;
+    QuernStatus write_status;
+    QuernError *err;
+} Export;
+
+static QuernStatus make_header(Gguf *header, const Gguf *model, const ExportParams *params,
+                               QuernError *err) {
+    for (size_t i = 0; i < model->n_keys; i++) TRY(qn_gguf_set(header, model->keys[i], err));
+    if (params->preset) {
+        TRY(qn_gguf_set_u32(header, "general.quantization_version", QUANTIZATION_VERSION, err));
+        TRY(qn_gguf_set_u32(header, "general.file_type", params->preset->id, err));
+    }
+    for (size_t i = 0; i < params->n_keys; i++) TRY(qn_gguf_set(header, params->keys[i], err));
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        const GgufTensor *t = &model->tensors[i];
+        const WeightType *type = params->types ? params->types[i] : t->type;
+        TRY(qn_gguf_add_tensor(header, t->name, type, t->n_dims, t->dims, err));
+    }
+    return QUERN_OK;
+}
+
+QuernStatus qn_export_size(const Source *source, const ExportParams *params, size_t *size,
+                           QuernError *err) {
+    Gguf header = {0};
+    const QuernStatus status = make_header(&header, qn_source_gguf(source), params, err);
+    if (!status) *size = qn_gguf_file_size(&header);
+    qn_gguf_close(&header);
+    TRY(status);
+    return *size ? QUERN_OK
+                 : FAIL(err, QUERN_ERR_ARGUMENT, "general.alignment: not a valid alignment");
+}
+
+/* Returns n if every magnitude is within the limit. As integers, NaNs lie beyond infinity. */
+static size_t first_beyond(const float *values, size_t n, float limit) {
+    const int32_t limit_bits = (int32_t)f32_bits(limit);
+    int32_t any = 0;
+    for (size_t i = 0; i < n; i++) any |= limit_bits - (int32_t)(f32_bits(values[i]) & INT32_MAX);
+    if (any >= 0) return n;
+    size_t i = 0;
+    while (i < n && fabsf(values[i]) <= limit) i++;
+    return i;
+}
+
+/* A tensor that keeps its type is copied, and decoded only to be checked. */
+static void make_piece(const Source *source, Piece *p, uint8_t *input) {
+    const WeightType *from = p->tensor->type;
+    const bool copy = from == p->type;
+    if (copy) input = p->out;
+    qn_source_read(source, p->tensor, p->first_row, p->n_rows, input);
+
+    const size_t n_values = p->n_rows * p->tensor->dims[0];
+    for (size_t first = 0; first < n_values; first += STEP_VALUES) {
+        const size_t n = MIN(n_values - first, STEP_VALUES);
+        float values[STEP_VALUES];
+        qn_decode(from, values, input + type_bytes(from, first), n);
+        const size_t bad = first_beyond(values, n, copy ? FLT_MAX : p->type->limit);
+        if (bad < n) {
+            p->bad_index = (int64_t)(first + bad);
+            p->bad_value = values[bad];
+            return;
+        }
+        if (!copy) p->type->encode(p->out + type_bytes(p->type, first), values, n);
+    }
+}
+
+static void run_task(void *arg, int task, int thread) {
+    Export *e = arg;
+    if (task)
+        make_piece(e->source, &e->pieces[task - 1],
+                   e->memory + 2 * e->batch_capacity + thread * e->input_capacity);
+    else if (e->unwritten_size)
+        e->write_status = qn_gguf_writer_append(e->writer, e->unwritten, e->unwritten_size, e->err);
+}
+
+static QuernStatus check_piece(const Export *e, const Piece *p) {
+    if (p->bad_index < 0) return QUERN_OK;
+    const long long row = p->first_row + p->bad_index / p->tensor->dims[0];
+    const long long column = p->bad_index % p->tensor->dims[0];
+    if (isfinite(p->bad_value)) {
+        qn_error_set(e->err, QUERN_ERR_FORMAT,
+                     "tensor %s: the weight at row %lld, column %lld is %g, too large for %s",
+                     p->tensor->name, row, column, p->bad_value, p->type->name);
+        qn_error_hint(e->err, "give this tensor the type bf16 or f32");
+    } else {
+        qn_error_set(e->err, QUERN_ERR_FORMAT,
+                     "tensor %s: the weight at row %lld, column %lld is %s", p->tensor->name, row,
+                     column, isnan(p->bad_value) ? "NaN" : "infinite");
+    }
+    qn_error_prefix(e->err, qn_source_name(e->source));
+    return QUERN_ERR_FORMAT;
+}
+
+static int64_t rows_per_piece(const GgufTensor *t) {
+    return MAX(1, PIECE_VALUES / MAX(1, t->dims[0]));
+}
+
+/* Lays out the next pieces in `out`, and returns their size. */
+static size_t plan_batch(Export *e, uint8_t *out) {
+    const Gguf *model = qn_source_gguf(e->source);
+    size_t size = 0;
+    e->n_pieces = 0;
+    while (e->next_tensor < model->n_tensors && e->n_pieces < BATCH_PIECES) {
+        const GgufTensor *t = &model->tensors[e->next_tensor];
+        if (!t->size || e->next_row == tensor_rows(t)) {
+            e->next_tensor++;
+            e->next_row = 0;
+            continue;
+        }
+        const WeightType *type = e->header.tensors[e->next_tensor].type;
+        const int64_t n_rows = MIN(rows_per_piece(t), tensor_rows(t) - e->next_row);
+        const size_t piece_size = type_bytes(type, n_rows * t->dims[0]);
+        if (size + piece_size > e->batch_capacity) break;
+        e->pieces[e->n_pieces++] = (Piece){t, type, e->next_row, n_rows, out + size, -1, 0};
+        size += piece_size;
+        e->next_row += n_rows;
+        e->done += n_rows * t->dims[0];
+    }
+    return size;
+}
+
+static QuernStatus write_tensors(Export *e) {
+    for (int turn = 0;; turn ^= 1) {
+        uint8_t *batch = e->memory + turn * e->batch_capacity;
+        const size_t size = plan_batch(e, batch);
+        qn_pool_run(e->pool, 1 + e->n_pieces, run_task, e);
+        TRY(e->write_status);
+        if (!e->n_pieces) return QUERN_OK;
+        for (int i = 0; i < e->n_pieces; i++) TRY(check_piece(e, &e->pieces[i]));
+        e->unwritten = batch;
+        e->unwritten_size = size;
+        if (e->params->progress) e->params->progress(e->params->progress_arg, e->done, e->total);
+    }
+}
+
+/* Checks that there is an encoder for each tensor, and finds how large a piece can be. */
+static QuernStatus survey(Export *e) {
+    const Gguf *model = qn_source_gguf(e->source);
+    e->batch_capacity = BATCH_BYTES;
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        const GgufTensor *t = &model->tensors[i];
+        const WeightType *type = e->header.tensors[i].type;
+        if (type != t->type && !type->encode)
+            return FAIL(e->err, QUERN_ERR_UNSUPPORTED,
+                        "tensor %s: quern reads %s but cannot write it", t->name, type->name);
+        if (!t->size) continue;
+        const size_t n_values = MIN(rows_per_piece(t), tensor_rows(t)) * t->dims[0];
+        e->batch_capacity = MAX(e->batch_capacity, type_bytes(type, n_values));
+        e->input_capacity = MAX(e->input_capacity, ROUND_UP(type_bytes(t->type, n_values), 64));
+        e->total += tensor_rows(t) * t->dims[0];
+    }
+    e->batch_capacity = ROUND_UP(e->batch_capacity, 64);
+    return QUERN_OK;
+}
+
+static QuernStatus export(Export *e, const char *path, QuernError *err) {
+    const Gguf *model = qn_source_gguf(e->source);
+    TRY(make_header(&e->header, model, e->params, err));
+    TRY(survey(e));
+
+    GgufWriteParams write = {0};
+    write.inputs = qn_source_files(e->source, &write.n_inputs);
+    if (e->params->keep_split && model->n_files > 1) {
+        write.shard_tensors = model->shard_tensors;
+        write.n_shards = model->n_files;
+    }
+    TRY(qn_gguf_writer_open(&e->writer, &e->header, path, &write, err));
+
+    TRY(qn_pool_new(&e->pool, e->params->threads, err));
+    e->memory_size = 2 * e->batch_capacity + qn_pool_threads(e->pool) * e->input_capacity;
+    e->memory = qn_pages_alloc(e->memory_size);
+    if (!e->memory) return FAIL_MEMORY(err);
+
+    TRY(write_tensors(e));
+    return qn_gguf_writer_commit(e->writer, err);
+}
+
+QuernStatus qn_export(const Source *source, const char *path, const ExportParams *params,
+                      QuernError *err) {
+    Export e = {.source = source, .params = params, .err = err};
+    const QuernStatus status = export(&e, path, err);
+    qn_pages_free(e.memory, e.memory_size);
+    qn_pool_free(e.pool);
+    qn_gguf_writer_close(e.writer);
+    qn_gguf_close(&e.header);
+    return status;
+}
