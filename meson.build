@@ -15,7 +15,15 @@ add_project_arguments(
   language: 'c',
 )
 
+# libcurl is opened only when -hf needs it, so just its headers are used. Nettle checks the hashes.
 curl = dependency('libcurl', required: get_option('curl'))
+nettle = dependency('nettle', required: get_option('curl'))
+can_download = curl.found() and nettle.found()
+download_deps = []
+if can_download
+  download_deps = [curl.partial_dependency(compile_args: true), nettle, dependency('dl')]
+endif
+
 lib_deps = [
   dependency('threads'),
   cc.find_library('m'),
@@ -27,7 +35,7 @@ lib_deps = [
 
 config = configuration_data()
 config.set_quoted('QN_VERSION', meson.project_version())
-config.set10('QN_HAVE_CURL', curl.found())
+config.set10('QN_HAVE_CURL', can_download)
 configure_file(output: 'config.h', configuration: config)
 
 includes = include_directories('.', 'lib')

@@ -2,8 +2,13 @@ lib_sources += files(
   'gguf.c',
   'gguf_read.c',
   'gguf_write.c',
+  'hub.c',
+  'hub_remote.c',
   'json.c',
   'npy.c',
   'safetensors.c',
   'sniff.c',
 )
+if can_download
+  lib_sources += files('http.c')
+endif

@@ -10,9 +10,6 @@
 #include "format/json.h"
 #include "format/sniff.h"
 
-static const char index_name[] = "model.safetensors.index.json";
-static const char single_name[] = "model.safetensors";
-
 static const struct {
     const char *dtype;
     TypeId id;
@@ -84,7 +81,7 @@ static QuernStatus add_tensors(Safetensors *set, json_t *header, const json_t *w
         if (!strcmp(name, "__metadata__")) continue;
         if (!(entry = json_object_get(header, name)))
             return FAIL(err, QUERN_ERR_FORMAT, "lacks tensor '%.200s', which %s puts in it", name,
-                        index_name);
+                        SAFE_INDEX_NAME);
         SafeTensor *t = &tensors[set->n_tensors];
         *t = (SafeTensor){.name = strdup(name)};
         if (!t->name) return FAIL_MEMORY(err);
@@ -145,14 +142,14 @@ static QuernStatus add_file(Safetensors *set, const char *folder, const char *na
 static QuernStatus add_shards(Safetensors *set, json_t *shards, json_t *map, const char *folder,
                               QuernError *err) {
     if (!json_object_size(map))
-        return FAIL(err, QUERN_ERR_FORMAT, "%s/%s: has no weight_map", folder, index_name);
+        return FAIL(err, QUERN_ERR_FORMAT, "%s/%s: has no weight_map", folder, SAFE_INDEX_NAME);
     const char *name;
     json_t *value;
     json_object_foreach(map, name, value) {
         const char *file = json_string_value(value);
         if (!file || !qn_path_stays_inside(file))
             return FAIL(err, QUERN_ERR_FORMAT, "%s/%s: tensor '%.200s' names no file in the folder",
-                        folder, index_name, name);
+                        folder, SAFE_INDEX_NAME, name);
         if (!json_object_get(shards, file)) json_object_set_new(shards, file, json_object());
         if (json_object_set_new(json_object_get(shards, file), name, json_null()))
             return FAIL_MEMORY(err);
@@ -164,7 +161,7 @@ static QuernStatus add_shards(Safetensors *set, json_t *shards, json_t *map, con
 static QuernStatus add_indexed(Safetensors *set, const char *folder, QuernError *err) {
     char path[PATH_MAX];
     json_t *index;
-    TRY(map_file(set, path, folder, index_name, err));
+    TRY(map_file(set, path, folder, SAFE_INDEX_NAME, err));
     TRY(qn_json_parse(&index, set->files->data, set->files->size, path, err));
     json_t *shards = json_object();
     const QuernStatus status =
@@ -210,9 +207,9 @@ static int compare_tensors(const void *a, const void *b) {
 
 QuernStatus qn_safetensors_open(Safetensors *set, const char *folder, QuernError *err) {
     *set = (Safetensors){0};
-    const QuernStatus status = folder_has(folder, index_name) ? add_indexed(set, folder, err)
-                               : folder_has(folder, single_name)
-                                   ? add_file(set, folder, single_name, NULL, err)
+    const QuernStatus status = folder_has(folder, SAFE_INDEX_NAME) ? add_indexed(set, folder, err)
+                               : folder_has(folder, SAFE_SINGLE_NAME)
+                                   ? add_file(set, folder, SAFE_SINGLE_NAME, NULL, err)
                                    : explain_absence(folder, err);
     if (status) qn_safetensors_close(set);
     if (set->n_tensors) qsort(set->tensors, set->n_tensors, sizeof(SafeTensor), compare_tensors);

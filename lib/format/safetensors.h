@@ -4,6 +4,9 @@
 #include "base/file.h"
 #include "quant/types.h"
 
+#define SAFE_INDEX_NAME "model.safetensors.index.json"
+#define SAFE_SINGLE_NAME "model.safetensors"
+
 enum { SAFE_MAX_DIMS = 8 };
 
 typedef struct SafeTensor {
