@@ -1,2 +1,3 @@
-backend_sources = []
+backend_sources = files('registry.c')
 backend_kernels = []
+subdir('cpu')

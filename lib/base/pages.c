@@ -34,8 +34,7 @@ void qn_pages_free(void *pages, size_t size) {
     if (pages) munmap(pages, whole_pages(size));
 }
 
-/* Copies what follows `label` on the first line of a file that starts with it. */
-static bool read_field(const char *path, const char *label, char *value, size_t size) {
+bool qn_system_field(const char *path, const char *label, char *value, size_t size) {
     FILE *file = fopen(path, "re");
     if (!file) return false;
     char line[1024];
@@ -50,7 +49,7 @@ static bool read_field(const char *path, const char *label, char *value, size_t 
 /* SIZE_MAX where the file, the label or the number is missing. */
 static size_t read_number(const char *path, const char *label, size_t unit) {
     char value[64], *end;
-    if (!read_field(path, label, value, sizeof(value))) return SIZE_MAX;
+    if (!qn_system_field(path, label, value, sizeof(value))) return SIZE_MAX;
     const size_t number = strtoull(value, &end, 10);
     return end == value ? SIZE_MAX : number * unit;
 }
@@ -59,7 +58,7 @@ static size_t read_number(const char *path, const char *label, size_t unit) {
 static size_t cgroup_limit(void) {
     char group[512], path[600];
     size_t limit = SIZE_MAX;
-    if (!read_field("/proc/self/cgroup", "0::", group, sizeof(group))) return limit;
+    if (!qn_system_field("/proc/self/cgroup", "0::", group, sizeof(group))) return limit;
     for (char *end = strchr(group, '\0'); end; end = strrchr(group, '/')) {
         *end = '\0';
         snprintf(path, sizeof(path), "/sys/fs/cgroup%s/memory.max", group);

@@ -11,6 +11,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/pages.h"
+
 /* A waiting thread spins first, since the stages of a step follow within microseconds. It then
  * offers its core to others for about a millisecond, and at last sleeps. */
 enum { SPINS = 256, YIELDS = 2048, CACHE_LINE = 128 };
@@ -109,11 +111,7 @@ static int core_of(int cpu) {
     char path[96], list[32];
     snprintf(path, sizeof(path), "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list",
              cpu);
-    FILE *file = fopen(path, "re");
-    if (!file) return cpu;
-    if (fgets(list, sizeof(list), file)) cpu = (int)strtol(list, NULL, 10);
-    fclose(file);
-    return cpu;
+    return qn_system_field(path, "", list, sizeof(list)) ? (int)strtol(list, NULL, 10) : cpu;
 }
 
 int qn_default_threads(void) {

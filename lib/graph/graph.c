@@ -83,13 +83,11 @@ static void use_weight(Graph *g, WeightId id, WeightUse use, int cols) {
     if (!id || g->failure.status) return;
     Weight *w = &g->weights[id];
     w->uses |= use;
-    const bool is_float =
-        w->type->id == TYPE_F32 || w->type->id == TYPE_F16 || w->type->id == TYPE_BF16;
     (void)REQUIRE(g, w->cols == cols, "%s: rows have %d values, not %d", w->name, w->cols, cols);
     (void)REQUIRE(g, use != USE_VECTOR || (w->rows == 1 && w->uses == use), "%s: not a vector",
                   w->name);
-    (void)REQUIRE(g, use != USE_MATRIX || is_float || w->type->unpack,
-                  "%s: a matrix cannot have type %s", w->name, w->type->name);
+    (void)REQUIRE(g, use != USE_MATRIX || multiplies(w->type), "%s: a matrix cannot have type %s",
+                  w->name, w->type->name);
 }
 
 static void use_norm(Graph *g, Norm norm, int width) {

@@ -157,3 +157,8 @@ static inline int linear_parts(const Linear *op) {
     while (n < MAX_PARTS && op->parts[n].weight) n++;
     return n;
 }
+
+/* Whether a matrix can have this type. */
+static inline bool multiplies(const WeightType *type) {
+    return type->unpack || type->id == TYPE_F32 || type->id == TYPE_F16 || type->id == TYPE_BF16;
+}

@@ -1,1 +1,1 @@
-lib_sources += files('graph.c')
+lib_sources += files('graph.c', 'plan.c')

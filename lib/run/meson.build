@@ -1,3 +1,7 @@
 lib_sources += files(
+  'cache.c',
+  'context.c',
+  'eval.c',
+  'model.c',
   'sampler.c',
 )

@@ -1,14 +1,29 @@
-/* What the tools need of a model beyond quern.h. */
+/* A model on its device: what the tools and contexts need beyond quern.h. */
 #pragma once
 
+#include "graph/backend.h"
 #include "model/source.h"
 
 /* Takes over `source`, even on failure. */
 QuernStatus qn_model_load(QuernModel **model, Source *source, const QuernModelParams *params,
                           QuernError *err);
 
+/* Makes a model of a finished graph, which it takes over, even on failure. Each weight's origin
+ * is its rows in memory, which are copied. */
+QuernStatus qn_model_from_graph(QuernModel **model, Graph *graph, const QuernModelParams *params,
+                                QuernError *err);
+
+/* Gives a weight new rows, of any type that its uses allow. No context may be running. */
+QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const WeightType *type,
+                                    const void *rows, QuernError *err);
+
+/* Takes a reference, which quern_model_close() gives back. */
+QuernModel *qn_model_retain(QuernModel *model);
+
 const Source *qn_model_source(const QuernModel *model);
 const Graph *qn_model_graph(const QuernModel *model);
+Device *qn_model_device(const QuernModel *model);
+DeviceWeight *const *qn_model_weights(const QuernModel *model);
 
 /* The bytes that one token takes in the cache of a context with these parameters. */
 size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params);

@@ -1,0 +1,108 @@
+/* The CPU back end's own types. */
+#pragma once
+
+#include "base/pool.h"
+#include "graph/backend.h"
+#include "graph/step.h"
+#include "kernels.h"
+
+typedef struct Arena Arena;
+
+typedef struct CpuDevice {
+    Device base;
+    Kernels kernels;
+    Pool *pool;         /* for loading */
+    size_t pack_budget; /* bytes that may still be packed rather than read from the file */
+    size_t expected;    /* bytes of weights still to come */
+    Arena *arena;
+} CpuDevice;
+
+typedef struct CpuBuffer {
+    uint8_t *data;
+    size_t size;
+} CpuBuffer;
+
+typedef struct CpuWeight {
+    Matrix matrix;
+    Arena *arena; /* NULL if it is read from the file */
+} CpuWeight;
+
+typedef struct CpuProgram {
+    Bindings bound;
+    const Kernels *kernels;
+    Pool *pool;
+    const Step *step;
+
+    /* Working space, which ops use in turn: one shared part, and one for each thread. */
+    uint8_t *scratch;
+    size_t shared_bytes, thread_bytes;
+} CpuProgram;
+
+typedef struct ScratchSize {
+    size_t shared, thread;
+} ScratchSize;
+
+/* Each op says how much working space it needs at most, and runs on one row or more. */
+typedef struct CpuOp {
+    ScratchSize (*scratch)(const CpuProgram *p, const Op *op);
+    void (*run)(CpuProgram *p, const Op *op);
+} CpuOp;
+
+extern const CpuOp qn_cpu_embed, qn_cpu_linear, qn_cpu_rope_store, qn_cpu_attend;
+
+QuernStatus qn_cpu_weight_new(Device *device, DeviceWeight **out, const Weight *weight,
+                              const WeightData *data, QuernError *err);
+void qn_cpu_weight_free(Device *device, DeviceWeight *weight);
+void qn_cpu_arena_release(Arena *arena);
+
+QuernStatus qn_cpu_program_new(Device *device, Program **out, const Bindings *bindings,
+                               QuernError *err);
+void qn_cpu_program_free(Program *program);
+void qn_cpu_run(Program *program, int first_op, int end_op);
+
+QuernStatus qn_cpu_measure(Device *device, DeviceLimits *limits, QuernError *err);
+
+/* One key head's part of a layer's cache, for the sequence of a row. */
+History qn_cpu_history(const CpuProgram *p, int layer, int head, const StepRow *row);
+
+static inline void *thread_scratch(const CpuProgram *p, int thread) {
+    return p->scratch + p->shared_bytes + thread * p->thread_bytes;
+}
+
+static inline const Matrix *matrix_of(const CpuProgram *p, WeightId id) {
+    return &((const CpuWeight *)p->bound.weights[id])->matrix;
+}
+
+static inline const float *vector_of(const CpuProgram *p, WeightId id) {
+    return id ? (const float *)matrix_of(p, id)->plain : NULL;
+}
+
+static inline NormArgs norm_args(const CpuProgram *p, Norm norm) {
+    return (NormArgs){vector_of(p, norm.weight), vector_of(p, norm.bias), norm.centered,
+                      norm.epsilon};
+}
+
+static inline const Value *value_of(const CpuProgram *p, ValueId id) {
+    return &p->bound.graph->values[id];
+}
+
+static inline int op_rows(const CpuProgram *p, const Op *op) {
+    return value_of(p, op->out)->wanted_only ? p->step->n_wanted : p->step->n_rows;
+}
+
+static inline int op_max_rows(const CpuProgram *p, const Op *op) {
+    const Capacity *c = &p->bound.plan->capacity;
+    return value_of(p, op->out)->wanted_only ? c->wanted : c->rows;
+}
+
+/* Which row of the step an op's row is. */
+static inline int step_row(const CpuProgram *p, const Op *op, int row) {
+    return value_of(p, op->out)->wanted_only ? step_wanted(p->step)[row] : row;
+}
+
+/* The row of a value that goes with an op's row. */
+static inline float *value_row(const CpuProgram *p, const Op *op, ValueId id, int row) {
+    const Value *value = value_of(p, id);
+    uint8_t *rows = ((CpuBuffer *)p->bound.values)->data + p->bound.plan->offsets[id];
+    return (float *)rows + (size_t)(value->wanted_only ? row : step_row(p, op, row)) * value->width;
+}

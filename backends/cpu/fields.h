@@ -1,0 +1,155 @@
+/* Reading codes and scales from a panel's block, for each type that has a layout. The type and the
+ * indexes are constants wherever these are called, so each call shrinks to a few instructions. */
+#pragma once
+
+#include "vector.h"
+
+enum { PANEL = PANEL_VECTORS * LANES, STEPS = SPAN / 4 };
+
+/* A span of any type with each code in its own byte and its scales as floats, which is worth making
+ * when many rows will use it. It goes by a type id that files no longer use. */
+#define EXPANDED ((TypeId)4)
+
+typedef struct Expanded {
+    vword codes[STEPS][PANEL_VECTORS];
+    vfloat scale[2][PANEL_VECTORS], min[2][PANEL_VECTORS];
+} Expanded;
+
+/* One vector's worth of rows in a block. */
+typedef struct Lanes {
+    const uint8_t *block;
+    int vector;
+} Lanes;
+
+SIMD const uint8_t *field(Lanes l, int at, int size) {
+    return l.block + at * PANEL + l.vector * LANES * size;
+}
+
+SIMD vword word(Lanes l, int at) {
+    return (vword)load(field(l, at, 4));
+}
+
+SIMD vfloat half(Lanes l, int at) {
+    return load_f16(field(l, at, 2));
+}
+
+/* Moves n bits of each byte from bit `from` to bit `to`, and clears the others. */
+SIMD vword bits(vword w, int from, int n, int to) {
+    const uint32_t mask = (((1u << n) - 1) << to) * 0x01010101;
+    return (from > to ? w >> (from - to) : w << (to - from)) & mask;
+}
+
+SIMD vfloat unsigned_byte(vword w, int i) {
+    return to_float((vint)(w >> 8 * i & 0xff));
+}
+
+/* The four ways that formats spread codes over bytes, for step s of span j. */
+
+SIMD vword nibbles(Lanes l, int at, int j, int s) {
+    return bits(word(l, at + 16 * j + s % 4 * 4), s / 4 * 4, 4, 0);
+}
+
+SIMD vword wide_nibbles(Lanes l, int at, int j, int s) {
+    return bits(word(l, at + j / 2 * 32 + 4 * s), j % 2 * 4, 4, 0);
+}
+
+SIMD vword two_bits(Lanes l, int at, int j, int s, int to) {
+    return bits(word(l, at + j / 4 * 32 + 4 * s), j % 4 * 2, 2, to);
+}
+
+SIMD vword one_bit(Lanes l, int at, int j, int s, int to) {
+    return bits(word(l, at + 4 * s), j, 1, to);
+}
+
+SIMD vword offset_wide(vword codes) {
+    return codes ^ WIDE_OFFSET * 0x01010101u;
+}
+
+/* Codes 4s to 4s + 3 of span j, plus the layout's offset. */
+SIMD vword codes(TypeId type, Lanes l, int j, int s) {
+    static const int8_t fp4_plus_16[] = {16, 17, 18, 19, 20, 22, 24, 28,
+                                         16, 15, 14, 13, 12, 10, 8,  4};
+    switch (type) {
+    case TYPE_Q4_0: return nibbles(l, 2, 0, s);
+    case TYPE_Q4_1: return nibbles(l, 4, 0, s);
+    case TYPE_Q5_0: return nibbles(l, 6, 0, s) | bits(word(l, 2), s, 1, 4);
+    case TYPE_Q5_1: return nibbles(l, 8, 0, s) | bits(word(l, 4), s, 1, 4);
+    case TYPE_Q8_0: return offset_wide(word(l, 2 + 4 * s));
+    case TYPE_IQ4_NL: return offset_wide(look_up(qn_iq4_codes, nibbles(l, 2, 0, s)));
+    case TYPE_IQ4_XS: return offset_wide(look_up(qn_iq4_codes, nibbles(l, 8, j, s)));
+    case TYPE_MXFP4: return look_up(fp4_plus_16, nibbles(l, 1, 0, s));
+    case TYPE_Q2_K: return two_bits(l, 16, j, s, 0);
+    case TYPE_Q3_K: return two_bits(l, 32, j, s, 0) | one_bit(l, 0, j, s, 2);
+    case TYPE_Q4_K: return wide_nibbles(l, 16, j, s);
+    case TYPE_Q5_K: return wide_nibbles(l, 48, j, s) | one_bit(l, 16, j, s, 4);
+    case TYPE_Q6_K:
+        return bits(word(l, j / 4 * 64 + j % 2 * 32 + 4 * s), j / 2 % 2 * 4, 4, 0) |
+               two_bits(l, 128, j, s, 4);
+    default: return ((const Expanded *)l.block)->codes[s][l.vector];
+    }
+}
+
+/* Q4_K's and Q5_K's six-bit scale (which = 0) or min (1) of span j. */
+SIMD vfloat six_bits(Lanes l, int which, int j) {
+    const vword own = word(l, 4 + 4 * which);
+    const vword four =
+        j < 4 ? bits(own, 0, 6, 0) : bits(word(l, 12), 4 * which, 4, 0) | bits(own, 6, 2, 4);
+    return unsigned_byte(four, j % 4);
+}
+
+SIMD vfloat q3_k_scale(Lanes l, int g) {
+    const vword low = bits(word(l, 96 + g / 4 % 2 * 4), g / 8 * 4, 4, 0);
+    return unsigned_byte(low | bits(word(l, 104), g / 4 * 2, 2, 4), g % 4) - 32;
+}
+
+SIMD vfloat iq4_xs_scale(Lanes l, int j) {
+    const vword low = word(l, 4) >> 4 * j & 15, high = load_u16(field(l, 2, 2)) >> 2 * j & 3;
+    return to_float((vint)(low | high << 4) - 32);
+}
+
+/* 2^(e - 128), which is subnormal for the two lowest e. */
+SIMD vfloat mxfp4_scale(Lanes l) {
+    const vint e = load_i8(field(l, 0, 1)) & 0xff;
+    return choose(e < 2, (vfloat)((e + 1) << 21), (vfloat)((vword)(e - 1) << 23));
+}
+
+/* The scale of a block's group g. */
+SIMD vfloat group_scale(TypeId type, Lanes l, int g) {
+    switch (type) {
+    case TYPE_Q4_0:
+    case TYPE_Q4_1:
+    case TYPE_Q5_0:
+    case TYPE_Q5_1:
+    case TYPE_Q8_0:
+    case TYPE_IQ4_NL: return half(l, 0);
+    case TYPE_IQ4_XS: return half(l, 0) * iq4_xs_scale(l, g);
+    case TYPE_MXFP4: return mxfp4_scale(l);
+    case TYPE_Q2_K: return half(l, 80) * to_float((vint)(word(l, g / 4 * 4) >> g % 4 * 8 & 15));
+    case TYPE_Q3_K: return half(l, 108) * q3_k_scale(l, g);
+    case TYPE_Q4_K:
+    case TYPE_Q5_K: return half(l, 0) * six_bits(l, 0, g);
+    case TYPE_Q6_K:
+        return half(l, 208) * to_float((vint)(word(l, 192 + g / 4 * 4) << (24 - g % 4 * 8)) >> 24);
+    default: return ((const Expanded *)l.block)->scale[g][l.vector];
+    }
+}
+
+SIMD vfloat group_min(TypeId type, Lanes l, int g) {
+    switch (type) {
+    case TYPE_Q4_1:
+    case TYPE_Q5_1: return half(l, 2);
+    case TYPE_Q2_K:
+        return -half(l, 82) * to_float((vint)(word(l, g / 4 * 4) >> (g % 4 * 8 + 4) & 15));
+    case TYPE_Q4_K:
+    case TYPE_Q5_K: return -half(l, 2) * six_bits(l, 1, g);
+    default: return ((const Expanded *)l.block)->min[g][l.vector];
+    }
+}
+
+/* Weight i of a block of floats. */
+SIMD vfloat float_weight(TypeId type, Lanes l, int i) {
+    if (type == TYPE_F16) return half(l, 2 * i);
+    if (type == TYPE_F32) return (vfloat)word(l, 4 * i);
+    const vword pair = word(l, i / 2 * 4);
+    return (vfloat)(i % 2 ? pair & 0xffff0000 : pair << 16);
+}

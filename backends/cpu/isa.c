@@ -1,0 +1,59 @@
+#include <string.h>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static bool has_avx2(void) {
+    unsigned a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+}
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512vnni");
+}
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+static bool has_neon(void) {
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+#endif
+
+static bool has_scalar(void) {
+    return true;
+}
+
+#define ISA_ROW(isa)                                                                               \
+#isa, has_##isa, {                                                                             \
+        qn_cpu_rows_##isa, qn_cpu_attend_##isa, qn_cpu_limits_##isa, qn_cpu_product_##isa          \
+    }
+
+/* Best first. */
+static const struct {
+    const char *name;
+    bool (*present)(void);
+    void (*fill[4])(Kernels *);
+} isas[] = {
+#if defined(__x86_64__)
+    {ISA_ROW(avx512)},
+    {ISA_ROW(avx2)},
+#elif defined(__aarch64__)
+    {ISA_ROW(neon)},
+#endif
+    {ISA_ROW(scalar)},
+};
+
+QuernStatus qn_cpu_kernels(Kernels *kernels, const char *isa, QuernError *err) {
+    for (size_t i = 0; i < COUNT(isas); i++) {
+        if ((isa && strcmp(isa, isas[i].name) != 0) || !isas[i].present()) continue;
+        *kernels = (Kernels){.isa = isas[i].name};
+        for (size_t part = 0; part < COUNT(isas[i].fill); part++) isas[i].fill[part](kernels);
+        return QUERN_OK;
+    }
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "instruction set %s: this CPU does not have it", isa);
+}

@@ -1,0 +1,180 @@
+/* The functions that are compiled once for each instruction set, and the data that they share.
+ * Every version of a function gives the same bits; docs/architecture.md defines the arithmetic. */
+#pragma once
+
+#include "base/half.h"
+#include "graph/plan.h"
+#include "panel.h"
+
+/* Adding this leaves a float's nearest integer, ties to even, in the low bits of the sum. */
+#define ROUNDER 0x1.8p23f
+
+/* Matrix products */
+
+typedef struct Matrix {
+    const WeightType *type;
+    int cols, rows;
+    const uint8_t *plain; /* rows in the file's form; NULL if packed */
+    Panels panels;
+} Matrix;
+
+enum {
+    STRIP = 32,    /* outputs are handed out and stored in strips of this many */
+    TILE_ROWS = 4, /* input rows that are multiplied at once */
+    CHUNK = 16,    /* spans whose weights stay in the first-level cache while rows go by */
+};
+
+/* Thirty-two inputs to a quantized matrix. */
+typedef struct InputSpan {
+    int8_t code[SPAN];
+    float scale;
+    union {               /* for each group */
+        float sum[2];     /* of its codes, if the weights have a min */
+        int32_t start[2]; /* otherwise what cancels the weights' offset */
+    };
+} InputSpan;
+
+/* What a matrix's type asks of its input. */
+typedef struct InputForm {
+    int group; /* 0: floats */
+    int offset;
+    int has_min;
+} InputForm;
+
+/* Spans are stored by chunk, tile of rows, span and row, which is the order that they are read in.
+ */
+typedef struct Input {
+    uint8_t *data;
+    InputForm form;
+    int n_tiles; /* in a chunk */
+} Input;
+
+/* Rounds a span to bytes, and returns their scale. */
+static ALWAYS_INLINE float quantize_span(int8_t *restrict codes, const float *restrict x) {
+    /* Compared as integers, a NaN is the largest; it then reaches every output through the scale.
+     */
+    int32_t largest = 0;
+#pragma GCC unroll 1
+    for (int i = 0; i < SPAN; i++) largest = MAX(largest, (int32_t)(f32_bits(x[i]) & 0x7fffffff));
+    const float top = f32_from_bits(largest), inverse = top > 0x1p-100f ? 127 / top : 0;
+#pragma GCC unroll 1
+    for (int i = 0; i < SPAN; i++) codes[i] = (int8_t)f32_bits(x[i] * inverse + ROUNDER);
+    return top / 127;
+}
+
+static inline size_t input_span_bytes(InputForm form) {
+    return form.group ? sizeof(InputSpan) : SPAN * sizeof(float);
+}
+
+static inline size_t input_bytes(InputForm form, int cols, int n_rows) {
+    const size_t spans = ROUND_UP(DIV_UP(cols, SPAN), CHUNK);
+    return spans * ROUND_UP(n_rows, TILE_ROWS) * input_span_bytes(form);
+}
+
+static inline size_t input_index(const Input *in, size_t row, size_t span) {
+    const size_t tile = span / CHUNK * in->n_tiles + row / TILE_ROWS;
+    return (tile * CHUNK + span % CHUNK) * TILE_ROWS + row % TILE_ROWS;
+}
+
+typedef struct Product {
+    float *out; /* [strip][row][STRIP] */
+    const Matrix *matrix;
+    int first_strip, n_strips;
+    Input in;
+    int n_rows;
+    uint8_t *scratch; /* product_scratch_bytes(), aligned */
+} Product;
+
+/* A strip of the widest type, with room for its regions' padding. */
+static inline size_t product_scratch_bytes(int cols) {
+    return (size_t)STRIP * (ROUND_UP(cols, SPAN) + STREAMS * SPAN) * sizeof(float) + STREAMS * 8192;
+}
+
+/* Attention
+ *
+ * In a page each head has its keys and then its values, both as square tiles of PAGE positions by
+ * SPAN dimensions. Keys are [dimension][position] and values [position][dimension], so that either
+ * way a lane owns one sum. A q8_0 tile ends with a 16-bit scale for each position. */
+
+_Static_assert((int)PAGE == (int)SPAN, "cache tiles are square");
+
+typedef struct History {
+    uint8_t *keys, *values; /* one head's, in page 0 */
+    TypeId key_type, value_type;
+    size_t page_bytes;
+    const int32_t *pages;
+    int head_size;
+} History;
+
+static inline size_t tile_bytes(TypeId type) {
+    return PAGE * (type == TYPE_F32 ? 4 * SPAN : type == TYPE_F16 ? 2 * SPAN : SPAN + 2);
+}
+
+/* The padding keeps the rows of a tile out of each other's cache sets. */
+enum { HEAD_STRIDE = MAX_HEAD_SIZE + 16 };
+typedef float HeadRow[HEAD_STRIDE];
+
+typedef struct Range {
+    int first, end;
+} Range;
+
+/* A softmax over some positions: the largest score, and the sum of e^(score - max). */
+typedef struct Softmax {
+    float max, sum;
+} Softmax;
+
+enum { MAX_QUERY_TILE = 8 };
+
+/* Up to query_tile queries against one segment. A query that sees none of it gets a sum of 0. */
+typedef struct SegmentJob {
+    const History *history;
+    int segment, n_queries;
+    const float *queries; /* scaled; rows of HEAD_STRIDE */
+    const Range *seen;    /* positions, for each query */
+    bool cold;            /* the history is not in a cache yet */
+    Softmax softmax[MAX_QUERY_TILE];
+    _Alignas(64) HeadRow weighted[MAX_QUERY_TILE], scores[MAX_QUERY_TILE];
+} SegmentJob;
+
+typedef struct NormArgs {
+    const float *weight, *bias;
+    bool centered;
+    float epsilon;
+} NormArgs;
+
+typedef struct Kernels {
+    const char *isa;
+    int panel;       /* rows in a panel; 0 if matrices are not packed */
+    int wide_offset; /* the offset of WIDE codes */
+    int query_tile;
+
+    void (*norm)(float *out, const float *in, int n, const NormArgs *norm);
+    void (*activate)(float *x, size_t n, Activation activation); /* n is a multiple of STRIP */
+    void (*prepare)(const Input *out, int row, const float *in, int n);
+    void (*multiply)(const Product *product);
+
+    /* Both outputs need room for n rounded up to a span. */
+    void (*angles)(float *cosines, float *sines, const float *frequencies, int n, int position,
+                   float scale);
+    void (*rotate)(float *head, const float *cosines, const float *sines, int n, bool adjacent);
+    void (*narrow)(uint16_t out[SPAN], const float in[SPAN]);
+
+    void (*attend)(SegmentJob *job);
+    /* Folds a later segment into a running result of n values, padded to a span. */
+    void (*merge)(Softmax *total, float *out, Softmax part, const float *weighted, int n);
+
+    /* Loops that find the machine's limits. Each returns the bytes or multiply-adds that it did. */
+    double (*read_peak)(const uint8_t *data, size_t size, int streams);
+    double (*int8_peak)(void), (*f32_peak)(void);
+} Kernels;
+
+/* Fills the table for an instruction set; NULL picks the best that this CPU has. */
+QuernStatus qn_cpu_kernels(Kernels *kernels, const char *isa, QuernError *err);
+
+#define DECLARE_ISA(isa)                                                                           \
+    void qn_cpu_rows_##isa(Kernels *), qn_cpu_attend_##isa(Kernels *),                             \
+        qn_cpu_limits_##isa(Kernels *), qn_cpu_product_##isa(Kernels *)
+DECLARE_ISA(scalar);
+DECLARE_ISA(avx2);
+DECLARE_ISA(avx512);
+DECLARE_ISA(neon);

@@ -1,0 +1,37 @@
+backend_sources += files(
+  'attend.c',
+  'device.c',
+  'embed.c',
+  'isa.c',
+  'limits.c',
+  'linear.c',
+  'panel.c',
+  'program.c',
+  'reference.c',
+  'store.c',
+  'weight.c',
+)
+
+# Each template is compiled once for each instruction set, and one set is picked at run time.
+float_templates = files('attend_tmpl.c', 'rows_tmpl.c')
+vector_templates = float_templates + files('limits_tmpl.c', 'product_tmpl.c')
+
+instruction_sets = {'scalar': []}
+if host_machine.cpu_family() == 'x86_64'
+  avx2_flags = ['-mavx2', '-mfma', '-mf16c']
+  instruction_sets += {
+    'avx2': avx2_flags,
+    'avx512': avx2_flags + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni'],
+  }
+elif host_machine.cpu_family() == 'aarch64'
+  instruction_sets += {'neon': ['-march=armv8.2-a+dotprod']}
+endif
+
+foreach isa, flags : instruction_sets
+  backend_kernels += static_library(
+    'cpu-' + isa,
+    isa == 'scalar' ? float_templates + files('limits_tmpl.c') : vector_templates,
+    c_args: flags + ['-DISA=' + isa, '-DISA_HEADER="simd/@0@.h"'.format(isa)],
+    include_directories: includes,
+  )
+endforeach

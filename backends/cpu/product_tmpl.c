@@ -1,0 +1,273 @@
+/* Matrix products. A few rows read the packed panels directly, at the speed of memory. More rows
+ * share the cost of expanding a chunk of a panel, which they then read from the nearest cache. */
+#include "tile.h"
+
+enum { CACHE_LINE = 64, PREFETCH_LEAD = 512, STRIP_PANELS = STRIP / PANEL };
+
+/* Walks all the streams of a matrix at an even pace, a little ahead of the blocks in use. */
+typedef struct Prefetcher {
+    const uint8_t *at;
+    size_t stream_bytes;
+    unsigned turn;
+} Prefetcher;
+
+SIMD Prefetcher prefetcher(const Panels *w, size_t block, size_t block_bytes) {
+    const uint8_t *at = w->data + (block / STREAMS + 1) * block_bytes + PREFETCH_LEAD;
+    return (Prefetcher){.at = at, .stream_bytes = w->stream_bytes};
+}
+
+SIMD void prefetch(Prefetcher *p, size_t bytes) {
+    const uint8_t *at = p->at + p->turn % STREAMS * p->stream_bytes + p->turn / STREAMS * bytes;
+    for (size_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(at + i);
+    p->turn++;
+}
+
+/* Runs `statement` with `constant` equal to `rows`, so that each tile shape gets its own code. */
+#define WITH_ROWS(constant, rows, statement)                                                       \
+    UNROLLED for (int constant = 1; constant <= TILE_ROWS; constant++) {                           \
+        if (constant == (rows)) statement;                                                         \
+    }
+
+static float *panel_out(const Product *p, int panel) {
+    return p->out + (size_t)(panel / STRIP_PANELS) * p->n_rows * STRIP +
+           panel % STRIP_PANELS * PANEL;
+}
+
+static size_t first_block(const Product *p, int panel) {
+    return (size_t)(p->first_strip * STRIP_PANELS + panel) * p->matrix->panels.blocks;
+}
+
+SIMD void multiply_direct(TypeId type, int rows, const Product *p) {
+    const Panels w = p->matrix->panels;
+    const int spans = layouts[type].block_values / SPAN;
+    const size_t bytes = (size_t)layouts[type].block_bytes * PANEL;
+    size_t index = first_block(p, 0);
+    Prefetcher ahead = prefetcher(&w, index, bytes);
+    for (int panel = 0; panel < p->n_strips * STRIP_PANELS; panel++) {
+        const InputSpan *in = (const InputSpan *)p->in.data;
+        Tile t;
+        tile_begin(&t, rows, NULL, true);
+        for (int b = 0; b < w.blocks; b++) {
+            const uint8_t *block = panel_block(&w, index++, bytes);
+            UNROLLED for (int j = 0; j < spans; j++, in += TILE_ROWS) {
+                prefetch(&ahead, bytes / spans);
+                tile_span(&t, rows, type, form_of(type), block, j, in);
+            }
+        }
+        tile_end(&t, rows, panel_out(p, panel));
+    }
+}
+
+SIMD void expand_packed(TypeId type, Expanded *out, const Panels *w, size_t index, int n_spans) {
+    const Form f = form_of(type);
+    const int spans = layouts[type].block_values / SPAN, groups = SPAN / f.group;
+    for (const Expanded *end = out + n_spans; out < end;) {
+        const uint8_t *block = panel_block(w, index++, (size_t)layouts[type].block_bytes * PANEL);
+        UNROLLED for (int j = 0; j < spans; j++, out++) {
+            FOR_TILE(s, v, STEPS) out->codes[s][v] = codes(type, (Lanes){block, v}, j, s);
+            FOR_TILE(g, v, groups) {
+                out->scale[g][v] = group_scale(type, (Lanes){block, v}, j * groups + g);
+                if (f.has_min) out->min[g][v] = group_min(type, (Lanes){block, v}, j * groups + g);
+            }
+        }
+    }
+}
+
+/* For types without a layout, none of which has a min. */
+static void expand_plain(Expanded *out, const Product *p, int panel, int first_span, int n_spans) {
+    const Matrix *m = p->matrix;
+    const size_t stride = type_bytes(m->type, m->cols);
+    const uint8_t *blocks = m->plain + type_bytes(m->type, (size_t)first_span * SPAN);
+    Span spans[PANEL][CHUNK];
+    for (int i = 0; i < PANEL; i++) {
+        const int row = MIN(p->first_strip * STRIP + panel * PANEL + i, m->rows - 1);
+        m->type->unpack(spans[i], blocks + row * stride, (size_t)n_spans * SPAN);
+    }
+    for (int j = 0; j < n_spans; j++, out++) {
+        qn_transpose_words((uint8_t *)out->codes, (const uint8_t *)spans[0][j].code,
+                           sizeof(spans[0]), PANEL, STEPS);
+        FOR_TILE(s, v, STEPS) out->codes[s][v] = offset_wide(out->codes[s][v]);
+        for (int g = 0; g < SPAN / m->type->group; g++)
+            for (int i = 0; i < PANEL; i++)
+                out->scale[g][i / LANES][i % LANES] = spans[i][j].scale[g];
+    }
+}
+
+/* One panel by every row, over one chunk. */
+typedef struct ChunkJob {
+    float *out;
+    const uint8_t *in;
+    int n_rows, n_values;
+    bool fresh;
+    const Expanded *expanded;
+    const Panels *panels;
+    size_t first_block;
+    Prefetcher ahead;
+    size_t ahead_bytes; /* for each span of each tile */
+} ChunkJob;
+
+SIMD void expanded_tile(Form f, int rows, const ChunkJob *job, int row, Prefetcher *ahead) {
+    const InputSpan *in = (const InputSpan *)job->in + row * CHUNK;
+    const Expanded *w = job->expanded, *end = w + job->n_values / SPAN;
+    const size_t ahead_bytes = job->ahead_bytes;
+    Tile t;
+    tile_begin(&t, rows, job->out + row * STRIP, job->fresh);
+#pragma GCC unroll 1
+    for (; w < end; w++, in += TILE_ROWS) {
+        if (ahead_bytes) prefetch(ahead, ahead_bytes);
+        tile_span(&t, rows, EXPANDED, f, (const uint8_t *)w, 0, in);
+    }
+    tile_end(&t, rows, job->out + row * STRIP);
+}
+
+SIMD void float_tile(TypeId type, int rows, const ChunkJob *job, int row, Prefetcher *ahead) {
+    const float *in = (const float *)job->in + row * CHUNK * SPAN;
+    const size_t bytes = (size_t)layouts[type].block_bytes * PANEL;
+    size_t index = job->first_block;
+    Tile t;
+    tile_begin(&t, rows, job->out + row * STRIP, job->fresh);
+    for (int left = job->n_values; left > 0; left -= SPAN, in += TILE_ROWS * SPAN) {
+        const uint8_t *block = panel_block(job->panels, index++, bytes);
+        if (job->ahead_bytes) prefetch(ahead, job->ahead_bytes);
+        if (left >= SPAN) {
+#pragma GCC unroll 4
+            for (int i = 0; i < SPAN; i++) tile_float(&t, rows, type, block, i, in);
+        } else {
+#pragma GCC unroll 1
+            for (int i = 0; i < left; i++) tile_float(&t, rows, type, block, i, in);
+        }
+    }
+    tile_end(&t, rows, job->out + row * STRIP);
+}
+
+typedef void ChunkKernel(const ChunkJob *job);
+
+#define DEFINE_CHUNK(name, tile, ...)                                                              \
+    static void name(const ChunkJob *job) {                                                        \
+        Prefetcher ahead = job->ahead;                                                             \
+        for (int row = 0; row < job->n_rows; row += TILE_ROWS)                                     \
+            WITH_ROWS(rows, MIN(TILE_ROWS, job->n_rows - row),                                     \
+                      tile(__VA_ARGS__, rows, job, row, &ahead))                                   \
+    }
+DEFINE_CHUNK(chunk_f32, float_tile, TYPE_F32)
+DEFINE_CHUNK(chunk_f16, float_tile, TYPE_F16)
+DEFINE_CHUNK(chunk_bf16, float_tile, TYPE_BF16)
+DEFINE_CHUNK(chunk_16, expanded_tile, (Form){16, false, NARROW})
+DEFINE_CHUNK(chunk_16_min, expanded_tile, (Form){16, true, NARROW})
+DEFINE_CHUNK(chunk_16_wide, expanded_tile, (Form){16, false, WIDE})
+DEFINE_CHUNK(chunk_32, expanded_tile, (Form){32, false, NARROW})
+DEFINE_CHUNK(chunk_32_min, expanded_tile, (Form){32, true, NARROW})
+DEFINE_CHUNK(chunk_32_min_medium, expanded_tile, (Form){32, true, MEDIUM})
+DEFINE_CHUNK(chunk_32_wide, expanded_tile, (Form){32, false, WIDE})
+
+#define PACKED_TYPES(X)                                                                            \
+    X(Q4_0, chunk_32)                                                                              \
+    X(Q4_1, chunk_32_min)                                                                          \
+    X(Q5_0, chunk_32)                                                                              \
+    X(Q5_1, chunk_32_min_medium)                                                                   \
+    X(Q8_0, chunk_32_wide)                                                                         \
+    X(IQ4_NL, chunk_32_wide)                                                                       \
+    X(MXFP4, chunk_32)                                                                             \
+    X(Q2_K, chunk_16_min)                                                                          \
+    X(Q3_K, chunk_16)                                                                              \
+    X(Q4_K, chunk_32_min)                                                                          \
+    X(Q5_K, chunk_32_min_medium)                                                                   \
+    X(Q6_K, chunk_16)                                                                              \
+    X(IQ4_XS, chunk_32_wide)
+
+#define DEFINE_TYPE(name, chunk)                                                                   \
+    static void direct_##name(const Product *p) {                                                  \
+        WITH_ROWS(rows, p->n_rows, multiply_direct(TYPE_##name, rows, p))                          \
+    }                                                                                              \
+    static void expand_##name(Expanded *out, const Panels *w, size_t index, int n_spans) {         \
+        expand_packed(TYPE_##name, out, w, index, n_spans);                                        \
+    }
+PACKED_TYPES(DEFINE_TYPE)
+
+#define TYPE_ROW(name, chunk) [TYPE_##name] = {chunk, direct_##name, expand_##name},
+
+static const struct {
+    ChunkKernel *chunk;
+    void (*direct)(const Product *p);
+    void (*expand)(Expanded *out, const Panels *w, size_t index, int n_spans);
+} by_type[N_TYPE_IDS] = {[TYPE_F32] = {.chunk = chunk_f32},
+                         [TYPE_F16] = {.chunk = chunk_f16},
+                         [TYPE_BF16] = {.chunk = chunk_bf16},
+                         PACKED_TYPES(TYPE_ROW)};
+
+/* While few rows use a chunk, the next one has to be on its way already. */
+enum { FEW_ROWS = 32 };
+
+static void multiply_chunk(const Product *p, int panel, int first_span) {
+    const Matrix *m = p->matrix;
+    const Layout *l = &layouts[m->type->id];
+    Expanded expanded[CHUNK];
+    ChunkJob job = {
+        .out = panel_out(p, panel),
+        .in = p->in.data + input_index(&p->in, 0, first_span) * input_span_bytes(p->in.form),
+        .n_rows = p->n_rows,
+        .n_values = MIN(CHUNK * SPAN, m->cols - first_span * SPAN),
+        .fresh = !first_span,
+        .expanded = expanded,
+        .panels = &m->panels,
+    };
+    if (m->plain) {
+        expand_plain(expanded, p, panel, first_span, job.n_values / SPAN);
+        (m->type->group == SPAN ? chunk_32_wide : chunk_16_wide)(&job);
+        return;
+    }
+    const int spans = l->block_values / SPAN;
+    const size_t bytes = (size_t)l->block_bytes * PANEL;
+    job.first_block = first_block(p, panel) + first_span / spans;
+    if (p->n_rows <= FEW_ROWS) {
+        job.ahead = prefetcher(&m->panels, job.first_block + CHUNK / spans, bytes);
+        job.ahead_bytes = DIV_UP(bytes / spans, DIV_UP(p->n_rows, TILE_ROWS));
+    }
+    if (by_type[m->type->id].expand)
+        by_type[m->type->id].expand(expanded, &m->panels, job.first_block, job.n_values / SPAN);
+    by_type[m->type->id].chunk(&job);
+}
+
+static void multiply_ready(const Product *p) {
+    const TypeId type = p->matrix->type->id;
+    if (p->n_rows <= TILE_ROWS && by_type[type].direct) {
+        by_type[type].direct(p);
+        return;
+    }
+    /* Few rows take the weights in the order of memory. Many keep a chunk of input in cache. */
+    const int n_panels = p->n_strips * STRIP_PANELS;
+    const int together = p->n_rows <= FEW_ROWS ? 1 : n_panels;
+    for (int first = 0; first < n_panels; first += together)
+        for (int span = 0; span * SPAN < p->matrix->cols; span += CHUNK)
+            for (int panel = first; panel < first + together; panel++)
+                multiply_chunk(p, panel, span);
+}
+
+/* For a matrix that was left in its file for lack of memory. */
+static void multiply_packing(const Product *p) {
+    const Matrix *m = p->matrix;
+    Matrix strip = {.type = m->type, .cols = m->cols, .rows = STRIP};
+    strip.panels = qn_panels(m->type, PANEL, m->cols, STRIP);
+    strip.panels.data = p->scratch;
+    Product part = {.matrix = &strip, .n_strips = 1, .in = p->in, .n_rows = p->n_rows};
+    for (int i = 0; i < p->n_strips; i++) {
+        const int first = (p->first_strip + i) * STRIP;
+        qn_panels_pack(&strip.panels, 0, m->plain + first * type_bytes(m->type, m->cols),
+                       MIN(STRIP, m->rows - first));
+        part.out = panel_out(p, i * STRIP_PANELS);
+        multiply_ready(&part);
+    }
+}
+
+static void multiply(const Product *p) {
+    if (p->matrix->plain && has_layout(p->matrix->type))
+        multiply_packing(p);
+    else
+        multiply_ready(p);
+}
+
+void FOR_ISA(qn_cpu_product)(Kernels *k) {
+    k->panel = PANEL;
+    k->wide_offset = WIDE_OFFSET;
+    k->multiply = multiply;
+}

@@ -1,0 +1,60 @@
+#include <stdlib.h>
+
+#include "base/pages.h"
+#include "cpu.h"
+
+enum { SCRATCH_ALIGNMENT = 4096 };
+
+static const CpuOp *const ops[N_OP_KINDS] = {
+    [OP_EMBED] = &qn_cpu_embed,
+    [OP_LINEAR] = &qn_cpu_linear,
+    [OP_ROPE_STORE] = &qn_cpu_rope_store,
+    [OP_ATTEND] = &qn_cpu_attend,
+};
+
+static size_t scratch_bytes(const CpuProgram *p) {
+    return p->shared_bytes + qn_pool_threads(p->pool) * p->thread_bytes;
+}
+
+static QuernStatus allocate_scratch(CpuProgram *p, QuernError *err) {
+    for (int i = 0; i < p->bound.graph->n_ops; i++) {
+        const Op *op = &p->bound.graph->ops[i];
+        const ScratchSize size = ops[op->kind]->scratch(p, op);
+        p->shared_bytes = MAX(p->shared_bytes, ROUND_UP(size.shared, SCRATCH_ALIGNMENT));
+        p->thread_bytes = MAX(p->thread_bytes, ROUND_UP(size.thread, SCRATCH_ALIGNMENT));
+    }
+    p->scratch = qn_pages_alloc(scratch_bytes(p));
+    return p->scratch ? QUERN_OK : FAIL_MEMORY(err);
+}
+
+QuernStatus qn_cpu_program_new(Device *device, Program **out, const Bindings *bindings,
+                               QuernError *err) {
+    CpuProgram *p = calloc(1, sizeof(*p));
+    if (!p) return FAIL_MEMORY(err);
+    p->bound = *bindings;
+    p->kernels = &((CpuDevice *)device)->kernels;
+    p->step = (const Step *)((CpuBuffer *)bindings->step)->data;
+    QuernStatus status = qn_pool_new(&p->pool, bindings->threads, err);
+    if (!status) status = allocate_scratch(p, err);
+    if (status)
+        qn_cpu_program_free((Program *)p);
+    else
+        *out = (Program *)p;
+    return status;
+}
+
+void qn_cpu_program_free(Program *program) {
+    CpuProgram *p = (CpuProgram *)program;
+    if (!p) return;
+    if (p->scratch) qn_pages_free(p->scratch, scratch_bytes(p));
+    qn_pool_free(p->pool);
+    free(p);
+}
+
+void qn_cpu_run(Program *program, int first_op, int end_op) {
+    CpuProgram *p = (CpuProgram *)program;
+    for (int i = first_op; i < end_op; i++) {
+        const Op *op = &p->bound.graph->ops[i];
+        if (op_rows(p, op)) ops[op->kind]->run(p, op);
+    }
+}

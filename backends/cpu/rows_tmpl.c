@@ -1,0 +1,150 @@
+/* Kernels that work along one row. */
+#include <math.h>
+
+#include "vector.h"
+
+/* The sum of x - center, or of its square. */
+SIMD float row_sum(const float *x, int n, float center, bool squared) {
+    PartialSums s = {0};
+    int i = 0;
+    for (; i + SUM_LANES <= n; i += SUM_LANES) {
+        UNROLLED for (int v = 0; v < SUM_LANES / LANES; v++) {
+            const vfloat d = load(x + i + v * LANES) - center;
+            s.vectors[v] = squared ? fused(d, d, s.vectors[v]) : s.vectors[v] + d;
+        }
+    }
+    for (; i < n; i++) {
+        const float d = x[i] - center, sum = s.lanes[i % SUM_LANES];
+        s.lanes[i % SUM_LANES] = squared ? fmaf(d, d, sum) : sum + d;
+    }
+    return sum_of(s);
+}
+
+static void norm(float *restrict out, const float *restrict in, int n, const NormArgs *args) {
+    const float *restrict weight = args->weight, *restrict bias = args->bias;
+    const float mean = args->centered ? row_sum(in, n, 0, false) / (float)n : 0;
+    const float scale = 1 / sqrtf(row_sum(in, n, mean, true) / (float)n + args->epsilon);
+    for (int i = 0; i < n; i++) out[i] = (in[i] - mean) * scale * weight[i];
+    if (bias)
+        for (int i = 0; i < n; i++) out[i] += bias[i];
+}
+
+/* x / (1 + e^-t), arranged so that the exponential cannot overflow. */
+SIMD vfloat times_sigmoid(vfloat x, vfloat t) {
+    const vfloat e = exp_negative((vfloat)((vword)t | 0x80000000));
+    return choose(t < 0, x * e, x) / (e + 1);
+}
+
+/* (1 + tanh u) / 2 is the sigmoid of 2u. */
+SIMD vfloat gelu_tanh(vfloat x) {
+    const float root = 1.5957691216f; /* 2 sqrt(2 / pi) */
+    return times_sigmoid(x, x * fused(x * x, splat(0.044715f * root), splat(root)));
+}
+
+static void activate(float *x, size_t n, Activation activation) {
+    if (activation == ACT_NONE) return;
+    for (size_t i = 0; i < n; i += LANES) {
+        const vfloat v = load(x + i);
+        store(x + i, activation == ACT_SILU ? times_sigmoid(v, v) : gelu_tanh(v));
+    }
+}
+
+/* Adds up a group's codes four at a time, in the 16-bit fields of one integer. */
+SIMD void sum_groups(InputSpan *out, InputForm form, int group) {
+    UNROLLED for (int g = 0; g < SPAN / group; g++) {
+        uint64_t fields = 0;
+        UNROLLED for (int i = 0; i < group; i += 8) {
+            uint64_t eight;
+            memcpy(&eight, out->code + g * group + i, sizeof(eight));
+            eight ^= 0x8080808080808080;
+            fields += (eight & 0x00ff00ff00ff00ff) + (eight >> 8 & 0x00ff00ff00ff00ff);
+        }
+        fields += fields >> 32;
+        const int low = (uint16_t)fields - 64 * group, high = (uint16_t)(fields >> 16) - 64 * group;
+        if (form.has_min)
+            out->sum[g] = (float)(low + high);
+        else
+            out->start[g] = dot_start(-form.offset * low, -form.offset * high);
+    }
+}
+
+static void prepare(const Input *out, int row, const float *in, int n) {
+    const Input to = *out;
+    if (!to.form.group) {
+        for (int i = 0; i < n; i += SPAN)
+            memcpy((float *)to.data + input_index(&to, row, i / SPAN) * SPAN, in + i,
+                   MIN(SPAN, n - i) * sizeof(float));
+        return;
+    }
+    for (int s = 0; s < n / SPAN; s++) {
+        InputSpan *span = (InputSpan *)to.data + input_index(&to, row, s);
+        span->scale = quantize_span(span->code, in + s * SPAN);
+        if (to.form.group == SPAN)
+            sum_groups(span, to.form, SPAN);
+        else
+            sum_groups(span, to.form, SPAN / 2);
+    }
+}
+
+/* Reduces by quarter turns, with pi / 2 in three parts so that large angles keep their accuracy. */
+SIMD void sin_cos(vfloat x, vfloat *sine, vfloat *cosine) {
+    const vfloat rounded = fused(x, splat(0x1.45f306p-1f), splat(ROUNDER)), n = rounded - ROUNDER;
+    vfloat r = fused(n, splat(-0x1.921fb6p0f), x);
+    r = fused(n, splat(0x1.777a5cp-25f), r);
+    r = fused(n, splat(0x1.ee59dap-50f), r);
+
+    const vfloat r2 = r * r;
+    vfloat s = splat(1.0f / 362880), c = splat(-1.0f / 3628800);
+    s = fused(fused(fused(s, r2, splat(-1.0f / 5040)), r2, splat(1.0f / 120)), r2,
+              splat(-1.0f / 6));
+    c = fused(fused(fused(c, r2, splat(1.0f / 40320)), r2, splat(-1.0f / 720)), r2,
+              splat(1.0f / 24));
+    s = fused(s * r2, r, r);
+    c = fused(fused(c, r2, splat(-0.5f)), r2, splat(1));
+
+    const vword quarter = (vword)rounded;
+    const vint odd = (quarter & 1) != 0;
+    *sine = (vfloat)((vword)choose(odd, c, s) ^ (quarter & 2) << 30);
+    *cosine = (vfloat)((vword)choose(odd, s, c) ^ ((quarter + 1) & 2) << 30);
+}
+
+static void angles(float *cosines, float *sines, const float *frequencies, int n, int position,
+                   float scale) {
+    for (int i = 0; i < n; i++) sines[i] = (float)position * frequencies[i];
+    for (int i = n; i % LANES; i++) sines[i] = 0;
+    for (int i = 0; i < n; i += LANES) {
+        vfloat s, c;
+        sin_cos(load(sines + i), &s, &c);
+        store(sines + i, s * scale);
+        store(cosines + i, c * scale);
+    }
+}
+
+SIMD void rotate_pairs(float *restrict a, float *restrict b, int stride,
+                       const float *restrict cosines, const float *restrict sines, int n) {
+    for (int i = 0; i < n; i++) {
+        const float x = a[i * stride], y = b[i * stride];
+        a[i * stride] = fmaf(x, cosines[i], -y * sines[i]);
+        b[i * stride] = fmaf(x, sines[i], y * cosines[i]);
+    }
+}
+
+static void rotate(float *head, const float *cosines, const float *sines, int n, bool adjacent) {
+    if (adjacent)
+        rotate_pairs(head, head + 1, 2, cosines, sines, n);
+    else
+        rotate_pairs(head, head + n, 1, cosines, sines, n);
+}
+
+static void narrow(uint16_t out[SPAN], const float in[SPAN]) {
+    for (int i = 0; i < SPAN; i += LANES) store_f16(out + i, load(in + i));
+}
+
+void FOR_ISA(qn_cpu_rows)(Kernels *k) {
+    k->norm = norm;
+    k->activate = activate;
+    k->prepare = prepare;
+    k->angles = angles;
+    k->rotate = rotate;
+    k->narrow = narrow;
+}

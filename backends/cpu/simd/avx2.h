@@ -1,0 +1,67 @@
+/* AVX2 with FMA and F16C. It has no byte dot product, only one that sums pairs into 16 bits, so
+ * sums stay in 16 bits for as long as their Reach allows. They may wrap on the way: what counts is
+ * that the result fits once dot_start() has cancelled the offset. */
+#pragma once
+
+#include <immintrin.h>
+
+#define LANES 8
+#include "types.h"
+
+enum { PANEL_VECTORS = 2, WIDE_OFFSET = 0, QUERY_TILE = 6, QUERY_ACCUMULATORS = 12 };
+
+SIMD vfloat fused(vfloat a, vfloat b, vfloat c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+SIMD vfloat maximum(vfloat a, vfloat b) {
+    return _mm256_max_ps(a, b);
+}
+
+SIMD vfloat load_f16(const void *halves) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(halves));
+}
+
+SIMD void store_f16(uint16_t *halves, vfloat x) {
+    _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SIMD vint load_i8(const void *bytes) {
+    return (vint)_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes));
+}
+
+SIMD vword load_u16(const void *halves) {
+    return (vword)_mm256_cvtepu16_epi32(_mm_loadu_si128(halves));
+}
+
+SIMD vword look_up(const int8_t table[16], vword indexes) {
+    const __m256i both = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (vword)_mm256_shuffle_epi8(both, (__m256i)indexes);
+}
+
+SIMD int32_t dot_start(int low_pairs, int high_pairs) {
+    return (int32_t)((uint16_t)low_pairs | (uint32_t)high_pairs << 16);
+}
+
+SIMD int dot_steps(Reach reach) {
+    return reach == MEDIUM ? 4 : 8;
+}
+
+SIMD vint widen_pairs(__m256i pairs) {
+    return (vint)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+
+SIMD vint dot_add(Reach reach, vint sum, vword codes, const int8_t *inputs, int step) {
+    const __m256i w = (__m256i)codes, x = _mm256_set1_epi32(load_four(inputs + 4 * step));
+    if (reach == WIDE) /* moving the weight's sign to the input keeps a pair from saturating */
+        sum += widen_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
+    else
+        sum = (vint)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(w, x));
+    /* Left alone, the compiler reorders the additions and runs out of registers. */
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
+SIMD vint dot_finish(Reach reach, vint sum) {
+    return reach == WIDE ? sum : widen_pairs((__m256i)sum);
+}

@@ -1,0 +1,129 @@
+/* The rope_store op, and with it the layout of the cache. */
+#include <string.h>
+
+#include "cpu.h"
+
+History qn_cpu_history(const CpuProgram *p, int layer, int head, const StepRow *row) {
+    const Capacity *c = &p->bound.plan->capacity;
+    const Layer *l = &p->bound.graph->layers[layer];
+    const size_t page = page_bytes(c, l);
+    uint8_t *keys = ((CpuBuffer *)p->bound.caches[layer])->data + head * (page / l->heads.n_kv);
+    return (History){
+        .keys = keys,
+        .values = keys + page_head_bytes(c->key_type, l->heads.size),
+        .key_type = c->key_type->id,
+        .value_type = c->value_type->id,
+        .page_bytes = page,
+        .pages = step_pages(p->step) + row->table,
+        .head_size = l->heads.size,
+    };
+}
+
+/* Keys go down a column of their tile, and values along a row. */
+static ALWAYS_INLINE void put(uint8_t *tile, int slot, bool is_key, const void *items,
+                              size_t size) {
+    if (!is_key) memcpy(tile + slot * SPAN * size, items, SPAN * size);
+    for (int i = 0; is_key && i < SPAN; i++)
+        memcpy(tile + (i * PAGE + slot) * size, (const uint8_t *)items + i * size, size);
+}
+
+static void store_span(const Kernels *k, uint8_t *tile, TypeId type, int slot, bool is_key,
+                       const float x[SPAN]) {
+    if (type == TYPE_F32) {
+        put(tile, slot, is_key, x, sizeof(float));
+    } else if (type == TYPE_F16) {
+        uint16_t halves[SPAN];
+        k->narrow(halves, x);
+        put(tile, slot, is_key, halves, sizeof(uint16_t));
+    } else {
+        int8_t codes[SPAN];
+        const uint16_t scale = f32_to_f16(quantize_span(codes, x));
+        put(tile, slot, is_key, codes, sizeof(int8_t));
+        memcpy(tile + PAGE * SPAN + slot * sizeof(scale), &scale, sizeof(scale));
+    }
+}
+
+/* `head` must have room for its padding. */
+static void store_head(const Kernels *k, const History *h, int position, bool is_key, float *head) {
+    const TypeId type = is_key ? h->key_type : h->value_type;
+    uint8_t *tile = (is_key ? h->keys : h->values) + h->pages[position / PAGE] * h->page_bytes;
+    for (int i = h->head_size; i % SPAN; i++) head[i] = 0;
+    for (int d = 0; d < h->head_size; d += SPAN, tile += tile_bytes(type))
+        store_span(k, tile, type, position % PAGE, is_key, head + d);
+}
+
+typedef struct Job {
+    const CpuProgram *program;
+    const Op *op;
+    NormArgs query_norm, key_norm;
+    const float *frequencies;
+    int n_pairs;
+} Job;
+
+typedef struct Angles {
+    float cosines[MAX_HEAD_SIZE / 2], sines[MAX_HEAD_SIZE / 2];
+} Angles;
+
+static void place_head(const Job *job, float *out, const float *in, const NormArgs *norm,
+                       const Angles *angles) {
+    const Kernels *k = job->program->kernels;
+    const RopeStore *op = &job->op->rope_store;
+    if (norm->weight)
+        k->norm(out, in, op->heads.size, norm);
+    else
+        memcpy(out, in, op->heads.size * sizeof(float));
+    k->rotate(out, angles->cosines, angles->sines, job->n_pairs, op->rope.adjacent);
+}
+
+/* A key head, its values and the query heads that share it. */
+static void store_group(const Job *job, int row, int head) {
+    const CpuProgram *p = job->program;
+    const RopeStore *op = &job->op->rope_store;
+    const int size = op->heads.size, group = op->heads.n_query / op->heads.n_kv;
+    const StepRow *token = &p->step->rows[row];
+    const float *in = value_row(p, job->op, op->in, row);
+    float *out = value_row(p, job->op, job->op->out, row);
+
+    Angles angles;
+    p->kernels->angles(angles.cosines, angles.sines, job->frequencies, job->n_pairs,
+                       token->position, op->rope.scale);
+    for (int q = head * group; q < (head + 1) * group; q++)
+        place_head(job, out + q * size, in + q * size, &job->query_norm, &angles);
+
+    const History history = qn_cpu_history(p, job->op->layer, head, token);
+    const float *key = in + (op->heads.n_query + head) * size;
+    float staged[MAX_HEAD_SIZE];
+    place_head(job, staged, key, &job->key_norm, &angles);
+    store_head(p->kernels, &history, token->position, true, staged);
+    memcpy(staged, key + op->heads.n_kv * size, size * sizeof(float));
+    store_head(p->kernels, &history, token->position, false, staged);
+}
+
+/* A page's worth of rows, since their keys share cache lines. */
+static void run_task(void *arg, int task, int thread) {
+    const Job *job = arg;
+    const int n_kv = job->op->rope_store.heads.n_kv, first = task / n_kv * PAGE;
+    (void)thread;
+    for (int row = first; row < MIN(first + PAGE, job->program->step->n_rows); row++)
+        store_group(job, row, task % n_kv);
+}
+
+static void run(CpuProgram *p, const Op *op) {
+    const RopeStore *store = &op->rope_store;
+    Job job = {
+        .program = p,
+        .op = op,
+        .query_norm = norm_args(p, store->query_norm),
+        .key_norm = norm_args(p, store->key_norm),
+        .frequencies = vector_of(p, store->rope.frequencies),
+        .n_pairs = p->bound.graph->weights[store->rope.frequencies].cols,
+    };
+    qn_pool_run(p->pool, DIV_UP(p->step->n_rows, PAGE) * store->heads.n_kv, run_task, &job);
+}
+
+static ScratchSize scratch(const CpuProgram *p, const Op *op) {
+    (void)p, (void)op;
+    return (ScratchSize){0};
+}
+
+const CpuOp qn_cpu_rope_store = {scratch, run};

@@ -1,0 +1,74 @@
+/* The innermost loops of a product: one panel by up to TILE_ROWS rows, over one span. */
+#pragma once
+
+#include "fields.h"
+
+typedef struct Tile {
+    vfloat sums[TILE_ROWS][PANEL_VECTORS];
+} Tile;
+
+#define FOR_TILE(r, v, rows)                                                                       \
+    UNROLLED for (int r = 0; r < (rows); r++) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+
+SIMD void tile_begin(Tile *t, int rows, const float *out, bool fresh) {
+    FOR_TILE(r, v, rows) t->sums[r][v] = fresh ? splat(0) : load(out + r * STRIP + v * LANES);
+}
+
+SIMD void tile_end(const Tile *t, int rows, float *out) {
+    FOR_TILE(r, v, rows) store(out + r * STRIP + v * LANES, t->sums[r][v]);
+}
+
+/* What the arithmetic needs to know of a type. */
+typedef struct Form {
+    int group;
+    bool has_min;
+    Reach reach;
+} Form;
+
+SIMD Form form_of(TypeId type) {
+    return (Form){layouts[type].group, layouts[type].has_min, layouts[type].reach};
+}
+
+/* The exact dot products of group g of span j. */
+SIMD void group_dots(vint dots[TILE_ROWS][PANEL_VECTORS], int rows, TypeId type, Form f,
+                     const uint8_t *block, int j, int g, const InputSpan *in) {
+    const int steps = f.group / 4, run = MIN(steps, dot_steps(f.reach));
+    const bool offset = !f.has_min && (f.reach != WIDE || WIDE_OFFSET);
+    FOR_TILE(r, v, rows) dots[r][v] = (vint){0};
+    UNROLLED for (int first = g * steps; first < (g + 1) * steps; first += run) {
+        vint sums[TILE_ROWS][PANEL_VECTORS];
+        FOR_TILE(r, v, rows) sums[r][v] = (vint){0} + (offset ? in[r].start[g] : 0);
+        UNROLLED for (int s = first; s < first + run; s++) {
+            vword w[PANEL_VECTORS];
+            FOR_TILE(r, v, 1) w[v] = codes(type, (Lanes){block, v}, j, s);
+            FOR_TILE(r, v, rows) sums[r][v] = dot_add(f.reach, sums[r][v], w[v], in[r].code, s);
+        }
+        FOR_TILE(r, v, rows) dots[r][v] += dot_finish(f.reach, sums[r][v]);
+    }
+}
+
+SIMD void tile_span(Tile *t, int rows, TypeId type, Form f, const uint8_t *block, int j,
+                    const InputSpan *in) {
+    const int groups = SPAN / f.group;
+    UNROLLED for (int g = 0; g < groups; g++) {
+        vint dots[TILE_ROWS][PANEL_VECTORS];
+        vfloat scale[PANEL_VECTORS], min[PANEL_VECTORS];
+        group_dots(dots, rows, type, f, block, j, g, in);
+        FOR_TILE(r, v, 1) {
+            scale[v] = group_scale(type, (Lanes){block, v}, j * groups + g);
+            min[v] = f.has_min ? group_min(type, (Lanes){block, v}, j * groups + g) : splat(0);
+        }
+        FOR_TILE(r, v, rows) {
+            const vfloat dot = to_float(dots[r][v]);
+            const vfloat term =
+                f.has_min ? fused(dot, scale[v], min[v] * in[r].sum[g]) : dot * scale[v];
+            t->sums[r][v] = fused(term, splat(in[r].scale), t->sums[r][v]);
+        }
+    }
+}
+
+SIMD void tile_float(Tile *t, int rows, TypeId type, const uint8_t *block, int i, const float *in) {
+    vfloat w[PANEL_VECTORS];
+    FOR_TILE(r, v, 1) w[v] = float_weight(type, (Lanes){block, v}, i);
+    FOR_TILE(r, v, rows) t->sums[r][v] = fused(w[v], splat(in[r * SPAN + i]), t->sums[r][v]);
+}

@@ -1,0 +1,64 @@
+/* What a back end provides. Everything that it is given has been checked already. */
+#pragma once
+
+#include "graph/devices.h"
+#include "graph/plan.h"
+
+typedef struct Backend Backend;
+
+/* Each back end extends this with what it needs. */
+typedef struct Device {
+    const Backend *backend;
+} Device;
+
+/* Opaque: only the back end that made one knows what it points to. */
+typedef struct Buffer Buffer;
+typedef struct DeviceWeight DeviceWeight;
+typedef struct Program Program;
+
+/* A weight's rows, in its own type. */
+typedef struct WeightData {
+    const uint8_t *mapped; /* in a mapped file that outlives the weight; or NULL */
+    void (*read)(const void *arg, int first_row, int n_rows, void *out); /* from any thread */
+    const void *arg;
+} WeightData;
+
+/* What a program works on. It keeps the arrays, so a weight can be replaced between runs. */
+typedef struct Bindings {
+    const Graph *graph;
+    const Plan *plan;
+    DeviceWeight *const *weights; /* by WeightId */
+    Buffer *const *caches;        /* by layer */
+    Buffer *values, *step;
+    int threads;
+} Bindings;
+
+struct Backend {
+    bool (*describe)(int index, DeviceInfo *info);
+
+    /* `weight_bytes` is the size of all the weights that will be placed on the device. */
+    QuernStatus (*open)(Device **device, int index, const QuernModelParams *params,
+                        size_t weight_bytes, QuernError *err);
+    void (*close)(Device *device);
+    QuernStatus (*measure)(Device *device, DeviceLimits *limits, QuernError *err);
+
+    QuernStatus (*weight_new)(Device *device, DeviceWeight **out, const Weight *weight,
+                              const WeightData *data, QuernError *err);
+    void (*weight_free)(Device *device, DeviceWeight *weight);
+
+    /* Transfers and runs take effect in order. A failure among them surfaces in the next read. */
+    QuernStatus (*buffer_new)(Device *device, Buffer **buffer, size_t size, QuernError *err);
+    void (*buffer_free)(Device *device, Buffer *buffer);
+    void (*write)(Buffer *buffer, size_t offset, const void *data, size_t size);
+    void (*copy)(Buffer *buffer, size_t to, size_t from, size_t size);
+    QuernStatus (*read)(Buffer *buffer, size_t offset, void *data, size_t size, QuernError *err);
+
+    QuernStatus (*program_new)(Device *device, Program **program, const Bindings *bindings,
+                               QuernError *err);
+    void (*program_free)(Program *program);
+    void (*run)(Program *program, int first_op, int end_op);
+};
+
+/* Opens the device that `params` name. */
+QuernStatus qn_device_open(Device **device, const QuernModelParams *params, size_t weight_bytes,
+                           QuernError *err);

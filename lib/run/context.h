@@ -1,0 +1,45 @@
+/* The inside of a context, and a way to watch a model run. */
+#pragma once
+
+#include "graph/step.h"
+#include "run/cache.h"
+#include "run/model.h"
+
+enum { MAX_CONTEXT = 1 << 24, MAX_SEQUENCES = 4096, MAX_PASS_ROWS = 1 << 16 };
+
+struct QuernContext {
+    QuernModel *model;
+    const Graph *graph;
+    const Backend *backend;
+    Plan plan;
+    Cache cache;
+    Buffer *values, *step_buffer, **caches;
+    Program *program;
+
+    Step *step;
+    int32_t *per_sequence; /* working space */
+
+    /* The latest batch. */
+    int32_t n_rows;
+    int32_t *outputs; /* for each row, which row of `logits` it has, or -1 */
+    float *logits;
+    size_t outputs_size, logits_size;
+};
+
+/* Fills in the defaults and checks the limits, without allocating anything. */
+QuernStatus qn_context_capacity(Capacity *capacity, const QuernModel *model,
+                                const QuernContextParams *params, QuernError *err);
+
+/* A run of part of a model. Layers that it leaves out keep nothing of these tokens. */
+typedef struct Probe {
+    int first_layer;
+    int n_layers;       /* 0: all the rest, and the logits */
+    const float *input; /* a row of the first layer's input per token; NULL embeds the tokens */
+
+    /* Sees each op's output, a pass at a time; only wanted rows where the value says so. */
+    void (*observe)(void *arg, const Op *op, const float *rows, int n_rows);
+    void *arg;
+} Probe;
+
+QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+                          QuernError *err);

@@ -1,0 +1,203 @@
+/* Checks a batch, cuts it into passes and runs them. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "run/context.h"
+
+static int sequence_of(const QuernBatch *batch, int row) {
+    return batch->sequences ? batch->sequences[row] : 0;
+}
+
+static int32_t *cleared_per_sequence(QuernContext *ctx) {
+    return memset(ctx->per_sequence, 0, ctx->plan.capacity.sequences * sizeof(int32_t));
+}
+
+static QuernStatus check_rows(const QuernContext *ctx, const QuernBatch *batch, int32_t *growth,
+                              QuernError *err) {
+    const int n_sequences = ctx->plan.capacity.sequences, vocab_size = ctx->graph->vocab_size;
+    for (int row = 0; row < batch->n_rows; row++) {
+        const int token = batch->tokens[row], seq = sequence_of(batch, row);
+        if (token < 0 || token >= vocab_size)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "token %d: the vocabulary has ids 0 to %d", token,
+                        vocab_size - 1);
+        if (seq < 0 || seq >= n_sequences)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "sequence %d: the context has 0 to %d", seq,
+                        n_sequences - 1);
+        const int64_t next = (int64_t)ctx->cache.lengths[seq] + growth[seq]++;
+        if (batch->positions && batch->positions[row] != next)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "position %d: the next of sequence %d is %lld",
+                        batch->positions[row], seq, (long long)next);
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus check_room(QuernContext *ctx, const int32_t *growth, int n_rows,
+                              QuernError *err) {
+    const Capacity *c = &ctx->plan.capacity;
+    for (int seq = 0; seq < c->sequences; seq++) {
+        const long long length = (long long)ctx->cache.lengths[seq] + growth[seq];
+        if (length > c->positions)
+            return FAIL(err, QUERN_ERR_FULL, "a sequence of %lld tokens: the %s only %d", length,
+                        c->positions < c->tokens ? "model has positions for" : "context holds",
+                        c->positions);
+    }
+    if (qn_cache_pages_needed(&ctx->cache, growth, c->sequences) > ctx->cache.n_spare)
+        return FAIL(err, QUERN_ERR_FULL, "%d more tokens: the context of %d has no room for them",
+                    n_rows, c->tokens);
+    return QUERN_OK;
+}
+
+static QuernStatus check_batch(QuernContext *ctx, const QuernBatch *batch, QuernError *err) {
+    if (batch->n_rows <= 0 || !batch->tokens)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "a batch of %d rows: at least 1 token is needed",
+                    batch->n_rows);
+    int32_t *growth = cleared_per_sequence(ctx);
+    TRY(check_rows(ctx, batch, growth, err));
+    return check_room(ctx, growth, batch->n_rows, err);
+}
+
+/* Numbers the wanted rows in `outputs`, if given, and returns their count. */
+static int number_outputs(QuernContext *ctx, const QuernBatch *batch, int32_t *outputs) {
+    int32_t *last_row = ctx->per_sequence;
+    for (int row = 0; row < batch->n_rows; row++) last_row[sequence_of(batch, row)] = row;
+    int count = 0;
+    for (int row = 0; row < batch->n_rows; row++) {
+        const bool wanted =
+            batch->wanted ? batch->wanted[row] : last_row[sequence_of(batch, row)] == row;
+        if (outputs) outputs[row] = wanted ? count : -1;
+        count += wanted;
+    }
+    return count;
+}
+
+/* Returns `block`, grown if it can be; *size says whether it was. */
+static void *reserve(void *block, size_t *size, size_t needed) {
+    void *grown = needed > *size ? realloc(block, needed) : NULL;
+    if (grown) *size = needed;
+    return grown ? grown : block;
+}
+
+static size_t row_bytes(const Graph *g, ValueId value) {
+    return g->values[value].width * sizeof(float);
+}
+
+static QuernStatus reserve_outputs(QuernContext *ctx, const QuernBatch *batch, bool with_logits,
+                                   QuernError *err) {
+    const size_t n_logits = with_logits ? number_outputs(ctx, batch, NULL) : 0;
+    const size_t outputs_size = batch->n_rows * sizeof(int32_t);
+    const size_t logits_size = n_logits * row_bytes(ctx->graph, ctx->graph->logits);
+    ctx->outputs = reserve(ctx->outputs, &ctx->outputs_size, outputs_size);
+    ctx->logits = reserve(ctx->logits, &ctx->logits_size, logits_size);
+    if (ctx->outputs_size < outputs_size || ctx->logits_size < logits_size) return FAIL_MEMORY(err);
+    number_outputs(ctx, batch, ctx->outputs);
+    ctx->n_rows = with_logits ? batch->n_rows : 0;
+    return QUERN_OK;
+}
+
+static void append_token(QuernContext *ctx, int seq) {
+    const PageCopy copy = qn_cache_append(&ctx->cache, seq);
+    if (copy.to == copy.from) return;
+    for (int i = 0; i < ctx->graph->n_layers; i++) {
+        const size_t size = page_bytes(&ctx->plan.capacity, &ctx->graph->layers[i]);
+        if (size) ctx->backend->copy(ctx->caches[i], copy.to * size, copy.from * size, size);
+    }
+}
+
+/* Appends as many rows as a pass takes, from `first` on, to their sequences. */
+static void take_rows(QuernContext *ctx, const QuernBatch *batch, int first) {
+    const Capacity *c = &ctx->plan.capacity;
+    Step *step = ctx->step;
+    *step = (Step){0};
+    for (int row = first; row < batch->n_rows && step->n_rows < c->rows; row++) {
+        const bool wanted = ctx->outputs[row] >= 0;
+        if (wanted && step->n_wanted == c->wanted) break;
+        step->n_wanted += wanted;
+        const int seq = sequence_of(batch, row);
+        step->rows[step->n_rows++] =
+            (StepRow){.token = batch->tokens[row], .position = ctx->cache.lengths[seq]};
+        append_token(ctx, seq);
+    }
+}
+
+static void write_step(QuernContext *ctx, const QuernBatch *batch, int first) {
+    take_rows(ctx, batch, first);
+    Step *step = ctx->step;
+    int32_t *wanted = step_wanted(step), *table_ends = cleared_per_sequence(ctx);
+    for (int i = 0; i < step->n_rows; i++) {
+        const int seq = sequence_of(batch, first + i);
+        const int n_pages = DIV_UP(ctx->cache.lengths[seq], PAGE);
+        if (ctx->outputs[first + i] >= 0) *wanted++ = i;
+        if (!table_ends[seq]) {
+            memcpy(step_pages(step) + step->n_pages, cache_table(&ctx->cache, seq),
+                   n_pages * sizeof(int32_t));
+            table_ends[seq] = step->n_pages += n_pages;
+        }
+        step->rows[i].table = table_ends[seq] - n_pages;
+    }
+    ctx->backend->write(ctx->step_buffer, 0, step,
+                        step_bytes(step->n_rows, step->n_wanted, step->n_pages));
+}
+
+static int value_rows(const QuernContext *ctx, ValueId value) {
+    return ctx->graph->values[value].wanted_only ? ctx->step->n_wanted : ctx->step->n_rows;
+}
+
+static QuernStatus read_value(QuernContext *ctx, ValueId value, float *rows, QuernError *err) {
+    return ctx->backend->read(ctx->values, ctx->plan.offsets[value], rows,
+                              value_rows(ctx, value) * row_bytes(ctx->graph, value), err);
+}
+
+static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index, QuernError *err) {
+    const Op *op = &ctx->graph->ops[index];
+    const int n_rows = value_rows(ctx, op->out);
+    ctx->backend->run(ctx->program, index, index + 1);
+    if (!n_rows) return QUERN_OK;
+    float *rows = malloc(n_rows * row_bytes(ctx->graph, op->out));
+    if (!rows) return FAIL_MEMORY(err);
+    const QuernStatus status = read_value(ctx, op->out, rows, err);
+    if (!status) probe->observe(probe->arg, op, rows, n_rows);
+    free(rows);
+    return status;
+}
+
+static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row, QuernError *err) {
+    const Graph *g = ctx->graph;
+    const int first_op = probe->input ? g->layers[probe->first_layer].first_op : 0;
+    const int end_op =
+        probe->n_layers ? g->layers[probe->first_layer + probe->n_layers - 1].end_op : g->n_ops;
+    if (probe->input) {
+        const ValueId in = g->layers[probe->first_layer].in;
+        ctx->backend->write(ctx->values, ctx->plan.offsets[in],
+                            probe->input + (size_t)first_row * g->values[in].width,
+                            value_rows(ctx, in) * row_bytes(g, in));
+    }
+    if (probe->observe)
+        for (int i = first_op; i < end_op; i++) TRY(run_observed(ctx, probe, i, err));
+    else
+        ctx->backend->run(ctx->program, first_op, end_op);
+
+    if (probe->n_layers || !ctx->step->n_wanted) return QUERN_OK;
+    const size_t first_output = ctx->outputs[first_row + step_wanted(ctx->step)[0]];
+    return read_value(ctx, g->logits, ctx->logits + first_output * g->values[g->logits].width, err);
+}
+
+QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+                          QuernError *err) {
+    TRY(check_batch(ctx, batch, err));
+    TRY(reserve_outputs(ctx, batch, !probe->n_layers, err));
+    for (int row = 0; row < batch->n_rows; row += ctx->step->n_rows) {
+        write_step(ctx, batch, row);
+        TRY(run_pass(ctx, probe, row, err));
+    }
+    return QUERN_OK;
+}
+
+QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *err) {
+    return qn_eval_probe(ctx, batch, &(Probe){0}, err);
+}
+
+const float *quern_logits(const QuernContext *ctx, int32_t row) {
+    if (row < 0) row += ctx->n_rows;
+    if (row < 0 || row >= ctx->n_rows || ctx->outputs[row] < 0) return NULL;
+    return ctx->logits + (size_t)ctx->outputs[row] * ctx->graph->values[ctx->graph->logits].width;
+}

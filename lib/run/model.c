@@ -1,0 +1,175 @@
+#include "run/model.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct QuernModel {
+    atomic_int references;
+    Source *source; /* NULL for a model made of a graph */
+    ModelInfo info;
+    Graph graph;
+    Device *device;
+    DeviceWeight **weights;
+};
+
+typedef struct Reader {
+    const Weight *weight;
+    const Source *source;
+    const uint8_t *rows; /* if not from the source */
+} Reader;
+
+static void read_rows(const void *arg, int first_row, int n_rows, void *out) {
+    const Reader *reader = arg;
+    const size_t row_bytes = type_bytes(reader->weight->type, reader->weight->cols);
+    if (reader->rows)
+        memcpy(out, reader->rows + first_row * row_bytes, n_rows * row_bytes);
+    else
+        qn_source_read(reader->source, reader->weight->origin, first_row, n_rows, out);
+}
+
+static QuernStatus upload(Device *device, DeviceWeight **out, Reader reader, QuernError *err) {
+    const WeightData data = {
+        .mapped = reader.rows ? NULL : qn_source_mapped(reader.source, reader.weight->origin),
+        .read = read_rows,
+        .arg = &reader,
+    };
+    return device->backend->weight_new(device, out, reader.weight, &data, err);
+}
+
+static QuernStatus upload_vector(Device *device, DeviceWeight **out, Reader reader,
+                                 QuernError *err) {
+    Weight widened = *reader.weight;
+    widened.type = qn_type(TYPE_F32);
+    float *values =
+        malloc(widened.cols * sizeof(float) + type_bytes(reader.weight->type, widened.cols));
+    if (!values) return FAIL_MEMORY(err);
+    read_rows(&reader, 0, 1, values + widened.cols);
+    qn_decode(reader.weight->type, values, values + widened.cols, widened.cols);
+    const QuernStatus status =
+        upload(device, out, (Reader){.weight = &widened, .rows = (uint8_t *)values}, err);
+    free(values);
+    return status;
+}
+
+static QuernStatus upload_weight(Device *device, DeviceWeight **out, Reader reader,
+                                 QuernError *err) {
+    return (reader.weight->uses == USE_VECTOR ? upload_vector : upload)(device, out, reader, err);
+}
+
+static QuernStatus place_on_device(QuernModel *model, const QuernModelParams *params,
+                                   QuernError *err) {
+    const Graph *g = &model->graph;
+    size_t bytes = 0;
+    for (WeightId id = 1; id < g->n_weights; id++)
+        bytes += g->weights[id].rows * type_bytes(g->weights[id].type, g->weights[id].cols);
+    TRY(qn_device_open(&model->device, params, bytes, err));
+
+    model->weights = calloc(g->n_weights, sizeof(*model->weights));
+    if (!model->weights) return FAIL_MEMORY(err);
+    for (WeightId id = 1; id < g->n_weights; id++) {
+        const Weight *w = &g->weights[id];
+        Reader reader = {.weight = w, .source = model->source, .rows = (uint8_t *)w->constant};
+        if (!model->source && !w->constant) reader.rows = w->origin;
+        if (w->uses) TRY(upload_weight(model->device, &model->weights[id], reader, err));
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus finish_loading(QuernModel **out, QuernModel *model,
+                                  const QuernModelParams *params, QuernError *err) {
+    QuernStatus status = QUERN_OK;
+    model->references = 1;
+    if (model->source) status = qn_source_graph(model->source, &model->graph, &model->info, err);
+    if (!status) status = place_on_device(model, params, err);
+    if (status)
+        quern_model_close(model);
+    else
+        *out = model;
+    return status;
+}
+
+QuernStatus qn_model_load(QuernModel **out, Source *source, const QuernModelParams *params,
+                          QuernError *err) {
+    QuernModel *model = calloc(1, sizeof(*model));
+    if (!model) {
+        qn_source_close(source);
+        return FAIL_MEMORY(err);
+    }
+    model->source = source;
+    return finish_loading(out, model, params, err);
+}
+
+QuernStatus qn_model_from_graph(QuernModel **out, Graph *graph, const QuernModelParams *params,
+                                QuernError *err) {
+    QuernModel *model = calloc(1, sizeof(*model));
+    if (!model) {
+        qn_graph_free(graph);
+        return FAIL_MEMORY(err);
+    }
+    model->graph = *graph;
+    *graph = (Graph){0};
+    return finish_loading(out, model, params, err);
+}
+
+QuernStatus quern_model_open(QuernModel **model, const char *path, const QuernModelParams *params,
+                             QuernError *err) {
+    Source *source;
+    *model = NULL;
+    TRY(qn_source_open(&source, path, 0, err));
+    return qn_model_load(model, source, params, err);
+}
+
+QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const WeightType *type,
+                                    const void *rows, QuernError *err) {
+    Weight weight = model->graph.weights[id];
+    weight.type = type;
+    if (weight.cols % type->block_values || (weight.uses & USE_MATRIX && !multiplies(type)))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%s: it cannot have type %s", weight.name, type->name);
+    DeviceWeight *fresh;
+    TRY(upload_weight(model->device, &fresh, (Reader){.weight = &weight, .rows = rows}, err));
+    model->device->backend->weight_free(model->device, model->weights[id]);
+    model->weights[id] = fresh;
+    model->graph.weights[id] = weight;
+    return QUERN_OK;
+}
+
+QuernModel *qn_model_retain(QuernModel *model) {
+    atomic_fetch_add(&model->references, 1);
+    return model;
+}
+
+void quern_model_close(QuernModel *model) {
+    if (!model || atomic_fetch_sub(&model->references, 1) > 1) return;
+    for (WeightId id = 1; model->weights && id < model->graph.n_weights; id++)
+        model->device->backend->weight_free(model->device, model->weights[id]);
+    if (model->device) model->device->backend->close(model->device);
+    free(model->weights);
+    qn_graph_free(&model->graph);
+    qn_source_close(model->source);
+    free(model);
+}
+
+int32_t quern_model_vocab_size(const QuernModel *model) {
+    return model->graph.vocab_size;
+}
+
+int32_t quern_model_context_length(const QuernModel *model) {
+    return model->info.context_length;
+}
+
+const Source *qn_model_source(const QuernModel *model) {
+    return model->source;
+}
+
+const Graph *qn_model_graph(const QuernModel *model) {
+    return &model->graph;
+}
+
+Device *qn_model_device(const QuernModel *model) {
+    return model->device;
+}
+
+DeviceWeight *const *qn_model_weights(const QuernModel *model) {
+    return model->weights;
+}
