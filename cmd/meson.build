@@ -25,4 +25,5 @@ cmd_dep = declare_dependency(
 
 # Each entry, such as 'generate': files('generate.c'), becomes quern-NAME.
 tool_sources = {
+  'quantize': files('quantize.c'),
 }

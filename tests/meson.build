@@ -6,6 +6,7 @@ endif
 unit_tests = [
   'base',
   'model',
+  'quant',
   'sampler',
 ]
 foreach name : unit_tests

@@ -18,7 +18,7 @@ const SearchParams qn_search_params[N_TYPE_IDS] = {
 
 typedef void Packer(void *block, const Found *found, int index);
 
-static Search *best_search(void) {
+Search *qn_best_search(void) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2")) return qn_search_avx2;
 #endif
@@ -28,7 +28,7 @@ static Search *best_search(void) {
 static ALWAYS_INLINE void encode(uint8_t *out, const float *values, size_t n_values, TypeId id,
                                  Packer *pack) {
     const WeightType *type = qn_type(id);
-    Search *const search = best_search();
+    Search *const search = qn_best_search();
     for (size_t first = 0; first < n_values; first += MAX_BLOCK_VALUES) {
         const int n = (int)MIN(n_values - first, MAX_BLOCK_VALUES);
         float padded[MAX_BLOCK_VALUES];

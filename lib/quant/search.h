@@ -34,3 +34,6 @@ typedef struct Found {
 /* Weights must be finite. Every variant gives the same result. */
 typedef void Search(Found *found, const float *weights, const SearchParams *params);
 Search qn_search_base, qn_search_avx2;
+
+/* The fastest that this CPU can run. */
+Search *qn_best_search(void);
