@@ -1,19 +1,23 @@
-/* Reading codes and scales from a panel's block, for each type that has a layout. The type and the
- * indexes are constants wherever these are called, so each call shrinks to a few instructions. */
+/* Reading codes and scales from a panel's block, for each type that has a layout. The type is a
+ * constant wherever these are called, so each call shrinks to a few instructions. */
 #pragma once
 
 #include "vector.h"
 
 enum { PANEL = PANEL_VECTORS * LANES, STEPS = SPAN / 4 };
 
-/* A span of any type with each code in its own byte and its scales as floats, which is worth making
+/* A span of any type with each code in its own byte, which is worth making
  * when many rows will use it. It goes by a type id that files no longer use. */
 #define EXPANDED ((TypeId)4)
 
 typedef struct Expanded {
     vword codes[STEPS][PANEL_VECTORS];
-    vfloat scale[2][PANEL_VECTORS], min[2][PANEL_VECTORS];
 } Expanded;
+
+/* One group's, as floats. */
+typedef struct Scales {
+    vfloat scale[PANEL_VECTORS], min[PANEL_VECTORS];
+} Scales;
 
 /* One vector's worth of rows in a block. */
 typedef struct Lanes {
@@ -36,6 +40,7 @@ SIMD vfloat half(Lanes l, int at) {
 /* Moves n bits of each byte from bit `from` to bit `to`, and clears the others. */
 SIMD vword bits(vword w, int from, int n, int to) {
     const uint32_t mask = (((1u << n) - 1) << to) * 0x01010101;
+    if (!__builtin_constant_p(from)) return w >> from << to & mask;
     return (from > to ? w >> (from - to) : w << (to - from)) & mask;
 }
 
@@ -116,12 +121,6 @@ SIMD vfloat mxfp4_scale(Lanes l) {
 /* The scale of a block's group g. */
 SIMD vfloat group_scale(TypeId type, Lanes l, int g) {
     switch (type) {
-    case TYPE_Q4_0:
-    case TYPE_Q4_1:
-    case TYPE_Q5_0:
-    case TYPE_Q5_1:
-    case TYPE_Q8_0:
-    case TYPE_IQ4_NL: return half(l, 0);
     case TYPE_IQ4_XS: return half(l, 0) * iq4_xs_scale(l, g);
     case TYPE_MXFP4: return mxfp4_scale(l);
     case TYPE_Q2_K: return half(l, 80) * to_float((vint)(word(l, g / 4 * 4) >> g % 4 * 8 & 15));
@@ -130,19 +129,17 @@ SIMD vfloat group_scale(TypeId type, Lanes l, int g) {
     case TYPE_Q5_K: return half(l, 0) * six_bits(l, 0, g);
     case TYPE_Q6_K:
         return half(l, 208) * to_float((vint)(word(l, 192 + g / 4 * 4) << (24 - g % 4 * 8)) >> 24);
-    default: return ((const Expanded *)l.block)->scale[g][l.vector];
+    default: return half(l, 0);
     }
 }
 
 SIMD vfloat group_min(TypeId type, Lanes l, int g) {
     switch (type) {
-    case TYPE_Q4_1:
-    case TYPE_Q5_1: return half(l, 2);
     case TYPE_Q2_K:
         return -half(l, 82) * to_float((vint)(word(l, g / 4 * 4) >> (g % 4 * 8 + 4) & 15));
     case TYPE_Q4_K:
     case TYPE_Q5_K: return -half(l, 2) * six_bits(l, 1, g);
-    default: return ((const Expanded *)l.block)->min[g][l.vector];
+    default: return half(l, 2);
     }
 }
 

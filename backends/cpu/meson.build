@@ -13,9 +13,6 @@ backend_sources += files(
 )
 
 # Each template is compiled once for each instruction set, and one set is picked at run time.
-float_templates = files('attend_tmpl.c', 'rows_tmpl.c')
-vector_templates = float_templates + files('limits_tmpl.c', 'product_tmpl.c')
-
 instruction_sets = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
   avx2_flags = ['-mavx2', '-mfma', '-mf16c']
@@ -28,10 +25,18 @@ elif host_machine.cpu_family() == 'aarch64'
 endif
 
 foreach isa, flags : instruction_sets
+  isa_args = flags + ['-DISA=' + isa, '-DISA_HEADER="simd/@0@.h"'.format(isa)]
   backend_kernels += static_library(
-    'cpu-' + isa,
-    isa == 'scalar' ? float_templates + files('limits_tmpl.c') : vector_templates,
-    c_args: flags + ['-DISA=' + isa, '-DISA_HEADER="simd/@0@.h"'.format(isa)],
+    'cpu-' + isa, 'attend_tmpl.c', 'limits_tmpl.c', 'rows_tmpl.c',
+    c_args: isa_args,
     include_directories: includes,
   )
+  # The products are unrolled by hand; -O3 only makes them slower to compile.
+  if isa != 'scalar'
+    backend_kernels += static_library(
+      'cpu-product-' + isa, 'product_tmpl.c',
+      c_args: isa_args + (get_option('optimization') == '3' ? ['-O2'] : []),
+      include_directories: includes,
+    )
+  endif
 endforeach

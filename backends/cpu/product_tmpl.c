@@ -22,10 +22,13 @@ SIMD void prefetch(Prefetcher *p, size_t bytes) {
     p->turn++;
 }
 
-/* Runs `statement` with `constant` equal to `rows`, so that each tile shape gets its own code. */
-#define WITH_ROWS(constant, rows, statement)                                                       \
-    UNROLLED for (int constant = 1; constant <= TILE_ROWS; constant++) {                           \
-        if (constant == (rows)) statement;                                                         \
+/* Passes the row count as a constant first argument, so that each tile shape gets its own code. */
+#define WITH_ROWS(rows, function, ...)                                                             \
+    switch (rows) {                                                                                \
+    case 1: function(1, __VA_ARGS__); break;                                                       \
+    case 2: function(2, __VA_ARGS__); break;                                                       \
+    case 3: function(3, __VA_ARGS__); break;                                                       \
+    default: function(TILE_ROWS, __VA_ARGS__);                                                     \
     }
 
 static float *panel_out(const Product *p, int panel) {
@@ -37,7 +40,9 @@ static size_t first_block(const Product *p, int panel) {
     return (size_t)(p->first_strip * STRIP_PANELS + panel) * p->matrix->panels.blocks;
 }
 
-SIMD void multiply_direct(TypeId type, int rows, const Product *p) {
+typedef void ReadScales(Scales *out, const uint8_t *block);
+
+SIMD void multiply_direct(int rows, TypeId type, ReadScales *read_scales, const Product *p) {
     const Panels w = p->matrix->panels;
     const int spans = layouts[type].block_values / SPAN;
     const size_t bytes = (size_t)layouts[type].block_bytes * PANEL;
@@ -49,32 +54,40 @@ SIMD void multiply_direct(TypeId type, int rows, const Product *p) {
         tile_begin(&t, rows, NULL, true);
         for (int b = 0; b < w.blocks; b++) {
             const uint8_t *block = panel_block(&w, index++, bytes);
-            UNROLLED for (int j = 0; j < spans; j++, in += TILE_ROWS) {
+            Scales scales[MAX_BLOCK_VALUES / 16];
+            read_scales(scales, block);
+#pragma GCC unroll 1
+            for (int j = 0; j < spans; j++, in += TILE_ROWS) {
                 prefetch(&ahead, bytes / spans);
-                tile_span(&t, rows, type, form_of(type), block, j, in);
+                tile_span(&t, rows, type, form_of(type), block, j,
+                          scales + j * (SPAN / layouts[type].group), in);
             }
         }
         tile_end(&t, rows, panel_out(p, panel));
     }
 }
 
-SIMD void expand_packed(TypeId type, Expanded *out, const Panels *w, size_t index, int n_spans) {
-    const Form f = form_of(type);
-    const int spans = layouts[type].block_values / SPAN, groups = SPAN / f.group;
-    for (const Expanded *end = out + n_spans; out < end;) {
+typedef struct Chunk {
+    Expanded spans[CHUNK];
+    Scales scales[CHUNK * 2];
+} Chunk;
+
+SIMD void expand_packed(TypeId type, ReadScales *read_scales, Chunk *out, const Panels *w,
+                        size_t index, int n_spans) {
+    const int spans = layouts[type].block_values / SPAN, groups = SPAN / layouts[type].group;
+    for (int first = 0; first < n_spans; first += spans) {
         const uint8_t *block = panel_block(w, index++, (size_t)layouts[type].block_bytes * PANEL);
-        UNROLLED for (int j = 0; j < spans; j++, out++) {
-            FOR_TILE(s, v, STEPS) out->codes[s][v] = codes(type, (Lanes){block, v}, j, s);
-            FOR_TILE(g, v, groups) {
-                out->scale[g][v] = group_scale(type, (Lanes){block, v}, j * groups + g);
-                if (f.has_min) out->min[g][v] = group_min(type, (Lanes){block, v}, j * groups + g);
-            }
+        read_scales(out->scales + first * groups, block);
+#pragma GCC unroll 1
+        for (int j = 0; j < spans; j++) {
+            Expanded *span = &out->spans[first + j];
+            FOR_TILE(s, v, STEPS) span->codes[s][v] = codes(type, (Lanes){block, v}, j, s);
         }
     }
 }
 
 /* For types without a layout, none of which has a min. */
-static void expand_plain(Expanded *out, const Product *p, int panel, int first_span, int n_spans) {
+static void expand_plain(Chunk *chunk, const Product *p, int panel, int first_span, int n_spans) {
     const Matrix *m = p->matrix;
     const size_t stride = type_bytes(m->type, m->cols);
     const uint8_t *blocks = m->plain + type_bytes(m->type, (size_t)first_span * SPAN);
@@ -83,13 +96,15 @@ static void expand_plain(Expanded *out, const Product *p, int panel, int first_s
         const int row = MIN(p->first_strip * STRIP + panel * PANEL + i, m->rows - 1);
         m->type->unpack(spans[i], blocks + row * stride, (size_t)n_spans * SPAN);
     }
-    for (int j = 0; j < n_spans; j++, out++) {
+    const int groups = SPAN / m->type->group;
+    for (int j = 0; j < n_spans; j++) {
+        Expanded *out = &chunk->spans[j];
         qn_transpose_words((uint8_t *)out->codes, (const uint8_t *)spans[0][j].code,
                            sizeof(spans[0]), PANEL, STEPS);
         FOR_TILE(s, v, STEPS) out->codes[s][v] = offset_wide(out->codes[s][v]);
-        for (int g = 0; g < SPAN / m->type->group; g++)
+        for (int g = 0; g < groups; g++)
             for (int i = 0; i < PANEL; i++)
-                out->scale[g][i / LANES][i % LANES] = spans[i][j].scale[g];
+                chunk->scales[j * groups + g].scale[i / LANES][i % LANES] = spans[i][j].scale[g];
     }
 }
 
@@ -99,28 +114,29 @@ typedef struct ChunkJob {
     const uint8_t *in;
     int n_rows, n_values;
     bool fresh;
-    const Expanded *expanded;
+    const Chunk *expanded;
     const Panels *panels;
     size_t first_block;
     Prefetcher ahead;
     size_t ahead_bytes; /* for each span of each tile */
 } ChunkJob;
 
-SIMD void expanded_tile(Form f, int rows, const ChunkJob *job, int row, Prefetcher *ahead) {
+SIMD void expanded_tile(int rows, Form f, const ChunkJob *job, int row, Prefetcher *ahead) {
     const InputSpan *in = (const InputSpan *)job->in + row * CHUNK;
-    const Expanded *w = job->expanded, *end = w + job->n_values / SPAN;
+    const Expanded *w = job->expanded->spans, *end = w + job->n_values / SPAN;
+    const Scales *scales = job->expanded->scales;
     const size_t ahead_bytes = job->ahead_bytes;
     Tile t;
     tile_begin(&t, rows, job->out + row * STRIP, job->fresh);
 #pragma GCC unroll 1
-    for (; w < end; w++, in += TILE_ROWS) {
+    for (; w < end; w++, scales += SPAN / f.group, in += TILE_ROWS) {
         if (ahead_bytes) prefetch(ahead, ahead_bytes);
-        tile_span(&t, rows, EXPANDED, f, (const uint8_t *)w, 0, in);
+        tile_span(&t, rows, EXPANDED, f, (const uint8_t *)w, 0, scales, in);
     }
     tile_end(&t, rows, job->out + row * STRIP);
 }
 
-SIMD void float_tile(TypeId type, int rows, const ChunkJob *job, int row, Prefetcher *ahead) {
+SIMD void float_tile(int rows, TypeId type, const ChunkJob *job, int row, Prefetcher *ahead) {
     const float *in = (const float *)job->in + row * CHUNK * SPAN;
     const size_t bytes = (size_t)layouts[type].block_bytes * PANEL;
     size_t index = job->first_block;
@@ -146,8 +162,7 @@ typedef void ChunkKernel(const ChunkJob *job);
     static void name(const ChunkJob *job) {                                                        \
         Prefetcher ahead = job->ahead;                                                             \
         for (int row = 0; row < job->n_rows; row += TILE_ROWS)                                     \
-            WITH_ROWS(rows, MIN(TILE_ROWS, job->n_rows - row),                                     \
-                      tile(__VA_ARGS__, rows, job, row, &ahead))                                   \
+            WITH_ROWS(job->n_rows - row, tile, __VA_ARGS__, job, row, &ahead)                      \
     }
 DEFINE_CHUNK(chunk_f32, float_tile, TYPE_F32)
 DEFINE_CHUNK(chunk_f16, float_tile, TYPE_F16)
@@ -176,11 +191,14 @@ DEFINE_CHUNK(chunk_32_wide, expanded_tile, (Form){32, false, WIDE})
     X(IQ4_XS, chunk_32_wide)
 
 #define DEFINE_TYPE(name, chunk)                                                                   \
-    static void direct_##name(const Product *p) {                                                  \
-        WITH_ROWS(rows, p->n_rows, multiply_direct(TYPE_##name, rows, p))                          \
+    static inline void scales_##name(Scales *out, const uint8_t *block) {                          \
+        block_scales(out, TYPE_##name, block);                                                     \
     }                                                                                              \
-    static void expand_##name(Expanded *out, const Panels *w, size_t index, int n_spans) {         \
-        expand_packed(TYPE_##name, out, w, index, n_spans);                                        \
+    static void direct_##name(const Product *p) {                                                  \
+        WITH_ROWS(p->n_rows, multiply_direct, TYPE_##name, scales_##name, p)                       \
+    }                                                                                              \
+    static void expand_##name(Chunk *out, const Panels *w, size_t index, int n_spans) {            \
+        expand_packed(TYPE_##name, scales_##name, out, w, index, n_spans);                         \
     }
 PACKED_TYPES(DEFINE_TYPE)
 
@@ -189,7 +207,7 @@ PACKED_TYPES(DEFINE_TYPE)
 static const struct {
     ChunkKernel *chunk;
     void (*direct)(const Product *p);
-    void (*expand)(Expanded *out, const Panels *w, size_t index, int n_spans);
+    void (*expand)(Chunk *out, const Panels *w, size_t index, int n_spans);
 } by_type[N_TYPE_IDS] = {[TYPE_F32] = {.chunk = chunk_f32},
                          [TYPE_F16] = {.chunk = chunk_f16},
                          [TYPE_BF16] = {.chunk = chunk_bf16},
@@ -201,18 +219,18 @@ enum { FEW_ROWS = 32 };
 static void multiply_chunk(const Product *p, int panel, int first_span) {
     const Matrix *m = p->matrix;
     const Layout *l = &layouts[m->type->id];
-    Expanded expanded[CHUNK];
+    Chunk expanded;
     ChunkJob job = {
         .out = panel_out(p, panel),
         .in = p->in.data + input_index(&p->in, 0, first_span) * input_span_bytes(p->in.form),
         .n_rows = p->n_rows,
         .n_values = MIN(CHUNK * SPAN, m->cols - first_span * SPAN),
         .fresh = !first_span,
-        .expanded = expanded,
+        .expanded = &expanded,
         .panels = &m->panels,
     };
     if (m->plain) {
-        expand_plain(expanded, p, panel, first_span, job.n_values / SPAN);
+        expand_plain(&expanded, p, panel, first_span, job.n_values / SPAN);
         (m->type->group == SPAN ? chunk_32_wide : chunk_16_wide)(&job);
         return;
     }
@@ -224,7 +242,7 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
         job.ahead_bytes = DIV_UP(bytes / spans, DIV_UP(p->n_rows, TILE_ROWS));
     }
     if (by_type[m->type->id].expand)
-        by_type[m->type->id].expand(expanded, &m->panels, job.first_block, job.n_values / SPAN);
+        by_type[m->type->id].expand(&expanded, &m->panels, job.first_block, job.n_values / SPAN);
     by_type[m->type->id].chunk(&job);
 }
 

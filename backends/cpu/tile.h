@@ -29,6 +29,13 @@ SIMD Form form_of(TypeId type) {
     return (Form){layouts[type].group, layouts[type].has_min, layouts[type].reach};
 }
 
+SIMD void block_scales(Scales *out, TypeId type, const uint8_t *block) {
+    FOR_TILE(g, v, layouts[type].block_values / layouts[type].group) {
+        out[g].scale[v] = group_scale(type, (Lanes){block, v}, g);
+        if (layouts[type].has_min) out[g].min[v] = group_min(type, (Lanes){block, v}, g);
+    }
+}
+
 /* The exact dot products of group g of span j. */
 SIMD void group_dots(vint dots[TILE_ROWS][PANEL_VECTORS], int rows, TypeId type, Form f,
                      const uint8_t *block, int j, int g, const InputSpan *in) {
@@ -48,20 +55,16 @@ SIMD void group_dots(vint dots[TILE_ROWS][PANEL_VECTORS], int rows, TypeId type,
 }
 
 SIMD void tile_span(Tile *t, int rows, TypeId type, Form f, const uint8_t *block, int j,
-                    const InputSpan *in) {
+                    const Scales *scales, const InputSpan *in) {
     const int groups = SPAN / f.group;
     UNROLLED for (int g = 0; g < groups; g++) {
         vint dots[TILE_ROWS][PANEL_VECTORS];
-        vfloat scale[PANEL_VECTORS], min[PANEL_VECTORS];
         group_dots(dots, rows, type, f, block, j, g, in);
-        FOR_TILE(r, v, 1) {
-            scale[v] = group_scale(type, (Lanes){block, v}, j * groups + g);
-            min[v] = f.has_min ? group_min(type, (Lanes){block, v}, j * groups + g) : splat(0);
-        }
         FOR_TILE(r, v, rows) {
             const vfloat dot = to_float(dots[r][v]);
             const vfloat term =
-                f.has_min ? fused(dot, scale[v], min[v] * in[r].sum[g]) : dot * scale[v];
+                f.has_min ? fused(dot, scales[g].scale[v], scales[g].min[v] * in[r].sum[g])
+                          : dot * scales[g].scale[v];
             t->sums[r][v] = fused(term, splat(in[r].scale), t->sums[r][v]);
         }
     }
