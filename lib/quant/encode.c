@@ -4,15 +4,15 @@
 
 // clang-format off
 const SearchParams qn_search_params[N_TYPE_IDS] = {
-    /*           group  codes     has_min factor emphasis overhang          tries */
-    [TYPE_Q4_0] = {32,   -8,   7, false,    0,   0, {-1.5f, 0.5f, 6}, 0, 0},
-    [TYPE_Q5_0] = {32,  -16,  15, false,    0,   0, {-2.5f, 0.5f, 7}, 0, 0},
-    [TYPE_Q8_0] = {32, -127, 127, false,    0,   0, {-5.0f, 1.0f, 6}, 0, 0},
-    [TYPE_Q4_1] = {32,    0,  15, true,     0,   0, {-0.5f, 0.5f, 3}, 0, 0},
-    [TYPE_Q5_1] = {32,    0,  31, true,     0,   0, {-1.0f, 0.5f, 3}, 0, 0},
-    [TYPE_Q4_K] = {32,    0,  15, true,    63,   0, {-0.5f, 0.5f, 3}, 2, 2},
-    [TYPE_Q5_K] = {32,    0,  31, true,    63,   0, {-1.0f, 0.5f, 3}, 3, 3},
-    [TYPE_Q6_K] = {16,  -32,  31, false,  127,   0, {-4.0f, 0.5f, 9}, 2, 0},
+    /*           group  codes     has_min factor overhang          tries */
+    [TYPE_Q4_0] = {32,   -8,   7, false,    0, {-1.5f, 0.5f, 6}, 0, 0},
+    [TYPE_Q5_0] = {32,  -16,  15, false,    0, {-2.5f, 0.5f, 7}, 0, 0},
+    [TYPE_Q8_0] = {32, -127, 127, false,    0, {-5.0f, 1.0f, 6}, 0, 0},
+    [TYPE_Q4_1] = {32,    0,  15, true,     0, {-0.5f, 0.5f, 3}, 0, 0},
+    [TYPE_Q5_1] = {32,    0,  31, true,     0, {-1.0f, 0.5f, 3}, 0, 0},
+    [TYPE_Q4_K] = {32,    0,  15, true,    63, {-0.5f, 0.5f, 3}, 2, 2},
+    [TYPE_Q5_K] = {32,    0,  31, true,    63, {-1.0f, 0.5f, 3}, 3, 3},
+    [TYPE_Q6_K] = {16,  -32,  31, false,  127, {-4.0f, 0.5f, 9}, 3, 0},
 };
 // clang-format on
 

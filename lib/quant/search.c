@@ -22,9 +22,10 @@ typedef struct Kind {
 
 /* LANES groups side by side. */
 typedef struct Tile {
-    Floats x[SPAN], w[SPAN]; /* weights, and how much an error counts on each */
-    Floats least, most, sum_w, mean;
+    Floats x[SPAN];
+    Floats least, most, mean;
     Floats lowest, highest; /* codes */
+    Floats greatest_min;
 } Tile;
 
 typedef struct Line {
@@ -33,26 +34,21 @@ typedef struct Line {
 
 static ALWAYS_INLINE void load_tile(Tile *t, Kind kind, const float *weights,
                                     const SearchParams *p) {
-    Floats least = splat(INFINITY), most = -least, sum_w = {0}, sum_wx = {0};
+    /* A min that is stored as a factor cannot be positive. */
+    t->greatest_min = splat(kind.has_min && p->max_factor ? 0 : INFINITY);
+    t->lowest = splat(p->lowest);
+    t->highest = splat(p->highest);
+
+    Floats least = t->greatest_min, most = splat(-INFINITY), sum = {0};
     for (int i = 0; i < kind.group; i += 4) load_columns(t->x + i, weights + i, kind.group);
     for (int i = 0; i < kind.group; i++) {
         least = lesser(least, t->x[i]);
         most = greater(most, t->x[i]);
+        sum += t->x[i];
     }
-    const Floats unit = inverse(greater(-least, most));
-    for (int i = 0; i < kind.group; i++) {
-        const Floats share = t->x[i] * unit;
-        t->w[i] = 1 + p->emphasis * share * share;
-        sum_w += t->w[i];
-        sum_wx += t->w[i] * t->x[i];
-    }
-    /* A min that is stored as a factor cannot be positive. */
-    t->least = p->max_factor ? lesser(least, splat(0)) : least;
+    t->least = least;
     t->most = most;
-    t->sum_w = sum_w;
-    t->mean = sum_wx / sum_w;
-    t->lowest = splat(p->lowest);
-    t->highest = splat(p->highest);
+    t->mean = sum / (float)kind.group;
 }
 
 static ALWAYS_INLINE Floats nearest_code(const Tile *t, Floats steps) {
@@ -66,7 +62,7 @@ static ALWAYS_INLINE Line measure(const Tile *t, Kind kind, Floats scale, Floats
     for (int i = 0; i < kind.group; i++) {
         const Floats x = kind.has_min ? t->x[i] - min : t->x[i];
         const Floats e = x - scale * nearest_code(t, x * per_step);
-        error += t->w[i] * e * e;
+        error += e * e;
     }
     return (Line){scale, min, error};
 }
@@ -78,22 +74,26 @@ static ALWAYS_INLINE Line refit(const Tile *t, Kind kind, Floats scale, Floats m
     Floats ee = {0}, eq = {0}, qq = {0}, sum_q = {0};
     for (int i = 0; i < kind.group; i++) {
         const Floats x = kind.has_min ? t->x[i] - min : t->x[i];
-        const Floats q = nearest_code(t, x * per_step), e = x - scale * q, wq = t->w[i] * q;
-        ee += t->w[i] * e * e;
-        eq += wq * e;
-        qq += wq * q;
-        sum_q += wq;
+        const Floats q = nearest_code(t, x * per_step), e = x - scale * q;
+        ee += e * e;
+        eq += e * q;
+        qq += q * q;
+        sum_q += q;
     }
-    if (!kind.has_min) {
-        const Floats change = eq * inverse(qq);
-        return (Line){scale + change, min, ee - change * eq};
-    }
-    const Floats mean_q = sum_q / t->sum_w, mean_e = t->mean - min - scale * mean_q;
+    const Floats per_qq = inverse(qq);
+    if (!kind.has_min) return (Line){scale + eq * per_qq, min, ee - eq * per_qq * eq};
+
+    const float n = kind.group;
+    const Floats mean_q = sum_q / n, mean_e = t->mean - min - scale * mean_q;
     const Floats covariance = eq - sum_q * mean_e, variance = qq - sum_q * mean_q;
-    /* Where all codes are equal the variance is only noise. */
-    const Floats change = choose(variance > 0.25f, covariance * inverse(variance), splat(0));
-    return (Line){scale + change, min + mean_e - change * mean_q,
-                  ee - mean_e * mean_e * t->sum_w - change * covariance};
+    const Floats change = covariance * inverse(variance);
+    const Floats free_min = min + mean_e - change * mean_q;
+    const Floats error = ee - mean_e * mean_e * n - change * covariance;
+
+    /* The scale makes up for what the min may not do. */
+    const Floats excess = greater(free_min - t->greatest_min, splat(0));
+    return (Line){scale + change + excess * sum_q * per_qq, free_min - excess,
+                  error + excess * excess * (n - sum_q * sum_q * per_qq)};
 }
 
 static ALWAYS_INLINE void keep_better(Line *best, Line other) {

@@ -16,7 +16,6 @@ typedef struct SearchParams {
     bool has_min;
     int max_factor; /* scales and mins are multiples, up to this, of one half each; 0 if halves */
 
-    float emphasis; /* how much more an error counts on a group's largest weight than on a zero */
     Sweep overhang; /* by how many steps the outermost weights may pass the outermost codes */
     int scale_tries, min_tries; /* multiples to try around the best scale and min */
 } SearchParams;

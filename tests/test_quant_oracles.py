@@ -1,0 +1,249 @@
+"""The decoders, encoders and presets against the gguf package and llama.cpp."""
+
+import json
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from conftest import need_model, need_module, need_program, quern
+from quant_files import (
+    MIXED_ROWS,
+    TYPES,
+    WRITABLE,
+    Tensor,
+    dequantized,
+    llama_keys,
+    planned,
+    read_gguf,
+    tiny_llama,
+    write_gguf,
+)
+
+FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], "f4")
+
+
+def llama(program, *args):
+    done = subprocess.run(
+        [need_program(f"llama-{program}"), *map(str, args)],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        stdin=subprocess.DEVNULL,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+# Decoders. The types that the gguf package lacks are read here, a row of `blocks` to a block.
+
+
+def read_mxfp4(blocks):
+    codes = np.hstack([blocks[:, 1:] & 15, blocks[:, 1:] >> 4])
+    return np.ldexp(FP4[codes], blocks[:, :1].astype("i4") - 127)
+
+
+def read_nvfp4(blocks):
+    exponent, fraction = (blocks[:, :4] >> 3 & 15).astype("i4"), blocks[:, :4] & 7
+    scale = np.where(exponent, (1 + fraction / 8) * 2.0 ** (exponent - 7), fraction / 512)
+    scale[blocks[:, :4] == 0x7F] = 0
+    qs = blocks[:, 4:].reshape(-1, 4, 8)
+    return scale[:, :, None] * FP4[np.concatenate([qs & 15, qs >> 4], axis=2)]
+
+
+def read_bits(blocks, width):
+    codes = blocks[:, 2:, None] >> np.arange(0, 8, width) & (2**width - 1)
+    return blocks[:, :2].copy().view("f2")[:, :, None].astype("f4") * (codes * (3 - width) - 1)
+
+
+READERS = {
+    "mxfp4": read_mxfp4,
+    "nvfp4": read_nvfp4,
+    "q1_0": lambda blocks: read_bits(blocks, 1),
+    "q2_0": lambda blocks: read_bits(blocks, 2),
+}
+
+
+def reference_decode(kind, data):
+    number, values, size = TYPES[kind]
+    blocks = np.frombuffer(data, "u1").reshape(-1, size)
+    with np.errstate(all="ignore"):
+        if kind in READERS:
+            return READERS[kind](blocks).astype("f4").reshape(-1, values)
+        gguf = need_module("gguf")
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType(number))
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_random_blocks_decode_exactly(tmp_path, kind):
+    blocks = np.random.default_rng(2).integers(0, 256, (3000, TYPES[kind][2]), "u1")
+    expected = reference_decode(kind, blocks.tobytes())
+    finite = np.isfinite(expected).all(axis=1)
+    assert finite.sum() > 2500
+    tensor = Tensor(kind, expected[finite].shape, blocks[finite].tobytes())
+    decoded = dequantized(write_gguf(tmp_path / "in.gguf", {}, {"a.weight": tensor}))
+    assert np.array_equal(decoded["a.weight"], expected[finite])
+
+
+# Presets
+
+PRESETS = (
+    WRITABLE
+    + (
+        "IQ4_NL IQ4_XS MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S IQ3_M IQ3_S IQ3_XS IQ3_XXS Q2_K Q2_K_S IQ2_M "
+        "IQ2_S IQ2_XS IQ2_XXS TQ2_0 TQ1_0 IQ1_M IQ1_S Q1_0"
+    ).split()
+)
+SPLIT = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split()
+FUSED = "attn_qkv attn_output ffn_up ffn_down".split()
+EXPERTS = SPLIT[:4] + "ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps".split()
+
+# family, layers, row length, heads to a KV head, experts, a layer's matrices, the other matrices
+OUTLINES = {
+    "grouped": ("llama", 32, 256, 4, 0, SPLIT, ["token_embd", "output"]),
+    "tied and ragged": ("llama", 30, 384, 2, 0, SPLIT, ["token_embd"]),
+    "70b": ("llama", 80, 256, 8, 0, SPLIT, ["token_embd", "output"]),
+    "8 experts": ("llama", 17, 256, 1, 8, EXPERTS, ["token_embd", "output"]),
+    "4 experts": ("llama", 9, 256, 1, 4, EXPERTS, ["token_embd"]),
+    "fused": ("gpt2", 12, 256, 1, 0, FUSED, ["token_embd", "position_embd"]),
+    "falcon": ("falcon", 32, 256, 8, 0, FUSED, ["token_embd", "output"]),
+}
+
+
+def write_outline(path, family, layers, row, grouping, experts, matrices, others):
+    """A model's keys and tensor names, with two rows to a matrix."""
+    keys = llama_keys(family, layers, row, row, 8, 8 // grouping)
+    if experts:
+        keys |= {f"{family}.expert_count": experts, f"{family}.expert_used_count": 2}
+    # In the order of the text, as checkpoints are: layer 10 comes before layer 2.
+    names = sorted(others + [f"blk.{i}.{name}" for i in range(layers) for name in matrices])
+    shapes = {name: (2, 2, row) if "exps" in name else (2, row) for name in names}
+    tensors = {f"{name}.weight": Tensor("f32", shape, b"") for name, shape in shapes.items()}
+    return write_gguf(path, keys, tensors)
+
+
+def llama_plan(path, preset, *options):
+    log = llama("quantize", "--dry-run", *options, path, preset).stderr
+    rows = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .*type = +(\w+), size.*?(?:\((\w+)\))?$", log, re.M)
+    return {name: new or old for name, old, new in rows}
+
+
+@pytest.mark.parametrize("outline", OUTLINES)
+def test_presets_choose_as_llama_quantize_does(tmp_path, outline):
+    path = write_outline(tmp_path / "in.gguf", *OUTLINES[outline])
+    for preset in PRESETS:
+        assert planned(path, preset) == llama_plan(path, preset), preset
+
+
+@pytest.mark.parametrize("outline", ["grouped", "4 experts"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--pure",
+        "--leave-output-tensor --token-embedding-type q5_0",
+        "--output-tensor-type q4_1",
+        r"--tensor-type \.1.\.attn_v=q5_k --tensor-type attn=q8_0",
+    ],
+)
+def test_options_choose_as_llama_quantize_does(tmp_path, outline, options):
+    path = write_outline(tmp_path / "in.gguf", *OUTLINES[outline])
+    assert planned(path, "Q4_K_M", *options.split()) == llama_plan(path, "Q4_K_M", *options.split())
+
+
+# Encoders
+
+
+def random_weights():
+    rng, shape = np.random.default_rng(3), (128, 256)
+    return {
+        "normal": rng.normal(0, 0.02, shape),
+        "uniform": rng.uniform(-1, 1, shape),
+        "heavy": rng.standard_t(3, shape),
+        "skewed": rng.normal(1, 1, shape),
+        "positive": rng.uniform(0.5, 1, shape),
+        "negative": -rng.lognormal(0, 1, shape),
+        "sparse": rng.normal(0, 1, shape) * (rng.random(shape) < 0.1),
+        "tiny": rng.normal(0, 1e-4, shape),
+        "columns": rng.normal(0, 1, shape) * rng.lognormal(0, 1, 256),
+    }
+
+
+def real_weights(repo):
+    """Twelve runs of 256 weights from each matrix, in the rows that a GGUF has."""
+    file = np.memmap(need_model(repo) / "model.safetensors", mode="r")
+    start = 8 + int(file[:8].view("u8")[0])
+    samples = []
+    for name, entry in json.loads(file[8:start].tobytes()).items():
+        if len(entry.get("shape", [])) == 2:
+            data = file[start:][slice(*entry["data_offsets"])]
+            matrix = data.view({"F32": "u4", "BF16": "u2"}[entry["dtype"]]).reshape(entry["shape"])
+            runs = (matrix.T if ".c_" in name else matrix).reshape(-1, 256)
+            samples.append(runs[:: len(runs) // 12][:12].astype("u4") << 32 - 8 * matrix.itemsize)
+    return {repo: np.vstack(samples).view("f4")}
+
+
+def error_ratios(folder, weights):
+    """Our squared error over llama-quantize's, for each type and set of weights."""
+    tensors = {f"{name}.weight": x.astype("f4") for name, x in weights.items()}
+    source = write_gguf(folder / "in.gguf", llama_keys("llama", 1, 256, 256, 8, 8), tensors)
+
+    def errors(path):
+        decoded = (
+            reference_decode(t.type, t.data).ravel() for t in map(read_gguf(path)[1].get, tensors)
+        )
+        return np.array(
+            [
+                np.square(y - x.ravel(), dtype="f8").sum()
+                for x, y in zip(tensors.values(), decoded, strict=True)
+            ]
+        )
+
+    ratios = {}
+    for preset in ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]:
+        quern("quantize", "--pure", source, folder / "ours.gguf", preset)
+        llama("quantize", "--pure", source, folder / "theirs.gguf", preset, 1)
+        ratios[preset] = errors(folder / "ours.gguf") / errors(folder / "theirs.gguf")
+    return ratios
+
+
+@pytest.mark.parametrize(
+    "repo", [None, "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+)
+def test_our_error_is_no_higher(tmp_path, repo):
+    weights = real_weights(repo) if repo else random_weights()
+    ratios = error_ratios(tmp_path, weights)
+    print("\n", *weights)
+    for preset, row in ratios.items():
+        print(preset, *(f"{ratio:.2f}" for ratio in row))
+    assert all((row <= 1).all() for row in ratios.values())
+
+
+@pytest.mark.parametrize("preset", ["F16", "BF16"])
+def test_halves_round_as_llama_quantize_does(tmp_path, preset):
+    source = tiny_llama(tmp_path / "in.gguf")
+    quern("quantize", source, tmp_path / "ours.gguf", preset)
+    llama("quantize", source, tmp_path / "theirs.gguf", preset, 1)
+    assert read_gguf(tmp_path / "ours.gguf") == read_gguf(tmp_path / "theirs.gguf")
+
+
+# Exchange
+
+
+@pytest.mark.parametrize("sizes", [{}, MIXED_ROWS])
+def test_llama_cpp_runs_every_preset(tmp_path, sizes):
+    source = tiny_llama(tmp_path / "in.gguf", **sizes)
+    files = [str(tmp_path / f"{preset}.gguf") for preset in WRITABLE]
+    for preset, path in zip(WRITABLE, files, strict=True):
+        quern("quantize", source, path, preset)
+    done = llama("bench", "-m", ",".join(files), *"-p 4 -n 0 -r 1 -t 1 -o json".split())
+    assert [row["model_filename"] for row in json.loads(done.stdout)] == files
+
+
+def test_llama_cpp_talks_sense_from_a_quantized_checkpoint(tmp_path):
+    out = tmp_path / "out.gguf"
+    quern("quantize", need_model("HuggingFaceTB/SmolLM2-135M-Instruct"), out, "Q4_K_M")
+    flags = "-n 3 -c 64 -t 1 --temp 0 -no-cnv --no-warmup".split()
+    assert (
+        "Paris" in llama("completion", "-m", out, "-p", "The capital of France is", *flags).stdout
+    )

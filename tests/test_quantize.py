@@ -1,0 +1,292 @@
+"""quern-quantize as a user meets it. These tests need no oracle."""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from conftest import BUILD, quern
+from quant_files import (
+    MIXED_ROWS,
+    WRITABLE,
+    Tensor,
+    dequantized,
+    planned,
+    read_gguf,
+    tiny_llama,
+    write_gguf,
+)
+
+UP = "blk.0.ffn_up.weight"
+
+
+def noise(*shape):
+    return np.random.default_rng(1).normal(size=shape).astype("f4")
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny_llama(tmp_path / "in.gguf")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.gguf"
+
+
+@pytest.fixture
+def guarded(tmp_path):
+    """An existing output. After the test it must be intact, with nothing new beside it."""
+    path = tmp_path / "outputs" / "old.gguf"
+    path.parent.mkdir()
+    path.write_bytes(b"precious")
+    yield path
+    assert path.read_bytes() == b"precious"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def failure(*args, status=1, **options):
+    done = quern("quantize", *args, status=status, **options)
+    assert done.stdout == b""
+    return done.stderr.decode()
+
+
+def types_in(path):
+    return {name: tensor.type for name, tensor in read_gguf(path)[1].items()}
+
+
+def test_a_run_is_summed_up_on_stdout_alone(model, out):
+    done = quern("quantize", model, out, "Q4_K_M")
+    assert done.stderr == b""
+    assert done.stdout.decode().startswith(f"{out}: Q4_K_M, {out.stat().st_size / 2**20:.2f} MiB")
+    keys, tensors = read_gguf(out)
+    old_keys, old_tensors = read_gguf(model)
+    assert keys == {**old_keys, "general.file_type": 15, "general.quantization_version": 2}
+    assert list(tensors) == list(old_tensors)
+    assert tensors["output_norm.weight"] == old_tensors["output_norm.weight"]
+    assert quern("quantize", "-q", model, out, "Q4_K_M").stdout == b""
+
+
+def test_a_dry_run_predicts_the_file_and_writes_nothing(model, out):
+    dry = json.loads(quern("quantize", model, out, "Q5_K_M", "--dry-run", "--json").stdout)
+    assert UP.encode() in quern("quantize", model, "Q5_K_M", "--dry-run").stdout
+    assert list(model.parent.iterdir()) == [model]
+    real = json.loads(quern("quantize", model, out, "Q5_K_M", "--json").stdout)
+    assert real == {**dry, "dry_run": False}
+    assert real["size"] == out.stat().st_size
+    assert {t["name"]: t["type"] for t in real["tensors"]} == types_in(out)
+
+
+@pytest.mark.parametrize("preset", ["Q4_K_M", "Q5_0", "BF16"])
+def test_bytes_do_not_depend_on_threads(tmp_path, preset):
+    tensors = {UP: noise(1100, 512), "a.weight": noise(3, 5, 288), "b.weight": noise(2, 140032)}
+    source = write_gguf(tmp_path / "in.gguf", {}, tensors)
+    files = {quern("quantize", source, "-", preset, threads).stdout for threads in (1, 2, 3, 7)}
+    assert len(files) == 1
+
+
+def test_rows_keep_their_places_across_pieces_and_batches(tmp_path, out):
+    counting = np.arange(9_000_000, dtype="f4")
+    tensors = {f"{i}.weight": noise(2, i + 1) for i in range(600)}
+    tensors |= {"tall.weight": counting.reshape(-1, 1000), "wide.weight": counting.reshape(2, -1)}
+    quern("quantize", write_gguf(tmp_path / "in.gguf", {}, tensors), out, "F32", 3)
+    for name, tensor in read_gguf(out)[1].items():
+        assert tensor.data == tensors[name].tobytes(), name
+
+
+@pytest.mark.parametrize(
+    ("length", "preset", "wanted", "stored"),
+    [
+        (288, "Q4_K_S", "q4_K", "q5_0"),
+        (288, "Q5_K_S", "q5_K", "q5_1"),
+        (288, "Q6_K", "q6_K", "q8_0"),
+        (100, "Q4_K_S", "q4_K", "f16"),
+        (100, "Q8_0", "q8_0", "f16"),
+        (1, "Q4_0", "q4_0", "f16"),
+    ],
+)
+def test_odd_rows_fall_back_and_say_so(tmp_path, out, length, preset, wanted, stored):
+    weights = noise(7, length)
+    source = write_gguf(tmp_path / "in.gguf", {}, {UP: weights})
+    said = f"1 tensor fell back from {wanted} to {stored}".encode()
+    assert said in quern("quantize", source, out, preset).stdout
+    assert said in quern("quantize", source, "-", preset).stderr
+    (tensor,) = json.loads(quern("quantize", source, out, preset, "--json").stdout)["tensors"]
+    assert (tensor["fallback_from"], tensor["type"]) == (wanted, stored)
+    assert np.abs(dequantized(out)[UP] - weights).max() < 0.25
+
+
+@pytest.mark.parametrize("preset", WRITABLE)
+def test_zeros_stay_zeros(tmp_path, out, preset):
+    weights = np.zeros((3, 256), "f4")
+    weights[1, 32:64] = noise(32)
+    quern("quantize", write_gguf(tmp_path / "in.gguf", {}, {UP: weights}), out, preset)
+    result = dequantized(out)[UP]
+    assert np.array_equal(result[weights == 0], weights[weights == 0])
+    assert np.abs(result - weights).max() < 0.25
+
+
+@pytest.mark.parametrize(
+    ("value", "preset", "why"),
+    [
+        (np.nan, "Q4_K_M", "is NaN"),
+        (np.nan, "COPY", "is NaN"),
+        (-np.inf, "BF16", "is infinite"),
+        (65520, "F16", "is 65520, too large for f16"),
+        (-1e9, "Q8_0", "is -1e+09, too large for q8_0"),
+        (3.4e38, "BF16", "is 3.4e+38, too large for bf16"),
+    ],
+)
+def test_the_first_bad_weight_is_named(tmp_path, guarded, value, preset, why):
+    weights = noise(1200, 256)
+    weights[700, 9] = weights[1199, 0] = value
+    source = write_gguf(tmp_path / "in.gguf", {}, {"a.weight": noise(2, 256), UP: weights})
+    said = failure(source, guarded, preset, 4)
+    assert f"{source}: tensor {UP}: the weight at row 700, column 9 {why}" in said
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+def test_the_input_is_never_the_output(model, out, link):
+    before = model.read_bytes()
+    if link:
+        link(model, out)
+    assert "input" in failure(model, out if link else model, "Q4_0", status=2)
+    assert model.read_bytes() == before
+
+
+def test_a_missing_folder_is_reported_before_the_work(tmp_path):
+    source = write_gguf(tmp_path / "in.gguf", {}, {UP: np.full((2, 32), np.nan, "f4")})
+    assert "No such file or directory" in failure(source, tmp_path / "no" / "out.gguf", "Q4_0")
+
+
+def test_a_size_limit_leaves_the_old_output(model, guarded):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    assert "File too large" in failure(model, guarded, "Q8_0", preexec_fn=limit)
+
+
+def test_a_full_disk_is_named(model):
+    with open("/dev/full", "wb") as full:
+        command = [BUILD / "quern-quantize", model, "-", "Q8_0"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1
+    assert b"No space left" in done.stderr
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_midway_leaves_the_old_output(tmp_path, guarded, how):
+    source = write_gguf(tmp_path / "in.gguf", {}, {UP: Tensor("f16", (1 << 14, 1 << 14), b"")})
+
+    def written():
+        with open(f"/proc/{process.pid}/io") as counters:
+            return int(dict(line.split(":") for line in counters)["wchar"])
+
+    with subprocess.Popen(
+        [BUILD / "quern-quantize", source, guarded, "Q8_0", "1"],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while process.poll() is None and written() < 1 << 20:
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.01)
+        process.send_signal(how)
+    assert process.returncode == -how
+
+
+def test_options_choose_types_even_after_the_operands(model):
+    def chosen(*options):
+        types = planned(model, "Q4_K_M", *options)
+        return [types[name] for name in ("token_embd.weight", "output.weight", UP)]
+
+    assert chosen() == ["q4_K", "q6_K", "q4_K"]
+    assert chosen("--pure") == ["q4_K", "q4_K", "q4_K"]
+    assert chosen("--leave-output-tensor") == ["q4_K", "f32", "q4_K"]
+    assert chosen("--output-tensor-type", "Q8_0") == ["q4_K", "q8_0", "q4_K"]
+    assert chosen("--token-embedding-type=bf16") == ["bf16", "q6_K", "q4_K"]
+    patterns = ["--tensor-type", r"\.0\.ffn_(up|gate)=q5_1", "--tensor-type", "up|embd=f16"]
+    assert chosen(*patterns) == ["f16", "q6_K", "q5_1"]
+    assert planned(model, "COPY", *patterns)["blk.1.ffn_up.weight"] == "f16"
+    assert planned(model, "COPY", *patterns)["blk.1.ffn_down.weight"] == "f32"
+
+
+def test_requantizing_must_be_asked_for(model, out, tmp_path):
+    quern("quantize", model, out, "Q8_0")
+    again = tmp_path / "again.gguf"
+    assert "--allow-requantize" in failure(out, again, "Q4_0")
+    quern("quantize", out, again, "Q8_0")
+    assert again.read_bytes() == out.read_bytes()
+    quern("quantize", out, again, "Q4_0", "--allow-requantize")
+    assert types_in(again)[UP] == "q4_0"
+
+
+def test_keys_are_overridden(model, out):
+    values = {"a": "int:7", "b": "int:-7", "c": "int:5000000000", "d": "float:0.5"}
+    values |= {"e": "bool:true", "f": "str:x=y:é", "general.alignment": "int:4096"}
+    flags = [f"--override-kv={key}={value}" for key, value in values.items()]
+    quern("quantize", model, out, "F32", *flags)
+    keys = read_gguf(out)[0]
+    assert [keys[key] for key in values] == [7, -7, 5000000000, 0.5, True, "x=y:é", 4096]
+    assert all(np.array_equal(x, dequantized(out)[name]) for name, x in dequantized(model).items())
+
+
+def test_shards_are_kept_on_request(model, out, tmp_path):
+    quern("quantize", model, tmp_path / "whole.gguf", "Q4_K_M")
+    keys, tensors = read_gguf(model)
+    parts = [list(tensors)[:5], list(tensors)[5:]]
+    for number, names in enumerate(parts):
+        split = {"split.no": np.uint16(number), "split.count": np.uint16(2)}
+        split["split.tensors.count"] = np.int32(len(tensors))
+        shard = tmp_path / f"part-0000{number + 1}-of-00002.gguf"
+        write_gguf(shard, split if number else keys | split, {n: tensors[n] for n in names})
+
+    quern("quantize", shard, out, "Q4_K_M")
+    assert out.read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+    quern("quantize", shard, out, "Q4_K_M", "--keep-split")
+    whole = read_gguf(out)[1]
+    for number, names in enumerate(parts):
+        shard = tmp_path / f"out-0000{number + 1}-of-00002.gguf"
+        assert read_gguf(shard)[1] == {name: whole[name] for name in names}
+
+
+@pytest.mark.parametrize("operands", [["q4_k"], ["15", "2"], ["Q4_K_M", "0"]])
+def test_the_output_has_a_default_name(model, operands):
+    quern("quantize", model, *operands)
+    assert read_gguf(model.parent / "ggml-model-Q4_K_M.gguf")[0]["general.file_type"] == 15
+
+
+def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
+    types = planned(tiny_llama(tmp_path / "in.gguf", **MIXED_ROWS), "Q4_K_M")
+    assert (types[UP], types["blk.0.ffn_down.weight"]) == ("q5_0", "q4_K")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("Q4_KM", "Q4_KM"),
+        ("Q4_KM 8", "Q4_KM"),
+        ("out.gguf", "out.gguf"),
+        ("Q3_K_M", "Q3_K_M"),
+        ("IQ4_XS", "IQ4_XS"),
+        ("Q4_0 4x", "4x"),
+        ("Q4_0 2 -t 3", "--threads"),
+        ("out.gguf Q4_0 2 extra", "extra"),
+        ("Q4_0 --imatrix m.dat", "--imatrix"),
+        ("Q4_0 --tensor-type attn", "REGEX=TYPE"),
+        ("Q4_0 --tensor-type attn=q3_k", "q3_K"),
+        ("Q4_0 --tensor-type atn=q8_0", "atn"),
+        ("Q4_0 --tensor-type norm=q8_0", "norm"),
+        ("Q4_0 --tensor-type (=q8_0", "parenthesis"),
+        ("Q4_0 --output-tensor-type q9", "q9"),
+        ("Q4_0 --override-kv a=int:1x", "1x"),
+        ("Q4_0 --override-kv a=u8:1", "u8:1"),
+        ("Q4_0 --override-kv split.count=int:1", "split.count"),
+        ("Q4_0 --override-kv general.alignment=int:3", "general.alignment"),
+        ("- Q4_0 --json", "--json"),
+    ],
+)
+def test_bad_usage_is_named(model, arguments, named):
+    assert named in failure(model, *arguments.split(), status=2, cwd=model.parent)
+    assert list(model.parent.iterdir()) == [model]
