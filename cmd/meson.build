@@ -25,5 +25,6 @@ cmd_dep = declare_dependency(
 
 # Each entry, such as 'generate': files('generate.c'), becomes quern-NAME.
 tool_sources = {
+  'ops': files('ops/build.c', 'ops/cases.c', 'ops/main.c', 'ops/run.c'),
   'quantize': files('quantize.c'),
 }

@@ -170,8 +170,10 @@ QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err) {
         return g->failure.status;
     }
     g->logits = logits;
-    for (int i = g->n_ops - 1; i >= 0 && g->ops[i].kind != OP_ROPE_STORE; i--)
-        g->values[g->ops[i].out].wanted_only = true;
+    g->values[logits].wanted_only = true;
+    int tail = g->n_ops;
+    while (tail && g->ops[tail - 1].kind != OP_ROPE_STORE) tail--;
+    for (int i = tail; tail && i < g->n_ops; i++) g->values[g->ops[i].out].wanted_only = true;
     return QUERN_OK;
 }
 

@@ -30,11 +30,12 @@ struct QuernContext {
 QuernStatus qn_context_capacity(Capacity *capacity, const QuernModel *model,
                                 const QuernContextParams *params, QuernError *err);
 
-/* A run of part of a model. Layers that it leaves out keep nothing of these tokens. */
+/* A run of part of a model, such as a range of layers. Layers that it leaves out keep nothing of
+ * these tokens. */
 typedef struct Probe {
     int first_layer;
-    int n_layers;       /* 0: all the rest, and the logits */
-    const float *input; /* a row of the first layer's input per token; NULL embeds the tokens */
+    const float *input; /* a row of that layer's input per token; NULL starts from the tokens */
+    int end_op;         /* such as a layer's; 0 runs to the end and keeps the logits */
 
     /* Sees each op's output, a pass at a time; only wanted rows where the value says so. */
     void (*observe)(void *arg, const Op *op, const float *rows, int n_rows);

@@ -163,8 +163,7 @@ static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index
 static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row, QuernError *err) {
     const Graph *g = ctx->graph;
     const int first_op = probe->input ? g->layers[probe->first_layer].first_op : 0;
-    const int end_op =
-        probe->n_layers ? g->layers[probe->first_layer + probe->n_layers - 1].end_op : g->n_ops;
+    const int end_op = probe->end_op ? probe->end_op : g->n_ops;
     if (probe->input) {
         const ValueId in = g->layers[probe->first_layer].in;
         ctx->backend->write(ctx->values, ctx->plan.offsets[in],
@@ -176,7 +175,7 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
     else
         ctx->backend->run(ctx->program, first_op, end_op);
 
-    if (probe->n_layers || !ctx->step->n_wanted) return QUERN_OK;
+    if (probe->end_op || !ctx->step->n_wanted) return QUERN_OK;
     const size_t first_output = ctx->outputs[first_row + step_wanted(ctx->step)[0]];
     return read_value(ctx, g->logits, ctx->logits + first_output * g->values[g->logits].width, err);
 }
@@ -184,7 +183,7 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
 QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
                           QuernError *err) {
     TRY(check_batch(ctx, batch, err));
-    TRY(reserve_outputs(ctx, batch, !probe->n_layers, err));
+    TRY(reserve_outputs(ctx, batch, !probe->end_op, err));
     for (int row = 0; row < batch->n_rows; row += ctx->step->n_rows) {
         write_step(ctx, batch, row);
         TRY(run_pass(ctx, probe, row, err));

@@ -1,0 +1,142 @@
+/* Builds a case's model from seeded random numbers. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/math.h"
+#include "ops/case.h"
+
+enum { POOL_BLOCKS = 251, MAX_BLOCK_BYTES = 256, MAX_WEIGHTS = 24 };
+
+typedef struct Maker {
+    Graph g;
+    uint64_t seed;
+    void *data[MAX_WEIGHTS];
+    int n_data;
+} Maker;
+
+static float uniform(Maker *m) {
+    return (float)(hash64(m->seed++) >> 40) * 0x1p-23f - 1;
+}
+
+static bool is_moderate(const WeightType *type, const uint8_t *block) {
+    float values[MAX_BLOCK_VALUES];
+    qn_decode(type, values, block, type->block_values);
+    for (int i = 0; i < type->block_values; i++)
+        if (!(fabsf(values[i]) < 1e3f) || (values[i] && fabsf(values[i]) < 1e-9f)) return false;
+    return true;
+}
+
+/* Any bytes make a block, so draw until its scales are sane. Some blocks repeat one byte but for
+ * their scales, which gives the extreme codes that could overflow a kernel's sums. */
+static void random_block(Maker *m, const WeightType *type, uint8_t *block, int index) {
+    static const int extremes[] = {0x00, 0xff, 0x7f, 0x80};
+    const int size = type->block_bytes;
+    for (int try = 0;; try++) {
+        const bool extreme = type->unpack && index % 3 == 0 && try < 4 * size;
+        for (int i = 0; i < size; i++)
+            block[i] = (uint8_t)(extreme ? (uint64_t)extremes[index % 4] : hash64(m->seed++));
+        if (extreme) block[try % size] = block[(try + 2) % size] = 0x10;
+        if (is_moderate(type, block)) return;
+    }
+}
+
+static WeightId add_weight(Maker *m, const WeightType *type, int cols, int rows, uint8_t **data) {
+    *data = m->data[m->n_data++] = malloc(rows * type_bytes(type, cols));
+    if (!*data) (void)FAIL_MEMORY(&m->g.failure);
+    return qn_graph_weight(&m->g, "weight", type, cols, rows, *data);
+}
+
+static WeightId matrix(Maker *m, const WeightType *type, int cols, int rows) {
+    uint8_t pool[POOL_BLOCKS * MAX_BLOCK_BYTES], *data;
+    const size_t pool_bytes = (size_t)POOL_BLOCKS * type->block_bytes;
+    const size_t size = rows * type_bytes(type, cols);
+    const WeightId id = add_weight(m, type, cols, rows, &data);
+    for (int i = 0; i < POOL_BLOCKS; i++) random_block(m, type, pool + i * type->block_bytes, i);
+    for (size_t at = 0; data && at < size; at += pool_bytes)
+        memcpy(data + at, pool, MIN(pool_bytes, size - at));
+    return id;
+}
+
+/* Uniform in (-1, 1), but that every fourth row is all 1 or all -1: the extreme inputs. */
+static WeightId floats(Maker *m, int cols, int rows) {
+    uint8_t *data;
+    const WeightId id = add_weight(m, qn_type(TYPE_F32), cols, rows, &data);
+    for (int i = 0; data && i < cols * rows; i++) {
+        const int row = i / cols;
+        ((float *)data)[i] = row % 4 != 1 ? uniform(m) : row % 8 == 1 ? 1 : -1;
+    }
+    return id;
+}
+
+static Norm norm(Maker *m, const Case *c, int width) {
+    if (c->norm == NO_NORM) return (Norm){0};
+    Norm n = {.weight = floats(m, width, 1), .centered = c->norm == LAYER_NORM, .epsilon = 1e-5f};
+    if (n.centered) n.bias = floats(m, width, 1);
+    return n;
+}
+
+static ValueId input(Maker *m, int width) {
+    return qn_embed(&m->g, "input", (Embed){.tokens = floats(m, width, CASE_VOCAB)});
+}
+
+static ValueId head(Maker *m, ValueId in, WeightId weight) {
+    return qn_linear(&m->g, "logits", (Linear){.in = in, .parts = {{.weight = weight}}});
+}
+
+/* The table is tied to the output, so that it is read from a matrix's storage. */
+static ValueId build_embed(Maker *m, const Case *c) {
+    Embed op = {.tokens = matrix(m, c->type, c->cols, CASE_VOCAB)};
+    if (c->residual) op.positions = matrix(m, c->type, c->cols, c->rows);
+    return head(m, qn_embed(&m->g, "tested", op), op.tokens);
+}
+
+static ValueId build_linear(Maker *m, const Case *c) {
+    const int width = c->gated ? c->outputs : c->n_parts * c->outputs;
+    Linear op = {.activation = c->activation, .gated = c->gated};
+    op.in = input(m, c->cols);
+    op.norm = norm(m, c, c->cols);
+    if (c->residual) op.residual = input(m, width);
+    for (int i = 0; i < c->n_parts; i++) {
+        const WeightType *type = c->mixed && i == 1 ? qn_type(TYPE_F16) : c->type;
+        op.parts[i].weight = matrix(m, type, c->cols, c->outputs);
+        if (c->bias) op.parts[i].bias = floats(m, c->outputs, 1);
+    }
+    const ValueId out = qn_linear(&m->g, "tested", op);
+    return head(m, out, floats(m, width, 1));
+}
+
+/* A second store keeps the op from being run for the wanted rows only. */
+static ValueId build_attention(Maker *m, const Case *c) {
+    const Heads h = c->heads;
+    RopeStore store = {.heads = h, .rope = {.adjacent = c->adjacent, .scale = 1.25f}};
+    store.in = input(m, (h.n_query + 2 * h.n_kv) * h.size);
+    store.query_norm = norm(m, c, h.size);
+    store.key_norm = norm(m, c, h.size);
+    if (c->pairs) store.rope.frequencies = floats(m, c->pairs, 1);
+
+    qn_graph_begin_layer(&m->g, store.in);
+    const ValueId queries = qn_rope_store(&m->g, "queries", store);
+    const Attend attend = {
+        .in = queries, .heads = h, .scale = 2 / sqrtf((float)h.size), .window = c->window};
+    const ValueId out = c->kind == OP_ATTEND ? qn_attend(&m->g, "tested", attend) : queries;
+    qn_rope_store(&m->g, "again", store);
+    qn_graph_end_layer(&m->g, out);
+    return head(m, out, floats(m, h.n_query * h.size, 1));
+}
+
+QuernStatus case_model(QuernModel **model, const Case *c, const QuernModelParams *params,
+                       QuernError *err) {
+    static ValueId (*const builders[N_OP_KINDS])(Maker *, const Case *) = {
+        [OP_EMBED] = build_embed,
+        [OP_LINEAR] = build_linear,
+        [OP_ROPE_STORE] = build_attention,
+        [OP_ATTEND] = build_attention,
+    };
+    Maker m = {0};
+    QuernStatus status = qn_graph_finish(&m.g, builders[c->kind](&m, c), err);
+    if (!status) status = qn_model_from_graph(model, &m.g, params, err);
+    qn_graph_free(&m.g);
+    for (int i = 0; i < m.n_data; i++) free(m.data[i]);
+    return status;
+}

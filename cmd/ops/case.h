@@ -1,0 +1,47 @@
+/* One op at one size, inside the smallest model that can feed it. */
+#pragma once
+
+#include "run/context.h"
+
+typedef struct Case {
+    OpKind kind;
+    const WeightType *type; /* of the weights, or of the cache */
+    int rows;
+
+    int cols, outputs; /* embed and linear */
+    int n_parts;       /* the second part is F16 if `mixed` */
+    bool mixed, bias, residual, gated;
+    Activation activation;
+    enum { NO_NORM, RMS_NORM, LAYER_NORM } norm; /* of the input, or of queries and keys */
+
+    Heads heads; /* rope_store and attend */
+    int pairs, window;
+    int sequences, history; /* rows go round the sequences, each this long already */
+    bool adjacent;
+} Case;
+
+enum { CASE_VOCAB = 61 };
+
+extern const char *const op_names[N_OP_KINDS + 1]; /* ends with NULL */
+
+/* Calls `visit` for each case to check, or to time, and says whether every call returned true.
+ * It stops at the first that does not. */
+bool for_each_case(bool timed, bool (*visit)(const Case *c));
+
+/* Such as "rows=5 cols=512 outputs=2x33 gated". */
+void case_describe(const Case *c, char *text, size_t size);
+
+/* Loads the case's model, with seeded weights. Its op is the first of that kind. */
+QuernStatus case_model(QuernModel **model, const Case *c, const QuernModelParams *params,
+                       QuernError *err);
+
+typedef struct CaseRun {
+    QuernContext *ctx;
+    int op;
+    float *output;
+    size_t n_outputs;
+} CaseRun;
+
+/* Runs the history and then the rows, keeping the op's output. The op can then be run again. */
+QuernStatus case_run(CaseRun *run, const Case *c, const QuernModelParams *params, QuernError *err);
+void case_run_free(CaseRun *run);

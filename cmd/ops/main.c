@@ -1,0 +1,210 @@
+#include <math.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/clock.h"
+#include "base/half.h"
+#include "common/flags.h"
+#include "common/json_out.h"
+#include "ops/case.h"
+
+static bool perf;
+static const char *only_op, *only_type;
+static int32_t only_rows;
+
+static QuernModelParams device;
+static DeviceLimits limits;
+static int n_run, n_failed, exit_status;
+
+static bool stop(const QuernError *err) {
+    exit_status = report_error(err);
+    return false;
+}
+
+/* Prints a case with the fields of its result, or with the same as text. */
+static bool print_result(const Case *c, json_t *fields, const char *text) {
+    char shape[160];
+    case_describe(c, shape, sizeof(shape));
+    if (!cli.json) {
+        json_decref(fields);
+        printf("%-10s %-7s %-52s %s\n", op_names[c->kind], c->type->name, shape, text);
+        return flush_output();
+    }
+    QuernError err;
+    json_t *line =
+        json_pack("{ss ss ss}", "op", op_names[c->kind], "type", c->type->name, "case", shape);
+    if (json_object_update_new(line, fields)) {
+        json_decref(line);
+        line = NULL;
+    }
+    return print_json(line, &err) ? stop(&err) : flush_output();
+}
+
+static bool compare(const Case *c, const CaseRun *got, const CaseRun *want) {
+    size_t different = 0, not_finite = 0;
+    for (size_t i = 0; i < want->n_outputs; i++) {
+        different += f32_bits(got->output[i]) != f32_bits(want->output[i]);
+        not_finite += !isfinite(want->output[i]);
+    }
+    /* The inputs are finite, so a NaN on both sides would be a shared fault, not agreement. */
+    const bool ok = !different && !not_finite;
+    n_failed += !ok;
+    if (ok && !cli.json && cli.verbosity <= 0) return true;
+    char text[96] = "ok";
+    if (!ok)
+        snprintf(text, sizeof(text), "FAILED: of %zu values, %zu differ and %zu are not finite",
+                 want->n_outputs, different, not_finite);
+    return print_result(c,
+                        json_pack("{sb sI sI}", "ok", ok, "values", (json_int_t)want->n_outputs,
+                                  "different", (json_int_t)different),
+                        text);
+}
+
+static bool check(const Case *c) {
+    const QuernModelParams scalar = {.device = "cpu", .isa = "scalar", .threads = 1};
+    CaseRun got = {0}, want = {0};
+    QuernError err;
+    const bool go_on = case_run(&got, c, &device, &err) || case_run(&want, c, &scalar, &err)
+                           ? stop(&err)
+                           : compare(c, &got, &want);
+    case_run_free(&got);
+    case_run_free(&want);
+    return go_on;
+}
+
+/* What an op cannot avoid: reading its weights or history once, and its multiply-adds. */
+typedef struct Cost {
+    double bytes, macs;
+} Cost;
+
+static Cost cost_of(const Case *c) {
+    const Heads h = c->heads;
+    const double rows = c->rows, outputs = (double)c->n_parts * c->outputs;
+    const double row_bytes = (double)type_bytes(c->type, c->cols), own = rows / c->sequences;
+    switch (c->kind) {
+    case OP_EMBED: return (Cost){rows * c->cols * sizeof(float), 0};
+    case OP_LINEAR: return (Cost){outputs * row_bytes, rows * outputs * c->cols};
+    case OP_ROPE_STORE: return (Cost){rows * (h.n_query + 2 * h.n_kv) * h.size * sizeof(float), 0};
+    default:
+        return (Cost){(c->history + own) * c->sequences * h.n_kv * 2 *
+                          (double)type_bytes(c->type, h.size),
+                      rows * (c->history + (own + 1) / 2) * h.n_query * 2 * h.size};
+    }
+}
+
+/* The best of as many runs as fit in a third of a second, and of at least three. */
+static QuernStatus best_seconds(const CaseRun *run, double *best, QuernError *err) {
+    const QuernContext *ctx = run->ctx;
+    const double begin = qn_seconds();
+    *best = INFINITY;
+    for (int i = 0; i < 3 || qn_seconds() - begin < 1.0 / 3; i++) {
+        const double start = qn_seconds();
+        ctx->backend->run(ctx->program, run->op, run->op + 1);
+        TRY(ctx->backend->read(ctx->values, 0, run->output, sizeof(float), err));
+        *best = fmin(*best, qn_seconds() - start);
+    }
+    return QUERN_OK;
+}
+
+static bool measure(const Case *c) {
+    CaseRun run = {0};
+    QuernError err;
+    double seconds;
+    const bool failed = case_run(&run, c, &device, &err) || best_seconds(&run, &seconds, &err);
+    case_run_free(&run);
+    if (failed) return stop(&err);
+
+    const Cost cost = cost_of(c);
+    const double bytes = cost.bytes / seconds, macs = cost.macs / seconds;
+    const bool int8 = c->kind == OP_LINEAR && c->type->unpack;
+    const double of_memory = bytes / limits.bytes_per_second;
+    const double of_arithmetic =
+        macs / (int8 ? limits.int8_macs_per_second : limits.f32_macs_per_second);
+    char text[96];
+    snprintf(text, sizeof(text), "%8.2f ms %6.1f GB/s %3.0f%% %7.1f GMAC/s %3.0f%%", seconds * 1e3,
+             bytes / 1e9, 100 * of_memory, macs / 1e9, 100 * of_arithmetic);
+    return print_result(c,
+                        json_pack("{sf sf sf sf sf}", "seconds", seconds, "bytes_per_second", bytes,
+                                  "memory_share", of_memory, "macs_per_second", macs,
+                                  "arithmetic_share", of_arithmetic),
+                        text);
+}
+
+static bool is_chosen(const Case *c) {
+    return (!only_op || !strcmp(only_op, op_names[c->kind])) &&
+           (!only_type || !strcasecmp(only_type, c->type->name)) &&
+           (!only_rows || only_rows == c->rows);
+}
+
+static bool visit(const Case *c) {
+    if (!is_chosen(c)) return true;
+    n_run++;
+    return (perf ? measure : check)(c);
+}
+
+static bool is_not_chosen(const Case *c) {
+    return !is_chosen(c);
+}
+
+static int run(int n_operands, char **operands) {
+    (void)n_operands, (void)operands;
+    QuernError err;
+    device = engine_flags().model;
+    if (for_each_case(perf, is_not_chosen))
+        return report_usage("--op, --type and --rows: no case matches");
+    if (perf && qn_device_limits(&device, &limits, &err)) return report_error(&err);
+    if (perf && !cli.json)
+        printf("limits: %.1f GB/s, %.0f int8 GMAC/s, %.0f f32 GMAC/s\n",
+               limits.bytes_per_second / 1e9, limits.int8_macs_per_second / 1e9,
+               limits.f32_macs_per_second / 1e9);
+
+    for_each_case(perf, visit);
+    if (exit_status) return exit_status;
+    if (!perf && !cli.json) printf("%d of %d cases agree\n", n_run - n_failed, n_run);
+    return n_failed ? EXIT_CHECK : EXIT_OK;
+}
+
+static const Option options[] = {
+    {.names = "--perf", OPT_SET(&perf), .help = "time the ops instead of checking them"},
+    {.names = "-o --op",
+     .value = "NAME",
+     OPT_STRING(&only_op),
+     .choices = op_names,
+     .help = "only this op"},
+    {.names = "--type",
+     .value = "TYPE",
+     OPT_STRING(&only_type),
+     .help = "only this weight or cache type, such as q4_K"},
+    {.names = "--rows",
+     .value = "N",
+     OPT_INT(&only_rows, 1, INT32_MAX),
+     .help = "only cases with this many rows"},
+    {.heading = "Engine", .group = thread_options},
+    {.group = device_options},
+    {0},
+};
+
+static const Tool tool = {
+    .name = "ops",
+    .summary = "check and time each op on a device",
+    .usage = "[options]",
+    .description =
+        "Runs every op, with every weight and cache type, at awkward sizes, and compares the "
+        "result with that of the scalar code on one thread. On the CPU the two must be the same "
+        "bits. It prints the cases that fail, or all of them with -v, and exits 3 if any does.\n\n"
+        "With --perf it measures the device's limits, then times each op at the sizes of a real "
+        "model. The percentages are shares of the memory and the arithmetic limit; an op can reach "
+        "only one of them. --json prints an object on a line for each case.",
+    .examples =
+        (const Example[]){
+            {"Check the AVX2 kernels.", "quern-ops --isa avx2"},
+            {"Time the products of one type.", "quern-ops --perf --op linear --type q4_K"},
+            {0},
+        },
+    .options = options,
+    .run = run,
+};
+
+int main(int argc, char **argv) {
+    return tool_main(&tool, argc, argv);
+}

@@ -1,0 +1,58 @@
+/* Runs a case's op by itself, with the history and the step that it needs. */
+#include <stdlib.h>
+
+#include "ops/case.h"
+
+static QuernStatus open_context(CaseRun *run, const Case *c, const QuernModelParams *params,
+                                QuernError *err) {
+    QuernModel *model;
+    TRY(case_model(&model, c, params, err));
+    const char *cache_type = c->heads.size ? c->type->name : NULL;
+    const QuernContextParams context = {
+        .length = c->sequences * c->history + c->rows,
+        .sequences = c->sequences,
+        .pass_rows = MAX(c->rows, 512),
+        .threads = params->threads,
+        .key_type = cache_type,
+        .value_type = cache_type,
+    };
+    const QuernStatus status = quern_context_new(&run->ctx, model, &context, err);
+    quern_model_close(model);
+    return status;
+}
+
+/* Runs the ops before `end_op` on rows that go round the sequences. */
+static QuernStatus feed(CaseRun *run, const Case *c, int n_rows, int end_op, QuernError *err) {
+    int32_t *tokens = calloc(n_rows, 2 * sizeof(int32_t));
+    if (!tokens) return FAIL_MEMORY(err);
+    int32_t *sequences = tokens + n_rows;
+    for (int i = 0; i < n_rows; i++) {
+        tokens[i] = (i + i / CASE_VOCAB) % CASE_VOCAB;
+        sequences[i] = i % c->sequences;
+    }
+    const QuernBatch batch = {.n_rows = n_rows, .tokens = tokens, .sequences = sequences};
+    const QuernStatus status = qn_eval_probe(run->ctx, &batch, &(Probe){.end_op = end_op}, err);
+    free(tokens);
+    return status;
+}
+
+QuernStatus case_run(CaseRun *run, const Case *c, const QuernModelParams *params, QuernError *err) {
+    TRY(open_context(run, c, params, err));
+    const QuernContext *ctx = run->ctx;
+    while (ctx->graph->ops[run->op].kind != c->kind) run->op++;
+    /* Stopping short of the op spares a long history the attention over itself. */
+    if (c->history) TRY(feed(run, c, c->history * c->sequences, run->op, err));
+    TRY(feed(run, c, c->rows, run->op + 1, err));
+
+    const ValueId out = ctx->graph->ops[run->op].out;
+    run->n_outputs = (size_t)c->rows * ctx->graph->values[out].width;
+    run->output = malloc(run->n_outputs * sizeof(float));
+    if (!run->output) return FAIL_MEMORY(err);
+    return ctx->backend->read(ctx->values, ctx->plan.offsets[out], run->output,
+                              run->n_outputs * sizeof(float), err);
+}
+
+void case_run_free(CaseRun *run) {
+    quern_context_free(run->ctx);
+    free(run->output);
+}
