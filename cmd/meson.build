@@ -23,8 +23,12 @@ cmd_dep = declare_dependency(
   dependencies: quern_dep,
 )
 
+subdir('bench')
+
 # Each entry, such as 'generate': files('generate.c'), becomes quern-NAME.
 tool_sources = {
+  'batched-bench': [files('batched-bench.c'), bench_sources, bench_commit],
+  'bench': [files('bench.c'), bench_sources, bench_commit],
   'ops': files('ops/build.c', 'ops/cases.c', 'ops/main.c', 'ops/run.c'),
   'quantize': files('quantize.c'),
 }

@@ -13,3 +13,6 @@ foreach name : unit_tests
   exe = executable('test-' + name, 'unit' / name + '.c', dependencies: [quern_dep, cmocka])
   test(name, exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)
 endforeach
+
+exe = executable('test-bench', 'unit/bench.c', bench_arithmetic, dependencies: [cmd_dep, cmocka])
+test('bench', exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'])

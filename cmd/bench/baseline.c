@@ -1,0 +1,104 @@
+#include "baseline.h"
+
+#include <ctype.h>
+#include <string.h>
+
+#include "stats.h"
+
+static QuernStatus add_result(json_t *rows, Row *row, QuernError *err) {
+    if (!json_object_get(row, "avg_ts") || !json_is_integer(json_object_get(row, "n_prompt")) ||
+        !json_is_integer(json_object_get(row, "n_gen")))
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "not benchmark results: a row lacks n_prompt, n_gen or avg_ts");
+    if (!(row_real(row, "avg_ts") > 0)) return QUERN_OK; /* an error row */
+    if (!json_object_get(row, "n_depth")) row_set_int(row, "n_depth", 0);
+    return json_array_append(rows, row) ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+static QuernStatus syntax_error(const char *text, size_t at, const json_error_t *why,
+                                QuernError *err) {
+    int line = why->line;
+    for (size_t i = 0; i < at; i++) line += text[i] == '\n';
+    qn_error_set(err, QUERN_ERR_FORMAT, "line %d: not JSON: %s", line, why->text);
+    qn_error_hint(err, "save a baseline with -o json or -o jsonl");
+    return QUERN_ERR_FORMAT;
+}
+
+static QuernStatus read_results(json_t *rows, const char *text, size_t size, QuernError *err) {
+    if (size >= 2 && !memcmp(text, "\xff\xfe", 2)) /* as Windows PowerShell redirects */
+        return FAIL(err, QUERN_ERR_FORMAT, "is UTF-16; save it as UTF-8");
+    size_t at = size >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0;
+    for (;;) {
+        while (at < size && isspace((unsigned char)text[at])) at++;
+        if (at == size) break;
+        json_error_t why;
+        json_auto_t *value = json_loadb(text + at, size - at, JSON_DISABLE_EOF_CHECK, &why);
+        if (!value) return syntax_error(text, at, &why, err);
+        at += (size_t)why.position;
+
+        if (json_is_object(value)) TRY(add_result(rows, value, err));
+        for (size_t i = 0; i < json_array_size(value); i++)
+            TRY(add_result(rows, json_array_get(value, i), err));
+    }
+    return json_array_size(rows) ? QUERN_OK : FAIL(err, QUERN_ERR_FORMAT, "holds no results");
+}
+
+QuernStatus baseline_parse(json_t **rows, const char *text, size_t size, QuernError *err) {
+    json_auto_t *results = json_array();
+    TRY(read_results(results, text, size, err));
+    *rows = json_incref(results);
+    return QUERN_OK;
+}
+
+static bool same_file_name(const Row *a, const Row *b) {
+    const char *x = row_text(a, "model_filename"), *y = row_text(b, "model_filename");
+    return x && y && !strcmp(basename(x), basename(y));
+}
+
+/* How well an old row stands for a new one; 0 if it does not. */
+static int likeness(const Row *old, const Row *row) {
+    static const char *const required[] = {"n_prompt", "n_gen",  "n_depth", "n_batch",
+                                           "n_ubatch", "type_k", "type_v",  "n_threads"};
+    static const char *const preferred[] = {"model_filename", "isa", "devices", "n_gpu_layers"};
+    for (size_t i = 0; i < COUNT(required); i++)
+        if (json_object_get(old, required[i]) && !rows_agree(old, row, required[i])) return 0;
+
+    const bool same_name = same_file_name(old, row);
+    if (!same_name &&
+        !(rows_agree(old, row, "model_size") && rows_agree(old, row, "model_n_params")))
+        return 0;
+    int score = 1 + same_name;
+    for (size_t i = 0; i < COUNT(preferred); i++)
+        score = 2 * score + rows_agree(old, row, preferred[i]);
+    return score;
+}
+
+static Summary speed(const Row *row) {
+    const double stddev = row_real(row, "stddev_ts");
+    const size_t n = json_array_size(json_object_get(row, "samples_ts"));
+    return (Summary){row_real(row, "avg_ts"), stddev, stddev >= 0 ? n : 0};
+}
+
+bool baseline_compare(const json_t *baseline, Row *row) {
+    const Row *best = NULL;
+    int best_score = 0;
+    for (size_t i = 0; i < json_array_size(baseline); i++) {
+        const Row *old = json_array_get(baseline, i);
+        const int score = likeness(old, row);
+        /* Of a sweep over flags that quern lacks, the fastest is the one to beat. */
+        if (score > best_score ||
+            (best && score == best_score && speed(old).mean > speed(best).mean)) {
+            best = old;
+            best_score = score;
+        }
+    }
+    if (!best) return false;
+
+    const Ratio ratio = ratio_of_means(speed(row), speed(best));
+    row_set_real(row, "baseline_ts", speed(best).mean);
+    row_set_real(row, "baseline_stddev_ts", speed(best).stddev);
+    row_set_real(row, "ratio", ratio.value);
+    row_set_real(row, "ratio_low", ratio.low);
+    row_set_real(row, "ratio_high", ratio.high);
+    return true;
+}

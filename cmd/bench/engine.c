@@ -1,0 +1,168 @@
+#include "engine.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/math.h"
+#include "describe.h"
+#include "run/model.h"
+#include "settings.h"
+
+/* Linux keeps a process's highest resident size, and lets it be reset. */
+static void reset_peak_memory(void) {
+    FILE *file = fopen("/proc/self/clear_refs", "w");
+    if (!file) return;
+    fputs("5", file);
+    fclose(file);
+}
+
+static int64_t peak_memory(void) {
+    FILE *file = fopen("/proc/self/status", "r");
+    if (!file) return 0;
+    char line[256];
+    int64_t kib = 0;
+    while (fgets(line, sizeof(line), file))
+        if (!strncmp(line, "VmHWM:", 6)) kib = strtoll(line + 6, NULL, 10);
+    fclose(file);
+    return kib * 1024;
+}
+
+/* llama.cpp calls the CPU "none", and writes other names with capitals. */
+static bool find_device(const Row *row, DeviceInfo *info) {
+    const char *name = row_text(row, "devices");
+    if (!strcmp(name, "auto") || !strcmp(name, "none")) name = "cpu";
+    for (int i = 0; qn_device_info(i, info); i++)
+        if (!strcasecmp(info->name, name)) return true;
+    return false;
+}
+
+static QuernModelParams model_params(const Row *row, DeviceInfo *device) {
+    return (QuernModelParams){.device = find_device(row, device) ? device->name
+                                                                 : row_text(row, "devices"),
+                              .isa = row_text(row, "isa"),
+                              .threads = row_int(row, "n_threads")};
+}
+
+int rows_per_pass(const Row *row) {
+    return MIN(row_int(row, "n_ubatch"), row_int(row, "n_batch"));
+}
+
+static QuernContextParams context_params(const Row *row) {
+    return (QuernContextParams){.pass_rows = rows_per_pass(row),
+                                .threads = row_int(row, "n_threads"),
+                                .key_type = row_text(row, "type_k"),
+                                .value_type = row_text(row, "type_v")};
+}
+
+static void describe_device(Row *row) {
+    DeviceInfo device;
+    if (qn_device_info(0, &device)) row_set_text(row, "cpu_info", device.description);
+    if (!find_device(row, &device)) return;
+    row_set_text(row, "backends", device.backend);
+    if (!row_text(row, "isa")) row_set_text(row, "isa", device.isa);
+}
+
+static QuernStatus load(QuernModel **model, const Row *row, QuernError *err) {
+    Source *source;
+    if (row_text(row, "shape"))
+        TRY(qn_source_shape(&source, row_text(row, "shape"), row_text(row, "preset"), err));
+    else
+        TRY(qn_source_open(&source, row_text(row, "model_filename"), 0, err));
+    DeviceInfo device;
+    const QuernModelParams params = model_params(row, &device);
+    return qn_model_load(model, source, &params, err);
+}
+
+static bool same_model(const Row *a, const Row *b) {
+    return rows_agree(a, b, "model_filename") && rows_agree(a, b, "devices") &&
+           rows_agree(a, b, "isa");
+}
+
+QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
+    describe_device(row);
+    if (!same_model(engine->model_row, row)) {
+        engine_free(engine);
+        engine->model_row = json_incref(row);
+        report_detail("loading %s", row_text(row, "model_filename"));
+        reset_peak_memory();
+        if (load(&engine->model, row, &engine->load_failure)) engine->model = NULL;
+        engine->load_peak = peak_memory();
+    }
+    if (!engine->model) {
+        *err = engine->load_failure;
+        return err->status;
+    }
+    describe_model(row, qn_source_gguf(qn_model_source(engine->model)));
+    return QUERN_OK;
+}
+
+QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int sequences,
+                         QuernError *err) {
+    engine_stop(engine);
+    const int most = settings.context ? settings.context : INT32_MAX;
+    if (length > most)
+        return FAIL(err, QUERN_ERR_FULL, "needs %lld tokens, but the context holds %d",
+                    (long long)length, most);
+    reset_peak_memory();
+
+    engine->batch_rows = (int)MIN(row_int(row, "n_batch"), length);
+    engine->tokens = calloc((size_t)engine->batch_rows, sizeof(int32_t));
+    engine->sequences = calloc((size_t)engine->batch_rows, sizeof(int32_t));
+    if (!engine->tokens || !engine->sequences) return FAIL_MEMORY(err);
+
+    QuernContextParams params = context_params(row);
+    params.length = settings.context ? settings.context : (int32_t)length;
+    params.sequences = sequences;
+    return quern_context_new(&engine->ctx, engine->model, &params, err);
+}
+
+void engine_stop(Engine *engine) {
+    quern_context_free(engine->ctx);
+    free(engine->tokens);
+    free(engine->sequences);
+    engine->ctx = NULL;
+    engine->tokens = engine->sequences = NULL;
+}
+
+QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *err) {
+    const uint64_t vocab_size = (uint64_t)quern_model_vocab_size(engine->model);
+    QuernBatch batch = {.tokens = engine->tokens, .sequences = engine->sequences};
+    for (int done = 0; done < sequences * count; done += batch.n_rows) {
+        batch.n_rows = MIN(engine->batch_rows, sequences * count - done);
+        for (int i = 0; i < batch.n_rows; i++) {
+            engine->tokens[i] = (int32_t)(hash64(engine->seed++) % vocab_size);
+            engine->sequences[i] = (done + i) / count;
+        }
+        TRY(quern_eval(engine->ctx, &batch, err));
+    }
+    return QUERN_OK;
+}
+
+static size_t cache_bytes(const Engine *engine, const Row *row) {
+    const QuernContextParams params = context_params(row);
+    return qn_model_cache_bytes(engine->model, &params);
+}
+
+void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {
+    const int64_t peak = peak_memory();
+    if (peak) row_set_int(row, "peak_memory", MAX(peak, engine->load_peak));
+    row_set_int(row, "cache_size", tokens * (int64_t)cache_bytes(engine, row));
+}
+
+QuernStatus engine_limits(const Row *row, DeviceLimits *limits, QuernError *err) {
+    DeviceInfo device;
+    const QuernModelParams params = model_params(row, &device);
+    return qn_device_limits(&params, limits, err);
+}
+
+CostModel engine_cost_model(const Engine *engine, const Row *row, DeviceLimits limits) {
+    return (CostModel){qn_model_graph(engine->model), cache_bytes(engine, row), limits};
+}
+
+void engine_free(Engine *engine) {
+    engine_stop(engine);
+    quern_model_close(engine->model);
+    json_decref(engine->model_row);
+    *engine = (Engine){0};
+}

@@ -1,0 +1,41 @@
+/* The model and context that rows run on, each kept for as long as the rows allow. */
+#pragma once
+
+#include "cost.h"
+#include "row.h"
+
+typedef struct Engine {
+    Row *model_row; /* the row that the model was loaded for */
+    QuernModel *model;
+    QuernError load_failure;
+    int64_t load_peak;
+
+    QuernContext *ctx;
+    int32_t *tokens, *sequences;
+    int batch_rows;
+    uint64_t seed;
+} Engine;
+
+/* Has the row's model ready, and describes it and the device in the row. A model that failed to
+ * load fails again at once. */
+QuernStatus engine_load(Engine *engine, Row *row, QuernError *err);
+
+/* Replaces the context with an empty one, of the size that -c gave or else of `length`. */
+QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int sequences,
+                         QuernError *err);
+void engine_stop(Engine *engine);
+
+/* Appends `count` random tokens to each of the first `sequences`, in batches. */
+QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *err);
+
+/* Sets cache_size for so many tokens, and peak_memory: the most that loading took or that the
+ * context has since it started. */
+void engine_note_memory(const Engine *engine, Row *row, int64_t tokens);
+
+/* Measures the ceilings of the row's device and threads. */
+QuernStatus engine_limits(const Row *row, DeviceLimits *limits, QuernError *err);
+CostModel engine_cost_model(const Engine *engine, const Row *row, DeviceLimits limits);
+
+void engine_free(Engine *engine);
+
+int rows_per_pass(const Row *row);

@@ -1,0 +1,225 @@
+#include "settings.h"
+
+#include <string.h>
+
+#include "base/pool.h"
+#include "cmd/bench/commit.h"
+#include "common/flags.h"
+#include "model/source.h"
+#include "quant/presets.h"
+#include "sheet.h"
+
+Settings settings;
+
+static json_t *all_lists;
+
+static json_t *new_list(void) {
+    if (!all_lists) all_lists = json_array();
+    json_t *list = json_array();
+    return json_array_append_new(all_lists, list) ? NULL : list;
+}
+
+void settings_free(void) {
+    json_decref(all_lists);
+}
+
+QuernStatus axis_add(void *target, const char *text, QuernError *err) {
+    Axis *axis = target;
+    if (!axis->values) axis->values = new_list();
+    if (axis->max) return list_add_numbers(axis->values, text, axis->min, axis->max, err);
+    return list_add_words(axis->values, text, axis->choices, err);
+}
+
+json_t *axis_values(Axis *axis) {
+    if (!axis->values && axis->initial) axis_add(axis, axis->initial, NULL);
+    return axis->values;
+}
+
+static Axis paths, repos;
+static Axis shapes = {.choices = qn_shape_names};
+static Axis presets = {.initial = "Q4_K_M"};
+static Axis devices = {.field = "devices", .initial = "auto"};
+static Axis isa = {.field = "isa", .choices = isa_names};
+static Axis gpu_layers = {.field = "n_gpu_layers", .initial = "-1", .min = -1, .max = INT32_MAX};
+static Axis batch = {.field = "n_batch", .initial = "2048", .min = 1, .max = MAX_TOKENS};
+static Axis ubatch = {.field = "n_ubatch", .initial = "512", .min = 1, .max = MAX_TOKENS};
+static Axis type_k = {.field = "type_k", .initial = "f16", .choices = cache_type_names};
+static Axis type_v = {.field = "type_v", .initial = "f16", .choices = cache_type_names};
+static Axis flash = {.field = "flash_attn", .initial = "-1", .min = -1, .max = 1};
+static Axis threads = {.field = "n_threads", .min = 1, .max = MAX_THREADS};
+
+static QuernStatus add_paths(void *target, const char *text, QuernError *err) {
+    Axis *axis = target;
+    if (!axis->values) axis->values = new_list();
+    return list_add_paths(axis->values, text, err);
+}
+
+static QuernStatus add_flash(void *axis, const char *text, QuernError *err) {
+    json_auto_t *words = json_array();
+    TRY(list_add_words(words, text, CHOICES("on", "1", "auto", "-1", "off", "0"), err));
+    for (size_t i = 0; i < json_array_size(words); i++) {
+        const char *word = json_string_value(json_array_get(words, i));
+        if (!strcmp(word, "off") || !strcmp(word, "0"))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: not supported: attention is always fused",
+                        word);
+        TRY(axis_add(axis, *word == 'o' || *word == '1' ? "1" : "-1", err));
+    }
+    return QUERN_OK;
+}
+
+const Option sweep_options[] = {
+    {.heading = "Models"},
+    {.names = "-m --model",
+     .value = "PATHS",
+     OPT_CALL(add_paths, &paths),
+     .complete = COMPLETE_GGUF,
+     .help = "GGUF files or checkpoint folders"},
+    {.names = "-hf -hfr --hf-repo",
+     LIST_OF(repos),
+     .help = "models on the hub, each as REPO[:TYPE]"},
+    {.names = "--shape",
+     LIST_OF(shapes),
+     .choices = qn_shape_names,
+     .help = "known shapes, run with random weights and no file"},
+    {.names = "--type", LIST_OF(presets), .initial = "Q4_K_M", .help = "presets for those shapes"},
+
+    {.heading = "Settings"},
+    {.names = "-t --threads", LIST_OF(threads), .help = "threads; by default, the physical cores"},
+    {.names = "-b --batch-size", LIST_OF(batch), .initial = "2048", .help = "tokens in a batch"},
+    {.names = "-ub --ubatch-size", LIST_OF(ubatch), .initial = "512", .help = "rows in a pass"},
+    {.names = "-ctk --cache-type-k",
+     LIST_OF(type_k),
+     .initial = "f16",
+     .choices = cache_type_names,
+     .help = "types of the cached keys"},
+    {.names = "-ctv --cache-type-v",
+     LIST_OF(type_v),
+     .initial = "f16",
+     .choices = cache_type_names,
+     .help = "types of the cached values"},
+    {.names = "--isa",
+     LIST_OF(isa),
+     .choices = isa_names,
+     .help = "instruction sets, if not the best that the CPU has"},
+    {.names = "-dev --device", LIST_OF(devices), .initial = "auto", .help = "devices to run on"},
+    {.names = "-ngl --n-gpu-layers --gpu-layers",
+     LIST_OF(gpu_layers),
+     .initial = "-1",
+     .help = "layers on the GPU, if there is one; -1 is all"},
+    {.names = "-fa --flash-attn",
+     .value = "LIST",
+     OPT_CALL(add_flash, &flash),
+     .choices = CHOICES("on", "1", "auto"),
+     .help = "only recorded, since attention is always fused"},
+    {.names = "-c --ctx-size",
+     .value = "N",
+     OPT_INT(&settings.context, 0, INT32_MAX),
+     .initial = "0",
+     .help = "tokens in the context; 0 gives each row what it needs"},
+    {.names = "--delay",
+     .value = "SECONDS",
+     OPT_INT(&settings.delay, 0, 86400),
+     .initial = "0",
+     .help = "let the machine cool before each row"},
+    {.names = "--no-warmup", OPT_SET(&settings.no_warmup), .help = "skip the untimed first pass"},
+    {.names = "-mmp --mmap",
+     .value = "1",
+     OPT_ACCEPTED,
+     .choices = CHOICES("1"),
+     .help = "no effect, since weights are always mapped"},
+    {.names = "-nopo --no-op-offload --no-host -fitt --fit-target -fitc --fit-ctx",
+     OPT_REFUSED,
+     .help = "a model runs whole on one device"},
+    {.names = "-embd --embeddings", OPT_REFUSED, .help = "only logits are timed"},
+    /* For their flags that the rows above leave. */
+    {.group = model_options},
+    {.group = device_options},
+    {.group = llama_options},
+    {0},
+};
+
+const Option output_options[] = {
+    {.heading = "Output"},
+    {.names = "-o --output --output-format",
+     .value = "FORMAT",
+     OPT_INDEX(&settings.format, format_names),
+     .initial = "md",
+     .help = "the format of standard output"},
+    {.names = "-oe --output-err",
+     .value = "FORMAT",
+     OPT_INDEX(&settings.error_format, format_names),
+     .initial = "none",
+     .help = "a second format, for standard error"},
+    {.names = "--extra-fields",
+     OPT_SET(&settings.extra_fields),
+     .help = "add quern's own fields to SQL, and columns for memory to Markdown"},
+    {.names = "--plot",
+     .value = "FILE.svg",
+     OPT_STRING(&settings.plot),
+     .complete = COMPLETE_FILE,
+     .help = "draw the sweep, with error bars"},
+    {.names = "--progress", OPT_SET(&settings.progress), .help = "name each run on standard error"},
+    {0},
+};
+
+static const char *word_at(Axis *axis, size_t i) {
+    return json_string_value(json_array_get(axis_values(axis), i));
+}
+
+static Row *add_model(json_t *models, const char *name) {
+    Row *model = json_object();
+    row_set_text(model, "model_filename", name);
+    json_array_append_new(models, model);
+    return model;
+}
+
+static QuernStatus add_shapes(json_t *models, QuernError *err) {
+    if (presets.values && !shapes.values)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--type: needs --shape");
+    for (size_t s = 0; word_at(&shapes, s); s++) {
+        for (size_t p = 0; word_at(&presets, p); p++) {
+            const Preset *preset = qn_preset_named(word_at(&presets, p));
+            if (!preset)
+                return FAIL(err, QUERN_ERR_ARGUMENT, "--type: '%s' is not a preset",
+                            word_at(&presets, p));
+            char name[128];
+            snprintf(name, sizeof(name), "%s:%s", word_at(&shapes, s), preset->name);
+            Row *model = add_model(models, name);
+            row_set_text(model, "shape", word_at(&shapes, s));
+            row_set_text(model, "preset", preset->name);
+        }
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus settle_formats(QuernError *err) {
+    if (cli.json && option_given("-o") && settings.format != FORMAT_JSON)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--json: conflicts with -o %s",
+                    format_names[settings.format]);
+    if (cli.json) settings.format = FORMAT_JSON;
+    if (settings.plot && !strcmp(settings.plot, "-") && settings.format != FORMAT_NONE)
+        return FAIL(err, QUERN_ERR_ARGUMENT,
+                    "--plot -: needs standard output to itself; add -o none");
+    return QUERN_OK;
+}
+
+QuernStatus settings_plan(json_t *rows, QuernError *err) {
+    TRY(settle_formats(err));
+    json_t *models = new_list();
+    for (size_t i = 0; word_at(&paths, i); i++) add_model(models, word_at(&paths, i));
+    TRY(add_shapes(models, err));
+    for (size_t i = 0; word_at(&repos, i); i++)
+        row_set_text(add_model(models, word_at(&repos, i)), "repo", word_at(&repos, i));
+    if (!json_array_size(models))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "no model: give -m, -hf or --shape");
+
+    json_array_append_new(rows, json_pack("{ss ss++ si si}", "build_commit", BENCH_COMMIT,
+                                          "program", "quern", " ", quern_version(), "build_number",
+                                          0, "n_threads", qn_default_threads()));
+    TRY(sweep_cross(rows, NULL, models, err));
+    Axis *const axes[] = {&devices, &isa,    &gpu_layers, &batch,  &ubatch,
+                          &type_k,  &type_v, &flash,      &threads};
+    for (size_t i = 0; i < COUNT(axes); i++)
+        if (axis_values(axes[i])) TRY(sweep_cross(rows, axes[i]->field, axes[i]->values, err));
+    return QUERN_OK;
+}

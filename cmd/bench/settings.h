@@ -1,0 +1,48 @@
+/* The options that both benchmarks take, and the sweep that they describe. */
+#pragma once
+
+#include "common/tool.h"
+#include "sweep.h"
+
+enum { MAX_TOKENS = 1 << 24 };
+
+/* An option that takes a list of numbers or of words. */
+typedef struct Axis {
+    const char *field;
+    const char *initial;
+    int min, max;               /* for numbers */
+    const char *const *choices; /* for words */
+    json_t *values;             /* owned by settings_free() */
+} Axis;
+
+/* An OptionCall whose target is an Axis. */
+QuernStatus axis_add(void *axis, const char *text, QuernError *err);
+#define LIST_OF(axis) .value = "LIST", OPT_CALL(axis_add, &(axis))
+
+/* The values that were given, or else the initial ones. */
+json_t *axis_values(Axis *axis);
+
+typedef struct Settings {
+    int32_t context, repetitions, delay;
+    int32_t format, error_format;
+    bool no_warmup, progress, extra_fields;
+    const char *plot;
+} Settings;
+
+extern Settings settings;
+extern const Option sweep_options[], output_options[];
+
+/* Fills an empty array with a row for each combination of the shared options. The model varies
+ * slowest, so that each is loaded once. Every failure is a usage error. */
+QuernStatus settings_plan(json_t *rows, QuernError *err);
+
+void settings_free(void);
+
+#define LISTS_HELP                                                                                 \
+    "A LIST is values parted by commas, or a repeated flag, and every combination runs. A number " \
+    "may be a range: A-B, A-B+STEP or A-B*FACTOR."
+
+#define FAILURES_HELP                                                                              \
+    "A configuration that fails becomes a row with an error and no results; the others run, and "  \
+    "the exit status is 1. After an interrupt the output is complete and valid, and holds the "    \
+    "rows that had finished."
