@@ -1,3 +1,5 @@
+subdir('avx512')
+
 cmocka = dependency('cmocka', required: get_option('tests'))
 if not cmocka.found()
   subdir_done()
@@ -5,6 +7,7 @@ endif
 
 unit_tests = [
   'base',
+  'engine',
   'model',
   'quant',
   'sampler',

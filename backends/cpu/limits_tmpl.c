@@ -1,7 +1,7 @@
 /* Loops that do nothing but read memory or multiply, as fast as this instruction set can. */
 #include "vector.h"
 
-enum { CHAINS = 12, ROUNDS = 1 << 20, BURST = 256, CACHE_LINE = 64, PREFETCH_LEAD = 1024 };
+enum { CHAINS = 12, ROUNDS = 1 << 20, BURST = 256, CACHE_LINE = 64, PREFETCH_LEAD = 2048 };
 
 /* Makes the compiler forget what a variable holds, and so keep the work that leads to it. */
 #define OPAQUE(x) __asm__ volatile("" : "+m"(x))
@@ -21,19 +21,23 @@ static double read_peak(const uint8_t *data, size_t size, int streams) {
     return (double)length * streams;
 }
 
+/* Each chain multiplies its neighbour's old sum, so that no product can be hoisted or loaded. */
 static double int8_peak(void) {
     int8_t inputs[SPAN] = {0};
-    vword codes[CHAINS] = {0};
-    vint sums[CHAINS] = {0};
-    for (int round = 0; round < ROUNDS; round++) {
-        OPAQUE(inputs);
-        OPAQUE(codes);
-        UNROLLED for (int i = 0; i < CHAINS; i++) {
-            sums[i] = dot_add(NARROW, sums[i], codes[i], inputs, 0);
+    vint seeds[CHAINS] = {0}, sums[CHAINS];
+    OPAQUE(inputs);
+    OPAQUE(seeds);
+    UNROLLED for (int i = 0; i < CHAINS; i++) sums[i] = seeds[i];
+#pragma GCC unroll 1
+    for (int round = 0; round < ROUNDS; round += 8) {
+        UNROLLED for (int repeat = 0; repeat < 8; repeat++) {
+            UNROLLED for (int i = 0; i < CHAINS; i++) {
+                sums[i] = dot_add(NARROW, sums[i], (vword)sums[(i + 1) % CHAINS], inputs, 0);
+            }
         }
     }
-    UNROLLED for (int i = 0; i < CHAINS; i++) codes[i] = (vword)sums[i];
-    OPAQUE(codes);
+    UNROLLED for (int i = 0; i < CHAINS; i++) seeds[i] = sums[i];
+    OPAQUE(seeds);
     return 4.0 * LANES * CHAINS * ROUNDS;
 }
 

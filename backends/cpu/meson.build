@@ -13,6 +13,7 @@ backend_sources += files(
 )
 
 # Each template is compiled once for each instruction set, and one set is picked at run time.
+cpu_templates = files('attend_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c')
 instruction_sets = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
   avx2_flags = ['-mavx2', '-mfma', '-mf16c']

@@ -1,6 +1,7 @@
 #include <math.h>
 #include <string.h>
 #include <strings.h>
+#include <zlib.h>
 
 #include "base/clock.h"
 #include "base/half.h"
@@ -50,13 +51,14 @@ static bool compare(const Case *c, const CaseRun *got, const CaseRun *want) {
     const bool ok = !different && !not_finite;
     n_failed += !ok;
     if (ok && !cli.json && cli.verbosity <= 0) return true;
+    const uLong crc = crc32_z(0, (const Bytef *)got->output, got->n_outputs * sizeof(float));
     char text[96] = "ok";
     if (!ok)
         snprintf(text, sizeof(text), "FAILED: of %zu values, %zu differ and %zu are not finite",
                  want->n_outputs, different, not_finite);
     return print_result(c,
-                        json_pack("{sb sI sI}", "ok", ok, "values", (json_int_t)want->n_outputs,
-                                  "different", (json_int_t)different),
+                        json_pack("{sb sI sI sI}", "ok", ok, "values", (json_int_t)want->n_outputs,
+                                  "different", (json_int_t)different, "crc32", (json_int_t)crc),
                         text);
 }
 
@@ -191,7 +193,8 @@ static const Tool tool = {
     .description =
         "Runs every op, with every weight and cache type, at awkward sizes, and compares the "
         "result with that of the scalar code on one thread. On the CPU the two must be the same "
-        "bits. It prints the cases that fail, or all of them with -v, and exits 3 if any does.\n\n"
+        "bits. It prints the cases that fail, or all of them with -v, and exits 3 if any does. "
+        "The checksums that --json adds are the same on every CPU.\n\n"
         "With --perf it measures the device's limits, then times each op at the sizes of a real "
         "model. The percentages are shares of the memory and the arithmetic limit; an op can reach "
         "only one of them. --json prints an object on a line for each case.",

@@ -11,9 +11,9 @@ typedef uint32_t vword __attribute__((vector_size(4 * LANES)));
 #define SIMD static ALWAYS_INLINE
 
 /* Tiles must be unrolled to live in registers. Under a sanitizer that only costs compile time. */
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) && !defined(UNROLLED)
 #define UNROLLED
-#else
+#elif !defined(UNROLLED)
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 

@@ -1,0 +1,92 @@
+/* The AVX-512 intrinsics that the kernels use, in plain C, so that their tiles, panels and offsets
+ * are checked on machines without the instructions. Each follows Intel's description of it. */
+#pragma once
+
+#include <math.h>
+
+#include "base/half.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier)
+typedef float __m512 __attribute__((vector_size(64)));
+typedef int32_t __m512i __attribute__((vector_size(64)));
+typedef struct {
+    uint16_t word[16];
+} __m256i;
+typedef struct {
+    int8_t byte[16];
+} __m128i;
+
+enum { _MM_FROUND_TO_NEAREST_INT = 0 };
+
+#define EMULATED static __attribute__((noinline, unused))
+
+#define FOR_LANES(type, value)                                                                     \
+    type result;                                                                                   \
+    for (int i = 0; i < 16; i++) result[i] = (value);                                              \
+    return result
+
+EMULATED __m128i _mm_loadu_si128(const void *from) {
+    return *(const __m128i *)from;
+}
+
+EMULATED __m256i _mm256_loadu_si256(const void *from) {
+    __m256i x;
+    memcpy(&x, from, sizeof(x));
+    return x;
+}
+
+EMULATED void _mm256_storeu_si256(void *to, __m256i x) {
+    memcpy(to, &x, sizeof(x));
+}
+
+EMULATED __m512i _mm512_set1_epi32(int32_t x) {
+    FOR_LANES(__m512i, x);
+}
+
+EMULATED __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+    FOR_LANES(__m512, fmaf(a[i], b[i], c[i]));
+}
+
+EMULATED __m512 _mm512_max_ps(__m512 a, __m512 b) {
+    FOR_LANES(__m512, a[i] > b[i] ? a[i] : b[i]);
+}
+
+EMULATED __m512 _mm512_cvtph_ps(__m256i x) {
+    FOR_LANES(__m512, f16_to_f32(x.word[i]));
+}
+
+EMULATED __m256i _mm512_cvtps_ph(__m512 x, int rounding) {
+    __m256i result;
+    (void)rounding;
+    for (int i = 0; i < 16; i++) result.word[i] = f32_to_f16(x[i]);
+    return result;
+}
+
+EMULATED __m512i _mm512_cvtepi8_epi32(__m128i x) {
+    FOR_LANES(__m512i, (int32_t)x.byte[i]);
+}
+
+EMULATED __m512i _mm512_cvtepu16_epi32(__m256i x) {
+    FOR_LANES(__m512i, x.word[i]);
+}
+
+EMULATED __m512i _mm512_broadcast_i32x4(__m128i x) {
+    int32_t words[4];
+    memcpy(words, &x, sizeof(words));
+    FOR_LANES(__m512i, words[i % 4]);
+}
+
+EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indexes) {
+    __m512i result;
+    for (int i = 0; i < 64; i++) {
+        const uint8_t index = ((uint8_t *)&indexes)[i];
+        ((uint8_t *)&result)[i] = index & 0x80 ? 0 : ((uint8_t *)&table)[i / 16 * 16 + index % 16];
+    }
+    return result;
+}
+
+EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+    for (int i = 0; i < 64; i++) sum[i / 4] += ((uint8_t *)&a)[i] * ((int8_t *)&b)[i];
+    return sum;
+}
+// NOLINTEND(bugprone-reserved-identifier)

@@ -1,0 +1,16 @@
+/* Takes the place of the library's choice of kernels, giving the emulated ones unless scalar is
+ * asked for. */
+#include <string.h>
+
+#include "backends/cpu/kernels.h"
+
+QuernStatus qn_cpu_kernels(Kernels *k, const char *isa, QuernError *err) {
+    const bool scalar = isa && strcmp(isa, "scalar") == 0;
+    (void)err;
+    *k = (Kernels){.isa = scalar ? "scalar" : "avx512"};
+    qn_cpu_limits_scalar(k);
+    (scalar ? qn_cpu_rows_scalar : qn_cpu_rows_avx512)(k);
+    (scalar ? qn_cpu_attend_scalar : qn_cpu_attend_avx512)(k);
+    (scalar ? qn_cpu_product_scalar : qn_cpu_product_avx512)(k);
+    return QUERN_OK;
+}

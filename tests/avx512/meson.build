@@ -1,0 +1,8 @@
+# quern-ops with the AVX-512 kernels running on plain C. Its objects come before the library's.
+emulated_ops = executable(
+  'ops-avx512',
+  tool_sources['ops'], cpu_templates, 'isa.c',
+  c_args: ['-O1', '-Wno-psabi', '-DUNROLLED=', '-DISA=avx512', '-DISA_HEADER="simd/avx512.h"'],
+  dependencies: cmd_dep,
+)
+test('avx512-emulated', emulated_ops, timeout: 300)
