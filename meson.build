@@ -50,4 +50,15 @@ foreach name, sources : tool_sources
   tools += executable('quern-' + name, sources, dependencies: cmd_dep, install: true)
 endforeach
 
+# scripts/generate-docs writes all of these but quern.7.
+install_man('man/quern.7')
+foreach folder, destination : {
+  'man': get_option('mandir') / 'man1',
+  'completions/bash': get_option('datadir') / 'bash-completion/completions',
+  'completions/zsh': get_option('datadir') / 'zsh/site-functions',
+  'completions/fish': get_option('datadir') / 'fish/vendor_completions.d',
+}
+  install_subdir(folder, install_dir: destination, strip_directory: true, exclude_files: 'quern.7')
+endforeach
+
 subdir('tests')

@@ -1,0 +1,166 @@
+#include "common/generation.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "format/npy.h"
+
+/* With --logits, batches shrink until one's logits fit in this. */
+enum { MAX_LOGIT_BYTES = 32 << 20, MAX_LOGIT_ROWS = 512 };
+
+static QuernStatus eval_batch(Generation *g, int32_t first, int32_t n_rows, QuernError *err) {
+    bool all[MAX_LOGIT_ROWS];
+    memset(all, true, sizeof(all));
+    const QuernBatch batch = {
+        .n_rows = n_rows, .tokens = g->tokens + first, .wanted = g->logits_file ? all : NULL};
+    const double start = seconds_now();
+    TRY(quern_eval(g->ctx, &batch, err));
+    g->prompt_seconds += seconds_now() - start;
+
+    const size_t row_size = quern_model_vocab_size(g->model) * sizeof(float);
+    for (int32_t row = 0; row < n_rows && g->logits_file; row++)
+        TRY(qn_output_write(g->logits_file, quern_logits(g->ctx, row), row_size, err));
+    return QUERN_OK;
+}
+
+static QuernStatus eval_prompt(Generation *g, QuernError *err) {
+    int32_t step = g->engine.batch;
+    if (g->logits_file) {
+        const int64_t shape[] = {g->n_prompt, quern_model_vocab_size(g->model)};
+        const int64_t fit = MAX_LOGIT_BYTES / (int64_t)sizeof(float) / shape[1];
+        step = MIN(MIN(step, MAX_LOGIT_ROWS), MAX(fit, 1));
+        TRY(qn_npy_begin(g->logits_file, 2, shape, err));
+    }
+    for (int32_t done = 0; done < g->n_prompt; done += step) {
+        step = MIN(step, g->n_prompt - done);
+        if (step < g->n_prompt) progress_show("prompt", done, g->n_prompt);
+        TRY(eval_batch(g, done, step, err));
+    }
+    progress_clear();
+    return g->logits_file ? qn_output_commit(g->logits_file, err) : QUERN_OK;
+}
+
+static QuernStatus show_text(Generation *g, bool at_end, QuernError *err) {
+    Bytes text = stream_take(&g->stream, at_end);
+    if (cli.json || !text.size) return QUERN_OK;
+    text.bytes = valid_utf8(text.bytes, text.size, &text.size);
+    if (!text.bytes) return FAIL_MEMORY(err);
+    fwrite(text.bytes, 1, text.size, stdout);
+    free(text.bytes);
+    return QUERN_OK;
+}
+
+static void check_room(Generation *g) {
+    if (g->ending || g->n_tokens < g->max_tokens) return;
+    g->ending = g->n_tokens - g->n_prompt == generation_flags.predict ? ENDED_BY_LIMIT : ENDED_FULL;
+}
+
+static QuernStatus show_token(Generation *g, int32_t token, QuernError *err) {
+    if (!g->vocab) {
+        if (!cli.json) printf("%s%d", g->n_tokens > g->n_prompt + 1 ? "," : "", token);
+        return QUERN_OK;
+    }
+    if (quern_token_ends_text(g->vocab, token)) {
+        g->ending = ENDED_BY_MODEL;
+        return QUERN_OK;
+    }
+    size_t size;
+    const char *text = quern_token_text(g->vocab, token, &size);
+    TRY(stream_add(&g->stream, text, size, err));
+    if (g->stream.stopped) g->ending = ENDED_BY_STOP;
+    return show_text(g, false, err);
+}
+
+QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err) {
+    const int32_t token = quern_sample(g->sampler, logits, g->tokens, g->n_tokens);
+    if (!isfinite(logits[token])) {
+        qn_error_set(err, QUERN_ERR_FORMAT, "position %d: the logits are not finite",
+                     g->n_tokens - 1);
+        qn_error_hint(err, "the weights may be damaged; quern-gguf verify checks them");
+        return QUERN_ERR_FORMAT;
+    }
+    g->tokens[g->n_tokens++] = token;
+    TRY(show_token(g, token, err));
+    if (!flush_output()) g->ending = ENDED_BY_LIMIT; /* tool_main() reports it */
+    check_room(g);
+    if (cli.json && generation_flags.predict > 0)
+        progress_show("generating", g->n_tokens - g->n_prompt, g->max_tokens - g->n_prompt);
+    return QUERN_OK;
+}
+
+static double rate(int32_t tokens, double seconds) {
+    return tokens > 0 && seconds > 0 ? tokens / seconds : 0;
+}
+
+/* The prompt's pass yields the first new token, so that one is not counted here. */
+static double generation_rate(const Generation *g) {
+    return rate(g->n_tokens - g->n_prompt - 1, g->generation_seconds);
+}
+
+static QuernStatus print_result(const Generation *g, QuernError *err) {
+    static const char *const endings[] = {[ENDED_BY_MODEL] = "eos",
+                                          [ENDED_BY_STOP] = "stop",
+                                          [ENDED_BY_LIMIT] = "limit",
+                                          [ENDED_FULL] = "context"};
+    json_t *tokens = json_array();
+    bool whole = true;
+    for (int32_t i = g->n_prompt; i < g->n_tokens; i++)
+        whole &= json_array_append_new(tokens, json_integer(g->tokens[i])) == 0;
+    json_t *result =
+        json_pack("{so so si ss sI sf sf}", "text", json_bytes(g->stream.text, g->stream.size),
+                  "tokens", tokens, "n_prompt", g->n_prompt, "ending", endings[g->ending], "seed",
+                  (json_int_t)generation_flags.sampling.seed, "prompt_ts",
+                  rate(g->n_prompt, g->prompt_seconds), "gen_ts", generation_rate(g));
+    if (whole && !(g->extra && json_object_update(result, g->extra)))
+        return print_json(result, err);
+    json_decref(result);
+    return FAIL_MEMORY(err);
+}
+
+/* Text gains a newline only for a terminal, whose prompt would otherwise follow on its line. */
+static void end_line(const Generation *g) {
+    const TextStream *s = &g->stream;
+    const bool needed = g->vocab ? s->size && s->text[s->size - 1] != '\n' && isatty(STDOUT_FILENO)
+                                 : g->n_tokens > g->n_prompt;
+    if (needed && !cli.json) putchar('\n');
+    flush_output();
+}
+
+static QuernStatus generate(Generation *g, GenerationLoop *loop, QuernError *err) {
+    TRY(eval_prompt(g, err));
+    check_room(g);
+    const double start = seconds_now();
+    QuernStatus status = loop(g, err);
+    g->generation_seconds = seconds_now() - start;
+    progress_clear();
+    if (!status) status = show_text(g, true, err);
+    if (!status && cli.json) status = print_result(g, err);
+    end_line(g);
+    return status;
+}
+
+static int report_ending(const Generation *g) {
+    const int32_t n_new = g->n_tokens - g->n_prompt, wanted = generation_flags.predict;
+    if (!flush_output()) return EXIT_FAILED;
+    report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64, g->n_prompt,
+                rate(g->n_prompt, g->prompt_seconds), n_new, generation_rate(g),
+                generation_flags.sampling.seed);
+    if (g->ending != ENDED_FULL || wanted == PREDICT_TO_FULL) return EXIT_OK;
+    if (wanted != PREDICT_TO_END)
+        return report_failure("context: full at %d tokens, after %d of the %d asked for",
+                              g->max_tokens, n_new, wanted);
+    report_warning("context: full at %d tokens, after %d new ones", g->max_tokens, n_new);
+    return EXIT_OK;
+}
+
+int generation_main(GenerationLoop *loop) {
+    Generation g;
+    QuernError err;
+    int status = generation_open(&g);
+    if (!status) status = generate(&g, loop, &err) ? report_error(&err) : report_ending(&g);
+    generation_close(&g);
+    return status;
+}

@@ -1,0 +1,215 @@
+/* From flags to a context that is ready for the prompt. Cheap checks come before the model loads.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "common/escape.h"
+#include "common/generation.h"
+#include "common/input.h"
+#include "run/model.h"
+
+enum { MAX_PROMPT_BYTES = 64 << 20 };
+
+static const GenerationFlags *const flags = &generation_flags;
+
+static bool reads_stdin(void) {
+    if (flags->prompt_file) return strcmp(flags->prompt_file, "-") == 0;
+    return !flags->prompt && !flags->prompt_ids;
+}
+
+/* Takes "1,2,3", and "[1, 2, 3]" as quern-tokenize prints it. */
+static QuernStatus parse_ids(Generation *g, char *list, QuernError *err) {
+    const size_t size = strlen(list);
+    g->tokens = calloc(size / 2 + 1, sizeof(*g->tokens));
+    if (!g->tokens) return FAIL_MEMORY(err);
+    if (list[0] == '[' && list[size - 1] == ']') {
+        list[size - 1] = '\0';
+        list++;
+    }
+    if (!*list) return QUERN_OK;
+    for (char *item; (item = strsep(&list, ","));) {
+        int64_t id;
+        TRY(parse_integer(item + strspn(item, " "), INT32_MIN, INT32_MAX, &id, err));
+        g->tokens[g->n_prompt++] = (int32_t)id;
+    }
+    return QUERN_OK;
+}
+
+static int check_usage(Generation *g) {
+    if (!!flags->prompt + !!flags->prompt_file + !!flags->prompt_ids > 1)
+        return report_usage("-p, -f and --prompt-ids: give only one of them");
+    if (!flags->prompt_file && reads_stdin() && isatty(STDIN_FILENO))
+        return report_usage("no prompt: give -p TEXT or -f FILE, or pipe one in");
+    if (flags->logits_file && strcmp(flags->logits_file, "-") == 0 && (flags->predict || cli.json))
+        return report_usage("--logits -: needs standard output to itself, so -n 0 and no --json");
+    for (size_t i = 0; i < flags->stops.count; i++)
+        if (!*flags->stops.items[i]) return report_usage("--stop: the text is empty");
+    if (!flags->prompt_ids) return EXIT_OK;
+
+    QuernError err;
+    char *list = strdup(flags->prompt_ids);
+    const QuernStatus status = list ? parse_ids(g, list, &err) : FAIL_MEMORY(&err);
+    free(list);
+    return status ? report_usage("--prompt-ids: %s", err.message) : EXIT_OK;
+}
+
+static QuernStatus copy_argument(Bytes *copy, const char *text, QuernError *err) {
+    *copy = (Bytes){strdup(text), strlen(text)};
+    if (!copy->bytes) return FAIL_MEMORY(err);
+    if (flags->escape) copy->size = unescape(copy->bytes, copy->size);
+    return QUERN_OK;
+}
+
+static QuernStatus read_stops(Generation *g, QuernError *err) {
+    g->stream.stops = g->stops = calloc(flags->stops.count + 1, sizeof(*g->stops));
+    if (!g->stops) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < flags->stops.count; i++)
+        TRY(copy_argument(&g->stops[g->stream.n_stops++], flags->stops.items[i], err));
+    return QUERN_OK;
+}
+
+static QuernStatus read_prompt(Generation *g, QuernError *err) {
+    if (flags->prompt) return copy_argument(&g->prompt, flags->prompt, err);
+    TextInput input;
+    TRY(input_open(&input, flags->prompt_file ? flags->prompt_file : "-", err));
+    g->prompt_id = input.id;
+    const QuernStatus status =
+        input_read_all(&input, MAX_PROMPT_BYTES, &g->prompt.bytes, &g->prompt.size, err);
+    input_close(&input);
+    if (!status && flags->escape) g->prompt.size = unescape(g->prompt.bytes, g->prompt.size);
+    return status;
+}
+
+static QuernStatus tokenize_prompt(Generation *g, const char *path, QuernError *err) {
+    TRY(quern_vocab_open(&g->vocab, path, err));
+    TRY(read_prompt(g, err));
+    size_t count;
+    TRY(quern_tokenize(g->vocab, g->prompt.bytes, g->prompt.size,
+                       QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, &g->tokens, &count, err));
+    g->n_prompt = (int32_t)MIN(count, INT32_MAX);
+    return QUERN_OK;
+}
+
+/* Ids need no vocabulary, though text is better than none. */
+static QuernStatus try_vocab(Generation *g, const char *path, QuernError *err) {
+    const QuernStatus status = quern_vocab_open(&g->vocab, path, err);
+    if (!status) return QUERN_OK;
+    g->vocab = NULL;
+    if (status == QUERN_ERR_MEMORY || flags->stops.count) return status;
+    report_note("%s; the result is ids, not text", err->message);
+    return QUERN_OK;
+}
+
+static QuernStatus open_logits_file(Generation *g, const Source *source, QuernError *err) {
+    size_t n_files;
+    const FileId *files = qn_source_files(source, &n_files);
+    FileId *inputs = calloc(n_files + 1, sizeof(*inputs));
+    if (!inputs) return FAIL_MEMORY(err);
+    memcpy(inputs, files, n_files * sizeof(*inputs));
+    inputs[n_files] = g->prompt_id;
+    const QuernStatus status =
+        qn_output_open(&g->logits_file, flags->logits_file, inputs, n_files + 1, err);
+    free(inputs);
+    return status;
+}
+
+static QuernStatus load(Generation *g, const char *path, QuernError *err) {
+    Source *source;
+    TRY(qn_source_open(&source, path, 0, err));
+    QuernStatus status = (flags->prompt_ids ? try_vocab : tokenize_prompt)(g, path, err);
+    if (!status && !g->n_prompt)
+        status = FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
+    if (!status && flags->logits_file) status = open_logits_file(g, source, err);
+    if (!status) return qn_model_load(&g->model, source, &g->engine.model, err);
+    qn_source_close(source);
+    return status;
+}
+
+static QuernStatus check_prompt(const Generation *g, int32_t length, QuernError *err) {
+    const int32_t vocab_size = quern_model_vocab_size(g->model);
+    for (int32_t i = 0; i < g->n_prompt; i++)
+        if (g->tokens[i] < 0 || g->tokens[i] >= vocab_size)
+            return FAIL(err, QUERN_ERR_ARGUMENT,
+                        "prompt: id %d at position %d is outside the vocabulary of %d tokens",
+                        g->tokens[i], i, vocab_size);
+    if (g->n_prompt <= length) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_FULL, "prompt: its %d tokens exceed the context of %d", g->n_prompt,
+                 length);
+    if (g->n_prompt <= quern_model_context_length(g->model)) qn_error_hint(err, "raise -c");
+    return QUERN_ERR_FULL;
+}
+
+static QuernStatus make_context(Generation *g, QuernError *err) {
+    QuernContextParams params = g->engine.context;
+    const int32_t trained = quern_model_context_length(g->model);
+    const int32_t length = params.length ? params.length : trained;
+    TRY(check_prompt(g, length, err));
+    g->n_tokens = g->n_prompt;
+    g->max_tokens =
+        flags->predict < 0 ? length : g->n_prompt + MIN(flags->predict, length - g->n_prompt);
+    if (!params.length) params.length = g->max_tokens; /* no room that cannot be used */
+    TRY(quern_context_new(&g->ctx, g->model, &params, err));
+    if (g->max_tokens > trained)
+        report_warning("-c %d: the model was made for %d tokens", length, trained);
+
+    int32_t *tokens = realloc(g->tokens, (size_t)g->max_tokens * sizeof(*tokens));
+    if (!tokens) return FAIL_MEMORY(err);
+    g->tokens = tokens;
+    return QUERN_OK;
+}
+
+/* llama.cpp's flags and quern.h give 0 different meanings. */
+static QuernSamplerParams sampler_params(void) {
+    QuernSamplerParams params = flags->sampling;
+    if (params.top_p == 0) params.top_k = 1;
+    if (params.repeat_window == 0) params.repeat_penalty = 1;
+    if (params.repeat_window < 0) params.repeat_window = 0;
+    return params;
+}
+
+static QuernStatus make_sampler(Generation *g, QuernError *err) {
+    if (!option_given("--seed") || flags->sampling.seed == UINT64_MAX) {
+        uint32_t seed; /* small enough for any reader of JSON */
+        if (getentropy(&seed, sizeof(seed)) != 0) return FAIL_ERRNO(err, "random seed");
+        generation_flags.sampling.seed = seed;
+    }
+    QuernSamplerParams params = sampler_params();
+    const int32_t vocab_size = quern_model_vocab_size(g->model);
+    int32_t *banned = calloc(vocab_size, sizeof(*banned));
+    if (!banned) return FAIL_MEMORY(err);
+    for (int32_t id = 0; id < vocab_size && flags->ignore_eos && g->vocab; id++)
+        if (quern_token_ends_text(g->vocab, id)) banned[params.n_banned++] = id;
+    params.banned = banned;
+    const QuernStatus status = quern_sampler_new(&g->sampler, vocab_size, &params, err);
+    free(banned);
+    return status;
+}
+
+int generation_open(Generation *g) {
+    *g = (Generation){.engine = engine_flags()};
+    const char *path = NULL;
+    int status = check_usage(g);
+    if (!status) status = find_model(&path, false);
+    if (status) return status;
+    QuernError err;
+    if (read_stops(g, &err) || load(g, path, &err) || make_context(g, &err) ||
+        make_sampler(g, &err))
+        return report_error(&err);
+    return EXIT_OK;
+}
+
+void generation_close(Generation *g) {
+    json_decref(g->extra);
+    qn_output_close(g->logits_file);
+    for (size_t i = 0; i < g->stream.n_stops; i++) free(g->stops[i].bytes);
+    free(g->stops);
+    stream_free(&g->stream);
+    free(g->prompt.bytes);
+    free(g->tokens);
+    quern_sampler_free(g->sampler);
+    quern_context_free(g->ctx);
+    quern_vocab_close(g->vocab);
+    quern_model_close(g->model);
+}

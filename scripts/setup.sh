@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# What the scripts share: installing packages and building. They source it from the top folder.
+
+build=${QUERN_BUILD:-build}
+
+# Debian's names.
+# shellcheck disable=SC2034
+{
+    build_packages=(gcc libc6-dev meson ninja-build pkgconf zlib1g-dev libjansson-dev libpcre2-dev
+        libutf8proc-dev libcurl4-openssl-dev ca-certificates)
+    test_packages=(libcmocka-dev python3-pytest python3-numpy)
+}
+
+say() {
+    printf '%s: %s\n' "${0##*/}" "$*" >&2
+}
+
+is_installed() {
+    case $1 in
+    libcurl4-*-dev) pkg-config --exists libcurl 2>/dev/null ;; # its flavours conflict
+    *) dpkg-query -W -f '${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed ;;
+    esac
+}
+
+# Installs the packages that are missing. On other systems it can only name them.
+need_packages() {
+    if ! command -v apt-get >/dev/null || ! command -v dpkg-query >/dev/null; then
+        say "this needs your system's equivalents of these Debian packages: $*"
+        return
+    fi
+    local package lacking=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q)
+    for package; do
+        is_installed "$package" || lacking+=("$package")
+    done
+    ((${#lacking[@]})) || return 0
+
+    say "installing ${lacking[*]}"
+    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    "${apt[@]}" update >&2 || say "could not refresh the package lists"
+    if ! "${apt[@]}" install -y --no-install-recommends "${lacking[@]}" >&2; then
+        say "install these packages, then try again: ${lacking[*]}"
+        return 1
+    fi
+}
+
+# Builds in $build. The arguments are options for meson.
+# shellcheck disable=SC2120
+build_quern() {
+    if [[ ! -f $build/build.ninja ]]; then
+        meson setup "$build" "$@" >&2 || return
+    elif (($#)); then
+        meson configure "$build" "$@" >&2 || return
+    fi
+    ninja -C "$build" >&2
+}
