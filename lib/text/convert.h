@@ -16,3 +16,7 @@ typedef struct TokenizerFiles {
  * embedding, and refused if it has more; 0 takes it as it is. `files` may be NULL. */
 QuernStatus qn_tokenizer_convert(Gguf *gguf, const char *path, int64_t n_rows,
                                  TokenizerFiles *files, QuernError *err);
+
+/* The first half of that: it neither checks that the tokenizer can run nor names its splitter. */
+QuernStatus qn_tokenizer_keys(Gguf *gguf, const char *path, int64_t n_rows, TokenizerFiles *files,
+                              QuernError *err);

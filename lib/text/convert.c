@@ -1,0 +1,349 @@
+#include "text/convert.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "format/sniff.h"
+#include "text/draft.h"
+#include "text/vocab.h"
+
+enum { MAX_TEMPLATES = 16 };
+
+/* The settings beside a tokenizer. A bare file has none. */
+enum {
+    TOKENIZER_CONFIG,
+    SPECIAL_MAP,
+    ADDED_TOKENS,
+    MODEL_CONFIG,
+    GENERATION,
+    CHAT_JSON,
+    N_SETTINGS
+};
+static const char *const setting_files[N_SETTINGS] = {
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "config.json",           "generation_config.json",  "chat_template.json",
+};
+
+typedef struct Conversion {
+    Gguf *gguf;
+    const char *folder; /* NULL for a bare file */
+    TokenizerFiles *files;
+    json_t *tokenizer, *settings[N_SETTINGS];
+    MappedFile model;
+    Draft draft;
+} Conversion;
+
+/* Notes a file as read, and returns whether it is there. */
+static bool note_file(Conversion *c, const char *path) {
+    struct stat info;
+    FileId id;
+    if (c->files && c->files->count < MAX_TOKENIZER_FILES && qn_file_id(&id, path))
+        c->files->ids[c->files->count++] = id;
+    return !lstat(path, &info);
+}
+
+static QuernStatus read_tokenizer(Conversion *c, const char *path, QuernError *err) {
+    QuernStatus status;
+    if (text_ends(text_of(path), TEXT(".model"))) {
+        TRY(qn_file_map(&c->model, path, err));
+        TRY(qn_refuse_other_kind(c->model.data, c->model.size, path, "a SentencePiece model", err));
+        status = qn_draft_from_sentencepiece(&c->draft, text_at(c->model.data, c->model.size), err);
+    } else {
+        TRY(qn_json_load(&c->tokenizer, path, err));
+        status = qn_draft_from_json(&c->draft, c->tokenizer, err);
+    }
+    if (status) qn_error_prefix(err, path);
+    return status;
+}
+
+static QuernStatus read_folder(Conversion *c, QuernError *err) {
+    static const char *const names[] = {"tokenizer.json", "tokenizer.model", "spiece.model"};
+    char path[PATH_MAX];
+    for (int i = 0; i < N_SETTINGS; i++) {
+        TRY(qn_path(path, err, "%s/%s", c->folder, setting_files[i]));
+        if (note_file(c, path)) TRY(qn_json_load(&c->settings[i], path, err));
+    }
+    bool found = false;
+    for (size_t i = 0; i < COUNT(names); i++) {
+        TRY(qn_path(path, err, "%s/%s", c->folder, names[i]));
+        if (!note_file(c, path) || found) continue;
+        TRY(read_tokenizer(c, path, err));
+        found = true;
+    }
+    if (found) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_FORMAT, "%s: has no tokenizer.json or tokenizer.model", c->folder);
+    qn_error_hint(err, "transformers writes tokenizer.json when it saves a tokenizer");
+    return QUERN_ERR_FORMAT;
+}
+
+/* Takes over an added token that a tokenizer.model has made already. */
+static QuernStatus add_configured(Draft *draft, int32_t id, Text text, const json_t *flags,
+                                  QuernError *err) {
+    json_t *added = json_object_get(draft->pipeline, "added_tokens");
+    if (!text.size) return QUERN_OK;
+    for (size_t i = json_array_size(added); id < draft_size(draft) && i--;)
+        if (json_as_id(json_object_get(json_array_get(added, i), "id"), MAX_TOKENS) == id)
+            json_array_remove(added, i);
+    return qn_draft_add(draft, id, text, flags, err);
+}
+
+/* A tokenizer.json has its added tokens inside. A tokenizer.model has them beside it. */
+static QuernStatus read_added_beside(Conversion *c, QuernError *err) {
+    json_t *described = json_object_get(c->settings[TOKENIZER_CONFIG], "added_tokens_decoder");
+    json_t *raw = json_pack("{sb}", "normalized", 0), *value;
+    const char *key;
+    QuernStatus status = raw ? QUERN_OK : FAIL_MEMORY(err);
+    json_object_foreach(c->settings[ADDED_TOKENS], key, value) {
+        if (!status)
+            status =
+                add_configured(&c->draft, json_as_id(value, MAX_TOKENS), text_of(key), raw, err);
+    }
+    json_object_foreach(described, key, value) {
+        char *end;
+        const long id = strtol(key, &end, 10);
+        const bool valid = *key && !*end && id >= 0 && id < MAX_TOKENS;
+        if (!status)
+            status = add_configured(&c->draft, valid ? (int32_t)id : NO_TOKEN,
+                                    field_text(value, "content"), value, err);
+    }
+    json_decref(raw);
+    if (status) qn_error_prefix(err, c->folder);
+    return status;
+}
+
+/* Added tokens come last, and win. */
+static int32_t find_token(const Draft *draft, Text text) {
+    for (int32_t id = draft_size(draft) - 1; text.size && id >= 0; id--)
+        if (text_equal(draft_tokens(draft)[id].text, text)) return id;
+    return NO_TOKEN;
+}
+
+/* The token with a role, by its spelling in the tokenizer's settings or its id in the model's. */
+static int32_t configured_id(const Conversion *c, const char *role, int32_t otherwise) {
+    char name[32];
+    snprintf(name, sizeof(name), "%s_token", role);
+    for (int i = TOKENIZER_CONFIG; i <= SPECIAL_MAP; i++) {
+        const json_t *token = json_object_get(c->settings[i], name);
+        const int32_t id = find_token(
+            &c->draft, json_is_object(token) ? field_text(token, "content") : json_as_text(token));
+        if (id != NO_TOKEN) return id;
+    }
+    snprintf(name, sizeof(name), "%s_token_id", role);
+    const json_t *ids = json_object_get(c->settings[MODEL_CONFIG], name);
+    const int32_t id =
+        json_as_id(json_is_array(ids) ? json_array_get(ids, 0) : ids, draft_size(&c->draft));
+    return id != NO_TOKEN ? id : otherwise < draft_size(&c->draft) ? otherwise : NO_TOKEN;
+}
+
+static int32_t first_of(int32_t id, int32_t otherwise) {
+    return id != NO_TOKEN ? id : otherwise;
+}
+
+static QuernStatus write_special_ids(Conversion *c, QuernError *err) {
+    const Draft *draft = &c->draft;
+    const int32_t before =
+        json_as_id(json_array_get(json_object_get(draft->pipeline, "before"), 0), MAX_TOKENS);
+    const int32_t after =
+        json_as_id(json_array_get(json_object_get(draft->pipeline, "after"), 0), MAX_TOKENS);
+    const bool bert = draft->kind == DRAFT_WORDPIECE;
+    const struct {
+        const char *key;
+        int32_t id;
+    } roles[] = {
+        /* llama.cpp can put only BOS before text, so that is what the post-processor's token is. */
+        {GGML_KEY("bos_token_id"), first_of(before, configured_id(c, "bos", draft->bos))},
+        {GGML_KEY("eos_token_id"), configured_id(c, "eos", first_of(draft->eos, after))},
+        {GGML_KEY("eot_token_id"), configured_id(c, "eot", NO_TOKEN)},
+        {GGML_KEY("eom_token_id"), configured_id(c, "eom", NO_TOKEN)},
+        {GGML_KEY("unknown_token_id"), first_of(draft->unknown, configured_id(c, "unk", NO_TOKEN))},
+        {GGML_KEY("seperator_token_id"), configured_id(c, "sep", bert ? after : NO_TOKEN)},
+        {GGML_KEY("padding_token_id"), configured_id(c, "pad", draft->padding)},
+        {GGML_KEY("mask_token_id"), configured_id(c, "mask", NO_TOKEN)},
+    };
+    for (size_t i = 0; i < COUNT(roles); i++)
+        if (roles[i].id != NO_TOKEN) TRY(qn_gguf_set_u32(c->gguf, roles[i].key, roles[i].id, err));
+
+    const json_t *config = c->settings[TOKENIZER_CONFIG];
+    const bool add_bos =
+        roles[0].id != NO_TOKEN && field_flag(config, "add_bos_token", before != NO_TOKEN);
+    const bool add_eos =
+        roles[1].id != NO_TOKEN && field_flag(config, "add_eos_token", after != NO_TOKEN);
+    TRY(qn_gguf_set_bool(c->gguf, GGML_KEY("add_bos_token"), add_bos, err));
+    return qn_gguf_set_bool(c->gguf, GGML_KEY("add_eos_token"), add_eos, err);
+}
+
+/* GGUF has one key for what may be a list of tokens that end generation. */
+static QuernStatus list_stops(Conversion *c, QuernError *err) {
+    json_t *stops = json_array();
+    int failed = json_object_set_new(c->draft.pipeline, "stops", stops);
+    for (int i = MODEL_CONFIG; !failed && i <= GENERATION; i++) {
+        const json_t *ids = json_object_get(c->settings[i], "eos_token_id");
+        for (size_t j = 0; j < json_array_size(ids); j++) {
+            const int32_t id = json_as_id(json_array_get(ids, j), draft_size(&c->draft));
+            if (id != NO_TOKEN) failed |= json_array_append_new(stops, json_integer(id));
+        }
+    }
+    return failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+static QuernStatus write_pipeline(Conversion *c, QuernError *err) {
+    TRY(list_stops(c, err));
+    char *text = json_dumps(c->draft.pipeline, JSON_COMPACT | JSON_SORT_KEYS);
+    if (!text) return FAIL_MEMORY(err);
+    const QuernStatus status = qn_gguf_set_string(c->gguf, QUERN_KEY("pipeline"), text, err);
+    free(text);
+    return status ? status : qn_gguf_set_u32(c->gguf, QUERN_KEY("version"), PIPELINE_VERSION, err);
+}
+
+/* Reads a template as Python's text mode does, and without a byte-order mark. */
+static QuernStatus read_template(Conversion *c, const char *path, Text name, json_t *templates,
+                                 QuernError *err) {
+    MappedFile file;
+    if (!note_file(c, path)) return QUERN_OK;
+    TRY(qn_file_map(&file, path, err));
+    Buffer text = {0};
+    const size_t mark = text_starts(text_at(file.data, file.size), TEXT("\xef\xbb\xbf")) ? 3 : 0;
+    for (size_t i = mark; i < file.size; i++)
+        if (file.data[i] != '\r' || i + 1 == file.size || file.data[i + 1] != '\n')
+            buffer_add(&text, &file.data[i], 1);
+    json_t *value = json_stringn(text.size ? (const char *)text.data : "", text.size);
+    qn_file_unmap(&file);
+    free(text.data);
+    if (!value) return FAIL(err, QUERN_ERR_FORMAT, "%s: is not UTF-8 text", path);
+    const int failed = json_object_setn_new_nocheck(templates, name.data, name.size, value);
+    return failed || text.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+static int is_template(const struct dirent *entry) {
+    return text_ends(text_of(entry->d_name), TEXT(".jinja"));
+}
+
+static QuernStatus read_template_files(Conversion *c, json_t *templates, QuernError *err) {
+    char path[PATH_MAX], folder[PATH_MAX];
+    TRY(qn_path(path, err, "%s/chat_template.jinja", c->folder));
+    TRY(read_template(c, path, TEXT("default"), templates, err));
+    TRY(qn_path(folder, err, "%s/additional_chat_templates", c->folder));
+    struct dirent **entries = NULL;
+    const int count = scandir(folder, &entries, is_template, alphasort);
+    QuernStatus status = count > MAX_TEMPLATES
+                             ? FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: has more than %d templates",
+                                    folder, MAX_TEMPLATES)
+                             : QUERN_OK;
+    for (int i = 0; i < count; i++) {
+        const Text name = {entries[i]->d_name, strlen(entries[i]->d_name) - strlen(".jinja")};
+        if (!status) status = qn_path(path, err, "%s/%s", folder, entries[i]->d_name);
+        if (!status) status = read_template(c, path, name, templates, err);
+        free(entries[i]);
+    }
+    free(entries);
+    return status;
+}
+
+/* Gathers them by name. Those in files of their own replace those in the settings. */
+static QuernStatus read_templates(Conversion *c, json_t *templates, QuernError *err) {
+    json_t *set = json_object_get(c->settings[TOKENIZER_CONFIG], "chat_template");
+    if (json_is_absent(set)) set = json_object_get(c->settings[CHAT_JSON], "chat_template");
+    int failed = json_is_string(set) && json_object_set(templates, "default", set);
+    for (size_t i = 0; i < MIN(json_array_size(set), MAX_TEMPLATES); i++) {
+        const json_t *entry = json_array_get(set, i);
+        const Text name = field_text(entry, "name");
+        json_t *text = json_object_get(entry, "template");
+        if (json_is_string(text)) failed |= json_object_setn(templates, name.data, name.size, text);
+    }
+    return failed ? FAIL_MEMORY(err) : read_template_files(c, templates, err);
+}
+
+static QuernStatus write_templates(Gguf *gguf, json_t *templates, QuernError *err) {
+    static const char prefix[] = "tokenizer.chat_template";
+    char keys[2 * MAX_TEMPLATES + 1][128];
+    Text names[COUNT(keys)];
+    size_t count = 0;
+    const char *name;
+    json_t *value;
+    json_object_foreach(templates, name, value) {
+        const bool named = strcmp(name, "default") != 0;
+        char *key = keys[count];
+        snprintf(key, sizeof(keys[0]), named ? "%s.%s" : "%s", prefix, name);
+        for (char *c = key + sizeof(prefix); named && *c; c++)
+            if (!isalnum((uint8_t)*c)) *c = '_';
+        const Text text = json_as_text(value);
+        TRY(qn_gguf_set(gguf, (GgufKey){key, GGUF_STRING, false, 1, &text}, err));
+        if (named) names[count++] = text_of(key + sizeof(prefix));
+    }
+    if (!count) return QUERN_OK;
+    return qn_gguf_set(gguf, (GgufKey){"tokenizer.chat_templates", GGUF_STRING, true, count, names},
+                       err);
+}
+
+static QuernStatus convert_templates(Conversion *c, QuernError *err) {
+    json_t *templates = json_object();
+    QuernStatus status = templates ? read_templates(c, templates, err) : FAIL_MEMORY(err);
+    if (!status) status = write_templates(c->gguf, templates, err);
+    json_decref(templates);
+    return status;
+}
+
+static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, QuernError *err) {
+    Draft *draft = &c->draft;
+    draft->pipeline = json_pack("{s{} s[] s[] s[]}", "model", "added_tokens", "before", "after");
+    if (!draft->pipeline) return FAIL_MEMORY(err);
+    if (!c->folder) note_file(c, path);
+    TRY(c->folder ? read_folder(c, err) : read_tokenizer(c, path, err));
+    if (c->folder && !c->tokenizer) TRY(read_added_beside(c, err));
+
+    if (n_rows && n_rows < draft_size(draft))
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "%s: the tokenizer has %d tokens, but the embedding only %lld rows", path,
+                    draft_size(draft), (long long)n_rows);
+    if (n_rows > MAX_TOKENS)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: the embedding has %lld rows; the limit is %d",
+                    path, (long long)n_rows, MAX_TOKENS);
+    if (n_rows > draft_size(draft))
+        TRY(qn_draft_set(draft, n_rows - 1, (DraftToken){.score = -1000, .type = TOKEN_UNUSED},
+                         err));
+    TRY(qn_draft_write(draft, c->gguf, err));
+    TRY(write_special_ids(c, err));
+    TRY(write_pipeline(c, err));
+    return c->folder ? convert_templates(c, err) : QUERN_OK;
+}
+
+QuernStatus qn_tokenizer_keys(Gguf *gguf, const char *path, int64_t n_rows, TokenizerFiles *files,
+                              QuernError *err) {
+    struct stat info;
+    Conversion c = {
+        .gguf = gguf,
+        .folder = !stat(path, &info) && S_ISDIR(info.st_mode) ? path : NULL,
+        .files = files,
+        .draft = {.bos = NO_TOKEN, .eos = NO_TOKEN, .unknown = NO_TOKEN, .padding = NO_TOKEN},
+    };
+    if (files) files->count = 0;
+    const QuernStatus status = convert(&c, path, n_rows, err);
+    for (int i = 0; i < N_SETTINGS; i++) json_decref(c.settings[i]);
+    json_decref(c.tokenizer);
+    json_decref(c.draft.pipeline);
+    qn_file_unmap(&c.model);
+    free(c.draft.tokens.data);
+    free(c.draft.merges.data);
+    free(c.draft.charsmap.data);
+    return status;
+}
+
+QuernStatus qn_tokenizer_convert(Gguf *gguf, const char *path, int64_t n_rows,
+                                 TokenizerFiles *files, QuernError *err) {
+    TRY(qn_tokenizer_keys(gguf, path, n_rows, files, err));
+    QuernVocab *v;
+    const QuernStatus status = qn_vocab_load(&v, gguf, err);
+    if (status) {
+        qn_error_prefix(err, path);
+        return status;
+    }
+    const Pre *pre = v->spells_bytes ? v->pre : NULL;
+    quern_vocab_close(v);
+    /* Without a name llama.cpp still loads the file, and warns that its splitting will be off. */
+    if (!pre) return QUERN_OK;
+    const Text name = {pre->names, strcspn(pre->names, " ")};
+    return qn_gguf_set(gguf, (GgufKey){GGML_KEY("pre"), GGUF_STRING, false, 1, &name}, err);
+}

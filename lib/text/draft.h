@@ -1,0 +1,45 @@
+/* A tokenizer on its way from a checkpoint's files to GGUF keys. */
+#pragma once
+
+#include "text/buffer.h"
+#include "text/fields.h"
+
+typedef struct DraftToken {
+    Text text; /* NULL data for an id that nothing has */
+    double score;
+    TokenType type;
+} DraftToken;
+
+typedef enum DraftKind { DRAFT_BPE, DRAFT_SPM, DRAFT_WORDPIECE, DRAFT_UNIGRAM } DraftKind;
+
+/* Its texts point into the JSON or the mapped file that it was read from. */
+typedef struct Draft {
+    DraftKind kind;
+    Buffer tokens; /* of DraftToken, by id */
+    Buffer merges; /* pairs of int32_t */
+    Buffer charsmap;
+    bool has_merges, byte_level, space_prefix, squeezes_spaces;
+    int32_t bos, eos, unknown, padding; /* as far as the tokenizer's own file says */
+    json_t *pipeline;                   /* with "model", "added_tokens", "before" and "after" */
+    json_t *bert;                       /* its BertNormalizer */
+} Draft;
+
+static inline int32_t draft_size(const Draft *draft) {
+    return BUFFER_COUNT(draft->tokens, DraftToken);
+}
+
+static inline DraftToken *draft_tokens(const Draft *draft) {
+    return (DraftToken *)draft->tokens.data;
+}
+
+/* Sets a token, leaving a gap before it if need be. */
+QuernStatus qn_draft_set(Draft *draft, int64_t id, DraftToken token, QuernError *err);
+
+/* Makes a token an added one. `flags` is an object with its "special", "lstrip" and so on. */
+QuernStatus qn_draft_add(Draft *draft, int32_t id, Text text, const json_t *flags, QuernError *err);
+
+QuernStatus qn_draft_from_json(Draft *draft, json_t *tokenizer, QuernError *err);
+QuernStatus qn_draft_from_sentencepiece(Draft *draft, Text model, QuernError *err);
+
+/* Writes the tokens, their scores and types, the merges and the kind. */
+QuernStatus qn_draft_write(const Draft *draft, Gguf *gguf, QuernError *err);

@@ -1,0 +1,61 @@
+/* Finding a token by its spelling. */
+#pragma once
+
+#include <string.h>
+
+#include "format/gguf.h"
+
+enum { NO_TOKEN = -1, TOKEN_BITS = 21, MAX_TOKENS = (1 << TOKEN_BITS) - 1 };
+
+/* GGUF's numbering. */
+typedef enum TokenType {
+    TOKEN_NORMAL = 1,
+    TOKEN_UNKNOWN,
+    TOKEN_CONTROL,
+    TOKEN_USER,
+    TOKEN_UNUSED,
+    TOKEN_BYTE,
+} TokenType;
+
+#define TEXT(literal) ((Text){literal, sizeof(literal) - 1})
+
+static inline Text text_of(const char *string) {
+    return (Text){string, strlen(string)};
+}
+
+static inline Text text_at(const uint8_t *data, size_t size) {
+    return (Text){(const char *)data, size};
+}
+
+static inline bool text_starts(Text text, Text prefix) {
+    return text.size >= prefix.size &&
+           (!prefix.size || !memcmp(text.data, prefix.data, prefix.size));
+}
+
+static inline bool text_ends(Text text, Text suffix) {
+    return text.size >= suffix.size &&
+           text_starts((Text){text.data + text.size - suffix.size, suffix.size}, suffix);
+}
+
+static inline bool text_equal(Text a, Text b) {
+    return a.size == b.size && text_starts(a, b);
+}
+
+uint64_t qn_hash_text(Text text);
+
+typedef struct TokenIndex {
+    const Text *spellings;
+    uint32_t *slots; /* some bits of the hash above the id plus one; 0 if free */
+    size_t mask;
+} TokenIndex;
+
+/* Makes room for `count` tokens, and adds none. Release `slots` with free(). */
+QuernStatus qn_index_init(TokenIndex *index, const Text *spellings, size_t count, QuernError *err);
+
+/* Adds a token unless its spelling is there already, and returns the one that has the spelling. */
+int32_t qn_index_add(TokenIndex *index, int32_t id);
+
+int32_t qn_index_find(const TokenIndex *index, Text spelling);
+
+/* The byte that a spelling such as <0x0A> stands for, or -1. */
+int qn_spelled_byte(Text spelling);
