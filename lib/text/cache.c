@@ -18,7 +18,7 @@ static size_t total_size(int bits) {
     return (sizeof(Slot) << bits) + arena_size(bits);
 }
 
-static QuernStatus map_tables(PieceCache *cache, int bits, QuernError *err) {
+static QuernStatus map_tables(WordCache *cache, int bits, QuernError *err) {
     Slot *slots = qn_pages_alloc(total_size(bits));
     if (!slots) return FAIL_MEMORY(err);
     qn_pages_free(cache->slots, total_size(cache->bits));
@@ -30,15 +30,15 @@ static QuernStatus map_tables(PieceCache *cache, int bits, QuernError *err) {
     return QUERN_OK;
 }
 
-QuernStatus qn_cache_new(PieceCache **cache, size_t text_size, QuernError *err) {
+QuernStatus qn_words_new(WordCache **cache, size_t text_size, QuernError *err) {
     /* Distinct words grow more slowly than text does, but faster than its square root. */
     int bits = MIN_BITS;
     while (bits < MAX_BITS &&
            (uint64_t)1 << (bits * 3 / 2) < (uint64_t)MIN(text_size, INT32_MAX) * 16)
         bits++;
-    *cache = aligned_alloc(_Alignof(PieceCache), sizeof(PieceCache));
+    *cache = aligned_alloc(_Alignof(WordCache), sizeof(WordCache));
     if (!*cache) return FAIL_MEMORY(err);
-    memset(*cache, 0, sizeof(PieceCache));
+    memset(*cache, 0, sizeof(WordCache));
     const QuernStatus status = map_tables(*cache, text_size ? bits : UNKNOWN_BITS, err);
     if (status) {
         free(*cache);
@@ -47,21 +47,21 @@ QuernStatus qn_cache_new(PieceCache **cache, size_t text_size, QuernError *err) 
     return status;
 }
 
-void qn_cache_free(PieceCache *cache) {
+void qn_words_free(WordCache *cache) {
     if (cache) qn_pages_free(cache->slots, total_size(cache->bits));
     free(cache);
 }
 
-bool qn_cache_is_full(const PieceCache *cache) {
+bool qn_words_is_full(const WordCache *cache) {
     return cache->n_entries > (size_t)5 << (cache->bits - 3) ||
            cache->arena_used > arena_size(cache->bits);
 }
 
-QuernStatus qn_cache_renew(PieceCache *cache, QuernError *err) {
+QuernStatus qn_words_renew(WordCache *cache, QuernError *err) {
     return map_tables(cache, MIN(cache->bits + 5, MAX_BITS), err);
 }
 
-Key qn_cache_key(Text text, unsigned tag) {
+Key qn_words_key(Text text, unsigned tag) {
     Key key = {text.size, qn_hash_text(text) >> 8 | 1};
     if (text.size <= SHORT_KEY) {
         uint8_t padded[16] = {0};
@@ -72,12 +72,12 @@ Key qn_cache_key(Text text, unsigned tag) {
     return key;
 }
 
-static Slot *nth_slot(const PieceCache *cache, size_t home, int n) {
+static Slot *nth_slot(const WordCache *cache, size_t home, int n) {
     /* The first step stays within the cache line. */
     return &cache->slots[(home ^ n) & (((size_t)1 << cache->bits) - 1)];
 }
 
-bool qn_cache_find(const PieceCache *cache, Key key, Text text, Buffer *ids) {
+bool qn_words_find(const WordCache *cache, Key key, Text text, Buffer *ids) {
     const size_t home = home_slot(key, cache->bits);
     for (int n = 0; n < MAX_PROBES; n++) {
         const Slot *slot = nth_slot(cache, home, n);
@@ -96,7 +96,7 @@ bool qn_cache_find(const PieceCache *cache, Key key, Text text, Buffer *ids) {
     return false;
 }
 
-static Slot *claim_slot(PieceCache *cache, Key key) {
+static Slot *claim_slot(WordCache *cache, Key key) {
     const size_t home = home_slot(key, cache->bits);
     for (int n = 0; n < MAX_PROBES; n++) {
         Slot *slot = nth_slot(cache, home, n);
@@ -106,7 +106,7 @@ static Slot *claim_slot(PieceCache *cache, Key key) {
     return NULL;
 }
 
-bool qn_cache_store(PieceCache *cache, Key key, Text text, const int32_t *ids, size_t count) {
+bool qn_words_store(WordCache *cache, Key key, Text text, const int32_t *ids, size_t count) {
     const size_t ids_size = count * sizeof(*ids), key_size = text.size > SHORT_KEY ? text.size : 0;
     const bool in_arena = key_size || count > INLINE_IDS;
     const size_t size = ROUND_UP(ids_size + key_size, sizeof(*ids));

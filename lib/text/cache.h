@@ -21,13 +21,13 @@ typedef struct Slot {
     uint32_t count;          /* above INLINE_IDS for the arena */
 } Slot;
 
-typedef struct PieceCache {
+typedef struct WordCache {
     Slot *slots;
     uint8_t *arena;
     int bits;
     _Alignas(64) atomic_size_t n_entries;
     atomic_size_t arena_used;
-} PieceCache;
+} WordCache;
 
 /* For at most SHORT_KEY + 1 bytes, of which 16 must be readable. That size itself gives a key that
  * no entry has. */
@@ -53,10 +53,10 @@ static inline bool slot_has(const Slot *slot, Key key) {
 }
 
 /* For up to MAX_KEY bytes. Equal texts with different tags, which are below 16, are different. */
-Key qn_cache_key(Text text, unsigned tag);
+Key qn_words_key(Text text, unsigned tag);
 
 /* Appends the text's ids if they are there. */
-bool qn_cache_find(const PieceCache *cache, Key key, Text text, Buffer *ids);
+bool qn_words_find(const WordCache *cache, Key key, Text text, Buffer *ids);
 
 /* Returns false if there was no room. */
-bool qn_cache_store(PieceCache *cache, Key key, Text text, const int32_t *ids, size_t count);
+bool qn_words_store(WordCache *cache, Key key, Text text, const int32_t *ids, size_t count);

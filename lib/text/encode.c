@@ -8,7 +8,7 @@
 /* How far a pattern that we do not know is assumed to look from where it matches. */
 enum { PATTERN_REACH = 8192, MAX_TRIALS = 32 };
 
-QuernStatus qn_encoder_new(Encoder **encoder, const QuernVocab *vocab, PieceCache *cache,
+QuernStatus qn_encoder_new(Encoder **encoder, const QuernVocab *vocab, WordCache *cache,
                            unsigned flags, QuernError *err) {
     Encoder *e = *encoder = calloc(1, sizeof(*e));
     if (!e) return FAIL_MEMORY(err);
@@ -160,10 +160,10 @@ QuernStatus quern_tokenize(const QuernVocab *vocab, const char *text, size_t siz
     *n_ids = 0;
     if (flags & ~(unsigned)(QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL))
         return FAIL(err, QUERN_ERR_ARGUMENT, "flags: %#x has unknown bits", flags);
-    PieceCache *cache = NULL;
+    WordCache *cache = NULL;
     Encoder *e = NULL;
     Encoded result;
-    QuernStatus status = size < WORTH_CACHING ? QUERN_OK : qn_cache_new(&cache, size, err);
+    QuernStatus status = size < WORTH_CACHING ? QUERN_OK : qn_words_new(&cache, size, err);
     if (!status) status = qn_encoder_new(&e, vocab, cache, flags, err);
     if (!status) status = qn_encode(e, (Chunk){{text, size}, true, true}, &result, err);
     if (!status) {
@@ -172,6 +172,6 @@ QuernStatus quern_tokenize(const QuernVocab *vocab, const char *text, size_t siz
         e->ids.data = NULL;
     }
     qn_encoder_free(e);
-    qn_cache_free(cache);
+    qn_words_free(cache);
     return status;
 }

@@ -4,22 +4,22 @@
 #include "text/regex.h"
 
 typedef struct Encoder Encoder;
-typedef struct PieceCache PieceCache;
+typedef struct WordCache WordCache;
 
 /* Remembers the ids of words. Encoders on any threads may share one, if they have the same
  * vocabulary and flags. `text_size` is what is expected, or 0. It never takes more than 96 MiB. */
-QuernStatus qn_cache_new(PieceCache **cache, size_t text_size, QuernError *err);
-void qn_cache_free(PieceCache *cache);
+QuernStatus qn_words_new(WordCache **cache, size_t text_size, QuernError *err);
+void qn_words_free(WordCache *cache);
 
 /* A full cache still works, but learns little. Renew it while no encoder is running. */
-bool qn_cache_is_full(const PieceCache *cache);
-QuernStatus qn_cache_renew(PieceCache *cache, QuernError *err);
+bool qn_words_is_full(const WordCache *cache);
+QuernStatus qn_words_renew(WordCache *cache, QuernError *err);
 
 /* Joins QUERN_ADD_SPECIAL and QUERN_PARSE_SPECIAL. */
 enum { ENCODE_RANGES = 1 << 16 };
 
 /* Serves one thread at a time. `cache` may be NULL. */
-QuernStatus qn_encoder_new(Encoder **encoder, const QuernVocab *vocab, PieceCache *cache,
+QuernStatus qn_encoder_new(Encoder **encoder, const QuernVocab *vocab, WordCache *cache,
                            unsigned flags, QuernError *err);
 void qn_encoder_free(Encoder *encoder);
 

@@ -92,7 +92,7 @@ typedef struct StepScratch {
 
 struct Encoder {
     const QuernVocab *vocab;
-    struct PieceCache *cache;
+    struct WordCache *cache;
     bool add_special, parse_special, wants_ranges;
     bool pieces_only;    /* emit a NO_TOKEN for each piece, in the place of its ids */
     size_t unit_size;    /* of the unit that is on its way into the cache; else SIZE_MAX */

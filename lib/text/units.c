@@ -9,7 +9,7 @@ static void remember(Encoder *e, Key key, Text text, size_t ids_before) {
     if (e->ids.failed || e->trouble) return;
     const size_t count = (e->ids.size - ids_before) / sizeof(int32_t);
     const int32_t *ids = count ? (const int32_t *)(e->ids.data + ids_before) : NULL;
-    e->n_cached += qn_cache_store(e->cache, key, text, ids, count);
+    e->n_cached += qn_words_store(e->cache, key, text, ids, count);
 }
 
 void qn_step_model(Encoder *e, const Step *step, const Slice *slice) {
@@ -22,9 +22,9 @@ void qn_step_model(Encoder *e, const Step *step, const Slice *slice) {
                slice->size >= e->unit_size) {
         e->vocab->model(e, slice);
     } else {
-        const Key key = qn_cache_key(slice_text(slice), TAG_PIECE);
+        const Key key = qn_words_key(slice_text(slice), TAG_PIECE);
         const size_t before = e->ids.size;
-        if (qn_cache_find(e->cache, key, slice_text(slice), &e->ids)) return;
+        if (qn_words_find(e->cache, key, slice_text(slice), &e->ids)) return;
         e->vocab->model(e, slice);
         remember(e, key, slice_text(slice), before);
     }
@@ -32,7 +32,7 @@ void qn_step_model(Encoder *e, const Step *step, const Slice *slice) {
 
 static void encode_keyed(Encoder *e, const Step *step, Key key, Text text, unsigned flags) {
     const size_t before = e->ids.size;
-    if (qn_cache_find(e->cache, key, text, &e->ids)) return;
+    if (qn_words_find(e->cache, key, text, &e->ids)) return;
     e->unit_size = text.size;
     pass_on(e, step, &(Slice){(const uint8_t *)text.data, text.size, .flags = flags});
     e->unit_size = SIZE_MAX;
@@ -45,7 +45,7 @@ static void encode_unit(Encoder *e, const Step *step, const uint8_t *data, size_
     if (size > MAX_KEY)
         pass_on(e, step, &(Slice){data, size, .flags = flags});
     else if (size)
-        encode_keyed(e, step, qn_cache_key(text, flags), text, flags);
+        encode_keyed(e, step, qn_words_key(text, flags), text, flags);
 }
 
 typedef struct Probe {
