@@ -337,7 +337,8 @@ def test_a_baseline_is_read_however_it_was_saved(model):
     pretty = json.dumps(rows, indent=2).encode()
     lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
     windows = b"\xef\xbb\xbf" + pretty.replace(b"\n", b"\r\n")
-    for data in [lines, windows, gzip.compress(lines), pretty + b"\n" + pretty]:
+    reals = lines.replace(b'"n_prompt": 8', b'"n_prompt": 8.0')
+    for data in [lines, windows, reals, gzip.compress(lines), pretty + b"\n" + pretty]:
         assert parse(against(model, data).stdout, "json")[0]["baseline_ts"] == 2
     for data, why in [
         (b"", b"no results"),

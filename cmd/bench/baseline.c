@@ -5,11 +5,25 @@
 
 #include "stats.h"
 
+/* Data frames write 512 back as 512.0. */
+static void restore_integers(Row *row) {
+    for (void *at = json_object_iter(row); at; at = json_object_iter_next(row, at)) {
+        const json_t *value = json_object_iter_value(at);
+        const double real = json_real_value(value);
+        if (json_is_real(value) && real == trunc(real) && fabs(real) < 0x1p53)
+            json_object_iter_set_new(row, at, json_integer((json_int_t)real));
+    }
+}
+
 static QuernStatus add_result(json_t *rows, Row *row, QuernError *err) {
-    if (!json_object_get(row, "avg_ts") || !json_is_integer(json_object_get(row, "n_prompt")) ||
-        !json_is_integer(json_object_get(row, "n_gen")))
-        return FAIL(err, QUERN_ERR_FORMAT,
-                    "not benchmark results: a row lacks n_prompt, n_gen or avg_ts");
+    static const char *const needed[] = {"n_prompt", "n_gen", "avg_ts"};
+    restore_integers(row);
+    for (size_t i = 0; i < COUNT(needed); i++) {
+        const json_t *value = json_object_get(row, needed[i]);
+        if (!json_is_number(value) && !json_is_null(value))
+            return FAIL(err, QUERN_ERR_FORMAT, "not benchmark results: a row has no number for %s",
+                        needed[i]);
+    }
     if (!(row_real(row, "avg_ts") > 0)) return QUERN_OK; /* an error row */
     if (!json_object_get(row, "n_depth")) row_set_int(row, "n_depth", 0);
     return json_array_append(rows, row) ? FAIL_MEMORY(err) : QUERN_OK;
