@@ -1,0 +1,73 @@
+#include "common/generation.h"
+
+static QuernStatus decode(Generation *g, QuernError *err) {
+    while (!g->ending) {
+        if (g->n_tokens > g->n_prompt) {
+            const QuernBatch batch = {.n_rows = 1, .tokens = &g->tokens[g->n_tokens - 1]};
+            TRY(quern_eval(g->ctx, &batch, err));
+        }
+        TRY(generation_emit(g, quern_logits(g->ctx, -1), err));
+    }
+    return QUERN_OK;
+}
+
+static int run(int n_operands, char **operands) {
+    (void)n_operands, (void)operands;
+    return generation_main(decode);
+}
+
+static const Section sections[] = {
+    {"The prompt",
+     "The prompt is taken byte for byte, a file's last newline included, up to 64 MiB. Backslashes "
+     "are text unless -e is given; llama.cpp's default is the opposite. The spelling of a control "
+     "token, such as <|im_start|>, is read as that token, and a BOS token is added if the model "
+     "wants one. No chat template is applied.\n\n"
+     "With --prompt-ids a model runs even if its vocabulary is missing or unsupported. The output "
+     "is then the new ids, parted by commas, and no token ends the text."},
+    {"The context",
+     "The prompt and the new tokens must fit in the context together, and nothing is ever cut to "
+     "make room. A longer prompt is an error. If the context fills before the -n tokens that were "
+     "asked for, the text so far is written and the exit status is 1. Without -n it is a warning."},
+    {"Sampling",
+     "The order is llama.cpp's: the repeat penalty, top-k, top-p, min-p, then temperature. On the "
+     "CPU one seed gives one text, whatever the threads, batch sizes or instruction set. It is not "
+     "the text that llama.cpp gives for that seed."},
+    {"Output",
+     "The text is always valid UTF-8, with U+FFFD for each byte that is not part of a whole "
+     "character. A newline is added only on a terminal. With --json it is one object:\n\n"
+     "  text       the continuation, without any stop string\n"
+     "  tokens     the new ids, with those that ended the text\n"
+     "  n_prompt   the number of tokens in the prompt\n"
+     "  ending     eos, stop, limit or context\n"
+     "  seed       the seed in use\n"
+     "  prompt_ts  prompt tokens per second\n"
+     "  gen_ts     new tokens per second, after the first"},
+    {0},
+};
+
+static const Example examples[] = {
+    {"Continue a sentence with a model from the hub.",
+     "quern-generate -hf HuggingFaceTB/SmolLM2-135M-Instruct -p 'A quern is' -n 40"},
+    {"Take the likeliest tokens up to the end of the line.",
+     "quern-generate -m model.gguf --temp 0 --stop $'\\n' < prompt.txt"},
+    {"Save the logits of three tokens.",
+     "quern-generate -m model.gguf --prompt-ids 1,2,3 -n 0 --logits logits.npy"},
+    {0},
+};
+
+static const Tool tool = {
+    .name = "generate",
+    .summary = "continue a prompt",
+    .usage = "(-m PATH | -hf REPO) [-p TEXT | -f FILE] [options]",
+    .description = "Writes a model's continuation of a prompt as it is generated, and nothing "
+                   "else. Without -p, -f or --prompt-ids the prompt is read from standard input. "
+                   "The sampling defaults are llama.cpp's.",
+    .sections = sections,
+    .examples = examples,
+    .options = generation_options,
+    .run = run,
+};
+
+int main(int argc, char **argv) {
+    return tool_main(&tool, argc, argv);
+}
