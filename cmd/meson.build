@@ -35,6 +35,7 @@ tool_sources = {
   'batched-bench': [files('batched-bench.c'), bench_sources, bench_commit],
   'bench': [files('bench.c'), bench_sources, bench_commit],
   'generate': files('generate.c'),
+  'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
   'ops': files('ops/build.c', 'ops/cases.c', 'ops/main.c', 'ops/run.c'),
   'quantize': files('quantize.c'),
 }

@@ -80,6 +80,13 @@ void qn_file_release(const void *mapped, size_t size) {
         madvise((char *)mapped + skip, (size - skip) / page * page, MADV_DONTNEED);
 }
 
+bool qn_is_stdout(const char *path) {
+    FileId id;
+    struct stat out;
+    return !strcmp(path, "-") ||
+           (qn_file_id(&id, path) && !fstat(STDOUT_FILENO, &out) && same_file(id, id_of(&out)));
+}
+
 struct OutputFile {
     int fd;
     bool is_stream; /* a pipe, a device or standard output: written in place */
@@ -154,7 +161,7 @@ static QuernStatus open_output(OutputFile *file, const char *path, const FileId 
     const bool dash = !strcmp(path, "-");
     TRY(qn_path(file->label, err, "%s", dash ? "standard output" : path));
 
-    struct stat old, out;
+    struct stat old;
     const bool exists = !(dash ? fstat(STDOUT_FILENO, &old) : stat(path, &old));
     if (!exists && (errno != ENOENT || path[strlen(path) - 1] == '/'))
         return FAIL_ERRNO(err, "%s", file->label);
@@ -164,8 +171,7 @@ static QuernStatus open_output(OutputFile *file, const char *path, const FileId 
                         file->label);
 
     /* Replacing the file behind /dev/stdout would undo the shell's ">>". */
-    const bool is_stdout =
-        exists && !fstat(STDOUT_FILENO, &out) && same_file(id_of(&old), id_of(&out));
+    const bool is_stdout = qn_is_stdout(path);
     file->is_stream = is_stdout || (exists && !S_ISREG(old.st_mode));
     if (!file->is_stream) return open_replacement(file, exists ? &old : NULL, err);
     file->fd =

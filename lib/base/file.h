@@ -36,6 +36,9 @@ void qn_file_unmap(MappedFile *file);
 /* Stops counting part of a mapped file against this process's memory. It stays readable. */
 void qn_file_release(const void *mapped, size_t size);
 
+/* Whether `path` is "-", or leads to the file that standard output writes. */
+bool qn_is_stdout(const char *path);
+
 typedef struct OutputFile OutputFile;
 
 /* Starts a file that replaces `path` when committed, and leaves no trace if the process dies first.

@@ -1,4 +1,5 @@
 /* Parsing and validating GGUF files, and gathering the shards of split ones. */
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -323,9 +324,9 @@ static QuernStatus open_sibling(Shard *shard, Gguf *keys, char *own_path, const 
                                 int64_t number, int64_t count, QuernError *err) {
     *shard = (Shard){0};
     TRY(qn_gguf_shard_path(own_path, path, number, count, err));
-    if (access(own_path, F_OK))
-        return FAIL_ERRNO(err, "%s: shard %" PRId64 " of %" PRId64 " is missing", own_path,
-                          number + 1, count);
+    if (access(own_path, F_OK) && errno == ENOENT)
+        return FAIL(err, QUERN_ERR_FORMAT, "%s: shard %" PRId64 " of %" PRId64 " is missing",
+                    own_path, number + 1, count);
     TRY(open_shard(shard, keys, own_path, err));
     if (shard->number != number || shard->count != count)
         return FAIL(err, QUERN_ERR_FORMAT,

@@ -95,12 +95,20 @@ static size_t put_header(Sink *sink, const Gguf *gguf, Part part, size_t alignme
     return offset;
 }
 
-size_t qn_gguf_file_size(const Gguf *gguf) {
+static size_t part_size(const Gguf *gguf, Part part) {
     size_t alignment;
     if (qn_gguf_alignment(gguf, &alignment, NULL)) return 0;
     Sink sink = {0};
-    const size_t data_size = put_header(&sink, gguf, (Part){.end = gguf->n_tensors}, alignment);
+    const size_t data_size = put_header(&sink, gguf, part, alignment);
     return sink.size + data_size;
+}
+
+size_t qn_gguf_file_size(const Gguf *gguf) {
+    return part_size(gguf, (Part){.end = gguf->n_tensors});
+}
+
+size_t qn_gguf_shard_size(const Gguf *gguf, size_t shard, size_t first_tensor, size_t n_tensors) {
+    return part_size(gguf, (Part){first_tensor, first_tensor + n_tensors, shard, shard + 1});
 }
 
 static QuernStatus write_header(const GgufWriter *w, Part part, QuernError *err) {

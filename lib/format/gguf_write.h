@@ -34,3 +34,6 @@ void qn_gguf_writer_close(GgufWriter *writer);
 
 /* The size of `gguf` written as one file. */
 size_t qn_gguf_file_size(const Gguf *gguf);
+
+/* The size of a shard, counted from 0, that would hold these tensors. */
+size_t qn_gguf_shard_size(const Gguf *gguf, size_t shard, size_t first_tensor, size_t n_tensors);

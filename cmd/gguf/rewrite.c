@@ -1,0 +1,109 @@
+/* Splitting and merging are one job: the same keys and tensors, in other files. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "commands.h"
+#include "common/json_out.h"
+#include "format/gguf_write.h"
+
+enum { COPY_BYTES = 16 << 20 };
+
+/* Fills `counts` with each shard's tensors, and returns the number of shards. */
+static size_t plan_shards(size_t *counts, const Gguf *gguf, const SplitLimits *limits) {
+    size_t n_shards = 0, first = 0;
+    if (limits->bare_first) counts[n_shards++] = 0;
+    while (first < gguf->n_tensors || !n_shards) {
+        size_t low = 0, high = MIN(gguf->n_tensors - first, limits->tensors);
+        while (low < high) { /* the most tensors that fit: doubling, then bisecting */
+            const size_t count = MIN(high - (high - low) / 2, 2 * low + 1);
+            if (qn_gguf_shard_size(gguf, n_shards, first, count) <= limits->bytes)
+                low = count;
+            else
+                high = count - 1;
+        }
+        if (!low && n_shards) low = 1;
+        const size_t size = qn_gguf_shard_size(gguf, n_shards, first, low);
+        if (size > limits->bytes)
+            report_warning("shard %zu: has %zu bytes, since %s cannot be divided", n_shards + 1,
+                           size, low ? gguf->tensors[first].name : "the keys");
+        first += counts[n_shards++] = low;
+    }
+    return n_shards;
+}
+
+static QuernStatus copy_tensors(GgufWriter *writer, const Gguf *gguf, const char *label,
+                                QuernError *err) {
+    size_t done = 0, total = 0;
+    for (size_t i = 0; i < gguf->n_tensors; i++) total += gguf->tensors[i].size;
+    for (size_t i = 0; i < gguf->n_tensors; i++) {
+        const GgufTensor *t = &gguf->tensors[i];
+        for (size_t at = 0; at < t->size; at += COPY_BYTES) {
+            const size_t size = MIN(t->size - at, COPY_BYTES);
+            TRY(qn_gguf_writer_append(writer, t->data + at, size, err));
+            qn_file_release(t->data + at, size);
+            progress_show(label, (double)(done += size), (double)total);
+        }
+    }
+    return qn_gguf_writer_commit(writer, err);
+}
+
+static QuernStatus write_files(const Gguf *gguf, const char *output, GgufWriteParams params,
+                               QuernError *err) {
+    FileId *inputs = calloc(gguf->n_files, sizeof(*inputs));
+    if (!inputs) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < gguf->n_files; i++) inputs[i] = gguf->files[i].id;
+    params.inputs = inputs;
+    params.n_inputs = gguf->n_files;
+    GgufWriter *writer;
+    QuernStatus status = qn_gguf_writer_open(&writer, gguf, output, &params, err);
+    if (!status) status = copy_tensors(writer, gguf, output, err);
+    qn_gguf_writer_close(writer);
+    free(inputs);
+    progress_clear();
+    return status;
+}
+
+/* Prints each name, or adds it to `files` if that is not NULL. */
+static QuernStatus list_files(json_t *files, const Gguf *gguf, const char *output,
+                              GgufWriteParams params, QuernError *err) {
+    for (size_t i = 0; i < MAX(params.n_shards, 1); i++) {
+        char path[PATH_MAX];
+        TRY(params.n_shards ? qn_gguf_shard_path(path, output, i, params.n_shards, err)
+                            : qn_path(path, err, "%s", output));
+        const json_int_t count = params.n_shards ? params.shard_tensors[i] : gguf->n_tensors;
+        if (!files)
+            puts(path);
+        else if (json_array_append_new(
+                     files, json_pack("{s:o, s:I}", "path", json_text(path), "n_tensors", count)))
+            return FAIL_MEMORY(err);
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus report_files(const Gguf *gguf, const char *output, GgufWriteParams params,
+                                QuernError *err) {
+    if (!params.n_shards && qn_is_stdout(output)) return QUERN_OK;
+    if (!cli.json) return list_files(NULL, gguf, output, params, err);
+    json_t *result = json_pack("{s:[]}", "files");
+    if (!result) return FAIL_MEMORY(err);
+    const QuernStatus status =
+        list_files(json_object_get(result, "files"), gguf, output, params, err);
+    if (!status) return print_json(result, err);
+    json_decref(result);
+    return status;
+}
+
+int rewrite_file(const char *input, const char *output, const SplitLimits *limits, bool dry_run) {
+    Gguf gguf;
+    QuernError err;
+    if (qn_gguf_open(&gguf, input, &err)) return report_error(&err);
+    size_t *counts = calloc(gguf.n_tensors + 1, sizeof(*counts));
+    QuernStatus status = counts ? QUERN_OK : FAIL_MEMORY(&err);
+    GgufWriteParams params = {.shard_tensors = counts};
+    if (!status && limits) params.n_shards = plan_shards(counts, &gguf, limits);
+    if (!status && !dry_run) status = write_files(&gguf, output, params, &err);
+    if (!status) status = report_files(&gguf, output, params, &err);
+    free(counts);
+    qn_gguf_close(&gguf);
+    return status ? report_error(&err) : EXIT_OK;
+}
