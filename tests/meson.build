@@ -7,8 +7,11 @@ endif
 
 unit_tests = [
   'base',
+  'checkpoint_files',
   'engine',
+  'gguf',
   'model',
+  'output',
   'quant',
   'sampler',
 ]

@@ -45,7 +45,7 @@ static bool in_zero_tail(const Reader *r) {
 static QuernStatus blame_zeros(const Reader *r, QuernStatus status) {
     if (status != QUERN_ERR_FORMAT || !in_zero_tail(r)) return status;
     size_t start = r->at;
-    while (!r->data[start - 1]) start--;
+    while (start && !r->data[start - 1]) start--;
     char what[128];
     snprintf(what, sizeof(what), "incomplete: only zeros follow the first %zu of its %zu bytes",
              start, r->size);
@@ -143,13 +143,13 @@ static QuernStatus read_key(Reader *r, Gguf *gguf) {
 }
 
 static QuernStatus read_version(Reader *r) {
-    if (memcmp(r->data, "GGUF", MIN(r->size, 4)))
-        return FAIL(r->err, QUERN_ERR_FORMAT, "is not a GGUF file: %s",
-                    r->data[0] ? "it does not start with \"GGUF\""
-                               : "it starts with zeros, and may be incomplete");
+    while (r->at < MIN(r->size, 4)) {
+        const size_t i = r->at++;
+        if (r->data[i] != "GGUF"[i])
+            return blame_zeros(r, FAIL(r->err, QUERN_ERR_FORMAT, "is not a GGUF file"));
+    }
     uint32_t version;
-    TRY(need(r, GGUF_HEADER_BYTES, 1));
-    r->at = 4;
+    TRY(need(r, GGUF_HEADER_BYTES - r->at, 1));
     TRY(read_bytes(r, &version, sizeof(version)));
     if (version == 2 || version == 3) return QUERN_OK;
     if (!version) return blame_zeros(r, FAIL(r->err, QUERN_ERR_FORMAT, "its version is 0"));

@@ -8,8 +8,8 @@
 #include "base/file.h"
 #include "format/sniff.h"
 
-QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const char *what,
-                          QuernError *err) {
+static QuernStatus parse(json_t **json, const void *text, size_t size, size_t flags,
+                         const char *what, QuernError *err) {
     *json = NULL;
     TRY(qn_refuse_other_kind(text, size, what, "JSON text", err));
     if (size > JSON_MAX_BYTES)
@@ -18,7 +18,7 @@ QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const ch
     const size_t mark = size >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0;
     json_error_t error;
     *json = json_loadb((const char *)text + mark, size - mark,
-                       JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+                       flags | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
     if (*json) return QUERN_OK;
     if (json_error_code(&error) == json_error_out_of_memory) return FAIL_MEMORY(err);
     return FAIL(err, QUERN_ERR_FORMAT, "%s: line %d, column %d: %s JSON: %s", what, error.line,
@@ -28,11 +28,16 @@ QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const ch
                 error.text);
 }
 
+QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const char *what,
+                          QuernError *err) {
+    return parse(json, text, size, JSON_REJECT_DUPLICATES, what, err);
+}
+
 QuernStatus qn_json_load(json_t **json, const char *path, QuernError *err) {
     MappedFile file;
     *json = NULL;
     TRY(qn_file_map(&file, path, err));
-    const QuernStatus status = qn_json_parse(json, file.data, file.size, path, err);
+    const QuernStatus status = parse(json, file.data, file.size, 0, path, err);
     qn_file_unmap(&file);
     if (status || json_is_object(*json)) return status;
     json_decref(*json);

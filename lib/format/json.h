@@ -18,7 +18,8 @@ QuernStatus qn_json_load(json_t **json, const char *path, QuernError *err);
 QuernStatus qn_json_load_optional(json_t **json, const char *folder, const char *name,
                                   QuernError *err);
 
-/* Parses an object or an array from memory; `what` names it in messages. */
+/* Parses an object or an array from memory; `what` names it in messages. Unlike the functions
+ * above, which keep the last of a repeated key as Python does, this refuses one. */
 QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const char *what,
                           QuernError *err);
 

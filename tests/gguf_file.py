@@ -1,0 +1,102 @@
+"""Reads and writes GGUF files with the standard library alone, faulty ones included.
+
+    write(path, {"general.name": "x", "n": ("u16", 3), "ids": ("i32", [1, 2])},
+          [Tensor("w", [32, 2], "f32", data)])
+
+A bare int is a u32, a float an f32; str, bytes, bool and lists of these are as expected. Keys may
+also be a list of pairs, which can repeat a name.
+"""
+
+import random
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+VALUE_TYPES = "u8 i8 u16 i16 u32 i32 f32 bool string array u64 i64 f64".split()
+CODES = dict(zip(VALUE_TYPES, "BbHhIif?..Qqd", strict=True))
+BARE_TYPES = {bool: "bool", int: "u32", float: "f32", str: "string", bytes: "string"}
+TENSOR_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "q4_K": 12, "i8": 24, "bf16": 30}
+
+
+@dataclass
+class Tensor:
+    name: str | bytes
+    dims: list  # the contiguous one first
+    type: str | int
+    data: bytes
+    offset: int | None = None  # to record a wrong one
+
+
+def random_tensor(name, *dims):
+    """Seeded f32 values."""
+    count = 1
+    for dim in dims:
+        count *= dim
+    rng = random.Random(name)
+    data = struct.pack(f"<{count}f", *(rng.uniform(-1, 1) for _ in range(count)))
+    return Tensor(name, list(dims), "f32", data)
+
+
+def string(text):
+    data = text.encode() if isinstance(text, str) else text
+    return struct.pack("<Q", len(data)) + data
+
+
+def value(typed):
+    """A value's type and contents. ("raw", bytes) stands for itself."""
+    if not isinstance(typed, tuple):
+        typed = BARE_TYPES[type(typed[0] if isinstance(typed, list) else typed)], typed
+    kind, content = typed
+    if kind == "raw":
+        return content
+    number = VALUE_TYPES.index(kind)
+    pack = string if kind == "string" else struct.Struct("<" + CODES[kind]).pack
+    if isinstance(content, list):
+        return struct.pack("<IIQ", 9, number, len(content)) + b"".join(map(pack, content))
+    return struct.pack("<I", number) + pack(content)
+
+
+def header(keys=(), tensors=(), alignment=32):
+    pairs = list(keys.items() if isinstance(keys, dict) else keys)
+    parts = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(pairs))]
+    parts += [string(name) + value(typed) for name, typed in pairs]
+    offset = 0
+    for t in tensors:
+        number = TENSOR_TYPES.get(t.type, t.type)
+        start = offset if t.offset is None else t.offset
+        fields = struct.pack(f"<I{len(t.dims)}qIQ", len(t.dims), *t.dims, number, start)
+        parts.append(string(t.name) + fields)
+        offset += len(t.data) + -len(t.data) % alignment
+    return b"".join(parts)
+
+
+def encode(keys=(), tensors=()):
+    alignment = dict(keys).get("general.alignment", 32)
+    parts = [header(keys, tensors, alignment), *(t.data for t in tensors)]
+    return b"".join(part + bytes(-len(part) % alignment) for part in parts)
+
+
+def write(path, keys=(), tensors=()):
+    path.write_bytes(encode(keys, tensors))
+    return path
+
+
+def read_keys(path):
+    """A file's keys as {name: (type, value)}, with strings as bytes."""
+    data, at = Path(path).read_bytes(), 16
+
+    def take(kind):
+        nonlocal at
+        size = take("u64") if kind == "string" else struct.calcsize(CODES[kind])
+        piece, at = data[at : at + size], at + size
+        return piece if kind == "string" else struct.unpack("<" + CODES[kind], piece)[0]
+
+    keys = {}
+    for _ in range(take("u64")):
+        name, kind = take("string").decode(), VALUE_TYPES[take("u32")]
+        if kind == "array":
+            kind = VALUE_TYPES[take("u32")]
+            keys[name] = kind, [take(kind) for _ in range(take("u64"))]
+        else:
+            keys[name] = kind, take(kind)
+    return keys
