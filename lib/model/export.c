@@ -50,6 +50,10 @@ typedef struct Export {
     QuernError *err;
 } Export;
 
+static const WeightType *new_type(const Gguf *model, const ExportParams *params, size_t i) {
+    return params->types ? params->types[i] : model->tensors[i].type;
+}
+
 static QuernStatus make_header(Gguf *header, const Gguf *model, const ExportParams *params,
                                QuernError *err) {
     for (size_t i = 0; i < model->n_keys; i++) TRY(qn_gguf_set(header, model->keys[i], err));
@@ -60,7 +64,7 @@ static QuernStatus make_header(Gguf *header, const Gguf *model, const ExportPara
     for (size_t i = 0; i < params->n_keys; i++) TRY(qn_gguf_set(header, params->keys[i], err));
     for (size_t i = 0; i < model->n_tensors; i++) {
         const GgufTensor *t = &model->tensors[i];
-        const WeightType *type = params->types ? params->types[i] : t->type;
+        const WeightType *type = new_type(model, params, i);
         TRY(qn_gguf_add_tensor(header, t->name, type, t->n_dims, t->dims, err));
     }
     return QUERN_OK;
@@ -153,7 +157,7 @@ static size_t plan_batch(Export *e, uint8_t *out) {
             e->next_row = 0;
             continue;
         }
-        const WeightType *type = e->header.tensors[e->next_tensor].type;
+        const WeightType *type = new_type(model, e->params, e->next_tensor);
         const int64_t n_rows = MIN(rows_per_piece(t), tensor_rows(t) - e->next_row);
         const size_t piece_size = type_bytes(type, n_rows * t->dims[0]);
         if (size + piece_size > e->batch_capacity) break;
@@ -185,7 +189,7 @@ static QuernStatus survey(Export *e) {
     e->batch_capacity = BATCH_BYTES;
     for (size_t i = 0; i < model->n_tensors; i++) {
         const GgufTensor *t = &model->tensors[i];
-        const WeightType *type = e->header.tensors[i].type;
+        const WeightType *type = new_type(model, e->params, i);
         if (type != t->type && !type->encode)
             return FAIL(e->err, QUERN_ERR_UNSUPPORTED,
                         "tensor %s: quern reads %s but cannot write it", t->name, type->name);

@@ -32,14 +32,11 @@ typedef struct PresetRule {
     const struct PresetRule *more;
 } Rule;
 
-#define RULE(role, when, type)                                                                     \
-    { QUANT_##role, when, TYPE_##type, NULL }
-#define THEN(list)                                                                                 \
-    { .more = (list) }
-#define END                                                                                        \
-    { 0 }
-
 // clang-format off
+#define RULE(role, when, type) {QUANT_##role, when, TYPE_##type, NULL}
+#define THEN(list) {.more = (list)}
+#define END {0}
+
 static const Rule any_quant[] = {
     RULE(OUTPUT, FALCON, Q8_0), RULE(OUTPUT, RAGGED, Q8_0), RULE(OUTPUT, ALWAYS, Q6_K),
     RULE(VALUE, EIGHT_EXPERTS, Q8_0), RULE(KEY, EIGHT_EXPERTS, Q8_0), END};

@@ -5,9 +5,9 @@
 
 #include "quant/codecs.h"
 
-#define PLAIN(ID, text, bytes, ...) [TYPE_##ID] = {TYPE_##ID, text, 1, bytes, .decode = __VA_ARGS__}
+#define PLAIN(ID, text, bytes, ...) [TYPE_##ID] = {text, TYPE_##ID, 1, bytes, .decode = __VA_ARGS__}
 #define QUANT(ID, text, values, Block, ...)                                                        \
-    [TYPE_##ID] = {TYPE_##ID, text, values, sizeof(Block), .group = __VA_ARGS__}
+    [TYPE_##ID] = {text, TYPE_##ID, values, sizeof(Block), .group = __VA_ARGS__}
 #define ENCODE(name, largest) .encode = qn_encode_##name, .limit = (largest)
 
 /* The limits of F16 and BF16 are the last floats that do not round to infinity. */

@@ -59,9 +59,10 @@ typedef struct Span {
 } Span;
 
 typedef struct WeightType {
-    TypeId id;
     const char *name; /* as llama.cpp prints it: "f16", "q4_0", "q4_K", "iq4_xs" */
+    TypeId id;
     int block_values, block_bytes;
+    float limit; /* `encode` takes finite values up to this magnitude */
 
     /* Quantized types only. */
     int group; /* weights that share a scale: 16 or 32 */
@@ -71,7 +72,6 @@ typedef struct WeightType {
     /* Counts are multiples of block_values, and blocks need no alignment. */
     void (*decode)(float *out, const void *blocks, size_t n_values);    /* NULL if unpack serves */
     void (*encode)(void *blocks, const float *values, size_t n_values); /* NULL if we lack one */
-    float limit; /* `encode` takes finite values up to this magnitude */
 } WeightType;
 
 /* Each returns NULL for a type that we do not know. Names match in either case. */

@@ -8,9 +8,11 @@
 
 enum { N = 1024 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define EACH_TYPE(type, field)                                                                     \
     for (int id = 0; id < N_TYPE_IDS; id++)                                                        \
         for (const WeightType *type = qn_type(id); (type) && (type)->field; (type) = NULL)
+// NOLINTEND(bugprone-macro-parentheses)
 
 typedef enum Pattern { BELL, SPIKY, POSITIVE, CONSTANT, SPARSE, ZERO, N_PATTERNS } Pattern;
 
