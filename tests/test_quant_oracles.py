@@ -143,7 +143,7 @@ def test_presets_choose_as_llama_quantize_does(tmp_path, outline):
         "--pure",
         "--leave-output-tensor --token-embedding-type q5_0",
         "--output-tensor-type q4_1",
-        r"--tensor-type \.1.\.attn_v=q5_k --tensor-type attn=q8_0",
+        r"--tensor-type [1-3]\.attn_v=q5_k --tensor-type attn=q8_0",
     ],
 )
 def test_options_choose_as_llama_quantize_does(tmp_path, outline, options):
