@@ -145,7 +145,7 @@ static QuernStatus read_key(Reader *r, Gguf *gguf) {
 static QuernStatus read_version(Reader *r) {
     while (r->at < MIN(r->size, 4)) {
         const size_t i = r->at++;
-        if (r->data[i] != "GGUF"[i])
+        if (r->data[i] != (uint8_t)("GGUF"[i]))
             return blame_zeros(r, FAIL(r->err, QUERN_ERR_FORMAT, "is not a GGUF file"));
     }
     uint32_t version;
