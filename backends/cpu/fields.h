@@ -19,28 +19,32 @@ typedef struct Scales {
     vfloat scale[PANEL_VECTORS], min[PANEL_VECTORS];
 } Scales;
 
+/* Writes word i of each of a panel's rows to out + (i * PANEL + row) * 4; n_words is 4 or more. */
+void FOR_ISA(qn_cpu_transpose)(uint8_t *out, const uint8_t *rows, size_t stride, int n_words);
+
+void FOR_ISA(qn_cpu_pack)(const Panels *p, int first_row, const uint8_t *rows, int n_rows);
+
 /* One vector's worth of rows in a block. */
 typedef struct Lanes {
     const uint8_t *block;
     int vector;
 } Lanes;
 
-SIMD const uint8_t *field(Lanes l, int at, int size) {
+SIMD const uint8_t *field(Lanes l, size_t at, size_t size) {
     return l.block + at * PANEL + l.vector * LANES * size;
 }
 
-SIMD vword word(Lanes l, int at) {
+SIMD vword word(Lanes l, size_t at) {
     return (vword)load(field(l, at, 4));
 }
 
-SIMD vfloat half(Lanes l, int at) {
+SIMD vfloat half(Lanes l, size_t at) {
     return load_f16(field(l, at, 2));
 }
 
 /* Moves n bits of each byte from bit `from` to bit `to`, and clears the others. */
 SIMD vword bits(vword w, int from, int n, int to) {
     const uint32_t mask = (((1u << n) - 1) << to) * 0x01010101;
-    if (!__builtin_constant_p(from)) return w >> from << to & mask;
     return (from > to ? w >> (from - to) : w << (to - from)) & mask;
 }
 
@@ -48,54 +52,52 @@ SIMD vfloat unsigned_byte(vword w, int i) {
     return to_float((vint)(w >> 8 * i & 0xff));
 }
 
-/* The four ways that formats spread codes over bytes, for step s of span j. */
-
-SIMD vword nibbles(Lanes l, int at, int j, int s) {
-    return bits(word(l, at + 16 * j + s % 4 * 4), s / 4 * 4, 4, 0);
+/* A span's words hold its codes in steps of four weights, one to a byte:
+ *
+ *   8 bits  step s is word s
+ *   4 bits  word s % 4, low half first
+ *   2 bits  word s / 4, lowest bits first
+ *   5 bits  as with 4, after a word that has the top bit of step s at bit s
+ *   6 bits  three words hold three steps, and a fourth in their top two bits
+ *   3 bits  pairs of steps, stored as one of 6 bits
+ */
+SIMD vword six_bit_step(Lanes l, size_t at, int s) {
+    at += s / 4 * 12;
+    if (s % 4 < 3) return bits(word(l, at + s % 4 * 4), 0, 6, 0);
+    return bits(word(l, at), 6, 2, 0) | bits(word(l, at + 4), 6, 2, 2) |
+           bits(word(l, at + 8), 6, 2, 4);
 }
 
-SIMD vword wide_nibbles(Lanes l, int at, int j, int s) {
-    return bits(word(l, at + j / 2 * 32 + 4 * s), j % 2 * 4, 4, 0);
-}
-
-SIMD vword two_bits(Lanes l, int at, int j, int s, int to) {
-    return bits(word(l, at + j / 4 * 32 + 4 * s), j % 4 * 2, 2, to);
-}
-
-SIMD vword one_bit(Lanes l, int at, int j, int s, int to) {
-    return bits(word(l, at + 4 * s), j, 1, to);
+SIMD vword step_of(int n_bits, Lanes l, size_t at, int s) {
+    switch (n_bits) {
+    case 2: return bits(word(l, at + s / 4 * 4), s % 4 * 2, 2, 0);
+    case 3: return bits(six_bit_step(l, at, s / 2), s % 2 * 3, 3, 0);
+    case 4: return bits(word(l, at + s % 4 * 4), s / 4 * 4, 4, 0);
+    case 5: return bits(word(l, at + 4 + s % 4 * 4), s / 4 * 4, 4, 0) | bits(word(l, at), s, 1, 4);
+    case 6: return six_bit_step(l, at, s);
+    default: return word(l, at + 4 * s);
+    }
 }
 
 SIMD vword offset_wide(vword codes) {
     return codes ^ WIDE_OFFSET * 0x01010101u;
 }
 
-/* Codes 4s to 4s + 3 of span j, plus the layout's offset. */
-SIMD vword codes(TypeId type, Lanes l, int j, int s) {
+/* Step s of span j, plus the layout's offset. */
+SIMD vword codes(TypeId type, Lanes l, size_t j, int s) {
     static const int8_t fp4_plus_16[] = {16, 17, 18, 19, 20, 22, 24, 28,
                                          16, 15, 14, 13, 12, 10, 8,  4};
-    switch (type) {
-    case TYPE_Q4_0: return nibbles(l, 2, 0, s);
-    case TYPE_Q4_1: return nibbles(l, 4, 0, s);
-    case TYPE_Q5_0: return nibbles(l, 6, 0, s) | bits(word(l, 2), s, 1, 4);
-    case TYPE_Q5_1: return nibbles(l, 8, 0, s) | bits(word(l, 4), s, 1, 4);
-    case TYPE_Q8_0: return offset_wide(word(l, 2 + 4 * s));
-    case TYPE_IQ4_NL: return offset_wide(look_up(qn_iq4_codes, nibbles(l, 2, 0, s)));
-    case TYPE_IQ4_XS: return offset_wide(look_up(qn_iq4_codes, nibbles(l, 8, j, s)));
-    case TYPE_MXFP4: return look_up(fp4_plus_16, nibbles(l, 1, 0, s));
-    case TYPE_Q2_K: return two_bits(l, 16, j, s, 0);
-    case TYPE_Q3_K: return two_bits(l, 32, j, s, 0) | one_bit(l, 0, j, s, 2);
-    case TYPE_Q4_K: return wide_nibbles(l, 16, j, s);
-    case TYPE_Q5_K: return wide_nibbles(l, 48, j, s) | one_bit(l, 16, j, s, 4);
-    case TYPE_Q6_K:
-        return bits(word(l, j / 4 * 64 + j % 2 * 32 + 4 * s), j / 2 % 2 * 4, 4, 0) |
-               two_bits(l, 128, j, s, 4);
-    default: return ((const Expanded *)l.block)->codes[s][l.vector];
-    }
+    if (type == EXPANDED) return word(l, 4 * s);
+    const Layout *layout = &layouts[type];
+    l.block += j * 4 * layout->bits * PANEL;
+    const vword step = step_of(layout->bits, l, layout->codes_at, s);
+    if (type == TYPE_MXFP4) return look_up(fp4_plus_16, step);
+    if (layout->reach != WIDE) return step;
+    return offset_wide(type == TYPE_Q8_0 ? step : look_up(qn_iq4_codes, step));
 }
 
 /* Q4_K's and Q5_K's six-bit scale (which = 0) or min (1) of span j. */
-SIMD vfloat six_bits(Lanes l, int which, int j) {
+SIMD vfloat k_scale(Lanes l, int which, int j) {
     const vword own = word(l, 4 + 4 * which);
     const vword four =
         j < 4 ? bits(own, 0, 6, 0) : bits(word(l, 12), 4 * which, 4, 0) | bits(own, 6, 2, 4);
@@ -126,7 +128,7 @@ SIMD vfloat group_scale(TypeId type, Lanes l, int g) {
     case TYPE_Q2_K: return half(l, 80) * to_float((vint)(word(l, g / 4 * 4) >> g % 4 * 8 & 15));
     case TYPE_Q3_K: return half(l, 108) * q3_k_scale(l, g);
     case TYPE_Q4_K:
-    case TYPE_Q5_K: return half(l, 0) * six_bits(l, 0, g);
+    case TYPE_Q5_K: return half(l, 0) * k_scale(l, 0, g);
     case TYPE_Q6_K:
         return half(l, 208) * to_float((vint)(word(l, 192 + g / 4 * 4) << (24 - g % 4 * 8)) >> 24);
     default: return half(l, 0);
@@ -138,7 +140,7 @@ SIMD vfloat group_min(TypeId type, Lanes l, int g) {
     case TYPE_Q2_K:
         return -half(l, 82) * to_float((vint)(word(l, g / 4 * 4) >> (g % 4 * 8 + 4) & 15));
     case TYPE_Q4_K:
-    case TYPE_Q5_K: return -half(l, 2) * six_bits(l, 1, g);
+    case TYPE_Q5_K: return -half(l, 2) * k_scale(l, 1, g);
     default: return half(l, 2);
     }
 }

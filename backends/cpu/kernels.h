@@ -153,6 +153,10 @@ typedef struct Kernels {
     void (*prepare)(const Input *out, int row, const float *in, int n);
     void (*multiply)(const Product *product);
 
+    /* Packs rows in the file's form, from one that starts a panel. */
+    void (*pack)(const Panels *panels, int first_row, const uint8_t *rows, int n_rows);
+    void (*decode_row)(float *out, const Panels *panels, int row);
+
     /* Both outputs need room for n rounded up to a span. */
     void (*angles)(float *cosines, float *sines, const float *frequencies, int n, int position,
                    float scale);

@@ -1,7 +1,7 @@
 /* Loops that do nothing but read memory or multiply, as fast as this instruction set can. */
 #include "vector.h"
 
-enum { CHAINS = 12, ROUNDS = 1 << 20, BURST = 256, CACHE_LINE = 64, PREFETCH_LEAD = 2048 };
+enum { CHAINS = 12, ROUNDS = 1 << 20, BURST = 256, CACHE_LINE = 64, PREFETCH_LEAD = 768 };
 
 /* Makes the compiler forget what a variable holds, and so keep the work that leads to it. */
 #define OPAQUE(x) __asm__ volatile("" : "+m"(x))
@@ -11,7 +11,9 @@ static double read_peak(const uint8_t *data, size_t size, int streams) {
     vword seen = {0};
     for (size_t at = 0; at < length; at += BURST)
         for (int s = 0; s < streams; s++) {
-            UNROLLED for (int i = 0; i < BURST; i += CACHE_LINE) {
+
+#pragma GCC unroll 1
+            for (int i = 0; i < BURST; i += CACHE_LINE) {
                 __builtin_prefetch(data + s * length + at + i + PREFETCH_LEAD);
                 seen |= (vword)load(data + s * length + at + i);
             }

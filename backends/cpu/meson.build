@@ -5,7 +5,6 @@ backend_sources += files(
   'isa.c',
   'limits.c',
   'linear.c',
-  'panel.c',
   'program.c',
   'reference.c',
   'store.c',
@@ -13,7 +12,7 @@ backend_sources += files(
 )
 
 # Each template is compiled once for each instruction set, and one set is picked at run time.
-cpu_templates = files('attend_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c')
+cpu_templates = files('attend_tmpl.c', 'pack_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c')
 instruction_sets = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
   avx2_flags = ['-mavx2', '-mfma', '-mf16c']
@@ -35,7 +34,7 @@ foreach isa, flags : instruction_sets
   # The products are unrolled by hand; -O3 only makes them slower to compile.
   if isa != 'scalar'
     backend_kernels += static_library(
-      'cpu-product-' + isa, 'product_tmpl.c',
+      'cpu-product-' + isa, 'pack_tmpl.c', 'product_tmpl.c',
       c_args: isa_args + (get_option('optimization') == '3' ? ['-O2'] : []),
       include_directories: includes,
     )

@@ -8,16 +8,17 @@ enum { CACHE_LINE = 64, PREFETCH_LEAD = 512, STRIP_PANELS = STRIP / PANEL };
 typedef struct Prefetcher {
     const uint8_t *at;
     size_t stream_bytes;
-    unsigned turn;
+    size_t turn;
 } Prefetcher;
 
 SIMD Prefetcher prefetcher(const Panels *w, size_t block, size_t block_bytes) {
-    const uint8_t *at = w->data + (block / STREAMS + 1) * block_bytes + PREFETCH_LEAD;
+    const uint8_t *at = w->data + block * (block_bytes / STREAMS) + block_bytes + PREFETCH_LEAD;
     return (Prefetcher){.at = at, .stream_bytes = w->stream_bytes};
 }
 
 SIMD void prefetch(Prefetcher *p, size_t bytes) {
     const uint8_t *at = p->at + p->turn % STREAMS * p->stream_bytes + p->turn / STREAMS * bytes;
+#pragma GCC unroll 1
     for (size_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(at + i);
     p->turn++;
 }
@@ -44,7 +45,7 @@ typedef void ReadScales(Scales *out, const uint8_t *block);
 
 SIMD void multiply_direct(int rows, TypeId type, ReadScales *read_scales, const Product *p) {
     const Panels w = p->matrix->panels;
-    const int spans = layouts[type].block_values / SPAN;
+    const size_t spans = layouts[type].block_values / SPAN, groups = SPAN / layouts[type].group;
     const size_t bytes = (size_t)layouts[type].block_bytes * PANEL;
     size_t index = first_block(p, 0);
     Prefetcher ahead = prefetcher(&w, index, bytes);
@@ -52,15 +53,14 @@ SIMD void multiply_direct(int rows, TypeId type, ReadScales *read_scales, const 
         const InputSpan *in = (const InputSpan *)p->in.data;
         Tile t;
         tile_begin(&t, rows, NULL, true);
-        for (int b = 0; b < w.blocks; b++) {
-            const uint8_t *block = panel_block(&w, index++, bytes);
+        for (const size_t end = index + w.blocks; index < end; index++) {
+            const uint8_t *block = panel_block(&w, index, bytes);
             Scales scales[MAX_BLOCK_VALUES / 16];
             read_scales(scales, block);
 #pragma GCC unroll 1
-            for (int j = 0; j < spans; j++, in += TILE_ROWS) {
+            for (size_t j = 0; j < spans; j++, in += TILE_ROWS) {
                 prefetch(&ahead, bytes / spans);
-                tile_span(&t, rows, type, form_of(type), block, j,
-                          scales + j * (SPAN / layouts[type].group), in);
+                tile_span(&t, rows, type, form_of(type), block, j, scales + j * groups, in);
             }
         }
         tile_end(&t, rows, panel_out(p, panel));
@@ -99,8 +99,8 @@ static void expand_plain(Chunk *chunk, const Product *p, int panel, int first_sp
     const int groups = SPAN / m->type->group;
     for (int j = 0; j < n_spans; j++) {
         Expanded *out = &chunk->spans[j];
-        qn_transpose_words((uint8_t *)out->codes, (const uint8_t *)spans[0][j].code,
-                           sizeof(spans[0]), PANEL, STEPS);
+        FOR_ISA(qn_cpu_transpose)
+        ((uint8_t *)out->codes, (const uint8_t *)spans[0][j].code, sizeof(spans[0]), STEPS);
         FOR_TILE(s, v, STEPS) out->codes[s][v] = offset_wide(out->codes[s][v]);
         for (int g = 0; g < groups; g++)
             for (int i = 0; i < PANEL; i++)
@@ -265,13 +265,14 @@ static void multiply_ready(const Product *p) {
 static void multiply_packing(const Product *p) {
     const Matrix *m = p->matrix;
     Matrix strip = {.type = m->type, .cols = m->cols, .rows = STRIP};
-    strip.panels = qn_panels(m->type, PANEL, m->cols, STRIP);
+    strip.panels = panels_for(m->type, PANEL, m->cols, STRIP);
     strip.panels.data = p->scratch;
     Product part = {.matrix = &strip, .n_strips = 1, .in = p->in, .n_rows = p->n_rows};
     for (int i = 0; i < p->n_strips; i++) {
         const int first = (p->first_strip + i) * STRIP;
-        qn_panels_pack(&strip.panels, 0, m->plain + first * type_bytes(m->type, m->cols),
-                       MIN(STRIP, m->rows - first));
+        FOR_ISA(qn_cpu_pack)
+        (&strip.panels, 0, m->plain + first * type_bytes(m->type, m->cols),
+         MIN(STRIP, m->rows - first));
         part.out = panel_out(p, i * STRIP_PANELS);
         multiply_ready(&part);
     }
@@ -284,8 +285,40 @@ static void multiply(const Product *p) {
         multiply_ready(p);
 }
 
+static void float_row(float *out, const Panels *w, size_t index, int lane) {
+    const size_t bytes = (size_t)layouts[w->type->id].block_bytes * PANEL;
+    for (int i = 0; i < w->cols; i++) {
+        const Lanes l = {panel_block(w, index + i / SPAN, bytes), lane / LANES};
+        out[i] = float_weight(w->type->id, l, i % SPAN)[lane % LANES];
+    }
+}
+
+static void decode_row(float *out, const Panels *w, int row) {
+    const Layout *l = &layouts[w->type->id];
+    const int lane = row % PANEL, v = lane / LANES;
+    size_t index = (size_t)(row / PANEL) * w->blocks;
+    if (!l->group) {
+        float_row(out, w, index, lane);
+        return;
+    }
+    const int offset = l->reach == WIDE ? WIDE_OFFSET : l->offset;
+    for (const size_t end = index + w->blocks; index < end; index++) {
+        Chunk block;
+        by_type[w->type->id].expand(&block, w, index, l->block_values / SPAN);
+        for (int i = 0; i < l->block_values; i += 4) {
+            const Scales *s = &block.scales[i / l->group];
+            const float scale = s->scale[v][lane % LANES];
+            const float min = l->has_min ? s->min[v][lane % LANES] : -0.0f;
+            const uint32_t four = block.spans[i / SPAN].codes[i % SPAN / 4][v][lane % LANES];
+            for (int b = 0; b < 4; b++) *out++ = scale * (int8_t)((four >> 8 * b) - offset) + min;
+        }
+    }
+}
+
 void FOR_ISA(qn_cpu_product)(Kernels *k) {
     k->panel = PANEL;
     k->wide_offset = WIDE_OFFSET;
     k->multiply = multiply;
+    k->pack = FOR_ISA(qn_cpu_pack);
+    k->decode_row = decode_row;
 }

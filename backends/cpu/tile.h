@@ -38,7 +38,7 @@ SIMD void block_scales(Scales *out, TypeId type, const uint8_t *block) {
 
 /* The exact dot products of group g of span j. */
 SIMD void group_dots(vint dots[TILE_ROWS][PANEL_VECTORS], int rows, TypeId type, Form f,
-                     const uint8_t *block, int j, int g, const InputSpan *in) {
+                     const uint8_t *block, size_t j, int g, const InputSpan *in) {
     const int steps = f.group / 4, run = MIN(steps, dot_steps(f.reach));
     const bool offset = !f.has_min && (f.reach != WIDE || WIDE_OFFSET);
     FOR_TILE(r, v, rows) dots[r][v] = (vint){0};
@@ -54,7 +54,7 @@ SIMD void group_dots(vint dots[TILE_ROWS][PANEL_VECTORS], int rows, TypeId type,
     }
 }
 
-SIMD void tile_span(Tile *t, int rows, TypeId type, Form f, const uint8_t *block, int j,
+SIMD void tile_span(Tile *t, int rows, TypeId type, Form f, const uint8_t *block, size_t j,
                     const Scales *scales, const InputSpan *in) {
     const int groups = SPAN / f.group;
     UNROLLED for (int g = 0; g < groups; g++) {

@@ -44,6 +44,7 @@ static uint8_t *allocate(CpuDevice *cpu, CpuWeight *w, size_t size) {
 }
 
 typedef struct Load {
+    const Kernels *kernels;
     const Matrix *matrix;
     const WeightData *data;
     size_t row_bytes;
@@ -64,7 +65,7 @@ static void pack_task(void *arg, int task, int thread) {
     const int first = task * l->task_rows, end = MIN(first + l->task_rows, l->matrix->rows);
     if (l->data->mapped) {
         const uint8_t *rows = l->data->mapped + first * l->row_bytes;
-        qn_panels_pack(&l->matrix->panels, first, rows, end - first);
+        l->kernels->pack(&l->matrix->panels, first, rows, end - first);
         qn_file_release(rows, (end - first) * l->row_bytes);
         return;
     }
@@ -72,13 +73,13 @@ static void pack_task(void *arg, int task, int thread) {
     for (int row = first; row < end; row += l->read_rows) {
         const int n = MIN(l->read_rows, end - row);
         l->data->read(l->data->arg, row, n, rows);
-        qn_panels_pack(&l->matrix->panels, row, rows, n);
+        l->kernels->pack(&l->matrix->panels, row, rows, n);
     }
 }
 
 static bool pack(CpuDevice *cpu, CpuWeight *w, Load *l) {
     Matrix *m = &w->matrix;
-    m->panels = qn_panels(m->type, cpu->kernels.panel, m->cols, ROUND_UP(m->rows, STRIP));
+    m->panels = panels_for(m->type, cpu->kernels.panel, m->cols, ROUND_UP(m->rows, STRIP));
     m->panels.data = allocate(cpu, w, STREAMS * m->panels.stream_bytes);
     if (!m->panels.data) return false;
     if (!l->data->mapped) {
@@ -94,7 +95,10 @@ static bool pack(CpuDevice *cpu, CpuWeight *w, Load *l) {
 
 static bool load_weight(CpuDevice *cpu, CpuWeight *w, unsigned uses, const WeightData *data) {
     Matrix *m = &w->matrix;
-    Load l = {.matrix = m, .data = data, .row_bytes = type_bytes(m->type, m->cols)};
+    Load l = {.kernels = &cpu->kernels,
+              .matrix = m,
+              .data = data,
+              .row_bytes = type_bytes(m->type, m->cols)};
     l.task_rows = (int)ROUND_UP(DIV_UP(TASK_BYTES, l.row_bytes), STRIP);
     l.read_rows = (int)ROUND_UP(DIV_UP(READ_BYTES, l.row_bytes), STRIP);
     const size_t bytes = m->rows * l.row_bytes;

@@ -13,6 +13,9 @@ typedef uint32_t vword __attribute__((vector_size(4 * LANES)));
 /* Tiles must be unrolled to live in registers. Under a sanitizer that only costs compile time. */
 #if defined(__SANITIZE_ADDRESS__) && !defined(UNROLLED)
 #define UNROLLED
+#elif defined(__clang__) && !defined(UNROLLED)
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #elif !defined(UNROLLED)
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif

@@ -1,0 +1,149 @@
+/* Turns rows as a file has them into panels. */
+#include "fields.h"
+
+enum { MAX_BLOCK_BYTES = 256 };
+
+typedef uint32_t Words __attribute__((vector_size(16), aligned(1), may_alias));
+
+static void transpose_4x4(uint8_t *out, size_t out_stride, const uint8_t *in, size_t in_stride) {
+    const Words a = *(const Words *)in, b = *(const Words *)(in + in_stride);
+    const Words c = *(const Words *)(in + 2 * in_stride), d = *(const Words *)(in + 3 * in_stride);
+    const Words ab0 = __builtin_shufflevector(a, b, 0, 4, 1, 5);
+    const Words ab1 = __builtin_shufflevector(a, b, 2, 6, 3, 7);
+    const Words cd0 = __builtin_shufflevector(c, d, 0, 4, 1, 5);
+    const Words cd1 = __builtin_shufflevector(c, d, 2, 6, 3, 7);
+    *(Words *)out = __builtin_shufflevector(ab0, cd0, 0, 1, 4, 5);
+    *(Words *)(out + out_stride) = __builtin_shufflevector(ab0, cd0, 2, 3, 6, 7);
+    *(Words *)(out + 2 * out_stride) = __builtin_shufflevector(ab1, cd1, 0, 1, 4, 5);
+    *(Words *)(out + 3 * out_stride) = __builtin_shufflevector(ab1, cd1, 2, 3, 6, 7);
+}
+
+void FOR_ISA(qn_cpu_transpose)(uint8_t *out, const uint8_t *rows, size_t stride, int n_words) {
+    for (int next = 0; next < n_words; next += 4) {
+        const size_t i = MIN(next, n_words - 4); /* the last four may overlap those before */
+        for (size_t row = 0; row < PANEL; row += 4)
+            transpose_4x4(out + (i * PANEL + row) * 4, PANEL * 4, rows + row * stride + i * 4,
+                          stride);
+    }
+}
+
+SIMD void transpose_block(uint8_t *out, const Layout *l, const uint8_t *in, size_t stride) {
+    if (l->n_words)
+        FOR_ISA(qn_cpu_transpose)(out + l->words_at * PANEL, in + l->words_at, stride, l->n_words);
+    const int size = l->words_at == 1 ? 1 : 2;
+    for (int at = 0; at < l->block_bytes; at += size) {
+        if (at == l->words_at) at += 4 * l->n_words;
+        if (at == l->block_bytes) break;
+        if (size == 1)
+            for (int row = 0; row < PANEL; row++) out[row] = in[row * stride];
+        else
+            for (int row = 0; row < PANEL; row++)
+                memcpy(out + at * PANEL + row * 2, in + row * stride + at, 2);
+    }
+}
+
+/* The ways that formats spread codes over bytes, for step s of span j. */
+
+SIMD vword wide_nibbles(Lanes l, int at, int j, int s) {
+    return bits(word(l, at + j / 2 * 32 + 4 * s), j % 2 * 4, 4, 0);
+}
+
+SIMD vword two_bits(Lanes l, int at, int j, int s, int to) {
+    return bits(word(l, at + j / 4 * 32 + 4 * s), j % 4 * 2, 2, to);
+}
+
+SIMD vword one_bit(Lanes l, int at, int j, int s, int to) {
+    return bits(word(l, at + 4 * s), j, 1, to);
+}
+
+SIMD vword five_bits(Lanes l, int at, int s) {
+    const vword four = word(l, at) >> 4 * s & 15;
+    return step_of(4, l, at + 4, s) |
+           ((four << 4 | four << 11 | four << 18 | four << 25) & 0x10101010);
+}
+
+SIMD vword file_step(TypeId type, Lanes l, int j, int s) {
+    switch (type) {
+    case TYPE_Q2_K: return two_bits(l, 16, j, s, 0);
+    case TYPE_Q3_K: return two_bits(l, 32, j, s, 0) | one_bit(l, 0, j, s, 2);
+    case TYPE_Q4_K: return wide_nibbles(l, 16, j, s);
+    case TYPE_Q5_K: return wide_nibbles(l, 48, j, s) | one_bit(l, 16, j, s, 4);
+    case TYPE_Q6_K:
+        return bits(word(l, j / 4 * 64 + j % 2 * 32 + 4 * s), j / 2 % 2 * 4, 4, 0) |
+               two_bits(l, 128, j, s, 4);
+    default: return five_bits(l, layouts[type].codes_at, s);
+    }
+}
+
+SIMD vword six_bit_word(vword own, vword fourth, int i) {
+    return own | bits(fourth, 2 * i, 2, 6);
+}
+
+/* Word i of a span: the inverse of step_of(). */
+SIMD vword span_word(int n_bits, const vword s[STEPS], int i) {
+    vword top = {0};
+    switch (n_bits) {
+    case 2: return s[4 * i] | s[4 * i + 1] << 2 | s[4 * i + 2] << 4 | s[4 * i + 3] << 6;
+    case 3: return six_bit_word(s[2 * i] | s[2 * i + 1] << 3, s[6] | s[7] << 3, i);
+    case 4: return s[i] | s[i + 4] << 4;
+    case 5:
+        if (i) return bits(s[i - 1], 0, 4, 0) | bits(s[i + 3], 0, 4, 4);
+        UNROLLED for (int k = 0; k < STEPS; k++) top |= bits(s[k], 4, 1, k);
+        return top;
+    default: return six_bit_word(s[i + i / 3], s[i / 3 * 4 + 3], i % 3);
+    }
+}
+
+SIMD void regroup(TypeId type, uint8_t *block) {
+    const Layout *l = &layouts[type];
+    const int spans = l->block_values / SPAN;
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        vword steps[MAX_BLOCK_VALUES / SPAN][STEPS];
+        UNROLLED for (int j = 0; j < spans; j++) {
+            UNROLLED for (int s = 0; s < STEPS; s++) steps[j][s] =
+                file_step(type, (Lanes){block, v}, j, s);
+        }
+        uint8_t *out = block + l->codes_at * PANEL + v * sizeof(vword);
+        for (int j = 0; j < spans; j++) {
+            UNROLLED for (int i = 0; i < l->bits; i++, out += 4 * PANEL) {
+                store(out, (vfloat)span_word(l->bits, steps[j], i));
+            }
+        }
+    }
+}
+
+static void pack_block(uint8_t *out, TypeId type, const uint8_t *in, size_t stride) {
+    transpose_block(out, &layouts[type], in, stride);
+    switch (type) {
+    case TYPE_Q5_0: regroup(TYPE_Q5_0, out); break;
+    case TYPE_Q5_1: regroup(TYPE_Q5_1, out); break;
+    case TYPE_Q2_K: regroup(TYPE_Q2_K, out); break;
+    case TYPE_Q3_K: regroup(TYPE_Q3_K, out); break;
+    case TYPE_Q4_K: regroup(TYPE_Q4_K, out); break;
+    case TYPE_Q5_K: regroup(TYPE_Q5_K, out); break;
+    case TYPE_Q6_K: regroup(TYPE_Q6_K, out); break;
+    default: break; /* the file has them as the kernels want them */
+    }
+}
+
+/* A block at the matrix's edge is padded with zeros. */
+static void pack_edge(uint8_t *out, TypeId type, const uint8_t *in, size_t stride, int n_rows,
+                      size_t n_bytes) {
+    uint8_t padded[PANEL][MAX_BLOCK_BYTES] = {0};
+    for (int row = 0; row < n_rows; row++) memcpy(padded[row], in + row * stride, n_bytes);
+    pack_block(out, type, padded[0], MAX_BLOCK_BYTES);
+}
+
+void FOR_ISA(qn_cpu_pack)(const Panels *p, int first_row, const uint8_t *rows, int n_rows) {
+    const size_t stride = type_bytes(p->type, p->cols), bytes = layouts[p->type->id].block_bytes;
+    size_t index = (size_t)(first_row / PANEL) * p->blocks;
+    for (; n_rows > 0; n_rows -= PANEL, rows += PANEL * stride)
+        for (size_t at = 0; at < stride; at += bytes) {
+            uint8_t *out = panel_block(p, index++, bytes * PANEL);
+            if (n_rows >= PANEL && at + bytes <= stride)
+                pack_block(out, p->type->id, rows + at, stride);
+            else
+                pack_edge(out, p->type->id, rows + at, stride, MIN(n_rows, PANEL),
+                          MIN(bytes, stride - at));
+        }
+}
