@@ -122,7 +122,6 @@ static void run_segment(const Job *job, Work w, int segment, Space *space) {
         tile->n_queries = MIN(p->kernels->query_tile, n - first);
         tile->queries = space->queries[first];
         tile->seen = space->seen + first;
-        tile->cold = !first;
         p->kernels->attend(tile);
         for (int i = 0; i < tile->n_queries; i++) {
             if (!job->parts) {

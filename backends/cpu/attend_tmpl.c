@@ -5,7 +5,7 @@
 
 _Static_assert((int)QUERY_TILE <= (int)MAX_QUERY_TILE && (int)SEGMENT <= (int)HEAD_STRIDE, "");
 
-enum { MAX_WIDTH = MIN(SPAN / LANES, 4), CACHE_LINE = 64 };
+enum { MAX_WIDTH = MIN(SPAN / LANES, 4) };
 
 /* out[q][lane] += in[q][k] * tile[k][lane], for k in order. Scores and weighted values are both
  * made of these. */
@@ -92,23 +92,34 @@ static Range within(Range r, int start, int size) {
     return (Range){first, MIN(MAX(r.end - start, first), size)};
 }
 
-static size_t page_offset(const History *h, int position) {
-    return h->pages[position / PAGE] * h->page_bytes;
+/* One head's keys or values in a page. */
+typedef struct Tiles {
+    const uint8_t *first;
+    size_t bytes; /* of each */
+} Tiles;
+
+static Tiles tiles_at(const History *h, bool is_key, int position) {
+    const size_t page = h->pages[position / PAGE] * h->page_bytes;
+    return is_key ? (Tiles){h->keys + page, tile_bytes(h->key_type)}
+                  : (Tiles){h->values + page, tile_bytes(h->value_type)};
+}
+
+static const uint8_t *tile_for(Tiles t, int dimension) {
+    return t.first + dimension / SPAN * t.bytes;
 }
 
 /* Scores whole pages. Slots that a query must not see may hold anything, and are masked later. */
-static void score_page(SegmentJob *job, int at) {
+static void score_page(SegmentJob *job, int at, Tiles ahead) {
     const History *h = job->history;
-    const size_t page = page_offset(h, job->segment * SEGMENT + at);
+    const Tiles keys = tiles_at(h, true, job->segment * SEGMENT + at);
     for (int d = 0; d < h->head_size; d += SPAN) {
-        const uint8_t *tile = h->keys + page + d / SPAN * tile_bytes(h->key_type);
         const TileStep step = {
             .out = job->scores[0] + at,
             .in = job->queries + d,
-            .tile = tile,
+            .tile = tile_for(keys, d),
             .k = {0, MIN(SPAN, h->head_size - d)},
             .fresh = !d,
-            .ahead = job->cold ? h->values + page + d / SPAN * tile_bytes(h->value_type) : tile,
+            .ahead = tile_for(ahead, d),
         };
         accumulator(h->key_type, true)(job->n_queries, &step);
     }
@@ -145,18 +156,16 @@ static Softmax soften(float *scores, Range seen) {
     return (Softmax){.max = max, .sum = sum_of(s)};
 }
 
-static void weigh(SegmentJob *job, int at, int first_query, int n_queries, Range k,
-                  const uint8_t *next_keys) {
+static void weigh(SegmentJob *job, int at, int first_query, int n_queries, Range k, Tiles ahead) {
     const History *h = job->history;
-    const uint8_t *values = h->values + page_offset(h, job->segment * SEGMENT + at);
+    const Tiles values = tiles_at(h, false, job->segment * SEGMENT + at);
     for (int d = 0; k.first < k.end && d < h->head_size; d += SPAN) {
-        const uint8_t *tile = values + d / SPAN * tile_bytes(h->value_type);
         const TileStep step = {
             .out = job->weighted[first_query] + d,
             .in = job->scores[first_query] + at,
-            .tile = tile,
+            .tile = tile_for(values, d),
             .k = k,
-            .ahead = next_keys ? next_keys + d / SPAN * tile_bytes(h->key_type) : tile,
+            .ahead = tile_for(ahead, d),
         };
         accumulator(h->value_type, false)(n_queries, &step);
     }
@@ -164,25 +173,25 @@ static void weigh(SegmentJob *job, int at, int first_query, int n_queries, Range
 
 /* A query must not touch a slot that it does not see, even with a weight of zero: the slot may hold
  * a NaN. So queries go together over what all of them see, and alone before and after. */
-static void weigh_page(SegmentJob *job, int at, Range by_all, Range by_any) {
-    const History *h = job->history;
-    const int start = job->segment * SEGMENT + at, next = start + SEGMENT;
+static void weigh_page(SegmentJob *job, int at, Range by_all, Tiles ahead) {
+    const int start = job->segment * SEGMENT + at;
     const Range shared = within(by_all, start, PAGE);
     const bool ragged = shared.first || shared.end < PAGE;
     for (int q = 0; ragged && q < job->n_queries; q++) {
         const Range own = within(job->seen[q], start, PAGE);
-        weigh(job, at, q, 1, (Range){own.first, MIN(own.end, shared.first)}, NULL);
+        weigh(job, at, q, 1, (Range){own.first, MIN(own.end, shared.first)}, ahead);
     }
-    weigh(job, at, 0, job->n_queries, shared,
-          job->cold && next < by_any.end ? h->keys + page_offset(h, next) : NULL);
+    weigh(job, at, 0, job->n_queries, shared, ahead);
     for (int q = 0; ragged && q < job->n_queries; q++) {
         const Range own = within(job->seen[q], start, PAGE);
-        weigh(job, at, q, 1, (Range){MAX(own.first, shared.end), own.end}, NULL);
+        weigh(job, at, q, 1, (Range){MAX(own.first, shared.end), own.end}, ahead);
     }
 }
 
+/* Each page prefetches the next to be read: keys, then values, then the next segment's keys. */
 static void attend(SegmentJob *job) {
-    const int start = job->segment * SEGMENT, size = ROUND_UP(job->history->head_size, SPAN);
+    const History *h = job->history;
+    const int start = job->segment * SEGMENT;
     Range by_all = job->seen[0], by_any = by_all;
     for (int q = 1; q < job->n_queries; q++) {
         const Range r = job->seen[q];
@@ -190,14 +199,20 @@ static void attend(SegmentJob *job) {
         by_any = (Range){MIN(by_any.first, r.first), MAX(by_any.end, r.end)};
     }
     const Range here = within(by_any, start, SEGMENT);
-    const int first_page = here.first / PAGE * PAGE;
+    const int first = here.first < here.end ? here.first / PAGE * PAGE : here.end;
 
-    for (int at = first_page; at < here.end; at += PAGE) score_page(job, at);
+    for (int at = first; at < here.end; at += PAGE) {
+        const bool last = at + PAGE >= here.end;
+        score_page(job, at, tiles_at(h, !last, start + (last ? first : at + PAGE)));
+    }
     for (int q = 0; q < job->n_queries; q++) {
         job->softmax[q] = soften(job->scores[q], within(job->seen[q], start, SEGMENT));
-        memset(job->weighted[q], 0, size * sizeof(float));
+        memset(job->weighted[q], 0, ROUND_UP(h->head_size, SPAN) * sizeof(float));
     }
-    for (int at = first_page; at < here.end; at += PAGE) weigh_page(job, at, by_all, by_any);
+    for (int at = first; at < here.end; at += PAGE) {
+        const int next = MIN(start + at + PAGE, by_any.end - 1);
+        weigh_page(job, at, by_all, tiles_at(h, next >= start + SEGMENT, next));
+    }
 }
 
 static void merge(Softmax *total, float *out, Softmax part, const float *weighted, int n) {

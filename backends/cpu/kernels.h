@@ -6,6 +6,8 @@
 #include "graph/plan.h"
 #include "panel.h"
 
+enum { CACHE_LINE = 64 };
+
 /* Adding this leaves a float's nearest integer, ties to even, in the low bits of the sum. */
 #define ROUNDER 0x1.8p23f
 
@@ -131,7 +133,6 @@ typedef struct SegmentJob {
     int segment, n_queries;
     const float *queries; /* scaled; rows of HEAD_STRIDE */
     const Range *seen;    /* positions, for each query */
-    bool cold;            /* the history is not in a cache yet */
     Softmax softmax[MAX_QUERY_TILE];
     _Alignas(64) HeadRow weighted[MAX_QUERY_TILE], scores[MAX_QUERY_TILE];
 } SegmentJob;

@@ -1,7 +1,7 @@
 /* Loops that do nothing but read memory or multiply, as fast as this instruction set can. */
 #include "vector.h"
 
-enum { CHAINS = 12, ROUNDS = 1 << 20, BURST = 256, CACHE_LINE = 64, PREFETCH_LEAD = 768 };
+enum { CHAINS = 12, ROUNDS = 1 << 20, BURST = 256, PREFETCH_LEAD = 768 };
 
 /* Makes the compiler forget what a variable holds, and so keep the work that leads to it. */
 #define OPAQUE(x) __asm__ volatile("" : "+m"(x))

@@ -2,7 +2,7 @@
  * share the cost of expanding a chunk of a panel, which they then read from the nearest cache. */
 #include "tile.h"
 
-enum { CACHE_LINE = 64, PREFETCH_LEAD = 512, STRIP_PANELS = STRIP / PANEL };
+enum { PREFETCH_LEAD = 512, STRIP_PANELS = STRIP / PANEL };
 
 /* Walks all the streams of a matrix at an even pace, a little ahead of the blocks in use. */
 typedef struct Prefetcher {
