@@ -1,0 +1,84 @@
+/* What quern-tokenize was asked to do, and the parts that do it. */
+#pragma once
+
+#include "common/input.h"
+#include "common/report.h"
+#include "text/buffer.h"
+#include "text/encode.h"
+
+typedef enum Layout {
+    LAYOUT_PIECES,
+    LAYOUT_IDS,
+    LAYOUT_JSON,
+    LAYOUT_BINARY,
+    LAYOUT_COLOR,
+    LAYOUT_COUNT,
+} Layout;
+
+typedef struct Job {
+    const QuernVocab *vocab;
+    const char *prompt; /* or else the files */
+    const char *const *files;
+    size_t n_files;
+    bool named;        /* the files were named, so results say which is which */
+    size_t total_size; /* of the input, or 0 if that is not known */
+    int threads;
+    unsigned flags; /* for the encoder */
+    Layout layout;
+    int id_size; /* for LAYOUT_BINARY */
+    bool lines, offsets, escape, show_count, append_eos, progress;
+} Job;
+
+/* Each returns the exit status. */
+int encode_inputs(const Job *job);
+int decode_inputs(const Job *job);
+
+/* Writes records, each of which is a whole input or one line. */
+typedef struct Printer {
+    const Job *job;
+    uint64_t *numbers; /* each id's digits, with their count in the top byte */
+    bool colors;
+    int count_width;
+} Printer;
+
+QuernStatus printer_init(Printer *printer, const Job *job, QuernError *err);
+void printer_free(Printer *printer);
+
+/* `name` is NULL for text that has none. */
+void print_opening(const Printer *printer, Buffer *out, const char *name);
+void print_closing(const Printer *printer, Buffer *out, const char *name, uint64_t count);
+
+/* The tokens' ranges count from `offset`. Unless they are `first` in their record, they start with
+ * separator_size() bytes. */
+void print_tokens(const Printer *printer, Buffer *out, Encoded tokens, size_t offset, bool first);
+size_t separator_size(const Printer *printer);
+
+void print_total(const Printer *printer, Buffer *out, uint64_t count);
+
+/* Divides the inputs into parts that can be tokenized apart. */
+typedef struct Reader {
+    const Job *job;
+    TextInput input;
+    size_t next_file;
+    const char *name;
+    Buffer held;     /* read, but not yet handed out */
+    size_t n_raw;    /* of those, the last bytes, which may start an escape */
+    size_t offset;   /* of `held` in its record */
+    size_t consumed; /* for the progress bar */
+    bool open, ended, in_record, skipped_file;
+} Reader;
+
+typedef struct Part {
+    Chunk chunk;
+    bool whole_lines; /* each line of it is a record; otherwise it is some of one record */
+    const char *name;
+    size_t offset;
+} Part;
+
+/* Reads the next part into `text`. An input that cannot be opened is reported and skipped. */
+QuernStatus read_part(Reader *reader, Encoder *encoder, Buffer *text, Part *part, bool *found,
+                      QuernError *err);
+void reader_free(Reader *reader);
+
+/* Replaces \n, \xHH and the like in place, and returns the new size. */
+size_t unescape(uint8_t *text, size_t size);
