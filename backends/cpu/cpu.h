@@ -32,6 +32,7 @@ typedef struct CpuProgram {
     const Kernels *kernels;
     Pool *pool;
     const Step *step;
+    uint64_t n_jobs; /* so far; threads mark the one that they have prepared for */
 
     /* Working space, which ops use in turn: one shared part, and one for each thread. */
     uint8_t *scratch;
@@ -65,8 +66,13 @@ QuernStatus qn_cpu_measure(Device *device, DeviceLimits *limits, QuernError *err
 /* One key head's part of a layer's cache, for the sequence of a row. */
 History qn_cpu_history(const CpuProgram *p, int layer, int head, const StepRow *row);
 
+/* A thread's own word, which outlasts ops. Its scratch starts a cache line later. */
+static inline uint64_t *thread_mark(const CpuProgram *p, int thread) {
+    return (uint64_t *)(p->scratch + p->shared_bytes + thread * p->thread_bytes);
+}
+
 static inline void *thread_scratch(const CpuProgram *p, int thread) {
-    return p->scratch + p->shared_bytes + thread * p->thread_bytes;
+    return (uint8_t *)thread_mark(p, thread) + CACHE_LINE;
 }
 
 static inline const Matrix *matrix_of(const CpuProgram *p, WeightId id) {

@@ -7,7 +7,7 @@
 
 /* Far larger than any cache that one process gets. */
 static const size_t MEMORY_BYTES = (size_t)1 << 30;
-enum { TRIES = 3, MAX_STREAMS = 8, ARITHMETIC_REPEATS = 8 };
+enum { TRIES = 6, MAX_STREAMS = 8, ARITHMETIC_REPEATS = 4 };
 
 typedef struct Trial {
     const Kernels *kernels;
@@ -53,7 +53,7 @@ QuernStatus qn_cpu_measure(Device *device, DeviceLimits *limits, QuernError *err
     if (!t.data) return FAIL_MEMORY(err);
     qn_pool_run(cpu->pool, qn_pool_threads(cpu->pool), fill, &t);
     *limits = (DeviceLimits){0};
-    for (t.streams = 1; t.streams <= MAX_STREAMS; t.streams *= 2) {
+    for (t.streams = 2; t.streams <= MAX_STREAMS; t.streams *= 2) {
         const double rate = best_rate(cpu->pool, &t);
         limits->bytes_per_second = MAX(limits->bytes_per_second, rate);
     }

@@ -1,22 +1,19 @@
 /* Loops that do nothing but read memory or multiply, as fast as this instruction set can. */
 #include "vector.h"
 
-enum { CHAINS = 12, ROUNDS = 1 << 20, BURST = 256, PREFETCH_LEAD = 768 };
+enum { CHAINS = 12, ROUNDS = 1 << 20, PREFETCH_LEAD = 1024 };
 
 /* Makes the compiler forget what a variable holds, and so keep the work that leads to it. */
 #define OPAQUE(x) __asm__ volatile("" : "+m"(x))
 
 static double read_peak(const uint8_t *data, size_t size, int streams) {
-    const size_t length = size / streams / BURST * BURST - BURST;
+    /* Streams start at different places in a page, or they would compete for cache sets. */
+    const size_t length = size / streams / 4096 * 4096 - 4096 / streams;
     vword seen = {0};
-    for (size_t at = 0; at < length; at += BURST)
+    for (size_t at = 0; at < length; at += CACHE_LINE)
         for (int s = 0; s < streams; s++) {
-
-#pragma GCC unroll 1
-            for (int i = 0; i < BURST; i += CACHE_LINE) {
-                __builtin_prefetch(data + s * length + at + i + PREFETCH_LEAD);
-                seen |= (vword)load(data + s * length + at + i);
-            }
+            __builtin_prefetch(data + s * length + at + PREFETCH_LEAD);
+            seen |= (vword)load(data + s * length + at);
         }
     vword result = seen;
     OPAQUE(result);

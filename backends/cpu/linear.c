@@ -28,7 +28,7 @@ typedef struct Job {
     int cols, first_row, n_rows;
     /* With a single tile of rows, each thread prepares its own input, which saves a barrier. */
     bool private_input;
-    bool prepared[MAX_THREADS];
+    uint64_t number;
 } Job;
 
 typedef struct Space {
@@ -130,9 +130,10 @@ static int task_start(const Job *job, int task) {
 
 static void run_task(void *arg, int task, int thread) {
     Job *job = arg;
-    if (job->private_input && !job->prepared[thread]) {
+    uint64_t *prepared = thread_mark(job->program, thread);
+    if (job->private_input && *prepared != job->number) {
         prepare_tile(job, 0, thread);
-        job->prepared[thread] = true;
+        *prepared = job->number;
     }
     const Part *part = job->parts;
     const int end = task_start(job, task + 1);
@@ -182,6 +183,7 @@ static void run(CpuProgram *p, const Op *op) {
         Job job = {
             .program = p,
             .op = op,
+            .number = ++p->n_jobs,
             .n_parts = linear_parts(&op->linear),
             .cols = value_of(p, op->linear.in)->width,
             .first_row = first,

@@ -4,23 +4,28 @@
 
 enum { PREFETCH_LEAD = 512, STRIP_PANELS = STRIP / PANEL };
 
-/* Walks all the streams of a matrix at an even pace, a little ahead of the blocks in use. */
+/* Walks all the streams of a matrix abreast, a little ahead of the blocks in use. */
 typedef struct Prefetcher {
-    const uint8_t *at;
-    size_t stream_bytes;
-    size_t turn;
+    const uint8_t *at, *end; /* in the first stream */
+    size_t stream_bytes, step;
 } Prefetcher;
 
-SIMD Prefetcher prefetcher(const Panels *w, size_t block, size_t block_bytes) {
-    const uint8_t *at = w->data + block * (block_bytes / STREAMS) + block_bytes + PREFETCH_LEAD;
-    return (Prefetcher){.at = at, .stream_bytes = w->stream_bytes};
+/* Covers n_blocks from `block` on, in at most n_calls. */
+SIMD Prefetcher prefetcher(const Panels *w, size_t block_bytes, size_t block, size_t n_blocks,
+                           size_t n_calls) {
+    const size_t share = block_bytes / STREAMS, size = n_blocks * share;
+    const uint8_t *at = w->data + block * share + block_bytes + PREFETCH_LEAD;
+    return (Prefetcher){at, at + size, w->stream_bytes, DIV_UP(size, n_calls)};
 }
 
-SIMD void prefetch(Prefetcher *p, size_t bytes) {
-    const uint8_t *at = p->at + p->turn % STREAMS * p->stream_bytes + p->turn / STREAMS * bytes;
+SIMD void prefetch(Prefetcher *p) {
+    size_t i = 0;
 #pragma GCC unroll 1
-    for (size_t i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch(at + i);
-    p->turn++;
+    do {
+        UNROLLED for (int s = 0; s < STREAMS; s++)
+            __builtin_prefetch(p->at + i + s * p->stream_bytes);
+    } while ((i += CACHE_LINE) < p->step);
+    p->at += p->step;
 }
 
 /* Passes the row count as a constant first argument, so that each tile shape gets its own code. */
@@ -48,7 +53,7 @@ SIMD void multiply_direct(int rows, TypeId type, ReadScales *read_scales, const 
     const size_t spans = layouts[type].block_values / SPAN, groups = SPAN / layouts[type].group;
     const size_t bytes = (size_t)layouts[type].block_bytes * PANEL;
     size_t index = first_block(p, 0);
-    Prefetcher ahead = prefetcher(&w, index, bytes);
+    Prefetcher ahead = prefetcher(&w, bytes, index, 1, spans);
     for (int panel = 0; panel < p->n_strips * STRIP_PANELS; panel++) {
         const InputSpan *in = (const InputSpan *)p->in.data;
         Tile t;
@@ -59,7 +64,7 @@ SIMD void multiply_direct(int rows, TypeId type, ReadScales *read_scales, const 
             read_scales(scales, block);
 #pragma GCC unroll 1
             for (size_t j = 0; j < spans; j++, in += TILE_ROWS) {
-                prefetch(&ahead, bytes / spans);
+                prefetch(&ahead);
                 tile_span(&t, rows, type, form_of(type), block, j, scales + j * groups, in);
             }
         }
@@ -118,19 +123,17 @@ typedef struct ChunkJob {
     const Panels *panels;
     size_t first_block;
     Prefetcher ahead;
-    size_t ahead_bytes; /* for each span of each tile */
 } ChunkJob;
 
 SIMD void expanded_tile(int rows, Form f, const ChunkJob *job, int row, Prefetcher *ahead) {
     const InputSpan *in = (const InputSpan *)job->in + row * CHUNK;
     const Expanded *w = job->expanded->spans, *end = w + job->n_values / SPAN;
     const Scales *scales = job->expanded->scales;
-    const size_t ahead_bytes = job->ahead_bytes;
     Tile t;
     tile_begin(&t, rows, job->out + row * STRIP, job->fresh);
 #pragma GCC unroll 1
     for (; w < end; w++, scales += SPAN / f.group, in += TILE_ROWS) {
-        if (ahead_bytes) prefetch(ahead, ahead_bytes);
+        if (ahead->at < ahead->end) prefetch(ahead);
         tile_span(&t, rows, EXPANDED, f, (const uint8_t *)w, 0, scales, in);
     }
     tile_end(&t, rows, job->out + row * STRIP);
@@ -144,7 +147,7 @@ SIMD void float_tile(int rows, TypeId type, const ChunkJob *job, int row, Prefet
     tile_begin(&t, rows, job->out + row * STRIP, job->fresh);
     for (int left = job->n_values; left > 0; left -= SPAN, in += TILE_ROWS * SPAN) {
         const uint8_t *block = panel_block(job->panels, index++, bytes);
-        if (job->ahead_bytes) prefetch(ahead, job->ahead_bytes);
+        if (ahead->at < ahead->end) prefetch(ahead);
         if (left >= SPAN) {
 #pragma GCC unroll 4
             for (int i = 0; i < SPAN; i++) tile_float(&t, rows, type, block, i, in);
@@ -238,8 +241,11 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
     const size_t bytes = (size_t)l->block_bytes * PANEL;
     job.first_block = first_block(p, panel) + first_span / spans;
     if (p->n_rows <= FEW_ROWS) {
-        job.ahead = prefetcher(&m->panels, job.first_block + CHUNK / spans, bytes);
-        job.ahead_bytes = DIV_UP(bytes / spans, DIV_UP(p->n_rows, TILE_ROWS));
+        const size_t n_blocks = DIV_UP(job.n_values, l->block_values);
+        const size_t n_calls = n_blocks * spans * DIV_UP(p->n_rows, TILE_ROWS);
+        job.ahead =
+            prefetcher(&m->panels, bytes, job.first_block + CHUNK / spans, n_blocks, n_calls);
+        job.ahead.step = MAX(job.ahead.step, CACHE_LINE);
     }
     if (by_type[m->type->id].expand)
         by_type[m->type->id].expand(&expanded, &m->panels, job.first_block, job.n_values / SPAN);

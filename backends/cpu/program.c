@@ -21,7 +21,8 @@ static QuernStatus allocate_scratch(CpuProgram *p, QuernError *err) {
         const Op *op = &p->bound.graph->ops[i];
         const ScratchSize size = ops[op->kind]->scratch(p, op);
         p->shared_bytes = MAX(p->shared_bytes, ROUND_UP(size.shared, SCRATCH_ALIGNMENT));
-        p->thread_bytes = MAX(p->thread_bytes, ROUND_UP(size.thread, SCRATCH_ALIGNMENT));
+        p->thread_bytes =
+            MAX(p->thread_bytes, ROUND_UP(CACHE_LINE + size.thread, SCRATCH_ALIGNMENT));
     }
     p->scratch = qn_pages_alloc(scratch_bytes(p));
     return p->scratch ? QUERN_OK : FAIL_MEMORY(err);
