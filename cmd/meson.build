@@ -34,6 +34,7 @@ subdir('bench')
 tool_sources = {
   'batched-bench': [files('batched-bench.c'), bench_sources, bench_commit],
   'bench': [files('bench.c'), bench_sources, bench_commit],
+  'convert': files('convert.c'),
   'generate': files('generate.c'),
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
   'ops': files('ops/build.c', 'ops/cases.c', 'ops/main.c', 'ops/run.c'),

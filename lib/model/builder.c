@@ -71,7 +71,6 @@ ValueId qn_build_logits(Builder *b, ValueId x) {
     return qn_linear(b->g, "logits", op);
 }
 
-/* A tensor left over may be one that changes the results, so it is refused. */
 static QuernStatus bind_tensors(Builder *b, const Gguf *gguf, bool *claimed, QuernError *err) {
     for (Slot slot = {0}; qn_next_slot(b->h, &slot);) {
         const GgufTensor *t = qn_gguf_tensor(gguf, slot.name);
@@ -83,10 +82,7 @@ static QuernStatus bind_tensors(Builder *b, const Gguf *gguf, bool *claimed, Que
         claimed[t - gguf->tensors] = true;
     }
     for (size_t i = 0; i < gguf->n_tensors; i++)
-        if (!claimed[i])
-            return FAIL(err, QUERN_ERR_UNSUPPORTED,
-                        "%s: a %s model of %d layers has no such tensor", gguf->tensors[i].name,
-                        b->h->family->name, b->h->n_layers);
+        if (!claimed[i]) return qn_refuse_tensor(b->h, gguf->tensors[i].name, err);
     return QUERN_OK;
 }
 

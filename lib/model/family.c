@@ -110,3 +110,8 @@ QuernStatus qn_check_shape(const char *name, int n_dims, const int64_t *dims, in
     return FAIL(err, QUERN_ERR_FORMAT, "%s: the shape is [%s], but the model's settings need [%s]",
                 name, has, needs);
 }
+
+QuernStatus qn_refuse_tensor(const Hyper *h, const char *name, QuernError *err) {
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: a %s model of %d layers has no such tensor", name,
+                h->family->name, h->n_layers);
+}

@@ -47,7 +47,7 @@ typedef struct TensorRow {
     /* Without ".weight" and ".bias". A name with '#' stands for one tensor in each layer. */
     const char *name, *checkpoint_name;
     Field dims[GGUF_MAX_DIMS];
-    unsigned flags;
+    uint64_t flags; /* TensorFlags */
 
     /* The checkpoint's row that becomes this one, if they differ. It moves the bias too. */
     int64_t (*source_row)(const Hyper *h, int64_t row);
@@ -129,3 +129,7 @@ bool qn_next_slot(const Hyper *h, Slot *slot);
 /* Refuses a tensor of another shape, spelling both in the order that they are given in. */
 QuernStatus qn_check_shape(const char *name, int n_dims, const int64_t *dims, int n_wanted,
                            const int64_t *wanted, QuernError *err);
+
+/* For a tensor that no slot takes. It may be one that changes the results, so it is never skipped.
+ */
+QuernStatus qn_refuse_tensor(const Hyper *h, const char *name, QuernError *err);

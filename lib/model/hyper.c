@@ -7,10 +7,10 @@
 
 #include "model/family.h"
 
-#define EACH_TRAIT(t, h) for (const Trait *const *t = (h)->family->traits; *t; t++)
-#define EACH_PARAM(p, h)                                                                           \
-    EACH_TRAIT(trait, h)                                                                           \
-    for (const Param *p = (*trait)->params; p && (p->key || p->config); p++)
+/* These loop with `trait` and `p`. */
+#define EACH_TRAIT(h) for (const Trait *const *trait = (h)->family->traits; *trait; trait++)
+#define EACH_PARAM(h)                                                                              \
+    EACH_TRAIT(h) for (const Param *p = (*trait)->params; p && (p->key || p->config); p++)
 
 enum { NAME_SIZE = 128 };
 
@@ -69,12 +69,12 @@ static void store_all(Hyper *h, const Param *p, double value) {
 void qn_hyper_init(Hyper *h, const Family *family) {
     memset(h, 0, sizeof(*h));
     h->family = family;
-    EACH_PARAM(p, h) store_all(h, p, p->fallback);
+    EACH_PARAM(h) store_all(h, p, p->fallback);
 }
 
 QuernStatus qn_hyper_settle(Hyper *h, QuernError *err) {
-    EACH_TRAIT(t, h) {
-        if ((*t)->settle) TRY((*t)->settle(h, err));
+    EACH_TRAIT(h) {
+        if ((*trait)->settle) TRY((*trait)->settle(h, err));
     }
     return QUERN_OK;
 }
@@ -95,6 +95,7 @@ static QuernStatus wrong_kind(const Hyper *h, const Param *p, const char *name, 
 static QuernStatus take_number(Hyper *h, const Param *p, const char *name, double value,
                                QuernError *err) {
     if (p->kind == PARAM_INT && value != floor(value)) return wrong_kind(h, p, name, err);
+    if (p->kind == PARAM_BOOL && value != 0 && value != 1) return wrong_kind(h, p, name, err);
     const bool fits = value >= p->min && value <= p->max;
     if (p->kind == PARAM_BOOL) {
         if (!fits && !p->field)
@@ -177,7 +178,7 @@ QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err) {
         return FAIL(err, QUERN_ERR_FORMAT, "general.architecture: the key is missing");
     TRY(qn_family_named(&family, name, err));
     qn_hyper_init(h, family);
-    EACH_PARAM(p, h) TRY(read_key(h, p, gguf, err));
+    EACH_PARAM(h) TRY(read_key(h, p, gguf, err));
     TRY(find_vocab(h, gguf, err));
     return qn_hyper_settle(h, err);
 }
@@ -248,10 +249,10 @@ QuernStatus qn_hyper_from_config(Hyper *h, const json_t *config, QuernError *err
     if (rope && !json_is_null(rope) && !json_is_object(rope))
         return FAIL(err, QUERN_ERR_FORMAT, "rope_parameters or rope_scaling: not an object");
     qn_hyper_init(h, family);
-    EACH_PARAM(p, h) TRY(read_setting(h, p, type, config, err));
+    EACH_PARAM(h) TRY(read_setting(h, p, type, config, err));
     if (type->adjust) type->adjust(h);
-    EACH_TRAIT(t, h) {
-        if ((*t)->convert) TRY((*t)->convert(h, err));
+    EACH_TRAIT(h) {
+        if ((*trait)->convert) TRY((*trait)->convert(h, err));
     }
     return qn_hyper_settle(h, err);
 }
@@ -286,6 +287,6 @@ static QuernStatus write_key(const Hyper *h, const Param *p, Gguf *gguf, QuernEr
 QuernStatus qn_hyper_write(const Hyper *h, Gguf *gguf, QuernError *err) {
     TRY(qn_gguf_set_string(gguf, "general.architecture", h->family->name, err));
     TRY(qn_gguf_set_string(gguf, "general.type", "model", err));
-    EACH_PARAM(p, h) TRY(write_key(h, p, gguf, err));
+    EACH_PARAM(h) TRY(write_key(h, p, gguf, err));
     return QUERN_OK;
 }

@@ -41,7 +41,7 @@ typedef struct Hyper {
 } Hyper;
 
 /* A member of Hyper, by its offset; 0 is none. */
-typedef size_t Field;
+typedef unsigned Field;
 #define FIELD(member) offsetof(Hyper, member)
 
 static inline int hyper_int(const Hyper *h, Field field) {

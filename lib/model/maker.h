@@ -5,7 +5,8 @@
 
 /* Supplies the tensors of a source that is not a GGUF file. Each kind's struct starts with one. */
 typedef struct Maker {
-    const uint8_t *(*mapped)(const struct Maker *maker, size_t index); /* may be NULL */
+    /* As qn_source_mapped(), which a NULL here answers with NULL, and qn_source_read(). */
+    const uint8_t *(*mapped)(const struct Maker *maker, const GgufTensor *tensor, size_t index);
     void (*read)(const struct Maker *maker, const GgufTensor *tensor, size_t index,
                  int64_t first_row, int64_t n_rows, uint8_t *out);
     void (*free)(struct Maker *maker);
@@ -21,6 +22,9 @@ struct Source {
 
 QuernStatus qn_source_new(Source **source, const char *name, QuernError *err);
 QuernStatus qn_source_add_file(Source *source, FileId id, QuernError *err);
+
+/* Fills a new source from the folder that it is named after. */
+QuernStatus qn_open_checkpoint(Source *source, unsigned flags, QuernError *err);
 
 /* Gives up the pages of `size` bytes at `offset` in a mapped tensor, after reading them. */
 void qn_release_behind(const uint8_t *tensor, size_t offset, size_t size);

@@ -1,5 +1,6 @@
 lib_sources += files(
   'builder.c',
+  'checkpoint.c',
   'export.c',
   'families/gpt2.c',
   'families/llama.c',

@@ -27,6 +27,7 @@ static const Param rope_params[] = {
     {PARAM(config.attention_factor), NULL, SETTING("attention_factor"), 0, 1e-3, 1e3},
     {PARAM(config.mscale), NULL, SETTING("mscale"), 0, 0, 100},
     {PARAM(config.mscale_all_dim), NULL, SETTING("mscale_all_dim"), 0, 0, 100},
+    {ONLY(GIVEN), NULL, SETTING("full_attention|") SETTING("sliding_attention")},
     {ONLY(REAL), NULL, SETTING("partial_rotary_factor|partial_rotary_factor"), 1, 1, 1},
     {0},
 };

@@ -35,9 +35,11 @@ static QuernStatus open_gguf(Source *source, QuernError *err) {
 }
 
 QuernStatus qn_source_open(Source **source, const char *path, unsigned flags, QuernError *err) {
-    (void)flags;
+    struct stat info;
+    const bool is_folder = !stat(path, &info) && S_ISDIR(info.st_mode);
     TRY(qn_source_new(source, path, err));
-    return qn_source_finish(source, open_gguf(*source, err));
+    return qn_source_finish(source, is_folder ? qn_open_checkpoint(*source, flags, err)
+                                              : open_gguf(*source, err));
 }
 
 void qn_source_close(Source *source) {
@@ -65,7 +67,7 @@ const FileId *qn_source_files(const Source *source, size_t *n_files) {
 const uint8_t *qn_source_mapped(const Source *source, const GgufTensor *tensor) {
     const Maker *maker = source->maker;
     if (!maker) return tensor->data;
-    return maker->mapped ? maker->mapped(maker, tensor - source->gguf.tensors) : NULL;
+    return maker->mapped ? maker->mapped(maker, tensor, tensor - source->gguf.tensors) : NULL;
 }
 
 /* Touching a page maps its neighbours too, among them ones that the last read gave up. */

@@ -1,5 +1,6 @@
 /* The family table, and shapes with random weights. */
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -105,12 +106,106 @@ TEST(every_setting_survives_the_keys) {
     }
 }
 
+typedef QuernStatus Edit(Gguf *gguf, const char *name, double value, QuernError *err);
+
+static QuernStatus set_count(Gguf *gguf, const char *name, double value, QuernError *err) {
+    return qn_gguf_set_u32(gguf, name, (uint32_t)value, err);
+}
+
+static QuernStatus set_real(Gguf *gguf, const char *name, double value, QuernError *err) {
+    return qn_gguf_set_f32(gguf, name, (float)value, err);
+}
+
+static QuernStatus set_word(Gguf *gguf, const char *name, double value, QuernError *err) {
+    (void)value;
+    return qn_gguf_set_string(gguf, name, "other", err);
+}
+
+static QuernStatus drop_key(Gguf *gguf, const char *name, double value, QuernError *err) {
+    (void)value, (void)err;
+    qn_gguf_remove(gguf, name);
+    return QUERN_OK;
+}
+
+static QuernStatus add_vector(Gguf *gguf, const char *name, double value, QuernError *err) {
+    return qn_gguf_add_tensor(gguf, name, qn_type(TYPE_F32), 1, &(int64_t){(int64_t)value}, err);
+}
+
+/* Makes one change to a sound model, and loads it. */
+static QuernStatus load_edited(Edit *edit, const char *name, double value, QuernError *failure) {
+    Source *source;
+    Graph graph = {0};
+    ModelInfo info;
+    assert_ok(qn_source_shape(&source, "llama-1b", "Q8_0", &err));
+    assert_ok(edit((Gguf *)qn_source_gguf(source), name, value, &err));
+    const QuernStatus status = qn_source_graph(source, &graph, &info, failure);
+    qn_graph_free(&graph);
+    qn_source_close(source);
+    return status;
+}
+
+TEST(faults_in_a_file_are_refused_by_name) {
+    static const struct {
+        Edit *edit;
+        const char *name;
+        double value;
+        const char *message;
+    } faults[] = {
+        {set_word, "general.architecture", 0, "'other' is not supported; quern has gpt2, llama"},
+        {drop_key, "general.architecture", 0, "general.architecture: the key is missing"},
+        {set_word, "general.type", 0, "'other', not a model"},
+        {drop_key, "llama.block_count", 0, "llama.block_count: the key is missing"},
+        {set_word, "llama.block_count", 0, "llama.block_count: not a whole number"},
+        {set_count, "llama.block_count", 17, "blk.16.attn_norm.weight: the tensor is missing"},
+        {set_count, "llama.block_count", 15, "blk.15.attn_norm.weight: a llama model of 15"},
+        {set_count, "llama.embedding_length", 4e9, "4000000000 is not between 1 and 1048576"},
+        {set_count, "llama.feed_forward_length", 64, "[2048, 8192], but the model's settings need"},
+        {set_count, "llama.attention.head_count_kv", 5, "32 heads cannot share 5"},
+        {set_count, "llama.attention.value_length", 32, "keys of size 64 with values of size 32"},
+        {set_count, "llama.rope.dimension_count", 66, "66 dimensions of a head of 64"},
+        {set_count, "llama.expert_count", 8, "llama.expert_count: 8 is not supported"},
+        {set_count, "llama.vocab_size", 9, "token_embd.weight: the shape is [2048, 128256]"},
+        {set_word, "tokenizer.ggml.tokens", 0, "128256 rows for 1 tokens"},
+        {set_word, "llama.rope.scaling.type", 0, "'other' is not supported"},
+        {set_real, "llama.rope.freq_base", NAN, "llama.rope.freq_base: nan is not between"},
+        {set_real, "llama.rope.scaling.factor", 1e-40, "rope: pair 0 has the frequency inf"},
+        {add_vector, "blk.0.attn_sinks.weight", 32, "blk.0.attn_sinks.weight: a llama model"},
+        {add_vector, "blk.0.attn_k.bias", 2048, "blk.0.attn_k.bias: the shape is [2048]"},
+        {add_vector, "rope_freqs.weight", 4096, "rope_freqs.weight: the shape is [4096]"},
+    };
+    for (size_t i = 0; i < COUNT(faults); i++) {
+        QuernError err = {0};
+        assert_true(load_edited(faults[i].edit, faults[i].name, faults[i].value, &err));
+        if (!strstr(err.message, faults[i].message))
+            fail_msg("%s: %s", faults[i].name, err.message);
+    }
+}
+
+/* Under the sanitizers, this shows that no value gets past the checks into an overflow. */
+TEST(any_number_in_any_key_loads_or_is_refused) {
+    static const double values[] = {0, 1, 3, 512, 0x1p20, 0x1p31, -1, 1e30, INFINITY, NAN};
+    const Family *family;
+    assert_ok(qn_family_named(&family, (Text){"llama", 5}, &err));
+    for (const Trait *const *trait = family->traits; *trait; trait++)
+        for (const Param *p = (*trait)->params; p && (p->key || p->config); p++)
+            for (size_t i = 0; p->key && i < COUNT(values); i++) {
+                QuernError err = {0};
+                char name[128];
+                snprintf(name, sizeof(name), "llama.%.*s", (int)strcspn(p->key, "|"), p->key);
+                const bool refused = load_edited(set_real, name, values[i], &err);
+                assert_true(refused || (values[i] >= 0 && values[i] <= 1e31));
+                assert_int_equal(refused, !strncmp(err.message, "llama-1b: ", 10));
+            }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(shapes_have_the_published_sizes_and_use_every_tensor),
         cmocka_unit_test(random_weights_are_of_a_usual_size_in_every_preset),
         cmocka_unit_test(unknown_shapes_and_presets_are_named),
         cmocka_unit_test(every_setting_survives_the_keys),
+        cmocka_unit_test(faults_in_a_file_are_refused_by_name),
+        cmocka_unit_test(any_number_in_any_key_loads_or_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -28,7 +28,7 @@ static const Param params[] = {
     {PARAM(context), "context_length", "max_position_embeddings|n_positions", 0, 1, MAX_VOCAB,
      KEY_REQUIRED},
     {PARAM(vocab), "vocab_size", "vocab_size", 0, 1, MAX_VOCAB},
-    {PARAM(width), "embedding_length", "hidden_size|n_embd", 0, 1, MAX_WIDTH / 4, KEY_REQUIRED},
+    {PARAM(width), "embedding_length", "hidden_size|n_embd", 0, 1, MAX_WIDTH >> 2, KEY_REQUIRED},
     {PARAM(ffn_width), "feed_forward_length", "n_inner", 0, 1, MAX_WIDTH},
     {PARAM(n_heads), "attention.head_count", "num_attention_heads|n_head", 0, 1, MAX_WIDTH,
      KEY_REQUIRED},

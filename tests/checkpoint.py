@@ -1,0 +1,232 @@
+"""Tiny Hugging Face checkpoints, and their logits, with numpy alone.
+
+    model = Checkpoint("qwen3", head_dim=32)
+    model.save(tmp_path / "model")
+
+Its config, tensors, tokenizer and tokenizer_config may be edited before saving.
+"""
+
+import json
+import struct
+
+import numpy as np
+from conftest import quern
+
+END = "<|endoftext|>"
+MERGES = [["t", "h"], ["th", "e"], ["\u0120", "the"], ["i", "n"]]
+
+DECODER = {
+    "vocab_size": 288,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+}
+GPT2 = {
+    "vocab_size": 288,
+    "n_embd": 64,
+    "n_layer": 2,
+    "n_head": 4,
+    "n_positions": 256,
+    "layer_norm_epsilon": 1e-5,
+}
+
+
+def byte_alphabet():
+    kept = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    return [chr(c) for c in kept + list(range(0x100, 0x100 + 256 - len(kept)))]
+
+
+def byte_level_tokenizer():
+    tokens = [END, *byte_alphabet(), *(a + b for a, b in MERGES)]
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": END, "special": True, **flags}],
+        "normalizer": None,
+        "pre_tokenizer": step,
+        "post_processor": None,
+        "decoder": step,
+        "model": {
+            "type": "BPE",
+            "vocab": {token: i for i, token in enumerate(tokens)},
+            "merges": [list(pair) for pair in MERGES],
+        },
+    }
+
+
+def write_safetensors(path, tensors, dtype="F32"):
+    header, data = {}, bytearray()
+    for name, values in tensors.items():
+        if dtype == "BF16":
+            raw = (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
+        else:
+            raw = values.astype({"F32": "<f4", "F16": "<f2", "I32": "<i4"}[dtype]).tobytes()
+        offsets = [len(data), len(data) + len(raw)]
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+        data += raw
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def attend(q, k, v, window=None):
+    """Each is (position, head, size)."""
+    k, v = (np.repeat(x, q.shape[1] // k.shape[1], 1) for x in (k, v))
+    back = np.arange(len(q))[:, None] - np.arange(len(q))
+    scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[2])
+    scores[:, (back < 0) | (back >= (window or len(q)))] = -np.inf
+    return np.einsum("hqk,khd->qhd", softmax(scores), v).reshape(len(q), -1)
+
+
+class Checkpoint:
+    """Weights lie on a grid that F16 and BF16 hold exactly, so all three types give one model."""
+
+    def __init__(self, model_type="llama", seed=1, **settings):
+        self.is_gpt2 = model_type == "gpt2"
+        self.config = {"model_type": model_type, **(GPT2 if self.is_gpt2 else DECODER), **settings}
+        self.tokenizer = byte_level_tokenizer()
+        self.tokenizer_config = {"bos_token": END, "eos_token": END}
+        self.tensors = {}
+        rng = np.random.default_rng(seed)
+        for name, shape in self.gpt2_shapes() if self.is_gpt2 else self.decoder_shapes():
+            is_gain = len(shape) == 1 and name.endswith("weight")
+            self.tensors[name] = rng.integers(-40, 41, shape, np.int8) / np.float32(128) + is_gain
+
+    def decoder_shapes(self):
+        c = self.config
+        width, ffn, head = c["hidden_size"], c["intermediate_size"], c["head_dim"]
+        q, kv = c["num_attention_heads"] * head, c["num_key_value_heads"] * head
+        biased = "qkv" * (c["model_type"] == "qwen2") + "qkvo" * c.get("attention_bias", False)
+        yield "model.embed_tokens.weight", (c["vocab_size"], width)
+        yield "model.norm.weight", (width,)
+        if not c["tie_word_embeddings"]:
+            yield "lm_head.weight", (c["vocab_size"], width)
+        for layer in (f"model.layers.{i}." for i in range(c["num_hidden_layers"])):
+            yield layer + "input_layernorm.weight", (width,)
+            yield layer + "post_attention_layernorm.weight", (width,)
+            for x, shape in {
+                "q": (q, width),
+                "k": (kv, width),
+                "v": (kv, width),
+                "o": (width, q),
+            }.items():
+                yield f"{layer}self_attn.{x}_proj.weight", shape
+                if x in biased:
+                    yield f"{layer}self_attn.{x}_proj.bias", shape[:1]
+                if x in "qk" and c["model_type"] == "qwen3":
+                    yield f"{layer}self_attn.{x}_norm.weight", (head,)
+            for x, shape in {
+                "gate": (ffn, width),
+                "up": (ffn, width),
+                "down": (width, ffn),
+            }.items():
+                yield f"{layer}mlp.{x}_proj.weight", shape
+
+    def gpt2_shapes(self):
+        c = self.config
+        width = c["n_embd"]
+        yield "transformer.wte.weight", (c["vocab_size"], width)
+        yield "transformer.wpe.weight", (c["n_positions"], width)
+        shapes = {"ln_f": (width,)}
+        for i in range(c["n_layer"]):
+            shapes[f"h.{i}.ln_1"] = shapes[f"h.{i}.ln_2"] = (width,)
+            shapes[f"h.{i}.attn.c_attn"] = (width, 3 * width)
+            shapes[f"h.{i}.attn.c_proj"] = (width, width)
+            shapes[f"h.{i}.mlp.c_fc"] = (width, 4 * width)
+            shapes[f"h.{i}.mlp.c_proj"] = (4 * width, width)
+        for name, shape in shapes.items():
+            yield f"transformer.{name}.weight", shape
+            yield f"transformer.{name}.bias", shape[-1:]
+
+    def save(self, folder, dtype="F32"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in ["config", "tokenizer", "tokenizer_config"]:
+            (folder / f"{name}.json").write_text(json.dumps(getattr(self, name), indent=1))
+        write_safetensors(folder / "model.safetensors", self.tensors, dtype)
+        return folder
+
+    def logits(self, tokens):
+        """In float64. Of the rope types, it knows only the plain one."""
+        w = {name.removeprefix("model."): x.astype(float) for name, x in self.tensors.items()}
+        w = {name.removeprefix("transformer."): x for name, x in w.items()}
+        return (self.run_gpt2 if self.is_gpt2 else self.run_decoder)(w, tokens)
+
+    def run_decoder(self, w, tokens):
+        c, n = self.config, len(tokens)
+        head = c["head_dim"]
+        angles = np.arange(n)[:, None, None] * c["rope_theta"] ** (-np.arange(0, head, 2) / head)
+
+        def norm(x, name):
+            if name + ".weight" not in w:
+                return x
+            size = np.sqrt((x * x).mean(-1, keepdims=True) + c["rms_norm_eps"])
+            return x / size * w[name + ".weight"]
+
+        def linear(x, name):
+            return x @ w[name + "_proj.weight"].T + w.get(name + "_proj.bias", 0)
+
+        def rotate(x):
+            turned = (x[..., : head // 2] + 1j * x[..., head // 2 :]) * np.exp(1j * angles)
+            return np.concatenate([turned.real, turned.imag], -1)
+
+        x = w["embed_tokens.weight"][tokens]
+        for layer in (f"layers.{i}." for i in range(c["num_hidden_layers"])):
+            h, attn = norm(x, layer + "input_layernorm"), layer + "self_attn."
+            q, k, v = (linear(h, attn + name).reshape(n, -1, head) for name in "qkv")
+            q, k = rotate(norm(q, attn + "q_norm")), rotate(norm(k, attn + "k_norm"))
+            window = c.get("sliding_window") if c["model_type"] == "mistral" else None
+            x = x + linear(attend(q, k, v, window), attn + "o")
+            h = norm(x, layer + "post_attention_layernorm")
+            gate, up = linear(h, layer + "mlp.gate"), linear(h, layer + "mlp.up")
+            x = x + linear(gate / (1 + np.exp(-gate)) * up, layer + "mlp.down")
+        return norm(x, "norm") @ w.get("lm_head.weight", w["embed_tokens.weight"]).T
+
+    def run_gpt2(self, w, tokens):
+        c, n = self.config, len(tokens)
+
+        def norm(x, name):
+            size = np.sqrt(x.var(-1, keepdims=True) + c["layer_norm_epsilon"])
+            return (x - x.mean(-1, keepdims=True)) / size * w[name + ".weight"] + w[name + ".bias"]
+
+        def linear(x, name):
+            return x @ w[name + ".weight"] + w[name + ".bias"]
+
+        x = w["wte.weight"][tokens] + w["wpe.weight"][:n]
+        for layer in (f"h.{i}." for i in range(c["n_layer"])):
+            qkv = linear(norm(x, layer + "ln_1"), layer + "attn.c_attn")
+            heads = attend(*qkv.reshape(n, 3, c["n_head"], -1).swapaxes(0, 1))
+            x = x + linear(heads, layer + "attn.c_proj")
+            h = linear(norm(x, layer + "ln_2"), layer + "mlp.c_fc")
+            h = h / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
+            x = x + linear(h, layer + "mlp.c_proj")
+        return norm(x, "ln_f") @ w["wte.weight"].T
+
+
+def quern_logits(model, tokens, scratch, cache="f32"):
+    """What quern computes at every position, from a folder or a GGUF file."""
+    out = scratch / "logits.npy"
+    ids = ",".join(map(str, tokens))
+    flags = ["-n", 0, "-t", 1, "-ctk", cache, "-ctv", cache]
+    quern("generate", "-m", model, "--prompt-ids", ids, "--logits", out, *flags)
+    logits = np.load(out)
+    out.unlink()
+    return logits
+
+
+def nmse(logits, reference):
+    """Mean squared error over the reference's variance, at the position where it is worst."""
+    assert logits.shape == reference.shape
+    return float((np.square(logits - reference).mean(-1) / reference.var(-1)).max())

@@ -1,0 +1,180 @@
+"""Every family against transformers, and our files and results against llama.cpp's.
+
+Run pytest with -rP to see the measured figures. QUERN_TEST_FULL=1 compares every quantized type on
+the real model, which takes minutes; otherwise it gets Q4_K_M alone.
+"""
+
+import functools
+import os
+import runpy
+import subprocess
+
+import numpy as np
+import pytest
+from checkpoint import nmse, quern_logits
+from conftest import ROOT, need_data, need_model, need_module, need_program, quern
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+PRESETS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
+FULL = bool(os.environ.get("QUERN_TEST_FULL"))
+
+# llama.cpp runs the files of these too, but ignores their windows and YaRN's finer settings.
+BEYOND_LLAMA_CPP = ["llama-yarn-betas", "mistral-window", "qwen2-window", "qwen3-window"]
+TINY = [
+    *["llama", "llama-tied", "llama-biases", "llama-linear", "llama-llama3", "llama-yarn"],
+    *["llama-yarn-factor", "llama-yarn-mscale", "mistral", "qwen2", "qwen2-yarn", "qwen3"],
+    *["gpt2", "gpt2-untied", *BEYOND_LLAMA_CPP],
+]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Gives a variant's folder, with its conversion in model.gguf."""
+    need_module("torch").set_num_threads(1)
+    need_module("transformers")
+    script = runpy.run_path(ROOT / "scripts" / "tiny-model")
+    assert set(script["VARIANTS"]) == set(TINY)
+
+    @functools.cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        script["save"](folder, name)
+        quern("convert", folder, "-o", folder / "model.gguf")
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """Gives a real model's F32 file."""
+    folder = tmp_path_factory.mktemp("real")
+
+    @functools.cache
+    def convert(repo):
+        path = folder / (repo.split("/")[1] + ".gguf")
+        quern("convert", need_model(repo), "-o", path, "--type", "f32")
+        return path
+
+    yield convert
+    for path in folder.iterdir():
+        path.unlink()
+
+
+def english(size):
+    return need_data("wikitext-2-test.txt").read_text()[:size]
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def divergence(base, other):
+    """Mean KL divergence of rows of logits, both cut off as in llama.cpp's files."""
+    p, q = (log_softmax(np.maximum(x, x.max(-1, keepdims=True) - 16)) for x in (base, other))
+    return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
+def llama_cpp(program, *args):
+    done = subprocess.run([need_program(program), *map(str, args)], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+
+
+def llama_logits(model, scratch, length, chunks, cache):
+    """The chunks' tokens, and llama.cpp's logits (up to a constant) in the half that it scores."""
+    text, out = scratch / "text.txt", scratch / "logits.bin"
+    text.write_text(english(12 * length * chunks))
+    flags = ["-c", length, "-b", length, "--chunks", chunks, "-ctk", cache, "-ctv", cache]
+    flags += ["-t", 2, "--no-warmup", "-fa", "off"]
+    llama_cpp("llama-perplexity", "-m", model, "-f", text, "--save-all-logits", out, *flags)
+    data = out.read_bytes()
+    out.unlink()
+    vocab = np.frombuffer(data, "<i4", 3, 8)[1]
+    tokens = np.frombuffer(data, "<i4", chunks * length, 20)
+    row = np.dtype([("scale", "<f4"), ("floor", "<f4"), ("codes", "<u2", vocab + vocab % 2)])
+    rows = np.frombuffer(data, row, offset=20 + tokens.nbytes)
+    return tokens.reshape(chunks, length), rows["scale"][:, None] * rows["codes"][:, :vocab]
+
+
+def scored_logits(model, chunks, scratch, cache):
+    half = slice(chunks.shape[1] // 2, -1)
+    return np.concatenate([quern_logits(model, ids, scratch, cache)[half] for ids in chunks])
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_models_match_transformers(tiny, name, tmp_path):
+    reference = np.load(tiny(name) / "reference.npz")
+    assert len(reference["tokens"]) == 600
+    logits = quern_logits(tiny(name) / "model.gguf", reference["tokens"], tmp_path)
+    error = nmse(logits, reference["logits"])
+    print(f"{name}: NMSE {error:.1e}")
+    assert error < 1e-6
+
+
+@pytest.mark.parametrize("repo", [SMOL, GPT2])
+def test_real_models_match_transformers(real, repo, tmp_path):
+    torch, transformers = need_module("torch"), need_module("transformers")
+    folder = need_model(repo)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(english(3500))["input_ids"][:600]
+    assert len(tokens) == 600
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        reference = model(torch.tensor([tokens])).logits[0].numpy()
+    error = nmse(quern_logits(real(repo), tokens, tmp_path), reference)
+    print(f"{repo}: NMSE {error:.1e}")
+    assert error < 1e-8
+
+
+def distance_from_llama_cpp(model, scratch, length):
+    chunks, theirs = llama_logits(model, scratch, length, 1, "f32")
+    return divergence(scored_logits(model, chunks, scratch, "f32"), theirs)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_llama_cpp_runs_our_tiny_files(tiny, name, tmp_path):
+    distance = distance_from_llama_cpp(tiny(name) / "model.gguf", tmp_path, 256)
+    print(f"{name}: KL divergence {distance:.1e}")
+    assert np.isfinite(distance) if name in BEYOND_LLAMA_CPP else distance < 1e-4
+
+
+@pytest.mark.parametrize("repo", [SMOL, GPT2])
+def test_llama_cpp_runs_our_real_files(real, repo, tmp_path):
+    distance = distance_from_llama_cpp(real(repo), tmp_path, 32)
+    print(f"{repo}: KL divergence {distance:.1e}")
+    assert distance < 1e-4
+
+
+def compare_quantized(model, preset, scratch, length, n_chunks):
+    """On one file from llama-quantize, how far each program lands from the F32 model."""
+    small = scratch / "small.gguf"
+    llama_cpp("llama-quantize", model, small, preset, 2)
+    chunks, theirs = llama_logits(small, scratch, length, n_chunks, "f16")
+    base = scored_logits(model, chunks, scratch, "f32")
+    ours = divergence(base, scored_logits(small, chunks, scratch, "f16"))
+    small.unlink()
+    limit = divergence(base, theirs)
+    print(f"{preset}: quern {ours:.5f}, llama.cpp {limit:.5f}, ratio {ours / limit:.3f}")
+    assert 0 < ours <= 1.1 * limit
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_quantized_tiny_files_lose_no_more_than_in_llama_cpp(tiny, preset, tmp_path):
+    compare_quantized(tiny("qwen3") / "model.gguf", preset, tmp_path, 256, 8)
+
+
+@pytest.mark.parametrize("preset", PRESETS if FULL else ["Q4_K_M"])
+def test_quantized_real_files_lose_no_more_than_in_llama_cpp(real, preset, tmp_path):
+    compare_quantized(real(GPT2), preset, tmp_path, 256, 6 if FULL else 1)
+
+
+@pytest.mark.parametrize("type_name", ["f16", "bf16", "q8_0"])
+@pytest.mark.parametrize("name", ["llama-llama3", "gpt2"])
+def test_llama_cpp_runs_every_converted_type(tiny, name, type_name, tmp_path):
+    out = tmp_path / "out.gguf"
+    quern("convert", tiny(name), "-o", out, "--type", type_name)
+    chunks, theirs = llama_logits(out, tmp_path, 128, 1, "f32")
+    base = scored_logits(tiny(name) / "model.gguf", chunks, tmp_path, "f32")
+    distance = divergence(base, theirs)
+    print(f"{name} {type_name}: KL divergence {distance:.1e}")
+    assert distance < 0.1  # another model's is above 5
