@@ -1,8 +1,10 @@
 /* From flags to a context that is ready for the prompt. Cheap checks come before the model loads.
  */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/escape.h"
@@ -102,15 +104,42 @@ static QuernStatus try_vocab(Generation *g, const char *path, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus open_logits_file(Generation *g, const Source *source, QuernError *err) {
+/* A source that is opened for its weights does not list the checkpoint's tokenizer. */
+static const char *const tokenizer_files[] = {"tokenizer.json",
+                                              "tokenizer.model",
+                                              "tokenizer_config.json",
+                                              "special_tokens_map.json",
+                                              "added_tokens.json",
+                                              "generation_config.json",
+                                              "chat_template.jinja",
+                                              "chat_template.json",
+                                              "vocab.json",
+                                              "vocab.txt",
+                                              "merges.txt"};
+
+static size_t find_tokenizer_files(const char *path, FileId *ids) {
+    const int folder = open(path, O_PATH | O_DIRECTORY);
+    if (folder < 0) return 0;
+    size_t count = 0;
+    struct stat info;
+    for (size_t i = 0; i < COUNT(tokenizer_files); i++)
+        if (fstatat(folder, tokenizer_files[i], &info, 0) == 0)
+            ids[count++] = (FileId){info.st_dev, info.st_ino};
+    close(folder);
+    return count;
+}
+
+static QuernStatus open_logits_file(Generation *g, const char *path, const Source *source,
+                                    QuernError *err) {
     size_t n_files;
     const FileId *files = qn_source_files(source, &n_files);
-    FileId *inputs = calloc(n_files + 1, sizeof(*inputs));
+    FileId *inputs = calloc(n_files + 1 + COUNT(tokenizer_files), sizeof(*inputs));
     if (!inputs) return FAIL_MEMORY(err);
     memcpy(inputs, files, n_files * sizeof(*inputs));
-    inputs[n_files] = g->prompt_id;
+    inputs[n_files++] = g->prompt_id;
+    n_files += find_tokenizer_files(path, inputs + n_files);
     const QuernStatus status =
-        qn_output_open(&g->logits_file, flags->logits_file, inputs, n_files + 1, err);
+        qn_output_open(&g->logits_file, flags->logits_file, inputs, n_files, err);
     free(inputs);
     return status;
 }
@@ -121,7 +150,7 @@ static QuernStatus load(Generation *g, const char *path, QuernError *err) {
     QuernStatus status = (flags->prompt_ids ? try_vocab : tokenize_prompt)(g, path, err);
     if (!status && !g->n_prompt)
         status = FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
-    if (!status && flags->logits_file) status = open_logits_file(g, source, err);
+    if (!status && flags->logits_file) status = open_logits_file(g, path, source, err);
     if (!status) return qn_model_load(&g->model, source, &g->engine.model, err);
     qn_source_close(source);
     return status;
