@@ -14,6 +14,7 @@ unit_tests = [
   'output',
   'quant',
   'sampler',
+  'text',
 ]
 foreach name : unit_tests
   exe = executable('test-' + name, 'unit' / name + '.c', dependencies: [quern_dep, cmocka])

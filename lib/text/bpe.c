@@ -1,6 +1,7 @@
 /* Byte-pair encoding, by a list of merges or, as in SentencePiece, by the tokens' scores. */
 #include <stdlib.h>
 
+#include "base/pages.h"
 #include "text/vocab.h"
 
 enum { RANK_BITS = 64 - 2 * TOKEN_BITS, MAX_MERGES = (1 << RANK_BITS) - 1, SHORT_PIECE = 48 };
@@ -12,17 +13,27 @@ static uint64_t pair_key(int32_t left, int32_t right) {
     return (uint64_t)left << TOKEN_BITS | (uint32_t)right;
 }
 
+static uint64_t pair_hash(uint64_t key) {
+    return key * 0x9e3779b97f4a7c15;
+}
+
 static ALWAYS_INLINE uint64_t *merge_slot(const Merges *merges, uint64_t key) {
     const size_t mask = UINT64_MAX >> merges->shift;
-    size_t i = key * 0x9e3779b97f4a7c15 >> merges->shift;
+    size_t i = pair_hash(key) >> merges->shift;
     while (merges->slots[i] >> RANK_BITS != key && merges->slots[i] != FREE_SLOT)
         i = (i + 1) & mask;
     return &merges->slots[i];
 }
 
+static size_t filter_bit(const Merges *merges, uint64_t key) {
+    return pair_hash(key) >> (merges->shift - 2);
+}
+
 static ALWAYS_INLINE uint32_t merge_rank(const Merges *merges, int32_t left, int32_t right) {
-    if ((left | right) < 0) return NO_RANK;
-    const uint64_t slot = *merge_slot(merges, pair_key(left, right));
+    const uint64_t key = pair_key(left, right);
+    const size_t bit = filter_bit(merges, key);
+    if ((left | right) < 0 || !(merges->filter[bit / 8] >> bit % 8 & 1)) return NO_RANK;
+    const uint64_t slot = *merge_slot(merges, key);
     return slot == FREE_SLOT ? NO_RANK : slot & MAX_MERGES;
 }
 
@@ -49,11 +60,24 @@ static int32_t joined_token(const QuernVocab *v, const int32_t pair[2], Buffer *
     return both->failed ? NO_TOKEN : model_token(v, text_at(both->data, both->size));
 }
 
-static QuernStatus rank_byte_pairs(QuernVocab *v, QuernError *err) {
-    uint32_t *ranks = v->merges.of_bytes = malloc(sizeof(*ranks) * 128 * 128);
-    if (!ranks) return FAIL_MEMORY(err);
+static void rank_byte_pairs(QuernVocab *v) {
     for (int i = 0; i < 128 * 128; i++)
-        ranks[i] = merge_rank(&v->merges, v->byte_ids[i / 128], v->byte_ids[i % 128]);
+        v->merges.of_bytes[i] = merge_rank(&v->merges, v->byte_ids[i / 128], v->byte_ids[i % 128]);
+}
+
+/* The tables are read at random, so they share a huge page. */
+static QuernStatus map_merges(Merges *merges, size_t count, QuernError *err) {
+    int bits = 4;
+    while ((size_t)1 << bits < 2 * count) bits++;
+    const size_t n_slots = (size_t)1 << bits, n_ranks = 128 * 128 + count;
+    merges->shift = 64 - bits;
+    merges->size = ROUND_UP(8 * n_slots + 4 * n_ranks + n_slots / 2, (size_t)2 << 20);
+    merges->slots = qn_pages_alloc(merges->size);
+    if (!merges->slots) return FAIL_MEMORY(err);
+    memset(merges->slots, 0xff, 8 * n_slots);
+    merges->of_bytes = (uint32_t *)(merges->slots + n_slots);
+    merges->results = (int32_t *)merges->of_bytes + 128 * 128;
+    merges->filter = (uint8_t *)(merges->results + count);
     return QUERN_OK;
 }
 
@@ -68,26 +92,22 @@ QuernStatus qn_merges_load(QuernVocab *v, const Gguf *gguf, bool last_wins, Quer
     if (count >= MAX_MERGES)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: has %zu entries; the limit is %d", key->name,
                     count, MAX_MERGES - 1);
-    int bits = 4;
-    while ((size_t)1 << bits < 2 * count) bits++;
-    merges->shift = 64 - bits;
-    merges->slots = malloc(sizeof(*merges->slots) << bits);
-    merges->results = calloc(count + 1, sizeof(*merges->results));
-    if (!merges->slots || !merges->results) return FAIL_MEMORY(err);
-    memset(merges->slots, 0xff, sizeof(*merges->slots) << bits);
-
+    TRY(map_merges(merges, count, err));
     Buffer both = {0};
     for (size_t rank = 0; rank < count; rank++) {
         int32_t pair[2];
         if (!read_merge(v, key, rank, pair)) continue;
         merges->results[rank] = joined_token(v, pair, &both);
-        uint64_t *slot = merge_slot(merges, pair_key(pair[0], pair[1]));
-        if (merges->results[rank] != NO_TOKEN && (last_wins || *slot == FREE_SLOT))
-            *slot = pair_key(pair[0], pair[1]) << RANK_BITS | rank;
+        const uint64_t both_ids = pair_key(pair[0], pair[1]);
+        uint64_t *slot = merge_slot(merges, both_ids);
+        if (merges->results[rank] == NO_TOKEN || (!last_wins && *slot != FREE_SLOT)) continue;
+        *slot = both_ids << RANK_BITS | rank;
+        const size_t bit = filter_bit(merges, both_ids);
+        merges->filter[bit / 8] |= 1 << bit % 8;
     }
     free(both.data);
-    if (both.failed) return FAIL_MEMORY(err);
-    return v->from_bytes ? rank_byte_pairs(v, err) : QUERN_OK;
+    if (v->from_bytes) rank_byte_pairs(v);
+    return both.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
 /* A linked list, which one more symbol ends. Merging keeps the left one of a pair. */
@@ -118,6 +138,7 @@ static ALWAYS_INLINE void rank_pair(const Word *w, Symbol *left) {
     const Symbol *right = &w->symbols[left->next];
     if (v->merges.slots) {
         left->rank = merge_rank(&v->merges, left->id, right->id);
+        __builtin_prefetch(&v->merges.results[left->rank == NO_RANK ? 0 : left->rank]);
         return;
     }
     const size_t size = w->symbols[right->next].start - left->start;
@@ -142,10 +163,14 @@ static uint64_t priority(const Word *w, uint32_t i) {
     return (uint64_t)w->symbols[i].rank << 32 | i;
 }
 
+static uint64_t better(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
 static void merge_by_scanning(const Word *w) {
     for (;;) {
         uint64_t best = UINT64_MAX;
-        for (uint32_t i = 0; i < w->count; i++) best = MIN(best, priority(w, i));
+        for (uint32_t i = 0; i < w->count; i++) best = better(best, priority(w, i));
         if (best >> 32 == NO_RANK) return;
         merge(w, (uint32_t)best);
     }

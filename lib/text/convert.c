@@ -47,12 +47,13 @@ static bool note_file(Conversion *c, const char *path) {
 
 static QuernStatus read_tokenizer(Conversion *c, const char *path, QuernError *err) {
     QuernStatus status;
+    TRY(qn_file_map(&c->model, path, err));
     if (text_ends(text_of(path), TEXT(".model"))) {
-        TRY(qn_file_map(&c->model, path, err));
         TRY(qn_refuse_other_kind(c->model.data, c->model.size, path, "a SentencePiece model", err));
         status = qn_draft_from_sentencepiece(&c->draft, text_at(c->model.data, c->model.size), err);
     } else {
-        TRY(qn_json_load(&c->tokenizer, path, err));
+        TRY(qn_draft_parse(&c->draft, &c->tokenizer, text_at(c->model.data, c->model.size), path,
+                           err));
         status = qn_draft_from_json(&c->draft, c->tokenizer, err);
     }
     if (status) qn_error_prefix(err, path);
@@ -328,6 +329,7 @@ QuernStatus qn_tokenizer_keys(Gguf *gguf, const char *path, int64_t n_rows, Toke
     free(c.draft.tokens.data);
     free(c.draft.merges.data);
     free(c.draft.charsmap.data);
+    free(c.draft.unmasked.data);
     return status;
 }
 

@@ -18,6 +18,8 @@ typedef struct Draft {
     Buffer tokens; /* of DraftToken, by id */
     Buffer merges; /* pairs of int32_t */
     Buffer charsmap;
+    bool masks_nul; /* a noncharacter stands for a zero in the JSON's keys */
+    Buffer unmasked;
     bool has_merges, byte_level, space_prefix, squeezes_spaces;
     int32_t bos, eos, unknown, padding; /* as far as the tokenizer's own file says */
     json_t *pipeline;                   /* with "model", "added_tokens", "before" and "after" */
@@ -37,6 +39,10 @@ QuernStatus qn_draft_set(Draft *draft, int64_t id, DraftToken token, QuernError 
 
 /* Makes a token an added one. `flags` is an object with its "special", "lstrip" and so on. */
 QuernStatus qn_draft_add(Draft *draft, int32_t id, Text text, const json_t *flags, QuernError *err);
+
+/* Parses a tokenizer.json, whose keys, unlike those that Jansson reads, may hold zeros. */
+QuernStatus qn_draft_parse(Draft *draft, json_t **tokenizer, Text text, const char *path,
+                           QuernError *err);
 
 QuernStatus qn_draft_from_json(Draft *draft, json_t *tokenizer, QuernError *err);
 QuernStatus qn_draft_from_sentencepiece(Draft *draft, Text model, QuernError *err);

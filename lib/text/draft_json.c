@@ -1,4 +1,5 @@
 /* Reads a tokenizer.json. */
+#include <ctype.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,54 @@ typedef struct Reader {
     Text *spellings;
     TokenIndex index; /* of the model's own tokens */
 } Reader;
+
+#define NUL_ESCAPE "\\u0000"
+#define MASK_ESCAPE "\\ufdd0" /* a noncharacter */
+#define NUL_MASK "\xef\xb7\x90"
+
+static bool contains(Text text, Text part) {
+    return text.size && memmem(text.data, text.size, part.data, part.size);
+}
+
+static void mask_keys(char *json, size_t size) {
+    for (size_t at = 0; at < size; at++) {
+        if (json[at] != '"') continue;
+        size_t end = at + 1;
+        while (end < size && json[end] != '"') end += json[end] == '\\' ? 2 : 1;
+        size_t next = end + 1;
+        while (next < size && isspace((uint8_t)json[next])) next++;
+        for (; next < size && json[next] == ':' && at < end; at += json[at] == '\\' ? 2 : 1)
+            if (text_starts((Text){json + at, end - at}, TEXT(NUL_ESCAPE)))
+                memcpy(json + at, MASK_ESCAPE, TEXT(MASK_ESCAPE).size);
+        at = end;
+    }
+}
+
+QuernStatus qn_draft_parse(Draft *draft, json_t **tokenizer, Text text, const char *path,
+                           QuernError *err) {
+    draft->masks_nul = text.size <= JSON_MAX_BYTES && contains(text, TEXT(NUL_ESCAPE)) &&
+                       !contains(text, TEXT(MASK_ESCAPE)) && !contains(text, TEXT(NUL_MASK));
+    if (!draft->masks_nul) return qn_json_parse(tokenizer, text.data, text.size, path, err);
+    /* Once it has been parsed, the copy has room for every token that must be unmasked. */
+    buffer_add(&draft->unmasked, text.data, text.size);
+    if (draft->unmasked.failed) return FAIL_MEMORY(err);
+    mask_keys((char *)draft->unmasked.data, text.size);
+    draft->unmasked.size = 0;
+    return qn_json_parse(tokenizer, draft->unmasked.data, text.size, path, err);
+}
+
+static Text unmask(Draft *draft, Text key) {
+    if (!draft->masks_nul || !contains(key, TEXT(NUL_MASK))) return key;
+    uint8_t *out = draft->unmasked.data + draft->unmasked.size;
+    size_t size = 0;
+    for (size_t at = 0; at < key.size;) {
+        const bool masked = text_starts((Text){key.data + at, key.size - at}, TEXT(NUL_MASK));
+        out[size++] = masked ? 0 : key.data[at];
+        at += masked ? TEXT(NUL_MASK).size : 1;
+    }
+    draft->unmasked.size += size;
+    return text_at(out, size);
+}
 
 /* Hugging Face's JSON parser divides a number's digits by a power of ten, which can miss by a unit
  * in the last place. That decides ties between a word's spellings, so do likewise, starting from
@@ -57,7 +106,8 @@ static QuernStatus read_scored_tokens(Reader *r, const json_t *vocab, QuernError
 
 static QuernStatus read_numbered_tokens(Reader *r, json_t *vocab, QuernError *err) {
     for (void *it = json_object_iter(vocab); it; it = json_object_iter_next(vocab, it)) {
-        const Text text = {json_object_iter_key(it), json_object_iter_key_len(it)};
+        const Text text =
+            unmask(r->draft, (Text){json_object_iter_key(it), json_object_iter_key_len(it)});
         const int32_t id = json_as_id(json_object_iter_value(it), MAX_TOKENS);
         if (id >= 0 && id < draft_size(r->draft) && draft_tokens(r->draft)[id].text.data)
             return FAIL(err, QUERN_ERR_FORMAT, "token '%.*s': shares the id %d", SHOWN(text), id);

@@ -22,6 +22,7 @@ int qn_map_lower(int32_t code, int32_t out[3]) {
 int qn_map_strip_marks(int32_t code, int32_t out[3]) {
     out[0] = code;
     if (code == 0x1cf2 || code == 0x1cf3) return 0; /* marks until Unicode 12 */
+    if (code == 0x111c9) return 1;                  /* and no mark until 11 */
     return char_class(code) != CHAR_MARK || qn_is_after_9(code);
 }
 

@@ -29,6 +29,11 @@ static void extend_paths(const QuernVocab *v, const uint8_t *text, size_t left, 
     if (!known) offer(from, first, NO_TOKEN, v->unknown_score);
 }
 
+/* A run of these is one unknown token, or its bytes. */
+static bool is_unknown(const QuernVocab *v, int32_t id) {
+    return id == NO_TOKEN || id == v->unknown;
+}
+
 void qn_unigram(Encoder *e, const Slice *piece) {
     const QuernVocab *v = e->vocab;
     const size_t size = piece->size;
@@ -39,14 +44,15 @@ void qn_unigram(Encoder *e, const Slice *piece) {
         extend_paths(v, piece->data + at, size - at, &paths[at]);
     for (size_t at = size; at; at -= paths[at].size) paths[at - paths[at].size].next = at;
 
-    bool after_unknown = false;
-    for (size_t at = 0; at < size; at = paths[at].next) {
-        const size_t end = paths[at].next;
-        if (paths[end].id == NO_TOKEN || (paths[end].id == v->unknown && !v->byte_fallback)) {
-            qn_emit_unknown(e, piece, at, end, &after_unknown);
-        } else {
-            emit(e, paths[end].id, piece, at, end);
-            after_unknown = false;
-        }
+    for (size_t at = 0, end; at < size; at = end) {
+        end = paths[at].next;
+        int32_t id = paths[end].id;
+        for (; end < size && is_unknown(v, id) && is_unknown(v, paths[paths[end].next].id);
+             id = NO_TOKEN)
+            end = paths[end].next;
+        if (id == NO_TOKEN)
+            qn_emit_unknown(e, piece, at, end, &(bool){false});
+        else
+            emit(e, id, piece, at, end);
     }
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "base/pages.h"
 #include "text/convert.h"
 #include "text/encode.h"
 
@@ -185,15 +186,13 @@ void quern_vocab_close(QuernVocab *v) {
         v->index.slots,
         v->pieces,
         v->piece_starts,
-        v->merges.slots,
-        v->merges.results,
-        v->merges.of_bytes,
         v->added.tokens.data,
         v->added.spellings.data,
         v->added_later.tokens.data,
         v->added_later.spellings.data,
     };
     for (size_t i = 0; i < COUNT(blocks); i++) free(blocks[i]);
+    qn_pages_free(v->merges.slots, v->merges.size);
     json_decref(v->pipeline);
     qn_gguf_close(&v->gguf);
     free(v);

@@ -64,7 +64,9 @@ typedef struct Merges {
     uint64_t *slots;    /* the two ids above the rank; all ones if free */
     int32_t *results;   /* by rank */
     uint32_t *of_bytes; /* the rank of each pair of ASCII bytes, if BPE starts from bytes */
+    uint8_t *filter;    /* a bit for each hash in use; most pairs need look no further */
     int shift;
+    size_t size;
 } Merges;
 
 typedef struct TokenList {
