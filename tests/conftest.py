@@ -7,6 +7,7 @@ QUERN_NO_SKIPS     set to 1 to fail, not skip, where an oracle, a model or the d
 """
 
 import importlib
+import json
 import os
 import shutil
 import subprocess
@@ -62,3 +63,9 @@ def quern(tool, *args, status=0, stdin=b"", env=None, **options):
     )
     assert done.returncode == status, done.stderr.decode(errors="replace")
     return done
+
+
+def isas_present():
+    """The instruction sets of this machine, but for scalar if it has a better one."""
+    best = json.loads(quern("ops", "--json", "--list-devices").stdout)[0]["isa"]
+    return {"avx512": ["avx512", "avx2"]}.get(best, [best])

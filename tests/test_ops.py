@@ -3,18 +3,13 @@
 import json
 
 import pytest
-from conftest import quern
+from conftest import isas_present, quern
 
 CACHE_TYPES = {"f32", "f16", "q8_0"}
 WEIGHT_TYPES = set(
     "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq1_s iq1_m iq2_xxs iq2_xs "
     "iq2_s iq3_xxs iq3_s iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4 q1_0 q2_0".split()
 )
-
-
-def isas_present():
-    best = json.loads(quern("ops", "--json", "--list-devices").stdout)[0]["isa"]
-    return {"avx512": ["avx512", "avx2"]}.get(best, [best])
 
 
 def lines(done):

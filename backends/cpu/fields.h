@@ -19,10 +19,13 @@ typedef struct Scales {
     vfloat scale[PANEL_VECTORS], min[PANEL_VECTORS];
 } Scales;
 
-/* Writes word i of each of a panel's rows to out + (i * PANEL + row) * 4; n_words is 4 or more. */
-void FOR_ISA(qn_cpu_transpose)(uint8_t *out, const uint8_t *rows, size_t stride, int n_words);
+#define transpose_words FOR_ISA(qn_cpu_transpose_words)
+#define pack_rows FOR_ISA(qn_cpu_pack_rows)
 
-void FOR_ISA(qn_cpu_pack)(const Panels *p, int first_row, const uint8_t *rows, int n_rows);
+/* Writes word i of each of a panel's rows to out + (i * PANEL + row) * 4; n_words is 4 or more. */
+void transpose_words(uint8_t *out, const uint8_t *rows, size_t stride, int n_words);
+
+void pack_rows(const Panels *p, int first_row, const uint8_t *rows, int n_rows);
 
 /* One vector's worth of rows in a block. */
 typedef struct Lanes {

@@ -18,7 +18,7 @@ static void transpose_4x4(uint8_t *out, size_t out_stride, const uint8_t *in, si
     *(Words *)(out + 3 * out_stride) = __builtin_shufflevector(ab1, cd1, 2, 3, 6, 7);
 }
 
-void FOR_ISA(qn_cpu_transpose)(uint8_t *out, const uint8_t *rows, size_t stride, int n_words) {
+void transpose_words(uint8_t *out, const uint8_t *rows, size_t stride, int n_words) {
     for (int next = 0; next < n_words; next += 4) {
         const size_t i = MIN(next, n_words - 4); /* the last four may overlap those before */
         for (size_t row = 0; row < PANEL; row += 4)
@@ -29,7 +29,7 @@ void FOR_ISA(qn_cpu_transpose)(uint8_t *out, const uint8_t *rows, size_t stride,
 
 SIMD void transpose_block(uint8_t *out, const Layout *l, const uint8_t *in, size_t stride) {
     if (l->n_words)
-        FOR_ISA(qn_cpu_transpose)(out + l->words_at * PANEL, in + l->words_at, stride, l->n_words);
+        transpose_words(out + l->words_at * PANEL, in + l->words_at, stride, l->n_words);
     const int size = l->words_at == 1 ? 1 : 2;
     for (int at = 0; at < l->block_bytes; at += size) {
         if (at == l->words_at) at += 4 * l->n_words;
@@ -134,7 +134,7 @@ static void pack_edge(uint8_t *out, TypeId type, const uint8_t *in, size_t strid
     pack_block(out, type, padded[0], MAX_BLOCK_BYTES);
 }
 
-void FOR_ISA(qn_cpu_pack)(const Panels *p, int first_row, const uint8_t *rows, int n_rows) {
+void pack_rows(const Panels *p, int first_row, const uint8_t *rows, int n_rows) {
     const size_t stride = type_bytes(p->type, p->cols), bytes = layouts[p->type->id].block_bytes;
     size_t index = (size_t)(first_row / PANEL) * p->blocks;
     for (; n_rows > 0; n_rows -= PANEL, rows += PANEL * stride)

@@ -1,32 +1,9 @@
 /* Matrix products. A few rows read the packed panels directly, at the speed of memory. More rows
  * share the cost of expanding a chunk of a panel, which they then read from the nearest cache. */
+#include "prefetch.h"
 #include "tile.h"
 
-enum { PREFETCH_LEAD = 512, STRIP_PANELS = STRIP / PANEL };
-
-/* Walks all the streams of a matrix abreast, a little ahead of the blocks in use. */
-typedef struct Prefetcher {
-    const uint8_t *at, *end; /* in the first stream */
-    size_t stream_bytes, step;
-} Prefetcher;
-
-/* Covers n_blocks from `block` on, in at most n_calls. */
-SIMD Prefetcher prefetcher(const Panels *w, size_t block_bytes, size_t block, size_t n_blocks,
-                           size_t n_calls) {
-    const size_t share = block_bytes / STREAMS, size = n_blocks * share;
-    const uint8_t *at = w->data + block * share + block_bytes + PREFETCH_LEAD;
-    return (Prefetcher){at, at + size, w->stream_bytes, DIV_UP(size, n_calls)};
-}
-
-SIMD void prefetch(Prefetcher *p) {
-    size_t i = 0;
-#pragma GCC unroll 1
-    do {
-        UNROLLED for (int s = 0; s < STREAMS; s++)
-            __builtin_prefetch(p->at + i + s * p->stream_bytes);
-    } while ((i += CACHE_LINE) < p->step);
-    p->at += p->step;
-}
+enum { STRIP_PANELS = STRIP / PANEL };
 
 /* Passes the row count as a constant first argument, so that each tile shape gets its own code. */
 #define WITH_ROWS(rows, function, ...)                                                             \
@@ -104,8 +81,8 @@ static void expand_plain(Chunk *chunk, const Product *p, int panel, int first_sp
     const int groups = SPAN / m->type->group;
     for (int j = 0; j < n_spans; j++) {
         Expanded *out = &chunk->spans[j];
-        FOR_ISA(qn_cpu_transpose)
-        ((uint8_t *)out->codes, (const uint8_t *)spans[0][j].code, sizeof(spans[0]), STEPS);
+        transpose_words((uint8_t *)out->codes, (uint8_t *)spans[0][j].code, sizeof(spans[0]),
+                        STEPS);
         FOR_TILE(s, v, STEPS) out->codes[s][v] = offset_wide(out->codes[s][v]);
         for (int g = 0; g < groups; g++)
             for (int i = 0; i < PANEL; i++)
@@ -243,8 +220,9 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
     if (p->n_rows <= FEW_ROWS) {
         const size_t n_blocks = DIV_UP(job.n_values, l->block_values);
         const size_t n_calls = n_blocks * spans * DIV_UP(p->n_rows, TILE_ROWS);
-        job.ahead =
-            prefetcher(&m->panels, bytes, job.first_block + CHUNK / spans, n_blocks, n_calls);
+        /* A single tile of floats reads this chunk as it goes; otherwise it has been read. */
+        const size_t next = job.first_block + (p->n_rows > TILE_ROWS ? n_blocks : 0);
+        job.ahead = prefetcher(&m->panels, bytes, next, n_blocks, n_calls);
         job.ahead.step = MAX(job.ahead.step, CACHE_LINE);
     }
     if (by_type[m->type->id].expand)
@@ -276,9 +254,8 @@ static void multiply_packing(const Product *p) {
     Product part = {.matrix = &strip, .n_strips = 1, .in = p->in, .n_rows = p->n_rows};
     for (int i = 0; i < p->n_strips; i++) {
         const int first = (p->first_strip + i) * STRIP;
-        FOR_ISA(qn_cpu_pack)
-        (&strip.panels, 0, m->plain + first * type_bytes(m->type, m->cols),
-         MIN(STRIP, m->rows - first));
+        pack_rows(&strip.panels, 0, m->plain + first * type_bytes(m->type, m->cols),
+                  MIN(STRIP, m->rows - first));
         part.out = panel_out(p, i * STRIP_PANELS);
         multiply_ready(&part);
     }
@@ -325,6 +302,6 @@ void FOR_ISA(qn_cpu_product)(Kernels *k) {
     k->panel = PANEL;
     k->wide_offset = WIDE_OFFSET;
     k->multiply = multiply;
-    k->pack = FOR_ISA(qn_cpu_pack);
+    k->pack = pack_rows;
     k->decode_row = decode_row;
 }

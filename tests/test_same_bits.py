@@ -1,0 +1,38 @@
+"""Whole model files give the same logits however they are run."""
+
+import pytest
+from checkpoint import Checkpoint
+from conftest import isas_present, need_model, quern
+
+
+def logits(model, scratch, n_tokens, *flags, env=None):
+    ids = ",".join(str(1 + i * i % 251) for i in range(n_tokens))
+    path = scratch / "logits.npy"
+    quern("generate", "-m", model, "--prompt-ids", ids, "-n", 0, "--logits", path, *flags, env=env)
+    return path.read_bytes()
+
+
+def quantized(folder, scratch, preset):
+    quern("quantize", folder, scratch / "model.gguf", preset)
+    return scratch / "model.gguf"
+
+
+@pytest.mark.parametrize(
+    "family, preset",
+    [("llama", "Q4_K_M"), ("qwen2", "Q5_1"), ("qwen3", "BF16"), ("gpt2", "Q8_0"), ("llama", "F32")],
+)
+def test_each_family_has_the_scalar_bits_packed_or_left_in_the_file(tmp_path, family, preset):
+    model = quantized(Checkpoint(family).save(tmp_path / "folder"), tmp_path, preset)
+    expected = logits(model, tmp_path, 60, "--isa", "scalar", "-t", 1)
+    for isa in isas_present():
+        for rows, threads in [(1, 2), (7, 3), (512, 1)]:
+            for env in ({}, {"QUERN_PACK_BYTES": "0"}, {"QUERN_PACK_BYTES": "20000"}):
+                flags = ["--isa", isa, "-ub", rows, "-t", threads]
+                assert logits(model, tmp_path, 60, *flags, env=env) == expected
+
+
+def test_a_real_model_has_the_same_bits_for_any_threads_and_rows(tmp_path):
+    model = quantized(need_model("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path, "Q4_K_M")
+    expected = logits(model, tmp_path, 300, "-t", 1)
+    for rows, threads in [(1, 2), (5, 4), (100, 3)]:
+        assert logits(model, tmp_path, 300, "-ub", rows, "-t", threads) == expected
