@@ -1,7 +1,7 @@
 """Every family against transformers, and our files and results against llama.cpp's.
 
 Run pytest with -rP to see the measured figures. QUERN_TEST_FULL=1 compares every quantized type on
-the real model, which takes minutes; otherwise it gets Q4_K_M alone.
+the real model, which takes minutes; otherwise it gets Q4_K_M alone, on a short text.
 """
 
 import functools
@@ -81,12 +81,12 @@ def llama_cpp(program, *args):
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
 
 
-def llama_logits(model, scratch, length, chunks, cache):
+def llama_logits(model, scratch, length, chunks, cache, *more):
     """The chunks' tokens, and llama.cpp's logits (up to a constant) in the half that it scores."""
     text, out = scratch / "text.txt", scratch / "logits.bin"
     text.write_text(english(12 * length * chunks))
     flags = ["-c", length, "-b", length, "--chunks", chunks, "-ctk", cache, "-ctv", cache]
-    flags += ["-t", 2, "--no-warmup", "-fa", "off"]
+    flags += ["-t", 2, "--no-warmup", "-fa", "off", *more]
     llama_cpp("llama-perplexity", "-m", model, "-f", text, "--save-all-logits", out, *flags)
     data = out.read_bytes()
     out.unlink()
@@ -112,8 +112,10 @@ def test_tiny_models_match_transformers(tiny, name, tmp_path):
     assert error < 1e-6
 
 
-@pytest.mark.parametrize("repo", [SMOL, GPT2])
-def test_real_models_match_transformers(real, repo, tmp_path):
+# At a few positions GPT-2 magnifies rounding: transformers in float32 is 2e-7 from itself in
+# float64 there, so it cannot vouch for less.
+@pytest.mark.parametrize("repo, worst_limit", [(SMOL, 1e-8), (GPT2, 1e-5)])
+def test_real_models_match_transformers(real, repo, worst_limit, tmp_path):
     torch, transformers = need_module("torch"), need_module("transformers")
     folder = need_model(repo)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(english(3500))["input_ids"][:600]
@@ -121,9 +123,10 @@ def test_real_models_match_transformers(real, repo, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         reference = model(torch.tensor([tokens])).logits[0].numpy()
-    error = nmse(quern_logits(real(repo), tokens, tmp_path), reference)
-    print(f"{repo}: NMSE {error:.1e}")
-    assert error < 1e-8
+    logits = quern_logits(real(repo), tokens, tmp_path)
+    overall, worst = nmse(logits.ravel(), reference.ravel()), nmse(logits, reference)
+    print(f"{repo}: NMSE {overall:.1e}, {worst:.1e} at the worst position")
+    assert overall < 1e-8 and worst < worst_limit
 
 
 def distance_from_llama_cpp(model, scratch, length):
@@ -135,21 +138,30 @@ def distance_from_llama_cpp(model, scratch, length):
 def test_llama_cpp_runs_our_tiny_files(tiny, name, tmp_path):
     distance = distance_from_llama_cpp(tiny(name) / "model.gguf", tmp_path, 256)
     print(f"{name}: KL divergence {distance:.1e}")
-    assert np.isfinite(distance) if name in BEYOND_LLAMA_CPP else distance < 1e-4
+    assert np.isfinite(distance) if name in BEYOND_LLAMA_CPP else distance < 1e-5
 
 
 @pytest.mark.parametrize("repo", [SMOL, GPT2])
 def test_llama_cpp_runs_our_real_files(real, repo, tmp_path):
     distance = distance_from_llama_cpp(real(repo), tmp_path, 32)
     print(f"{repo}: KL divergence {distance:.1e}")
-    assert distance < 1e-4
+    assert distance < 1e-5
+
+
+def has_blas():
+    program = need_program("llama-perplexity")
+    return b"ggml-blas" in subprocess.run(["ldd", program], capture_output=True).stdout
 
 
 def compare_quantized(model, preset, scratch, length, n_chunks):
     """On one file from llama-quantize, how far each program lands from the F32 model."""
     small = scratch / "small.gguf"
     llama_cpp("llama-quantize", model, small, preset, 2)
-    chunks, theirs = llama_logits(small, scratch, length, n_chunks, "f16")
+    # From 32 rows up, a llama.cpp built with BLAS expands the weights to F32 and leaves its
+    # quantized arithmetic unused. docs/models.md has the figures for that path too.
+    chunks, theirs = llama_logits(
+        small, scratch, length, n_chunks, "f16", *["-ub", 16] * has_blas()
+    )
     base = scored_logits(model, chunks, scratch, "f32")
     ours = divergence(base, scored_logits(small, chunks, scratch, "f16"))
     small.unlink()
@@ -165,7 +177,7 @@ def test_quantized_tiny_files_lose_no_more_than_in_llama_cpp(tiny, preset, tmp_p
 
 @pytest.mark.parametrize("preset", PRESETS if FULL else ["Q4_K_M"])
 def test_quantized_real_files_lose_no_more_than_in_llama_cpp(real, preset, tmp_path):
-    compare_quantized(real(GPT2), preset, tmp_path, 256, 6 if FULL else 1)
+    compare_quantized(real(GPT2), preset, tmp_path, *((256, 6) if FULL else (48, 1)))
 
 
 @pytest.mark.parametrize("type_name", ["f16", "bf16", "q8_0"])
@@ -177,4 +189,4 @@ def test_llama_cpp_runs_every_converted_type(tiny, name, type_name, tmp_path):
     base = scored_logits(tiny(name) / "model.gguf", chunks, tmp_path, "f32")
     distance = divergence(base, theirs)
     print(f"{name} {type_name}: KL divergence {distance:.1e}")
-    assert distance < 0.1  # another model's is above 5
+    assert distance < 0.1
