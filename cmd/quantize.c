@@ -249,6 +249,8 @@ static QuernStatus report(const Job *job, QuernError *err) {
 
 /* The work */
 
+enum { MAX_OPERANDS = 4 };
+
 static QuernStatus check_changes(const Job *job, QuernError *err) {
     const WeightType *lacking = NULL;
     for (size_t i = 0; i < job->model->n_tensors; i++) {
@@ -294,7 +296,8 @@ static QuernStatus quantize(Job *job, QuernError *err) {
     return report(job, err);
 }
 
-static int run(int n_operands, char **operands) {
+static int run_operands(int n_operands, char **operands) {
+    if (n_operands < 2) return report_usage("missing operand: give IN [OUT] TYPE");
     Job job = {0};
     QuernError err;
     int status = EXIT_OK;
@@ -306,6 +309,20 @@ static int run(int n_operands, char **operands) {
     free(job.types);
     qn_source_close(job.source);
     return status;
+}
+
+static int run(int n_operands, char **operands) {
+    if (!option_given("-m") && !option_given("-hf")) return run_operands(n_operands, operands);
+    if (n_operands == MAX_OPERANDS)
+        return report_usage("%s: -m or -hf names the input already", operands[0]);
+    char *words[MAX_OPERANDS] = {0};
+    memcpy(words + 1, operands, n_operands * sizeof(*words));
+    if (option_given("-hf") && !names_output(n_operands + 1, words))
+        return report_usage("-hf: give OUT, which would otherwise be in the hub's cache");
+    const char *input;
+    const int status = find_model(&input, false);
+    words[0] = (char *)input;
+    return status ? status : run_operands(n_operands + 1, words);
 }
 
 static const Option options[] = {
@@ -336,7 +353,7 @@ static const Option options[] = {
     {.names = "--tensor-type-file", OPT_REFUSED, .help = "repeat --tensor-type"},
     {.names = "--imatrix --include-weights --exclude-weights",
      OPT_REFUSED,
-     .help = "importance matrices are not supported"},
+     .help = "every weight counts the same"},
     {.heading = "Output"},
     {.names = "--keep-split", OPT_SET(&keep_split), .help = "write one shard for each shard of IN"},
     {.names = "--override-kv",
@@ -348,6 +365,7 @@ static const Option options[] = {
      .help = "print each tensor's type and the size, and write nothing"},
     {.names = "--prune-layers", OPT_REFUSED, .help = "every layer is kept"},
     {.group = thread_options},
+    {.heading = "In the place of IN", .group = model_options},
     {0},
 };
 
@@ -391,8 +409,8 @@ static const Tool tool = {
     .sections = sections,
     .examples = examples,
     .options = options,
-    .min_operands = 2,
-    .max_operands = 4,
+    .min_operands = 1,
+    .max_operands = MAX_OPERANDS,
     .operand_files = COMPLETE_GGUF,
     .operand_words = CHOICES("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S",
                              "Q4_1", "Q4_0", "F32", "F16", "BF16", "COPY"),

@@ -415,3 +415,9 @@ def test_a_plot_never_replaces_an_input_and_is_checked_first(tool, model, tmp_pa
     for path in [model, tmp_path / "link.svg", tmp_path / "absent" / "a.svg"]:
         assert quern(tool, "-m", model, "--plot", path, status=1).stdout == b""
     assert model.read_bytes() == before
+
+
+def test_a_cache_larger_than_memory_spoils_only_its_own_row(model):
+    sweep = "-npp 1,500000 -ntg 1 -npl 4096 -r 1"
+    fits, too_large = results("batched-bench", model, sweep, status=1)
+    assert not fits["error"] and "MiB are free" in too_large["error"]

@@ -319,3 +319,13 @@ def test_a_failed_write_ends_the_run(recites):
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 1
     assert done.stderr == b"quern-generate: standard output: No space left on device\n"
+
+
+def test_learned_positions_bound_a_larger_context(tmp_path):
+    folder = Checkpoint("gpt2").save(tmp_path)
+    made = result(folder, "--prompt-ids", "1,2", "-n", -2, "-c", 1000, "--ignore-eos")
+    assert len(made["tokens"]) == 256 - 2
+
+
+def test_a_model_cannot_come_from_stdin():
+    assert b"must be a named file" in quern("generate", "-m", "-", "-p", "a", status=1).stderr

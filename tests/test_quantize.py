@@ -290,3 +290,14 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
 def test_bad_usage_is_named(model, arguments, named):
     assert named in failure(model, *arguments.split(), status=2, cwd=model.parent)
     assert list(model.parent.iterdir()) == [model]
+
+
+def test_the_input_can_be_given_by_flag(tmp_path):
+    source, by_operand, by_flag = (tmp_path / name for name in ("in.gguf", "a.gguf", "b.gguf"))
+    tiny_llama(source)
+    quern("quantize", source, by_operand, "Q8_0")
+    quern("quantize", "-m", source, by_flag, "Q8_0")
+    assert by_flag.read_bytes() == by_operand.read_bytes()
+    quern("quantize", "-m", source, source, by_flag, "Q8_0", 2, status=2)
+    done = quern("quantize", "-hf", "a/b", "Q8_0", status=2, env={"HF_HUB_OFFLINE": "1"})
+    assert b"give OUT" in done.stderr

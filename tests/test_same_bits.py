@@ -36,3 +36,9 @@ def test_a_real_model_has_the_same_bits_for_any_threads_and_rows(tmp_path):
     expected = logits(model, tmp_path, 300, "-t", 1)
     for rows, threads in [(1, 2), (5, 4), (100, 3)]:
         assert logits(model, tmp_path, 300, "-ub", rows, "-t", threads) == expected
+
+
+def test_a_pack_limit_with_a_suffix_is_refused(tmp_path):
+    folder = Checkpoint().save(tmp_path)
+    done = quern("generate", "-m", folder, "-p", "a", status=1, env={"QUERN_PACK_BYTES": "4G"})
+    assert b"QUERN_PACK_BYTES=4G" in done.stderr

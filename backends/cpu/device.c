@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/pages.h"
+#include "base/system.h"
 #include "cpu.h"
 
 extern const Backend qn_cpu_backend;
@@ -20,11 +21,14 @@ static bool describe(int index, DeviceInfo *info) {
 
 /* Packed weights cannot be dropped and read again as a file's pages can. A model that nearly fills
  * memory therefore packs only a part, and leaves room for the cache and for paging the rest. */
-static size_t pack_budget(size_t weight_bytes) {
-    const char *forced = getenv("QUERN_PACK_BYTES");
-    if (forced) return strtoull(forced, NULL, 10);
+static QuernStatus pack_budget(size_t *budget, size_t weight_bytes, QuernError *err) {
     const size_t available = qn_memory_available();
-    return weight_bytes < available / 10 * 8 ? SIZE_MAX : available / 2;
+    *budget = weight_bytes < available / 10 * 8 ? SIZE_MAX : available / 2;
+    const char *forced = getenv("QUERN_PACK_BYTES");
+    if (!forced || !*forced) return QUERN_OK;
+    *budget = strtoull(forced, NULL, 10);
+    if (!forced[strspn(forced, "0123456789")]) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "QUERN_PACK_BYTES=%s: not a number of bytes", forced);
 }
 
 static void close_device(Device *device) {
@@ -40,9 +44,9 @@ static QuernStatus open_device(Device **out, int index, const QuernModelParams *
     CpuDevice *cpu = calloc(1, sizeof(*cpu));
     if (!cpu) return FAIL_MEMORY(err);
     cpu->base.backend = &qn_cpu_backend;
-    cpu->pack_budget = pack_budget(weight_bytes);
     cpu->expected = weight_bytes;
     QuernStatus status = qn_cpu_kernels(&cpu->kernels, params->isa, err);
+    if (!status) status = pack_budget(&cpu->pack_budget, weight_bytes, err);
     if (!status) status = qn_pool_new(&cpu->pool, params->threads, err);
     if (status)
         close_device(&cpu->base);

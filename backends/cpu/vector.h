@@ -48,7 +48,8 @@ SIMD float sum_of(PartialSums s) {
     return s.lanes[0];
 }
 
-/* e^x for x up to 0, within two units in the last place; 0 where that would be nearly subnormal. */
+/* e^x for x up to 0, within three units in the last place; 0 where that would be nearly subnormal.
+ */
 SIMD vfloat exp_negative(vfloat x) {
     const vfloat rounded = fused(x, splat(0x1.715476p0f), splat(ROUNDER)), n = rounded - ROUNDER;
     const vfloat r = fused(n, splat(-0x1.7f7d1cp-20f), fused(n, splat(-0x1.62e4p-1f), x));

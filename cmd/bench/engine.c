@@ -97,6 +97,21 @@ QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
     return QUERN_OK;
 }
 
+static size_t cache_bytes(const Engine *engine, const Row *row) {
+    const QuernContextParams params = context_params(row);
+    return qn_model_cache_bytes(engine->model, &params);
+}
+
+/* A cache takes memory only as it fills, so one that is too large would get the sweep killed. */
+static QuernStatus check_memory(const Engine *engine, const Row *row, int64_t length,
+                                QuernError *err) {
+    const size_t needed = length * cache_bytes(engine, row);
+    DeviceInfo device;
+    if (!find_device(row, &device) || needed <= device.free_memory) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_MEMORY, "the cache needs %zu MiB, but %zu MiB are free",
+                needed >> 20, device.free_memory >> 20);
+}
+
 QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int sequences,
                          QuernError *err) {
     engine_stop(engine);
@@ -104,6 +119,7 @@ QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int seq
     if (length > most)
         return FAIL(err, QUERN_ERR_FULL, "needs %lld tokens, but the context holds %d",
                     (long long)length, most);
+    TRY(check_memory(engine, row, length, err));
     reset_peak_memory();
 
     engine->batch_rows = (int)MIN(row_int(row, "n_batch"), length);
@@ -137,11 +153,6 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
         TRY(quern_eval(engine->ctx, &batch, err));
     }
     return QUERN_OK;
-}
-
-static size_t cache_bytes(const Engine *engine, const Row *row) {
-    const QuernContextParams params = context_params(row);
-    return qn_model_cache_bytes(engine->model, &params);
 }
 
 void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {

@@ -13,7 +13,7 @@ const Option model_options[] = {
      .value = "PATH",
      OPT_STRING(&model_path),
      .complete = COMPLETE_GGUF,
-     .help = "a GGUF file, split or not, or a Hugging Face checkpoint folder"},
+     .help = "the model's GGUF file or checkpoint folder, whichever the tool reads"},
     {.names = "-hf -hfr --hf-repo",
      .value = "REPO[:TYPE]",
      OPT_STRING(&hub_spec),

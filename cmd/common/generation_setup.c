@@ -10,7 +10,7 @@
 #include "common/escape.h"
 #include "common/generation.h"
 #include "common/input.h"
-#include "run/model.h"
+#include "run/context.h"
 
 enum { MAX_PROMPT_BYTES = 64 << 20 };
 
@@ -173,7 +173,9 @@ static QuernStatus check_prompt(const Generation *g, int32_t length, QuernError 
 static QuernStatus make_context(Generation *g, QuernError *err) {
     QuernContextParams params = g->engine.context;
     const int32_t trained = quern_model_context_length(g->model);
-    const int32_t length = params.length ? params.length : trained;
+    Capacity capacity; /* a model with learned positions may allow fewer than -c */
+    TRY(qn_context_capacity(&capacity, g->model, &params, err));
+    const int32_t length = capacity.positions;
     TRY(check_prompt(g, length, err));
     g->n_tokens = g->n_prompt;
     g->max_tokens =

@@ -4,7 +4,7 @@ complete -c quern-convert -s o -l output -l outfile -r -f -a '(__fish_complete_p
 complete -c quern-convert -l type -l outtype -r -f -a 'auto f32 f16 bf16 q8_0' -d 'the type of the matrices; auto keeps the checkpoint\'s'
 complete -c quern-convert -l name -l model-name -r -f -d 'store this as general.name'
 complete -c quern-convert -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
-complete -c quern-convert -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'a GGUF file, split or not, or a Hugging Face checkpoint folder'
+complete -c quern-convert -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the model\'s GGUF file or checkpoint folder, whichever the tool reads'
 complete -c quern-convert -o hf -o hfr -l hf-repo -r -f -d 'fetch the model from the Hugging Face hub into its standard cache'
 complete -c quern-convert -l json -d 'write the result as JSON'
 complete -c quern-convert -s v -l verbose -d 'say more on standard error'

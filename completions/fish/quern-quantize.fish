@@ -10,6 +10,8 @@ complete -c quern-quantize -l keep-split -d 'write one shard for each shard of I
 complete -c quern-quantize -l override-kv -r -f -d 'set a key, whose TYPE is int, float, bool or str; may be repeated'
 complete -c quern-quantize -l dry-run -d 'print each tensor\'s type and the size, and write nothing'
 complete -c quern-quantize -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
+complete -c quern-quantize -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the model\'s GGUF file or checkpoint folder, whichever the tool reads'
+complete -c quern-quantize -o hf -o hfr -l hf-repo -r -f -d 'fetch the model from the Hugging Face hub into its standard cache'
 complete -c quern-quantize -l json -d 'write the result as JSON'
 complete -c quern-quantize -s v -l verbose -d 'say more on standard error'
 complete -c quern-quantize -s q -l quiet -d 'say nothing there but errors'

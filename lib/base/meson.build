@@ -1,1 +1,1 @@
-lib_sources += files('error.c', 'file.c', 'math.c', 'pages.c', 'pool.c', 'version.c')
+lib_sources += files('error.c', 'file.c', 'math.c', 'pages.c', 'pool.c', 'system.c', 'version.c')

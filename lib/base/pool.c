@@ -8,10 +8,7 @@
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
-
-#include "base/pages.h"
 
 /* A waiting thread spins first, since the stages of a step follow within microseconds. It then
  * offers its core to others for about a millisecond, and at last sleeps. */
@@ -104,23 +101,6 @@ void qn_pool_run(Pool *pool, int n_tasks, PoolTask *task, void *arg) {
     wake_sleepers(pool);
     run_tasks(pool, 0);
     for (unsigned round = 0; atomic_load(&pool->unfinished); round++) relax(round);
-}
-
-/* The lowest-numbered hardware thread on the same core as `cpu`. */
-static int core_of(int cpu) {
-    char path[96], list[32];
-    snprintf(path, sizeof(path), "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list",
-             cpu);
-    return qn_system_field(path, "", list, sizeof(list)) ? (int)strtol(list, NULL, 10) : cpu;
-}
-
-int qn_default_threads(void) {
-    cpu_set_t allowed, cores;
-    if (sched_getaffinity(0, sizeof(allowed), &allowed)) return 1;
-    CPU_ZERO(&cores);
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-        if (CPU_ISSET(cpu, &allowed)) CPU_SET(core_of(cpu), &cores);
-    return CPU_COUNT(&cores);
 }
 
 QuernStatus qn_pool_new(Pool **out, int threads, QuernError *err) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/system.h"
 
 enum { MAX_THREADS = 1024 };
 
@@ -9,9 +10,6 @@ typedef struct Pool Pool;
 
 /* `thread` is below qn_pool_threads(), and no two running tasks have the same one. */
 typedef void PoolTask(void *arg, int task, int thread);
-
-/* The physical cores that this process may run on. */
-int qn_default_threads(void);
 
 /* The caller counts as one of the threads; 0 asks for the default. */
 QuernStatus qn_pool_new(Pool **pool, int threads, QuernError *err);

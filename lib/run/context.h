@@ -5,7 +5,8 @@
 #include "run/cache.h"
 #include "run/model.h"
 
-enum { MAX_CONTEXT = 1 << 24, MAX_SEQUENCES = 4096, MAX_PASS_ROWS = 1 << 16 };
+/* Rope reduces its angles exactly only up to about 6.5 million radians. */
+enum { MAX_CONTEXT = 1 << 22, MAX_SEQUENCES = 4096, MAX_PASS_ROWS = 1 << 16 };
 
 struct QuernContext {
     QuernModel *model;
