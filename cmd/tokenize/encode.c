@@ -131,7 +131,7 @@ static void work(void *arg, int task, int thread) {
 
 static QuernStatus run_stream(Stream *s, Pool **pool, QuernError *err) {
     const Job *job = s->job;
-    TRY(printer_init(&s->printer, job, err));
+    printer_init(&s->printer, job);
     TRY(qn_words_new(&s->cache, job->total_size, err));
     for (int i = 0; i < job->threads; i++)
         TRY(qn_encoder_new(&s->workers[i].encoder, job->vocab, s->cache, job->flags, err));
@@ -169,7 +169,6 @@ int encode_inputs(const Job *job) {
     }
     qn_words_free(s.cache);
     reader_free(&s.reader);
-    printer_free(&s.printer);
     free(s.edge.data);
     if (status) return report_error(&err);
     return s.failed || s.reader.skipped_file ? EXIT_FAILED : EXIT_OK;

@@ -5,6 +5,7 @@
 #include "common/report.h"
 #include "text/buffer.h"
 #include "text/encode.h"
+#include "text/tokens.h"
 
 typedef enum Layout {
     LAYOUT_PIECES,
@@ -36,13 +37,12 @@ int decode_inputs(const Job *job);
 /* Writes records, each of which is a whole input or one line. */
 typedef struct Printer {
     const Job *job;
-    uint64_t *numbers; /* each id's digits, with their count in the top byte */
+    uint32_t digits[MAX_TOKENS / 1000 + 1]; /* a number's four digits, one in each byte */
     bool colors;
     int count_width;
 } Printer;
 
-QuernStatus printer_init(Printer *printer, const Job *job, QuernError *err);
-void printer_free(Printer *printer);
+void printer_init(Printer *printer, const Job *job);
 
 /* `name` is NULL for text that has none. */
 void print_opening(const Printer *printer, Buffer *out, const char *name);

@@ -44,42 +44,35 @@ static void put_escaped(Buffer *out, Text text) {
     out->size += to - start;
 }
 
-QuernStatus printer_init(Printer *p, const Job *job, QuernError *err) {
+void printer_init(Printer *p, const Job *job) {
     const char *no_color = getenv("NO_COLOR");
     *p = (Printer){.job = job, .colors = !no_color || !*no_color};
     /* As in wc, the input's size bounds the counts. */
     if (job->n_files > 1 && !job->lines)
         p->count_width = job->total_size ? snprintf(NULL, 0, "%zu", job->total_size) : 7;
-    if (job->layout != LAYOUT_IDS && job->layout != LAYOUT_JSON) return QUERN_OK;
-
-    const int32_t size = qn_vocab_size(job->vocab);
-    p->numbers = malloc(size * sizeof(*p->numbers));
-    if (!p->numbers) return FAIL_MEMORY(err);
-    for (int32_t id = 0; id < size; id++) {
-        const uint64_t front = id < 10 ? 0 : p->numbers[id / 10], digit = '0' + id % 10;
-        p->numbers[id] = (front | digit << 8 * (front >> 56)) + (UINT64_C(1) << 56);
-    }
-    return QUERN_OK;
-}
-
-void printer_free(Printer *p) {
-    free(p->numbers);
+    for (uint32_t n = 0; n < COUNT(p->digits); n++)
+        p->digits[n] = n / 1000 | n / 100 % 10 << 8 | n / 10 % 10 << 16 | n % 10 << 24;
 }
 
 size_t separator_size(const Printer *p) {
     return p->job->layout == LAYOUT_IDS || p->job->layout == LAYOUT_JSON ? 2 : 0;
 }
 
+/* Each id is written as seven digits, shifted to lose the leading zeros. */
 static void put_ids(const Printer *p, Buffer *out, Encoded tokens, bool first) {
     uint8_t *start = buffer_room(out, 10 * tokens.count), *to = start;
-    const uint64_t *numbers = p->numbers;
-    for (size_t i = 0; start && i < tokens.count; i++) {
-        const uint64_t number = numbers[tokens.ids[i]];
-        to[0] = ',';
-        to[1] = ' ';
-        to += i || !first ? 2 : 0;
-        memcpy(to, &number, sizeof(number));
-        to += number >> 56;
+    if (!start) return;
+    for (size_t i = 0; i < tokens.count; i++) {
+        const uint32_t id = tokens.ids[i];
+        const uint64_t digits = p->digits[id / 1000] | (uint64_t)(p->digits[id % 1000] >> 8) << 32;
+        const unsigned zeros = (unsigned)__builtin_ctzll(digits | UINT64_C(1) << 48) / 8;
+        const uint64_t text = (digits | 0x30303030303030) >> 8 * zeros;
+        if (i || !first) {
+            *to++ = ',';
+            *to++ = ' ';
+        }
+        memcpy(to, &text, sizeof(text));
+        to += 7 - zeros;
     }
     out->size += to - start;
 }

@@ -118,11 +118,21 @@ typedef struct Symbol {
     uint32_t start, previous, next;
 } Symbol;
 
+/* What two tokens made when they last met. It spares hashing and comparing their spelling. */
+typedef struct Meeting {
+    uint64_t key; /* plus one */
+    uint32_t rank;
+    int32_t result;
+} Meeting;
+
+enum { MEETING_BITS = 16 };
+
 typedef struct Word {
     const QuernVocab *vocab;
     const uint8_t *text;
     Symbol *symbols;
     uint32_t count;
+    Meeting *meetings; /* may be NULL */
 } Word;
 
 /* Higher scores get lower ranks. */
@@ -133,18 +143,32 @@ static uint32_t score_rank(float score) {
     return MIN(bits >> 31 ? bits : bits ^ 0x7fffffff, NO_RANK - 1);
 }
 
-static ALWAYS_INLINE void rank_pair(const Word *w, Symbol *left) {
+static void rank_by_score(const Word *w, Symbol *left, const Symbol *right) {
     const QuernVocab *v = w->vocab;
+    const uint64_t key = pair_key(left->id, right->id) + 1;
+    Meeting once = {0}, *m = &once;
+    if (w->meetings && (left->id | right->id) >= 0)
+        m = &w->meetings[pair_hash(key) >> (64 - MEETING_BITS)];
+    if (m == &once || m->key != key) {
+        const size_t size = w->symbols[right->next].start - left->start;
+        const bool possible = left->next < w->count && size <= v->max_spelling;
+        const int32_t id =
+            possible ? model_token(v, text_at(w->text + left->start, size)) : NO_TOKEN;
+        *m = (Meeting){key, id == NO_TOKEN ? NO_RANK : score_rank((float)v->scores[id]), id};
+    }
+    left->rank = m->rank;
+    left->result = m->result;
+}
+
+static ALWAYS_INLINE void rank_pair(const Word *w, Symbol *left) {
+    const Merges *merges = &w->vocab->merges;
     const Symbol *right = &w->symbols[left->next];
-    if (v->merges.slots) {
-        left->rank = merge_rank(&v->merges, left->id, right->id);
-        __builtin_prefetch(&v->merges.results[left->rank == NO_RANK ? 0 : left->rank]);
+    if (!merges->slots) {
+        rank_by_score(w, left, right);
         return;
     }
-    const size_t size = w->symbols[right->next].start - left->start;
-    const bool possible = left->next < w->count && size <= v->max_spelling;
-    left->result = possible ? model_token(v, text_at(w->text + left->start, size)) : NO_TOKEN;
-    left->rank = left->result == NO_TOKEN ? NO_RANK : score_rank((float)v->scores[left->result]);
+    left->rank = merge_rank(merges, left->id, right->id);
+    __builtin_prefetch(&merges->results[left->rank == NO_RANK ? 0 : left->rank]);
 }
 
 static ALWAYS_INLINE void merge(const Word *w, uint32_t i) {
@@ -204,6 +228,7 @@ static void merge_by_tournament(const Word *w, Buffer *scratch) {
 
 static int32_t char_token(Encoder *e, const Slice *piece, size_t at, size_t size) {
     const QuernVocab *v = e->vocab;
+    if (!v->word_inner.size && !v->word_end.size && size == 1) return v->lone_ids[piece->data[at]];
     if (!v->word_inner.size && !v->word_end.size)
         return model_token(v, text_at(piece->data + at, size));
     Buffer *marked = &e->model.text;
@@ -255,7 +280,10 @@ void qn_bpe(Encoder *e, const Slice *piece) {
         emit(e, whole, piece, 0, piece->size);
         return;
     }
-    Word w = {v, piece->data, buffer_reuse(&e->model.other, (piece->size + 1) * sizeof(Symbol)), 0};
+    if (!v->merges.slots && e->cache && !e->meetings)
+        e->meetings = calloc((size_t)1 << MEETING_BITS, sizeof(Meeting));
+    Word w = {v, piece->data, buffer_reuse(&e->model.other, (piece->size + 1) * sizeof(Symbol)), 0,
+              e->meetings};
     if (!w.symbols) return;
     read_symbols(e, piece, &w);
     if (w.count <= SHORT_PIECE)

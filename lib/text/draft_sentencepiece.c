@@ -116,12 +116,15 @@ static QuernStatus read_fields(Proto *p, Text model, QuernError *err) {
     return p->draft->charsmap.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
-/* SentencePiece matches user-defined pieces in normalized text, so no new space follows them. */
+/* SentencePiece's BPE matches user-defined pieces in normalized text, so no new space follows them.
+ * Its Unigram only gives them a score that is hard to beat. */
 static QuernStatus add_reserved(Draft *draft, QuernError *err) {
     json_t *special = json_pack("{sb}", "special", 1), *user = json_pack("{sb}", "verbatim", 1);
     QuernStatus status = special && user ? QUERN_OK : FAIL_MEMORY(err);
     for (int32_t id = 0; !status && id < draft_size(draft); id++) {
-        const DraftToken token = draft_tokens(draft)[id];
+        DraftToken token = draft_tokens(draft)[id];
+        if (token.type == TOKEN_USER && draft->kind == DRAFT_UNIGRAM)
+            draft_tokens(draft)[id] = token = (DraftToken){token.text, -0.1f, TOKEN_NORMAL};
         if (token.type == TOKEN_UNKNOWN) draft->unknown = id;
         if (token.type != TOKEN_UNKNOWN && token.type != TOKEN_CONTROL && token.type != TOKEN_USER)
             continue;
@@ -139,9 +142,9 @@ QuernStatus qn_draft_from_sentencepiece(Draft *draft, Text model, QuernError *er
     draft->eos = 2;
     draft->space_prefix = draft->squeezes_spaces = true;
     TRY(read_fields(&p, model, err));
-    TRY(add_reserved(draft, err));
     const bool bpe = p.type == TYPE_BPE;
     draft->kind = bpe ? DRAFT_SPM : DRAFT_UNIGRAM;
+    TRY(add_reserved(draft, err));
 
     /* The file does not say what surrounds text, so follow Llama and T5. */
     const int32_t affix = bpe ? draft->bos : draft->eos;

@@ -100,6 +100,7 @@ struct Encoder {
     Buffer ids, ranges;  /* the result */
     const char *trouble; /* why the text could not be tokenized, other than for lack of memory */
     RegexScratch *regex;
+    struct Meeting *meetings; /* for BPE by scores */
     StepScratch scratch[MAX_STEPS];
     StepScratch model;
 };

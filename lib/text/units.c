@@ -3,7 +3,7 @@
 #include "text/cache.h"
 #include "text/vocab.h"
 
-enum { TAG_PIECE = 4 };
+enum { TAG_PIECE = 4, AHEAD = 96 };
 
 static void remember(Encoder *e, Key key, Text text, size_t ids_before) {
     if (e->ids.failed || e->trouble) return;
@@ -58,6 +58,7 @@ static size_t copy_hits(const Probe *probes, size_t i, size_t count, Buffer *ids
     uint8_t *out = ids->data + ids->size;
     for (; i < count; i++) {
         const Slot *slot = probes[i].slot;
+        if (i + AHEAD < count) __builtin_prefetch(probes[i + AHEAD].slot);
         if (!slot_has(slot, probes[i].key) || slot->count > INLINE_IDS) break;
         memcpy(out, (const uint8_t *)slot + offsetof(Slot, ids), 16);
         out += slot->count * sizeof(int32_t);
@@ -66,7 +67,7 @@ static size_t copy_hits(const Probe *probes, size_t i, size_t count, Buffer *ids
     return i;
 }
 
-/* Encodes the units between `count` + 1 cuts. All of their slots are asked for before any is read.
+/* Encodes the units between `count` + 1 cuts. Slots are asked for well before they are read.
  */
 static void encode_between(Encoder *e, const Step *step, const uint8_t *text, const uint16_t *cuts,
                            size_t count) {
@@ -77,7 +78,7 @@ static void encode_between(Encoder *e, const Step *step, const uint8_t *text, co
         const size_t size = cuts[i + 1] - cuts[i];
         const Key key = short_key(text + cuts[i], MIN(size, SHORT_KEY + 1));
         probes[i] = (Probe){key, &slots[home_slot(key, bits)]};
-        __builtin_prefetch(probes[i].slot);
+        if (i < AHEAD) __builtin_prefetch(probes[i].slot);
     }
     for (size_t i = 0; i < count && buffer_room(&e->ids, 16 * (count - i)); i++) {
         i = copy_hits(probes, i, count, &e->ids);

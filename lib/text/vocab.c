@@ -62,6 +62,7 @@ QuernStatus qn_vocab_index(QuernVocab *v, QuernError *err) {
         }
     }
     for (int byte = 0; byte < 256; byte++) {
+        v->lone_ids[byte] = model_token(v, text_at(&(uint8_t){byte}, 1));
         char spelling[8];
         const size_t size = v->from_bytes
                                 ? utf8proc_encode_char(qn_byte_char(byte), (uint8_t *)spelling)

@@ -99,6 +99,7 @@ struct QuernVocab {
     ModelRun *model;
     Merges merges;         /* without any, BPE goes by scores */
     int32_t byte_ids[256]; /* for byte-level text, or for byte fallback */
+    int32_t lone_ids[256]; /* the tokens that are spelled with one byte */
     bool from_bytes;       /* BPE starts from bytes, not characters */
     bool byte_fallback, fuse_unknown;
     bool skip_missing;       /* BPE merges across what it cannot spell */
