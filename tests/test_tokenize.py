@@ -114,6 +114,8 @@ def test_decodes_its_own_output(wrapped, layout, lines):
     listing = tokenize(wrapped, *layout.split(), *lines, stdin=data)
     assert tokenize(wrapped, "--decode", *lines, stdin=listing) == data
     assert tokenize(wrapped, "--decode", stdin=listing) == data
+    if not lines:
+        assert tokenize(wrapped, "--decode", stdin=listing.replace(b"\n", b"\r")) == data
     saved = b"\xef\xbb\xbf" + listing.replace(b"\n", b"\r\n")
     assert tokenize(wrapped, "--decode", stdin=gzip.compress(saved)) == data
 
@@ -136,6 +138,7 @@ def test_decodes_binary(wrapped, width):
         ("1\n-2", "line 2"),
         ("[1.5]", "'.'"),
         ("4x", "'x'"),
+        ('{"tokens": ["1"]}', "string"),
         ('{"count": 3}', "tokens"),
     ],
 )

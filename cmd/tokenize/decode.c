@@ -157,7 +157,9 @@ static void read_id(Decoder *d) {
 }
 
 static void skip_line(Decoder *d) {
-    for (int c = 0; c != '\n' && c != EOF;) c = take(d);
+    int c = 0;
+    while (c != '\n' && c != '\r' && c != EOF) c = take(d);
+    if (c == '\r') take_text(d, "\n");
 }
 
 /* Reads a JSON string, and returns whether it is a key that holds ids. */
@@ -173,6 +175,10 @@ static bool read_key(Decoder *d) {
     return peek(d) == ':' && (!strcmp(text, "tokens") || !strcmp(text, "id"));
 }
 
+static bool is_structure(int c, bool in_list) {
+    return isspace(c) || (c && strchr(in_list ? "[]," : "[],{}:", c));
+}
+
 /* One record: a list of ids, or an object with one under "tokens". */
 static void read_json(Decoder *d) {
     const bool is_list = peek(d) == '[';
@@ -185,9 +191,11 @@ static void read_json(Decoder *d) {
         if (isdigit(c) && wanted) {
             read_id(d);
         } else if (c == '"' && !is_list) {
-            found |= wanted = read_key(d);
-        } else if (c == EOF ||
-                   (wanted && !memchr(is_list ? "[], \t\r\n   " : "[], \t\r\n{}:", c, 10))) {
+            const bool holds_ids = read_key(d);
+            if (wanted && peek(d) != ':')
+                STOP(d, "%s: line %zu: an id is a string", d->input.name, d->line);
+            found |= wanted = holds_ids;
+        } else if (c == EOF || (wanted && !is_structure(c, is_list))) {
             unexpected(d);
         } else {
             depth += (c == '[' || c == '{') - (c == ']' || c == '}');

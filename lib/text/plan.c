@@ -81,7 +81,10 @@ static Front study_front(const QuernVocab *v) {
 static const Pre *known_splitters(const QuernVocab *v, const Step *step) {
     uint8_t patterns[MAX_PRE_PATTERNS] = {0};
     for (size_t n = 0; step < v->steps + v->n_steps; step++) {
-        if (step->run == qn_step_spell_bytes) continue;
+        /* Falcon goes on splitting after it has spelled the bytes, but only around digits. */
+        if (step->run == qn_step_spell_bytes && n &&
+            (step + 1 == v->steps + v->n_steps || patterns[n - 1] == PATTERN_GPT2))
+            continue;
         if (!step->pattern || n == MAX_PRE_PATTERNS) return NULL;
         patterns[n++] = step->pattern;
     }
