@@ -76,7 +76,9 @@ def test_prints_the_continuation_alone(recites):
     assert whole["n_prompt"] == 1 and whole["prompt_ts"] > 0 and whole["gen_ts"] > 0
 
 
-@pytest.mark.parametrize("n, text", enumerate(["", "a", "a\ufffd", "a\ufffd\ufffd", "a€", "a€b"]))
+@pytest.mark.parametrize(
+    "n, text", [*enumerate(["", "a", "a\ufffd", "a\ufffd\ufffd", "a€", "a€b"])]
+)
 def test_a_character_split_by_the_limit(recites, n, text):
     whole = streamed_and_whole(recites, "-p", ">", "-n", n)
     assert (whole["text"], len(whole["tokens"]), whole["ending"]) == (text, n, "limit")

@@ -8,15 +8,17 @@ typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vword __attribute__((vector_size(4 * LANES)));
 
-#define SIMD static ALWAYS_INLINE
-
-/* Tiles must be unrolled to live in registers. Under a sanitizer that only costs compile time. */
-#if defined(__SANITIZE_ADDRESS__) && !defined(UNROLLED)
+/* Tiles must be inlined and unrolled to live in registers. Where speed does not count, as under a
+ * sanitizer, that would only cost minutes of compiling. */
+#if defined(__SANITIZE_ADDRESS__) || defined(ROLLED_TILES)
+#define SIMD static inline
 #define UNROLLED
-#elif defined(__clang__) && !defined(UNROLLED)
+#elif defined(__clang__)
 #pragma clang diagnostic ignored "-Wpass-failed"
+#define SIMD static ALWAYS_INLINE
 #define UNROLLED _Pragma("clang loop unroll(full)")
-#elif !defined(UNROLLED)
+#else
+#define SIMD static ALWAYS_INLINE
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
