@@ -1,22 +1,34 @@
-/* Each thread in turn reads a part, tokenizes and formats it alone, and waits to write it in order.
- */
+/* Threads take turns to read a part, and then tokenize and format it alone. Results queue up, and
+ * whichever thread finishes the oldest writes it, so that no thread waits for a slower one. */
 #include <pthread.h>
 #include <stdlib.h>
 
 #include "base/pool.h"
 #include "tokenize/job.h"
 
+enum { SPARE_RESULTS = 8 };
+
 typedef struct Worker {
-    _Alignas(64) Encoder *encoder;
-    Buffer text, out;
-    uint64_t count; /* of the tokens in `out` */
+    Encoder *encoder;
+    Buffer text;
 } Worker;
+
+typedef struct Result {
+    Part part; /* its text is gone */
+    Buffer out;
+    uint64_t count;  /* of the tokens in `out` */
+    size_t consumed; /* of the input */
+    QuernError err;
+    bool done;
+} Result;
 
 typedef struct Stream {
     const Job *job;
     Printer printer;
     WordCache *cache;
     Worker *workers;
+    Result *results; /* a ring */
+    size_t n_results;
 
     pthread_mutex_t reading; /* guards these */
     Reader reader;
@@ -24,17 +36,17 @@ typedef struct Stream {
     bool read_all;
 
     pthread_mutex_t writing; /* and these */
-    pthread_cond_t turn;
+    pthread_cond_t room;
     uint64_t n_written, in_record, total;
     Buffer edge;
     _Atomic bool failed;
 } Stream;
 
-static QuernStatus format_chunk(const Stream *s, Worker *w, Chunk chunk, size_t offset,
+static QuernStatus format_chunk(const Stream *s, Worker *w, Result *r, Chunk chunk, size_t offset,
                                 uint64_t *count, QuernError *err) {
     Encoded tokens;
     TRY(qn_encode(w->encoder, chunk, &tokens, err));
-    print_tokens(&s->printer, &w->out, tokens, offset, chunk.first);
+    print_tokens(&s->printer, &r->out, tokens, offset, chunk.first);
     *count = tokens.count;
     const int32_t eos = qn_vocab_eos(s->job->vocab);
     size_t n_after;
@@ -42,28 +54,29 @@ static QuernStatus format_chunk(const Stream *s, Worker *w, Chunk chunk, size_t 
     const bool has_eos = s->job->flags & QUERN_ADD_SPECIAL && n_after && after[n_after - 1] == eos;
     if (chunk.last && s->job->append_eos && !has_eos) {
         const Range end = {chunk.text.size, chunk.text.size};
-        print_tokens(&s->printer, &w->out, (Encoded){&eos, &end, 1}, offset,
+        print_tokens(&s->printer, &r->out, (Encoded){&eos, &end, 1}, offset,
                      chunk.first && !*count);
         ++*count;
     }
-    w->count += *count;
+    r->count += *count;
     return QUERN_OK;
 }
 
-static QuernStatus format_part(const Stream *s, Worker *w, const Part *part, QuernError *err) {
+static QuernStatus format_part(const Stream *s, Worker *w, Result *r, QuernError *err) {
+    const Part *part = &r->part;
     uint64_t count;
-    w->out.size = w->count = 0;
-    if (!part->whole_lines) TRY(format_chunk(s, w, part->chunk, part->offset, &count, err));
+    r->out.size = r->count = 0;
+    if (!part->whole_lines) TRY(format_chunk(s, w, r, part->chunk, part->offset, &count, err));
     for (size_t at = 0, size; part->whole_lines && at < part->chunk.text.size; at += size + 1) {
         uint8_t *line = w->text.data + at;
         const uint8_t *newline = memchr(line, '\n', part->chunk.text.size - at);
         size = newline ? (size_t)(newline - line) : part->chunk.text.size - at;
         const Text text = {(const char *)line, s->job->escape ? unescape(line, size) : size};
-        print_opening(&s->printer, &w->out, part->name);
-        TRY(format_chunk(s, w, (Chunk){text, true, true}, 0, &count, err));
-        print_closing(&s->printer, &w->out, part->name, count);
+        print_opening(&s->printer, &r->out, part->name);
+        TRY(format_chunk(s, w, r, (Chunk){text, true, true}, 0, &count, err));
+        print_closing(&s->printer, &r->out, part->name, count);
     }
-    return w->out.failed ? FAIL_MEMORY(err) : QUERN_OK;
+    return r->out.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
 static void write_out(const Buffer *out, size_t skip) {
@@ -76,15 +89,16 @@ static void write_edge(Stream *s) {
 }
 
 /* Only here is it known how many tokens came before the part in its record. */
-static QuernStatus write_part(Stream *s, const Worker *w, const Part *part, QuernError *err) {
+static QuernStatus write_part(Stream *s, const Result *r, QuernError *err) {
+    const Part *part = &r->part;
     if (!part->whole_lines && part->chunk.first) {
         print_opening(&s->printer, &s->edge, part->name);
         write_edge(s);
         s->in_record = 0;
     }
-    write_out(&w->out, !part->chunk.first && !s->in_record ? separator_size(&s->printer) : 0);
-    s->in_record += w->count;
-    s->total += w->count;
+    write_out(&r->out, !part->chunk.first && !s->in_record ? separator_size(&s->printer) : 0);
+    s->in_record += r->count;
+    s->total += r->count;
     if (!part->whole_lines && part->chunk.last) {
         print_closing(&s->printer, &s->edge, part->name, s->in_record);
         write_edge(s);
@@ -92,46 +106,63 @@ static QuernStatus write_part(Stream *s, const Worker *w, const Part *part, Quer
     return s->edge.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
+static void write_result(Stream *s, Result *r) {
+    const QuernStatus status = r->err.status ? r->err.status : write_part(s, r, &r->err);
+    s->failed = !flush_output() || status;
+    if (status)
+        report_error(&r->err);
+    else if (s->job->progress && r->consumed < s->job->total_size)
+        progress_show("tokenizing", (double)r->consumed, (double)s->job->total_size);
+}
+
+static void hand_in(Stream *s, Result *result) {
+    pthread_mutex_lock(&s->writing);
+    result->done = true;
+    for (Result *r; (r = &s->results[s->n_written % s->n_results])->done; s->n_written++) {
+        if (!s->failed) write_result(s, r);
+        r->done = false;
+    }
+    pthread_cond_signal(&s->room);
+    pthread_mutex_unlock(&s->writing);
+}
+
+/* Returns NULL at the end of the input. */
+static Result *read_next(Stream *s, Worker *w) {
+    pthread_mutex_lock(&s->reading);
+    pthread_mutex_lock(&s->writing);
+    while (s->n_read - s->n_written == s->n_results) pthread_cond_wait(&s->room, &s->writing);
+    pthread_mutex_unlock(&s->writing);
+
+    Result *r = &s->results[s->n_read % s->n_results];
+    bool found = false;
+    r->err.status = QUERN_OK;
+    if (!s->read_all)
+        s->read_all =
+            read_part(&s->reader, w->encoder, &w->text, &r->part, &found, &r->err) || !found;
+    r->consumed = s->reader.consumed;
+    s->n_read += found;
+    pthread_mutex_unlock(&s->reading);
+    return found ? r : NULL;
+}
+
 /* Returns when the input ends, something fails or the cache needs renewing. */
 static void work(void *arg, int task, int thread) {
     (void)thread;
     Stream *s = arg;
     Worker *w = &s->workers[task];
-    while (!s->failed && !qn_words_is_full(s->cache)) {
-        QuernError err;
-        Part part;
-        bool found = false;
-        pthread_mutex_lock(&s->reading);
-        QuernStatus status = s->read_all
-                                 ? QUERN_OK
-                                 : read_part(&s->reader, w->encoder, &w->text, &part, &found, &err);
-        s->read_all = status || !found;
-        const uint64_t number = s->n_read;
-        const size_t consumed = s->reader.consumed;
-        s->n_read += found;
-        pthread_mutex_unlock(&s->reading);
-        if (!found) return;
-        if (!status) status = format_part(s, w, &part, &err);
-
-        pthread_mutex_lock(&s->writing);
-        while (s->n_written != number) pthread_cond_wait(&s->turn, &s->writing);
-        if (!s->failed) {
-            if (!status) status = write_part(s, w, &part, &err);
-            s->failed = !flush_output() || status;
-            if (status)
-                report_error(&err);
-            else if (s->job->progress && consumed < s->job->total_size)
-                progress_show("tokenizing", (double)consumed, (double)s->job->total_size);
-        }
-        s->n_written++;
-        pthread_cond_broadcast(&s->turn);
-        pthread_mutex_unlock(&s->writing);
+    for (Result *r; !s->failed && !qn_words_is_full(s->cache) && (r = read_next(s, w));) {
+        if (!r->err.status) r->err.status = format_part(s, w, r, &r->err);
+        hand_in(s, r);
     }
 }
 
 static QuernStatus run_stream(Stream *s, Pool **pool, QuernError *err) {
     const Job *job = s->job;
     printer_init(&s->printer, job);
+    const size_t n_results = job->threads == 1 ? 1 : job->threads + SPARE_RESULTS;
+    s->results = calloc(n_results, sizeof(Result));
+    if (!s->results) return FAIL_MEMORY(err);
+    s->n_results = n_results;
     TRY(qn_words_new(&s->cache, job->total_size, err));
     for (int i = 0; i < job->threads; i++)
         TRY(qn_encoder_new(&s->workers[i].encoder, job->vocab, s->cache, job->flags, err));
@@ -156,7 +187,7 @@ int encode_inputs(const Job *job) {
         .reading = PTHREAD_MUTEX_INITIALIZER,
         .reader = {.job = job},
         .writing = PTHREAD_MUTEX_INITIALIZER,
-        .turn = PTHREAD_COND_INITIALIZER,
+        .room = PTHREAD_COND_INITIALIZER,
     };
     Pool *pool = NULL;
     QuernError err;
@@ -165,8 +196,9 @@ int encode_inputs(const Job *job) {
     for (int i = 0; i < job->threads; i++) {
         qn_encoder_free(workers[i].encoder);
         free(workers[i].text.data);
-        free(workers[i].out.data);
     }
+    for (size_t i = 0; i < s.n_results; i++) free(s.results[i].out.data);
+    free(s.results);
     qn_words_free(s.cache);
     reader_free(&s.reader);
     free(s.edge.data);

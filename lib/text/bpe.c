@@ -51,13 +51,20 @@ static bool read_merge(const QuernVocab *v, const GgufKey *key, size_t i, int32_
     return pair[0] >= 0 && pair[0] < v->n_tokens && pair[1] >= 0 && pair[1] < v->n_tokens;
 }
 
-static int32_t joined_token(const QuernVocab *v, const int32_t pair[2], Buffer *both) {
+/* Merges mostly make tokens in the order of their ids, so a guess spares a look-up. */
+static int32_t joined_token(const QuernVocab *v, const int32_t pair[2], int32_t guess,
+                            Buffer *both) {
     const Text left = v->spellings[pair[0]], right = v->spellings[pair[1]];
     const size_t skip = MIN(v->word_inner.size, right.size);
     both->size = 0;
     buffer_add(both, left.data, left.size);
     buffer_add(both, right.data + skip, right.size - skip);
-    return both->failed ? NO_TOKEN : model_token(v, text_at(both->data, both->size));
+    const Text text = text_at(both->data, both->size);
+    if (both->failed) return NO_TOKEN;
+    if (guess < v->n_tokens && !(v->flags[guess] & TOKEN_HIDDEN) &&
+        text_equal(v->spellings[guess], text))
+        return guess;
+    return model_token(v, text);
 }
 
 static void rank_byte_pairs(QuernVocab *v) {
@@ -97,7 +104,8 @@ QuernStatus qn_merges_load(QuernVocab *v, const Gguf *gguf, bool last_wins, Quer
     for (size_t rank = 0; rank < count; rank++) {
         int32_t pair[2];
         if (!read_merge(v, key, rank, pair)) continue;
-        merges->results[rank] = joined_token(v, pair, &both);
+        merges->results[rank] =
+            joined_token(v, pair, rank ? merges->results[rank - 1] + 1 : 0, &both);
         const uint64_t both_ids = pair_key(pair[0], pair[1]);
         uint64_t *slot = merge_slot(merges, both_ids);
         if (merges->results[rank] == NO_TOKEN || (!last_wins && *slot != FREE_SLOT)) continue;

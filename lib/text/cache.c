@@ -36,9 +36,8 @@ QuernStatus qn_words_new(WordCache **cache, size_t text_size, QuernError *err) {
     while (bits < MAX_BITS &&
            (uint64_t)1 << (bits * 3 / 2) < (uint64_t)MIN(text_size, INT32_MAX) * 16)
         bits++;
-    *cache = aligned_alloc(_Alignof(WordCache), sizeof(WordCache));
+    *cache = calloc(1, sizeof(WordCache));
     if (!*cache) return FAIL_MEMORY(err);
-    memset(*cache, 0, sizeof(WordCache));
     const QuernStatus status = map_tables(*cache, text_size ? bits : UNKNOWN_BITS, err);
     if (status) {
         free(*cache);

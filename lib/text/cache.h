@@ -25,7 +25,8 @@ typedef struct WordCache {
     Slot *slots;
     uint8_t *arena;
     int bits;
-    _Alignas(64) atomic_size_t n_entries;
+    char apart[64]; /* keeps what changes out of the cache line of what every probe reads */
+    atomic_size_t n_entries;
     atomic_size_t arena_used;
 } WordCache;
 

@@ -60,8 +60,8 @@ bool qn_charsmap_keeps_ascii(Text charsmap) {
     const size_t root = children(unit_at(&trie, 0));
     if (has_label(unit_at(&trie, root ^ ' '), ' ')) return false;
     Text with;
-    for (uint8_t first = '!'; first <= '~'; first++)
-        for (uint8_t second = ' '; second <= '~'; second++)
+    for (int first = '!'; first <= '~'; first++)
+        for (int second = ' '; second <= '~'; second++)
             if (match(&trie, (const uint8_t[]){first, second}, 2, false, &with)) return false;
     return true;
 }

@@ -119,7 +119,7 @@ typedef struct Lists {
 /* llama.cpp needs every spelling to be there and to differ from the others. */
 static QuernStatus fill_gaps(Lists *l, int32_t count, QuernError *err) {
     Text *stored = (Text *)l->stored.texts.data;
-    l->fillers = calloc(count, sizeof(*l->fillers));
+    l->fillers = calloc(count + 1, sizeof(*l->fillers));
     if (!l->fillers) return FAIL_MEMORY(err);
     TRY(qn_index_init(&l->index, stored, count, err));
     for (int32_t id = count - 1; id >= 0; id--)

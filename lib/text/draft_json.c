@@ -124,11 +124,13 @@ static QuernStatus read_tokens(Reader *r, QuernError *err) {
     if (!count) return FAIL(err, QUERN_ERR_FORMAT, "model.vocab: is missing or empty");
     r->spellings = calloc(count, sizeof(Text));
     if (!r->spellings) return FAIL_MEMORY(err);
-    TRY(qn_index_init(&r->index, r->spellings, count, err));
+    TokenIndex index;
+    TRY(qn_index_init(&index, r->spellings, count, err));
     for (int32_t id = count - 1; id >= 0; id--) {
         r->spellings[id] = draft_tokens(r->draft)[id].text;
-        if (r->spellings[id].data) qn_index_add(&r->index, id);
+        if (r->spellings[id].data) qn_index_add(&index, id);
     }
+    r->index = index;
     return QUERN_OK;
 }
 
@@ -184,7 +186,7 @@ static QuernStatus decode_base64(Text text, Buffer *out, QuernError *err) {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     uint32_t bits = 0;
     for (size_t i = 0; i < text.size && text.data[i] != '='; i++) {
-        const char *digit = memchr(digits, text.data[i], 64);
+        const char *digit = text.data[i] ? strchr(digits, text.data[i]) : NULL;
         if (!digit) return FAIL(err, QUERN_ERR_FORMAT, "precompiled_charsmap: is not base64");
         bits = bits << 6 | (uint32_t)(digit - digits);
         if (i % 4) buffer_add(out, &(uint8_t){bits >> (6 - i % 4 * 2)}, 1);

@@ -1,8 +1,6 @@
 /* Which tokens end generation. Files often fail to say, so llama.cpp also goes by spelling. */
 #include "text/vocab.h"
 
-#define WIDE(name) "<\uff5c" name "\uff5c>"
-
 /* A role goes to the token that its key names, or else to the first of its spellings. */
 static const struct {
     const char *key, *old_key;
@@ -12,17 +10,17 @@ static const struct {
     {GGML_KEY("fim_pre_token_id"),
      GGML_KEY("prefix_token_id"),
      false,
-     {"<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", WIDE("fim\u2581begin"), "<PRE>",
+     {"<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<\uff5cfim\u2581begin\uff5c>", "<PRE>",
       "\u2581<PRE>", "<|code_prefix|>", "<|prefix|>"}},
     {GGML_KEY("fim_suf_token_id"),
      GGML_KEY("suffix_token_id"),
      false,
-     {"<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", WIDE("fim\u2581hole"), "<SUF>",
+     {"<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<\uff5cfim\u2581hole\uff5c>", "<SUF>",
       "\u2581<SUF>", "<|code_suffix|>", "<|suffix|>"}},
     {GGML_KEY("fim_mid_token_id"),
      GGML_KEY("middle_token_id"),
      false,
-     {"<|fim_middle|>", "<fim-middle>", "<fim_middle>", WIDE("fim\u2581end"), "<MID>",
+     {"<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<\uff5cfim\u2581end\uff5c>", "<MID>",
       "\u2581<MID>", "<|code_middle|>", "<|middle|>"}},
     {GGML_KEY("fim_pad_token_id"),
      NULL,
@@ -47,7 +45,7 @@ static const char *const always_stop[] = {
     "<EOT>",
     "_<EOT>",
     "[EOT]",
-    (WIDE("end\u2581of\u2581sentence")),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
     "<end_of_utterance>",
     "<|eom_id|>",
     "<|return|>",
