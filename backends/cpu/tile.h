@@ -40,7 +40,7 @@ SIMD void block_scales(Scales *out, TypeId type, const uint8_t *block) {
 SIMD void group_dots(vint dots[TILE_ROWS][PANEL_VECTORS], int rows, TypeId type, Form f,
                      const uint8_t *block, size_t j, int g, const InputSpan *in) {
     const int steps = f.group / 4, run = MIN(steps, dot_steps(f.reach));
-    const bool offset = !f.has_min && (f.reach != WIDE || WIDE_OFFSET);
+    const bool offset = !f.has_min && (f.reach != WIDE || WIDE_OFFSET != 0);
     FOR_TILE(r, v, rows) dots[r][v] = (vint){0};
     UNROLLED for (int first = g * steps; first < (g + 1) * steps; first += run) {
         vint sums[TILE_ROWS][PANEL_VECTORS];

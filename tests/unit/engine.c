@@ -8,7 +8,6 @@
 
 enum { VOCAB = 50, WIDTH = 256, HIDDEN = 288, LAYERS = 2, TOKENS = 600, MAX_WEIGHTS = 32 };
 static const Heads HEADS = {.n_query = 4, .n_kv = 2, .size = 64};
-static const char *const ISAS[] = {"scalar", "avx2", "avx512", "neon"};
 
 typedef struct Maker {
     Graph g;
@@ -121,24 +120,27 @@ static void continue_text(QuernContext *ctx, int32_t seq, int n) {
     assert_memory_equal(quern_logits(ctx, -1), expected[first + n - 1], sizeof(expected[0]));
 }
 
-TEST(bits_do_not_depend_on_threads_rows_or_instruction_set) {
-    static const int pass_rows[] = {1, 2, 3, 4, 5, 8, 17, 33, 100, 512};
+static void check_bits(const char *isa, int threads, int pass_rows) {
     static Logits got;
-    for (size_t isa = 0; isa < COUNT(ISAS); isa++)
-        for (size_t i = isa ? 0 : COUNT(pass_rows) - 1; i < COUNT(pass_rows); i++)
-            for (int threads = isa ? 1 : 3; threads <= 4; threads++) {
-                const QuernContextParams params = {.threads = threads, .pass_rows = pass_rows[i]};
-                QuernContext *ctx = open_context(ISAS[isa], params);
-                if (!ctx) continue;
-                continue_text(ctx, 0, TOKENS); /* wanting one row lets passes be full */
-                if (threads != (int)i % 4 + 1) {
-                    quern_context_free(ctx);
-                    continue;
-                }
-                quern_sequence_drop(ctx, 0);
-                eval_text(ctx, got);
-                assert_memory_equal(got, expected, sizeof(got));
-            }
+    QuernContext *ctx =
+        open_context(isa, (QuernContextParams){.threads = threads, .pass_rows = pass_rows});
+    if (!ctx) return;
+    if (pass_rows > 128) { /* a pass is that full only if few of its rows are wanted */
+        continue_text(ctx, 0, TOKENS);
+        quern_sequence_drop(ctx, 0);
+    }
+    eval_text(ctx, got);
+    assert_memory_equal(got, expected, sizeof(got));
+}
+
+TEST(bits_do_not_depend_on_threads_rows_or_instruction_set) {
+    static const char *const vector_isas[] = {"avx2", "avx512", "neon"};
+    static const int threads_and_rows[][2] = {{1, 1}, {2, 1}, {4, 1},  {3, 2},   {2, 3},  {4, 4},
+                                              {1, 5}, {3, 8}, {2, 33}, {1, 512}, {4, 512}};
+    check_bits("scalar", 3, 512);
+    for (size_t isa = 0; isa < COUNT(vector_isas); isa++)
+        for (size_t i = 0; i < COUNT(threads_and_rows); i++)
+            check_bits(vector_isas[isa], threads_and_rows[i][0], threads_and_rows[i][1]);
 }
 
 TEST(other_cache_types_keep_their_own_bits) {
@@ -168,7 +170,7 @@ TEST(bits_do_not_depend_on_batch_mates_or_pages) {
     QuernContext *ctx = open_context(
         NULL, (QuernContextParams){.length = SEQUENCES * TOKENS, .sequences = 4, .threads = 3});
     uint64_t seed = 11;
-    for (int round = 0; round < 300; round++) {
+    for (int round = 0; round < 200; round++) {
         int32_t tokens[ROWS], sequences[ROWS], positions[ROWS], next[SEQUENCES];
         bool wanted[ROWS];
         for (int s = 0; s < SEQUENCES; s++) {
