@@ -7,8 +7,10 @@ typedef struct Tile {
     vfloat sums[TILE_ROWS][PANEL_VECTORS];
 } Tile;
 
+// NOLINTBEGIN(bugprone-macro-parentheses): r and v are declared here
 #define FOR_TILE(r, v, rows)                                                                       \
     UNROLLED for (int r = 0; r < (rows); r++) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 SIMD void tile_begin(Tile *t, int rows, const float *out, bool fresh) {
     FOR_TILE(r, v, rows) t->sums[r][v] = fresh ? splat(0) : load(out + r * STRIP + v * LANES);

@@ -4,8 +4,8 @@
 #include "run/context.h"
 
 typedef struct Case {
-    OpKind kind;
     const WeightType *type; /* of the weights, or of the cache */
+    OpKind kind;
     int rows;
 
     int cols, outputs; /* embed and linear */

@@ -201,11 +201,13 @@ TEST(bits_do_not_depend_on_batch_mates_or_pages) {
 
 TEST(stale_slots_add_nothing_even_as_nans) {
     QuernContext *ctx = open_context(NULL, (QuernContextParams){0});
+    uint8_t nans[1024];
+    memset(nans, 0xff, sizeof(nans));
     const size_t size =
         ctx->plan.capacity.pages * page_bytes(&ctx->plan.capacity, ctx->graph->layers);
-    void *nans = memset(malloc(size), 0xff, size);
-    for (int i = 0; i < LAYERS; i++) ctx->backend->write(ctx->caches[i], 0, nans, size);
-    free(nans);
+    for (int i = 0; i < LAYERS; i++)
+        for (size_t at = 0; at < size; at += sizeof(nans))
+            ctx->backend->write(ctx->caches[i], at, nans, sizeof(nans));
     for (int n = 1; n < 30; n++) continue_text(ctx, 0, n);
     quern_context_free(ctx);
 }
