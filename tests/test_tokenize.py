@@ -274,3 +274,39 @@ def test_bad_models(tmp_path):
 
 def test_links_no_back_end():
     assert b"qn_cpu" not in (BUILD / "quern-tokenize").read_bytes()
+
+
+def test_binary_ids_that_look_like_gzip_are_decoded(tmp_path):
+    tokenizer = tiny_bpe()
+    vocab = tokenizer["model"]["vocab"]
+    tokenizer["added_tokens"] = []
+    vocab |= {f"word{i}": i for i in range(len(vocab), 0x8B20)}
+    model = save_json(tmp_path / "large.json", tokenizer)
+    assert tokenize(model, "--decode", "--binary", "u16", stdin=b"\x1f\x8b") == b"word35615"
+
+
+@pytest.mark.parametrize("as_json", [[], ["--json"]])
+def test_a_count_goes_on_past_a_damaged_file(model, tmp_path, as_json):
+    (tmp_path / "a").write_bytes(b"hello")
+    (tmp_path / "cut.gz").write_bytes(gzip.compress(LONG)[:-100])
+    words = ["-m", model, "--count", *as_json, "a", "cut.gz", "gone", "a"]
+    done = quern("tokenize", *words, status=1, cwd=tmp_path)
+    assert [line.split(b": ")[1] for line in done.stderr.splitlines()] == [b"cut.gz", b"gone"]
+    if as_json:
+        assert [*map(json.loads, done.stdout.splitlines())] == [{"file": "a", "count": 1}] * 2
+    else:
+        assert done.stdout.split() == b"1 a 1 a 2 total".split()
+
+
+@pytest.mark.parametrize("layout, byte", [("--offsets", b"7 "), ("--lines", b"\n\n")])
+def test_wordy_layouts_stay_bounded_on_many_threads(model, tmp_path, layout, byte):
+    path = tmp_path / ("long-name-" * 8)
+    path.write_bytes(byte * (1 << 20))
+    command = [BUILD / "quern-tokenize", "-m", model, "--json", layout, "-t16", path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as tool:
+        for _ in range(64):
+            assert len(tool.stdout.read(1 << 20)) == 1 << 20
+        with open(f"/proc/{tool.pid}/status") as status:
+            peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+        tool.kill()
+    assert peak < 100_000 or b"__asan" in command[0].read_bytes()

@@ -8,7 +8,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
-QuernStatus input_open(TextInput *input, const char *path, QuernError *err) {
+static QuernStatus open_as(TextInput *input, const char *path, bool raw, QuernError *err) {
     const bool standard = strcmp(path, "-") == 0;
     *input = (TextInput){.name = standard ? "standard input" : path};
     const int fd = standard ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
@@ -19,17 +19,31 @@ QuernStatus input_open(TextInput *input, const char *path, QuernError *err) {
         input->id = (FileId){info.st_dev, info.st_ino};
         if (S_ISDIR(info.st_mode))
             errno = EISDIR;
+        else if (raw)
+            input->raw = fdopen(fd, "rb");
         else
             input->stream = gzdopen(fd, "rb");
     }
-    if (input->stream) return QUERN_OK;
+    if (input->stream || input->raw) return QUERN_OK;
     const QuernStatus status = FAIL_ERRNO(err, "%s", input->name);
     close(fd);
     return status;
 }
 
+QuernStatus input_open(TextInput *input, const char *path, QuernError *err) {
+    return open_as(input, path, false, err);
+}
+
+QuernStatus input_open_raw(TextInput *input, const char *path, QuernError *err) {
+    return open_as(input, path, true, err);
+}
+
 QuernStatus input_read(TextInput *input, void *buffer, size_t capacity, size_t *size,
                        QuernError *err) {
+    if (input->raw) {
+        *size = fread(buffer, 1, capacity, input->raw);
+        return ferror(input->raw) ? FAIL_ERRNO(err, "%s", input->name) : QUERN_OK;
+    }
     *size = gzfread(buffer, 1, capacity, input->stream);
     int cause;
     gzerror(input->stream, &cause);
@@ -76,5 +90,7 @@ QuernStatus input_read_all(TextInput *input, size_t limit, char **text, size_t *
 
 void input_close(TextInput *input) {
     if (input->stream) gzclose(input->stream);
+    if (input->raw) fclose(input->raw);
     input->stream = NULL;
+    input->raw = NULL;
 }

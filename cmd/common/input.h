@@ -1,16 +1,22 @@
 /* Text input: a file, or standard input for "-", plain or gzipped. Bytes come as they are. */
 #pragma once
 
+#include <stdio.h>
+
 #include "base/file.h"
 
 typedef struct TextInput {
     struct gzFile_s *stream;
+    FILE *raw;        /* in its place */
     const char *name; /* for messages */
     FileId id;
 } TextInput;
 
 /* `path` must outlast the input. */
 QuernStatus input_open(TextInput *input, const char *path, QuernError *err);
+
+/* For binary data, which may start with gzip's two bytes by chance. */
+QuernStatus input_open_raw(TextInput *input, const char *path, QuernError *err);
 
 /* Fills the buffer, unless the text ends first. */
 QuernStatus input_read(TextInput *input, void *buffer, size_t capacity, size_t *size,

@@ -27,7 +27,7 @@ typedef struct Decoder {
 #define STOP(d, ...) ((d)->failed = (d)->failed || FAIL(&(d)->err, QUERN_ERR_FORMAT, __VA_ARGS__))
 
 static int peek(Decoder *d) {
-    if (d->at == d->end && d->input.stream && !d->failed) {
+    if (d->at == d->end && !d->job->prompt && !d->failed) {
         size_t size = 0;
         d->failed = input_read(&d->input, d->block, sizeof(d->block), &size, &d->err);
         d->at = d->block;
@@ -250,7 +250,8 @@ int decode_inputs(const Job *job) {
         read_ids(&d);
     }
     for (size_t i = 0; i < job->n_files && !d.failed; i++) {
-        d.failed = input_open(&d.input, job->files[i], &d.err);
+        d.failed = (job->layout == LAYOUT_BINARY ? input_open_raw
+                                                 : input_open)(&d.input, job->files[i], &d.err);
         read_ids(&d);
         input_close(&d.input);
     }

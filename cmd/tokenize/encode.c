@@ -6,7 +6,7 @@
 #include "base/pool.h"
 #include "tokenize/job.h"
 
-enum { SPARE_RESULTS = 8 };
+enum { SPARE_RESULTS = 8, MIN_PART = 1 << 10, BEST_PART = 256 << 10, QUEUE_BYTES = 40 << 20 };
 
 typedef struct Worker {
     Encoder *encoder;
@@ -39,6 +39,7 @@ typedef struct Stream {
     pthread_cond_t room;
     uint64_t n_written, in_record, total;
     Buffer edge;
+    bool skipped;
     _Atomic bool failed;
 } Stream;
 
@@ -91,10 +92,10 @@ static void write_edge(Stream *s) {
 /* Only here is it known how many tokens came before the part in its record. */
 static QuernStatus write_part(Stream *s, const Result *r, QuernError *err) {
     const Part *part = &r->part;
-    if (!part->whole_lines && part->chunk.first) {
+    if (!part->whole_lines &&
+        (s->job->layout == LAYOUT_COUNT ? part->chunk.last : part->chunk.first)) {
         print_opening(&s->printer, &s->edge, part->name);
         write_edge(s);
-        s->in_record = 0;
     }
     write_out(&r->out, !part->chunk.first && !s->in_record ? separator_size(&s->printer) : 0);
     s->in_record += r->count;
@@ -103,12 +104,18 @@ static QuernStatus write_part(Stream *s, const Result *r, QuernError *err) {
         print_closing(&s->printer, &s->edge, part->name, s->in_record);
         write_edge(s);
     }
+    if (part->chunk.last) s->in_record = 0;
     return s->edge.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
 static void write_result(Stream *s, Result *r) {
     const QuernStatus status = r->err.status ? r->err.status : write_part(s, r, &r->err);
-    s->failed = !flush_output() || status;
+    s->failed = !flush_output() || (status && !r->part.skipped);
+    if (r->part.skipped) {
+        s->skipped = true;
+        s->total -= s->in_record;
+        s->in_record = 0;
+    }
     if (status)
         report_error(&r->err);
     else if (s->job->progress && r->consumed < s->job->total_size)
@@ -136,9 +143,10 @@ static Result *read_next(Stream *s, Worker *w) {
     Result *r = &s->results[s->n_read % s->n_results];
     bool found = false;
     r->err.status = QUERN_OK;
-    if (!s->read_all)
-        s->read_all =
-            read_part(&s->reader, w->encoder, &w->text, &r->part, &found, &r->err) || !found;
+    if (!s->read_all) {
+        const bool failed = read_part(&s->reader, w->encoder, &w->text, &r->part, &found, &r->err);
+        s->read_all = !found || (failed && !r->part.skipped);
+    }
     r->consumed = s->reader.consumed;
     s->n_read += found;
     pthread_mutex_unlock(&s->reading);
@@ -156,6 +164,18 @@ static void work(void *arg, int task, int thread) {
     }
 }
 
+/* Parts are small enough for the queue to stay bounded when every byte is a token or a record. */
+static size_t part_size(const Job *job, size_t n_results) {
+    const bool wordy = job->offsets || job->layout == LAYOUT_PIECES || job->layout == LAYOUT_COLOR;
+    size_t longest_name = 0, size = BEST_PART;
+    for (size_t i = 0; i < job->n_files; i++)
+        longest_name = MAX(longest_name, strlen(job->files[i]));
+    const size_t per_record = cli.json ? 48 + longest_name : 16;
+    const size_t per_byte = (wordy ? 96 : 16) + (job->lines ? per_record : 0);
+    while (size > MIN_PART && size * per_byte * n_results > QUEUE_BYTES) size /= 2;
+    return size;
+}
+
 static QuernStatus run_stream(Stream *s, Pool **pool, QuernError *err) {
     const Job *job = s->job;
     printer_init(&s->printer, job);
@@ -163,6 +183,7 @@ static QuernStatus run_stream(Stream *s, Pool **pool, QuernError *err) {
     s->results = calloc(n_results, sizeof(Result));
     if (!s->results) return FAIL_MEMORY(err);
     s->n_results = n_results;
+    s->reader.part_size = part_size(job, n_results);
     TRY(qn_words_new(&s->cache, job->total_size, err));
     for (int i = 0; i < job->threads; i++)
         TRY(qn_encoder_new(&s->workers[i].encoder, job->vocab, s->cache, job->flags, err));
@@ -203,5 +224,5 @@ int encode_inputs(const Job *job) {
     reader_free(&s.reader);
     free(s.edge.data);
     if (status) return report_error(&err);
-    return s.failed || s.reader.skipped_file ? EXIT_FAILED : EXIT_OK;
+    return s.failed || s.skipped ? EXIT_FAILED : EXIT_OK;
 }

@@ -58,6 +58,7 @@ void print_total(const Printer *printer, Buffer *out, uint64_t count);
 /* Divides the inputs into parts that can be tokenized apart. */
 typedef struct Reader {
     const Job *job;
+    size_t part_size; /* a power of two; a part grows if there is no place to end it */
     TextInput input;
     size_t next_file;
     const char *name;
@@ -65,7 +66,7 @@ typedef struct Reader {
     size_t n_raw;    /* of those, the last bytes, which may start an escape */
     size_t offset;   /* of `held` in its record */
     size_t consumed; /* for the progress bar */
-    bool open, ended, in_record, skipped_file;
+    bool open, ended, in_record;
 } Reader;
 
 typedef struct Part {
@@ -73,9 +74,10 @@ typedef struct Part {
     bool whole_lines; /* each line of it is a record; otherwise it is some of one record */
     const char *name;
     size_t offset;
+    bool skipped; /* its input failed, but the others can go on */
 } Part;
 
-/* Reads the next part into `text`. An input that cannot be opened is reported and skipped. */
+/* Reads the next part into `text`. A failure is a part too, so that it is reported in turn. */
 QuernStatus read_part(Reader *reader, Encoder *encoder, Buffer *text, Part *part, bool *found,
                       QuernError *err);
 void reader_free(Reader *reader);

@@ -70,7 +70,8 @@ static const struct {
     {{"--binary"}, {"--ids", "--show-count"}},
     {{"--count"}, {"--color", "--offsets", "--show-count"}},
     {{"--color"}, {"--json", "--offsets"}},
-    {{"--decode"}, {"--count", "--color", "--offsets", "--show-count", "--escape"}},
+    {{"--decode"},
+     {"--count", "--color", "--offsets", "--show-count", "--escape", "--ids", "--json"}},
     {{"--prompt"}, {"--file", "--stdin"}},
 };
 

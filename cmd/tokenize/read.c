@@ -4,7 +4,7 @@
 
 #include "tokenize/job.h"
 
-enum { PART_SIZE = 256 << 10, MAX_PART = 64 << 20 };
+enum { MAX_PART = 64 << 20 };
 
 /* Reads the character or escape at the start of the text, and returns its size. */
 static size_t read_escape(const uint8_t *text, size_t size, uint8_t *byte) {
@@ -38,27 +38,19 @@ size_t unescape(uint8_t *text, size_t size) {
     return unescape_most(text, size, &(size_t){0});
 }
 
-static bool open_next(Reader *r) {
+static QuernStatus open_next(Reader *r, QuernError *err) {
     const Job *job = r->job;
-    r->held.size = r->n_raw = 0;
+    const size_t index = r->next_file++;
+    r->held.size = r->n_raw = r->offset = 0;
+    r->in_record = false;
+    r->ended = job->prompt;
     if (job->prompt) {
-        if (r->next_file++) return false;
         buffer_add(&r->held, job->prompt, r->n_raw = strlen(job->prompt));
-        return r->open = r->ended = true;
+        return QUERN_OK;
     }
-    while (r->next_file < job->n_files) {
-        const char *path = job->files[r->next_file++];
-        QuernError err;
-        input_close(&r->input);
-        if (!input_open(&r->input, path, &err)) {
-            r->name = job->named ? path : NULL;
-            r->ended = false;
-            return r->open = true;
-        }
-        report_error(&err);
-        r->skipped_file = true;
-    }
-    return false;
+    r->name = job->named ? job->files[index] : NULL;
+    input_close(&r->input);
+    return input_open(&r->input, job->files[index], err);
 }
 
 /* Reads until the text has `size` bytes or the input ends. */
@@ -100,14 +92,12 @@ static QuernStatus choose_end(const Reader *r, Encoder *encoder, Part *part, siz
     return QUERN_OK;
 }
 
-QuernStatus read_part(Reader *r, Encoder *encoder, Buffer *text, Part *part, bool *found,
-                      QuernError *err) {
-    *found = r->open || open_next(r);
-    if (!*found) return QUERN_OK;
+static QuernStatus take_part(Reader *r, Encoder *encoder, Buffer *text, Part *part,
+                             QuernError *err) {
     text->size = 0;
     buffer_add(text, r->held.data, r->held.size);
     size_t used = 0;
-    for (size_t size = PART_SIZE;; size *= 2) {
+    for (size_t size = r->part_size;; size *= 2) {
         if (text->failed || r->held.failed) return FAIL_MEMORY(err);
         if (size > MAX_PART)
             return FAIL(err, QUERN_ERR_UNSUPPORTED,
@@ -126,6 +116,19 @@ QuernStatus read_part(Reader *r, Encoder *encoder, Buffer *text, Part *part, boo
     r->offset = r->in_record ? r->offset + used : 0;
     r->open = !r->ended || r->held.size;
     return r->held.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+QuernStatus read_part(Reader *r, Encoder *encoder, Buffer *text, Part *part, bool *found,
+                      QuernError *err) {
+    const Job *job = r->job;
+    *found = r->open || r->next_file < (job->prompt ? 1 : job->n_files);
+    if (!*found) return QUERN_OK;
+    const QuernStatus opening = r->open ? QUERN_OK : open_next(r, err);
+    const QuernStatus status = opening ? opening : take_part(r, encoder, text, part, err);
+    /* A count can leave out a damaged file, as wc does. A listing would be left half written. */
+    part->skipped = opening || (status && job->layout == LAYOUT_COUNT && !job->lines);
+    if (status) r->open = false;
+    return status;
 }
 
 void reader_free(Reader *r) {
