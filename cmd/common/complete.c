@@ -142,8 +142,9 @@ static void print_fish_offer(const char *const *words, Completion files) {
         [COMPLETE_NOTHING] = "",
         [COMPLETE_FILE] = "",
         [COMPLETE_FOLDER] = "(__fish_complete_directories)",
-        [COMPLETE_GGUF] = "(__fish_complete_path (commandline -ct | string replace -r \"^-[^=]*=\" "
-                          "\"\") | string match -er \"(?:\\\\.gguf|/)(?:\\\\t|\\$)\")",
+        [COMPLETE_GGUF] =
+            ("(__fish_complete_path (commandline -ct | string replace -r \"^-[^=]*=\" "
+             "\"\") | string match -er \"(?:\\\\.gguf|/)(?:\\\\t|\\$)\")"),
     };
     printf(files == COMPLETE_FILE ? " -F" : " -f");
     if (!words && !*sources[files]) return;

@@ -60,7 +60,7 @@ static int32_t joined_token(const QuernVocab *v, const int32_t pair[2], int32_t 
     buffer_add(both, left.data, left.size);
     buffer_add(both, right.data + skip, right.size - skip);
     const Text text = text_at(both->data, both->size);
-    if (both->failed) return NO_TOKEN;
+    if (both->failed || !both->data) return NO_TOKEN;
     if (guess < v->n_tokens && !(v->flags[guess] & TOKEN_HIDDEN) &&
         text_equal(v->spellings[guess], text))
         return guess;
