@@ -1,6 +1,7 @@
 /* quern-batched-bench: throughput of parallel sequences. */
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "bench/harness.h"
 #include "bench/layouts.h"
 #include "bench/settings.h"
@@ -54,17 +55,17 @@ typedef struct Times {
 static QuernStatus run_once(Engine *engine, Test t, Times times, size_t repetition,
                             QuernError *err) {
     for (int s = 0; s < t.pl; s++) quern_sequence_drop(engine->ctx, s);
-    const double start = seconds_now();
+    const double start = qn_seconds();
     TRY(engine_feed(engine, t.n_prompts, t.pp, err));
-    times.prompt[repetition] = t.pp ? seconds_now() - start : 0;
+    times.prompt[repetition] = t.pp ? qn_seconds() - start : 0;
     for (int s = t.n_prompts; s < t.pl; s++) TRY(quern_sequence_copy(engine->ctx, s, 0, err));
 
     times.gen[repetition] = 0;
     double *steps = times.steps + repetition * (size_t)t.tg;
     for (int i = 0; i < t.tg; i++) {
-        const double before = seconds_now();
+        const double before = qn_seconds();
         TRY(engine_feed(engine, t.pl, 1, err));
-        steps[i] = seconds_now() - before;
+        steps[i] = qn_seconds() - before;
         times.gen[repetition] += steps[i];
     }
     return QUERN_OK;

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "bench/baseline.h"
 #include "bench/harness.h"
 #include "bench/layouts.h"
@@ -95,11 +96,11 @@ static bool agrees_with_latest(const Row *row, const char *const *fields) {
 /* Bandwidth drifts, so a measurement serves only the rows that follow it closely. */
 static QuernStatus update_limits(const Row *row, QuernError *err) {
     if (agrees_with_latest(row, CHOICES("devices", "isa", "n_threads")) &&
-        seconds_now() < latest.limits_time + 10)
+        qn_seconds() < latest.limits_time + 10)
         return QUERN_OK;
     latest.row = NULL;
     TRY(engine_limits(row, &latest.limits, err));
-    latest.limits_time = seconds_now();
+    latest.limits_time = qn_seconds();
     return QUERN_OK;
 }
 
@@ -146,9 +147,9 @@ static QuernStatus time_test(Engine *engine, const Row *row, double *ns, QuernEr
     for (int i = 0; i < settings.repetitions; i++) {
         TRY(return_to_depth(engine, depth, err));
         harness_progress(prompt ? "prompt run" : "generation run", i + 1);
-        const double start = seconds_now();
+        const double start = qn_seconds();
         TRY(run_test(engine, prompt, gen, err));
-        ns[i] = round(1e9 * (seconds_now() - start));
+        ns[i] = round(1e9 * (qn_seconds() - start));
     }
     return QUERN_OK;
 }

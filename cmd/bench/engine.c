@@ -5,6 +5,7 @@
 #include <strings.h>
 
 #include "base/math.h"
+#include "base/system.h"
 #include "describe.h"
 #include "run/model.h"
 #include "settings.h"
@@ -18,14 +19,9 @@ static void reset_peak_memory(void) {
 }
 
 static int64_t peak_memory(void) {
-    FILE *file = fopen("/proc/self/status", "r");
-    if (!file) return 0;
-    char line[256];
-    int64_t kib = 0;
-    while (fgets(line, sizeof(line), file))
-        if (!strncmp(line, "VmHWM:", 6)) kib = strtoll(line + 6, NULL, 10);
-    fclose(file);
-    return kib * 1024;
+    char kib[64];
+    if (!qn_system_field("/proc/self/status", "VmHWM:", kib, sizeof(kib))) return 0;
+    return strtoll(kib, NULL, 10) * 1024;
 }
 
 /* llama.cpp calls the CPU "none", and writes other names with capitals. */

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "format/npy.h"
 
 /* With --logits, batches shrink until one's logits fit in this. */
@@ -16,9 +17,9 @@ static QuernStatus eval_batch(Generation *g, int32_t first, int32_t n_rows, Quer
     memset(all, true, sizeof(all));
     const QuernBatch batch = {
         .n_rows = n_rows, .tokens = g->tokens + first, .wanted = g->logits_file ? all : NULL};
-    const double start = seconds_now();
+    const double start = qn_seconds();
     TRY(quern_eval(g->ctx, &batch, err));
-    g->prompt_seconds += seconds_now() - start;
+    g->prompt_seconds += qn_seconds() - start;
 
     const size_t row_size = quern_model_vocab_size(g->model) * sizeof(float);
     for (int32_t row = 0; row < n_rows && g->logits_file; row++)
@@ -132,9 +133,9 @@ static void end_line(const Generation *g) {
 static QuernStatus generate(Generation *g, GenerationLoop *loop, QuernError *err) {
     TRY(eval_prompt(g, err));
     check_room(g);
-    const double start = seconds_now();
+    const double start = qn_seconds();
     QuernStatus status = loop(g, err);
-    g->generation_seconds = seconds_now() - start;
+    g->generation_seconds = qn_seconds() - start;
     progress_clear();
     if (!status) status = show_text(g, true, err);
     if (!status && cli.json) status = print_result(g, err);

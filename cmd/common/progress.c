@@ -1,8 +1,8 @@
 #include <string.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "common/report.h"
 
 enum { BAR_WIDTH = 24 };
@@ -12,12 +12,6 @@ static struct {
     double start_time, start_done, done, next_draw;
     int drawn; /* columns in use */
 } bar;
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 void progress_clear(void) {
     if (!bar.drawn) return;
@@ -50,7 +44,7 @@ static void draw(double share, double seconds_left) {
 
 void progress_show(const char *label, double done, double total) {
     if (cli.verbosity < 0 || total <= 0) return;
-    const double now = seconds_now();
+    const double now = qn_seconds();
     if (done < bar.done || strncmp(label, bar.label, sizeof(bar.label) - 1) != 0) {
         snprintf(bar.label, sizeof(bar.label), "%s", label);
         bar.start_time = now;

@@ -50,6 +50,3 @@ void progress_show(const char *label, double done, double total);
 
 /* Erases the bar. Messages do so themselves; call this before writing results. */
 void progress_clear(void);
-
-/* A monotonic clock. */
-double seconds_now(void);
