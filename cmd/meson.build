@@ -37,7 +37,7 @@ tool_sources = {
   'convert': files('convert.c'),
   'generate': files('generate.c'),
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
-  'ops': files('ops/build.c', 'ops/cases.c', 'ops/main.c', 'ops/run.c'),
+  'ops': files('ops/build.c', 'ops/cases.c', 'ops/describe.c', 'ops/main.c', 'ops/run.c'),
   'quantize': files('quantize.c'),
   'tokenize': files(
     'tokenize/decode.c', 'tokenize/encode.c', 'tokenize/main.c', 'tokenize/print.c', 'tokenize/read.c',

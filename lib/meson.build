@@ -1,5 +1,5 @@
 lib_sources = []
-foreach part : ['base', 'format', 'quant', 'text', 'graph', 'model', 'run']
+foreach part : ['base', 'format', 'quant', 'text', 'graph', 'model', 'run', 'study']
   subdir(part)
 endforeach
 

@@ -91,6 +91,7 @@ typedef struct QuernContextParams {
     int threads;            /* default: the physical cores this process may use */
     const char *key_type;   /* "f32", "f16" (the default) or "q8_0" */
     const char *value_type; /* likewise */
+    bool rollback;          /* let a recurrent model be cut back too; it takes more memory */
 } QuernContextParams;
 
 QuernStatus quern_context_new(QuernContext **ctx, QuernModel *model,
@@ -120,7 +121,10 @@ int32_t quern_sequence_length(const QuernContext *ctx, int32_t seq);
 /* Replaces sequence `to` with a copy of `from`. The two store their common history once. */
 QuernStatus quern_sequence_copy(QuernContext *ctx, int32_t to, int32_t from, QuernError *err);
 
-/* Cuts a sequence back to at most `length` tokens, and returns the length that could be kept. */
+/* Cuts a sequence back to at most `length` tokens, and returns the length that could be kept.
+ * Models with sliding windows or recurrent layers forget what a deep cut would need, and then keep
+ * nothing. Going back up to 16 tokens from the longest that the sequence has been always works,
+ * though with recurrent layers only if the context asked for rollback. */
 int32_t quern_sequence_cut(QuernContext *ctx, int32_t seq, int32_t length);
 
 void quern_sequence_drop(QuernContext *ctx, int32_t seq);

@@ -11,9 +11,11 @@ unit_tests = [
   'engine',
   'gguf',
   'model',
+  'ops',
   'output',
   'quant',
   'sampler',
+  'state',
   'text',
 ]
 foreach name : unit_tests

@@ -27,6 +27,8 @@ def test_every_op_and_type_has_the_scalar_bits(threads):
             "linear": WEIGHT_TYPES,
             "rope_store": CACHE_TYPES,
             "attend": CACHE_TYPES,
+            "experts": WEIGHT_TYPES,
+            **{op: {"f32"} for op in ("norm", "route", "conv", "scan", "delta", "pool")},
         }
 
 

@@ -55,13 +55,19 @@ static const StepRow *token_of(const Job *job, int query) {
     return &job->program->step->rows[step_row(job->program, job->op, query / job->group)];
 }
 
+static int query_head(const Job *job, int head, int query) {
+    return head * job->group + query % job->group;
+}
+
 static float *head_of(const Job *job, ValueId value, int head, int query) {
     return value_row(job->program, job->op, value, query / job->group) +
-           (head * job->group + query % job->group) * job->op->attend.heads.size;
+           query_head(job, head, query) * job->op->attend.heads.size;
 }
 
 static Range seen_by(const Job *job, int query) {
-    const int end = token_of(job, query)->position + 1, window = job->op->attend.window;
+    const StepRow *token = token_of(job, query);
+    const int end = job->op->attend.bidirectional ? token->length : token->position + 1;
+    const int window = job->op->attend.window;
     return (Range){window ? MAX(end - window, 0) : 0, end};
 }
 
@@ -90,11 +96,24 @@ static void load_queries(const Job *job, Work w, Space *space) {
     }
 }
 
+/* A sink starts the softmax off with one score. */
 static void clear_totals(const Job *job, Work w, Space *space) {
+    const float *sinks = vector_of(job->program, job->op->attend.sinks);
     for (int i = 0; i < w.queries.end - w.queries.first; i++) {
-        space->softmax[i] = (Softmax){.max = -INFINITY, .sum = 0};
+        const int head = query_head(job, w.head, w.queries.first + i);
+        space->softmax[i] = sinks ? (Softmax){sinks[head], 1} : (Softmax){-INFINITY, 0};
         memset(space->totals[i], 0, job->padded_size * sizeof(float));
     }
+}
+
+static void apply_gate(const Job *job, int head, int query, float *restrict out) {
+    const Attend *op = &job->op->attend;
+    const float *gates = value_row(job->program, job->op, op->gates, query / job->group);
+    float gate[MAX_HEAD_SIZE] = {0};
+    memcpy(gate, gates + (2 * query_head(job, head, query) + 1) * op->heads.size,
+           op->heads.size * sizeof(float));
+    job->program->kernels->activate(gate, NULL, job->padded_size, ACT_SIGMOID, (Curve){0});
+    for (int d = 0; d < op->heads.size; d++) out[d] *= gate[d];
 }
 
 static void store_totals(const Job *job, Work w, const Space *space) {
@@ -102,6 +121,7 @@ static void store_totals(const Job *job, Work w, const Space *space) {
         float *restrict out = head_of(job, job->op->out, w.head, w.queries.first + i);
         const float scale = 1 / space->softmax[i].sum;
         for (int d = 0; d < job->op->attend.heads.size; d++) out[d] = space->totals[i][d] * scale;
+        if (job->op->attend.gates) apply_gate(job, w.head, w.queries.first + i, out);
     }
 }
 
@@ -112,8 +132,8 @@ static void add_part(const Job *job, Space *space, int i, Softmax part, const fl
 
 static void run_segment(const Job *job, Work w, int segment, Space *space) {
     const CpuProgram *p = job->program;
-    const History history =
-        qn_cpu_history(p, job->op->layer, w.head, token_of(job, w.queries.first));
+    const History history = qn_cpu_history(p, job->op->layer - job->op->attend.layers_back, w.head,
+                                           token_of(job, w.queries.first));
     const int n = w.queries.end - w.queries.first;
     SegmentJob *tile = &space->tile;
     tile->history = &history;
@@ -174,12 +194,13 @@ static void merge_task(void *arg, int task, int thread) {
 
 static void make_bundles(Job *job) {
     for (int first = 0, end; first < job->n_queries; first = end) {
-        const int limit = MIN(first + BUNDLE, job->n_queries), table = token_of(job, first)->table;
+        const int limit = MIN(first + BUNDLE, job->n_queries);
+        const int sequence = token_of(job, first)->sequence;
         end = ROUND_UP(first + 1, job->group);
-        while (end < limit && token_of(job, end)->table == table) end += job->group;
+        while (end < limit && token_of(job, end)->sequence == sequence) end += job->group;
         end = MIN(end, limit);
         job->bundles[job->n_bundles++] = (Range){first, end};
-        job->n_segments = MAX(job->n_segments, token_of(job, end - 1)->position / SEGMENT + 1);
+        job->n_segments = MAX(job->n_segments, DIV_UP(seen_by(job, end - 1).end, SEGMENT));
     }
 }
 

@@ -125,18 +125,6 @@ static void score_page(SegmentJob *job, int at, Tiles ahead) {
     }
 }
 
-static float largest(const float *x, Range r) {
-    vfloat top = splat(-INFINITY), other = top;
-    for (int i = r.first; i < r.end; i += 2 * LANES) {
-        top = maximum(load(x + i), top);
-        other = maximum(load(x + i + LANES), other);
-    }
-    top = maximum(top, other);
-    float max = top[0];
-    UNROLLED for (int i = 1; i < LANES; i++) max = MAX(top[i], max);
-    return max;
-}
-
 /* Turns scores into weights that are not yet divided by their sum. */
 static Softmax soften(float *scores, Range seen) {
     if (seen.first == seen.end) return (Softmax){.max = -INFINITY, .sum = 0};
@@ -144,16 +132,7 @@ static Softmax soften(float *scores, Range seen) {
     for (int i = whole.first; i < seen.first; i++) scores[i] = -INFINITY;
     for (int i = seen.end; i < whole.end; i++) scores[i] = -INFINITY;
 
-    const float max = largest(scores, whole);
-    PartialSums s = {0};
-    for (int i = whole.first; i < whole.end; i += SUM_LANES) {
-        UNROLLED for (int v = 0; v < SUM_LANES / LANES; v++) {
-            const vfloat weight = exp_negative(load(scores + i + v * LANES) - max);
-            store(scores + i + v * LANES, weight);
-            s.vectors[v] += weight;
-        }
-    }
-    return (Softmax){.max = max, .sum = sum_of(s)};
+    return exponentiate(scores, whole);
 }
 
 static void weigh(SegmentJob *job, int at, int first_query, int n_queries, Range k, Tiles ahead) {

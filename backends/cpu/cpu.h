@@ -43,13 +43,14 @@ typedef struct ScratchSize {
     size_t shared, thread;
 } ScratchSize;
 
-/* Each op says how much working space it needs at most, and runs on one row or more. */
+/* Each op says how much working space it needs at most, if any, and runs on one row or more. */
 typedef struct CpuOp {
     ScratchSize (*scratch)(const CpuProgram *p, const Op *op);
     void (*run)(CpuProgram *p, const Op *op);
 } CpuOp;
 
-extern const CpuOp qn_cpu_embed, qn_cpu_linear, qn_cpu_rope_store, qn_cpu_attend;
+extern const CpuOp qn_cpu_rowwise, qn_cpu_linear, qn_cpu_experts, qn_cpu_rope_store, qn_cpu_attend,
+    qn_cpu_conv, qn_cpu_recur;
 
 QuernStatus qn_cpu_weight_new(Device *device, DeviceWeight **out, const Weight *weight,
                               const WeightData *data, QuernError *err);
@@ -106,9 +107,21 @@ static inline int step_row(const CpuProgram *p, const Op *op, int row) {
     return value_of(p, op->out)->wanted_only ? step_wanted(p->step)[row] : row;
 }
 
+static inline float *stored_row(const CpuProgram *p, ValueId id, int row) {
+    const Value *value = value_of(p, id);
+    uint8_t *rows = ((CpuBuffer *)p->bound.values)->data + p->bound.plan->offsets[value->whole];
+    return (float *)rows + (size_t)row * value_of(p, value->whole)->width + value->first;
+}
+
 /* The row of a value that goes with an op's row. */
 static inline float *value_row(const CpuProgram *p, const Op *op, ValueId id, int row) {
-    const Value *value = value_of(p, id);
-    uint8_t *rows = ((CpuBuffer *)p->bound.values)->data + p->bound.plan->offsets[id];
-    return (float *)rows + (size_t)(value->wanted_only ? row : step_row(p, op, row)) * value->width;
+    return stored_row(p, id, value_of(p, id)->wanted_only ? row : step_row(p, op, row));
+}
+
+/* A recurrent op's part of the slot of a row's sequence. */
+static inline float *state_of(const CpuProgram *p, const Op *op, const StepRow *row) {
+    const Plan *plan = p->bound.plan;
+    uint8_t *slots = ((CpuBuffer *)p->bound.caches[op->layer])->data;
+    return (float *)(slots + row->sequence * plan->slot_bytes[op->layer] +
+                     plan->state_offsets[op - p->bound.graph->ops]);
 }

@@ -30,14 +30,15 @@ static bool has_scalar(void) {
 
 #define ISA_ROW(isa)                                                                               \
 #isa, has_##isa, {                                                                             \
-        qn_cpu_rows_##isa, qn_cpu_attend_##isa, qn_cpu_limits_##isa, qn_cpu_product_##isa          \
+        qn_cpu_rows_##isa, qn_cpu_attend_##isa, qn_cpu_curves_##isa, qn_cpu_limits_##isa,          \
+            qn_cpu_product_##isa                                                                   \
     }
 
 /* Best first. */
 static const struct {
     const char *name;
     bool (*present)(void);
-    void (*fill[4])(Kernels *);
+    void (*fill[5])(Kernels *);
 } isas[] = {
 #if defined(__x86_64__)
     {ISA_ROW(avx512)},

@@ -137,6 +137,21 @@ typedef struct SegmentJob {
     _Alignas(64) HeadRow weighted[MAX_QUERY_TILE], scores[MAX_QUERY_TILE];
 } SegmentJob;
 
+/* Recurrences */
+
+typedef struct ScanToken {
+    const float *x, *step, *d; /* for a span of channels */
+    const float *a;            /* laid out like the state */
+    const float *b, *c;
+    int size;
+} ScanToken;
+
+typedef struct DeltaToken {
+    const float *query, *key, *value; /* the value is padded to whole spans */
+    float alpha, beta, a, epsilon;
+    int size;
+} DeltaToken;
+
 typedef struct NormArgs {
     const float *weight, *bias;
     bool centered;
@@ -150,7 +165,9 @@ typedef struct Kernels {
     int query_tile;
 
     void (*norm)(float *out, const float *in, int n, const NormArgs *norm);
-    void (*activate)(float *x, size_t n, Activation activation); /* n is a multiple of STRIP */
+    /* x = activation(x) * times, where `times` may be NULL; n is a multiple of SPAN. */
+    void (*activate)(float *x, const float *times, size_t n, Activation activation, Curve curve);
+    void (*softmax)(float *x, int n); /* x needs room for n rounded up to a span */
     void (*prepare)(const Input *out, int row, const float *in, int n);
     void (*multiply)(const Product *product);
 
@@ -168,6 +185,10 @@ typedef struct Kernels {
     /* Folds a later segment into a running result of n values, padded to a span. */
     void (*merge)(Softmax *total, float *out, Softmax part, const float *weighted, int n);
 
+    /* One token's step. A scan's state is [size][SPAN]; a delta's [span of values][key][SPAN]. */
+    void (*scan)(float *out, float *state, const ScanToken *token);
+    void (*delta)(float *out, float *state, const DeltaToken *token);
+
     /* Loops that find the machine's limits. Each returns the bytes or multiply-adds that it did. */
     double (*read_peak)(const uint8_t *data, size_t size, int streams);
     double (*int8_peak)(void), (*f32_peak)(void);
@@ -178,7 +199,8 @@ QuernStatus qn_cpu_kernels(Kernels *kernels, const char *isa, QuernError *err);
 
 #define DECLARE_ISA(isa)                                                                           \
     void qn_cpu_rows_##isa(Kernels *), qn_cpu_attend_##isa(Kernels *),                             \
-        qn_cpu_limits_##isa(Kernels *), qn_cpu_product_##isa(Kernels *)
+        qn_cpu_curves_##isa(Kernels *), qn_cpu_limits_##isa(Kernels *),                            \
+        qn_cpu_product_##isa(Kernels *)
 DECLARE_ISA(scalar);
 DECLARE_ISA(avx2);
 DECLARE_ISA(avx512);

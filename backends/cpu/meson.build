@@ -1,18 +1,24 @@
 backend_sources += files(
   'attend.c',
+  'conv.c',
   'device.c',
-  'embed.c',
+  'experts.c',
   'isa.c',
   'limits.c',
   'linear.c',
   'program.c',
+  'recur.c',
   'reference.c',
+  'rowwise.c',
+  'slab.c',
   'store.c',
   'weight.c',
 )
 
 # Each template is compiled once for each instruction set, and one set is picked at run time.
-cpu_templates = files('attend_tmpl.c', 'pack_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c')
+cpu_templates = files(
+  'attend_tmpl.c', 'curves_tmpl.c', 'pack_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c',
+)
 instruction_sets = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
   avx2_flags = ['-mavx2', '-mfma', '-mf16c']
@@ -27,7 +33,7 @@ endif
 foreach isa, flags : instruction_sets
   isa_args = flags + ['-DISA=' + isa, '-DISA_HEADER="simd/@0@.h"'.format(isa)]
   backend_kernels += static_library(
-    'cpu-' + isa, 'attend_tmpl.c', 'limits_tmpl.c', 'rows_tmpl.c',
+    'cpu-' + isa, 'attend_tmpl.c', 'curves_tmpl.c', 'limits_tmpl.c', 'rows_tmpl.c',
     c_args: isa_args,
     include_directories: includes,
   )

@@ -6,10 +6,12 @@
 enum { SCRATCH_ALIGNMENT = 4096 };
 
 static const CpuOp *const ops[N_OP_KINDS] = {
-    [OP_EMBED] = &qn_cpu_embed,
-    [OP_LINEAR] = &qn_cpu_linear,
-    [OP_ROPE_STORE] = &qn_cpu_rope_store,
-    [OP_ATTEND] = &qn_cpu_attend,
+    [OP_EMBED] = &qn_cpu_rowwise,   [OP_NORM] = &qn_cpu_rowwise,
+    [OP_LINEAR] = &qn_cpu_linear,   [OP_ROPE_STORE] = &qn_cpu_rope_store,
+    [OP_ATTEND] = &qn_cpu_attend,   [OP_ROUTE] = &qn_cpu_rowwise,
+    [OP_EXPERTS] = &qn_cpu_experts, [OP_CONV] = &qn_cpu_conv,
+    [OP_SCAN] = &qn_cpu_recur,      [OP_DELTA] = &qn_cpu_recur,
+    [OP_POOL] = &qn_cpu_rowwise,
 };
 
 static size_t scratch_bytes(const CpuProgram *p) {
@@ -19,7 +21,8 @@ static size_t scratch_bytes(const CpuProgram *p) {
 static QuernStatus allocate_scratch(CpuProgram *p, QuernError *err) {
     for (int i = 0; i < p->bound.graph->n_ops; i++) {
         const Op *op = &p->bound.graph->ops[i];
-        const ScratchSize size = ops[op->kind]->scratch(p, op);
+        const ScratchSize size =
+            ops[op->kind]->scratch ? ops[op->kind]->scratch(p, op) : (ScratchSize){0};
         p->shared_bytes = MAX(p->shared_bytes, ROUND_UP(size.shared, SCRATCH_ALIGNMENT));
         p->thread_bytes =
             MAX(p->thread_bytes, ROUND_UP(CACHE_LINE + size.thread, SCRATCH_ALIGNMENT));

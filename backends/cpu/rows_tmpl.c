@@ -3,23 +3,6 @@
 
 #include "vector.h"
 
-/* The sum of x - center, or of its square. */
-SIMD float row_sum(const float *x, int n, float center, bool squared) {
-    PartialSums s = {0};
-    int i = 0;
-    for (; i + SUM_LANES <= n; i += SUM_LANES) {
-        UNROLLED for (int v = 0; v < SUM_LANES / LANES; v++) {
-            const vfloat d = load(x + i + v * LANES) - center;
-            s.vectors[v] = squared ? fused(d, d, s.vectors[v]) : s.vectors[v] + d;
-        }
-    }
-    for (; i < n; i++) {
-        const float d = x[i] - center, sum = s.lanes[i % SUM_LANES];
-        s.lanes[i % SUM_LANES] = squared ? fmaf(d, d, sum) : sum + d;
-    }
-    return sum_of(s);
-}
-
 static void norm(float *restrict out, const float *restrict in, int n, const NormArgs *args) {
     const float *restrict weight = args->weight, *restrict bias = args->bias;
     const float mean = args->centered ? row_sum(in, n, 0, false) / (float)n : 0;
@@ -27,26 +10,6 @@ static void norm(float *restrict out, const float *restrict in, int n, const Nor
     for (int i = 0; i < n; i++) out[i] = (in[i] - mean) * scale * weight[i];
     if (bias)
         for (int i = 0; i < n; i++) out[i] += bias[i];
-}
-
-/* x / (1 + e^-t), arranged so that the exponential cannot overflow. */
-SIMD vfloat times_sigmoid(vfloat x, vfloat t) {
-    const vfloat e = exp_negative((vfloat)((vword)t | 0x80000000));
-    return choose(t < 0, x * e, x) / (e + 1);
-}
-
-/* (1 + tanh u) / 2 is the sigmoid of 2u. */
-SIMD vfloat gelu_tanh(vfloat x) {
-    const float root = 1.5957691216f; /* 2 sqrt(2 / pi) */
-    return times_sigmoid(x, x * fused(x * x, splat(0.044715f * root), splat(root)));
-}
-
-static void activate(float *x, size_t n, Activation activation) {
-    if (activation == ACT_NONE) return;
-    for (size_t i = 0; i < n; i += LANES) {
-        const vfloat v = load(x + i);
-        store(x + i, activation == ACT_SILU ? times_sigmoid(v, v) : gelu_tanh(v));
-    }
 }
 
 /* Adds up a group's codes four at a time, in the 16-bit fields of one integer. */
@@ -142,7 +105,6 @@ static void narrow(uint16_t out[SPAN], const float in[SPAN]) {
 
 void FOR_ISA(qn_cpu_rows)(Kernels *k) {
     k->norm = norm;
-    k->activate = activate;
     k->prepare = prepare;
     k->angles = angles;
     k->rotate = rotate;

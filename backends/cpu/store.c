@@ -14,7 +14,7 @@ History qn_cpu_history(const CpuProgram *p, int layer, int head, const StepRow *
         .key_type = c->key_type->id,
         .value_type = c->value_type->id,
         .page_bytes = page,
-        .pages = step_pages(p->step) + row->table,
+        .pages = step_pages(p->step) + row->tables[l->state],
         .head_size = l->heads.size,
     };
 }
@@ -55,7 +55,8 @@ static void store_head(const Kernels *k, const History *h, int position, bool is
 typedef struct Job {
     const CpuProgram *program;
     const Op *op;
-    NormArgs query_norm, key_norm;
+    NormArgs query_norm, key_norm, value_norm;
+    int n_groups; /* of query heads: one for each key head, or one in all */
     const float *frequencies;
     int n_pairs;
 } Job;
@@ -72,15 +73,16 @@ static void place_head(const Job *job, float *out, const float *in, const NormAr
         k->norm(out, in, op->heads.size, norm);
     else
         memcpy(out, in, op->heads.size * sizeof(float));
-    k->rotate(out, angles->cosines, angles->sines, job->n_pairs, op->rope.adjacent);
+    if (angles) k->rotate(out, angles->cosines, angles->sines, job->n_pairs, op->rope.adjacent);
 }
 
 /* A key head, its values and the query heads that share it. */
 static void store_group(const Job *job, int row, int head) {
     const CpuProgram *p = job->program;
     const RopeStore *op = &job->op->rope_store;
-    const int size = op->heads.size, group = op->heads.n_query / op->heads.n_kv;
-    const StepRow *token = &p->step->rows[row];
+    const int size = op->heads.size, group = op->heads.n_query / job->n_groups;
+    const int query_stride = size * (1 + op->gated);
+    const StepRow *token = &p->step->rows[step_row(p, job->op, row)];
     const float *in = value_row(p, job->op, op->in, row);
     float *out = value_row(p, job->op, job->op->out, row);
 
@@ -88,42 +90,43 @@ static void store_group(const Job *job, int row, int head) {
     p->kernels->angles(angles.cosines, angles.sines, job->frequencies, job->n_pairs,
                        token->position, op->rope.scale);
     for (int q = head * group; q < (head + 1) * group; q++)
-        place_head(job, out + q * size, in + q * size, &job->query_norm, &angles);
+        place_head(job, out + q * size, in + q * query_stride, &job->query_norm, &angles);
+    if (!op->heads.n_kv) return;
 
     const History history = qn_cpu_history(p, job->op->layer, head, token);
-    const float *key = in + (op->heads.n_query + head) * size;
+    const float *key = in + op->heads.n_query * query_stride + head * size;
     float staged[MAX_HEAD_SIZE];
     place_head(job, staged, key, &job->key_norm, &angles);
     store_head(p->kernels, &history, token->position, true, staged);
-    memcpy(staged, key + op->heads.n_kv * size, size * sizeof(float));
+    place_head(job, staged, key + op->heads.n_kv * size, &job->value_norm, NULL);
     store_head(p->kernels, &history, token->position, false, staged);
 }
 
 /* A page's worth of rows, since their keys share cache lines. */
 static void run_task(void *arg, int task, int thread) {
     const Job *job = arg;
-    const int n_kv = job->op->rope_store.heads.n_kv, first = task / n_kv * PAGE;
+    const int first = task / job->n_groups * PAGE;
     (void)thread;
-    for (int row = first; row < MIN(first + PAGE, job->program->step->n_rows); row++)
-        store_group(job, row, task % n_kv);
+    for (int row = first; row < MIN(first + PAGE, op_rows(job->program, job->op)); row++)
+        store_group(job, row, task % job->n_groups);
 }
 
 static void run(CpuProgram *p, const Op *op) {
     const RopeStore *store = &op->rope_store;
+    const Rope *rope = &store->rope;
+    const bool is_long =
+        rope->long_frequencies && p->bound.plan->capacity.positions > rope->short_context;
     Job job = {
         .program = p,
         .op = op,
         .query_norm = norm_args(p, store->query_norm),
         .key_norm = norm_args(p, store->key_norm),
-        .frequencies = vector_of(p, store->rope.frequencies),
-        .n_pairs = p->bound.graph->weights[store->rope.frequencies].cols,
+        .value_norm = norm_args(p, store->value_norm),
+        .n_groups = MAX(store->heads.n_kv, 1),
+        .frequencies = vector_of(p, is_long ? rope->long_frequencies : rope->frequencies),
+        .n_pairs = p->bound.graph->weights[rope->frequencies].cols,
     };
-    qn_pool_run(p->pool, DIV_UP(p->step->n_rows, PAGE) * store->heads.n_kv, run_task, &job);
+    qn_pool_run(p->pool, DIV_UP(op_rows(p, op), PAGE) * job.n_groups, run_task, &job);
 }
 
-static ScratchSize scratch(const CpuProgram *p, const Op *op) {
-    (void)p, (void)op;
-    return (ScratchSize){0};
-}
-
-const CpuOp qn_cpu_rope_store = {scratch, run};
+const CpuOp qn_cpu_rope_store = {.run = run};

@@ -2,6 +2,7 @@
  * built on them. Lanes never mix here except in sum_of(), so results do not depend on LANES. */
 #pragma once
 
+#include <math.h>
 #include <string.h>
 
 #include ISA_HEADER
@@ -48,6 +49,23 @@ SIMD float sum_of(PartialSums s) {
     return s.lanes[0];
 }
 
+/* The sum of x - center, or of its square. */
+SIMD float row_sum(const float *x, int n, float center, bool squared) {
+    PartialSums s = {0};
+    int i = 0;
+    for (; i + SUM_LANES <= n; i += SUM_LANES) {
+        UNROLLED for (int v = 0; v < SUM_LANES / LANES; v++) {
+            const vfloat d = load(x + i + v * LANES) - center;
+            s.vectors[v] = squared ? fused(d, d, s.vectors[v]) : s.vectors[v] + d;
+        }
+    }
+    for (; i < n; i++) {
+        const float d = x[i] - center, sum = s.lanes[i % SUM_LANES];
+        s.lanes[i % SUM_LANES] = squared ? fmaf(d, d, sum) : sum + d;
+    }
+    return sum_of(s);
+}
+
 /* e^x for x up to 0, within three units in the last place; 0 where that would be nearly subnormal.
  */
 SIMD vfloat exp_negative(vfloat x) {
@@ -62,4 +80,30 @@ SIMD vfloat exp_negative(vfloat x) {
     p = fused(p, r, splat(1));
     const vfloat power = (vfloat)(((vword)rounded + 127) << 23);
     return (vfloat)((vint)(p * power) & ~(x < -86.0f));
+}
+
+SIMD float largest(const float *x, Range r) {
+    vfloat top = splat(-INFINITY), other = top;
+    for (int i = r.first; i < r.end; i += 2 * LANES) {
+        top = maximum(load(x + i), top);
+        other = maximum(load(x + i + LANES), other);
+    }
+    top = maximum(top, other);
+    float max = top[0];
+    UNROLLED for (int i = 1; i < LANES; i++) max = MAX(top[i], max);
+    return max;
+}
+
+/* Replaces whole spans of scores with e^(score - the largest). */
+SIMD Softmax exponentiate(float *scores, Range whole) {
+    const float max = largest(scores, whole);
+    PartialSums s = {0};
+    for (int i = whole.first; i < whole.end; i += SUM_LANES) {
+        UNROLLED for (int v = 0; v < SUM_LANES / LANES; v++) {
+            const vfloat weight = exp_negative(load(scores + i + v * LANES) - max);
+            store(scores + i + v * LANES, weight);
+            s.vectors[v] += weight;
+        }
+    }
+    return (Softmax){.max = max, .sum = sum_of(s)};
 }

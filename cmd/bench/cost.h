@@ -11,7 +11,7 @@ typedef struct Cost {
 
 typedef struct CostModel {
     const Graph *graph;
-    size_t cache_bytes; /* of one token */
+    double pair_bytes; /* of one dimension of a cached key and its value */
     DeviceLimits limits;
 } CostModel;
 

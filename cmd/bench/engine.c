@@ -93,15 +93,16 @@ QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
     return QUERN_OK;
 }
 
-static size_t cache_bytes(const Engine *engine, const Row *row) {
-    const QuernContextParams params = context_params(row);
-    return qn_model_cache_bytes(engine->model, &params);
+static size_t cache_bytes(const Engine *engine, const Row *row, int64_t tokens, int sequences) {
+    QuernContextParams params = context_params(row);
+    params.sequences = sequences;
+    return qn_model_cache_bytes(engine->model, &params, (int)tokens);
 }
 
 /* A cache takes memory only as it fills, so one that is too large would get the sweep killed. */
-static QuernStatus check_memory(const Engine *engine, const Row *row, int64_t length,
+static QuernStatus check_memory(const Engine *engine, const Row *row, int64_t length, int sequences,
                                 QuernError *err) {
-    const size_t needed = length * cache_bytes(engine, row);
+    const size_t needed = cache_bytes(engine, row, length, sequences);
     DeviceInfo device;
     if (!find_device(row, &device) || needed <= device.free_memory) return QUERN_OK;
     return FAIL(err, QUERN_ERR_MEMORY, "the cache needs %zu MiB, but %zu MiB are free",
@@ -115,7 +116,8 @@ QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int seq
     if (length > most)
         return FAIL(err, QUERN_ERR_FULL, "needs %lld tokens, but the context holds %d",
                     (long long)length, most);
-    TRY(check_memory(engine, row, length, err));
+    TRY(check_memory(engine, row, length, sequences, err));
+    engine->n_sequences = sequences;
     reset_peak_memory();
 
     engine->batch_rows = (int)MIN(row_int(row, "n_batch"), length);
@@ -154,7 +156,7 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
 void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {
     const int64_t peak = peak_memory();
     if (peak) row_set_int(row, "peak_memory", MAX(peak, engine->load_peak));
-    row_set_int(row, "cache_size", tokens * (int64_t)cache_bytes(engine, row));
+    row_set_int(row, "cache_size", (int64_t)cache_bytes(engine, row, tokens, engine->n_sequences));
 }
 
 QuernStatus engine_limits(const Row *row, DeviceLimits *limits, QuernError *err) {
@@ -164,7 +166,10 @@ QuernStatus engine_limits(const Row *row, DeviceLimits *limits, QuernError *err)
 }
 
 CostModel engine_cost_model(const Engine *engine, const Row *row, DeviceLimits limits) {
-    return (CostModel){qn_model_graph(engine->model), cache_bytes(engine, row), limits};
+    const QuernContextParams params = context_params(row);
+    const size_t span_bytes = type_bytes(qn_type_named(params.key_type), SPAN) +
+                              type_bytes(qn_type_named(params.value_type), SPAN);
+    return (CostModel){qn_model_graph(engine->model), (double)span_bytes / SPAN, limits};
 }
 
 void engine_free(Engine *engine) {

@@ -12,7 +12,7 @@ typedef struct Engine {
 
     QuernContext *ctx;
     int32_t *tokens, *sequences;
-    int batch_rows;
+    int n_sequences, batch_rows;
     uint64_t seed;
 } Engine;
 

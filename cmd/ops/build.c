@@ -87,51 +87,146 @@ static ValueId head(Maker *m, ValueId in, WeightId weight) {
 /* The table is tied to the output, so that it is read from a matrix's storage. */
 static ValueId build_embed(Maker *m, const Case *c) {
     Embed op = {.tokens = matrix(m, c->type, c->cols, CASE_VOCAB)};
-    if (c->residual) op.positions = matrix(m, c->type, c->cols, c->rows);
+    if (c->residual) {
+        op.positions = matrix(m, c->type, c->cols, c->rows);
+        op.segments = matrix(m, c->type, c->cols, 2);
+        op.scale = 1.5f;
+    }
     return head(m, qn_embed(&m->g, "tested", op), op.tokens);
 }
 
-static ValueId build_linear(Maker *m, const Case *c) {
-    const int width = c->gated ? c->outputs : c->n_parts * c->outputs;
-    Linear op = {.activation = c->activation, .gated = c->gated};
-    op.in = input(m, c->cols);
+/* Ends the model with the op that is tested. */
+static ValueId finish(Maker *m, ValueId out) {
+    return head(m, out, floats(m, out ? m->g.values[out].width : 1, 1));
+}
+
+static ValueId build_norm(Maker *m, const Case *c) {
+    Normalize op = {.scale = 0.7f};
+    op.in = qn_slice(&m->g, input(m, c->cols + 3), 2, c->cols);
+    op.norm = norm(m, c, c->outputs);
+    if (c->gated) op.gate = input(m, c->cols);
+    if (c->residual) op.residual = input(m, c->cols);
+    return finish(m, qn_normalize(&m->g, "tested", op));
+}
+
+static Linear linear(Maker *m, const Case *c) {
+    const int width = c->n_parts * c->outputs >> c->gated, n_experts = MAX(c->n_experts, 1);
+    Linear op = {.activation = c->activation, .curve = {3, 1.7f, 0.8f, 1.3f}, .gated = c->gated};
+    op.in = input(m, c->cols * (c->combined ? c->n_chosen : 1));
     op.norm = norm(m, c, c->cols);
+    if (c->times) op.times = input(m, width);
     if (c->residual) op.residual = input(m, width);
     for (int i = 0; i < c->n_parts; i++) {
         const WeightType *type = c->mixed && i == 1 ? qn_type(TYPE_F16) : c->type;
-        op.parts[i].weight = matrix(m, type, c->cols, c->outputs);
-        if (c->bias) op.parts[i].bias = floats(m, c->outputs, 1);
+        op.parts[i].weight = matrix(m, type, c->cols, n_experts * c->outputs);
+        if (c->bias) op.parts[i].bias = floats(m, c->outputs, n_experts);
     }
-    const ValueId out = qn_linear(&m->g, "tested", op);
-    return head(m, out, floats(m, width, 1));
+    return op;
+}
+
+static ValueId build_linear(Maker *m, const Case *c) {
+    return finish(m, qn_linear(&m->g, "tested", linear(m, c)));
+}
+
+static ValueId route(Maker *m, const Case *c) {
+    Route op = {.n_chosen = c->n_chosen, .scoring = c->scoring, .normalized = c->bias};
+    op.in = input(m, c->n_experts);
+    if (c->bias) op.selection_bias = op.expert_scales = floats(m, c->n_experts, 1);
+    return qn_route(&m->g, "routes", op);
+}
+
+static ValueId build_route(Maker *m, const Case *c) {
+    return finish(m, route(m, c));
+}
+
+static ValueId build_experts(Maker *m, const Case *c) {
+    Experts op = {.routes = route(m, c), .combined = c->combined};
+    op.linear = linear(m, c);
+    return finish(m, qn_experts(&m->g, "tested", op));
 }
 
 /* A second store keeps the op from being run for the wanted rows only. */
 static ValueId build_attention(Maker *m, const Case *c) {
     const Heads h = c->heads;
-    RopeStore store = {.heads = h, .rope = {.adjacent = c->adjacent, .scale = 1.25f}};
-    store.in = input(m, (h.n_query + 2 * h.n_kv) * h.size);
+    RopeStore store = {
+        .heads = h, .rope = {.adjacent = c->adjacent, .scale = 1.25f}, .gated = c->gated};
+    store.in = input(m, ((1 + c->gated) * h.n_query + 2 * h.n_kv) * h.size);
     store.query_norm = norm(m, c, h.size);
-    store.key_norm = norm(m, c, h.size);
+    store.key_norm = store.value_norm = norm(m, c, h.size);
     if (c->pairs) store.rope.frequencies = floats(m, c->pairs, 1);
 
     qn_graph_begin_layer(&m->g, store.in);
-    const ValueId queries = qn_rope_store(&m->g, "queries", store);
     const Attend attend = {
-        .in = queries, .heads = h, .scale = 2 / sqrtf((float)h.size), .window = c->window};
-    const ValueId out = c->kind == OP_ATTEND ? qn_attend(&m->g, "tested", attend) : queries;
+        .in = qn_rope_store(&m->g, "queries", store),
+        .heads = h,
+        .scale = 2 / sqrtf((float)h.size),
+        .window = c->window,
+        .bidirectional = c->bidirectional,
+        .sinks = c->sinks ? floats(m, h.n_query, 1) : 0,
+        .gates = c->gated ? store.in : 0,
+    };
+    ValueId out = c->kind == OP_ROPE_STORE ? attend.in : qn_attend(&m->g, "attention", attend);
     qn_rope_store(&m->g, "again", store);
     qn_graph_end_layer(&m->g, out);
-    return head(m, out, floats(m, h.n_query * h.size, 1));
+    if (c->kind == OP_POOL) out = qn_pool(&m->g, "tested", (Pooler){out, c->pooling});
+    return finish(m, out);
+}
+
+/* Rates of decay, which have to be negative. */
+static WeightId rates(Maker *m, int n) {
+    const WeightId id = floats(m, n, 1);
+    float *values = m->data[m->n_data - 1];
+    for (int i = 0; values && i < n; i++) values[i] = -fabsf(values[i]);
+    return id;
+}
+
+static ValueId conv(Maker *m, const Case *c, ValueId in) {
+    Conv op = {.in = in, .taps = floats(m, c->taps * c->cols, 1)};
+    if (c->bias) op.bias = floats(m, c->cols, 1);
+    return qn_conv(&m->g, "tested", op);
+}
+
+static ValueId scan(Maker *m, const Case *c, ValueId in) {
+    Linear step = {.in = input(m, 2), .activation = ACT_SOFTPLUS};
+    step.parts[0].weight = floats(m, 2, c->cols);
+    Scan op = {.x = in, .step = qn_linear(&m->g, "step", step)};
+    op.b = input(m, c->outputs);
+    op.c = input(m, c->outputs);
+    op.gate = input(m, c->cols);
+    op.a = rates(m, c->outputs * c->cols);
+    op.d = floats(m, c->cols, 1);
+    return qn_scan(&m->g, "tested", op);
+}
+
+static ValueId delta(Maker *m, const Case *c, ValueId in) {
+    const Heads h = c->heads;
+    Delta op = {
+        .in = in, .n_keys = h.n_kv, .n_values = h.n_query, .size = h.size, .epsilon = 1e-6f};
+    op.alpha = input(m, h.n_query);
+    op.beta = input(m, h.n_query);
+    op.a = rates(m, h.n_query);
+    op.alpha_bias = floats(m, h.n_query, 1);
+    return qn_delta(&m->g, "tested", op);
+}
+
+static ValueId build_recurrent(Maker *m, const Case *c) {
+    const Heads h = c->heads;
+    const ValueId in = input(m, h.size ? (h.n_query + 2 * h.n_kv) * h.size : c->cols);
+    qn_graph_begin_layer(&m->g, in);
+    const ValueId out = (c->kind == OP_CONV ? conv : c->kind == OP_SCAN ? scan : delta)(m, c, in);
+    qn_graph_end_layer(&m->g, out);
+    return finish(m, out);
 }
 
 QuernStatus case_model(QuernModel **model, const Case *c, const QuernModelParams *params,
                        QuernError *err) {
     static ValueId (*const builders[N_OP_KINDS])(Maker *, const Case *) = {
-        [OP_EMBED] = build_embed,
-        [OP_LINEAR] = build_linear,
-        [OP_ROPE_STORE] = build_attention,
-        [OP_ATTEND] = build_attention,
+        [OP_EMBED] = build_embed,      [OP_NORM] = build_norm,
+        [OP_LINEAR] = build_linear,    [OP_ROPE_STORE] = build_attention,
+        [OP_ATTEND] = build_attention, [OP_ROUTE] = build_route,
+        [OP_EXPERTS] = build_experts,  [OP_CONV] = build_recurrent,
+        [OP_SCAN] = build_recurrent,   [OP_DELTA] = build_recurrent,
+        [OP_POOL] = build_attention,
     };
     Maker m = {0};
     QuernStatus status = qn_graph_finish(&m.g, builders[c->kind](&m, c), err);

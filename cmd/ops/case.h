@@ -8,13 +8,21 @@ typedef struct Case {
     OpKind kind;
     int rows;
 
-    int cols, outputs; /* embed and linear */
+    int cols, outputs; /* of the input and of each part; a scan's outputs are its state */
     int n_parts;       /* the second part is F16 if `mixed` */
-    bool mixed, bias, residual, gated;
+    bool mixed, bias, residual, gated, times;
     Activation activation;
     enum { NO_NORM, RMS_NORM, LAYER_NORM } norm; /* of the input, or of queries and keys */
 
-    Heads heads; /* rope_store and attend */
+    int n_experts, n_chosen;
+    Scoring scoring;
+    bool combined;
+
+    Heads heads; /* of attention; a delta op's queries stand for its values */
+    int taps;
+    bool sinks, bidirectional;
+    bool rewound; /* the history ends with a cut */
+    Pooling pooling;
     int pairs, window;
     int sequences, history; /* rows go round the sequences, each this long already */
     bool adjacent;
@@ -30,6 +38,13 @@ bool for_each_case(bool timed, bool (*visit)(const Case *c));
 
 /* Such as "rows=5 cols=512 outputs=2x33 gated". */
 void case_describe(const Case *c, char *text, size_t size);
+
+/* What an op cannot avoid: reading its weights or history once, and its multiply-adds. */
+typedef struct CaseCost {
+    double bytes, macs;
+} CaseCost;
+
+CaseCost case_cost(const Case *c);
 
 /* Loads the case's model, with seeded weights. Its op is the first of that kind. */
 QuernStatus case_model(QuernModel **model, const Case *c, const QuernModelParams *params,

@@ -1,24 +1,33 @@
 /* Which cases there are. Checked sizes sit on both sides of every tile, strip, page and segment. */
-#include <stdio.h>
-
 #include "ops/case.h"
 
 const char *const op_names[N_OP_KINDS + 1] = {
-    [OP_EMBED] = "embed",
-    [OP_LINEAR] = "linear",
-    [OP_ROPE_STORE] = "rope_store",
-    [OP_ATTEND] = "attend",
+    [OP_EMBED] = "embed",           [OP_NORM] = "norm",     [OP_LINEAR] = "linear",
+    [OP_ROPE_STORE] = "rope_store", [OP_ATTEND] = "attend", [OP_ROUTE] = "route",
+    [OP_EXPERTS] = "experts",       [OP_CONV] = "conv",     [OP_SCAN] = "scan",
+    [OP_DELTA] = "delta",           [OP_POOL] = "pool",
 };
 
 #define EMBED .kind = OP_EMBED
 #define LINEAR .kind = OP_LINEAR, .n_parts
 #define STORE .kind = OP_ROPE_STORE, .heads
 #define ATTEND .kind = OP_ATTEND, .heads
+#define NORM .kind = OP_NORM, .norm
+#define ROUTE(n, k) .kind = OP_ROUTE, .n_experts = (n), .n_chosen = (k)
+#define EXPERTS(n, k) .kind = OP_EXPERTS, .n_experts = (n), .n_chosen = (k), .n_parts
+#define CONV .kind = OP_CONV, .taps
+#define SCAN .kind = OP_SCAN, .outputs
+#define DELTA .kind = OP_DELTA, .heads
+#define POOL .kind = OP_POOL, .heads = {2, 2, 18}, .bidirectional = true, .pooling
 
 /* Columns are rounded up to whole blocks of each type. */
 static const Case checked[] = {
     {EMBED, .rows = 5, .cols = 100},
     {EMBED, .rows = 70, .cols = 800, .residual = true},
+
+    {NORM = RMS_NORM, .rows = 1, .cols = 1, .outputs = 1},
+    {NORM = LAYER_NORM, .rows = 9, .cols = 100, .outputs = 100, .residual = true},
+    {NORM = RMS_NORM, .rows = 5, .cols = 132, .outputs = 33, .gated = true, .residual = true},
 
     {LINEAR = 1, .rows = 1, .cols = 1, .outputs = 1},
     {LINEAR = 1, .rows = 1, .cols = 1100, .outputs = 257},
@@ -30,6 +39,8 @@ static const Case checked[] = {
     {LINEAR = 1, .rows = 35, .cols = 545, .outputs = 100, .norm = LAYER_NORM, .bias = true,
      .activation = ACT_GELU_TANH, .residual = true},
     {LINEAR = 2, .rows = 517, .cols = 64, .outputs = 40, .gated = true, .activation = ACT_SILU},
+    {LINEAR = 1, .rows = 3, .cols = 32, .outputs = 128, .gated = true, .activation = ACT_GELU,
+     .times = true, .bias = true},
 
     {STORE = {1, 1, 2}, .rows = 1, .pairs = 1},
     {STORE = {6, 2, 64}, .rows = 37, .pairs = 32, .adjacent = true, .history = 30},
@@ -46,7 +57,45 @@ static const Case checked[] = {
     {ATTEND = {2, 1, 34}, .rows = 60, .history = 230, .window = 3},
     {ATTEND = {71, 1, 8}, .rows = 3, .history = 260},
     {ATTEND = {2, 1, 512}, .rows = 11, .history = 20, .sequences = 2},
+    {ATTEND = {6, 2, 40}, .rows = 5, .history = 600, .window = 300, .sinks = true, .gated = true},
+    {ATTEND = {2, 2, 32}, .rows = 300, .bidirectional = true},
+    {ATTEND = {3, 3, 20}, .rows = 11, .sequences = 3, .bidirectional = true},
+
+    {ROUTE(1, 1), .rows = 1},
+    {ROUTE(8, 2), .rows = 9},
+    {ROUTE(31, 31), .rows = 5, .scoring = SCORE_SIGMOID, .bias = true},
+    {ROUTE(40, 8), .rows = 5, .scoring = SCORE_SOFTMAX_CHOSEN},
+    {ROUTE(71, 3), .rows = 5, .bias = true},
+    {ROUTE(128, 8), .rows = 5, .scoring = SCORE_SIGMOID},
+    {ROUTE(129, 33), .rows = 5, .scoring = SCORE_SOFTMAX_CHOSEN, .bias = true},
+
+    {EXPERTS(8, 2) = 2, .rows = 1, .cols = 64, .outputs = 64, .gated = true, .activation = ACT_SILU,
+     .norm = RMS_NORM},
+    {EXPERTS(5, 3) = 2, .rows = 13, .cols = 40, .outputs = 45, .gated = true, .bias = true,
+     .activation = ACT_CLAMPED_SILU},
+    {EXPERTS(3, 2) = 1, .rows = 6, .cols = 32, .outputs = 64, .gated = true},
+    {EXPERTS(3, 2) = 1, .rows = 530, .cols = 32, .outputs = 7, .combined = true, .bias = true,
+     .residual = true},
+
+    {CONV = 1, .rows = 3, .cols = 1},
+    {CONV = 4, .rows = 2, .cols = 600, .bias = true},
+    {CONV = 4, .rows = 50, .cols = 33, .history = 40, .sequences = 3, .rewound = true},
+
+    {SCAN = 1, .rows = 1, .cols = 1},
+    {SCAN = 16, .rows = 40, .cols = 70, .history = 3, .sequences = 2},
+    {SCAN = 5, .rows = 3, .cols = 32, .history = 45, .rewound = true},
+
+    {DELTA = {1, 1, 1}, .rows = 2},
+    {DELTA = {4, 2, 128}, .rows = 20, .history = 3, .sequences = 2},
+    {DELTA = {3, 3, 37}, .rows = 3, .history = 45, .rewound = true},
+
+    {POOL = POOL_MEAN, .rows = 40, .sequences = 3},
+    {POOL = POOL_FIRST, .rows = 5, .sequences = 5},
+    {POOL = POOL_LAST, .rows = 7, .sequences = 2},
 };
+
+/* Each activation is checked on one linear op. */
+static const Case activated = {LINEAR = 2, .rows = 5, .cols = 40, .outputs = 70, .gated = true};
 
 /* Few rows are timed on more data than a cache holds, as they would meet it in a model. */
 static const Case timed[] = {
@@ -59,11 +108,29 @@ static const Case timed[] = {
     {ATTEND = {32, 8, 64}, .rows = 32, .history = 4095, .sequences = 32},
     {ATTEND = {16, 8, 128}, .rows = 32, .history = 2047, .sequences = 32},
     {ATTEND = {32, 8, 64}, .rows = 512, .history = 2048},
+    {NORM = RMS_NORM, .rows = 512, .cols = 4096, .outputs = 4096, .residual = true},
+    {ROUTE(128, 8), .rows = 512},
+    {EXPERTS(128, 8) = 2, .rows = 512, .cols = 2048, .outputs = 768, .gated = true,
+     .activation = ACT_SILU, .norm = RMS_NORM},
+    {EXPERTS(128, 8) = 1, .rows = 512, .cols = 768, .outputs = 2048, .combined = true},
+    {CONV = 4, .rows = 512, .cols = 8192},
+    {SCAN = 16, .rows = 512, .cols = 4096},
+    {DELTA = {32, 16, 128}, .rows = 512},
+    {DELTA = {32, 16, 128}, .rows = 32, .history = 1, .sequences = 32},
+    {POOL = POOL_MEAN, .rows = 512, .sequences = 16},
 };
 
 static bool takes(OpKind kind, const WeightType *type) {
-    if (kind == OP_EMBED || kind == OP_LINEAR) return multiplies(type);
+    if (kind == OP_EMBED || kind == OP_LINEAR || kind == OP_EXPERTS) return multiplies(type);
+    if (kind != OP_ROPE_STORE && kind != OP_ATTEND) return type->id == TYPE_F32;
     return type->id == TYPE_F32 || type->id == TYPE_F16 || type->id == TYPE_Q8_0;
+}
+
+static bool visit_as(Case c, const WeightType *type, bool (*visit)(const Case *c)) {
+    c.type = type;
+    c.cols = ROUND_UP(c.cols, type->block_values);
+    c.sequences = MAX(c.sequences, 1);
+    return visit(&c);
 }
 
 bool for_each_case(bool is_timed, bool (*visit)(const Case *c)) {
@@ -71,29 +138,9 @@ bool for_each_case(bool is_timed, bool (*visit)(const Case *c)) {
     const size_t count = is_timed ? COUNT(timed) : COUNT(checked);
     for (OpKind kind = 0; kind < N_OP_KINDS; kind++)
         for (int id = 0; id < N_TYPE_IDS; id++)
-            for (size_t i = 0; qn_type(id) && takes(kind, qn_type(id)) && i < count; i++) {
-                Case c = list[i];
-                c.type = qn_type(id);
-                c.cols = ROUND_UP(c.cols, c.type->block_values);
-                c.sequences = MAX(c.sequences, 1);
-                if (c.kind == kind && !visit(&c)) return false;
-            }
+            for (size_t i = 0; qn_type(id) && takes(kind, qn_type(id)) && i < count; i++)
+                if (list[i].kind == kind && !visit_as(list[i], qn_type(id), visit)) return false;
+    for (Case c = activated; !is_timed && c.activation < N_ACTIVATIONS; c.activation++)
+        if (!visit_as(c, qn_type(TYPE_F32), visit)) return false;
     return true;
-}
-
-void case_describe(const Case *c, char *text, size_t size) {
-    static const char *const norms[] = {"", " rms-norm", " layer-norm"};
-    static const char *const activations[] = {"", " silu", " gelu"};
-    if (c->kind == OP_EMBED)
-        snprintf(text, size, "rows=%d cols=%d%s", c->rows, c->cols,
-                 c->residual ? " positions" : "");
-    else if (c->kind == OP_LINEAR)
-        snprintf(text, size, "rows=%d cols=%d outputs=%dx%d%s%s%s%s%s%s", c->rows, c->cols,
-                 c->n_parts, c->outputs, c->mixed ? " mixed" : "", norms[c->norm],
-                 c->bias ? " bias" : "", activations[c->activation], c->gated ? " gated" : "",
-                 c->residual ? " residual" : "");
-    else
-        snprintf(text, size, "rows=%d heads=%d/%dx%d history=%dx%d window=%d%s", c->rows,
-                 c->heads.n_query, c->heads.n_kv, c->heads.size, c->sequences, c->history,
-                 c->window, norms[c->norm]);
 }

@@ -74,26 +74,6 @@ static bool check(const Case *c) {
     return go_on;
 }
 
-/* What an op cannot avoid: reading its weights or history once, and its multiply-adds. */
-typedef struct Cost {
-    double bytes, macs;
-} Cost;
-
-static Cost cost_of(const Case *c) {
-    const Heads h = c->heads;
-    const double rows = c->rows, outputs = (double)c->n_parts * c->outputs;
-    const double row_bytes = (double)type_bytes(c->type, c->cols), own = rows / c->sequences;
-    switch (c->kind) {
-    case OP_EMBED: return (Cost){rows * c->cols * sizeof(float), 0};
-    case OP_LINEAR: return (Cost){outputs * row_bytes, rows * outputs * c->cols};
-    case OP_ROPE_STORE: return (Cost){rows * (h.n_query + 2 * h.n_kv) * h.size * sizeof(float), 0};
-    default:
-        return (Cost){(c->history + own) * c->sequences * h.n_kv * 2 *
-                          (double)type_bytes(c->type, h.size),
-                      rows * (c->history + (own + 1) / 2) * h.n_query * 2 * h.size};
-    }
-}
-
 /* The best of as many runs as fit in a third of a second, and of at least three. */
 static QuernStatus best_seconds(const CaseRun *run, double *best, QuernError *err) {
     const QuernContext *ctx = run->ctx;
@@ -116,9 +96,9 @@ static bool measure(const Case *c) {
     case_run_free(&run);
     if (failed) return stop(&err);
 
-    const Cost cost = cost_of(c);
+    const CaseCost cost = case_cost(c);
     const double bytes = cost.bytes / seconds, macs = cost.macs / seconds;
-    const bool int8 = c->kind == OP_LINEAR && c->type->unpack;
+    const bool int8 = c->n_parts && c->type->unpack;
     const double of_memory = bytes / limits.bytes_per_second;
     const double of_arithmetic =
         macs / (int8 ? limits.int8_macs_per_second : limits.f32_macs_per_second);

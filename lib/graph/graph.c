@@ -1,13 +1,9 @@
-#include "graph/graph.h"
+/* The graph's lists, and what is worked out from them once they are whole. */
+#include "graph/checks.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* Keeps the first failure only, and says whether building can go on. */
-#define REQUIRE(g, condition, ...)                                                                 \
-    (!(g)->failure.status &&                                                                       \
-     ((condition) || (qn_error_set(&(g)->failure, QUERN_ERR_FORMAT, __VA_ARGS__), false)))
 
 /* Returns `items` with room for entry `count`. Capacity is implied: the next power of two. */
 static void *grow(Graph *g, void *items, int count, size_t size) {
@@ -48,132 +44,161 @@ WeightId qn_graph_constant(Graph *g, const char *name, const float *values, int 
     return id;
 }
 
+void qn_graph_adapt(Graph *g, Adapter adapter) {
+    g->adapters = grow(g, g->adapters, g->n_adapters, sizeof(Adapter));
+    if (!g->failure.status) g->adapters[g->n_adapters++] = adapter;
+}
+
 void qn_graph_begin_layer(Graph *g, ValueId in) {
     g->layers = grow(g, g->layers, g->n_layers, sizeof(Layer));
     if (g->failure.status) return;
-    g->layers[g->n_layers++] = (Layer){.first_op = g->n_ops, .in = in};
+    g->layers[g->n_layers] =
+        (Layer){.first_op = g->n_ops, .in = in, .state = STATE_NONE, .first_needed = g->n_layers};
+    g->n_layers++;
     g->in_layer = true;
 }
 
 void qn_graph_end_layer(Graph *g, ValueId out) {
-    if (g->failure.status) return;
+    if (!REQUIRE(g, out && g->values[out].whole == out, "a layer's output is not an op's")) return;
     g->layers[g->n_layers - 1].end_op = g->n_ops;
     g->layers[g->n_layers - 1].out = out;
     g->in_layer = false;
 }
 
-static ValueId add_op(Graph *g, const char *name, Op op, int width) {
-    op.out = MAX(g->n_values, 1);
+static ValueId add_value(Graph *g, Value value) {
+    const ValueId id = MAX(g->n_values, 1);
+    g->values = grow(g, g->values, id, sizeof(Value));
+    if (g->failure.status) return 0;
+    if (!value.whole) value.whole = id;
+    g->values[0] = (Value){0};
+    g->values[id] = value;
+    g->n_values = id + 1;
+    return id;
+}
+
+ValueId qn_slice(Graph *g, ValueId value, int first, int width) {
+    if (!REQUIRE(g, value && first >= 0 && width > 0 && width <= g->values[value].width - first,
+                 "a slice lies outside its value"))
+        return 0;
+    const Value of = g->values[value];
+    return add_value(g, (Value){.width = width, .whole = of.whole, .first = of.first + first});
+}
+
+ValueId qn_graph_add_op(Graph *g, const char *name, Op op, int64_t width) {
+    if (!REQUIRE(g, width <= MAX_VALUE_WIDTH, "%s: %lld outputs are more than %d", name,
+                 (long long)width, MAX_VALUE_WIDTH))
+        return 0;
     op.layer = g->in_layer ? g->n_layers - 1 : -1;
     g->ops = grow(g, g->ops, g->n_ops, sizeof(Op));
-    g->values = grow(g, g->values, op.out, sizeof(Value));
-    if (g->failure.status) return 0;
+    op.out = add_value(g, (Value){.width = (int)width});
+    if (!op.out) return 0;
     if (g->in_layer)
         snprintf(op.name, sizeof(op.name), "blk.%d.%s", op.layer, name);
     else
         snprintf(op.name, sizeof(op.name), "%s", name);
     g->ops[g->n_ops++] = op;
-    g->values[0] = (Value){0};
-    g->values[op.out] = (Value){.width = width};
-    g->n_values = op.out + 1;
     return op.out;
 }
 
-static void use_weight(Graph *g, WeightId id, WeightUse use, int cols) {
+void qn_use_rows(Graph *g, WeightId id, WeightUse use, int cols) {
     if (!id || g->failure.status) return;
     Weight *w = &g->weights[id];
     w->uses |= use;
     (void)REQUIRE(g, w->cols == cols, "%s: rows have %d values, not %d", w->name, w->cols, cols);
-    (void)REQUIRE(g, use != USE_VECTOR || (w->rows == 1 && w->uses == use), "%s: not a vector",
-                  w->name);
+    (void)REQUIRE(g, !(w->uses & USE_VECTOR), "%s: not a matrix", w->name);
     (void)REQUIRE(g, use != USE_MATRIX || multiplies(w->type), "%s: a matrix cannot have type %s",
                   w->name, w->type->name);
 }
 
-static void use_norm(Graph *g, Norm norm, int width) {
-    use_weight(g, norm.weight, USE_VECTOR, width);
-    use_weight(g, norm.bias, USE_VECTOR, width);
+void qn_use_vector(Graph *g, WeightId id, int64_t n) {
+    if (!id || g->failure.status) return;
+    Weight *w = &g->weights[id];
+    const long long size = (long long)w->cols * w->rows;
+    w->uses |= USE_VECTOR;
+    (void)REQUIRE(g, w->uses == USE_VECTOR, "%s: not a vector", w->name);
+    (void)REQUIRE(g, size == n, "%s: it has %lld values, not %lld", w->name, size, (long long)n);
 }
 
-static bool check_heads(Graph *g, const char *name, Heads h) {
-    return REQUIRE(g, g->in_layer, "%s: attention outside a layer", name) &&
-           REQUIRE(g, h.n_kv > 0 && h.n_query > 0 && h.n_query % h.n_kv == 0,
-                   "%s: %d heads cannot share %d key heads", name, h.n_query, h.n_kv) &&
-           REQUIRE(g, h.size > 0 && h.size <= MAX_HEAD_SIZE && h.size % 2 == 0,
-                   "%s: the head size is %d, not an even number up to %d", name, h.size,
-                   MAX_HEAD_SIZE);
+void qn_use_norm(Graph *g, Norm norm, int width) {
+    qn_use_vector(g, norm.weight, width);
+    qn_use_vector(g, norm.bias, width);
 }
 
-static bool check_width(Graph *g, const char *name, ValueId value, int width) {
+bool qn_check_width(Graph *g, const char *name, ValueId value, int64_t width) {
     return REQUIRE(g, value, "%s: no input", name) &&
-           REQUIRE(g, g->values[value].width == width, "%s: an input has %d values, not %d", name,
-                   g->values[value].width, width);
+           REQUIRE(g, g->values[value].width == width, "%s: an input has %d values, not %lld", name,
+                   g->values[value].width, (long long)width);
 }
 
-ValueId qn_embed(Graph *g, const char *name, Embed op) {
-    if (!REQUIRE(g, op.tokens, "%s: no weight", name)) return 0;
-    const int width = g->weights[op.tokens].cols;
-    use_weight(g, op.tokens, USE_LOOKUP, width);
-    use_weight(g, op.positions, USE_LOOKUP, width);
-    g->vocab_size = g->weights[op.tokens].rows;
-    g->max_positions = g->weights[op.positions].rows;
-    return add_op(g, name, (Op){.kind = OP_EMBED, .embed = op}, width);
+bool qn_keep_state(Graph *g, const char *name, StateKind kind) {
+    if (!REQUIRE(g, g->in_layer, "%s: state outside a layer", name)) return false;
+    StateKind *state = &g->layers[g->n_layers - 1].state;
+    if (!REQUIRE(g, *state == STATE_NONE || *state == kind, "%s: a second kind of state", name))
+        return false;
+    *state = kind;
+    g->recurrent |= kind == STATE_RECURRENT;
+    return true;
 }
 
-ValueId qn_linear(Graph *g, const char *name, Linear op) {
-    const int n_parts = linear_parts(&op);
-    if (!REQUIRE(g, op.in && n_parts, "%s: no input or no weight", name)) return 0;
-    int width = 0;
-    use_norm(g, op.norm, g->values[op.in].width);
-    for (int i = 0; i < n_parts; i++) {
-        const int rows = g->weights[op.parts[i].weight].rows;
-        use_weight(g, op.parts[i].weight, USE_MATRIX, g->values[op.in].width);
-        use_weight(g, op.parts[i].bias, USE_VECTOR, rows);
-        width += rows;
+int qn_op_inputs(const Op *op, ValueId inputs[MAX_INPUTS]) {
+#define LIST(...)                                                                                  \
+    (memcpy(inputs, (ValueId[]){__VA_ARGS__}, sizeof((ValueId[]){__VA_ARGS__})),                   \
+     (int)COUNT(((ValueId[]){__VA_ARGS__})))
+    const Linear *l = &op->linear;
+    switch (op->kind) {
+    case OP_NORM: return LIST(op->norm.in, op->norm.gate, op->norm.residual);
+    case OP_LINEAR:
+    case OP_EXPERTS:
+        return LIST(l->in, l->parts[0].extra, l->parts[1].extra, l->parts[2].extra, l->times,
+                    l->residual, op->kind == OP_EXPERTS ? op->experts.routes : 0);
+    case OP_ROPE_STORE: return LIST(op->rope_store.in);
+    case OP_ATTEND: return LIST(op->attend.in, op->attend.gates);
+    case OP_ROUTE: return LIST(op->route.in);
+    case OP_CONV: return LIST(op->conv.in);
+    case OP_SCAN: return LIST(op->scan.x, op->scan.step, op->scan.b, op->scan.c, op->scan.gate);
+    case OP_DELTA: return LIST(op->delta.in, op->delta.alpha, op->delta.beta);
+    case OP_POOL: return LIST(op->pool.in);
+    default: return 0;
     }
-    if (op.gated) {
-        (void)REQUIRE(g, n_parts == 2 && width == 2 * g->weights[op.parts[0].weight].rows,
-                      "%s: a gate needs two weights of one shape", name);
-        width /= 2;
+}
+
+/* A layer may let go of old pages if every op that reads them has a window. */
+static void settle_windows(Graph *g) {
+    for (int windowed = 1; windowed >= 0; windowed--)
+        for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
+            if (op->kind != OP_ATTEND || (op->attend.window > 0) != windowed) continue;
+            g->layers[op->layer - op->attend.layers_back].state =
+                windowed ? STATE_WINDOW : STATE_FULL;
+            g->window = MAX(g->window, op->attend.window);
+        }
+}
+
+static bool keeps_state(const Op *op) {
+    if (op->kind == OP_ROPE_STORE) return op->rope_store.heads.n_kv;
+    return op->kind == OP_CONV || op->kind == OP_SCAN || op->kind == OP_DELTA;
+}
+
+/* The first op after which no row matters to another; 0 if none ever does. */
+static int tail_start(const Graph *g) {
+    for (int i = g->n_ops; i--;) {
+        if (g->ops[i].kind == OP_POOL) return i;
+        if (keeps_state(&g->ops[i])) return i + 1;
     }
-    if (op.residual) check_width(g, name, op.residual, width);
-    return add_op(g, name, (Op){.kind = OP_LINEAR, .linear = op}, width);
-}
-
-ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
-    const Heads h = op.heads;
-    if (!check_heads(g, name, h) || !check_width(g, name, op.in, (h.n_query + 2 * h.n_kv) * h.size))
-        return 0;
-    const int pairs = g->weights[op.rope.frequencies].cols;
-    (void)REQUIRE(g, 2 * pairs <= h.size, "%s: %d rotated pairs in a head of %d", name, pairs,
-                  h.size);
-    use_weight(g, op.rope.frequencies, USE_VECTOR, pairs);
-    use_norm(g, op.query_norm, h.size);
-    use_norm(g, op.key_norm, h.size);
-    g->layers[g->n_layers - 1].state = STATE_FULL;
-    g->layers[g->n_layers - 1].heads = h;
-    return add_op(g, name, (Op){.kind = OP_ROPE_STORE, .rope_store = op}, h.n_query * h.size);
-}
-
-ValueId qn_attend(Graph *g, const char *name, Attend op) {
-    const int width = op.heads.n_query * op.heads.size;
-    if (!check_heads(g, name, op.heads) || !check_width(g, name, op.in, width)) return 0;
-    (void)REQUIRE(g, !memcmp(&g->layers[g->n_layers - 1].heads, &op.heads, sizeof(Heads)),
-                  "%s: the layer stores no such heads", name);
-    (void)REQUIRE(g, op.window >= 0, "%s: the window is %d", name, op.window);
-    return add_op(g, name, (Op){.kind = OP_ATTEND, .attend = op}, width);
+    return 0;
 }
 
 QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err) {
-    if (!REQUIRE(g, logits, "the model has no output")) {
+    if (!REQUIRE(g, logits && g->values[logits].whole == logits, "the model has no output") ||
+        !REQUIRE(g, !keeps_state(&g->ops[g->n_ops - 1]), "the model's output keeps state")) {
         if (err) *err = g->failure;
         return g->failure.status;
     }
     g->logits = logits;
     g->values[logits].wanted_only = true;
-    int tail = g->n_ops;
-    while (tail && g->ops[tail - 1].kind != OP_ROPE_STORE) tail--;
-    for (int i = tail; tail && i < g->n_ops; i++) g->values[g->ops[i].out].wanted_only = true;
+    for (int i = tail_start(g); i && i < g->n_ops; i++) g->values[g->ops[i].out].wanted_only = true;
+    for (Value *v = g->values; v < g->values + g->n_values; v++)
+        v->wanted_only = g->values[v->whole].wanted_only;
+    settle_windows(g);
     return QUERN_OK;
 }
 
@@ -183,5 +208,6 @@ void qn_graph_free(Graph *g) {
     free(g->layers);
     free(g->values);
     free(g->weights);
+    free(g->adapters);
     *g = (Graph){0};
 }

@@ -14,11 +14,14 @@ enum {
     MAX_PARTS = 3,       /* weights in one linear op */
     MAX_HEAD_SIZE = 512, /* any even size up to this */
     MAX_NAME = 64,
+    MAX_EXPERTS = 1024,
+    MAX_TAPS = 16,
+    MAX_VALUE_WIDTH = 1 << 26,
 };
 
 /* How ops read a weight, which decides how a back end stores it. */
 typedef enum WeightUse {
-    USE_VECTOR = 1, /* a norm, bias or table of constants; reaches the back end as F32 */
+    USE_VECTOR = 1, /* a norm, bias or table of constants; reaches the back end as F32 rows */
     USE_LOOKUP = 2, /* a row at a time */
     USE_MATRIX = 4, /* in a product */
 } WeightUse;
@@ -35,7 +38,11 @@ typedef struct Weight {
 typedef struct Value {
     int width;
     bool wanted_only; /* has rows only for the tokens whose logits are wanted */
+    ValueId whole;    /* the op's output that this is a slice of; otherwise itself */
+    int first;        /* where it starts in a row of that */
 } Value;
+
+/* Ops. A scale of 0 stands for 1, so that it too can be left out. */
 
 typedef struct Norm {
     WeightId weight, bias; /* no weight, no norm */
@@ -43,25 +50,55 @@ typedef struct Norm {
     float epsilon;
 } Norm;
 
-/* The row of `tokens` for each token, plus the row of `positions` for its position. */
+/* The scaled row of `tokens` for each token, plus the rows for its segment and its position. */
 typedef struct Embed {
-    WeightId tokens, positions;
+    WeightId tokens, positions, segments;
+    float scale;
 } Embed;
 
-typedef enum Activation { ACT_NONE, ACT_SILU, ACT_GELU_TANH } Activation;
+/* Normalizes the input in groups as wide as the norm's weight. The output is
+ * (normalized * SiLU(gate) + residual) * scale. */
+typedef struct Normalize {
+    ValueId in;
+    Norm norm;
+    ValueId gate, residual;
+    float scale;
+} Normalize;
 
-/* Normalizes the input, multiplies it by each part and adds that part's bias. The results lie side
- * by side and go through the activation; or, if gated, the output is activation(first) * second.
- * The residual is added last. */
+typedef enum Activation {
+    ACT_NONE,
+    ACT_SILU,
+    ACT_GELU_TANH,
+    ACT_GELU, /* the exact one */
+    ACT_SIGMOID,
+    ACT_SOFTPLUS,
+    ACT_TANH,  /* limit * tanh(x / limit) */
+    ACT_XIELU, /* linear * x, plus above * x^2 if x > 0, else below * (e^min(x, limit) - 1 - x) */
+    /* Only gated: g * sigmoid(linear * g) * (u + 1), with g and |u| cut off at the limit. */
+    ACT_CLAMPED_SILU,
+    N_ACTIVATIONS
+} Activation;
+
+typedef struct Curve {
+    float limit, linear, above, below;
+} Curve;
+
+/* Normalizes the input and multiplies it by each part: product * scale + extra + bias. The results
+ * lie side by side and go through the activation; or, if gated, the output is activation(first) *
+ * second, where a single part stands for its two halves, of whole spans. That is multiplied by
+ * `times`, which may be one value wide, and the residual is added last. */
 typedef struct Linear {
     ValueId in;
     Norm norm;
     struct LinearPart {
         WeightId weight, bias;
+        ValueId extra; /* an adapter's share; the graph fills it in */
     } parts[MAX_PARTS];
+    float scale;
     Activation activation;
+    Curve curve;
     bool gated;
-    ValueId residual;
+    ValueId times, residual;
 } Linear;
 
 typedef struct Heads {
@@ -72,26 +109,116 @@ typedef struct Rope {
     WeightId frequencies; /* radians per position for each rotated pair; none, no rotation */
     bool adjacent;        /* pairs are (2i, 2i + 1) rather than (i, i + number of pairs) */
     float scale;          /* multiplies cosines and sines */
+
+    /* Used instead, at every position, where a sequence has room for more than short_context. */
+    WeightId long_frequencies;
+    int short_context;
 } Rope;
 
-/* Takes queries, keys and values side by side. Normalizes each query and key head, rotates it, and
- * stores the keys and values in the layer's cache. The output is the queries. */
+/* Takes queries, keys and values side by side. Normalizes each head, rotates queries and keys, and
+ * stores the keys and values in the layer's cache. The output is the queries. With no key heads
+ * there are only queries, and nothing is stored. */
 typedef struct RopeStore {
     ValueId in;
     Heads heads;
     Norm query_norm, key_norm;
     Rope rope;
+    Norm value_norm;
+    bool gated; /* each query head is followed by a gate as wide, which is skipped */
 } RopeStore;
 
-/* Causal attention of the queries over the layer's cache. */
+/* Attention of the queries over a layer's cache. */
 typedef struct Attend {
     ValueId in;
     Heads heads;
-    float scale; /* multiplies the scores */
-    int window;  /* the most positions that a query sees, its own included; 0: all */
+    float scale;        /* multiplies the scores */
+    int window;         /* the most positions that a query sees, its own included; 0: all */
+    bool bidirectional; /* a query sees its whole sequence, which then has to run in one pass */
+    int layers_back;    /* to the layer whose cache it reads */
+    WeightId sinks;     /* for each query head, one more score, whose value is zero */
+    ValueId gates;      /* the input of a gated rope_store; their sigmoids multiply the output */
 } Attend;
 
-typedef enum OpKind { OP_EMBED, OP_LINEAR, OP_ROPE_STORE, OP_ATTEND, N_OP_KINDS } OpKind;
+typedef enum Scoring {
+    SCORE_SOFTMAX,
+    SCORE_SIGMOID,
+    SCORE_SOFTMAX_CHOSEN, /* chooses by the logits, then takes a softmax of the chosen */
+} Scoring;
+
+/* Turns a logit for each expert into a score, and chooses the best, ties going to the lower index.
+ * The output is their weights and then their indexes, best first. A weight is its score, divided by
+ * the sum of the chosen if `normalized`, times its expert's scale and the op's. */
+typedef struct Route {
+    ValueId in;
+    int n_chosen;
+    Scoring scoring;
+    WeightId selection_bias; /* added to the scores for choosing only */
+    bool normalized;
+    WeightId expert_scales;
+    float scale;
+} Route;
+
+/* A linear op for each chosen expert. Weights and biases hold all experts, one after another.
+ * The input is one for all of the chosen, or theirs side
+ * by side. So is the output, unless `combined`: then it is their weighted sum, in the order chosen,
+ * plus the residual. It has one part, or two if gated, and no `times`. */
+typedef struct Experts {
+    Linear linear;
+    ValueId routes;
+    bool combined;
+    int n_experts, n_chosen; /* the graph fills these in */
+} Experts;
+
+/* SiLU of a causal convolution of each channel with its own taps. `taps` is a vector of
+ * [tap][channel], the oldest first. */
+typedef struct Conv {
+    ValueId in;
+    WeightId taps, bias;
+    int n_taps; /* the graph fills this in */
+} Conv;
+
+/* Mamba's selective scan. For each channel, h = h * e^(step * a) + step * x * b over the state, and
+ * the output is (h . c + d * x) * SiLU(gate). `a` is a vector of [state][channel]. */
+typedef struct Scan {
+    ValueId x, step, b, c, gate;
+    WeightId a, d;
+    int size; /* of a channel's state; the graph fills this in */
+} Scan;
+
+/* The gated delta rule. `in` holds queries and keys for each key head, and then values; value head
+ * h uses key head h % n_keys. Queries and keys are divided by sqrt(sum of squares + epsilon), and
+ * queries by sqrt(size) too. Each value head has a square state M, and outputs M q after
+ *     M = M * e^(a * softplus(alpha + alpha_bias))
+ *     M = M + sigmoid(beta) * (v - M k) k' */
+typedef struct Delta {
+    ValueId in, alpha, beta;
+    WeightId a, alpha_bias;
+    int n_keys, n_values, size;
+    float epsilon;
+} Delta;
+
+typedef enum Pooling { POOL_MEAN, POOL_FIRST, POOL_LAST } Pooling;
+
+/* For each wanted row, sums up the rows of its sequence. It needs bidirectional attention. */
+typedef struct Pooler {
+    ValueId in;
+    Pooling pooling;
+} Pooler;
+
+typedef enum OpKind {
+    OP_EMBED,
+    OP_NORM,
+    OP_LINEAR,
+    OP_ROPE_STORE,
+    OP_ATTEND,
+    OP_ROUTE,
+    OP_EXPERTS,
+    OP_CONV,
+    OP_SCAN,
+    OP_DELTA,
+    OP_POOL,
+    N_OP_KINDS
+} OpKind;
 
 typedef struct Op {
     OpKind kind;
@@ -100,32 +227,52 @@ typedef struct Op {
     ValueId out;
     union {
         Embed embed;
-        Linear linear;
+        Normalize norm;
+        Linear linear; /* of an experts op too */
         RopeStore rope_store;
         Attend attend;
+        Route route;
+        Experts experts;
+        Conv conv;
+        Scan scan;
+        Delta delta;
+        Pooler pool;
     };
 } Op;
 
-/* What a sequence keeps in a layer between steps. */
-typedef enum StateKind { STATE_NONE, STATE_FULL } StateKind;
+/* What a sequence keeps in a layer between steps. The first two are kinds of pages. */
+typedef enum StateKind { STATE_FULL, STATE_WINDOW, STATE_RECURRENT, STATE_NONE } StateKind;
+#define N_PAGE_KINDS STATE_RECURRENT
 
-/* A run of ops that reads one value from before it, so that any range of layers can run alone. */
+/* A run of ops that reads one value from the layer before, and perhaps some from the ops before the
+ * first layer. So any range of layers can run alone, if it holds the caches that it reads. */
 typedef struct Layer {
     int first_op, end_op;
     ValueId in, out;
     StateKind state;
     Heads heads;
+    int first_needed; /* the earliest layer whose cache it reads; usually itself */
 } Layer;
+
+/* A low-rank addition to a weight: scale * b(a x). For a table of tokens `a` has a row for each. */
+typedef struct Adapter {
+    WeightId base, a, b;
+    float scale;
+} Adapter;
 
 typedef struct Graph {
     Op *ops;
     Layer *layers;
     Value *values;   /* entry 0 is unused */
     Weight *weights; /* likewise */
-    int n_ops, n_layers, n_values, n_weights;
-    ValueId logits;
+    Adapter *adapters;
+    int n_ops, n_layers, n_values, n_weights, n_adapters;
+    ValueId logits; /* the output, which for an encoder is its vectors or scores */
     int vocab_size;
     int max_positions; /* rows in the table of positions; 0 if there is none */
+    int n_segments;    /* likewise */
+    int window;        /* the widest of the STATE_WINDOW layers' */
+    bool bidirectional, recurrent;
 
     bool in_layer;
     QuernError failure;
@@ -143,14 +290,31 @@ WeightId qn_graph_constant(Graph *g, const char *name, const float *values, int 
 void qn_graph_begin_layer(Graph *g, ValueId in);
 void qn_graph_end_layer(Graph *g, ValueId out);
 
+/* Applies to the ops added after it. A weight may have several. */
+void qn_graph_adapt(Graph *g, Adapter adapter);
+
+/* Part of each row, at no cost. Any op can read one, but it cannot be a layer's output. */
+ValueId qn_slice(Graph *g, ValueId value, int first, int width);
+
 ValueId qn_embed(Graph *g, const char *name, Embed op);
+ValueId qn_normalize(Graph *g, const char *name, Normalize op);
 ValueId qn_linear(Graph *g, const char *name, Linear op);
 ValueId qn_rope_store(Graph *g, const char *name, RopeStore op);
 ValueId qn_attend(Graph *g, const char *name, Attend op);
+ValueId qn_route(Graph *g, const char *name, Route op);
+ValueId qn_experts(Graph *g, const char *name, Experts op);
+ValueId qn_conv(Graph *g, const char *name, Conv op);
+ValueId qn_scan(Graph *g, const char *name, Scan op);
+ValueId qn_delta(Graph *g, const char *name, Delta op);
+ValueId qn_pool(Graph *g, const char *name, Pooler op);
 
 /* Ops after the last one that stores state are marked to run for the wanted rows only. */
 QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err);
 void qn_graph_free(Graph *g);
+
+/* Fills `inputs` with the values that an op reads, and returns their number. Some may be 0. */
+enum { MAX_INPUTS = 8 };
+int qn_op_inputs(const Op *op, ValueId inputs[MAX_INPUTS]);
 
 static inline int linear_parts(const Linear *op) {
     int n = 0;

@@ -11,15 +11,10 @@ typedef struct Lifetime {
     int last_reader;
 } Lifetime;
 
-static void mark_inputs(Lifetime *lives, const Op *op, int index) {
-    switch (op->kind) {
-    case OP_LINEAR:
-        lives[op->linear.in].last_reader = lives[op->linear.residual].last_reader = index;
-        break;
-    case OP_ROPE_STORE: lives[op->rope_store.in].last_reader = index; break;
-    case OP_ATTEND: lives[op->attend.in].last_reader = index; break;
-    default: break;
-    }
+static void mark_inputs(Lifetime *lives, const Graph *g, int index) {
+    ValueId inputs[MAX_INPUTS];
+    for (int i = qn_op_inputs(&g->ops[index], inputs); i--;)
+        lives[g->values[inputs[i]].whole].last_reader = index;
 }
 
 /* The lowest offset at which op `index` can write without touching a value that is still needed. */
@@ -42,7 +37,7 @@ static void place_values(Plan *plan, const Graph *g, Lifetime *lives) {
         const Value *value = &g->values[g->ops[i].out];
         const size_t rows = value->wanted_only ? plan->capacity.wanted : plan->capacity.rows;
         lives[g->ops[i].out].size = ROUND_UP(rows * value->width * sizeof(float), VALUE_ALIGNMENT);
-        mark_inputs(lives, &g->ops[i], i);
+        mark_inputs(lives, g, i);
     }
     for (int i = 0; i < g->n_ops; i++) {
         const ValueId out = g->ops[i].out;
@@ -51,21 +46,62 @@ static void place_values(Plan *plan, const Graph *g, Lifetime *lives) {
     }
 }
 
+Recurrence qn_recurrence(const Graph *g, const Op *op) {
+    if (op->kind == OP_SCAN) /* a span of channels; x and step, then b and c */
+        return (Recurrence){DIV_UP(g->values[op->out].width, SPAN), (size_t)op->scan.size * SPAN,
+                            2 * SPAN + ROUND_UP(2 * op->scan.size, SPAN)};
+    /* A value head; its value, then the query, the key, alpha and beta. */
+    const size_t size = op->delta.size, padded = ROUND_UP(size, SPAN);
+    return (Recurrence){op->delta.n_values, size * padded, padded + ROUND_UP(2 * size + 2, SPAN)};
+}
+
+static size_t op_state_bytes(const Graph *g, const Capacity *c, const Op *op) {
+    if (op->kind == OP_CONV)
+        return sizeof(float) * conv_ring(c, &op->conv) * ROUND_UP(g->values[op->out].width, SPAN);
+    if (op->kind != OP_SCAN && op->kind != OP_DELTA) return 0;
+    const Recurrence r = qn_recurrence(g, op);
+    return sizeof(float) * r.units * unit_floats(c, r);
+}
+
+size_t qn_layer_state_bytes(const Graph *g, const Capacity *c, int layer, int tokens,
+                            int sequences) {
+    const Layer *l = &g->layers[layer];
+    size_t slot = 0, kept = tokens;
+    for (int i = l->first_op; i < l->end_op; i++) slot += op_state_bytes(g, c, &g->ops[i]);
+    if (l->state == STATE_WINDOW) kept = MIN(kept, (size_t)sequences * g->window);
+    return sequences * slot + kept * page_bytes(c, l) / PAGE;
+}
+
+static void place_states(Plan *plan, const Graph *g) {
+    for (int i = 0; i < g->n_ops; i++) {
+        const Op *op = &g->ops[i];
+        if (op->layer < 0) continue;
+        plan->state_offsets[i] = plan->slot_bytes[op->layer];
+        plan->slot_bytes[op->layer] += op_state_bytes(g, &plan->capacity, op);
+    }
+}
+
 QuernStatus qn_plan_init(Plan *plan, const Graph *g, Capacity c, QuernError *err) {
-    const size_t table_pages = (size_t)MIN(c.sequences, c.rows) * DIV_UP(c.positions, PAGE);
+    const int sequences = MIN(c.sequences, c.rows), n_tables = g->window ? 2 : 1;
+    const size_t table_pages = (size_t)sequences * n_tables * DIV_UP(c.positions, PAGE);
     *plan = (Plan){
         .capacity = c,
         .offsets = calloc(g->n_values, sizeof(size_t)),
-        .step_bytes = step_bytes(c.rows, c.wanted, table_pages),
+        .step_bytes = step_bytes(c.rows, c.wanted, sequences, table_pages),
+        .state_offsets = calloc(g->n_ops, sizeof(size_t)),
+        .slot_bytes = calloc(g->n_layers + 1, sizeof(size_t)),
     };
     Lifetime *lives = calloc(g->n_values, sizeof(Lifetime));
-    const bool allocated = plan->offsets && lives;
+    const bool allocated = plan->offsets && plan->state_offsets && plan->slot_bytes && lives;
     if (allocated) place_values(plan, g, lives);
+    if (allocated) place_states(plan, g);
     free(lives);
     return allocated ? QUERN_OK : FAIL_MEMORY(err);
 }
 
 void qn_plan_free(Plan *plan) {
     free(plan->offsets);
-    plan->offsets = NULL;
+    free(plan->state_offsets);
+    free(plan->slot_bytes);
+    *plan = (Plan){0};
 }

@@ -8,12 +8,19 @@
  * for each SEGMENT positions and merges them from left to right, however the rows are batched. */
 enum { PAGE = 32, SEGMENT = 256 };
 
+/* A sequence can be cut back by this many tokens. To allow it a recurrent op keeps, beside its
+ * state, the states at the last two multiples of ROLLBACK and its last LOGGED inputs. After a cut
+ * it runs those inputs again, which costs far less memory and traffic than a state for every token.
+ */
+enum { ROLLBACK = 16, LOGGED = 2 * ROLLBACK };
+
 typedef struct Capacity {
     int rows, wanted; /* in a pass */
     int positions;    /* in a sequence */
     int tokens;       /* over all sequences */
     int sequences;
-    int pages; /* in a layer's cache */
+    int pages[N_PAGE_KINDS]; /* in a layer's cache, by its StateKind */
+    bool rollback;
     const WeightType *key_type, *value_type;
 } Capacity;
 
@@ -21,6 +28,8 @@ typedef struct Plan {
     Capacity capacity;
     size_t *offsets; /* of each value, in one buffer of value_bytes */
     size_t value_bytes, step_bytes;
+    size_t *state_offsets; /* of each recurrent op, in a sequence's slot in its layer's cache */
+    size_t *slot_bytes;    /* by layer */
 } Plan;
 
 QuernStatus qn_plan_init(Plan *plan, const Graph *graph, Capacity capacity, QuernError *err);
@@ -33,7 +42,29 @@ static inline size_t page_head_bytes(const WeightType *type, int head_size) {
 }
 
 static inline size_t page_bytes(const Capacity *capacity, const Layer *layer) {
-    if (layer->state == STATE_NONE) return 0;
+    if (layer->state >= N_PAGE_KINDS) return 0;
     return layer->heads.n_kv * (page_head_bytes(capacity->key_type, layer->heads.size) +
                                 page_head_bytes(capacity->value_type, layer->heads.size));
 }
+
+/* A scan or delta op is so many independent units, each with a state and, for each token, an input.
+ * Sizes are in floats, and are whole spans. */
+typedef struct Recurrence {
+    int units;
+    size_t state, input;
+} Recurrence;
+
+Recurrence qn_recurrence(const Graph *graph, const Op *op);
+
+static inline size_t unit_floats(const Capacity *capacity, Recurrence r) {
+    return capacity->rollback ? 3 * r.state + LOGGED * r.input : r.state;
+}
+
+/* A conv op keeps this many of its last inputs, in a ring. */
+static inline int conv_ring(const Capacity *capacity, const Conv *op) {
+    return op->n_taps + (capacity->rollback ? LOGGED : 0);
+}
+
+/* What a layer's cache takes for this many tokens, over this many sequences of equal length. */
+size_t qn_layer_state_bytes(const Graph *graph, const Capacity *capacity, int layer, int tokens,
+                            int sequences);

@@ -2,17 +2,20 @@
  * GPU can replay one recorded program. */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "graph/graph.h"
 
 typedef struct StepRow {
-    int32_t token, position;
-    int32_t table; /* where its sequence's page numbers start in step_pages() */
+    int32_t token, position, segment, sequence;
+    int32_t length;               /* of its sequence, after this pass */
+    int32_t next;                 /* its sequence's next row, or -1 */
+    int32_t rewound;              /* the sequence was cut since it last ran */
+    int32_t tables[N_PAGE_KINDS]; /* where its sequence's page numbers start in step_pages() */
 } StepRow;
 
-/* The rows are followed by the indexes of the wanted ones, ascending, and then by page numbers. */
+/* The rows are followed by the indexes of the wanted ones, ascending, then by that of each
+ * sequence's first, and then by page numbers. */
 typedef struct Step {
-    int32_t n_rows, n_wanted, n_pages;
+    int32_t n_rows, n_wanted, n_sequences, n_pages;
     StepRow rows[];
 } Step;
 
@@ -20,10 +23,16 @@ static inline int32_t *step_wanted(const Step *step) {
     return (int32_t *)(step->rows + step->n_rows);
 }
 
-static inline int32_t *step_pages(const Step *step) {
+static inline int32_t *step_firsts(const Step *step) {
     return step_wanted(step) + step->n_wanted;
 }
 
-static inline size_t step_bytes(size_t n_rows, size_t n_wanted, size_t n_pages) {
-    return sizeof(Step) + n_rows * sizeof(StepRow) + (n_wanted + n_pages) * sizeof(int32_t);
+static inline int32_t *step_pages(const Step *step) {
+    return step_firsts(step) + step->n_sequences;
+}
+
+static inline size_t step_bytes(size_t n_rows, size_t n_wanted, size_t n_sequences,
+                                size_t n_pages) {
+    return sizeof(Step) + n_rows * sizeof(StepRow) +
+           (n_wanted + n_sequences + n_pages) * sizeof(int32_t);
 }

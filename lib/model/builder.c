@@ -25,7 +25,7 @@ WeightId qn_weight(Builder *b, Role role) {
 
 LinearPart qn_part(Builder *b, Role role) {
     const WeightId weight = qn_weight(b, role);
-    return (LinearPart){weight, use(b, find(b, role, true))};
+    return (LinearPart){.weight = weight, .bias = use(b, find(b, role, true))};
 }
 
 Norm qn_norm(Builder *b, Role role) {
@@ -55,7 +55,11 @@ bool qn_next_layer(Builder *b, ValueId x) {
 ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
     const Hyper *h = b->h;
     const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size};
-    const RopeStore store = {qkv, heads, qn_norm(b, ATTN_Q_NORM), qn_norm(b, ATTN_K_NORM), rope};
+    const RopeStore store = {.in = qkv,
+                             .heads = heads,
+                             .query_norm = qn_norm(b, ATTN_Q_NORM),
+                             .key_norm = qn_norm(b, ATTN_K_NORM),
+                             .rope = rope};
     const Attend attend = {
         .in = qn_rope_store(b->g, "attn_query", store),
         .heads = heads,

@@ -2,75 +2,135 @@
 
 #include <stdlib.h>
 
-QuernStatus qn_cache_init(Cache *cache, const Capacity *capacity, QuernError *err) {
-    cache->table_size = DIV_UP(capacity->positions, PAGE);
-    cache->lengths = calloc(capacity->sequences, sizeof(int32_t));
-    cache->tables = calloc((size_t)capacity->sequences * cache->table_size, sizeof(int32_t));
-    cache->holders = calloc(capacity->pages, sizeof(int32_t));
-    cache->spare = calloc(capacity->pages, sizeof(int32_t));
-    if (!cache->lengths || !cache->tables || !cache->holders || !cache->spare)
-        return FAIL_MEMORY(err);
-    cache->n_spare = capacity->pages;
-    for (int i = 0; i < capacity->pages; i++) cache->spare[i] = capacity->pages - 1 - i;
-    return QUERN_OK;
+static bool init_pages(Pages *p, int n_pages, int n_sequences, int table_size) {
+    p->tables = calloc((size_t)n_sequences * table_size, sizeof(int32_t));
+    p->firsts = calloc(n_sequences, sizeof(int32_t));
+    p->holders = calloc(n_pages, sizeof(int32_t));
+    p->spare = calloc(n_pages, sizeof(int32_t));
+    if (!p->tables || !p->firsts || !p->holders || !p->spare) return false;
+    p->n_spare = n_pages;
+    for (int i = 0; i < n_pages; i++) p->spare[i] = n_pages - 1 - i;
+    return true;
+}
+
+QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, QuernError *err) {
+    *cache = (Cache){
+        .lengths = calloc(c->sequences, sizeof(int32_t)),
+        .floors = calloc(c->sequences, sizeof(int32_t)),
+        .rewound = calloc(c->sequences, sizeof(bool)),
+        .n_kinds = g->window ? 2 : 1,
+        .table_size = DIV_UP(c->positions, PAGE),
+        .window = g->window,
+        .recurrent = g->recurrent,
+        .rollback = c->rollback,
+    };
+    bool allocated = cache->lengths && cache->floors && cache->rewound;
+    for (int kind = 0; kind < cache->n_kinds; kind++)
+        allocated &=
+            init_pages(&cache->pages[kind], c->pages[kind], c->sequences, cache->table_size);
+    return allocated ? QUERN_OK : FAIL_MEMORY(err);
 }
 
 void qn_cache_free(Cache *cache) {
     free(cache->lengths);
-    free(cache->tables);
-    free(cache->holders);
-    free(cache->spare);
+    free(cache->floors);
+    free(cache->rewound);
+    for (Pages *p = cache->pages; p < cache->pages + N_PAGE_KINDS; p++) {
+        free(p->tables);
+        free(p->firsts);
+        free(p->holders);
+        free(p->spare);
+    }
 }
 
 /* The holder count of the partly filled page that a sequence writes next, or NULL. */
-static int32_t *open_page(const Cache *cache, int seq) {
+static int32_t *open_page(const Cache *cache, StateKind kind, int seq) {
     const int length = cache->lengths[seq];
-    return length % PAGE ? &cache->holders[cache_table(cache, seq)[length / PAGE]] : NULL;
+    const int32_t *table = cache_table(cache, kind, seq);
+    return length % PAGE ? &cache->pages[kind].holders[table[length / PAGE]] : NULL;
 }
 
-int64_t qn_cache_pages_needed(Cache *cache, const int32_t *growth, int n_sequences) {
+/* Windowed pages cannot run out first: there are as many as the full ones, of which they mirror a
+ * part, or enough for every sequence's window and one pass. */
+bool qn_cache_has_room(Cache *cache, const int32_t *growth, int n_sequences) {
     /* Each writer but the last copies a shared page, so let the writers leave for a moment. */
     int64_t needed = 0;
     for (int seq = 0; seq < n_sequences; seq++) {
         const int length = cache->lengths[seq];
         needed += DIV_UP(length + growth[seq], PAGE) - DIV_UP(length, PAGE);
-        int32_t *holders = open_page(cache, seq);
+        int32_t *holders = open_page(cache, STATE_FULL, seq);
         if (growth[seq] && holders) needed += --*holders > 0;
     }
     for (int seq = 0; seq < n_sequences; seq++) {
-        int32_t *holders = open_page(cache, seq);
+        int32_t *holders = open_page(cache, STATE_FULL, seq);
         if (growth[seq] && holders) ++*holders;
     }
-    return needed;
+    return needed <= cache->pages[STATE_FULL].n_spare;
 }
 
-PageCopy qn_cache_append(Cache *cache, int seq) {
-    int32_t *holders = open_page(cache, seq);
-    int32_t *entry = &cache_table(cache, seq)[cache->lengths[seq]++ / PAGE];
+static PageCopy make_room(Cache *cache, StateKind kind, int seq) {
+    Pages *p = &cache->pages[kind];
+    int32_t *holders = open_page(cache, kind, seq);
+    int32_t *entry = &cache_table(cache, kind, seq)[cache->lengths[seq] / PAGE];
     if (holders && *holders == 1) return (PageCopy){0};
 
-    const int32_t fresh = cache->spare[--cache->n_spare];
+    const int32_t fresh = p->spare[--p->n_spare];
     const PageCopy copy = {.to = fresh, .from = holders ? *entry : fresh};
     if (holders) --*holders;
-    cache->holders[fresh] = 1;
+    p->holders[fresh] = 1;
     *entry = fresh;
     return copy;
 }
 
+void qn_cache_append(Cache *cache, int seq, PageCopy copies[N_PAGE_KINDS]) {
+    for (int kind = 0; kind < cache->n_kinds; kind++) copies[kind] = make_room(cache, kind, seq);
+    cache->lengths[seq]++;
+}
+
+static void release(Cache *cache, StateKind kind, int seq, int first, int end) {
+    Pages *p = &cache->pages[kind];
+    const int32_t *table = cache_table(cache, kind, seq);
+    for (int i = end; i-- > MAX(first, p->firsts[seq]);)
+        if (!--p->holders[table[i]]) p->spare[p->n_spare++] = table[i];
+}
+
+void qn_cache_settle(Cache *cache, int seq) {
+    const int length = cache->lengths[seq];
+    int32_t *floor = &cache->floors[seq];
+    cache->rewound[seq] = false;
+    if (cache->recurrent)
+        *floor = MAX(*floor, cache->rollback ? (length / ROLLBACK - 1) * ROLLBACK : length);
+    if (!cache->window) return;
+
+    const int first = (length - ROLLBACK - (cache->window - 1)) / PAGE;
+    if (first <= cache->pages[STATE_WINDOW].firsts[seq]) return;
+    release(cache, STATE_WINDOW, seq, 0, first);
+    cache->pages[STATE_WINDOW].firsts[seq] = first;
+    *floor = MAX(*floor, first * PAGE + cache->window - 1);
+}
+
 void qn_cache_cut(Cache *cache, int seq, int length) {
-    const int32_t *table = cache_table(cache, seq);
-    for (int i = DIV_UP(cache->lengths[seq], PAGE); i-- > DIV_UP(length, PAGE);)
-        if (!--cache->holders[table[i]]) cache->spare[cache->n_spare++] = table[i];
+    if (length < cache->floors[seq]) length = cache->floors[seq] = 0;
+    for (int kind = 0; kind < cache->n_kinds; kind++) {
+        release(cache, kind, seq, DIV_UP(length, PAGE), DIV_UP(cache->lengths[seq], PAGE));
+        if (!length) cache->pages[kind].firsts[seq] = 0;
+    }
     cache->lengths[seq] = length;
+    cache->rewound[seq] = length > 0;
 }
 
 void qn_cache_share(Cache *cache, int to, int from) {
-    if (to == from) return;
     qn_cache_cut(cache, to, 0);
     cache->lengths[to] = cache->lengths[from];
-    for (int i = 0; i < DIV_UP(cache->lengths[from], PAGE); i++) {
-        const int32_t page = cache_table(cache, from)[i];
-        cache_table(cache, to)[i] = page;
-        cache->holders[page]++;
+    cache->floors[to] = cache->floors[from];
+    cache->rewound[to] = cache->rewound[from];
+    for (int kind = 0; kind < cache->n_kinds; kind++) {
+        Pages *p = &cache->pages[kind];
+        p->firsts[to] = p->firsts[from];
+        for (int i = p->firsts[from]; i < DIV_UP(cache->lengths[from], PAGE); i++) {
+            const int32_t page = cache_table(cache, kind, from)[i];
+            cache_table(cache, kind, to)[i] = page;
+            p->holders[page]++;
+        }
     }
 }

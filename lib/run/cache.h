@@ -1,32 +1,48 @@
-/* Which pages of the cache each sequence holds. Sequences share pages until one of them writes. */
+/* Which pages of the cache each sequence holds, and how far back it can be cut. Sequences share
+ * pages until one of them writes. */
 #pragma once
 
 #include "graph/plan.h"
 
-typedef struct Cache {
-    int32_t *lengths; /* by sequence */
+/* Layers of one kind number their pages alike. */
+typedef struct Pages {
     int32_t *tables;  /* by sequence, table_size page numbers each */
+    int32_t *firsts;  /* by sequence, the first entry of its table that it still holds */
     int32_t *holders; /* by page */
     int32_t *spare;   /* a stack, so that memory already touched is used again first */
-    int table_size, n_spare;
+    int n_spare;
+} Pages;
+
+typedef struct Cache {
+    int32_t *lengths; /* by sequence */
+    int32_t *floors;  /* by sequence, the least length but 0 that it can be cut to */
+    bool *rewound;    /* by sequence; see StepRow */
+    Pages pages[N_PAGE_KINDS];
+    int n_kinds, table_size, window;
+    bool recurrent, rollback;
 } Cache;
 
-QuernStatus qn_cache_init(Cache *cache, const Capacity *capacity, QuernError *err);
+QuernStatus qn_cache_init(Cache *cache, const Graph *graph, const Capacity *capacity,
+                          QuernError *err);
 void qn_cache_free(Cache *cache);
 
-static inline int32_t *cache_table(const Cache *cache, int seq) {
-    return cache->tables + (size_t)seq * cache->table_size;
+static inline int32_t *cache_table(const Cache *cache, StateKind kind, int seq) {
+    return cache->pages[kind].tables + (size_t)seq * cache->table_size;
 }
 
-/* The spare pages that it takes for each sequence to grow by growth[seq] tokens. */
-int64_t qn_cache_pages_needed(Cache *cache, const int32_t *growth, int n_sequences);
+/* Whether each sequence can grow by growth[seq] tokens. */
+bool qn_cache_has_room(Cache *cache, const int32_t *growth, int n_sequences);
 
 typedef struct PageCopy {
     int32_t to, from; /* equal if there is nothing to copy */
 } PageCopy;
 
-/* Makes room for one more token. The caller must carry out the copy before writing it. */
-PageCopy qn_cache_append(Cache *cache, int seq);
+/* Makes room for one more token. The caller must carry out the copies before writing it. */
+void qn_cache_append(Cache *cache, int seq, PageCopy copies[N_PAGE_KINDS]);
 
+/* After a pass that the sequence took part in: lets go of what has slid out of reach. */
+void qn_cache_settle(Cache *cache, int seq);
+
+/* Keeps nothing if `length` is below the sequence's floor. */
 void qn_cache_cut(Cache *cache, int seq, int length);
 void qn_cache_share(Cache *cache, int to, int from);

@@ -19,6 +19,15 @@ static QuernStatus setting(int *value, int given, int fallback, int limit, const
     return FAIL(err, QUERN_ERR_ARGUMENT, "%d %s: the range is 1 to %d", *value, what, limit);
 }
 
+/* A further sequence wastes up to a page at its end, and copies one where it leaves another. A
+ * window and its rollback may reach into a page at each end, and a pass adds its rows to them. */
+static void count_pages(Capacity *c, int window) {
+    c->pages[STATE_FULL] = DIV_UP(c->tokens, PAGE) + 2 * (c->sequences - 1);
+    const int64_t sliding =
+        c->sequences * (DIV_UP((int64_t)window + ROLLBACK, PAGE) + 2) + DIV_UP(c->rows, PAGE);
+    c->pages[STATE_WINDOW] = window ? (int)MIN(sliding, c->pages[STATE_FULL]) : 0;
+}
+
 QuernStatus qn_context_capacity(Capacity *c, const QuernModel *model,
                                 const QuernContextParams *params, QuernError *err) {
     const QuernContextParams p = params ? *params : (QuernContextParams){0};
@@ -29,22 +38,34 @@ QuernStatus qn_context_capacity(Capacity *c, const QuernModel *model,
     TRY(cache_type(&c->key_type, p.key_type, err));
     TRY(cache_type(&c->value_type, p.value_type, err));
 
-    const int learned = qn_model_graph(model)->max_positions;
-    c->positions = learned ? MIN(learned, c->tokens) : c->tokens;
+    const Graph *g = qn_model_graph(model);
+    c->rollback = p.rollback;
+    c->positions = g->max_positions ? MIN(g->max_positions, c->tokens) : c->tokens;
     c->rows = MIN(c->rows, c->tokens);
     c->wanted = MIN(c->rows, MAX_PASS_WANTED);
-    /* A further sequence wastes up to a page at its end, and copies one where it leaves another. */
-    c->pages = DIV_UP(c->tokens, PAGE) + 2 * (c->sequences - 1);
+    if (g->bidirectional) { /* a sequence is one pass, and its outputs are narrow */
+        c->positions = MIN(c->positions, MAX_PASS_ROWS);
+        c->wanted = c->rows = MAX(c->rows, c->positions);
+    }
+    count_pages(c, g->window);
     return QUERN_OK;
 }
 
-size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params) {
+size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params, int tokens) {
     const Graph *g = qn_model_graph(model);
-    Capacity capacity;
+    Capacity c;
     size_t bytes = 0;
-    if (qn_context_capacity(&capacity, model, params, NULL)) return 0;
-    for (int i = 0; i < g->n_layers; i++) bytes += page_bytes(&capacity, &g->layers[i]);
-    return bytes / PAGE;
+    if (qn_context_capacity(&c, model, params, NULL)) return 0;
+    for (int i = 0; i < g->n_layers; i++)
+        bytes += qn_layer_state_bytes(g, &c, i, tokens, c.sequences);
+    return bytes;
+}
+
+static size_t cache_bytes(const QuernContext *ctx, int layer) {
+    const Capacity *c = &ctx->plan.capacity;
+    const Layer *l = &ctx->graph->layers[layer];
+    if (l->state < N_PAGE_KINDS) return c->pages[l->state] * page_bytes(c, l);
+    return c->sequences * ctx->plan.slot_bytes[layer];
 }
 
 static QuernStatus allocate_buffers(QuernContext *ctx, QuernError *err) {
@@ -58,7 +79,7 @@ static QuernStatus allocate_buffers(QuernContext *ctx, QuernError *err) {
     TRY(ctx->backend->buffer_new(device, &ctx->values, ctx->plan.value_bytes, err));
     TRY(ctx->backend->buffer_new(device, &ctx->step_buffer, ctx->plan.step_bytes, err));
     for (int i = 0; i < ctx->graph->n_layers; i++) {
-        const size_t bytes = capacity->pages * page_bytes(capacity, &ctx->graph->layers[i]);
+        const size_t bytes = cache_bytes(ctx, i);
         if (bytes) TRY(ctx->backend->buffer_new(device, &ctx->caches[i], bytes, err));
     }
     return QUERN_OK;
@@ -68,7 +89,7 @@ static QuernStatus build(QuernContext *ctx, const QuernContextParams *params, Qu
     Capacity capacity;
     TRY(qn_context_capacity(&capacity, ctx->model, params, err));
     TRY(qn_plan_init(&ctx->plan, ctx->graph, capacity, err));
-    TRY(qn_cache_init(&ctx->cache, &capacity, err));
+    TRY(qn_cache_init(&ctx->cache, ctx->graph, &capacity, err));
     TRY(allocate_buffers(ctx, err));
     const Bindings bindings = {
         .graph = ctx->graph,
@@ -129,7 +150,12 @@ QuernStatus quern_sequence_copy(QuernContext *ctx, int32_t to, int32_t from, Que
     if (!has_sequence(ctx, to) || !has_sequence(ctx, from))
         return FAIL(err, QUERN_ERR_ARGUMENT, "copying sequence %d to %d: the context has 0 to %d",
                     from, to, ctx->plan.capacity.sequences - 1);
+    if (to == from) return QUERN_OK;
     qn_cache_share(&ctx->cache, to, from);
+    for (int i = 0; i < ctx->graph->n_layers && ctx->cache.lengths[from]; i++) {
+        const size_t size = ctx->plan.slot_bytes[i];
+        if (size) ctx->backend->copy(ctx->caches[i], to * size, from * size, size);
+    }
     return QUERN_OK;
 }
 

@@ -32,11 +32,16 @@ QuernStatus qn_context_capacity(Capacity *capacity, const QuernModel *model,
                                 const QuernContextParams *params, QuernError *err);
 
 /* A run of part of a model, such as a range of layers. Layers that it leaves out keep nothing of
- * these tokens. */
+ * these tokens. The ops before the first layer always run.
+ *
+ * With a bidirectional model a batch holds whole sequences, one after another, each from position 0
+ * and no longer than a pass. */
 typedef struct Probe {
     int first_layer;
     const float *input; /* a row of that layer's input per token; NULL starts from the tokens */
     int end_op;         /* such as a layer's; 0 runs to the end and keeps the logits */
+
+    const uint8_t *segments; /* for each row, its row in the model's table of segments; or NULL */
 
     /* Sees each op's output, a pass at a time; only wanted rows where the value says so. */
     void (*observe)(void *arg, const Op *op, const float *rows, int n_rows);
@@ -45,3 +50,7 @@ typedef struct Probe {
 
 QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
                           QuernError *err);
+
+/* For an observer: reads a value that its op took or gave, a row for each of the op's rows. */
+QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, float *rows,
+                            QuernError *err);

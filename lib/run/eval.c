@@ -1,16 +1,8 @@
-/* Checks a batch, cuts it into passes and runs them. */
+/* Checks a batch, runs its passes and keeps their outputs. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "run/context.h"
-
-static int sequence_of(const QuernBatch *batch, int row) {
-    return batch->sequences ? batch->sequences[row] : 0;
-}
-
-static int32_t *cleared_per_sequence(QuernContext *ctx) {
-    return memset(ctx->per_sequence, 0, ctx->plan.capacity.sequences * sizeof(int32_t));
-}
+#include "run/pass.h"
 
 static QuernStatus check_rows(const QuernContext *ctx, const QuernBatch *batch, int32_t *growth,
                               QuernError *err) {
@@ -41,19 +33,38 @@ static QuernStatus check_room(QuernContext *ctx, const int32_t *growth, int n_ro
                         c->positions < c->tokens ? "model has positions for" : "context holds",
                         c->positions);
     }
-    if (qn_cache_pages_needed(&ctx->cache, growth, c->sequences) > ctx->cache.n_spare)
+    if (!qn_cache_has_room(&ctx->cache, growth, c->sequences))
         return FAIL(err, QUERN_ERR_FULL, "%d more tokens: the context of %d has no room for them",
                     n_rows, c->tokens);
     return QUERN_OK;
 }
 
-static QuernStatus check_batch(QuernContext *ctx, const QuernBatch *batch, QuernError *err) {
+static QuernStatus check_encoding(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+                                  QuernError *err) {
+    int32_t *started = cleared_per_sequence(ctx);
+    for (int row = 0; row < batch->n_rows; row++) {
+        const int seq = sequence_of(batch, row), n_segments = MAX(ctx->graph->n_segments, 1);
+        if (probe->segments && probe->segments[row] >= n_segments)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "segment %d: the model has 0 to %d",
+                        probe->segments[row], n_segments - 1);
+        if (!ctx->graph->bidirectional || (row && seq == sequence_of(batch, row - 1))) continue;
+        if (ctx->cache.lengths[seq] || started[seq]++)
+            return FAIL(err, QUERN_ERR_ARGUMENT,
+                        "sequence %d: an encoder takes each sequence whole, in one run of rows",
+                        seq);
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus check_batch(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+                               QuernError *err) {
     if (batch->n_rows <= 0 || !batch->tokens)
         return FAIL(err, QUERN_ERR_ARGUMENT, "a batch of %d rows: at least 1 token is needed",
                     batch->n_rows);
     int32_t *growth = cleared_per_sequence(ctx);
     TRY(check_rows(ctx, batch, growth, err));
-    return check_room(ctx, growth, batch->n_rows, err);
+    TRY(check_room(ctx, growth, batch->n_rows, err));
+    return check_encoding(ctx, batch, probe, err);
 }
 
 /* Numbers the wanted rows in `outputs`, if given, and returns their count. */
@@ -94,50 +105,6 @@ static QuernStatus reserve_outputs(QuernContext *ctx, const QuernBatch *batch, b
     return QUERN_OK;
 }
 
-static void append_token(QuernContext *ctx, int seq) {
-    const PageCopy copy = qn_cache_append(&ctx->cache, seq);
-    if (copy.to == copy.from) return;
-    for (int i = 0; i < ctx->graph->n_layers; i++) {
-        const size_t size = page_bytes(&ctx->plan.capacity, &ctx->graph->layers[i]);
-        if (size) ctx->backend->copy(ctx->caches[i], copy.to * size, copy.from * size, size);
-    }
-}
-
-/* Appends as many rows as a pass takes, from `first` on, to their sequences. */
-static void take_rows(QuernContext *ctx, const QuernBatch *batch, int first) {
-    const Capacity *c = &ctx->plan.capacity;
-    Step *step = ctx->step;
-    *step = (Step){0};
-    for (int row = first; row < batch->n_rows && step->n_rows < c->rows; row++) {
-        const bool wanted = ctx->outputs[row] >= 0;
-        if (wanted && step->n_wanted == c->wanted) break;
-        step->n_wanted += wanted;
-        const int seq = sequence_of(batch, row);
-        step->rows[step->n_rows++] =
-            (StepRow){.token = batch->tokens[row], .position = ctx->cache.lengths[seq]};
-        append_token(ctx, seq);
-    }
-}
-
-static void write_step(QuernContext *ctx, const QuernBatch *batch, int first) {
-    take_rows(ctx, batch, first);
-    Step *step = ctx->step;
-    int32_t *wanted = step_wanted(step), *table_ends = cleared_per_sequence(ctx);
-    for (int i = 0; i < step->n_rows; i++) {
-        const int seq = sequence_of(batch, first + i);
-        const int n_pages = DIV_UP(ctx->cache.lengths[seq], PAGE);
-        if (ctx->outputs[first + i] >= 0) *wanted++ = i;
-        if (!table_ends[seq]) {
-            memcpy(step_pages(step) + step->n_pages, cache_table(&ctx->cache, seq),
-                   n_pages * sizeof(int32_t));
-            table_ends[seq] = step->n_pages += n_pages;
-        }
-        step->rows[i].table = table_ends[seq] - n_pages;
-    }
-    ctx->backend->write(ctx->step_buffer, 0, step,
-                        step_bytes(step->n_rows, step->n_wanted, step->n_pages));
-}
-
 static int value_rows(const QuernContext *ctx, ValueId value) {
     return ctx->graph->values[value].wanted_only ? ctx->step->n_wanted : ctx->step->n_rows;
 }
@@ -145,6 +112,33 @@ static int value_rows(const QuernContext *ctx, ValueId value) {
 static QuernStatus read_value(QuernContext *ctx, ValueId value, float *rows, QuernError *err) {
     return ctx->backend->read(ctx->values, ctx->plan.offsets[value], rows,
                               value_rows(ctx, value) * row_bytes(ctx->graph, value), err);
+}
+
+QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, float *rows,
+                            QuernError *err) {
+    const Graph *g = ctx->graph;
+    const Value *v = &g->values[value];
+    const bool picked = g->values[op->out].wanted_only && !v->wanted_only;
+    if (!picked && v->whole == value) return read_value(ctx, value, rows, err);
+    const size_t start = ctx->plan.offsets[v->whole] + v->first * sizeof(float);
+    for (int i = 0; i < value_rows(ctx, op->out); i++) {
+        const int row = picked ? step_wanted(ctx->step)[i] : i;
+        TRY(ctx->backend->read(ctx->values, start + row * row_bytes(g, v->whole),
+                               rows + (size_t)i * v->width, row_bytes(g, value), err));
+    }
+    return QUERN_OK;
+}
+
+/* `rows` has one for each row of the pass. */
+static void write_value(QuernContext *ctx, ValueId value, const float *rows) {
+    const size_t start = ctx->plan.offsets[value], size = row_bytes(ctx->graph, value);
+    if (value_rows(ctx, value) == ctx->step->n_rows) {
+        ctx->backend->write(ctx->values, start, rows, ctx->step->n_rows * size);
+        return;
+    }
+    for (int i = 0; i < ctx->step->n_wanted; i++)
+        ctx->backend->write(ctx->values, start + i * size,
+                            (const uint8_t *)rows + step_wanted(ctx->step)[i] * size, size);
 }
 
 static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index, QuernError *err) {
@@ -166,9 +160,8 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
     const int end_op = probe->end_op ? probe->end_op : g->n_ops;
     if (probe->input) {
         const ValueId in = g->layers[probe->first_layer].in;
-        ctx->backend->write(ctx->values, ctx->plan.offsets[in],
-                            probe->input + (size_t)first_row * g->values[in].width,
-                            value_rows(ctx, in) * row_bytes(g, in));
+        ctx->backend->run(ctx->program, 0, g->layers[0].first_op);
+        write_value(ctx, in, probe->input + (size_t)first_row * g->values[in].width);
     }
     if (probe->observe)
         for (int i = first_op; i < end_op; i++) TRY(run_observed(ctx, probe, i, err));
@@ -182,10 +175,10 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
 
 QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
                           QuernError *err) {
-    TRY(check_batch(ctx, batch, err));
+    TRY(check_batch(ctx, batch, probe, err));
     TRY(reserve_outputs(ctx, batch, !probe->end_op, err));
     for (int row = 0; row < batch->n_rows; row += ctx->step->n_rows) {
-        write_step(ctx, batch, row);
+        qn_start_pass(ctx, batch, probe->segments, row);
         TRY(run_pass(ctx, probe, row, err));
     }
     return QUERN_OK;

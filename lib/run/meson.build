@@ -3,5 +3,6 @@ lib_sources += files(
   'context.c',
   'eval.c',
   'model.c',
+  'pass.c',
   'sampler.c',
 )

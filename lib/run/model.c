@@ -41,11 +41,11 @@ static QuernStatus upload_vector(Device *device, DeviceWeight **out, Reader read
                                  QuernError *err) {
     Weight widened = *reader.weight;
     widened.type = qn_type(TYPE_F32);
-    float *values =
-        malloc(widened.cols * sizeof(float) + type_bytes(reader.weight->type, widened.cols));
+    const size_t n = (size_t)widened.cols * widened.rows;
+    float *values = malloc(n * sizeof(float) + type_bytes(reader.weight->type, n));
     if (!values) return FAIL_MEMORY(err);
-    read_rows(&reader, 0, 1, values + widened.cols);
-    qn_decode(reader.weight->type, values, values + widened.cols, widened.cols);
+    read_rows(&reader, 0, widened.rows, values + n);
+    qn_decode(reader.weight->type, values, values + n, n);
     const QuernStatus status =
         upload(device, out, (Reader){.weight = &widened, .rows = (uint8_t *)values}, err);
     free(values);

@@ -25,5 +25,5 @@ const Graph *qn_model_graph(const QuernModel *model);
 Device *qn_model_device(const QuernModel *model);
 DeviceWeight *const *qn_model_weights(const QuernModel *model);
 
-/* The bytes that one token takes in the cache of a context with these parameters. */
-size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params);
+/* The bytes that this many tokens take in the cache of a context with these parameters. */
+size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params, int tokens);

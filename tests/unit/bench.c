@@ -116,7 +116,7 @@ static Cost pass_cost(int window, int depth, int rows, bool wanted) {
     Graph g = {0};
     build_graph(&g, window);
     Cost cost = {0};
-    cost_add_pass(&cost, &(CostModel){&g, 256, {1e3, 4e3, 2e3}}, depth, rows, wanted);
+    cost_add_pass(&cost, &(CostModel){&g, 4, {1e3, 4e3, 2e3}}, depth, rows, wanted);
     qn_graph_free(&g);
     return cost;
 }

@@ -3,33 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "check.h"
-#include "run/context.h"
+#include "graphs.h"
 
-enum { VOCAB = 50, WIDTH = 256, HIDDEN = 288, LAYERS = 2, TOKENS = 600, MAX_WEIGHTS = 32 };
+enum { VOCAB = 50, WIDTH = 256, HIDDEN = 288, LAYERS = 2, TOKENS = 600 };
 static const Heads HEADS = {.n_query = 4, .n_kv = 2, .size = 64};
-
-typedef struct Maker {
-    Graph g;
-    uint64_t seed;
-    void *data[MAX_WEIGHTS];
-    int n_data;
-} Maker;
-
-static void *random_rows(uint64_t *seed, TypeId id, int cols, int rows, float spread) {
-    const size_t n = (size_t)cols * rows;
-    float *values = malloc(n * sizeof(float));
-    void *blocks = malloc(type_bytes(qn_type(id), n));
-    for (size_t i = 0; i < n; i++) values[i] = spread * random_float(seed);
-    qn_type(id)->encode(blocks, values, n);
-    free(values);
-    return blocks;
-}
-
-static WeightId weight(Maker *m, TypeId id, int cols, int rows) {
-    void *data = m->data[m->n_data++] = random_rows(&m->seed, id, cols, rows, rows > 1 ? 0.2f : 1);
-    return qn_graph_weight(&m->g, "weight", qn_type(id), cols, rows, data);
-}
 
 static Norm norm(Maker *m) {
     return (Norm){.weight = weight(m, TYPE_F32, WIDTH, 1), .epsilon = 1e-5f};
@@ -67,24 +44,12 @@ static QuernModel *open_model(const char *isa) {
     ValueId x = qn_embed(&m.g, "embeddings", (Embed){.tokens = table});
     for (int i = 0; i < LAYERS; i++) x = layer(&m, x, i ? 0 : 300);
     const Linear head = {.in = x, .norm = norm(&m), .parts = {{.weight = table}}};
-    assert_ok(qn_graph_finish(&m.g, qn_linear(&m.g, "logits", head), &err));
-
-    QuernModel *model = NULL;
-    const QuernStatus status =
-        qn_model_from_graph(&model, &m.g, &(QuernModelParams){.isa = isa}, NULL);
-    assert_true(status == QUERN_OK || status == QUERN_ERR_UNSUPPORTED);
-    for (int i = 0; i < m.n_data; i++) free(m.data[i]);
-    return model;
+    return finish_model(&m, qn_linear(&m.g, "logits", head), isa);
 }
 
-/* The model is closed at once, so every test also shows that a context keeps it alive. */
 static QuernContext *open_context(const char *isa, QuernContextParams params) {
-    QuernModel *model = open_model(isa);
-    QuernContext *ctx = NULL;
     if (!params.length) params.length = TOKENS;
-    if (model) assert_ok(quern_context_new(&ctx, model, &params, &err));
-    quern_model_close(model);
-    return ctx;
+    return context_for(open_model(isa), params);
 }
 
 static int32_t text[TOKENS];
@@ -203,11 +168,12 @@ TEST(stale_slots_add_nothing_even_as_nans) {
     QuernContext *ctx = open_context(NULL, (QuernContextParams){0});
     uint8_t nans[1024];
     memset(nans, 0xff, sizeof(nans));
-    const size_t size =
-        ctx->plan.capacity.pages * page_bytes(&ctx->plan.capacity, ctx->graph->layers);
-    for (int i = 0; i < LAYERS; i++)
+    for (int i = 0; i < LAYERS; i++) {
+        const Layer *l = &ctx->graph->layers[i];
+        const size_t size = ctx->plan.capacity.pages[l->state] * page_bytes(&ctx->plan.capacity, l);
         for (size_t at = 0; at < size; at += sizeof(nans))
             ctx->backend->write(ctx->caches[i], at, nans, sizeof(nans));
+    }
     for (int n = 1; n < 30; n++) continue_text(ctx, 0, n);
     quern_context_free(ctx);
 }
@@ -217,13 +183,13 @@ TEST(a_shared_prefix_is_stored_once) {
     QuernContext *ctx = open_context(
         NULL, (QuernContextParams){.length = PREFIX + SEQUENCES * OWN, .sequences = SEQUENCES});
     continue_text(ctx, 0, PREFIX);
-    const int spare = ctx->cache.n_spare;
+    const int spare = ctx->cache.pages[STATE_FULL].n_spare;
     for (int s = 1; s < SEQUENCES; s++) assert_ok(quern_sequence_copy(ctx, s, 0, &err));
-    assert_int_equal(ctx->cache.n_spare, spare);
+    assert_int_equal(ctx->cache.pages[STATE_FULL].n_spare, spare);
     for (int s = 0; s < SEQUENCES; s++) continue_text(ctx, s, OWN);
-    assert_int_equal(ctx->cache.n_spare, spare - (SEQUENCES - 1));
+    assert_int_equal(ctx->cache.pages[STATE_FULL].n_spare, spare - (SEQUENCES - 1));
     for (int s = 0; s < SEQUENCES; s++) quern_sequence_drop(ctx, s);
-    assert_int_equal(ctx->cache.n_spare, ctx->plan.capacity.pages);
+    assert_int_equal(ctx->cache.pages[STATE_FULL].n_spare, ctx->plan.capacity.pages[STATE_FULL]);
     quern_context_free(ctx);
 }
 

@@ -3,8 +3,9 @@
 
 static ValueId forward(Builder *b) {
     Graph *g = b->g;
-    ValueId x =
-        qn_embed(g, "embeddings", (Embed){qn_weight(b, TOKEN_EMBD), qn_weight(b, POSITION_EMBD)});
+    ValueId x = qn_embed(
+        g, "embeddings",
+        (Embed){.tokens = qn_weight(b, TOKEN_EMBD), .positions = qn_weight(b, POSITION_EMBD)});
     while (qn_next_layer(b, x)) {
         const Linear qkv = {
             .in = x, .norm = qn_norm(b, ATTN_NORM), .parts = {qn_part(b, ATTN_QKV)}};

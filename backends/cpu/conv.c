@@ -1,0 +1,74 @@
+/* The conv op. A sequence's slot holds its latest inputs in a ring, by position. */
+#include <string.h>
+
+#include "cpu.h"
+
+enum { BLOCK = 512 }; /* channels in a task */
+
+typedef struct Job {
+    const CpuProgram *program;
+    const Op *op;
+    int channels, ring, n_blocks;
+} Job;
+
+/* Some channels of one sequence. */
+typedef struct Block {
+    const Job *job;
+    float *ring;
+    int first, n;
+} Block;
+
+static float *ring_row(const Block *b, int position) {
+    return b->ring + (size_t)(position % b->job->ring) * ROUND_UP(b->job->channels, SPAN);
+}
+
+static const float *input_row(const Block *b, int row) {
+    return stored_row(b->job->program, b->job->op->conv.in, row) + b->first;
+}
+
+/* `inputs` has a row for each tap, or NULL before the start of the sequence. */
+static void convolve(const Block *b, const float *const *inputs, int row) {
+    const CpuProgram *p = b->job->program;
+    const Conv *op = &b->job->op->conv;
+    const float *taps = vector_of(p, op->taps) + b->first;
+    float sums[BLOCK] = {0};
+    if (op->bias) memcpy(sums, vector_of(p, op->bias) + b->first, b->n * sizeof(float));
+    for (int tap = 0; tap < op->n_taps; tap++, taps += b->job->channels) {
+        const float *in = inputs[tap];
+        if (!in) continue;
+        for (int i = 0; i < b->n; i++) sums[i] += taps[i] * in[i];
+    }
+    p->kernels->activate(sums, NULL, ROUND_UP(b->n, SPAN), ACT_SILU, (Curve){0});
+    memcpy(stored_row(p, b->job->op->out, row) + b->first, sums, b->n * sizeof(float));
+}
+
+static void run_task(void *arg, int task, int thread) {
+    const Job *job = arg;
+    const StepRow *rows = job->program->step->rows;
+    const int first_row = step_firsts(job->program->step)[task / job->n_blocks];
+    const int first = task % job->n_blocks * BLOCK, last_tap = job->op->conv.n_taps - 1;
+    const Block b = {job, state_of(job->program, job->op, &rows[first_row]) + first, first,
+                     MIN(BLOCK, job->channels - first)};
+    (void)thread;
+
+    const float *inputs[MAX_TAPS] = {0};
+    for (int back = 1; back <= MIN(last_tap, rows[first_row].position); back++)
+        inputs[last_tap - back] = ring_row(&b, rows[first_row].position - back);
+    for (int row = first_row; row >= 0; row = rows[row].next) {
+        inputs[last_tap] = input_row(&b, row);
+        convolve(&b, inputs, row);
+        memmove(inputs, inputs + 1, last_tap * sizeof(*inputs));
+    }
+    for (int row = first_row; row >= 0; row = rows[row].next)
+        if (rows[row].position >= rows[row].length - job->ring)
+            memcpy(ring_row(&b, rows[row].position), input_row(&b, row), b.n * sizeof(float));
+}
+
+static void run(CpuProgram *p, const Op *op) {
+    const int channels = value_of(p, op->out)->width;
+    Job job = {p, op, channels, conv_ring(&p->bound.plan->capacity, &op->conv),
+               DIV_UP(channels, BLOCK)};
+    qn_pool_run(p->pool, p->step->n_sequences * job.n_blocks, run_task, &job);
+}
+
+const CpuOp qn_cpu_conv = {.run = run};

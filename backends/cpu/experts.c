@@ -1,0 +1,152 @@
+/* The experts op: groups rows by the experts that they chose, so that each expert is read once. */
+#include <string.h>
+
+#include "slab.h"
+
+enum {
+    GROUP_ROWS = 128, /* a thread prepares this many for itself */
+    READ_COST = 6,    /* reading a strip takes about as long as multiplying it by this many rows */
+};
+
+/* Rows that go through one expert together. Tasks divide the groups' summed cost. */
+typedef struct Group {
+    int expert, first_choice, n_rows;
+    int64_t first_cost;
+} Group;
+
+typedef struct Job {
+    const CpuProgram *program;
+    const Op *op;
+    int first_row, n_rows;
+    Choice *choices; /* sorted by expert */
+    Group *groups;
+    float *held; /* each choice's outputs, if they are to be combined */
+    int n_groups, n_tasks;
+    int n_strips; /* the most that an expert has */
+    int64_t cost;
+    uint64_t first_number; /* each group has one, for thread_mark() */
+} Job;
+
+static size_t max_choices(const CpuProgram *p, const Op *op) {
+    return (size_t)MIN(op_max_rows(p, op), BAND) * op->experts.n_chosen;
+}
+
+static size_t lists_bytes(const CpuProgram *p, const Op *op) {
+    return ROUND_UP(max_choices(p, op) * (sizeof(Group) + sizeof(Choice)), CACHE_LINE);
+}
+
+static ScratchSize scratch(const CpuProgram *p, const Op *op) {
+    const size_t held = op->experts.combined * max_choices(p, op) * value_of(p, op->out)->width;
+    return (ScratchSize){.shared = lists_bytes(p, op) + held * sizeof(float),
+                         .thread = slab_space_bytes(p, op, MIN(op_max_rows(p, op), GROUP_ROWS))};
+}
+
+static const float *routes_of(const Job *job, int row) {
+    return value_row(job->program, job->op, job->op->experts.routes, row);
+}
+
+static int expert_of(const Job *job, int row, int rank) {
+    return (int)routes_of(job, row)[job->op->experts.n_chosen + rank];
+}
+
+static void add_groups(Job *job, int expert, int first, int count) {
+    for (int left = DIV_UP(count, GROUP_ROWS), n; left; left--, first += n, count -= n) {
+        n = MIN(ROUND_UP(DIV_UP(count, left), TILE_ROWS), count);
+        job->groups[job->n_groups++] = (Group){expert, first, n, job->cost};
+        job->cost += (int64_t)(n + READ_COST) * job->n_strips;
+    }
+}
+
+static void sort_choices(Job *job) {
+    const Experts *op = &job->op->experts;
+    const int end_row = job->first_row + job->n_rows;
+    int next[MAX_EXPERTS];
+    memset(next, 0, op->n_experts * sizeof(*next));
+    for (int row = job->first_row; row < end_row; row++)
+        for (int rank = 0; rank < op->n_chosen; rank++) next[expert_of(job, row, rank)]++;
+    for (int expert = 0, first = 0; expert < op->n_experts; expert++) {
+        const int count = next[expert];
+        add_groups(job, expert, first, count);
+        next[expert] = first;
+        first += count;
+    }
+    for (int row = job->first_row; row < end_row; row++)
+        for (int rank = 0; rank < op->n_chosen; rank++)
+            job->choices[next[expert_of(job, row, rank)]++] = (Choice){row, rank};
+}
+
+/* The first of a group's strips that starts at or after this much cost. */
+static int strip_at(const Job *job, const Group *group, int64_t cost) {
+    const int64_t into = MAX(cost - group->first_cost, 0);
+    return (int)MIN(DIV_UP(into, group->n_rows + READ_COST), job->n_strips);
+}
+
+static void run_group(const Job *job, int index, Range strips, int thread) {
+    const CpuProgram *p = job->program;
+    const Group *group = &job->groups[index];
+    Products products = {p,
+                         job->op,
+                         job->first_row,
+                         group->n_rows,
+                         job->choices + group->first_choice,
+                         .held = job->held};
+    qn_cpu_lay_out(&products, group->expert, job->op->experts.n_experts);
+    if (*thread_mark(p, thread) != job->first_number + index)
+        qn_cpu_prepare_rows(&products, (Range){0, group->n_rows}, thread_scratch(p, thread));
+    *thread_mark(p, thread) = job->first_number + index;
+    strips.end = MIN(strips.end, products.n_strips);
+    qn_cpu_run_strips(&products, strips, thread_scratch(p, thread));
+}
+
+static void run_task(void *arg, int task, int thread) {
+    const Job *job = arg;
+    const int64_t first = task_start(job->cost, job->n_tasks, task);
+    const int64_t end = task_start(job->cost, job->n_tasks, task + 1);
+    for (int i = 0; i < job->n_groups && job->groups[i].first_cost < end; i++) {
+        const Range strips = {strip_at(job, &job->groups[i], first),
+                              strip_at(job, &job->groups[i], end)};
+        if (strips.first < strips.end) run_group(job, i, strips, thread);
+    }
+}
+
+static void combine_row(void *arg, int index, int thread) {
+    const Job *job = arg;
+    const Experts *op = &job->op->experts;
+    const int row = job->first_row + index, width = value_of(job->program, job->op->out)->width;
+    const float *weights = routes_of(job, row);
+    const float *restrict in = job->held + (size_t)index * op->n_chosen * width;
+    float *restrict out = value_row(job->program, job->op, job->op->out, row);
+    (void)thread;
+    for (int i = 0; i < width; i++) out[i] = weights[0] * in[i];
+    for (int rank = 1; rank < op->n_chosen; rank++)
+        for (int i = 0; i < width; i++) out[i] += weights[rank] * in[(size_t)rank * width + i];
+    if (!op->linear.residual) return;
+    const float *add = value_row(job->program, job->op, op->linear.residual, row);
+    for (int i = 0; i < width; i++) out[i] += add[i];
+}
+
+static void run(CpuProgram *p, const Op *op) {
+    const int threads = qn_pool_threads(p->pool);
+    const int width =
+        value_of(p, op->out)->width / (op->experts.combined ? 1 : op->experts.n_chosen);
+    for (int first = 0; first < op_rows(p, op); first += BAND) {
+        Job job = {
+            .program = p,
+            .op = op,
+            .first_row = first,
+            .n_rows = MIN(BAND, op_rows(p, op) - first),
+            .groups = (Group *)p->scratch,
+            .choices = (Choice *)(p->scratch + max_choices(p, op) * sizeof(Group)),
+            .held = op->experts.combined ? (float *)(p->scratch + lists_bytes(p, op)) : NULL,
+            .n_strips = DIV_UP(width, STRIP) + (width % STRIP != 0),
+            .first_number = p->n_jobs + 1,
+        };
+        sort_choices(&job);
+        p->n_jobs += job.n_groups;
+        job.n_tasks = threads > 1 ? (int)MIN(2 * threads * TASKS_PER_THREAD, job.cost) : 1;
+        qn_pool_run(p->pool, job.n_tasks, run_task, &job);
+        if (job.held) qn_pool_run(p->pool, job.n_rows, combine_row, &job);
+    }
+}
+
+const CpuOp qn_cpu_experts = {scratch, run};

@@ -1,0 +1,133 @@
+/* The ops whose tasks are single rows: embed, norm, route and pool. */
+#include <string.h>
+
+#include "cpu.h"
+
+typedef void RowFunction(const CpuProgram *p, const Op *op, int row, float *out, float *space);
+
+typedef struct Job {
+    const CpuProgram *program;
+    const Op *op;
+    RowFunction *function;
+} Job;
+
+static void run_tile(void *arg, int tile, int thread) {
+    const Job *job = arg;
+    const CpuProgram *p = job->program;
+    for (int row = tile * TILE_ROWS; row < MIN((tile + 1) * TILE_ROWS, op_rows(p, job->op)); row++)
+        job->function(p, job->op, row, value_row(p, job->op, job->op->out, row),
+                      thread_scratch(p, thread));
+}
+
+static int out_width(const CpuProgram *p, const Op *op) {
+    return value_of(p, op->out)->width;
+}
+
+static void add(float *restrict out, const float *restrict in, int n) {
+    for (int i = 0; i < n; i++) out[i] += in[i];
+}
+
+static void scale_by(float *out, float scale, int n) {
+    if (scale == 1) return;
+    for (int i = 0; i < n; i++) out[i] *= scale;
+}
+
+/* A table that also serves as the output matrix exists only as panels. */
+static const float *look_up(const CpuProgram *p, float *out, WeightId table, int row) {
+    const Matrix *m = matrix_of(p, table);
+    if (m->plain)
+        qn_decode(m->type, out, m->plain + row * type_bytes(m->type, m->cols), m->cols);
+    else
+        p->kernels->decode_row(out, &m->panels, row);
+    return out;
+}
+
+static void embed_row(const CpuProgram *p, const Op *op, int row, float *out, float *space) {
+    const Embed *e = &op->embed;
+    const StepRow *token = &p->step->rows[step_row(p, op, row)];
+    const int width = out_width(p, op);
+    look_up(p, out, e->tokens, token->token);
+    scale_by(out, e->scale, width);
+    if (e->segments) add(out, look_up(p, space, e->segments, token->segment), width);
+    if (e->positions) add(out, look_up(p, space, e->positions, token->position), width);
+}
+
+static void norm_row(const CpuProgram *p, const Op *op, int row, float *out, float *space) {
+    const Normalize *n = &op->norm;
+    const NormArgs args = norm_args(p, n->norm);
+    const int width = out_width(p, op), group = matrix_of(p, n->norm.weight)->cols;
+    const float *in = value_row(p, op, n->in, row);
+    for (int i = 0; i < width; i += group) p->kernels->norm(out + i, in + i, group, &args);
+    if (n->gate) {
+        memcpy(space, value_row(p, op, n->gate, row), width * sizeof(float));
+        p->kernels->activate(space, NULL, ROUND_UP(width, SPAN), ACT_SILU, (Curve){0});
+        for (int i = 0; i < width; i++) out[i] *= space[i];
+    }
+    if (n->residual) add(out, value_row(p, op, n->residual, row), width);
+    scale_by(out, n->scale, width);
+}
+
+/* An insertion sort that keeps the best. Even NaNs leave it with distinct experts. */
+static void choose_experts(int *chosen, float *keys, int n_chosen, const float *scores,
+                           const float *bias, int n) {
+    for (int expert = 0; expert < n; expert++) {
+        const float key = bias ? scores[expert] + bias[expert] : scores[expert];
+        int at = MIN(expert, n_chosen);
+        for (; at && key > keys[at - 1]; at--) {
+            keys[at] = keys[at - 1];
+            chosen[at] = chosen[at - 1];
+        }
+        keys[at] = key;
+        chosen[at] = expert;
+    }
+}
+
+static void route_row(const CpuProgram *p, const Op *op, int row, float *out, float *scores) {
+    const Route *r = &op->route;
+    const int n = value_of(p, r->in)->width;
+    const float *expert_scales = vector_of(p, r->expert_scales);
+    float weights[MAX_EXPERTS + 1], sum = 0;
+    int chosen[MAX_EXPERTS + 1];
+
+    memcpy(scores, value_row(p, op, r->in, row), n * sizeof(float));
+    if (r->scoring == SCORE_SOFTMAX) p->kernels->softmax(scores, n);
+    if (r->scoring == SCORE_SIGMOID)
+        p->kernels->activate(scores, NULL, ROUND_UP(n, SPAN), ACT_SIGMOID, (Curve){0});
+    choose_experts(chosen, weights, r->n_chosen, scores, vector_of(p, r->selection_bias), n);
+
+    for (int i = 0; i < r->n_chosen; i++) weights[i] = scores[chosen[i]];
+    if (r->scoring == SCORE_SOFTMAX_CHOSEN) p->kernels->softmax(weights, r->n_chosen);
+    for (int i = 0; i < r->n_chosen; i++) sum += weights[i];
+    for (int i = 0; i < r->n_chosen; i++) {
+        const float weight = r->normalized && sum ? weights[i] / sum : weights[i];
+        out[i] = weight * (expert_scales ? expert_scales[chosen[i]] : 1) * r->scale;
+        out[r->n_chosen + i] = (float)chosen[i];
+    }
+}
+
+/* An encoder's sequence lies whole and in order in the pass. */
+static void pool_row(const CpuProgram *p, const Op *op, int row, float *out, float *space) {
+    const int at = step_row(p, op, row), width = out_width(p, op);
+    const StepRow *token = &p->step->rows[at];
+    const int first = at - token->position, end = first + token->length;
+    const int start = op->pool.pooling == POOL_LAST ? end - 1 : first;
+    (void)space;
+    memcpy(out, stored_row(p, op->pool.in, start), width * sizeof(float));
+    if (op->pool.pooling != POOL_MEAN) return;
+    for (int i = first + 1; i < end; i++) add(out, stored_row(p, op->pool.in, i), width);
+    scale_by(out, 1 / (float)token->length, width);
+}
+
+static void run(CpuProgram *p, const Op *op) {
+    static RowFunction *const functions[N_OP_KINDS] = {
+        [OP_EMBED] = embed_row, [OP_NORM] = norm_row, [OP_ROUTE] = route_row, [OP_POOL] = pool_row};
+    qn_pool_run(p->pool, DIV_UP(op_rows(p, op), TILE_ROWS), run_tile,
+                &(Job){p, op, functions[op->kind]});
+}
+
+static ScratchSize scratch(const CpuProgram *p, const Op *op) {
+    const int floats = op->kind == OP_ROUTE ? MAX_EXPERTS : ROUND_UP(out_width(p, op), SPAN);
+    return (ScratchSize){.thread = sizeof(float) * floats};
+}
+
+const CpuOp qn_cpu_rowwise = {scratch, run};

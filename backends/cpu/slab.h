@@ -1,0 +1,71 @@
+/* What the linear and experts ops share: preparing rows of input, multiplying them by strips of the
+ * op's parts, and finishing the outputs while they are still in cache. */
+#pragma once
+
+#include "cpu.h"
+
+enum {
+    BAND = 512,      /* the most rows that go through a matrix together */
+    SLAB = BAND * 2, /* rows times strips that are multiplied before they are finished */
+    TASKS_PER_THREAD = 6,
+};
+
+typedef struct Part {
+    const Matrix *matrix;
+    const float *bias;
+    ValueId extra;
+    Range rows;                /* of the matrix */
+    Range extra_rows;          /* those that `extra` has a value for */
+    int first_strip, n_strips; /* numbered through all parts */
+    int first_output;
+    InputForm form;
+    size_t input_at;
+    bool prepares; /* false if an earlier part takes the same form of input */
+} Part;
+
+/* A row of an experts op, and which of its chosen experts is meant. */
+typedef struct Choice {
+    int32_t row, rank;
+} Choice;
+
+/* Some rows of an op, through all of its parts, or through one expert's share of them. */
+typedef struct Products {
+    const CpuProgram *program;
+    const Op *op;
+    int first_row, n_rows;
+    const Choice *choices; /* the rows, if they are not consecutive */
+    uint8_t *inputs;       /* where they are prepared; NULL if each thread has its own */
+    float *held;           /* takes the outputs in place of the op's value, by row and rank */
+
+    /* From qn_cpu_lay_out(). */
+    Part parts[MAX_PARTS];
+    int n_parts, n_strips, cols, width;
+} Products;
+
+typedef struct SlabSpace {
+    float sums[2][SLAB * STRIP];
+    uint8_t rest[]; /* the product's scratch, which first holds a normalized row; own inputs */
+} SlabSpace;
+
+void qn_cpu_lay_out(Products *job, int expert, int n_experts);
+void qn_cpu_prepare_rows(const Products *job, Range rows, SlabSpace *space);
+void qn_cpu_run_strips(const Products *job, Range strips, SlabSpace *space);
+
+static inline int linear_cols(const CpuProgram *p, const Op *op) {
+    return p->bound.graph->weights[op->linear.parts[0].weight].cols;
+}
+
+static inline size_t inputs_bytes(const CpuProgram *p, const Op *op, int n_rows) {
+    return linear_parts(&op->linear) * input_bytes((InputForm){0}, linear_cols(p, op), n_rows);
+}
+
+static inline size_t slab_space_bytes(const CpuProgram *p, const Op *op, int own_rows) {
+    return sizeof(SlabSpace) + product_scratch_bytes(linear_cols(p, op)) +
+           inputs_bytes(p, op, own_rows);
+}
+
+/* Tasks shrink steadily: long ones read memory well, and short ones let threads end together. */
+static inline int64_t task_start(int64_t work, int n_tasks, int task) {
+    const int64_t left = n_tasks - task, all = n_tasks;
+    return work - (left + (work - all) * left * left / (all * all));
+}

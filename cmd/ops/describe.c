@@ -1,0 +1,69 @@
+/* A case in words, and its least cost. */
+#include <stdio.h>
+#include <string.h>
+
+#include "ops/case.h"
+
+static const char *const norms[] = {"", " rms-norm", " layer-norm"};
+static const char *const scorings[] = {"softmax", "sigmoid", "softmax-chosen"};
+static const char *const poolings[] = {"mean", "first", "last"};
+static const char *const activations[N_ACTIVATIONS] = {
+    "",          " silu", " gelu",  " exact-gelu",  " sigmoid",
+    " softplus", " tanh", " xielu", " clamped-silu"};
+
+#define APPEND(...) snprintf(text + strlen(text), size - strlen(text), __VA_ARGS__)
+#define FLAG(flag, word) APPEND("%s", (flag) ? " " word : "")
+
+void case_describe(const Case *c, char *text, size_t size) {
+    const Heads h = c->heads;
+    snprintf(text, size, "rows=%d", c->rows);
+    if (c->cols) APPEND(" cols=%d", c->cols);
+    if (c->n_experts) APPEND(" experts=%d/%d", c->n_chosen, c->n_experts);
+    if (c->n_parts) APPEND(" outputs=%dx%d", c->n_parts, c->outputs);
+    if (h.size) APPEND(" heads=%d/%dx%d", h.n_query, h.n_kv, h.size);
+    if (h.size || c->history) APPEND(" history=%dx%d", c->sequences, c->history);
+    if (c->kind == OP_ROPE_STORE || c->kind == OP_ATTEND) APPEND(" window=%d", c->window);
+    if (c->kind == OP_NORM) APPEND(" group=%d", c->outputs);
+    if (c->kind == OP_ROUTE) APPEND(" %s", scorings[c->scoring]);
+    if (c->kind == OP_CONV) APPEND(" taps=%d", c->taps);
+    if (c->kind == OP_SCAN) APPEND(" state=%d", c->outputs);
+    if (c->kind == OP_POOL) APPEND(" %s", poolings[c->pooling]);
+    FLAG(c->mixed, "mixed");
+    APPEND("%s", norms[c->norm]);
+    FLAG(c->bias, "bias");
+    APPEND("%s", activations[c->activation]);
+    FLAG(c->gated, "gated");
+    FLAG(c->times, "times");
+    FLAG(c->combined, "combined");
+    FLAG(c->sinks, "sinks");
+    FLAG(c->bidirectional, "bidirectional");
+    FLAG(c->rewound, "rewound");
+    if (c->residual) APPEND(c->kind == OP_EMBED ? " positions" : " residual");
+}
+
+CaseCost case_cost(const Case *c) {
+    const Heads h = c->heads;
+    const double rows = c->rows, own = rows / c->sequences, row_of_floats = rows * sizeof(float);
+    const double outputs = (double)c->n_parts * c->outputs,
+                 head_values = (double)h.n_query * h.size;
+    const double matrix_bytes = outputs * (double)type_bytes(c->type, c->cols);
+    switch (c->kind) {
+    case OP_LINEAR: return (CaseCost){matrix_bytes, rows * outputs * c->cols};
+    case OP_EXPERTS:
+        return (CaseCost){matrix_bytes * MIN(c->n_experts, rows * c->n_chosen),
+                          rows * c->n_chosen * outputs * c->cols};
+    case OP_ROPE_STORE: return (CaseCost){row_of_floats * (h.n_query + 2 * h.n_kv) * h.size, 0};
+    case OP_ATTEND:
+        return (CaseCost){(c->history + own) * c->sequences * h.n_kv * 2 *
+                              (double)type_bytes(c->type, h.size),
+                          rows * (c->history + (own + 1) / 2) * 2 * head_values};
+    case OP_ROUTE: return (CaseCost){row_of_floats * c->n_experts, 0};
+    case OP_CONV: return (CaseCost){row_of_floats * c->cols, rows * c->cols * c->taps};
+    case OP_SCAN: return (CaseCost){3 * row_of_floats * c->cols, 2 * rows * c->cols * c->outputs};
+    case OP_DELTA:
+        return (CaseCost){(c->sequences * h.size + rows) * head_values * sizeof(float),
+                          3 * rows * head_values * h.size};
+    case OP_POOL: return (CaseCost){row_of_floats * head_values, 0};
+    default: return (CaseCost){row_of_floats * c->cols, 0};
+    }
+}

@@ -1,0 +1,132 @@
+/* Adding the ops that read no matrix. */
+#include "graph/checks.h"
+
+static int width_of(const Graph *g, ValueId value) {
+    return value ? g->values[value].width : 0;
+}
+
+static int64_t size_of(const Graph *g, WeightId id) {
+    return id ? (int64_t)g->weights[id].cols * g->weights[id].rows : 0;
+}
+
+ValueId qn_normalize(Graph *g, const char *name, Normalize op) {
+    if (!REQUIRE(g, op.in && op.norm.weight, "%s: no input or no weight", name)) return 0;
+    const int width = width_of(g, op.in), group = g->weights[op.norm.weight].cols;
+    (void)REQUIRE(g, width % group == 0, "%s: %d values in groups of %d", name, width, group);
+    qn_use_norm(g, op.norm, group);
+    if (op.gate) qn_check_width(g, name, op.gate, width);
+    if (op.residual) qn_check_width(g, name, op.residual, width);
+    op.scale = scale_or_one(op.scale);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_NORM, .norm = op}, width);
+}
+
+static bool check_heads(Graph *g, const char *name, Heads h) {
+    return REQUIRE(g, g->in_layer, "%s: attention outside a layer", name) &&
+           REQUIRE(g, h.n_kv >= 0 && h.n_query > 0 && h.n_query % MAX(h.n_kv, 1) == 0,
+                   "%s: %d heads cannot share %d key heads", name, h.n_query, h.n_kv) &&
+           REQUIRE(g, h.size > 0 && h.size <= MAX_HEAD_SIZE && h.size % 2 == 0,
+                   "%s: the head size is %d, not an even number up to %d", name, h.size,
+                   MAX_HEAD_SIZE);
+}
+
+ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
+    const Heads h = op.heads;
+    const int64_t n_heads = (int64_t)h.n_query * (1 + op.gated) + 2 * (int64_t)h.n_kv;
+    if (!check_heads(g, name, h) || !qn_check_width(g, name, op.in, n_heads * h.size)) return 0;
+    const int64_t pairs = size_of(g, op.rope.frequencies);
+    (void)REQUIRE(g, 2 * pairs <= h.size, "%s: %lld rotated pairs in a head of %d", name,
+                  (long long)pairs, h.size);
+    qn_use_vector(g, op.rope.frequencies, pairs);
+    qn_use_vector(g, op.rope.long_frequencies, pairs);
+    qn_use_norm(g, op.query_norm, h.size);
+    qn_use_norm(g, op.key_norm, h.size);
+    qn_use_norm(g, op.value_norm, h.size);
+    if (h.n_kv && qn_keep_state(g, name, STATE_FULL)) g->layers[g->n_layers - 1].heads = h;
+    op.rope.scale = scale_or_one(op.rope.scale);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_ROPE_STORE, .rope_store = op},
+                           (int64_t)h.n_query * h.size);
+}
+
+ValueId qn_attend(Graph *g, const char *name, Attend op) {
+    const Heads h = op.heads;
+    const int64_t width = (int64_t)h.n_query * h.size;
+    const int from = g->n_layers - 1 - op.layers_back;
+    if (!check_heads(g, name, h) || !qn_check_width(g, name, op.in, width) ||
+        !REQUIRE(g,
+                 op.layers_back >= 0 && from >= 0 && h.n_kv &&
+                     g->layers[from].heads.n_kv == h.n_kv && g->layers[from].heads.size == h.size,
+                 "%s: layer %d stores no such heads", name, from))
+        return 0;
+    (void)REQUIRE(g, op.window >= 0 && !(op.window && op.bidirectional), "%s: the window is %d",
+                  name, op.window);
+    (void)REQUIRE(g, !op.gates || width_of(g, op.gates) >= 2 * width, "%s: too few gates", name);
+    qn_use_vector(g, op.sinks, h.n_query);
+    Layer *layer = &g->layers[g->n_layers - 1];
+    layer->first_needed = MIN(layer->first_needed, from);
+    g->bidirectional |= op.bidirectional;
+    op.scale = scale_or_one(op.scale);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_ATTEND, .attend = op}, width);
+}
+
+ValueId qn_route(Graph *g, const char *name, Route op) {
+    const int n_experts = width_of(g, op.in);
+    if (!REQUIRE(g, op.n_chosen > 0 && op.n_chosen <= n_experts && n_experts <= MAX_EXPERTS,
+                 "%s: cannot choose %d of %d experts; the most is %d", name, op.n_chosen, n_experts,
+                 MAX_EXPERTS))
+        return 0;
+    qn_use_vector(g, op.selection_bias, n_experts);
+    qn_use_vector(g, op.expert_scales, n_experts);
+    op.scale = scale_or_one(op.scale);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_ROUTE, .route = op}, 2 * op.n_chosen);
+}
+
+/* A table with `*n` values for each channel of `in`. */
+static bool use_table(Graph *g, const char *name, ValueId in, WeightId table, int *n, int limit) {
+    if (!REQUIRE(g, in && table, "%s: no input or no weight", name)) return false;
+    const int64_t count = size_of(g, table) / width_of(g, in);
+    if (!REQUIRE(g, count > 0 && count <= limit, "%s: %lld values for a channel, not 1 to %d",
+                 g->weights[table].name, (long long)count, limit))
+        return false;
+    *n = (int)count;
+    qn_use_vector(g, table, count * width_of(g, in));
+    return qn_keep_state(g, name, STATE_RECURRENT);
+}
+
+ValueId qn_conv(Graph *g, const char *name, Conv op) {
+    if (!use_table(g, name, op.in, op.taps, &op.n_taps, MAX_TAPS)) return 0;
+    qn_use_vector(g, op.bias, width_of(g, op.in));
+    return qn_graph_add_op(g, name, (Op){.kind = OP_CONV, .conv = op}, width_of(g, op.in));
+}
+
+ValueId qn_scan(Graph *g, const char *name, Scan op) {
+    if (!use_table(g, name, op.x, op.a, &op.size, MAX_HEAD_SIZE)) return 0;
+    const int channels = width_of(g, op.x);
+    (void)REQUIRE(g, op.d, "%s: no weight", name);
+    qn_use_vector(g, op.d, channels);
+    qn_check_width(g, name, op.step, channels);
+    qn_check_width(g, name, op.gate, channels);
+    qn_check_width(g, name, op.b, op.size);
+    qn_check_width(g, name, op.c, op.size);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_SCAN, .scan = op}, channels);
+}
+
+ValueId qn_delta(Graph *g, const char *name, Delta op) {
+    if (!REQUIRE(g, op.a && op.alpha_bias, "%s: no weight", name) ||
+        !REQUIRE(g, op.n_keys > 0 && op.n_values > 0 && op.size > 0 && op.size <= MAX_HEAD_SIZE,
+                 "%s: %d key heads and %d value heads of size %d; the largest size is %d", name,
+                 op.n_keys, op.n_values, op.size, MAX_HEAD_SIZE) ||
+        !qn_keep_state(g, name, STATE_RECURRENT))
+        return 0;
+    qn_check_width(g, name, op.in, (2 * (int64_t)op.n_keys + op.n_values) * op.size);
+    qn_check_width(g, name, op.alpha, op.n_values);
+    qn_check_width(g, name, op.beta, op.n_values);
+    qn_use_vector(g, op.a, op.n_values);
+    qn_use_vector(g, op.alpha_bias, op.n_values);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_DELTA, .delta = op},
+                           (int64_t)op.n_values * op.size);
+}
+
+ValueId qn_pool(Graph *g, const char *name, Pooler op) {
+    if (!REQUIRE(g, op.in && g->bidirectional, "%s: only an encoder can be pooled", name)) return 0;
+    return qn_graph_add_op(g, name, (Op){.kind = OP_POOL, .pool = op}, width_of(g, op.in));
+}

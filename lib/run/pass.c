@@ -1,0 +1,79 @@
+#include "run/pass.h"
+
+static int pass_end(const QuernContext *ctx, const QuernBatch *batch, int first) {
+    const Capacity *c = &ctx->plan.capacity;
+    int end = first;
+    for (int wanted = 0; end < batch->n_rows && end - first < c->rows; end++)
+        if (ctx->outputs[end] >= 0 && wanted++ == c->wanted) break;
+    while (ctx->graph->bidirectional && end < batch->n_rows &&
+           sequence_of(batch, end) == sequence_of(batch, end - 1))
+        end--;
+    return end;
+}
+
+static void append_token(QuernContext *ctx, int seq) {
+    PageCopy copies[N_PAGE_KINDS];
+    qn_cache_append(&ctx->cache, seq, copies);
+    for (int kind = 0; kind < ctx->cache.n_kinds; kind++) {
+        const PageCopy copy = copies[kind];
+        for (int i = 0; copy.to != copy.from && i < ctx->graph->n_layers; i++) {
+            const size_t size = page_bytes(&ctx->plan.capacity, &ctx->graph->layers[i]);
+            if (ctx->graph->layers[i].state == (StateKind)kind)
+                ctx->backend->copy(ctx->caches[i], copy.to * size, copy.from * size, size);
+        }
+    }
+}
+
+/* Chains the rows of each sequence, and lists where the chains start. */
+static void link_rows(QuernContext *ctx) {
+    Step *step = ctx->step;
+    int32_t *after_latest = cleared_per_sequence(ctx);
+    for (int i = 0; i < step->n_rows; i++) {
+        int32_t *after = &after_latest[step->rows[i].sequence];
+        if (*after)
+            step->rows[*after - 1].next = i;
+        else
+            step_firsts(step)[step->n_sequences++] = i;
+        *after = i + 1;
+    }
+}
+
+/* Once its tables are in the step, a sequence can let go of pages: no other takes them in this
+ * pass.
+ */
+static void describe_sequence(QuernContext *ctx, int first_row) {
+    Step *step = ctx->step;
+    Cache *cache = &ctx->cache;
+    const int seq = step->rows[first_row].sequence, n_pages = DIV_UP(cache->lengths[seq], PAGE);
+    for (int i = first_row; i >= 0; i = step->rows[i].next) {
+        step->rows[i].length = cache->lengths[seq];
+        step->rows[i].rewound = cache->rewound[seq];
+        for (int kind = 0; kind < cache->n_kinds; kind++)
+            step->rows[i].tables[kind] = step->n_pages + kind * n_pages;
+    }
+    for (int kind = 0; kind < cache->n_kinds; kind++, step->n_pages += n_pages)
+        memcpy(step_pages(step) + step->n_pages, cache_table(cache, kind, seq),
+               n_pages * sizeof(int32_t));
+    qn_cache_settle(cache, seq);
+}
+
+void qn_start_pass(QuernContext *ctx, const QuernBatch *batch, const uint8_t *segments, int first) {
+    Step *step = ctx->step;
+    *step = (Step){.n_rows = pass_end(ctx, batch, first) - first};
+    for (int i = 0; i < step->n_rows; i++) {
+        const int seq = sequence_of(batch, first + i);
+        step->rows[i] = (StepRow){
+            .token = batch->tokens[first + i],
+            .position = ctx->cache.lengths[seq],
+            .segment = segments ? segments[first + i] : 0,
+            .sequence = seq,
+            .next = -1,
+        };
+        if (ctx->outputs[first + i] >= 0) step_wanted(step)[step->n_wanted++] = i;
+        append_token(ctx, seq);
+    }
+    link_rows(ctx);
+    for (int i = 0; i < step->n_sequences; i++) describe_sequence(ctx, step_firsts(step)[i]);
+    ctx->backend->write(ctx->step_buffer, 0, step,
+                        step_bytes(step->n_rows, step->n_wanted, step->n_sequences, step->n_pages));
+}

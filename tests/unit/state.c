@@ -1,0 +1,233 @@
+/* Windows and recurrent layers: what sequences keep, and how they are copied and cut. */
+#include <math.h>
+#include <string.h>
+
+#include "graphs.h"
+
+enum { VOCAB = 20, WIDTH = 96, TOKENS = 400, WINDOW = 40, STATE = 5 };
+enum { SLIDING = 1, RECURRENT = 2, MIXED = 3 };
+static const Heads HEADS = {.n_query = 1, .n_kv = 1, .size = WIDTH / 3};
+
+static WeightId vector(Maker *m, int n) {
+    return weight(m, TYPE_F32, n, 1);
+}
+
+/* Slow rates of decay, so that a state remembers a wrong token for long. */
+static WeightId rates(Maker *m, int n) {
+    const WeightId id = vector(m, n);
+    float *values = m->data[m->n_data - 1];
+    for (int i = 0; i < n; i++) values[i] = -0.05f * fabsf(values[i]);
+    return id;
+}
+
+static Linear product(Maker *m, ValueId in, int outputs) {
+    const int cols = m->g.values[in].width;
+    Linear op = {.in = in, .norm = {.weight = vector(m, cols), .epsilon = 1e-5f}};
+    op.parts[0].weight = weight(m, TYPE_Q8_0, cols, outputs);
+    return op;
+}
+
+static ValueId end_layer(Maker *m, ValueId branch, ValueId x) {
+    Linear out = product(m, branch, WIDTH);
+    out.residual = x;
+    x = qn_linear(&m->g, "out", out);
+    qn_graph_end_layer(&m->g, x);
+    return x;
+}
+
+static ValueId attention_layer(Maker *m, ValueId x, int window, int layers_back) {
+    qn_graph_begin_layer(&m->g, x);
+    RopeStore store = {.in = x, .heads = HEADS, .rope = {.frequencies = vector(m, 4)}};
+    if (layers_back) {
+        store.in = qn_slice(&m->g, x, 3, HEADS.size);
+        store.heads.n_kv = 0;
+    }
+    const Attend attend = {.in = qn_rope_store(&m->g, "queries", store),
+                           .heads = HEADS,
+                           .scale = 0.1f,
+                           .window = window,
+                           .layers_back = layers_back};
+    return end_layer(m, qn_attend(&m->g, "heads", attend), x);
+}
+
+static ValueId delta_layer(Maker *m, ValueId x) {
+    Graph *g = &m->g;
+    qn_graph_begin_layer(g, x);
+    Delta op = {.n_keys = 1, .n_values = 1, .size = HEADS.size, .epsilon = 1e-6f};
+    op.in = qn_conv(g, "conv", (Conv){.in = x, .taps = vector(m, 4 * WIDTH)});
+    op.alpha = qn_slice(g, x, 0, 1);
+    op.beta = qn_slice(g, x, 1, 1);
+    op.a = rates(m, 1);
+    op.alpha_bias = vector(m, 1);
+    return end_layer(m, qn_delta(g, "delta", op), x);
+}
+
+static ValueId scan_layer(Maker *m, ValueId x) {
+    Graph *g = &m->g;
+    qn_graph_begin_layer(g, x);
+    Linear step = product(m, x, WIDTH);
+    step.activation = ACT_SOFTPLUS;
+    Scan op = {.x = x, .gate = x, .step = qn_linear(g, "step", step)};
+    op.b = qn_slice(g, x, 0, STATE);
+    op.c = qn_slice(g, x, STATE, STATE);
+    op.a = rates(m, STATE * WIDTH);
+    op.d = vector(m, WIDTH);
+    return end_layer(m, qn_scan(g, "scan", op), x);
+}
+
+static QuernContext *open_context(int kinds, const char *isa, QuernContextParams params) {
+    Maker m = {0};
+    ValueId x = qn_embed(&m.g, "embeddings", (Embed){.tokens = weight(&m, TYPE_F32, WIDTH, VOCAB)});
+    if (kinds & RECURRENT) x = scan_layer(&m, delta_layer(&m, x));
+    if (kinds & SLIDING) {
+        x = attention_layer(&m, attention_layer(&m, x, WINDOW, 0), 0, 0);
+        x = attention_layer(&m, x, WINDOW, 2);
+    }
+    if (!params.length) params.length = TOKENS;
+    return context_for(finish_model(&m, qn_linear(&m.g, "logits", product(&m, x, VOCAB)), isa),
+                       params);
+}
+
+static int32_t text[TOKENS];
+static float expected[MIXED + 1][TOKENS][VOCAB]; /* scalar, one row at a time, no rollback */
+
+static int set_up(void **state) {
+    (void)state;
+    uint64_t seed = 3;
+    for (int i = 0; i < TOKENS; i++) text[i] = (int32_t)random_below(&seed, VOCAB);
+    for (int kinds = SLIDING; kinds <= MIXED; kinds++) {
+        QuernContext *ctx = open_context(kinds, "scalar", (QuernContextParams){.threads = 1});
+        for (int i = 0; i < TOKENS; i++) {
+            assert_ok(quern_eval(ctx, &(QuernBatch){.n_rows = 1, .tokens = text + i}, &err));
+            memcpy(expected[kinds][i], quern_logits(ctx, 0), sizeof(expected[0][0]));
+        }
+        quern_context_free(ctx);
+        assert_true(isfinite(expected[kinds][TOKENS - 1][0]));
+    }
+    return 0;
+}
+
+static void continue_text(QuernContext *ctx, int kinds, int n) {
+    const int first = quern_sequence_length(ctx, 0);
+    assert_ok(quern_eval(ctx, &(QuernBatch){.n_rows = n, .tokens = text + first}, &err));
+    assert_memory_equal(quern_logits(ctx, -1), expected[kinds][first + n - 1],
+                        sizeof(float[VOCAB]));
+}
+
+TEST(bits_do_not_depend_on_passes_or_instruction_set) {
+    static const char *const isas[] = {"scalar", "avx2", "avx512", "neon"};
+    static const int pass_rows[] = {1, 3, 33, 512};
+    for (size_t isa = 0; isa < COUNT(isas); isa++)
+        for (size_t i = 0; i < COUNT(pass_rows); i++) {
+            const QuernContextParams params = {
+                .pass_rows = pass_rows[i], .threads = 1 + (int)i % 3, .rollback = i % 2};
+            QuernContext *ctx = open_context(MIXED, isas[isa], params);
+            for (int done = 0; ctx && done < TOKENS; done += 100) continue_text(ctx, MIXED, 100);
+            quern_context_free(ctx);
+        }
+}
+
+enum { SEQUENCES = 3, MOST_ROWS = 60 };
+
+/* How much of a sequence is the text, and the longest that it has been since it was empty. */
+typedef struct Track {
+    int right, longest;
+} Track;
+
+/* Mostly cuts off the wrong tokens, as speculation does; sometimes goes deeper. */
+static void cut_back(QuernContext *ctx, int seq, Track *t, uint64_t *seed) {
+    int target = t->right - (random_below(seed, 4) ? 0 : (int)random_below(seed, 20));
+    if (target < 0 || target > TOKENS - MOST_ROWS - ROLLBACK) target = 0;
+    const int kept = quern_sequence_cut(ctx, seq, target);
+    if (kept != target) assert_true(kept == 0 && target < t->longest - ROLLBACK);
+    *t = (Track){kept, kept ? t->longest : 0};
+}
+
+static void run_round(QuernContext *ctx, int kinds, Track *tracks, uint64_t *seed) {
+    int32_t tokens[MOST_ROWS], sequences[MOST_ROWS], positions[MOST_ROWS], next[SEQUENCES];
+    bool wanted[MOST_ROWS];
+    for (int s = 0; s < SEQUENCES; s++) next[s] = quern_sequence_length(ctx, s);
+    const int most = random_below(seed, 4) ? 20 : MOST_ROWS, n = 1 + (int)random_below(seed, most);
+    for (int i = 0; i < n; i++) {
+        const int s = sequences[i] = (int)random_below(seed, SEQUENCES);
+        positions[i] = next[s]++;
+        wanted[i] = positions[i] == tracks[s].right && random_below(seed, 20);
+        tokens[i] = (text[positions[i]] + !wanted[i]) % VOCAB;
+        tracks[s] = (Track){tracks[s].right + wanted[i], MAX(tracks[s].longest, next[s])};
+    }
+    assert_ok(quern_eval(ctx, &(QuernBatch){n, tokens, sequences, positions, wanted}, &err));
+    for (int i = 0; i < n; i++)
+        if (wanted[i])
+            assert_memory_equal(quern_logits(ctx, i), expected[kinds][positions[i]],
+                                sizeof(float[VOCAB]));
+}
+
+TEST(cuts_and_copies_leave_no_trace) {
+    for (int kinds = SLIDING; kinds <= MIXED; kinds++) {
+        const QuernContextParams params = {SEQUENCES * TOKENS, SEQUENCES, .pass_rows = 40,
+                                           .threads = 1, .rollback = kinds & RECURRENT};
+        QuernContext *ctx = open_context(kinds, NULL, params);
+        Track tracks[SEQUENCES] = {0};
+        uint64_t seed = 17;
+        int deepest = 0;
+        for (int round = 0; round < 1000; round++) {
+            run_round(ctx, kinds, tracks, &seed);
+            for (int s = 0; s < SEQUENCES; s++) cut_back(ctx, s, &tracks[s], &seed);
+            deepest = MAX(deepest, tracks[0].right);
+            const int to = (int)random_below(&seed, 5 * SEQUENCES), from = round % SEQUENCES;
+            if (to >= SEQUENCES) continue;
+            assert_ok(quern_sequence_copy(ctx, to, from, &err));
+            tracks[to] = tracks[from];
+        }
+        assert_true(deepest > 3 * WINDOW);
+        quern_context_free(ctx);
+    }
+}
+
+TEST(every_length_can_go_back_sixteen) {
+    QuernContext *ctx = open_context(MIXED, NULL, (QuernContextParams){.rollback = true});
+    continue_text(ctx, MIXED, ROLLBACK);
+    for (int length = ROLLBACK; length < 150; length++) {
+        assert_int_equal(quern_sequence_cut(ctx, 0, length - ROLLBACK), length - ROLLBACK);
+        continue_text(ctx, MIXED, ROLLBACK + 1);
+    }
+    quern_context_free(ctx);
+}
+
+TEST(a_cut_that_cannot_be_made_keeps_nothing) {
+    static const int kinds_and_depth[][2] = {{RECURRENT, 1}, {SLIDING, ROLLBACK + PAGE}};
+    for (size_t i = 0; i < COUNT(kinds_and_depth); i++) {
+        const int kinds = kinds_and_depth[i][0];
+        QuernContext *ctx = open_context(kinds, NULL, (QuernContextParams){0});
+        continue_text(ctx, kinds, 200);
+        assert_int_equal(quern_sequence_cut(ctx, 0, 200), 200);
+        assert_int_equal(quern_sequence_cut(ctx, 0, 200 - kinds_and_depth[i][1]), 0);
+        continue_text(ctx, kinds, 50);
+        quern_context_free(ctx);
+    }
+}
+
+TEST(windows_free_their_pages) {
+    QuernContext *ctx =
+        open_context(SLIDING, NULL, (QuernContextParams){.length = 100000, .pass_rows = 64});
+    const int n_pages = ctx->plan.capacity.pages[STATE_WINDOW];
+    assert_true(n_pages * PAGE < TOKENS / 2);
+    assert_int_equal(ctx->graph->layers[0].state, STATE_WINDOW);
+    assert_int_equal(ctx->graph->layers[1].state, STATE_FULL);
+    assert_int_equal(ctx->graph->layers[2].state, STATE_NONE);
+    continue_text(ctx, SLIDING, TOKENS);
+    quern_sequence_drop(ctx, 0);
+    assert_int_equal(ctx->cache.pages[STATE_WINDOW].n_spare, n_pages);
+    quern_context_free(ctx);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(bits_do_not_depend_on_passes_or_instruction_set),
+        cmocka_unit_test(cuts_and_copies_leave_no_trace),
+        cmocka_unit_test(every_length_can_go_back_sixteen),
+        cmocka_unit_test(a_cut_that_cannot_be_made_keeps_nothing),
+        cmocka_unit_test(windows_free_their_pages),
+    };
+    return cmocka_run_group_tests(tests, set_up, NULL);
+}
