@@ -45,6 +45,9 @@ typedef struct Probe {
 
     /* Sees each op's output, a pass at a time; only wanted rows where the value says so. */
     void (*observe)(void *arg, const Op *op, const float *rows, int n_rows);
+
+    /* If set, runs each pass itself, once the step is written. It needs an end_op. */
+    QuernStatus (*run)(void *arg, int first_row, QuernError *err);
     void *arg;
 } Probe;
 

@@ -179,7 +179,7 @@ QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Prob
     TRY(reserve_outputs(ctx, batch, !probe->end_op, err));
     for (int row = 0; row < batch->n_rows; row += ctx->step->n_rows) {
         qn_start_pass(ctx, batch, probe->segments, row);
-        TRY(run_pass(ctx, probe, row, err));
+        TRY(probe->run ? probe->run(probe->arg, row, err) : run_pass(ctx, probe, row, err));
     }
     return QUERN_OK;
 }
