@@ -8,7 +8,7 @@
 #define BLOCK typedef struct __attribute__((packed, may_alias))
 
 // clang-format off
-BLOCK { uint16_t d; uint8_t qs[16]; } BlockQ4_0; /* and IQ4_NL */
+BLOCK { uint16_t d; uint8_t qs[16]; } BlockQ4_0, BlockIQ4_NL;
 BLOCK { uint16_t d, m; uint8_t qs[16]; } BlockQ4_1;
 BLOCK { uint16_t d; uint32_t qh; uint8_t qs[16]; } BlockQ5_0;
 BLOCK { uint16_t d, m; uint32_t qh; uint8_t qs[16]; } BlockQ5_1;

@@ -8,7 +8,9 @@ typedef void Decoder(float *out, const void *blocks, size_t n_values);
 typedef void Encoder(void *blocks, const float *values, size_t n_values);
 
 Encoder qn_encode_f32, qn_encode_f16, qn_encode_bf16, qn_encode_q4_0, qn_encode_q4_1,
-    qn_encode_q5_0, qn_encode_q5_1, qn_encode_q8_0, qn_encode_q4_k, qn_encode_q5_k, qn_encode_q6_k;
+    qn_encode_q5_0, qn_encode_q5_1, qn_encode_q8_0, qn_encode_q4_k, qn_encode_q5_k, qn_encode_q6_k,
+    qn_encode_q2_k, qn_encode_q3_k, qn_encode_iq4_nl, qn_encode_iq4_xs, qn_encode_mxfp4,
+    qn_encode_iq3_s, qn_encode_iq3_xxs, qn_encode_iq2_s, qn_encode_iq2_xs, qn_encode_iq2_xxs;
 
 Decoder qn_decode_f32, qn_decode_f16, qn_decode_bf16, qn_decode_f64, qn_decode_i8, qn_decode_i16,
     qn_decode_i32, qn_decode_i64;

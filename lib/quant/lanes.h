@@ -57,17 +57,63 @@ static ALWAYS_INLINE Floats inverse(Floats x) {
     return choose(usable, 1 / choose(usable, x, splat(1)), splat(0));
 }
 
-static ALWAYS_INLINE float greatest_lane(Floats x) {
-    float greatest = x[0];
-    for (int l = 1; l < LANES; l++) greatest = MAX(greatest, x[l]);
-    return greatest;
+static ALWAYS_INLINE Floats magnitude(Floats x) {
+    return (Floats)((Mask)x & INT32_MAX);
 }
 
-/* Four columns of a matrix that has a row for each lane. */
-static ALWAYS_INLINE void load_columns(Floats *columns, const float *rows, int stride) {
-    for (int i = 0; i < 4; i++) {
-        Floats column;
-        for (int l = 0; l < LANES; l++) column[l] = rows[l * stride + i];
-        columns[i] = column;
+static ALWAYS_INLINE Floats clamp(Floats x, Floats least, Floats most) {
+    return lesser(greater(x, least), most);
+}
+
+/* In every lane. */
+static ALWAYS_INLINE Floats least_lane(Floats x) {
+#pragma GCC unroll 3
+    for (int apart = LANES / 2; apart; apart /= 2) {
+        Floats other;
+        for (int l = 0; l < LANES; l++) other[l] = x[l ^ apart];
+        x = lesser(x, other);
     }
+    return x;
+}
+
+static ALWAYS_INLINE float greatest_lane(Floats x) {
+    return -least_lane(-x)[0];
+}
+
+static ALWAYS_INLINE Floats widen_bytes(const int8_t *bytes) {
+#ifdef QN_FOR_AVX2
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)bytes)));
+#else
+    return (Floats){bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+static ALWAYS_INLINE Floats load_floats(const float *from) {
+    Floats x;
+    memcpy(&x, from, sizeof(x));
+    return x;
+}
+
+static ALWAYS_INLINE void store_floats(float *to, Floats x) {
+    memcpy(to, &x, sizeof(x));
+}
+
+/* The n columns of a matrix that has a row for each lane; n is a multiple of four. */
+static ALWAYS_INLINE void load_columns(Floats *columns, const float *rows, int n) {
+#ifdef QN_FOR_AVX2
+    for (int i = 0; i < n; i += 4) {
+        __m256 r[4];
+        for (int l = 0; l < 4; l++)
+            r[l] = _mm256_loadu2_m128(rows + (l + 4) * n + i, rows + l * n + i);
+        const __m256 a = _mm256_unpacklo_ps(r[0], r[1]), b = _mm256_unpacklo_ps(r[2], r[3]);
+        const __m256 c = _mm256_unpackhi_ps(r[0], r[1]), d = _mm256_unpackhi_ps(r[2], r[3]);
+        columns[i] = _mm256_shuffle_ps(a, b, 0x44);
+        columns[i + 1] = _mm256_shuffle_ps(a, b, 0xee);
+        columns[i + 2] = _mm256_shuffle_ps(c, d, 0x44);
+        columns[i + 3] = _mm256_shuffle_ps(c, d, 0xee);
+    }
+#else
+    for (int i = 0; i < n; i++)
+        columns[i] = (Floats){rows[i], rows[n + i], rows[2 * n + i], rows[3 * n + i]};
+#endif
 }

@@ -1,8 +1,12 @@
 lib_sources += files(
+  'codebook.c',
   'encode.c',
   'grids.c',
+  'pack.c',
   'plain.c',
   'presets.c',
+  'runs.c',
+  'schemes.c',
   'search.c',
   'types.c',
   'unpack.c',
@@ -11,7 +15,7 @@ lib_sources += files(
 
 if host_machine.cpu_family() == 'x86_64'
   backend_kernels += static_library(
-    'search-avx2', 'search.c',
+    'search-avx2', 'runs.c', 'search.c',
     c_args: ['-mavx2', '-DQN_FOR_AVX2'],
     include_directories: includes,
   )

@@ -21,6 +21,8 @@ enum {
     RAGGED = 1 << 10, /* the base type's blocks do not fit its rows */
     IS_70B = 1 << 11,
     FALCON = 1 << 12,
+    WEIGHTED = 1 << 13, /* there is an importance matrix */
+    UNWEIGHTED = 1 << 14,
 };
 
 /* The first rule that has the tensor's role, and whose conditions all hold, gives its type. A list
@@ -47,6 +49,9 @@ static const Rule any_quant[] = {
 
 static const Rule ternary[] = {RULE(EMBEDDING, ALWAYS, Q4_K), THEN(any_quant)};
 
+static const Rule q4_0[] = {RULE(DOWN, FIRST_8TH | WEIGHTED, Q4_1), THEN(any_quant)};
+static const Rule q5_0[] = {RULE(DOWN, FIRST_8TH | WEIGHTED, Q5_1), THEN(any_quant)};
+
 static const Rule q2_k[] = {
     MIXTRAL, RULE(VALUE, GROUPED, Q4_K), RULE(VALUE, ALWAYS, Q3_K), RULE(DOWN, ALWAYS, Q3_K),
     RULE(ATTN_OUT, FALCON, Q2_K), RULE(ATTN_OUT, ALWAYS, Q3_K), THEN(any_quant)};
@@ -72,7 +77,7 @@ static const Rule q5_k_m[] = {
     MIXTRAL_V, RULE(VALUE, FAVOURED, Q6_K), RULE(DOWN, FAVOURED, Q6_K), THEN(any_quant)};
 
 static const Rule iq4[] = {
-    MIXTRAL_V, RULE(VALUE, GROUPED, Q5_K), RULE(DOWN, FIRST_8TH, Q5_K),
+    MIXTRAL_V, RULE(VALUE, GROUPED, Q5_K), RULE(DOWN, FIRST_8TH | UNWEIGHTED, Q5_K),
     RULE(ATTN_OUT, EIGHT_EXPERTS, Q5_K), THEN(any_quant)};
 static const Rule iq3_s[] = {
     MIXTRAL_V, RULE(VALUE, GROUPED | IS_70B, Q5_K), RULE(VALUE, GROUPED, Q4_K),
@@ -89,10 +94,10 @@ static const Rule iq3_xs[] = {
 
 static const Rule iq3_xxs[] = {
     SMALL_OUTPUT, RULE(EMBEDDING, ALWAYS, IQ3_S), MIXTRAL_V, RULE(VALUE, GROUPED | IS_70B, Q5_K),
-    RULE(VALUE, GROUPED, Q4_K), RULE(VALUE, ALWAYS, IQ3_S), RULE(KEY, EIGHT_EXPERTS, Q8_0),
-    RULE(KEY, ALWAYS, IQ2_S), RULE(QUERY, ALWAYS, IQ2_S), RULE(DOWN, FIRST_8TH, Q4_K),
-    RULE(DOWN, ALWAYS, Q3_K), RULE(ATTN_OUT, FALCON, IQ3_XXS), RULE(ATTN_OUT, EIGHT_EXPERTS, Q5_K),
-    RULE(ATTN_OUT, ALWAYS, IQ3_S), END};
+    RULE(VALUE, GROUPED, Q4_K), RULE(VALUE, UNWEIGHTED, IQ3_S), RULE(KEY, EIGHT_EXPERTS, Q8_0),
+    RULE(KEY, ALWAYS, IQ2_S), RULE(QUERY, ALWAYS, IQ2_S), RULE(DOWN, FIRST_8TH | UNWEIGHTED, Q4_K),
+    RULE(DOWN, UNWEIGHTED, Q3_K), RULE(ATTN_OUT, FALCON, IQ3_XXS),
+    RULE(ATTN_OUT, EIGHT_EXPERTS, Q5_K), RULE(ATTN_OUT, ALWAYS, IQ3_S), END};
 
 #define UNDER_3_BITS(raised)                                                                       \
     SMALL_OUTPUT, RULE(EMBEDDING, ALWAYS, raised), RULE(VALUE, GROUPED, Q4_K),                     \
@@ -116,11 +121,11 @@ const Preset qn_presets[] = {
     {"Q5_K_M",    17, TYPE_Q5_K,    q5_k_m},
     {"Q5_K_S",    16, TYPE_Q5_K,    any_quant},
     {"Q5_1",       9, TYPE_Q5_1,    any_quant},
-    {"Q5_0",       8, TYPE_Q5_0,    any_quant},
+    {"Q5_0",       8, TYPE_Q5_0,    q5_0},
     {"Q4_K_M",    15, TYPE_Q4_K,    q4_k_m},
     {"Q4_K_S",    14, TYPE_Q4_K,    q4_k_s},
     {"Q4_1",       3, TYPE_Q4_1,    any_quant},
-    {"Q4_0",       2, TYPE_Q4_0,    any_quant},
+    {"Q4_0",       2, TYPE_Q4_0,    q4_0},
     {"IQ4_NL",    25, TYPE_IQ4_NL,  iq4},
     {"IQ4_XS",    30, TYPE_IQ4_XS,  iq4},
     {"MXFP4_MOE", 38, TYPE_Q8_0,    mxfp4_moe},
@@ -232,7 +237,7 @@ static unsigned conditions(const TensorFacts *t, const WeightType *base) {
            FAVOURED * (!middle || (i - n / 8) % 3 == 2) | GROUPED * (t->heads_per_kv >= 4) |
            EXPERTS * (t->n_experts >= 4) | EIGHT_EXPERTS * (t->n_experts == 8) |
            STACKED * (t->dims[2] > 1) | RAGGED * (t->dims[0] % base->block_values != 0) |
-           IS_70B * t->is_70b | FALCON * t->is_falcon;
+           IS_70B * t->is_70b | FALCON * t->is_falcon | (t->has_imatrix ? WEIGHTED : UNWEIGHTED);
 }
 
 const WeightType *qn_preset_type(const Preset *preset, const TensorFacts *tensor) {

@@ -40,7 +40,7 @@ typedef struct TensorFacts {
     const int64_t *dims;
     int64_t index, count; /* its layer, or for QUANT_VALUE its place among those */
     int64_t heads_per_kv, n_experts;
-    bool is_70b, is_falcon;
+    bool is_70b, is_falcon, has_imatrix;
 } TensorFacts;
 
 /* The type that a preset wants for a tensor that may be quantized, before any fallback. */

@@ -1,8 +1,11 @@
-/* The search for the scales and codes that best stand for 256 weights, in any of the types whose
- * levels are evenly spaced. Packing them into blocks is a separate step. */
+/* The search for the scales and codes that best stand for 256 weights, and what it has to know of
+ * each type. */
 #pragma once
 
-#include "quant/types.h"
+#include "quant/encode.h"
+
+/* No weight counts for less than this share of its group's most important one. */
+#define LEAST_IMPORTANCE 0x1p-20f
 
 /* Evenly spaced candidates. */
 typedef struct Sweep {
@@ -10,28 +13,34 @@ typedef struct Sweep {
     int count;
 } Sweep;
 
-typedef struct SearchParams {
-    int group;           /* weights that share a scale; 16 only without a min */
-    int lowest, highest; /* codes */
-    bool has_min;
-    int max_factor; /* scales and mins are multiples, up to this, of one half each; 0 if halves */
+/* Where to look. */
+typedef struct Effort {
+    Sweep overhang;             /* by how much the outermost weights may pass the outermost codes */
+    bool flip;                  /* try the largest weight at the highest code too */
+    int scale_tries, min_tries; /* factors to try around the best scale and min */
+} Effort;
 
-    Sweep overhang; /* by how many steps the outermost weights may pass the outermost codes */
-    int scale_tries, min_tries; /* multiples to try around the best scale and min */
-} SearchParams;
+/* How a group's scale and min are stored. */
+typedef enum Scaling {
+    AS_HALVES,
+    AS_POWER,   /* of two */
+    AS_FACTORS, /* whole multiples of the block's two halves */
+} Scaling;
 
-/* For the types that have an encoder. */
-extern const SearchParams qn_search_params[N_TYPE_IDS];
+typedef struct Scheme {
+    Codes codes;
+    Scaling scaling;
+    int lowest_factor, highest_factor;
+    float odd_unit;   /* if set, a scale is d * odd_unit * (2 * factor + 1) */
+    Effort effort[2]; /* without importance, and with it */
+} Scheme;
 
-typedef struct Found {
-    int8_t code[MAX_BLOCK_VALUES];
-    uint16_t d[8],
-        m[8]; /* halves: one for each group, or the first alone where there are factors */
-    int8_t scale[16], min[8]; /* the factors; the min is -(m * factor) */
-} Found;
+/* For the quantized types that have an encoder. */
+extern const Scheme qn_schemes[N_TYPE_IDS];
 
-/* Weights must be finite. Every variant gives the same result. */
-typedef void Search(Found *found, const float *weights, const SearchParams *params);
+/* As qn_find_scales(). Every variant gives the same result. */
+typedef void Search(const WeightType *type, Found *found, const float *weights,
+                    const float *importance);
 Search qn_search_base, qn_search_avx2;
 
 /* The fastest that this CPU can run. */

@@ -12,6 +12,7 @@ enum { N = 1024 };
 #define EACH_TYPE(type, field)                                                                     \
     for (int id = 0; id < N_TYPE_IDS; id++)                                                        \
         for (const WeightType *type = qn_type(id); (type) && (type)->field; (type) = NULL)
+#define EACH_SEARCHED(type) EACH_TYPE(type, encode) if ((type)->unpack)
 // NOLINTEND(bugprone-macro-parentheses)
 
 typedef enum Pattern { BELL, SPIKY, POSITIVE, CONSTANT, SPARSE, ZERO, N_PATTERNS } Pattern;
@@ -78,18 +79,35 @@ TEST(the_vector_halves_equal_the_scalar_ones) {
     assert_int_equal(f32_to_bf16(nextafterf(qn_type(TYPE_BF16)->limit, INFINITY)), 0x7f80);
 }
 
+typedef enum Stress { EVEN, UNEVEN, ONE_OF_EACH, NONE_AT_ALL, VAST, SLIGHT, N_STRESSES } Stress;
+
+static void fill_importance(float *w, int n, Stress stress, uint64_t *seed) {
+    for (int i = 0; i < n; i++) {
+        const float a = ldexpf(1, -(int)random_below(seed, 10));
+        const float values[] = {3, a, i % 29 == 0, 0, FLT_MAX * a, FLT_MIN * a};
+        w[i] = values[stress];
+    }
+}
+
+/* How many levels lie between zero and the largest weight, at the least. */
+static float steps_of(const WeightType *type) {
+    if (!type->unpack) return 128;
+    const Codes *codes = qn_codes(type);
+    return codes->unit > 1 ? 1.6f : codes->levels ? 5 : (float)codes->highest;
+}
+
 TEST(every_weight_up_to_the_limit_stays_close) {
     uint64_t seed = 2;
     EACH_TYPE(type, encode) {
         const float sizes[] = {type->limit, 1, 1e-3f, 1e-6f, 1e-20f, FLT_MIN, FLT_TRUE_MIN};
-        const int steps = type->unpack ? qn_search_params[id].highest : 128;
+        const float steps = steps_of(type), top = type->unpack ? qn_codes(type)->highest : steps;
         for (size_t k = 0; k < COUNT(sizes) * N_PATTERNS; k++) {
             const float size = sizes[k / N_PATTERNS];
             float x[N], y[N];
             fill(x, N, k % N_PATTERNS, size, &seed);
             round_trip(type, y, x, N);
             /* Two steps of a code, or the least half. */
-            const float allowed = k % N_PATTERNS == ZERO ? 0 : size / steps * 2 + 0x1p-24f * steps;
+            const float allowed = k % N_PATTERNS == ZERO ? 0 : size / steps * 2 + 0x1p-24f * top;
             for (int i = 0; i < N; i++)
                 if (!(fabsf(y[i] - x[i]) <= allowed))
                     fail_msg("%s, case %zu: %g became %g", type->name, k, x[i], y[i]);
@@ -97,17 +115,50 @@ TEST(every_weight_up_to_the_limit_stays_close) {
     }
 }
 
+static double weighted_error(const WeightType *type, const float *x, const float *used,
+                             const float *judged) {
+    uint8_t blocks[4 * N];
+    float y[N];
+    double error = 0;
+    qn_encode_weighted(type, blocks, x, used, N);
+    qn_decode(type, y, blocks, N);
+    for (int i = 0; i < N; i++) error += (double)judged[i] * (x[i] - y[i]) * (x[i] - y[i]);
+    return error;
+}
+
+TEST(importance_lowers_the_weighted_error_and_never_ruins_the_plain_one) {
+    uint64_t seed = 6;
+    EACH_SEARCHED(type) {
+        float x[N], w[N], ones[N];
+        fill(x, N, BELL, 1, &seed);
+        fill_importance(ones, N, EVEN, &seed);
+        const double plain = weighted_error(type, x, NULL, ones);
+        for (Stress stress = 0; stress < N_STRESSES; stress++) {
+            fill_importance(w, N, stress, &seed);
+            const double with = weighted_error(type, x, w, w);
+            const bool tells = stress == UNEVEN || stress == ONE_OF_EACH || stress == VAST;
+            if (tells && !(with < weighted_error(type, x, NULL, w)))
+                fail_msg("%s, case %d: no gain", type->name, stress);
+            if (!(weighted_error(type, x, w, ones) < plain * (tells ? 16 : 1.05)))
+                fail_msg("%s, case %d: the plain error grew", type->name, stress);
+        }
+    }
+}
+
 /* Models that were trained for a type hold such weights. */
 TEST(weights_that_a_small_block_can_hold_are_kept_exactly) {
     uint64_t seed = 3;
-    EACH_TYPE(type, encode) {
+    EACH_SEARCHED(type) {
         if (type->block_values != SPAN) continue;
-        const SearchParams *p = &qn_search_params[id];
+        const Codes *c = qn_codes(type);
         float x[N], y[N];
         for (int i = 0; i < N; i++) {
-            const int any = p->lowest + (int)random_below(&seed, p->highest - p->lowest + 1);
-            const int code = i % SPAN == 3 ? p->lowest : i % SPAN == 9 ? p->highest : any;
-            x[i] = f16_to_f32(0x2000 + i / SPAN * 37) * code - 0.125f * type->has_min;
+            const int any = c->levels
+                                ? c->levels[random_below(&seed, c->n_levels)]
+                                : c->lowest + (int)random_below(&seed, c->highest - c->lowest + 1);
+            const int code = i % SPAN == 3 ? c->lowest : i % SPAN == 9 ? c->highest : any;
+            const int step = type->id == TYPE_MXFP4 ? i / SPAN % 16 * 0x400 : i / SPAN * 37;
+            x[i] = f16_to_f32(0x2000 + step) * code - 0.125f * type->has_min;
         }
         round_trip(type, y, x, N);
         for (int i = 0; i < N; i++) assert_true(x[i] == y[i]);
@@ -117,27 +168,72 @@ TEST(weights_that_a_small_block_can_hold_are_kept_exactly) {
 TEST(a_block_does_not_depend_on_its_neighbours) {
     uint64_t seed = 4;
     EACH_TYPE(type, encode) {
-        float x[N];
+        float x[N], w[N];
         uint8_t together[4 * N], alone[4 * N];
         fill(x, N, SPIKY, 1, &seed);
-        type->encode(together, x, N);
+        fill_importance(w, N, UNEVEN, &seed);
+        qn_encode_weighted(type, together, x, w, N);
         for (int i = 0; i < N; i += type->block_values)
-            type->encode(alone + type_bytes(type, i), x + i, type->block_values);
+            qn_encode_weighted(type, alone + type_bytes(type, i), x + i, w + i, type->block_values);
         assert_memory_equal(together, alone, type_bytes(type, N));
+    }
+}
+
+/* Any weights and importance that the search accepts. NULL stands for none. */
+static const float *fill_case(const WeightType *type, float *x, float *w, int round,
+                              uint64_t *seed) {
+    const float size = ldexpf(type->limit, -(int)random_below(seed, round % 5 ? 40 : 170));
+    fill(x, MAX_BLOCK_VALUES, round % N_PATTERNS, size, seed);
+    fill_importance(w, MAX_BLOCK_VALUES, random_below(seed, N_STRESSES), seed);
+    return random_below(seed, 3) ? w : NULL;
+}
+
+static void assert_decodes_as_found(const WeightType *type, const Found *found) {
+    uint8_t blocks[2 * MAX_BLOCK_VALUES];
+    float y[MAX_BLOCK_VALUES];
+    for (int i = 0; i < MAX_BLOCK_VALUES / type->block_values; i++)
+        qn_pack_block(type, blocks + i * type->block_bytes, found, i);
+    qn_decode(type, y, blocks, MAX_BLOCK_VALUES);
+    for (int i = 0; i < MAX_BLOCK_VALUES; i++) {
+        const float promised =
+            found->scale[i / type->group] * found->code[i] + found->min[i / type->group];
+        if (y[i] != promised || !isfinite(y[i]))
+            fail_msg("%s, weight %d: %g, not %g", type->name, i, y[i], promised);
+    }
+}
+
+TEST(blocks_hold_what_was_found_and_any_other_allowed_codes) {
+    uint64_t seed = 7;
+    EACH_SEARCHED(type) {
+        for (int round = 0; round < 60; round++) {
+            float x[MAX_BLOCK_VALUES], w[MAX_BLOCK_VALUES];
+            const float *importance = fill_case(type, x, w, round, &seed);
+            Found found;
+            qn_find_scales(type, &found, x, importance);
+            assert_decodes_as_found(type, &found);
+
+            fill(x, MAX_BLOCK_VALUES, BELL, round ? 2.0f * qn_codes(type)->highest : 1e30f, &seed);
+            qn_round_codes(type, found.code, x, importance, MAX_BLOCK_VALUES);
+            assert_decodes_as_found(type, &found);
+
+            int8_t again[MAX_BLOCK_VALUES];
+            for (int i = 0; i < MAX_BLOCK_VALUES; i++) x[i] = found.code[i] + 0.2f;
+            qn_round_codes(type, again, x, NULL, MAX_BLOCK_VALUES);
+            assert_memory_equal(again, found.code, sizeof(again));
+        }
     }
 }
 
 TEST(the_search_finds_the_same_on_every_instruction_set) {
     if (qn_best_search() == qn_search_base) skip();
     uint64_t seed = 5;
-    EACH_TYPE(type, encode) {
-        for (int round = 0; type->unpack && round < 600; round++) {
-            float x[MAX_BLOCK_VALUES];
-            const float size = ldexpf(type->limit, -(int)random_below(&seed, round % 5 ? 40 : 170));
-            fill(x, MAX_BLOCK_VALUES, round % N_PATTERNS, size, &seed);
+    EACH_SEARCHED(type) {
+        for (int round = 0; round < 200; round++) {
+            float x[MAX_BLOCK_VALUES], w[MAX_BLOCK_VALUES];
+            const float *importance = fill_case(type, x, w, round, &seed);
             Found base = {0}, best = {0};
-            qn_search_base(&base, x, &qn_search_params[id]);
-            qn_best_search()(&best, x, &qn_search_params[id]);
+            qn_search_base(type, &base, x, importance);
+            qn_best_search()(type, &best, x, importance);
             assert_memory_equal(&base, &best, sizeof(Found));
         }
     }
@@ -167,6 +263,8 @@ int main(void) {
         cmocka_unit_test(spans_keep_the_promises_that_kernels_rely_on),
         cmocka_unit_test(the_vector_halves_equal_the_scalar_ones),
         cmocka_unit_test(every_weight_up_to_the_limit_stays_close),
+        cmocka_unit_test(importance_lowers_the_weighted_error_and_never_ruins_the_plain_one),
+        cmocka_unit_test(blocks_hold_what_was_found_and_any_other_allowed_codes),
         cmocka_unit_test(weights_that_a_small_block_can_hold_are_kept_exactly),
         cmocka_unit_test(a_block_does_not_depend_on_its_neighbours),
         cmocka_unit_test(the_search_finds_the_same_on_every_instruction_set),

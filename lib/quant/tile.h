@@ -1,0 +1,206 @@
+/* Fitting lines, weight = scale * code + min, to groups of weights. A lane of a vector holds one
+ * group, so all the groups try a candidate at once and no sum crosses lanes. Each lane does the
+ * same rounded operations whatever the vector's width, which is why results do not depend on the
+ * CPU. */
+#pragma once
+
+#include <math.h>
+
+#include "quant/codebook.h"
+#include "quant/lanes.h"
+#include "quant/search.h"
+
+enum { MAX_LEVELS = 16 };
+
+typedef enum Rounding { TO_RANGE, TO_LEVELS, TO_CODEBOOK } Rounding;
+
+/* What loops are specialized on, as constants. */
+typedef struct Kind {
+    int group;
+    bool has_min;
+    Rounding rounding;
+} Kind;
+
+/* LANES groups side by side. */
+typedef struct Tile {
+    Floats x[SPAN], w[SPAN]; /* weights, and their importance as a share of `top` */
+    Floats top, mass;        /* the greatest importance, and the sum of w */
+    Floats least, most, mean;
+    Floats lowest, highest; /* codes */
+    Floats greatest_min;
+
+    /* TO_LEVELS: a code rises by gap[k] where the steps pass middle[k]. */
+    Floats middle[MAX_LEVELS - 1], gap[MAX_LEVELS - 1];
+
+    /* TO_CODEBOOK: x and w in their first order. */
+    const Codebook *book;
+    const float *row_x;
+    float row_w[LANES * SPAN];
+} Tile;
+
+typedef struct Line {
+    Floats scale, min, error;
+    Floats stiffness; /* after a refit: the error's growth with the square of a change of scale */
+} Line;
+
+static ALWAYS_INLINE void load_codes(Tile *t, Kind kind, const WeightType *type) {
+    const Codes *codes = &qn_schemes[type->id].codes;
+    t->lowest = splat(codes->lowest);
+    t->highest = splat(codes->highest);
+    for (int k = 0; kind.rounding == TO_LEVELS && k < MAX_LEVELS - 1; k++) {
+        const float below = codes->levels[k];
+        const float above = codes->levels[MIN(k + 1, codes->n_levels - 1)];
+        t->middle[k] = splat((below + above) / 2);
+        t->gap[k] = splat(above - below);
+    }
+    if (kind.rounding == TO_CODEBOOK) t->book = qn_codebook(type->id);
+}
+
+static ALWAYS_INLINE void load_importance(Tile *t, Kind kind, const float *importance) {
+    t->top = splat(importance ? 0 : 1);
+    if (importance) {
+        load_columns(t->w, importance, kind.group);
+        for (int i = 0; i < kind.group; i++) t->top = greater(t->w[i], t->top);
+        const Floats per_top = inverse(t->top);
+        const Floats least = choose(per_top > 0, splat(LEAST_IMPORTANCE), splat(1));
+        for (int i = 0; i < kind.group; i++) t->w[i] = greater(t->w[i] * per_top, least);
+    } else {
+        for (int i = 0; i < kind.group; i++) t->w[i] = splat(1);
+    }
+    for (int l = 0; kind.rounding == TO_CODEBOOK && l < LANES; l++)
+        for (int i = 0; i < kind.group; i++) t->row_w[l * kind.group + i] = t->w[i][l];
+}
+
+static ALWAYS_INLINE void load_tile(Tile *t, Kind kind, const WeightType *type,
+                                    const float *weights, const float *importance) {
+    load_codes(t, kind, type);
+    load_importance(t, kind, importance);
+    load_columns(t->x, weights, kind.group);
+    t->row_x = weights;
+
+    /* A min that is stored as a factor cannot be positive. */
+    const bool factors = qn_schemes[type->id].scaling == AS_FACTORS;
+    t->greatest_min = splat(kind.has_min && factors ? 0 : INFINITY);
+
+    Floats least = t->greatest_min, most = splat(-INFINITY), sum = {0}, mass = {0};
+    for (int i = 0; i < kind.group; i++) {
+        least = lesser(least, t->x[i]);
+        most = greater(most, t->x[i]);
+        sum += t->w[i] * t->x[i];
+        mass += t->w[i];
+    }
+    t->least = least;
+    t->most = most;
+    t->mass = mass;
+    t->mean = sum / mass;
+}
+
+/* A line's assignment of codes. Those from a codebook are found ahead, the others when asked for.
+ */
+typedef struct Coder {
+    Floats min, per_step;
+    Floats ahead[SPAN];
+} Coder;
+
+static ALWAYS_INLINE void start_coder(Coder *c, const Tile *t, Kind kind, Floats scale,
+                                      Floats min) {
+    c->min = min;
+    c->per_step = inverse(scale);
+    if (kind.rounding != TO_CODEBOOK) return;
+    float steps[LANES * SPAN], codes[LANES * SPAN];
+    for (int l = 0; l < LANES; l++)
+        for (int i = l * kind.group; i < (l + 1) * kind.group; i += LANES)
+            store_floats(steps + i, load_floats(t->row_x + i) * c->per_step[l]);
+    FOR_THIS_ISA(qn_round_runs)(t->book, codes, steps, t->row_w, LANES * kind.group);
+    load_columns(c->ahead, codes, kind.group);
+}
+
+static ALWAYS_INLINE Floats above_min(const Coder *c, const Tile *t, Kind kind, int i) {
+    return kind.has_min ? t->x[i] - c->min : t->x[i];
+}
+
+static ALWAYS_INLINE Floats code_of(const Coder *c, const Tile *t, Kind kind, int i) {
+    if (kind.rounding == TO_CODEBOOK) return c->ahead[i];
+    const Floats steps = above_min(c, t, kind, i) * c->per_step;
+    if (kind.rounding == TO_RANGE) return nearest(clamp(steps, t->lowest, t->highest));
+    Floats code = t->lowest;
+    for (int k = 0; k < MAX_LEVELS - 1; k++)
+        code += (Floats)((steps > t->middle[k]) & (Mask)t->gap[k]);
+    return code;
+}
+
+/* A line with its error. */
+static ALWAYS_INLINE Line measure(const Tile *t, Kind kind, Floats scale, Floats min) {
+    Coder c;
+    start_coder(&c, t, kind, scale, min);
+    Floats error = {0};
+    for (int i = 0; i < kind.group; i++) {
+        const Floats e = above_min(&c, t, kind, i) - scale * code_of(&c, t, kind, i);
+        error += t->w[i] * e * e;
+    }
+    return (Line){.scale = scale, .min = min, .error = error};
+}
+
+/* Where a line meets the group's mean. */
+static ALWAYS_INLINE Floats mean_steps(const Tile *t, Floats scale, Floats min) {
+    return clamp((t->mean - min) * inverse(scale), t->lowest, t->highest);
+}
+
+/* The least-squares line through the codes that a given line assigns. It fits what the given line
+ * leaves over, and counts codes from the mean's, since plain sums would cancel down to noise. */
+static ALWAYS_INLINE Line refit(const Tile *t, Kind kind, Floats scale, Floats min) {
+    Coder c;
+    start_coder(&c, t, kind, scale, min);
+    const Floats centre = nearest(mean_steps(t, scale, min));
+    Floats ee = {0}, eu = {0}, uu = {0}, sum_u = {0};
+    for (int i = 0; i < kind.group; i++) {
+        const Floats q = code_of(&c, t, kind, i), e = above_min(&c, t, kind, i) - scale * q;
+        const Floats u = kind.has_min ? q - centre : q, wu = t->w[i] * u;
+        ee += t->w[i] * e * e;
+        eu += wu * e;
+        uu += wu * u;
+        sum_u += wu;
+    }
+    if (!kind.has_min) {
+        const Floats change = eu * inverse(uu);
+        return (Line){scale + change, min, ee - change * eu, uu};
+    }
+
+    const Floats mean_u = sum_u / t->mass, mean_q = centre + mean_u;
+    const Floats mean_e = t->mean - min - scale * mean_q;
+    const Floats covariance = eu - sum_u * mean_e, variance = uu - sum_u * mean_u;
+    const Floats change = covariance * inverse(variance);
+    const Floats free_min = min + mean_e - change * mean_q;
+    const Floats error = ee - mean_e * mean_e * t->mass - change * covariance;
+
+    /* The scale makes up for what the min may not do. */
+    const Floats qq = variance + t->mass * mean_q * mean_q, share = t->mass * inverse(qq);
+    const Floats excess = greater(free_min - t->greatest_min, splat(0));
+    return (Line){scale + change + excess * mean_q * share, free_min - excess,
+                  error + excess * excess * variance * share, variance + qq / 64};
+}
+
+static ALWAYS_INLINE void keep_better(Line *best, Line other) {
+    const Mask better = other.error < best->error;
+    best->scale = choose(better, other.scale, best->scale);
+    best->min = choose(better, other.min, best->min);
+    best->error = choose(better, other.error, best->error);
+}
+
+/* The min that keeps a line's middle where it is when its scale changes. */
+static ALWAYS_INLINE Floats balanced_min(const Tile *t, Line line, Floats scale) {
+    return line.min + (line.scale - scale) * mean_steps(t, line.scale, line.min);
+}
+
+static ALWAYS_INLINE void store_codes(int8_t *codes, const Tile *t, Kind kind, Line line) {
+    Coder c;
+    start_coder(&c, t, kind, line.scale, line.min);
+    for (int i = 0; i < kind.group; i += 4) {
+        Bits four = {0};
+        for (int k = 0; k < 4; k++) {
+            const Floats code = code_of(&c, t, kind, i + k);
+            four |= ((Bits) __builtin_convertvector(code, Mask) & 255) << 8 * k;
+        }
+        for (int l = 0; l < LANES; l++) memcpy(codes + l * kind.group + i, &(uint32_t){four[l]}, 4);
+    }
+}
