@@ -38,7 +38,10 @@ tool_sources = {
   'generate': files('generate.c'),
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
   'ops': files('ops/build.c', 'ops/cases.c', 'ops/describe.c', 'ops/main.c', 'ops/run.c'),
-  'quantize': files('quantize.c'),
+  'quantize': files(
+    'quantize/flags.c', 'quantize/importance.c', 'quantize/main.c', 'quantize/operands.c',
+    'quantize/recipe.c', 'quantize/report.c',
+  ),
   'tokenize': files(
     'tokenize/decode.c', 'tokenize/encode.c', 'tokenize/main.c', 'tokenize/print.c', 'tokenize/read.c',
   ),

@@ -7,6 +7,7 @@ A bare int is a u32, a float an f32; str, bytes, bool and lists of these are as 
 also be a list of pairs, which can repeat a name.
 """
 
+import math
 import random
 import struct
 from dataclasses import dataclass
@@ -15,7 +16,19 @@ from pathlib import Path
 VALUE_TYPES = "u8 i8 u16 i16 u32 i32 f32 bool string array u64 i64 f64".split()
 CODES = dict(zip(VALUE_TYPES, "BbHhIif?..Qqd", strict=True))
 BARE_TYPES = {bool: "bool", int: "u32", float: "f32", str: "string", bytes: "string"}
-TENSOR_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "q4_K": 12, "i8": 24, "bf16": 30}
+
+# name: id, values in a block, bytes in a block
+TYPES = {
+    "f32": (0, 1, 4), "f16": (1, 1, 2), "bf16": (30, 1, 2), "i8": (24, 1, 1),
+    "q4_0": (2, 32, 18), "q4_1": (3, 32, 20), "q5_0": (6, 32, 22), "q5_1": (7, 32, 24),
+    "q8_0": (8, 32, 34), "q2_K": (10, 256, 84), "q3_K": (11, 256, 110), "q4_K": (12, 256, 144),
+    "q5_K": (13, 256, 176), "q6_K": (14, 256, 210), "iq2_xxs": (16, 256, 66),
+    "iq2_xs": (17, 256, 74), "iq3_xxs": (18, 256, 98), "iq1_s": (19, 256, 50),
+    "iq4_nl": (20, 32, 18), "iq3_s": (21, 256, 110), "iq2_s": (22, 256, 82),
+    "iq4_xs": (23, 256, 136), "iq1_m": (29, 256, 56), "tq1_0": (34, 256, 54),
+    "tq2_0": (35, 256, 66), "mxfp4": (39, 32, 17), "nvfp4": (40, 64, 36), "q1_0": (41, 128, 18),
+    "q2_0": (42, 64, 18),
+}  # fmt: skip
 
 
 @dataclass
@@ -27,11 +40,13 @@ class Tensor:
     offset: int | None = None  # to record a wrong one
 
 
+def size_of(kind, dims):
+    return math.prod(dims) // TYPES[kind][1] * TYPES[kind][2]
+
+
 def random_tensor(name, *dims):
     """Seeded f32 values."""
-    count = 1
-    for dim in dims:
-        count *= dim
+    count = math.prod(dims)
     rng = random.Random(name)
     data = struct.pack(f"<{count}f", *(rng.uniform(-1, 1) for _ in range(count)))
     return Tensor(name, list(dims), "f32", data)
@@ -62,7 +77,7 @@ def header(keys=(), tensors=(), alignment=32):
     parts += [string(name) + value(typed) for name, typed in pairs]
     offset = 0
     for t in tensors:
-        number = TENSOR_TYPES.get(t.type, t.type)
+        number = TYPES[t.type][0] if t.type in TYPES else t.type
         start = offset if t.offset is None else t.offset
         fields = struct.pack(f"<I{len(t.dims)}qIQ", len(t.dims), *t.dims, number, start)
         parts.append(string(t.name) + fields)
@@ -81,9 +96,10 @@ def write(path, keys=(), tensors=()):
     return path
 
 
-def read_keys(path):
-    """A file's keys as {name: (type, value)}, with strings as bytes."""
-    data, at = Path(path).read_bytes(), 16
+def read(path):
+    """A file's keys as {name: (type, value)}, with strings as bytes, and its tensors."""
+    data, at = Path(path).read_bytes(), 8
+    assert data[:at] == b"GGUF\3\0\0\0"
 
     def take(kind):
         nonlocal at
@@ -91,7 +107,7 @@ def read_keys(path):
         piece, at = data[at : at + size], at + size
         return piece if kind == "string" else struct.unpack("<" + CODES[kind], piece)[0]
 
-    keys = {}
+    keys, n_tensors = {}, take("u64")
     for _ in range(take("u64")):
         name, kind = take("string").decode(), VALUE_TYPES[take("u32")]
         if kind == "array":
@@ -99,4 +115,12 @@ def read_keys(path):
             keys[name] = kind, [take(kind) for _ in range(take("u64"))]
         else:
             keys[name] = kind, take(kind)
-    return keys
+    names = {row[0]: name for name, row in TYPES.items()}
+    tensors = []
+    for _ in range(n_tensors):
+        name, dims = take("string").decode(), [take("u64") for _ in range(take("u32"))]
+        tensors.append(Tensor(name, dims, names[take("u32")], b"", take("u64")))
+    at += -at % keys.get("general.alignment", (0, 32))[1]
+    for t in tensors:
+        t.data = data[at + t.offset : at + t.offset + size_of(t.type, t.dims)]
+    return keys, tensors

@@ -1,31 +1,18 @@
-"""Small GGUF files for the quantizer's tests, read and written with numpy alone."""
+"""Small models and importance matrices for the quantizer's tests, as numpy arrays."""
 
-import io
 import json
-import math
 import struct
+import subprocess
 from typing import NamedTuple
 
+import gguf_file
 import numpy as np
-from conftest import quern
+from conftest import need_program, quern
 
-WRITABLE = "F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0".split()
+WRITABLE = """F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS
+MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S IQ3_M IQ3_S IQ3_XS IQ3_XXS Q2_K Q2_K_S IQ2_M IQ2_S IQ2_XS
+IQ2_XXS""".split()
 MIXED_ROWS = {"width": 288, "hidden": 512}
-
-# name: id, values in a block, bytes in a block
-TYPES = {
-    "f32": (0, 1, 4), "f16": (1, 1, 2), "bf16": (30, 1, 2),
-    "q4_0": (2, 32, 18), "q4_1": (3, 32, 20), "q5_0": (6, 32, 22), "q5_1": (7, 32, 24),
-    "q8_0": (8, 32, 34), "q2_K": (10, 256, 84), "q3_K": (11, 256, 110), "q4_K": (12, 256, 144),
-    "q5_K": (13, 256, 176), "q6_K": (14, 256, 210), "iq2_xxs": (16, 256, 66),
-    "iq2_xs": (17, 256, 74), "iq3_xxs": (18, 256, 98), "iq1_s": (19, 256, 50),
-    "iq4_nl": (20, 32, 18), "iq3_s": (21, 256, 110), "iq2_s": (22, 256, 82),
-    "iq4_xs": (23, 256, 136), "iq1_m": (29, 256, 56), "tq1_0": (34, 256, 54),
-    "tq2_0": (35, 256, 66), "mxfp4": (39, 32, 17), "nvfp4": (40, 64, 36), "q1_0": (41, 128, 18),
-    "q2_0": (42, 64, 18),
-}  # fmt: skip
-SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q"}
-STRING, ARRAY = 8, 9
 
 
 class Tensor(NamedTuple):
@@ -34,72 +21,78 @@ class Tensor(NamedTuple):
     data: bytes
 
 
-def counted(text):
-    return struct.pack("<Q", len(text.encode())) + text.encode()
-
-
-def packed(value):
-    if isinstance(value, str):
-        return struct.pack("<I", STRING) + counted(value)
-    kind = {int: 4, float: 6, np.uint16: 2, np.int32: 5}[type(value)]
-    return struct.pack("<I" + SCALARS[kind], kind, value)
-
-
-def size_of(kind, shape):
-    return math.prod(shape) // TYPES[kind][1] * TYPES[kind][2]
-
-
 def write_gguf(path, keys, tensors):
-    """A Tensor's missing bytes become a hole in the file."""
-    header = struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(keys))
-    header += b"".join(counted(name) + packed(value) for name, value in keys.items())
-    pieces, end = [], 0
+    """Takes arrays or Tensors. A Tensor's missing bytes become a hole in the file."""
+    records, end = [], 0
     for name, t in tensors.items():
         if not isinstance(t, Tensor):
             t = Tensor(f"f{8 * t.itemsize}", t.shape, t.tobytes())
-        n = len(t.shape)
-        header += counted(name) + struct.pack(f"<I{n}QIQ", n, *t.shape[::-1], TYPES[t.type][0], end)
-        pieces.append((end, t.data))
-        end -= -size_of(t.type, t.shape) // 32 * 32
-    start = len(header) + -len(header) % 32
+        records.append(gguf_file.Tensor(name, t.shape[::-1], t.type, t.data, end))
+        end -= -gguf_file.size_of(t.type, t.shape) // 32 * 32
     with open(path, "wb") as file:
-        file.write(header)
-        for offset, data in pieces:
-            file.seek(start + offset)
-            file.write(data)
+        start = file.write(gguf_file.header(keys, records))
+        start += -start % 32
+        for record in records:
+            file.seek(start + record.offset)
+            file.write(record.data)
         file.truncate(start + end)
     return path
 
 
 def read_gguf(path):
-    """Its keys and its tensors."""
-    file = io.BytesIO(path.read_bytes())
+    """Its keys' bare values, and its Tensors."""
+    keys, tensors = gguf_file.read(path)
+    return (
+        {name: x.decode() if isinstance(x, bytes) else x for name, (_, x) in keys.items()},
+        {t.name: Tensor(t.type, tuple(t.dims[::-1]), t.data) for t in tensors},
+    )
 
-    def take(code):
-        return struct.unpack("<" + code, file.read(struct.calcsize("<" + code)))[0]
 
-    def value(kind):
-        if kind == ARRAY:
-            kind = take("I")
-            return [value(kind) for _ in range(take("Q"))]
-        return file.read(take("Q")).decode() if kind == STRING else take(SCALARS[kind])
+def write_imatrix(path, means, count=512):
+    """`means` has a row for each expert. A path that ends in .dat gets the old format."""
+    means = {name: np.atleast_2d(x).astype("f4") for name, x in means.items()}
+    if path.suffix == ".dat":
+        parts = [struct.pack("<i", len(means))]
+        for name, x in means.items():
+            parts += [struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 2, x.size)]
+            parts += [(2 * x).tobytes()]
+        path.write_bytes(b"".join(parts) + struct.pack("<ii4s", 2, 4, b"text"))
+        return path
+    keys = {"general.type": "imatrix", "imatrix.datasets": ["text"]}
+    keys |= {"imatrix.chunk_count": 1, "imatrix.chunk_size": count}
+    tensors = {f"{name}.in_sum2": x * count for name, x in means.items()}
+    tensors |= {f"{name}.counts": np.full((len(x), 1), count, "f4") for name, x in means.items()}
+    return write_gguf(path, keys, tensors)
 
-    assert file.read(8) == b"GGUF\3\0\0\0"
-    n_tensors, n_keys = take("Q"), take("Q")
-    keys = {value(STRING): value(take("I")) for _ in range(n_keys)}
-    records = [
-        (value(STRING), [take("Q") for _ in range(take("I"))], take("I"), take("Q"))
-        for _ in range(n_tensors)
-    ]
-    start = file.tell() + -file.tell() % keys.get("general.alignment", 32)
-    names = {row[0]: name for name, row in TYPES.items()}
-    tensors = {}
-    for name, dims, kind, offset in records:
-        file.seek(start + offset)
-        tensors[name] = Tensor(
-            names[kind], tuple(dims[::-1]), file.read(size_of(names[kind], dims))
-        )
-    return keys, tensors
+
+def read_imatrix(path):
+    """Each entry's sums and counts, with a row for each expert."""
+    tensors = {name: np.frombuffer(t.data, "f4") for name, t in read_gguf(path)[1].items()}
+    counts = {name[:-7]: x[:, None] for name, x in tensors.items() if name.endswith(".counts")}
+    return {name: (tensors[f"{name}.in_sum2"].reshape(len(x), -1), x) for name, x in counts.items()}
+
+
+def random_means(path):
+    """Importance for every matrix in a model's layers."""
+    rng = np.random.default_rng(4)
+    return {
+        name: rng.lognormal(0, 1.5, (*t.shape[:-2], t.shape[-1])).astype("f4")
+        for name, t in read_gguf(path)[1].items()
+        if name.startswith("blk.") and len(t.shape) > 1
+    }
+
+
+def llama(program, *args):
+    done = subprocess.run(
+        [need_program(f"llama-{program}"), *map(str, args)],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        stdin=subprocess.DEVNULL,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def dequantized(path):
@@ -110,7 +103,8 @@ def dequantized(path):
 
 
 def planned(path, *arguments):
-    plan = json.loads(quern("quantize", path, *arguments, "--dry-run", "--json").stdout)
+    flags = ["--dry-run", "--no-errors", "--json"]
+    plan = json.loads(quern("quantize", path, *arguments, *flags).stdout)
     return {tensor["name"]: tensor["type"] for tensor in plan["tensors"]}
 
 

@@ -207,7 +207,7 @@ def test_splitting_and_merging_gives_the_same_bytes(tmp_path, alignment):
     assert [t["shard"] for t in show(shards[1])["tensors"]] == [0, 0, 0, 1, 1, 1, 2]
     for shard in shards:
         assert merged(shard) == path.read_bytes()
-    last = gguf_file.read_keys(shards[2])
+    last = gguf_file.read(shards[2])[0]
     assert last["split.no"] == ("u16", 2) and last["split.tensors.count"] == ("i32", 7)
 
 

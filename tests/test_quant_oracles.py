@@ -2,38 +2,29 @@
 
 import json
 import re
-import subprocess
 
 import numpy as np
 import pytest
-from conftest import need_model, need_module, need_program, quern
+from conftest import need_model, need_module, quern
+from gguf_file import TYPES
 from quant_files import (
     MIXED_ROWS,
-    TYPES,
     WRITABLE,
     Tensor,
     dequantized,
+    llama,
     llama_keys,
     planned,
+    random_means,
     read_gguf,
     tiny_llama,
     write_gguf,
+    write_imatrix,
 )
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], "f4")
 
 
-def llama(program, *args):
-    done = subprocess.run(
-        [need_program(f"llama-{program}"), *map(str, args)],
-        capture_output=True,
-        text=True,
-        errors="replace",
-        stdin=subprocess.DEVNULL,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 # Decoders. The types that the gguf package lacks are read here, a row of `blocks` to a block.
@@ -75,7 +66,7 @@ def reference_decode(kind, data):
         return gguf.dequantize(blocks, gguf.GGMLQuantizationType(number))
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", [kind for kind in TYPES if kind != "i8"])
 def test_random_blocks_decode_exactly(tmp_path, kind):
     blocks = np.random.default_rng(2).integers(0, 256, (3000, TYPES[kind][2]), "u1")
     expected = reference_decode(kind, blocks.tobytes())
@@ -88,13 +79,7 @@ def test_random_blocks_decode_exactly(tmp_path, kind):
 
 # Presets
 
-PRESETS = (
-    WRITABLE
-    + (
-        "IQ4_NL IQ4_XS MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S IQ3_M IQ3_S IQ3_XS IQ3_XXS Q2_K Q2_K_S IQ2_M "
-        "IQ2_S IQ2_XS IQ2_XXS TQ2_0 TQ1_0 IQ1_M IQ1_S Q1_0"
-    ).split()
-)
+PRESETS = [*WRITABLE, "TQ2_0", "TQ1_0", "IQ1_M", "IQ1_S", "Q1_0"]
 SPLIT = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split()
 FUSED = "attn_qkv attn_output ffn_up ffn_down".split()
 EXPERTS = SPLIT[:4] + "ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps".split()
@@ -134,6 +119,9 @@ def test_presets_choose_as_llama_quantize_does(tmp_path, outline):
     path = write_outline(tmp_path / "in.gguf", *OUTLINES[outline])
     for preset in PRESETS:
         assert planned(path, preset) == llama_plan(path, preset), preset
+    flag = ["--imatrix", write_imatrix(tmp_path / "m.gguf", random_means(path))]
+    for preset in ["Q4_0", "Q5_0", "Q4_K_M", "IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ2_M"]:
+        assert planned(path, preset, *flag) == llama_plan(path, preset, *flag), preset
 
 
 @pytest.mark.parametrize("outline", ["grouped", "4 experts"])

@@ -15,9 +15,11 @@ from quant_files import (
     Tensor,
     dequantized,
     planned,
+    random_means,
     read_gguf,
     tiny_llama,
     write_gguf,
+    write_imatrix,
 )
 
 UP = "blk.0.ffn_up.weight"
@@ -61,7 +63,10 @@ def types_in(path):
 def test_a_run_is_summed_up_on_stdout_alone(model, out):
     done = quern("quantize", model, out, "Q4_K_M")
     assert done.stderr == b""
-    assert done.stdout.decode().startswith(f"{out}: Q4_K_M, {out.stat().st_size / 2**20:.2f} MiB")
+    heading, *rows, summary = done.stdout.decode().splitlines()
+    assert heading.split() == ["tensor", "from", "to", "MiB", "error"]
+    assert {row.split()[0]: row.split()[2] for row in rows} == types_in(out)
+    assert summary.startswith(f"{out}: Q4_K_M, {out.stat().st_size / 2**20:.2f} MiB")
     keys, tensors = read_gguf(out)
     old_keys, old_tensors = read_gguf(model)
     assert keys == {**old_keys, "general.file_type": 15, "general.quantization_version": 2}
@@ -80,12 +85,34 @@ def test_a_dry_run_predicts_the_file_and_writes_nothing(model, out):
     assert {t["name"]: t["type"] for t in real["tensors"]} == types_in(out)
 
 
-@pytest.mark.parametrize("preset", ["Q4_K_M", "Q5_0", "BF16"])
-def test_bytes_do_not_depend_on_threads(tmp_path, preset):
-    tensors = {UP: noise(1100, 512), "a.weight": noise(3, 5, 288), "b.weight": noise(2, 140032)}
+@pytest.mark.parametrize("preset", ["Q4_K_M", "Q5_0", "BF16", "IQ3_S"])
+def test_bytes_and_errors_do_not_depend_on_threads(tmp_path, out, preset):
+    tensors = {UP: noise(300, 512), "a.weight": noise(3, 5, 288), "b.weight": noise(2, 140032)}
     source = write_gguf(tmp_path / "in.gguf", {}, tensors)
-    files = {quern("quantize", source, "-", preset, threads).stdout for threads in (1, 2, 3, 7)}
-    assert len(files) == 1
+    imatrix = write_imatrix(tmp_path / "m.gguf", random_means(source))
+    results = set()
+    for threads in (1, 2, 7):
+        done = quern("quantize", source, out, preset, threads, "--json", "--imatrix", imatrix)
+        results.add((done.stdout, out.read_bytes()))
+    assert len(results) == 1
+
+
+def test_reported_errors_are_those_of_the_file(tmp_path, out):
+    """Rows and experts end in the middle of pieces, and each expert has its own importance."""
+    weights = {UP: noise(3, 70, 768), "blk.0.a.weight": noise(9, 288), "b.weight": noise(3, 100)}
+    source = write_gguf(tmp_path / "in.gguf", {}, weights | {"b.bias": noise(3)})
+    means = random_means(source)
+    imatrix = write_imatrix(tmp_path / "m.gguf", means)
+    report = quern("quantize", source, out, "Q3_K_S", "--json", "--imatrix", imatrix).stdout
+    rows, stored = {t["name"]: t for t in json.loads(report)["tensors"]}, dequantized(out)
+    for name, x in weights.items():
+        squares = np.square([stored[name] - x, x], dtype="f8")
+        assert rows[name]["error"] == pytest.approx((squares[0].sum() / squares[1].sum()) ** 0.5)
+        if name in means:
+            errors, norm = (squares * means[name][..., None, :]).reshape(2, -1).sum(1)
+            assert rows[name]["weighted_error"] == pytest.approx((errors / norm) ** 0.5)
+            assert rows[name]["weighted_error"] < 0.9 * rows[name]["error"]
+    assert rows["b.weight"]["weighted_error"] is None and rows["b.bias"]["error"] == 0
 
 
 def test_rows_keep_their_places_across_pieces_and_batches(tmp_path, out):
@@ -103,6 +130,9 @@ def test_rows_keep_their_places_across_pieces_and_batches(tmp_path, out):
         (288, "Q4_K_S", "q4_K", "q5_0"),
         (288, "Q5_K_S", "q5_K", "q5_1"),
         (288, "Q6_K", "q6_K", "q8_0"),
+        (288, "Q3_K_S", "q3_K", "q4_0"),
+        (288, "IQ3_S", "iq3_s", "iq4_nl"),
+        (100, "IQ4_XS", "iq4_xs", "f16"),
         (100, "Q4_K_S", "q4_K", "f16"),
         (100, "Q8_0", "q8_0", "f16"),
         (1, "Q4_0", "q4_0", "f16"),
@@ -116,17 +146,21 @@ def test_odd_rows_fall_back_and_say_so(tmp_path, out, length, preset, wanted, st
     assert said in quern("quantize", source, "-", preset).stderr
     (tensor,) = json.loads(quern("quantize", source, out, preset, "--json").stdout)["tensors"]
     assert (tensor["fallback_from"], tensor["type"]) == (wanted, stored)
-    assert np.abs(dequantized(out)[UP] - weights).max() < 0.25
+    assert np.abs(dequantized(out)[UP] - weights).max() < 0.4
 
 
 @pytest.mark.parametrize("preset", WRITABLE)
-def test_zeros_stay_zeros(tmp_path, out, preset):
-    weights = np.zeros((3, 256), "f4")
-    weights[1, 32:64] = noise(32)
-    quern("quantize", write_gguf(tmp_path / "in.gguf", {}, {UP: weights}), out, preset)
+def test_zero_blocks_stay_zero_and_zero_importance_is_harmless(tmp_path, out, preset):
+    weights = np.zeros((2, 3, 256), "f4")
+    weights[:, 1] = noise(256)
+    weights[:, 1, 32:64] = 0
+    source = write_gguf(tmp_path / "in.gguf", {}, {UP: weights})
+    imatrix = write_imatrix(tmp_path / "m.gguf", {UP: [np.zeros(256), np.arange(256) < 128]})
+    quern("quantize", source, out, preset, "--imatrix", imatrix)
     result = dequantized(out)[UP]
-    assert np.array_equal(result[weights == 0], weights[weights == 0])
-    assert np.abs(result - weights).max() < 0.25
+    assert not result[:, ::2].any()
+    assert "IQ" in preset or not result[weights == 0].any()  # codebooks lack a zero
+    assert np.square(result - weights).sum() < 0.2 * np.square(weights).sum()
 
 
 @pytest.mark.parametrize(
@@ -212,6 +246,124 @@ def test_options_choose_types_even_after_the_operands(model):
     assert planned(model, "COPY", *patterns)["blk.1.ffn_down.weight"] == "f32"
 
 
+def test_overrides_come_from_a_file(model, tmp_path):
+    listing = tmp_path / "types.txt"
+    listing.write_bytes(b"\xef\xbb\xbfffn_up=q5_1\r\n\r\nffn_down=q2_k  attn=iq4_xs\r\n")
+    flags = ["--tensor-type=0.ffn_down=f16", "--tensor-type=ffn_up=q5_1"]
+    flags += ["--tensor-type=ffn_down=q2_k", "--tensor-type=attn=iq4_xs"]
+    expected = planned(model, "Q8_0", *flags)
+    assert planned(model, "Q8_0", "--tensor-type-file", listing, flags[0]) == expected
+
+
+# Importance
+
+
+def test_both_imatrix_formats_give_one_file(model, tmp_path):
+    files = []
+    for name in ("m.gguf", "m.dat"):
+        imatrix = write_imatrix(tmp_path / name, random_means(model))
+        quern("quantize", model, tmp_path / "out", "Q2_K", "--imatrix", imatrix)
+        keys, tensors = read_gguf(tmp_path / "out")
+        assert (keys["quantize.imatrix.file"], keys["quantize.imatrix.dataset"]) == (name, "text")
+        assert keys["quantize.imatrix.entries_count"] == 14
+        files.append(tensors)
+    assert files[0] == files[1]
+
+
+def test_importance_can_be_limited_to_some_tensors(model, tmp_path):
+    imatrix = write_imatrix(tmp_path / "m.gguf", random_means(model))
+
+    def weighted(*flags):
+        done = quern("quantize", model, "Q4_0", "--dry-run", "--json", "--imatrix", imatrix, *flags)
+        return [t["name"] for t in json.loads(done.stdout)["tensors"] if t["weighted_error"]]
+
+    assert weighted("--include-weights", "0.ffn_up") == [UP]
+    assert len(weighted("--exclude-weights", "attn", "--exclude-weights", "blk.1.")) == 3
+    assert "atn" in failure(model, "Q4_0", "--imatrix", imatrix, "--exclude-weights=atn", status=2)
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m.dat"])
+@pytest.mark.parametrize(
+    ("entry", "said"),
+    [
+        (None, f"lacks tensor {UP}"),
+        (np.ones(128), f"has 128 values for tensor {UP}, which needs 256"),
+        (np.full(256, np.nan), f"entry {UP}: value 0 is nan"),
+        (-np.ones(256), f"entry {UP}: value 0 is -"),
+    ],
+)
+def test_a_faulty_imatrix_is_reported_before_the_work(tmp_path, guarded, name, entry, said):
+    tensors = {"blk.0.a.weight": np.full((2, 256), np.nan, "f4"), UP: noise(2, 256)}
+    source = write_gguf(tmp_path / "in.gguf", {}, tensors)
+    means = {"blk.0.a.weight": np.ones(256)} | ({} if entry is None else {UP: entry})
+    imatrix = write_imatrix(tmp_path / name, means)
+    assert f"{imatrix}: {said}" in failure(source, guarded, "Q4_0", "--imatrix", imatrix)
+
+
+def test_a_tensor_that_the_imatrix_lacks_can_be_excluded(model, tmp_path):
+    means = random_means(model)
+    del means[UP]
+    imatrix = write_imatrix(tmp_path / "m.gguf", means)
+    assert planned(model, "Q4_0", "--imatrix", imatrix, "--exclude-weights", UP)[UP] == "q4_0"
+
+
+# Recipes
+
+
+def test_a_recipe_replays_from_its_file_or_from_the_model(model, out, tmp_path):
+    recipe, again = tmp_path / "recipe.json", tmp_path / "again.gguf"
+    choices = ["Q3_K_M", "--tensor-type", "0.ffn_up=mxfp4", "--leave-output-tensor"]
+    quern("quantize", model, out, *choices, "--save-recipe", recipe)
+    saved = json.loads(recipe.read_text())
+    assert (saved["recipe_version"], saved["preset"]) == (1, "Q3_K_M")
+    assert saved["tensors"] == {n: t for n, t in types_in(out).items() if "norm" not in n}
+    printed = quern("quantize", model, *choices, "--dry-run", "--save-recipe", "-").stdout
+    assert printed == recipe.read_bytes()
+    recipe.write_bytes(b"\xef\xbb\xbf" + printed.replace(b"\n", b"\r\n"))
+    for given in (recipe, out):
+        quern("quantize", "--recipe", given, model, again, 2)
+        assert again.read_bytes() == out.read_bytes()
+    assert planned(model, "--recipe", out, "--tensor-type", "up=q8_0")[UP] == "q8_0"
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"recipe_version": 2}, "recipe_version is 2"),
+        ({"recipe_version": None}, "is not a recipe"),
+        ({"preset": "Q9"}, "there is no preset 'Q9'"),
+        ({"tensors": []}, "'tensors' is not an object"),
+        ({"tensors": {UP: "q9"}}, f"tensor {UP}: there is no type 'q9'"),
+        ({"tensors": {}}, f"has no type for tensor {UP}"),
+    ],
+)
+def test_a_faulty_recipe_is_named(tmp_path, guarded, change, said):
+    source = write_gguf(tmp_path / "in.gguf", {}, {UP: noise(2, 256)})
+    recipe = tmp_path / "recipe.json"
+    recipe.write_text(json.dumps({"recipe_version": 1, "tensors": {UP: "q4_0"}} | change))
+    assert f"{recipe}: {said}" in failure("--recipe", recipe, source, guarded)
+
+
+def test_a_recipe_for_a_larger_model_gets_a_warning(model, out, tmp_path):
+    small = write_gguf(tmp_path / "small.gguf", {}, {UP: noise(2, 256)})
+    assert b"15 tensors that the model lacks" in quern("quantize", "--recipe", model, small, out).stderr
+
+
+def test_no_output_replaces_an_input_or_the_other_output(model, out, tmp_path):
+    imatrix = write_imatrix(tmp_path / "m.gguf", random_means(model))
+    recipe, listing = tmp_path / "recipe.json", tmp_path / "types.txt"
+    planned(model, "Q8_0", "--save-recipe", recipe)
+    listing.write_text("up=q4_0")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    flags = ["--imatrix", imatrix, "--recipe", recipe, "--tensor-type-file", listing, model]
+    for path in before:
+        assert "input" in failure(*flags, path, status=2)
+        assert "input" in failure(*flags, out, "--save-recipe", path, status=2)
+    assert "OUT too" in failure(*flags, out, "--save-recipe", f"{tmp_path}/./{out.name}", status=2)
+    assert "No such file" in failure(*flags, out, "--save-recipe", tmp_path / "no" / "recipe")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
 def test_requantizing_must_be_asked_for(model, out, tmp_path):
     quern("quantize", model, out, "Q8_0")
     again = tmp_path / "again.gguf"
@@ -237,8 +389,8 @@ def test_shards_are_kept_on_request(model, out, tmp_path):
     keys, tensors = read_gguf(model)
     parts = [list(tensors)[:5], list(tensors)[5:]]
     for number, names in enumerate(parts):
-        split = {"split.no": np.uint16(number), "split.count": np.uint16(2)}
-        split["split.tensors.count"] = np.int32(len(tensors))
+        split = {"split.no": ("u16", number), "split.count": ("u16", 2)}
+        split["split.tensors.count"] = ("i32", len(tensors))
         shard = tmp_path / f"part-0000{number + 1}-of-00002.gguf"
         write_gguf(shard, split if number else keys | split, {n: tensors[n] for n in names})
 
@@ -268,14 +420,18 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
         ("Q4_KM", "Q4_KM"),
         ("Q4_KM 8", "Q4_KM"),
         ("out.gguf", "out.gguf"),
-        ("Q3_K_M", "Q3_K_M"),
-        ("IQ4_XS", "IQ4_XS"),
+        ("IQ1_M", "IQ1_M"),
         ("Q4_0 4x", "4x"),
         ("Q4_0 2 -t 3", "--threads"),
         ("out.gguf Q4_0 2 extra", "extra"),
-        ("Q4_0 --imatrix m.dat", "--imatrix"),
+        ("Q4_0 --include-weights up", "--imatrix"),
+        ("Q4_0 --imatrix m --include-weights up --exclude-weights down", "only one"),
+        ("out.gguf Q4_0 --recipe r.json", "--save-recipe"),
+        ("out.gguf --recipe r.json --pure", "--pure"),
+        ("--recipe r.json", "IN OUT"),
+        ("- Q4_0 --save-recipe -", "--save-recipe"),
         ("Q4_0 --tensor-type attn", "REGEX=TYPE"),
-        ("Q4_0 --tensor-type attn=q3_k", "q3_K"),
+        ("Q4_0 --tensor-type attn=tq1_0", "tq1_0"),
         ("Q4_0 --tensor-type atn=q8_0", "atn"),
         ("Q4_0 --tensor-type norm=q8_0", "norm"),
         ("Q4_0 --tensor-type (=q8_0", "parenthesis"),

@@ -4,6 +4,8 @@ lib_sources += files(
   'gguf_write.c',
   'hub.c',
   'hub_remote.c',
+  'imatrix.c',
+  'imatrix_file.c',
   'json.c',
   'npy.c',
   'safetensors.c',

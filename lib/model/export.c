@@ -5,11 +5,13 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/half.h"
 #include "base/pages.h"
 #include "base/pool.h"
 #include "format/gguf_write.h"
+#include "quant/encode.h"
 
 enum {
     PIECE_VALUES = 1 << 17, /* unless one row is longer */
@@ -26,6 +28,7 @@ typedef struct Piece {
     uint8_t *out;
     int64_t bad_index; /* of the first weight that cannot be stored, or -1 */
     float bad_value;
+    TensorError error;
 } Piece;
 
 typedef struct Export {
@@ -92,35 +95,102 @@ static size_t first_beyond(const float *values, size_t n, float limit) {
     return i;
 }
 
-/* A tensor that keeps its type is copied, and decoded only to be checked. */
-static void make_piece(const Source *source, Piece *p, uint8_t *input) {
-    const WeightType *from = p->tensor->type;
-    const bool copy = from == p->type;
-    if (copy) input = p->out;
-    qn_source_read(source, p->tensor, p->first_row, p->n_rows, input);
+/* Adds up x^2 and (x - y)^2, each times its importance if there is one, in a fixed order. */
+static ALWAYS_INLINE void add_squares(double *weights, double *errors, const float *x,
+                                      const float *y, const float *importance, size_t n) {
+    enum { WAYS = 16 };
+    float xx[WAYS] = {0}, ee[WAYS] = {0};
+    size_t i = 0;
+    for (; i + WAYS <= n; i += WAYS) {
+        for (size_t k = 0; k < WAYS; k++) {
+            const float w = importance ? importance[i + k] : 1, e = x[i + k] - y[i + k];
+            xx[k] += w * x[i + k] * x[i + k];
+            ee[k] += w * e * e;
+        }
+    }
+    for (; i < n; i++) {
+        const float w = importance ? importance[i] : 1, e = x[i] - y[i];
+        xx[0] += w * x[i] * x[i];
+        ee[0] += w * e * e;
+    }
+    for (int k = 0; k < WAYS; k++) {
+        *weights += xx[k];
+        *errors += ee[k];
+    }
+}
 
-    const size_t n_values = p->n_rows * p->tensor->dims[0];
+static void measure(Piece *p, const uint8_t *blocks, const float *values, const float *importance,
+                    size_t n) {
+    float stored[STEP_VALUES];
+    TensorError *sums = &p->error;
+    qn_decode(p->type, stored, blocks, n);
+    add_squares(&sums->weights, &sums->errors, values, stored, NULL, n);
+    if (importance)
+        add_squares(&sums->important_weights, &sums->important_errors, values, stored, importance,
+                    n);
+}
+
+/* The importance of n weights, from number `first` of a tensor, given that of its columns. */
+static const float *spread_importance(float *out, const float *columns, const GgufTensor *t,
+                                      size_t first, size_t n) {
+    const size_t width = t->dims[0];
+    for (size_t done = 0, count; done < n; done += count) {
+        const size_t row = (first + done) / width, column = (first + done) % width;
+        const size_t matrix = row / t->dims[1] % t->dims[2];
+        count = MIN(n - done, width - column);
+        memcpy(out + done, columns + matrix * width + column, count * sizeof(float));
+    }
+    return out;
+}
+
+/* A tensor that keeps its type is copied, and decoded only to be checked. */
+static void make_piece(const Export *e, Piece *p, uint8_t *input) {
+    const ExportParams *params = e->params;
+    const GgufTensor *t = p->tensor;
+    const size_t index = t - qn_source_gguf(e->source)->tensors;
+    const size_t start = p->first_row * t->dims[0], n_values = p->n_rows * t->dims[0];
+    const float *columns = params->importance ? params->importance[index] : NULL;
+    const bool supplied =
+        params->supply && params->supply(params->supply_arg, index, type_bytes(p->type, start),
+                                         type_bytes(p->type, n_values), p->out);
+    const bool copy = t->type == p->type && !supplied;
+    if (copy) input = p->out;
+    qn_source_read(e->source, t, p->first_row, p->n_rows, input);
+
     for (size_t first = 0; first < n_values; first += STEP_VALUES) {
         const size_t n = MIN(n_values - first, STEP_VALUES);
-        float values[STEP_VALUES];
-        qn_decode(from, values, input + type_bytes(from, first), n);
+        float values[STEP_VALUES], spread[STEP_VALUES];
+        qn_decode(t->type, values, input + type_bytes(t->type, first), n);
         const size_t bad = first_beyond(values, n, copy ? FLT_MAX : p->type->limit);
         if (bad < n) {
             p->bad_index = (int64_t)(first + bad);
             p->bad_value = values[bad];
             return;
         }
-        if (!copy) p->type->encode(p->out + type_bytes(p->type, first), values, n);
+        if (copy) continue;
+        uint8_t *blocks = p->out + type_bytes(p->type, first);
+        const float *importance =
+            columns ? spread_importance(spread, columns, t, start + first, n) : NULL;
+        if (!supplied) qn_encode_weighted(p->type, blocks, values, importance, n);
+        if (params->errors) measure(p, blocks, values, importance, n);
     }
 }
 
 static void run_task(void *arg, int task, int thread) {
     Export *e = arg;
     if (task)
-        make_piece(e->source, &e->pieces[task - 1],
+        make_piece(e, &e->pieces[task - 1],
                    e->memory + 2 * e->batch_capacity + thread * e->input_capacity);
-    else if (e->unwritten_size)
+    else if (e->unwritten_size && e->writer)
         e->write_status = qn_gguf_writer_append(e->writer, e->unwritten, e->unwritten_size, e->err);
+}
+
+static void add_error(const Export *e, const Piece *p) {
+    TensorError *sums = &e->params->errors[p->tensor - qn_source_gguf(e->source)->tensors];
+    sums->weights += p->error.weights;
+    sums->errors += p->error.errors;
+    sums->important_weights += p->error.important_weights;
+    sums->important_errors += p->error.important_errors;
 }
 
 static QuernStatus check_piece(const Export *e, const Piece *p) {
@@ -161,7 +231,8 @@ static size_t plan_batch(Export *e, uint8_t *out) {
         const int64_t n_rows = MIN(rows_per_piece(t), tensor_rows(t) - e->next_row);
         const size_t piece_size = type_bytes(type, n_rows * t->dims[0]);
         if (size + piece_size > e->batch_capacity) break;
-        e->pieces[e->n_pieces++] = (Piece){t, type, e->next_row, n_rows, out + size, -1, 0};
+        e->pieces[e->n_pieces++] =
+            (Piece){t, type, e->next_row, n_rows, out + size, .bad_index = -1};
         size += piece_size;
         e->next_row += n_rows;
         e->done += n_rows * t->dims[0];
@@ -177,6 +248,7 @@ static QuernStatus write_tensors(Export *e) {
         TRY(e->write_status);
         if (!e->n_pieces) return QUERN_OK;
         for (int i = 0; i < e->n_pieces; i++) TRY(check_piece(e, &e->pieces[i]));
+        for (int i = 0; i < e->n_pieces && e->params->errors; i++) add_error(e, &e->pieces[i]);
         e->unwritten = batch;
         e->unwritten_size = size;
         if (e->params->progress) e->params->progress(e->params->progress_arg, e->done, e->total);
@@ -203,35 +275,72 @@ static QuernStatus survey(Export *e) {
     return QUERN_OK;
 }
 
-static QuernStatus export(Export *e, const char *path, QuernError *err) {
-    const Gguf *model = qn_source_gguf(e->source);
-    TRY(make_header(&e->header, model, e->params, err));
-    TRY(survey(e));
+FileId *qn_export_inputs(const Source *source, const ExportParams *params, size_t *n_inputs) {
+    size_t n_own;
+    const FileId *own = qn_source_files(source, &n_own);
+    *n_inputs = n_own + params->n_inputs;
+    FileId *inputs = calloc(*n_inputs + 1, sizeof(FileId));
+    for (size_t i = 0; inputs && i < *n_inputs; i++)
+        inputs[i] = i < n_own ? own[i] : params->inputs[i - n_own];
+    return inputs;
+}
 
+static QuernStatus open_writer(Export *e, const char *path) {
+    const Gguf *model = qn_source_gguf(e->source);
+    const ExportParams *params = e->params;
     GgufWriteParams write = {0};
-    write.inputs = qn_source_files(e->source, &write.n_inputs);
-    if (e->params->keep_split && model->n_files > 1) {
+    FileId *inputs = qn_export_inputs(e->source, params, &write.n_inputs);
+    if (!inputs) return FAIL_MEMORY(e->err);
+    write.inputs = inputs;
+    if (params->keep_split && model->n_files > 1) {
         write.shard_tensors = model->shard_tensors;
         write.n_shards = model->n_files;
     }
-    TRY(qn_gguf_writer_open(&e->writer, &e->header, path, &write, err));
+    const QuernStatus status = qn_gguf_writer_open(&e->writer, &e->header, path, &write, e->err);
+    free(inputs);
+    return status;
+}
 
-    TRY(qn_pool_new(&e->pool, e->params->threads, err));
+static QuernStatus prepare(Export *e, const char *path) {
+    TRY(make_header(&e->header, qn_source_gguf(e->source), e->params, e->err));
+    TRY(survey(e));
+    return path ? open_writer(e, path) : QUERN_OK;
+}
+
+static QuernStatus export(Export *e, const char *path) {
+    TRY(prepare(e, path));
+    TRY(qn_pool_new(&e->pool, e->params->threads, e->err));
     e->memory_size = 2 * e->batch_capacity + qn_pool_threads(e->pool) * e->input_capacity;
     e->memory = qn_pages_alloc(e->memory_size);
-    if (!e->memory) return FAIL_MEMORY(err);
+    if (!e->memory) return FAIL_MEMORY(e->err);
 
+    for (size_t i = 0; e->params->errors && i < e->header.n_tensors; i++)
+        e->params->errors[i] = (TensorError){0};
     TRY(write_tensors(e));
-    return qn_gguf_writer_commit(e->writer, err);
+    return path ? qn_gguf_writer_commit(e->writer, e->err) : QUERN_OK;
+}
+
+static QuernStatus finish(Export *e, QuernStatus status) {
+    qn_pages_free(e->memory, e->memory_size);
+    qn_pool_free(e->pool);
+    qn_gguf_writer_close(e->writer);
+    qn_gguf_close(&e->header);
+    return status;
 }
 
 QuernStatus qn_export(const Source *source, const char *path, const ExportParams *params,
                       QuernError *err) {
     Export e = {.source = source, .params = params, .err = err};
-    const QuernStatus status = export(&e, path, err);
-    qn_pages_free(e.memory, e.memory_size);
-    qn_pool_free(e.pool);
-    qn_gguf_writer_close(e.writer);
-    qn_gguf_close(&e.header);
-    return status;
+    return finish(&e, export(&e, path));
+}
+
+QuernStatus qn_export_check(const Source *source, const char *path, const ExportParams *params,
+                            QuernError *err) {
+    Export e = {.source = source, .params = params, .err = err};
+    /* Opening sends the header, which a pipe or a device would not give back. */
+    struct stat info;
+    const bool is_stream =
+        path && (qn_is_stdout(path) ||
+                 (!stat(path, &info) && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode)));
+    return finish(&e, prepare(&e, is_stream ? NULL : path));
 }

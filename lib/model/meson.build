@@ -9,6 +9,7 @@ lib_sources += files(
   'family.c',
   'hyper.c',
   'recipe.c',
+  'recipe_file.c',
   'rope.c',
   'shape.c',
   'source.c',

@@ -42,6 +42,7 @@ static void read_facts(Chooser *c) {
         .n_experts = hyper(c->model, family, "expert_count", 0),
         .is_70b = c->n_layers == 80 && (grouped_llama || !strcmp(family, "qwen2")),
         .is_falcon = !strcmp(family, "falcon"),
+        .has_imatrix = c->recipe->has_imatrix,
     };
 }
 
@@ -51,7 +52,7 @@ static int64_t layer_of(const GgufTensor *t) {
     return MAX(0, MIN(layer, INT32_MAX));
 }
 
-static QuantRole role_of(const GgufTensor *t) {
+QuantRole qn_tensor_role(const GgufTensor *t) {
     const bool is_integer = t->type->id >= TYPE_I8 && t->type->id <= TYPE_I64;
     return is_integer ? QUANT_NEVER : qn_quant_role(t->name, t->dims);
 }
@@ -67,7 +68,7 @@ static QuernStatus list_value_layers(Chooser *c, QuernError *err) {
     if (!c->value_layers) return FAIL_MEMORY(err);
     for (size_t i = 0; i < c->model->n_tensors; i++) {
         const GgufTensor *t = &c->model->tensors[i];
-        if (role_of(t) == QUANT_VALUE) c->value_layers[c->n_values++] = layer_of(t);
+        if (qn_tensor_role(t) == QUANT_VALUE) c->value_layers[c->n_values++] = layer_of(t);
     }
     qsort(c->value_layers, c->n_values, sizeof(int64_t), compare_layers);
     return QUERN_OK;
@@ -91,13 +92,14 @@ static const WeightType *preset_choice(const Chooser *c, const GgufTensor *t, Qu
 /* `matched` is the type of the first override that matches, if any does. */
 static const WeightType *choose(const Chooser *c, const GgufTensor *t, const WeightType *matched) {
     const Recipe *r = c->recipe;
-    QuantRole role = role_of(t);
+    QuantRole role = qn_tensor_role(t);
     if (role == QUANT_NEVER || (role == QUANT_OUTPUT && r->leave_output)) return t->type;
     if (role == QUANT_EMBEDDING && r->embedding) return r->embedding;
     if (role == QUANT_OUTPUT && r->output) return r->output;
     if (matched) return matched;
     if (role == QUANT_EMBEDDING && c->tied) role = QUANT_OUTPUT;
     if (role == QUANT_OUTPUT && r->output) return r->output;
+    if (r->listed && r->listed[t - c->model->tensors]) return r->listed[t - c->model->tensors];
     if (!r->preset) return t->type;
     return r->pure ? qn_type(r->preset->base) : preset_choice(c, t, role);
 }
@@ -118,7 +120,7 @@ static QuernStatus apply_override(const Gguf *model, const TypeOverride *overrid
     size_t n_covered = 0;
     for (size_t i = 0; match && i < model->n_tensors; i++) {
         const GgufTensor *t = &model->tensors[i];
-        if (role_of(t) == QUANT_NEVER) continue;
+        if (qn_tensor_role(t) == QUANT_NEVER) continue;
         if (pcre2_match(code, (PCRE2_SPTR)t->name, strlen(t->name), 0, 0, match, NULL) < 0)
             continue;
         if (!matched[i]) matched[i] = override->type;

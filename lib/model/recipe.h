@@ -15,8 +15,10 @@ typedef struct Recipe {
     const WeightType *embedding, *output;
     const TypeOverride *overrides; /* the first match counts */
     size_t n_overrides;
-    bool pure;            /* the preset's base type for all */
-    const Preset *preset; /* NULL keeps each tensor's type */
+    const WeightType *const *listed; /* a type for each tensor, or NULL for none */
+    bool pure;                       /* the preset's base type for all */
+    const Preset *preset;            /* NULL keeps each tensor's type */
+    bool has_imatrix;                /* some presets choose otherwise then */
 } Recipe;
 
 /* Fills `types` with one entry for each of the model's tensors; those that are never quantized keep
@@ -24,3 +26,18 @@ typedef struct Recipe {
  * any fallback. An override that covers no tensor is QUERN_ERR_ARGUMENT. */
 QuernStatus qn_choose_types(const Gguf *model, const Recipe *recipe, const WeightType **types,
                             const WeightType **wanted, QuernError *err);
+
+/* QUANT_NEVER for a tensor that keeps its type whatever the recipe. */
+QuantRole qn_tensor_role(const GgufTensor *tensor);
+
+/* recipe_file.c: the choices for one model, as JSON. */
+
+/* Reads such a file, or a GGUF's tensor types. `listed` gets an entry for each of the model's
+ * tensors, NULL if the file does not name it, and *preset the file's, or NULL. *n_foreign counts
+ * the file's quantizable tensors that the model lacks. */
+QuernStatus qn_recipe_read(const char *path, const Gguf *model, const WeightType **listed,
+                           const Preset **preset, size_t *n_foreign, QuernError *err);
+
+/* Does not commit the file. `preset` may be NULL. */
+QuernStatus qn_recipe_write(OutputFile *file, const Gguf *model, const WeightType *const *types,
+                            const Preset *preset, QuernError *err);

@@ -1,0 +1,88 @@
+/* What the parts of quern-quantize share. */
+#pragma once
+
+#include "common/flags.h"
+#include "model/export.h"
+#include "model/recipe.h"
+
+#define PRESETS                                                                                    \
+    "Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q5_1, Q5_0, Q4_K_M, Q4_K_S, Q4_1, Q4_0, IQ4_NL, IQ4_XS, "         \
+    "MXFP4_MOE, Q3_K_L, Q3_K_M, Q3_K_S, IQ3_M, IQ3_S, IQ3_XS, IQ3_XXS, Q2_K, Q2_K_S, IQ2_M, "      \
+    "IQ2_S, IQ2_XS, IQ2_XXS, F32, F16, BF16 or COPY"
+
+/* flags.c */
+
+typedef struct Flags {
+    Recipe recipe;
+    Gguf keys; /* to set in the output */
+    const char *imatrix, *recipe_in, *recipe_out, *overrides_file;
+    StringList included, excluded; /* parts of the names of tensors to weight, or not to */
+    bool allow_requantize, keep_split, dry_run, skip_errors;
+} Flags;
+
+extern Flags flags;
+extern const Option type_options[], importance_options[], output_options[];
+
+/* Refuses flags that do not go together. */
+QuernStatus check_flags(QuernError *err);
+
+/* Adds --tensor-type-file's overrides after the others. */
+QuernStatus read_overrides(FileId *id, QuernError *err);
+
+void free_flags(void);
+
+enum { MAX_JOB_INPUTS = 8 };
+
+/* The arrays have an entry for each of the model's tensors. */
+typedef struct Job {
+    const char *input, *output;
+    char default_output[PATH_MAX];
+    Source *source;
+    const Gguf *model;
+    const WeightType **types, **wanted; /* the second is from before any fallback */
+    const WeightType **listed;          /* by --recipe */
+    const float **importance;
+    float *importance_values;
+    TensorError *errors;
+    FileId inputs[MAX_JOB_INPUTS]; /* besides the model's files */
+    ExportParams params;           /* points to the above */
+    OutputFile *recipe_file;
+    size_t size; /* of the output */
+} Job;
+
+/* Keeps the outputs from replacing a file. */
+static inline void protect_input(Job *job, const char *path) {
+    if (path && qn_file_id(&job->inputs[job->params.n_inputs], path)) job->params.n_inputs++;
+}
+
+/* operands.c */
+
+enum { MAX_OPERANDS = 4 };
+
+/* Reads IN [OUT] TYPE [THREADS], or IN OUT [THREADS] where a flag stands for TYPE. */
+QuernStatus take_operands(Job *job, int n_operands, char **operands, bool has_type,
+                          QuernError *err);
+
+/* Whether operands, of which the first is IN, include OUT. */
+bool names_output(int n_operands, char **operands, bool has_type);
+
+/* recipe.c */
+
+/* Reads --recipe, if given, and fills in the types. */
+QuernStatus choose_types(Job *job, QuernError *err);
+
+/* These do nothing without --save-recipe. */
+QuernStatus open_recipe_file(Job *job, QuernError *err);
+QuernStatus save_recipe(Job *job, QuernError *err);
+
+/* importance.c */
+
+/* Reads --imatrix, if given, and matches it with the tensors that may be quantized. */
+QuernStatus load_importance(Job *job, QuernError *err);
+
+/* report.c */
+
+QuernStatus report_job(const Job *job, QuernError *err);
+
+/* Whether the report will have each tensor's error. */
+bool reports_errors(const Job *job);

@@ -1,0 +1,71 @@
+/* --recipe and --save-recipe. */
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "quantize/job.h"
+
+/* Stands for the type of a tensor that the recipe omits. No quantizable one has it. */
+#define UNLISTED qn_type(TYPE_I8)
+
+static QuernStatus check_recipe(const Job *job, size_t n_foreign, QuernError *err) {
+    for (size_t i = 0; i < job->model->n_tensors; i++) {
+        const GgufTensor *t = &job->model->tensors[i];
+        if (job->wanted[i] != UNLISTED || t->type == UNLISTED) continue;
+        qn_error_set(err, QUERN_ERR_FORMAT, "%s: has no type for tensor %s", flags.recipe_in,
+                     t->name);
+        qn_error_hint(err, "use a recipe from a model of this shape, or add --tensor-type");
+        return QUERN_ERR_FORMAT;
+    }
+    if (n_foreign)
+        report_warning("%s: names %zu tensor%s that the model lacks", flags.recipe_in, n_foreign,
+                       n_foreign == 1 ? "" : "s");
+    return QUERN_OK;
+}
+
+QuernStatus choose_types(Job *job, QuernError *err) {
+    size_t n_foreign = 0;
+    job->params.preset = flags.recipe.preset;
+    if (flags.recipe_in) {
+        TRY(qn_recipe_read(flags.recipe_in, job->model, job->listed, &job->params.preset,
+                           &n_foreign, err));
+        for (size_t i = 0; i < job->model->n_tensors; i++)
+            if (!job->listed[i]) job->listed[i] = UNLISTED;
+        flags.recipe.listed = job->listed;
+    }
+    TRY(qn_choose_types(job->model, &flags.recipe, job->types, job->wanted, err));
+    return flags.recipe_in ? check_recipe(job, n_foreign, err) : QUERN_OK;
+}
+
+/* Whether two paths lead to one file, which need not exist yet. */
+static bool same_place(const char *a, const char *b) {
+    FileId x, y;
+    if (!qn_file_id(&x, a) || !qn_file_id(&y, b)) {
+        char copies[4][PATH_MAX];
+        for (int i = 0; i < 4; i++)
+            if (qn_path(copies[i], NULL, "%s", i % 2 ? b : a)) return false;
+        if (strcmp(basename(copies[0]), basename(copies[1])) != 0) return false;
+        if (!qn_file_id(&x, dirname(copies[2])) || !qn_file_id(&y, dirname(copies[3])))
+            return false;
+    }
+    return x.device == y.device && x.inode == y.inode;
+}
+
+QuernStatus open_recipe_file(Job *job, QuernError *err) {
+    if (!flags.recipe_out) return QUERN_OK;
+    if (!flags.dry_run && same_place(flags.recipe_out, job->output))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--save-recipe: %s is OUT too", flags.recipe_out);
+    size_t n_inputs;
+    FileId *inputs = qn_export_inputs(job->source, &job->params, &n_inputs);
+    if (!inputs) return FAIL_MEMORY(err);
+    const QuernStatus status =
+        qn_output_open(&job->recipe_file, flags.recipe_out, inputs, n_inputs, err);
+    free(inputs);
+    return status;
+}
+
+QuernStatus save_recipe(Job *job, QuernError *err) {
+    if (!job->recipe_file) return QUERN_OK;
+    TRY(qn_recipe_write(job->recipe_file, job->model, job->types, job->params.preset, err));
+    return qn_output_commit(job->recipe_file, err);
+}
