@@ -13,7 +13,15 @@ static QuernStatus decode(Generation *g, QuernError *err) {
 
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
-    return generation_main(decode);
+    Generation g;
+    QuernError err;
+    int status = generation_open(&g);
+    if (!status && (generation_load(&g, &err) || generation_read_prompt(&g, &err) ||
+                    generation_decode(&g, decode, &err)))
+        status = report_error(&err);
+    if (!status) status = generation_finish(&g);
+    generation_close(&g);
+    return status;
 }
 
 static const Section sections[] = {

@@ -27,7 +27,7 @@ static QuernStatus eval_batch(Generation *g, int32_t first, int32_t n_rows, Quer
     return QUERN_OK;
 }
 
-static QuernStatus eval_prompt(Generation *g, QuernError *err) {
+QuernStatus generation_read_prompt(Generation *g, QuernError *err) {
     int32_t step = g->engine.batch;
     if (g->logits_file) {
         const int64_t shape[] = {g->n_prompt, quern_model_vocab_size(g->model)};
@@ -44,13 +44,21 @@ static QuernStatus eval_prompt(Generation *g, QuernError *err) {
     return g->logits_file ? qn_output_commit(g->logits_file, err) : QUERN_OK;
 }
 
+static void show(const char *text, size_t size, bool marked) {
+    if (marked) fputs("\033[36m", stdout);
+    fwrite(text, 1, size, stdout);
+    if (marked) fputs("\033[0m", stdout);
+}
+
 static QuernStatus show_text(Generation *g, bool at_end, QuernError *err) {
-    Bytes text = stream_take(&g->stream, at_end);
-    if (cli.json || !text.size) return QUERN_OK;
-    text.bytes = valid_utf8(text.bytes, text.size, &text.size);
-    if (!text.bytes) return FAIL_MEMORY(err);
-    fwrite(text.bytes, 1, text.size, stdout);
-    free(text.bytes);
+    bool marked;
+    for (Bytes text; (text = stream_take(&g->stream, at_end, &marked)).size;) {
+        if (cli.json) continue;
+        text.bytes = valid_utf8(text.bytes, text.size, &text.size);
+        if (!text.bytes) return FAIL_MEMORY(err);
+        show(text.bytes, text.size, marked);
+        free(text.bytes);
+    }
     return QUERN_OK;
 }
 
@@ -59,9 +67,11 @@ static void check_room(Generation *g) {
     g->ending = g->n_tokens - g->n_prompt == generation_flags.predict ? ENDED_BY_LIMIT : ENDED_FULL;
 }
 
-static QuernStatus show_token(Generation *g, int32_t token, QuernError *err) {
+static QuernStatus show_token(Generation *g, int32_t token, bool marked, QuernError *err) {
     if (!g->vocab) {
-        if (!cli.json) printf("%s%d", g->n_tokens > g->n_prompt + 1 ? "," : "", token);
+        char id[16];
+        const int size = sprintf(id, "%s%d", g->n_tokens > g->n_prompt + 1 ? "," : "", token);
+        if (!cli.json) show(id, size, marked);
         return QUERN_OK;
     }
     if (quern_token_ends_text(g->vocab, token)) {
@@ -70,13 +80,13 @@ static QuernStatus show_token(Generation *g, int32_t token, QuernError *err) {
     }
     size_t size;
     const char *text = quern_token_text(g->vocab, token, &size);
-    TRY(stream_add(&g->stream, text, size, err));
+    TRY(stream_add(&g->stream, text, size, marked, err));
     if (g->stream.stopped) g->ending = ENDED_BY_STOP;
     return show_text(g, false, err);
 }
 
-QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err) {
-    const int32_t token = quern_sample(g->sampler, logits, g->tokens, g->n_tokens);
+QuernStatus generation_take(Generation *g, int32_t token, const float *logits, bool marked,
+                            QuernError *err) {
     if (!isfinite(logits[token])) {
         qn_error_set(err, QUERN_ERR_FORMAT, "position %d: the logits are not finite",
                      g->n_tokens - 1);
@@ -84,7 +94,7 @@ QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err)
         return QUERN_ERR_FORMAT;
     }
     g->tokens[g->n_tokens++] = token;
-    TRY(show_token(g, token, err));
+    TRY(show_token(g, token, marked && g->color, err));
     if (!flush_output()) g->ending = ENDED_BY_LIMIT; /* tool_main() reports it */
     check_room(g);
     if (cli.json && generation_flags.predict > 0)
@@ -92,13 +102,18 @@ QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err)
     return QUERN_OK;
 }
 
+QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err) {
+    const int32_t token = quern_sample(g->sampler, logits, g->tokens, g->n_tokens);
+    return generation_take(g, token, logits, false, err);
+}
+
 static double rate(int32_t tokens, double seconds) {
     return tokens > 0 && seconds > 0 ? tokens / seconds : 0;
 }
 
 /* The prompt's pass yields the first new token, so that one is not counted here. */
-static double generation_rate(const Generation *g) {
-    return rate(g->n_tokens - g->n_prompt - 1, g->generation_seconds);
+double generation_rate(const Generation *g, double seconds) {
+    return rate(g->n_tokens - g->n_prompt - 1, seconds);
 }
 
 static QuernStatus print_result(const Generation *g, QuernError *err) {
@@ -110,11 +125,11 @@ static QuernStatus print_result(const Generation *g, QuernError *err) {
     bool whole = true;
     for (int32_t i = g->n_prompt; i < g->n_tokens; i++)
         whole &= json_array_append_new(tokens, json_integer(g->tokens[i])) == 0;
-    json_t *result =
-        json_pack("{so so si ss sI sf sf}", "text", json_bytes(g->stream.text, g->stream.size),
-                  "tokens", tokens, "n_prompt", g->n_prompt, "ending", endings[g->ending], "seed",
-                  (json_int_t)generation_flags.sampling.seed, "prompt_ts",
-                  rate(g->n_prompt, g->prompt_seconds), "gen_ts", generation_rate(g));
+    json_t *result = json_pack(
+        "{so so si ss sI sf sf}", "text", json_bytes(g->stream.text, g->stream.size), "tokens",
+        tokens, "n_prompt", g->n_prompt, "ending", endings[g->ending], "seed",
+        (json_int_t)generation_flags.sampling.seed, "prompt_ts",
+        rate(g->n_prompt, g->prompt_seconds), "gen_ts", generation_rate(g, g->generation_seconds));
     if (whole && !(g->extra && json_object_update(result, g->extra)))
         return print_json(result, err);
     json_decref(result);
@@ -130,38 +145,29 @@ static void end_line(const Generation *g) {
     flush_output();
 }
 
-static QuernStatus generate(Generation *g, GenerationLoop *loop, QuernError *err) {
-    TRY(eval_prompt(g, err));
+QuernStatus generation_decode(Generation *g, GenerationLoop *loop, QuernError *err) {
     check_room(g);
     const double start = qn_seconds();
     QuernStatus status = loop(g, err);
     g->generation_seconds = qn_seconds() - start;
     progress_clear();
     if (!status) status = show_text(g, true, err);
-    if (!status && cli.json) status = print_result(g, err);
     end_line(g);
     return status;
 }
 
-static int report_ending(const Generation *g) {
+int generation_finish(const Generation *g) {
     const int32_t n_new = g->n_tokens - g->n_prompt, wanted = generation_flags.predict;
+    QuernError err;
+    if (cli.json && print_result(g, &err)) return report_error(&err);
     if (!flush_output()) return EXIT_FAILED;
     report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64, g->n_prompt,
-                rate(g->n_prompt, g->prompt_seconds), n_new, generation_rate(g),
-                generation_flags.sampling.seed);
+                rate(g->n_prompt, g->prompt_seconds), n_new,
+                generation_rate(g, g->generation_seconds), generation_flags.sampling.seed);
     if (g->ending != ENDED_FULL || wanted == PREDICT_TO_FULL) return EXIT_OK;
     if (wanted != PREDICT_TO_END)
         return report_failure("context: full at %d tokens, after %d of the %d asked for",
                               g->max_tokens, n_new, wanted);
     report_warning("context: full at %d tokens, after %d new ones", g->max_tokens, n_new);
     return EXIT_OK;
-}
-
-int generation_main(GenerationLoop *loop) {
-    Generation g;
-    QuernError err;
-    int status = generation_open(&g);
-    if (!status) status = generate(&g, loop, &err) ? report_error(&err) : report_ending(&g);
-    generation_close(&g);
-    return status;
 }

@@ -1,11 +1,12 @@
 /* What the tools that continue a prompt share: their flags, the set-up, and the output. A tool
- * brings only the loop that finds the next tokens. */
+ * brings the loop that finds the next tokens, and takes the steps below in their order. */
 #pragma once
 
 #include "base/file.h"
 #include "common/flags.h"
 #include "common/json_out.h"
 #include "common/stream.h"
+#include "model/source.h"
 
 /* The model, the prompt, the sampler and the engine. */
 extern const Option generation_options[];
@@ -26,6 +27,8 @@ typedef enum Ending { NOT_ENDED, ENDED_BY_MODEL, ENDED_BY_STOP, ENDED_BY_LIMIT, 
 
 typedef struct Generation {
     EngineFlags engine;
+    const char *path;
+    Source *source; /* until the model takes it */
     QuernModel *model;
     QuernVocab *vocab; /* NULL if the prompt is ids and the model has no usable vocabulary */
     QuernContext *ctx;
@@ -37,26 +40,47 @@ typedef struct Generation {
     Ending ending;
 
     Bytes prompt;
-    FileId prompt_id;
+    FileId *inputs; /* that --logits may not replace */
+    size_t n_inputs;
     Bytes *stops;
     TextStream stream;
     OutputFile *logits_file;
     double prompt_seconds, generation_seconds;
-    json_t *extra; /* an object that the loop may set, to add fields to --json */
+    bool color;    /* show marked tokens in colour */
+    json_t *extra; /* an object that the tool may set, to add fields to --json */
 } Generation;
 
-/* Starts with the prompt evaluated and its last logits in quern_logits(ctx, -1), and calls
- * generation_emit() until `ending` is set. */
+/* Checks the flags and reads the prompt, but no weights. Returns an exit status. Whatever it is,
+ * call generation_close() in the end. */
+int generation_open(Generation *g);
+
+/* Names more of the run's inputs: files, or all that belong to a model. */
+QuernStatus generation_protect(Generation *g, const FileId *files, size_t n_files, QuernError *err);
+QuernStatus generation_protect_model(Generation *g, const Source *source, QuernError *err);
+
+/* Makes the model, the sampler and the context, whose parameters end up in `engine`. */
+QuernStatus generation_load(Generation *g, QuernError *err);
+
+/* Leaves the prompt's last logits in quern_logits(ctx, -1). */
+QuernStatus generation_read_prompt(Generation *g, QuernError *err);
+
+/* Calls generation_emit() or generation_take() until `ending` is set. */
 typedef QuernStatus GenerationLoop(Generation *g, QuernError *err);
 
-/* Does a whole run as the flags ask, and returns the exit status. */
-int generation_main(GenerationLoop *loop);
+/* Times the loop, and writes the rest of the text. */
+QuernStatus generation_decode(Generation *g, GenerationLoop *loop, QuernError *err);
 
-/* Samples the token that follows `tokens`, appends it and shows its text. */
+/* Writes the JSON and the closing messages, and returns the exit status. */
+int generation_finish(const Generation *g);
+
+void generation_close(Generation *g);
+
+/* Appends a token that was sampled from these logits, and shows its text. */
+QuernStatus generation_take(Generation *g, int32_t token, const float *logits, bool marked,
+                            QuernError *err);
+
+/* Samples the token that follows `tokens`, and takes it. */
 QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err);
 
-/* generation_setup.c, for generation_main() */
-
-/* Returns an exit status. Whatever it is, call generation_close() after. */
-int generation_open(Generation *g);
-void generation_close(Generation *g);
+/* New tokens per second, had they taken so long. */
+double generation_rate(const Generation *g, double seconds);

@@ -72,13 +72,22 @@ static QuernStatus read_stops(Generation *g, QuernError *err) {
     return QUERN_OK;
 }
 
+QuernStatus generation_protect(Generation *g, const FileId *files, size_t n_files,
+                               QuernError *err) {
+    FileId *inputs = realloc(g->inputs, (g->n_inputs + n_files + 1) * sizeof(*inputs));
+    if (!inputs) return FAIL_MEMORY(err);
+    g->inputs = inputs;
+    for (size_t i = 0; i < n_files; i++) inputs[g->n_inputs++] = files[i];
+    return QUERN_OK;
+}
+
 static QuernStatus read_prompt(Generation *g, QuernError *err) {
     if (flags->prompt) return copy_argument(&g->prompt, flags->prompt, err);
     TextInput input;
     TRY(input_open(&input, flags->prompt_file ? flags->prompt_file : "-", err));
-    g->prompt_id = input.id;
-    const QuernStatus status =
-        input_read_all(&input, MAX_PROMPT_BYTES, &g->prompt.bytes, &g->prompt.size, err);
+    QuernStatus status = generation_protect(g, &input.id, 1, err);
+    if (!status)
+        status = input_read_all(&input, MAX_PROMPT_BYTES, &g->prompt.bytes, &g->prompt.size, err);
     input_close(&input);
     if (!status && flags->escape) g->prompt.size = unescape(g->prompt.bytes, g->prompt.size);
     return status;
@@ -129,31 +138,21 @@ static size_t find_tokenizer_files(const char *path, FileId *ids) {
     return count;
 }
 
-static QuernStatus open_logits_file(Generation *g, const char *path, const Source *source,
-                                    QuernError *err) {
+QuernStatus generation_protect_model(Generation *g, const Source *source, QuernError *err) {
+    FileId ids[COUNT(tokenizer_files)];
+    TRY(generation_protect(g, ids, find_tokenizer_files(qn_source_name(source), ids), err));
     size_t n_files;
     const FileId *files = qn_source_files(source, &n_files);
-    FileId *inputs = calloc(n_files + 1 + COUNT(tokenizer_files), sizeof(*inputs));
-    if (!inputs) return FAIL_MEMORY(err);
-    memcpy(inputs, files, n_files * sizeof(*inputs));
-    inputs[n_files++] = g->prompt_id;
-    n_files += find_tokenizer_files(path, inputs + n_files);
-    const QuernStatus status =
-        qn_output_open(&g->logits_file, flags->logits_file, inputs, n_files, err);
-    free(inputs);
-    return status;
+    return generation_protect(g, files, n_files, err);
 }
 
-static QuernStatus load(Generation *g, const char *path, QuernError *err) {
-    Source *source;
-    TRY(qn_source_open(&source, path, 0, err));
-    QuernStatus status = (flags->prompt_ids ? try_vocab : tokenize_prompt)(g, path, err);
-    if (!status && !g->n_prompt)
-        status = FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
-    if (!status && flags->logits_file) status = open_logits_file(g, path, source, err);
-    if (!status) return qn_model_load(&g->model, source, &g->engine.model, err);
-    qn_source_close(source);
-    return status;
+static QuernStatus read_inputs(Generation *g, QuernError *err) {
+    TRY(read_stops(g, err));
+    TRY(qn_source_open(&g->source, g->path, 0, err));
+    TRY((flags->prompt_ids ? try_vocab : tokenize_prompt)(g, g->path, err));
+    if (!g->n_prompt)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
+    return generation_protect_model(g, g->source, err);
 }
 
 static QuernStatus check_prompt(const Generation *g, int32_t length, QuernError *err) {
@@ -171,17 +170,17 @@ static QuernStatus check_prompt(const Generation *g, int32_t length, QuernError 
 }
 
 static QuernStatus make_context(Generation *g, QuernError *err) {
-    QuernContextParams params = g->engine.context;
+    QuernContextParams *params = &g->engine.context;
     const int32_t trained = quern_model_context_length(g->model);
     Capacity capacity; /* a model with learned positions may allow fewer than -c */
-    TRY(qn_context_capacity(&capacity, g->model, &params, err));
+    TRY(qn_context_capacity(&capacity, g->model, params, err));
     const int32_t length = capacity.positions;
     TRY(check_prompt(g, length, err));
     g->n_tokens = g->n_prompt;
     g->max_tokens =
         flags->predict < 0 ? length : g->n_prompt + MIN(flags->predict, length - g->n_prompt);
-    if (!params.length) params.length = g->max_tokens; /* no room that cannot be used */
-    TRY(quern_context_new(&g->ctx, g->model, &params, err));
+    if (!params->length) params->length = g->max_tokens; /* no room that cannot be used */
+    TRY(quern_context_new(&g->ctx, g->model, params, err));
     if (g->max_tokens > trained)
         report_warning("-c %d: the model was made for %d tokens", length, trained);
 
@@ -220,15 +219,21 @@ static QuernStatus make_sampler(Generation *g, QuernError *err) {
 
 int generation_open(Generation *g) {
     *g = (Generation){.engine = engine_flags()};
-    const char *path = NULL;
     int status = check_usage(g);
-    if (!status) status = find_model(&path, false);
+    if (!status) status = find_model(&g->path, false);
     if (status) return status;
     QuernError err;
-    if (read_stops(g, &err) || load(g, path, &err) || make_context(g, &err) ||
-        make_sampler(g, &err))
-        return report_error(&err);
-    return EXIT_OK;
+    return read_inputs(g, &err) ? report_error(&err) : EXIT_OK;
+}
+
+QuernStatus generation_load(Generation *g, QuernError *err) {
+    if (flags->logits_file)
+        TRY(qn_output_open(&g->logits_file, flags->logits_file, g->inputs, g->n_inputs, err));
+    Source *source = g->source;
+    g->source = NULL;
+    TRY(qn_model_load(&g->model, source, &g->engine.model, err));
+    TRY(make_context(g, err));
+    return make_sampler(g, err);
 }
 
 void generation_close(Generation *g) {
@@ -238,9 +243,11 @@ void generation_close(Generation *g) {
     free(g->stops);
     stream_free(&g->stream);
     free(g->prompt.bytes);
+    free(g->inputs);
     free(g->tokens);
     quern_sampler_free(g->sampler);
     quern_context_free(g->ctx);
     quern_vocab_close(g->vocab);
     quern_model_close(g->model);
+    qn_source_close(g->source);
 }

@@ -12,15 +12,18 @@ typedef struct Bytes {
 typedef struct TextStream {
     const Bytes *stops; /* none is empty */
     size_t n_stops;
-    char *text; /* all of it so far, without the stop string */
+    char *text;  /* all of it so far, without the stop string */
+    bool *marks; /* one for each byte */
     size_t size, capacity, taken;
     bool stopped;
 } TextStream;
 
 /* Adds bytes, up to the first place where a stop string is complete. */
-QuernStatus stream_add(TextStream *stream, const char *bytes, size_t size, QuernError *err);
+QuernStatus stream_add(TextStream *stream, const char *bytes, size_t size, bool marked,
+                       QuernError *err);
 
-/* The new bytes that are safe to show; at the end, all that are left. */
-Bytes stream_take(TextStream *stream, bool at_end);
+/* The next of the new bytes that are safe to show, which at the end all are. They are whole
+ * characters whose first bytes have one mark; call it until it gives none. */
+Bytes stream_take(TextStream *stream, bool at_end, bool *marked);
 
 void stream_free(TextStream *stream);
