@@ -122,6 +122,13 @@ static int32_t find_token(const Draft *draft, Text text) {
     return NO_TOKEN;
 }
 
+/* A model that also sees or hears may keep it with its text settings. */
+static const json_t *model_setting(const json_t *config, const char *name) {
+    const json_t *value = json_object_get(config, name);
+    return json_is_absent(value) ? json_object_get(json_object_get(config, "text_config"), name)
+                                 : value;
+}
+
 /* The token with a role, by its spelling in the tokenizer's settings or its id in the model's. */
 static int32_t configured_id(const Conversion *c, const char *role, int32_t otherwise) {
     char name[32];
@@ -133,7 +140,7 @@ static int32_t configured_id(const Conversion *c, const char *role, int32_t othe
         if (id != NO_TOKEN) return id;
     }
     snprintf(name, sizeof(name), "%s_token_id", role);
-    const json_t *ids = json_object_get(c->settings[MODEL_CONFIG], name);
+    const json_t *ids = model_setting(c->settings[MODEL_CONFIG], name);
     const int32_t id =
         json_as_id(json_is_array(ids) ? json_array_get(ids, 0) : ids, draft_size(&c->draft));
     return id != NO_TOKEN ? id : otherwise < draft_size(&c->draft) ? otherwise : NO_TOKEN;
@@ -181,7 +188,7 @@ static QuernStatus list_stops(Conversion *c, QuernError *err) {
     json_t *stops = json_array();
     int failed = json_object_set_new(c->draft.pipeline, "stops", stops);
     for (int i = MODEL_CONFIG; !failed && i <= GENERATION; i++) {
-        const json_t *ids = json_object_get(c->settings[i], "eos_token_id");
+        const json_t *ids = model_setting(c->settings[i], "eos_token_id");
         for (size_t j = 0; j < json_array_size(ids); j++) {
             const int32_t id = json_as_id(json_array_get(ids, j), draft_size(&c->draft));
             if (id != NO_TOKEN) failed |= json_array_append_new(stops, json_integer(id));
@@ -287,6 +294,36 @@ static QuernStatus convert_templates(Conversion *c, QuernError *err) {
     return status;
 }
 
+/* Gemma 3's text-only models share a tokenizer whose last token they have no row for. */
+static void drop_image_token(Draft *draft, int64_t n_rows) {
+    json_t *added = json_object_get(draft->pipeline, "added_tokens");
+    const size_t last = json_array_size(added) - 1;
+    const json_t *model = json_object_get(draft->pipeline, "model");
+    if (draft_size(draft) != n_rows + 1 ||
+        json_as_id(json_object_get(json_array_get(added, last), "id"), MAX_TOKENS) != n_rows ||
+        json_as_id(json_object_get(model, "size"), MAX_TOKENS) > n_rows ||
+        !text_equal(draft_tokens(draft)[n_rows].text, TEXT("<image_soft_token>")))
+        return;
+    json_array_remove(added, last);
+    draft->tokens.size -= sizeof(DraftToken);
+}
+
+/* Programs that parse Gemma 4's thoughts and tool calls need their marks to be printed. */
+static void adapt_to_gemma4(Conversion *c) {
+    static const char *const marks[] = {"<|channel>",   "<channel|>",       "<|tool_call>",
+                                        "<tool_call|>", "<|tool_response>", "<tool_response|>",
+                                        "<|\"|>"};
+    Draft *draft = &c->draft;
+    if (draft->kind != DRAFT_SPM || !draft->has_merges || draft->space_prefix ||
+        !text_starts(field_text(c->settings[MODEL_CONFIG], "model_type"), TEXT("gemma4")))
+        return;
+    draft->kind = DRAFT_GEMMA4;
+    for (size_t i = 0; i < COUNT(marks); i++) {
+        const int32_t id = find_token(draft, text_of(marks[i]));
+        if (id != NO_TOKEN) draft_tokens(draft)[id].type = TOKEN_USER;
+    }
+}
+
 static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, QuernError *err) {
     Draft *draft = &c->draft;
     draft->pipeline = json_pack("{s{} s[] s[] s[]}", "model", "added_tokens", "before", "after");
@@ -294,6 +331,8 @@ static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, Quer
     if (!c->folder) note_file(c, path);
     TRY(c->folder ? read_folder(c, err) : read_tokenizer(c, path, err));
     if (c->folder && !c->tokenizer) TRY(read_added_beside(c, err));
+    if (n_rows) drop_image_token(draft, n_rows);
+    adapt_to_gemma4(c);
 
     if (n_rows && n_rows < draft_size(draft))
         return FAIL(err, QUERN_ERR_FORMAT,

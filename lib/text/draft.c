@@ -167,8 +167,9 @@ static QuernStatus write_tokens(const Draft *draft, Lists *l, Gguf *gguf, QuernE
 
 static QuernStatus write_merges(const Draft *draft, Lists *l, Gguf *gguf, QuernError *err) {
     const int32_t *ids = (const int32_t *)draft->merges.data;
-    bool own = draft->kind != DRAFT_BPE;
-    for (size_t i = 0; draft->kind == DRAFT_BPE && i < BUFFER_COUNT(draft->merges, int32_t); i++) {
+    const bool spelled = draft->kind == DRAFT_BPE || draft->kind == DRAFT_GEMMA4;
+    bool own = !spelled;
+    for (size_t i = 0; spelled && i < BUFFER_COUNT(draft->merges, int32_t); i++) {
         const Text part = draft_tokens(draft)[ids[i]].text;
         own |= !part.size || memchr(part.data, ' ', part.size);
         add_text(&l->merges, part);
@@ -178,8 +179,7 @@ static QuernStatus write_merges(const Draft *draft, Lists *l, Gguf *gguf, QuernE
             add_text(&l->merges, TEXT(" "));
     }
     TRY(finish_strings(&l->merges, err));
-    if (draft->kind == DRAFT_BPE)
-        TRY(set_array(gguf, GGML_KEY("merges"), GGUF_STRING, &l->merges.texts, err));
+    if (spelled) TRY(set_array(gguf, GGML_KEY("merges"), GGUF_STRING, &l->merges.texts, err));
     return own ? set_array(gguf, QUERN_KEY("merges"), GGUF_I32, &draft->merges, err) : QUERN_OK;
 }
 
@@ -199,7 +199,7 @@ static QuernStatus write_settings(const Draft *draft, Gguf *gguf, QuernError *er
 }
 
 QuernStatus qn_draft_write(const Draft *draft, Gguf *gguf, QuernError *err) {
-    static const char *const names[] = {"gpt2", "llama", "bert", "t5"};
+    static const char *const names[] = {"gpt2", "llama", "bert", "t5", "gemma4"};
     Lists l = {0};
     QuernStatus status = qn_gguf_set_string(gguf, GGML_KEY("model"), names[draft->kind], err);
     if (!status) status = write_tokens(draft, &l, gguf, err);

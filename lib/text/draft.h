@@ -10,7 +10,13 @@ typedef struct DraftToken {
     TokenType type;
 } DraftToken;
 
-typedef enum DraftKind { DRAFT_BPE, DRAFT_SPM, DRAFT_WORDPIECE, DRAFT_UNIGRAM } DraftKind;
+typedef enum DraftKind {
+    DRAFT_BPE,
+    DRAFT_SPM,
+    DRAFT_WORDPIECE,
+    DRAFT_UNIGRAM,
+    DRAFT_GEMMA4, /* SPM, but llama.cpp goes by its merges */
+} DraftKind;
 
 /* Its texts point into the JSON or the mapped file that it was read from. */
 typedef struct Draft {
