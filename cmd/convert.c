@@ -65,10 +65,11 @@ static QuernStatus report_result(const Gguf *model, const WeightType *const *typ
     report_note("%s: %.*s, %s, %.1f million weights in %.1f MiB", output, (int)family.size,
                 family.data, preset->name, (double)weights / 1e6, (double)bytes / 0x1p20);
     if (!cli.json) return QUERN_OK;
+    const WeightType *type = qn_type(strcmp(preset->name, "MXFP4_MOE") ? preset->base : TYPE_MXFP4);
     return print_json(json_pack("{so ss% ss sI sI sI}", "output", json_text(output), "architecture",
-                                family.data, family.size, "type", qn_type(preset->base)->name,
-                                "n_tensors", (json_int_t)model->n_tensors, "n_params", weights,
-                                "tensor_bytes", bytes),
+                                family.data, family.size, "type", type->name, "n_tensors",
+                                (json_int_t)model->n_tensors, "n_params", weights, "tensor_bytes",
+                                bytes),
                       err);
 }
 
@@ -78,6 +79,8 @@ static QuernStatus convert(const Source *source, const WeightType **types, Quern
     const WeightType **wanted = types + model->n_tensors;
     const Recipe recipe = {.preset = strcmp(type_name, "auto") ? qn_preset_named(type_name) : NULL};
     TRY(qn_choose_types(model, &recipe, types, wanted, err));
+    for (size_t i = 0; i < model->n_tensors; i++) /* MXFP4 experts have nothing to gain */
+        if (model->tensors[i].type->unpack) types[i] = wanted[i] = model->tensors[i].type;
     report_fallbacks(model, types, wanted);
 
     const Text name = {model_name, model_name ? strlen(model_name) : 0};

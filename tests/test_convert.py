@@ -295,7 +295,7 @@ def test_fewer_embedding_rows_than_tokens(desk):
 @pytest.mark.parametrize(
     "kind, settings, words",
     [
-        ("llama", {"model_type": "falcon"}, ["'falcon'", "llama, mistral, qwen2"]),
+        ("llama", {"model_type": "falcon"}, ["'falcon'", "llama, mistral, mixtral"]),
         ("llama", {"model_type": None}, ["model_type"]),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, ["'dynamic'", "yarn"]),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, ["'longrope'"]),

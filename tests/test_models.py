@@ -18,11 +18,16 @@ SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PRESETS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
 FULL = bool(os.environ.get("QUERN_TEST_FULL"))
 
-# llama.cpp runs the files of these too, but ignores their windows and YaRN's finer settings.
-BEYOND_LLAMA_CPP = ["llama-yarn-betas", "mistral-window", "qwen2-window", "qwen3-window"]
+# llama.cpp runs the files of these too, but ignores their windows, or finer settings.
+BEYOND_LLAMA_CPP = [
+    *["llama-yarn-betas", "mistral-window", "qwen2-window", "qwen3-window"],
+    *["qwen3-moe-raw", "gpt-oss", "phi3", "gemma3-scales"],
+]
 TINY = [
     *["llama", "llama-tied", "llama-biases", "llama-linear", "llama-llama3", "llama-yarn"],
     *["llama-yarn-factor", "llama-yarn-mscale", "mistral", "qwen2", "qwen2-yarn", "qwen3"],
+    *["mixtral", "qwen3-moe", "gpt-oss-mxfp4", "phi3-long", "phi3-short", "apertus", "gemma3"],
+    *["gemma4", "gemma4-moe", "gemma4-unified", "mamba", "falcon-mamba", "qwen35", "qwen35-moe"],
     *["gpt2", "gpt2-untied", *BEYOND_LLAMA_CPP],
 ]
 
@@ -106,7 +111,10 @@ def scored_logits(model, chunks, scratch, cache):
 def test_tiny_models_match_transformers(tiny, name, tmp_path):
     reference = np.load(tiny(name) / "reference.npz")
     assert len(reference["tokens"]) == 600
-    logits = quern_logits(tiny(name) / "model.gguf", reference["tokens"], tmp_path)
+    model = tiny(name) / "model.gguf"
+    if name.endswith("mxfp4"):  # a quantized product would round its inputs
+        quern("quantize", "--allow-requantize", model, model := tmp_path / "wide.gguf", "F32")
+    logits = quern_logits(model, reference["tokens"], tmp_path)
     error = nmse(logits, reference["logits"])
     print(f"{name}: NMSE {error:.1e}")
     assert error < 1e-6

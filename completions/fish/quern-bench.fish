@@ -7,7 +7,7 @@ complete -c quern-bench -s d -l n-depth -r -f -d 'tokens in the context before e
 complete -c quern-bench -s r -l repetitions -r -f -d 'timed runs of each test'
 complete -c quern-bench -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'GGUF files or checkpoint folders'
 complete -c quern-bench -o hf -o hfr -l hf-repo -r -f -d 'models on the hub, each as REPO[:TYPE]'
-complete -c quern-bench -l shape -r -f -a 'llama-1b llama-7b llama-8b qwen3-0.6b' -d 'known shapes, run with random weights and no file'
+complete -c quern-bench -l shape -r -f -a 'llama-1b llama-7b llama-8b qwen3-0.6b qwen3-moe' -d 'known shapes, run with random weights and no file'
 complete -c quern-bench -l type -r -f -d 'presets for those shapes'
 complete -c quern-bench -s t -l threads -r -f -d 'threads; by default, the physical cores'
 complete -c quern-bench -s b -l batch-size -r -f -d 'tokens in a batch'

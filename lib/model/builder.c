@@ -1,7 +1,6 @@
 /* Binds a model's tensors to its family's table, and runs the forward pass. */
 #include "model/builder.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -19,18 +18,53 @@ static WeightId use(Builder *b, const GgufTensor *t) {
     return t ? qn_graph_weight(b->g, t->name, t->type, (int)t->dims[0], (int)tensor_rows(t), t) : 0;
 }
 
+bool qn_has(const Builder *b, Role role) {
+    return find(b, role, false);
+}
+
 WeightId qn_weight(Builder *b, Role role) {
     return use(b, find(b, role, false));
 }
 
+WeightId qn_bias(Builder *b, Role role) {
+    return use(b, find(b, role, true));
+}
+
 LinearPart qn_part(Builder *b, Role role) {
     const WeightId weight = qn_weight(b, role);
-    return (LinearPart){.weight = weight, .bias = use(b, find(b, role, true))};
+    return (LinearPart){.weight = weight, .bias = qn_bias(b, role)};
 }
 
 Norm qn_norm(Builder *b, Role role) {
     const LinearPart part = qn_part(b, role);
     return (Norm){part.weight, part.bias, b->h->centered_norms, b->h->epsilon};
+}
+
+static float *new_floats(Builder *b, size_t n) {
+    float *values = calloc(n, sizeof(float));
+    if (!values && !b->g->failure.status) (void)FAIL_MEMORY(&b->g->failure);
+    return values;
+}
+
+Norm qn_plain_norm(Builder *b, int width, float epsilon) {
+    float *ones = new_floats(b, width);
+    for (int i = 0; ones && i < width; i++) ones[i] = 1;
+    const WeightId weight = ones ? qn_graph_constant(b->g, "ones", ones, width) : 0;
+    free(ones);
+    return (Norm){.weight = weight, .epsilon = epsilon};
+}
+
+WeightId qn_transposed(Builder *b, Role role) {
+    const GgufTensor *t = find(b, role, false);
+    const size_t cols = t->dims[0], rows = t->dims[1], n = cols * rows;
+    float *values = new_floats(b, 2 * n + DIV_UP(t->size, sizeof(float)));
+    if (!values) return 0;
+    qn_source_read(b->source, t, 0, t->dims[1], values + 2 * n);
+    qn_decode(t->type, values + n, values + 2 * n, n);
+    for (size_t i = 0; i < n; i++) values[i % cols * rows + i / cols] = values[n + i];
+    const WeightId id = qn_graph_constant(b->g, t->name, values, (int)n);
+    free(values);
+    return id;
 }
 
 bool qn_read_vector(Builder *b, Role role, float *values, int n) {
@@ -44,35 +78,11 @@ bool qn_read_vector(Builder *b, Role role, float *values, int n) {
 
 bool qn_next_layer(Builder *b, ValueId x) {
     if (b->layer >= 0) qn_graph_end_layer(b->g, x);
-    if (++b->layer == b->h->n_layers) {
-        b->layer = -1;
-        return false;
-    }
+    if (++b->layer == b->h->n_layers) b->layer = -1;
+    b->h = qn_layer_hyper(b->whole, b->layer, &b->varied);
+    if (b->layer < 0) return false;
     qn_graph_begin_layer(b->g, x);
     return true;
-}
-
-ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
-    const Hyper *h = b->h;
-    const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size};
-    const RopeStore store = {.in = qkv,
-                             .heads = heads,
-                             .query_norm = qn_norm(b, ATTN_Q_NORM),
-                             .key_norm = qn_norm(b, ATTN_K_NORM),
-                             .rope = rope};
-    const Attend attend = {
-        .in = qn_rope_store(b->g, "attn_query", store),
-        .heads = heads,
-        .scale = (float)(1 / sqrt(h->head_size)),
-        .window = h->slides[b->layer] ? h->window : 0,
-    };
-    return qn_attend(b->g, "attn_heads", attend);
-}
-
-ValueId qn_build_logits(Builder *b, ValueId x) {
-    Linear op = {.in = x, .norm = qn_norm(b, OUTPUT_NORM), .parts = {qn_part(b, OUTPUT)}};
-    if (!op.parts[0].weight) op.parts[0].weight = qn_weight(b, TOKEN_EMBD);
-    return qn_linear(b->g, "logits", op);
 }
 
 static QuernStatus bind_tensors(Builder *b, const Gguf *gguf, bool *claimed, QuernError *err) {
@@ -86,7 +96,8 @@ static QuernStatus bind_tensors(Builder *b, const Gguf *gguf, bool *claimed, Que
         claimed[t - gguf->tensors] = true;
     }
     for (size_t i = 0; i < gguf->n_tensors; i++)
-        if (!claimed[i]) return qn_refuse_tensor(b->h, gguf->tensors[i].name, err);
+        if (!claimed[i] && !qn_is_spare_tensor(b->h, gguf->tensors[i].name))
+            return qn_refuse_tensor(b->h, gguf->tensors[i].name, err);
     return QUERN_OK;
 }
 
@@ -97,7 +108,7 @@ static QuernStatus build(const Source *source, Graph *graph, ModelInfo *info, Qu
     snprintf(info->family, sizeof(info->family), "%s", h.family->name);
     info->context_length = h.context;
 
-    Builder b = {graph, &h, -1, source, calloc(h.n_layers + 1, sizeof(Binding))};
+    Builder b = {graph, &h, -1, source, calloc(h.n_layers + 1, sizeof(Binding)), .whole = &h};
     bool *claimed = calloc(gguf->n_tensors, sizeof(bool));
     QuernStatus status =
         b.bindings && claimed ? bind_tensors(&b, gguf, claimed, err) : FAIL_MEMORY(err);

@@ -7,18 +7,33 @@
 
 struct Builder {
     Graph *g;
-    const Hyper *h;
-    int layer; /* the one being built, or -1 */
+    const Hyper *h; /* with the sizes of the layer being built */
+    int layer;      /* that one, or -1 */
     const Source *source;
     struct Binding *bindings;
+    const Hyper *whole;
+    Hyper varied;
 };
+
+/* Keeps the first failure, as the graph does. */
+#define BUILD_FAIL(b, ...)                                                                         \
+    ((b)->g->failure.status ? (void)0                                                              \
+                            : qn_error_set(&(b)->g->failure, QUERN_ERR_FORMAT, __VA_ARGS__))
 
 typedef struct LinearPart LinearPart;
 
 /* A role is looked for in the current layer, then outside the layers. */
+bool qn_has(const Builder *b, Role role);
 WeightId qn_weight(Builder *b, Role role);
+WeightId qn_bias(Builder *b, Role role);
 LinearPart qn_part(Builder *b, Role role);
 Norm qn_norm(Builder *b, Role role);
+
+/* An RMSNorm with no weight. */
+Norm qn_plain_norm(Builder *b, int width, float epsilon);
+
+/* A constant with the tensor's columns one after another. */
+WeightId qn_transposed(Builder *b, Role role);
 
 /* For a vector of at most MAX_HEAD_SIZE values that shapes the graph rather than joins it. */
 bool qn_read_vector(Builder *b, Role role, float *values, int n);
@@ -26,11 +41,24 @@ bool qn_read_vector(Builder *b, Role role, float *values, int n);
 /* Ends the layer being built with the output `x`, and starts the next, if any, with that input. */
 bool qn_next_layer(Builder *b, ValueId x);
 
+/* The second is for sliding layers that have settings of their own. */
 Rope qn_build_rope(Builder *b);
+Rope qn_build_local_rope(Builder *b);
 
-/* From queries, keys and values side by side to the joined heads, with the layer's head norms and
- * window if it has them. */
+/* From queries, keys and values side by side to the joined heads, with whatever norms, window,
+ * sinks and gates the layer has. */
 ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope);
+
+/* The usual blocks. Each normalizes `x`, and adds `residual`, which may be 0, to its result. */
+ValueId qn_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual);
+ValueId qn_ffn_block(Builder *b, ValueId x, ValueId residual);
+ValueId qn_experts_block(Builder *b, ValueId x, ValueId residual);
+
+/* The first half of qn_ffn_block(). */
+ValueId qn_ffn_hidden(Builder *b, ValueId x);
+
+/* Normalizes a block's result before adding it, as Gemma does. */
+ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, ValueId residual);
 
 /* The last norm and the output weight, or the embeddings where they are tied. */
 ValueId qn_build_logits(Builder *b, ValueId x);

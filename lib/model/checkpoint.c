@@ -1,5 +1,6 @@
 /* A Hugging Face folder, seen as the GGUF that it converts to. Opening it only matches tensors to
- * the family's rows; each transform happens as rows are read, so nothing is held in memory. */
+ * the family's rows. */
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,19 +8,11 @@
 #include <sys/stat.h>
 
 #include "format/json.h"
-#include "format/safetensors.h"
-#include "model/family.h"
 #include "model/maker.h"
+#include "model/origin.h"
+#include "model/param.h"
 #include "quant/presets.h"
 #include "text/convert.h"
-
-/* Where one tensor of the GGUF comes from. */
-typedef struct Origin {
-    const TensorRow *row;
-    const SafeTensor *stored;
-    float *computed; /* if nothing is stored */
-    bool transposed, reordered;
-} Origin;
 
 typedef struct Checkpoint {
     Maker maker;
@@ -30,99 +23,100 @@ typedef struct Checkpoint {
     size_t n_origins;
 } Checkpoint;
 
-/* Reading */
-
 static const uint8_t *mapped_tensor(const Maker *maker, const GgufTensor *t, size_t index) {
-    const Origin *o = &((const Checkpoint *)maker)->origins[index];
-    const bool as_is = o->stored && o->stored->type == t->type && !o->transposed && !o->reordered;
-    return as_is && (uintptr_t)o->stored->data % t->type->block_bytes == 0 ? o->stored->data : NULL;
-}
-
-/* A tensor either keeps its type or is widened to F32. */
-static void copy_value(uint8_t *out, const WeightType *to, const uint8_t *in,
-                       const WeightType *from) {
-    float value;
-    if (to->id != TYPE_F32) {
-        memcpy(out, in, sizeof(uint16_t));
-        return;
-    }
-    if (from != to) qn_decode(from, &value, in, 1);
-    memcpy(out, from == to ? (const void *)in : &value, sizeof(value));
-}
-
-static int64_t stored_row(const Checkpoint *c, const Origin *o, int64_t row) {
-    return o->reordered ? o->row->source_row(&c->hyper, row) : row;
-}
-
-/* Takes a band of rows at a time, so that each cache line is fetched once. */
-static void read_transposed(const Checkpoint *c, const Origin *o, const GgufTensor *t,
-                            int64_t first, int64_t n_rows, uint8_t *out) {
-    enum { BAND = 32 };
-    const WeightType *from = o->stored->type;
-    const int64_t cols = t->dims[0], rows = t->dims[1];
-    for (int64_t band = 0; band < n_rows; band += BAND)
-        for (int64_t col = 0; col < cols; col++)
-            for (int64_t i = band; i < MIN(band + BAND, n_rows); i++) {
-                const int64_t at = col * rows + stored_row(c, o, first + i);
-                copy_value(out + (i * cols + col) * t->type->block_bytes, t->type,
-                           o->stored->data + at * from->block_bytes, from);
-            }
-    /* Any range of rows touches every page, and they will be needed again until the last. */
-    if (first + n_rows == rows) qn_file_release(o->stored->data, o->stored->size);
-}
-
-static void read_rows(const Checkpoint *c, const Origin *o, const WeightType *to, int64_t cols,
-                      int64_t first, int64_t n_rows, uint8_t *out) {
-    const WeightType *from = o->stored->type;
-    const size_t in_size = type_bytes(from, cols), out_size = type_bytes(to, cols);
-    for (int64_t i = 0; i < n_rows; i++, out += out_size) {
-        const uint8_t *in = o->stored->data + stored_row(c, o, first + i) * in_size;
-        if (to == from)
-            memcpy(out, in, out_size);
-        else
-            for (int64_t col = 0; col < cols; col++)
-                copy_value(out + col * to->block_bytes, to, in + col * from->block_bytes, from);
-    }
-    qn_release_behind(o->stored->data, first * in_size, n_rows * in_size);
+    return qn_origin_mapped(&((const Checkpoint *)maker)->origins[index], t);
 }
 
 static void read_tensor(const Maker *maker, const GgufTensor *t, size_t index, int64_t first_row,
                         int64_t n_rows, uint8_t *out) {
     const Checkpoint *c = (const Checkpoint *)maker;
-    const Origin *o = &c->origins[index];
-    if (o->computed)
-        memcpy(out, o->computed, n_rows * t->size);
-    else if (o->transposed)
-        read_transposed(c, o, t, first_row, n_rows, out);
-    else if (t->n_dims == 1) /* a bias moves like its weight's rows, so read it as a column */
-        read_rows(c, o, t->type, 1, 0, n_rows * t->dims[0], out);
-    else
-        read_rows(c, o, t->type, t->dims[0], first_row, n_rows, out);
+    qn_origin_read(&c->origins[index], &c->hyper, t, first_row, n_rows, out);
 }
 
 static void free_checkpoint(Maker *maker) {
     Checkpoint *c = (Checkpoint *)maker;
-    for (size_t i = 0; i < c->n_origins; i++) free(c->origins[i].computed);
+    for (size_t i = 0; i < c->n_origins; i++) {
+        free(c->origins[i].pieces);
+        free(c->origins[i].computed);
+    }
     qn_safetensors_close(&c->set);
     free(c->claimed);
     free(c->origins);
     free(c);
 }
 
-/* Matching tensors to rows */
+/* Finding tensors by name */
 
-static const SafeTensor *claim(Checkpoint *c, const Slot *slot) {
-    char name[2 * sizeof(slot->checkpoint_name)];
-    snprintf(name, sizeof(name), "%s%s", c->hyper.family->prefix, slot->checkpoint_name);
-    const SafeTensor *t = qn_safetensors_find(&c->set, name);
-    if (!t) t = qn_safetensors_find(&c->set, slot->checkpoint_name);
+static const SafeTensor *claim_named(Checkpoint *c, const char *name) {
+    const SafeTensor *t = NULL;
+    Text prefix;
+    for (int i = 0; !t && (prefix = qn_spelling(c->hyper.family->prefix, i)).data; i++) {
+        char whole[2 * CHECKPOINT_NAME_SIZE];
+        snprintf(whole, sizeof(whole), "%.*s%s", (int)prefix.size, prefix.data, name);
+        t = qn_safetensors_find(&c->set, whole);
+    }
+    if (!t) t = qn_safetensors_find(&c->set, name);
     if (t) c->claimed[t - c->set.tensors] = true;
     return t;
 }
 
+/* What may follow a row's name: the usual ending, and then an older one. */
+typedef const char *const Endings[2][2];
+static Endings weight_endings = {{".weight", ""}, {".gamma", ".weight"}};
+static Endings bias_endings = {{".bias", "_bias"}, {".beta", ".bias"}};
+static Endings code_endings = {{"_blocks", "_blocks"}}, scale_endings = {{"_scales", "_scales"}};
+
+static const SafeTensor *claim(Checkpoint *c, Text pattern, int layer, int expert,
+                               Endings endings) {
+    const SafeTensor *t = NULL;
+    for (int i = 0; !t && i < 2 && endings[i][0]; i++) {
+        char name[CHECKPOINT_NAME_SIZE];
+        qn_spell_name(name, sizeof(name), pattern, layer, expert, endings[i]);
+        t = claim_named(c, name);
+    }
+    return t;
+}
+
+static QuernStatus refuse_missing(Text pattern, int layer, int expert, Endings endings,
+                                  QuernError *err) {
+    char name[CHECKPOINT_NAME_SIZE];
+    qn_spell_name(name, sizeof(name), pattern, layer, expert, endings[0]);
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: the tensor is missing", name);
+}
+
+static int n_experts_of(const Hyper *h, const TensorRow *row) {
+    return row->dims[2] ? hyper_int(h, row->dims[2]) : 1;
+}
+
+/* Fills in the pieces of the first spelling that the checkpoint has, if it has any. */
+static QuernStatus claim_pieces(Checkpoint *c, const Slot *slot, Origin *o, QuernError *err) {
+    const char *const(*endings)[2] = slot->is_bias ? bias_endings : weight_endings;
+    Text name;
+    for (int i = 0; (name = qn_spelling(slot->row->checkpoint_name, i)).data; i++) {
+        o->pieces[0] = claim(c, name, slot->layer, 0, endings);
+        if (!o->pieces[0] && slot->n_dims == 3 &&
+            (o->pieces[0] = claim(c, name, slot->layer, 0, code_endings)) &&
+            !(o->scales = claim(c, name, slot->layer, 0, scale_endings)))
+            return refuse_missing(name, slot->layer, 0, scale_endings, err);
+        if (!o->pieces[0]) continue;
+        o->n_pieces = 1;
+        if (!memchr(name.data, '@', name.size)) return QUERN_OK;
+        o->flags &= ~(FIRST_OF_TWO | SECOND_OF_TWO | BY_TURNS);
+        for (; o->n_pieces < n_experts_of(&c->hyper, slot->row); o->n_pieces++)
+            if (!(o->pieces[o->n_pieces] = claim(c, name, slot->layer, o->n_pieces, endings)))
+                return refuse_missing(name, slot->layer, o->n_pieces, endings, err);
+        return QUERN_OK;
+    }
+    return QUERN_OK;
+}
+
 static const SafeTensor *claim_weight(Checkpoint *c, Role role) {
-    for (Slot slot = {0}; qn_next_slot(&c->hyper, &slot);)
-        if (slot.row->role == role) return claim(c, &slot);
+    for (Slot slot = {0}; qn_next_slot(&c->hyper, &slot) && slot.layer < 0;) {
+        if (slot.row->role != role) continue;
+        const SafeTensor *found = NULL;
+        (void)claim_pieces(c, &slot, &(Origin){.pieces = &found}, NULL); /* one piece cannot fail */
+        return found;
+    }
     return NULL;
 }
 
@@ -140,43 +134,115 @@ static bool same_tensor(const SafeTensor *a, const SafeTensor *b) {
 
 /* Tied weights may be saved under either name or both. Like transformers, we keep two that differ.
  */
-static QuernStatus find_stored(Checkpoint *c, const Slot *slot, const SafeTensor **stored,
-                               QuernError *err) {
-    const bool tied = c->hyper.config.tied;
+static const SafeTensor *tie(Checkpoint *c, const Slot *slot, const SafeTensor *stored) {
+    if (slot->row->role == TOKEN_EMBD) return stored ? stored : claim_weight(c, OUTPUT);
+    const SafeTensor *embeddings = claim_weight(c, TOKEN_EMBD);
+    if (!slot->optional) return stored ? stored : embeddings;
+    return stored && embeddings && !same_tensor(embeddings, stored) ? stored : NULL;
+}
+
+static QuernStatus find_pieces(Checkpoint *c, const Slot *slot, Origin *o, QuernError *err) {
     const bool is_output = slot->row->role == OUTPUT && !slot->is_bias;
-    *stored = claim(c, slot);
-    if (tied && slot->row->role == TOKEN_EMBD && !*stored) *stored = claim_weight(c, OUTPUT);
-    if (tied && is_output && *stored) {
-        const SafeTensor *embeddings = claim_weight(c, TOKEN_EMBD);
-        if (!embeddings || same_tensor(embeddings, *stored)) *stored = NULL;
-    }
-    if (!*stored && is_output && !tied)
+    TRY(claim_pieces(c, slot, o, err));
+    if (c->hyper.config.tied && (is_output || slot->row->role == TOKEN_EMBD)) {
+        o->pieces[0] = tie(c, slot, o->pieces[0]);
+        o->n_pieces = o->pieces[0] != NULL;
+    } else if (is_output && !o->n_pieces) {
         return FAIL(err, QUERN_ERR_FORMAT,
                     "%s: the tensor is missing, and tie_word_embeddings is not set",
                     slot->checkpoint_name);
-    if (*stored || slot->optional) return QUERN_OK;
+    }
+    if (o->n_pieces || slot->optional) return QUERN_OK;
     return FAIL(err, QUERN_ERR_FORMAT, "%s: the tensor is missing", slot->checkpoint_name);
 }
 
+/* Checking their shapes */
+
+typedef struct Dims {
+    int count;
+    int64_t sizes[SAFE_MAX_DIMS];
+} Dims;
+
+static void add_dim(Dims *dims, int64_t size) {
+    dims->sizes[dims->count++] = size;
+}
+
+/* Dimensions of one, as a convolution has, do not count. */
+static QuernStatus check_dims(const SafeTensor *t, Dims wanted, QuernError *err) {
+    int i = 0, j = 0;
+    for (;; i++, j++) {
+        while (i < t->n_dims && t->shape[i] == 1) i++;
+        while (j < wanted.count && wanted.sizes[j] == 1) j++;
+        if (i == t->n_dims || j == wanted.count || t->shape[i] != wanted.sizes[j]) break;
+    }
+    if (i == t->n_dims && j == wanted.count) return QUERN_OK;
+    return qn_check_shape(t->name, t->n_dims, t->shape, wanted.count, wanted.sizes, err);
+}
+
+static QuernStatus check_bytes(const SafeTensor *t, Dims wanted, QuernError *err) {
+    TRY(check_dims(t, wanted, err));
+    size_t size = 1;
+    for (int i = 0; i < wanted.count; i++) size *= wanted.sizes[i];
+    if (!strcmp(t->dtype, "U8") && t->size == size) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: has %zu bytes of %s, but MXFP4 needs %zu of U8",
+                t->name, t->size, t->dtype, size);
+}
+
+static QuernStatus check_mxfp4(const Origin *o, Dims dims, QuernError *err) {
+    if (o->cols % SPAN || o->n_pieces > 1)
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "%s: MXFP4 needs stacked rows that divide into %d values", o->pieces[0]->name,
+                    SPAN);
+    add_dim(&dims, o->stored_rows);
+    add_dim(&dims, o->cols / SPAN);
+    TRY(check_bytes(o->scales, dims, err));
+    add_dim(&dims, SPAN / 2);
+    return check_bytes(o->pieces[0], dims, err);
+}
+
+static QuernStatus check_pieces(const Origin *o, bool is_vector, int n_experts, QuernError *err) {
+    Dims dims = {0};
+    if (o->n_pieces < n_experts) add_dim(&dims, n_experts);
+    if (o->scales) return check_mxfp4(o, dims, err);
+    add_dim(&dims, o->flags & TRANSPOSED ? o->cols : o->stored_rows);
+    if (!is_vector) add_dim(&dims, o->flags & TRANSPOSED ? o->stored_rows : o->cols);
+    for (int i = 0; i < o->n_pieces; i++) {
+        TRY(qn_safetensors_usable(o->pieces[i], err));
+        TRY(check_dims(o->pieces[i], dims, err));
+    }
+    return QUERN_OK;
+}
+
+static const WeightType *converted_type(const Origin *o, bool is_vector) {
+    if (o->scales) return qn_type(TYPE_MXFP4);
+    bool widened = is_vector || o->flags & KEEP_F32;
+    for (int i = 1; i < o->n_pieces; i++) widened |= o->pieces[i]->type != o->pieces[0]->type;
+    return widened ? qn_type(TYPE_F32) : o->pieces[0]->type;
+}
+
+/* Matching tensors to rows. An origin is counted as soon as it owns memory. */
+
 static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, QuernError *err) {
     const TensorRow *row = slot->row;
-    Origin o = {.row = row,
-                .transposed = row->flags & TRANSPOSED && !slot->is_bias,
-                .reordered = row->source_row};
-    TRY(find_stored(c, slot, &o.stored, err));
-    if (!o.stored) return QUERN_OK;
-    TRY(qn_safetensors_usable(o.stored, err));
-
-    int64_t shape[GGUF_MAX_DIMS];
-    for (int i = 0; i < slot->n_dims; i++)
-        shape[i] = slot->dims[o.transposed ? i : slot->n_dims - 1 - i];
-    TRY(qn_check_shape(o.stored->name, o.stored->n_dims, o.stored->shape, slot->n_dims, shape,
-                       err));
-
-    const bool widened = slot->n_dims == 1 || row->flags & KEEP_F32;
-    c->origins[c->n_origins++] = o;
-    return qn_gguf_add_tensor(gguf, slot->name, widened ? qn_type(TYPE_F32) : o.stored->type,
-                              slot->n_dims, slot->dims, err);
+    const bool is_vector = slot->is_bias || !row->dims[1];
+    const int n_experts = n_experts_of(&c->hyper, row);
+    Origin *o = &c->origins[c->n_origins++];
+    *o = (Origin){.row = row, .pieces = calloc(n_experts, sizeof(*o->pieces)), .flags = row->flags};
+    if (!o->pieces) return FAIL_MEMORY(err);
+    if (is_vector) o->flags &= ~TRANSPOSED;
+    if (slot->is_bias || !c->hyper.family->gains_from_zero) o->flags &= ~GAIN;
+    TRY(find_pieces(c, slot, o, err));
+    if (!o->n_pieces) {
+        free(c->origins[--c->n_origins].pieces);
+        return QUERN_OK;
+    }
+    o->cols = is_vector ? 1 : slot->dims[0];
+    o->rows = slot->dims[!is_vector];
+    o->stored_rows = row->stored_rows ? hyper_int(&c->hyper, row->stored_rows) : o->rows;
+    if (o->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) o->stored_rows *= 2;
+    TRY(check_pieces(o, is_vector, n_experts, err));
+    return qn_gguf_add_tensor(gguf, slot->name, converted_type(o, is_vector), slot->n_dims,
+                              slot->dims, err);
 }
 
 static QuernStatus add_computed(Checkpoint *c, Gguf *gguf, const Slot *slot, QuernError *err) {
@@ -190,10 +256,27 @@ static QuernStatus add_computed(Checkpoint *c, Gguf *gguf, const Slot *slot, Que
     return qn_gguf_add_tensor(gguf, slot->name, qn_type(TYPE_F32), 1, slot->dims, err);
 }
 
+/* For a key that the checkpoint holds as a tensor in each layer. */
+static QuernStatus read_scalars(Checkpoint *c, const Param *p, QuernError *err) {
+    const Text name = qn_spelling(p->config, 0);
+    for (int layer = 0; layer < c->hyper.n_layers; layer++) {
+        const SafeTensor *t = claim(c, name, layer, 0, weight_endings);
+        if (!t) return refuse_missing(name, layer, 0, weight_endings, err);
+        TRY(qn_safetensors_usable(t, err));
+        TRY(check_dims(t, (Dims){1, {1}}, err));
+        float value;
+        qn_decode(t->type, &value, t->data, 1);
+        TRY(qn_param_take_number(&c->hyper, p, t->name, layer, value, err));
+    }
+    return QUERN_OK;
+}
+
 static bool is_ignored(const Family *family, const char *name) {
-    const size_t size = strlen(name);
-    for (const char *const *ending = family->ignored; *ending; ending++)
-        if (size >= strlen(*ending) && !strcmp(name + size - strlen(*ending), *ending)) return true;
+    for (const char *const *ending = family->ignored; *ending; ending++) {
+        char pattern[CHECKPOINT_NAME_SIZE];
+        snprintf(pattern, sizeof(pattern), "*%s", *ending);
+        if (!fnmatch(pattern, name, 0)) return true;
+    }
     return false;
 }
 
@@ -207,6 +290,8 @@ static QuernStatus add_tensors(Checkpoint *c, Gguf *gguf, QuernError *err) {
 
     for (Slot slot = {0}; qn_next_slot(h, &slot);)
         TRY((slot.row->compute ? add_computed : add_stored)(c, gguf, &slot, err));
+    for (ParamWalk w = {0}; qn_next_param(h, &w);)
+        if (w.param->config && strchr(w.param->config, '#')) TRY(read_scalars(c, w.param, err));
     for (size_t i = 0; i < c->set.n_tensors; i++)
         if (!c->claimed[i] && !is_ignored(h->family, c->set.tensors[i].name))
             return qn_refuse_tensor(h, c->set.tensors[i].name, err);
@@ -223,23 +308,29 @@ static QuernStatus set_file_type(Gguf *gguf, QuernError *err) {
         counts[t->type->id] += t->dims[0] * tensor_rows(t);
         if (counts[t->type->id] > counts[most->id]) most = t->type;
     }
+    const Preset *preset = qn_preset_named(counts[TYPE_MXFP4] ? "MXFP4_MOE" : most->name);
     TRY(qn_gguf_set_u32(gguf, "general.quantization_version", 2, err));
-    return qn_gguf_set_u32(gguf, "general.file_type", qn_preset_named(most->name)->id, err);
+    return qn_gguf_set_u32(gguf, "general.file_type", preset->id, err);
 }
 
-static QuernStatus take_config(Hyper *h, json_t *config, QuernError *err) {
-    if (json_object_size(json_object_get(config, "quantization_config"))) {
-        qn_error_set(err, QUERN_ERR_UNSUPPORTED, "quantization_config: the weights are quantized");
-        qn_error_hint(err, "start from the model's F32, F16 or BF16 checkpoint");
-        return QUERN_ERR_UNSUPPORTED;
-    }
-    /* The older name, which transformers prefers where both are given. */
-    json_t *scaling = json_object_get(config, "rope_scaling");
-    if (scaling && !json_is_null(scaling) &&
-        (!json_is_object(scaling) || json_object_size(scaling)) &&
-        json_object_set(config, "rope_parameters", scaling))
-        return FAIL_MEMORY(err);
-    return qn_hyper_from_config(h, config, err);
+QuernStatus qn_source_json(Source *source, const char *name, json_t **json, QuernError *err) {
+    char path[PATH_MAX];
+    FileId id;
+    *json = NULL;
+    TRY(qn_path(path, err, "%s/%s", source->name, name));
+    if (qn_file_id(&id, path)) TRY(qn_source_add_file(source, id, err));
+    return qn_json_load_optional(json, source->name, name, err);
+}
+
+static QuernStatus take_config(Source *source, Hyper *h, json_t *config, const char *path,
+                               QuernError *err) {
+    const Family *family;
+    const ModelType *type;
+    if (!qn_family_of_config(&family, &type, config, NULL) && family->gather)
+        TRY(family->gather(config, source, err));
+    const QuernStatus status = qn_hyper_from_config(h, config, err);
+    if (status) qn_error_prefix(err, path);
+    return status;
 }
 
 static QuernStatus read_config(Source *source, Hyper *h, QuernError *err) {
@@ -254,9 +345,8 @@ static QuernStatus read_config(Source *source, Hyper *h, QuernError *err) {
     }
     TRY(qn_source_add_file(source, (FileId){info.st_dev, info.st_ino}, err));
     TRY(qn_json_load(&config, path, err));
-    const QuernStatus status = take_config(h, config, err);
+    const QuernStatus status = take_config(source, h, config, path, err);
     json_decref(config);
-    if (status) qn_error_prefix(err, path);
     return status;
 }
 

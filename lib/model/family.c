@@ -4,14 +4,21 @@
 #include <stdio.h>
 #include <string.h>
 
-extern const Family qn_gpt2, qn_llama, qn_qwen2, qn_qwen3;
+extern const Family qn_apertus, qn_gemma3, qn_gemma4, qn_gpt2, qn_gpt_oss, qn_llama, qn_mamba,
+    qn_phi3, qn_qwen2, qn_qwen3, qn_qwen3moe, qn_qwen35, qn_qwen35moe;
 
 static const Family *const families[] = {
-    &qn_gpt2,
-    &qn_llama,
-    &qn_qwen2,
-    &qn_qwen3,
+    &qn_apertus, &qn_gemma3, &qn_gemma4, &qn_gpt2,     &qn_gpt_oss, &qn_llama,     &qn_mamba,
+    &qn_phi3,    &qn_qwen2,  &qn_qwen3,  &qn_qwen3moe, &qn_qwen35,  &qn_qwen35moe,
 };
+
+Text qn_spelling(const char *list, int index) {
+    for (; list && index; index--) {
+        list = strchr(list, '|');
+        if (list) list++;
+    }
+    return (Text){list, list ? strcspn(list, "|") : 0};
+}
 
 void qn_list_add(char list[LIST_SIZE], const char *item) {
     const size_t used = strlen(list);
@@ -31,14 +38,20 @@ QuernStatus qn_family_named(const Family **family, Text name, QuernError *err) {
                 (int)MIN(name.size, 64), name.data, known);
 }
 
-QuernStatus qn_family_of_type(const Family **family, const ModelType **type, const char *name,
-                              QuernError *err) {
-    char known[LIST_SIZE] = "";
+QuernStatus qn_family_of_config(const Family **family, const ModelType **type, const json_t *config,
+                                QuernError *err) {
+    const char *name = json_string_value(json_object_get(config, "model_type"));
+    if (!name) return FAIL(err, QUERN_ERR_FORMAT, "model_type: a value is needed");
+    char known[LIST_SIZE] = "", item[64];
     for (size_t i = 0; i < COUNT(families); i++) {
         *family = families[i];
         for (*type = families[i]->types; (*type)->name; ++*type) {
-            if (!strcmp((*type)->name, name)) return QUERN_OK;
-            qn_list_add(known, (*type)->name);
+            Text spelling;
+            for (int j = 0; (spelling = qn_spelling((*type)->name, j)).data; j++) {
+                snprintf(item, sizeof(item), "%.*s", (int)spelling.size, spelling.data);
+                if (!strcmp(item, name)) return QUERN_OK;
+                if (!j) qn_list_add(known, item);
+            }
         }
     }
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "model_type '%.64s' is not supported; quern has %s",
@@ -63,32 +76,50 @@ static bool next_row(const Hyper *h, Slot *slot) {
     return true;
 }
 
-static bool in_layers(const TensorRow *row) {
-    return strchr(row->name, '#');
+static Presence presence_of(const Hyper *h, const Slot *slot) {
+    const Trait *const *trait = &h->family->traits[slot->trait];
+    const bool in_layers = strchr(slot->row->name, '#');
+    if (in_layers != (slot->layer >= 0)) return ABSENT;
+    for (const Trait *const *later = trait + 1; *later; later++)
+        for (const TensorRow *row = (*later)->tensors; row && row->role; row++)
+            if (row->role == slot->row->role) return ABSENT;
+    return (*trait)->presence ? (*trait)->presence(h, slot->layer, slot->row->role) : NEEDED;
 }
 
-static void spell_name(char *out, size_t size, const char *pattern, const Slot *slot) {
-    const char *mark = strchr(pattern, '#'), *suffix = slot->is_bias ? "bias" : "weight";
-    if (mark)
-        snprintf(out, size, "%.*s%d%s.%s", (int)(mark - pattern), pattern, slot->layer, mark + 1,
-                 suffix);
-    else
-        snprintf(out, size, "%s.%s", pattern, suffix);
+void qn_spell_name(char *out, size_t size, Text pattern, int layer, int expert,
+                   const char *const endings[2]) {
+    const bool bare = pattern.data[pattern.size - 1] == '$';
+    size_t used = 0;
+    for (size_t i = 0; i < pattern.size - bare && used + 1 < size; i++) {
+        const char c = pattern.data[i];
+        if (c == '#' || c == '@')
+            used += snprintf(out + used, size - used, "%d", c == '#' ? layer : expert);
+        else
+            out[used++] = c;
+    }
+    if (used < size) snprintf(out + used, size - used, "%s", endings[bare]);
 }
 
 bool qn_next_slot(const Hyper *h, Slot *slot) {
+    static const char *const endings[2][2] = {{".weight", ""}, {".bias", "_bias"}};
     slot->is_bias = slot->row && !slot->is_bias && slot->row->flags & (BIAS | MAYBE_BIAS);
-    for (bool found = slot->is_bias; !found; found = in_layers(slot->row) == (slot->layer >= 0))
+    for (bool found = slot->is_bias; !found; found = presence_of(h, slot) != ABSENT)
         if (!next_row(h, slot)) return false;
 
     const TensorRow *row = slot->row;
-    slot->optional = row->flags & OPTIONAL || (slot->is_bias && row->flags & MAYBE_BIAS);
-    spell_name(slot->name, sizeof(slot->name), row->name, slot);
-    spell_name(slot->checkpoint_name, sizeof(slot->checkpoint_name),
-               row->checkpoint_name ? row->checkpoint_name : row->name, slot);
+    slot->optional = row->flags & OPTIONAL || (slot->is_bias && row->flags & MAYBE_BIAS) ||
+                     presence_of(h, slot) == ALLOWED;
+    qn_spell_name(slot->name, sizeof(slot->name), qn_spelling(row->name, 0), slot->layer, 0,
+                  endings[slot->is_bias]);
+    qn_spell_name(slot->checkpoint_name, sizeof(slot->checkpoint_name),
+                  qn_spelling(row->checkpoint_name ? row->checkpoint_name : row->name, 0),
+                  slot->layer, 0, endings[slot->is_bias]);
+
+    Hyper room;
+    const Hyper *sizes = qn_layer_hyper(h, slot->layer, &room);
     slot->n_dims = 0;
     for (int i = slot->is_bias && row->dims[1]; i < GGUF_MAX_DIMS && row->dims[i]; i++)
-        slot->dims[slot->n_dims++] = hyper_int(h, row->dims[i]);
+        slot->dims[slot->n_dims++] = hyper_int(sizes, row->dims[i]);
     for (int i = slot->n_dims; i < GGUF_MAX_DIMS; i++) slot->dims[i] = 1;
     return true;
 }

@@ -1,12 +1,12 @@
 /* The family table. A family is a list of traits and a forward pass. A trait has rows for
- * hyper-parameters and for tensors, and most traits are shared. Converting, loading and making a
- * shape all walk these rows, and know nothing else about a family.
+ * hyper-parameters and for tensors, and most traits are shared. A row replaces that of an earlier
+ * trait for the same role, field or key. Converting, loading and making a shape all walk these
+ * rows, and know nothing else about a family.
  *
  * A new family is a file in families/ and a line in family.c. Every list ends with a zeroed entry.
  */
 #pragma once
 
-#include "graph/graph.h"
 #include "model/hyper.h"
 
 /* What a forward pass calls a tensor. */
@@ -14,6 +14,7 @@ typedef enum Role {
     TOKEN_EMBD = 1,
     POSITION_EMBD,
     ROPE_FREQS,
+    ROPE_LONG_FREQS,
     OUTPUT_NORM,
     OUTPUT,
     ATTN_NORM,
@@ -23,85 +24,168 @@ typedef enum Role {
     ATTN_QKV,
     ATTN_Q_NORM,
     ATTN_K_NORM,
+    ATTN_SINKS,
     ATTN_OUTPUT,
+    ATTN_POST_NORM,
     FFN_NORM,
     FFN_GATE,
-    FFN_UP,
+    FFN_UP, /* with no FFN_GATE, it may hold the gate's rows first */
     FFN_DOWN,
+    FFN_POST_NORM,
+    ROUTER,
+    ROUTER_NORM,
+    EXPERT_SCALES,
+    EXPERTS_NORM,
+    EXPERTS_GATE,
+    EXPERTS_UP,
+    EXPERTS_GATE_UP,
+    EXPERTS_DOWN,
+    EXPERTS_POST_NORM,
+    SHARED_ROUTER,
+    SHARED_POST_NORM,
+    SSM_IN,
+    SSM_GATE,
+    SSM_CONV,
+    SSM_X,
+    SSM_STEP,
+    SSM_A,
+    SSM_D,
+    SSM_ALPHA,
+    SSM_BETA,
+    SSM_NORM,
+    SSM_OUT,
+    LAYER_EMBD,
+    LAYER_EMBD_PROJ,
+    LAYER_EMBD_NORM,
+    LAYER_INPUT_GATE,
+    LAYER_INPUT_PROJ,
+    LAYER_INPUT_NORM,
+    LAYER_SCALE,
     N_ROLES
 } Role;
 
 typedef enum TensorFlags {
-    OPTIONAL = 1,
-    BIAS = 2,       /* comes with a bias, one value for each row */
-    MAYBE_BIAS = 4, /* may do so */
-    KEEP_F32 = 8,   /* as vectors always are */
-    TRANSPOSED = 16 /* in the checkpoint */
+    OPTIONAL = 1 << 0,
+    BIAS = 1 << 1,       /* comes with a bias, one value for each row */
+    MAYBE_BIAS = 1 << 2, /* may do so */
+    KEEP_F32 = 1 << 3,   /* as vectors always are */
+
+    /* How the checkpoint differs. */
+    TRANSPOSED = 1 << 4,
+    GAIN = 1 << 5,         /* a norm's weight; see Family.gains_from_zero */
+    LOG_RATE = 1 << 6,     /* it holds log(-x) */
+    COLUMNS_MOVE = 1 << 7, /* source_row applies to them instead */
+    /* Where it stacks the experts, each has the rows of two tensors, in halves or by turns. */
+    FIRST_OF_TWO = 1 << 8,
+    SECOND_OF_TWO = 1 << 9,
+    BY_TURNS = 1 << 10,
 } TensorFlags;
 
 #define VECTOR(size) .dims = {FIELD(size)}
 #define MATRIX(cols, rows) .dims = {FIELD(cols), FIELD(rows)}
+#define STACK(cols, rows) .dims = {FIELD(cols), FIELD(rows), FIELD(experts.count)}
 
 typedef struct TensorRow {
     Role role;
-    /* Without ".weight" and ".bias". A name with '#' stands for one tensor in each layer. */
+    /* Without ".weight" and ".bias"; one that takes neither ends with '$'. A name with '#' stands
+     * for one tensor in each layer. A checkpoint's may list spellings, as "first|second", and with
+     * '@' stands for one tensor for each expert. */
     const char *name, *checkpoint_name;
     Field dims[GGUF_MAX_DIMS];
-    uint64_t flags; /* TensorFlags */
+    uint32_t flags; /* TensorFlags */
 
     /* The checkpoint's row that becomes this one, if they differ. It moves the bias too. */
     int64_t (*source_row)(const Hyper *h, int64_t row);
+    Field stored_rows; /* how many it has, if that differs */
 
     /* For a vector that no checkpoint holds. Returns false if this model has none. */
     bool (*compute)(const Hyper *h, float *values);
 } TensorRow;
 
+typedef enum Presence { ABSENT, NEEDED, ALLOWED } Presence;
+
 typedef struct Trait {
     const Param *params;
     const TensorRow *tensors;
 
+    /* For tensors that only some models or layers have. Outside the layers, `layer` is -1. */
+    Presence (*presence)(const Hyper *h, int layer, Role role);
+
     /* Turns what config.json said into what a GGUF would. */
     QuernStatus (*convert)(Hyper *h, QuernError *err);
 
+    /* Finds what a GGUF says by its tensors rather than its keys. */
+    QuernStatus (*inspect)(Hyper *h, const Gguf *gguf, QuernError *err);
+
     /* Works out the fields that follow from others, and checks that they agree. It runs after every
-     * trait's convert, in the family's order. */
+     * trait's convert or inspect, in the family's order. */
     QuernStatus (*settle)(Hyper *h, QuernError *err);
 } Trait;
 
 /* A configuration class of transformers. */
 typedef struct ModelType {
-    const char *name; /* "model_type" in config.json */
+    const char *name; /* "model_type" in config.json, or several as "first|second" */
     const ClassDefault *defaults;
     void (*adjust)(Hyper *h); /* what it does otherwise than its family; runs before convert */
+    const char *rope;         /* its default rope_parameters, in JSON */
 } ModelType;
 
 typedef struct Builder Builder;
+typedef struct Source Source;
 
-enum { MAX_TRAITS = 8, MAX_MODEL_TYPES = 4, MAX_IGNORED = 4 };
+/* The prefixes of a text model, which may be part of one that also sees or hears. */
+#define TEXT_PREFIXES "model.|model.language_model.|language_model.model.|language_model."
+
+enum { MAX_TRAITS = 12, MAX_MODEL_TYPES = 4, MAX_IGNORED = 8 };
 
 typedef struct Family {
     const char *name; /* general.architecture */
     ModelType types[MAX_MODEL_TYPES + 1];
-    const char *prefix;                   /* that a checkpoint's names may start with */
-    const char *ignored[MAX_IGNORED + 1]; /* endings of checkpoint tensors that are not weights */
+    const char *prefix; /* that a checkpoint's names may start with, as "first|second" */
+    /* Endings, perhaps with wildcards, of the checkpoint's tensors that text does not need. */
+    const char *ignored[MAX_IGNORED + 1];
+    bool gains_from_zero; /* checkpoints hold each GAIN less one */
+
+    /* Each may change config.json before the rows read it: the first with the folder's other files,
+     * the second in a copy of its text settings. */
+    QuernStatus (*gather)(json_t *config, Source *source, QuernError *err);
+    QuernStatus (*respell)(json_t *config, QuernError *err);
+
     const Trait *traits[MAX_TRAITS + 1];
-    bool adjacent_rope; /* see Rope.adjacent */
+
+    /* Gives a copy of the settled Hyper the sizes of one layer. */
+    QuernStatus (*vary)(Hyper *h, int layer, QuernError *err);
+
+    bool adjacent_rope;    /* see Rope.adjacent */
+    Activation activation; /* of gated feed-forward blocks and experts; SiLU unless set */
+    Curve curve;
     ValueId (*forward)(Builder *b);
 } Family;
 
 /* Shared traits. */
-extern const Trait qn_decoder;      /* sizes, heads and RMSNorm's epsilon, under their usual keys */
-extern const Trait qn_llama_layers; /* Llama's tensors, under their usual names */
+extern const Trait qn_decoder;   /* sizes, heads, embeddings and norms, under their usual names */
+extern const Trait qn_attention; /* queries, keys, values and the output, in layers that attend */
+extern const Trait qn_unbiased;  /* in addition, where llama.cpp could not load their biases */
 extern const Trait qn_head_norms;
+extern const Trait qn_own_output; /* where llama.cpp cannot tie it */
+extern const Trait qn_silu_ffn;   /* unless there are experts */
+extern const Trait qn_mixture;    /* of experts, if there are any */
 extern const Trait qn_windows;
-extern const Trait qn_rope;        /* plain, linear and YaRN */
-extern const Trait qn_llama3_rope; /* in addition */
+extern const Trait qn_rope; /* plain, linear and YaRN; the others are in addition */
+extern const Trait qn_partial_rope, qn_llama3_rope, qn_long_rope, qn_proportional_rope;
+extern const Trait qn_gemma_layers, qn_gemma_ffn;
 
-/* qn_decoder's settle, for families with other keys. */
+/* Pieces of those, for families that combine them otherwise. */
+extern const TensorRow qn_ffn_tensors[];
 QuernStatus qn_settle_heads(Hyper *h, QuernError *err);
+void qn_always_slide(Hyper *h);
+QuernStatus qn_split_rope(json_t *config, QuernError *err);
 
 /* The source_row of queries and keys: checkpoints pair dimension i with i + half a head. */
 int64_t qn_rope_source_row(const Hyper *h, int64_t row);
+
+/* Entry `index` of "first|second"; its data is NULL past the end. */
+Text qn_spelling(const char *list, int index);
 
 /* Builds "a, b, c" for a message. */
 enum { LIST_SIZE = 512 };
@@ -109,15 +193,20 @@ void qn_list_add(char list[LIST_SIZE], const char *item);
 
 /* Each fails by naming what we have instead. */
 QuernStatus qn_family_named(const Family **family, Text name, QuernError *err);
-QuernStatus qn_family_of_type(const Family **family, const ModelType **type, const char *name,
-                              QuernError *err);
+QuernStatus qn_family_of_config(const Family **family, const ModelType **type, const json_t *config,
+                                QuernError *err);
+
+/* NULL for a key that is absent or null. */
+json_t *qn_config_get(const json_t *config, const char *name);
+
+enum { CHECKPOINT_NAME_SIZE = 128 };
 
 /* One tensor that a model may have: a row of the table, for one layer, as a weight or a bias. */
 typedef struct Slot {
     const TensorRow *row;
     int layer; /* -1 outside the layers */
     bool is_bias, optional;
-    char name[GGUF_MAX_NAME + 1], checkpoint_name[128];
+    char name[GGUF_MAX_NAME + 1], checkpoint_name[CHECKPOINT_NAME_SIZE]; /* its first spelling */
     int n_dims;
     int64_t dims[GGUF_MAX_DIMS]; /* as in GgufTensor */
     int trait;
@@ -125,6 +214,10 @@ typedef struct Slot {
 
 /* Steps through them in file order: for (Slot slot = {0}; qn_next_slot(h, &slot);) */
 bool qn_next_slot(const Hyper *h, Slot *slot);
+
+/* Spells a row's name for a layer and an expert. `endings` are for one with no '$', and with it. */
+void qn_spell_name(char *out, size_t size, Text pattern, int layer, int expert,
+                   const char *const endings[2]);
 
 /* Refuses a tensor of another shape, spelling both in the order that they are given in. */
 QuernStatus qn_check_shape(const char *name, int n_dims, const int64_t *dims, int n_wanted,

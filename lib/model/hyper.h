@@ -4,40 +4,96 @@
 #include <jansson.h>
 
 #include "format/gguf.h"
+#include "graph/graph.h"
 
 /* Loading holds every model to these, so that sums of a few widths fit an int. */
 enum { MAX_LAYERS = 512, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 24, MAX_CONTEXT = 1 << 30 };
 
-typedef enum RopeScaling { ROPE_NONE, ROPE_LINEAR, ROPE_YARN, ROPE_LLAMA3 } RopeScaling;
+enum { MAX_PAIRS = MAX_HEAD_SIZE / 2 };
+
+typedef enum RopeScaling {
+    ROPE_NONE,
+    ROPE_LINEAR,
+    ROPE_YARN,
+    /* A GGUF holds these as tensors of divisors. */
+    ROPE_LLAMA3,
+    ROPE_LONG,
+    ROPE_PROPORTIONAL,
+    N_ROPE_SCALINGS
+} RopeScaling;
 
 typedef struct Hyper {
     const struct Family *family;
     int n_layers, context, vocab, width, ffn_width;
-    float epsilon;
+    int one; /* for the shape of a tensor with one value */
+    int double_ffn_width;
+    float epsilon, logit_limit;
     bool centered_norms;
 
     int n_heads, n_kv_heads, head_size, value_size;
-    int q_width, kv_width, qkv_width;
+    int q_width, kv_width, qkv_width, gated_q_width;
+    float attention_scale; /* 0 for one over the root of the head size */
+    bool gated_queries, normed_values;
+    int n_borrowing; /* last layers, which read the cache of an earlier one */
+    int layers_back; /* to that one, in a layer's Hyper */
 
     int window;
-    bool slides[MAX_LAYERS];
+    bool slides[MAX_LAYERS], recurrent[MAX_LAYERS];
 
-    struct {
+    struct RopeSettings {
         int dims, pairs;
         int scaling; /* a RopeScaling */
         int original_context;
         float base, factor, attn_factor, beta_fast, beta_slow;
         bool truncate;
+        int sections[4]; /* of the pairs, among the axes of an image; text has no use for them */
     } rope;
+
+    /* What sliding layers have instead, where a family tells them apart. */
+    struct {
+        int head_size, value_size, rope_dims;
+        float rope_base;
+    } local;
+
+    struct {
+        int count, n_chosen, width, double_width, shared_width;
+        bool normalized;
+        bool fused; /* gates and ups are one tensor */
+    } experts;
+
+    struct {
+        int taps, channels, state, inner;
+        int rank, in_width, x_width; /* Mamba's */
+        bool normed;
+        float epsilon;
+        int n_keys, n_values; /* a delta net's heads */
+    } ssm;
+
+    /* Embeddings that each layer has for itself. */
+    struct {
+        int width, total;
+    } layer_input;
+
+    /* Values for each layer. */
+    struct {
+        int ffn_width[MAX_LAYERS], kv_heads[MAX_LAYERS];
+        float alpha_n[MAX_LAYERS], alpha_p[MAX_LAYERS], beta[MAX_LAYERS], eps[MAX_LAYERS];
+    } each;
 
     /* What only config.json says. Converting turns it into the fields above, or into tensors. */
     struct {
+        bool given; /* this Hyper comes from one */
         bool tied, use_window, has_layer_types;
-        int n_full_layers;
+        bool keys_are_values, double_wide, has_experts;
+        int n_full_layers, global_kv_heads, value_size;
+        float query_scalar, expand;
         int rope_type; /* a RopeScaling */
         int original_context;
         float rope_factor, attention_factor, mscale, mscale_all_dim, low_freq, high_freq;
+        float rotary_share, long_factors[MAX_PAIRS], short_factors[MAX_PAIRS];
     } config;
+
+    int n_spare_layers; /* that follow in a file, and predict further tokens; we do not run them */
 } Hyper;
 
 /* A member of Hyper, by its offset; 0 is none. */
@@ -53,8 +109,13 @@ typedef enum ParamKind {
     PARAM_REAL,
     PARAM_BOOL,
     PARAM_CHOICE, /* one of `choices`, kept in an int as its index */
-    PARAM_LAYERS, /* a bool for each layer; config.json spells them as the two `choices` */
-    PARAM_GIVEN,  /* a bool: whether config.json has the key, and not as null */
+    /* A bool for each layer; config.json spells them as the two `choices`. One number n, as in the
+     * fallback, stands for false in every n-th layer and true in the rest. */
+    PARAM_LAYERS,
+    PARAM_GIVEN, /* a bool: whether config.json has the key, and not as null or an empty list */
+    /* A value for each layer, or one for all; or, with a `length`, a list that zeros fill up. */
+    PARAM_INTS,
+    PARAM_REALS,
 } ParamKind;
 
 typedef enum ParamNeed {
@@ -68,7 +129,7 @@ typedef enum ParamNeed {
 #define PARAM(member)                                                                              \
     .field = FIELD(member),                                                                        \
     .kind = _Generic(((Hyper *)0)->member, int: PARAM_INT, float: PARAM_REAL, bool: PARAM_BOOL,   \
-                     bool *: PARAM_LAYERS)
+                     bool *: PARAM_LAYERS, int *: PARAM_INTS, float *: PARAM_REALS)
 #define CHOICE(member) .field = FIELD(member), .kind = PARAM_CHOICE
 #define GIVEN(member) .field = FIELD(member), .kind = PARAM_GIVEN
 #define ONLY(what) .field = 0, .kind = PARAM_##what
@@ -77,11 +138,13 @@ typedef struct Param {
     Field field;
     ParamKind kind;
     /* Either may be NULL, or list spellings as "first|second". `key` follows the architecture's
-     * name in a GGUF; a dot in `config` steps into an object. */
+     * name in a GGUF, unless it starts with a slash. A dot in `config` steps into an object; with a
+     * '#' it names instead a tensor of one value in each layer of the checkpoint. */
     const char *key, *config;
     double fallback; /* if absent or null; it may be out of range, as a 0 to be worked out later */
     double min, max; /* for numbers, and for a bool with no field */
     ParamNeed need;
+    int length;
     const char *choices; /* "first|second" */
 } Param;
 
@@ -101,3 +164,25 @@ QuernStatus qn_hyper_settle(Hyper *h, QuernError *err);
 
 /* Sets general.architecture and that architecture's keys. */
 QuernStatus qn_hyper_write(const Hyper *h, Gguf *gguf, QuernError *err);
+
+/* A settled Hyper with the sizes of one layer: `h` itself where they never vary, or else `room`. */
+const Hyper *qn_layer_hyper(const Hyper *h, int layer, Hyper *room);
+
+/* Whether a file's tensor belongs to one of its spare layers. */
+bool qn_is_spare_tensor(const Hyper *h, const char *name);
+
+/* Steps through the rows that apply: for (ParamWalk w = {0}; qn_next_param(h, &w);) */
+typedef struct ParamWalk {
+    const Param *param;
+    int trait;
+} ParamWalk;
+
+bool qn_next_param(const Hyper *h, ParamWalk *walk);
+
+/* How many values a row has, and one of them. */
+int qn_param_count(const Hyper *h, const Param *p);
+double qn_param_value(const Hyper *h, const Param *p, int index);
+
+/* Spells a row's whole GGUF key, or returns false if it has no such spelling. */
+enum { KEY_SIZE = 128 };
+bool qn_param_key(char name[KEY_SIZE], const Hyper *h, const Param *p, int spelling);

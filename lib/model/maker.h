@@ -1,6 +1,8 @@
 /* The inside of a Source, for the files that make one. */
 #pragma once
 
+#include <jansson.h>
+
 #include "model/source.h"
 
 /* Supplies the tensors of a source that is not a GGUF file. Each kind's struct starts with one. */
@@ -25,6 +27,10 @@ QuernStatus qn_source_add_file(Source *source, FileId id, QuernError *err);
 
 /* Fills a new source from the folder that it is named after. */
 QuernStatus qn_open_checkpoint(Source *source, unsigned flags, QuernError *err);
+
+/* Loads another JSON file of that folder, as one of the source's inputs. An absent one gives NULL.
+ */
+QuernStatus qn_source_json(Source *source, const char *name, json_t **json, QuernError *err);
 
 /* Gives up the pages of `size` bytes at `offset` in a mapped tensor, after reading them. */
 void qn_release_behind(const uint8_t *tensor, size_t offset, size_t size);

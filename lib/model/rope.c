@@ -1,11 +1,14 @@
 /* Rotary position embeddings. Frequencies are rounded to float where transformers rounds them,
  * since an error in one grows with the position. */
 #include <math.h>
+#include <string.h>
 
 #include "base/math.h"
 #include "model/builder.h"
 
 #define SETTING(name) "rope_parameters." name
+#define ROPE_TYPES "default|linear|yarn|llama3|longrope|proportional"
+#define ROTARY_SHARE SETTING("partial_rotary_factor|partial_rotary_factor")
 
 static const Param rope_params[] = {
     {PARAM(rope.dims), "rope.dimension_count", NULL, 0, 2, MAX_HEAD_SIZE},
@@ -19,7 +22,7 @@ static const Param rope_params[] = {
     {PARAM(rope.truncate), "rope.scaling.yarn_truncate", SETTING("truncate"), true},
 
     {CHOICE(config.rope_type), NULL, SETTING("rope_type|") SETTING("type"), ROPE_NONE,
-     .choices = "default|linear|yarn|llama3"},
+     .choices = ROPE_TYPES},
     {PARAM(config.rope_factor), NULL, SETTING("factor"), 0, 1e-3, 1e9},
     {PARAM(config.original_context), NULL,
      "original_max_position_embeddings|" SETTING("original_max_position_embeddings"), 0, 1,
@@ -28,7 +31,7 @@ static const Param rope_params[] = {
     {PARAM(config.mscale), NULL, SETTING("mscale"), 0, 0, 100},
     {PARAM(config.mscale_all_dim), NULL, SETTING("mscale_all_dim"), 0, 0, 100},
     {ONLY(GIVEN), NULL, SETTING("full_attention|") SETTING("sliding_attention")},
-    {ONLY(REAL), NULL, SETTING("partial_rotary_factor|partial_rotary_factor"), 1, 1, 1},
+    {PARAM(config.rotary_share), NULL, ROTARY_SHARE, 1, 1, 1},
     {0},
 };
 
@@ -55,25 +58,31 @@ static bool has_trait(const Family *family, const Trait *trait) {
 }
 
 static QuernStatus convert_rope(Hyper *h, QuernError *err) {
+    static const Trait *const needs[N_ROPE_SCALINGS] = {[ROPE_LLAMA3] = &qn_llama3_rope,
+                                                        [ROPE_LONG] = &qn_long_rope,
+                                                        [ROPE_PROPORTIONAL] =
+                                                            &qn_proportional_rope};
     const RopeScaling type = h->config.rope_type;
-    if (type == ROPE_NONE) return QUERN_OK;
-    if (type == ROPE_LLAMA3 && !has_trait(h->family, &qn_llama3_rope))
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "rope_type 'llama3' is not supported for %s",
-                    h->family->name);
+    const Text name = qn_spelling(ROPE_TYPES, type);
+    if (needs[type] && !has_trait(h->family, needs[type]))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "rope_type '%.*s' is not supported for %s",
+                    (int)name.size, name.data, h->family->name);
+    if (type == ROPE_NONE || type == ROPE_PROPORTIONAL) return QUERN_OK;
     if (!h->config.original_context) h->config.original_context = h->context;
-    if (type == ROPE_YARN && !h->config.rope_factor)
+    if ((type == ROPE_YARN || type == ROPE_LONG) && !h->config.rope_factor)
         h->config.rope_factor = (float)h->context / (float)h->config.original_context;
     if (!h->config.rope_factor)
         return FAIL(err, QUERN_ERR_FORMAT, SETTING("factor: a value is needed"));
-    if (type != ROPE_LLAMA3) h->rope.factor = h->config.rope_factor;
+    if (!needs[type]) h->rope.factor = h->config.rope_factor;
     if (type == ROPE_YARN) convert_yarn(h);
     return QUERN_OK;
 }
 
 static QuernStatus settle_rope(Hyper *h, QuernError *err) {
-    if (!h->rope.dims) h->rope.dims = h->head_size;
+    const float share = h->config.rope_type == ROPE_PROPORTIONAL ? 1 : h->config.rotary_share;
+    if (!h->rope.dims) h->rope.dims = (int)((float)h->head_size * share);
     if (!h->rope.factor || h->rope.scaling == ROPE_NONE) h->rope.factor = 1;
-    if (h->rope.dims % 2 || h->rope.dims > h->head_size)
+    if (!h->rope.dims || h->rope.dims % 2 || h->rope.dims > h->head_size)
         return FAIL(err, QUERN_ERR_FORMAT, "rope cannot turn %d dimensions of a head of %d",
                     h->rope.dims, h->head_size);
     h->rope.pairs = h->rope.dims / 2;
@@ -123,6 +132,103 @@ static const TensorRow llama3_tensors[] = {
 
 const Trait qn_llama3_rope = {.params = llama3_params, .tensors = llama3_tensors};
 
+static const Param partial_params[] = {
+    {PARAM(config.rotary_share), NULL, ROTARY_SHARE, 1, 0, 1},
+    {0},
+};
+
+const Trait qn_partial_rope = {.params = partial_params};
+
+/* LongRoPE lists its divisors: one set for contexts up to the original, and one for longer. */
+static bool copy_divisors(const Hyper *h, float *divisors, const float *given) {
+    memcpy(divisors, given, h->rope.pairs * sizeof(float));
+    return h->config.rope_type == ROPE_LONG;
+}
+
+static bool short_divisors(const Hyper *h, float *divisors) {
+    return copy_divisors(h, divisors, h->config.short_factors);
+}
+
+static bool long_divisors(const Hyper *h, float *divisors) {
+    return copy_divisors(h, divisors, h->config.long_factors);
+}
+
+static const Param long_params[] = {
+    {PARAM(config.short_factors), NULL, SETTING("short_factor"), 0, 1e-3, 1e9, .length = MAX_PAIRS},
+    {PARAM(config.long_factors), NULL, SETTING("long_factor"), 0, 1e-3, 1e9, .length = MAX_PAIRS},
+    {0},
+};
+
+static const TensorRow long_tensors[] = {
+    {ROPE_LONG_FREQS, "rope_factors_long", NULL, VECTOR(rope.pairs), OPTIONAL,
+     .compute = long_divisors},
+    {ROPE_FREQS, "rope_factors_short", NULL, VECTOR(rope.pairs), OPTIONAL,
+     .compute = short_divisors},
+    {0},
+};
+
+static QuernStatus convert_long(Hyper *h, QuernError *err) {
+    (void)err;
+    const double factor = h->config.rope_factor, context = MAX(h->config.original_context, 2);
+    h->rope.original_context = h->config.original_context;
+    if (h->config.rope_type != ROPE_LONG) return QUERN_OK;
+    if (h->config.attention_factor)
+        h->rope.attn_factor = h->config.attention_factor;
+    else if (factor > 1)
+        h->rope.attn_factor = (float)sqrt(1 + qn_log(factor) / qn_log(context));
+    return QUERN_OK;
+}
+
+static QuernStatus settle_long(Hyper *h, QuernError *err) {
+    for (int i = 0; h->config.rope_type == ROPE_LONG && i < MAX_PAIRS; i++)
+        if (!h->config.short_factors[i] == (i < h->rope.pairs) ||
+            !h->config.long_factors[i] == (i < h->rope.pairs))
+            return FAIL(err, QUERN_ERR_FORMAT,
+                        "short_factor and long_factor: each needs %d numbers", h->rope.pairs);
+    return QUERN_OK;
+}
+
+const Trait qn_long_rope = {long_params, long_tensors, .convert = convert_long,
+                            .settle = settle_long};
+
+/* Proportional rope has the frequencies of a whole head, but turns only the first pairs. A GGUF
+ * stops the others with this divisor. */
+static const float NEVER_TURNS = 1e30f;
+
+static bool proportional_divisors(const Hyper *h, float *divisors) {
+    const bool applies = h->config.rope_type == ROPE_PROPORTIONAL;
+    const int turning = (int)((float)h->rope.dims * h->config.rotary_share) / 2;
+    const float factor = h->config.rope_factor ? h->config.rope_factor : 1;
+    for (int i = 0; i < h->rope.pairs; i++)
+        divisors[i] = !applies ? 1 : i < turning ? factor : NEVER_TURNS;
+    return true;
+}
+
+static const TensorRow proportional_tensors[] = {
+    {ROPE_FREQS, "rope_freqs", NULL, VECTOR(rope.pairs), .compute = proportional_divisors},
+    {0},
+};
+
+const Trait qn_proportional_rope = {.params = partial_params, .tensors = proportional_tensors};
+
+/* Gemma keeps settings for each type of layer. Those of full attention take the usual place, and
+ * the others go to "sliding_attention". */
+QuernStatus qn_split_rope(json_t *config, QuernError *err) {
+    json_t *both = qn_config_get(config, "rope_parameters");
+    json_t *full = qn_config_get(both, "full_attention");
+    json_t *sliding = qn_config_get(both, "sliding_attention");
+    json_t *scaling = qn_config_get(config, "rope_scaling");
+    if (both && !full && !sliding)
+        return FAIL(err, QUERN_ERR_FORMAT, "rope_parameters: has no full_attention");
+    if (sliding && json_object_set(config, "sliding_attention", sliding)) return FAIL_MEMORY(err);
+    if (json_is_object(full) && json_is_object(scaling)) {
+        if (json_object_update(full, scaling)) return FAIL_MEMORY(err);
+        json_object_del(config, "rope_scaling");
+    }
+    return json_object_set(config, "rope_parameters", full ? full : json_null()) ? FAIL_MEMORY(err)
+                                                                                 : QUERN_OK;
+}
+
 /* The pair, not always a whole one, that turns so many times in the original context. */
 static double pair_with_turns(const Hyper *h, double turns) {
     const int context = h->rope.original_context ? h->rope.original_context : h->context;
@@ -140,21 +246,40 @@ static float yarn_frequency(const Hyper *h, int pair) {
     return 1 / (h->rope.factor * period(h, pair)) * (1 - kept) + 1 / period(h, pair) * kept;
 }
 
+/* `divisors` is 0 for none. */
+static WeightId build_frequencies(Builder *b, const Hyper *h, const char *name, Role divisors) {
+    float frequencies[MAX_PAIRS], by[MAX_PAIRS];
+    const bool divided = qn_read_vector(b, divisors, by, h->rope.pairs);
+    for (int i = 0; i < h->rope.pairs; i++) {
+        frequencies[i] =
+            h->rope.scaling == ROPE_YARN ? yarn_frequency(h, i) : 1 / period(h, i) / h->rope.factor;
+        if (divided) frequencies[i] = by[i] == NEVER_TURNS ? 0 : frequencies[i] / by[i];
+        if (!(frequencies[i] >= 0 && frequencies[i] <= 1e3f))
+            BUILD_FAIL(b, "rope: pair %d has the frequency %g", i, frequencies[i]);
+    }
+    return qn_graph_constant(b->g, name, frequencies, h->rope.pairs);
+}
+
 Rope qn_build_rope(Builder *b) {
     const Hyper *h = b->h;
     const bool yarn = h->rope.scaling == ROPE_YARN;
-    float frequencies[MAX_HEAD_SIZE / 2], divisors[MAX_HEAD_SIZE / 2];
-    const bool divided = qn_read_vector(b, ROPE_FREQS, divisors, h->rope.pairs);
-    for (int i = 0; i < h->rope.pairs; i++) {
-        frequencies[i] = yarn ? yarn_frequency(h, i) : 1 / period(h, i) / h->rope.factor;
-        if (divided) frequencies[i] /= divisors[i];
-        if (!(frequencies[i] >= 0 && frequencies[i] <= 1e3f) && !b->g->failure.status)
-            qn_error_set(&b->g->failure, QUERN_ERR_FORMAT, "rope: pair %d has the frequency %g", i,
-                         frequencies[i]);
-    }
-    return (Rope){
-        .frequencies = qn_graph_constant(b->g, "rope_frequencies", frequencies, h->rope.pairs),
+    Rope rope = {
+        .frequencies = build_frequencies(b, h, "rope_frequencies", ROPE_FREQS),
         .adjacent = h->family->adjacent_rope,
         .scale = (float)(h->rope.attn_factor * (yarn ? yarn_scale(h->rope.factor, 1) : 1)),
     };
+    if (qn_has(b, ROPE_LONG_FREQS)) {
+        rope.long_frequencies = build_frequencies(b, h, "long_rope_frequencies", ROPE_LONG_FREQS);
+        rope.short_context = h->rope.original_context ? h->rope.original_context : h->context;
+    }
+    return rope;
+}
+
+Rope qn_build_local_rope(Builder *b) {
+    Hyper local = *b->h;
+    const int dims = local.local.rope_dims ? local.local.rope_dims : local.rope.dims;
+    local.rope = (struct RopeSettings){dims, dims / 2, .base = local.local.rope_base, .factor = 1};
+    return (Rope){.frequencies = build_frequencies(b, &local, "local_rope_frequencies", 0),
+                  .adjacent = local.family->adjacent_rope,
+                  .scale = 1};
 }

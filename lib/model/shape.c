@@ -15,15 +15,19 @@ typedef struct Shape {
     const char *family;
     int n_layers, width, ffn_width, n_heads, n_kv_heads, head_size, vocab;
     bool tied;
+    int n_experts, n_chosen;
 } Shape;
 
-const char *const qn_shape_names[] = {"llama-1b", "llama-7b", "llama-8b", "qwen3-0.6b", NULL};
+const char *const qn_shape_names[] = {"llama-1b",   "llama-7b",  "llama-8b",
+                                      "qwen3-0.6b", "qwen3-moe", NULL};
 
 static const Shape shapes[COUNT(qn_shape_names) - 1] = {
-    {"llama", 16, 2048, 8192, 32, 8, 64, 128256, true},    /* Llama 3.2 1B */
-    {"llama", 32, 4096, 11008, 32, 32, 128, 32000, false}, /* Llama 2 7B */
-    {"llama", 32, 4096, 14336, 32, 8, 128, 128256, false}, /* Llama 3.1 8B */
-    {"qwen3", 28, 1024, 3072, 16, 8, 128, 151936, true},
+    {"llama", 16, 2048, 8192, 32, 8, 64, 128256, true, 0, 0},    /* Llama 3.2 1B */
+    {"llama", 32, 4096, 11008, 32, 32, 128, 32000, false, 0, 0}, /* Llama 2 7B */
+    {"llama", 32, 4096, 14336, 32, 8, 128, 128256, false, 0, 0}, /* Llama 3.1 8B */
+    {"qwen3", 28, 1024, 3072, 16, 8, 128, 151936, true, 0, 0},
+    /* Four of the 48 layers of Qwen3-30B-A3B, with a vocabulary cut to match. */
+    {"qwen3moe", 4, 2048, 768, 32, 4, 128, 16384, false, 128, 8},
 };
 
 enum { POOL_VALUES = 1 << 20, SAMPLE_VALUES = 4096 };
@@ -162,6 +166,8 @@ static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
     h.n_kv_heads = shape->n_kv_heads;
     h.head_size = shape->head_size;
     h.vocab = shape->vocab;
+    h.experts.count = shape->n_experts;
+    h.experts.n_chosen = shape->n_chosen;
     h.context = 32768;
     h.epsilon = 1e-5f;
     h.rope.base = 500000;

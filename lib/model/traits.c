@@ -20,6 +20,7 @@ QuernStatus qn_settle_heads(Hyper *h, QuernError *err) {
     h->q_width = h->n_heads * h->head_size;
     h->kv_width = h->n_kv_heads * h->head_size;
     h->qkv_width = h->q_width + 2 * h->kv_width;
+    h->gated_q_width = 2 * h->q_width;
     return QUERN_OK;
 }
 
@@ -39,19 +40,30 @@ static const Param decoder_params[] = {
     {0},
 };
 
-const Trait qn_decoder = {.params = decoder_params, .settle = qn_settle_heads};
-
-static const Param llama_params[] = {
-    {ONLY(CHOICE), NULL, "hidden_act", .choices = "silu|swish"},
-    {ONLY(INT), "expert_count", NULL, 0, 0, 0},
+static const TensorRow decoder_tensors[] = {
+    {TOKEN_EMBD, "token_embd", "embed_tokens", MATRIX(width, vocab)},
+    {OUTPUT_NORM, "output_norm", "norm", VECTOR(width), GAIN},
+    {OUTPUT, "output", "lm_head", MATRIX(width, vocab), OPTIONAL | MAYBE_BIAS},
+    {ATTN_NORM, "blk.#.attn_norm", "layers.#.input_layernorm", VECTOR(width), GAIN},
+    {FFN_NORM, "blk.#.ffn_norm", "layers.#.post_attention_layernorm", VECTOR(width), GAIN},
     {0},
 };
 
-static const TensorRow llama_tensors[] = {
-    {TOKEN_EMBD, "token_embd", "embed_tokens", MATRIX(width, vocab)},
-    {OUTPUT_NORM, "output_norm", "norm", VECTOR(width)},
-    {OUTPUT, "output", "lm_head", MATRIX(width, vocab), OPTIONAL | MAYBE_BIAS},
-    {ATTN_NORM, "blk.#.attn_norm", "layers.#.input_layernorm", VECTOR(width)},
+const Trait qn_decoder = {decoder_params, decoder_tensors, .settle = qn_settle_heads};
+
+static const TensorRow output_tensors[] = {
+    {OUTPUT, "output", "lm_head", MATRIX(width, vocab)},
+    {0},
+};
+
+const Trait qn_own_output = {.tensors = output_tensors};
+
+static Presence unless_recurrent(const Hyper *h, int layer, Role role) {
+    (void)role;
+    return h->recurrent[layer] ? ABSENT : NEEDED;
+}
+
+static const TensorRow attention_tensors[] = {
     {ATTN_Q, "blk.#.attn_q", "layers.#.self_attn.q_proj", MATRIX(width, q_width), MAYBE_BIAS,
      qn_rope_source_row},
     {ATTN_K, "blk.#.attn_k", "layers.#.self_attn.k_proj", MATRIX(width, kv_width), MAYBE_BIAS,
@@ -59,26 +71,110 @@ static const TensorRow llama_tensors[] = {
     {ATTN_V, "blk.#.attn_v", "layers.#.self_attn.v_proj", MATRIX(width, kv_width), MAYBE_BIAS},
     {ATTN_OUTPUT, "blk.#.attn_output", "layers.#.self_attn.o_proj", MATRIX(q_width, width),
      MAYBE_BIAS},
-    {FFN_NORM, "blk.#.ffn_norm", "layers.#.post_attention_layernorm", VECTOR(width)},
+    {0},
+};
+
+const Trait qn_attention = {.tensors = attention_tensors, .presence = unless_recurrent};
+
+static const Param unbiased_params[] = {
+    {ONLY(BOOL), NULL, "attention_bias", 0, 0, 0},
+    {0},
+};
+
+const Trait qn_unbiased = {.params = unbiased_params};
+
+static const TensorRow head_norm_tensors[] = {
+    {ATTN_Q_NORM, "blk.#.attn_q_norm", "layers.#.self_attn.q_norm", VECTOR(head_size), GAIN},
+    {ATTN_K_NORM, "blk.#.attn_k_norm", "layers.#.self_attn.k_norm", VECTOR(head_size), GAIN},
+    {0},
+};
+
+const Trait qn_head_norms = {.tensors = head_norm_tensors, .presence = unless_recurrent};
+
+static const Param silu_params[] = {
+    {ONLY(CHOICE), NULL, "hidden_act", .choices = "silu|swish"},
+    {ONLY(INT), "expert_count", NULL, 0, 0, 0},
+    {0},
+};
+
+const TensorRow qn_ffn_tensors[] = {
     {FFN_GATE, "blk.#.ffn_gate", "layers.#.mlp.gate_proj", MATRIX(width, ffn_width), MAYBE_BIAS},
     {FFN_UP, "blk.#.ffn_up", "layers.#.mlp.up_proj", MATRIX(width, ffn_width), MAYBE_BIAS},
     {FFN_DOWN, "blk.#.ffn_down", "layers.#.mlp.down_proj", MATRIX(ffn_width, width), MAYBE_BIAS},
     {0},
 };
 
-const Trait qn_llama_layers = {.params = llama_params, .tensors = llama_tensors};
+static Presence unless_experts(const Hyper *h, int layer, Role role) {
+    (void)layer, (void)role;
+    return h->experts.count ? ABSENT : NEEDED;
+}
 
-static const TensorRow head_norm_tensors[] = {
-    {ATTN_Q_NORM, "blk.#.attn_q_norm", "layers.#.self_attn.q_norm", VECTOR(head_size)},
-    {ATTN_K_NORM, "blk.#.attn_k_norm", "layers.#.self_attn.k_norm", VECTOR(head_size)},
+const Trait qn_silu_ffn = {silu_params, qn_ffn_tensors, .presence = unless_experts};
+
+static const Param mixture_params[] = {
+    {PARAM(experts.count), "expert_count", "num_local_experts|num_experts", 0, 0, MAX_EXPERTS},
+    {PARAM(experts.n_chosen), "expert_used_count", "num_experts_per_tok|top_k_experts", 0, 0,
+     MAX_EXPERTS},
+    {PARAM(experts.width), "expert_feed_forward_length", "moe_intermediate_size", 0, 0, MAX_WIDTH},
+    {PARAM(experts.normalized), "expert_weights_norm", NULL, true},
     {0},
 };
 
-const Trait qn_head_norms = {.tensors = head_norm_tensors};
+/* Saved one by one under Qwen's names or Mixtral's, or stacked. */
+#define EXPERT(qwen, mixtral, stacked)                                                             \
+    "layers.#.mlp.experts.@." qwen "|layers.#.block_sparse_moe.experts.@." mixtral                 \
+    "|layers.#.mlp.experts." stacked "$|layers.#.experts." stacked "$"
+
+static const TensorRow mixture_tensors[] = {
+    {ROUTER, "blk.#.ffn_gate_inp", "layers.#.mlp.gate|layers.#.block_sparse_moe.gate",
+     MATRIX(width, experts.count), KEEP_F32},
+    {EXPERTS_GATE, "blk.#.ffn_gate_exps", EXPERT("gate_proj", "w1", "gate_up_proj"),
+     STACK(width, experts.width), FIRST_OF_TWO},
+    {EXPERTS_UP, "blk.#.ffn_up_exps", EXPERT("up_proj", "w3", "gate_up_proj"),
+     STACK(width, experts.width), SECOND_OF_TWO},
+    {EXPERTS_GATE_UP, "blk.#.ffn_gate_up_exps", "layers.#.experts.gate_up_proj$",
+     STACK(width, experts.double_width)},
+    {EXPERTS_DOWN, "blk.#.ffn_down_exps", EXPERT("down_proj", "w2", "down_proj"),
+     STACK(experts.width, width)},
+    {0},
+};
+
+static Presence mixture_presence(const Hyper *h, int layer, Role role) {
+    (void)layer;
+    const bool other_form =
+        h->experts.fused ? role == EXPERTS_GATE || role == EXPERTS_UP : role == EXPERTS_GATE_UP;
+    return h->experts.count && !other_form ? NEEDED : ABSENT;
+}
+
+static QuernStatus inspect_mixture(Hyper *h, const Gguf *gguf, QuernError *err) {
+    (void)err;
+    h->experts.fused = qn_gguf_tensor(gguf, "blk.0.ffn_gate_up_exps.weight");
+    return QUERN_OK;
+}
+
+static QuernStatus settle_mixture(Hyper *h, QuernError *err) {
+    if (!h->experts.count) {
+        h->experts.n_chosen = h->experts.width = h->experts.fused = 0;
+        return QUERN_OK;
+    }
+    if (h->experts.n_chosen < 1 || h->experts.n_chosen > h->experts.count)
+        return FAIL(err, QUERN_ERR_FORMAT, "a token cannot use %d of %d experts",
+                    h->experts.n_chosen, h->experts.count);
+    if (!h->experts.width) h->experts.width = h->ffn_width;
+    if (!h->experts.width) return FAIL(err, QUERN_ERR_FORMAT, "the experts have no width");
+    h->experts.double_width = 2 * h->experts.width;
+    if (MAX(h->width, h->experts.double_width) > MAX_VOCAB / h->experts.count)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%d experts have more than %d rows in all",
+                    h->experts.count, MAX_VOCAB);
+    return QUERN_OK;
+}
+
+const Trait qn_mixture = {mixture_params, mixture_tensors, mixture_presence,
+                          .inspect = inspect_mixture, .settle = settle_mixture};
 
 static const Param window_params[] = {
     {PARAM(window), "attention.sliding_window", "sliding_window", 0, 0, MAX_CONTEXT},
-    {PARAM(slides), "attention.sliding_window_pattern", "layer_types", true,
+    {PARAM(slides), "attention.sliding_window_pattern", "layer_types",
      .choices = "full_attention|sliding_attention"},
     {GIVEN(config.has_layer_types), NULL, "layer_types"},
     {PARAM(config.use_window), NULL, "use_sliding_window"},
@@ -100,3 +196,8 @@ static QuernStatus convert_windows(Hyper *h, QuernError *err) {
 }
 
 const Trait qn_windows = {.params = window_params, .convert = convert_windows};
+
+void qn_always_slide(Hyper *h) {
+    h->config.use_window = true;
+    h->config.n_full_layers = 0;
+}

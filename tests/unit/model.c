@@ -17,7 +17,7 @@ static int64_t count_weights(const Gguf *gguf) {
 }
 
 TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
-    static const int64_t published[] = {1235814400, 6738415616, 8030261248, 596049920};
+    static const int64_t published[] = {1235814400, 6738415616, 8030261248, 596049920, 2559593472};
     assert_null(qn_shape_names[COUNT(published)]);
     for (size_t i = 0; i < COUNT(published); i++) {
         Source *source;
@@ -74,8 +74,8 @@ TEST(random_weights_are_of_a_usual_size_in_every_preset) {
 TEST(unknown_shapes_and_presets_are_named) {
     Source *source;
     QuernError err;
-    assert_int_equal(qn_source_shape(&source, "qwen3-moe", "Q8_0", &err), QUERN_ERR_ARGUMENT);
-    assert_non_null(strstr(err.message, "'qwen3-moe' is unknown; quern has llama-1b, llama-7b"));
+    assert_int_equal(qn_source_shape(&source, "qwen9", "Q8_0", &err), QUERN_ERR_ARGUMENT);
+    assert_non_null(strstr(err.message, "'qwen9' is unknown; quern has llama-1b, llama-7b"));
     assert_int_equal(qn_source_shape(&source, "llama-1b", "Q9", &err), QUERN_ERR_ARGUMENT);
     assert_non_null(strstr(err.message, "Q9"));
     assert_null(source);
@@ -151,7 +151,7 @@ TEST(faults_in_a_file_are_refused_by_name) {
         double value;
         const char *message;
     } faults[] = {
-        {set_word, "general.architecture", 0, "'other' is not supported; quern has gpt2, llama"},
+        {set_word, "general.architecture", 0, "'other' is not supported; quern has apertus"},
         {drop_key, "general.architecture", 0, "general.architecture: the key is missing"},
         {set_word, "general.type", 0, "'other', not a model"},
         {drop_key, "llama.block_count", 0, "llama.block_count: the key is missing"},
@@ -163,7 +163,7 @@ TEST(faults_in_a_file_are_refused_by_name) {
         {set_count, "llama.attention.head_count_kv", 5, "32 heads cannot share 5"},
         {set_count, "llama.attention.value_length", 32, "keys of size 64 with values of size 32"},
         {set_count, "llama.rope.dimension_count", 66, "66 dimensions of a head of 64"},
-        {set_count, "llama.expert_count", 8, "llama.expert_count: 8 is not supported"},
+        {set_count, "llama.expert_count", 8, "a token cannot use 0 of 8 experts"},
         {set_count, "llama.vocab_size", 9, "token_embd.weight: the shape is [2048, 128256]"},
         {set_word, "tokenizer.ggml.tokens", 0, "128256 rows for 1 tokens"},
         {set_word, "llama.rope.scaling.type", 0, "'other' is not supported"},

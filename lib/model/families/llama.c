@@ -1,26 +1,12 @@
-/* Llama, Mistral, SmolLM and their many kin. */
+/* Llama, Mistral, Mixtral, SmolLM and their many kin. */
 #include "model/builder.h"
 
 ValueId qn_llama_forward(Builder *b) {
-    Graph *g = b->g;
     const Rope rope = qn_build_rope(b);
-    ValueId x = qn_embed(g, "embeddings", (Embed){.tokens = qn_weight(b, TOKEN_EMBD)});
+    ValueId x = qn_embed(b->g, "embeddings", (Embed){.tokens = qn_weight(b, TOKEN_EMBD)});
     while (qn_next_layer(b, x)) {
-        const Linear qkv = {.in = x,
-                            .norm = qn_norm(b, ATTN_NORM),
-                            .parts = {qn_part(b, ATTN_Q), qn_part(b, ATTN_K), qn_part(b, ATTN_V)}};
-        const ValueId heads = qn_build_attention(b, qn_linear(g, "attn_qkv", qkv), rope);
-        x = qn_linear(g, "attn_out",
-                      (Linear){.in = heads, .parts = {qn_part(b, ATTN_OUTPUT)}, .residual = x});
-
-        const Linear up = {.in = x,
-                           .norm = qn_norm(b, FFN_NORM),
-                           .parts = {qn_part(b, FFN_GATE), qn_part(b, FFN_UP)},
-                           .activation = ACT_SILU,
-                           .gated = true};
-        const ValueId hidden = qn_linear(g, "ffn_hidden", up);
-        x = qn_linear(g, "ffn_out",
-                      (Linear){.in = hidden, .parts = {qn_part(b, FFN_DOWN)}, .residual = x});
+        x = qn_attention_block(b, x, rope, x);
+        x = b->h->experts.count ? qn_experts_block(b, x, x) : qn_ffn_block(b, x, x);
     }
     return qn_build_logits(b, x);
 }
@@ -38,22 +24,33 @@ static const ClassDefault mistral_defaults[] = {
     {FIELD(window), 4096},     {0},
 };
 
+static const ClassDefault mixtral_defaults[] = {
+    {FIELD(n_layers), 32},     {FIELD(context), 131072},     {FIELD(vocab), 32000},
+    {FIELD(width), 4096},      {FIELD(ffn_width), 14336},    {FIELD(n_heads), 32},
+    {FIELD(n_kv_heads), 8},    {FIELD(epsilon), 1e-5},       {FIELD(rope.base), 1e6},
+    {FIELD(experts.count), 8}, {FIELD(experts.n_chosen), 2}, {0},
+};
+
 /* Checkpoints relabelled from one type to another keep keys that transformers then ignores. */
-static void never_slide(Hyper *h) {
+static void adjust_llama(Hyper *h) {
     h->config.use_window = false;
+    h->experts.count = 0;
 }
 
-static void always_slide(Hyper *h) {
-    h->config.use_window = true;
-    h->config.n_full_layers = 0;
+static void adjust_mistral(Hyper *h) {
+    qn_always_slide(h);
+    h->experts.count = 0;
 }
 
 const Family qn_llama = {
     .name = "llama",
-    .types = {{"llama", llama_defaults, never_slide}, {"mistral", mistral_defaults, always_slide}},
+    .types = {{"llama", llama_defaults, .adjust = adjust_llama},
+              {"mistral", mistral_defaults, .adjust = adjust_mistral},
+              {"mixtral", mixtral_defaults, .adjust = qn_always_slide}},
     .prefix = "model.",
     .ignored = {".rotary_emb.inv_freq"},
-    .traits = {&qn_decoder, &qn_llama_layers, &qn_windows, &qn_rope, &qn_llama3_rope},
+    .traits = {&qn_decoder, &qn_attention, &qn_silu_ffn, &qn_mixture, &qn_windows, &qn_rope,
+               &qn_llama3_rope},
     .adjacent_rope = true,
     .forward = qn_llama_forward,
 };

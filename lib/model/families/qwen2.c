@@ -20,6 +20,6 @@ const Family qn_qwen2 = {
     .types = {{.name = "qwen2", .defaults = defaults}},
     .prefix = "model.",
     .ignored = {".rotary_emb.inv_freq"},
-    .traits = {&qn_decoder, &qn_llama_layers, &qn_windows, &qn_rope},
+    .traits = {&qn_decoder, &qn_attention, &qn_silu_ffn, &qn_windows, &qn_rope},
     .forward = qn_llama_forward,
 };

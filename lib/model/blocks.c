@@ -1,0 +1,108 @@
+/* The blocks that decoders are made of. */
+#include <math.h>
+
+#include "model/builder.h"
+
+ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
+    const Hyper *h = b->h;
+    const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size};
+    RopeStore store = {.in = qkv,
+                       .heads = heads,
+                       .query_norm = qn_norm(b, ATTN_Q_NORM),
+                       .rope = rope,
+                       .gated = h->gated_queries};
+    if (h->layers_back) {
+        store.heads.n_kv = 0;
+    } else {
+        store.key_norm = qn_norm(b, ATTN_K_NORM);
+        if (h->normed_values) store.value_norm = qn_plain_norm(b, h->head_size, h->epsilon);
+    }
+    const Attend attend = {
+        .in = qn_rope_store(b->g, "attn_query", store),
+        .heads = heads,
+        .scale = h->attention_scale ? h->attention_scale : (float)(1 / sqrt(h->head_size)),
+        .window = h->slides[b->layer] ? h->window : 0,
+        .layers_back = h->layers_back,
+        .sinks = qn_weight(b, ATTN_SINKS),
+        .gates = h->gated_queries ? qkv : 0,
+    };
+    return qn_attend(b->g, "attn_heads", attend);
+}
+
+ValueId qn_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual) {
+    const bool apart = qn_has(b, ATTN_Q);
+    Linear qkv = {
+        .in = x, .norm = qn_norm(b, ATTN_NORM), .parts = {qn_part(b, apart ? ATTN_Q : ATTN_QKV)}};
+    if (apart && !b->h->layers_back) {
+        qkv.parts[1] = qn_part(b, ATTN_K);
+        qkv.parts[2] = qn_part(b, qn_has(b, ATTN_V) ? ATTN_V : ATTN_K);
+    }
+    const ValueId heads = qn_build_attention(b, qn_linear(b->g, "attn_qkv", qkv), rope);
+    const Linear out = {.in = heads, .parts = {qn_part(b, ATTN_OUTPUT)}, .residual = residual};
+    return qn_linear(b->g, "attn_out", out);
+}
+
+/* Without `gate`, the model has `both` in one tensor. */
+static Linear gated(Builder *b, ValueId x, Role norm, Role gate, Role up, Role both) {
+    const Family *family = b->h->family;
+    const bool apart = qn_has(b, gate);
+    Linear op = {.in = x,
+                 .norm = qn_norm(b, norm),
+                 .parts = {qn_part(b, apart ? gate : both)},
+                 .activation = family->activation ? family->activation : ACT_SILU,
+                 .curve = family->curve,
+                 .gated = true};
+    if (apart) op.parts[1] = qn_part(b, up);
+    return op;
+}
+
+ValueId qn_ffn_hidden(Builder *b, ValueId x) {
+    return qn_linear(b->g, "ffn_hidden", gated(b, x, FFN_NORM, FFN_GATE, FFN_UP, FFN_UP));
+}
+
+ValueId qn_ffn_block(Builder *b, ValueId x, ValueId residual) {
+    const ValueId hidden = qn_ffn_hidden(b, x);
+    const Linear down = {.in = hidden, .parts = {qn_part(b, FFN_DOWN)}, .residual = residual};
+    return qn_linear(b->g, "ffn_out", down);
+}
+
+static ValueId build_routes(Builder *b, ValueId x) {
+    const Hyper *h = b->h;
+    const bool own_norm = qn_has(b, ROUTER_NORM); /* Gemma's, which gives vectors of length one */
+    const Linear router = {.in = x,
+                           .norm = qn_norm(b, own_norm ? ROUTER_NORM : FFN_NORM),
+                           .parts = {qn_part(b, ROUTER)},
+                           .scale = own_norm ? (float)(1 / sqrt(h->width)) : 0};
+    /* A softmax that is normalized after choosing is a softmax of the chosen. */
+    const Route route = {.in = qn_linear(b->g, "ffn_router", router),
+                         .n_chosen = h->experts.n_chosen,
+                         .scoring = h->experts.normalized ? SCORE_SOFTMAX_CHOSEN : SCORE_SOFTMAX,
+                         .expert_scales = qn_weight(b, EXPERT_SCALES)};
+    return qn_route(b->g, "ffn_routes", route);
+}
+
+ValueId qn_experts_block(Builder *b, ValueId x, ValueId residual) {
+    const ValueId routes = build_routes(b, x);
+    const Role norm = qn_has(b, EXPERTS_NORM) ? EXPERTS_NORM : FFN_NORM;
+    const Experts up = {.linear = gated(b, x, norm, EXPERTS_GATE, EXPERTS_UP, EXPERTS_GATE_UP),
+                        .routes = routes};
+    const ValueId hidden = qn_experts(b->g, "experts_hidden", up);
+    const Linear down = {.in = hidden, .parts = {qn_part(b, EXPERTS_DOWN)}, .residual = residual};
+    return qn_experts(b->g, "experts_out",
+                      (Experts){.linear = down, .routes = routes, .combined = true});
+}
+
+ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, ValueId residual) {
+    return qn_normalize(b->g, name,
+                        (Normalize){.in = result, .norm = qn_norm(b, norm), .residual = residual});
+}
+
+ValueId qn_build_logits(Builder *b, ValueId x) {
+    Linear op = {.in = x,
+                 .norm = qn_norm(b, OUTPUT_NORM),
+                 .parts = {qn_part(b, OUTPUT)},
+                 .activation = b->h->logit_limit ? ACT_TANH : ACT_NONE,
+                 .curve = {.limit = b->h->logit_limit}};
+    if (!op.parts[0].weight) op.parts[0].weight = qn_weight(b, TOKEN_EMBD);
+    return qn_linear(b->g, "logits", op);
+}

@@ -1,0 +1,22 @@
+/* Where in a checkpoint one tensor of its GGUF comes from. */
+#pragma once
+
+#include "format/safetensors.h"
+#include "model/family.h"
+
+/* Each expert, or the whole of another tensor, is taken as a matrix. A vector is one column, so
+ * that a bias moves like its weight's rows. */
+typedef struct Origin {
+    const TensorRow *row;
+    const SafeTensor **pieces; /* one, or one for each expert */
+    int n_pieces;
+    const SafeTensor *scales; /* if the one piece holds MXFP4 codes */
+    float *computed;          /* if nothing is stored */
+    int64_t cols, rows, stored_rows;
+    uint32_t flags; /* those of the row's that apply to it */
+} Origin;
+
+/* As qn_source_mapped() and qn_source_read(). */
+const uint8_t *qn_origin_mapped(const Origin *o, const GgufTensor *t);
+void qn_origin_read(const Origin *o, const Hyper *h, const GgufTensor *t, int64_t first_row,
+                    int64_t n_rows, uint8_t *out);
