@@ -3,6 +3,7 @@ cmd_common = static_library(
   'common',
   files(
     'common/complete.c',
+    'common/corpus.c',
     'common/escape.c',
     'common/flags_engine.c',
     'common/flags_model.c',
@@ -38,6 +39,9 @@ tool_sources = {
   'generate': files('generate.c'),
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
   'ops': files('ops/build.c', 'ops/cases.c', 'ops/describe.c', 'ops/main.c', 'ops/run.c'),
+  'perplexity': files(
+    'bench/escape.c', 'perplexity/job.c', 'perplexity/main.c', 'perplexity/results.c',
+  ),
   'quantize': files(
     'quantize/flags.c', 'quantize/importance.c', 'quantize/main.c', 'quantize/operands.c',
     'quantize/recipe.c', 'quantize/report.c',

@@ -1,3 +1,8 @@
 lib_sources += files(
+  'chunks.c',
+  'divergence.c',
   'inputs.c',
+  'logits_file.c',
+  'perplexity.c',
+  'record.c',
 )

@@ -1,0 +1,311 @@
+/* Against a base, models are scored in rounds of as many as fit in memory, so that the base is run
+ * or read as few times as it can be. Otherwise each is a round, with its own tokens. */
+#include "job.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+#include "common/corpus.h"
+#include "results.h"
+#include "run/model.h"
+
+/* What a context keeps for each token of the vocabulary: the logits of a step, twice. */
+enum { BYTES_PER_LOGIT = 1024 };
+
+typedef struct Loaded {
+    QuernModel *model;
+    QuernVocab *vocab;
+    QuernContext *ctx;
+} Loaded;
+
+typedef struct Session {
+    const Job *job;
+    Corpus corpus;
+    Loaded base;
+    LogitsReader recorded;
+    OutputFile *saved;
+    Chunks own;     /* from the base's vocabulary, or without a base the latest model's */
+    Chunks *chunks; /* those, or the logits file's */
+    int32_t context;
+
+    /* Each has room for every model. Results from n_results on are those of the round. */
+    QuernContext **round;
+    Result *results;
+    Scores *scores;
+    size_t n_round, n_results, round_bytes, budget;
+    int32_t vocab_size;
+    int status;
+} Session;
+
+static bool has_base(const Job *job) {
+    return job->base || job->recorded;
+}
+
+static size_t tensor_bytes(const Source *source) {
+    const Gguf *gguf = qn_source_gguf(source);
+    size_t bytes = 0;
+    for (size_t i = 0; i < gguf->n_tensors; i++) bytes += gguf->tensors[i].size;
+    return bytes;
+}
+
+static void unload(Loaded *l) {
+    quern_context_free(l->ctx);
+    quern_vocab_close(l->vocab);
+    quern_model_close(l->model);
+    *l = (Loaded){0};
+}
+
+static QuernStatus start_context(const Session *s, Loaded *l, const char *path, QuernError *err) {
+    const Graph *g = qn_model_graph(l->model);
+    if (g->bidirectional)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: an encoder does not predict tokens", path);
+    if (g->max_positions && s->context > g->max_positions) {
+        qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: a context of %d, but it has only %d positions",
+                     path, s->context, g->max_positions);
+        qn_error_hint(err, "give -c %d", g->max_positions);
+        return QUERN_ERR_ARGUMENT;
+    }
+    if (s->context > quern_model_context_length(l->model))
+        report_warning("%s: a context of %d is longer than the %d that it was trained on", path,
+                       s->context, quern_model_context_length(l->model));
+    QuernContextParams params = s->job->engine.context;
+    params.length = s->context;
+    return quern_context_new(&l->ctx, l->model, &params, err);
+}
+
+static QuernStatus cut_text(const Session *s, Chunks *chunks, const QuernVocab *vocab,
+                            QuernError *err) {
+    const ChunkParams params = {s->context, s->job->max_chunks, .minimum = 2};
+    const Text text = {s->corpus.text, s->corpus.size};
+    qn_chunks_free(chunks);
+    return qn_chunks_cut(chunks, vocab, text, s->corpus.name, &params, err);
+}
+
+/* Two models can be compared if the text's tokens mean the same to both. */
+static QuernStatus check_spellings(const Session *s, const QuernVocab *vocab, const char *path,
+                                   QuernError *err) {
+    for (size_t i = 0; i < (size_t)s->chunks->count * s->context; i++) {
+        const int32_t id = s->chunks->tokens[i];
+        size_t size, base_size;
+        const char *text = quern_token_text(vocab, id, &size);
+        const char *base_text = quern_token_text(s->base.vocab, id, &base_size);
+        if (size != base_size || (size && memcmp(text, base_text, size) != 0))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: token %d is not spelled as in %s", path, id,
+                        s->job->base);
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus check_recorded_text(Session *s, const QuernVocab *vocab, const char *path,
+                                       QuernError *err) {
+    TRY(cut_text(s, &s->own, vocab, err));
+    const size_t size = (size_t)s->chunks->count * s->context * sizeof(int32_t);
+    if (s->own.count >= s->chunks->count && !memcmp(s->own.tokens, s->chunks->tokens, size))
+        return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: its tokens for %s are not those in %s", path,
+                 s->corpus.name, s->recorded.name);
+    qn_error_hint(err, "a logits file holds its own text, so -f can be left out");
+    return QUERN_ERR_ARGUMENT;
+}
+
+/* Settles the tokens that a model will be scored on, before the time that loading takes. */
+static QuernStatus choose_tokens(Session *s, const QuernVocab *vocab, const char *path,
+                                 QuernError *err) {
+    if (s->job->base) return check_spellings(s, vocab, path, err);
+    if (!s->job->recorded) return cut_text(s, &s->own, vocab, err);
+    if (s->recorded.format == LOGITS_LLAMA && !s->n_round) s->chunks->bos = qn_opening_token(vocab);
+    return s->job->text ? check_recorded_text(s, vocab, path, err) : QUERN_OK;
+}
+
+static QuernStatus open_saved(Session *s, const Source *source, QuernError *err) {
+    size_t n_own, n_base = 0;
+    const FileId *own = qn_source_files(source, &n_own);
+    const FileId *base =
+        s->job->base ? qn_source_files(qn_model_source(s->base.model), &n_base) : own;
+    FileId *inputs = calloc(n_own + n_base + 2, sizeof(FileId));
+    if (!inputs) return FAIL_MEMORY(err);
+    inputs[0] = s->corpus.id;
+    inputs[1] = s->recorded.id;
+    memcpy(inputs + 2, own, n_own * sizeof(FileId));
+    memcpy(inputs + 2 + n_own, base, n_base * sizeof(FileId));
+    const QuernStatus status =
+        qn_output_open(&s->saved, s->job->saved, inputs, n_own + n_base + 2, err);
+    free(inputs);
+    return status;
+}
+
+/* A checkpoint's tokenizer files count as inputs only if the source has read them. */
+static QuernStatus open_source(const Session *s, Source **source, const char *path,
+                               QuernError *err) {
+    return qn_source_open(source, path, s->job->saved ? SOURCE_VOCAB : 0, err);
+}
+
+/* Takes over the source. */
+static QuernStatus load(Session *s, Loaded *l, Source *source, const char *path, QuernError *err) {
+    QuernStatus status = quern_vocab_open(&l->vocab, path, err);
+    if (!status) status = choose_tokens(s, l->vocab, path, err);
+    if (!status && s->job->saved) status = open_saved(s, source, err);
+    if (status) {
+        qn_source_close(source);
+        return status;
+    }
+    TRY(qn_model_load(&l->model, source, &s->job->engine.model, err));
+    TRY(start_context(s, l, path, err));
+    const int32_t size = quern_model_vocab_size(l->model);
+    if (!has_base(s->job)) s->vocab_size = size;
+    if (size == s->vocab_size) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "%s: it has %d tokens, but %s has %d", path, size,
+                s->job->base ? s->job->base : s->recorded.name, s->vocab_size);
+}
+
+static QuernStatus open_recorded(Session *s, QuernError *err) {
+    const Job *job = s->job;
+    qn_logits_close(&s->recorded);
+    TRY(qn_logits_open(&s->recorded, job->recorded, err));
+    s->chunks = &s->recorded.chunks;
+    if (job->max_chunks > 0) s->chunks->count = MIN(s->chunks->count, job->max_chunks);
+    if (!s->context) s->context = s->chunks->length;
+    s->vocab_size = s->recorded.vocab_size;
+    if (s->context == s->chunks->length) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "%s: it was made with a context of %d, not %d",
+                s->recorded.name, s->chunks->length, s->context);
+}
+
+static QuernStatus open_base(Session *s, QuernError *err) {
+    const char *path = s->job->base;
+    Source *source;
+    TRY(quern_vocab_open(&s->base.vocab, path, err));
+    TRY(cut_text(s, &s->own, s->base.vocab, err));
+    TRY(open_source(s, &source, path, err));
+    TRY(qn_model_load(&s->base.model, source, &s->job->engine.model, err));
+    s->vocab_size = quern_model_vocab_size(s->base.model);
+    return start_context(s, &s->base, path, err);
+}
+
+static void show_progress(void *arg, size_t done, size_t total) {
+    const Session *s = arg;
+    progress_show(s->n_round > 1 ? "scoring" : s->results[s->n_results].model, (double)done,
+                  (double)total);
+}
+
+static QuernStatus score_round(Session *s, QuernError *err) {
+    const Job *job = s->job;
+    const ScoreParams params = {
+        .chunks = s->chunks,
+        .tested = s->round,
+        .n_tested = (int)s->n_round,
+        .vocab_size = s->vocab_size,
+        .base = s->base.ctx,
+        .recorded = job->recorded ? &s->recorded : NULL,
+        .saved = s->saved,
+        .saved_format = job->saved_format,
+        .batch = job->engine.batch,
+        .threads = job->engine.context.threads,
+        .progress = show_progress,
+        .arg = s,
+    };
+    if (!s->n_round) return QUERN_OK;
+    TRY(qn_score(&params, s->scores, err));
+    if (s->saved) TRY(qn_output_commit(s->saved, err));
+
+    const Result *pending = s->results + s->n_results;
+    for (size_t i = 0; i < s->n_round; i++) {
+        Result result = pending[i];
+        result.scores = s->scores[i];
+        if (result.scores.finite)
+            s->results[s->n_results++] = result;
+        else
+            s->status = report_failure("%s: its logits are not finite", result.model);
+        quern_context_free(s->round[i]);
+    }
+    s->n_round = s->round_bytes = 0;
+    return QUERN_OK;
+}
+
+static bool round_is_full(const Session *s, size_t bytes) {
+    if (!s->n_round || (s->job->recorded && !s->recorded.is_regular)) return false;
+    return !has_base(s->job) || s->round_bytes + bytes > s->budget;
+}
+
+/* A model that cannot be scored is reported, and does not stop the others. */
+static QuernStatus take_model(Session *s, const ModelName *name, QuernError *err) {
+    Source *source;
+    if (!name->path || open_source(s, &source, name->path, err)) {
+        s->status = name->path ? report_error(err) : EXIT_FAILED;
+        return QUERN_OK;
+    }
+    const size_t bytes = tensor_bytes(source);
+    if (round_is_full(s, bytes)) {
+        QuernStatus status = score_round(s, err);
+        if (!status && s->job->recorded) status = open_recorded(s, err);
+        if (status) {
+            qn_source_close(source);
+            return status;
+        }
+    }
+    Loaded l = {0};
+    if (load(s, &l, source, name->path, err)) {
+        s->status = report_error(err);
+    } else {
+        s->round_bytes += bytes + (size_t)s->vocab_size * BYTES_PER_LOGIT +
+                          qn_model_cache_bytes(l.model, &s->job->engine.context, s->context);
+        s->results[s->n_results + s->n_round] =
+            (Result){name->label, bytes, s->context, .n_chunks = s->chunks->count};
+        s->round[s->n_round++] = l.ctx;
+        l.ctx = NULL;
+    }
+    unload(&l);
+    return QUERN_OK;
+}
+
+static QuernStatus score_all(Session *s, QuernError *err) {
+    const Job *job = s->job;
+    s->round = calloc(job->n_models, sizeof(*s->round));
+    s->results = calloc(job->n_models, sizeof(*s->results));
+    s->scores = calloc(job->n_models, sizeof(*s->scores));
+    if (!s->round || !s->results || !s->scores) return FAIL_MEMORY(err);
+    if (job->text) TRY(corpus_read(&s->corpus, job->text, err));
+    if (job->recorded) TRY(open_recorded(s, err));
+    if (job->base) TRY(open_base(s, err));
+    s->budget = qn_memory_available() / 2;
+    for (size_t i = 0; i < job->n_models; i++) TRY(take_model(s, &job->models[i], err));
+    return score_round(s, err);
+}
+
+static int report(const Session *s) {
+    const Job *job = s->job;
+    QuernError err;
+    progress_clear();
+    if (s->n_results && job->saved && qn_is_stdout(job->saved))
+        report_note("PPL = %.4f", s->results->scores.perplexity.value);
+    else if (print_results(s->results, s->n_results, has_base(job), job->n_models > 1, &err))
+        return report_error(&err);
+
+    int status = s->status;
+    for (const Result *r = s->results; r < s->results + s->n_results; r++) {
+        if (job->max_divergence < 0 || r->scores.divergence.value <= job->max_divergence) continue;
+        report_failure("%s: a mean KL divergence of %g is above the limit of %g", r->model,
+                       r->scores.divergence.value, job->max_divergence);
+        if (!status) status = EXIT_CHECK;
+    }
+    return status;
+}
+
+int run_job(const Job *job) {
+    Session s = {.job = job, .chunks = &s.own, .context = job->context};
+    QuernError err;
+    if (score_all(&s, &err)) s.status = report_error(&err);
+    const int status = report(&s);
+
+    for (size_t i = 0; i < s.n_round; i++) quern_context_free(s.round[i]);
+    unload(&s.base);
+    qn_output_close(s.saved);
+    qn_logits_close(&s.recorded);
+    qn_chunks_free(&s.own);
+    free(s.corpus.text);
+    free(s.round);
+    free(s.results);
+    free(s.scores);
+    return status;
+}

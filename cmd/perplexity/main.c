@@ -1,0 +1,220 @@
+/* quern-perplexity: how well models predict a text, and how far they are from a base. */
+#include <float.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "job.h"
+
+enum { DEFAULT_CONTEXT = 512 };
+
+static Job job;
+static StringList paths, repos;
+static bool kl_asked;
+static int32_t format;
+static float max_divergence = -1;
+
+static const Option options[] = {
+    {.names = "-m --model",
+     .value = "PATH",
+     OPT_LIST(&paths),
+     .complete = COMPLETE_GGUF,
+     .help = "a GGUF file or checkpoint folder to score; may be repeated"},
+    {.names = "-hf -hfr --hf-repo",
+     .value = "REPO[:TYPE]",
+     OPT_LIST(&repos),
+     .help = "fetch a model to score from the Hugging Face hub; may be repeated"},
+    {.group = model_options},
+    {.names = "-f --file",
+     .value = "FILE",
+     OPT_STRING(&job.text),
+     .complete = COMPLETE_FILE,
+     .help = "the text, plain or gzipped, or - for standard input"},
+    {.names = "-c --ctx-size",
+     .value = "N",
+     OPT_INT(&job.context, 3, INT32_MAX),
+     .help = "tokens in a chunk (default: 512, or that of the logits file)"},
+    {.names = "--chunks",
+     .value = "N",
+     OPT_INT(&job.max_chunks, -1, INT32_MAX),
+     .initial = "-1",
+     .help = "the most chunks to score; -1 for all"},
+
+    {.heading = "Divergence"},
+    {.names = "--base",
+     .value = "PATH",
+     OPT_STRING(&job.base),
+     .complete = COMPLETE_GGUF,
+     .help = "compare with this model, run alongside"},
+    {.names = "--kl-divergence-base",
+     .value = "FILE",
+     OPT_STRING(&job.recorded),
+     .complete = COMPLETE_FILE,
+     .help = "compare with a logits file, quern's or llama.cpp's"},
+    {.names = "--kl-divergence",
+     OPT_SET(&kl_asked),
+     .help = "insist on comparing: the logits file is read, whichever flag names it"},
+    {.names = "--max-kld",
+     .value = "X",
+     OPT_FLOAT(&max_divergence, 0, FLT_MAX),
+     .help = "exit with 3 if a model's mean divergence is above this"},
+    {.names = "--save-all-logits",
+     .value = "FILE",
+     OPT_STRING(&job.saved),
+     .complete = COMPLETE_FILE,
+     .help = "write the model's logits file"},
+    {.names = "--logits-format",
+     .value = "NAME",
+     OPT_INDEX(&format, CHOICES("quern", "llama")),
+     .initial = "quern",
+     .help = "the format to write; llama.cpp reads only its own"},
+
+    {.group = engine_options},
+    {.names = "--no-warmup --no-escape",
+     OPT_ACCEPTED,
+     .help = "no effect: nothing is timed, and backslashes are text"},
+    {.names = "--hellaswag --hellaswag-tasks --winogrande --winogrande-tasks --multiple-choice "
+              "--multiple-choice-tasks -bf --binary-file",
+     OPT_REFUSED,
+     .help = "only running text is scored"},
+    {.names = "--ppl-stride --ppl-output-type",
+     OPT_REFUSED,
+     .help = "chunks never overlap, and --json gives the figures"},
+    {0},
+};
+
+/* To llama-perplexity the two flags that name a logits file are one, which writes the file unless
+ * --kl-divergence is given. Its command lines keep their meaning, short of replacing a file that
+ * was named as a base. */
+static void settle_logits_files(void) {
+    if (job.base || (job.saved && job.recorded)) return;
+    if (job.saved && kl_asked) {
+        job.recorded = job.saved;
+        job.saved = NULL;
+    } else if (job.recorded && job.text && !kl_asked && max_divergence < 0 &&
+               strcmp(job.recorded, "-") != 0) {
+        if (!access(job.recorded, F_OK)) {
+            report_note("%s: comparing with it; --save-all-logits would replace it", job.recorded);
+            return;
+        }
+        report_note("%s: there is no such file to compare with, so writing it", job.recorded);
+        job.saved = job.recorded;
+        job.recorded = NULL;
+    }
+}
+
+static int check_usage(void) {
+    const bool has_base = job.base || job.recorded;
+    if (!job.n_models) return report_usage("no model: give -m PATH or -hf REPO");
+    if (!job.max_chunks) return report_usage("--chunks: 0 would score nothing");
+    if (job.base && job.recorded)
+        return report_usage("--base and --kl-divergence-base: give only one of them");
+    if (!has_base && (kl_asked || max_divergence >= 0))
+        return report_usage("%s: needs --base MODEL or --kl-divergence-base FILE",
+                            kl_asked ? "--kl-divergence" : "--max-kld");
+    if (!job.text && !job.recorded) return report_usage("no text: give -f FILE");
+    if (job.text && job.recorded && !strcmp(job.text, "-") && !strcmp(job.recorded, "-"))
+        return report_usage("-f and --kl-divergence-base: both need standard input");
+    if (!job.saved && option_given("--logits-format"))
+        return report_usage("--logits-format: no logits file is being written");
+    if (job.saved && job.n_models > 1)
+        return report_usage("%s: a logits file holds one model, not %zu", job.saved, job.n_models);
+    if (job.saved && (cli.json || has_base) && qn_is_stdout(job.saved))
+        return report_usage("--save-all-logits: the results need standard output");
+    return EXIT_OK;
+}
+
+static int score_named(ModelName *models, char **operands) {
+    const size_t n_local = job.n_models - repos.count;
+    int status = EXIT_OK;
+    for (size_t i = 0; i < n_local; i++)
+        models[i].label = models[i].path =
+            i < paths.count ? paths.items[i] : operands[i - paths.count];
+    for (size_t i = 0; i < repos.count && status != EXIT_USAGE; i++) {
+        char *path = NULL;
+        status = fetch_model(&path, repos.items[i], false);
+        models[n_local + i] = (ModelName){repos.items[i], path};
+    }
+    job.models = models;
+    if (status != EXIT_USAGE) status = run_job(&job);
+    for (size_t i = n_local; i < job.n_models; i++) free((char *)models[i].path);
+    return status;
+}
+
+static int run(int n_operands, char **operands) {
+    job.n_models = paths.count + n_operands + repos.count;
+    settle_logits_files();
+    int status = check_usage();
+    if (status) return status;
+    if (!job.context && !job.recorded) job.context = DEFAULT_CONTEXT;
+    job.saved_format = format;
+    job.max_divergence = max_divergence;
+    job.engine = engine_flags();
+
+    ModelName *models = calloc(job.n_models, sizeof(*models));
+    status = models ? score_named(models, operands) : report_failure("out of memory");
+    free(models);
+    return status;
+}
+
+static const Section sections[] = {
+    {"Scoring",
+     "The text loses one final newline, is tokenized once, and is cut into chunks of -c tokens; it "
+     "must have enough for two. Each chunk runs alone, with BOS in the place of its first token if "
+     "the model adds one. The second half of its positions are scored against the tokens that "
+     "follow them. This is llama-perplexity's method, so the two programs' figures can be "
+     "compared.\n\n"
+     "Divergence is the sum of P (ln P - ln Q) over the tokens whose ln P is above -16, where P is "
+     "the base's distribution. On the CPU no figure depends on -t, -b or -ub."},
+    {"Logits files",
+     "A logits file holds a text's tokens and a model's distribution at each scored position, so "
+     "that a large base need run only once. It appears whole or not at all. quern's format is "
+     "compressed and checksummed; --logits-format llama writes the one that llama-perplexity "
+     "reads. "
+     "Either is recognized when read, and needs no -f; if -f is given, it must be the same "
+     "text.\n\n"
+     "A file named by --kl-divergence-base is never overwritten. As in llama-perplexity, that flag "
+     "writes the file if -f is given without --kl-divergence or --max-kld, but only where there is "
+     "no such file yet."},
+    {"Output",
+     "One model gets the closing lines of llama-perplexity, and several get a Markdown table. A "
+     "model that cannot be scored is reported, the others still run, and the exit status is 1.\n\n"
+     "With --json each model gets a line, with model, model_size, n_ctx, n_chunks, n_scored, ppl "
+     "and ppl_error. Against a base it also has base_ppl, ln_ppl_ratio, kld_mean and same_top, "
+     "their standard errors (base_ppl_error, ln_ppl_ratio_error, kld_error, same_top_error), "
+     "kld_percentiles, and delta_p_mean and delta_p_rms, the change in the probability of the "
+     "text's next token. Shares run from 0 to 1."},
+    {0},
+};
+
+static const Example examples[] = {
+    {"Score one model.", "quern-perplexity -m model.gguf -f wiki.test.raw"},
+    {"Rank quantized files by their divergence from the original.",
+     "quern-perplexity --base f16.gguf -f wiki.test.raw --chunks 20 q*.gguf"},
+    {"Run a large base once.",
+     "quern-perplexity -m f16.gguf -f wiki.test.raw --save-all-logits base.logits"},
+    {"Fail if a file is too far from it.",
+     "quern-perplexity -m q4.gguf --kl-divergence-base base.logits --max-kld 0.05"},
+    {0},
+};
+
+static const Tool tool = {
+    .name = "perplexity",
+    .summary = "measure perplexity and KL divergence",
+    .usage = "[options] -m MODEL -f TEXT\n[options] -f TEXT --base MODEL MODEL...\n"
+             "[options] --kl-divergence-base FILE MODEL...",
+    .description = "Measures how well models predict a text, and how far their predictions are "
+                   "from those of a base: a model run alongside, or a file of saved logits. Memory "
+                   "does not grow with context times vocabulary.",
+    .sections = sections,
+    .examples = examples,
+    .options = options,
+    .max_operands = ANY_NUMBER,
+    .operand_files = COMPLETE_GGUF,
+    .run = run,
+};
+
+int main(int argc, char **argv) {
+    return tool_main(&tool, argc, argv);
+}

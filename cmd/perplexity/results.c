@@ -1,0 +1,119 @@
+#include "results.h"
+
+#include <string.h>
+
+#include "base/math.h"
+#include "bench/escape.h"
+#include "common/json_out.h"
+#include "common/report.h"
+
+static double percentile_named(const Scores *s, double percent) {
+    int i = 0;
+    while (qn_percentiles[i] > percent) i++;
+    return s->percentiles[i];
+}
+
+static json_t *comparison_json(const Scores *s) {
+    json_t *percentiles = json_object();
+    for (int i = N_PERCENTILES - 1; i >= 0; i--) {
+        char name[16];
+        snprintf(name, sizeof(name), "%g", qn_percentiles[i]);
+        if (!json_object_set_new(percentiles, name, json_real(s->percentiles[i]))) continue;
+        json_decref(percentiles);
+        return NULL;
+    }
+    return json_pack("{sf sf sf sf sf sf so sf sf sf sf}", "base_ppl", s->base_perplexity.value,
+                     "base_ppl_error", s->base_perplexity.error, "ln_ppl_ratio", s->log_ratio.value,
+                     "ln_ppl_ratio_error", s->log_ratio.error, "kld_mean", s->divergence.value,
+                     "kld_error", s->divergence.error, "kld_percentiles", percentiles, "same_top",
+                     s->same_top.value, "same_top_error", s->same_top.error, "delta_p_mean",
+                     s->change.value, "delta_p_rms", s->rms_change);
+}
+
+static json_t *result_json(const Result *r, bool against_base) {
+    const Scores *s = &r->scores;
+    json_t *object = json_pack("{so sI si si sI sf sf}", "model", json_text(r->model), "model_size",
+                               (json_int_t)r->bytes, "n_ctx", r->context, "n_chunks", r->n_chunks,
+                               "n_scored", (json_int_t)s->count, "ppl", s->perplexity.value,
+                               "ppl_error", s->perplexity.error);
+    if (!against_base || !json_object_update_new(object, comparison_json(s))) return object;
+    json_decref(object);
+    return NULL;
+}
+
+static void print_estimate(const char *label, Estimate e) {
+    printf("%s: %10.6f ± %10.6f\n", label, e.value, e.error);
+}
+
+/* Scripts look for llama-perplexity's labels, so these are spaced as its are. */
+static void print_comparison(const Scores *s) {
+    const double ratio = qn_exp(s->log_ratio.value);
+    print_estimate("Mean PPL(Q)                   ", s->perplexity);
+    print_estimate("Mean PPL(base)                ", s->base_perplexity);
+    print_estimate("Mean ln(PPL(Q)/PPL(base))     ", s->log_ratio);
+    print_estimate("Mean PPL(Q)/PPL(base)         ", (Estimate){ratio, ratio * s->log_ratio.error});
+    print_estimate("Mean    KLD", s->divergence);
+    for (int i = 0; i < N_PERCENTILES; i++) {
+        const double percent = qn_percentiles[i];
+        char label[16];
+        snprintf(label, sizeof(label), "%4.1f%%", percent);
+        printf("%-7s KLD: %10.6f\n",
+               percent == 100  ? "Maximum"
+               : percent == 50 ? "Median"
+               : percent == 0  ? "Minimum"
+                               : label,
+               s->percentiles[i]);
+    }
+    printf("Mean    Δp: %6.3f ± %5.3f %%\n", 100 * s->change.value, 100 * s->change.error);
+    printf("RMS Δp    : %6.3f %%\n", 100 * s->rms_change);
+    printf("Same top p: %6.3f ± %5.3f %%\n", 100 * s->same_top.value, 100 * s->same_top.error);
+}
+
+static void print_table(const Result *results, size_t count, bool against_base) {
+    static const struct {
+        const char *title;
+        int width;
+    } columns[] = {{"MiB", 9},         {"PPL", 19},    {"PPL / base", 10}, {"mean KLD", 19},
+                   {"median KLD", 10}, {"99% KLD", 9}, {"max KLD", 9},     {"same top", 8}};
+    const size_t n_columns = against_base ? COUNT(columns) : 2;
+    int width = (int)strlen("model");
+    for (size_t i = 0; i < count; i++)
+        width = MAX(width, write_escaped(NULL, results[i].model, SYNTAX_MARKDOWN));
+
+    printf("| %-*s |", width, "model");
+    for (size_t c = 0; c < n_columns; c++) printf(" %*s |", columns[c].width, columns[c].title);
+    printf("\n| ");
+    for (int i = 0; i < width; i++) putchar('-');
+    for (size_t c = 0; c < n_columns; c++)
+        printf(" | %.*s:", columns[c].width - 1, "--------------------");
+    puts(" |");
+
+    for (const Result *r = results; r < results + count; r++) {
+        const Scores *s = &r->scores;
+        printf("| ");
+        const int used = write_escaped(stdout, r->model, SYNTAX_MARKDOWN);
+        printf("%*s | %9.2f | %9.4f ± %7.4f |", width - used, "", (double)r->bytes / 0x1p20,
+               s->perplexity.value, s->perplexity.error);
+        if (against_base)
+            printf(" %10.4f | %8.6f ± %8.6f | %10.6f | %9.6f | %9.6f | %7.2f%% |",
+                   qn_exp(s->log_ratio.value), s->divergence.value, s->divergence.error,
+                   percentile_named(s, 50), percentile_named(s, 99), percentile_named(s, 100),
+                   100 * s->same_top.value);
+        putchar('\n');
+    }
+}
+
+QuernStatus print_results(const Result *results, size_t count, bool against_base, bool as_table,
+                          QuernError *err) {
+    if (cli.json) {
+        for (size_t i = 0; i < count; i++)
+            TRY(print_json(result_json(&results[i], against_base), err));
+    } else if (count && as_table) {
+        print_table(results, count, against_base);
+    } else if (count) {
+        const Scores *s = &results->scores;
+        if (against_base) print_comparison(s);
+        printf("Final estimate: PPL = %.4f +/- %.5f\n", s->perplexity.value, s->perplexity.error);
+    }
+    return QUERN_OK;
+}

@@ -1,0 +1,242 @@
+#include "study/perplexity.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/math.h"
+#include "base/pool.h"
+
+/* Positions whose logits are held at once; the engine computes as many in a pass. */
+enum { STEP = 128 };
+
+const double qn_percentiles[N_PERCENTILES] = {100, 99.9, 99, 95, 90, 50, 10, 5, 1, 0.1, 0};
+
+/* One model at one position. */
+typedef struct Score {
+    float of_next, base_of_next, divergence;
+    bool same_top;
+} Score;
+
+typedef enum Mishap { NO_MISHAP, BASE_NOT_FINITE, SAVED_NOT_FINITE, DAMAGED, NO_MEMORY } Mishap;
+
+/* The records of a step. */
+typedef struct Records {
+    RecordCodec *codec;
+    uint8_t *bytes;
+    size_t limit, sizes[STEP];
+} Records;
+
+typedef struct Scorer {
+    const ScoreParams *p;
+    Pool *pool;
+    int32_t *tokens;
+    bool *wanted;
+    Score *scores; /* `total` for each model */
+    size_t total, done;
+    Records read, written;
+
+    /* The step being scored. */
+    int32_t first_position, first_row;
+    Mishap mishaps[STEP];
+} Scorer;
+
+static Softmax softmax_at(const Scorer *s, const QuernContext *ctx, int index) {
+    return qn_softmax(quern_logits(ctx, s->first_row + index), s->p->vocab_size);
+}
+
+static Mishap find_base(Scorer *s, int index, int thread, int32_t next, BaseRow *base) {
+    if (s->p->recorded) {
+        const uint8_t *record = s->read.bytes + index * s->read.limit;
+        return qn_record_unpack(s->read.codec, thread, record, s->read.sizes[index], next, base)
+                   ? NO_MISHAP
+                   : DAMAGED;
+    }
+    if (!s->p->base) return NO_MISHAP;
+    base->softmax = softmax_at(s, s->p->base, index);
+    base->of_next = log_probability(&base->softmax, next);
+    return isfinite(base->of_next) ? NO_MISHAP : BASE_NOT_FINITE;
+}
+
+static Mishap save(Scorer *s, int index, int thread, int32_t next, const Softmax *softmax) {
+    if (!isfinite(log_probability(softmax, next))) return SAVED_NOT_FINITE;
+    Records *r = &s->written;
+    r->sizes[index] = qn_record_pack(r->codec, thread, softmax, next, r->bytes + index * r->limit);
+    return r->sizes[index] ? NO_MISHAP : NO_MEMORY;
+}
+
+static void score_position(void *arg, int index, int thread) {
+    Scorer *s = arg;
+    const int32_t next = s->tokens[s->first_position + index + 1];
+    BaseRow base = {0};
+    Mishap mishap = find_base(s, index, thread, next, &base);
+    for (int m = 0; m < s->p->n_tested && !mishap; m++) {
+        const Softmax tested = softmax_at(s, s->p->tested[m], index);
+        Score score = {.of_next = (float)log_probability(&tested, next)};
+        if (base.softmax.logits) {
+            score.base_of_next = (float)base.of_next;
+            score.divergence =
+                (float)(qn_kl_divergence(&base.softmax, &tested, KL_CUTOFF) - base.offset);
+            score.same_top = base.softmax.top == tested.top;
+        }
+        s->scores[m * s->total + s->done + index] = score;
+        if (!m && s->p->saved) mishap = save(s, index, thread, next, &tested);
+    }
+    s->mishaps[index] = mishap;
+}
+
+static QuernStatus describe_mishap(const Scorer *s, Mishap mishap, size_t at, QuernError *err) {
+    if (mishap == NO_MISHAP) return QUERN_OK;
+    if (mishap == NO_MEMORY) return FAIL_MEMORY(err);
+    if (mishap == DAMAGED)
+        return FAIL(err, QUERN_ERR_FORMAT, "%s: record %zu is damaged", s->p->recorded->name, at);
+    return FAIL(err, QUERN_ERR_FORMAT, "the %s: its logits are not finite",
+                mishap == BASE_NOT_FINITE ? "base" : "model");
+}
+
+static QuernStatus score_step(Scorer *s, int count, QuernError *err) {
+    const ScoreParams *p = s->p;
+    for (int i = 0; p->recorded && i < count; i++)
+        TRY(qn_logits_read(p->recorded, s->read.bytes + i * s->read.limit, &s->read.sizes[i], err));
+    qn_pool_run(s->pool, count, score_position, s);
+    for (int i = 0; i < count; i++, s->done++) {
+        TRY(describe_mishap(s, s->mishaps[i], s->done, err));
+        if (p->saved)
+            TRY(qn_logits_write(p->saved, p->saved_format, s->written.bytes + i * s->written.limit,
+                                s->written.sizes[i], err));
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus run_models(const Scorer *s, int32_t start, int32_t end, QuernError *err) {
+    const QuernBatch batch = {end - start, s->tokens + start, .wanted = s->wanted + start};
+    for (int m = -1; m < s->p->n_tested; m++) {
+        QuernContext *ctx = m < 0 ? s->p->base : s->p->tested[m];
+        if (!ctx) continue;
+        if (!start) quern_sequence_drop(ctx, 0);
+        TRY(quern_eval(ctx, &batch, err));
+    }
+    return QUERN_OK;
+}
+
+/* The last token is only ever a target, so it is not run. */
+static QuernStatus score_chunk(Scorer *s, int32_t index, QuernError *err) {
+    const ScoreParams *p = s->p;
+    const int32_t n_run = p->chunks->length - 1;
+    qn_chunk_tokens(p->chunks, index, s->tokens);
+    for (int32_t start = 0, end; start < n_run; start = end) {
+        s->first_position = MAX(start, first_scored(p->chunks));
+        s->first_row = s->first_position - start;
+        end = start + MIN(MIN(n_run - start, p->batch), s->first_row + STEP);
+        TRY(run_models(s, start, end, err));
+        if (end > s->first_position) TRY(score_step(s, end - s->first_position, err));
+        if (p->progress)
+            p->progress(p->arg, (size_t)index * n_run + end, (size_t)p->chunks->count * n_run);
+    }
+    return QUERN_OK;
+}
+
+/* Summing up */
+
+typedef struct Moments {
+    double sum, squares;
+} Moments;
+
+static void add(Moments *m, double value) {
+    m->sum += value;
+    m->squares += value * value;
+}
+
+static Estimate estimate(Moments m, size_t count) {
+    const double n = (double)count, mean = m.sum / n, variance = m.squares / n - mean * mean;
+    return (Estimate){mean, variance > 0 && count > 1 ? sqrt(variance / (n - 1)) : 0};
+}
+
+static Estimate exponentiated(Estimate e) {
+    return (Estimate){qn_exp(e.value), qn_exp(e.value) * e.error};
+}
+
+static int by_divergence(const void *a, const void *b) {
+    const float x = ((const Score *)a)->divergence, y = ((const Score *)b)->divergence;
+    return (x > y) - (x < y);
+}
+
+static double percentile(const Score *sorted, size_t count, double percent) {
+    const double place = percent / 100 * (double)(count - 1);
+    const size_t below = (size_t)place, above = MIN(below + 1, count - 1);
+    const double low = sorted[below].divergence, high = sorted[above].divergence;
+    return low + (place - (double)below) * (high - low);
+}
+
+static Scores sum_up(Score *scores, size_t count) {
+    Moments loss = {0}, base_loss = {0}, ratio = {0}, divergence = {0}, same = {0}, change = {0};
+    for (const Score *s = scores; s < scores + count; s++) {
+        add(&loss, -s->of_next);
+        add(&base_loss, -s->base_of_next);
+        add(&ratio, (double)s->base_of_next - s->of_next);
+        add(&divergence, s->divergence);
+        add(&same, s->same_top);
+        add(&change, qn_exp(s->of_next) - qn_exp(s->base_of_next));
+    }
+    Scores result = {
+        .count = count,
+        .perplexity = exponentiated(estimate(loss, count)),
+        .base_perplexity = exponentiated(estimate(base_loss, count)),
+        .log_ratio = estimate(ratio, count),
+        .divergence = estimate(divergence, count),
+        .same_top = estimate(same, count),
+        .change = estimate(change, count),
+        .rms_change = sqrt(change.squares / (double)count),
+    };
+    result.finite = isfinite(result.perplexity.value + result.perplexity.error + divergence.sum);
+    if (result.finite) qsort(scores, count, sizeof(*scores), by_divergence);
+    for (int i = 0; i < N_PERCENTILES; i++)
+        result.percentiles[i] = percentile(scores, count, qn_percentiles[i]);
+    return result;
+}
+
+static QuernStatus make_records(const Scorer *s, Records *r, LogitsFormat format, QuernError *err) {
+    r->limit = qn_record_limit(format, s->p->vocab_size);
+    r->bytes = calloc(STEP, r->limit);
+    if (!r->bytes) return FAIL_MEMORY(err);
+    return qn_codec_new(&r->codec, format, s->p->vocab_size, qn_pool_threads(s->pool), err);
+}
+
+static QuernStatus score(Scorer *s, Scores *scores, QuernError *err) {
+    const ScoreParams *p = s->p;
+    const Chunks *chunks = p->chunks;
+    s->tokens = calloc(chunks->length, sizeof(*s->tokens));
+    s->wanted = calloc(chunks->length, sizeof(*s->wanted));
+    s->scores = calloc(s->total, p->n_tested * sizeof(*s->scores));
+    if (!s->tokens || !s->wanted || !s->scores) return FAIL_MEMORY(err);
+    for (int32_t i = first_scored(chunks); i < chunks->length; i++) s->wanted[i] = true;
+    for (size_t i = 0; i < (size_t)chunks->count * chunks->length; i++)
+        if (chunks->tokens[i] >= p->vocab_size)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "token %d: the model has only %d",
+                        chunks->tokens[i], p->vocab_size);
+
+    TRY(qn_pool_new(&s->pool, p->threads, err));
+    if (p->recorded) TRY(make_records(s, &s->read, p->recorded->format, err));
+    if (p->saved) {
+        TRY(make_records(s, &s->written, p->saved_format, err));
+        TRY(qn_logits_begin(p->saved, p->saved_format, p->vocab_size, chunks, err));
+    }
+    for (int32_t i = 0; i < chunks->count; i++) TRY(score_chunk(s, i, err));
+    for (int m = 0; m < p->n_tested; m++) scores[m] = sum_up(s->scores + m * s->total, s->total);
+    return QUERN_OK;
+}
+
+QuernStatus qn_score(const ScoreParams *params, Scores *scores, QuernError *err) {
+    Scorer s = {.p = params, .total = count_scored(params->chunks)};
+    if (!s.total || params->n_tested < 1 || params->batch < 1)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "perplexity: there is nothing to score");
+    const QuernStatus status = score(&s, scores, err);
+    qn_pool_free(s.pool);
+    qn_codec_free(s.read.codec);
+    qn_codec_free(s.written.codec);
+    free(s.read.bytes);
+    free(s.written.bytes);
+    free(s.scores);
+    free(s.wanted);
+    free(s.tokens);
+    return status;
+}

@@ -1,0 +1,50 @@
+/* Scores models on a text as llama-perplexity does, and compares them with a base. Positions are
+ * scored a few at a time and then forgotten, so memory does not grow with context times vocabulary.
+ */
+#pragma once
+
+#include "study/logits_file.h"
+
+typedef struct ScoreParams {
+    const Chunks *chunks;
+
+    /* Each has room for a chunk, and `vocab_size` logits for a position. */
+    QuernContext *const *tested;
+    int n_tested;
+    int32_t vocab_size;
+
+    /* At most one of these. */
+    QuernContext *base;
+    LogitsReader *recorded;
+
+    /* Gets the first tested model's distributions, if not NULL. The caller commits it. */
+    OutputFile *saved;
+    LogitsFormat saved_format;
+
+    int32_t batch; /* the most tokens to run at once */
+    int threads;
+    void (*progress)(void *arg, size_t done, size_t total); /* may be NULL */
+    void *arg;
+} ScoreParams;
+
+/* A mean, and its standard error. */
+typedef struct Estimate {
+    double value, error;
+} Estimate;
+
+enum { N_PERCENTILES = 11 };
+extern const double qn_percentiles[N_PERCENTILES]; /* from 100 down to 0 */
+
+typedef struct Scores {
+    size_t count;
+    bool finite; /* if not, some logits were not numbers, and the rest means nothing */
+    Estimate perplexity;
+
+    /* Against a base. */
+    Estimate base_perplexity, log_ratio, divergence, same_top;
+    Estimate change; /* in the probability of the text's next token */
+    double rms_change, percentiles[N_PERCENTILES];
+} Scores;
+
+/* Fills an entry of `scores` for each tested model. They do not depend on threads or the batch. */
+QuernStatus qn_score(const ScoreParams *params, Scores *scores, QuernError *err);
