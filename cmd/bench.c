@@ -7,10 +7,8 @@
 #include "bench/harness.h"
 #include "bench/layouts.h"
 #include "bench/settings.h"
+#include "bench/speculation.h"
 #include "bench/stats.h"
-#include "common/input.h"
-
-enum { MAX_BASELINE_BYTES = 256 << 20 };
 
 static Axis prompts = {.initial = "512", .max = MAX_TOKENS};
 static Axis gens = {.initial = "128", .max = MAX_TOKENS};
@@ -72,20 +70,6 @@ static QuernStatus plan(json_t *rows, QuernError *err) {
     TRY(settings_plan(rows, err));
     TRY(sweep_cross(rows, "n_depth", axis_values(&depths), err));
     return sweep_cross(rows, NULL, tests, err);
-}
-
-static QuernStatus read_baseline(FileId *id, QuernError *err) {
-    TextInput input = {0};
-    char *text = NULL;
-    size_t size;
-    QuernStatus status = input_open(&input, baseline_path, err);
-    if (!status) status = input_read_all(&input, MAX_BASELINE_BYTES, &text, &size, err);
-    if (!status && (status = baseline_parse(&baseline, text, size, err)))
-        qn_error_prefix(err, input.name);
-    *id = input.id;
-    free(text);
-    input_close(&input);
-    return status;
 }
 
 static bool agrees_with_latest(const Row *row, const char *const *fields) {
@@ -252,6 +236,7 @@ static int judge(const json_t *rows) {
 
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
+    if (speculation_wanted()) return speculation_run(axis_values(&gens));
     Benchmark benchmark = {
         .sheet = {.layout = &bench_layout, .limits = want_limits, .baseline = baseline_path},
         .name = test_cell,
@@ -261,11 +246,13 @@ static int run(int n_operands, char **operands) {
                    {"Generation", "tokens per second", "avg_ts", "stddev_ts", NULL},
                    {"Prompt and generation", "tokens per second", "avg_ts", "stddev_ts", NULL}},
         .place = place,
+        .n_inputs = baseline_path != NULL,
     };
     QuernError err = {0};
     json_auto_t *rows = json_array();
     if (plan(rows, &err)) return report_usage_error(&err);
-    if (baseline_path && read_baseline(&benchmark.baseline, &err)) return report_error(&err);
+    if (baseline_path && baseline_read(&baseline, benchmark.inputs, baseline_path, &err))
+        return report_error(&err);
 
     const int status = harness_run(&benchmark, rows);
     const int verdict = baseline && sweep_has(rows, "avg_ts") ? judge(rows) : EXIT_OK;
@@ -296,6 +283,7 @@ static const Option options[] = {
      OPT_INT(&settings.repetitions, 1, MAX_SWEEP),
      .initial = "5",
      .help = "timed runs of each test"},
+    {.group = speculation_options},
     {.group = sweep_options},
     {.group = output_options},
     {.heading = "Comparing"},
@@ -330,6 +318,7 @@ static const Tool tool = {
              "cache types, whose model has the same file name or else the same size and parameter "
              "count. The ratio is of mean speeds, and has Welch's 95% confidence interval if both "
              "sides ran at least twice."},
+            {"Speculation", SPECULATION_HELP},
             {0}},
     .examples =
         (const Example[]){
@@ -340,6 +329,8 @@ static const Tool tool = {
              "quern-bench -m model.gguf -t '1-16*2' --plot threads.svg"},
             {"Fail if anything has become more than 5% slower.",
              "quern-bench -m model.gguf --baseline before.json --max-regression 5"},
+            {"See what each drafter gains on your own prompts.",
+             "quern-bench -m large.gguf -md small.gguf --prompts prompts.jsonl"},
             {0}},
     .options = options,
     .run = run,

@@ -4,6 +4,7 @@ cmd_common = static_library(
   files(
     'common/complete.c',
     'common/corpus.c',
+    'common/drafting.c',
     'common/escape.c',
     'common/flags_engine.c',
     'common/flags_model.c',
@@ -34,7 +35,7 @@ subdir('bench')
 # Each entry, such as 'generate': files('generate.c'), becomes quern-NAME.
 tool_sources = {
   'batched-bench': [files('batched-bench.c'), bench_sources, bench_commit],
-  'bench': [files('bench.c'), bench_sources, bench_commit],
+  'bench': [files('bench.c', 'bench/race.c', 'bench/speculation.c'), bench_sources, bench_commit],
   'convert': files('convert.c'),
   'generate': files('generate.c'),
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
@@ -46,6 +47,7 @@ tool_sources = {
     'quantize/flags.c', 'quantize/importance.c', 'quantize/main.c', 'quantize/operands.c',
     'quantize/recipe.c', 'quantize/report.c',
   ),
+  'speculative': files('speculative.c'),
   'tokenize': files(
     'tokenize/decode.c', 'tokenize/encode.c', 'tokenize/main.c', 'tokenize/print.c', 'tokenize/read.c',
   ),

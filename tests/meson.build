@@ -1,5 +1,10 @@
 subdir('avx512')
 
+executable(
+  'faulty-speculative', tool_sources['speculative'], 'faulty_round.c',
+  dependencies: cmd_dep, link_args: '-Wl,--wrap=qn_speculate',
+)
+
 cmocka = dependency('cmocka', required: get_option('tests'))
 if not cmocka.found()
   subdir_done()
@@ -15,8 +20,10 @@ unit_tests = [
   'output',
   'quant',
   'sampler',
+  'speculate',
   'state',
   'text',
+  'tuner',
 ]
 foreach name : unit_tests
   exe = executable('test-' + name, 'unit' / name + '.c', dependencies: [quern_dep, cmocka])

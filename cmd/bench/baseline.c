@@ -1,8 +1,8 @@
 #include "baseline.h"
 
-#include <ctype.h>
 #include <string.h>
 
+#include "records.h"
 #include "stats.h"
 
 /* Data frames write 512 back as 512.0. */
@@ -29,37 +29,16 @@ static QuernStatus add_result(json_t *rows, Row *row, QuernError *err) {
     return json_array_append(rows, row) ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
-static QuernStatus syntax_error(const char *text, size_t at, const json_error_t *why,
-                                QuernError *err) {
-    int line = why->line;
-    for (size_t i = 0; i < at; i++) line += text[i] == '\n';
-    qn_error_set(err, QUERN_ERR_FORMAT, "line %d: not JSON: %s", line, why->text);
-    qn_error_hint(err, "save a baseline with -o json or -o jsonl");
-    return QUERN_ERR_FORMAT;
-}
-
-static QuernStatus read_results(json_t *rows, const char *text, size_t size, QuernError *err) {
-    if (size >= 2 && !memcmp(text, "\xff\xfe", 2)) /* as Windows PowerShell redirects */
-        return FAIL(err, QUERN_ERR_FORMAT, "is UTF-16; save it as UTF-8");
-    size_t at = size >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0;
-    for (;;) {
-        while (at < size && isspace((unsigned char)text[at])) at++;
-        if (at == size) break;
-        json_error_t why;
-        json_auto_t *value = json_loadb(text + at, size - at, JSON_DISABLE_EOF_CHECK, &why);
-        if (!value) return syntax_error(text, at, &why, err);
-        at += (size_t)why.position;
-
-        if (json_is_object(value)) TRY(add_result(rows, value, err));
-        for (size_t i = 0; i < json_array_size(value); i++)
-            TRY(add_result(rows, json_array_get(value, i), err));
-    }
+static QuernStatus add_results(json_t *rows, const json_t *records, QuernError *err) {
+    for (size_t i = 0; i < json_array_size(records); i++)
+        TRY(add_result(rows, json_array_get(records, i), err));
     return json_array_size(rows) ? QUERN_OK : FAIL(err, QUERN_ERR_FORMAT, "holds no results");
 }
 
-QuernStatus baseline_parse(json_t **rows, const char *text, size_t size, QuernError *err) {
-    json_auto_t *results = json_array();
-    TRY(read_results(results, text, size, err));
+QuernStatus baseline_read(json_t **rows, FileId *id, const char *path, QuernError *err) {
+    json_auto_t *records = json_array(), *results = json_array();
+    TRY(records_read(records, id, path, "save a baseline with -o json or -o jsonl", err));
+    if (add_results(results, records, err)) return records_blame(path, err);
     *rows = json_incref(results);
     return QUERN_OK;
 }

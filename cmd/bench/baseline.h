@@ -1,12 +1,12 @@
 /* Earlier results, ours or llama-bench's, to compare new ones with. */
 #pragma once
 
-#include "base/error.h"
+#include "base/file.h"
 #include "row.h"
 
 /* Reads JSON or JSONL, or several such outputs one after another, into a new array of the rows
  * that hold a result. */
-QuernStatus baseline_parse(json_t **rows, const char *text, size_t size, QuernError *err);
+QuernStatus baseline_read(json_t **rows, FileId *id, const char *path, QuernError *err);
 
 /* Sets baseline_ts, baseline_stddev_ts, ratio, ratio_low and ratio_high in a row that has run.
  * Returns false if the baseline has no result for its model, test and settings. */

@@ -44,11 +44,12 @@ int rows_per_pass(const Row *row) {
     return MIN(row_int(row, "n_ubatch"), row_int(row, "n_batch"));
 }
 
-static QuernContextParams context_params(const Row *row) {
+QuernContextParams engine_context_params(const Row *row) {
     return (QuernContextParams){.pass_rows = rows_per_pass(row),
                                 .threads = row_int(row, "n_threads"),
                                 .key_type = row_text(row, "type_k"),
-                                .value_type = row_text(row, "type_v")};
+                                .value_type = row_text(row, "type_v"),
+                                .rollback = row_text(row, "drafter") != NULL};
 }
 
 static void describe_device(Row *row) {
@@ -68,6 +69,12 @@ static QuernStatus load(QuernModel **model, const Row *row, QuernError *err) {
     DeviceInfo device;
     const QuernModelParams params = model_params(row, &device);
     return qn_model_load(model, source, &params, err);
+}
+
+QuernStatus engine_load_draft(QuernModel **model, const Row *row, QuernError *err) {
+    DeviceInfo device;
+    const QuernModelParams params = model_params(row, &device);
+    return quern_model_open(model, row_text(row, "draft_filename"), &params, err);
 }
 
 static bool same_model(const Row *a, const Row *b) {
@@ -94,7 +101,7 @@ QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
 }
 
 static size_t cache_bytes(const Engine *engine, const Row *row, int64_t tokens, int sequences) {
-    QuernContextParams params = context_params(row);
+    QuernContextParams params = engine_context_params(row);
     params.sequences = sequences;
     return qn_model_cache_bytes(engine->model, &params, (int)tokens);
 }
@@ -125,7 +132,7 @@ QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int seq
     engine->sequences = calloc((size_t)engine->batch_rows, sizeof(int32_t));
     if (!engine->tokens || !engine->sequences) return FAIL_MEMORY(err);
 
-    QuernContextParams params = context_params(row);
+    QuernContextParams params = engine_context_params(row);
     params.length = settings.context ? settings.context : (int32_t)length;
     params.sequences = sequences;
     return quern_context_new(&engine->ctx, engine->model, &params, err);
@@ -166,7 +173,7 @@ QuernStatus engine_limits(const Row *row, DeviceLimits *limits, QuernError *err)
 }
 
 CostModel engine_cost_model(const Engine *engine, const Row *row, DeviceLimits limits) {
-    const QuernContextParams params = context_params(row);
+    const QuernContextParams params = engine_context_params(row);
     const size_t span_bytes = type_bytes(qn_type_named(params.key_type), SPAN) +
                               type_bytes(qn_type_named(params.value_type), SPAN);
     return (CostModel){qn_model_graph(engine->model), (double)span_bytes / SPAN, limits};

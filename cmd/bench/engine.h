@@ -20,6 +20,11 @@ typedef struct Engine {
  * load fails again at once. */
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err);
 
+/* Opens the row's draft model, which the caller closes. */
+QuernStatus engine_load_draft(QuernModel **model, const Row *row, QuernError *err);
+
+QuernContextParams engine_context_params(const Row *row);
+
 /* Replaces the context with an empty one, of the size that -c gave or else of `length`. */
 QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int sequences,
                          QuernError *err);

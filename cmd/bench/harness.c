@@ -118,14 +118,21 @@ static bool model_has_file(const char *model, const char *path) {
     return found;
 }
 
-static QuernStatus open_plot(const Benchmark *b, const json_t *rows, QuernError *err) {
+static bool models_have_file(const json_t *rows, const char *field, const char *path) {
     for (size_t i = 0; i < json_array_size(rows); i++) {
         const Row *row = json_array_get(rows, i);
-        if (i && rows_agree(row, json_array_get(rows, i - 1), "model_filename")) continue;
-        if (model_has_file(row_text(row, "model_filename"), settings.plot))
-            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is also an input", settings.plot);
+        if (!row_text(row, field) || (i && rows_agree(row, json_array_get(rows, i - 1), field)))
+            continue;
+        if (model_has_file(row_text(row, field), path)) return true;
     }
-    return qn_output_open(&run.plot, settings.plot, &b->baseline, b->sheet.baseline, err);
+    return false;
+}
+
+static QuernStatus open_plot(const Benchmark *b, const json_t *rows, QuernError *err) {
+    if (models_have_file(rows, "model_filename", settings.plot) ||
+        models_have_file(rows, "draft_filename", settings.plot))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is also an input", settings.plot);
+    return qn_output_open(&run.plot, settings.plot, b->inputs, b->n_inputs, err);
 }
 
 /* A sweep with no result leaves an older picture alone. */

@@ -8,8 +8,9 @@
 #include "sheet.h"
 
 typedef struct Benchmark {
-    Sheet sheet;     /* its layout, and which columns were asked for */
-    FileId baseline; /* an input, if the sheet has one */
+    Sheet sheet;      /* its layout, and which columns were asked for */
+    FileId inputs[2]; /* other than models */
+    size_t n_inputs;
 
     /* Names a row's test, for messages. */
     void (*name)(char *text, const Row *row, const char *field);

@@ -124,6 +124,21 @@ static const Field batched_fields[] = {
     {0},
 };
 
+static const Field speculation_fields[] = {
+    TEXT(build_commit),   TEXT(program),    TEXT(cpu_info),
+    TEXT(backends),       TEXT(devices),    TEXT(isa),
+    TEXT(model_filename), TEXT(model_type), INT(model_size),
+    INT(model_n_params),  INT(n_batch),     INT(n_ubatch),
+    INT(n_threads),       TEXT(type_k),     TEXT(type_v),
+    INT(n_gpu_layers),    TEXT(drafter),    TEXT(draft_filename),
+    INT(draft_min),       INT(draft_max),   REAL(temperature),
+    INT(n_gen),           TEXT(test_time),  INT(n_prompts),
+    INT(n_looping),       INT(n_tokens),    INT(n_drafted),
+    INT(n_accept),        REAL(plain_ts),   REAL(avg_ts),
+    REAL(stddev_ts),      REAL(speedup),    REAL(worst_speedup),
+    LIST(samples_ts),     TEXT(error),      {0},
+};
+
 static void params_cell(char *text, const Row *row, const char *field) {
     const double n = row_real(row, field);
     snprintf(text, CELL_SIZE, "%.2f %c", n < 1e9 ? n / 1e6 : n / 1e9, n < 1e9 ? 'M' : 'B');
@@ -151,6 +166,10 @@ static void limit_cell(char *text, const Row *row, const char *field) {
 
 static void percent_cell(char *text, const Row *row, const char *field) {
     snprintf(text, CELL_SIZE, "%.1f%%", 100 * row_real(row, field));
+}
+
+static void accepted_cell(char *text, const Row *row, const char *field) {
+    snprintf(text, CELL_SIZE, "%d of %d", row_int(row, field), row_int(row, "n_drafted"));
 }
 
 static void interval_cell(char *text, const Row *row, const char *field) {
@@ -216,6 +235,31 @@ static const Column batched_columns[] = {
     {0},
 };
 
+static const Column speculation_columns[] = {
+    COLUMN("model", -30, model_type, ALWAYS, ),
+    COLUMN("threads", 7, n_threads, ALWAYS, ),
+    COLUMN("n_batch", 7, n_batch, IF_SWEPT, ),
+    COLUMN("n_ubatch", 8, n_ubatch, IF_SWEPT, ),
+    COLUMN("type_k", 6, type_k, IF_SWEPT, ),
+    COLUMN("type_v", 6, type_v, IF_SWEPT, ),
+    COLUMN("dev", -8, devices, IF_SWEPT, ),
+    COLUMN("isa", -6, isa, IF_SWEPT, ),
+    COLUMN("drafter", -7, drafter, ALWAYS, ),
+    COLUMN("min", 3, draft_min, IF_SET, .usual = "0"),
+    COLUMN("max", 3, draft_max, IF_SET, .usual = "15"),
+    COLUMN("n_gen", 5, n_gen, ALWAYS, ),
+    COLUMN("prompts", 7, n_prompts, ALWAYS, ),
+    COLUMN("looping", 7, n_looping, ALWAYS, ),
+    COLUMN("accepted", 14, n_accept, ALWAYS, .cell = accepted_cell),
+    COLUMN("plain t/s", 9, plain_ts, ALWAYS, .decimals = 2),
+    COLUMN("t/s", 16, avg_ts, ON_ERROR, .cell = speed_cell),
+    COLUMN("speed-up", 8, speedup, ALWAYS, .decimals = 2),
+    COLUMN("worst", 5, worst_speedup, ALWAYS, .decimals = 2),
+    COLUMN("file", -30, model_filename, IF_SWEPT, ),
+    COLUMN("draft", -30, draft_filename, IF_SWEPT, ),
+    {0},
+};
+
 const Layout bench_layout = {.sql_table = "llama_bench",
                              .fields = bench_fields,
                              .first_extra = "program",
@@ -227,10 +271,19 @@ const Layout batched_layout = {.sql_table = "llama_batched_bench",
                                .columns = batched_columns,
                                .tight = true};
 
+const Layout speculation_layout = {.sql_table = "quern_speculation",
+                                   .fields = speculation_fields,
+                                   .first_extra = "",
+                                   .columns = speculation_columns};
+
 /* Of two numbers with as many values, the earlier becomes the x axis. */
 const Dimension plot_dimensions[] = {
     {"origin", "", "", NULL, false},
     {"model_filename", "", "", NULL, true},
+    {"drafter", "", "", NULL, true},
+    {"draft_filename", "", "", NULL, false},
+    {"draft_max", "max ", "", "most tokens in a draft", false},
+    {"draft_min", "min ", "", "fewest tokens in a draft", false},
     {"pl", "", " sequences", "sequences", true},
     {"n_depth", "depth ", "", "tokens already in the context", true},
     {"n_prompt", "pp", "", "prompt tokens", true},

@@ -1,10 +1,10 @@
-/* The fields, columns and plot labels of the two benchmarks. */
+/* The fields, columns and plot labels of the benchmarks. */
 #pragma once
 
 #include "chart.h"
 #include "sheet.h"
 
-extern const Layout bench_layout, batched_layout;
+extern const Layout bench_layout, batched_layout, speculation_layout;
 extern const Dimension plot_dimensions[];
 
 /* A cell for the name of a test, such as "pp512" or "tg128 @ d4096". */

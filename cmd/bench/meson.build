@@ -16,6 +16,7 @@ bench_sources = files(
   'layouts.c',
   'markdown.c',
   'plot.c',
+  'records.c',
   'settings.c',
   'sheet.c',
   'stats.c',

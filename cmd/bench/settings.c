@@ -48,7 +48,7 @@ static Axis type_v = {.field = "type_v", .initial = "f16", .choices = cache_type
 static Axis flash = {.field = "flash_attn", .initial = "-1", .min = -1, .max = 1};
 static Axis threads = {.field = "n_threads", .min = 1, .max = MAX_THREADS};
 
-static QuernStatus add_paths(void *target, const char *text, QuernError *err) {
+QuernStatus axis_add_paths(void *target, const char *text, QuernError *err) {
     Axis *axis = target;
     if (!axis->values) axis->values = new_list();
     return list_add_paths(axis->values, text, err);
@@ -71,7 +71,7 @@ const Option sweep_options[] = {
     {.heading = "Models"},
     {.names = "-m --model",
      .value = "PATHS",
-     OPT_CALL(add_paths, &paths),
+     OPT_CALL(axis_add_paths, &paths),
      .complete = COMPLETE_GGUF,
      .help = "GGUF files or checkpoint folders"},
     {.names = "-hf -hfr --hf-repo",

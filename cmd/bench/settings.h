@@ -19,6 +19,9 @@ typedef struct Axis {
 QuernStatus axis_add(void *axis, const char *text, QuernError *err);
 #define LIST_OF(axis) .value = "LIST", OPT_CALL(axis_add, &(axis))
 
+/* The same for paths. */
+QuernStatus axis_add_paths(void *axis, const char *text, QuernError *err);
+
 /* The values that were given, or else the initial ones. */
 json_t *axis_values(Axis *axis);
 

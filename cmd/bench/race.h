@@ -1,0 +1,18 @@
+/* Continues one prompt twice, by speculation and plainly. The two take turns after every round, so
+ * that a machine whose speed drifts slows both alike. */
+#pragma once
+
+#include "engine.h"
+#include "run/speculate.h"
+
+typedef struct Race {
+    int64_t n_tokens; /* after the first, which the prompt's pass yields */
+    int64_t n_drafted, n_accept;
+    double seconds, plain_seconds;
+    bool looping; /* the later half of the new tokens only repeats earlier ones */
+} Race;
+
+/* Runs in a new context of the engine, for the row's n_gen and temperature. The parameters need a
+ * vocabulary. Tokens that differ are a failure. */
+QuernStatus race_run(Race *race, Engine *engine, const Row *row, const SpeculatorParams *params,
+                     const json_t *prompt, QuernError *err);

@@ -1,0 +1,315 @@
+/* quern-speculative: quern-generate's tokens, sooner. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "common/drafting.h"
+#include "common/generation.h"
+#include "run/model.h"
+
+static struct {
+    const char *draft, *draft_repo, *corpus;
+    int32_t least, most;
+    bool lookup, verify, color;
+} flags;
+
+static struct {
+    char *fetched;
+    Source *source; /* the draft's, until its model takes it */
+    QuernModel *model;
+    DraftCorpus corpus;
+    Speculator *speculator;
+    Turn turn;
+    int64_t n_drafted, n_accept, n_rounds;
+} spec;
+
+static bool is_stdin(const char *path) {
+    return path && strcmp(path, "-") == 0;
+}
+
+static int check_usage(void) {
+    const GenerationFlags *g = &generation_flags;
+    const bool has_model = flags.draft || flags.draft_repo;
+    if (!option_given("--lookup") && !option_given("--no-lookup")) flags.lookup = !has_model;
+    if (flags.draft && flags.draft_repo) return report_usage("-md and -hfd: give only one of them");
+    if (!flags.lookup && !has_model && !flags.corpus)
+        return report_usage("--no-lookup: leaves no drafter; add -md or --corpus");
+    if (flags.least > flags.most)
+        return report_usage("--draft-min: %d is more than --draft-max, %d", flags.least,
+                            flags.most);
+    if (flags.color && cli.json) return report_usage("--color: conflicts with --json");
+    if (is_stdin(flags.corpus) && !g->prompt && !g->prompt_ids &&
+        (!g->prompt_file || is_stdin(g->prompt_file)))
+        return report_usage("--corpus -: the prompt comes from standard input too");
+    return EXIT_OK;
+}
+
+static QuernStatus open_draft(Generation *g, const char *path, QuernError *err) {
+    TRY(qn_source_open(&spec.source, path, 0, err));
+    if (g->vocab)
+        TRY(check_draft_model(path, g->vocab, err));
+    else
+        report_note("%s: not checked, since the target has no vocabulary", path);
+    return generation_protect_model(g, spec.source, err);
+}
+
+static QuernStatus open_corpus(Generation *g, QuernError *err) {
+    if (!g->vocab)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--corpus: the model has no vocabulary to read it");
+    TRY(draft_corpus_read(&spec.corpus, flags.corpus, err));
+    TRY(draft_corpus_tokenize(&spec.corpus, g->vocab, err));
+    return generation_protect(g, &spec.corpus.id, 1, err);
+}
+
+static QuernStatus load_draft(const Generation *g, QuernError *err) {
+    Source *source = spec.source;
+    spec.source = NULL;
+    return qn_model_load(&spec.model, source, &g->engine.model, err);
+}
+
+static QuernStatus load(Generation *g, QuernError *err) {
+    const char *draft = spec.fetched ? spec.fetched : flags.draft;
+    if (draft) TRY(open_draft(g, draft, err));
+    if (flags.corpus) TRY(open_corpus(g, err));
+    g->engine.context.rollback = true;
+    TRY(generation_load(g, err));
+    if (draft) TRY(load_draft(g, err));
+    const SpeculatorParams params = {
+        .lookup = flags.lookup,
+        .corpus = spec.corpus.tokens,
+        .n_corpus = spec.corpus.n_tokens,
+        .model = spec.model,
+        .context = g->engine.context,
+        .vocab = g->vocab,
+        .least = flags.least,
+        .most = MIN(flags.most, MAX_DRAFT),
+    };
+    return qn_speculator_new(&spec.speculator, g->ctx, &params, err);
+}
+
+static QuernStatus read_prompt(Generation *g, QuernError *err) {
+    TRY(generation_read_prompt(g, err));
+    spec.turn = (Turn){.sampler = g->sampler,
+                       .tokens = g->tokens,
+                       .n_tokens = g->n_prompt,
+                       .max_tokens = g->max_tokens};
+    if (g->max_tokens - g->n_prompt < 2) return QUERN_OK; /* there will be no round */
+    const double start = qn_seconds();
+    TRY(qn_speculator_start(spec.speculator, &spec.turn, err));
+    g->prompt_seconds += qn_seconds() - start;
+    return QUERN_OK;
+}
+
+static QuernStatus decode(Generation *g, QuernError *err) {
+    Turn *turn = &spec.turn;
+    if (!g->ending) TRY(generation_emit(g, quern_logits(g->ctx, -1), err));
+    while (!g->ending) {
+        turn->n_tokens = g->n_tokens;
+        TRY(qn_speculate(spec.speculator, turn, 1, err));
+        spec.n_rounds++;
+        spec.n_drafted += turn->n_drafted;
+        for (int i = 0; i <= turn->n_accept && !g->ending; i++) {
+            const float *logits = quern_logits(g->ctx, turn->first_row + i);
+            TRY(generation_take(g, g->tokens[g->n_tokens], logits, i < turn->n_accept, err));
+            spec.n_accept += i < turn->n_accept;
+        }
+    }
+    return QUERN_OK;
+}
+
+typedef struct Verdict {
+    int32_t n_same; /* tokens from the start of the text */
+    int32_t plain;  /* the one that plain decoding has after those */
+    double plain_ts, speedup;
+} Verdict;
+
+/* Decodes as quern-generate does, in a context of its own. The same tokens end the same way. */
+static QuernStatus verify(Generation *g, Verdict *v, QuernError *err) {
+    qn_speculator_free(spec.speculator);
+    spec.speculator = NULL;
+    quern_context_free(g->ctx);
+    g->engine.context.rollback = false;
+    TRY(quern_context_new(&g->ctx, g->model, &g->engine.context, err));
+    TRY(quern_eval(g->ctx, &(QuernBatch){.n_rows = g->n_prompt, .tokens = g->tokens}, err));
+
+    const double start = qn_seconds();
+    for (v->n_same = g->n_prompt; v->n_same < g->n_tokens; v->n_same++) {
+        const QuernBatch batch = {.n_rows = 1, .tokens = &g->tokens[v->n_same - 1]};
+        if (v->n_same > g->n_prompt) TRY(quern_eval(g->ctx, &batch, err));
+        v->plain = quern_sample(g->sampler, quern_logits(g->ctx, -1), g->tokens, v->n_same);
+        if (v->plain != g->tokens[v->n_same]) return QUERN_OK;
+        progress_show("verifying", v->n_same - g->n_prompt, g->n_tokens - g->n_prompt);
+    }
+    v->plain_ts = generation_rate(g, qn_seconds() - start);
+    if (v->plain_ts > 0) v->speedup = generation_rate(g, g->generation_seconds) / v->plain_ts;
+    return QUERN_OK;
+}
+
+static QuernStatus add_fields(Generation *g, const Verdict *v, QuernError *err) {
+    g->extra = json_pack("{sI sI sI}", "n_drafted", (json_int_t)spec.n_drafted, "n_accept",
+                         (json_int_t)spec.n_accept, "n_rounds", (json_int_t)spec.n_rounds);
+    if (!g->extra) return FAIL_MEMORY(err);
+    if (!flags.verify) return QUERN_OK;
+    json_t *more = json_pack("{sb sf sf}", "verified", v->n_same == g->n_tokens, "plain_ts",
+                             v->plain_ts, "speedup", v->speedup);
+    return json_object_update_new(g->extra, more) ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+static int report_verdict(const Generation *g, const Verdict *v, int status) {
+    if (v->n_same < g->n_tokens) {
+        report_failure("--verify: new token %d is %d, but plain decoding gives %d",
+                       v->n_same - g->n_prompt + 1, g->tokens[v->n_same], v->plain);
+        return EXIT_CHECK;
+    }
+    /* This was asked for, so it is said in a pipe too. */
+    if (!cli.json && cli.verbosity >= 0)
+        fprintf(stderr,
+                "quern-%s: the same %d tokens as plain decoding; speed-up %.2f (%.1f t/s "
+                "against %.1f)\n",
+                cli.name, g->n_tokens - g->n_prompt, v->speedup,
+                generation_rate(g, g->generation_seconds), v->plain_ts);
+    return status;
+}
+
+static int speculate(Generation *g) {
+    if (flags.draft_repo) {
+        const int status = fetch_model(&spec.fetched, flags.draft_repo, false);
+        if (status) return status;
+    }
+    const char *no_color = getenv("NO_COLOR");
+    g->color = flags.color && !(no_color && *no_color);
+
+    QuernError err;
+    Verdict verdict = {0};
+    if (load(g, &err) || read_prompt(g, &err) || generation_decode(g, decode, &err))
+        return report_error(&err);
+    if (!flush_output()) return EXIT_FAILED;
+    if ((flags.verify && verify(g, &verdict, &err)) || add_fields(g, &verdict, &err))
+        return report_error(&err);
+    progress_clear();
+    const int status = generation_finish(g);
+    report_note("%lld drafted, %lld accepted, in %lld rounds", (long long)spec.n_drafted,
+                (long long)spec.n_accept, (long long)spec.n_rounds);
+    return flags.verify ? report_verdict(g, &verdict, status) : status;
+}
+
+static int run(int n_operands, char **operands) {
+    (void)n_operands, (void)operands;
+    int status = check_usage();
+    if (status) return status;
+    Generation g;
+    status = generation_open(&g);
+    if (!status) status = speculate(&g);
+    qn_speculator_free(spec.speculator);
+    draft_corpus_free(&spec.corpus);
+    quern_model_close(spec.model);
+    qn_source_close(spec.source);
+    free(spec.fetched);
+    generation_close(&g);
+    return status;
+}
+
+static const Option options[] = {
+    {.heading = "Drafting"},
+    {.names = "-md --model-draft --spec-draft-model",
+     .value = "PATH",
+     OPT_STRING(&flags.draft),
+     .complete = COMPLETE_GGUF,
+     .help = "draft with this smaller model, which has the same vocabulary"},
+    {.names = "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+     .value = "REPO[:TYPE]",
+     OPT_STRING(&flags.draft_repo),
+     .help = "fetch that model from the hub"},
+    {.names = "--lookup",
+     OPT_SET(&flags.lookup),
+     .help = "draft from the prompt and the text so far (the default without a draft model)"},
+    {.names = "--no-lookup", OPT_CLEAR(&flags.lookup), .help = "do not"},
+    {.names = "--corpus",
+     .value = "FILE",
+     OPT_STRING(&flags.corpus),
+     .complete = COMPLETE_FILE,
+     .help = "draft from this text too, plain or gzipped"},
+    {.names = "--draft-max --spec-draft-n-max --draft --draft-n",
+     .value = "N",
+     OPT_INT(&flags.most, 0, INT32_MAX),
+     .initial = "15",
+     .help = "the most tokens in a draft; none is ever longer than 15"},
+    {.names = "--draft-min --spec-draft-n-min --draft-n-min",
+     .value = "N",
+     OPT_INT(&flags.least, 0, MAX_DRAFT),
+     .initial = "0",
+     .help = "draft this many where there are guesses, even if it is slower"},
+    {.names = "--verify",
+     OPT_SET(&flags.verify),
+     .help = "decode plainly too, print the speed-up, and exit 3 if a token differs"},
+    {.names = "-co --color",
+     OPT_SET(&flags.color),
+     .help = "show the accepted tokens in colour, in a pipe too"},
+    {.names = "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+     .value = "LAYERS",
+     OPT_ACCEPTED,
+     .help = "no effect on the CPU"},
+    {.names = "--spec-type -lcs --lookup-cache-static -lcd --lookup-cache-dynamic",
+     OPT_REFUSED,
+     .help = "-md, --lookup and --corpus choose the drafters"},
+    {.names = "--draft-p-min --spec-draft-p-min --draft-p-split --spec-draft-p-split",
+     OPT_REFUSED,
+     .help = "a draft is one line of tokens, and stops where measurements say that it should"},
+    {.names = "-td --threads-draft -tbd --threads-batch-draft -devd --device-draft -ctkd "
+              "--cache-type-k-draft -ctvd --cache-type-v-draft -cd --ctx-size-draft",
+     OPT_REFUSED,
+     .help = "the draft model takes the target's settings"},
+    {.heading = "Options", .group = generation_options},
+    {0},
+};
+
+static const Section sections[] = {
+    {"Drafts",
+     "Each round, the drafters guess the next tokens and the model checks them all in one pass. "
+     "The "
+     "tool times its passes and counts which guesses are right, and then picks the length, zero "
+     "included, that should give the most tokens per second. So the counts vary from run to run, "
+     "though the tokens do not.\n\n"
+     "A draft model's vocabulary is compared with the target's before any weights are read. They "
+     "may differ in padding rows, and in up to 128 tokens that one has where the other has padding "
+     "or nothing. A corpus is taken byte for byte, up to 128 MiB."},
+    {"Output",
+     "The prompt, the context, sampling and the output are those of quern-generate(1). The counts "
+     "and the speed go to standard error on a terminal or with -v. --json adds these fields, the "
+     "last three only with --verify:\n\n"
+     "  n_drafted  guesses that the model checked\n"
+     "  n_accept   those of them that are in the output\n"
+     "  n_rounds   passes after the prompt\n"
+     "  verified   whether plain decoding gave the same tokens\n"
+     "  plain_ts   its new tokens per second\n"
+     "  speedup    gen_ts over that\n\n"
+     "The time that a draft model takes to read the prompt counts in prompt_ts."},
+    {0},
+};
+
+static const Example examples[] = {
+    {"Edit a text that is in the prompt, with no second model.",
+     "quern-speculative -m model.gguf -f prompt.txt --color"},
+    {"Draft with a small model and by lookup, and see what that gains.",
+     "quern-speculative -m large.gguf -md small.gguf --lookup -f prompt.txt --verify"},
+    {"Draft from a project's own code.",
+     "cat src/*.c | quern-speculative -m model.gguf --corpus - -p 'static void ' -n 200"},
+    {0},
+};
+
+static const Tool tool = {
+    .name = "speculative",
+    .summary = "continue a prompt sooner, by checking drafts",
+    .usage = "(-m PATH | -hf REPO) [-md PATH] [-p TEXT | -f FILE] [options]",
+    .description = "Writes exactly what quern-generate writes for the same flags and seed, but "
+                   "guesses several tokens ahead and checks them in one pass. The guesses come "
+                   "from the text so far, a corpus or a smaller model. There is nothing to tune.",
+    .sections = sections,
+    .examples = examples,
+    .options = options,
+    .run = run,
+};
+
+int main(int argc, char **argv) {
+    return tool_main(&tool, argc, argv);
+}
