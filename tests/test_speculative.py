@@ -16,6 +16,7 @@ from checkpoint import Checkpoint
 from conftest import BUILD, need_model, quern
 from test_bench import FORMATS, parse
 from test_generate import END, RECITED, byte_id, reciter
+from test_models import tiny as tiny
 
 PROMPT = ["-p", "in the rain, in the sun, in the"]
 LONG = [*PROMPT, "-n", 100, "--ignore-eos"]
@@ -129,6 +130,19 @@ def test_a_draft_with_a_shorter_context_goes_on(model, tmp_path, positions):
     short = Checkpoint("gpt2", n_positions=positions).save(tmp_path)
     result = same_as_plain(model, [*LONG, "--temp", 9, "--top-k", 0], ["-md", short, *fixed(15)])
     assert result["n_drafted"] > 8 * result["n_rounds"] and result["n_accept"] > 0
+
+
+@pytest.mark.parametrize(
+    "name", ["mamba", "qwen35-moe", "gemma3", "gemma4", "gpt-oss", "phi3-long"]
+)
+def test_recurrent_and_windowed_families_as_target_and_as_draft(tiny, name, tmp_path):
+    exact, rough = tiny(name) / "model.gguf", tmp_path / "rough.gguf"
+    quern("quantize", exact, rough, "Q5_0", 1)
+    flags = [*PROMPT, "-n", 130, "--ignore-eos", "--temp", 2]
+    result = same_as_plain(exact, flags, ["-md", rough, *fixed(15)])
+    assert 10 < result["n_accept"] < result["n_drafted"]
+    result = same_as_plain(rough, flags, ["-md", rough, *fixed(15)])
+    assert result["n_accept"] == result["n_drafted"] == 120
 
 
 def test_a_real_model_is_drafted_by_its_quantized_self(tmp_path):
