@@ -64,10 +64,19 @@ bool quern_token_ends_text(const QuernVocab *vocab, int32_t id);
 
 typedef struct QuernModel QuernModel;
 
+/* A LoRA adapter in a GGUF file. */
+typedef struct QuernAdapter {
+    const char *path;
+    float scale; /* 1 applies it as it was trained; with 0 it is only checked */
+} QuernAdapter;
+
 typedef struct QuernModelParams {
     const char *device; /* "cpu" */
     const char *isa;    /* "scalar", "avx2", "avx512" or "neon"; default: the best available */
     int threads;        /* for loading; default: the physical cores this process may use */
+
+    const QuernAdapter *adapters; /* their effects add up */
+    size_t n_adapters;
 } QuernModelParams;
 
 /* Opens a GGUF file, split or not, or a Hugging Face checkpoint folder. */

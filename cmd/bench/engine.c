@@ -6,6 +6,7 @@
 
 #include "base/math.h"
 #include "base/system.h"
+#include "common/flags.h"
 #include "describe.h"
 #include "run/model.h"
 #include "settings.h"
@@ -34,10 +35,13 @@ static bool find_device(const Row *row, DeviceInfo *info) {
 }
 
 static QuernModelParams model_params(const Row *row, DeviceInfo *device) {
-    return (QuernModelParams){.device = find_device(row, device) ? device->name
-                                                                 : row_text(row, "devices"),
-                              .isa = row_text(row, "isa"),
-                              .threads = row_int(row, "n_threads")};
+    QuernModelParams params = {
+        .device = find_device(row, device) ? device->name : row_text(row, "devices"),
+        .isa = row_text(row, "isa"),
+        .threads = row_int(row, "n_threads"),
+    };
+    params.adapters = flag_adapters(&params.n_adapters);
+    return params;
 }
 
 int rows_per_pass(const Row *row) {

@@ -134,6 +134,7 @@ const Option sweep_options[] = {
     /* For their flags that the rows above leave. */
     {.group = model_options},
     {.group = device_options},
+    {.group = adapter_options},
     {.group = llama_options},
     {0},
 };

@@ -20,10 +20,17 @@ extern int32_t flag_threads;          /* 0 or -1 ask for the default */
 /* What -t asks for, with the default worked out. */
 int thread_count(void);
 
+/* flags_adapter.c */
+
+extern const Option adapter_options[]; /* --lora, --lora-scaled */
+
+/* In the order given. */
+const QuernAdapter *flag_adapters(size_t *count);
+
 /* flags_engine.c */
 
-/* -t -c -b -ub -ctk -ctv -fa -dev --list-devices -ngl --isa, and llama.cpp's related flags. A tool
- * that reads some of them in its own way lists its own rows first. */
+/* -t -c -b -ub -ctk -ctv -fa -dev --list-devices -ngl --isa --lora, and llama.cpp's related flags.
+ * A tool that reads some of them in its own way lists its own rows first. */
 extern const Option engine_options[];
 
 /* Parts of engine_options. */

@@ -95,9 +95,9 @@ const Option llama_options[] = {
               "--override-kv",
      OPT_REFUSED,
      .help = "the model's own settings apply"},
-    {.names = "--lora --lora-scaled --control-vector --control-vector-scaled",
+    {.names = "--control-vector --control-vector-scaled",
      OPT_REFUSED,
-     .help = "there are no adapters"},
+     .help = "the only adapters are those of --lora"},
     {0},
 };
 
@@ -130,6 +130,7 @@ const Option engine_options[] = {
      .initial = "f16",
      .help = "the type of cached values"},
     {.group = device_options},
+    {.group = adapter_options},
     {.group = llama_options},
     {0},
 };
@@ -137,6 +138,7 @@ const Option engine_options[] = {
 EngineFlags engine_flags(void) {
     EngineFlags result = flags;
     result.model.threads = result.context.threads = thread_count();
+    result.model.adapters = flag_adapters(&result.model.n_adapters);
     if (flags.batch) result.context.pass_rows = MIN(flags.context.pass_rows, flags.batch);
     return result;
 }

@@ -24,6 +24,8 @@ complete -c quern-batched-bench -l delay -r -f -d 'let the machine cool before e
 complete -c quern-batched-bench -l no-warmup -d 'skip the untimed first pass'
 complete -c quern-batched-bench -o mmp -l mmap -r -f -a '1' -d 'no effect, since weights are always mapped'
 complete -c quern-batched-bench -l list-devices -d 'print the usable devices'
+complete -c quern-batched-bench -l lora -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'apply a LoRA adapter; repeat the flag or use commas for several'
+complete -c quern-batched-bench -l lora-scaled -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the same, with the adapter\'s effect multiplied by a number'
 complete -c quern-batched-bench -l repack -d 'no effect: weights are always mapped, then repacked'
 complete -c quern-batched-bench -s o -l output -l output-format -r -f -a 'md csv json jsonl sql none' -d 'the format of standard output'
 complete -c quern-batched-bench -o oe -l output-err -r -f -a 'md csv json jsonl sql none' -d 'a second format, for standard error'

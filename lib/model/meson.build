@@ -1,4 +1,5 @@
 lib_sources += files(
+  'adapter.c',
   'blocks.c',
   'builder.c',
   'checkpoint.c',

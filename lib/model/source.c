@@ -66,7 +66,7 @@ const FileId *qn_source_files(const Source *source, size_t *n_files) {
 
 const uint8_t *qn_source_mapped(const Source *source, const GgufTensor *tensor) {
     const Maker *maker = source->maker;
-    if (!maker) return tensor->data;
+    if (!maker || tensor->data) return tensor->data; /* an adapter's tensors come this way too */
     return maker->mapped ? maker->mapped(maker, tensor, tensor - source->gguf.tensors) : NULL;
 }
 

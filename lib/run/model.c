@@ -4,9 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/adapter.h"
+
 struct QuernModel {
     atomic_int references;
     Source *source; /* NULL for a model made of a graph */
+    Gguf *adapters;
+    size_t n_adapters;
     ModelInfo info;
     Graph graph;
     Device *device;
@@ -76,11 +80,26 @@ static QuernStatus place_on_device(QuernModel *model, const QuernModelParams *pa
     return QUERN_OK;
 }
 
+static QuernStatus build_graph(QuernModel *model, const QuernModelParams *params, QuernError *err) {
+    const size_t n = params ? params->n_adapters : 0;
+    model->adapters = calloc(MAX(n, 1), sizeof(*model->adapters));
+    if (!model->adapters) return FAIL_MEMORY(err);
+    model->n_adapters = n;
+    for (size_t i = 0; i < n; i++)
+        TRY(qn_adapter_open(&model->adapters[i], params->adapters[i], model->source, &model->graph,
+                            err));
+    TRY(qn_source_graph(model->source, &model->graph, &model->info, err));
+    for (size_t i = 0; i < n; i++)
+        TRY(qn_adapter_check_used(&model->adapters[i], params->adapters[i].path, &model->graph,
+                                  err));
+    return QUERN_OK;
+}
+
 static QuernStatus finish_loading(QuernModel **out, QuernModel *model,
                                   const QuernModelParams *params, QuernError *err) {
     QuernStatus status = QUERN_OK;
     model->references = 1;
-    if (model->source) status = qn_source_graph(model->source, &model->graph, &model->info, err);
+    if (model->source) status = build_graph(model, params, err);
     if (!status) status = place_on_device(model, params, err);
     if (status)
         quern_model_close(model);
@@ -146,8 +165,18 @@ void quern_model_close(QuernModel *model) {
     if (model->device) model->device->backend->close(model->device);
     free(model->weights);
     qn_graph_free(&model->graph);
+    for (size_t i = 0; i < model->n_adapters; i++) qn_gguf_close(&model->adapters[i]);
+    free(model->adapters);
     qn_source_close(model->source);
     free(model);
+}
+
+QuernStatus qn_model_need_decoder(const QuernModel *model, QuernError *err) {
+    if (!model->graph.bidirectional) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_UNSUPPORTED, "%s: is an encoder, which does not predict text",
+                 model->source ? qn_source_name(model->source) : "the model");
+    qn_error_hint(err, "quern-embed gives its vectors or scores");
+    return QUERN_ERR_UNSUPPORTED;
 }
 
 int32_t quern_model_vocab_size(const QuernModel *model) {

@@ -1,0 +1,50 @@
+#include "common/outputs.h"
+
+#include <stdlib.h>
+
+#include "common/flags.h"
+
+/* A source that is opened for its weights does not list the checkpoint's tokenizer. */
+static const char *const tokenizer_files[] = {
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+};
+
+static void add_file(Buffer *ids, const char *path) {
+    FileId id;
+    if (qn_file_id(&id, path)) buffer_add(ids, &id, sizeof(id));
+}
+
+void add_model_files(Buffer *ids, const Source *source) {
+    size_t count;
+    const FileId *files = qn_source_files(source, &count);
+    buffer_add(ids, files, count * sizeof(*files));
+    for (size_t i = 0; i < COUNT(tokenizer_files); i++) {
+        char path[PATH_MAX];
+        if (!qn_path(path, NULL, "%s/%s", qn_source_name(source), tokenizer_files[i]))
+            add_file(ids, path);
+    }
+    const QuernAdapter *adapters = flag_adapters(&count);
+    for (size_t i = 0; i < count; i++) add_file(ids, adapters[i].path);
+}
+
+QuernStatus open_model_output(OutputFile **file, const char *path, const Source *source,
+                              const FileId *others, size_t n_others, QuernError *err) {
+    Buffer ids = {0};
+    buffer_add(&ids, others, n_others * sizeof(*others));
+    add_model_files(&ids, source);
+    const QuernStatus status = ids.failed ? FAIL_MEMORY(err)
+                                          : qn_output_open(file, path, (const FileId *)ids.data,
+                                                           BUFFER_COUNT(ids, FileId), err);
+    free(ids.data);
+    return status;
+}

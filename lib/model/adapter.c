@@ -1,0 +1,124 @@
+#include "model/adapter.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#include "model/family.h"
+#include "text/vocab.h"
+
+enum { MAX_RANK = 4096, SUFFIX = sizeof(".lora_a") - 1 };
+
+static QuernStatus expect_key(const Gguf *file, const char *name, Text wanted, QuernError *err) {
+    Text found;
+    if (!qn_gguf_text(qn_gguf_key(file, name), 0, &found))
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "%s: the key is missing, and an adapter for this model has '%.*s'", name,
+                    (int)MIN(wanted.size, 64), wanted.data);
+    if (text_equal(found, wanted)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: is '%.*s', but an adapter for this model has '%.*s'",
+                name, (int)MIN(found.size, 64), found.data, (int)MIN(wanted.size, 64), wanted.data);
+}
+
+static QuernStatus read_keys(const Gguf *file, const Gguf *model, double *alpha, QuernError *err) {
+    static const char trigger[] = "adapter.alora.invocation_tokens";
+    TRY(expect_key(file, "general.type", TEXT("adapter"), err));
+    TRY(expect_key(file, "adapter.type", TEXT("lora"), err));
+    TRY(expect_key(file, "general.architecture", qn_key_text(model, "general.architecture"), err));
+    const GgufKey *key = qn_gguf_key(file, trigger);
+    if (key && key->count)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "%s: an adapter that starts partway through the text is not supported",
+                    trigger);
+    key = qn_gguf_key(file, "adapter.lora.alpha");
+    *alpha = 0;
+    if (!key || (qn_gguf_real(key, 0, alpha) && isfinite(*alpha))) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: not a finite number", key->name);
+}
+
+static QuernStatus check_half(const GgufTensor *t, const GgufTensor *base, int64_t cols,
+                              int64_t rows, QuernError *err) {
+    const int64_t wanted[GGUF_MAX_DIMS] = {cols, rows, base->dims[2], base->dims[3]};
+    const int n_dims = MAX(2, MAX(t->n_dims, base->n_dims));
+    TRY(qn_check_shape(t->name, n_dims, t->dims, n_dims, wanted, err));
+    if (!multiplies(t->type))
+        return FAIL(err, QUERN_ERR_FORMAT, "%s: a matrix cannot have type %s", t->name,
+                    t->type->name);
+    if (MAX(cols, tensor_rows(t)) <= INT32_MAX) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: has over %d rows or columns", t->name, INT32_MAX);
+}
+
+static QuernStatus check_pair(const GgufTensor *base, const GgufTensor *a, const GgufTensor *b,
+                              QuernError *err) {
+    const int64_t rank = b->dims[0], cols = base->dims[0], rows = base->dims[1];
+    if (rank < 1 || rank > MAX_RANK)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: a rank of %lld is not between 1 and %d",
+                    b->name, (long long)rank, MAX_RANK);
+    const bool is_table = !strcmp(base->name, "token_embd.weight");
+    TRY(check_half(a, base, is_table ? rank : cols, is_table ? rows : rank, err));
+    return check_half(b, base, rank, is_table ? cols : rows, err);
+}
+
+static WeightId add_weight(Graph *g, const GgufTensor *t) {
+    return qn_graph_weight(g, t->name, t->type, (int)t->dims[0], (int)tensor_rows(t), t);
+}
+
+/* Finds the tensor that is named like `half` but ends otherwise. */
+static const GgufTensor *relative(const Gguf *gguf, const GgufTensor *half, const char *ending) {
+    char name[sizeof(half->name)];
+    snprintf(name, sizeof(name), "%.*s%s", (int)strlen(half->name) - SUFFIX, half->name, ending);
+    return qn_gguf_tensor(gguf, name);
+}
+
+static QuernStatus add_pairs(const Gguf *file, const Gguf *model, float scale, Graph *g,
+                             QuernError *err) {
+    double alpha;
+    size_t n_pairs = 0;
+    TRY(read_keys(file, model, &alpha, err));
+    for (size_t i = 0; i < file->n_tensors; i++) {
+        const GgufTensor *t = &file->tensors[i];
+        const Text name = text_of(t->name);
+        /* Adapters extracted from a tuned model carry its norms, which llama.cpp skips too. */
+        if (text_ends(name, TEXT("_norm.weight"))) continue;
+        if (!text_ends(name, TEXT(".lora_a")) && !text_ends(name, TEXT(".lora_b")))
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: ends in neither .lora_a nor .lora_b", t->name);
+
+        const GgufTensor *a = relative(file, t, ".lora_a"), *b = relative(file, t, ".lora_b");
+        const GgufTensor *base = relative(model, t, "");
+        if (!a || !b)
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: its .lora_%c is missing", t->name,
+                        a ? 'b' : 'a');
+        if (!base) return FAIL(err, QUERN_ERR_FORMAT, "%s: the model has no such weight", t->name);
+        if (t == b) continue;
+        TRY(check_pair(base, a, b, err));
+        n_pairs++;
+
+        const float share = (float)(alpha ? scale * alpha / (double)b->dims[0] : scale);
+        if (share == 0) continue; /* which an op would take for 1 */
+        Adapter adapter = {.base = add_weight(g, base), .scale = share};
+        adapter.a = add_weight(g, a);
+        adapter.b = add_weight(g, b);
+        qn_graph_adapt(g, adapter);
+    }
+    return n_pairs ? QUERN_OK : FAIL(err, QUERN_ERR_FORMAT, "holds no .lora_a and .lora_b tensors");
+}
+
+QuernStatus qn_adapter_open(Gguf *file, QuernAdapter adapter, const Source *model, Graph *graph,
+                            QuernError *err) {
+    TRY(qn_gguf_open(file, adapter.path, err));
+    const QuernStatus status =
+        isfinite(adapter.scale) ? add_pairs(file, qn_source_gguf(model), adapter.scale, graph, err)
+                                : FAIL(err, QUERN_ERR_ARGUMENT, "the scale is not a finite number");
+    if (status) qn_error_prefix(err, adapter.path);
+    return status;
+}
+
+QuernStatus qn_adapter_check_used(const Gguf *file, const char *path, const Graph *graph,
+                                  QuernError *err) {
+    for (int i = 0; i < graph->n_adapters; i++) {
+        const Weight *a = &graph->weights[graph->adapters[i].a];
+        if (!a->uses && qn_gguf_tensor(file, a->name) == a->origin)
+            return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s: the weight cannot be adapted", path,
+                        a->name);
+    }
+    return QUERN_OK;
+}

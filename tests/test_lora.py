@@ -1,0 +1,212 @@
+"""LoRA adapters against weights merged in numpy, and against llama.cpp."""
+
+import copy
+
+import gguf_file
+import numpy as np
+import pytest
+from checkpoint import Checkpoint, nmse
+from conftest import isas_present, quern
+from gguf_file import Tensor
+from test_models import divergence, llama_logits
+
+TOKENS = list(np.random.default_rng(0).integers(0, 288, 70))
+KEYS = {"general.type": "adapter", "adapter.type": "lora"}
+MATRICES = {
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
+    "attn_output": "self_attn.o_proj",
+    **{f"ffn_{x}": f"mlp.{x}_proj" for x in ["gate", "up", "down"]},
+}
+LAYERS = {
+    f"blk.{i}.{name}": f"model.layers.{i}.{stored}"
+    for i in range(2)
+    for name, stored in MATRICES.items()
+}
+TABLE, OUTPUT = {"token_embd": "model.embed_tokens"}, {"output": "lm_head"}
+
+
+def tensor(name, values, kind="f32"):
+    data = values.astype({"f32": "<f4", "f16": "<f2", "i8": "i1"}[kind]).tobytes()
+    return Tensor(name, list(values.shape[::-1]), kind, data)
+
+
+def halves(shape, rank, rng):
+    """B and A, on a grid that F16 holds exactly."""
+    *experts, rows, cols = shape
+    shapes = (*experts, rows, rank), (*experts, rank, cols)
+    return (rng.integers(-20, 21, s) / np.float32(128) for s in shapes)
+
+
+def adapt(model, path, names, rank=4, alpha=None, scale=1, kind="f32"):
+    """Writes a seeded adapter of these weights, and returns the model with it merged in."""
+    merged, tensors, rng = copy.deepcopy(model), [], np.random.default_rng(rank)
+    family = model.config["model_type"]
+    for name, stored in names.items():
+        weight = merged.tensors[stored + ".weight"]
+        b, a = halves(weight.shape, rank, rng)
+        weight += scale * (alpha / rank if alpha else 1) * (b @ a)
+        if name == "token_embd":
+            a, b = b, a.T
+        if family == "llama" and name.endswith(("attn_q", "attn_k")):
+            b = b.reshape(-1, 2, model.config["head_dim"] // 2, rank).swapaxes(1, 2).reshape(b.shape)
+        tensors += [tensor(f"{name}.weight.lora_{x}", v, kind) for x, v in [("a", a), ("b", b)]]
+    keys = KEYS | {"general.architecture": family}
+    if alpha is not None:
+        keys["adapter.lora.alpha"] = float(alpha)
+    gguf_file.write(path, keys, tensors)
+    return merged
+
+
+def generate(model, *args, tokens=TOKENS, **options):
+    flags = ["-n", 0, "-t", 1, "-ctk", "f32", "-ctv", "f32", *args]
+    return quern(
+        "generate", "-m", model, "--prompt-ids", ",".join(map(str, tokens)), *flags, **options
+    )
+
+
+def logits(model, scratch, *args, **options):
+    generate(model, "--logits", scratch / "logits.npy", *args, **options)
+    return np.load(scratch / "logits.npy")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    model = Checkpoint()
+    folder = model.save(tmp_path_factory.mktemp("base"))
+    quern("convert", folder, "-o", folder / "model.gguf")
+    return model, folder / "model.gguf"
+
+
+@pytest.mark.parametrize(
+    "names, options",
+    [
+        (LAYERS, {"alpha": 8}),
+        (LAYERS | TABLE | OUTPUT, {"rank": 33, "alpha": 16, "kind": "f16"}),
+        (TABLE, {"rank": 1}),
+        (OUTPUT, {"alpha": 0}),
+        ({"blk.1.attn_k": LAYERS["blk.1.attn_k"]}, {"rank": 16}),
+        ({"blk.0.ffn_up": LAYERS["blk.0.ffn_up"]}, {"rank": 7}),
+    ],
+)
+def test_an_adapter_equals_merged_weights(base, names, options, tmp_path):
+    model, path = base
+    adapter = tmp_path / "adapter.gguf"
+    expected = adapt(model, adapter, names, **options).logits(TOKENS)
+    assert nmse(model.logits(TOKENS), expected) > 1e-3
+    ours = logits(path, tmp_path, "--lora", adapter)
+    assert nmse(ours, expected) < 1e-8
+    assert np.array_equal(logits(path.parent, tmp_path, "--lora", adapter), ours)
+
+
+def test_an_adapter_of_the_tokens_leaves_a_tied_output_alone(tmp_path):
+    model = Checkpoint("qwen3", tie_word_embeddings=True)
+    merged = adapt(model, tmp_path / "adapter.gguf", TABLE)
+    merged.tensors["lm_head.weight"] = model.tensors["model.embed_tokens.weight"]
+    ours = logits(model.save(tmp_path), tmp_path, "--lora", tmp_path / "adapter.gguf")
+    assert nmse(ours, merged.logits(TOKENS)) < 1e-8
+
+
+def test_several_adapters_add_up(base, tmp_path):
+    model, path = base
+    one, two, odd = (tmp_path / name for name in ["one.gguf", "two.gguf", "a,b:c.gguf"])
+    merged = adapt(adapt(model, one, LAYERS | TABLE), two, LAYERS | TABLE, 6, 3, scale=-0.5)
+    ours = logits(path, tmp_path, "--lora", one, "--lora-scaled", f"{two}:-0.5")
+    assert nmse(ours, merged.logits(TOKENS)) < 1e-8
+    odd.symlink_to(one)
+    for flags in [
+        ["--lora-scaled", f"{one}:1,{two}:-.5"],
+        ["--lora", odd, "--lora-scaled", f"{two}:-0.5,{one}:0"],
+        ["--lora-scaled", f"{odd}:1", "--lora-scaled", f"{two}:-0.5"],
+    ]:
+        assert np.array_equal(logits(path, tmp_path, *flags), ours)
+    twice = adapt(model, one, LAYERS, scale=2).logits(TOKENS)
+    assert nmse(logits(path, tmp_path, "--lora", f"{one},{one}"), twice) < 1e-8
+    unscaled = logits(path, tmp_path, "--lora-scaled", f"{one}:0")
+    assert np.array_equal(unscaled, logits(path, tmp_path))
+
+
+def test_adapted_logits_keep_their_bits(base, tmp_path):
+    model, small = base[0], tmp_path / "small.gguf"
+    merged = adapt(model, tmp_path / "adapter.gguf", LAYERS | TABLE | OUTPUT, rank=5, kind="f16")
+    quern("convert", base[1].parent, "-o", small, "--type", "q8_0")
+    lora = ["--lora", tmp_path / "adapter.gguf"]
+    expected = logits(small, tmp_path, *lora, "--isa", "scalar")
+    assert nmse(expected.ravel(), merged.logits(TOKENS).ravel()) < 0.01
+    for flags in [["-ub", 1], ["-t", 3, "-ub", 13], *(["--isa", isa] for isa in isas_present())]:
+        assert np.array_equal(logits(small, tmp_path, *lora, *flags), expected)
+
+
+def pair(name="blk.0.attn_v.weight", a=(4, 64), b=(32, 4), kind="f32"):
+    return [tensor(f"{name}.lora_{x}", np.ones(s), kind) for x, s in [("a", a), ("b", b)]]
+
+
+@pytest.mark.parametrize(
+    "keys, tensors, message",
+    [
+        ({"general.type": "model"}, pair(), "general.type: is 'model'"),
+        ({"general.type": None}, pair(), "general.type: the key is missing"),
+        ({"adapter.type": "control_vector"}, pair(), "adapter.type: is 'control_vector'"),
+        ({"general.architecture": "qwen2"}, pair(), "is 'qwen2', but an adapter for this model"),
+        ({"adapter.lora.alpha": "8"}, pair(), "adapter.lora.alpha"),
+        ({"adapter.lora.alpha": float("nan")}, pair(), "adapter.lora.alpha"),
+        ({"adapter.alora.invocation_tokens": [1, 2]}, pair(), "invocation_tokens"),
+        ({}, [], "holds no .lora_a"),
+        ({}, pair()[:1], "attn_v.weight.lora_a: its .lora_b is missing"),
+        ({}, pair()[1:], "attn_v.weight.lora_b: its .lora_a is missing"),
+        ({}, [*pair(), tensor("output.weight", np.ones(2))], "output.weight: ends in neither"),
+        ({}, pair("blk.2.attn_v.weight"), "blk.2.attn_v.weight.lora_a: the model has no such"),
+        ({}, pair(a=(4, 32)), "lora_a: the shape is [32, 4], but the model's settings need [64, 4]"),
+        ({}, pair(a=(5, 64)), "lora_a: the shape is [64, 5]"),
+        ({}, pair(b=(64, 4)), "lora_b: the shape is [4, 64]"),
+        ({}, pair(a=(2, 4, 64), b=(2, 32, 4)), "lora_a: the shape is [64, 4, 2]"),
+        ({}, pair(b=(1, 4097)), "a rank of 4097"),
+        ({}, pair("token_embd.weight", b=(288, 4)), "need [4, 288]"),
+        ({}, pair(kind="i8"), "cannot have type i8"),
+        ({}, pair("output_norm.weight", b=(1, 4)), "the weight cannot be adapted"),
+    ],
+)
+def test_faulty_adapters_are_refused_by_name(base, keys, tensors, message, tmp_path):
+    keys = KEYS | {"general.architecture": "llama"} | keys
+    keys = {name: value for name, value in keys.items() if value is not None}
+    path = gguf_file.write(tmp_path / "bad.gguf", keys, tensors)
+    error = generate(base[1], "--lora", path, status=1).stderr.decode()
+    assert f"{path}: " in error and message in error
+
+
+def test_norms_in_an_adapter_are_skipped(base, tmp_path):
+    keys, found = KEYS | {"general.architecture": "llama"}, []
+    for more in [[], [tensor("blk.0.attn_norm.weight", np.ones(64))]]:
+        path = gguf_file.write(tmp_path / "adapter.gguf", keys, pair() + more)
+        found.append(logits(base[1], tmp_path, "--lora", path))
+    assert np.array_equal(*found)
+
+
+def test_misused_files_and_flags(base, tmp_path):
+    adapter = tmp_path / "adapter.gguf"
+    adapt(base[0], adapter, LAYERS)
+    whole = adapter.read_bytes()
+    for model, flags, message in [
+        (adapter, [], b"not a model"),
+        (base[1], ["--lora", tmp_path / "absent"], b"No such file"),
+        (base[1], ["--lora", base[1].parent / "model.safetensors"], b"safetensors"),
+        (base[1], ["--lora", adapter, "--logits", adapter], b"same file"),
+    ]:
+        assert message in generate(model, *flags, status=1).stderr
+    assert adapter.read_bytes() == whole
+    adapter.write_bytes(whole[:-100])
+    assert b"incomplete" in generate(base[1], "--lora", adapter, status=1).stderr
+    for flags in [[adapter], [adapter, 0.5], [f"{adapter}:x"], [f"{adapter}:inf"], [":1"]]:
+        generate(base[1], "--lora-scaled", *flags, status=2)
+    generate(base[1], "--lora", f"{adapter},", status=2)
+    generate(base[1], "--lora", ",".join("a" * 65), status=2)
+
+
+def test_llama_cpp_applies_adapters_alike(base, tmp_path):
+    model, path = base
+    one, two = tmp_path / "one.gguf", tmp_path / "two.gguf"
+    adapt(model, one, LAYERS | TABLE | OUTPUT, alpha=6)
+    adapt(model, two, LAYERS, rank=8)
+    flags = ["--lora", one, "--lora-scaled", f"{two}:0.5"]
+    (tokens,), theirs = llama_logits(path, tmp_path, 128, 1, "f32", *flags)
+    assert divergence(logits(path, tmp_path, *flags, tokens=tokens)[64:-1], theirs) < 1e-5
+    assert divergence(logits(path, tmp_path, tokens=tokens)[64:-1], theirs) > 1e-2
