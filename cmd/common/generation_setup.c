@@ -1,15 +1,14 @@
 /* From flags to a context that is ready for the prompt. Cheap checks come before the model loads.
  */
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/escape.h"
 #include "common/generation.h"
 #include "common/input.h"
+#include "common/outputs.h"
 #include "run/context.h"
 
 enum { MAX_PROMPT_BYTES = 64 << 20 };
@@ -113,37 +112,14 @@ static QuernStatus try_vocab(Generation *g, const char *path, QuernError *err) {
     return QUERN_OK;
 }
 
-/* A source that is opened for its weights does not list the checkpoint's tokenizer. */
-static const char *const tokenizer_files[] = {"tokenizer.json",
-                                              "tokenizer.model",
-                                              "tokenizer_config.json",
-                                              "special_tokens_map.json",
-                                              "added_tokens.json",
-                                              "generation_config.json",
-                                              "chat_template.jinja",
-                                              "chat_template.json",
-                                              "vocab.json",
-                                              "vocab.txt",
-                                              "merges.txt"};
-
-static size_t find_tokenizer_files(const char *path, FileId *ids) {
-    const int folder = open(path, O_PATH | O_DIRECTORY);
-    if (folder < 0) return 0;
-    size_t count = 0;
-    struct stat info;
-    for (size_t i = 0; i < COUNT(tokenizer_files); i++)
-        if (fstatat(folder, tokenizer_files[i], &info, 0) == 0)
-            ids[count++] = (FileId){info.st_dev, info.st_ino};
-    close(folder);
-    return count;
-}
-
 QuernStatus generation_protect_model(Generation *g, const Source *source, QuernError *err) {
-    FileId ids[COUNT(tokenizer_files)];
-    TRY(generation_protect(g, ids, find_tokenizer_files(qn_source_name(source), ids), err));
-    size_t n_files;
-    const FileId *files = qn_source_files(source, &n_files);
-    return generation_protect(g, files, n_files, err);
+    Buffer ids = {0};
+    add_model_files(&ids, source);
+    const QuernStatus status =
+        ids.failed ? FAIL_MEMORY(err)
+                   : generation_protect(g, (FileId *)ids.data, BUFFER_COUNT(ids, FileId), err);
+    free(ids.data);
+    return status;
 }
 
 static QuernStatus read_inputs(Generation *g, QuernError *err) {
@@ -232,6 +208,7 @@ QuernStatus generation_load(Generation *g, QuernError *err) {
     Source *source = g->source;
     g->source = NULL;
     TRY(qn_model_load(&g->model, source, &g->engine.model, err));
+    TRY(qn_model_need_decoder(g->model, err));
     TRY(make_context(g, err));
     return make_sampler(g, err);
 }
