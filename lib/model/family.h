@@ -141,7 +141,8 @@ enum { MAX_TRAITS = 12, MAX_MODEL_TYPES = 4, MAX_IGNORED = 8 };
 typedef struct Family {
     const char *name; /* general.architecture */
     ModelType types[MAX_MODEL_TYPES + 1];
-    const char *prefix; /* that a checkpoint's names may start with, as "first|second" */
+    const ClassDefault *defaults; /* that its types share */
+    const char *prefix;           /* that a checkpoint's names may start with, as "first|second" */
     /* Endings, perhaps with wildcards, of the checkpoint's tensors that text does not need. */
     const char *ignored[MAX_IGNORED + 1];
     bool gains_from_zero; /* checkpoints hold each GAIN less one */

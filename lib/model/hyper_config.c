@@ -42,6 +42,13 @@ static QuernStatus take_json(Hyper *h, const Param *p, const char *name, const j
     return QUERN_OK;
 }
 
+static bool take_default(Hyper *h, const Param *p, const ClassDefault *d) {
+    while (d && d->field && d->field != p->field) d++;
+    if (!d || !d->field) return false;
+    qn_param_fill(h, p, d->value);
+    return true;
+}
+
 /* As in transformers, a key that is left out gets its class's default and a null one does not,
  * unless it is a list that the class works out. */
 static QuernStatus read_setting(Hyper *h, const Param *p, const ModelType *type,
@@ -54,11 +61,8 @@ static QuernStatus read_setting(Hyper *h, const Param *p, const ModelType *type,
         if (value && !json_is_null(value)) return take_json(h, p, name, value, err);
         is_null |= value && p->kind != PARAM_LAYERS;
     }
-    for (const ClassDefault *d = type->defaults; d->field && !is_null; d++) {
-        if (d->field != p->field) continue;
-        qn_param_fill(h, p, d->value);
+    if (!is_null && (take_default(h, p, type->defaults) || take_default(h, p, h->family->defaults)))
         return QUERN_OK;
-    }
     if (p->need != KEY_REQUIRED || !config_name(name, p, 0)) return QUERN_OK;
     return FAIL(err, QUERN_ERR_FORMAT, "%s: a value is needed", name);
 }

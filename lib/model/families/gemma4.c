@@ -66,18 +66,19 @@ static ValueId forward(Builder *b) {
     return qn_build_logits(b, x);
 }
 
-#define DEFAULTS                                                                                   \
-    {FIELD(n_layers), 30}, {FIELD(vocab), 262144}, {FIELD(width), 2304},                           \
-        {FIELD(each.ffn_width), 9216}, {FIELD(n_heads), 8}, {FIELD(each.kv_heads), 4},             \
-        {FIELD(head_size), 512}, {FIELD(local.head_size), 256}, {FIELD(epsilon), 1e-6},            \
-        {FIELD(slides), 6}, {                                                                      \
-        FIELD(config.tied), true                                                                   \
-    }
+static const ClassDefault shared_defaults[] = {
+    {FIELD(n_layers), 30},      {FIELD(vocab), 262144},
+    {FIELD(width), 2304},       {FIELD(each.ffn_width), 9216},
+    {FIELD(n_heads), 8},        {FIELD(each.kv_heads), 4},
+    {FIELD(head_size), 512},    {FIELD(local.head_size), 256},
+    {FIELD(epsilon), 1e-6},     {FIELD(slides), 6},
+    {FIELD(config.tied), true}, {0},
+};
 
 static const ClassDefault defaults[] = {
-    DEFAULTS, {FIELD(context), 131072}, {FIELD(window), 512}, {FIELD(layer_input.width), 256}, {0}};
+    {FIELD(context), 131072}, {FIELD(window), 512}, {FIELD(layer_input.width), 256}, {0}};
 static const ClassDefault unified_defaults[] = {
-    DEFAULTS, {FIELD(context), 262144}, {FIELD(window), 1024}, {0}};
+    {FIELD(context), 262144}, {FIELD(window), 1024}, {0}};
 
 static const char default_rope[] = "{\"full_attention\": {\"rope_type\": \"proportional\","
                                    "\"partial_rotary_factor\": 0.25, \"rope_theta\": 1e6}}";
@@ -222,6 +223,7 @@ const Family qn_gemma4 = {
     .name = "gemma4",
     .types = {{"gemma4|gemma4_text", defaults, adjust, default_rope},
               {"gemma4_unified|gemma4_unified_text", unified_defaults, adjust, default_rope}},
+    .defaults = shared_defaults,
     .prefix = TEXT_PREFIXES,
     .ignored = {"vision_tower.*", "audio_tower.*", "embed_vision.*", "embed_audio.*",
                 "vision_embedder.*"},

@@ -54,15 +54,21 @@ static ValueId forward(Builder *b) {
     return qn_build_logits(b, x);
 }
 
-#define DEFAULTS                                                                                   \
-    {FIELD(context), 32768}, {FIELD(vocab), 248320}, {FIELD(n_heads), 16},                         \
-        {FIELD(head_size), 256}, {FIELD(epsilon), 1e-6}, {FIELD(config.rotary_share), 0.25},       \
-        {FIELD(ssm.taps), 4}, {FIELD(ssm.state), 128}, {FIELD(ssm.n_keys), 16}, {                  \
-        FIELD(ssm.n_values), 32                                                                    \
-    }
+static const ClassDefault shared_defaults[] = {
+    {FIELD(context), 32768},
+    {FIELD(vocab), 248320},
+    {FIELD(n_heads), 16},
+    {FIELD(head_size), 256},
+    {FIELD(epsilon), 1e-6},
+    {FIELD(config.rotary_share), 0.25},
+    {FIELD(ssm.taps), 4},
+    {FIELD(ssm.state), 128},
+    {FIELD(ssm.n_keys), 16},
+    {FIELD(ssm.n_values), 32},
+    {0},
+};
 
 static const ClassDefault dense_defaults[] = {
-    DEFAULTS,
     {FIELD(n_layers), 32},
     {FIELD(width), 4096},
     {FIELD(ffn_width), 12288},
@@ -71,7 +77,6 @@ static const ClassDefault dense_defaults[] = {
 };
 
 static const ClassDefault moe_defaults[] = {
-    DEFAULTS,
     {FIELD(n_layers), 40},
     {FIELD(width), 2048},
     {FIELD(n_kv_heads), 2},
@@ -186,6 +191,7 @@ static const Trait shared_expert = {.params = shared_params, .tensors = shared_t
 const Family qn_qwen35 = {
     .name = "qwen35",
     .types = {{.name = "qwen3_5|qwen3_5_text", .defaults = dense_defaults}},
+    .defaults = shared_defaults,
     .prefix = TEXT_PREFIXES,
     .ignored = {"visual.*", "mtp.*"},
     .gains_from_zero = true,
@@ -196,6 +202,7 @@ const Family qn_qwen35 = {
 const Family qn_qwen35moe = {
     .name = "qwen35moe",
     .types = {{.name = "qwen3_5_moe|qwen3_5_moe_text", .defaults = moe_defaults}},
+    .defaults = shared_defaults,
     .prefix = TEXT_PREFIXES,
     .ignored = {"visual.*", "mtp.*"},
     .gains_from_zero = true,
