@@ -4,6 +4,7 @@
     model.save(tmp_path / "model")
 
 Its config, tensors, tokenizer and tokenizer_config may be edited before saving.
+layouts.py has the model types.
 """
 
 import json
@@ -11,31 +12,10 @@ import struct
 
 import numpy as np
 from conftest import quern
+from layouts import CONFIGS, tensor_shapes
 
 END = "<|endoftext|>"
 MERGES = [["t", "h"], ["th", "e"], ["\u0120", "the"], ["i", "n"]]
-
-DECODER = {
-    "vocab_size": 288,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 256,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 10000.0,
-    "tie_word_embeddings": False,
-}
-GPT2 = {
-    "vocab_size": 288,
-    "n_embd": 64,
-    "n_layer": 2,
-    "n_head": 4,
-    "n_positions": 256,
-    "layer_norm_epsilon": 1e-5,
-}
 
 
 def byte_alphabet():
@@ -65,12 +45,15 @@ def byte_level_tokenizer():
 def write_safetensors(path, tensors, dtype="F32"):
     header, data = {}, bytearray()
     for name, values in tensors.items():
-        if dtype == "BF16":
+        kind = "U8" if values.dtype == np.uint8 else dtype
+        if kind == "BF16":
             raw = (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
         else:
-            raw = values.astype({"F32": "<f4", "F16": "<f2", "I32": "<i4"}[dtype]).tobytes()
+            raw = values.astype(
+                {"F32": "<f4", "F16": "<f2", "I32": "<i4", "U8": "u1"}[kind]
+            ).tobytes()
         offsets = [len(data), len(data) + len(raw)]
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": offsets}
         data += raw
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -96,60 +79,14 @@ class Checkpoint:
 
     def __init__(self, model_type="llama", seed=1, **settings):
         self.is_gpt2 = model_type == "gpt2"
-        self.config = {"model_type": model_type, **(GPT2 if self.is_gpt2 else DECODER), **settings}
+        self.config = {"model_type": model_type, **CONFIGS[model_type], **settings}
         self.tokenizer = byte_level_tokenizer()
         self.tokenizer_config = {"bos_token": END, "eos_token": END}
         self.tensors = {}
         rng = np.random.default_rng(seed)
-        for name, shape in self.gpt2_shapes() if self.is_gpt2 else self.decoder_shapes():
-            is_gain = len(shape) == 1 and name.endswith("weight")
+        for name, shape in tensor_shapes(self.config).items():
+            is_gain = len(shape) == 1 and name.endswith(("weight", "scale", "scalar"))
             self.tensors[name] = rng.integers(-40, 41, shape, np.int8) / np.float32(128) + is_gain
-
-    def decoder_shapes(self):
-        c = self.config
-        width, ffn, head = c["hidden_size"], c["intermediate_size"], c["head_dim"]
-        q, kv = c["num_attention_heads"] * head, c["num_key_value_heads"] * head
-        biased = "qkv" * (c["model_type"] == "qwen2") + "qkvo" * c.get("attention_bias", False)
-        yield "model.embed_tokens.weight", (c["vocab_size"], width)
-        yield "model.norm.weight", (width,)
-        if not c["tie_word_embeddings"]:
-            yield "lm_head.weight", (c["vocab_size"], width)
-        for layer in (f"model.layers.{i}." for i in range(c["num_hidden_layers"])):
-            yield layer + "input_layernorm.weight", (width,)
-            yield layer + "post_attention_layernorm.weight", (width,)
-            for x, shape in {
-                "q": (q, width),
-                "k": (kv, width),
-                "v": (kv, width),
-                "o": (width, q),
-            }.items():
-                yield f"{layer}self_attn.{x}_proj.weight", shape
-                if x in biased:
-                    yield f"{layer}self_attn.{x}_proj.bias", shape[:1]
-                if x in "qk" and c["model_type"] == "qwen3":
-                    yield f"{layer}self_attn.{x}_norm.weight", (head,)
-            for x, shape in {
-                "gate": (ffn, width),
-                "up": (ffn, width),
-                "down": (width, ffn),
-            }.items():
-                yield f"{layer}mlp.{x}_proj.weight", shape
-
-    def gpt2_shapes(self):
-        c = self.config
-        width = c["n_embd"]
-        yield "transformer.wte.weight", (c["vocab_size"], width)
-        yield "transformer.wpe.weight", (c["n_positions"], width)
-        shapes = {"ln_f": (width,)}
-        for i in range(c["n_layer"]):
-            shapes[f"h.{i}.ln_1"] = shapes[f"h.{i}.ln_2"] = (width,)
-            shapes[f"h.{i}.attn.c_attn"] = (width, 3 * width)
-            shapes[f"h.{i}.attn.c_proj"] = (width, width)
-            shapes[f"h.{i}.mlp.c_fc"] = (width, 4 * width)
-            shapes[f"h.{i}.mlp.c_proj"] = (4 * width, width)
-        for name, shape in shapes.items():
-            yield f"transformer.{name}.weight", shape
-            yield f"transformer.{name}.bias", shape[-1:]
 
     def save(self, folder, dtype="F32"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -159,7 +96,7 @@ class Checkpoint:
         return folder
 
     def logits(self, tokens):
-        """In float64. Of the rope types, it knows only the plain one."""
+        """In float64, for GPT-2, Llama's types and Qwen up to 3, with plain rope."""
         w = {name.removeprefix("model."): x.astype(float) for name, x in self.tensors.items()}
         w = {name.removeprefix("transformer."): x for name, x in w.items()}
         return (self.run_gpt2 if self.is_gpt2 else self.run_decoder)(w, tokens)
@@ -178,6 +115,21 @@ class Checkpoint:
         def linear(x, name):
             return x @ w[name + "_proj.weight"].T + w.get(name + "_proj.bias", 0)
 
+        def gated(x, prefix, names=("gate_proj", "up_proj", "down_proj")):
+            gate, up, down = (w[f"{prefix}{name}.weight"].T for name in names)
+            return (x @ gate / (1 + np.exp(-x @ gate)) * (x @ up)) @ down
+
+        def mixture(x, layer):
+            is_mixtral = c["model_type"] == "mixtral"
+            prefix = layer + ("block_sparse_moe." if is_mixtral else "mlp.")
+            names = [["w1", "w3", "w2"]] * is_mixtral
+            scores = softmax(x @ w[prefix + "gate.weight"].T)
+            scores[(-scores).argsort(kind="stable").argsort() >= c["num_experts_per_tok"]] = 0
+            if c.get("norm_topk_prob", is_mixtral):
+                scores /= scores.sum(-1, keepdims=True)
+            outputs = [gated(x, f"{prefix}experts.{i}.", *names) for i in range(scores.shape[1])]
+            return np.einsum("pe,epw->pw", scores, outputs)
+
         def rotate(x):
             turned = (x[..., : head // 2] + 1j * x[..., head // 2 :]) * np.exp(1j * angles)
             return np.concatenate([turned.real, turned.imag], -1)
@@ -190,8 +142,7 @@ class Checkpoint:
             window = c.get("sliding_window") if c["model_type"] == "mistral" else None
             x = x + linear(attend(q, k, v, window), attn + "o")
             h = norm(x, layer + "post_attention_layernorm")
-            gate, up = linear(h, layer + "mlp.gate"), linear(h, layer + "mlp.up")
-            x = x + linear(gate / (1 + np.exp(-gate)) * up, layer + "mlp.down")
+            x = x + (mixture(h, layer) if "num_experts_per_tok" in c else gated(h, layer + "mlp."))
         return norm(x, "norm") @ w.get("lm_head.weight", w["embed_tokens.weight"]).T
 
     def run_gpt2(self, w, tokens):

@@ -6,10 +6,10 @@ import subprocess
 
 import numpy as np
 import pytest
-from checkpoint import Checkpoint, nmse, quern_logits, write_safetensors
+from checkpoint import Checkpoint, nmse, write_safetensors
 from conftest import BUILD, quern
+from desk import TOKENS, Desk
 
-TOKENS = np.random.default_rng(2).integers(288, size=90)
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 KINDS = {
     "llama": ("llama", {}),
@@ -19,37 +19,6 @@ KINDS = {
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "gpt2": ("gpt2", {}),
 }
-
-
-class Desk:
-    """Saves each checkpoint in a folder of its own, and converts it."""
-
-    def __init__(self, path):
-        self.path, self.out, self.count = path, path / "out.gguf", 0
-
-    def folder(self, model, dtype="F32"):
-        self.count += 1
-        is_saved = not isinstance(model, Checkpoint)
-        return model if is_saved else model.save(self.path / f"model{self.count}", dtype)
-
-    def convert(self, model, *flags):
-        done = quern("convert", self.folder(model), "-o", self.out, *flags)
-        assert done.stdout == done.stderr == b""
-        return self.out.read_bytes()
-
-    def refuse(self, model, *words):
-        done = quern("convert", self.folder(model), "-o", self.path / "no.gguf", status=1)
-        assert done.stdout == b"" and not (self.path / "no.gguf").exists()
-        assert done.stderr.startswith(b"quern-convert: ")
-        for word in words:
-            assert word in done.stderr.decode()
-
-    def logits(self, path=None):
-        return quern_logits(path or self.out, TOKENS, self.path)
-
-    def check(self, model):
-        self.convert(model)
-        assert nmse(self.logits(), model.logits(TOKENS)) < 1e-9
 
 
 @pytest.fixture

@@ -31,6 +31,19 @@ def test_each_family_has_the_scalar_bits_packed_or_left_in_the_file(tmp_path, fa
                 assert logits(model, tmp_path, 60, *flags, env=env) == expected
 
 
+@pytest.mark.parametrize(
+    "family",
+    ["mixtral", "qwen3_5_moe_text", "gpt_oss", "gemma4_text", "falcon_mamba", "phi3", "apertus"],
+)
+def test_experts_recurrence_and_windows_have_the_scalar_bits(tmp_path, family):
+    model = quantized(Checkpoint(family).save(tmp_path / "folder"), tmp_path, "Q4_K_M")
+    expected = logits(model, tmp_path, 80, "--isa", "scalar", "-t", 1)
+    for isa in isas_present():
+        for rows, threads, env in [(1, 2, {}), (7, 3, {"QUERN_PACK_BYTES": "0"}), (512, 1, {})]:
+            flags = ["--isa", isa, "-ub", rows, "-t", threads]
+            assert logits(model, tmp_path, 80, *flags, env=env) == expected
+
+
 def test_a_real_model_has_the_same_bits_for_any_threads_and_rows(tmp_path):
     model = quantized(need_model("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path, "Q4_K_M")
     expected = logits(model, tmp_path, 300, "-t", 1)
