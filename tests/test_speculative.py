@@ -138,7 +138,7 @@ def test_a_draft_with_a_shorter_context_goes_on(model, tmp_path, positions):
 def test_recurrent_and_windowed_families_as_target_and_as_draft(tiny, name, tmp_path):
     exact, rough = tiny(name) / "model.gguf", tmp_path / "rough.gguf"
     quern("quantize", exact, rough, "Q5_0", 1)
-    flags = [*PROMPT, "-n", 130, "--ignore-eos", "--temp", 2]
+    flags = [*PROMPT, "-n", 130, "--ignore-eos", "--temp=50", "--top-k=8", "--top-p=1", "--min-p=0"]
     result = same_as_plain(exact, flags, ["-md", rough, *fixed(15)])
     assert 10 < result["n_accept"] < result["n_drafted"]
     result = same_as_plain(rough, flags, ["-md", rough, *fixed(15)])
