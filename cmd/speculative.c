@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "common/drafting.h"
 #include "common/generation.h"
+#include "model/embedding.h"
 #include "run/model.h"
 
 static struct {
@@ -46,6 +47,7 @@ static int check_usage(void) {
 
 static QuernStatus open_draft(Generation *g, const char *path, QuernError *err) {
     TRY(qn_source_open(&spec.source, path, 0, err));
+    TRY(qn_source_need_decoder(spec.source, err));
     if (g->vocab)
         TRY(check_draft_model(path, g->vocab, err));
     else
@@ -64,7 +66,9 @@ static QuernStatus open_corpus(Generation *g, QuernError *err) {
 static QuernStatus load_draft(const Generation *g, QuernError *err) {
     Source *source = spec.source;
     spec.source = NULL;
-    return qn_model_load(&spec.model, source, &g->engine.model, err);
+    QuernModelParams params = g->engine.model;
+    params.n_adapters = 0; /* they are the target's */
+    return qn_model_load(&spec.model, source, &params, err);
 }
 
 static QuernStatus load(Generation *g, QuernError *err) {

@@ -64,6 +64,19 @@ static void describe_device(Row *row) {
     if (!row_text(row, "isa")) row_set_text(row, "isa", device.isa);
 }
 
+static void describe_adapters(Row *row) {
+    size_t count;
+    const QuernAdapter *adapters = flag_adapters(&count);
+    for (size_t i = 0; i < count; i++) {
+        char *list;
+        if (asprintf(&list, "%s%s%s:%g", i ? row_text(row, "lora") : "", i ? "," : "",
+                     adapters[i].path, adapters[i].scale) < 0)
+            return;
+        row_set_text(row, "lora", list);
+        free(list);
+    }
+}
+
 static QuernStatus load(QuernModel **model, const Row *row, QuernError *err) {
     Source *source;
     if (row_text(row, "shape"))
@@ -77,7 +90,8 @@ static QuernStatus load(QuernModel **model, const Row *row, QuernError *err) {
 
 QuernStatus engine_load_draft(QuernModel **model, const Row *row, QuernError *err) {
     DeviceInfo device;
-    const QuernModelParams params = model_params(row, &device);
+    QuernModelParams params = model_params(row, &device);
+    params.n_adapters = 0; /* they are the target's */
     return quern_model_open(model, row_text(row, "draft_filename"), &params, err);
 }
 
@@ -88,6 +102,7 @@ static bool same_model(const Row *a, const Row *b) {
 
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
     describe_device(row);
+    describe_adapters(row);
     if (!same_model(engine->model_row, row)) {
         engine_free(engine);
         engine->model_row = json_incref(row);
@@ -153,8 +168,17 @@ void engine_stop(Engine *engine) {
 QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *err) {
     const uint64_t vocab_size = (uint64_t)quern_model_vocab_size(engine->model);
     QuernBatch batch = {.tokens = engine->tokens, .sequences = engine->sequences};
+    int most_rows = engine->batch_rows;
+    if (count && qn_model_graph(engine->model)->bidirectional) {
+        if (count > most_rows || quern_sequence_length(engine->ctx, 0))
+            return FAIL(
+                err, QUERN_ERR_UNSUPPORTED,
+                "an encoder reads a prompt whole: it cannot generate, start from a depth or "
+                "take one longer than a batch");
+        most_rows -= most_rows % count;
+    }
     for (int done = 0; done < sequences * count; done += batch.n_rows) {
-        batch.n_rows = MIN(engine->batch_rows, sequences * count - done);
+        batch.n_rows = MIN(most_rows, sequences * count - done);
         for (int i = 0; i < batch.n_rows; i++) {
             engine->tokens[i] = (int32_t)(hash64(engine->seed++) % vocab_size);
             engine->sequences[i] = (done + i) / count;

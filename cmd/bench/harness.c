@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/flags.h"
+#include "common/outputs.h"
 #include "model/source.h"
 #include "settings.h"
 
@@ -111,9 +112,11 @@ static bool model_has_file(const char *model, const char *path) {
     bool found = !stat(model, &s) && is_file(path, (FileId){s.st_dev, s.st_ino});
     Source *source;
     if (qn_source_open(&source, model, 0, NULL)) return found;
-    size_t n;
-    const FileId *files = qn_source_files(source, &n);
-    for (size_t i = 0; i < n; i++) found |= is_file(path, files[i]);
+    Buffer ids = {0};
+    add_model_files(&ids, source);
+    for (size_t i = 0; i < BUFFER_COUNT(ids, FileId); i++)
+        found |= is_file(path, ((const FileId *)ids.data)[i]);
+    free(ids.data);
     qn_source_close(source);
     return found;
 }

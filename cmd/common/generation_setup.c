@@ -9,6 +9,7 @@
 #include "common/generation.h"
 #include "common/input.h"
 #include "common/outputs.h"
+#include "model/embedding.h"
 #include "run/context.h"
 
 enum { MAX_PROMPT_BYTES = 64 << 20 };
@@ -125,6 +126,7 @@ QuernStatus generation_protect_model(Generation *g, const Source *source, QuernE
 static QuernStatus read_inputs(Generation *g, QuernError *err) {
     TRY(read_stops(g, err));
     TRY(qn_source_open(&g->source, g->path, 0, err));
+    TRY(qn_source_need_decoder(g->source, err));
     TRY((flags->prompt_ids ? try_vocab : tokenize_prompt)(g, g->path, err));
     if (!g->n_prompt)
         return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
@@ -208,7 +210,6 @@ QuernStatus generation_load(Generation *g, QuernError *err) {
     Source *source = g->source;
     g->source = NULL;
     TRY(qn_model_load(&g->model, source, &g->engine.model, err));
-    TRY(qn_model_need_decoder(g->model, err));
     TRY(make_context(g, err));
     return make_sampler(g, err);
 }

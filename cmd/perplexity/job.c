@@ -7,6 +7,8 @@
 
 #include "base/system.h"
 #include "common/corpus.h"
+#include "common/outputs.h"
+#include "model/embedding.h"
 #include "results.h"
 #include "run/model.h"
 
@@ -119,26 +121,22 @@ static QuernStatus choose_tokens(Session *s, const QuernVocab *vocab, const char
 }
 
 static QuernStatus open_saved(Session *s, const Source *source, QuernError *err) {
-    size_t n_own, n_base = 0;
-    const FileId *own = qn_source_files(source, &n_own);
-    const FileId *base =
-        s->job->base ? qn_source_files(qn_model_source(s->base.model), &n_base) : own;
-    FileId *inputs = calloc(n_own + n_base + 2, sizeof(FileId));
-    if (!inputs) return FAIL_MEMORY(err);
-    inputs[0] = s->corpus.id;
-    inputs[1] = s->recorded.id;
-    memcpy(inputs + 2, own, n_own * sizeof(FileId));
-    memcpy(inputs + 2 + n_own, base, n_base * sizeof(FileId));
+    Buffer ids = {0};
+    buffer_add(&ids, (FileId[]){s->corpus.id, s->recorded.id}, 2 * sizeof(FileId));
+    if (s->job->base) add_model_files(&ids, qn_model_source(s->base.model));
     const QuernStatus status =
-        qn_output_open(&s->saved, s->job->saved, inputs, n_own + n_base + 2, err);
-    free(inputs);
+        ids.failed ? FAIL_MEMORY(err)
+                   : open_model_output(&s->saved, s->job->saved, source, (FileId *)ids.data,
+                                       BUFFER_COUNT(ids, FileId), err);
+    free(ids.data);
     return status;
 }
 
-/* A checkpoint's tokenizer files count as inputs only if the source has read them. */
-static QuernStatus open_source(const Session *s, Source **source, const char *path,
-                               QuernError *err) {
-    return qn_source_open(source, path, s->job->saved ? SOURCE_VOCAB : 0, err);
+static QuernStatus open_source(Source **source, const char *path, QuernError *err) {
+    TRY(qn_source_open(source, path, 0, err));
+    const QuernStatus status = qn_source_need_decoder(*source, err);
+    if (status) qn_source_close(*source);
+    return status;
 }
 
 /* Takes over the source. */
@@ -177,8 +175,10 @@ static QuernStatus open_base(Session *s, QuernError *err) {
     Source *source;
     TRY(quern_vocab_open(&s->base.vocab, path, err));
     TRY(cut_text(s, &s->own, s->base.vocab, err));
-    TRY(open_source(s, &source, path, err));
-    TRY(qn_model_load(&s->base.model, source, &s->job->engine.model, err));
+    TRY(open_source(&source, path, err));
+    QuernModelParams params = s->job->engine.model;
+    params.n_adapters = 0; /* so that their effect can be measured */
+    TRY(qn_model_load(&s->base.model, source, &params, err));
     s->vocab_size = quern_model_vocab_size(s->base.model);
     return start_context(s, &s->base, path, err);
 }
@@ -231,7 +231,7 @@ static bool round_is_full(const Session *s, size_t bytes) {
 /* A model that cannot be scored is reported, and does not stop the others. */
 static QuernStatus take_model(Session *s, const ModelName *name, QuernError *err) {
     Source *source;
-    if (!name->path || open_source(s, &source, name->path, err)) {
+    if (!name->path || open_source(&source, name->path, err)) {
         s->status = name->path ? report_error(err) : EXIT_FAILED;
         return QUERN_OK;
     }

@@ -20,6 +20,8 @@ complete -c quern-perplexity -o dev -l device -r -f -a 'cpu' -d 'the device to r
 complete -c quern-perplexity -l list-devices -d 'print the usable devices'
 complete -c quern-perplexity -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all, or auto; no effect on the CPU'
 complete -c quern-perplexity -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'the instruction set, if not the best that the CPU has'
+complete -c quern-perplexity -l lora -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'apply a LoRA adapter; repeat the flag or use commas for several'
+complete -c quern-perplexity -l lora-scaled -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the same, with the adapter\'s effect multiplied by a number'
 complete -c quern-perplexity -o fa -l flash-attn -r -f -a 'on auto 1' -d 'no effect, since attention is always fused'
 complete -c quern-perplexity -l mmap -l repack -d 'no effect: weights are always mapped, then repacked'
 complete -c quern-perplexity -l no-warmup -l no-escape -d 'no effect: nothing is timed, and backslashes are text'

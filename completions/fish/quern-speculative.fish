@@ -38,6 +38,8 @@ complete -c quern-speculative -o dev -l device -r -f -a 'cpu' -d 'the device to 
 complete -c quern-speculative -l list-devices -d 'print the usable devices'
 complete -c quern-speculative -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all, or auto; no effect on the CPU'
 complete -c quern-speculative -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'the instruction set, if not the best that the CPU has'
+complete -c quern-speculative -l lora -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'apply a LoRA adapter; repeat the flag or use commas for several'
+complete -c quern-speculative -l lora-scaled -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the same, with the adapter\'s effect multiplied by a number'
 complete -c quern-speculative -o fa -l flash-attn -r -f -a 'on auto 1' -d 'no effect, since attention is always fused'
 complete -c quern-speculative -l mmap -l repack -d 'no effect: weights are always mapped, then repacked'
 complete -c quern-speculative -o no-cnv -l no-conversation -o st -l single-turn -l simple-io -d 'no effect: there is one prompt and no dialogue'

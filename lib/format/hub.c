@@ -14,12 +14,22 @@
 
 /* What a checkpoint may have beside its weights. */
 static const char *const small_files[] = {
-    "config.json",       "generation_config.json",
-    "tokenizer.json",    "tokenizer_config.json",
-    "tokenizer.model",   "special_tokens_map.json",
-    "added_tokens.json", "vocab.json",
-    "vocab.txt",         "merges.txt",
-    "chat_template.j*",  "additional_chat_templates/*.jinja",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+    "modules.json",
+    "*_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 };
 
 /* Tried in turn when no type is asked for; the empty one matches any file. */

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "model/family.h"
-#include "text/vocab.h"
+#include "text/tokens.h"
 
 enum { MAX_RANK = 4096, SUFFIX = sizeof(".lora_a") - 1 };
 
@@ -21,9 +21,11 @@ static QuernStatus expect_key(const Gguf *file, const char *name, Text wanted, Q
 
 static QuernStatus read_keys(const Gguf *file, const Gguf *model, double *alpha, QuernError *err) {
     static const char trigger[] = "adapter.alora.invocation_tokens";
+    Text family = TEXT("");
+    qn_gguf_text(qn_gguf_key(model, "general.architecture"), 0, &family);
     TRY(expect_key(file, "general.type", TEXT("adapter"), err));
     TRY(expect_key(file, "adapter.type", TEXT("lora"), err));
-    TRY(expect_key(file, "general.architecture", qn_key_text(model, "general.architecture"), err));
+    TRY(expect_key(file, "general.architecture", family, err));
     const GgufKey *key = qn_gguf_key(file, trigger);
     if (key && key->count)
         return FAIL(err, QUERN_ERR_UNSUPPORTED,

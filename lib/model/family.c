@@ -4,12 +4,12 @@
 #include <stdio.h>
 #include <string.h>
 
-extern const Family qn_apertus, qn_gemma3, qn_gemma4, qn_gpt2, qn_gpt_oss, qn_llama, qn_mamba,
-    qn_phi3, qn_qwen2, qn_qwen3, qn_qwen3moe, qn_qwen35, qn_qwen35moe;
+extern const Family qn_apertus, qn_bert, qn_gemma3, qn_gemma4, qn_gpt2, qn_gpt_oss, qn_llama,
+    qn_mamba, qn_phi3, qn_qwen2, qn_qwen3, qn_qwen3moe, qn_qwen35, qn_qwen35moe;
 
 static const Family *const families[] = {
-    &qn_apertus, &qn_gemma3, &qn_gemma4, &qn_gpt2,     &qn_gpt_oss, &qn_llama,     &qn_mamba,
-    &qn_phi3,    &qn_qwen2,  &qn_qwen3,  &qn_qwen3moe, &qn_qwen35,  &qn_qwen35moe,
+    &qn_apertus, &qn_bert, &qn_gemma3, &qn_gemma4, &qn_gpt2,     &qn_gpt_oss, &qn_llama,
+    &qn_mamba,   &qn_phi3, &qn_qwen2,  &qn_qwen3,  &qn_qwen3moe, &qn_qwen35,  &qn_qwen35moe,
 };
 
 Text qn_spelling(const char *list, int index) {

@@ -61,6 +61,10 @@ typedef enum Role {
     LAYER_INPUT_PROJ,
     LAYER_INPUT_NORM,
     LAYER_SCALE,
+    SEGMENT_EMBD,
+    EMBD_NORM,
+    POOLER,
+    CLASSIFIER,
     N_ROLES
 } Role;
 

@@ -5,6 +5,7 @@
 
 #include "format/gguf.h"
 #include "graph/graph.h"
+#include "model/embedding.h"
 
 /* Loading holds every model to these, so that sums of a few widths fit an int. */
 enum { MAX_LAYERS = 512, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 24, MAX_CONTEXT = 1 << 30 };
@@ -73,6 +74,8 @@ typedef struct Hyper {
     struct {
         int width, total;
     } layer_input;
+
+    Embedding embedding; /* an encoder's */
 
     /* Values for each layer. */
     struct {

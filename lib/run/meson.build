@@ -4,6 +4,7 @@ lib_sources += files(
   'draft_lookup.c',
   'draft_model.c',
   'draft_vocab.c',
+  'embed.c',
   'eval.c',
   'model.c',
   'pass.c',

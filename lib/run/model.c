@@ -171,14 +171,6 @@ void quern_model_close(QuernModel *model) {
     free(model);
 }
 
-QuernStatus qn_model_need_decoder(const QuernModel *model, QuernError *err) {
-    if (!model->graph.bidirectional) return QUERN_OK;
-    qn_error_set(err, QUERN_ERR_UNSUPPORTED, "%s: is an encoder, which does not predict text",
-                 model->source ? qn_source_name(model->source) : "the model");
-    qn_error_hint(err, "quern-embed gives its vectors or scores");
-    return QUERN_ERR_UNSUPPORTED;
-}
-
 int32_t quern_model_vocab_size(const QuernModel *model) {
     return model->graph.vocab_size;
 }

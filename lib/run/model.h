@@ -20,9 +20,6 @@ QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const Weight
 /* Takes a reference, which quern_model_close() gives back. */
 QuernModel *qn_model_retain(QuernModel *model);
 
-/* Refuses an encoder, whose output is not a logit for each token of the vocabulary. */
-QuernStatus qn_model_need_decoder(const QuernModel *model, QuernError *err);
-
 const Source *qn_model_source(const QuernModel *model);
 const Graph *qn_model_graph(const QuernModel *model);
 Device *qn_model_device(const QuernModel *model);

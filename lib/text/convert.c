@@ -156,7 +156,7 @@ static QuernStatus write_special_ids(Conversion *c, QuernError *err) {
         json_as_id(json_array_get(json_object_get(draft->pipeline, "before"), 0), MAX_TOKENS);
     const int32_t after =
         json_as_id(json_array_get(json_object_get(draft->pipeline, "after"), 0), MAX_TOKENS);
-    const bool bert = draft->kind == DRAFT_WORDPIECE;
+    const bool separates = draft->kind == DRAFT_WORDPIECE || draft->doubles_separator;
     const struct {
         const char *key;
         int32_t id;
@@ -167,7 +167,7 @@ static QuernStatus write_special_ids(Conversion *c, QuernError *err) {
         {GGML_KEY("eot_token_id"), configured_id(c, "eot", NO_TOKEN)},
         {GGML_KEY("eom_token_id"), configured_id(c, "eom", NO_TOKEN)},
         {GGML_KEY("unknown_token_id"), first_of(draft->unknown, configured_id(c, "unk", NO_TOKEN))},
-        {GGML_KEY("seperator_token_id"), configured_id(c, "sep", bert ? after : NO_TOKEN)},
+        {GGML_KEY("seperator_token_id"), configured_id(c, "sep", separates ? after : NO_TOKEN)},
         {GGML_KEY("padding_token_id"), configured_id(c, "pad", draft->padding)},
         {GGML_KEY("mask_token_id"), configured_id(c, "mask", NO_TOKEN)},
     };
@@ -179,6 +179,8 @@ static QuernStatus write_special_ids(Conversion *c, QuernError *err) {
         roles[0].id != NO_TOKEN && field_flag(config, "add_bos_token", before != NO_TOKEN);
     const bool add_eos =
         roles[1].id != NO_TOKEN && field_flag(config, "add_eos_token", after != NO_TOKEN);
+    if (before != NO_TOKEN && after != NO_TOKEN)
+        TRY(qn_gguf_set_bool(c->gguf, GGML_KEY("add_sep_token"), draft->doubles_separator, err));
     TRY(qn_gguf_set_bool(c->gguf, GGML_KEY("add_bos_token"), add_bos, err));
     return qn_gguf_set_bool(c->gguf, GGML_KEY("add_eos_token"), add_eos, err);
 }

@@ -27,6 +27,7 @@ typedef struct Draft {
     bool masks_nul; /* a noncharacter stands for a zero in the JSON's keys */
     Buffer unmasked;
     bool has_merges, byte_level, space_prefix, squeezes_spaces;
+    bool doubles_separator;             /* between the two texts of a pair */
     int32_t bos, eos, unknown, padding; /* as far as the tokenizer's own file says */
     json_t *pipeline;                   /* with "model", "added_tokens", "before" and "after" */
     json_t *bert;                       /* its BertNormalizer */

@@ -309,13 +309,16 @@ static QuernStatus read_post_processor(Draft *draft, const json_t *json, QuernEr
         return QUERN_OK;
     }
     if (text_equal(type, TEXT("BertProcessing")) || text_equal(type, TEXT("RobertaProcessing"))) {
+        draft->doubles_separator = text_equal(type, TEXT("RobertaProcessing"));
         TRY(insert_ids(draft, before, &front, json_object_get(json, "cls"), 1, err));
         return insert_ids(draft, after, &back, json_object_get(json, "sep"), 1, err);
     }
     if (!text_equal(type, TEXT("TemplateProcessing")))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "post-processor '%.*s': is not one that quern has",
                     SHOWN(type));
-    const json_t *single = json_object_get(json, "single");
+    const json_t *single = json_object_get(json, "single"), *pair = json_object_get(json, "pair");
+    draft->doubles_separator = json_object_get(json_array_get(pair, 2), "SpecialToken") &&
+                               json_object_get(json_array_get(pair, 3), "SpecialToken");
     int n_texts = 0;
     for (size_t i = 0; i < json_array_size(single); i++) {
         const json_t *special = json_object_get(json_array_get(single, i), "SpecialToken");

@@ -49,6 +49,12 @@ int32_t qn_vocab_eos(const QuernVocab *vocab);
 /* The tokens that QUERN_ADD_SPECIAL puts before text, or after it. */
 const int32_t *qn_vocab_affix(const QuernVocab *vocab, bool after, size_t *count);
 
+/* How many times the tokens that go after text come between the two texts of a pair. */
+int qn_vocab_separators(const QuernVocab *vocab);
+
+/* Whether it is known to ignore capitals. */
+bool qn_vocab_is_uncased(const QuernVocab *vocab);
+
 /* Like quern_token_text(), but control tokens give their spelling. The id must be in range. */
 Text qn_token_piece(const QuernVocab *vocab, int32_t id);
 

@@ -126,6 +126,10 @@ static QuernStatus load(QuernVocab *v, const Gguf *gguf, QuernError *err) {
     const bool ours = qn_gguf_key(gguf, QUERN_KEY("version"));
     TRY(load_tokens(v, gguf, ours, err));
     TRY((ours ? qn_load_pipeline : qn_load_ggml)(v, gguf, err));
+    /* llama.cpp's WordPiece files may set the key to mean their one separator. */
+    v->doubles_separator =
+        v->model != qn_wordpiece && qn_key_flag(gguf, GGML_KEY("add_sep_token"), true);
+    v->uncased = qn_key_flag(gguf, GGML_KEY("normalizer.lowercase"), false);
     qn_added_finish(&v->added);
     qn_added_finish(&v->added_later);
     if (v->model == qn_unigram) v->unknown_score = unknown_score(v);
@@ -211,4 +215,12 @@ const int32_t *qn_vocab_affix(const QuernVocab *v, bool after, size_t *count) {
     const TokenList *list = after ? &v->after : &v->before;
     *count = list->count;
     return list->ids;
+}
+
+int qn_vocab_separators(const QuernVocab *v) {
+    return 1 + v->doubles_separator;
+}
+
+bool qn_vocab_is_uncased(const QuernVocab *v) {
+    return v->uncased;
 }

@@ -87,6 +87,7 @@ struct QuernVocab {
     size_t max_spelling;
     int32_t bos, eos, unknown;
     TokenList before, after; /* what QUERN_ADD_SPECIAL adds */
+    bool doubles_separator, uncased;
 
     Step steps[MAX_STEPS];
     int n_steps, first_inner; /* steps from that one on see single units */

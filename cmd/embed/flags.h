@@ -1,0 +1,20 @@
+/* The command line of quern-embed. */
+#pragma once
+
+#include "common/flags.h"
+#include "run/embed.h"
+
+typedef enum Format { FORMAT_BY_NAME = -1, FORMAT_JSONL, FORMAT_NPY } Format;
+
+typedef struct EmbedFlags {
+    StringList files;
+    const char *prompt, *query, *output;
+    int32_t format;  /* a Format */
+    int32_t pooling; /* a PoolingType */
+    int32_t top;
+    bool escape, line_buffered;
+    EmbedParams params; /* of the context, only the length and the cache types */
+} EmbedFlags;
+
+extern EmbedFlags embed_flags;
+extern const Option embed_options[];

@@ -1,0 +1,94 @@
+#include "lines.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <utf8proc.h>
+#include <zlib.h>
+
+enum { READ_SIZE = 4096, MAX_LINE = 16 << 20 };
+
+QuernStatus lines_open(Lines *lines, const char *path, bool prompt, QuernError *err) {
+    struct stat info;
+    *lines = (Lines){0};
+    if (!stat(strcmp(path, "-") ? path : "/dev/stdin", &info) && S_ISREG(info.st_mode))
+        lines->file_size = (double)info.st_size;
+    return (prompt ? input_open_raw : input_open)(&lines->input, path, err);
+}
+
+QuernStatus lines_of(Lines *lines, const char *name, const char *text, QuernError *err) {
+    *lines = (Lines){.input.name = name, .ended = true};
+    buffer_add(&lines->buffer, *text ? text : "\n", MAX(strlen(text), 1));
+    return lines->buffer.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+void lines_blame(const Lines *lines, QuernError *err) {
+    char place[PATH_MAX + 32];
+    snprintf(place, sizeof(place), "%s: line %zu", lines->input.name, lines->number);
+    qn_error_prefix(err, place);
+}
+
+static QuernStatus read_more(Lines *lines, QuernError *err) {
+    Buffer *b = &lines->buffer;
+    if (lines->start) memmove(b->data, b->data + lines->start, b->size - lines->start);
+    b->size -= lines->start;
+    lines->searched = b->size;
+    lines->start = 0;
+
+    const size_t wanted = lines->input.raw ? 1 : READ_SIZE;
+    size_t got;
+    if (!buffer_room(b, wanted)) return FAIL_MEMORY(err);
+    TRY(input_read(&lines->input, b->data + b->size, wanted, &got, err));
+    b->size += got;
+    lines->ended = got < wanted;
+    return QUERN_OK;
+}
+
+QuernStatus lines_next(Lines *lines, char **text, size_t *size, QuernError *err) {
+    const Buffer *b = &lines->buffer;
+    const uint8_t *feed = NULL;
+    *text = NULL;
+    for (;;) {
+        if (b->size > lines->searched)
+            feed = memchr(b->data + lines->searched, '\n', b->size - lines->searched);
+        *size = (feed ? (size_t)(feed - b->data) : b->size) - lines->start;
+        if (feed || lines->ended || *size > MAX_LINE) break;
+        TRY(read_more(lines, err));
+    }
+    if (!feed && !*size) return QUERN_OK;
+    lines->number++;
+    if (*size > MAX_LINE)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%s: line %zu: longer than the limit of %d bytes",
+                    lines->input.name, lines->number, MAX_LINE);
+
+    *text = (char *)b->data + lines->start;
+    lines->searched = lines->start += *size + (feed != NULL);
+    if (*size && (*text)[*size - 1] == '\r') --*size;
+    if (*size >= 3 && !memcmp(*text, "\xef\xbb\xbf", 3)) *text += 3, *size -= 3;
+    return QUERN_OK;
+}
+
+double lines_progress(const Lines *lines) {
+    if (!lines->file_size || !lines->input.stream) return -1;
+    return (double)gzoffset(lines->input.stream) / lines->file_size;
+}
+
+void lines_close(Lines *lines) {
+    input_close(&lines->input);
+    free(lines->buffer.data);
+}
+
+QuernStatus check_utf8(const char *text, size_t size, QuernError *err) {
+    for (size_t at = 0; at < size;) {
+        int32_t code;
+        const ssize_t length =
+            utf8proc_iterate((const uint8_t *)text + at, (ssize_t)(size - at), &code);
+        if (length < 0 || !code) {
+            qn_error_set(err, QUERN_ERR_FORMAT, "is not UTF-8 text: byte %zu is 0x%02x", at + 1,
+                         (uint8_t)text[at]);
+            qn_error_hint(err, "convert it with iconv, or drop such bytes with iconv -c");
+            return QUERN_ERR_FORMAT;
+        }
+        at += length;
+    }
+    return QUERN_OK;
+}

@@ -1,0 +1,166 @@
+#include "results.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/json_out.h"
+#include "format/npy.h"
+
+typedef struct Ranked {
+    float score;
+    size_t index;
+    json_t *record;
+} Ranked;
+
+static QuernStatus write_bytes(Results *r, QuernError *err) {
+    if (r->bytes.failed) return FAIL_MEMORY(err);
+    const size_t size = r->bytes.size;
+    r->bytes.size = 0;
+    return qn_output_write(r->file, r->bytes.data, size, err);
+}
+
+/* It is as long for one number of rows as for another. */
+static QuernStatus write_npy_header(Results *r, QuernError *err) {
+    const int n_dims = r->scores && r->width == 1 ? 1 : 2;
+    return qn_npy_begin(r->file, n_dims, (int64_t[]){r->n_rows, r->width}, err);
+}
+
+QuernStatus results_begin(Results *r, QuernError *err) {
+    r->texts = json_array();
+    if (!r->texts) return FAIL_MEMORY(err);
+    return r->npy && !qn_output_is_stream(r->file) ? write_npy_header(r, err) : QUERN_OK;
+}
+
+QuernStatus results_expect(Results *r, Text text, QuernError *err) {
+    if (!r->scores || r->npy) return QUERN_OK;
+    return json_array_append_new(r->texts, json_bytes(text.data, text.size)) ? FAIL_MEMORY(err)
+                                                                             : QUERN_OK;
+}
+
+/* JSON. Jansson's functions take NULL for a value that could not be made, and fail in turn. */
+
+static json_t *list_of(const float *values, int count) {
+    json_t *list = json_array();
+    int failed = 0;
+    for (int i = 0; i < count; i++) failed |= json_array_append_new(list, json_real(values[i]));
+    if (!failed) return list;
+    json_decref(list);
+    return NULL;
+}
+
+static json_t *record_of(Results *r, const Embedded *x) {
+    json_t *record = json_pack("{sI si}", "index", (json_int_t)x->index, "n_tokens", x->n_tokens);
+    int failed = x->n_cut && json_object_set_new(record, "n_cut", json_integer(x->n_cut));
+    if (r->scores) {
+        failed |= x->width == 1
+                      ? json_object_set_new(record, "score", json_real(x->values[0]))
+                      : json_object_set_new(record, "scores", list_of(x->values, x->width));
+        failed |= json_object_set(record, "text", json_array_get(r->texts, 0));
+        json_array_remove(r->texts, 0);
+    } else if (r->nested) {
+        json_t *rows = json_array();
+        for (int i = 0; i < x->n_rows; i++)
+            failed |=
+                json_array_append_new(rows, list_of(x->values + (size_t)i * x->width, x->width));
+        failed |= json_object_set_new(record, "embedding", rows);
+    } else {
+        failed |= json_object_set_new(record, "embedding", list_of(x->values, x->width));
+    }
+    if (!failed) return record;
+    json_decref(record);
+    return NULL;
+}
+
+static int gather(const char *text, size_t size, void *bytes) {
+    buffer_add(bytes, text, size);
+    return 0;
+}
+
+static QuernStatus write_record(Results *r, const json_t *record, QuernError *err) {
+    /* Nine digits give any float back exactly. */
+    if (json_dump_callback(record, gather, &r->bytes, JSON_REAL_PRECISION(9)))
+        return FAIL_MEMORY(err);
+    buffer_add(&r->bytes, "\n", 1);
+    return write_bytes(r, err);
+}
+
+/* Ranking */
+
+static int better_first(const void *x, const void *y) {
+    const Ranked *a = x, *b = y;
+    if (a->score != b->score) return a->score > b->score ? -1 : 1;
+    return (a->index > b->index) - (a->index < b->index);
+}
+
+static void keep_best(Results *r, size_t count) {
+    Ranked *all = (Ranked *)r->best.data;
+    const size_t n = BUFFER_COUNT(r->best, Ranked);
+    if (n) qsort(all, n, sizeof(*all), better_first);
+    for (size_t i = count; i < n; i++) json_decref(all[i].record);
+    r->best.size = MIN(n, count) * sizeof(*all);
+}
+
+static QuernStatus rank(Results *r, Ranked entry, QuernError *err) {
+    buffer_add(&r->best, &entry, sizeof(entry));
+    if (r->best.failed) return FAIL_MEMORY(err);
+    json_incref(entry.record);
+    if (BUFFER_COUNT(r->best, Ranked) >= 2 * r->top) keep_best(r, r->top);
+    return QUERN_OK;
+}
+
+/* Both have unit length. */
+static float cosine(const float *a, const float *b, int width) {
+    double sum = 0;
+    for (int i = 0; i < width; i++) sum += (double)a[i] * b[i];
+    return (float)sum;
+}
+
+QuernStatus results_take(Results *r, const Embedded *result, QuernError *err) {
+    Embedded x = *result;
+    float score;
+    if (r->query) {
+        score = cosine(r->query, x.values, x.width);
+        x.values = &score;
+        x.width = 1;
+    }
+    x.index = r->n_texts++;
+    r->n_tokens += x.n_tokens;
+    r->n_cut += x.n_cut > 0;
+    r->n_rows += x.n_rows;
+    const size_t n_values = (size_t)x.n_rows * x.width;
+    for (size_t i = 0; i < n_values; i++)
+        if (!isfinite(x.values[i]))
+            return FAIL(err, QUERN_ERR_FORMAT, "the model: gives values that are not finite");
+
+    if (r->npy) {
+        /* The header comes first and holds the count, so a pipe has to wait for the last row. */
+        buffer_add(&r->bytes, x.values, n_values * sizeof(float));
+        if (r->bytes.failed) return FAIL_MEMORY(err);
+        return qn_output_is_stream(r->file) ? QUERN_OK : write_bytes(r, err);
+    }
+    json_auto_t *record = record_of(r, &x);
+    if (!record) return FAIL_MEMORY(err);
+    return r->top ? rank(r, (Ranked){x.values[0], x.index, record}, err)
+                  : write_record(r, record, err);
+}
+
+QuernStatus results_end(Results *r, QuernError *err) {
+    keep_best(r, r->top);
+    for (size_t i = 0; i < BUFFER_COUNT(r->best, Ranked); i++)
+        TRY(write_record(r, ((const Ranked *)r->best.data)[i].record, err));
+    if (r->npy) {
+        if (!qn_output_is_stream(r->file)) TRY(qn_output_rewind(r->file, err));
+        TRY(write_npy_header(r, err));
+        TRY(write_bytes(r, err));
+    }
+    return qn_output_commit(r->file, err);
+}
+
+void results_free(Results *r) {
+    keep_best(r, 0);
+    json_decref(r->texts);
+    qn_output_close(r->file);
+    free(r->best.data);
+    free(r->bytes.data);
+    free(r->query);
+}

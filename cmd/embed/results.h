@@ -1,0 +1,35 @@
+/* Where vectors and scores go: JSON lines, all or the best, or one array in a .npy file. */
+#pragma once
+
+#include "run/embed.h"
+#include "text/buffer.h"
+
+typedef struct Results {
+    OutputFile *file;
+    bool npy;
+    bool scores;  /* rather than vectors */
+    bool nested;  /* a vector for each token */
+    int width;    /* of a vector, or the number of scores */
+    size_t top;   /* if not 0, only so many, the best first */
+    float *query; /* if set, a text's score is the cosine of its vector with this one */
+
+    json_t *texts; /* of the scores that are still to come */
+    Buffer best;   /* of Ranked */
+    Buffer bytes;  /* not written yet */
+    int64_t n_rows;
+    size_t n_texts, n_tokens, n_cut;
+} Results;
+
+/* Call it once the fields of the first group are set. */
+QuernStatus results_begin(Results *r, QuernError *err);
+
+/* Announces the text that the embedder has just taken. */
+QuernStatus results_expect(Results *r, Text text, QuernError *err);
+
+/* An EmbedSink. */
+QuernStatus results_take(Results *r, const Embedded *result, QuernError *err);
+
+/* Completes the file and commits it. */
+QuernStatus results_end(Results *r, QuernError *err);
+
+void results_free(Results *r);

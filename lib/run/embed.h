@@ -1,0 +1,45 @@
+/* Texts in, vectors or scores out. Texts wait until they fill a pass, and a text's result does not
+ * depend on which others shared it. */
+#pragma once
+
+#include "model/embedding.h"
+
+typedef struct Embedder Embedder;
+
+typedef struct Embedded {
+    size_t index;        /* counts the texts that were taken, from 0 */
+    int n_tokens, n_cut; /* those that ran, and those that truncation left out */
+    int n_rows, width;   /* one row; or without pooling, one for each token */
+    const float *values;
+} Embedded;
+
+/* Gets the results in order. Each lasts for the call. */
+typedef QuernStatus EmbedSink(void *arg, const Embedded *result, QuernError *err);
+
+typedef enum Normalizing { NORMALIZE_DECLARED, NORMALIZE_ON, NORMALIZE_OFF } Normalizing;
+
+typedef struct EmbedParams {
+    /* Its `length` is the most tokens in one text: by default, what the model was tuned for. The
+     * cache is f32 by default, and a pass is never shorter than a text. */
+    QuernContextParams context;
+    Normalizing normalizing; /* vectors to unit length; scores through a sigmoid */
+    bool truncate;
+    bool literal; /* the spelling of a control token is plain text */
+    EmbedSink *sink;
+    void *arg;
+} EmbedParams;
+
+/* The vocabulary must outlast the embedder. */
+QuernStatus qn_embedder_new(Embedder **embedder, QuernModel *model, const QuernVocab *vocab,
+                            const EmbedParams *params, QuernError *err);
+void qn_embedder_free(Embedder *embedder);
+
+/* The values in a row of a result. */
+int qn_embedder_width(const Embedder *embedder);
+
+/* Takes a text, or a query and a text to be read together, and may deliver earlier results. One
+ * that is too long gives QUERN_ERR_FULL and changes nothing. */
+QuernStatus qn_embedder_add(Embedder *embedder, const Text *query, Text text, QuernError *err);
+
+/* Delivers every result that is still owed. After a failure they are dropped. */
+QuernStatus qn_embedder_flush(Embedder *embedder, QuernError *err);
