@@ -42,6 +42,7 @@ tool_sources = {
   'embed': files('embed/flags.c', 'embed/lines.c', 'embed/main.c', 'embed/results.c'),
   'generate': files('generate.c'),
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
+  'imatrix': files('imatrix.c'),
   'ops': files('ops/build.c', 'ops/cases.c', 'ops/describe.c', 'ops/main.c', 'ops/run.c'),
   'perplexity': files(
     'bench/escape.c', 'perplexity/job.c', 'perplexity/main.c', 'perplexity/results.c',

@@ -25,8 +25,6 @@ from quant_files import (
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], "f4")
 
 
-
-
 # Decoders. The types that the gguf package lacks are read here, a row of `blocks` to a block.
 
 

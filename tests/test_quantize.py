@@ -346,7 +346,10 @@ def test_a_faulty_recipe_is_named(tmp_path, guarded, change, said):
 
 def test_a_recipe_for_a_larger_model_gets_a_warning(model, out, tmp_path):
     small = write_gguf(tmp_path / "small.gguf", {}, {UP: noise(2, 256)})
-    assert b"15 tensors that the model lacks" in quern("quantize", "--recipe", model, small, out).stderr
+    assert (
+        b"15 tensors that the model lacks"
+        in quern("quantize", "--recipe", model, small, out).stderr
+    )
 
 
 def test_no_output_replaces_an_input_or_the_other_output(model, out, tmp_path):

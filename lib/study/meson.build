@@ -1,6 +1,7 @@
 lib_sources += files(
   'chunks.c',
   'divergence.c',
+  'importance.c',
   'inputs.c',
   'logits_file.c',
   'perplexity.c',

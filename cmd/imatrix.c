@@ -1,0 +1,284 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/corpus.h"
+#include "common/flags.h"
+#include "common/json_out.h"
+#include "run/context.h"
+#include "study/importance.h"
+
+static const char *text_path, *output;
+static StringList in_files;
+static int32_t chunk_length, max_chunks, format;
+static bool parse_special;
+static ImportanceParams params;
+
+typedef struct Job {
+    const char *model_path;
+    Imatrix imatrix;
+    Chunks chunks;
+    Source *source;
+    QuernModel *model;
+    QuernContext *ctx;
+    FileId *inputs;
+    size_t n_inputs;
+    OutputFile *trial; /* shows before the work that the output can be written */
+} Job;
+
+/* Results */
+
+static size_t count_unreached(const ImatrixEntry *e) {
+    size_t n = 0;
+    for (size_t i = 0; i < e->n_counts; i++) n += e->counts[i] == 0;
+    return n;
+}
+
+/* Takes over both, and gives NULL if memory ran out. */
+static json_t *appended(json_t *array, json_t *value) {
+    if (!json_array_append_new(array, value)) return array;
+    json_decref(array);
+    return NULL;
+}
+
+static json_t *entry_json(const ImatrixEntry *e) {
+    json_t *counts = json_array(), *unreached = json_array();
+    for (size_t i = 0; i < e->n_counts; i++) {
+        counts = appended(counts, json_integer((json_int_t)MIN(e->counts[i], 0x1p62)));
+        if (e->counts[i] == 0) unreached = appended(unreached, json_integer((json_int_t)i));
+    }
+    return json_pack("{so sI so so}", "name", json_text(e->name), "columns",
+                     (json_int_t)(e->n_sums / e->n_counts), "counts", counts, "unreached",
+                     unreached);
+}
+
+static json_t *imatrix_json(const Imatrix *m) {
+    json_t *entries = json_array(), *datasets = json_array();
+    for (size_t i = 0; i < m->n_entries; i++)
+        entries = appended(entries, entry_json(&m->entries[i]));
+    for (size_t i = 0; i < m->n_datasets; i++)
+        datasets = appended(datasets, json_text(m->datasets[i]));
+    return json_pack("{so si si so so}", "output", json_text(output), "chunks",
+                     (int)qn_imatrix_chunks(m), "chunk_size", m->chunk_size, "datasets", datasets,
+                     "entries", entries);
+}
+
+static void print_unreached(const ImatrixEntry *e) {
+    print_escaped(stdout, e->name, strlen(e->name));
+    printf(": %zu of %zu experts never reached:", count_unreached(e), e->n_counts);
+    for (size_t i = 0; i < e->n_counts; i++)
+        if (e->counts[i] == 0) printf(" %zu", i);
+    putchar('\n');
+}
+
+static QuernStatus report(const Imatrix *m, QuernError *err) {
+    const bool prints = !cli.json && cli.verbosity >= 0 && !qn_is_stdout(output);
+    size_t n_partial = 0;
+    for (size_t i = 0; i < m->n_entries; i++) {
+        if (!count_unreached(&m->entries[i])) continue;
+        if (prints) print_unreached(&m->entries[i]);
+        n_partial++;
+    }
+    if (n_partial)
+        report_warning("in %zu tensor%s the text never reached some experts; more varied text may",
+                       n_partial, n_partial == 1 ? "" : "s");
+    if (cli.json) return print_json(imatrix_json(m), err);
+    if (!prints) return QUERN_OK;
+    print_escaped(stdout, output, strlen(output));
+    printf(": %zu tensors, from %u chunks of %d tokens\n", m->n_entries, qn_imatrix_chunks(m),
+           m->chunk_size);
+    return QUERN_OK;
+}
+
+/* The work */
+
+static void show_progress(void *arg, size_t done, size_t total) {
+    (void)arg;
+    progress_show("running", (double)done, (double)total);
+}
+
+static QuernStatus read_text(Job *job, QuernError *err) {
+    const int64_t limit = max_chunks > 0 ? (int64_t)params.first_chunk + max_chunks : 0;
+    const ChunkParams cut = {chunk_length, (int32_t)MIN(limit, INT32_MAX), params.first_chunk + 1,
+                             parse_special};
+    TRY(read_chunks(&job->chunks, &job->inputs[job->n_inputs++], text_path, job->model_path, &cut,
+                    err));
+    const char *slash = strrchr(text_path, '/'), *name = slash ? slash + 1 : text_path;
+    size_t size;
+    char *valid = valid_utf8(name, strlen(name), &size);
+    const QuernStatus status =
+        valid ? qn_imatrix_add_dataset(&job->imatrix, (Text){valid, size}, err) : FAIL_MEMORY(err);
+    free(valid);
+    return status;
+}
+
+static QuernStatus read_inputs(Job *job, QuernError *err) {
+    size_t n_own = 0;
+    if (job->model_path) TRY(qn_source_open(&job->source, job->model_path, SOURCE_VOCAB, err));
+    const FileId *own = job->source ? qn_source_files(job->source, &n_own) : NULL;
+    job->inputs = calloc(n_own + in_files.count + 1, sizeof(FileId));
+    if (!job->inputs) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < n_own; i++) job->inputs[job->n_inputs++] = own[i];
+
+    if (text_path || option_given("-c")) job->imatrix.chunk_size = chunk_length;
+    for (size_t i = 0; i < in_files.count; i++) {
+        TRY(qn_imatrix_merge(&job->imatrix, in_files.items[i], err));
+        job->n_inputs += qn_file_id(&job->inputs[job->n_inputs], in_files.items[i]);
+    }
+    if (job->source) TRY(qn_check_importance(&job->imatrix, job->source, err));
+    return text_path ? read_text(job, err) : QUERN_OK;
+}
+
+static QuernStatus run_model(Job *job, QuernError *err) {
+    EngineFlags engine = engine_flags();
+    Source *source = job->source;
+    job->source = NULL;
+    TRY(qn_model_load(&job->model, source, &engine.model, err));
+    const Graph *graph = qn_model_graph(job->model);
+    if (graph->max_positions && chunk_length > graph->max_positions) {
+        qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: has %d positions, too few for chunks of %d",
+                     job->model_path, graph->max_positions, chunk_length);
+        qn_error_hint(err, "give -c %d", graph->max_positions);
+        return QUERN_ERR_ARGUMENT;
+    }
+    engine.context.length = chunk_length;
+    TRY(quern_context_new(&job->ctx, job->model, &engine.context, err));
+    params.progress = show_progress;
+    return qn_gather_importance(&job->imatrix, job->ctx, &job->chunks, &params, err);
+}
+
+static QuernStatus make_imatrix(Job *job, QuernError *err) {
+    TRY(read_inputs(job, err));
+    TRY(qn_output_open(&job->trial, output, job->inputs, job->n_inputs, err));
+    if (text_path) TRY(run_model(job, err));
+    progress_clear();
+    TRY(qn_imatrix_write(&job->imatrix, output, format, job->inputs, job->n_inputs, err));
+    return report(&job->imatrix, err);
+}
+
+static int check_usage(void) {
+    static const char *const for_text[] = {"--chunks", "--from-chunk", "--process-output",
+                                           "--parse-special"};
+    if (!text_path && !in_files.count) return report_usage("no input: give -f TEXT or --in-file");
+    for (size_t i = 0; !text_path && i < COUNT(for_text); i++)
+        if (option_given(for_text[i]))
+            return report_usage("%s: needs a text, with -f", for_text[i]);
+    if (!max_chunks) return report_usage("--chunks: 0 would run nothing");
+    if (cli.json && qn_is_stdout(output))
+        return report_usage("--json: the matrix itself goes to standard output");
+    return EXIT_OK;
+}
+
+static int run(int n_operands, char **operands) {
+    (void)n_operands;
+    (void)operands;
+    Job job = {0};
+    QuernError err;
+    int status = check_usage();
+    if (!status && (text_path || option_given("-m") || option_given("-hf")))
+        status = find_model(&job.model_path, false);
+    if (!status && make_imatrix(&job, &err)) status = report_error(&err);
+    qn_output_close(job.trial);
+    quern_context_free(job.ctx);
+    quern_model_close(job.model);
+    qn_source_close(job.source);
+    qn_chunks_free(&job.chunks);
+    qn_imatrix_free(&job.imatrix);
+    free(job.inputs);
+    return status;
+}
+
+static const Option options[] = {
+    {.group = model_options},
+    {.names = "-f --file",
+     .value = "FILE",
+     OPT_STRING(&text_path),
+     .complete = COMPLETE_FILE,
+     .help = "the text, plain or gzipped, or - for standard input"},
+    {.names = "-c --ctx-size",
+     .value = "N",
+     OPT_INT(&chunk_length, 1, MAX_CONTEXT),
+     .initial = "512",
+     .help = "tokens in a chunk"},
+    {.names = "--chunks",
+     .value = "N",
+     OPT_INT(&max_chunks, -1, INT32_MAX),
+     .initial = "-1",
+     .help = "the most chunks to run; -1 for all"},
+    {.names = "--from-chunk --chunk",
+     .value = "N",
+     OPT_INT(&params.first_chunk, 0, INT32_MAX - 1),
+     .help = "skip this many chunks"},
+    {.names = "--parse-special",
+     OPT_SET(&parse_special),
+     .help = "read the spelling of a control token as that token"},
+    {.names = "--process-output",
+     OPT_SET(&params.with_output),
+     .help = "cover the output matrix too, or the embeddings tied to it"},
+    {.names = "--in-file",
+     .value = "FILE",
+     OPT_LIST(&in_files),
+     .complete = COMPLETE_FILE,
+     .help = "an importance matrix to add in; may be repeated"},
+    {.heading = "Output"},
+    {.names = "-o --output --output-file",
+     .value = "FILE",
+     OPT_STRING(&output),
+     .initial = "imatrix.gguf",
+     .complete = COMPLETE_FILE,
+     .help = "the file to write, or - for standard output"},
+    {.names = "--output-format",
+     .value = "NAME",
+     OPT_INDEX(&format, CHOICES("gguf", "dat")),
+     .initial = "gguf",
+     .help = "dat is the old format, which has no count for each expert"},
+    {.names = "--no-ppl --no-warmup --no-escape",
+     OPT_ACCEPTED,
+     .help = "no effect: nothing is scored or timed, and backslashes are text"},
+    {.names = "--ppl", OPT_REFUSED, .help = "use quern-perplexity"},
+    {.names = "-ofreq --output-frequency --save-frequency",
+     OPT_REFUSED,
+     .help = "the file is written once; run parts with --from-chunk and --chunks, and merge them"},
+    {.names = "--show-statistics", OPT_REFUSED, .help = "--json gives each tensor's counts"},
+    {.group = engine_options},
+    {0},
+};
+
+static const Section sections[] = {
+    {"Output",
+     "The file appears whole or not at all, and its bytes depend on neither the threads nor the "
+     "CPU. Standard output gets a line for each tensor with experts that the text never reached, "
+     "and a summary. Such experts are quantized as if all their columns mattered equally.\n\n"
+     "With --json it gets an object with output, chunks, chunk_size, datasets and entries. Each "
+     "entry has name, columns, counts (the rows that reached each expert) and unreached (the "
+     "experts' numbers)."},
+    {"Merging",
+     "Files count in proportion to their tokens. The old format does not record the length of its "
+     "chunks, so they are taken to be as long as those of -c or of the files before. Without -f, a "
+     "model serves only to check that the files fit it."},
+    {0},
+};
+
+static const Example examples[] = {
+    {"Make a matrix and use it.",
+     "quern-imatrix -m model-f16.gguf -f text.txt --chunks 100 -o imatrix.gguf &&\n"
+     "quern-quantize --imatrix imatrix.gguf model-f16.gguf model-q3.gguf Q3_K_M"},
+    {"Merge two.", "quern-imatrix --in-file prose.gguf --in-file code.dat -o both.gguf"},
+    {0},
+};
+
+static const Tool tool = {
+    .name = "imatrix",
+    .summary = "measure how much each weight matters",
+    .usage = "[options] -m MODEL -f TEXT\n"
+             "[options] --in-file FILE...",
+    .description = "Runs a model on a text, and sums the squares of the inputs of each column of "
+                   "each matrix. quern-quantize and llama-quantize take the result as --imatrix.",
+    .sections = sections,
+    .examples = examples,
+    .options = options,
+    .run = run,
+};
+
+int main(int argc, char **argv) {
+    return tool_main(&tool, argc, argv);
+}

@@ -1,0 +1,129 @@
+#include "study/importance.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "study/inputs.h"
+
+typedef struct Gathering {
+    Imatrix *imatrix;
+    QuernContext *ctx;
+    const Chunks *chunks;
+    const ImportanceParams *params;
+    size_t *entries; /* for each weight, the number of its entry plus one, or zero */
+    int32_t *tokens;
+    bool *wanted;
+} Gathering;
+
+QuernStatus qn_check_importance(const Imatrix *imatrix, const Source *source, QuernError *err) {
+    for (size_t i = 0; i < imatrix->n_entries; i++) {
+        const ImatrixEntry *e = &imatrix->entries[i];
+        const GgufTensor *t = qn_gguf_tensor(qn_source_gguf(source), e->name);
+        if (t && (size_t)(t->dims[0] * t->dims[2]) == e->n_sums) continue;
+        qn_error_set(err, QUERN_ERR_FORMAT, "%s: has no tensor %s with %zu columns",
+                     qn_source_name(source), e->name, e->n_sums);
+        qn_error_hint(err, "only matrices from the same model can be merged");
+        return QUERN_ERR_FORMAT;
+    }
+    return QUERN_OK;
+}
+
+/* NULL for a weight that is not a whole tensor of the model, such as an adapter's. */
+static const GgufTensor *tensor_of(const Gathering *g, const Op *op, WeightId id) {
+    const Weight *w = &g->ctx->graph->weights[id];
+    const Gguf *model = qn_source_gguf(qn_model_source(g->ctx->model));
+    for (const GgufTensor *t = model->tensors; t != model->tensors + model->n_tensors; t++)
+        if (t == w->origin) return t->dims[0] == w->cols && t->dims[2] == op_experts(op) ? t : NULL;
+    return NULL;
+}
+
+static QuernStatus add_entries(Gathering *g, const Op *op, QuernError *err) {
+    if (!has_matrices(op) || (op->layer < 0 && !g->params->with_output)) return QUERN_OK;
+    for (int part = 0; part < linear_parts(&op->linear); part++) {
+        const WeightId id = op->linear.parts[part].weight;
+        const GgufTensor *t = tensor_of(g, op, id);
+        ImatrixEntry *e;
+        if (!t) continue;
+        TRY(qn_imatrix_entry(g->imatrix, t->name, t->dims[0] * t->dims[2], t->dims[2], &e, err));
+        g->entries[id] = e - g->imatrix->entries + 1;
+    }
+    return QUERN_OK;
+}
+
+static void add_squares(void *arg, const Inputs *in) {
+    const Gathering *g = arg;
+    for (int part = 0; part < linear_parts(&in->op->linear); part++) {
+        const size_t number = g->entries[in->op->linear.parts[part].weight];
+        if (!number) continue;
+        const ImatrixEntry *e = &g->imatrix->entries[number - 1];
+        double *sums = e->sums + (size_t)in->expert * in->cols;
+        for (int row = 0; row < in->n_rows; row++) {
+            const float *x = in->rows + (size_t)row * in->cols;
+            for (int i = 0; i < in->cols; i++) sums[i] += (double)x[i] * x[i];
+        }
+        e->counts[in->expert] += in->n_rows;
+    }
+}
+
+static QuernStatus check_finite(const Gathering *g, int32_t chunk, QuernError *err) {
+    for (size_t k = 0; k < g->imatrix->n_entries; k++) {
+        const ImatrixEntry *e = &g->imatrix->entries[k];
+        bool finite = true;
+        for (size_t i = 0; i < e->n_sums; i++) finite &= e->sums[i] < INFINITY;
+        if (!finite)
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: in chunk %d the input of %s is not finite",
+                        qn_source_name(qn_model_source(g->ctx->model)), chunk, e->name);
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus run_chunk(Gathering *g, int32_t chunk, QuernError *err) {
+    const Graph *graph = g->ctx->graph;
+    InputWatch watch = {.ctx = g->ctx, .take = add_squares, .arg = g};
+    const bool to_end = g->params->with_output || !graph->n_layers;
+    const Probe probe = {.end_op =
+                             to_end ? graph->n_ops : graph->layers[graph->n_layers - 1].end_op,
+                         .observe = qn_watch_inputs,
+                         .arg = &watch};
+    const QuernBatch batch = {
+        .n_rows = g->chunks->length, .tokens = g->tokens, .wanted = g->wanted};
+    qn_chunk_tokens(g->chunks, chunk, g->tokens);
+    quern_sequence_drop(g->ctx, 0);
+    TRY(qn_eval_probe(g->ctx, &batch, &probe, err));
+    if (watch.failure.status && err) *err = watch.failure;
+    TRY(watch.failure.status);
+    g->imatrix->n_tokens += g->chunks->length;
+    return check_finite(g, chunk, err);
+}
+
+static QuernStatus gather(Gathering *g, QuernError *err) {
+    const ImportanceParams *p = g->params;
+    const Graph *graph = g->ctx->graph;
+    TRY(qn_check_importance(g->imatrix, qn_model_source(g->ctx->model), err));
+    for (int i = 0; i < graph->n_ops; i++) TRY(add_entries(g, &graph->ops[i], err));
+    for (int32_t i = 0; i < g->chunks->length; i++) g->wanted[i] = true;
+    for (int32_t chunk = p->first_chunk; chunk < g->chunks->count; chunk++) {
+        if (p->progress)
+            p->progress(p->progress_arg, chunk - p->first_chunk, g->chunks->count - p->first_chunk);
+        TRY(run_chunk(g, chunk, err));
+    }
+    return QUERN_OK;
+}
+
+QuernStatus qn_gather_importance(Imatrix *imatrix, QuernContext *ctx, const Chunks *chunks,
+                                 const ImportanceParams *params, QuernError *err) {
+    Gathering g = {.imatrix = imatrix,
+                   .ctx = ctx,
+                   .chunks = chunks,
+                   .params = params,
+                   .entries = calloc(ctx->graph->n_weights + 1, sizeof(size_t)),
+                   .tokens = calloc(chunks->length, sizeof(int32_t)),
+                   .wanted = calloc(chunks->length, sizeof(bool))};
+    const QuernStatus status =
+        g.entries && g.tokens && g.wanted ? gather(&g, err) : FAIL_MEMORY(err);
+    free(g.entries);
+    free(g.tokens);
+    free(g.wanted);
+    return status;
+}

@@ -1,0 +1,236 @@
+"""quern-imatrix, against numpy and against llama.cpp."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+from checkpoint import Checkpoint
+from conftest import quern
+from quant_files import llama, read_gguf, read_imatrix, tiny_llama, write_gguf, write_imatrix
+
+LENGTH = 40
+TEXT = b" ".join(b"the %d thin things, in \xc3\xa9 or %x;" % (i**3, 7**i) for i in range(6))
+NAMES = {
+    "self_attn.q": "attn_q",
+    "self_attn.k": "attn_k",
+    "self_attn.v": "attn_v",
+    "self_attn.o": "attn_output",
+    "mlp.gate": "ffn_gate",
+    "mlp.up": "ffn_up",
+    "mlp.down": "ffn_down",
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Checkpoint().save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.gguf"
+
+
+def run(model, out, *args, text=TEXT, **options):
+    flags = ["-f", "-", "-c", LENGTH, "-t", 1, "-ctk", "f32", "-ctv", "f32"]
+    return quern("imatrix", "-m", model, "-o", out, *flags, *args, stdin=text, **options)
+
+
+def failure(*args, status=1, **options):
+    done = quern("imatrix", *args, status=status, **options)
+    assert done.stdout == b""
+    return done.stderr.decode()
+
+
+def assert_close(ours, theirs, tolerance):
+    assert sorted(ours) == sorted(theirs)
+    for name, (sums, counts) in theirs.items():
+        assert np.array_equal(ours[name][1], counts), name
+        assert np.allclose(ours[name][0], sums, rtol=tolerance, atol=0), name
+
+
+class Spy:
+    """A matrix that sums the squares of what it multiplies."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, matrix):
+        self.matrix, self.T, self.sums = matrix, self, 0
+
+    def __rmatmul__(self, rows):
+        self.sums += np.square(rows).sum(0)
+        return rows @ self.matrix.T
+
+
+def test_sums_are_those_of_each_matrix_s_inputs(model, out):
+    checkpoint = Checkpoint()
+    w = {name.removeprefix("model."): x.astype(float) for name, x in checkpoint.tensors.items()}
+    names = {"lm_head.weight": "output.weight"}
+    for i in range(checkpoint.config["num_hidden_layers"]):
+        names |= {f"layers.{i}.{a}_proj.weight": f"blk.{i}.{b}.weight" for a, b in NAMES.items()}
+    w |= {name: Spy(w[name]) for name in names}
+    ids = json.loads(quern("tokenize", "-m", model, "--ids", stdin=TEXT).stdout)
+    for start in (0, LENGTH):
+        checkpoint.run_decoder(w, ids[start : start + LENGTH])
+    expected = {ours: (w[name].sums, [[2 * LENGTH]]) for name, ours in names.items()}
+
+    done = run(model, out, "--chunks", 2, "--process-output")
+    assert done.stdout == f"{out}: {len(names)} tensors, from 2 chunks of 40 tokens\n".encode()
+    assert done.stderr == b""
+    assert_close(read_imatrix(out), expected, 1e-4)
+    run(model, out, "--chunks", 2)
+    del expected["output.weight"]
+    assert_close(read_imatrix(out), expected, 1e-4)
+
+
+def test_bytes_depend_on_nothing_but_the_model_and_the_text(model):
+    expected = run(model, "-").stdout
+    assert run(model, "-", "-t", 3, "-ub", 7, "--isa", "scalar").stdout == expected
+    assert run(model, "-", text=gzip.compress(TEXT)).stdout == expected
+
+
+@pytest.mark.parametrize("kind", ["gguf", "dat"])
+def test_parts_merge_into_the_whole(model, out, tmp_path, kind):
+    whole, first, rest = (tmp_path / name for name in ("whole", "first", "rest"))
+    run(model, whole, "--chunks", 3)
+    run(model, first, "--chunks", 1, "--output-format", kind)
+    run(model, rest, "--from-chunk", 1, "--chunks", 2)
+    quern("imatrix", "--in-file", rest, "--in-file", first, "-o", out)
+    assert_close(read_imatrix(out), read_imatrix(whole), 1e-6)
+    assert read_gguf(out)[0]["imatrix.chunk_count"] == 3
+    run(model, out, "--in-file", first, "--from-chunk", 1, "--chunks", 2)
+    assert_close(read_imatrix(out), read_imatrix(whole), 1e-6)
+
+
+def test_the_old_format_merges_into_each_expert(out, tmp_path):
+    means = np.arange(12.0).reshape(3, 4)
+    new = write_imatrix(tmp_path / "m.gguf", {"a": means}, count=10)
+    old = write_imatrix(tmp_path / "m.dat", {"a": means + 1})
+    for files in [(new, old), (old, new)]:
+        quern("imatrix", "-c", 10, "-o", out, *(f"--in-file={path}" for path in files))
+        assert_close(read_imatrix(out), {"a": (30 * means + 20, [[30]] * 3)}, 0)
+
+
+def test_files_of_other_models_are_refused(model, out, tmp_path):
+    name = "blk.0.ffn_up.weight"
+    a, b = (write_imatrix(tmp_path / f"{n}.gguf", {name: np.ones(n)}) for n in (5, 6))
+    assert f"{b}: entry {name}: has 1 x 6" in failure("--in-file", a, "--in-file", b, "-o", out)
+    assert f"no tensor {name} with 5 columns" in failure("--in-file", a, "-m", model, "-o", out)
+    assert not out.exists()
+
+
+def test_a_cut_file_is_incomplete(out, tmp_path):
+    path = write_imatrix(tmp_path / "m.dat", {"a": np.ones(2), "b": np.ones(1)})
+    data = path.read_bytes()
+    optional = [len(data) - 12, len(data) - 8]  # old writers stop there
+    for size in range(1, len(data)):
+        path.write_bytes(data[:size])
+        done = quern("imatrix", "--in-file", path, "-o", out, status=int(size not in optional))
+        assert size in optional or b"incomplete" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("make", "said"),
+    [
+        (lambda path: path.write_bytes(b""), "an empty file"),
+        (lambda path: path.write_bytes(b"version https://git-lfs"), "a Git LFS pointer"),
+        (lambda path: path.write_bytes(TEXT), "not a sound importance matrix"),
+        (tiny_llama, "not an importance matrix"),
+        (lambda path: write_gguf(path, {}, {"a.in_sum2": np.ones(2, "f4")}), "a.counts is missing"),
+    ],
+)
+def test_other_files_are_told_apart(out, tmp_path, make, said):
+    make(tmp_path / "m")
+    assert said in failure("--in-file", tmp_path / "m", "-o", out)
+
+
+def test_no_input_is_replaced(model, tmp_path):
+    text, old = tmp_path / "text", tmp_path / "old"
+    text.write_bytes(TEXT)
+    run(model, old)
+    for path in (text, old, model / "model.safetensors", model / "tokenizer.json"):
+        before = path.read_bytes()
+        assert "input" in failure("-m", model, "-f", text, "-c", 8, "--in-file", old, "-o", path)
+        assert path.read_bytes() == before
+
+
+def test_faults_leave_no_output(model, out, tmp_path):
+    assert b"40" in run(model, out, text=b"short", status=1).stderr
+    broken = Checkpoint()
+    broken.tensors["model.layers.0.mlp.up_proj.weight"][3, 4] = np.inf
+    broken = broken.save(tmp_path / "broken")
+    assert b"blk.0.ffn_down.weight is not finite" in run(broken, out, status=1).stderr
+    assert b"No such file" in run(broken, tmp_path / "no" / "out", status=1).stderr
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("-m a", "-f"),
+        ("-f a", "-m"),
+        ("--in-file a --chunks 2", "--chunks"),
+        ("-m a -f a --chunks 0", "--chunks"),
+        ("--in-file a -o - --json", "--json"),
+    ],
+)
+def test_bad_usage_is_named(arguments, named):
+    assert named in failure(*arguments.split(), status=2)
+
+
+# Experts
+
+
+def mixture(folder, routed):
+    """Four experts. Unless `routed` they all tie, so the first two are always chosen."""
+    model = Checkpoint("mixtral", num_local_experts=4, num_experts_per_tok=2)
+    rng = np.random.default_rng(5)
+    for i in range(model.config["num_hidden_layers"]):
+        layer = f"model.layers.{i}."
+        for old, new in {"gate": "w1", "down": "w2", "up": "w3"}.items():
+            matrix = model.tensors.pop(f"{layer}mlp.{old}_proj.weight")
+            for e in range(4):
+                name = f"{layer}block_sparse_moe.experts.{e}.{new}.weight"
+                model.tensors[name] = rng.permutation(matrix)
+        router = routed * rng.normal(size=(4, model.config["hidden_size"]))
+        model.tensors[layer + "block_sparse_moe.gate.weight"] = router.astype("f4")
+    return model.save(folder)
+
+
+def test_unreached_experts_are_reported_and_still_quantized(out, tmp_path):
+    model = mixture(tmp_path / "model", routed=False)
+    done = run(model, out, "--chunks", 1)
+    assert b"blk.0.ffn_down_exps.weight: 2 of 4 experts never reached: 2 3\n" in done.stdout
+    assert b"never reached" in done.stderr
+    entries = json.loads(run(model, out, "--chunks", 1, "--json").stdout)["entries"]
+    for entry in entries:
+        expected = ([40, 40, 0, 0], [2, 3]) if "exps" in entry["name"] else ([40], [])
+        assert (entry["counts"], entry["unreached"]) == expected
+    report = quern("quantize", model, "Q4_0", "--dry-run", "--json", "--imatrix", out).stdout
+    experts = [t for t in json.loads(report)["tensors"] if "exps" in t["name"]]
+    assert experts and all(t["error"] < 0.1 and t["weighted_error"] < 0.1 for t in experts)
+
+
+# llama.cpp
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_files_are_exchanged_with_llama_cpp(tmp_path, out, family):
+    folder, model, text = (tmp_path / name for name in ("folder", "model.gguf", "text"))
+    mixture(folder, routed=True) if family == "mixtral" else Checkpoint(family).save(folder)
+    quern("convert", folder, "-o", model, "--type", "f32")
+    text.write_bytes(TEXT)
+    flags = ["-m", model, "-f", text, "-c", LENGTH, "--chunks", 2, "-t", 1, "--no-ppl"]
+    flags += ["-ctk", "f32", "-ctv", "f32"]
+    for kind in ("gguf", "dat"):
+        ours, theirs = tmp_path / f"ours.{kind}", tmp_path / f"theirs.{kind}"
+        quern("imatrix", *flags, "--output-format", kind, "-o", ours)
+        llama("imatrix", *flags, "--output-format", kind, "-o", theirs, "-fa", "off")
+        log = llama("quantize", "--imatrix", ours, model, out, "Q4_0", 1).stderr
+        assert "did not find weights for blk" not in log
+        read = []
+        for path in (ours, theirs):
+            quern("imatrix", "--in-file", path, "-o", out)
+            read.append(read_imatrix(out))
+        assert_close(*read, 0.01)
