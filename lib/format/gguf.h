@@ -98,6 +98,9 @@ QuernStatus qn_gguf_set_string(Gguf *gguf, const char *name, const char *value, 
 QuernStatus qn_gguf_copy_keys(Gguf *gguf, const Gguf *from, QuernError *err);
 void qn_gguf_remove(Gguf *gguf, const char *name);
 
+/* What the start of each tensor is a multiple of. */
+QuernStatus qn_gguf_alignment(const Gguf *gguf, size_t *alignment, QuernError *err);
+
 /* Appends a tensor's record, working out its size. */
 QuernStatus qn_gguf_add_tensor(Gguf *gguf, const char *name, const WeightType *type, int n_dims,
                                const int64_t *dims, QuernError *err);

@@ -11,6 +11,7 @@ struct QuernModel {
     Source *source; /* NULL for a model made of a graph */
     Gguf *adapters;
     size_t n_adapters;
+    bool bare;
     ModelInfo info;
     Graph graph;
     Device *device;
@@ -65,7 +66,7 @@ static QuernStatus place_on_device(QuernModel *model, const QuernModelParams *pa
                                    QuernError *err) {
     const Graph *g = &model->graph;
     size_t bytes = 0;
-    for (WeightId id = 1; id < g->n_weights; id++)
+    for (WeightId id = 1; !model->bare && id < g->n_weights; id++)
         bytes += g->weights[id].rows * type_bytes(g->weights[id].type, g->weights[id].cols);
     TRY(qn_device_open(&model->device, params, bytes, err));
 
@@ -75,7 +76,8 @@ static QuernStatus place_on_device(QuernModel *model, const QuernModelParams *pa
         const Weight *w = &g->weights[id];
         Reader reader = {.weight = w, .source = model->source, .rows = (uint8_t *)w->constant};
         if (!model->source && !w->constant) reader.rows = w->origin;
-        if (w->uses) TRY(upload_weight(model->device, &model->weights[id], reader, err));
+        if (model->bare ? w->uses == USE_VECTOR : w->uses)
+            TRY(upload_weight(model->device, &model->weights[id], reader, err));
     }
     return QUERN_OK;
 }
@@ -119,6 +121,15 @@ QuernStatus qn_model_load(QuernModel **out, Source *source, const QuernModelPara
     return finish_loading(out, model, params, err);
 }
 
+QuernStatus qn_model_bare(QuernModel **out, const Source *source, const QuernModelParams *params,
+                          QuernError *err) {
+    QuernModel *model = calloc(1, sizeof(*model));
+    if (!model) return FAIL_MEMORY(err);
+    model->source = (Source *)source;
+    model->bare = true;
+    return finish_loading(out, model, params, err);
+}
+
 QuernStatus qn_model_from_graph(QuernModel **out, Graph *graph, const QuernModelParams *params,
                                 QuernError *err) {
     QuernModel *model = calloc(1, sizeof(*model));
@@ -153,6 +164,19 @@ QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const Weight
     return QUERN_OK;
 }
 
+void qn_model_drop_weight(QuernModel *model, WeightId id) {
+    model->device->backend->weight_free(model->device, model->weights[id]);
+    model->weights[id] = NULL;
+}
+
+QuernStatus qn_model_load_weight(QuernModel *model, WeightId id, QuernError *err) {
+    Weight *w = &model->graph.weights[id];
+    if (!w->constant) w->type = ((const GgufTensor *)w->origin)->type;
+    qn_model_drop_weight(model, id);
+    return upload_weight(model->device, &model->weights[id],
+                         (Reader){w, model->source, (uint8_t *)w->constant}, err);
+}
+
 QuernModel *qn_model_retain(QuernModel *model) {
     atomic_fetch_add(&model->references, 1);
     return model;
@@ -167,7 +191,7 @@ void quern_model_close(QuernModel *model) {
     qn_graph_free(&model->graph);
     for (size_t i = 0; i < model->n_adapters; i++) qn_gguf_close(&model->adapters[i]);
     free(model->adapters);
-    qn_source_close(model->source);
+    if (!model->bare) qn_source_close(model->source);
     free(model);
 }
 

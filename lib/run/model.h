@@ -17,6 +17,13 @@ QuernStatus qn_model_from_graph(QuernModel **model, Graph *graph, const QuernMod
 QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const WeightType *type,
                                     const void *rows, QuernError *err);
 
+/* A model that holds only its vectors, and borrows `source`. An op may run while its tables and
+ * matrices are loaded, or replaced. */
+QuernStatus qn_model_bare(QuernModel **model, const Source *source, const QuernModelParams *params,
+                          QuernError *err);
+QuernStatus qn_model_load_weight(QuernModel *model, WeightId id, QuernError *err);
+void qn_model_drop_weight(QuernModel *model, WeightId id);
+
 /* Takes a reference, which quern_model_close() gives back. */
 QuernModel *qn_model_retain(QuernModel *model);
 
