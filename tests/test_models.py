@@ -5,8 +5,10 @@ the real model, which takes minutes; otherwise it gets Q4_K_M alone, on a short 
 """
 
 import functools
+import json
 import os
 import runpy
+import shutil
 import subprocess
 
 import numpy as np
@@ -29,6 +31,10 @@ TINY = [
     *["mixtral", "qwen3-moe", "gpt-oss-mxfp4", "phi3-long", "phi3-short", "apertus", "gemma3"],
     *["gemma4", "gemma4-moe", "gemma4-unified", "mamba", "falcon-mamba", "qwen35", "qwen35-moe"],
     *["gpt2", "gpt2-untied", *BEYOND_LLAMA_CPP],
+]
+QUANTIZED = [
+    *["mixtral", "qwen3-moe", "gpt-oss-mxfp4", "phi3-long", "apertus", "gemma3", "gemma4"],
+    *["gemma4-moe", "mamba", "qwen35", "qwen35-moe"],
 ]
 
 
@@ -84,6 +90,7 @@ def divergence(base, other):
 def llama_cpp(program, *args):
     done = subprocess.run([need_program(program), *map(str, args)], capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout
 
 
 def llama_logits(model, scratch, length, chunks, cache, *more):
@@ -107,17 +114,37 @@ def scored_logits(model, chunks, scratch, cache):
     return np.concatenate([quern_logits(model, ids, scratch, cache)[half] for ids in chunks])
 
 
+def in_floats(folder, scratch):
+    """A variant's file with any MXFP4 widened, since a quantized product rounds its inputs."""
+    if "mxfp4" not in folder.name:
+        return folder / "model.gguf"
+    quern("quantize", "--allow-requantize", folder / "model.gguf", scratch / "wide.gguf", "F32")
+    return scratch / "wide.gguf"
+
+
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_models_match_transformers(tiny, name, tmp_path):
     reference = np.load(tiny(name) / "reference.npz")
     assert len(reference["tokens"]) == 600
-    model = tiny(name) / "model.gguf"
-    if name.endswith("mxfp4"):  # a quantized product would round its inputs
-        quern("quantize", "--allow-requantize", model, model := tmp_path / "wide.gguf", "F32")
-    logits = quern_logits(model, reference["tokens"], tmp_path)
+    logits = quern_logits(in_floats(tiny(name), tmp_path), reference["tokens"], tmp_path)
     error = nmse(logits, reference["logits"])
     print(f"{name}: NMSE {error:.1e}")
     assert error < 1e-6
+
+
+@pytest.mark.parametrize("name", [*QUANTIZED, "falcon-mamba", "gemma4-unified", "qwen3-moe-raw"])
+def test_keys_left_out_get_the_defaults_of_transformers(tiny, name, tmp_path):
+    folder = shutil.copytree(tiny(name), tmp_path / "sparse", copy_function=os.symlink)
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    defaults = need_module("transformers").AutoConfig.for_model(text["model_type"]).to_dict()
+    needless = {key for key in text if text[key] == defaults.get(key, ...)} - {"model_type"}
+    assert len(needless) > 3
+    for key in needless:
+        del text[key]
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config))
+    assert quern("convert", folder, "-o", "-").stdout == (folder / "model.gguf").read_bytes()
 
 
 # At a few positions GPT-2 magnifies rounding: transformers in float32 is 2e-7 from itself in
@@ -144,7 +171,7 @@ def distance_from_llama_cpp(model, scratch, length):
 
 @pytest.mark.parametrize("name", TINY)
 def test_llama_cpp_runs_our_tiny_files(tiny, name, tmp_path):
-    distance = distance_from_llama_cpp(tiny(name) / "model.gguf", tmp_path, 256)
+    distance = distance_from_llama_cpp(in_floats(tiny(name), tmp_path), tmp_path, 256)
     print(f"{name}: KL divergence {distance:.1e}")
     assert np.isfinite(distance) if name in BEYOND_LLAMA_CPP else distance < 1e-5
 
@@ -198,3 +225,27 @@ def test_llama_cpp_runs_every_converted_type(tiny, name, type_name, tmp_path):
     distance = divergence(base, theirs)
     print(f"{name} {type_name}: KL divergence {distance:.1e}")
     assert distance < 0.1
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_llama_cpp_agrees_on_each_family_quantized(tiny, name, tmp_path):
+    """The programs round activations differently, but far less than quantizing rounds weights."""
+    small = tiny(name) / "model.gguf"
+    if "mxfp4" not in name:
+        quern("quantize", small, small := tmp_path / "small.gguf", "Q4_K_M")
+    chunks, theirs = llama_logits(small, tmp_path, 256, 1, "f32")
+    ours = scored_logits(small, chunks, tmp_path, "f32")
+    base = scored_logits(in_floats(tiny(name), tmp_path), chunks, tmp_path, "f32")
+    lost, their_loss = divergence(base, ours), divergence(base, theirs)
+    print(f"{name}: quern {lost:.5f}, llama.cpp {their_loss:.5f}")
+    assert 0 < lost <= 1.1 * their_loss and divergence(ours, theirs) < lost / 4
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_gemma_tokenizers_agree_in_all_three_programs(tiny, name, tmp_path):
+    text = "  the thin\n\n\n<|channel>caf\u00e9 in\n" + english(300)
+    (tmp_path / "text").write_text(text)
+    flags = ["-m", tiny(name) / "model.gguf", "--ids", "-f", tmp_path / "text"]
+    reference = need_module("tokenizers").Tokenizer.from_file(str(tiny(name) / "tokenizer.json"))
+    assert json.loads(quern("tokenize", *flags).stdout) == reference.encode(text).ids
+    assert json.loads(llama_cpp("llama-tokenize", *flags)) == reference.encode(text).ids
