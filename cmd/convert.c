@@ -137,10 +137,13 @@ static int run(int n_operands, char **operands) {
 static const Section sections[] = {
     {"Checkpoints",
      "A folder needs config.json, a tokenizer, and F32, F16 or BF16 weights in model.safetensors "
-     "or in the shards that model.safetensors.index.json lists. Settings that config.json leaves "
+     "or in the shards that model.safetensors.index.json lists. The experts of gpt-oss may be "
+     "MXFP4, and then stay so. Of a model that also sees or hears, the text part is converted. "
+     "Settings that config.json leaves "
      "out get the defaults of transformers.\n\n"
      "A model type, setting or tensor that quern cannot honour is refused by name, before anything "
-     "is written. Norms, biases and position embeddings are always stored as F32. Tied embeddings "
+     "is written. Norms, biases, routers and position embeddings are always stored as F32. Tied "
+     "embeddings "
      "are stored once."},
     {"Output",
      "The file depends on the checkpoint's contents and the options alone, not on paths, threads "

@@ -81,28 +81,47 @@ TEST(unknown_shapes_and_presets_are_named) {
     assert_null(source);
 }
 
+static const char *const configs[] = {
+    "{\"model_type\": \"gpt2\", \"n_inner\": 100}",
+    "{\"model_type\": \"llama\", \"rope_parameters\": {\"type\": \"linear\", \"factor\": 3}}",
+    "{\"model_type\": \"mistral\", \"head_dim\": 64, \"rope_theta\": 1e6}",
+    "{\"model_type\": \"qwen2\", \"use_sliding_window\": true, \"max_window_layers\": 3}",
+    ("{\"model_type\": \"qwen3\", \"rope_parameters\": {\"rope_type\": \"yarn\", \"factor\": 4,"
+     "\"beta_fast\": 16, \"beta_slow\": 2, \"truncate\": false, \"attention_factor\": 1.5}}"),
+    "{\"model_type\": \"mixtral\"}",
+    "{\"model_type\": \"qwen3_moe\"}",
+    "{\"model_type\": \"qwen3_5\", \"num_hidden_layers\": 3}",
+    ("{\"model_type\": \"qwen3_5_moe\", \"num_hidden_layers\": 2,"
+     "\"layer_types\": [\"full_attention\", \"linear_attention\"]}"),
+    "{\"model_type\": \"phi3\", \"partial_rotary_factor\": 0.75, \"sliding_window\": 9}",
+    "{\"model_type\": \"apertus\"}",
+    "{\"model_type\": \"gpt_oss\"}",
+    "{\"model_type\": \"gpt_oss\", \"rope_parameters\": {\"type\": \"yarn\", \"factor\": 2}}",
+    "{\"model_type\": \"gemma3\", \"query_pre_attn_scalar\": 168}",
+    "{\"model_type\": \"gemma3\", \"sliding_window_pattern\": 1}",
+    ("{\"model_type\": \"gemma4\", \"num_kv_shared_layers\": 9, \"use_double_wide_mlp\": true,"
+     "\"attention_k_eq_v\": true, \"num_global_key_value_heads\": 2}"),
+    "{\"model_type\": \"falcon_mamba\", \"mixer_rms_eps\": 1e-3}",
+};
+
+static void write_keys(Gguf *gguf, Hyper *h, const char *text) {
+    json_t *config = json_loads(text, 0, NULL);
+    assert_ok(qn_hyper_from_config(h, config, &err));
+    assert_ok(qn_hyper_write(h, gguf, &err));
+    const int64_t dims[] = {h->width, h->vocab};
+    assert_ok(qn_gguf_add_tensor(gguf, "token_embd.weight", qn_type(TYPE_F16), 2, dims, &err));
+    json_decref(config);
+}
+
 /* Loading always goes through the keys, so a row that is written wrongly would change a model. */
 TEST(every_setting_survives_the_keys) {
-    static const char *const configs[] = {
-        "{\"model_type\": \"gpt2\", \"n_inner\": 100}",
-        "{\"model_type\": \"llama\", \"rope_parameters\": {\"type\": \"linear\", \"factor\": 3}}",
-        "{\"model_type\": \"mistral\", \"head_dim\": 64, \"rope_theta\": 1e6}",
-        "{\"model_type\": \"qwen2\", \"use_sliding_window\": true, \"max_window_layers\": 3}",
-        ("{\"model_type\": \"qwen3\", \"rope_parameters\": {\"rope_type\": \"yarn\", \"factor\": 4,"
-         "\"beta_fast\": 16, \"beta_slow\": 2, \"truncate\": false, \"attention_factor\": 1.5}}"),
-    };
     for (size_t i = 0; i < COUNT(configs); i++) {
-        json_t *config = json_loads(configs[i], 0, NULL);
         Gguf gguf = {0};
         Hyper converted, loaded;
-        assert_ok(qn_hyper_from_config(&converted, config, &err));
-        assert_ok(qn_hyper_write(&converted, &gguf, &err));
-        const int64_t dims[] = {converted.width, converted.vocab};
-        assert_ok(qn_gguf_add_tensor(&gguf, "token_embd.weight", qn_type(TYPE_F16), 2, dims, &err));
+        write_keys(&gguf, &converted, configs[i]);
         assert_ok(qn_hyper_from_gguf(&loaded, &gguf, &err));
         assert_memory_equal(&loaded, &converted, FIELD(config));
         qn_gguf_close(&gguf);
-        json_decref(config);
     }
 }
 
@@ -181,9 +200,10 @@ TEST(faults_in_a_file_are_refused_by_name) {
     }
 }
 
+static const double values[] = {0, 1, 3, 512, 0x1p20, 0x1p31, -1, 1e30, INFINITY, NAN};
+
 /* Under the sanitizers, this shows that no value gets past the checks into an overflow. */
 TEST(any_number_in_any_key_loads_or_is_refused) {
-    static const double values[] = {0, 1, 3, 512, 0x1p20, 0x1p31, -1, 1e30, INFINITY, NAN};
     const Family *family;
     assert_ok(qn_family_named(&family, (Text){"llama", 5}, &err));
     for (const Trait *const *trait = family->traits; *trait; trait++)
@@ -198,6 +218,32 @@ TEST(any_number_in_any_key_loads_or_is_refused) {
             }
 }
 
+static void check_edited_sizes(const char *config, const Hyper *sound, const Param *p,
+                               double value) {
+    Gguf gguf = {0};
+    Hyper h;
+    char name[KEY_SIZE];
+    if (!qn_param_key(name, sound, p, 0)) return;
+    write_keys(&gguf, &h, config);
+    assert_ok(set_real(&gguf, name, value, &err));
+    if (!qn_hyper_from_gguf(&h, &gguf, NULL))
+        for (Slot slot = {0}; qn_next_slot(&h, &slot) && slot.layer < 1;)
+            for (int i = 0; i < slot.n_dims; i++) assert_in_range(slot.dims[i], 1, MAX_VOCAB);
+    qn_gguf_close(&gguf);
+}
+
+TEST(no_number_gives_any_family_a_tensor_that_is_empty_or_huge) {
+    for (size_t i = 0; i < COUNT(configs); i++) {
+        Gguf gguf = {0};
+        Hyper sound;
+        write_keys(&gguf, &sound, configs[i]);
+        for (ParamWalk w = {0}; qn_next_param(&sound, &w);)
+            for (size_t j = 0; j < COUNT(values); j++)
+                check_edited_sizes(configs[i], &sound, w.param, values[j]);
+        qn_gguf_close(&gguf);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(shapes_have_the_published_sizes_and_use_every_tensor),
@@ -206,6 +252,7 @@ int main(void) {
         cmocka_unit_test(every_setting_survives_the_keys),
         cmocka_unit_test(faults_in_a_file_are_refused_by_name),
         cmocka_unit_test(any_number_in_any_key_loads_or_is_refused),
+        cmocka_unit_test(no_number_gives_any_family_a_tensor_that_is_empty_or_huge),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
