@@ -112,12 +112,15 @@ static QuernStatus read_text(Job *job, QuernError *err) {
 }
 
 static QuernStatus read_inputs(Job *job, QuernError *err) {
-    size_t n_own = 0;
+    size_t n_own = 0, n_adapters;
+    const QuernAdapter *adapters = flag_adapters(&n_adapters);
     if (job->model_path) TRY(qn_source_open(&job->source, job->model_path, SOURCE_VOCAB, err));
     const FileId *own = job->source ? qn_source_files(job->source, &n_own) : NULL;
-    job->inputs = calloc(n_own + in_files.count + 1, sizeof(FileId));
+    job->inputs = calloc(n_own + n_adapters + in_files.count + 1, sizeof(FileId));
     if (!job->inputs) return FAIL_MEMORY(err);
     for (size_t i = 0; i < n_own; i++) job->inputs[job->n_inputs++] = own[i];
+    for (size_t i = 0; i < n_adapters; i++)
+        job->n_inputs += qn_file_id(&job->inputs[job->n_inputs], adapters[i].path);
 
     if (text_path || option_given("-c")) job->imatrix.chunk_size = chunk_length;
     for (size_t i = 0; i < in_files.count; i++) {

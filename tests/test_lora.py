@@ -1,13 +1,18 @@
 """LoRA adapters against weights merged in numpy, and against llama.cpp."""
 
 import copy
+import itertools
+import json
+import re
 
 import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import isas_present, quern
+from encoder import Encoder, results, words
 from gguf_file import Tensor
+from layouts import CONFIGS
 from test_models import divergence, llama_logits
 
 TOKENS = list(np.random.default_rng(0).integers(0, 288, 70))
@@ -22,12 +27,17 @@ LAYERS = {
     for i in range(2)
     for name, stored in MATRICES.items()
 }
+EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
 TABLE, OUTPUT = {"token_embd": "model.embed_tokens"}, {"output": "lm_head"}
 
 
 def tensor(name, values, kind="f32"):
     data = values.astype({"f32": "<f4", "f16": "<f2", "i8": "i1"}[kind]).tobytes()
     return Tensor(name, list(values.shape[::-1]), kind, data)
+
+
+def both(name, a, b, kind="f32"):
+    return [tensor(name + ".lora_a", a, kind), tensor(name + ".lora_b", b, kind)]
 
 
 def halves(shape, rank, rng):
@@ -40,7 +50,7 @@ def halves(shape, rank, rng):
 def adapt(model, path, names, rank=4, alpha=None, scale=1, kind="f32"):
     """Writes a seeded adapter of these weights, and returns the model with it merged in."""
     merged, tensors, rng = copy.deepcopy(model), [], np.random.default_rng(rank)
-    family = model.config["model_type"]
+    family = model.config["model_type"].replace("mixtral", "llama")
     for name, stored in names.items():
         weight = merged.tensors[stored + ".weight"]
         b, a = halves(weight.shape, rank, rng)
@@ -48,8 +58,12 @@ def adapt(model, path, names, rank=4, alpha=None, scale=1, kind="f32"):
         if name == "token_embd":
             a, b = b, a.T
         if family == "llama" and name.endswith(("attn_q", "attn_k")):
-            b = b.reshape(-1, 2, model.config["head_dim"] // 2, rank).swapaxes(1, 2).reshape(b.shape)
-        tensors += [tensor(f"{name}.weight.lora_{x}", v, kind) for x, v in [("a", a), ("b", b)]]
+            b = (
+                b.reshape(-1, 2, model.config["head_dim"] // 2, rank)
+                .swapaxes(1, 2)
+                .reshape(b.shape)
+            )
+        tensors += both(name + ".weight", a, b, kind)
     keys = KEYS | {"general.architecture": family}
     if alpha is not None:
         keys["adapter.lora.alpha"] = float(alpha)
@@ -136,8 +150,104 @@ def test_adapted_logits_keep_their_bits(base, tmp_path):
         assert np.array_equal(logits(small, tmp_path, *lora, *flags), expected)
 
 
+def adapt_experts(model, path, rank=3):
+    """The same for every expert of a Mixtral, and its router."""
+    merged = adapt(model, path, {"blk.1.ffn_gate_inp": "model.layers.1.block_sparse_moe.gate"})
+    (keys, tensors), rng = gguf_file.read(path), np.random.default_rng(2)
+    for layer, (name, stored) in itertools.product(range(2), EXPERTS.items()):
+        prefix = f"model.layers.{layer}.block_sparse_moe.experts"
+        weights = [merged.tensors[f"{prefix}.{i}.{stored}.weight"] for i in range(4)]
+        b, a = halves(np.shape(weights), rank, rng)
+        for weight, change in zip(weights, b @ a, strict=True):
+            weight += change
+        tensors += both(f"blk.{layer}.ffn_{name}_exps.weight", a, b)
+    gguf_file.write(path, keys, tensors)
+    return merged
+
+
+def test_each_expert_has_its_own_adapter(tmp_path):
+    model, adapter = Checkpoint("mixtral"), tmp_path / "adapter.gguf"
+    expected = adapt_experts(model, adapter).logits(TOKENS)
+    assert nmse(model.logits(TOKENS), expected) > 1e-3
+    ours = logits(model.save(tmp_path), tmp_path, "--lora", adapter)
+    assert nmse(ours, expected) < 1e-8
+    flags = ["--lora", adapter, "-ub", 1, "--isa", "scalar"]
+    assert np.array_equal(logits(tmp_path, tmp_path, *flags), ours)
+
+
+def adapt_file(model, scratch):
+    """Converts any model, adapts every matrix that it multiplies by, and merges in the file."""
+    paths = [scratch / f"{name}.gguf" for name in ["plain", "adapter", "merged"]]
+    quern("convert", model.save(scratch), "-o", paths[0])
+    (keys, tensors), pairs, rng = gguf_file.read(paths[0]), [], np.random.default_rng(1)
+    for t in tensors:
+        is_table = re.search("_embd|token_types|conv1d", t.name)
+        if len(t.dims) > 1 and t.name.endswith(".weight") and not is_table:
+            b, a = halves(t.dims[::-1], 3, rng)
+            t.data = (np.frombuffer(t.data, "<f4") + (b @ a).ravel()).astype("<f4").tobytes()
+            pairs += both(t.name, a, b)
+    gguf_file.write(paths[1], KEYS | {"general.architecture": keys["general.architecture"]}, pairs)
+    gguf_file.write(paths[2], keys, tensors)
+    return paths
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_every_family_takes_adapters(kind, tmp_path):
+    plain, adapter, merged = adapt_file(Checkpoint(kind), tmp_path)
+    expected = logits(merged, tmp_path)
+    assert nmse(logits(plain, tmp_path, "--lora", adapter), expected) < 1e-7
+    assert nmse(logits(plain, tmp_path), expected) > 1e-3
+
+
+def test_encoders_take_adapters(tmp_path):
+    plain, adapter, merged = adapt_file(Encoder(labels=3), tmp_path)
+    texts = [words(5), words(40)]
+    expected = results(merged, texts)
+    assert nmse(results(plain, texts, "--lora", adapter), expected) < 1e-7
+    assert nmse(results(plain, texts), expected) > 1e-3
+
+
+def test_every_tool_takes_adapters(tmp_path):
+    plain, adapter, merged = adapt_file(Checkpoint(), tmp_path)
+    text, out = tmp_path / "text.txt", tmp_path / "out.gguf"
+    text.write_text(words(100))
+
+    def run(tool, model, *args, **options):
+        return quern(tool, "-m", model, "-t", 1, *args, **options)
+
+    def result(tool, model, *args):
+        return json.loads(run(tool, model, "--json", *args).stdout)
+
+    # An adapter that reached a draft of another family would be refused.
+    draft = Checkpoint("qwen3").save(tmp_path / "draft")
+    greedy = ["-p", "the", "-n", 12, "--temp", 0, "--ignore-eos"]
+    ours = result("speculative", plain, "--lora", adapter, "-md", draft, *greedy)["tokens"]
+    assert ours == result("generate", merged, *greedy)["tokens"]
+    assert ours != result("generate", plain, *greedy)["tokens"]
+
+    chunks = ["-f", text, "-c", 32, "-ctk", "f32", "-ctv", "f32"]
+    ours = result("perplexity", plain, "--lora", adapter, "--base", merged, *chunks)
+    assert ours["kld_mean"] < 1e-6
+
+    sums = []
+    for model, *flags in [[plain, "--lora", adapter], [merged]]:
+        run("imatrix", model, *flags, *chunks, "-o", out)
+        sums.append({t.name: np.frombuffer(t.data, "<f4") for t in gguf_file.read(out)[1]})
+    assert sums[0].keys() == sums[1].keys()
+    assert all(np.allclose(sums[0][name], sums[1][name], rtol=1e-3) for name in sums[0])
+
+    for tool, *flags in [["bench", "-p", 4, "-n", 0], ["batched-bench", "-npp", 4, "-ntg", 2]]:
+        rows = result(tool, plain, *flags, "-r", 1, "--lora-scaled", f"{adapter}:0.5")
+        assert rows[0]["lora"] == f"{adapter}:0.5"
+        assert b"general.type" in run(tool, plain, *flags, "--lora", merged, status=1).stderr
+
+    for tool, flag in [["perplexity", "--save-all-logits"], ["imatrix", "-o"]]:
+        done = run(tool, plain, "--lora", adapter, *chunks, flag, adapter, status=1)
+        assert b"same file" in done.stderr
+
+
 def pair(name="blk.0.attn_v.weight", a=(4, 64), b=(32, 4), kind="f32"):
-    return [tensor(f"{name}.lora_{x}", np.ones(s), kind) for x, s in [("a", a), ("b", b)]]
+    return both(name, np.ones(a), np.ones(b), kind)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +265,11 @@ def pair(name="blk.0.attn_v.weight", a=(4, 64), b=(32, 4), kind="f32"):
         ({}, pair()[1:], "attn_v.weight.lora_b: its .lora_a is missing"),
         ({}, [*pair(), tensor("output.weight", np.ones(2))], "output.weight: ends in neither"),
         ({}, pair("blk.2.attn_v.weight"), "blk.2.attn_v.weight.lora_a: the model has no such"),
-        ({}, pair(a=(4, 32)), "lora_a: the shape is [32, 4], but the model's settings need [64, 4]"),
+        (
+            {},
+            pair(a=(4, 32)),
+            "lora_a: the shape is [32, 4], but the model's settings need [64, 4]",
+        ),
         ({}, pair(a=(5, 64)), "lora_a: the shape is [64, 5]"),
         ({}, pair(b=(64, 4)), "lora_b: the shape is [4, 64]"),
         ({}, pair(a=(2, 4, 64), b=(2, 32, 4)), "lora_a: the shape is [64, 4, 2]"),
@@ -210,3 +324,13 @@ def test_llama_cpp_applies_adapters_alike(base, tmp_path):
     (tokens,), theirs = llama_logits(path, tmp_path, 128, 1, "f32", *flags)
     assert divergence(logits(path, tmp_path, *flags, tokens=tokens)[64:-1], theirs) < 1e-5
     assert divergence(logits(path, tmp_path, tokens=tokens)[64:-1], theirs) > 1e-2
+
+
+def test_llama_cpp_applies_adapters_of_experts_alike(tmp_path):
+    model, path, adapter = Checkpoint("mixtral"), tmp_path / "model.gguf", tmp_path / "adapter.gguf"
+    adapt_experts(model, adapter)
+    quern("convert", model.save(tmp_path), "-o", path)
+    (tokens,), theirs = llama_logits(path, tmp_path, 128, 1, "f32", "--lora", adapter)
+    assert (
+        divergence(logits(path, tmp_path, "--lora", adapter, tokens=tokens)[64:-1], theirs) < 1e-5
+    )
