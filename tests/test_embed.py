@@ -181,6 +181,26 @@ def test_outputs_spare_the_files_of_a_checkpoint(plain, name):
     assert b"same file" in quern("convert", folder, "-o", folder / name, status=1).stderr
 
 
+def test_files_as_llama_cpp_converts_them(plain, ranker, tmp_path):
+    def strip(path):
+        keys, tensors = gguf_file.read(path)
+        ours = ("bert.embedding.", "tokenizer.quern.", "bert.classifier.", "bert.pooling_type")
+        keys = {name: value for name, value in keys.items() if not name.startswith(ours)}
+        tensors = [
+            gguf_file.Tensor(t.name, t.dims[: 1 if t.dims[1:] == [1] else 2], t.type, t.data)
+            for t in tensors
+            if t.name not in ("cls.weight", "cls.bias")
+        ]
+        return gguf_file.write(tmp_path / "theirs.gguf", keys, tensors)
+
+    texts = [*TEXTS, words(100)]  # nothing says that it was tuned for fewer
+    assert_close(results(strip(plain[1]), texts), vectors(plain[0], texts))
+    done = run_embed(strip(ranker[1]), TEXTS[:1], "--query", QUERY)
+    unpooled = ranker[0].linear(ranker[0].states(TEXTS[0], QUERY)[0], "classifier")
+    assert_close([json.loads(done.stdout)["score"]], unpooled)
+    assert b"warning" in done.stderr and b"no pooler" in done.stderr
+
+
 def test_quantized_files_run(tmp_path):
     model = Encoder(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     path, reference = converted(model, tmp_path), vectors(model, TEXTS)
@@ -212,6 +232,14 @@ def test_bench_times_an_encoders_prompts(plain):
     assert short["avg_ts"] > 0 and long["avg_ts"] > 0 and "cannot generate" in generating["error"]
     done = quern("batched-bench", *flags, "-npp", 10, "-ntg", 0, "-npl", 7, "-b", 32)
     assert json.loads(done.stdout)[0]["speed_pp"] > 0
+
+
+def test_an_importance_matrix_serves_an_encoder(plain, tmp_path):
+    text, matrix = tmp_path / "text.txt", tmp_path / "imatrix.gguf"
+    text.write_text(words(200))
+    quern("imatrix", "-m", plain[1], "-f", text, "-c", 48, "-o", matrix, "-t", 1)
+    quern("quantize", "--imatrix", matrix, plain[1], tmp_path / "small.gguf", "Q5_0", 1)
+    assert (results(tmp_path / "small.gguf", TEXTS) * vectors(plain[0], TEXTS)).sum(1).min() > 0.95
 
 
 # Batches
@@ -299,6 +327,7 @@ def test_bad_inputs(plain, tmp_path):
     done = run_embed(plain[1], TEXTS, "-", tmp_path / "absent", status=1)
     assert done.stdout == b"" and b"absent: No such file" in done.stderr
     assert "longer than the limit" in failure(plain[1], b"a" * (17 << 20), "--truncate")
+    assert "CR alone" in failure(plain[1], b"ba\rde\r")
     assert "gzip" in failure(plain[1], gzip.compress(b"ba\n")[:-4])
 
 

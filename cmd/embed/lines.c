@@ -63,6 +63,12 @@ QuernStatus lines_next(Lines *lines, char **text, size_t *size, QuernError *err)
     *text = (char *)b->data + lines->start;
     lines->searched = lines->start += *size + (feed != NULL);
     if (*size && (*text)[*size - 1] == '\r') --*size;
+    if (!feed && lines->number == 1 && memchr(*text, '\r', *size)) {
+        *text = NULL;
+        qn_error_set(err, QUERN_ERR_FORMAT, "%s: its lines end with CR alone", lines->input.name);
+        qn_error_hint(err, "convert them with tr '\\r' '\\n'");
+        return QUERN_ERR_FORMAT;
+    }
     if (*size >= 3 && !memcmp(*text, "\xef\xbb\xbf", 3)) *text += 3, *size -= 3;
     return QUERN_OK;
 }
