@@ -30,29 +30,36 @@ static const double LEAST_GAIN = 0.05;
  */
 static const double PLAIN_DOUBT = 0.25;
 
-/* What a row adds to a plain pass, going by a pass of this size and by one row of the usual share.
- */
-static double row_share(const Timing *passes, int rows) {
-    if (!passes[1].weight || !rows) return ROW_SHARE;
-    return (MAX(passes[rows].seconds / passes[1].seconds - 1, 0) + ROW_SHARE) / rows;
+/* What a row adds to a plain pass, going by all fresh timings and by one row of the usual share. */
+static double row_share(const Timing *passes) {
+    double added = ROW_SHARE, rows = 1;
+    for (int i = 2; i <= TIMED_ROWS && passes[1].weight; i++) {
+        if (passes[i].weight < FRESH) continue;
+        added += passes[i].weight * MAX(passes[i].seconds / passes[1].seconds - 1, 0);
+        rows += passes[i].weight * (i - 1);
+    }
+    return added / rows;
 }
 
 /* From the nearest sizes that were timed lately, of which either may be 0 for none. It errs low,
  * since only a size that looks good gets timed. */
-static double interpolate(const Timing *passes, int rows, int below, int above) {
+static double interpolate(const Timing *passes, int rows, int below, int above, double share) {
     const double low = passes[below].seconds, high = passes[above].seconds;
     if (below && above) return low * pow(high / low, (double)(rows - below) / (above - below));
     if (above) return high * rows / above;
-    const double share = row_share(passes, below);
-    return (1 + share * (rows - 1)) * (below ? low / (1 + share * (below - 1)) : 1);
+    if (!below) return 1 + share * (rows - 1);
+    const double plain = passes[1].weight ? passes[1].seconds : low / (1 + share * (below - 1));
+    return low + plain * share * (rows - below);
 }
 
 static void fill_expected(Prices *p) {
+    const double share = row_share(p->passes);
     for (int rows = TIMED_ROWS, above = 0, below = rows; rows > 0; rows--) {
         const Timing *t = &p->passes[rows];
         while (below > rows || (below && p->passes[below].weight < FRESH)) below--;
         if (below == rows) above = rows;
-        double seconds = below == rows ? t->seconds : interpolate(p->passes, rows, below, above);
+        double seconds =
+            below == rows ? t->seconds : interpolate(p->passes, rows, below, above, share);
         if (t->weight) seconds = MIN(seconds, t->seconds);
         p->expected[rows] = rows < TIMED_ROWS ? MIN(seconds, p->expected[rows + 1]) : seconds;
     }

@@ -146,6 +146,13 @@ TEST(an_unlucky_first_timing_is_forgotten) {
     }
 }
 
+TEST(one_slow_size_does_not_hide_the_larger_ones) {
+    const Machine m = {.tile = 0.12, .row = 0.3, .chance = 1};
+    Run run = new_run(0);
+    for (int i = 0; i < 6; i++) qn_note_pass(&run.prices, 1 + i / 2, i < 4 ? 0.03 : 0.07);
+    assert_at_least(simulate(&run, &m, 128), 0.85 * best_fixed_length(&m), &m);
+}
+
 static int length_for(const Prices *prices, int rows, double chance, int least) {
     Forecast f = {.rows = rows, .tokens = rows, .length = MAX_DRAFT};
     for (int i = 0; i < MAX_DRAFT; i++) f.chances[i] = chance;
@@ -174,6 +181,7 @@ int main(void) {
         cmocka_unit_test(a_perfect_draft_as_slow_as_the_target_is_left_alone),
         cmocka_unit_test(a_drafter_that_becomes_useful_is_taken_up_again),
         cmocka_unit_test(an_unlucky_first_timing_is_forgotten),
+        cmocka_unit_test(one_slow_size_does_not_hide_the_larger_ones),
         cmocka_unit_test(drafts_fill_the_cheap_rows_that_other_sequences_leave),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
