@@ -75,8 +75,8 @@ static Match follow_chain(const Index *index, int chain, const int32_t *source, 
 /* The shortest match of each grade. Disputed matches have the upper half of the grades. */
 static const int GRADE_LENGTHS[GRADES / 2] = {1, 2, 3, 4, 6, 9, 16, MAX_MATCH};
 
-static const float TEXT_PRIORS[GRADES] = {0.25f, 0.45f, 0.6f, 0.7f, 0.8f, 0.88f, 0.94f, 0.98f,
-                                          0.12f, 0.25f, 0.3f, 0.4f, 0.4f, 0.45f, 0.45f, 0.5f};
+static const float TEXT_PRIORS[GRADES] = {0.25f, 0.45f, 0.6f, 0.7f, 0.82f, 0.92f, 0.97f, 0.995f,
+                                          0.12f, 0.25f, 0.3f, 0.4f, 0.4f,  0.45f, 0.45f, 0.5f};
 static const float CORPUS_PRIORS[GRADES] = {0.1f,  0.2f, 0.3f, 0.45f, 0.65f, 0.8f, 0.92f, 0.98f,
                                             0.05f, 0.1f, 0.2f, 0.25f, 0.3f,  0.4f, 0.45f, 0.5f};
 

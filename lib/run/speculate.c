@@ -39,7 +39,8 @@ static bool worth_asking(const Speculator *s, int d, const TrackRecord *record, 
                          double best_chance, int most) {
     if (!s->drafters[d]->costly) return true;
     const double chance = qn_next_chance(record);
-    if (chance <= best_chance) return false;
+    const double price = qn_step_price(&s->prices) / qn_pass_price(&s->prices, 1);
+    if (best_chance >= 0 && chance - best_chance < 2 * price) return false;
     return f->length < s->params.least ||
            qn_step_pays(f, &s->prices, chance, MIN(most, qn_reach(record)) - f->length);
 }

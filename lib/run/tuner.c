@@ -5,7 +5,7 @@
 #include "base/common.h"
 
 /* Until they are timed, a further row and a step are taken to cost these shares of a plain pass. */
-static const double ROW_SHARE = 0.15, STEP_SHARE = 0.1;
+static const double ROW_SHARE = 0.2, STEP_SHARE = 0.1;
 
 /* A single timing is believed for 100 passes, and a full weight of them for 450. After that its
  * size may be tried again, so that no unlucky sample rules one out for good. */
@@ -14,7 +14,7 @@ static const double TIMING_FADE = 0.993, FRESH = 0.5, FULL_WEIGHT = 12;
 /* A timing this far above what was expected may have been interrupted. */
 static const double SURPRISE = 1.3;
 
-static const double GRADE_FADE = 0.98, GRADE_WEIGHT = 5;
+static const double GRADE_FADE = 0.98, GRADE_WEIGHT = 8;
 static const double OVERALL_FADE = 0.96;
 static const Tally HOPEFUL = {2.4, 3};
 
@@ -41,15 +41,23 @@ static double row_share(const Timing *passes) {
     return added / rows;
 }
 
+/* Kernels take rows in fours, and part of a further four costs more than its share. */
+static double effective(int rows) {
+    return rows <= 4 ? rows : (rows + ROUND_UP(rows, 4)) / 2.0;
+}
+
 /* From the nearest sizes that were timed lately, of which either may be 0 for none. It errs low,
  * since only a size that looks good gets timed. */
-static double interpolate(const Timing *passes, int rows, int below, int above, double share) {
+static double interpolate(const Timing *passes, int size, int below, int above, double share) {
+    const double rows = effective(size);
     const double low = passes[below].seconds, high = passes[above].seconds;
-    if (below && above) return low * pow(high / low, (double)(rows - below) / (above - below));
-    if (above) return high * rows / above;
+    if (below && above)
+        return low *
+               pow(high / low, (rows - effective(below)) / (effective(above) - effective(below)));
+    if (above) return high * size / above;
     if (!below) return 1 + share * (rows - 1);
     const double plain = passes[1].weight ? passes[1].seconds : low / (1 + share * (below - 1));
-    return low + plain * share * (rows - below);
+    return low + plain * share * (rows - effective(below));
 }
 
 static void fill_expected(Prices *p) {
@@ -95,10 +103,7 @@ void qn_note_pass(Prices *p, int rows, double seconds) {
     if (t->weight > 1) p->pace *= pow(MAX(MIN(sample / t->seconds, SURPRISE), 1 / SURPRISE), 0.3);
     for (int i = 1; i <= TIMED_ROWS; i++)
         if (p->passes[i].weight >= FRESH) p->passes[i].weight *= TIMING_FADE;
-    const bool doubtful = !t->weight && sample > SURPRISE * p->expected[size];
     add_sample(t, sample);
-    if (doubtful && p->timed) t->weight = FRESH / 2;
-    p->timed = true;
     fill_expected(p);
 }
 

@@ -21,7 +21,6 @@ typedef struct Prices {
     double pace; /* follows what slows every pass alike: a busy machine, a longer history */
     Timing passes[TIMED_ROWS + 1], step;
     double expected[TIMED_ROWS + 1]; /* for sizes that were not timed too */
-    bool timed;                      /* whether any was */
 } Prices;
 
 void qn_prices_init(Prices *prices);
