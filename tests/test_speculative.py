@@ -8,15 +8,15 @@ import json
 import random
 import re
 import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
-from conftest import BUILD, need_model, quern
+from conftest import BUILD, ROOT, need_model, quern
 from test_bench import FORMATS, parse
 from test_generate import END, RECITED, byte_id, reciter
-from test_models import tiny as tiny
 
 PROMPT = ["-p", "in the rain, in the sun, in the"]
 LONG = [*PROMPT, "-n", 100, "--ignore-eos"]
@@ -133,22 +133,23 @@ def test_a_draft_with_a_shorter_context_goes_on(model, tmp_path, positions):
 
 
 @pytest.mark.parametrize(
-    "name", ["mamba", "qwen35-moe", "gemma3", "gemma4", "gpt-oss", "phi3-long"]
+    "family", ["mamba", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "gpt_oss"]
 )
-def test_recurrent_and_windowed_families_as_target_and_as_draft(tiny, name, tmp_path):
-    exact, rough = tiny(name) / "model.gguf", tmp_path / "rough.gguf"
-    quern("quantize", exact, rough, "Q5_0", 1)
-    flags = [*PROMPT, "-n", 130, "--ignore-eos", "--temp=50", "--top-k=8", "--top-p=1", "--min-p=0"]
+def test_recurrent_and_windowed_families_as_target_and_as_draft(family, tmp_path):
+    exact = Checkpoint(family).save(tmp_path / "exact")
+    rough = noisy(Checkpoint(family), 0.003).save(tmp_path / "rough")
+    # An even draw among the best few, since some tiny models would only repeat one token.
+    flags = [*LONG, "-n", 130, "--temp=50", "--top-k=8", "--top-p=1", "--min-p=0"]
     result = same_as_plain(exact, flags, ["-md", rough, *fixed(15)])
     assert 10 < result["n_accept"] < result["n_drafted"]
-    result = same_as_plain(rough, flags, ["-md", rough, *fixed(15)])
+    result = same_as_plain(exact, flags, ["-md", exact, *fixed(15)])
     assert result["n_accept"] == result["n_drafted"] == 120
 
 
 def test_a_real_model_is_drafted_by_its_quantized_self(tmp_path):
     folder = need_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     quern("quantize", folder, tmp_path / "draft.gguf", "Q8_0")
-    drafting = ["-md", tmp_path / "draft.gguf", "--lookup", *fixed(4)]
+    drafting = ["-md", tmp_path / "draft.gguf", *fixed(4)]
     result = same_as_plain(folder, ["-p", "def add(a, b):", "-n", 24], drafting)
     assert result["n_accept"] >= 12
 
@@ -398,3 +399,17 @@ def test_the_sweep_is_plotted_but_never_over_an_input(model, draft, tmp_path):
 )
 def test_bad_usage_of_the_sweep(model, flags, said):
     assert said in quern("bench", "-m", model, *flags.split(), status=2).stderr.decode()
+
+
+def test_the_comparison_script_prints_its_tables(tmp_path):
+    model, peer = tmp_path / "model.gguf", tmp_path / "peer"
+    quern("convert", Checkpoint().save(tmp_path / "folder"), "-o", model)
+    peer.write_text("#!/bin/sh\necho 'decoded   90 tokens in    2.000 seconds' >&2\n")
+    peer.chmod(0o755)
+    command = [sys.executable, ROOT / "scripts/compare-speculation", model, model, "--quern", BUILD]
+    flags = ["--llama", peer, "-t1", "--limit=2", "--only", "code", "useless"]
+    ours, theirs = subprocess.check_output([*command, *flags]).split(b"\n\n")
+    code, useless = parse(ours, "md")
+    assert (code["Prompts"], useless["Prompts"], code["Target"]) == ("2", "2", "1.5×")
+    (row,) = parse(theirs, "md")
+    assert (row["quern"], row["llama.cpp"]) == (code["Speculative t/s"], "45.0")

@@ -217,6 +217,9 @@ QuernStatus qn_speculator_new(Speculator **out, QuernContext *ctx, const Specula
     if (params->least < 0 || params->least > params->most || params->most > MAX_DRAFT)
         return FAIL(err, QUERN_ERR_ARGUMENT, "drafts of %d to %d tokens: the range is 0 to %d",
                     params->least, params->most, MAX_DRAFT);
+    if (ctx->graph->bidirectional ||
+        (params->model && qn_model_graph(params->model)->bidirectional))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "speculation: an encoder predicts no next token");
     if (ctx->graph->recurrent && !ctx->plan.capacity.rollback)
         return FAIL(err, QUERN_ERR_ARGUMENT, "speculation: the context was made without rollback");
     const int n_sequences = ctx->plan.capacity.sequences;

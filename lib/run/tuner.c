@@ -22,12 +22,10 @@ static const Tally HOPEFUL = {2.4, 3};
  * that had a good spell probably stopped by bad luck, and is tried again sooner. */
 static const double REST_STEPS = 1500, GOOD_SPELL = 6;
 
-/* Among 15 noisy prices one will look low. A draft has to promise this many tokens more than none.
- */
+/* Of many noisy prices one will look low, so a draft has to promise this many tokens more. */
 static const double LEAST_GAIN = 0.05;
 
-/* Every gain is judged against the plain pass, so while that has few timings it counts as cheaper.
- */
+/* Gains are judged against the plain pass, which counts as cheaper while it has few timings. */
 static const double PLAIN_DOUBT = 0.25;
 
 /* What a row adds to a plain pass, going by all fresh timings and by one row of the usual share. */
@@ -49,15 +47,15 @@ static double effective(int rows) {
 /* From the nearest sizes that were timed lately, of which either may be 0 for none. It errs low,
  * since only a size that looks good gets timed. */
 static double interpolate(const Timing *passes, int size, int below, int above, double share) {
-    const double rows = effective(size);
     const double low = passes[below].seconds, high = passes[above].seconds;
+    const double further = effective(size) - effective(below);
     if (below && above)
-        return low *
-               pow(high / low, (rows - effective(below)) / (effective(above) - effective(below)));
+        return low * pow(high / low, further / (effective(above) - effective(below)));
     if (above) return high * size / above;
-    if (!below) return 1 + share * (rows - 1);
-    const double plain = passes[1].weight ? passes[1].seconds : low / (1 + share * (below - 1));
-    return low + plain * share * (rows - effective(below));
+    if (!below) return 1 + share * (further - 1);
+    const double usual = 1 + share * (below - 1);
+    const double plain = passes[1].weight ? passes[1].seconds : low / usual;
+    return MIN(low, SURPRISE * usual * plain) + plain * share * further;
 }
 
 static void fill_expected(Prices *p) {
@@ -104,6 +102,9 @@ void qn_note_pass(Prices *p, int rows, double seconds) {
     for (int i = 1; i <= TIMED_ROWS; i++)
         if (p->passes[i].weight >= FRESH) p->passes[i].weight *= TIMING_FADE;
     add_sample(t, sample);
+    /* No batch is much slower than its rows one at a time, whatever the clock said. */
+    for (int i = 2; i <= TIMED_ROWS && p->passes[1].weight; i++)
+        p->passes[i].seconds = MIN(p->passes[i].seconds, 1.1 * i * p->passes[1].seconds);
     fill_expected(p);
 }
 

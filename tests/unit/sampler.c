@@ -90,6 +90,29 @@ TEST(draws_follow_the_distribution) {
     }
 }
 
+/* Right odds at each step would not do if the noise of one step told of another's. */
+TEST(draws_at_nearby_positions_and_seeds_are_independent) {
+    enum { DRAWS = 20000, N = 14 };
+    static const int32_t history[2 * DRAWS];
+    float logits[N];
+    double single[N], total = 0, chance[VOCAB] = {0};
+    for (int i = 0; i < N; i++) total += single[i] = exp(logits[i] = 0.1f * (float)i);
+    for (int i = 0; i < N * N; i++) chance[i] = single[i / N] * single[i % N] / (total * total);
+
+    QuernSampler *first = new_sampler(N, (QuernSamplerParams){.seed = 8, .temperature = 1});
+    QuernSampler *second = new_sampler(N, (QuernSamplerParams){.seed = 9, .temperature = 1});
+    int by_position[VOCAB] = {0}, by_seed[VOCAB] = {0};
+    for (int at = 0; at < 2 * DRAWS; at += 2) {
+        const int32_t token = quern_sample(first, logits, history, at);
+        by_position[token * N + quern_sample(first, logits, history, at + 1)]++;
+        by_seed[token * N + quern_sample(second, logits, history, at)]++;
+    }
+    quern_sampler_free(first);
+    quern_sampler_free(second);
+    check_counts(by_position, chance, DRAWS);
+    check_counts(by_seed, chance, DRAWS);
+}
+
 /* Seeds are promised to give the same text for ever, and drafts rely on the same noise. */
 TEST(noise_depends_on_seed_position_and_token_alone) {
     static const int32_t history[300];
@@ -182,6 +205,7 @@ TEST(impossible_parameters_are_refused) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(draws_follow_the_distribution),
+        cmocka_unit_test(draws_at_nearby_positions_and_seeds_are_independent),
         cmocka_unit_test(noise_depends_on_seed_position_and_token_alone),
         cmocka_unit_test(greedy_finds_the_first_maximum_anywhere),
         cmocka_unit_test(penalty_applies_once_inside_its_window),

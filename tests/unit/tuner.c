@@ -148,9 +148,12 @@ TEST(an_unlucky_first_timing_is_forgotten) {
 
 TEST(one_slow_size_does_not_hide_the_larger_ones) {
     const Machine m = {.tile = 0.12, .row = 0.3, .chance = 1};
-    Run run = new_run(0);
-    for (int i = 0; i < 6; i++) qn_note_pass(&run.prices, 1 + i / 2, i < 4 ? 0.03 : 0.07);
-    assert_at_least(simulate(&run, &m, 128), 0.85 * best_fixed_length(&m), &m);
+    for (int slow = 2; slow <= 4; slow++) {
+        Run run = new_run(0);
+        for (int rows = slow; rows > 0; rows--)
+            qn_note_pass(&run.prices, rows, rows == slow ? 5 : 0.03);
+        assert_at_least(simulate(&run, &m, 128), 0.85 * best_fixed_length(&m), &m);
+    }
 }
 
 static int length_for(const Prices *prices, int rows, double chance, int least) {
