@@ -39,6 +39,7 @@ tool_sources = {
   'batched-bench': [files('batched-bench.c'), bench_sources, bench_commit],
   'bench': [files('bench.c', 'bench/race.c', 'bench/speculation.c'), bench_sources, bench_commit],
   'convert': files('convert.c'),
+  'convert-check': files('convert-check/json.c', 'convert-check/main.c', 'convert-check/text.c'),
   'embed': files('embed/flags.c', 'embed/lines.c', 'embed/main.c', 'embed/results.c'),
   'generate': files('generate.c'),
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),

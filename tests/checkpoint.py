@@ -96,7 +96,8 @@ class Checkpoint:
         return folder
 
     def logits(self, tokens):
-        """In float64, for GPT-2, Llama's types and Qwen up to 3, with plain rope."""
+        """In float64, for GPT-2, Llama's types and Qwen up to 3, with plain rope. Where there is
+        rope, it also leaves in self.states what transformers calls the hidden states."""
         w = {name.removeprefix("model."): x.astype(float) for name, x in self.tensors.items()}
         w = {name.removeprefix("transformer."): x for name, x in w.items()}
         return (self.run_gpt2 if self.is_gpt2 else self.run_decoder)(w, tokens)
@@ -134,8 +135,9 @@ class Checkpoint:
             turned = (x[..., : head // 2] + 1j * x[..., head // 2 :]) * np.exp(1j * angles)
             return np.concatenate([turned.real, turned.imag], -1)
 
-        x = w["embed_tokens.weight"][tokens]
+        x, self.states = w["embed_tokens.weight"][tokens], []
         for layer in (f"layers.{i}." for i in range(c["num_hidden_layers"])):
+            self.states.append(x)
             h, attn = norm(x, layer + "input_layernorm"), layer + "self_attn."
             q, k, v = (linear(h, attn + name).reshape(n, -1, head) for name in "qkv")
             q, k = rotate(norm(q, attn + "q_norm")), rotate(norm(k, attn + "k_norm"))
@@ -143,7 +145,8 @@ class Checkpoint:
             x = x + linear(attend(q, k, v, window), attn + "o")
             h = norm(x, layer + "post_attention_layernorm")
             x = x + (mixture(h, layer) if "num_experts_per_tok" in c else gated(h, layer + "mlp."))
-        return norm(x, "norm") @ w.get("lm_head.weight", w["embed_tokens.weight"]).T
+        self.states.append(norm(x, "norm"))
+        return self.states[-1] @ w.get("lm_head.weight", w["embed_tokens.weight"]).T
 
     def run_gpt2(self, w, tokens):
         c, n = self.config, len(tokens)

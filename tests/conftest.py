@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,20 @@ def quern(tool, *args, status=0, stdin=b"", env=None, **options):
     )
     assert done.returncode == status, done.stderr.decode(errors="replace")
     return done
+
+
+def peak_memory(tool, *args):
+    """A successful run's short stdout, and the most bytes seen in its anonymous memory."""
+    command = [BUILD / f"quern-{tool}", *map(str, args)]
+    env = os.environ | {"ASAN_OPTIONS": os.getenv("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as child:
+        peak = 0
+        while child.poll() is None:
+            status = Path(f"/proc/{child.pid}/status").read_text().splitlines()
+            peak = max([peak] + [int(line.split()[1]) for line in status if "RssAnon" in line])
+            time.sleep(0.002)
+        assert child.returncode == 0 and peak
+        return child.stdout.read(), peak * 1024
 
 
 def isas_present():

@@ -14,7 +14,7 @@ import zlib
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
-from conftest import BUILD, need_data, need_model, need_program, quern
+from conftest import need_data, need_model, need_program, peak_memory, quern
 
 LENGTH, CHUNKS = 64, 4  # llama-perplexity sums up only 100 positions or more
 EXACT = ["-ctk", "f32", "-ctv", "f32"]
@@ -297,16 +297,8 @@ def test_bad_usage(flags):
     refusal(*flags.split(), status=2)
 
 
-def peak_mebibytes(*args):
-    command = [BUILD / "quern-perplexity", "--json", "-q", "-t", "2", *map(str, args)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        found = json.loads(process.stdout.read())
-        usage = os.wait4(process.pid, 0)[2]
-    return found, usage.ru_maxrss / 1024
-
-
 def test_memory_does_not_grow_with_context_times_vocabulary(tmp_path):
-    """All the logits of a chunk would be 19 GB, and more values than 32 bits can count."""
+    """With QUERN_TEST_FULL=1 a chunk's logits would be 10 GB, and more than an int can count."""
     full = bool(os.environ.get("QUERN_TEST_FULL"))
     length = 32768 if full else 2048
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
@@ -315,12 +307,13 @@ def test_memory_does_not_grow_with_context_times_vocabulary(tmp_path):
     model.tensors["lm_head.weight"] *= 0
     text = tmp_path / "text"
     text.write_text("x" * 2 * length)
-    flags = [model.save(tmp_path / "model"), "-f", text, "--chunks", 1]
-    _, small = peak_mebibytes(*flags, "-c", 260)
-    found, large = peak_mebibytes(*flags, "-c", length)
+    flags = [model.save(tmp_path / "model"), "-f", text, "--chunks", 1, "--json", "-t", 2]
+    _, small = peak_memory("perplexity", *flags, "-c", 260)
+    output, large = peak_memory("perplexity", *flags, "-c", length)
+    found = json.loads(output)
     assert found["n_scored"] == length // 2 - 1
     assert found["ppl"] == pytest.approx(150_000, rel=1e-5)
-    assert large < small + 50
+    assert large < small + 50e6
 
 
 def llama_perplexity(*args):

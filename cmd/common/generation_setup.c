@@ -21,24 +21,6 @@ static bool reads_stdin(void) {
     return !flags->prompt && !flags->prompt_ids;
 }
 
-/* Takes "1,2,3", and "[1, 2, 3]" as quern-tokenize prints it. */
-static QuernStatus parse_ids(Generation *g, char *list, QuernError *err) {
-    const size_t size = strlen(list);
-    g->tokens = calloc(size / 2 + 1, sizeof(*g->tokens));
-    if (!g->tokens) return FAIL_MEMORY(err);
-    if (list[0] == '[' && list[size - 1] == ']') {
-        list[size - 1] = '\0';
-        list++;
-    }
-    if (!*list) return QUERN_OK;
-    for (char *item; (item = strsep(&list, ","));) {
-        int64_t id;
-        TRY(parse_integer(item + strspn(item, " "), INT32_MIN, INT32_MAX, &id, err));
-        g->tokens[g->n_prompt++] = (int32_t)id;
-    }
-    return QUERN_OK;
-}
-
 static int check_usage(Generation *g) {
     if (!!flags->prompt + !!flags->prompt_file + !!flags->prompt_ids > 1)
         return report_usage("-p, -f and --prompt-ids: give only one of them");
@@ -51,9 +33,9 @@ static int check_usage(Generation *g) {
     if (!flags->prompt_ids) return EXIT_OK;
 
     QuernError err;
-    char *list = strdup(flags->prompt_ids);
-    const QuernStatus status = list ? parse_ids(g, list, &err) : FAIL_MEMORY(&err);
-    free(list);
+    size_t count;
+    const QuernStatus status = parse_ids(flags->prompt_ids, &g->tokens, &count, &err);
+    g->n_prompt = (int32_t)count;
     return status ? report_usage("--prompt-ids: %s", err.message) : EXIT_OK;
 }
 

@@ -139,3 +139,6 @@ QuernStatus parse_integer(const char *text, int64_t min, int64_t max, int64_t *v
 QuernStatus parse_real(const char *text, double min, double max, double *value, QuernError *err);
 QuernStatus parse_choice(const char *text, const char *const *choices, int32_t *index,
                          QuernError *err);
+
+/* Takes "1,2,3", and "[1, 2, 3]" as quern-tokenize prints it. Free *ids even on failure. */
+QuernStatus parse_ids(const char *text, int32_t **ids, size_t *count, QuernError *err);

@@ -50,3 +50,27 @@ QuernStatus parse_choice(const char *text, const char *const *choices, int32_t *
     }
     return FAIL(err, QUERN_ERR_ARGUMENT, "'%.200s' is not one of: %s", text, list);
 }
+
+static QuernStatus split_ids(char *list, int32_t *ids, size_t *count, QuernError *err) {
+    const size_t size = strlen(list);
+    if (list[0] == '[' && list[size - 1] == ']') {
+        list[size - 1] = '\0';
+        list++;
+    }
+    if (!*list) return QUERN_OK;
+    for (char *item; (item = strsep(&list, ","));) {
+        int64_t id;
+        TRY(parse_integer(item + strspn(item, " "), INT32_MIN, INT32_MAX, &id, err));
+        ids[(*count)++] = (int32_t)id;
+    }
+    return QUERN_OK;
+}
+
+QuernStatus parse_ids(const char *text, int32_t **ids, size_t *count, QuernError *err) {
+    char *list = strdup(text);
+    *ids = calloc(strlen(text) / 2 + 1, sizeof(**ids));
+    *count = 0;
+    const QuernStatus status = list && *ids ? split_ids(list, *ids, count, err) : FAIL_MEMORY(err);
+    free(list);
+    return status;
+}

@@ -302,3 +302,8 @@ QuernStatus qn_gguf_add_tensor(Gguf *gguf, const char *name, const WeightType *t
     *slot = ++gguf->n_tensors;
     return QUERN_OK;
 }
+
+int qn_tensor_layer(const char *name) {
+    const long layer = strncmp(name, "blk.", 4) ? -1 : strtol(name + 4, NULL, 10);
+    return layer >= 0 && layer <= INT_MAX ? (int)layer : -1;
+}

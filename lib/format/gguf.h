@@ -105,6 +105,9 @@ QuernStatus qn_gguf_alignment(const Gguf *gguf, size_t *alignment, QuernError *e
 QuernStatus qn_gguf_add_tensor(Gguf *gguf, const char *name, const WeightType *type, int n_dims,
                                const int64_t *dims, QuernError *err);
 
+/* The N of a name that starts "blk.N"; otherwise -1. */
+int qn_tensor_layer(const char *name);
+
 static inline int64_t tensor_rows(const GgufTensor *t) {
     return t->dims[1] * t->dims[2] * t->dims[3];
 }

@@ -8,6 +8,7 @@ lib_sources += files(
   'imatrix_file.c',
   'json.c',
   'npy.c',
+  'npz.c',
   'safetensors.c',
   'sniff.c',
 )

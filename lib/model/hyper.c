@@ -114,8 +114,7 @@ const Hyper *qn_layer_hyper(const Hyper *h, int layer, Hyper *room) {
 }
 
 bool qn_is_spare_tensor(const Hyper *h, const char *name) {
-    if (strncmp(name, "blk.", 4) != 0) return false;
-    const long layer = strtol(name + 4, NULL, 10);
+    const int layer = qn_tensor_layer(name);
     return layer >= h->n_layers && layer < h->n_layers + h->n_spare_layers;
 }
 

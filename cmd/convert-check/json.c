@@ -1,0 +1,100 @@
+#include <math.h>
+
+#include "common/json_out.h"
+#include "print.h"
+
+/* JSON has no infinity. */
+static json_t *number(double value) {
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+/* Gives NULL, which fails whatever is packed from it, if anything ran out of memory. */
+static json_t *append(json_t *list, json_t *item) {
+    if (!json_array_append_new(list, item)) return list;
+    json_decref(list);
+    return NULL;
+}
+
+static json_t *finding_json(Stage stage, const Finding *f) {
+    return json_pack("{ss so so}", "stage", stage_names[stage], "name", json_text(f->name),
+                     "detail", json_text(f->detail));
+}
+
+static json_t *findings_json(Stage stage, const Findings *findings) {
+    json_t *list = json_array();
+    for (size_t i = 0; i < MIN(findings->count, MAX_FINDINGS); i++)
+        list = append(list, finding_json(stage, &findings->kept[i]));
+    return list;
+}
+
+static json_t *stages_json(const CheckResult *r) {
+    json_t *list = json_array();
+    for (Stage stage = 0; stage < N_STAGES; stage++) {
+        const StageResult *s = &r->stages[stage];
+        list = append(list,
+                      json_pack("{ss so sI sI so so}", "stage", stage_names[stage], "ok",
+                                s->ran ? json_boolean(!s->faults.count) : json_null(), "n_checked",
+                                (json_int_t)s->n_checked, "n_failures", (json_int_t)s->faults.count,
+                                "failures", findings_json(stage, &s->faults), "notes",
+                                findings_json(stage, &s->notes)));
+    }
+    return list;
+}
+
+static json_t *tensors_json(const CheckResult *r) {
+    json_t *list = json_array();
+    for (const TensorResult *t = r->tensors; t < r->tensors + r->n_tensors; t++)
+        list = append(list,
+                      json_pack("{so ss so so so so so}", "name", json_text(t->name), "type",
+                                t->type->name, "error", number(t->error), "limit", number(t->limit),
+                                "stretch_error", number(t->worst), "stretch_limit",
+                                number(t->worst_limit), "scale", number(t->scale)));
+    return list;
+}
+
+static json_t *own_nmse(const Agreement *a) {
+    return a->with_reference ? number(a->own_nmse) : json_null();
+}
+
+static json_t *layers_json(const CheckResult *r) {
+    json_t *list = json_array();
+    for (const LayerResult *l = r->layers; l < r->layers + r->n_layers; l++)
+        list = append(list,
+                      json_pack("{ss so so so}", "name", l->name, "nmse", number(l->agreement.nmse),
+                                "max_nmse", number(l->agreement.limit), "checkpoint_nmse",
+                                own_nmse(&l->agreement)));
+    return list;
+}
+
+QuernStatus print_json_report(const CheckResult *r, QuernError *err) {
+    const LogitsResult *l = &r->logits;
+    const bool ran = r->stages[STAGE_LOGITS].ran;
+    const struct {
+        const char *name;
+        double value;
+        bool known;
+    } figures[] = {
+        {"nmse", l->agreement.nmse, ran},
+        {"max_nmse", l->agreement.limit, ran},
+        {"worst_nmse", l->worst_nmse, ran},
+        {"checkpoint_nmse", l->agreement.own_nmse, l->agreement.with_reference},
+        {"kld_mean", l->divergence, l->are_distributions},
+        {"kld_max", l->max_divergence, l->are_distributions},
+        {"same_top", l->same_top, l->are_distributions},
+        {"top_10", l->shared_top_k, l->are_distributions},
+    };
+    Stage stage;
+    const Finding *fault = first_fault(r, &stage);
+    json_t *report = json_pack("{sb so}", "ok", !fault, "first_failure",
+                               fault ? finding_json(stage, fault) : json_null());
+    int failed = 0;
+    for (size_t i = 0; i < COUNT(figures); i++)
+        failed |= json_object_set_new(report, figures[i].name,
+                                      figures[i].known ? number(figures[i].value) : json_null());
+    failed |= json_object_update_new(
+        report, json_pack("{so so so so}", "worst_position",
+                          ran ? json_integer(l->worst_position) : json_null(), "stages",
+                          stages_json(r), "layers", layers_json(r), "tensors", tensors_json(r)));
+    if (failed) json_decref(report);
+    return print_json(failed ? NULL : report, err);
+}

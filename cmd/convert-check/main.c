@@ -1,0 +1,190 @@
+/* quern-convert-check: whether a GGUF file is faithful to its checkpoint, and where it is not. */
+#include <float.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/corpus.h"
+#include "common/flags.h"
+#include "print.h"
+
+static CheckParams params;
+static StringList references;
+static const char *hub_spec, *prompt, *prompt_file, *prompt_ids;
+static float max_nmse = -1;
+
+static const Option options[] = {
+    {.names = "--reference",
+     .value = "FILE",
+     OPT_LIST(&references),
+     .complete = COMPLETE_FILE,
+     .help = "compare with PyTorch's logits or hidden states: .npz, .npy or raw; may be repeated"},
+    {.names = "--max-nmse",
+     .value = "X",
+     OPT_FLOAT(&max_nmse, 0, FLT_MAX),
+     .help = "the limit for the logits (default: one that suits the file's types)"},
+    {.names = "-hf -hfr --hf-repo",
+     .value = "REPO",
+     OPT_STRING(&hub_spec),
+     .help = "in the place of DIR, fetch the checkpoint from the Hugging Face hub"},
+    {.names = "-m --model",
+     .value = "FILE",
+     OPT_STRING(&params.file),
+     .complete = COMPLETE_GGUF,
+     .help = "another way to give MODEL.gguf"},
+
+    {.heading = "Prompt"},
+    {.names = "-c --ctx-size",
+     .value = "N",
+     OPT_INT(&params.length, 1, MAX_CHECK_PROMPT),
+     .help = "tokens of the built-in prompt (default: 512, or enough to cross every window)"},
+    {.names = "-p --prompt", .value = "TEXT", OPT_STRING(&prompt), .help = "run this text instead"},
+    {.names = "-f --file",
+     .value = "FILE",
+     OPT_STRING(&prompt_file),
+     .complete = COMPLETE_FILE,
+     .help = "run this file's text, plain or gzipped"},
+    {.names = "--prompt-ids",
+     .value = "IDS",
+     OPT_STRING(&prompt_ids),
+     .help = "run these token ids, such as 1,2,3"},
+
+    {.heading = "Engine", .group = thread_options},
+    {.group = device_options},
+    {0},
+};
+
+static void show_progress(void *arg, Stage stage, double done, double total) {
+    (void)arg;
+    progress_show(stage_names[stage], done, total);
+}
+
+static QuernStatus check_and_print(CheckResult *result, QuernError *err) {
+    Corpus corpus = {0};
+    if (prompt_file) TRY(corpus_read(&corpus, prompt_file, err));
+    params.text = prompt ? (Text){prompt, strlen(prompt)} : (Text){corpus.text, corpus.size};
+    params.references = references.items;
+    params.n_references = references.count;
+    params.max_nmse = max_nmse;
+    params.model = engine_flags().model;
+    params.progress = show_progress;
+    const QuernStatus status = qn_check(&params, result, err);
+    free(corpus.text);
+    if (status) return status;
+
+    progress_clear();
+    if (cli.json) return print_json_report(result, err);
+    print_text_report(result);
+    return QUERN_OK;
+}
+
+static int check(void) {
+    static CheckResult result;
+    QuernError err;
+    Stage stage;
+    const int status = check_and_print(&result, &err) ? report_error(&err)
+                       : first_fault(&result, &stage) ? EXIT_CHECK
+                                                      : EXIT_OK;
+    qn_check_free(&result);
+    return status;
+}
+
+static int run(int n_operands, char **operands) {
+    if (n_operands + !!hub_spec + !!params.file != 2)
+        return report_usage("give one checkpoint (DIR or -hf REPO) and one file (MODEL.gguf)");
+    if (!!params.length + !!prompt + !!prompt_file + !!prompt_ids > 1)
+        return report_usage("-c, -p, -f and --prompt-ids: give only one of them");
+    if (params.length && references.count)
+        return report_usage("-c and --reference: a reference is for a prompt of its own");
+    if (!params.file) params.file = operands[n_operands - 1];
+
+    QuernError err;
+    int32_t *ids = NULL;
+    char *fetched = NULL;
+    int status = EXIT_OK;
+    if (prompt_ids && parse_ids(prompt_ids, &ids, &params.n_tokens, &err))
+        status = report_usage("--prompt-ids: %s", err.message);
+    if (!status && hub_spec) status = fetch_model(&fetched, hub_spec, false);
+    params.tokens = ids;
+    params.checkpoint = hub_spec ? fetched : operands[0];
+    if (!status) status = check();
+    free(fetched);
+    free(ids);
+    return status;
+}
+
+static const Section sections[] = {
+    {"Stages",
+     "Every stage that can run does, and the last line names the first failure. The exit status is "
+     "3 if there is one, and 1 if the check could not be made. Notes are differences that are not "
+     "held against the file.\n\n"
+     "metadata: each setting, rope's among them, against config.json, with defaults filled in on "
+     "both sides.\n\n"
+     "tokenizer: the tokens, merges, special ids and chat templates, and the ids of texts in many "
+     "languages, both as quern reads the file and as llama.cpp would.\n\n"
+     "tensors: each one against its source, after the transforms that converting makes. It may "
+     "lose what its type loses, importance matrices and error feedback allowed for, as a whole and "
+     "in every 256 values of every row.\n\n"
+     "activations: the output of each layer, given the right input, so that a fault shows in its "
+     "own layer.\n\n"
+     "logits: the whole model at every position of a prompt that crosses its sliding windows. The "
+     "verdict goes by NMSE, the mean squared error over the variance of the right logits. KL "
+     "divergence and agreement on the likeliest 1 and 10 tokens are shown beside it. --max-nmse "
+     "replaces this stage's limit, and raises the others of the last two stages that are lower. An "
+     "encoder's vectors or scores stand for its logits."},
+    {"References",
+     "Without --reference, quern reads the checkpoint with its own converter and runs both sides "
+     "on "
+     "its own engine. That finds the faults of other converters and of quantizers, but it cannot "
+     "reveal quern's own: a mistake in how quern converts or runs a model is on both sides "
+     "alike.\n\n"
+     "For that, give what PyTorch computes. The script dump-reference, which comes with quern, "
+     "writes a suitable file. The file is then compared with the reference, and so is the "
+     "checkpoint on quern's engine, whose limit does not depend on the file's types.\n\n"
+     "An .npz file, compressed or not, holds the arrays tokens (or input_ids), logits and "
+     "hidden_states. Logits are for the last positions, or all. Hidden states are as transformers "
+     "gives them: each layer's input, then the last one's output after the final norm. An .npy "
+     "file "
+     "holds one of those arrays, known by its shape.\n\n"
+     "Any other file is raw, as llama.cpp's conversion scripts write: float32 logits, or the final "
+     "hidden states if it is named NAME-embeddings.bin. Where a reference NAME.bin or NAME.npy has "
+     "no tokens, they come from -p, -f or --prompt-ids, or else from NAME-tokens.bin or "
+     "NAME-tokens.npy beside it. Values that were computed in 16 bits are recognized, and get "
+     "wider "
+     "limits."},
+    {"Output",
+     "-q prints the verdict alone, and -v adds every tensor and layer. With --json there is one "
+     "object. It has ok; first_failure, with stage, name and detail, or null; the logits' nmse, "
+     "max_nmse, worst_nmse, worst_position, checkpoint_nmse, kld_mean, kld_max, same_top and "
+     "top_10; and the lists stages, layers and tensors. A figure that is unknown or infinite is "
+     "null."},
+    {0},
+};
+
+static const Example examples[] = {
+    {"Check anyone's file.", "quern-convert-check SmolLM2-135M smol-Q4_K_M.gguf"},
+    {"Check it, and quern too, against what dump-reference saved.",
+     "quern-convert-check SmolLM2-135M smol.gguf --reference smol.npz"},
+    {"Use the output of llama.cpp's run-org-model.py.",
+     "quern-convert-check SmolLM2-135M smol.gguf --reference data/pytorch-smol.bin"},
+    {0},
+};
+
+static const Tool tool = {
+    .name = "convert-check",
+    .summary = "check that a GGUF file is faithful to its checkpoint",
+    .usage = "[options] DIR MODEL.gguf\n[options] -hf REPO MODEL.gguf",
+    .description = "Compares a GGUF file, whoever converted or quantized it, with its Hugging Face "
+                   "checkpoint: metadata, tokenizer, tensors, activations and logits. It names the "
+                   "first thing that is wrong. The models run a layer at a time, so they need not "
+                   "fit in memory.",
+    .sections = sections,
+    .examples = examples,
+    .options = options,
+    .max_operands = 2,
+    .operand_files = COMPLETE_GGUF,
+    .run = run,
+};
+
+int main(int argc, char **argv) {
+    return tool_main(&tool, argc, argv);
+}

@@ -1,0 +1,12 @@
+/* What quern-convert-check prints. */
+#pragma once
+
+#include "study/check/check.h"
+
+extern const char *const stage_names[N_STAGES];
+
+/* Returns NULL if there is no fault. */
+const Finding *first_fault(const CheckResult *result, Stage *stage);
+
+void print_text_report(const CheckResult *result);
+QuernStatus print_json_report(const CheckResult *result, QuernError *err);

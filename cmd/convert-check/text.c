@@ -1,0 +1,114 @@
+#include <string.h>
+
+#include "common/report.h"
+#include "print.h"
+
+enum { FEW_FINDINGS = 5 };
+
+const char *const stage_names[N_STAGES] = {"metadata", "tokenizer", "tensors", "activations",
+                                           "logits"};
+
+const Finding *first_fault(const CheckResult *result, Stage *stage) {
+    for (*stage = 0; *stage < N_STAGES; ++*stage)
+        if (result->stages[*stage].faults.count) return result->stages[*stage].faults.kept;
+    return NULL;
+}
+
+static void print_finding(const char *prefix, const Finding *finding) {
+    fputs(prefix, stdout);
+    print_escaped(stdout, finding->name, strlen(finding->name));
+    fputs(": ", stdout);
+    print_escaped(stdout, finding->detail, strlen(finding->detail));
+    putchar('\n');
+}
+
+static void print_findings(const char *prefix, const Findings *list) {
+    const size_t shown = MIN(list->count, cli.verbosity > 0 ? MAX_FINDINGS : FEW_FINDINGS);
+    for (size_t i = 0; i < shown; i++) print_finding(prefix, &list->kept[i]);
+    if (shown < list->count) printf("%sand %zu more\n", prefix, list->count - shown);
+}
+
+/* Each goes on from the stage's count, and ends the line. */
+
+static void describe_tensors(const CheckResult *r) {
+    const TensorResult *nearest = NULL;
+    for (const TensorResult *t = r->tensors; t < r->tensors + r->n_tensors; t++)
+        if (t->error > 0 && (!nearest || t->error / t->limit > nearest->error / nearest->limit))
+            nearest = t;
+    if (nearest) {
+        printf("; worst error %.2g (limit %.2g for %s) in ", nearest->error, nearest->limit,
+               nearest->type->name);
+        print_escaped(stdout, nearest->name, strlen(nearest->name));
+    }
+    putchar('\n');
+    for (size_t i = 0; cli.verbosity > 0 && i < r->n_tensors; i++)
+        printf("    %-36s %-7s error %.2e, worst stretch %.2e\n", r->tensors[i].name,
+               r->tensors[i].type->name, r->tensors[i].error, r->tensors[i].worst);
+}
+
+static void describe_layers(const CheckResult *r) {
+    const LayerResult *nearest = r->layers;
+    for (const LayerResult *l = r->layers; l < r->layers + r->n_layers; l++)
+        if (l->agreement.nmse / l->agreement.limit >
+            nearest->agreement.nmse / nearest->agreement.limit)
+            nearest = l;
+    if (r->n_layers)
+        printf("; worst NMSE %.2g (limit %.2g) in %s", nearest->agreement.nmse,
+               nearest->agreement.limit, nearest->name);
+    putchar('\n');
+    for (size_t i = 0; cli.verbosity > 0 && i < r->n_layers; i++)
+        printf("    %-12s NMSE %.2e\n", r->layers[i].name, r->layers[i].agreement.nmse);
+}
+
+static void describe_logits(const CheckResult *r) {
+    const LogitsResult *l = &r->logits;
+    printf("; NMSE %.2g (limit %.2g) from the %s\n", l->agreement.nmse, l->agreement.limit,
+           l->agreement.with_reference ? "reference" : "checkpoint");
+    if (l->are_distributions)
+        printf("%21sKL divergence %.2g; same top token %.1f%%; top %d shared %.1f%%\n", "",
+               l->divergence, 100 * l->same_top, TOP_K, 100 * l->shared_top_k);
+    if (l->agreement.with_reference)
+        printf("%21sthe checkpoint itself, run by quern: NMSE %.2g (limit %.2g)\n", "",
+               l->agreement.own_nmse, l->agreement.own_limit);
+}
+
+static void print_stage(const CheckResult *r, Stage stage) {
+    static const struct {
+        const char *unit;
+        void (*describe)(const CheckResult *r);
+    } stages[N_STAGES] = {{"setting", NULL},
+                          {"token", NULL},
+                          {"tensor", describe_tensors},
+                          {"layer", describe_layers},
+                          {"position", describe_logits}};
+    const StageResult *s = &r->stages[stage];
+    const bool color = use_color(stdout);
+    if (!s->ran) {
+        printf("%-12s not run\n", stage_names[stage]);
+        return;
+    }
+    printf("%-12s %s%-7s%s %zu %s%s", stage_names[stage],
+           !color            ? ""
+           : s->faults.count ? "\033[31m"
+                             : "\033[32m",
+           s->faults.count ? "FAILED" : "ok", color ? "\033[0m" : "", s->n_checked,
+           stages[stage].unit, s->n_checked == 1 ? "" : "s");
+    if (stages[stage].describe)
+        stages[stage].describe(r);
+    else
+        putchar('\n');
+    print_findings("    ", &s->faults);
+    print_findings("    note: ", &s->notes);
+}
+
+void print_text_report(const CheckResult *result) {
+    Stage stage;
+    for (stage = 0; cli.verbosity >= 0 && stage < N_STAGES; stage++) print_stage(result, stage);
+    const Finding *fault = first_fault(result, &stage);
+    if (!fault) {
+        puts("The file is faithful to the checkpoint.");
+        return;
+    }
+    printf("The file fails the check. First failure, in %s: ", stage_names[stage]);
+    print_finding("", fault);
+}

@@ -1,0 +1,278 @@
+/* Runs both models a layer at a time, so that only one layer of each is ever in memory. Each of the
+ * file's layers runs twice: on the right input, to show the error that it alone makes, and on what
+ * the file's earlier layers gave, to reach the logits that a user would get. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "run/context.h"
+#include "study/check/outputs.h"
+#include "study/check/verdict.h"
+
+enum { STEP = MAX_ENCODER_PROMPT };
+
+/* Rows whose variance is under this are as good as zero, such as those of untrained tokens. */
+#define LEAST_VARIANCE 1e-8
+
+enum { RIGHT, ALONE, FREE, N_RUNS };
+
+typedef struct Run {
+    QuernModel *model;
+    QuernContext *ctx;
+    float *stream; /* the input of the group for every position */
+    float *outs;   /* of each layer of the group, for the positions of a step */
+    int first_layer, width;
+} Run;
+
+/* The norm between the last layer and the logits. */
+typedef struct FinalNorm {
+    Norm norm;
+    float *gains, *biases; /* NULL if there is none */
+} FinalNorm;
+
+typedef struct Runner {
+    Check *check;
+    const Reference *reference;
+    QuernModel *models[2]; /* the checkpoint, and the file */
+    FinalNorm norms[2];
+    Run runs[N_RUNS];
+    Outputs outputs;
+    float *row;
+    int n_layers, width;
+    int first, end; /* the group of layers being run; -1 stands for the embeddings */
+    bool same_outputs;
+} Runner;
+
+static void keep_output(void *arg, const Op *op, const float *rows, int n_rows) {
+    const Run *run = arg;
+    const Graph *g = qn_model_graph(run->model);
+    if (op->layer < run->first_layer) return;
+    if (op->out != (op->layer < 0 ? g->layers[0].in : g->layers[op->layer].out)) return;
+    memcpy(run->outs + (size_t)(op->layer - run->first_layer) * STEP * run->width, rows,
+           (size_t)n_rows * run->width * sizeof(float));
+}
+
+static float *output_row(const Run *run, int layer, int row) {
+    return run->outs + ((size_t)(layer - run->first_layer) * STEP + row) * run->width;
+}
+
+static QuernStatus run_step(Runner *r, int which, int32_t start, int32_t count, QuernError *err) {
+    Run *run = &r->runs[which];
+    const Graph *g = qn_model_graph(run->model);
+    const bool to_the_end = r->end == r->n_layers && which != ALONE;
+    bool wanted[STEP];
+    memset(wanted, true, sizeof(wanted));
+    const QuernBatch batch = {count, r->reference->tokens + start, .wanted = wanted};
+    const Probe probe = {
+        .first_layer = MAX(r->first, 0),
+        .input = r->first < 0 ? NULL : run->stream + (size_t)start * r->width,
+        .end_op = to_the_end ? 0
+                  : r->end   ? g->layers[r->end - 1].end_op
+                             : g->layers[0].first_op,
+        .observe = keep_output,
+        .arg = run,
+    };
+    return qn_eval_probe(run->ctx, &batch, &probe, err);
+}
+
+static void normalize(const FinalNorm *f, float *row, int width) {
+    if (!f->gains) return;
+    const Spread s = qn_spread(row, width);
+    const double mean = f->norm.centered ? s.mean : 0;
+    const double size = sqrt(s.variance + (s.mean - mean) * (s.mean - mean) + f->norm.epsilon);
+    for (int i = 0; i < width; i++)
+        row[i] = (float)((row[i] - mean) / size * f->gains[i] + f->biases[i]);
+}
+
+/* Each position counts alike, or the few with huge activations would hide the rest. The right
+ * output becomes the next layer's right input. */
+static void compare_row(Runner *r, int layer, int32_t position, int row) {
+    float *own = output_row(&r->runs[RIGHT], layer, row);
+    float *found = output_row(&r->runs[ALONE], layer, row);
+    Agreement *a = &r->check->result->layers[layer + 1].agreement;
+    a->with_reference = qn_reference_state(r->reference, layer + 1, r->n_layers, position, r->row);
+    if (a->with_reference && layer == r->n_layers - 1) {
+        normalize(&r->norms[0], own, r->width);
+        normalize(&r->norms[1], found, r->width);
+    }
+    const float *wanted = a->with_reference ? r->row : own;
+    const double variance = qn_spread(wanted, r->width).variance;
+    const double whole = ((variance >= 0 ? variance : 0) + LEAST_VARIANCE) * r->reference->n_tokens;
+    a->nmse += qn_mean_square_error(wanted, found, 1, r->width) / whole;
+    if (a->with_reference) a->own_nmse += qn_mean_square_error(wanted, own, 1, r->width) / whole;
+    if (layer < r->end - 1) return;
+
+    const size_t at = (size_t)position * r->width, size = r->width * sizeof(float);
+    memcpy(r->runs[RIGHT].stream + at, wanted, size);
+    memcpy(r->runs[FREE].stream + at, output_row(&r->runs[FREE], layer, row), size);
+}
+
+static QuernStatus start_run(const Runner *r, Run *run, QuernError *err) {
+    const QuernContextParams params = {.length = r->reference->n_tokens,
+                                       .pass_rows = STEP,
+                                       .threads = r->check->params->model.threads,
+                                       .key_type = "f32",
+                                       .value_type = "f32"};
+    quern_context_free(run->ctx);
+    run->ctx = NULL;
+    free(run->outs);
+    run->first_layer = r->first;
+    run->outs = calloc((size_t)(r->end - r->first) * STEP, r->width * sizeof(float));
+    if (!run->outs) return FAIL_MEMORY(err);
+    return quern_context_new(&run->ctx, run->model, &params, err);
+}
+
+/* Loads the matrices of some layers, and those outside the layers, and drops the rest. */
+static QuernStatus hold_layers(QuernModel *model, int first, int end, QuernError *err) {
+    const Graph *g = qn_model_graph(model);
+    for (WeightId id = 1; id < g->n_weights; id++) {
+        const int layer = qn_tensor_layer(g->weights[id].name);
+        if (!(g->weights[id].uses & (USE_LOOKUP | USE_MATRIX))) continue;
+        if (layer >= 0 && (layer < first || layer >= end))
+            qn_model_drop_weight(model, id);
+        else if (!qn_model_weights(model)[id])
+            TRY(qn_model_load_weight(model, id, err));
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus run_group(Runner *r, QuernError *err) {
+    const int32_t n = r->reference->n_tokens;
+    for (int i = 0; i < 2; i++) TRY(hold_layers(r->models[i], r->first, r->end, err));
+    for (int i = 0; i < N_RUNS; i++) TRY(start_run(r, &r->runs[i], err));
+    for (int32_t start = 0; start < n; start += STEP) {
+        const int32_t count = MIN(n - start, STEP);
+        for (int i = 0; i < N_RUNS; i++) TRY(run_step(r, i, start, count, err));
+        for (int layer = r->first; layer < r->end; layer++)
+            for (int row = 0; row < count; row++) compare_row(r, layer, start + row, row);
+        if (r->end == r->n_layers && r->same_outputs)
+            qn_outputs_add(&r->outputs, r->runs[RIGHT].ctx, r->runs[FREE].ctx, start, count);
+        qn_check_progress(r->check,
+                          r->first + 1 + (r->end - r->first) * (double)(start + count) / n,
+                          r->n_layers + 1);
+    }
+    return QUERN_OK;
+}
+
+/* A layer that reads another's cache has to run with it, and with all between. */
+static int end_of_group(const Runner *r, int first) {
+    int end = first + 1;
+    for (int layer = end; layer < r->n_layers; layer++)
+        for (int i = 0; i < 2; i++)
+            if (qn_model_graph(r->models[i])->layers[layer].first_needed < end) end = layer + 1;
+    return end;
+}
+
+static void read_vector(const QuernModel *model, WeightId id, float *values, void *stored) {
+    const Weight *w = &qn_model_graph(model)->weights[id];
+    qn_source_read(qn_model_source(model), w->origin, 0, 1, stored);
+    qn_decode(w->type, values, stored, w->cols);
+}
+
+static QuernStatus read_final_norm(FinalNorm *f, const QuernModel *model, int width,
+                                   QuernError *err) {
+    const Graph *g = qn_model_graph(model);
+    const int next = g->layers[g->n_layers - 1].end_op;
+    if (next < g->n_ops && g->ops[next].kind == OP_LINEAR) f->norm = g->ops[next].linear.norm;
+    if (next < g->n_ops && g->ops[next].kind == OP_NORM) f->norm = g->ops[next].norm.norm;
+    const Weight *gains = &g->weights[f->norm.weight];
+    if (!gains->origin || gains->cols != width) return QUERN_OK;
+    f->gains = calloc(4 * (size_t)width, sizeof(float));
+    if (!f->gains) return FAIL_MEMORY(err);
+    f->biases = f->gains + width;
+    read_vector(model, f->norm.weight, f->gains, f->biases + width);
+    if (f->norm.bias) read_vector(model, f->norm.bias, f->biases, f->biases + width);
+    return QUERN_OK;
+}
+
+static int output_width(const Graph *g) {
+    return g->values[g->logits].width;
+}
+
+static QuernStatus prepare(Runner *r, QuernError *err) {
+    const Graph *own = qn_model_graph(r->models[0]), *file = qn_model_graph(r->models[1]);
+    CheckResult *result = r->check->result;
+    for (int i = 0; i < N_RUNS; i++) r->runs[i] = (Run){r->models[i != RIGHT], .width = r->width};
+    r->runs[RIGHT].stream = calloc(r->reference->n_tokens, r->width * sizeof(float));
+    r->runs[ALONE].stream = r->runs[RIGHT].stream;
+    r->runs[FREE].stream = calloc(r->reference->n_tokens, r->width * sizeof(float));
+    r->row = calloc(r->width, sizeof(float));
+    result->layers = calloc(r->n_layers + 1, sizeof(LayerResult));
+    if (!r->runs[RIGHT].stream || !r->runs[FREE].stream || !r->row || !result->layers)
+        return FAIL_MEMORY(err);
+    result->n_layers = r->n_layers + 1;
+    for (int i = 0; i < 2; i++) TRY(read_final_norm(&r->norms[i], r->models[i], r->width, err));
+
+    /* Vocabularies may differ in their padding. */
+    r->same_outputs = !own->bidirectional || output_width(own) == output_width(file);
+    r->outputs = (Outputs){.reference = r->reference,
+                           .width = MIN(output_width(own), output_width(file)),
+                           .are_distributions = !own->bidirectional};
+    TRY(qn_pool_new(&r->outputs.pool, r->check->params->model.threads, err));
+    return qn_outputs_start(&r->outputs, err);
+}
+
+static bool can_run_beside(const Runner *r) {
+    const Graph *g = qn_model_graph(r->models[1]);
+    for (int32_t i = 0; i < r->reference->n_tokens; i++)
+        if (r->reference->tokens[i] >= g->vocab_size) return false;
+    return g->n_layers == r->n_layers && g->values[g->layers[0].in].width == r->width &&
+           g->bidirectional == qn_model_graph(r->models[0])->bidirectional &&
+           (!g->max_positions || g->max_positions >= r->reference->n_tokens);
+}
+
+/* A file that cannot run needs no second finding if a stage has already said why. */
+static QuernStatus give_up(Check *c, const QuernError *cause, QuernError *err) {
+    for (Stage stage = 0; stage < STAGE_ACTIVATIONS; stage++)
+        if (c->result->stages[stage].faults.count) return QUERN_OK;
+    qn_check_begin(c, STAGE_ACTIVATIONS);
+    return qn_fault_from(c, "model", cause, err);
+}
+
+static QuernStatus run_all(Runner *r, QuernError *err) {
+    Check *c = r->check;
+    QuernError cause;
+    TRY(qn_model_bare(&r->models[0], c->checkpoint, &c->params->model, err));
+    const Graph *g = qn_model_graph(r->models[0]);
+    r->n_layers = g->n_layers;
+    r->width = g->values[g->layers[0].in].width;
+    if (qn_model_bare(&r->models[1], c->file, &c->params->model, &cause))
+        return give_up(c, &cause, err);
+    if (!can_run_beside(r)) {
+        qn_error_set(&cause, QUERN_ERR_FORMAT, "the file cannot run the checkpoint's prompt");
+        return give_up(c, &cause, err);
+    }
+
+    qn_check_begin(c, STAGE_ACTIVATIONS);
+    TRY(prepare(r, err));
+    for (r->first = -1; r->first < r->n_layers; r->first = r->end) {
+        r->end = end_of_group(r, r->first);
+        TRY(run_group(r, err));
+    }
+    bool routed = false;
+    for (int i = 0; i < g->n_ops; i++) routed |= g->ops[i].kind == OP_ROUTE;
+    qn_judge_layers(c, r->reference, routed);
+    if (!r->same_outputs) return QUERN_OK;
+    c->result->stages[STAGE_LOGITS].n_checked = qn_outputs_sum_up(&r->outputs, &c->result->logits);
+    qn_judge_logits(c, r->reference, routed);
+    return QUERN_OK;
+}
+
+QuernStatus qn_check_activations(Check *c, const Reference *reference, QuernError *err) {
+    Runner r = {.check = c, .reference = reference};
+    const QuernStatus status = run_all(&r, err);
+    for (int i = 0; i < N_RUNS; i++) {
+        quern_context_free(r.runs[i].ctx);
+        free(r.runs[i].outs);
+    }
+    for (int i = 0; i < 2; i++) {
+        quern_model_close(r.models[i]);
+        free(r.norms[i].gains);
+    }
+    qn_outputs_close(&r.outputs);
+    qn_pool_free(r.outputs.pool);
+    free(r.runs[RIGHT].stream);
+    free(r.runs[FREE].stream);
+    free(r.row);
+    return status;
+}

@@ -1,0 +1,106 @@
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "study/check/reference.h"
+
+void qn_check_begin(Check *c, Stage stage) {
+    c->stage = stage;
+    c->result->stages[stage].ran = true;
+}
+
+void qn_check_progress(const Check *c, double done, double total) {
+    if (c->params->progress) c->params->progress(c->params->arg, c->stage, done, total);
+}
+
+PRINTF_LIKE(3, 0)
+static void add_finding(Findings *list, const char *name, const char *format, va_list args) {
+    if (list->count++ >= MAX_FINDINGS) return;
+    Finding *finding = &list->kept[list->count - 1];
+    snprintf(finding->name, sizeof(finding->name), "%s", name);
+    vsnprintf(finding->detail, sizeof(finding->detail), format, args);
+}
+
+void qn_fault(Check *c, const char *name, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    add_finding(&c->result->stages[c->stage].faults, name, format, args);
+    va_end(args);
+}
+
+void qn_note(Check *c, const char *name, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    add_finding(&c->result->stages[c->stage].notes, name, format, args);
+    va_end(args);
+}
+
+QuernStatus qn_fault_from(Check *c, const char *name, const QuernError *cause, QuernError *err) {
+    if (cause->status != QUERN_ERR_FORMAT && cause->status != QUERN_ERR_UNSUPPORTED) {
+        if (err) *err = *cause;
+        return cause->status;
+    }
+    char what[sizeof(((Finding *)0)->name)];
+    const char *why = cause->message;
+    const size_t length = strcspn(why, ": ");
+    if (why[length] == ':' && why[length + 1] == ' ' && length < sizeof(what)) {
+        snprintf(what, sizeof(what), "%.*s", (int)length, why);
+        name = what;
+        why += length + 2;
+    }
+    qn_fault(c, name, "%s", why);
+    return QUERN_OK;
+}
+
+const char *qn_quote(char *out, size_t size, Text text) {
+    size_t shown = MIN(text.size, size - sizeof("\"\"..."));
+    while (shown && shown < text.size && (text.data[shown] & 0xc0) == 0x80) shown--;
+    snprintf(out, size, "\"%.*s\"%s", (int)shown, shown ? text.data : "",
+             shown < text.size ? "..." : "");
+    return out;
+}
+
+static QuernStatus open_sources(Check *c, QuernError *err) {
+    const CheckParams *p = c->params;
+    struct stat info;
+    const char *misplaced = NULL;
+    if (!stat(p->file, &info) && S_ISDIR(info.st_mode)) misplaced = p->file;
+    if (!stat(p->checkpoint, &info) && !S_ISDIR(info.st_mode)) misplaced = p->checkpoint;
+    if (misplaced) {
+        qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: %s", misplaced,
+                     misplaced == p->checkpoint ? "not a folder" : "a folder, not a GGUF file");
+        qn_error_hint(err, "name the folder with config.json first, and then the GGUF file");
+        return QUERN_ERR_ARGUMENT;
+    }
+    TRY(qn_source_open(&c->file, p->file, 0, err));
+    return qn_source_open(&c->checkpoint, p->checkpoint, SOURCE_VOCAB, err);
+}
+
+static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
+    TRY(open_sources(c, err));
+    TRY(qn_reference_open(reference, c, err));
+    TRY(qn_check_metadata(c, err));
+    TRY(qn_check_tokenizer(c, err));
+    TRY(qn_check_tensors(c, err));
+    return qn_check_activations(c, reference, err);
+}
+
+QuernStatus qn_check(const CheckParams *params, CheckResult *result, QuernError *err) {
+    Check c = {.params = params, .result = result};
+    Reference reference = {0};
+    memset(result, 0, sizeof(*result));
+    const QuernStatus status = run_stages(&c, &reference, err);
+    qn_reference_close(&reference);
+    qn_source_close(c.checkpoint);
+    qn_source_close(c.file);
+    return status;
+}
+
+void qn_check_free(CheckResult *result) {
+    free(result->tensors);
+    free(result->layers);
+    result->tensors = NULL;
+    result->layers = NULL;
+}

@@ -1,0 +1,95 @@
+/* Whether a GGUF file is faithful to its checkpoint, and where it is not. The checkpoint is opened
+ * as the GGUF that it would convert to, so no stage knows one family from another. */
+#pragma once
+
+#include "format/gguf.h"
+
+typedef enum Stage {
+    STAGE_METADATA,
+    STAGE_TOKENIZER,
+    STAGE_TENSORS,
+    STAGE_ACTIVATIONS,
+    STAGE_LOGITS,
+    N_STAGES
+} Stage;
+
+enum { MAX_FINDINGS = 20, TOP_K = 10, MAX_CHECK_PROMPT = 1 << 20 };
+
+typedef struct Finding {
+    char name[96]; /* of a key, a tensor or a layer */
+    char detail[416];
+} Finding;
+
+typedef struct Findings {
+    size_t count; /* of which the first MAX_FINDINGS are kept */
+    Finding kept[MAX_FINDINGS];
+} Findings;
+
+typedef struct StageResult {
+    bool ran;
+    size_t n_checked; /* keys, tokens, tensors, layers or positions */
+    Findings faults;
+    Findings notes; /* differences that change no result */
+} StageResult;
+
+/* Errors are sums of squared differences over the sum of the checkpoint's squares. */
+typedef struct TensorResult {
+    char name[GGUF_MAX_NAME + 1];
+    const WeightType *type; /* in the file */
+    double error, limit;
+    double worst, worst_limit; /* of any stretch of a row */
+    double scale; /* the factor that best turns the checkpoint's values into the file's */
+    bool source_is_quantized;
+} TensorResult;
+
+/* The file against the reference if that has the values, and otherwise against the checkpoint. */
+typedef struct Agreement {
+    double nmse, limit;
+    bool with_reference;
+    double own_nmse, own_limit; /* if so, the checkpoint on our engine against the reference */
+} Agreement;
+
+typedef struct LayerResult {
+    char name[32]; /* "embeddings" or "blk.N" */
+    Agreement agreement;
+} LayerResult;
+
+typedef struct LogitsResult {
+    Agreement agreement;
+    double worst_nmse;
+    int32_t worst_position;
+
+    bool are_distributions; /* an encoder's outputs are not, and lack these: */
+    double divergence, max_divergence;
+    double same_top, shared_top_k; /* the second is the mean share of the TOP_K likeliest */
+} LogitsResult;
+
+typedef struct CheckResult {
+    StageResult stages[N_STAGES];
+    TensorResult *tensors;
+    LayerResult *layers;
+    size_t n_tensors, n_layers;
+    LogitsResult logits;
+} CheckResult;
+
+typedef struct CheckParams {
+    const char *checkpoint, *file;
+    const char *const *references; /* .npz, .npy or raw files */
+    size_t n_references;
+
+    /* The prompt is the first of these that is given, or else a text of our own. */
+    const int32_t *tokens;
+    size_t n_tokens;
+    Text text;
+    int32_t length; /* of our own; 0 picks one that crosses every window */
+
+    double max_nmse; /* for the logits; negative picks one that suits the file's types */
+    QuernModelParams model;
+    void (*progress)(void *arg, Stage stage, double done, double total); /* may be NULL */
+    void *arg;
+} CheckParams;
+
+/* Runs every stage that can run. A fault in the file is a finding; a failure means that the check
+ * could not be made. Free the result either way. */
+QuernStatus qn_check(const CheckParams *params, CheckResult *result, QuernError *err);
+void qn_check_free(CheckResult *result);

@@ -1,0 +1,120 @@
+/* The first stage. Both sides' keys are read as a model that is about to run would read them, so
+ * defaults and older spellings are no difference. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "model/family.h"
+#include "study/check/stages.h"
+#include "text/tokens.h"
+
+#define ARCHITECTURE "general.architecture"
+
+enum { VALUE_SIZE = 72 };
+
+/* Leaves one way to say each thing, by clearing the settings that have no effect. */
+static void simplify(Hyper *h) {
+    struct RopeSettings *rope = &h->rope;
+    if (rope->factor == 1) rope->scaling = ROPE_LINEAR;
+    if (!rope->original_context) rope->original_context = h->context;
+    if (!rope->beta_fast || rope->scaling != ROPE_YARN) rope->beta_fast = 32;
+    if (!rope->beta_slow || rope->scaling != ROPE_YARN) rope->beta_slow = 1;
+    if (rope->scaling != ROPE_YARN) rope->truncate = true;
+
+    bool any = false;
+    for (int i = 0; i < h->n_layers; i++) any |= h->slides[i];
+    if (!any || h->window >= h->context) h->window = 0;
+}
+
+static bool has_key(const Gguf *gguf, const Hyper *h, const Param *p) {
+    char name[KEY_SIZE];
+    for (int i = 0; qn_param_key(name, h, p, i); i++)
+        if (qn_gguf_key(gguf, name)) return true;
+    return false;
+}
+
+/* Converters round some reals at different steps. */
+static bool same_number(double a, double b, bool real) {
+    return a == b || (real && fabs(a - b) <= 1e-6 * fabs(a));
+}
+
+static const char *spell_value(char out[VALUE_SIZE], const Param *p, double value) {
+    if (p->kind == PARAM_BOOL || p->kind == PARAM_LAYERS) return value ? "true" : "false";
+    if (p->kind == PARAM_CHOICE)
+        return qn_quote(out, VALUE_SIZE, qn_spelling(p->choices, (int)value));
+    snprintf(out, VALUE_SIZE, p->kind == PARAM_INT || p->kind == PARAM_INTS ? "%.0f" : "%.7g",
+             value);
+    return out;
+}
+
+static bool uses_original_context(const Check *c, const Hyper *h) {
+    for (Slot slot = {0}; qn_next_slot(h, &slot) && slot.layer < 0;)
+        if (slot.row->role == ROPE_LONG_FREQS &&
+            qn_gguf_tensor(qn_source_gguf(c->checkpoint), slot.name))
+            return true;
+    return h->rope.scaling == ROPE_YARN;
+}
+
+/* Other stages see to some fields, and some count only beside others. */
+static bool is_exempt(const Check *c, const Hyper *wanted, const Param *p) {
+    if (p->field == FIELD(rope.original_context)) return !uses_original_context(c, wanted);
+    if (p->field == FIELD(slides)) return !wanted->window && !wanted->local.rope_base;
+    return p->field == FIELD(vocab) || p->field == FIELD(n_spare_layers);
+}
+
+static void compare_param(Check *c, const Hyper *wanted, const Hyper *found, const Param *p) {
+    char name[KEY_SIZE], entry[32] = "";
+    if (!p->field || !qn_param_key(name, wanted, p, 0) || is_exempt(c, wanted, p)) return;
+    c->result->stages[STAGE_METADATA].n_checked++;
+    const int count = MIN(qn_param_count(wanted, p), qn_param_count(found, p));
+    const bool real = p->kind == PARAM_REAL || p->kind == PARAM_REALS;
+    int i = 0;
+    while (i < count &&
+           same_number(qn_param_value(wanted, p, i), qn_param_value(found, p, i), real))
+        i++;
+    if (i == count) return;
+
+    /* llama.cpp leaves what happens to an encoder's output to its command line. */
+    const bool present = has_key(qn_source_gguf(c->file), found, p);
+    const bool optional = !present && text_starts(text_of(p->key), TEXT("embedding."));
+    if (count > 1) snprintf(entry, sizeof(entry), "entry %d is ", i);
+    (optional ? qn_note
+              : qn_fault)(c, name, "%s%s %s, but %s by the checkpoint's settings", entry,
+                          spell_value((char[VALUE_SIZE]){0}, p, qn_param_value(found, p, i)),
+                          present ? "in the file" : "since the file lacks the key",
+                          spell_value((char[VALUE_SIZE]){0}, p, qn_param_value(wanted, p, i)));
+}
+
+/* Settings that cannot be right together fail to load, which does not say which one is wrong. */
+static void compare_as_written(Check *c, const Hyper *wanted) {
+    char name[KEY_SIZE];
+    double a, b;
+    for (ParamWalk w = {0}; qn_next_param(wanted, &w);)
+        if (qn_param_key(name, wanted, w.param, 0) && !is_exempt(c, wanted, w.param) &&
+            qn_gguf_real(qn_gguf_key(qn_source_gguf(c->checkpoint), name), 0, &a) &&
+            qn_gguf_real(qn_gguf_key(qn_source_gguf(c->file), name), 0, &b) &&
+            !same_number(a, b, true))
+            qn_fault(c, name, "%.7g in the file, but %.7g by the checkpoint's settings", b, a);
+}
+
+QuernStatus qn_check_metadata(Check *c, QuernError *err) {
+    Hyper wanted, found;
+    Text architecture = TEXT("");
+    QuernError cause;
+    qn_check_begin(c, STAGE_METADATA);
+    TRY(qn_hyper_from_gguf(&wanted, qn_source_gguf(c->checkpoint), err));
+    qn_gguf_text(qn_gguf_key(qn_source_gguf(c->file), ARCHITECTURE), 0, &architecture);
+    if (!text_equal(architecture, text_of(wanted.family->name))) {
+        qn_fault(c, ARCHITECTURE, "%s in the file, but \"%s\" by the checkpoint's model_type",
+                 QUOTED(architecture), wanted.family->name);
+        return QUERN_OK;
+    }
+    if (qn_hyper_from_gguf(&found, qn_source_gguf(c->file), &cause)) {
+        compare_as_written(c, &wanted);
+        return qn_fault_from(c, "settings", &cause, err);
+    }
+    simplify(&wanted);
+    simplify(&found);
+    for (ParamWalk w = {0}; qn_next_param(&wanted, &w);) compare_param(c, &wanted, &found, w.param);
+    return QUERN_OK;
+}
