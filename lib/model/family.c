@@ -88,7 +88,7 @@ static Presence presence_of(const Hyper *h, const Slot *slot) {
 
 void qn_spell_name(char *out, size_t size, Text pattern, int layer, int expert,
                    const char *const endings[2]) {
-    const bool bare = pattern.data[pattern.size - 1] == '$';
+    const bool bare = pattern.size && pattern.data[pattern.size - 1] == '$';
     size_t used = 0;
     for (size_t i = 0; i < pattern.size - bare && used + 1 < size; i++) {
         const char c = pattern.data[i];

@@ -96,11 +96,11 @@ typedef struct TensorRow {
      * '@' stands for one tensor for each expert. */
     const char *name, *checkpoint_name;
     Field dims[GGUF_MAX_DIMS];
-    uint32_t flags; /* TensorFlags */
+    uint64_t flags; /* TensorFlags */
 
     /* The checkpoint's row that becomes this one, if they differ. It moves the bias too. */
     int64_t (*source_row)(const Hyper *h, int64_t row);
-    Field stored_rows; /* how many it has, if that differs */
+    size_t stored_rows; /* the FIELD with how many it has, if that differs */
 
     /* For a vector that no checkpoint holds. Returns false if this model has none. */
     bool (*compute)(const Hyper *h, float *values);

@@ -27,6 +27,7 @@ static bool is_replaced(const Trait *const *later, const Param *p) {
 
 bool qn_next_param(const Hyper *h, ParamWalk *w) {
     const Trait *const *traits = h->family->traits;
+    if (!traits[w->trait]) return false;
     do {
         w->param = w->param ? w->param + 1 : traits[0]->params;
         while (!is_row(w->param)) {

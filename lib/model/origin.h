@@ -13,7 +13,7 @@ typedef struct Origin {
     const SafeTensor *scales; /* if the one piece holds MXFP4 codes */
     float *computed;          /* if nothing is stored */
     int64_t cols, rows, stored_rows;
-    uint32_t flags; /* those of the row's that apply to it */
+    uint64_t flags; /* those of the row's that apply to it */
 } Origin;
 
 /* As qn_source_mapped() and qn_source_read(). */

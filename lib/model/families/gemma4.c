@@ -83,8 +83,10 @@ static const ClassDefault unified_defaults[] = {
 static const char default_rope[] = "{\"full_attention\": {\"rope_type\": \"proportional\","
                                    "\"partial_rotary_factor\": 0.25, \"rope_theta\": 1e6}}";
 
+enum { MAX_LAYER_INPUT = MAX_WIDTH / MAX_LAYERS };
+
 static const Param params[] = {
-    {PARAM(each.ffn_width), "feed_forward_length", "intermediate_size", 0, 1, MAX_WIDTH / 2,
+    {PARAM(each.ffn_width), "feed_forward_length", "intermediate_size", 0, 1, MAX_WIDTH >> 1,
      KEY_REQUIRED},
     {PARAM(each.kv_heads), "attention.head_count_kv", "num_key_value_heads", 0, 1, MAX_WIDTH,
      KEY_REQUIRED},
@@ -99,7 +101,7 @@ static const Param params[] = {
     {PARAM(n_borrowing), "attention.shared_kv_layers", "num_kv_shared_layers", 0, 0, MAX_LAYERS,
      KEY_USUAL},
     {PARAM(layer_input.width), "embedding_length_per_layer_input", "hidden_size_per_layer_input", 0,
-     0, MAX_WIDTH / MAX_LAYERS, KEY_USUAL},
+     0, MAX_LAYER_INPUT, KEY_USUAL},
     {PARAM(config.global_kv_heads), NULL, "num_global_key_value_heads", 0, 1, MAX_WIDTH},
     {PARAM(config.keys_are_values), NULL, "attention_k_eq_v"},
     {PARAM(config.double_wide), NULL, "use_double_wide_mlp"},
