@@ -21,6 +21,8 @@ complete -c quern-imatrix -o dev -l device -r -f -a 'cpu' -d 'the device to run 
 complete -c quern-imatrix -l list-devices -d 'print the usable devices'
 complete -c quern-imatrix -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all, or auto; no effect on the CPU'
 complete -c quern-imatrix -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'the instruction set, if not the best that the CPU has'
+complete -c quern-imatrix -l lora -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'apply a LoRA adapter; repeat the flag or use commas for several'
+complete -c quern-imatrix -l lora-scaled -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the same, with the adapter\'s effect multiplied by a number'
 complete -c quern-imatrix -o fa -l flash-attn -r -f -a 'on auto 1' -d 'no effect, since attention is always fused'
 complete -c quern-imatrix -l mmap -l repack -d 'no effect: weights are always mapped, then repacked'
 complete -c quern-imatrix -l json -d 'write the result as JSON'

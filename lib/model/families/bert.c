@@ -178,9 +178,9 @@ static const Trait own = {.params = params,
 
 const Family qn_bert = {
     .name = "bert",
-    .types = {{"bert", bert_defaults},
-              {"roberta", roberta_defaults, skip_padding},
-              {"xlm-roberta", xlm_defaults, skip_padding}},
+    .types = {{.name = "bert", .defaults = bert_defaults},
+              {"roberta", roberta_defaults, .adjust = skip_padding},
+              {"xlm-roberta", xlm_defaults, .adjust = skip_padding}},
     .prefix = "bert.|roberta.",
     .ignored = {"embeddings.position_ids", "embeddings.token_type_ids", "pooler.dense.*",
                 "cls.predictions.*", "cls.seq_relationship.*", "lm_head.*"},
