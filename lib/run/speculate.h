@@ -25,10 +25,10 @@ typedef struct SpeculatorParams {
 
 /* A sequence's part in a round. */
 typedef struct Turn {
-    int32_t seq;
     QuernSampler *sampler;
     int32_t *tokens; /* the text, with room for max_tokens */
     int32_t n_tokens, max_tokens;
+    int32_t seq;
 
     /* A round puts n_accept + 1 new tokens after the text, and leaves n_tokens to the caller, who
      * takes them all or ends the text. The logits of the first are in row first_row. */

@@ -41,7 +41,8 @@ static double row_share(const Timing *passes) {
 
 /* Kernels take rows in fours, and part of a further four costs more than its share. */
 static double effective(int rows) {
-    return rows <= 4 ? rows : (rows + ROUND_UP(rows, 4)) / 2.0;
+    const int padded = rows <= 4 ? rows : ROUND_UP(rows, 4);
+    return (rows + padded) / 2.0;
 }
 
 /* From the nearest sizes that were timed lately, of which either may be 0 for none. It errs low,

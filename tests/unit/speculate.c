@@ -38,7 +38,7 @@ static void make_text(Story *t, QuernModel *model, uint64_t *seed) {
 }
 
 static Turn start(Speculator *s, QuernContext *ctx, int32_t seq, Story *t) {
-    Turn turn = {seq, t->sampler, t->tokens, .n_tokens = PROMPT, .max_tokens = LENGTH};
+    Turn turn = {t->sampler, t->tokens, .n_tokens = PROMPT, .max_tokens = LENGTH, .seq = seq};
     memcpy(t->tokens, t->expected, (PROMPT + 1) * sizeof(int32_t));
     quern_sequence_drop(ctx, seq);
     eval(ctx, seq, t->tokens, PROMPT);
@@ -125,7 +125,7 @@ TEST(a_draft_model_forgets_the_guesses_that_were_wrong) {
     QuernContext *ctx = context_for(model, params);
     Story t;
     make_text(&t, model, &seed);
-    Turn turn = {0, t.sampler, t.tokens, .n_tokens = PROMPT, .max_tokens = LENGTH};
+    Turn turn = {t.sampler, t.tokens, .n_tokens = PROMPT, .max_tokens = LENGTH};
     memcpy(t.tokens, t.expected, sizeof(t.tokens));
     Drafter *drafter;
     assert_ok(qn_model_drafter(&drafter, model, ctx, params, &err));
