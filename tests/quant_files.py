@@ -1,6 +1,7 @@
 """Small models and importance matrices for the quantizer's tests, as numpy arrays."""
 
 import json
+import re
 import struct
 import subprocess
 from typing import NamedTuple
@@ -93,6 +94,12 @@ def llama(program, *args):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def llama_plan(path, preset, *options):
+    log = llama("quantize", "--dry-run", *options, path, preset).stderr
+    rows = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .*type = +(\w+), size.*?(?:\((\w+)\))?$", log, re.M)
+    return {name: new or old for name, old, new in rows}
 
 
 def dequantized(path):

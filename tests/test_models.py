@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from checkpoint import nmse, quern_logits
 from conftest import ROOT, need_data, need_model, need_module, need_program, quern
+from quant_files import llama_plan, planned, read_imatrix
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PRESETS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
@@ -249,3 +250,27 @@ def test_gemma_tokenizers_agree_in_all_three_programs(tiny, name, tmp_path):
     reference = need_module("tokenizers").Tokenizer.from_file(str(tiny(name) / "tokenizer.json"))
     assert json.loads(quern("tokenize", *flags).stdout) == reference.encode(text).ids
     assert json.loads(llama_cpp("llama-tokenize", *flags)) == reference.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    "name",
+    "mixtral qwen3-moe gpt-oss phi3-short apertus gemma4 gemma4-moe mamba qwen35-moe".split(),
+)
+def test_families_are_quantized_as_by_llama_cpp(tiny, name, tmp_path):
+    model, text = tiny(name) / "model.gguf", tmp_path / "text"
+    text.write_text(" ".join(f"the {i**5:x} thing" for i in range(20)))
+    ours, theirs = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    flags = ["-m", model, "-f", text, "-c", 48, "--chunks", 1, "-t", 1, "--no-ppl"]
+    flags += ["-ctk", "f32", "-ctv", "f32"]
+    quern("imatrix", *flags, "-o", ours)
+    llama_cpp("llama-imatrix", *flags, "-fa", "off", "-o", theirs)
+    a, b = read_imatrix(ours), read_imatrix(theirs)
+    assert sorted(a) == sorted(b)
+    for entry, (sums, counts) in b.items():
+        # Routers are never quantized, and quern may scale their outputs instead of their inputs.
+        if name not in BEYOND_LLAMA_CPP and "gate_inp" not in entry:
+            assert np.array_equal(a[entry][1], counts), entry
+            assert np.linalg.norm(a[entry][0] - sums) < 0.01 * np.linalg.norm(sums), entry
+    for preset in ["Q4_K_M", "Q3_K_M", "IQ3_XXS"] + ["MXFP4_MOE"] * (name != "mamba"):
+        expected = llama_plan(model, preset, "--imatrix", ours)
+        assert planned(model, preset, "--imatrix", theirs) == expected, preset

@@ -1,11 +1,11 @@
 """The decoders, encoders and presets against the gguf package and llama.cpp."""
 
 import json
-import re
+import os
 
 import numpy as np
 import pytest
-from conftest import need_model, need_module, quern
+from conftest import need_data, need_model, need_module, quern
 from gguf_file import TYPES
 from quant_files import (
     MIXED_ROWS,
@@ -14,9 +14,11 @@ from quant_files import (
     dequantized,
     llama,
     llama_keys,
+    llama_plan,
     planned,
     random_means,
     read_gguf,
+    read_imatrix,
     tiny_llama,
     write_gguf,
     write_imatrix,
@@ -89,6 +91,7 @@ OUTLINES = {
     "70b": ("llama", 80, 256, 8, 0, SPLIT, ["token_embd", "output"]),
     "8 experts": ("llama", 17, 256, 1, 8, EXPERTS, ["token_embd", "output"]),
     "4 experts": ("llama", 9, 256, 1, 4, EXPERTS, ["token_embd"]),
+    "shared experts": ("llama", 24, 256, 1, 16, [*EXPERTS, "ffn_down_shexp"], ["token_embd"]),
     "fused": ("gpt2", 12, 256, 1, 0, FUSED, ["token_embd", "position_embd"]),
     "falcon": ("falcon", 32, 256, 8, 0, FUSED, ["token_embd", "output"]),
 }
@@ -104,12 +107,6 @@ def write_outline(path, family, layers, row, grouping, experts, matrices, others
     shapes = {name: (2, 2, row) if "exps" in name else (2, row) for name in names}
     tensors = {f"{name}.weight": Tensor("f32", shape, b"") for name, shape in shapes.items()}
     return write_gguf(path, keys, tensors)
-
-
-def llama_plan(path, preset, *options):
-    log = llama("quantize", "--dry-run", *options, path, preset).stderr
-    rows = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .*type = +(\w+), size.*?(?:\((\w+)\))?$", log, re.M)
-    return {name: new or old for name, old, new in rows}
 
 
 @pytest.mark.parametrize("outline", OUTLINES)
@@ -140,9 +137,17 @@ def test_options_choose_as_llama_quantize_does(tmp_path, outline, options):
 # Encoders
 
 
-def random_weights():
-    rng, shape = np.random.default_rng(3), (128, 256)
-    return {
+# llama-quantize needs an importance matrix for the last four, and a long time for the last three.
+ENCODED = """q8_0 q6_K q5_K q5_1 q5_0 q4_K q4_1 q4_0 iq4_nl iq4_xs mxfp4 q3_K iq3_s q2_K iq3_xxs
+iq2_s iq2_xs iq2_xxs""".split()
+COMPARED = {False: ENCODED[:-4], True: ENCODED if os.getenv("QUERN_TEST_FULL") else ENCODED[:-3]}
+
+# A sample is some rows of 256 weights from each of several matrices, and their columns' importance.
+
+
+def random_samples(_folder):
+    rng, shape = np.random.default_rng(3), (8, 8, 256)
+    weights = {
         "normal": rng.normal(0, 0.02, shape),
         "uniform": rng.uniform(-1, 1, shape),
         "heavy": rng.standard_t(3, shape),
@@ -153,56 +158,64 @@ def random_weights():
         "tiny": rng.normal(0, 1e-4, shape),
         "columns": rng.normal(0, 1, shape) * rng.lognormal(0, 1, 256),
     }
+    return {name: (x, rng.lognormal(0, 1, (8, 256))) for name, x in weights.items()}
 
 
-def real_weights(repo):
-    """Twelve runs of 256 weights from each matrix, in the rows that a GGUF has."""
-    file = np.memmap(need_model(repo) / "model.safetensors", mode="r")
-    start = 8 + int(file[:8].view("u8")[0])
-    samples = []
-    for name, entry in json.loads(file[8:start].tobytes()).items():
-        if len(entry.get("shape", [])) == 2:
-            data = file[start:][slice(*entry["data_offsets"])]
-            matrix = data.view({"F32": "u4", "BF16": "u2"}[entry["dtype"]]).reshape(entry["shape"])
-            runs = (matrix.T if ".c_" in name else matrix).reshape(-1, 256)
-            samples.append(runs[:: len(runs) // 12][:12].astype("u4") << 32 - 8 * matrix.itemsize)
-    return {repo: np.vstack(samples).view("f4")}
+def real_samples(folder):
+    samples = {}
+    for repo, n_rows in {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": 2,
+        "openai-community/gpt2": 8,
+    }.items():
+        model, imatrix = folder / "model.gguf", folder / "real.gguf"
+        quern("convert", need_model(repo), "-o", model, "--type", "f16")
+        text = need_data("wikitext-2-valid.txt").read_bytes()[:4000]
+        quern("imatrix", "-m", model, *"-f - -c 256 --chunks 1 -o".split(), imatrix, stdin=text)
+        tensors, weights, importance = read_gguf(model)[1], [], []
+        for name, (sums, _) in read_imatrix(imatrix).items():
+            matrix = np.frombuffer(tensors[name].data, "f2").reshape(tensors[name].shape)
+            weights.append(matrix[:: len(matrix) // n_rows, 256:512][:n_rows].astype("f4"))
+            # So that each matrix counts the same.
+            importance.append(sums[0, 256:512] / (sums[0, 256:512] * weights[-1] ** 2).sum())
+        samples[repo.split("/")[1]] = np.array(weights), np.array(importance)
+    return samples
 
 
-def error_ratios(folder, weights):
-    """Our squared error over llama-quantize's, for each type and set of weights."""
-    tensors = {f"{name}.weight": x.astype("f4") for name, x in weights.items()}
+def error_ratios(folder, samples, weighted):
+    """Our squared error over llama-quantize's, for each type and sample."""
+    kinds = COMPARED[weighted]
+    names = {(kind, s): f"blk.0.{s}.{kind.lower()}.weight" for kind in kinds for s in samples}
+    tensors = {name: samples[s][0].astype("f4") for (_, s), name in names.items()}
     source = write_gguf(folder / "in.gguf", llama_keys("llama", 1, 256, 256, 8, 8), tensors)
+    flags = [word for kind in kinds for word in ("--tensor-type", rf"\.{kind}\.={kind}")]
+    means = {name: samples[s][1] ** weighted for (_, s), name in names.items()}
+    flags += ["--imatrix", write_imatrix(folder / "m.gguf", means)] * weighted
+    quern("quantize", *flags, source, folder / "ours.gguf", "Q8_0")
+    llama("quantize", *flags, source, folder / "theirs.gguf", "Q8_0", 1)
+    ours, theirs = (read_gguf(folder / f"{side}.gguf")[1] for side in ("ours", "theirs"))
 
-    def errors(path):
-        decoded = (
-            reference_decode(t.type, t.data).ravel() for t in map(read_gguf(path)[1].get, tensors)
-        )
-        return np.array(
-            [
-                np.square(y - x.ravel(), dtype="f8").sum()
-                for x, y in zip(tensors.values(), decoded, strict=True)
-            ]
-        )
+    def error(stored, kind, name):
+        assert stored[name].type == kind
+        decoded = reference_decode(kind, stored[name].data).reshape(tensors[name].shape)
+        return (np.square(decoded - tensors[name], dtype="f8") * means[name][:, None]).sum()
 
-    ratios = {}
-    for preset in ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]:
-        quern("quantize", "--pure", source, folder / "ours.gguf", preset)
-        llama("quantize", "--pure", source, folder / "theirs.gguf", preset, 1)
-        ratios[preset] = errors(folder / "ours.gguf") / errors(folder / "theirs.gguf")
-    return ratios
+    return {
+        kind: [
+            error(ours, kind, names[kind, s]) / error(theirs, kind, names[kind, s]) for s in samples
+        ]
+        for kind in kinds
+    }
 
 
-@pytest.mark.parametrize(
-    "repo", [None, "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-)
-def test_our_error_is_no_higher(tmp_path, repo):
-    weights = real_weights(repo) if repo else random_weights()
-    ratios = error_ratios(tmp_path, weights)
-    print("\n", *weights)
-    for preset, row in ratios.items():
-        print(preset, *(f"{ratio:.2f}" for ratio in row))
-    assert all((row <= 1).all() for row in ratios.values())
+@pytest.mark.parametrize("make_samples", [random_samples, real_samples])
+def test_our_error_is_no_higher(tmp_path, make_samples):
+    samples, worst = make_samples(tmp_path), 0
+    for weighted in (False, True):
+        print("\nweighted:" if weighted else "\nplain:", *samples)
+        for kind, row in error_ratios(tmp_path, samples, weighted).items():
+            print(f"{kind:8}", *(f"{ratio:.2f}" for ratio in row))
+            worst = max(worst, *row)
+    assert worst <= 1
 
 
 @pytest.mark.parametrize("preset", ["F16", "BF16"])

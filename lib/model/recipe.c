@@ -7,14 +7,21 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+/* Presets count the tensors of a role in the order of their layers, and then of their names. */
+typedef struct Ranked {
+    QuantRole role;
+    int64_t layer;
+    const GgufTensor *tensor;
+} Ranked;
+
 typedef struct Chooser {
     const Gguf *model;
     const Recipe *recipe;
     TensorFacts facts; /* those that all tensors share */
     int64_t n_layers;
     bool tied;
-    int64_t *value_layers; /* the layer of each QUANT_VALUE tensor */
-    size_t n_values;
+    int64_t *places;  /* each tensor's among those of its role */
+    int64_t n_values; /* QUANT_VALUE tensors */
 } Chooser;
 
 /* A key that varies by layer gives its first value. */
@@ -57,35 +64,34 @@ QuantRole qn_tensor_role(const GgufTensor *t) {
     return is_integer ? QUANT_NEVER : qn_quant_role(t->name, t->dims);
 }
 
-static int compare_layers(const void *a, const void *b) {
-    const int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
-    return (x > y) - (x < y);
+static int compare_ranked(const void *a, const void *b) {
+    const Ranked *x = a, *y = b;
+    if (x->role != y->role) return x->role < y->role ? -1 : 1;
+    if (x->layer != y->layer) return x->layer < y->layer ? -1 : 1;
+    return strcmp(x->tensor->name, y->tensor->name);
 }
 
-/* Hybrid models have attention in some layers only, and presets count among those. */
-static QuernStatus list_value_layers(Chooser *c, QuernError *err) {
-    c->value_layers = calloc(c->model->n_tensors + 1, sizeof(int64_t));
-    if (!c->value_layers) return FAIL_MEMORY(err);
-    for (size_t i = 0; i < c->model->n_tensors; i++) {
-        const GgufTensor *t = &c->model->tensors[i];
-        if (qn_tensor_role(t) == QUANT_VALUE) c->value_layers[c->n_values++] = layer_of(t);
+static void find_places(Chooser *c, Ranked *ranked) {
+    const GgufTensor *tensors = c->model->tensors;
+    for (size_t i = 0; i < c->model->n_tensors; i++)
+        ranked[i] = (Ranked){qn_tensor_role(&tensors[i]), layer_of(&tensors[i]), &tensors[i]};
+    qsort(ranked, c->model->n_tensors, sizeof(*ranked), compare_ranked);
+    for (size_t i = 0, first = 0; i < c->model->n_tensors; i++) {
+        if (ranked[i].role != ranked[first].role) first = i;
+        c->places[ranked[i].tensor - tensors] = (int64_t)(i - first);
+        c->n_values += ranked[i].role == QUANT_VALUE;
     }
-    qsort(c->value_layers, c->n_values, sizeof(int64_t), compare_layers);
-    return QUERN_OK;
 }
 
+/* Hybrid models have attention, or a dense feed-forward block, in some layers only. */
 static const WeightType *preset_choice(const Chooser *c, const GgufTensor *t, QuantRole role) {
     TensorFacts facts = c->facts;
+    const bool by_place = role == QUANT_VALUE || (role == QUANT_DOWN && facts.n_experts <= 1);
     facts.role = role;
     facts.dims = t->dims;
-    facts.index = layer_of(t);
-    facts.count = c->n_layers;
-    if (role == QUANT_VALUE) {
-        const int64_t *found =
-            bsearch(&facts.index, c->value_layers, c->n_values, sizeof(int64_t), compare_layers);
-        facts.index = found - c->value_layers;
-        facts.count = (int64_t)c->n_values;
-    }
+    facts.place = c->places[t - c->model->tensors];
+    facts.index = by_place ? facts.place : layer_of(t);
+    facts.count = role == QUANT_VALUE ? c->n_values : c->n_layers;
     return qn_preset_type(c->recipe->preset, &facts);
 }
 
@@ -142,12 +148,16 @@ QuernStatus qn_choose_types(const Gguf *model, const Recipe *recipe, const Weigh
 
     Chooser c = {.model = model, .recipe = recipe};
     read_facts(&c);
-    TRY(list_value_layers(&c, err));
+    Ranked *ranked = calloc(model->n_tensors + 1, sizeof(*ranked));
+    c.places = ranked ? calloc(model->n_tensors + 1, sizeof(*c.places)) : NULL;
+    if (c.places) find_places(&c, ranked);
+    free(ranked);
+    if (!c.places) return FAIL_MEMORY(err);
     for (size_t i = 0; i < model->n_tensors; i++) {
         const WeightType *choice = choose(&c, &model->tensors[i], types[i]);
         if (wanted) wanted[i] = choice;
         types[i] = qn_fit_type(choice, model->tensors[i].dims[0]);
     }
-    free(c.value_layers);
+    free(c.places);
     return QUERN_OK;
 }

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/half.h"
 #include "quant/codebook.h"
 #include "quant/search.h"
 
@@ -57,6 +58,28 @@ void qn_round_codes(const WeightType *type, int8_t *codes, const float *steps,
         round_unit(book, codes + i, steps + i, importance ? importance + i : NULL, allowed.unit);
 }
 
+/* Least squares shrinks weights by about their relative squared error, which under four bits is 2
+ * to 10%. Unlike noise, that adds up through a model's layers, so a block of 256 is stretched back.
+ * With importance it gains nothing. */
+static void undo_shrinking(const WeightType *type, Found *found, const float *weights) {
+    float xx[16] = {0}, xy[16] = {0}, whole = 0, kept = 0;
+    for (int at = 0; at < MAX_BLOCK_VALUES; at += 16) {
+        const float scale = found->scale[at / type->group], min = found->min[at / type->group];
+        for (int i = 0; i < 16; i++) {
+            xx[i] += weights[at + i] * weights[at + i];
+            xy[i] += weights[at + i] * (scale * found->code[at + i] + min);
+        }
+    }
+    for (int i = 0; i < 16; i++) {
+        whole += xx[i];
+        kept += xy[i];
+    }
+    if (!(kept > 0 && kept < whole)) return;
+    const float stretch = MIN(whole / kept, 1.125f);
+    found->d[0] = finite_half(f16_to_f32(found->d[0]) * stretch);
+    if (type->has_min) found->m[0] = finite_half(f16_to_f32(found->m[0]) * stretch);
+}
+
 /* Fewer than 256 values, followed by zeros. */
 static const float *padded(float *copy, const float *values, size_t n) {
     if (n == MAX_BLOCK_VALUES) return values;
@@ -77,6 +100,8 @@ void qn_encode_weighted(const WeightType *type, void *blocks, const float *weigh
         Found found;
         qn_find_scales(type, &found, padded(copies[0], weights + first, count),
                        importance ? padded(copies[1], importance + first, count) : NULL);
+        if (!importance && 8 * type->block_bytes < 4 * type->block_values)
+            undo_shrinking(type, &found, weights + first);
         for (int i = 0; i * (size_t)type->block_values < count; i++, out += type->block_bytes)
             qn_pack_block(type, out, &found, i);
     }

@@ -47,6 +47,7 @@ void qn_round_codes(const WeightType *type, int8_t *codes, const float *steps,
  */
 void qn_pack_block(const WeightType *type, void *block, const Found *found, int index);
 
-/* All three steps. It takes any type that has an `encode`, and any whole number of blocks. */
+/* All three steps. It takes any type that has an `encode`, and any whole number of blocks. Without
+ * importance, types under four bits get scales a little above those that were found. */
 void qn_encode_weighted(const WeightType *type, void *blocks, const float *weights,
                         const float *importance, size_t n);

@@ -23,6 +23,7 @@ enum {
     FALCON = 1 << 12,
     WEIGHTED = 1 << 13, /* there is an importance matrix */
     UNWEIGHTED = 1 << 14,
+    EARLY_PLACE = 1 << 15, /* its place is under an eighth of the number of layers */
 };
 
 /* The first rule that has the tensor's role, and whose conditions all hold, gives its type. A list
@@ -102,7 +103,7 @@ static const Rule iq3_xxs[] = {
 #define UNDER_3_BITS(raised)                                                                       \
     SMALL_OUTPUT, RULE(EMBEDDING, ALWAYS, raised), RULE(VALUE, GROUPED, Q4_K),                     \
     RULE(VALUE, EXPERTS, Q4_K), RULE(VALUE, ALWAYS, raised), RULE(KEY, EIGHT_EXPERTS, Q4_K),       \
-    RULE(DOWN, FIRST_8TH, raised), RULE(ATTN_OUT, EIGHT_EXPERTS, Q5_K)
+    RULE(DOWN, EARLY_PLACE, raised), RULE(ATTN_OUT, EIGHT_EXPERTS, Q5_K)
 
 static const Rule iq2_s[] = {UNDER_3_BITS(IQ3_S), RULE(ATTN_OUT, ALWAYS, IQ3_S), END};
 static const Rule iq2_xs[] = {UNDER_3_BITS(Q2_K), END};
@@ -233,7 +234,7 @@ static unsigned conditions(const TensorFacts *t, const WeightType *base) {
     const int64_t i = t->index, n = t->count;
     const bool middle = i >= n / 8 && i < 7 * n / 8;
     return FIRST_TWO * (i < 2) | FIRST_FOUR * (i < 4) | FIRST_16TH * (i < n / 16) |
-           FIRST_8TH * (i < n / 8) | MIDDLE * middle |
+           FIRST_8TH * (i < n / 8) | EARLY_PLACE * (t->place < n / 8) | MIDDLE * middle |
            FAVOURED * (!middle || (i - n / 8) % 3 == 2) | GROUPED * (t->heads_per_kv >= 4) |
            EXPERTS * (t->n_experts >= 4) | EIGHT_EXPERTS * (t->n_experts == 8) |
            STACKED * (t->dims[2] > 1) | RAGGED * (t->dims[0] % base->block_values != 0) |

@@ -38,7 +38,8 @@ QuantRole qn_quant_role(const char *name, const int64_t *dims);
 typedef struct TensorFacts {
     QuantRole role; /* embeddings that double as the output count as the output */
     const int64_t *dims;
-    int64_t index, count; /* its layer, or for QUANT_VALUE its place among those */
+    int64_t index, count; /* its layer, or its place where some layers lack the role */
+    int64_t place;        /* among the tensors of its role, of which a layer may have several */
     int64_t heads_per_kv, n_experts;
     bool is_70b, is_falcon, has_imatrix;
 } TensorFacts;

@@ -5,7 +5,6 @@
  * format can store. */
 #include "quant/search.h"
 
-#include "base/half.h"
 #include "quant/tile.h"
 
 enum { MAX_TILES = MAX_GROUPS / LANES, UNIT_TRIES = 16 };
@@ -35,10 +34,6 @@ static ALWAYS_INLINE Line best_line(const Tile *t, Kind kind, const Effort *effo
 }
 
 /* Scales that stand alone */
-
-static inline uint16_t finite_half(float value) {
-    return f32_to_f16(MAX(-F16_MAX, MIN(value, F16_MAX)));
-}
 
 static inline Floats round_to_halves(uint16_t *halves, Floats values) {
     for (int l = 0; l < LANES; l++) {
@@ -91,6 +86,19 @@ static ALWAYS_INLINE Floats usable_half(Floats x) {
     return choose(x < 0, -half, half);
 }
 
+/* Least squares on the factors that a unit assigns. */
+static ALWAYS_INLINE Floats refit_unit(Factors f, Floats unit, const float *values,
+                                       const float *costs, int n) {
+    const Floats per_unit = inverse(unit);
+    Floats along = {0}, squares = {0};
+    for (int g = 0; g < n; g++) {
+        const Floats factor = factor_near(f, values[g] * per_unit, 0, 1);
+        along += costs[g] * factor * (values[g] - unit * factor);
+        squares += costs[g] * factor * factor;
+    }
+    return unit + along * inverse(squares);
+}
+
 /* The half whose multiples come closest to n values, given the cost of missing each. The largest
  * value gets about the outermost factor. Here a lane holds a candidate. */
 static float best_unit(Factors f, const float *values, const float *costs, int n) {
@@ -106,7 +114,8 @@ static float best_unit(Factors f, const float *values, const float *costs, int n
     for (int k = 0; k < UNIT_TRIES; k++)
         units[k] = peak / (outermost + copysignf(1, outermost) * (0.75f - 0.25f * k));
     for (int k = 0; k < UNIT_TRIES; k += LANES) {
-        const Floats unit = usable_half(load_floats(units + k)), per_unit = 1 / unit;
+        const Floats unit = usable_half(refit_unit(f, load_floats(units + k), values, costs, n));
+        const Floats per_unit = 1 / unit;
         Floats error = {0};
         for (int g = 0; g < n; g++) {
             const Floats e = values[g] - unit * factor_near(f, values[g] * per_unit, 0, 1);

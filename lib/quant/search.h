@@ -2,6 +2,7 @@
  * each type. */
 #pragma once
 
+#include "base/half.h"
 #include "quant/encode.h"
 
 /* No weight counts for less than this share of its group's most important one. */
@@ -37,6 +38,10 @@ typedef struct Scheme {
 
 /* For the quantized types that have an encoder. */
 extern const Scheme qn_schemes[N_TYPE_IDS];
+
+static inline uint16_t finite_half(float value) {
+    return f32_to_f16(MAX(-F16_MAX, MIN(value, F16_MAX)));
+}
 
 /* As qn_find_scales(). Every variant gives the same result. */
 typedef void Search(const WeightType *type, Found *found, const float *weights,

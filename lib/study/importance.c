@@ -54,8 +54,10 @@ static QuernStatus add_entries(Gathering *g, const Op *op, QuernError *err) {
 static void add_squares(void *arg, const Inputs *in) {
     const Gathering *g = arg;
     for (int part = 0; part < linear_parts(&in->op->linear); part++) {
-        const size_t number = g->entries[in->op->linear.parts[part].weight];
-        if (!number) continue;
+        const struct LinearPart *p = &in->op->linear.parts[part];
+        const size_t number = g->entries[p->weight];
+        /* Where keys double as values, one matrix is two parts. */
+        if (!number || (part && p->weight == p[-1].weight)) continue;
         const ImatrixEntry *e = &g->imatrix->entries[number - 1];
         double *sums = e->sums + (size_t)in->expert * in->cols;
         for (int row = 0; row < in->n_rows; row++) {
