@@ -232,6 +232,8 @@ QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, Que
         if (n < 0 && errno != EINTR) return FAIL_ERRNO(err, "%s", file->label);
         if (n > 0) done += n;
     }
+    /* The disk can work meanwhile, which leaves little for the commit to wait for. */
+    if (!file->is_stream && size >= 1 << 20) sync_file_range(file->fd, 0, 0, SYNC_FILE_RANGE_WRITE);
     return QUERN_OK;
 }
 
