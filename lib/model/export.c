@@ -12,6 +12,7 @@
 #include "base/pool.h"
 #include "format/gguf_write.h"
 #include "quant/encode.h"
+#include "quant/lanes.h"
 
 enum {
     PIECE_VALUES = 1 << 17, /* unless one row is longer */
@@ -98,24 +99,22 @@ static size_t first_beyond(const float *values, size_t n, float limit) {
 /* Adds up x^2 and (x - y)^2, each times its importance if there is one, in a fixed order. */
 static ALWAYS_INLINE void add_squares(double *weights, double *errors, const float *x,
                                       const float *y, const float *importance, size_t n) {
-    enum { WAYS = 16 };
-    float xx[WAYS] = {0}, ee[WAYS] = {0};
+    Floats xx = {0}, ee = {0};
     size_t i = 0;
-    for (; i + WAYS <= n; i += WAYS) {
-        for (size_t k = 0; k < WAYS; k++) {
-            const float w = importance ? importance[i + k] : 1, e = x[i + k] - y[i + k];
-            xx[k] += w * x[i + k] * x[i + k];
-            ee[k] += w * e * e;
-        }
+    for (; i + LANES <= n; i += LANES) {
+        const Floats w = importance ? load_floats(importance + i) : splat(1);
+        const Floats value = load_floats(x + i), e = value - load_floats(y + i);
+        xx += w * value * value;
+        ee += w * e * e;
     }
     for (; i < n; i++) {
         const float w = importance ? importance[i] : 1, e = x[i] - y[i];
         xx[0] += w * x[i] * x[i];
         ee[0] += w * e * e;
     }
-    for (int k = 0; k < WAYS; k++) {
-        *weights += xx[k];
-        *errors += ee[k];
+    for (int l = 0; l < LANES; l++) {
+        *weights += xx[l];
+        *errors += ee[l];
     }
 }
 

@@ -76,6 +76,19 @@ static ALWAYS_INLINE Floats least_lane(Floats x) {
     return x;
 }
 
+/* Costs, which must not be negative, with the numbers from `first` up in their lowest bits. The
+ * least of them then tells which it was. */
+enum { TAG_BITS = 31 };
+static ALWAYS_INLINE Floats tagged(Floats costs, int first) {
+    Mask numbers;
+    for (int l = 0; l < LANES; l++) numbers[l] = l;
+    return (Floats)(((Mask)costs & ~TAG_BITS) | (numbers + first));
+}
+
+static ALWAYS_INLINE int least_tag(Floats costs) {
+    return ((Mask)least_lane(costs))[0] & TAG_BITS;
+}
+
 static ALWAYS_INLINE float greatest_lane(Floats x) {
     return -least_lane(-x)[0];
 }

@@ -5,7 +5,7 @@
 #include "quant/codebook.h"
 #include "quant/lanes.h"
 
-enum { BATCH = 32, NEIGHBOUR_BITS = 31 };
+enum { BATCH = 32 };
 
 /* Beyond this, a step's square would drown the others of its run. */
 #define MAX_STEPS 1024.0f
@@ -13,21 +13,17 @@ enum { BATCH = 32, NEIGHBOUR_BITS = 31 };
 static ALWAYS_INLINE int best_neighbour(const int8_t *near, int run, const float *targets,
                                         const float *importance) {
     const int n_near = run * NEIGHBOURS_PER_WEIGHT;
-    Mask numbers;
-    for (int l = 0; l < LANES; l++) numbers[l] = l;
 
-    /* A cost carries its neighbour's number in its lowest bits. Starting above zero keeps that
-     * from being a subnormal. */
     Floats best = splat(INFINITY);
     for (int k = 0; k < n_near; k += LANES) {
-        Floats cost = splat(0x1p-40f);
+        Floats cost = splat(0x1p-40f); /* so that a tagged zero is not subnormal, and slow */
         for (int i = 0; i < run; i++) {
             const Floats e = widen_bytes(near + i * n_near + k) - targets[i];
             cost += e * e * importance[i];
         }
-        best = lesser((Floats)(((Mask)cost & ~NEIGHBOUR_BITS) | (numbers + k)), best);
+        best = lesser(tagged(cost, k), best);
     }
-    return ((Mask)least_lane(best))[0] & NEIGHBOUR_BITS;
+    return least_tag(best);
 }
 
 /* Where eight signs come out odd, the weight that loses least by it takes the wrong one. */

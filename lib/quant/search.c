@@ -101,18 +101,21 @@ static ALWAYS_INLINE Floats refit_unit(Factors f, Floats unit, const float *valu
 
 /* The half whose multiples come closest to n values, given the cost of missing each. The largest
  * value gets about the outermost factor. Here a lane holds a candidate. */
-static float best_unit(Factors f, const float *values, const float *costs, int n) {
-    float peak = 0;
-    for (int g = 0; g < n; g++) {
-        const float value = f.lowest < 0 ? values[g] : MAX(values[g], 0);
-        if (fabsf(value) > fabsf(peak)) peak = value;
+static ALWAYS_INLINE float best_unit(Factors f, const float *values, const float *costs, int n) {
+    Floats above = {0}, below = {0};
+    for (int g = 0; g < n; g += LANES) {
+        above = greater(load_floats(values + g), above);
+        below = greater(-load_floats(values + g), below);
     }
+    const float most = greatest_lane(above), least = f.lowest < 0 ? -greatest_lane(below) : 0;
+    const float peak = most > -least ? most : least;
     if (peak == 0) return 0;
 
     const float outermost = f.lowest < 0 ? f.lowest : f.highest + f.bias;
-    float units[UNIT_TRIES], errors[UNIT_TRIES];
+    float units[UNIT_TRIES];
     for (int k = 0; k < UNIT_TRIES; k++)
         units[k] = peak / (outermost + copysignf(1, outermost) * (0.75f - 0.25f * k));
+    Floats best = splat(INFINITY);
     for (int k = 0; k < UNIT_TRIES; k += LANES) {
         const Floats unit = usable_half(refit_unit(f, load_floats(units + k), values, costs, n));
         const Floats per_unit = 1 / unit;
@@ -122,11 +125,9 @@ static float best_unit(Factors f, const float *values, const float *costs, int n
             error += costs[g] * e * e;
         }
         store_floats(units + k, unit);
-        store_floats(errors + k, error);
+        best = lesser(tagged(error, k), best);
     }
-    int best = 0;
-    for (int k = 1; k < UNIT_TRIES; k++) best = errors[k] < errors[best] ? k : best;
-    return units[best];
+    return units[least_tag(best)];
 }
 
 typedef struct Units {
