@@ -51,6 +51,14 @@ static ALWAYS_INLINE Floats nearest(Floats x) {
     return (x + 0x1.8p23f) - 0x1.8p23f;
 }
 
+/* The same, but for the sign of a zero, which depends on the CPU. */
+#ifdef QN_FOR_AVX2
+#define nearest_quickly(x)                                                                         \
+    ((Floats)_mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC))
+#else
+#define nearest_quickly nearest
+#endif
+
 /* Zero where x is too small to divide by. */
 static ALWAYS_INLINE Floats inverse(Floats x) {
     const Mask usable = greater(x, -x) > 0x1p-60f;

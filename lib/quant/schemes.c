@@ -1,5 +1,5 @@
 /* What each type can store, and how widely to search in it. The efforts were tuned on real weights:
- * wider ones take longer and gain about a percent. */
+ * twice as fine a sweep lowers the squared error by 2.5% at most. */
 #include "quant/search.h"
 
 static const int8_t fp4[] = {-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12};

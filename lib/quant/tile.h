@@ -98,7 +98,7 @@ static ALWAYS_INLINE void load_tile(Tile *t, Kind kind, const WeightType *type,
 /* A line's assignment of codes. Those from a codebook are found ahead, the others when asked for.
  */
 typedef struct Coder {
-    Floats min, per_step;
+    Floats min, per_step, lowest, highest;
     Floats ahead[SPAN];
 } Coder;
 
@@ -106,6 +106,8 @@ static ALWAYS_INLINE void start_coder(Coder *c, const Tile *t, Kind kind, Floats
                                       Floats min) {
     c->min = min;
     c->per_step = inverse(scale);
+    c->lowest = t->lowest;
+    c->highest = t->highest;
     if (kind.rounding != TO_CODEBOOK) return;
     float steps[LANES * SPAN], codes[LANES * SPAN];
     for (int l = 0; l < LANES; l++)
@@ -122,7 +124,7 @@ static ALWAYS_INLINE Floats above_min(const Coder *c, const Tile *t, Kind kind, 
 static ALWAYS_INLINE Floats code_of(const Coder *c, const Tile *t, Kind kind, int i) {
     if (kind.rounding == TO_CODEBOOK) return c->ahead[i];
     const Floats steps = above_min(c, t, kind, i) * c->per_step;
-    if (kind.rounding == TO_RANGE) return nearest(clamp(steps, t->lowest, t->highest));
+    if (kind.rounding == TO_RANGE) return nearest_quickly(clamp(steps, c->lowest, c->highest));
     Floats code = t->lowest;
     for (int k = 0; k < MAX_LEVELS - 1; k++)
         code += (Floats)((steps > t->middle[k]) & (Mask)t->gap[k]);
@@ -149,13 +151,15 @@ static ALWAYS_INLINE Floats mean_steps(const Tile *t, Floats scale, Floats min) 
 /* The least-squares line through the codes that a given line assigns. It fits what the given line
  * leaves over, and counts codes from the mean's, since plain sums would cancel down to noise. */
 static ALWAYS_INLINE Line refit(const Tile *t, Kind kind, Floats scale, Floats min) {
+    const Floats centre = kind.has_min ? nearest(mean_steps(t, scale, min)) : splat(0);
     Coder c;
-    start_coder(&c, t, kind, scale, min);
-    const Floats centre = nearest(mean_steps(t, scale, min));
+    start_coder(&c, t, kind, scale, min + scale * centre);
+    c.lowest -= centre;
+    c.highest -= centre;
     Floats ee = {0}, eu = {0}, uu = {0}, sum_u = {0};
     for (int i = 0; i < kind.group; i++) {
-        const Floats q = code_of(&c, t, kind, i), e = above_min(&c, t, kind, i) - scale * q;
-        const Floats u = kind.has_min ? q - centre : q, wu = t->w[i] * u;
+        const Floats u = code_of(&c, t, kind, i), wu = t->w[i] * u;
+        const Floats e = above_min(&c, t, kind, i) - scale * u;
         ee += t->w[i] * e * e;
         eu += wu * e;
         uu += wu * u;
@@ -167,7 +171,7 @@ static ALWAYS_INLINE Line refit(const Tile *t, Kind kind, Floats scale, Floats m
     }
 
     const Floats mean_u = sum_u / t->mass, mean_q = centre + mean_u;
-    const Floats mean_e = t->mean - min - scale * mean_q;
+    const Floats mean_e = t->mean - c.min - scale * mean_u;
     const Floats covariance = eu - sum_u * mean_e, variance = uu - sum_u * mean_u;
     const Floats change = covariance * inverse(variance);
     const Floats free_min = min + mean_e - change * mean_q;
