@@ -24,6 +24,10 @@ if can_download
   download_deps = [curl.partial_dependency(compile_args: true), nettle, dependency('dl')]
 endif
 
+# OpenBLAS too is opened only when it is needed, by --calibrate.
+openblas = dependency('openblas', required: get_option('openblas'), method: 'pkg-config')
+dl = dependency('dl', required: openblas.found())
+
 lib_deps = [
   dependency('threads'),
   cc.find_library('m'),
@@ -36,6 +40,7 @@ lib_deps = [
 config = configuration_data()
 config.set_quoted('QN_VERSION', meson.project_version())
 config.set10('QN_HAVE_CURL', can_download)
+config.set10('QN_HAVE_OPENBLAS', openblas.found())
 configure_file(output: 'config.h', configuration: config)
 
 includes = include_directories('.', 'lib')

@@ -49,8 +49,8 @@ tool_sources = {
     'bench/escape.c', 'perplexity/job.c', 'perplexity/main.c', 'perplexity/results.c',
   ),
   'quantize': files(
-    'quantize/flags.c', 'quantize/importance.c', 'quantize/main.c', 'quantize/operands.c',
-    'quantize/recipe.c', 'quantize/report.c',
+    'quantize/calibrate.c', 'quantize/flags.c', 'quantize/importance.c', 'quantize/main.c',
+    'quantize/operands.c', 'quantize/recipe.c', 'quantize/report.c',
   ),
   'speculative': files('speculative.c'),
   'tokenize': files(

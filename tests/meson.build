@@ -12,6 +12,7 @@ endif
 
 unit_tests = [
   'base',
+  'calibrate',
   'checkpoint_files',
   'engine',
   'gguf',

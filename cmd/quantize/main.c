@@ -1,11 +1,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "quantize/job.h"
+#include "quantize/calibrate.h"
 
 /* Whether TYPE is among the operands. */
 static bool has_type(void) {
-    return !flags.recipe_in;
+    return !flags.recipe_in && !has_budget();
 }
 
 static void show_progress(void *arg, uint64_t done, uint64_t total) {
@@ -69,7 +69,7 @@ static QuernStatus check_changes(Job *job, QuernError *err) {
 
 /* Finds whatever can be found wrong before the work. */
 static QuernStatus plan(Job *job, QuernError *err) {
-    TRY(choose_types(job, err));
+    TRY(plan_calibration(job, err));
     TRY(check_changes(job, err));
     TRY(load_importance(job, err));
     job->params.keys = flags.keys.keys;
@@ -80,6 +80,7 @@ static QuernStatus plan(Job *job, QuernError *err) {
 static QuernStatus quantize(Job *job, QuernError *err) {
     TRY(open_job(job, err));
     TRY(plan(job, err));
+    TRY(calibrate(job, err));
     TRY(qn_export_size(job->source, &job->params, &job->size, err));
     if (!flags.dry_run || job->params.errors)
         TRY(qn_export(job->source, flags.dry_run ? NULL : job->output, &job->params, err));
@@ -92,11 +93,13 @@ static int run_operands(int n_operands, char **operands) {
     Job job = {0};
     QuernError err;
     int status = EXIT_OK;
-    if (check_flags(&err) || take_operands(&job, n_operands, operands, has_type(), &err))
+    if (check_flags(&err) || check_calibration_flags(&err) ||
+        take_operands(&job, n_operands, operands, has_type(), &err))
         status = report_usage_error(&err);
     else if (quantize(&job, &err))
         status = job.source && err.status == QUERN_ERR_ARGUMENT ? report_usage_error(&err)
                                                                 : report_error(&err);
+    close_calibration(status == EXIT_OK);
     close_job(&job);
     return status;
 }
@@ -120,6 +123,7 @@ static int run(int n_operands, char **operands) {
 static const Option options[] = {
     {.heading = "Types", .group = type_options},
     {.heading = "Importance", .group = importance_options},
+    {.heading = "Calibration", .group = calibration_options},
     {.heading = "Output", .group = output_options},
     {.group = thread_options},
     {.heading = "In the place of IN", .group = model_options},
@@ -140,6 +144,18 @@ static const Section sections[] = {
      "at every size. Under four bits, use one. Both of llama.cpp's formats are read. One that "
      "lacks "
      "a layer's matrix, or was made for other shapes, is refused before the work starts."},
+    {"Calibration",
+     "--calibrate runs the model on a text, one op at a time, and rounds each matrix so that its "
+     "errors cancel on such text and make up for those of the matrices before it. The types are "
+     "those of TYPE with an importance matrix. Take some hundred kilobytes of the kinds of text "
+     "that the model is for. Weights then move further than in plain rounding, so the report's "
+     "errors grow although the model is closer; -v shows the errors in outputs.\n\n"
+     "--bpw and --size first measure how much each tensor matters, and then choose the types. "
+     "Options for types win over them. --bpw counts the tensors, as the report does, and --size "
+     "the whole file. With --dry-run they only choose, and --save-recipe keeps the choice.\n\n"
+     "After an interruption the same command goes on from OUT.calibration, and gives the same "
+     "bytes. State from another model, text or version is discarded. The bytes of a calibrated "
+     "file do not depend on the threads, but may on the CPU and the release of OpenBLAS."},
     {"Output",
      "OUT appears whole or not at all, and its bytes depend on neither the threads nor the CPU. A "
      "weight that is NaN, infinite or too large for its type is an error that gives its place.\n\n"
@@ -158,6 +174,8 @@ static const Example examples[] = {
      "quern-quantize --tensor-type attn=q8_0 SmolLM2-135M/ small.gguf Q4_K_M"},
     {"Use an importance matrix, and the mixture of another file.",
      "quern-quantize --imatrix imatrix.gguf --recipe published.gguf tuned-f16.gguf tuned.gguf"},
+    {"Make the best model that fits in 4 GiB.",
+     "quern-quantize --calibrate sample.txt --size 4GiB model-f16.gguf model-4g.gguf"},
     {"Find the size at once.",
      "quern-quantize --dry-run --no-errors --json model-f16.gguf Q5_K_M | jq .size"},
     {0},
@@ -167,7 +185,8 @@ static const Tool tool = {
     .name = "quantize",
     .summary = "make a smaller model file",
     .usage = "[options] IN [OUT] TYPE [THREADS]\n"
-             "[options] --recipe FILE IN OUT [THREADS]",
+             "[options] --recipe FILE IN OUT [THREADS]\n"
+             "[options] --calibrate TEXT --bpw X|--size BYTES IN OUT [THREADS]",
     .description =
         "IN is a GGUF file, split or not, or a Hugging Face checkpoint folder. OUT defaults "
         "to ggml-model-TYPE.gguf beside the input's weights, and - is standard output.\n\n"

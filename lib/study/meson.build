@@ -18,3 +18,5 @@ lib_sources += files(
   'perplexity.c',
   'record.c',
 )
+
+subdir('calibrate')

@@ -1,0 +1,270 @@
+#include "quantize/calibrate.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "common/corpus.h"
+#include "study/calibrate/calibrate.h"
+
+/* Stands for a type that is still to be chosen. No quantizable tensor has it. */
+#define UNCHOSEN qn_type(TYPE_I8)
+
+static struct {
+    const char *text, *state;
+    int32_t n_chunks, length;
+    double bits;
+    size_t bytes;
+    bool keep_norms;
+} given;
+
+static struct {
+    Chunks chunks;
+    char state[PATH_MAX];
+    const WeightType **fixed; /* by tensor; NULL where the budget decides */
+    Calibration *calibration;
+    int n_unreached;
+} work;
+
+static QuernStatus take_bits(void *target, const char *text, QuernError *err) {
+    return parse_real(text, 1, 32, target, err);
+}
+
+static QuernStatus take_size(void *target, const char *text, QuernError *err) {
+    static const char *const units[] = {"",  "B",  "K",   "KB", "KiB", "M",   "MB", "MiB",
+                                        "G", "GB", "GiB", "T",  "TB",  "TiB", NULL};
+    static const double sizes[] = {1,      1,   1e3, 1e3,    0x1p10, 1e6,  1e6,
+                                   0x1p20, 1e9, 1e9, 0x1p30, 1e12,   1e12, 0x1p40};
+    const int digits = (int)strspn(text, "0123456789.");
+    char number[32];
+    double count;
+    int32_t unit;
+    if (snprintf(number, sizeof(number), "%.*s", digits, text) >= (int)sizeof(number) ||
+        parse_real(number, 0, 1e15, &count, NULL) ||
+        parse_choice(text + digits, units, &unit, NULL) || count * sizes[unit] < 1 ||
+        count * sizes[unit] > 1e15)
+        return FAIL(err, QUERN_ERR_ARGUMENT,
+                    "'%.200s' is not a size such as 350000000, 350M, 4.5GB or 4GiB", text);
+    *(size_t *)target = (size_t)(count * sizes[unit]);
+    return QUERN_OK;
+}
+
+const Option calibration_options[] = {
+    {.names = "--calibrate",
+     .value = "TEXT",
+     OPT_STRING(&given.text),
+     .complete = COMPLETE_FILE,
+     .help = "run the model on this text file, and round its weights to keep its outputs"},
+    {.names = "--bpw",
+     .value = "X",
+     OPT_CALL(take_bits, &given.bits),
+     .help = "in the place of TYPE, the best types within this many bits per weight"},
+    {.names = "--size",
+     .value = "BYTES",
+     OPT_CALL(take_size, &given.bytes),
+     .help = "or within this file size, such as 350M or 4GiB"},
+    {.names = "--chunks",
+     .value = "N",
+     OPT_INT(&given.n_chunks, 2, 1 << 20),
+     .initial = "64",
+     .help = "the most chunks to take, evenly spread over the text"},
+    {.names = "-c --ctx-size",
+     .value = "N",
+     OPT_INT(&given.length, 16, MAX_PASS_ROWS),
+     .initial = "512",
+     .help = "tokens in a chunk"},
+    {.names = "--keep-norms",
+     OPT_SET(&given.keep_norms),
+     .help = "do not trade scale between the last norm and the output matrix"},
+    {.names = "--state",
+     .value = "FILE",
+     OPT_STRING(&given.state),
+     .complete = COMPLETE_FILE,
+     .help = "keep finished work here for good, rather than in OUT.calibration until the end"},
+    {0},
+};
+
+bool has_budget(void) {
+    return given.bits > 0 || given.bytes;
+}
+
+QuernStatus check_calibration_flags(QuernError *err) {
+    static const char *const dependent[] = {"--bpw",      "--size",       "--chunks",
+                                            "--ctx-size", "--keep-norms", "--state"};
+    static const char *const conflicts[][2] = {
+        {"--calibrate", "--imatrix"}, {"--bpw", "--size"}, {"--bpw", "--recipe"},
+        {"--size", "--recipe"},       {"--bpw", "--pure"}, {"--size", "--pure"},
+        {"--size", "--keep-split"},
+    };
+    for (size_t i = 0; i < COUNT(dependent); i++)
+        if (!given.text && option_given(dependent[i]))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: needs --calibrate TEXT", dependent[i]);
+    for (size_t i = 0; i < COUNT(conflicts); i++)
+        if (option_given(conflicts[i][0]) && option_given(conflicts[i][1]))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "%s and %s: give only one of them",
+                        conflicts[i][0], conflicts[i][1]);
+    return QUERN_OK;
+}
+
+static QuernStatus read_text(Job *job, QuernError *err) {
+    int32_t longest;
+    /* OpenBLAS would otherwise start threads that are never used. */
+    setenv("OPENBLAS_NUM_THREADS", "1", 1);
+    TRY(qn_longest_chunk(job->source, &longest, err));
+    if (given.length > longest && option_given("--ctx-size"))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--ctx-size: the model takes at most %d tokens",
+                    longest);
+    const ChunkParams params = {.length = MIN(given.length, longest), .minimum = 2};
+    FileId *id = &job->inputs[job->params.n_inputs++];
+    const QuernStatus status = read_chunks(&work.chunks, id, given.text, job->input, &params, err);
+    /* A text that is too short is no mistake in the command. */
+    return status == QUERN_ERR_ARGUMENT ? (err->status = QUERN_ERR_FORMAT) : status;
+}
+
+QuernStatus plan_calibration(Job *job, QuernError *err) {
+    const size_t n = job->model->n_tensors;
+    if (given.text) {
+        TRY(read_text(job, err));
+        flags.recipe.has_imatrix = true;
+    }
+    if (!has_budget()) return choose_types(job, err);
+
+    for (size_t i = 0; i < n; i++) job->listed[i] = UNCHOSEN;
+    flags.recipe.listed = job->listed;
+    TRY(choose_types(job, err));
+    work.fixed = calloc(n + 1, sizeof(*work.fixed));
+    if (!work.fixed) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < n; i++) {
+        if (job->wanted[i] == UNCHOSEN && job->model->tensors[i].type != UNCHOSEN)
+            job->types[i] = job->wanted[i] = qn_smallest_type(&job->model->tensors[i]);
+        else
+            work.fixed[i] = job->types[i];
+    }
+    job->params.preset = qn_preset_named("F16"); /* any takes the same room in the header */
+    return QUERN_OK;
+}
+
+static size_t count_weights(const GgufTensor *t) {
+    return tensor_rows(t) * t->dims[0];
+}
+
+/* --bpw counts the tensors, as the report does; --size the whole file. The types are the smallest
+ * so far. */
+static QuernStatus find_budget(const Job *job, Budget *budget, QuernError *err) {
+    const Gguf *model = job->model;
+    size_t n_weights = 0, least = 0;
+    *budget = (Budget){.alignment = 1};
+    if (given.bytes) {
+        const bool realigned = qn_gguf_key(&flags.keys, "general.alignment");
+        TRY(qn_gguf_alignment(realigned ? &flags.keys : model, &budget->alignment, err));
+        TRY(qn_export_size(job->source, &job->params, &least, err));
+    }
+    size_t tensors = 0;
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        n_weights += count_weights(&model->tensors[i]);
+        tensors += padded_bytes(&model->tensors[i], job->types[i], budget->alignment);
+    }
+    if (!given.bytes) least = tensors;
+    const size_t allowed = given.bytes ? given.bytes : (size_t)(given.bits * (double)n_weights / 8);
+    budget->bytes = allowed - (least - tensors);
+    if (allowed >= least) return QUERN_OK;
+    if (given.bytes)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--size: this model takes at least %zu bytes", least);
+    return FAIL(err, QUERN_ERR_ARGUMENT, "--bpw: this model takes at least %.2f bits per weight",
+                ceil(800.0 * (double)least / (double)n_weights) / 100);
+}
+
+/* general.file_type has no number for a free mixture, so it names the commonest type. */
+static const Preset *nearest_preset(const Job *job) {
+    size_t counts[N_TYPE_IDS] = {0};
+    for (size_t i = 0; i < job->model->n_tensors; i++)
+        counts[job->types[i]->id] += count_weights(&job->model->tensors[i]);
+    const Preset *best = qn_presets;
+    for (const Preset *p = qn_presets; p->name; p++)
+        if (counts[p->base] > counts[best->base]) best = p;
+    return best;
+}
+
+static QuernStatus spend_budget(Job *job, Budget budget, QuernError *err) {
+    memcpy(job->types, work.fixed, job->model->n_tensors * sizeof(*job->types));
+    TRY(qn_calibration_choose(work.calibration, job->types, budget, err));
+    for (size_t i = 0; i < job->model->n_tensors; i++)
+        if (!work.fixed[i]) job->wanted[i] = job->types[i];
+    job->params.preset = nearest_preset(job);
+    return QUERN_OK;
+}
+
+static void show_progress(void *arg, const char *stage, double done, double total) {
+    (void)arg;
+    progress_show(stage, done, total);
+}
+
+static void show_checking(void *arg, uint64_t done, uint64_t total) {
+    show_progress(arg, "checking", (double)done, (double)total);
+}
+
+static void report_outcome(void *arg, const GgufTensor *tensor, const Outcome *o) {
+    (void)arg;
+    work.n_unreached = MAX(work.n_unreached, o->n_unreached);
+    if (!o->n_matrices) return;
+    report_detail("%s: %.2f of the error without feedback; %d of %d matri%s rounded without it",
+                  tensor->name, o->plain_error > 0 ? o->error / o->plain_error : 1, o->n_plain,
+                  o->n_matrices, o->n_matrices == 1 ? "x" : "ces");
+}
+
+/* Beside the output, if that is a file. */
+static QuernStatus name_state(const Job *job, const char **state, QuernError *err) {
+    struct stat info;
+    *state = given.state;
+    if (given.state || flags.dry_run || qn_is_stdout(job->output) ||
+        (!stat(job->output, &info) && !S_ISREG(info.st_mode)))
+        return QUERN_OK;
+    *state = work.state;
+    return qn_path(work.state, err, "%s.calibration", job->output);
+}
+
+/* A bad output or a bad weight should show now, and not in an hour. */
+static QuernStatus check_ahead(const Job *job, QuernError *err) {
+    ExportParams params = job->params;
+    params.errors = NULL;
+    params.progress = show_checking;
+    if (!flags.dry_run) TRY(qn_export_check(job->source, job->output, &params, err));
+    if (has_budget()) params.types = NULL;
+    return qn_export(job->source, NULL, &params, err);
+}
+
+QuernStatus calibrate(Job *job, QuernError *err) {
+    if (!given.text || (flags.dry_run && !has_budget())) return QUERN_OK;
+    Budget budget = {0};
+    CalibrationParams params = {
+        .text = &work.chunks,
+        .n_chunks = given.n_chunks,
+        .keep_norms = given.keep_norms,
+        .threads = thread_count(),
+        .progress = show_progress,
+        .report = report_outcome,
+    };
+    if (has_budget()) TRY(find_budget(job, &budget, err));
+    TRY(check_ahead(job, err));
+    TRY(name_state(job, &params.state, err));
+    TRY(qn_calibration_open(&work.calibration, job->source, &params, err));
+    report_note("calibrating on %d chunks of %d tokens", MIN(given.n_chunks, work.chunks.count),
+                work.chunks.length);
+    if (has_budget()) TRY(spend_budget(job, budget, err));
+    if (flags.dry_run) return QUERN_OK;
+
+    TRY(qn_calibration_run(work.calibration, job->types, err));
+    if (work.n_unreached)
+        report_warning("%s: never reached up to %d experts of a layer, which were rounded plainly",
+                       given.text, work.n_unreached);
+    job->params.supply = qn_calibration_supply;
+    job->params.supply_arg = work.calibration;
+    return QUERN_OK;
+}
+
+void close_calibration(bool finished) {
+    qn_calibration_close(work.calibration, finished && !given.state);
+    qn_chunks_free(&work.chunks);
+    free(work.fixed);
+}

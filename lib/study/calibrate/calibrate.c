@@ -1,0 +1,301 @@
+/* Two tapes go through the model side by side: the original's, and that of the model as it is
+ * quantized so far. Each matrix is fitted to turn the second's inputs into the first's outputs. */
+#include <stdlib.h>
+#include <string.h>
+#include <zlib.h>
+
+#include "config.h"
+#include "model/maker.h"
+#include "study/calibrate/balance.h"
+#include "study/calibrate/blas.h"
+#include "study/calibrate/internal.h"
+#include "study/inputs.h"
+
+/* Raise it whenever the same input would give other bytes, so that old state is not resumed. */
+enum { METHOD = 1 };
+
+enum { READ_BYTES = 1 << 20, SCOUTED_ONE_IN = 4, SCOUTED_PER_COLUMN = 4 };
+
+QuernStatus qn_longest_chunk(const Source *source, int32_t *length, QuernError *err) {
+    Graph g = {0};
+    ModelInfo info = {0};
+    TRY(qn_blas_open(err));
+    const QuernStatus status = qn_source_graph(source, &g, &info, err);
+    *length = MIN(info.context_length, MAX_PASS_ROWS);
+    if (g.max_positions) *length = MIN(*length, g.max_positions);
+    qn_graph_free(&g);
+    return status;
+}
+
+typedef struct Digest {
+    uLong crc, adler;
+} Digest;
+
+static void digest(Digest *d, const void *data, size_t size) {
+    if (size) *d = (Digest){crc32_z(d->crc, data, size), adler32_z(d->adler, data, size)};
+}
+
+static void digest_key(Digest *d, const GgufKey *key) {
+    digest(d, key->name, strlen(key->name) + 1);
+    if (key->type != GGUF_STRING) digest(d, key->data, key->count * qn_gguf_types[key->type].size);
+    for (size_t i = 0; key->type == GGUF_STRING && i < key->count; i++)
+        digest(d, ((const Text *)key->data)[i].data, ((const Text *)key->data)[i].size);
+}
+
+static QuernStatus digest_tensor(Digest *d, const Source *source, const GgufTensor *t,
+                                 QuernError *err) {
+    digest(d, t->name, strlen(t->name) + 1);
+    digest(d, t->dims, sizeof(t->dims));
+    digest(d, &t->type->id, sizeof(t->type->id));
+    if (!t->size) return QUERN_OK;
+    const size_t row_bytes = type_bytes(t->type, t->dims[0]);
+    const int64_t step = (int64_t)DIV_UP(READ_BYTES, row_bytes);
+    uint8_t *rows = malloc(step * row_bytes);
+    if (!rows) return FAIL_MEMORY(err);
+    for (int64_t first = 0; first < tensor_rows(t); first += step) {
+        const int64_t n = MIN(step, tensor_rows(t) - first);
+        qn_source_read(source, t, first, n, rows);
+        digest(d, rows, n * row_bytes);
+    }
+    free(rows);
+    return QUERN_OK;
+}
+
+/* Goes by contents, since names and times survive changes. */
+static QuernStatus open_journal(Calibration *c, QuernError *err) {
+    const int32_t settings[] = {METHOD, c->n_chunks, c->length, c->params.keep_norms};
+    Digest d = {0, 1};
+    digest(&d, QN_VERSION, sizeof(QN_VERSION));
+    digest(&d, settings, sizeof(settings));
+    digest(&d, c->tokens, (size_t)c->n_chunks * c->length * sizeof(int32_t));
+    for (size_t i = 0; i < c->model->n_keys; i++) digest_key(&d, &c->model->keys[i]);
+    for (size_t i = 0; i < c->model->n_tensors; i++)
+        TRY(digest_tensor(&d, c->source, &c->model->tensors[i], err));
+    return qn_journal_open(&c->journal, c->params.state, (uint64_t)d.crc << 32 | d.adler, err);
+}
+
+static QuernStatus prepare(Calibration *c, QuernError *err) {
+    const Chunks *text = c->params.text;
+    c->n_chunks = MIN(c->params.n_chunks, text->count);
+    c->length = text->length;
+    TRY(qn_blas_open(err));
+    TRY(qn_deck_open(&c->deck, c->source, c->length, c->params.threads, err));
+    c->tokens = calloc((size_t)c->n_chunks * c->length, sizeof(int32_t));
+    c->versions = calloc(c->deck.graph->n_weights, sizeof(Version));
+    c->supplies = calloc(c->model->n_tensors, sizeof(*c->supplies));
+    if (!c->tokens || !c->versions || !c->supplies) return FAIL_MEMORY(err);
+    for (int64_t i = 0; i < c->n_chunks; i++)
+        qn_chunk_tokens(text, (int32_t)(i * text->count / c->n_chunks), c->tokens + i * c->length);
+    return open_journal(c, err);
+}
+
+QuernStatus qn_calibration_open(Calibration **calibration, const Source *source,
+                                const CalibrationParams *params, QuernError *err) {
+    Calibration *c = calloc(1, sizeof(*c));
+    if (!c) return FAIL_MEMORY(err);
+    *c = (Calibration){.source = source, .model = qn_source_gguf(source), .params = *params};
+    const QuernStatus status = prepare(c, err);
+    if (status)
+        qn_calibration_close(c, false);
+    else
+        *calibration = c;
+    return status;
+}
+
+void qn_calibration_close(Calibration *c, bool remove_state) {
+    if (!c) return;
+    qn_deck_close(&c->deck);
+    qn_journal_close(c->journal, remove_state);
+    free(c->tokens);
+    free(c->versions);
+    free(c->supplies);
+    free(c);
+}
+
+QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,
+                                int length, QuernError *err) {
+    TRY(qn_tape_init(tape, &c->deck, MIN(DIV_UP(c->n_chunks - first, step), limit), length, err));
+    for (size_t i = 0; i < (size_t)tape->n_chunks; i++)
+        memcpy(tape->tokens + i * length, c->tokens + (first + i * step) * c->length,
+               length * sizeof(int32_t));
+    return QUERN_OK;
+}
+
+double qn_ops_work(const Graph *g, int first, int end) {
+    double work = 0;
+    for (const Op *op = g->ops + first; op < g->ops + end; op++) {
+        const double share =
+            op->kind == OP_EXPERTS ? (double)op->experts.n_chosen / op->experts.n_experts : 1;
+        for (int i = 0; has_matrices(op) && i < linear_parts(&op->linear); i++) {
+            const Weight *w = &g->weights[op->linear.parts[i].weight];
+            work += share * w->rows * w->cols;
+        }
+    }
+    return work;
+}
+
+void qn_calibration_progress(const Calibration *c, const char *stage, double done, double total) {
+    if (c->params.progress) c->params.progress(c->params.arg, stage, done, total);
+}
+
+typedef struct Run {
+    Calibration *c;
+    const Graph *graph;
+    const WeightType *const *types;
+    uint32_t types_digest;
+    Tape original, quantized;
+} Run;
+
+static bool is_pending(const Run *r, WeightId id) {
+    const size_t tensor = tensor_of(r->c, id);
+    return r->types[tensor] != r->c->model->tensors[tensor].type &&
+           suits_rows(r->types[tensor], r->graph->weights[id].cols) && !r->c->versions[id].bytes;
+}
+
+static bool has_pending(const Run *r, int op) {
+    WeightId ids[MAX_PARTS];
+    for (int i = qn_op_weights(&r->graph->ops[op], ids); i--;)
+        if (is_pending(r, ids[i])) return true;
+    return false;
+}
+
+static size_t new_size(const Run *r, WeightId id) {
+    const Weight *w = &r->graph->weights[id];
+    return w->rows * type_bytes(r->types[tensor_of(r->c, id)], w->cols);
+}
+
+static uint64_t key_of(const Run *r, WeightId id) {
+    return record_key(RECORD_BYTES, tensor_of(r->c, id), r->types_digest);
+}
+
+static void adopt_weight(const Run *r, WeightId id) {
+    const size_t tensor = tensor_of(r->c, id);
+    r->c->supplies[tensor] = qn_journal_find(r->c->journal, key_of(r, id), new_size(r, id));
+    r->c->versions[id] = (Version){r->types[tensor], r->c->supplies[tensor], true};
+}
+
+/* Takes what the journal has of an op. A norm counts only with the matrix that it was made for. */
+static void adopt(const Run *r, int index) {
+    const Op *op = &r->graph->ops[index];
+    WeightId ids[MAX_PARTS] = {0};
+    for (int i = qn_op_weights(op, ids); i--;)
+        if (is_pending(r, ids[i])) adopt_weight(r, ids[i]);
+    if (!qn_can_balance(r->graph, op) || !r->c->versions[ids[0]].bytes) return;
+    adopt_weight(r, op->linear.norm.weight);
+    if (op->linear.norm.bias) adopt_weight(r, op->linear.norm.bias);
+}
+
+static QuernStatus save(const Run *r, WeightId id, const void *bytes, QuernError *err) {
+    return qn_journal_add(r->c->journal, key_of(r, id), bytes, new_size(r, id), err);
+}
+
+static QuernStatus save_fitting(const Run *r, const Fitting *f, QuernError *err) {
+    const Op *op = &r->graph->ops[f->op];
+    const CalibrationParams *params = &r->c->params;
+    if (f->norm) {
+        const Norm *norm = &op->linear.norm;
+        TRY(save(r, norm->weight, f->norm, err));
+        if (norm->bias)
+            TRY(save(r, norm->bias, f->norm + r->graph->weights[norm->weight].cols, err));
+    }
+    WeightId ids[MAX_PARTS];
+    for (int i = 0, n = qn_op_weights(op, ids); i < n; i++) {
+        if (!f->parts[i].type) continue;
+        TRY(save(r, ids[i], f->parts[i].bytes, err));
+        if (params->report)
+            params->report(params->arg, r->graph->weights[ids[i]].origin, &f->parts[i].outcome);
+    }
+    adopt(r, f->op);
+    return QUERN_OK;
+}
+
+static QuernStatus fit_op(const Run *r, int op, Tape *tape, Tape *original, QuernError *err) {
+    Fitting f = {
+        .op = op, .tape = tape, .original = original, .keep_norms = r->c->params.keep_norms};
+    WeightId ids[MAX_PARTS];
+    for (int i = qn_op_weights(&r->graph->ops[op], ids); i--;)
+        if (is_pending(r, ids[i])) f.parts[i].type = r->types[tensor_of(r->c, ids[i])];
+    QuernStatus status = qn_fit(&f, err);
+    if (!status) status = save_fitting(r, &f, err);
+    qn_fitting_free(&f);
+    return status;
+}
+
+/* A table of tokens that is also the output matrix is needed first, but its inputs come last. Part
+ * of the text goes ahead to find them, so that the layers can then make up for its errors. */
+static QuernStatus fit_tied(const Run *r, QuernError *err) {
+    const Calibration *c = r->c;
+    const int last = r->graph->n_ops - 1;
+    const Op *op = &r->graph->ops[last];
+    if (op->kind != OP_LINEAR || op->out != r->graph->logits || !has_pending(r, last))
+        return QUERN_OK;
+    const Weight *table = &r->graph->weights[op->linear.parts[0].weight];
+    if (!(table->uses & USE_LOOKUP)) return QUERN_OK;
+
+    const int enough = DIV_UP(SCOUTED_PER_COLUMN * table->cols, c->length);
+    const int step = MAX(MIN(c->n_chunks / enough, SCOUTED_ONE_IN), 1);
+    Tape tape;
+    QuernStatus status = qn_calibration_tape(c, &tape, 0, step, c->n_chunks, c->length, err);
+    for (int i = 0; !status && i < last; i++) {
+        qn_calibration_progress(c, "reading ahead", qn_ops_work(r->graph, 0, i),
+                                qn_ops_work(r->graph, 0, last + 1));
+        status = qn_tape_play(&tape, i, i + 1, err);
+    }
+    if (!status) status = fit_op(r, last, &tape, NULL, err);
+    qn_tape_free(&tape);
+    return status;
+}
+
+static QuernStatus advance(Run *r, int index, bool is_last, QuernError *err) {
+    const Op *op = &r->graph->ops[index];
+    if (op->out != r->graph->logits) TRY(qn_tape_run(&r->original, index, err));
+    if (has_pending(r, index)) TRY(fit_op(r, index, &r->quantized, &r->original, err));
+    if (is_last) return QUERN_OK;
+    /* With the same experts on both tapes, each of their inputs has its original. */
+    TRY(op->kind == OP_ROUTE ? qn_tape_copy(&r->quantized, &r->original, op->out, err)
+                             : qn_tape_run(&r->quantized, index, err));
+    qn_tape_forget(&r->original, index);
+    qn_tape_forget(&r->quantized, index);
+    return QUERN_OK;
+}
+
+static QuernStatus run(Run *r, QuernError *err) {
+    const Calibration *c = r->c;
+    for (int op = 0; op < r->graph->n_ops; op++) adopt(r, op);
+    TRY(fit_tied(r, err));
+    int end = r->graph->n_ops;
+    while (end && !has_pending(r, end - 1)) end--;
+
+    TRY(qn_calibration_tape(c, &r->original, 0, 1, c->n_chunks, c->length, err));
+    TRY(qn_calibration_tape(c, &r->quantized, 0, 1, c->n_chunks, c->length, err));
+    r->quantized.versions = c->versions;
+    int resumed = 0;
+    while (resumed < end && !has_pending(r, resumed)) resumed++;
+    for (int op = 0; op < end; op++) {
+        qn_calibration_progress(c, op < resumed ? "catching up" : "calibrating",
+                                qn_ops_work(r->graph, 0, op), qn_ops_work(r->graph, 0, end));
+        TRY(advance(r, op, op == end - 1, err));
+    }
+    return QUERN_OK;
+}
+
+QuernStatus qn_calibration_run(Calibration *c, const WeightType *const *types, QuernError *err) {
+    Run r = {.c = c, .graph = c->deck.graph, .types = types};
+    for (size_t i = 0; i < c->model->n_tensors; i++)
+        r.types_digest = crc32_z(r.types_digest, &(Bytef){types[i]->id}, 1);
+    memset(c->versions, 0, r.graph->n_weights * sizeof(Version));
+    memset(c->supplies, 0, c->model->n_tensors * sizeof(*c->supplies));
+    const QuernStatus status = run(&r, err);
+    qn_tape_free(&r.original);
+    qn_tape_free(&r.quantized);
+    return status;
+}
+
+bool qn_calibration_supply(void *calibration, size_t tensor, size_t offset, size_t size,
+                           void *out) {
+    const uint8_t *bytes = ((const Calibration *)calibration)->supplies[tensor];
+    if (!bytes) return false;
+    memcpy(out, bytes + offset, size);
+    qn_release_behind(bytes, offset, size);
+    return true;
+}

@@ -1,0 +1,56 @@
+/* Quantizing a model with the help of a text: its weights are rounded so that its outputs stay
+ * close to the original's, and its types can be chosen by what each costs. The results depend on
+ * neither the threads nor interruptions. docs/calibration.md has the method. */
+#pragma once
+
+#include "study/calibrate/fit.h"
+#include "study/chunks.h"
+
+typedef struct Calibration Calibration;
+
+typedef struct CalibrationParams {
+    const Chunks *text; /* at least two chunks, none longer than qn_longest_chunk() */
+    int n_chunks;       /* to take, evenly spread; at least two */
+    const char *state;  /* the file that keeps finished work; NULL for a temporary one */
+    bool keep_norms;    /* change no tensor but those that are quantized */
+    int threads;        /* 0 for the default */
+
+    /* Called from the caller's thread. Either may be NULL. */
+    void (*progress)(void *arg, const char *stage, double done, double total);
+    void (*report)(void *arg, const GgufTensor *tensor, const Outcome *outcome);
+    void *arg;
+} CalibrationParams;
+
+/* Fails if calibration is not built in, or if quern cannot run this model. */
+QuernStatus qn_longest_chunk(const Source *source, int32_t *length, QuernError *err);
+
+/* The source has to outlast the calibration. Its weights have to be finite. */
+QuernStatus qn_calibration_open(Calibration **calibration, const Source *source,
+                                const CalibrationParams *params, QuernError *err);
+
+/* Accepts NULL. */
+void qn_calibration_close(Calibration *calibration, bool remove_state);
+
+typedef struct Budget {
+    size_t bytes;     /* for all tensors */
+    size_t alignment; /* to which each one's size is rounded up */
+} Budget;
+
+static inline size_t padded_bytes(const GgufTensor *t, const WeightType *type, size_t alignment) {
+    return ROUND_UP(type_bytes(type, tensor_rows(t) * t->dims[0]), alignment);
+}
+
+/* Of those that may be chosen for a tensor. */
+const WeightType *qn_smallest_type(const GgufTensor *tensor);
+
+/* `types` has an entry for each tensor. This fills in the NULL ones, for the least predicted
+ * divergence within the budget. */
+QuernStatus qn_calibration_choose(Calibration *calibration, const WeightType **types, Budget budget,
+                                  QuernError *err);
+
+/* Quantizes the tensors that get a new quantized type. */
+QuernStatus qn_calibration_run(Calibration *calibration, const WeightType *const *types,
+                               QuernError *err);
+
+/* Afterwards this serves as ExportParams.supply. */
+bool qn_calibration_supply(void *calibration, size_t tensor, size_t offset, size_t size, void *out);

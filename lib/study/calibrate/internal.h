@@ -1,0 +1,39 @@
+/* What calibrate.c and survey.c share. */
+#pragma once
+
+#include "study/calibrate/calibrate.h"
+#include "study/calibrate/journal.h"
+
+struct Calibration {
+    const Source *source;
+    const Gguf *model;
+    CalibrationParams params;
+    int32_t *tokens; /* of the chunks that were taken */
+    int n_chunks, length;
+    Deck deck;
+    Journal *journal;
+    Version *versions;        /* by WeightId: those that are finished */
+    const uint8_t **supplies; /* the same by tensor */
+};
+
+/* The journal has a record for each tensor's bytes, keyed by the types of all tensors too, and one
+ * for its costs. */
+typedef enum RecordKind { RECORD_BYTES, RECORD_COSTS } RecordKind;
+
+static inline uint64_t record_key(RecordKind kind, size_t tensor, uint32_t types_digest) {
+    return (uint64_t)types_digest << 32 | (uint64_t)kind << 31 | tensor;
+}
+
+/* The number of the tensor that a weight of an op comes from. */
+static inline size_t tensor_of(const Calibration *c, WeightId id) {
+    return (const GgufTensor *)c->deck.graph->weights[id].origin - c->model->tensors;
+}
+
+/* Starts a tape on the first `length` tokens of the chunks `first`, `first + step` and so on. */
+QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,
+                                int length, QuernError *err);
+
+/* The multiply-adds of the ops from `first` to before `end`, for one token. */
+double qn_ops_work(const Graph *g, int first, int end);
+
+void qn_calibration_progress(const Calibration *c, const char *stage, double done, double total);

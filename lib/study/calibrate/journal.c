@@ -1,0 +1,176 @@
+#include "study/calibrate/journal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+enum { VERSION = 1, CHECK_STEP = 8 << 20 };
+
+typedef struct Header {
+    char magic[20];
+    uint32_t version;
+    uint64_t fingerprint;
+} Header;
+
+typedef struct Label {
+    uint64_t key, size, check;
+} Label;
+
+typedef struct Record {
+    Label label;
+    uint8_t *pages;
+    size_t offset; /* of the data in them */
+} Record;
+
+struct Journal {
+    char path[PATH_MAX];
+    int fd;
+    bool removable; /* it has a name, and is known to be a journal */
+    size_t end;
+    Record *records;
+    size_t n_records;
+};
+
+static uLong check_label(const Label *label) {
+    return crc32_z(0, (const Bytef *)label, offsetof(Label, check));
+}
+
+static QuernStatus write_at(Journal *j, size_t offset, const void *data, size_t size,
+                            QuernError *err) {
+    for (size_t done = 0; done < size;) {
+        const ssize_t n =
+            pwrite(j->fd, (const char *)data + done, size - done, (off_t)(offset + done));
+        if (n < 0 && errno != EINTR) return FAIL_ERRNO(err, "%s", j->path);
+        done += MAX(n, 0);
+    }
+    return QUERN_OK;
+}
+
+/* Takes in the record that starts at the journal's end. */
+static QuernStatus map_record(Journal *j, Label label, QuernError *err) {
+    Record *records = reallocarray(j->records, j->n_records + 1, sizeof(Record));
+    if (!records) return FAIL_MEMORY(err);
+    j->records = records;
+    const size_t start = j->end + sizeof(label), offset = start % sysconf(_SC_PAGESIZE);
+    void *pages =
+        mmap(NULL, offset + label.size, PROT_READ, MAP_SHARED, j->fd, (off_t)(start - offset));
+    if (pages == MAP_FAILED) return FAIL_ERRNO(err, "%s", j->path);
+    records[j->n_records++] = (Record){label, pages, offset};
+    j->end = start + label.size;
+    return QUERN_OK;
+}
+
+static void unmap_last(Journal *j) {
+    const Record *last = &j->records[--j->n_records];
+    munmap(last->pages, last->offset + last->label.size);
+    j->end -= sizeof(Label) + last->label.size;
+}
+
+static bool is_sound(const Record *record) {
+    uLong check = check_label(&record->label);
+    for (size_t at = 0; at < record->label.size; at += CHECK_STEP) {
+        const size_t size = MIN(record->label.size - at, CHECK_STEP);
+        check = crc32_z(check, record->pages + record->offset + at, size);
+        qn_file_release(record->pages + record->offset + at, size);
+    }
+    return check == record->label.check;
+}
+
+static QuernStatus read_records(Journal *j, size_t file_size, QuernError *err) {
+    Label label;
+    while (j->end + sizeof(label) < file_size &&
+           pread(j->fd, &label, sizeof(label), (off_t)j->end) == sizeof(label) && label.size &&
+           label.size <= file_size - j->end - sizeof(label)) {
+        TRY(map_record(j, label, err));
+        if (is_sound(&j->records[j->n_records - 1])) continue;
+        unmap_last(j);
+        break;
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus open_named(Journal *j, const char *path, QuernError *err) {
+    TRY(qn_path(j->path, err, "%s", path));
+    j->fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
+    if (j->fd < 0) return FAIL_ERRNO(err, "%s", path);
+    if (flock(j->fd, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
+        return FAIL(err, QUERN_ERR_IO, "%s: another calibration is using it", path);
+    return QUERN_OK;
+}
+
+static QuernStatus open_temporary(Journal *j, QuernError *err) {
+    const char *folder = getenv("TMPDIR");
+    TRY(qn_path(j->path, err, "%s/quern-XXXXXX", folder && *folder ? folder : "/tmp"));
+    j->fd = mkostemp(j->path, O_CLOEXEC);
+    return j->fd < 0 || unlink(j->path) ? FAIL_ERRNO(err, "%s", j->path) : QUERN_OK;
+}
+
+static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint, QuernError *err) {
+    const Header wanted = {"quern calibration\n", VERSION, fingerprint};
+    Header found = {0};
+    struct stat info;
+    TRY(path ? open_named(j, path, err) : open_temporary(j, err));
+    if (fstat(j->fd, &info)) return FAIL_ERRNO(err, "%s", j->path);
+    const ssize_t size = S_ISREG(info.st_mode) ? pread(j->fd, &found, sizeof(found), 0) : -1;
+    if (size < 0 || (size && memcmp(found.magic, wanted.magic, sizeof(found.magic)) != 0))
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "%s: not the state of a calibration, so it is left alone", j->path);
+    j->removable = path;
+
+    const bool current = size == sizeof(found) && !memcmp(&found, &wanted, sizeof(found));
+    j->end = sizeof(Header);
+    if (current) TRY(read_records(j, info.st_size, err));
+    /* Old records go first, so that they never stand under the new fingerprint. */
+    if (ftruncate(j->fd, current ? (off_t)j->end : 0) || (size && fdatasync(j->fd)))
+        return FAIL_ERRNO(err, "%s", j->path);
+    return write_at(j, 0, &wanted, sizeof(wanted), err);
+}
+
+QuernStatus qn_journal_open(Journal **journal, const char *path, uint64_t fingerprint,
+                            QuernError *err) {
+    Journal *j = calloc(1, sizeof(*j));
+    if (!j) return FAIL_MEMORY(err);
+    j->fd = -1;
+    const QuernStatus status = start(j, path, fingerprint, err);
+    if (status)
+        qn_journal_close(j, false);
+    else
+        *journal = j;
+    return status;
+}
+
+void qn_journal_close(Journal *j, bool remove) {
+    if (!j) return;
+    struct stat info;
+    /* Without a link, the name has gone to another file. */
+    if (j->removable && (remove || !j->n_records) && !fstat(j->fd, &info) && info.st_nlink)
+        unlink(j->path);
+    while (j->n_records) unmap_last(j);
+    if (j->fd >= 0) close(j->fd);
+    free(j->records);
+    free(j);
+}
+
+QuernStatus qn_journal_add(Journal *j, uint64_t key, const void *data, size_t size,
+                           QuernError *err) {
+    Label label = {key, size, 0};
+    label.check = crc32_z(check_label(&label), data, size);
+    TRY(write_at(j, j->end, &label, sizeof(label), err));
+    TRY(write_at(j, j->end + sizeof(label), data, size, err));
+    return map_record(j, label, err);
+}
+
+const uint8_t *qn_journal_find(const Journal *j, uint64_t key, size_t size) {
+    for (size_t i = j->n_records; i--;) {
+        const Record *record = &j->records[i];
+        if (record->label.key == key && record->label.size == size)
+            return record->pages + record->offset;
+    }
+    return NULL;
+}

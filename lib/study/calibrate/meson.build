@@ -1,0 +1,22 @@
+lib_sources += files(
+  'allot.c',
+  'balance.c',
+  'blas.c',
+  'calibrate.c',
+  'descent.c',
+  'feedback.c',
+  'fit.c',
+  'journal.c',
+  'metric.c',
+  'moments.c',
+  'survey.c',
+  'tape.c',
+)
+
+if host_machine.cpu_family() == 'x86_64'
+  backend_kernels += static_library(
+    'descent-avx2', 'descent.c',
+    c_args: ['-mavx2', '-DQN_FOR_AVX2'],
+    include_directories: includes,
+  )
+endif

@@ -1,0 +1,198 @@
+#include "study/calibrate/moments.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "study/calibrate/blas.h"
+#include "study/inputs.h"
+
+/* Rows are summed in batches, and the sums in tiles. Neither depends on the threads. */
+enum { BATCH = 512, TILE = 384, HELD_ONE_IN = 16 };
+
+typedef struct Gatherer {
+    Moments *m;
+    const Op *op;
+    int expert;
+    const Tape *tape, *original;
+
+    float *rows, *targets; /* up to two batches that are not summed yet */
+    int n_rows;
+    float *in, *routes, *residuals, *bias; /* for one batch */
+    Pick picks[BATCH];
+} Gatherer;
+
+static Aim aim_for(const Graph *g, const Op *op) {
+    const Linear *l = &op->linear;
+    const bool adds = op->kind == OP_LINEAR && l->residual && linear_parts(l) == 1 && !l->gated &&
+                      !l->activation && !l->times && (l->scale == 0 || l->scale == 1);
+    return adds && op->out != g->logits ? AIM_OUTPUT : AIM_INPUT;
+}
+
+static void sum_tile(void *arg, int task, int thread) {
+    const Gatherer *g = arg;
+    const Moments *m = g->m;
+    const int across = DIV_UP(m->cols, TILE), left = task % across * TILE;
+    const bool crossed = task / across >= across;
+    const int top = (task / across - (crossed ? across : 0)) * TILE;
+    const int side = crossed ? m->targets : m->cols;
+    const int height = MIN(TILE, side - top), width = MIN(TILE, m->cols - left);
+    float *out = (crossed ? m->cross : m->square) + (size_t)top * m->cols + left;
+    (void)thread;
+    if (crossed || top > left)
+        qn_add_product(out, m->cols, height, width, g->n_rows, 1,
+                       (Operand){(crossed ? g->targets : g->rows) + top, side, true},
+                       (Operand){g->rows + left, m->cols, false});
+    else if (top == left)
+        qn_add_square(out, m->cols, width, g->n_rows, g->rows + left, m->cols);
+}
+
+static void sum_rows(Gatherer *g) {
+    const int across = DIV_UP(g->m->cols, TILE), down = across + DIV_UP(g->m->targets, TILE);
+    if (g->n_rows) qn_pool_run(g->tape->deck->pool, across * down, sum_tile, g);
+    g->m->n_rows += g->n_rows;
+    g->n_rows = 0;
+}
+
+static QuernStatus pick(Gatherer *g, const Tape *tape, size_t first, int n, float *rows,
+                        int *n_picked, QuernError *err) {
+    qn_tape_read(tape, g->op->linear.in, first, n, g->in);
+    return qn_pick_inputs(tape->deck->model, g->op, g->expert, g->in, g->routes, n, rows, g->picks,
+                          n_picked, err);
+}
+
+/* Later ops normalize the residual, so an error in it counts relative to its length. Without this
+ * the few tokens with massive activations would rule the sums. */
+static void weigh_by_residual(Gatherer *g, size_t first, int n) {
+    const Tape *tape = g->original ? g->original : g->tape;
+    const size_t width = tape->deck->graph->values[g->op->out].width;
+    for (int i = 0; i < n; i++) {
+        const float *out = tape->values[g->op->out] + (first + g->picks[i].token) * width;
+        double squares = 0;
+        for (size_t k = 0; k < width; k++) squares += (double)out[k] * out[k];
+        if (squares > 0x1p-40) g->picks[i].share *= (float)sqrt((double)width / squares);
+    }
+}
+
+static void scale_rows(float *rows, size_t width, const Pick *picks, int n) {
+    for (int i = 0; i < n; i++)
+        for (size_t k = 0; picks[i].share != 1 && k < width; k++)
+            rows[i * width + k] *= picks[i].share;
+}
+
+/* Appends the inputs and targets of n tokens, each times its weight. */
+static QuernStatus take_tokens(Gatherer *g, size_t first, int n, float *rows, float *targets,
+                               int *n_rows, QuernError *err) {
+    const Moments *m = g->m;
+    const size_t width = m->targets;
+    int n_picked;
+    rows += (size_t)*n_rows * m->cols;
+    targets += *n_rows * width;
+    if (g->op->kind == OP_EXPERTS)
+        qn_tape_read(g->tape, g->op->experts.routes, first, n, g->routes);
+    TRY(pick(g, g->tape, first, n, rows, &n_picked, err));
+
+    if (m->aim == AIM_INPUT) {
+        TRY(pick(g, g->original, first, n, targets, &n_picked, err));
+        for (size_t i = 0; i < n_picked * width; i++) targets[i] -= rows[i];
+    } else if (m->aim == AIM_OUTPUT) {
+        qn_tape_read(g->original, g->op->out, first, n, targets);
+        qn_tape_read(g->tape, g->op->linear.residual, first, n, g->residuals);
+        for (size_t at = 0; at < n * width; at += width)
+            for (size_t k = 0; k < width; k++) targets[at + k] -= g->residuals[at + k] + g->bias[k];
+    }
+    if (g->op->linear.residual && g->op->out != g->tape->deck->graph->logits)
+        weigh_by_residual(g, first, n_picked);
+    scale_rows(rows, m->cols, g->picks, n_picked);
+    scale_rows(targets, width, g->picks, n_picked);
+    *n_rows += n_picked;
+    return QUERN_OK;
+}
+
+static QuernStatus gather(Gatherer *g, size_t n_summed, QuernError *err) {
+    Moments *m = g->m;
+    const WeightId bias = g->op->linear.parts[0].bias;
+    if (m->aim == AIM_OUTPUT && bias)
+        TRY(qn_weight_rows(g->tape->deck->model, bias, 0, 1, g->bias, err));
+    for (size_t first = 0; first < n_summed; first += BATCH) {
+        const int n = (int)MIN(BATCH, n_summed - first);
+        TRY(take_tokens(g, first, n, g->rows, g->targets, &g->n_rows, err));
+        if (g->n_rows >= BATCH) sum_rows(g);
+    }
+    sum_rows(g);
+    for (size_t first = n_summed; first < tape_rows(g->tape); first += BATCH) {
+        const int n = (int)MIN(BATCH, tape_rows(g->tape) - first);
+        TRY(take_tokens(g, first, n, m->held, m->held_targets, &m->n_held, err));
+    }
+    return QUERN_OK;
+}
+
+static float *new_floats(size_t rows, size_t cols, bool *failed) {
+    float *values = calloc(rows * cols + 1, sizeof(float));
+    *failed |= !values;
+    return values;
+}
+
+QuernStatus qn_moments_gather(Moments *m, const Op *op, int expert, const Tape *tape,
+                              const Tape *original, QuernError *err) {
+    const Graph *graph = tape->deck->graph;
+    const Weight *w = &graph->weights[op->linear.parts[0].weight];
+    const Aim aim = original ? aim_for(graph, op) : AIM_NONE;
+    const int targets = aim == AIM_OUTPUT ? w->rows : aim == AIM_INPUT ? w->cols : 0;
+    const size_t n_held = MIN(MAX_HELD, tape_rows(tape) / HELD_ONE_IN);
+    bool failed = false;
+    *m = (Moments){
+        .aim = aim,
+        .cols = w->cols,
+        .targets = targets,
+        .square = new_floats(w->cols, w->cols, &failed),
+        .cross = new_floats(targets, w->cols, &failed),
+        .held = new_floats(n_held, w->cols, &failed),
+        .held_targets = new_floats(n_held, targets, &failed),
+    };
+    Gatherer g = {
+        .m = m,
+        .op = op,
+        .expert = expert,
+        .tape = tape,
+        .original = original,
+        .rows = new_floats(2 * BATCH, w->cols, &failed),
+        .targets = new_floats(2 * BATCH, targets, &failed),
+        .in = new_floats(BATCH, graph->values[op->linear.in].width, &failed),
+        .routes = new_floats(BATCH, op->kind == OP_EXPERTS ? 2 * op->experts.n_chosen : 0, &failed),
+        .residuals = new_floats(BATCH, targets, &failed),
+        .bias = new_floats(1, targets, &failed),
+    };
+    const QuernStatus status =
+        failed ? FAIL_MEMORY(err) : gather(&g, tape_rows(tape) - n_held, err);
+    free(g.rows);
+    free(g.targets);
+    free(g.in);
+    free(g.routes);
+    free(g.residuals);
+    free(g.bias);
+    return status;
+}
+
+void qn_moments_free(Moments *m) {
+    free(m->square);
+    free(m->cross);
+    free(m->held);
+    free(m->held_targets);
+    *m = (Moments){0};
+}
+
+static void divide(float *matrix, size_t rows, size_t cols, const float *by_row,
+                   const float *by_column) {
+    for (size_t i = 0; i < rows; i++)
+        for (size_t j = 0; j < cols; j++)
+            matrix[i * cols + j] /= (by_row ? by_row[i] : 1) * by_column[j];
+}
+
+void qn_moments_divide(Moments *m, const float *divisors) {
+    const bool of_inputs = m->aim == AIM_INPUT;
+    divide(m->square, m->cols, m->cols, divisors, divisors);
+    divide(m->cross, m->targets, m->cols, of_inputs ? divisors : NULL, divisors);
+    divide(m->held, m->n_held, m->cols, NULL, divisors);
+    if (of_inputs) divide(m->held_targets, m->n_held, m->cols, NULL, divisors);
+}

@@ -1,0 +1,209 @@
+#include "study/calibrate/tape.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/pages.h"
+#include "study/calibrate/blas.h"
+#include "study/inputs.h"
+
+/* The op that fills the cache that `op` reads, or NULL. The cache holds one chunk, so that op runs
+ * again for each. */
+static const Op *cache_filler(const Graph *g, const Op *op) {
+    if (op->kind != OP_ATTEND) return NULL;
+    const Layer *layer = &g->layers[op->layer - op->attend.layers_back];
+    for (const Op *other = g->ops + layer->first_op; other < g->ops + layer->end_op; other++)
+        if (other->kind == OP_ROPE_STORE) return other;
+    return NULL;
+}
+
+static void mark_reads(const Deck *deck, const Op *op, int index) {
+    ValueId inputs[MAX_INPUTS];
+    for (int i = op ? qn_op_inputs(op, inputs) : 0; i--;)
+        deck->last_reads[deck->graph->values[inputs[i]].whole] = index;
+}
+
+QuernStatus qn_deck_open(Deck *deck, const Source *source, int chunk_length, int threads,
+                         QuernError *err) {
+    *deck = (Deck){0};
+    TRY(qn_model_bare(&deck->model, source, &(QuernModelParams){.threads = threads}, err));
+    const Graph *g = deck->graph = qn_model_graph(deck->model);
+    const QuernContextParams params = {
+        .length = chunk_length, .pass_rows = chunk_length, .threads = threads};
+    TRY(quern_context_new(&deck->ctx, deck->model, &params, err));
+    TRY(qn_pool_new(&deck->pool, MIN(threads ? threads : qn_default_threads(), MAX_BLAS_THREADS),
+                    err));
+    deck->last_reads = calloc(g->n_values, sizeof(int));
+    if (!deck->last_reads) return FAIL_MEMORY(err);
+    for (int i = 0; i < g->n_ops; i++) {
+        mark_reads(deck, &g->ops[i], i);
+        mark_reads(deck, cache_filler(g, &g->ops[i]), i);
+    }
+    deck->last_reads[g->logits] = g->n_ops;
+    return QUERN_OK;
+}
+
+void qn_deck_close(Deck *deck) {
+    free(deck->last_reads);
+    qn_pool_free(deck->pool);
+    quern_context_free(deck->ctx);
+    quern_model_close(deck->model);
+    *deck = (Deck){0};
+}
+
+QuernStatus qn_tape_init(Tape *tape, const Deck *deck, int n_chunks, int length, QuernError *err) {
+    *tape = (Tape){
+        .deck = deck,
+        .tokens = calloc((size_t)n_chunks * length, sizeof(int32_t)),
+        .n_chunks = n_chunks,
+        .length = length,
+        .values = calloc(deck->graph->n_values, sizeof(float *)),
+    };
+    return tape->tokens && tape->values ? QUERN_OK : FAIL_MEMORY(err);
+}
+
+static size_t width_of(const Tape *tape, ValueId value) {
+    return tape->deck->graph->values[value].width;
+}
+
+static size_t value_bytes(const Tape *tape, ValueId value) {
+    return tape_rows(tape) * width_of(tape, value) * sizeof(float);
+}
+
+void qn_tape_forget(Tape *tape, int op) {
+    for (ValueId value = 1; value < tape->deck->graph->n_values; value++) {
+        if (!tape->values[value] || tape->deck->last_reads[value] > op) continue;
+        qn_pages_free(tape->values[value], value_bytes(tape, value));
+        tape->values[value] = NULL;
+    }
+}
+
+void qn_tape_free(Tape *tape) {
+    if (tape->values) qn_tape_forget(tape, tape->deck->graph->n_ops);
+    free(tape->values);
+    free(tape->tokens);
+    *tape = (Tape){0};
+}
+
+static QuernStatus make_room(Tape *tape, ValueId value, QuernError *err) {
+    if (!tape->values[value]) tape->values[value] = qn_pages_alloc(value_bytes(tape, value));
+    if (tape->values[value]) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_MEMORY, "the activations of %zu tokens: out of memory",
+                tape_rows(tape));
+}
+
+QuernStatus qn_tape_copy(Tape *to, const Tape *from, ValueId value, QuernError *err) {
+    TRY(make_room(to, value, err));
+    memcpy(to->values[value], from->values[value], value_bytes(to, value));
+    return QUERN_OK;
+}
+
+void qn_tape_read(const Tape *tape, ValueId id, size_t first_row, int n_rows, float *out) {
+    const Value *value = &tape->deck->graph->values[id];
+    const size_t stride = width_of(tape, value->whole);
+    const float *rows = tape->values[value->whole] + first_row * stride + value->first;
+    for (size_t row = 0; row < (size_t)n_rows; row++)
+        memcpy(out + row * value->width, rows + row * stride, value->width * sizeof(float));
+}
+
+int qn_op_weights(const Op *op, WeightId ids[MAX_PARTS]) {
+    int n = 0;
+    if (op->kind == OP_EMBED) {
+        ids[n++] = op->embed.tokens;
+        if (op->embed.positions) ids[n++] = op->embed.positions;
+        if (op->embed.segments) ids[n++] = op->embed.segments;
+    }
+    for (; has_matrices(op) && n < linear_parts(&op->linear); n++)
+        ids[n] = op->linear.parts[n].weight;
+    return n;
+}
+
+static QuernStatus load_weight(const Tape *tape, WeightId id, QuernError *err) {
+    const Version *version = tape->versions ? &tape->versions[id] : NULL;
+    if (!version || !version->bytes) return qn_model_load_weight(tape->deck->model, id, err);
+    const Weight *w = &tape->deck->graph->weights[id];
+    TRY(qn_model_replace_weight(tape->deck->model, id, version->type, version->bytes, err));
+    if (version->mapped)
+        qn_file_release(version->bytes, w->rows * type_bytes(version->type, w->cols));
+    return QUERN_OK;
+}
+
+/* Vectors stay in memory, but a matrix's norm may differ from tape to tape. */
+static QuernStatus load_norm(const Tape *tape, const Op *op, QuernError *err) {
+    if (op->kind != OP_LINEAR || op->out != tape->deck->graph->logits) return QUERN_OK;
+    if (op->linear.norm.weight) TRY(load_weight(tape, op->linear.norm.weight, err));
+    return op->linear.norm.bias ? load_weight(tape, op->linear.norm.bias, err) : QUERN_OK;
+}
+
+typedef struct Turn {
+    Tape *tape;
+    const Op *op;
+    size_t first_row; /* of the chunk */
+} Turn;
+
+static void run_op(const Turn *turn, const Op *op, size_t row) {
+    const Tape *tape = turn->tape;
+    const QuernContext *ctx = tape->deck->ctx;
+    ValueId inputs[MAX_INPUTS];
+    for (int i = qn_op_inputs(op, inputs); i--;) {
+        if (!inputs[i]) continue;
+        const ValueId whole = ctx->graph->values[inputs[i]].whole;
+        const size_t width = width_of(tape, whole);
+        ctx->backend->write(ctx->values, ctx->plan.offsets[whole],
+                            tape->values[whole] + row * width,
+                            ctx->step->n_rows * width * sizeof(float));
+    }
+    const int index = (int)(op - ctx->graph->ops);
+    ctx->backend->run(ctx->program, index, index + 1);
+}
+
+static QuernStatus run_pass(void *arg, int first_row, QuernError *err) {
+    const Turn *turn = arg;
+    const QuernContext *ctx = turn->tape->deck->ctx;
+    const Op *filler = cache_filler(ctx->graph, turn->op);
+    const ValueId out = turn->op->out;
+    const size_t row = turn->first_row + first_row, width = width_of(turn->tape, out);
+    if (filler) run_op(turn, filler, row);
+    run_op(turn, turn->op, row);
+    return ctx->backend->read(ctx->values, ctx->plan.offsets[out],
+                              turn->tape->values[out] + row * width,
+                              ctx->step->n_rows * width * sizeof(float), err);
+}
+
+static QuernStatus run_chunks(Tape *tape, const Op *op, QuernError *err) {
+    const Deck *deck = tape->deck;
+    bool *wanted = malloc(tape->length);
+    if (!wanted) return FAIL_MEMORY(err);
+    memset(wanted, deck->graph->values[op->out].wanted_only, tape->length);
+    Turn turn = {tape, op, 0};
+    const Probe probe = {.end_op = deck->graph->n_ops, .run = run_pass, .arg = &turn};
+    QuernStatus status = QUERN_OK;
+    for (; !status && turn.first_row < tape_rows(tape); turn.first_row += tape->length) {
+        const QuernBatch batch = {
+            .n_rows = tape->length, .tokens = tape->tokens + turn.first_row, .wanted = wanted};
+        quern_sequence_drop(deck->ctx, 0);
+        status = qn_eval_probe(deck->ctx, &batch, &probe, err);
+    }
+    free(wanted);
+    return status;
+}
+
+QuernStatus qn_tape_run(Tape *tape, int index, QuernError *err) {
+    const Op *op = &tape->deck->graph->ops[index];
+    WeightId ids[MAX_PARTS];
+    const int n = qn_op_weights(op, ids);
+    TRY(make_room(tape, op->out, err));
+    TRY(load_norm(tape, op, err));
+    for (int i = 0; i < n; i++) TRY(load_weight(tape, ids[i], err));
+    TRY(run_chunks(tape, op, err));
+    for (int i = 0; i < n; i++) qn_model_drop_weight(tape->deck->model, ids[i]);
+    return QUERN_OK;
+}
+
+QuernStatus qn_tape_play(Tape *tape, int first, int end, QuernError *err) {
+    for (int op = first; op < end; op++) {
+        TRY(qn_tape_run(tape, op, err));
+        qn_tape_forget(tape, op);
+    }
+    return QUERN_OK;
+}

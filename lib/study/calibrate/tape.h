@@ -1,0 +1,61 @@
+/* Running a model one op at a time over many chunks of text. Only the weights of that op are in
+ * memory, beside the values that later ops still need. */
+#pragma once
+
+#include "base/pool.h"
+#include "run/context.h"
+
+/* What the tapes of one model share. */
+typedef struct Deck {
+    QuernModel *model;
+    const Graph *graph;
+    QuernContext *ctx;
+    Pool *pool;      /* for the work between ops */
+    int *last_reads; /* by ValueId: the last op that needs the value */
+} Deck;
+
+/* `source` has to outlast the deck. Close it even on failure. */
+QuernStatus qn_deck_open(Deck *deck, const Source *source, int chunk_length, int threads,
+                         QuernError *err);
+void qn_deck_close(Deck *deck);
+
+/* Other rows for a weight. */
+typedef struct Version {
+    const WeightType *type;
+    const uint8_t *bytes; /* NULL for the source's */
+    bool mapped;          /* from a file */
+} Version;
+
+typedef struct Tape {
+    const Deck *deck;
+    const Version *versions; /* by WeightId; NULL for the original model */
+    int32_t *tokens;         /* the caller fills these in */
+    int n_chunks, length;
+    float **values; /* by ValueId: a row for each token, or NULL */
+} Tape;
+
+/* Free the tape even on failure. */
+QuernStatus qn_tape_init(Tape *tape, const Deck *deck, int n_chunks, int length, QuernError *err);
+void qn_tape_free(Tape *tape);
+
+static inline size_t tape_rows(const Tape *tape) {
+    return (size_t)tape->n_chunks * tape->length;
+}
+
+/* Runs the op with this number, whose inputs are on the tape, and keeps them. */
+QuernStatus qn_tape_run(Tape *tape, int op, QuernError *err);
+
+/* Drops the values that no op after this one needs, except the model's output. */
+void qn_tape_forget(Tape *tape, int op);
+
+/* Runs the ops from `first` to before `end`, forgetting as it goes. */
+QuernStatus qn_tape_play(Tape *tape, int first, int end, QuernError *err);
+
+/* Copies an op's output from a tape of the same size. */
+QuernStatus qn_tape_copy(Tape *to, const Tape *from, ValueId value, QuernError *err);
+
+/* Copies rows of a value, which may be a slice. */
+void qn_tape_read(const Tape *tape, ValueId value, size_t first_row, int n_rows, float *out);
+
+/* Fills `ids` with an op's tables and matrices, and returns their number. */
+int qn_op_weights(const Op *op, WeightId ids[MAX_PARTS]);

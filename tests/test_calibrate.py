@@ -1,0 +1,363 @@
+"""quern-quantize --calibrate, --bpw and --size."""
+
+import fcntl
+import gzip
+import json
+import os
+import random
+import re
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoint import Checkpoint
+from conftest import BUILD, ROOT, missing, need_program, quern
+from quant_files import dequantized, llama, planned, read_gguf
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32}
+SHORT = ["-c", 64, "--chunks", 12]
+DOWN = "blk.0.ffn_down.weight"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def built_with_openblas():
+    if "QN_HAVE_OPENBLAS 1" not in (BUILD / "config.h").read_text():
+        missing("a build with OpenBLAS")
+
+
+def words(count, seed):
+    known = "the mill grinds thin grain in wind and water turns a stone".split()
+    return " ".join(random.Random(seed).choices(known, k=count))
+
+
+def gentle(model_type="llama", **settings):
+    """With weights small enough that errors add up, as in a trained model."""
+    model = Checkpoint(model_type, **settings)
+    for values in model.tensors.values():
+        values /= 4 if values.ndim > 1 else 1
+    return model
+
+
+class Bench:
+    """A model, a text to calibrate it on, and another to judge by."""
+
+    def __init__(self, folder, model):
+        self.checkpoint = model.save(folder / "checkpoint")
+        self.model, self.text, self.other = (folder / n for n in ["f32.gguf", "a.txt", "b.txt"])
+        quern("convert", self.checkpoint, "-o", self.model)
+        self.text.write_text(words(260, 1))
+        self.other.write_text(words(260, 2))
+
+    def run(self, out, *args, model=None, text=None, threads=1, **options):
+        flags = ["-t", threads, *SHORT, "--calibrate", text or self.text]
+        return quern("quantize", *flags, model or self.model, out, *args, **options)
+
+    def make(self, out, *args, **options):
+        assert self.run(out, "-q", *args, **options).stderr == b""
+        return out.read_bytes()
+
+    def plain(self, out, *args):
+        quern("quantize", "-t", 1, self.model, out, *args)
+        return out
+
+    def divergences(self, *paths):
+        models = [word for path in paths for word in ("-m", path)]
+        flags = ["-t", 1, "-c", 64, "--chunks", 6, "--json", "--base", self.model]
+        lines = quern("perplexity", *flags, "-f", self.other, *models).stdout.splitlines()
+        return [json.loads(line)["kld_mean"] for line in lines]
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory.mktemp("calibrate"), gentle(**WIDE))
+
+
+@pytest.fixture(scope="module")
+def finished(bench):
+    """A calibrated file, and the state that it was made with."""
+    out, state = bench.model.with_name("done.gguf"), bench.model.with_name("done.state")
+    return bench.make(out, "Q3_K_M", "--state", state), state.read_bytes()
+
+
+def types_of(report):
+    return {tensor["name"]: tensor["type"] for tensor in report["tensors"]}
+
+
+def refitted(done):
+    return re.findall(r"(\S+): [\d.]+ of the error", done.stderr.decode())
+
+
+@pytest.mark.parametrize("preset", ["Q4_K_M", "Q4_0", "IQ3_S"])
+def test_it_comes_closer_than_an_importance_matrix_in_the_same_types(bench, preset, tmp_path):
+    ours, imatrix = tmp_path / "ours.gguf", tmp_path / "imatrix.gguf"
+    report = json.loads(bench.run(ours, preset, "--json").stdout)
+    assert list(tmp_path.iterdir()) == [ours]
+    quern("imatrix", "-t", 1, *SHORT, "-m", bench.model, "-f", bench.text, "-o", imatrix)
+    assert types_of(report) == planned(bench.model, preset, "--imatrix", imatrix)
+    theirs = bench.plain(tmp_path / "theirs.gguf", preset, "--imatrix", imatrix)
+    calibrated, weighted = bench.divergences(ours, theirs)
+    assert calibrated < 0.6 * weighted
+
+
+def test_later_matrices_make_up_for_earlier_ones(bench, tmp_path):
+    """Next to no rounding is left for feedback to improve, so any gain comes of aiming."""
+    types = ["Q8_0", "--token-embedding-type", "q2_K"]
+    bench.make(tmp_path / "ours.gguf", *types)
+    ours, plain = bench.divergences(
+        tmp_path / "ours.gguf", bench.plain(tmp_path / "p.gguf", *types)
+    )
+    assert ours < 0.5 * plain
+
+
+def test_an_outlier_before_a_tied_output_is_tamed(tmp_path):
+    model = gentle("gpt2", n_embd=256, n_layer=1)
+    model.tensors["transformer.ln_f.weight"][5] = 100
+    table = model.tensors["transformer.wte.weight"]
+    table[:, 5] = table[:, 5] / 32 - 0.1
+    bench = Bench(tmp_path, model)
+    tamed, kept = tmp_path / "tamed.gguf", tmp_path / "kept.gguf"
+    bench.make(tamed, "Q6_K")
+    bench.make(kept, "Q6_K", "--keep-norms")
+    ours, theirs = bench.divergences(tamed, kept)
+    assert ours < 0.3 * theirs
+
+    def changed_vectors(path):
+        before, after = dequantized(bench.model), dequantized(path)
+        moved = {
+            n: np.flatnonzero(x != after[n]).tolist() for n, x in before.items() if x.ndim == 1
+        }
+        return {name: places for name, places in moved.items() if places}
+
+    assert changed_vectors(kept) == {}
+    assert changed_vectors(tamed) == {"output_norm.weight": [5], "output_norm.bias": [5]}
+
+
+def test_rows_that_fit_no_large_block_or_none_at_all(tmp_path):
+    bench = Bench(tmp_path, gentle(intermediate_size=100))
+    report = json.loads(bench.run(tmp_path / "a.gguf", "Q4_K_M", "--json").stdout)
+    assert types_of(report) == planned(bench.model, "Q4_K_M")
+    report = json.loads(bench.run(tmp_path / "b.gguf", "--bpw", 10, "--json").stdout)
+    assert report["bpw"] <= 10 and types_of(report)[DOWN] == "f16"
+
+
+def test_a_matrix_whose_inputs_are_zero_falls_back(tmp_path):
+    model = gentle()
+    model.tensors["model.layers.0.mlp.up_proj.weight"][:] = 0
+    bench = Bench(tmp_path, model)
+    out, plain = tmp_path / "out.gguf", bench.plain(tmp_path / "plain.gguf", "Q5_0")
+    said = bench.run(out, "Q5_0", "-v").stderr.decode()
+    assert re.search(rf"{DOWN}: .* 1 of 1 matrix rounded without", said)
+    assert re.search(r"blk.0.attn_q.weight: .* 0 of 1 matrix rounded without", said)
+    assert bytes(read_gguf(out)[1][DOWN].data) == bytes(read_gguf(plain)[1][DOWN].data)
+
+
+def test_bytes_depend_on_neither_threads_nor_how_the_input_comes(bench, finished, tmp_path):
+    packed = gzip.compress(bench.text.read_bytes())
+    done = bench.run("-", "Q3_K_M", model=bench.checkpoint, text="-", stdin=packed, threads=3)
+    assert done.stdout == finished[0]
+
+
+# Budgets
+
+
+@pytest.fixture(scope="module")
+def choose(bench):
+    """Reports on a budget without writing. The state keeps the measurements between calls."""
+    flags = ["--state", bench.model.with_name("survey.state"), "--dry-run", "--no-errors", "--json"]
+    return lambda *args: json.loads(bench.run("unused.gguf", *flags, *args).stdout)
+
+
+def test_budgets_are_nearly_filled_and_never_passed(choose):
+    for bits in [2.4, 3.5, 4.5, 7]:
+        assert bits - 0.05 < choose("--bpw", bits)["bpw"] <= bits
+    for text, size in {"300000": 300000, "0.4MB": 400000, "400KiB": 409600}.items():
+        assert size * 0.98 < choose("--size", text)["size"] <= size
+    assert choose("--size", "500K", "--override-kv", "general.alignment=int:4096")["size"] <= 500000
+    assert set(types_of(choose("--size", "1G")).values()) == {"f16", "f32"}
+
+
+def test_the_least_size_is_named_and_can_be_had(bench, choose, tmp_path):
+    said = bench.run(tmp_path / "out.gguf", "--size", 1000, status=2).stderr.decode()
+    least = int(re.search(r"at least (\d+) bytes", said)[1])
+    bench.run(tmp_path / "out.gguf", "--size", least - 1, status=2)
+    assert choose("--size", least)["size"] == least
+    assert not list(tmp_path.iterdir())
+
+
+def test_options_for_types_win_over_a_budget(choose):
+    report = choose("--bpw", 4, "--tensor-type", "ffn_down=q8_0", "--output-tensor-type", "q2_K")
+    assert report["bpw"] <= 4
+    assert (types_of(report)[DOWN], types_of(report)["output.weight"]) == ("q8_0", "q2_K")
+
+
+def test_bits_go_where_they_matter(tmp_path):
+    model = gentle(**WIDE, num_hidden_layers=1)
+    model.tensors["model.layers.0.self_attn.o_proj.weight"] /= 64
+    bench = Bench(tmp_path, model)
+    preset, fitted, recipe = (tmp_path / name for name in ["preset.gguf", "fit.gguf", "types.json"])
+    size = len(bench.make(preset, "Q4_K_S"))
+    written = bench.make(fitted, "--size", size, "--save-recipe", recipe)
+    assert len(written) <= size
+    types = json.loads(recipe.read_text())["tensors"]
+    assert types["blk.0.attn_q.weight"] == types["blk.0.attn_k.weight"] == "iq2_xxs"
+    assert types["token_embd.weight"] in ["q5_K", "q6_K", "q8_0"]
+    ours, theirs = bench.divergences(fitted, preset)
+    assert ours < 0.6 * theirs
+
+
+# Interruptions
+
+
+def test_a_killed_run_goes_on_to_the_same_bytes(bench, finished, tmp_path):
+    out, state = tmp_path / "out.gguf", tmp_path / "out.gguf.calibration"
+    out.write_bytes(b"old")
+    flags = ["-v", "-t", 1, *SHORT, "--calibrate", bench.text, bench.model, out, "Q3_K_M"]
+    # With room for only a few lines in its pipe, the tool cannot finish before it is killed.
+    reader, writer = os.pipe()
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096) - 600))
+    with subprocess.Popen([BUILD / "quern-quantize", *map(str, flags)], stderr=writer) as child:
+        while child.poll() is None and not (state.exists() and state.stat().st_size > 100000):
+            time.sleep(0.01)
+        child.kill()
+    os.close(reader)
+    os.close(writer)
+    assert child.returncode == -signal.SIGKILL
+    assert out.read_bytes() == b"old" and sorted(tmp_path.iterdir()) == [out, state]
+
+    again = refitted(bench.run(out, "Q3_K_M", "-v"))
+    assert "output.weight" in again and "blk.0.attn_q.weight" not in again
+    assert out.read_bytes() == finished[0] and not state.exists()
+
+
+@pytest.mark.parametrize("share", [0.12, 0.999, 1])
+def test_state_cut_anywhere_gives_the_same_bytes(bench, finished, share, tmp_path):
+    state = tmp_path / "state"
+    state.write_bytes(finished[1][: int(share * len(finished[1]))])
+    assert bench.make(tmp_path / "out.gguf", "Q3_K_M", "--state", state) == finished[0]
+
+
+def test_stale_state_is_never_used(bench, finished, tmp_path):
+    def fitted(*args, **options):
+        (tmp_path / "out.gguf.calibration").write_bytes(finished[1])
+        return len(refitted(bench.run(tmp_path / "out.gguf", *args, "-v", **options)))
+
+    edited = bytearray(bench.model.read_bytes())
+    edited[len(edited) // 8 * 4] ^= 1
+    (tmp_path / "edited.gguf").write_bytes(edited)
+    assert fitted("Q3_K_M") == 0
+    assert fitted("Q3_K_M", model=tmp_path / "edited.gguf") == 15
+    assert fitted("Q3_K_M", text=bench.other) == 15
+    assert fitted("Q3_K_M", "--token-embedding-type", "q8_0") == 15
+
+
+def test_state_never_replaces_another_file(bench, tmp_path):
+    before = bench.text.read_bytes()
+    said = bench.run(tmp_path / "out.gguf", "Q4_0", "--state", bench.text, status=1).stderr
+    assert b"left alone" in said
+    assert b"input" in bench.run(bench.text, "Q4_0", status=2).stderr
+    assert bench.text.read_bytes() == before
+
+    with (tmp_path / "out.gguf.calibration").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert b"another calibration" in bench.run(tmp_path / "out.gguf", "Q4_0", status=1).stderr
+
+
+def test_faults_show_before_the_work(bench, tmp_path):
+    def refusal(out, status=1, **options):
+        done = bench.run(tmp_path / out, "Q4_0", "-v", status=status, **options)
+        assert not refitted(done) and not list(tmp_path.glob("out*"))
+        return done.stderr.decode()
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100000, 100000))
+
+    broken = gentle()
+    broken.tensors["model.layers.1.mlp.down_proj.weight"][3, 4] = np.nan
+    assert "row 3, column 4 is NaN" in refusal("out.gguf", model=broken.save(tmp_path / "nan"))
+    assert "No such file" in refusal("missing/out.gguf")
+    assert "too large" in refusal("out.gguf", preexec_fn=limit)
+    assert "directory" in refusal("out.gguf", text=tmp_path)
+    assert "128" in refusal("out.gguf", text="-", stdin=b"too short")
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        (["--bpw", 4], "needs --calibrate"),
+        (["Q4_0", "--chunks", 4], "needs --calibrate"),
+        (["--calibrate", "TEXT", "--bpw", 4, "Q4_0"], "an option chooses the types"),
+        (["--calibrate", "TEXT", "--bpw", 4, "--size", "1G"], "only one"),
+        (["--calibrate", "TEXT", "--imatrix", "x", "Q4_0"], "only one"),
+        (["--calibrate", "TEXT", "--bpw", 1.5], "at least 2."),
+        (["--calibrate", "TEXT", "-c", 512, "Q4_0"], "at most 256"),
+        *[(["--calibrate", "TEXT", "--size", s], "not a size") for s in ["4x", "-1", "0", "1.2.3"]],
+    ],
+)
+def test_bad_usage(bench, args, message, tmp_path):
+    args = [bench.text if word == "TEXT" else word for word in args]
+    done = quern("quantize", bench.model, tmp_path / "out.gguf", *args, status=2)
+    assert message in done.stderr.decode()
+
+
+# Every family
+
+
+KINDS = ["gpt2", "gpt_oss", "phi3", "apertus", "gemma4_text", "mamba", "qwen3_5_moe_text"]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def family(request, tmp_path_factory):
+    """A model, with a plain file and a calibrated one that is no larger."""
+    folder = tmp_path_factory.mktemp(request.param)
+    bench = Bench(folder, gentle(request.param))
+    plain = bench.plain(folder / "plain.gguf", "Q4_0")
+    bench.make(folder / "ours.gguf", "--size", plain.stat().st_size)
+    return bench, folder / "ours.gguf", plain
+
+
+def test_every_kind_of_layer_runs_an_op_at_a_time(family):
+    program = BUILD / "tests" / "test-calibrate"
+    if not program.exists():
+        missing("a build with the unit tests")
+    subprocess.run([program, family[0].model], check=True)
+
+
+def test_every_kind_of_layer_gains(family):
+    bench, ours, plain = family
+    calibrated, rounded = bench.divergences(ours, plain)
+    print(f"KL divergence {calibrated:.2g}, against {rounded:.2g}")
+    assert calibrated < 0.6 * rounded
+
+
+def test_llama_cpp_runs_the_files(family):
+    bench, ours, _ = family
+    said = llama("perplexity", "-m", ours, "-f", bench.other, "-c", 64, "--chunks", 1, "-t", 1)
+    assert re.search(r"PPL = \d", said.stdout + said.stderr)
+
+
+def test_experts_that_the_text_misses_are_reported(tmp_path):
+    model = gentle("gpt_oss")
+    model.tensors["model.layers.0.mlp.router.bias"][1] = -1000
+    said = Bench(tmp_path, model).run(tmp_path / "out.gguf", "Q4_0").stderr.decode()
+    assert "never reached" in said
+
+
+def test_the_comparison_script(tmp_path):
+    bench = Bench(tmp_path, gentle(**WIDE, max_position_embeddings=512, num_hidden_layers=1))
+    bench.text.write_text(words(700, 1))
+    bench.other.write_text(words(300, 2))
+    model = bench.model.rename(tmp_path / "a<b.gguf")
+    flags = ["--llama", Path(need_program("llama-imatrix")).parent, "--work", tmp_path / "work"]
+    flags += ["--calibration", bench.text, "--text", f"words={bench.other}", "--judged", 1]
+    flags += ["--presets", "Q4_0", "--bits", 5, "--threads", 1, "--svg", tmp_path / "plot.svg"]
+    command = [sys.executable, ROOT / "scripts" / "compare-calibration", *map(str, flags), model]
+    table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    assert [row[1] for row in rows] == ["Q4_0", "`--bpw 5`"]
+    assert all(0 < float(row[-1]) < 0.8 for row in rows)
+    assert "a&lt;b, words" in (tmp_path / "plot.svg").read_text()
