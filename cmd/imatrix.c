@@ -4,6 +4,7 @@
 #include "common/corpus.h"
 #include "common/flags.h"
 #include "common/json_out.h"
+#include "common/outputs.h"
 #include "run/context.h"
 #include "study/importance.h"
 
@@ -20,8 +21,7 @@ typedef struct Job {
     Source *source;
     QuernModel *model;
     QuernContext *ctx;
-    FileId *inputs;
-    size_t n_inputs;
+    Buffer inputs;     /* of FileId */
     OutputFile *trial; /* shows before the work that the output can be written */
 } Job;
 
@@ -100,8 +100,9 @@ static QuernStatus read_text(Job *job, QuernError *err) {
     const int64_t limit = max_chunks > 0 ? (int64_t)params.first_chunk + max_chunks : 0;
     const ChunkParams cut = {chunk_length, (int32_t)MIN(limit, INT32_MAX), params.first_chunk + 1,
                              parse_special};
-    TRY(read_chunks(&job->chunks, &job->inputs[job->n_inputs++], text_path, job->model_path, &cut,
-                    err));
+    FileId id;
+    TRY(read_chunks(&job->chunks, &id, text_path, job->model_path, &cut, err));
+    buffer_add(&job->inputs, &id, sizeof(id));
     const char *slash = strrchr(text_path, '/'), *name = slash ? slash + 1 : text_path;
     size_t size;
     char *valid = valid_utf8(name, strlen(name), &size);
@@ -112,20 +113,16 @@ static QuernStatus read_text(Job *job, QuernError *err) {
 }
 
 static QuernStatus read_inputs(Job *job, QuernError *err) {
-    size_t n_own = 0, n_adapters;
-    const QuernAdapter *adapters = flag_adapters(&n_adapters);
-    if (job->model_path) TRY(qn_source_open(&job->source, job->model_path, SOURCE_VOCAB, err));
-    const FileId *own = job->source ? qn_source_files(job->source, &n_own) : NULL;
-    job->inputs = calloc(n_own + n_adapters + in_files.count + 1, sizeof(FileId));
-    if (!job->inputs) return FAIL_MEMORY(err);
-    for (size_t i = 0; i < n_own; i++) job->inputs[job->n_inputs++] = own[i];
-    for (size_t i = 0; i < n_adapters; i++)
-        job->n_inputs += qn_file_id(&job->inputs[job->n_inputs], adapters[i].path);
+    if (job->model_path) {
+        TRY(qn_source_open(&job->source, job->model_path, 0, err));
+        add_model_files(&job->inputs, job->source);
+    }
 
     if (text_path || option_given("-c")) job->imatrix.chunk_size = chunk_length;
     for (size_t i = 0; i < in_files.count; i++) {
         TRY(qn_imatrix_merge(&job->imatrix, in_files.items[i], err));
-        job->n_inputs += qn_file_id(&job->inputs[job->n_inputs], in_files.items[i]);
+        FileId id;
+        if (qn_file_id(&id, in_files.items[i])) buffer_add(&job->inputs, &id, sizeof(id));
     }
     if (job->source) TRY(qn_check_importance(&job->imatrix, job->source, err));
     return text_path ? read_text(job, err) : QUERN_OK;
@@ -151,10 +148,13 @@ static QuernStatus run_model(Job *job, QuernError *err) {
 
 static QuernStatus make_imatrix(Job *job, QuernError *err) {
     TRY(read_inputs(job, err));
-    TRY(qn_output_open(&job->trial, output, job->inputs, job->n_inputs, err));
+    if (job->inputs.failed) return FAIL_MEMORY(err);
+    const FileId *inputs = (const FileId *)job->inputs.data;
+    const size_t n_inputs = BUFFER_COUNT(job->inputs, FileId);
+    TRY(qn_output_open(&job->trial, output, inputs, n_inputs, err));
     if (text_path) TRY(run_model(job, err));
     progress_clear();
-    TRY(qn_imatrix_write(&job->imatrix, output, format, job->inputs, job->n_inputs, err));
+    TRY(qn_imatrix_write(&job->imatrix, output, format, inputs, n_inputs, err));
     return report(&job->imatrix, err);
 }
 
@@ -186,7 +186,7 @@ static int run(int n_operands, char **operands) {
     qn_source_close(job.source);
     qn_chunks_free(&job.chunks);
     qn_imatrix_free(&job.imatrix);
-    free(job.inputs);
+    free(job.inputs.data);
     return status;
 }
 

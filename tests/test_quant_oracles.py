@@ -230,11 +230,17 @@ def test_halves_round_as_llama_quantize_does(tmp_path, preset):
 
 
 @pytest.mark.parametrize("sizes", [{}, MIXED_ROWS])
-def test_llama_cpp_runs_every_preset(tmp_path, sizes):
+def test_llama_cpp_runs_every_type(tmp_path, sizes):
+    """Two files share the types out among their matrices, and others have whole presets."""
     source = tiny_llama(tmp_path / "in.gguf", **sizes)
-    files = [str(tmp_path / f"{preset}.gguf") for preset in WRITABLE]
-    for preset, path in zip(WRITABLE, files, strict=True):
-        quern("quantize", source, path, preset)
+    names, kinds = list(random_means(source)), [*ENCODED, "bf16", "f16"]
+    choices = [["Q4_K_M"], ["IQ3_XXS"]]
+    for some in (kinds[::2], kinds[1::2]):
+        flags = [f"--tensor-type={name}={kind}" for name, kind in zip(names, some, strict=False)]
+        choices.append([*flags, "Q8_0"])
+    files = [str(tmp_path / f"{i}.gguf") for i in range(len(choices))]
+    for path, choice in zip(files, choices, strict=True):
+        quern("quantize", source, path, *choice)
     done = llama("bench", "-m", ",".join(files), *"-p 4 -n 0 -r 1 -t 1 -o json".split())
     assert [row["model_filename"] for row in json.loads(done.stdout)] == files
 

@@ -45,7 +45,8 @@ static QuernStatus take_json(Reading *r, const json_t *json, const char *path, Q
     json_t *tensors = json_object_get(json, "tensors");
     const json_t *preset = json_object_get(json, "preset");
     if (!qn_json_int(json_object_get(json, "recipe_version"), &version))
-        return FAIL(err, QUERN_ERR_FORMAT, "%s: is not a recipe: it has no recipe_version", path);
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "%s: is not a recipe: it has no number in recipe_version", path);
     if (version != RECIPE_VERSION)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: recipe_version is %lld, and quern reads %d",
                     path, (long long)version, RECIPE_VERSION);
