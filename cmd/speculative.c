@@ -10,7 +10,7 @@
 
 static struct {
     const char *draft, *draft_repo, *corpus;
-    int32_t least, most;
+    int32_t least, most, gpu_layers;
     bool lookup, verify, color;
 } flags;
 
@@ -227,7 +227,7 @@ static const Option options[] = {
     {.names = "--lookup",
      OPT_SET(&flags.lookup),
      .help = "draft from the prompt and the text so far (the default without a draft model)"},
-    {.names = "--no-lookup", OPT_CLEAR(&flags.lookup), .help = "do not"},
+    {.names = "--no-lookup", OPT_CLEAR(&flags.lookup), .help = "leave that drafter out"},
     {.names = "--corpus",
      .value = "FILE",
      OPT_STRING(&flags.corpus),
@@ -250,8 +250,8 @@ static const Option options[] = {
      OPT_SET(&flags.color),
      .help = "show the accepted tokens in colour, in a pipe too"},
     {.names = "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
-     .value = "LAYERS",
-     OPT_ACCEPTED,
+     .value = "N",
+     OPT_INT(&flags.gpu_layers, -2, INT32_MAX),
      .help = "no effect on the CPU"},
     {.names = "--spec-type -lcs --lookup-cache-static -lcd --lookup-cache-dynamic",
      OPT_REFUSED,

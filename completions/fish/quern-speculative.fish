@@ -3,7 +3,7 @@ complete -c quern-speculative -f
 complete -c quern-speculative -o md -l model-draft -l spec-draft-model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'draft with this smaller model, which has the same vocabulary'
 complete -c quern-speculative -o hfd -o hfrd -l hf-repo-draft -l spec-draft-hf -r -f -d 'fetch that model from the hub'
 complete -c quern-speculative -l lookup -d 'draft from the prompt and the text so far (the default without a draft model)'
-complete -c quern-speculative -l no-lookup -d 'do not'
+complete -c quern-speculative -l no-lookup -d 'leave that drafter out'
 complete -c quern-speculative -l corpus -r -F -d 'draft from this text too, plain or gzipped'
 complete -c quern-speculative -l draft-max -l spec-draft-n-max -l draft -l draft-n -r -f -d 'the most tokens in a draft; none is ever longer than 15'
 complete -c quern-speculative -l draft-min -l spec-draft-n-min -l draft-n-min -r -f -d 'draft this many where there are guesses, even if it is slower'
