@@ -51,7 +51,7 @@ def assert_close(ours, theirs, tolerance):
 
 
 class Spy:
-    """A matrix that sums the squares of what it multiplies."""
+    """A matrix that sums the squares of what it multiplied last."""
 
     __array_ufunc__ = None
 
@@ -59,7 +59,7 @@ class Spy:
         self.matrix, self.T, self.sums = matrix, self, 0
 
     def __rmatmul__(self, rows):
-        self.sums += np.square(rows).sum(0)
+        self.sums = np.square(rows).sum(0)
         return rows @ self.matrix.T
 
 
@@ -71,9 +71,11 @@ def test_sums_are_those_of_each_matrix_s_inputs(model, out):
         names |= {f"layers.{i}.{a}_proj.weight": f"blk.{i}.{b}.weight" for a, b in NAMES.items()}
     w |= {name: Spy(w[name]) for name in names}
     ids = json.loads(quern("tokenize", "-m", model, "--ids", stdin=TEXT).stdout)
+    sums = dict.fromkeys(names, 0)
     for start in (0, LENGTH):
         checkpoint.run_decoder(w, ids[start : start + LENGTH])
-    expected = {ours: (w[name].sums, [[2 * LENGTH]]) for name, ours in names.items()}
+        sums = {name: sums[name] + w[name].sums for name in names}
+    expected = {ours: (sums[name], [[2 * LENGTH]]) for name, ours in names.items()}
 
     done = run(model, out, "--chunks", 2, "--process-output")
     assert done.stdout == f"{out}: {len(names)} tensors, from 2 chunks of 40 tokens\n".encode()
@@ -182,24 +184,16 @@ def test_bad_usage_is_named(arguments, named):
 # Experts
 
 
-def mixture(folder, routed):
-    """Four experts. Unless `routed` they all tie, so the first two are always chosen."""
-    model = Checkpoint("mixtral", num_local_experts=4, num_experts_per_tok=2)
-    rng = np.random.default_rng(5)
-    for i in range(model.config["num_hidden_layers"]):
-        layer = f"model.layers.{i}."
-        for old, new in {"gate": "w1", "down": "w2", "up": "w3"}.items():
-            matrix = model.tensors.pop(f"{layer}mlp.{old}_proj.weight")
-            for e in range(4):
-                name = f"{layer}block_sparse_moe.experts.{e}.{new}.weight"
-                model.tensors[name] = rng.permutation(matrix)
-        router = routed * rng.normal(size=(4, model.config["hidden_size"]))
-        model.tensors[layer + "block_sparse_moe.gate.weight"] = router.astype("f4")
+def tied_mixture(folder):
+    """Its four experts always tie, so the first two are chosen."""
+    model = Checkpoint("mixtral")
+    for name, values in model.tensors.items():
+        values *= not name.endswith("moe.gate.weight")
     return model.save(folder)
 
 
 def test_unreached_experts_are_reported_and_still_quantized(out, tmp_path):
-    model = mixture(tmp_path / "model", routed=False)
+    model = tied_mixture(tmp_path / "model")
     done = run(model, out, "--chunks", 1)
     assert b"blk.0.ffn_down_exps.weight: 2 of 4 experts never reached: 2 3\n" in done.stdout
     assert b"never reached" in done.stderr
@@ -218,7 +212,7 @@ def test_unreached_experts_are_reported_and_still_quantized(out, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 def test_files_are_exchanged_with_llama_cpp(tmp_path, out, family):
     folder, model, text = (tmp_path / name for name in ("folder", "model.gguf", "text"))
-    mixture(folder, routed=True) if family == "mixtral" else Checkpoint(family).save(folder)
+    Checkpoint(family).save(folder)
     quern("convert", folder, "-o", model, "--type", "f32")
     text.write_bytes(TEXT)
     flags = ["-m", model, "-f", text, "-c", LENGTH, "--chunks", 2, "-t", 1, "--no-ppl"]

@@ -28,14 +28,15 @@ static const Grid grids[] = {
 
 /* These take no memory until they are filled. */
 static struct Tables {
-    atomic_bool ready;
     Codebook book;
-    int8_t neighbours[IQ2_CELLS * MAX_RUN * MAX_NEIGHBOURS];
     uint16_t nearest[IQ2_CELLS];
+    int8_t neighbours[IQ2_CELLS * MAX_RUN * MAX_NEIGHBOURS];
+    atomic_bool ready;
 } tables[COUNT(grids)];
 
-/* The n least of some distinct keys, in order. */
-static void least_keys(int32_t *least, int n, const int32_t *keys, int n_keys) {
+/* The least of some distinct keys, in order. */
+static void least_keys(int32_t least[MAX_NEIGHBOURS], const int32_t *keys, int n_keys) {
+    const int n = MAX_NEIGHBOURS;
     for (int i = 0; i < n; i++) least[i] = INT32_MAX;
     for (int k = 0; k < n_keys; k++) {
         if (keys[k] >= least[n - 1]) continue;
@@ -66,7 +67,7 @@ static void fill_tables(struct Tables *t, const Grid *grid) {
                 keys[e] += (uint16_t)(apart * apart) * MAX_ENTRIES;
             }
         }
-        least_keys(near, n_near, keys, grid->n_entries);
+        least_keys(near, keys, grid->n_entries);
         t->nearest[cell] = near[0] % MAX_ENTRIES;
         for (int k = 0; k < run * n_near; k++)
             t->neighbours[cell * run * n_near + k] =

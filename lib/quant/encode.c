@@ -41,7 +41,7 @@ static void round_unit(const Codebook *book, int8_t *codes, const float *steps,
     float shares[8], rounded[8], top = 0;
     for (int i = 0; importance && i < n; i++) top = MAX(top, importance[i]);
     for (int i = 0; i < n; i++)
-        shares[i] = top > 0 ? MAX(importance[i] / top, LEAST_IMPORTANCE) : 1;
+        shares[i] = importance && top > 0 ? MAX(importance[i] / top, LEAST_IMPORTANCE) : 1;
     BEST(qn_round_runs)(book, rounded, steps, shares, n);
     for (int i = 0; i < n; i++) codes[i] = (int8_t)rounded[i];
 }

@@ -26,6 +26,9 @@ static ALWAYS_INLINE int best_neighbour(const int8_t *near, int run, const float
     return least_tag(best);
 }
 
+/* The analyzer cannot know that n is whole runs, and whole eights where signs must be even. */
+// NOLINTBEGIN(clang-analyzer-core.UndefinedBinaryOperatorResult)
+
 /* Where eight signs come out odd, the weight that loses least by it takes the wrong one. */
 static ALWAYS_INLINE void make_signs_even(float *signs, float *targets, int *levels,
                                           const float *losses) {
@@ -65,6 +68,7 @@ static ALWAYS_INLINE void round_batch(const Codebook *book, int run, float *code
         for (int i = 0; i < run; i++) codes[at + i] = signs[at + i] * near[i * n_near];
     }
 }
+// NOLINTEND(clang-analyzer-core.UndefinedBinaryOperatorResult)
 
 void FOR_THIS_ISA(qn_round_runs)(const Codebook *book, float *codes, const float *steps,
                                  const float *importance, int n) {
