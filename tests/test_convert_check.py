@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, need_model, need_module, need_program, peak_memory, quern
+from encoder import Encoder
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
@@ -110,11 +111,36 @@ def swap(values, a, b):
 # Faithful files
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "model_type",
+    "llama qwen3 gpt2 mixtral qwen3_moe gpt_oss phi3 apertus gemma3_text gemma4_text mamba "
+    "qwen3_5_text qwen3_5_moe_text".split(),
+)
 def test_an_exact_file_has_no_error(model_type, tmp_path):
     report = passes(*convert(Checkpoint(model_type), tmp_path / "m"))
     assert report["nmse"] == report["kld_max"] == 0 and report["same_top"] == report["top_10"] == 1
-    assert [layer["name"] for layer in report["layers"]] == ["embeddings", "blk.0", "blk.1"]
+    assert [layer["name"] for layer in report["layers"]][:3] == ["embeddings", "blk.0", "blk.1"]
+
+
+def test_an_encoder(tmp_path):
+    folder, path = convert(Encoder(), tmp_path / "m")
+    report = passes(folder, path)
+    assert report["nmse"] == 0 and report["kld_mean"] is None
+    edited = Edited(path)
+    edited.tensors["blk.1.layer_output_norm.bias"] = edited.tensors["blk.0.layer_output_norm.bias"]
+    report = fails("tensors", "blk.1.layer_output_norm.bias", "differ", folder, edited.save(path))
+    assert [s["failures"][0]["name"] for s in report["stages"][3:]] == ["blk.1", "output"]
+
+
+def test_experts_joined_as_some_converters_do(tmp_path):
+    pair = Pair(tmp_path, "qwen3_5_moe_text")
+    edited, path = pair.edit(), tmp_path / "m.gguf"
+    for name in [name for name in edited.tensors if "gate_exps" in name]:
+        halves = [edited.tensors.pop(name.replace("gate", part)) for part in ["gate", "up"]]
+        edited.tensors[name.replace("gate", "gate_up")] = np.concatenate(halves, 1)
+    assert passes(pair.folder, edited.save(path))["nmse"] == 0
+    swap(edited.tensors["blk.1.ffn_gate_up_exps.weight"], 1, 2)
+    fails("tensors", "blk.1.ffn_gate_up_exps.weight", "differ", pair.folder, edited.save(path))
 
 
 def test_the_report_for_people(small):
@@ -322,6 +348,33 @@ def test_a_surplus_tensor(small, tmp_path):
     edited.tensors["blk.0.ffn_up.bias"] = np.ones(96)
     path = edited.save(tmp_path / "m.gguf")
     fails("tensors", "blk.0.ffn_up.bias", "the checkpoint has nothing", small.folder, path)
+
+
+def test_a_large_weight_may_be_given_up(wide, tmp_path):
+    """As an importance matrix has quantizers do, where its input is always small."""
+    model = copy.deepcopy(wide.model)
+    weights = model.tensors["model.layers.0.mlp.down_proj.weight"]
+    weights[5, 9] = 2
+    _, path = convert(model, tmp_path / "file")
+    weights[5, 9] = 4
+    flags = [model.save(tmp_path / "model"), "-c", 32]
+    passes(*flags, quantize(path, "Q5_K_S"))
+    fails("tensors", "blk.0.ffn_down.weight", "first row 5", *flags, quantize(path, "Q8_0"))
+
+
+def test_scale_that_calibration_traded(tmp_path):
+    pair = Pair(tmp_path, "gpt2")
+    edited, path = pair.edit(), tmp_path / "m.gguf"
+    edited.keys["quantize.calibration.chunks_count"] = 8
+    for name in ["output_norm.weight", "output_norm.bias"]:
+        edited.tensors[name][7] /= 3
+    fails("tensors", "output_norm.weight", "differ", pair.folder, edited.save(path))
+    edited.tensors["output.weight"] = edited.tensors["token_embd.weight"].copy()
+    edited.tensors["output.weight"][:, 7] = 3 * edited.tensors["output.weight"][:, 7] - 0.5
+    report = passes(pair.folder, edited.save(path))
+    assert "from 1 of its channels" in report["stages"][2]["notes"][0]["detail"]
+    del edited.keys["quantize.calibration.chunks_count"]
+    fails("tensors", "output_norm.weight", "differ", pair.folder, edited.save(path))
 
 
 def test_figures_match_numpy(small, tmp_path):

@@ -137,7 +137,7 @@ static const Section sections[] = {
      "its own engine. That finds the faults of other converters and of quantizers, but it cannot "
      "reveal quern's own: a mistake in how quern converts or runs a model is on both sides "
      "alike.\n\n"
-     "For that, give what PyTorch computes. The script dump-reference, which comes with quern, "
+     "For that, give what PyTorch computes. scripts/dump-reference, in quern's sources, "
      "writes a suitable file. The file is then compared with the reference, and so is the "
      "checkpoint on quern's engine, whose limit does not depend on the file's types.\n\n"
      "An .npz file, compressed or not, holds the arrays tokens (or input_ids), logits and "

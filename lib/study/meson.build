@@ -9,6 +9,8 @@ lib_sources += files(
   'check/tensors.c',
   'check/tokenizer.c',
   'check/tolerance.c',
+  'check/trade.c',
+  'check/values.c',
   'check/verdict.c',
   'chunks.c',
   'divergence.c',

@@ -34,7 +34,7 @@ typedef struct Runner {
     Check *check;
     const Reference *reference;
     QuernModel *models[2]; /* the checkpoint, and the file */
-    FinalNorm norms[2];
+    FinalNorm norm;        /* the checkpoint's */
     Run runs[N_RUNS];
     Outputs outputs;
     float *row;
@@ -92,8 +92,8 @@ static void compare_row(Runner *r, int layer, int32_t position, int row) {
     Agreement *a = &r->check->result->layers[layer + 1].agreement;
     a->with_reference = qn_reference_state(r->reference, layer + 1, r->n_layers, position, r->row);
     if (a->with_reference && layer == r->n_layers - 1) {
-        normalize(&r->norms[0], own, r->width);
-        normalize(&r->norms[1], found, r->width);
+        normalize(&r->norm, own, r->width);
+        normalize(&r->norm, found, r->width);
     }
     const float *wanted = a->with_reference ? r->row : own;
     const double variance = qn_spread(wanted, r->width).variance;
@@ -201,13 +201,14 @@ static QuernStatus prepare(Runner *r, QuernError *err) {
     if (!r->runs[RIGHT].stream || !r->runs[FREE].stream || !r->row || !result->layers)
         return FAIL_MEMORY(err);
     result->n_layers = r->n_layers + 1;
-    for (int i = 0; i < 2; i++) TRY(read_final_norm(&r->norms[i], r->models[i], r->width, err));
+    TRY(read_final_norm(&r->norm, r->models[0], r->width, err));
 
     /* Vocabularies may differ in their padding. */
     r->same_outputs = !own->bidirectional || output_width(own) == output_width(file);
     r->outputs = (Outputs){.reference = r->reference,
                            .width = MIN(output_width(own), output_width(file)),
-                           .are_distributions = !own->bidirectional};
+                           .are_distributions = !own->bidirectional,
+                           .are_shifted = result->logits_are_shifted};
     TRY(qn_pool_new(&r->outputs.pool, r->check->params->model.threads, err));
     return qn_outputs_start(&r->outputs, err);
 }
@@ -265,10 +266,8 @@ QuernStatus qn_check_activations(Check *c, const Reference *reference, QuernErro
         quern_context_free(r.runs[i].ctx);
         free(r.runs[i].outs);
     }
-    for (int i = 0; i < 2; i++) {
-        quern_model_close(r.models[i]);
-        free(r.norms[i].gains);
-    }
+    for (int i = 0; i < 2; i++) quern_model_close(r.models[i]);
+    free(r.norm.gains);
     qn_outputs_close(&r.outputs);
     qn_pool_free(r.outputs.pool);
     free(r.runs[RIGHT].stream);

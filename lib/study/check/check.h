@@ -70,6 +70,7 @@ typedef struct CheckResult {
     LayerResult *layers;
     size_t n_tensors, n_layers;
     LogitsResult logits;
+    bool logits_are_shifted; /* by design, alike at each position, which their NMSE leaves out */
 } CheckResult;
 
 typedef struct CheckParams {

@@ -76,6 +76,8 @@ static void compare_position(void *arg, int row, int thread) {
     p->spread = qn_spread(wanted, o->width);
     p->error =
         qn_mean_square_error(wanted, found, unit ? 1 / length_of(found, o->width) : 1, o->width);
+    const double shift = o->are_shifted ? qn_spread(found, o->width).mean - p->spread.mean : 0;
+    if (isfinite(shift)) p->error = MAX(p->error - shift * shift, 0);
     if (stored->data)
         p->own_error =
             qn_mean_square_error(wanted, own, unit ? 1 / length_of(own, o->width) : 1, o->width);

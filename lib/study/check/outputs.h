@@ -9,6 +9,7 @@ typedef struct Outputs {
     Pool *pool;
     int32_t width; /* that both models have */
     bool are_distributions;
+    bool are_shifted; /* as in CheckResult */
     struct Position *positions;
     float *rows; /* one of the reference for each thread */
 
@@ -17,7 +18,7 @@ typedef struct Outputs {
     int32_t first;
 } Outputs;
 
-/* Takes a struct with its first four fields set. Close it even on failure. */
+/* Takes a struct with its first five fields set. Close it even on failure. */
 QuernStatus qn_outputs_start(Outputs *o, QuernError *err);
 void qn_outputs_close(Outputs *o);
 

@@ -21,32 +21,32 @@ static const struct {
 #define EXACT 1e-12
 
 /* Zeros have an error of 1 and unrelated values one of 2, so the coarse types get less room. */
-TypeLimits qn_type_limits(const WeightType *type) {
-    const double typical = MAX(losses[type->id].typical, EXACT);
+TypeLimits qn_type_limits(const WeightType *type, double repairs) {
     const double smallest = losses[type->id].smallest;
+    const double typical = MAX(losses[type->id].typical, EXACT) + (type->unpack ? repairs / 2 : 0);
+    const bool searched = type->unpack && (type->id != TYPE_Q8_0 || repairs > 0);
     return (TypeLimits){
         .typical = typical,
         .tensor = MIN(6 * typical, 0.35 + 1.5 * typical),
-        .stretch = MIN(24 * typical, MIN(0.75 + 2 * typical, 1.5)),
+        .stretch = MIN((searched ? 40 : 24) * typical, MIN(0.75 + 2 * typical, 1.5)),
         .floor = smallest * smallest,
-        .n_clipped = type->unpack && type->id != TYPE_Q8_0 ? 4 : 0,
+        .n_forgiven = searched ? 4 : 0,
     };
 }
 
 /* Rounding shrinks values by about its error, and chance adds a part that falls with their count.
  */
-double qn_scale_limit(const WeightType *type, double count) {
-    const TypeLimits limits = qn_type_limits(type);
-    return (limits.n_clipped ? 1e-2 : 1e-3) + limits.tensor + 6 * sqrt(limits.stretch / count);
+double qn_scale_limit(const TypeLimits *limits, double count) {
+    return (limits->n_forgiven ? 1e-2 : 1e-3) + limits->tensor + 6 * sqrt(limits->stretch / count);
 }
 
 double qn_tensor_noise(const TensorResult *t) {
-    const double own = t->error <= t->limit ? t->error : qn_type_limits(t->type).typical;
+    const double own = t->error <= t->limit ? t->error : qn_type_limits(t->type, 0).typical;
     return own + (t->type->unpack || t->source_is_quantized ? INPUT_NOISE : 0);
 }
 
 double qn_precision_noise(const WeightType *type) {
-    return 8 * qn_type_limits(type).typical;
+    return 8 * qn_type_limits(type, 0).typical;
 }
 
 /* Two float32 programs differ by less than this, through the order of their sums. */

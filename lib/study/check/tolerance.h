@@ -8,14 +8,16 @@
 typedef struct TypeLimits {
     double typical; /* rounding normally distributed weights to the nearest */
     double tensor, stretch;
-    double floor;  /* a squared error for each value that is not counted: tiny values underflow */
-    int n_clipped; /* values in a stretch that a search for scales may have cut short */
+    double floor;   /* a squared error for each value that is not counted: tiny values underflow */
+    int n_forgiven; /* values in a stretch that a search for scales may have given up */
 } TypeLimits;
 
-TypeLimits qn_type_limits(const WeightType *type);
+/* Calibration also moves weights to make up for the errors of earlier layers. For such a file,
+ * `repairs` is what is typical of its coarsest type; otherwise it is 0. */
+TypeLimits qn_type_limits(const WeightType *type, double repairs);
 
 /* How far the best-fitting factor between `count` values and their source may be from 1. */
-double qn_scale_limit(const WeightType *type, double count);
+double qn_scale_limit(const TypeLimits *limits, double count);
 
 /* What a tensor adds to the error of a product that it is in. A faulty one counts as typical. */
 double qn_tensor_noise(const TensorResult *tensor);
