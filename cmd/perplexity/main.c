@@ -92,10 +92,11 @@ static void settle_logits_files(void) {
     if (job.saved && kl_asked) {
         job.recorded = job.saved;
         job.saved = NULL;
-    } else if (job.recorded && job.text && !kl_asked && max_divergence < 0 &&
+    } else if (job.recorded && job.text && job.n_models == 1 && !kl_asked && max_divergence < 0 &&
                strcmp(job.recorded, "-") != 0) {
         if (!access(job.recorded, F_OK)) {
-            report_note("%s: comparing with it; --save-all-logits would replace it", job.recorded);
+            report_warning("%s: comparing with it; --save-all-logits would replace it",
+                           job.recorded);
             return;
         }
         report_note("%s: there is no such file to compare with, so writing it", job.recorded);
@@ -175,7 +176,8 @@ static const Section sections[] = {
      "Either is recognized when read, and needs no -f; if -f is given, it must be the same "
      "text.\n\n"
      "A file named by --kl-divergence-base is never overwritten. As in llama-perplexity, that flag "
-     "writes the file if -f is given without --kl-divergence or --max-kld, but only where there is "
+     "writes the file if one model and -f are given without --kl-divergence or --max-kld, but only "
+     "where there is "
      "no such file yet."},
     {"Output",
      "One model gets the closing lines of llama-perplexity, and several get a Markdown table. A "
