@@ -14,7 +14,7 @@ import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
-from conftest import BUILD, ROOT, need_model, need_module, need_program, peak_memory, quern
+from conftest import BUILD, ROOT, missing, need_model, need_module, need_program, peak_memory, quern
 from encoder import Encoder
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -375,6 +375,16 @@ def test_scale_that_calibration_traded(tmp_path):
     assert "from 1 of its channels" in report["stages"][2]["notes"][0]["detail"]
     del edited.keys["quantize.calibration.chunks_count"]
     fails("tensors", "output_norm.weight", "differ", pair.folder, edited.save(path))
+
+
+@pytest.mark.parametrize("preset", ["Q4_K_M", "Q2_K"])
+def test_calibrated_files_pass(wide, preset, tmp_path):
+    if "QN_HAVE_OPENBLAS 1" not in (BUILD / "config.h").read_text():
+        missing("a build with OpenBLAS")
+    text, path = tmp_path / "text", tmp_path / "m.gguf"
+    text.write_text("".join(random.Random(1).choices("the mill grinds", k=600)))
+    quern("quantize", "-q", "--calibrate", text, "-c", 128, wide.file, path, preset, 1)
+    passes(wide.folder, path, "-c", 32)
 
 
 def test_figures_match_numpy(small, tmp_path):

@@ -127,6 +127,9 @@ QuernStatus plan_calibration(Job *job, QuernError *err) {
     if (given.text) {
         TRY(read_text(job, err));
         flags.recipe.has_imatrix = true;
+        /* quern-convert-check expects more than rounding of a file with this key. */
+        TRY(qn_gguf_set_u32(&flags.keys, "quantize.calibration.chunks_count",
+                            MIN(given.n_chunks, work.chunks.count), err));
     }
     if (!has_budget()) return choose_types(job, err);
 

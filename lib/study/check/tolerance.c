@@ -17,6 +17,13 @@ static const struct {
     [TYPE_Q2_0] = {0.7, 4e-6},      [TYPE_TQ1_0] = {0.7, 4e-6},      [TYPE_TQ2_0] = {0.7, 4e-6},
 };
 
+/* These have no zero, so a weight that towers over its group lifts all the others. This is the most
+ * error that they get, over its square. */
+static const float spills[N_TYPE_IDS] = {
+    [TYPE_IQ3_XXS] = 0.3f, [TYPE_IQ2_S] = 1.3f, [TYPE_IQ2_XS] = 1.3f, [TYPE_IQ2_XXS] = 2.5f,
+    [TYPE_IQ1_M] = 0.5f,   [TYPE_IQ1_S] = 0.5f, [TYPE_Q1_0] = 1,
+};
+
 /* F32 loses nothing, but converters work out some tensors in different ways. */
 #define EXACT 1e-12
 
@@ -31,6 +38,7 @@ TypeLimits qn_type_limits(const WeightType *type, double repairs) {
         .stretch = MIN((searched ? 40 : 24) * typical, MIN(0.75 + 2 * typical, 1.5)),
         .floor = smallest * smallest,
         .n_forgiven = searched ? 4 : 0,
+        .spill = spills[type->id],
     };
 }
 

@@ -10,6 +10,7 @@ typedef struct TypeLimits {
     double tensor, stretch;
     double floor;   /* a squared error for each value that is not counted: tiny values underflow */
     int n_forgiven; /* values in a stretch that a search for scales may have given up */
+    float spill;    /* times the square of its largest value, an error that is forgiven too */
 } TypeLimits;
 
 /* Calibration also moves weights to make up for the errors of earlier layers. For such a file,

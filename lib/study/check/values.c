@@ -64,11 +64,15 @@ static double relative_error(const Pair *p, double error, double energy, double 
 
 /* Given importances, a quantizer will cut short a large weight whose input is never large, and the
  * IQ types will flip its sign. This takes the worst such errors out of the sums. */
-static void forgive(Sums *s, const float *wanted, const float *found, int64_t n, int count) {
+static void forgive(Sums *s, const float *wanted, const float *found, int64_t n,
+                    const TypeLimits *limits) {
+    int count = limits->n_forgiven;
+    float peak = 0;
     for (float above = INFINITY; count--;) {
         float most = 0, weight = 0;
         for (int64_t i = 0; i < n; i++) {
             const float lost = wanted[i] < 0 ? found[i] - wanted[i] : wanted[i] - found[i];
+            peak = MAX(peak, fabsf(wanted[i]));
             if (!(lost > most && lost < above && lost < 2.5f * fabsf(wanted[i]))) continue;
             most = lost;
             weight = fabsf(wanted[i]);
@@ -77,6 +81,7 @@ static void forgive(Sums *s, const float *wanted, const float *found, int64_t n,
         s->along += most * weight;
         above = most;
     }
+    s->error -= MIN(limits->spill * peak * peak, s->error);
 }
 
 /* A stretch is measured against the row's usual size if that is more than its own, since some
@@ -91,7 +96,7 @@ static double worst_stretch(const Pair *p, const float *wanted, const float *fou
         const double energy = MAX(s.energy, usual * (double)n);
         const bool emptied = s.energy + 2 * s.along + s.error < s.energy / 100;
         if (s.error > p->limits.tensor * energy && !emptied)
-            forgive(&s, wanted + first, found + first, n, p->limits.n_forgiven);
+            forgive(&s, wanted + first, found + first, n, &p->limits);
         const double error = relative_error(p, s.error, energy, (double)n);
         worst = MAX(worst, error);
         add_sums(total, s);
