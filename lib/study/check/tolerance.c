@@ -32,10 +32,11 @@ TypeLimits qn_type_limits(const WeightType *type, double repairs) {
     const double smallest = losses[type->id].smallest;
     const double typical = MAX(losses[type->id].typical, EXACT) + (type->unpack ? repairs / 2 : 0);
     const bool searched = type->unpack && (type->id != TYPE_Q8_0 || repairs > 0);
+    const double room = !searched ? 24 : repairs > 0 ? INFINITY : 40;
     return (TypeLimits){
         .typical = typical,
         .tensor = MIN(6 * typical, 0.35 + 1.5 * typical),
-        .stretch = MIN((searched ? 40 : 24) * typical, MIN(0.75 + 2 * typical, 1.5)),
+        .stretch = MIN(room * typical, MIN(0.75 + 2 * typical, 1.5)),
         .floor = smallest * smallest,
         .n_forgiven = searched ? 4 : 0,
         .spill = spills[type->id],
