@@ -48,6 +48,12 @@ def test_help_and_version(tool):
 
 
 @every_tool
+def test_no_heading_stands_twice(tool):
+    headings = re.findall(r"^\w[\w ]*:$", quern(tool, "--help").stdout.decode(), re.M)
+    assert "General:" in headings and len(headings) == len(set(headings))
+
+
+@every_tool
 def test_bad_usage(tool):
     assert usage_error(tool, "--no-such-flag") == "--no-such-flag: unknown option"
     assert usage_error(tool, "--versio") == "--versio: unknown option"

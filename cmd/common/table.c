@@ -9,6 +9,13 @@ Row *table_find(Table *table, const char *name, size_t length) {
     return NULL;
 }
 
+/* A tool may put its own rows ahead of a shared group's, under the same heading. */
+static bool is_in_section(const Table *table, const char *heading) {
+    for (int i = table->n_rows; heading && i--;)
+        if (table->rows[i].heading) return !strcmp(table->rows[i].heading, heading);
+    return false;
+}
+
 static bool add_row(Table *table, const Option *option) {
     Row row = {.option = option, .names = table->names + table->n_names};
     for (const char *name = option->names; *name; name += strspn(name, " ")) {
@@ -19,7 +26,7 @@ static bool add_row(Table *table, const Option *option) {
     }
     if (!row.n_names) return true;
     if (table->n_rows == MAX_ROWS) return false;
-    row.heading = table->next_heading;
+    if (!is_in_section(table, table->next_heading)) row.heading = table->next_heading;
     table->next_heading = NULL;
     table->n_names += row.n_names;
     table->rows[table->n_rows++] = row;
