@@ -142,12 +142,23 @@ def test_a_logits_file_stands_for_its_model(files, kind):
     assert fewer[0]["n_chunks"] == 1
 
 
+def test_part_of_a_logits_file_gives_the_text_of_another(files, tmp_path):
+    part = ["--kl-divergence-base", files.saved["quern"], "--chunks", 2]
+    run(files.near, *part, "--save-all-logits", tmp_path / "part")
+    (found,) = figures(files.near, "--kl-divergence-base", tmp_path / "part")
+    assert (found["n_chunks"], found["kld_mean"]) == (2, pytest.approx(0, abs=1e-9))
+
+
 def test_our_format_is_as_documented(files):
     data = files.saved["quern"].read_bytes()
-    magic, version, crc, bos, length, vocab, count = struct.unpack_from("<8sIIiiii", data)
+    magic, version, crc, bos, spelling, length, vocab, count = struct.unpack_from(
+        "<8sIIiIiii", data
+    )
     assert (magic, version, bos, length, vocab, count) == (b"QNLOGITS", 1, -1, LENGTH, 288, CHUNKS)
-    at = 32 + 4 * length * count
-    assert crc == zlib.crc32(data[16:at]) and data[32:at] == files.chunks().astype("<i4").tobytes()
+    spelled = quern("tokenize", "-m", files.base, "--decode", "-p", files.chunks().ravel().tolist())
+    assert spelling == zlib.crc32(spelled.stdout)
+    at = 36 + 4 * length * count
+    assert crc == zlib.crc32(data[16:at]) and data[36:at] == files.chunks().astype("<i4").tobytes()
     for row, of_next in zip(*log_probabilities(files.models[0], files.chunks()), strict=True):
         (size,) = struct.unpack_from("<I", data, at)
         record, at = zlib.decompress(data[at + 4 : at + 4 + size]), at + 4 + size
@@ -244,6 +255,7 @@ def test_models_that_cannot_be_compared(files, tmp_path):
     vocab = other.tokenizer["model"]["vocab"]
     vocab["m"], vocab["z"] = vocab["z"], vocab["m"]
     assert "not spelled" in refusal(other.save(tmp_path / "o"), "--base", files.base, *files.flags)
+    assert "not spelled" in refusal(tmp_path / "o", "--kl-divergence-base", files.saved["quern"])
     recorded = [files.near, "--kl-divergence-base", files.saved["quern"]]
     assert "context of 64, not 32" in refusal(*recorded, "-c", 32)
     assert "are not those in" in refusal(*recorded, "-f", "-", stdin=words(120, 1).encode())

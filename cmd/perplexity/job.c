@@ -27,8 +27,9 @@ typedef struct Session {
     Loaded base;
     LogitsReader recorded;
     OutputFile *saved;
-    Chunks own;     /* from the base's vocabulary, or without a base the latest model's */
-    Chunks *chunks; /* those, or the logits file's */
+    uint32_t spelling; /* for that file */
+    Chunks own;        /* from the base's vocabulary, or without a base the latest model's */
+    Chunks *chunks;    /* those, or the logits file's */
     int32_t context;
 
     /* Each has room for every model. Results from n_results on are those of the round. */
@@ -116,11 +117,16 @@ static QuernStatus choose_tokens(Session *s, const QuernVocab *vocab, const char
                                  QuernError *err) {
     if (s->job->base) return check_spellings(s, vocab, path, err);
     if (!s->job->recorded) return cut_text(s, &s->own, vocab, err);
+    if (!qn_logits_suit(&s->recorded, vocab))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%s: its tokens are not spelled as in %s", path,
+                    s->recorded.name);
     if (s->recorded.format == LOGITS_LLAMA && !s->n_round) s->chunks->bos = qn_opening_token(vocab);
     return s->job->text ? check_recorded_text(s, vocab, path, err) : QUERN_OK;
 }
 
-static QuernStatus open_saved(Session *s, const Source *source, QuernError *err) {
+static QuernStatus open_saved(Session *s, const Source *source, const QuernVocab *vocab,
+                              QuernError *err) {
+    s->spelling = qn_logits_spelling(s->chunks, vocab);
     Buffer ids = {0};
     buffer_add(&ids, (FileId[]){s->corpus.id, s->recorded.id}, 2 * sizeof(FileId));
     if (s->job->base) add_model_files(&ids, qn_model_source(s->base.model));
@@ -143,7 +149,7 @@ static QuernStatus open_source(Source **source, const char *path, QuernError *er
 static QuernStatus load(Session *s, Loaded *l, Source *source, const char *path, QuernError *err) {
     QuernStatus status = quern_vocab_open(&l->vocab, path, err);
     if (!status) status = choose_tokens(s, l->vocab, path, err);
-    if (!status && s->job->saved) status = open_saved(s, source, err);
+    if (!status && s->job->saved) status = open_saved(s, source, l->vocab, err);
     if (status) {
         qn_source_close(source);
         return status;
@@ -200,6 +206,7 @@ static QuernStatus score_round(Session *s, QuernError *err) {
         .recorded = job->recorded ? &s->recorded : NULL,
         .saved = s->saved,
         .saved_format = job->saved_format,
+        .spelling = s->spelling,
         .batch = job->engine.batch,
         .threads = job->engine.context.threads,
         .progress = show_progress,

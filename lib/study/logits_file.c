@@ -13,6 +13,7 @@ static const char *const magics[] = {[LOGITS_QUERN] = "QNLOGITS", [LOGITS_LLAMA]
 typedef struct Preamble {
     uint32_t version, checksum;
     int32_t bos;
+    uint32_t spelling;
 } Preamble;
 
 /* And then in both, before the tokens. */
@@ -24,10 +25,27 @@ static size_t token_bytes(const Chunks *chunks) {
     return (size_t)chunks->count * chunks->length * sizeof(int32_t);
 }
 
-static uint32_t checksum(const Counts *counts, const Chunks *chunks) {
+static uint32_t checksum(const Counts *counts, const Chunks *chunks, uint32_t spelling) {
     uLong crc = crc32_z(0, (const Bytef *)&chunks->bos, sizeof(chunks->bos));
+    crc = crc32_z(crc, (const Bytef *)&spelling, sizeof(spelling));
     crc = crc32_z(crc, (const Bytef *)counts, sizeof(*counts));
     return crc32_z(crc, (const Bytef *)chunks->tokens, token_bytes(chunks));
+}
+
+uint32_t qn_logits_spelling(const Chunks *chunks, const QuernVocab *vocab) {
+    uLong crc = 0;
+    for (size_t i = 0; i < (size_t)chunks->count * chunks->length; i++) {
+        size_t size;
+        const char *text = quern_token_text(vocab, chunks->tokens[i], &size);
+        if (size) crc = crc32_z(crc, (const Bytef *)text, size);
+    }
+    return crc;
+}
+
+bool qn_logits_suit(const LogitsReader *r, const QuernVocab *vocab) {
+    Chunks all = r->chunks;
+    all.count = r->n_chunks;
+    return r->format == LOGITS_LLAMA || qn_logits_spelling(&all, vocab) == r->spelling;
 }
 
 static size_t llama_file_size(int32_t vocab_size, const Chunks *chunks) {
@@ -36,12 +54,12 @@ static size_t llama_file_size(int32_t vocab_size, const Chunks *chunks) {
 }
 
 QuernStatus qn_logits_begin(OutputFile *file, LogitsFormat format, int32_t vocab_size,
-                            const Chunks *chunks, QuernError *err) {
+                            const Chunks *chunks, uint32_t spelling, QuernError *err) {
     if (token_bytes(chunks) / sizeof(int32_t) > MAX_FILE_TOKENS)
         return FAIL(err, QUERN_ERR_ARGUMENT, "a logits file holds at most %d tokens",
                     MAX_FILE_TOKENS);
     const Counts counts = {chunks->length, vocab_size, chunks->count};
-    const Preamble preamble = {VERSION, checksum(&counts, chunks), chunks->bos};
+    const Preamble preamble = {VERSION, checksum(&counts, chunks, spelling), chunks->bos, spelling};
     if (format == LOGITS_LLAMA)
         TRY(qn_output_reserve(file, llama_file_size(vocab_size, chunks), err));
     TRY(qn_output_write(file, magics[format], MAGIC_SIZE, err));
@@ -93,6 +111,8 @@ static QuernStatus read_header(LogitsReader *r, size_t file_size, QuernError *er
         c.vocab_size < 1 || c.vocab_size > MAX_FILE_VOCAB || preamble.bos >= c.vocab_size)
         return damaged(r, "the header", err);
     r->vocab_size = c.vocab_size;
+    r->n_chunks = c.n_chunks;
+    r->spelling = preamble.spelling;
     Chunks *chunks = &r->chunks;
     *chunks = (Chunks){.length = c.length, .count = c.n_chunks, .bos = preamble.bos};
 
@@ -105,7 +125,7 @@ static QuernStatus read_header(LogitsReader *r, size_t file_size, QuernError *er
     chunks->tokens = malloc(token_bytes(chunks));
     if (!chunks->tokens) return FAIL_MEMORY(err);
     TRY(read_exactly(r, chunks->tokens, token_bytes(chunks), err));
-    if (r->format == LOGITS_QUERN && preamble.checksum != checksum(&c, chunks))
+    if (r->format == LOGITS_QUERN && preamble.checksum != checksum(&c, chunks, r->spelling))
         return damaged(r, "the header", err);
     for (size_t i = 0; i < token_bytes(chunks) / sizeof(int32_t); i++)
         if (chunks->tokens[i] < 0 || chunks->tokens[i] >= c.vocab_size)

@@ -23,11 +23,19 @@ typedef struct LogitsReader {
     bool is_regular; /* so it can be opened again */
     LogitsFormat format;
     int32_t vocab_size;
-    Chunks chunks; /* llama.cpp's files leave `bos` to the model's vocabulary */
+    int32_t n_chunks;  /* in the file; the caller may lower chunks.count */
+    uint32_t spelling; /* in ours alone */
+    Chunks chunks;     /* llama.cpp's files leave `bos` to the model's vocabulary */
 } LogitsReader;
 
 /* "-" is standard input. `path` must outlast the reader. Close it even on failure. */
 QuernStatus qn_logits_open(LogitsReader *reader, const char *path, QuernError *err);
+
+/* A checksum of the text that the chunks' ids spell in a vocabulary. */
+uint32_t qn_logits_spelling(const Chunks *chunks, const QuernVocab *vocab);
+
+/* Whether the file's ids mean the same in this vocabulary, as far as the file can tell. */
+bool qn_logits_suit(const LogitsReader *reader, const QuernVocab *vocab);
 
 /* `record` has room for qn_record_limit() bytes. */
 QuernStatus qn_logits_read(LogitsReader *reader, uint8_t *record, size_t *size, QuernError *err);
@@ -37,6 +45,6 @@ void qn_logits_close(LogitsReader *reader);
 
 /* These fill a newly opened output, which the caller then commits. */
 QuernStatus qn_logits_begin(OutputFile *file, LogitsFormat format, int32_t vocab_size,
-                            const Chunks *chunks, QuernError *err);
+                            const Chunks *chunks, uint32_t spelling, QuernError *err);
 QuernStatus qn_logits_write(OutputFile *file, LogitsFormat format, const uint8_t *record,
                             size_t size, QuernError *err);

@@ -218,7 +218,7 @@ static QuernStatus score(Scorer *s, Scores *scores, QuernError *err) {
     if (p->recorded) TRY(make_records(s, &s->read, p->recorded->format, err));
     if (p->saved) {
         TRY(make_records(s, &s->written, p->saved_format, err));
-        TRY(qn_logits_begin(p->saved, p->saved_format, p->vocab_size, chunks, err));
+        TRY(qn_logits_begin(p->saved, p->saved_format, p->vocab_size, chunks, p->spelling, err));
     }
     for (int32_t i = 0; i < chunks->count; i++) TRY(score_chunk(s, i, err));
     for (int m = 0; m < p->n_tested; m++) scores[m] = sum_up(s->scores + m * s->total, s->total);

@@ -20,6 +20,7 @@ typedef struct ScoreParams {
     /* Gets the first tested model's distributions, if not NULL. The caller commits it. */
     OutputFile *saved;
     LogitsFormat saved_format;
+    uint32_t spelling; /* from qn_logits_spelling() */
 
     int32_t batch; /* the most tokens to run at once */
     int threads;
