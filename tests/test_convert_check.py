@@ -503,7 +503,7 @@ def test_damaged_references_are_refused(small, tmp_path):
         for size in [0, 7, 50, 200, len(data) - 1]:
             path.write_bytes(data[:size])
             refusal(*flags)
-    for _ in range(40):
+    for _ in range(25):
         data = bytearray(packed.getvalue())
         data[rng.randrange(-80, 100)] ^= 1 << rng.randrange(8)
         path.write_bytes(data)

@@ -310,9 +310,9 @@ def test_bad_usage(flags):
 
 
 def test_memory_does_not_grow_with_context_times_vocabulary(tmp_path):
-    """With QUERN_TEST_FULL=1 a chunk's logits would be 10 GB, and more than an int can count."""
-    full = bool(os.environ.get("QUERN_TEST_FULL"))
-    length = 32768 if full else 2048
+    """At 32768 a chunk's logits are 10 GB, and more than an int can count. That takes some ten
+    seconds, so it runs with the other slow tests."""
+    length = 32768 if os.environ.get("QUERN_TEST_MODELS") else 1024
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     model = Checkpoint(vocab_size=150_000, max_position_embeddings=32768, **sizes, **heads)
