@@ -245,6 +245,11 @@ def test_an_importance_matrix_serves_an_encoder(plain, tmp_path):
 # Batches
 
 
+def test_the_help_does_not_offer_a_batch_size_that_nothing_reads():
+    assert b"no effect: a batch is one pass" in quern("embed", "-b", 8, "--help").stdout
+    quern("embed", "-b", "8x", "--help", status=2)
+
+
 def test_results_do_not_depend_on_batches(plain):
     texts = [words(n * 7 % 47, seed=n) for n in range(40)] + ["ba"] * 150
     expected = run_embed(plain[1], texts).stdout

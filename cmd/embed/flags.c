@@ -2,6 +2,7 @@
 
 EmbedFlags embed_flags = {.format = FORMAT_BY_NAME, .pooling = POOLING_DECLARED};
 
+static int32_t unused_batch;
 static const char *const norms[] = {"2", "-1", NULL};
 
 static QuernStatus set_normalizing(void *target, const char *value, QuernError *err) {
@@ -100,6 +101,10 @@ const Option embed_options[] = {
      .choices = cache_type_names,
      .initial = "f32",
      .help = "the type of attention's values"},
+    {.names = "-b --batch-size",
+     .value = "N",
+     OPT_INT(&unused_batch, 1, INT32_MAX),
+     .help = "no effect: a batch is one pass, which -ub sets"},
     {.group = engine_options},
     {0},
 };
