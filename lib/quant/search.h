@@ -34,6 +34,10 @@ typedef struct Scheme {
     int lowest_factor, highest_factor;
     float odd_unit;   /* if set, a scale is d * odd_unit * (2 * factor + 1) */
     Effort effort[2]; /* without importance, and with it */
+
+    /* Without importance, how much more a group's largest weight counts than a zero. Large weights
+     * tend to meet large inputs, above all in the output matrix. */
+    float peak_bonus;
 } Scheme;
 
 /* For the quantized types that have an encoder. */

@@ -56,7 +56,8 @@ static ALWAYS_INLINE void load_codes(Tile *t, Kind kind, const WeightType *type)
     if (kind.rounding == TO_CODEBOOK) t->book = qn_codebook(type->id);
 }
 
-static ALWAYS_INLINE void load_importance(Tile *t, Kind kind, const float *importance) {
+static ALWAYS_INLINE void load_importance(Tile *t, Kind kind, const float *importance,
+                                          float peak_bonus) {
     t->top = splat(importance ? 0 : 1);
     if (importance) {
         load_columns(t->w, importance, kind.group);
@@ -65,7 +66,10 @@ static ALWAYS_INLINE void load_importance(Tile *t, Kind kind, const float *impor
         const Floats least = choose(per_top > 0, splat(LEAST_IMPORTANCE), splat(1));
         for (int i = 0; i < kind.group; i++) t->w[i] = greater(t->w[i] * per_top, least);
     } else {
-        for (int i = 0; i < kind.group; i++) t->w[i] = splat(1);
+        Floats peak = {0};
+        for (int i = 0; i < kind.group; i++) peak = greater(t->x[i] * t->x[i], peak);
+        const Floats bonus = peak_bonus * inverse(peak), share = splat(1 / (1 + peak_bonus));
+        for (int i = 0; i < kind.group; i++) t->w[i] = (1 + t->x[i] * t->x[i] * bonus) * share;
     }
     for (int l = 0; kind.rounding == TO_CODEBOOK && l < LANES; l++)
         for (int i = 0; i < kind.group; i++) t->row_w[l * kind.group + i] = t->w[i][l];
@@ -74,8 +78,8 @@ static ALWAYS_INLINE void load_importance(Tile *t, Kind kind, const float *impor
 static ALWAYS_INLINE void load_tile(Tile *t, Kind kind, const WeightType *type,
                                     const float *weights, const float *importance) {
     load_codes(t, kind, type);
-    load_importance(t, kind, importance);
     load_columns(t->x, weights, kind.group);
+    load_importance(t, kind, importance, qn_schemes[type->id].peak_bonus);
     t->row_x = weights;
 
     /* A min that is stored as a factor cannot be positive. */
