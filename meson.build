@@ -21,12 +21,12 @@ nettle = dependency('nettle', required: get_option('curl'))
 can_download = curl.found() and nettle.found()
 download_deps = []
 if can_download
-  download_deps = [curl.partial_dependency(compile_args: true), nettle, dependency('dl')]
+  download_deps = [curl.partial_dependency(compile_args: true), nettle]
 endif
 
 # OpenBLAS too is opened only when it is needed, by --calibrate.
 openblas = dependency('openblas', required: get_option('openblas'), method: 'pkg-config')
-dl = dependency('dl', required: openblas.found())
+dl = dependency('dl')
 
 lib_deps = [
   dependency('threads'),

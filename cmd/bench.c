@@ -79,7 +79,7 @@ static bool agrees_with_latest(const Row *row, const char *const *fields) {
 
 /* Bandwidth drifts, so a measurement serves only the rows that follow it closely. */
 static QuernStatus update_limits(const Row *row, QuernError *err) {
-    if (agrees_with_latest(row, CHOICES("devices", "isa", "n_threads")) &&
+    if (agrees_with_latest(row, CHOICES("devices", "backends", "isa", "n_threads")) &&
         qn_seconds() < latest.limits_time + 10)
         return QUERN_OK;
     latest.row = NULL;

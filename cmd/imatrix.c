@@ -132,7 +132,8 @@ static QuernStatus run_model(Job *job, QuernError *err) {
     EngineFlags engine = engine_flags();
     Source *source = job->source;
     job->source = NULL;
-    TRY(qn_model_load(&job->model, source, &engine.model, err));
+    engine.context.length = chunk_length;
+    TRY(load_model(&job->model, source, engine.model, &engine.context, err));
     const Graph *graph = qn_model_graph(job->model);
     if (graph->max_positions && chunk_length > graph->max_positions) {
         qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: has %d positions, too few for chunks of %d",
@@ -140,7 +141,6 @@ static QuernStatus run_model(Job *job, QuernError *err) {
         qn_error_hint(err, "give -c %d", graph->max_positions);
         return QUERN_ERR_ARGUMENT;
     }
-    engine.context.length = chunk_length;
     TRY(quern_context_new(&job->ctx, job->model, &engine.context, err));
     params.progress = show_progress;
     return qn_gather_importance(&job->imatrix, job->ctx, &job->chunks, &params, err);

@@ -68,7 +68,8 @@ static QuernStatus load_draft(const Generation *g, QuernError *err) {
     spec.source = NULL;
     QuernModelParams params = g->engine.model;
     params.n_adapters = 0; /* they are the target's */
-    return qn_model_load(&spec.model, source, &params, err);
+    if (option_given("--gpu-layers-draft")) set_offload(&params, flag_device(), flags.gpu_layers);
+    return load_model(&spec.model, source, params, &g->engine.context, err);
 }
 
 static QuernStatus load(Generation *g, QuernError *err) {
@@ -250,9 +251,9 @@ static const Option options[] = {
      OPT_SET(&flags.color),
      .help = "show the accepted tokens in colour, in a pipe too"},
     {.names = "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
-     .value = "N",
-     OPT_INT(&flags.gpu_layers, -2, INT32_MAX),
-     .help = "no effect on the CPU"},
+     .value = "LAYERS",
+     OPT_CALL(parse_gpu_layers, &flags.gpu_layers),
+     .help = "the draft model's layers on the GPU (default: as -ngl)"},
     {.names = "--spec-type -lcs --lookup-cache-static -lcd --lookup-cache-dynamic",
      OPT_REFUSED,
      .help = "-md, --lookup and --corpus choose the drafters"},

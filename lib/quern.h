@@ -63,6 +63,7 @@ bool quern_token_ends_text(const QuernVocab *vocab, int32_t id);
 /* Models */
 
 typedef struct QuernModel QuernModel;
+typedef struct QuernContextParams QuernContextParams;
 
 /* A LoRA adapter in a GGUF file. */
 typedef struct QuernAdapter {
@@ -71,12 +72,17 @@ typedef struct QuernAdapter {
 } QuernAdapter;
 
 typedef struct QuernModelParams {
-    const char *device; /* "cpu" */
+    const char *device; /* "cpu" (the default), "vulkan0"..., or "auto": a GPU if there is one */
     const char *isa;    /* "scalar", "avx2", "avx512" or "neon"; default: the best available */
     int threads;        /* for loading; default: the physical cores this process may use */
 
     const QuernAdapter *adapters; /* their effects add up */
     size_t n_adapters;
+
+    /* A GPU gets this many of the last layers. By default it gets as many as fit beside one context
+     * with these parameters. The CPU runs the rest. */
+    int32_t gpu_layers;
+    const QuernContextParams *context;
 } QuernModelParams;
 
 /* Opens a GGUF file, split or not, or a Hugging Face checkpoint folder. */
@@ -93,7 +99,7 @@ int32_t quern_model_context_length(const QuernModel *model);
 
 typedef struct QuernContext QuernContext;
 
-typedef struct QuernContextParams {
+struct QuernContextParams {
     int32_t length;         /* tokens over all sequences; default: the model's context length */
     int32_t sequences;      /* default 1 */
     int32_t pass_rows;      /* rows computed at once; default 512 */
@@ -101,7 +107,7 @@ typedef struct QuernContextParams {
     const char *key_type;   /* "f32", "f16" (the default) or "q8_0" */
     const char *value_type; /* likewise */
     bool rollback;          /* let a recurrent model be cut back too; it takes more memory */
-} QuernContextParams;
+};
 
 QuernStatus quern_context_new(QuernContext **ctx, QuernModel *model,
                               const QuernContextParams *params, QuernError *err);

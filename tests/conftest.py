@@ -19,6 +19,10 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("QUERN_BUILD", ROOT / "build")).resolve()
 
+# Tools take a GPU where they find one. Only the tests of that get to see any.
+SYSTEM_DRIVERS = os.environ.get("VK_ICD_FILENAMES")
+os.environ["VK_ICD_FILENAMES"] = os.devnull
+
 
 def missing(what):
     if os.environ.get("QUERN_NO_SKIPS"):

@@ -1,4 +1,7 @@
 subdir('avx512')
+if has_vulkan
+  subdir('vulkan')
+endif
 
 executable(
   'faulty-speculative', tool_sources['speculative'], 'faulty_round.c',

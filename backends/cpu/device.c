@@ -55,8 +55,9 @@ static QuernStatus open_device(Device **out, int index, const QuernModelParams *
     return status;
 }
 
-static QuernStatus buffer_new(Device *device, Buffer **out, size_t size, QuernError *err) {
-    (void)device;
+static QuernStatus buffer_new(Device *device, Buffer **out, size_t size, size_t unit,
+                              QuernError *err) {
+    (void)device, (void)unit;
     CpuBuffer *buffer = malloc(sizeof(*buffer));
     if (buffer) *buffer = (CpuBuffer){.data = qn_pages_alloc(size), .size = size};
     if (!buffer || !buffer->data) {

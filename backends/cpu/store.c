@@ -114,8 +114,6 @@ static void run_task(void *arg, int task, int thread) {
 static void run(CpuProgram *p, const Op *op) {
     const RopeStore *store = &op->rope_store;
     const Rope *rope = &store->rope;
-    const bool is_long =
-        rope->long_frequencies && p->bound.plan->capacity.positions > rope->short_context;
     Job job = {
         .program = p,
         .op = op,
@@ -123,7 +121,7 @@ static void run(CpuProgram *p, const Op *op) {
         .key_norm = norm_args(p, store->key_norm),
         .value_norm = norm_args(p, store->value_norm),
         .n_groups = MAX(store->heads.n_kv, 1),
-        .frequencies = vector_of(p, is_long ? rope->long_frequencies : rope->frequencies),
+        .frequencies = vector_of(p, rope_frequencies(rope, &p->bound.plan->capacity)),
         .n_pairs = p->bound.graph->weights[rope->frequencies].cols,
     };
     qn_pool_run(p->pool, DIV_UP(op_rows(p, op), PAGE) * job.n_groups, run_task, &job);

@@ -25,20 +25,23 @@ static int64_t peak_memory(void) {
     return strtoll(kib, NULL, 10) * 1024;
 }
 
-/* llama.cpp calls the CPU "none", and writes other names with capitals. */
+/* An instruction set, or no layers to offload, rules out a GPU that was not named. */
 static bool find_device(const Row *row, DeviceInfo *info) {
-    const char *name = row_text(row, "devices");
-    if (!strcmp(name, "auto") || !strcmp(name, "none")) name = "cpu";
-    for (int i = 0; qn_device_info(i, info); i++)
-        if (!strcasecmp(info->name, name)) return true;
-    return false;
+    DeviceInfo named;
+    const char *name = device_named(&named, row_text(row, "devices"));
+    if (!name) return false;
+    if (!row_int(row, "n_gpu_layers") || (row_text(row, "isa") && !strcmp(name, "auto")))
+        name = "cpu";
+    return !qn_device_find(info, NULL, name, NULL);
 }
 
 static QuernModelParams model_params(const Row *row, DeviceInfo *device) {
+    const int layers = row_int(row, "n_gpu_layers");
     QuernModelParams params = {
         .device = find_device(row, device) ? device->name : row_text(row, "devices"),
         .isa = row_text(row, "isa"),
         .threads = row_int(row, "n_threads"),
+        .gpu_layers = layers < 0 ? INT32_MAX : layers,
     };
     params.adapters = flag_adapters(&params.n_adapters);
     return params;
@@ -61,7 +64,10 @@ static void describe_device(Row *row) {
     if (qn_device_info(0, &device)) row_set_text(row, "cpu_info", device.description);
     if (!find_device(row, &device)) return;
     row_set_text(row, "backends", device.backend);
-    if (!row_text(row, "isa")) row_set_text(row, "isa", device.isa);
+    if (strcmp(device.name, "cpu") != 0)
+        row_set_text(row, "gpu_info", device.description);
+    else if (!row_text(row, "isa"))
+        row_set_text(row, "isa", device.isa);
 }
 
 static void describe_adapters(Row *row) {
@@ -84,8 +90,7 @@ static QuernStatus load(QuernModel **model, const Row *row, QuernError *err) {
     else
         TRY(qn_source_open(&source, row_text(row, "model_filename"), 0, err));
     DeviceInfo device;
-    const QuernModelParams params = model_params(row, &device);
-    return qn_model_load(model, source, &params, err);
+    return load_model(model, source, model_params(row, &device), NULL, err);
 }
 
 QuernStatus engine_load_draft(QuernModel **model, const Row *row, QuernError *err) {
@@ -97,7 +102,7 @@ QuernStatus engine_load_draft(QuernModel **model, const Row *row, QuernError *er
 
 static bool same_model(const Row *a, const Row *b) {
     return rows_agree(a, b, "model_filename") && rows_agree(a, b, "devices") &&
-           rows_agree(a, b, "isa");
+           rows_agree(a, b, "isa") && rows_agree(a, b, "n_gpu_layers");
 }
 
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
@@ -130,7 +135,10 @@ static QuernStatus check_memory(const Engine *engine, const Row *row, int64_t le
                                 QuernError *err) {
     const size_t needed = cache_bytes(engine, row, length, sequences);
     DeviceInfo device;
-    if (!find_device(row, &device) || needed <= device.free_memory) return QUERN_OK;
+    /* A GPU allocates it at once, and reports a lack itself. */
+    if (!find_device(row, &device) || strcmp(device.name, "cpu") != 0 ||
+        needed <= device.free_memory)
+        return QUERN_OK;
     return FAIL(err, QUERN_ERR_MEMORY, "the cache needs %zu MiB, but %zu MiB are free",
                 needed >> 20, device.free_memory >> 20);
 }

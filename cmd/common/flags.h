@@ -29,6 +29,9 @@ const QuernAdapter *flag_adapters(size_t *count);
 
 /* flags_engine.c */
 
+struct DeviceInfo;
+struct Source;
+
 /* -t -c -b -ub -ctk -ctv -fa -dev --list-devices -ngl --isa --lora, and llama.cpp's related flags.
  * A tool that reads some of them in its own way lists its own rows first. */
 extern const Option engine_options[];
@@ -46,3 +49,20 @@ typedef struct EngineFlags {
 } EngineFlags;
 
 EngineFlags engine_flags(void);
+
+/* What -dev names, or NULL. */
+const char *flag_device(void);
+
+/* Our spelling of a device's name, which may lie in `device`; NULL if there is none such. */
+const char *device_named(struct DeviceInfo *device, const char *name);
+
+/* Values of -ngl, as llama.cpp numbers them. The parser fills an int32_t. */
+enum { GPU_LAYERS_AUTO = -1, GPU_LAYERS_ALL = -2 };
+QuernStatus parse_gpu_layers(void *target, const char *value, QuernError *err);
+
+/* With no device named it takes a GPU if there is one, unless `params` name an instruction set. */
+void set_offload(QuernModelParams *params, const char *device, int32_t layers);
+
+/* qn_model_load(), leaving room for this context and telling the user what a GPU could not take. */
+QuernStatus load_model(QuernModel **model, struct Source *source, QuernModelParams params,
+                       const QuernContextParams *context, QuernError *err);

@@ -3,9 +3,10 @@
 
 #include "common/flags.h"
 #include "common/json_out.h"
-#include "graph/devices.h"
+#include "run/model.h"
 
 static EngineFlags flags;
+static int32_t gpu_layers = GPU_LAYERS_AUTO;
 
 const char *const cache_type_names[] = {"f32", "f16", "q8_0", NULL};
 const char *const isa_names[] = {"scalar", "avx2", "avx512", "neon", NULL};
@@ -32,37 +33,65 @@ static int list_devices(const char *value) {
     return print_json(list, &err) ? report_error(&err) : EXIT_OK;
 }
 
+const char *device_named(DeviceInfo *device, const char *name) {
+    if (strcmp(name, "none") == 0) name = "cpu"; /* llama.cpp's word for no GPU */
+    if (strcmp(name, "auto") == 0) return "auto";
+    for (int i = 0; qn_device_info(i, device); i++)
+        if (strcasecmp(name, device->name) == 0) return device->name;
+    return NULL;
+}
+
 static QuernStatus choose_device(void *target, const char *name, QuernError *err) {
     static DeviceInfo device;
-    if (strcmp(name, "none") == 0) name = "cpu"; /* llama.cpp's word for no GPU */
-    for (int i = 0; qn_device_info(i, &device); i++) {
-        if (strcasecmp(name, device.name) != 0) continue;
-        *(const char **)target = device.name;
-        return QUERN_OK;
-    }
+    *(const char **)target = device_named(&device, name);
+    if (*(const char **)target) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_ARGUMENT, "there is no device '%.200s'", name);
     qn_error_hint(err, "--list-devices shows those that there are");
     return QUERN_ERR_ARGUMENT;
 }
 
-static QuernStatus check_gpu_layers(void *target, const char *value, QuernError *err) {
-    (void)target;
-    int64_t layers;
-    if (strcmp(value, "auto") == 0 || strcmp(value, "all") == 0) return QUERN_OK;
-    return parse_integer(value, -2, INT32_MAX, &layers, err);
+QuernStatus parse_gpu_layers(void *target, const char *value, QuernError *err) {
+    int64_t layers = strcmp(value, "all") == 0 ? GPU_LAYERS_ALL : GPU_LAYERS_AUTO;
+    if (strcmp(value, "auto") != 0 && strcmp(value, "all") != 0)
+        TRY(parse_integer(value, GPU_LAYERS_ALL, INT32_MAX, &layers, err));
+    *(int32_t *)target = (int32_t)layers;
+    return QUERN_OK;
+}
+
+void set_offload(QuernModelParams *params, const char *device, int32_t layers) {
+    if (!device) device = params->isa ? "cpu" : "auto";
+    params->device = layers ? device : "cpu";
+    params->gpu_layers = layers == GPU_LAYERS_ALL ? INT32_MAX : MAX(layers, 0);
+}
+
+const char *flag_device(void) {
+    return flags.model.device;
+}
+
+QuernStatus load_model(QuernModel **model, Source *source, QuernModelParams params,
+                       const QuernContextParams *context, QuernError *err) {
+    params.context = context;
+    TRY(qn_model_load(model, source, &params, err));
+    const Placement *placement = qn_model_placement(*model);
+    if (*placement->notice)
+        report_warning("%s", placement->notice);
+    else if (qn_model_device(*model, OFFLOAD))
+        report_detail("%s has %d of %d layers", placement->device.name, placement->n_offloaded,
+                      qn_model_graph(*model)->n_layers);
+    return QUERN_OK;
 }
 
 const Option device_options[] = {
     {.names = "-dev --device",
      .value = "NAME",
      OPT_CALL(choose_device, &flags.model.device),
-     .choices = CHOICES("cpu"),
-     .help = "the device to run on"},
+     .choices = CHOICES("auto", "cpu", "vulkan0"),
+     .help = "the device to run on; auto takes a GPU if there is one"},
     {.names = "--list-devices", OPT_ACTION(list_devices), .help = "print the usable devices"},
     {.names = "-ngl --n-gpu-layers --gpu-layers",
      .value = "N",
-     OPT_CALL(check_gpu_layers, NULL),
-     .help = "layers on the GPU, or all, or auto; no effect on the CPU"},
+     OPT_CALL(parse_gpu_layers, &gpu_layers),
+     .help = "layers on the GPU, or all (default: auto, as many as fit)"},
     {.names = "--isa",
      .value = "NAME",
      OPT_STRING(&flags.model.isa),
@@ -90,7 +119,7 @@ const Option llama_options[] = {
     {.names = "-sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -cmoe "
               "--cpu-moe -ncmoe --n-cpu-moe -nkvo --no-kv-offload -fit --fit --rpc",
      OPT_REFUSED,
-     .help = "a model runs whole on one device"},
+     .help = "-ngl puts whole layers on one GPU"},
     {.names = "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx "
               "--override-kv",
      OPT_REFUSED,
@@ -138,6 +167,7 @@ const Option engine_options[] = {
 EngineFlags engine_flags(void) {
     EngineFlags result = flags;
     result.model.threads = result.context.threads = thread_count();
+    set_offload(&result.model, flags.model.device, gpu_layers);
     result.model.adapters = flag_adapters(&result.model.n_adapters);
     if (flags.batch) result.context.pass_rows = MIN(flags.context.pass_rows, flags.batch);
     return result;

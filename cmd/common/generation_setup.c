@@ -191,7 +191,10 @@ QuernStatus generation_load(Generation *g, QuernError *err) {
         TRY(qn_output_open(&g->logits_file, flags->logits_file, g->inputs, g->n_inputs, err));
     Source *source = g->source;
     g->source = NULL;
-    TRY(qn_model_load(&g->model, source, &g->engine.model, err));
+    QuernContextParams expected = g->engine.context;
+    if (!expected.length && flags->predict >= 0)
+        expected.length = (int32_t)MIN((int64_t)g->n_prompt + flags->predict, MAX_CONTEXT);
+    TRY(load_model(&g->model, source, g->engine.model, &expected, err));
     TRY(make_context(g, err));
     return make_sampler(g, err);
 }

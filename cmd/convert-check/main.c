@@ -66,6 +66,9 @@ static QuernStatus check_and_print(CheckResult *result, QuernError *err) {
     params.n_references = references.count;
     params.max_nmse = max_nmse;
     params.model = engine_flags().model;
+    /* The limits were set for the CPU's arithmetic, and few layers are loaded at a time. */
+    if (!flag_device()) params.model.device = "cpu";
+    if (!params.model.gpu_layers) params.model.gpu_layers = INT32_MAX;
     params.progress = show_progress;
     const QuernStatus status = qn_check(&params, result, err);
     free(corpus.text);

@@ -122,7 +122,7 @@ static QuernStatus load(Job *job, const char *path, QuernError *err) {
         qn_source_close(source);
         return status;
     }
-    TRY(qn_model_load(&job->model, source, &engine.model, err));
+    TRY(load_model(&job->model, source, engine.model, NULL, err));
 
     EmbedParams params = flags->params;
     params.context.threads = engine.context.threads;

@@ -80,6 +80,16 @@ static ValueId input(Maker *m, int width) {
     return qn_embed(&m->g, "input", (Embed){.tokens = floats(m, width, CASE_VOCAB)});
 }
 
+/* Values that 8 bits hold exactly, so that a device need not round them as the CPU does. */
+static ValueId exact_input(Maker *m, int width) {
+    const ValueId id = input(m, width);
+    float *values = m->data[m->n_data - 1];
+    for (int i = 0; values && i < width * CASE_VOCAB; i++)
+        values[i] = i % width % SPAN == i / width % SPAN ? copysignf(1, values[i])
+                                                         : roundf(values[i] * 127) / 127;
+    return id;
+}
+
 static ValueId head(Maker *m, ValueId in, WeightId weight) {
     return qn_linear(&m->g, "logits", (Linear){.in = in, .parts = {{.weight = weight}}});
 }
@@ -112,7 +122,8 @@ static ValueId build_norm(Maker *m, const Case *c) {
 static Linear linear(Maker *m, const Case *c) {
     const int width = c->n_parts * c->outputs >> c->gated, n_experts = MAX(c->n_experts, 1);
     Linear op = {.activation = c->activation, .curve = {3, 1.7f, 0.8f, 1.3f}, .gated = c->gated};
-    op.in = input(m, c->cols * (c->combined ? c->n_chosen : 1));
+    if (c->activation == ACT_CLAMPED_SILU) op.scale = 1e-3f; /* or nearly all would be cut off */
+    op.in = (c->norm ? input : exact_input)(m, c->cols * (c->combined ? c->n_chosen : 1));
     op.norm = norm(m, c, c->cols);
     if (c->times) op.times = input(m, width);
     if (c->residual) op.residual = input(m, width);

@@ -57,6 +57,7 @@ typedef struct CaseRun {
     size_t n_outputs;
 } CaseRun;
 
-/* Runs the history and then the rows, keeping the op's output. The op can then be run again. */
+/* Runs the history and then the rows, keeping the op's output. The op can then be run again. If the
+ * device lacks the case's type, it leaves no context. */
 QuernStatus case_run(CaseRun *run, const Case *c, const QuernModelParams *params, QuernError *err);
 void case_run_free(CaseRun *run);

@@ -15,7 +15,7 @@ static int32_t only_rows;
 
 static QuernModelParams device;
 static DeviceLimits limits;
-static int n_run, n_failed, exit_status;
+static int n_run, n_failed, n_skipped, exit_status;
 
 static bool stop(const QuernError *err) {
     exit_status = report_error(err);
@@ -41,34 +41,62 @@ static bool print_result(const Case *c, json_t *fields, const char *text) {
     return print_json(line, &err) ? stop(&err) : flush_output();
 }
 
+static bool is_cpu(void) {
+    return strcmp(device.device, "cpu") == 0;
+}
+
+/* The squared error over the reference's square that another device may have. The CPU rounds the
+ * inputs of quantized weights to 8 bits, which only a norm makes inexact here, and a GPU may not; a
+ * GPU may multiply many rows in halves; and a value on the edge of a step may enter a narrow cache
+ * on its other side. */
+static double tolerance(const Case *c) {
+    if (c->n_parts && c->type->unpack && c->norm) return 5e-4;
+    if (c->n_parts && c->type->id != TYPE_F32 && c->rows > 16) return 1e-5;
+    return c->kind == OP_ATTEND && c->type->id != TYPE_F32 ? 1e-6 : 1e-9;
+}
+
 static bool compare(const Case *c, const CaseRun *got, const CaseRun *want) {
     size_t different = 0, not_finite = 0;
+    double error = 0, power = 0;
     for (size_t i = 0; i < want->n_outputs; i++) {
         different += f32_bits(got->output[i]) != f32_bits(want->output[i]);
-        not_finite += !isfinite(want->output[i]);
+        not_finite += !isfinite(want->output[i]) || !isfinite(got->output[i]);
+        error += pow((double)got->output[i] - want->output[i], 2);
+        power += pow(want->output[i], 2);
     }
+    error = not_finite ? 1 : error ? fmin(error / power, 1) : 0;
     /* The inputs are finite, so a NaN on both sides would be a shared fault, not agreement. */
-    const bool ok = !different && !not_finite;
+    const bool ok = !not_finite && (is_cpu() ? !different : error <= tolerance(c));
     n_failed += !ok;
     if (ok && !cli.json && cli.verbosity <= 0) return true;
     const uLong crc = crc32_z(0, (const Bytef *)got->output, got->n_outputs * sizeof(float));
-    char text[96] = "ok";
+    char text[128] = "ok";
     if (!ok)
         snprintf(text, sizeof(text), "FAILED: of %zu values, %zu differ and %zu are not finite",
                  want->n_outputs, different, not_finite);
+    if (!is_cpu())
+        snprintf(text + strlen(text), sizeof(text) - strlen(text), " (error %.1e)", error);
     return print_result(c,
-                        json_pack("{sb sI sI sI}", "ok", ok, "values", (json_int_t)want->n_outputs,
-                                  "different", (json_int_t)different, "crc32", (json_int_t)crc),
+                        json_pack("{sb sI sI sI sf}", "ok", ok, "values",
+                                  (json_int_t)want->n_outputs, "different", (json_int_t)different,
+                                  "crc32", (json_int_t)crc, "error", error),
                         text);
+}
+
+/* For a type that the device leaves to the CPU. */
+static bool skip(void) {
+    n_skipped++;
+    return true;
 }
 
 static bool check(const Case *c) {
     const QuernModelParams scalar = {.device = "cpu", .isa = "scalar", .threads = 1};
     CaseRun got = {0}, want = {0};
     QuernError err;
-    const bool go_on = case_run(&got, c, &device, &err) || case_run(&want, c, &scalar, &err)
-                           ? stop(&err)
-                           : compare(c, &got, &want);
+    const bool go_on = case_run(&got, c, &device, &err)    ? stop(&err)
+                       : !got.ctx                          ? skip()
+                       : case_run(&want, c, &scalar, &err) ? stop(&err)
+                                                           : compare(c, &got, &want);
     case_run_free(&got);
     case_run_free(&want);
     return go_on;
@@ -76,13 +104,14 @@ static bool check(const Case *c) {
 
 /* The best of as many runs as fit in a third of a second, and of at least three. */
 static QuernStatus best_seconds(const CaseRun *run, double *best, QuernError *err) {
-    const QuernContext *ctx = run->ctx;
+    QuernContext *ctx = run->ctx;
     const double begin = qn_seconds();
     *best = INFINITY;
     for (int i = 0; i < 3 || qn_seconds() - begin < 1.0 / 3; i++) {
         const double start = qn_seconds();
-        ctx->backend->run(ctx->program, run->op, run->op + 1);
-        TRY(ctx->backend->read(ctx->values, 0, run->output, sizeof(float), err));
+        qn_execute(&ctx->executor, run->op, run->op + 1);
+        TRY(qn_executor_read(&ctx->executor, ctx->graph->ops[run->op].out, 0, run->output,
+                             sizeof(float), err));
         *best = fmin(*best, qn_seconds() - start);
     }
     return QUERN_OK;
@@ -91,10 +120,12 @@ static QuernStatus best_seconds(const CaseRun *run, double *best, QuernError *er
 static bool measure(const Case *c) {
     CaseRun run = {0};
     QuernError err;
-    double seconds;
-    const bool failed = case_run(&run, c, &device, &err) || best_seconds(&run, &seconds, &err);
+    double seconds = 0;
+    const bool failed =
+        case_run(&run, c, &device, &err) || (run.ctx && best_seconds(&run, &seconds, &err));
     case_run_free(&run);
     if (failed) return stop(&err);
+    if (!seconds) return skip();
 
     const CaseCost cost = case_cost(c);
     const double bytes = cost.bytes / seconds, macs = cost.macs / seconds;
@@ -131,7 +162,11 @@ static bool is_not_chosen(const Case *c) {
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
     QuernError err;
+    DeviceInfo chosen;
+    if (qn_device_find(&chosen, NULL, flag_device(), &err)) return report_error(&err);
     device = engine_flags().model;
+    device.device = chosen.name;
+    device.gpu_layers = INT32_MAX;
     if (for_each_case(perf, is_not_chosen))
         return report_usage("--op, --type and --rows: no case matches");
     if (perf && qn_device_limits(&device, &limits, &err)) return report_error(&err);
@@ -140,9 +175,15 @@ static int run(int n_operands, char **operands) {
                limits.bytes_per_second / 1e9, limits.int8_macs_per_second / 1e9,
                limits.f32_macs_per_second / 1e9);
 
+    /* While this is open, cases share what the device has compiled. */
+    Device *held;
+    if (qn_device_open(&held, &device, 0, &err)) return report_error(&err);
     for_each_case(perf, visit);
+    held->backend->close(held);
     if (exit_status) return exit_status;
+    n_run -= n_skipped;
     if (!perf && !cli.json) printf("%d of %d cases agree\n", n_run - n_failed, n_run);
+    if (n_skipped && !cli.json) printf("%d more have types that the CPU would run\n", n_skipped);
     return n_failed ? EXIT_CHECK : EXIT_OK;
 }
 
@@ -173,7 +214,9 @@ static const Tool tool = {
     .description =
         "Runs every op, with every weight and cache type, at awkward sizes, and compares the "
         "result with that of the scalar code on one thread. On the CPU the two must be the same "
-        "bits. It prints the cases that fail, or all of them with -v, and exits 3 if any does. "
+        "bits; on a GPU, which -dev has to name, the squared error must be within the tolerance "
+        "for its kind of op. It prints the cases that fail, or all of them with -v, and exits 3 if "
+        "any does. "
         "The checksums that --json adds are the same on every CPU.\n\n"
         "With --perf it measures the device's limits, then times each op at the sizes of a real "
         "model. The percentages are shares of the memory and the arithmetic limit; an op can reach "

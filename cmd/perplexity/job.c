@@ -59,6 +59,12 @@ static void unload(Loaded *l) {
     *l = (Loaded){0};
 }
 
+static QuernContextParams context_params(const Session *s) {
+    QuernContextParams params = s->job->engine.context;
+    params.length = s->context;
+    return params;
+}
+
 static QuernStatus start_context(const Session *s, Loaded *l, const char *path, QuernError *err) {
     const Graph *g = qn_model_graph(l->model);
     if (g->bidirectional)
@@ -72,8 +78,7 @@ static QuernStatus start_context(const Session *s, Loaded *l, const char *path, 
     if (s->context > quern_model_context_length(l->model))
         report_warning("%s: a context of %d is longer than the %d that it was trained on", path,
                        s->context, quern_model_context_length(l->model));
-    QuernContextParams params = s->job->engine.context;
-    params.length = s->context;
+    const QuernContextParams params = context_params(s);
     return quern_context_new(&l->ctx, l->model, &params, err);
 }
 
@@ -154,7 +159,8 @@ static QuernStatus load(Session *s, Loaded *l, Source *source, const char *path,
         qn_source_close(source);
         return status;
     }
-    TRY(qn_model_load(&l->model, source, &s->job->engine.model, err));
+    const QuernContextParams expected = context_params(s);
+    TRY(load_model(&l->model, source, s->job->engine.model, &expected, err));
     TRY(start_context(s, l, path, err));
     const int32_t size = quern_model_vocab_size(l->model);
     if (!has_base(s->job)) s->vocab_size = size;
@@ -184,7 +190,8 @@ static QuernStatus open_base(Session *s, QuernError *err) {
     TRY(open_source(&source, path, err));
     QuernModelParams params = s->job->engine.model;
     params.n_adapters = 0; /* so that their effect can be measured */
-    TRY(qn_model_load(&s->base.model, source, &params, err));
+    const QuernContextParams expected = context_params(s);
+    TRY(load_model(&s->base.model, source, params, &expected, err));
     s->vocab_size = quern_model_vocab_size(s->base.model);
     return start_context(s, &s->base, path, err);
 }

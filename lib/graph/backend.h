@@ -4,8 +4,6 @@
 #include "graph/devices.h"
 #include "graph/plan.h"
 
-typedef struct Backend Backend;
-
 /* Each back end extends this with what it needs. */
 typedef struct Device {
     const Backend *backend;
@@ -27,14 +25,19 @@ typedef struct WeightData {
 typedef struct Bindings {
     const Graph *graph;
     const Plan *plan;
-    DeviceWeight *const *weights; /* by WeightId */
-    Buffer *const *caches;        /* by layer */
+    DeviceWeight *const *weights; /* by WeightId; only those of the ops that it will run */
+    Buffer *const *caches;        /* by layer; likewise */
     Buffer *values, *step;
     int threads;
 } Bindings;
 
 struct Backend {
     bool (*describe)(int index, DeviceInfo *info);
+
+    /* For placing layers; the CPU, which takes what is left, has neither. The bytes are those that
+     * program_new() takes beside its bindings. */
+    bool (*supports)(const Weight *weight);
+    size_t (*program_bytes)(const Graph *graph, const Capacity *capacity);
 
     /* `weight_bytes` is the size of all the weights that will be placed on the device. */
     QuernStatus (*open)(Device **device, int index, const QuernModelParams *params,
@@ -46,8 +49,10 @@ struct Backend {
                               const WeightData *data, QuernError *err);
     void (*weight_free)(Device *device, DeviceWeight *weight);
 
-    /* Transfers and runs take effect in order. A failure among them surfaces in the next read. */
-    QuernStatus (*buffer_new)(Device *device, Buffer **buffer, size_t size, QuernError *err);
+    /* Transfers and runs take effect in order. A failure among them surfaces in the next read.
+     * A buffer may be stored in pieces, but none cuts a `unit`, and a copy stays inside units. */
+    QuernStatus (*buffer_new)(Device *device, Buffer **buffer, size_t size, size_t unit,
+                              QuernError *err);
     void (*buffer_free)(Device *device, Buffer *buffer);
     void (*write)(Buffer *buffer, size_t offset, const void *data, size_t size);
     void (*copy)(Buffer *buffer, size_t to, size_t from, size_t size);

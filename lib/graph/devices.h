@@ -4,15 +4,22 @@
 #include "base/error.h"
 
 typedef struct DeviceInfo {
-    char name[16];         /* "cpu" */
-    const char *backend;   /* "CPU" */
+    char name[16];         /* "cpu", "vulkan0" */
+    const char *backend;   /* "CPU", "Vulkan" */
     char description[128]; /* the maker's name for the hardware */
-    const char *isa;       /* the instruction set in use, for a CPU */
+    const char *isa;       /* the instruction set or optional instructions in use; may be NULL */
     size_t free_memory;
+    bool is_gpu; /* and not software that imitates one */
 } DeviceInfo;
 
 /* Describes the index-th device, or returns false past the last. */
 bool qn_device_info(int index, DeviceInfo *info);
+
+typedef struct Backend Backend;
+
+/* Takes a name as QuernModelParams does. `backend` may be NULL. */
+QuernStatus qn_device_find(DeviceInfo *info, const Backend **backend, const char *name,
+                           QuernError *err);
 
 typedef struct DeviceLimits {
     double bytes_per_second; /* read from memory */

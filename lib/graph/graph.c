@@ -140,28 +140,6 @@ bool qn_keep_state(Graph *g, const char *name, StateKind kind) {
     return true;
 }
 
-int qn_op_inputs(const Op *op, ValueId inputs[MAX_INPUTS]) {
-#define LIST(...)                                                                                  \
-    (memcpy(inputs, (ValueId[]){__VA_ARGS__}, sizeof((ValueId[]){__VA_ARGS__})),                   \
-     (int)COUNT(((ValueId[]){__VA_ARGS__})))
-    const Linear *l = &op->linear;
-    switch (op->kind) {
-    case OP_NORM: return LIST(op->norm.in, op->norm.gate, op->norm.residual);
-    case OP_LINEAR:
-    case OP_EXPERTS:
-        return LIST(l->in, l->parts[0].extra, l->parts[1].extra, l->parts[2].extra, l->times,
-                    l->residual, op->kind == OP_EXPERTS ? op->experts.routes : 0);
-    case OP_ROPE_STORE: return LIST(op->rope_store.in);
-    case OP_ATTEND: return LIST(op->attend.in, op->attend.gates);
-    case OP_ROUTE: return LIST(op->route.in);
-    case OP_CONV: return LIST(op->conv.in);
-    case OP_SCAN: return LIST(op->scan.x, op->scan.step, op->scan.b, op->scan.c, op->scan.gate);
-    case OP_DELTA: return LIST(op->delta.in, op->delta.alpha, op->delta.beta);
-    case OP_POOL: return LIST(op->pool.in);
-    default: return 0;
-    }
-}
-
 /* A layer may let go of old pages if every op that reads them has a window. */
 static void settle_windows(Graph *g) {
     for (int windowed = 1; windowed >= 0; windowed--)

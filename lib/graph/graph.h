@@ -312,9 +312,15 @@ ValueId qn_pool(Graph *g, const char *name, Pooler op);
 QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err);
 void qn_graph_free(Graph *g);
 
-/* Fills `inputs` with the values that an op reads, and returns their number. Some may be 0. */
-enum { MAX_INPUTS = 8 };
-int qn_op_inputs(const Op *op, ValueId inputs[MAX_INPUTS]);
+/* These list the values and the weights that an op reads, and return their number. Some may be 0.
+ */
+enum { MAX_INPUTS = 8, MAX_OP_WEIGHTS = 8 };
+int qn_op_inputs(const Op *op, ValueId ids[MAX_INPUTS]);
+int qn_op_tensors(const Op *op, WeightId ids[MAX_OP_WEIGHTS]);
+
+static inline size_t weight_bytes(const Weight *w) {
+    return w->rows * type_bytes(w->type, w->cols);
+}
 
 static inline int linear_parts(const Linear *op) {
     int n = 0;

@@ -47,6 +47,22 @@ static inline size_t page_bytes(const Capacity *capacity, const Layer *layer) {
                                 page_head_bytes(capacity->value_type, layer->heads.size));
 }
 
+/* A layer's cache is an array of pages, or of a slot for each sequence. */
+static inline size_t cache_unit(const Plan *plan, const Graph *g, int layer) {
+    return page_bytes(&plan->capacity, &g->layers[layer]) + plan->slot_bytes[layer];
+}
+
+static inline size_t layer_cache_bytes(const Plan *plan, const Graph *g, int layer) {
+    const StateKind state = g->layers[layer].state;
+    const int count = state < N_PAGE_KINDS ? plan->capacity.pages[state] : plan->capacity.sequences;
+    return count * cache_unit(plan, g, layer);
+}
+
+static inline WeightId rope_frequencies(const Rope *rope, const Capacity *capacity) {
+    const bool is_long = rope->long_frequencies && capacity->positions > rope->short_context;
+    return is_long ? rope->long_frequencies : rope->frequencies;
+}
+
 /* A scan or delta op is so many independent units, each with a state and, for each token, an input.
  * Sizes are in floats, and are whole spans. */
 typedef struct Recurrence {

@@ -61,46 +61,16 @@ size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *p
     return bytes;
 }
 
-static size_t cache_bytes(const QuernContext *ctx, int layer) {
-    const Capacity *c = &ctx->plan.capacity;
-    const Layer *l = &ctx->graph->layers[layer];
-    if (l->state < N_PAGE_KINDS) return c->pages[l->state] * page_bytes(c, l);
-    return c->sequences * ctx->plan.slot_bytes[layer];
-}
-
-static QuernStatus allocate_buffers(QuernContext *ctx, QuernError *err) {
-    const Capacity *capacity = &ctx->plan.capacity;
-    Device *device = qn_model_device(ctx->model);
-    ctx->step = malloc(ctx->plan.step_bytes);
-    ctx->per_sequence = calloc(capacity->sequences, sizeof(int32_t));
-    ctx->caches = calloc(MAX(ctx->graph->n_layers, 1), sizeof(*ctx->caches));
-    if (!ctx->step || !ctx->per_sequence || !ctx->caches) return FAIL_MEMORY(err);
-
-    TRY(ctx->backend->buffer_new(device, &ctx->values, ctx->plan.value_bytes, err));
-    TRY(ctx->backend->buffer_new(device, &ctx->step_buffer, ctx->plan.step_bytes, err));
-    for (int i = 0; i < ctx->graph->n_layers; i++) {
-        const size_t bytes = cache_bytes(ctx, i);
-        if (bytes) TRY(ctx->backend->buffer_new(device, &ctx->caches[i], bytes, err));
-    }
-    return QUERN_OK;
-}
-
 static QuernStatus build(QuernContext *ctx, const QuernContextParams *params, QuernError *err) {
     Capacity capacity;
     TRY(qn_context_capacity(&capacity, ctx->model, params, err));
     TRY(qn_plan_init(&ctx->plan, ctx->graph, capacity, err));
     TRY(qn_cache_init(&ctx->cache, ctx->graph, &capacity, err));
-    TRY(allocate_buffers(ctx, err));
-    const Bindings bindings = {
-        .graph = ctx->graph,
-        .plan = &ctx->plan,
-        .weights = qn_model_weights(ctx->model),
-        .caches = ctx->caches,
-        .values = ctx->values,
-        .step = ctx->step_buffer,
-        .threads = params ? params->threads : 0,
-    };
-    return ctx->backend->program_new(qn_model_device(ctx->model), &ctx->program, &bindings, err);
+    ctx->step = malloc(ctx->plan.step_bytes);
+    ctx->per_sequence = calloc(capacity.sequences, sizeof(int32_t));
+    if (!ctx->step || !ctx->per_sequence) return FAIL_MEMORY(err);
+    return qn_executor_init(&ctx->executor, ctx->model, &ctx->plan, params ? params->threads : 0,
+                            err);
 }
 
 QuernStatus quern_context_new(QuernContext **out, QuernModel *model,
@@ -110,7 +80,6 @@ QuernStatus quern_context_new(QuernContext **out, QuernModel *model,
     if (!ctx) return FAIL_MEMORY(err);
     ctx->model = qn_model_retain(model);
     ctx->graph = qn_model_graph(model);
-    ctx->backend = qn_model_device(model)->backend;
     const QuernStatus status = build(ctx, params, err);
     if (status)
         quern_context_free(ctx);
@@ -121,15 +90,9 @@ QuernStatus quern_context_new(QuernContext **out, QuernModel *model,
 
 void quern_context_free(QuernContext *ctx) {
     if (!ctx) return;
-    Device *device = qn_model_device(ctx->model);
-    ctx->backend->program_free(ctx->program);
-    for (int i = 0; ctx->caches && i < ctx->graph->n_layers; i++)
-        ctx->backend->buffer_free(device, ctx->caches[i]);
-    ctx->backend->buffer_free(device, ctx->values);
-    ctx->backend->buffer_free(device, ctx->step_buffer);
+    qn_executor_free(&ctx->executor);
     qn_cache_free(&ctx->cache);
     qn_plan_free(&ctx->plan);
-    free(ctx->caches);
     free(ctx->step);
     free(ctx->per_sequence);
     free(ctx->outputs);
@@ -152,10 +115,8 @@ QuernStatus quern_sequence_copy(QuernContext *ctx, int32_t to, int32_t from, Que
                     from, to, ctx->plan.capacity.sequences - 1);
     if (to == from) return QUERN_OK;
     qn_cache_share(&ctx->cache, to, from);
-    for (int i = 0; i < ctx->graph->n_layers && ctx->cache.lengths[from]; i++) {
-        const size_t size = ctx->plan.slot_bytes[i];
-        if (size) ctx->backend->copy(ctx->caches[i], to * size, from * size, size);
-    }
+    for (int i = 0; i < ctx->graph->n_layers && ctx->cache.lengths[from]; i++)
+        if (ctx->plan.slot_bytes[i]) qn_executor_copy(&ctx->executor, i, to, from);
     return QUERN_OK;
 }
 

@@ -1,9 +1,8 @@
 /* The inside of a context, and a way to watch a model run. */
 #pragma once
 
-#include "graph/step.h"
 #include "run/cache.h"
-#include "run/model.h"
+#include "run/executor.h"
 
 /* Rope reduces its angles exactly only up to about 6.5 million radians. */
 enum { MAX_CONTEXT = 1 << 22, MAX_SEQUENCES = 4096, MAX_PASS_ROWS = 1 << 16 };
@@ -11,11 +10,9 @@ enum { MAX_CONTEXT = 1 << 22, MAX_SEQUENCES = 4096, MAX_PASS_ROWS = 1 << 16 };
 struct QuernContext {
     QuernModel *model;
     const Graph *graph;
-    const Backend *backend;
     Plan plan;
     Cache cache;
-    Buffer *values, *step_buffer, **caches;
-    Program *program;
+    Executor executor;
 
     Step *step;
     int32_t *per_sequence; /* working space */

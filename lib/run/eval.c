@@ -110,8 +110,8 @@ static int value_rows(const QuernContext *ctx, ValueId value) {
 }
 
 static QuernStatus read_value(QuernContext *ctx, ValueId value, float *rows, QuernError *err) {
-    return ctx->backend->read(ctx->values, ctx->plan.offsets[value], rows,
-                              value_rows(ctx, value) * row_bytes(ctx->graph, value), err);
+    return qn_executor_read(&ctx->executor, value, 0, rows,
+                            value_rows(ctx, value) * row_bytes(ctx->graph, value), err);
 }
 
 QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, float *rows,
@@ -120,31 +120,31 @@ QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, floa
     const Value *v = &g->values[value];
     const bool picked = g->values[op->out].wanted_only && !v->wanted_only;
     if (!picked && v->whole == value) return read_value(ctx, value, rows, err);
-    const size_t start = ctx->plan.offsets[v->whole] + v->first * sizeof(float);
+    const size_t start = v->first * sizeof(float);
     for (int i = 0; i < value_rows(ctx, op->out); i++) {
         const int row = picked ? step_wanted(ctx->step)[i] : i;
-        TRY(ctx->backend->read(ctx->values, start + row * row_bytes(g, v->whole),
-                               rows + (size_t)i * v->width, row_bytes(g, value), err));
+        TRY(qn_executor_read(&ctx->executor, v->whole, start + row * row_bytes(g, v->whole),
+                             rows + (size_t)i * v->width, row_bytes(g, value), err));
     }
     return QUERN_OK;
 }
 
 /* `rows` has one for each row of the pass. */
 static void write_value(QuernContext *ctx, ValueId value, const float *rows) {
-    const size_t start = ctx->plan.offsets[value], size = row_bytes(ctx->graph, value);
+    const size_t size = row_bytes(ctx->graph, value);
     if (value_rows(ctx, value) == ctx->step->n_rows) {
-        ctx->backend->write(ctx->values, start, rows, ctx->step->n_rows * size);
+        qn_executor_write(&ctx->executor, value, 0, rows, ctx->step->n_rows * size);
         return;
     }
     for (int i = 0; i < ctx->step->n_wanted; i++)
-        ctx->backend->write(ctx->values, start + i * size,
-                            (const uint8_t *)rows + step_wanted(ctx->step)[i] * size, size);
+        qn_executor_write(&ctx->executor, value, i * size,
+                          (const uint8_t *)rows + step_wanted(ctx->step)[i] * size, size);
 }
 
 static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index, QuernError *err) {
     const Op *op = &ctx->graph->ops[index];
     const int n_rows = value_rows(ctx, op->out);
-    ctx->backend->run(ctx->program, index, index + 1);
+    qn_execute(&ctx->executor, index, index + 1);
     if (!n_rows) return QUERN_OK;
     float *rows = malloc(n_rows * row_bytes(ctx->graph, op->out));
     if (!rows) return FAIL_MEMORY(err);
@@ -160,13 +160,13 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
     const int end_op = probe->end_op ? probe->end_op : g->n_ops;
     if (probe->input) {
         const ValueId in = g->layers[probe->first_layer].in;
-        ctx->backend->run(ctx->program, 0, g->layers[0].first_op);
+        qn_execute(&ctx->executor, 0, g->layers[0].first_op);
         write_value(ctx, in, probe->input + (size_t)first_row * g->values[in].width);
     }
     if (probe->observe)
         for (int i = first_op; i < end_op; i++) TRY(run_observed(ctx, probe, i, err));
     else
-        ctx->backend->run(ctx->program, first_op, end_op);
+        qn_execute(&ctx->executor, first_op, end_op);
 
     if (probe->end_op || !ctx->step->n_wanted) return QUERN_OK;
     const size_t first_output = ctx->outputs[first_row + step_wanted(ctx->step)[0]];

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "model/adapter.h"
+#include "run/context.h"
 
 struct QuernModel {
     atomic_int references;
@@ -14,8 +15,9 @@ struct QuernModel {
     bool bare;
     ModelInfo info;
     Graph graph;
-    Device *device;
-    DeviceWeight **weights;
+    Placement placement;
+    Device *devices[N_SIDES];
+    DeviceWeight **weights[N_SIDES];
 };
 
 typedef struct Reader {
@@ -62,22 +64,50 @@ static QuernStatus upload_weight(Device *device, DeviceWeight **out, Reader read
     return (reader.weight->uses == USE_VECTOR ? upload_vector : upload)(device, out, reader, err);
 }
 
-static QuernStatus place_on_device(QuernModel *model, const QuernModelParams *params,
-                                   QuernError *err) {
+/* Gives a weight to each device that reads it. On failure they all keep what they had. */
+static QuernStatus share_weight(QuernModel *model, WeightId id, Reader reader, QuernError *err) {
+    DeviceWeight *fresh[N_SIDES] = {0};
+    QuernStatus status = QUERN_OK;
+    for (Side side = 0; side < N_SIDES && !status; side++)
+        if (model->placement.users[id] >> side & 1)
+            status = upload_weight(model->devices[side], &fresh[side], reader, err);
+    for (Side side = 0; side < N_SIDES; side++) {
+        if (!fresh[side]) continue;
+        DeviceWeight **held = &model->weights[side][id];
+        model->devices[side]->backend->weight_free(model->devices[side],
+                                                   status ? fresh[side] : *held);
+        if (!status) *held = fresh[side];
+    }
+    return status;
+}
+
+static QuernStatus open_side(QuernModel *model, Side side, QuernModelParams params,
+                             QuernError *err) {
     const Graph *g = &model->graph;
     size_t bytes = 0;
     for (WeightId id = 1; !model->bare && id < g->n_weights; id++)
-        bytes += g->weights[id].rows * type_bytes(g->weights[id].type, g->weights[id].cols);
-    TRY(qn_device_open(&model->device, params, bytes, err));
+        if (model->placement.users[id] >> side & 1) bytes += weight_bytes(&g->weights[id]);
+    model->weights[side] = calloc(g->n_weights, sizeof(**model->weights));
+    if (!model->weights[side]) return FAIL_MEMORY(err);
+    params.device = side == HOST ? "cpu" : model->placement.device.name;
+    return qn_device_open(&model->devices[side], &params, bytes, err);
+}
 
-    model->weights = calloc(g->n_weights, sizeof(*model->weights));
-    if (!model->weights) return FAIL_MEMORY(err);
+static QuernStatus place_on_devices(QuernModel *model, const QuernModelParams *given,
+                                    QuernError *err) {
+    const QuernModelParams params = given ? *given : (QuernModelParams){0};
+    const Graph *g = &model->graph;
+    Capacity capacity;
+    TRY(qn_context_capacity(&capacity, model, params.context, err));
+    TRY(qn_place(&model->placement, g, &params, &capacity, err));
+    for (Side side = 0; side < N_SIDES; side++)
+        if (model->placement.in_use >> side & 1) TRY(open_side(model, side, params, err));
+
     for (WeightId id = 1; id < g->n_weights; id++) {
         const Weight *w = &g->weights[id];
         Reader reader = {.weight = w, .source = model->source, .rows = (uint8_t *)w->constant};
         if (!model->source && !w->constant) reader.rows = w->origin;
-        if (model->bare ? w->uses == USE_VECTOR : w->uses)
-            TRY(upload_weight(model->device, &model->weights[id], reader, err));
+        if (!model->bare || w->uses == USE_VECTOR) TRY(share_weight(model, id, reader, err));
     }
     return QUERN_OK;
 }
@@ -102,7 +132,7 @@ static QuernStatus finish_loading(QuernModel **out, QuernModel *model,
     QuernStatus status = QUERN_OK;
     model->references = 1;
     if (model->source) status = build_graph(model, params, err);
-    if (!status) status = place_on_device(model, params, err);
+    if (!status) status = place_on_devices(model, params, err);
     if (status)
         quern_model_close(model);
     else
@@ -138,6 +168,7 @@ QuernStatus qn_model_from_graph(QuernModel **out, Graph *graph, const QuernModel
         return FAIL_MEMORY(err);
     }
     model->graph = *graph;
+    model->info.context_length = 1;
     *graph = (Graph){0};
     return finish_loading(out, model, params, err);
 }
@@ -156,25 +187,30 @@ QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const Weight
     weight.type = type;
     if (weight.cols % type->block_values || (weight.uses & USE_MATRIX && !multiplies(type)))
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: it cannot have type %s", weight.name, type->name);
-    DeviceWeight *fresh;
-    TRY(upload_weight(model->device, &fresh, (Reader){.weight = &weight, .rows = rows}, err));
-    model->device->backend->weight_free(model->device, model->weights[id]);
-    model->weights[id] = fresh;
+    TRY(share_weight(model, id, (Reader){.weight = &weight, .rows = rows}, err));
     model->graph.weights[id] = weight;
     return QUERN_OK;
 }
 
 void qn_model_drop_weight(QuernModel *model, WeightId id) {
-    model->device->backend->weight_free(model->device, model->weights[id]);
-    model->weights[id] = NULL;
+    for (Side side = 0; side < N_SIDES; side++) {
+        if (!model->devices[side]) continue;
+        model->devices[side]->backend->weight_free(model->devices[side], model->weights[side][id]);
+        model->weights[side][id] = NULL;
+    }
+}
+
+bool qn_model_holds_weight(const QuernModel *model, WeightId id) {
+    for (Side side = 0; side < N_SIDES; side++)
+        if (model->devices[side] && model->weights[side][id]) return true;
+    return false;
 }
 
 QuernStatus qn_model_load_weight(QuernModel *model, WeightId id, QuernError *err) {
     Weight *w = &model->graph.weights[id];
     if (!w->constant) w->type = ((const GgufTensor *)w->origin)->type;
     qn_model_drop_weight(model, id);
-    return upload_weight(model->device, &model->weights[id],
-                         (Reader){w, model->source, (uint8_t *)w->constant}, err);
+    return share_weight(model, id, (Reader){w, model->source, (uint8_t *)w->constant}, err);
 }
 
 QuernModel *qn_model_retain(QuernModel *model) {
@@ -184,10 +220,12 @@ QuernModel *qn_model_retain(QuernModel *model) {
 
 void quern_model_close(QuernModel *model) {
     if (!model || atomic_fetch_sub(&model->references, 1) > 1) return;
-    for (WeightId id = 1; model->weights && id < model->graph.n_weights; id++)
-        model->device->backend->weight_free(model->device, model->weights[id]);
-    if (model->device) model->device->backend->close(model->device);
-    free(model->weights);
+    for (WeightId id = 1; id < model->graph.n_weights; id++) qn_model_drop_weight(model, id);
+    for (Side side = 0; side < N_SIDES; side++) {
+        if (model->devices[side]) model->devices[side]->backend->close(model->devices[side]);
+        free(model->weights[side]);
+    }
+    qn_placement_free(&model->placement);
     qn_graph_free(&model->graph);
     for (size_t i = 0; i < model->n_adapters; i++) qn_gguf_close(&model->adapters[i]);
     free(model->adapters);
@@ -211,10 +249,14 @@ const Graph *qn_model_graph(const QuernModel *model) {
     return &model->graph;
 }
 
-Device *qn_model_device(const QuernModel *model) {
-    return model->device;
+const Placement *qn_model_placement(const QuernModel *model) {
+    return &model->placement;
 }
 
-DeviceWeight *const *qn_model_weights(const QuernModel *model) {
-    return model->weights;
+Device *qn_model_device(const QuernModel *model, Side side) {
+    return model->devices[side];
+}
+
+DeviceWeight *const *qn_model_weights(const QuernModel *model, Side side) {
+    return model->weights[side];
 }

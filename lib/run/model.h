@@ -1,8 +1,8 @@
-/* A model on its device: what the tools and contexts need beyond quern.h. */
+/* A model on its devices: what the tools and contexts need beyond quern.h. */
 #pragma once
 
-#include "graph/backend.h"
 #include "model/source.h"
+#include "run/placement.h"
 
 /* Takes over `source`, even on failure. */
 QuernStatus qn_model_load(QuernModel **model, Source *source, const QuernModelParams *params,
@@ -23,14 +23,16 @@ QuernStatus qn_model_bare(QuernModel **model, const Source *source, const QuernM
                           QuernError *err);
 QuernStatus qn_model_load_weight(QuernModel *model, WeightId id, QuernError *err);
 void qn_model_drop_weight(QuernModel *model, WeightId id);
+bool qn_model_holds_weight(const QuernModel *model, WeightId id);
 
 /* Takes a reference, which quern_model_close() gives back. */
 QuernModel *qn_model_retain(QuernModel *model);
 
 const Source *qn_model_source(const QuernModel *model);
 const Graph *qn_model_graph(const QuernModel *model);
-Device *qn_model_device(const QuernModel *model);
-DeviceWeight *const *qn_model_weights(const QuernModel *model);
+const Placement *qn_model_placement(const QuernModel *model);
+Device *qn_model_device(const QuernModel *model, Side side); /* NULL if it has no ops */
+DeviceWeight *const *qn_model_weights(const QuernModel *model, Side side);
 
 /* The bytes that this many tokens take in the cache of a context with these parameters. */
 size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params, int tokens);

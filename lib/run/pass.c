@@ -16,11 +16,9 @@ static void append_token(QuernContext *ctx, int seq) {
     qn_cache_append(&ctx->cache, seq, copies);
     for (int kind = 0; kind < ctx->cache.n_kinds; kind++) {
         const PageCopy copy = copies[kind];
-        for (int i = 0; copy.to != copy.from && i < ctx->graph->n_layers; i++) {
-            const size_t size = page_bytes(&ctx->plan.capacity, &ctx->graph->layers[i]);
+        for (int i = 0; copy.to != copy.from && i < ctx->graph->n_layers; i++)
             if (ctx->graph->layers[i].state == (StateKind)kind)
-                ctx->backend->copy(ctx->caches[i], copy.to * size, copy.from * size, size);
-        }
+                qn_executor_copy(&ctx->executor, i, copy.to, copy.from);
     }
 }
 
@@ -74,6 +72,5 @@ void qn_start_pass(QuernContext *ctx, const QuernBatch *batch, const uint8_t *se
     }
     link_rows(ctx);
     for (int i = 0; i < step->n_sequences; i++) describe_sequence(ctx, step_firsts(step)[i]);
-    ctx->backend->write(ctx->step_buffer, 0, step,
-                        step_bytes(step->n_rows, step->n_wanted, step->n_sequences, step->n_pages));
+    qn_executor_start(&ctx->executor, step);
 }

@@ -5,7 +5,7 @@
 
 #include "run/context.h"
 
-/* Appends as many rows as a pass takes, from `first` on, to their sequences, and gives the back end
+/* Appends as many rows as a pass takes, from `first` on, to their sequences, and gives the devices
  * their step. */
 void qn_start_pass(QuernContext *ctx, const QuernBatch *batch, const uint8_t *segments, int first);
 

@@ -169,10 +169,9 @@ TEST(stale_slots_add_nothing_even_as_nans) {
     uint8_t nans[1024];
     memset(nans, 0xff, sizeof(nans));
     for (int i = 0; i < LAYERS; i++) {
-        const Layer *l = &ctx->graph->layers[i];
-        const size_t size = ctx->plan.capacity.pages[l->state] * page_bytes(&ctx->plan.capacity, l);
-        for (size_t at = 0; at < size; at += sizeof(nans))
-            ctx->backend->write(ctx->caches[i], at, nans, sizeof(nans));
+        for (size_t at = 0; at < layer_cache_bytes(&ctx->plan, ctx->graph, i); at += sizeof(nans))
+            qn_model_device(ctx->model, HOST)
+                ->backend->write(ctx->executor.caches[i], at, nans, sizeof(nans));
     }
     for (int n = 1; n < 30; n++) continue_text(ctx, 0, n);
     quern_context_free(ctx);

@@ -143,31 +143,29 @@ typedef struct Turn {
 
 static void run_op(const Turn *turn, const Op *op, size_t row) {
     const Tape *tape = turn->tape;
-    const QuernContext *ctx = tape->deck->ctx;
+    QuernContext *ctx = tape->deck->ctx;
     ValueId inputs[MAX_INPUTS];
     for (int i = qn_op_inputs(op, inputs); i--;) {
         if (!inputs[i]) continue;
         const ValueId whole = ctx->graph->values[inputs[i]].whole;
         const size_t width = width_of(tape, whole);
-        ctx->backend->write(ctx->values, ctx->plan.offsets[whole],
-                            tape->values[whole] + row * width,
-                            ctx->step->n_rows * width * sizeof(float));
+        qn_executor_write(&ctx->executor, whole, 0, tape->values[whole] + row * width,
+                          ctx->step->n_rows * width * sizeof(float));
     }
     const int index = (int)(op - ctx->graph->ops);
-    ctx->backend->run(ctx->program, index, index + 1);
+    qn_execute(&ctx->executor, index, index + 1);
 }
 
 static QuernStatus run_pass(void *arg, int first_row, QuernError *err) {
     const Turn *turn = arg;
-    const QuernContext *ctx = turn->tape->deck->ctx;
+    QuernContext *ctx = turn->tape->deck->ctx;
     const Op *filler = cache_filler(ctx->graph, turn->op);
     const ValueId out = turn->op->out;
     const size_t row = turn->first_row + first_row, width = width_of(turn->tape, out);
     if (filler) run_op(turn, filler, row);
     run_op(turn, turn->op, row);
-    return ctx->backend->read(ctx->values, ctx->plan.offsets[out],
-                              turn->tape->values[out] + row * width,
-                              ctx->step->n_rows * width * sizeof(float), err);
+    return qn_executor_read(&ctx->executor, out, 0, turn->tape->values[out] + row * width,
+                            ctx->step->n_rows * width * sizeof(float), err);
 }
 
 static QuernStatus run_chunks(Tape *tape, const Op *op, QuernError *err) {

@@ -130,7 +130,7 @@ static QuernStatus hold_layers(QuernModel *model, int first, int end, QuernError
         if (!(g->weights[id].uses & (USE_LOOKUP | USE_MATRIX))) continue;
         if (layer >= 0 && (layer < first || layer >= end))
             qn_model_drop_weight(model, id);
-        else if (!qn_model_weights(model)[id])
+        else if (!qn_model_holds_weight(model, id))
             TRY(qn_model_load_weight(model, id, err));
     }
     return QUERN_OK;

@@ -1,0 +1,153 @@
+/* An open Vulkan device. Every model on a card shares it, so the back end's functions take its lock;
+ * those declared here expect to have it. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/pool.h"
+#include "card.h"
+#include "graph/backend.h"
+#include "shaders.h"
+#include "shaders/args.h"
+
+/* One allocation, with one buffer over all of it. */
+typedef struct Block {
+    VkDeviceMemory memory;
+    VkBuffer buffer;
+    uint64_t address;
+    uint8_t *mapped; /* for staging */
+    size_t size, used;
+    int holders;
+} Block;
+
+typedef struct Piece {
+    Block *block;
+    size_t offset;
+} Piece;
+
+/* Memory in pieces that each hold whole units. This is what a Buffer is, and a weight has one. */
+typedef struct Region {
+    struct Gpu *gpu;
+    size_t piece_bytes;
+    Spread spread;
+    uint8_t *copy; /* if not NULL, gets what is written */
+    Piece table;
+    int n_pieces;
+    Piece pieces[];
+} Region;
+
+/* A submission: transfers, perhaps a recorded run, and more transfers. */
+typedef struct Slot {
+    Block *staging;
+    VkCommandBuffer transfers[2], run;
+    int n_transfers; /* begun so far */
+    uint64_t ticket; /* the timeline's value when it is done */
+} Slot;
+
+enum { N_SLOTS = 4 };
+
+/* A shader with its specialization constants. */
+typedef struct Kernel {
+    ShaderId shader;
+    uint32_t type_a, type_b, size, count;
+} Kernel;
+
+typedef struct Pipeline {
+    Kernel kernel;
+    VkPipeline handle;
+    struct Pipeline *next;
+} Pipeline;
+
+typedef struct Gpu {
+    Device base;
+    const Card *card;
+    Limits limits;
+    int users;
+    pthread_mutex_t lock;
+    QuernError failure; /* the first; nothing is submitted after it */
+    Pool *pool;         /* for loading */
+
+    VkDevice device;
+    VkQueue queue;
+    VkCommandPool commands;
+    VkSemaphore timeline;
+    Slot slots[N_SLOTS];
+    uint64_t n_submitted; /* so the slot being filled gets the ticket after this */
+
+    Block *arena; /* that small pieces come from */
+    size_t held;
+    uint64_t n_freed_weights; /* a recording made before the latest may point at it */
+
+    VkPipelineLayout layout;
+    VkPipelineCache cache;
+    Pipeline *pipelines;
+    size_t cached_bytes; /* as read from the disk */
+} Gpu;
+
+typedef struct GpuWeight {
+    Region *region;
+    const WeightType *type;
+} GpuWeight;
+
+#define CHECK(gpu, call, what, err) qn_vk_check(call, (gpu)->card->name, what, err)
+
+/* For calls whose failure has to wait for the next read. It yields whether all is well. */
+#define ATTEMPT(gpu, call, what)                                                                   \
+    (!(gpu)->failure.status && !CHECK(gpu, call, what, &(gpu)->failure))
+
+static inline QuernStatus gpu_status(const Gpu *gpu, QuernError *err) {
+    if (gpu->failure.status && err) *err = gpu->failure;
+    return gpu->failure.status;
+}
+
+/* device.c; these take no lock of a Gpu's. */
+bool qn_vk_describe(int index, DeviceInfo *info);
+QuernStatus qn_vk_open(Device **out, int index, const QuernModelParams *params, size_t weight_bytes,
+                       QuernError *err);
+void qn_vk_close(Device *device);
+
+/* memory.c */
+QuernStatus qn_vk_block_new(Gpu *gpu, Block **out, size_t size, bool for_staging, QuernError *err);
+void qn_vk_block_release(Gpu *gpu, Block *block);
+QuernStatus qn_vk_region_new(Gpu *gpu, Region **out, size_t size, size_t unit, QuernError *err);
+void qn_vk_region_free(Region *region);
+
+/* Where an offset lies, and how many bytes are left in that piece. */
+Piece qn_vk_locate(const Region *region, size_t offset, size_t *left);
+
+/* stream.c: everything takes effect in order, and is submitted as late as it can be. */
+QuernStatus qn_vk_stream_open(Gpu *gpu, QuernError *err);
+void qn_vk_stream_close(Gpu *gpu);
+QuernStatus qn_vk_commands_new(Gpu *gpu, VkCommandBuffer *out, int n, QuernError *err);
+
+/* Queues a copy to `to`, and returns the bytes for it, which must be filled before the next call. At
+ * most limits.staging; NULL after a failure. */
+uint8_t *qn_vk_stage(Gpu *gpu, Piece to, size_t size);
+void qn_vk_write_piece(Gpu *gpu, Piece to, const void *data, size_t size);
+void qn_vk_write(Region *region, size_t offset, const void *data, size_t size);
+void qn_vk_clear(Gpu *gpu, Piece piece, size_t size);
+void qn_vk_copy(Region *region, size_t to, size_t from, size_t size); /* within units */
+QuernStatus qn_vk_read(Region *region, size_t offset, void *data, size_t size, QuernError *err);
+
+/* Queues a command buffer, and returns the ticket to wait for before it is touched again. */
+uint64_t qn_vk_queue(Gpu *gpu, VkCommandBuffer run);
+void qn_vk_wait(Gpu *gpu, uint64_t ticket);
+void qn_vk_finish(Gpu *gpu);
+
+/* Makes what came before visible to what comes after. */
+void qn_vk_barrier(VkCommandBuffer commands);
+
+/* pipeline.c */
+QuernStatus qn_vk_pipelines_open(Gpu *gpu, QuernError *err);
+void qn_vk_pipelines_close(Gpu *gpu);
+
+/* Records a kernel over any number of workgroups. */
+void qn_vk_dispatch(Gpu *gpu, VkCommandBuffer commands, Kernel kernel, Push push, size_t n_groups);
+
+/* weight.c */
+bool qn_vk_supports(const Weight *weight);
+QuernStatus qn_vk_weight_new(Gpu *gpu, GpuWeight *out, const Weight *weight, const WeightData *data,
+                             QuernError *err);
+
+/* limits.c */
+QuernStatus qn_vk_measure(Gpu *gpu, DeviceLimits *limits, QuernError *err);

@@ -1,0 +1,54 @@
+/* Records the ops that take a row at a time: embed, norm, route and pool. */
+#include "program.h"
+
+static void embed(Recorder *r) {
+    const Embed *op = &r->op->embed;
+    const EmbedArgs args = {spread_of(r, op->tokens), spread_of(r, op->positions),
+                            spread_of(r, op->segments), rows_of(r, r->op->out),
+                            width_of(r, r->op->out), op->scale};
+    const Kernel kernel = {SHADER_EMBED, type_of(r, op->tokens), type_of(r, op->positions),
+                           .count = type_of(r, op->segments)};
+    LAUNCH(r, kernel, args, (size_t)r->n_rows * DIV_UP(args.width, SPAN * THREADS));
+}
+
+static void norm(Recorder *r) {
+    const Normalize *op = &r->op->norm;
+    const uint32_t group = r->bound->graph->weights[op->norm.weight].cols;
+    const NormOpArgs args = {
+        .source = rows_of(r, op->in),
+        .gate = rows_of(r, op->gate),
+        .residual = rows_of(r, op->residual),
+        .result = rows_of(r, r->op->out),
+        .norm = norm_of(r, op->norm),
+        .group = group,
+        .n_groups = width_of(r, op->in) / group,
+        .scale = op->scale,
+    };
+    LAUNCH(r, (Kernel){.shader = SHADER_NORM}, args, (size_t)r->n_rows * args.n_groups);
+}
+
+static void route(Recorder *r) {
+    const Route *op = &r->op->route;
+    const RouteArgs args = {
+        .source = rows_of(r, op->in),
+        .result = rows_of(r, r->op->out),
+        .selection_bias = vector_of(r, op->selection_bias),
+        .expert_scales = vector_of(r, op->expert_scales),
+        .n_experts = width_of(r, op->in),
+        .n_chosen = op->n_chosen,
+        .scoring = op->scoring,
+        .normalized = op->normalized,
+        .scale = op->scale,
+    };
+    LAUNCH(r, (Kernel){.shader = SHADER_ROUTE}, args, r->n_rows);
+}
+
+static void pool(Recorder *r) {
+    PoolArgs args = {rows_of(r, r->op->pool.in), rows_of(r, r->op->out), width_of(r, r->op->out),
+                     r->op->pool.pooling};
+    args.source.picked = false; /* it reads the whole sequence */
+    LAUNCH(r, (Kernel){.shader = SHADER_POOL}, args, (size_t)r->n_rows * DIV_UP(args.width, THREADS));
+}
+
+const GpuOp qn_vk_embed = {.record = embed}, qn_vk_norm = {.record = norm},
+            qn_vk_route = {.record = route}, qn_vk_pool = {.record = pool};

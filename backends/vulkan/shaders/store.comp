@@ -1,0 +1,80 @@
+// The rope_store op, for one query, key or value head of one row.
+#version 460
+#define ARGS StoreArgs
+#include "common.glsl"
+#include "cache.glsl"
+#include "reduce.glsl"
+
+shared float head[SIZE];
+
+// GLSL's sine is accurate only near 0. The first two parts of 2 pi have so few bits that their
+// products are exact whether or not the device fuses them.
+vec2 cos_sin(float angle) {
+    const float turns = roundEven(angle * 0.15915494);
+    precise float rest = angle - turns * 6.28125;
+    rest -= turns * 0.00193023681640625;
+    rest -= turns * 5.0703631802269e-6;
+    return vec2(cos(rest), sin(rest));
+}
+
+void rotate(int position) {
+    for (uint i = thread; i < args.n_pairs; i += THREADS) {
+        const uint a = args.adjacent != 0 ? 2 * i : i,
+                   b = a + (args.adjacent != 0 ? 1 : args.n_pairs);
+        precise float angle = position * Floats(args.frequencies).at[i];
+        const vec2 turn = cos_sin(angle) * args.scale, x = vec2(head[a], head[b]);
+        head[a] = x.x * turn.x - x.y * turn.y;
+        head[b] = x.x * turn.y + x.y * turn.x;
+    }
+}
+
+// Another row's scale may share the word, hence the atomics.
+void store_codes(Words words, uint position, uint at, vec4 four) {
+    float top = 0;
+    for (uint i = 0; i < SPAN; i++) top = max(top, abs(head[thread / 8 * SPAN + i]));
+    const uvec4 bytes = (uvec4(ivec4(roundEven(four * (top > 1e-30 ? 127 / top : 0)))) & 255)
+                        << uvec4(0, 8, 16, 24);
+    words.at[at] = bytes.x | bytes.y | bytes.z | bytes.w;
+    if (thread % 8 != 0) return;
+    const uint index = scale_index(position, thread), shift = 16 * (index % 2);
+    atomicAnd(words.at[index / 2], ~(0xffffu << shift));
+    atomicOr(words.at[index / 2], packHalf2x16(vec2(top / 127, 0)) << shift);
+}
+
+void store(uint type, StepRow token, uint index, bool is_key) {
+    const uint64_t base = head_at(table_of(token), index, token.position, is_key);
+    const uint at = quad_index(token.position, thread, is_key), d = 4 * thread;
+    const vec4 four = vec4(head[d], head[d + 1], head[d + 2], head[d + 3]);
+    if (type == TYPE_F32)
+        Vectors(base).at[at] = four;
+    else if (type == TYPE_F16)
+        Pairs(base).at[at] = uvec2(packHalf2x16(four.xy), packHalf2x16(four.zw));
+    else
+        store_codes(Words(base), token.position, at, four);
+}
+
+void main() {
+    begin();
+    const uint n_heads = args.n_queries + 2 * args.cache.n_heads;
+    const uint row = group_index / n_heads, index = group_index % n_heads;
+    const uint n_before = min(index, args.n_queries), cached = index - n_before;
+    const bool is_query = index < args.n_queries,
+               is_value = !is_query && cached >= args.cache.n_heads;
+    const StepRow token = token_of(row);
+    Floats x = row_of(args.source, row, n_before * args.query_stride + cached * args.size);
+
+    const NormRecord norm = is_query ? args.query_norm : is_value ? args.value_norm : args.key_norm;
+    const vec2 factors = norm_factors(norm, x, args.size);
+    for (uint i = thread; i < SIZE; i += THREADS)
+        head[i] = i < args.size ? normalized(norm, factors, x, i) : 0;
+    barrier();
+    if (!is_value) rotate(token.position);
+    barrier();
+
+    if (is_query) {
+        Floats result = row_of(args.result, row, index * args.size);
+        for (uint i = thread; i < args.size; i += THREADS) result.at[i] = head[i];
+    } else if (thread < QUADS) {
+        store(is_value ? TYPE_B : TYPE_A, token, cached % args.cache.n_heads, !is_value);
+    }
+}

@@ -1,0 +1,124 @@
+#include "run/executor.h"
+
+#include <stdlib.h>
+
+/* Loops with `s`. */
+#define EACH_STATION(e)                                                                            \
+    for (Station *s = (e)->stations; s < (e)->stations + N_SIDES; s++)                             \
+        if (s->device)
+
+static Device *layer_device(const Executor *e, int layer) {
+    return e->stations[layer_side(e->placement, e->graph, layer)].device;
+}
+
+static QuernStatus make_caches(Executor *e, QuernError *err) {
+    for (int i = 0; i < e->graph->n_layers; i++) {
+        Device *device = layer_device(e, i);
+        const size_t size = layer_cache_bytes(e->plan, e->graph, i);
+        if (size)
+            TRY(device->backend->buffer_new(device, &e->caches[i], size,
+                                            cache_unit(e->plan, e->graph, i), err));
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus make_station(Executor *e, Station *s, DeviceWeight *const *weights, int threads,
+                                QuernError *err) {
+    const Backend *backend = s->device->backend;
+    const Plan *plan = e->plan;
+    TRY(backend->buffer_new(s->device, &s->values, plan->value_bytes, plan->value_bytes, err));
+    TRY(backend->buffer_new(s->device, &s->step, plan->step_bytes, plan->step_bytes, err));
+    const Bindings bindings = {e->graph, plan, weights, e->caches, s->values, s->step, threads};
+    return backend->program_new(s->device, &s->program, &bindings, err);
+}
+
+QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, int threads,
+                             QuernError *err) {
+    e->graph = qn_model_graph(model);
+    e->plan = plan;
+    e->placement = qn_model_placement(model);
+    e->caches = calloc(MAX(e->graph->n_layers, 1), sizeof(*e->caches));
+    e->holders = calloc(e->graph->n_values, 1);
+    for (Side side = 0; side < N_SIDES; side++)
+        e->stations[side].device = qn_model_device(model, side);
+    const bool is_split = e->stations[HOST].device && e->stations[OFFLOAD].device;
+    if (is_split) e->carried = malloc(plan->value_bytes);
+    if (!e->caches || !e->holders || (is_split && !e->carried)) return FAIL_MEMORY(err);
+
+    TRY(make_caches(e, err));
+    EACH_STATION(e) TRY(make_station(e, s, qn_model_weights(model, s - e->stations), threads, err));
+    return QUERN_OK;
+}
+
+void qn_executor_free(Executor *e) {
+    EACH_STATION(e) {
+        s->device->backend->program_free(s->program);
+        s->device->backend->buffer_free(s->device, s->values);
+        s->device->backend->buffer_free(s->device, s->step);
+    }
+    for (int i = 0; e->caches && i < e->graph->n_layers; i++)
+        if (e->caches[i])
+            layer_device(e, i)->backend->buffer_free(layer_device(e, i), e->caches[i]);
+    free(e->caches);
+    free(e->holders);
+    free(e->carried);
+}
+
+void qn_executor_start(Executor *e, const Step *step) {
+    const size_t size = step_bytes(step->n_rows, step->n_wanted, step->n_sequences, step->n_pages);
+    e->step = step;
+    EACH_STATION(e) s->device->backend->write(s->step, 0, step, size);
+}
+
+QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *data, size_t size,
+                             QuernError *err) {
+    const Station *s = &e->stations[e->holders[value] >> HOST & 1 ? HOST : OFFLOAD];
+    if (e->failure.status) {
+        if (err) *err = e->failure;
+        return e->failure.status;
+    }
+    return s->device->backend->read(s->values, e->plan->offsets[value] + offset, data, size, err);
+}
+
+void qn_executor_write(Executor *e, ValueId value, size_t offset, const void *data, size_t size) {
+    EACH_STATION(e)
+    s->device->backend->write(s->values, e->plan->offsets[value] + offset, data, size);
+    e->holders[value] = e->placement->in_use;
+}
+
+static void carry(Executor *e, ValueId value, Side to) {
+    const Value *v = &e->graph->values[value];
+    const Station *s = &e->stations[to];
+    const size_t size =
+        sizeof(float) * v->width * (v->wanted_only ? e->step->n_wanted : e->step->n_rows);
+    if (e->holders[value] != 1 << !to ||
+        qn_executor_read(e, value, 0, e->carried, size, &e->failure))
+        return;
+    s->device->backend->write(s->values, e->plan->offsets[value], e->carried, size);
+    e->holders[value] |= 1 << to;
+}
+
+/* Whatever these ops read from before them is alive now, so it can all be carried over first. */
+static void run_on(Executor *e, Side side, int first_op, int end_op) {
+    for (const Op *op = e->graph->ops + first_op; op < e->graph->ops + end_op; op++) {
+        ValueId inputs[MAX_INPUTS];
+        for (int n = e->carried ? qn_op_inputs(op, inputs) : 0; n--;)
+            carry(e, e->graph->values[inputs[n]].whole, side);
+        e->holders[op->out] = 1 << side;
+    }
+    const Station *s = &e->stations[side];
+    if (!e->failure.status) s->device->backend->run(s->program, first_op, end_op);
+}
+
+void qn_execute(Executor *e, int first_op, int end_op) {
+    const uint8_t *sides = e->placement->sides;
+    for (int first = first_op, end = first; first < end_op; first = end) {
+        while (end < end_op && sides[end] == sides[first]) end++;
+        run_on(e, sides[first], first, end);
+    }
+}
+
+void qn_executor_copy(Executor *e, int layer, int to, int from) {
+    const size_t size = cache_unit(e->plan, e->graph, layer);
+    layer_device(e, layer)->backend->copy(e->caches[layer], to * size, from * size, size);
+}

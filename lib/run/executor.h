@@ -1,0 +1,43 @@
+/* Runs a model's ops where they were placed, and carries values between the devices. Both lay
+ * values out by the same plan. Everything takes effect in order, and a failure surfaces in the next
+ * read. */
+#pragma once
+
+#include "graph/step.h"
+#include "run/model.h"
+
+/* What a context has on one device. */
+typedef struct Station {
+    Device *device; /* NULL if it has no ops */
+    Buffer *values, *step;
+    Program *program;
+} Station;
+
+typedef struct Executor {
+    const Graph *graph;
+    const Plan *plan;
+    const Placement *placement;
+    const Step *step;
+    Station stations[N_SIDES];
+    Buffer **caches;  /* by layer, each on that layer's device */
+    uint8_t *holders; /* by value: a bit for each side that has it */
+    void *carried;    /* a value on its way */
+    QuernError failure;
+} Executor;
+
+/* Starts from a zeroed struct, which has to be freed even on failure. */
+QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, int threads,
+                             QuernError *err);
+void qn_executor_free(Executor *e);
+
+/* `step` has to last as long as its pass. */
+void qn_executor_start(Executor *e, const Step *step);
+void qn_execute(Executor *e, int first_op, int end_op);
+
+/* These take an op's output, and count bytes from its start. */
+void qn_executor_write(Executor *e, ValueId value, size_t offset, const void *data, size_t size);
+QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *data, size_t size,
+                             QuernError *err);
+
+/* Copies one page or slot of a layer's cache to another. */
+void qn_executor_copy(Executor *e, int layer, int to, int from);

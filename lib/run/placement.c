@@ -1,0 +1,132 @@
+/* A model is placed in stages: the ops before the layers, each layer, and the ops after them.
+ * Stages are offloaded from the last backwards, since the output matrix gains the most and the
+ * table of tokens the least. */
+#include "run/placement.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* For the driver, and for rounding up allocations. */
+#define RESERVED_SHARE 0.05
+
+typedef struct Placer {
+    Placement *placement;
+    const Graph *g;
+    const Backend *backend;
+    Plan plan;
+    const Weight *refused; /* the first of a type that the device lacks */
+} Placer;
+
+/* Stage 0 is before the layers. */
+static int stage_start(const Graph *g, int stage) {
+    if (!stage) return 0;
+    if (stage <= g->n_layers) return g->layers[stage - 1].first_op;
+    return g->n_layers && stage == g->n_layers + 1 ? g->layers[g->n_layers - 1].end_op : g->n_ops;
+}
+
+static void set_side(Placer *p, int stage, Side side) {
+    for (int i = stage_start(p->g, stage); i < stage_start(p->g, stage + 1); i++)
+        p->placement->sides[i] = side;
+}
+
+static bool is_supported(Placer *p, int stage) {
+    WeightId ids[MAX_OP_WEIGHTS];
+    for (int i = stage_start(p->g, stage); i < stage_start(p->g, stage + 1); i++)
+        for (int n = qn_op_tensors(&p->g->ops[i], ids); n--;) {
+            if (!ids[n] || p->backend->supports(&p->g->weights[ids[n]])) continue;
+            if (!p->refused) p->refused = &p->g->weights[ids[n]];
+            return false;
+        }
+    return true;
+}
+
+/* Layers that share a cache go to the host together if one of them has to. */
+static void join_caches(Placer *p) {
+    for (int round = 0; round < 2; round++)
+        for (const Op *op = p->g->ops; op < p->g->ops + p->g->n_ops; op++) {
+            if (op->kind != OP_ATTEND) continue;
+            const int source = op->layer - op->attend.layers_back;
+            if (layer_side(p->placement, p->g, source) == layer_side(p->placement, p->g, op->layer))
+                continue;
+            set_side(p, source + 1, HOST);
+            set_side(p, op->layer + 1, HOST);
+        }
+}
+
+static void summarize(Placement *placement, const Graph *g) {
+    WeightId ids[MAX_OP_WEIGHTS];
+    memset(placement->users, 0, g->n_weights);
+    placement->in_use = placement->n_offloaded = 0;
+    for (int i = 0; i < g->n_ops; i++) {
+        placement->in_use |= 1 << placement->sides[i];
+        for (int n = qn_op_tensors(&g->ops[i], ids); n--;)
+            if (ids[n]) placement->users[ids[n]] |= 1 << placement->sides[i];
+    }
+    for (int i = 0; i < g->n_layers; i++) placement->n_offloaded += layer_side(placement, g, i);
+}
+
+static void offload_from(Placer *p, int first_stage) {
+    p->refused = NULL;
+    for (int stage = 0; stage < p->g->n_layers + 2; stage++)
+        set_side(p, stage, stage >= first_stage && is_supported(p, stage) ? OFFLOAD : HOST);
+    join_caches(p);
+    summarize(p->placement, p->g);
+}
+
+static bool fits(const Placer *p) {
+    const Graph *g = p->g;
+    size_t bytes =
+        p->plan.value_bytes + p->plan.step_bytes + p->backend->program_bytes(g, &p->plan.capacity);
+    for (WeightId id = 1; id < g->n_weights; id++)
+        if (p->placement->users[id] >> OFFLOAD) bytes += weight_bytes(&g->weights[id]);
+    for (int i = 0; i < g->n_layers; i++)
+        if (layer_side(p->placement, g, i) == OFFLOAD) bytes += layer_cache_bytes(&p->plan, g, i);
+    return (double)bytes <= (double)p->placement->device.free_memory * (1 - RESERVED_SHARE);
+}
+
+static void explain(const Placer *p, bool short_of_memory) {
+    Placement *placement = p->placement;
+    char why[160];
+    if (p->refused)
+        snprintf(why, sizeof(why), "it cannot run the type %s of %s", p->refused->type->name,
+                 p->refused->name);
+    if (short_of_memory)
+        snprintf(why, sizeof(why), "its %zu MiB hold no more with a context of %d tokens",
+                 placement->device.free_memory >> 20, p->plan.capacity.tokens);
+    if (p->refused || short_of_memory)
+        snprintf(placement->notice, sizeof(placement->notice),
+                 "%s has %d of %d layers and the CPU runs the rest: %s", placement->device.name,
+                 placement->n_offloaded, p->g->n_layers, why);
+}
+
+static QuernStatus offload(Placer *p, int n_layers, const Capacity *capacity, QuernError *err) {
+    const int all = p->g->n_layers;
+    int first_stage = n_layers && n_layers < all ? all + 1 - n_layers : 0;
+    offload_from(p, first_stage);
+    if (!n_layers) TRY(qn_plan_init(&p->plan, p->g, *capacity, err));
+    while (!n_layers && p->placement->in_use >> OFFLOAD && !fits(p)) offload_from(p, ++first_stage);
+    explain(p, !n_layers && first_stage);
+    return QUERN_OK;
+}
+
+QuernStatus qn_place(Placement *placement, const Graph *g, const QuernModelParams *params,
+                     const Capacity *capacity, QuernError *err) {
+    *placement = (Placement){.sides = calloc(g->n_ops, 1), .users = calloc(g->n_weights, 1)};
+    if (!placement->sides || !placement->users) return FAIL_MEMORY(err);
+    if (params->gpu_layers < 0)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%d layers on the GPU: not a count",
+                    params->gpu_layers);
+    summarize(placement, g);
+    Placer p = {.placement = placement, .g = g};
+    TRY(qn_device_find(&placement->device, &p.backend, params->device, err));
+    if (!p.backend->supports) return QUERN_OK;
+    const QuernStatus status = offload(&p, params->gpu_layers, capacity, err);
+    qn_plan_free(&p.plan);
+    return status;
+}
+
+void qn_placement_free(Placement *placement) {
+    free(placement->sides);
+    free(placement->users);
+}

@@ -1,0 +1,1 @@
+shared_library('vulkan', 'loader.c', soversion: 1, dependencies: dl)
