@@ -142,8 +142,7 @@ static const Section sections[] = {
     {"Importance",
      "An importance matrix says how much each column of each matrix matters, and lowers the loss "
      "at every size. Under four bits, use one. Both of llama.cpp's formats are read. One that "
-     "lacks "
-     "a layer's matrix, or was made for other shapes, is refused before the work starts."},
+     "lacks a layer's matrix, or was made for other shapes, is refused before the work starts."},
     {"Calibration",
      "--calibrate runs the model on a text, one op at a time, and rounds each matrix so that its "
      "errors cancel on such text and make up for those of the matrices before it. The types are "
