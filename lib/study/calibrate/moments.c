@@ -56,8 +56,11 @@ static void sum_rows(Gatherer *g) {
 
 static QuernStatus pick(Gatherer *g, const Tape *tape, size_t first, int n, float *rows,
                         int *n_picked, QuernError *err) {
-    qn_tape_read(tape, g->op->linear.in, first, n, g->in);
-    return qn_pick_inputs(tape->deck->model, g->op, g->expert, g->in, g->routes, n, rows, g->picks,
+    const float *in = qn_tape_read(tape, g->op->linear.in, first, n, g->in);
+    const float *routes = g->op->kind == OP_EXPERTS
+                              ? qn_tape_read(g->tape, g->op->experts.routes, first, n, g->routes)
+                              : NULL;
+    return qn_pick_inputs(tape->deck->model, g->op, g->expert, in, routes, n, rows, g->picks,
                           n_picked, err);
 }
 
@@ -88,18 +91,18 @@ static QuernStatus take_tokens(Gatherer *g, size_t first, int n, float *rows, fl
     int n_picked;
     rows += (size_t)*n_rows * m->cols;
     targets += *n_rows * width;
-    if (g->op->kind == OP_EXPERTS)
-        qn_tape_read(g->tape, g->op->experts.routes, first, n, g->routes);
     TRY(pick(g, g->tape, first, n, rows, &n_picked, err));
 
     if (m->aim == AIM_INPUT) {
         TRY(pick(g, g->original, first, n, targets, &n_picked, err));
         for (size_t i = 0; i < n_picked * width; i++) targets[i] -= rows[i];
     } else if (m->aim == AIM_OUTPUT) {
-        qn_tape_read(g->original, g->op->out, first, n, targets);
-        qn_tape_read(g->tape, g->op->linear.residual, first, n, g->residuals);
+        const float *outs = qn_tape_read(g->original, g->op->out, first, n, targets);
+        const float *residuals =
+            qn_tape_read(g->tape, g->op->linear.residual, first, n, g->residuals);
         for (size_t at = 0; at < n * width; at += width)
-            for (size_t k = 0; k < width; k++) targets[at + k] -= g->residuals[at + k] + g->bias[k];
+            for (size_t k = 0; k < width; k++)
+                targets[at + k] = outs[at + k] - (residuals[at + k] + g->bias[k]);
     }
     if (g->op->linear.residual && g->op->out != g->tape->deck->graph->logits)
         weigh_by_residual(g, first, n_picked);

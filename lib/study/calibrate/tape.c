@@ -98,12 +98,15 @@ QuernStatus qn_tape_copy(Tape *to, const Tape *from, ValueId value, QuernError *
     return QUERN_OK;
 }
 
-void qn_tape_read(const Tape *tape, ValueId id, size_t first_row, int n_rows, float *out) {
+const float *qn_tape_read(const Tape *tape, ValueId id, size_t first_row, int n_rows,
+                          float *space) {
     const Value *value = &tape->deck->graph->values[id];
     const size_t stride = width_of(tape, value->whole);
     const float *rows = tape->values[value->whole] + first_row * stride + value->first;
+    if (value->whole == id) return rows;
     for (size_t row = 0; row < (size_t)n_rows; row++)
-        memcpy(out + row * value->width, rows + row * stride, value->width * sizeof(float));
+        memcpy(space + row * value->width, rows + row * stride, value->width * sizeof(float));
+    return space;
 }
 
 int qn_op_weights(const Op *op, WeightId ids[MAX_PARTS]) {

@@ -54,8 +54,9 @@ QuernStatus qn_tape_play(Tape *tape, int first, int end, QuernError *err);
 /* Copies an op's output from a tape of the same size. */
 QuernStatus qn_tape_copy(Tape *to, const Tape *from, ValueId value, QuernError *err);
 
-/* Copies rows of a value, which may be a slice. */
-void qn_tape_read(const Tape *tape, ValueId value, size_t first_row, int n_rows, float *out);
+/* Rows of a value, one after another. Those of a slice are copied to `space`. */
+const float *qn_tape_read(const Tape *tape, ValueId value, size_t first_row, int n_rows,
+                          float *space);
 
 /* Fills `ids` with an op's tables and matrices, and returns their number. */
 int qn_op_weights(const Op *op, WeightId ids[MAX_PARTS]);
