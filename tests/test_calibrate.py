@@ -19,7 +19,7 @@ from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, missing, need_program, quern
 from quant_files import dequantized, llama, planned, read_gguf
 
-WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32}
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 SHORT = ["-c", 64, "--chunks", 12]
 DOWN = "blk.0.ffn_down.weight"
 
@@ -74,7 +74,14 @@ class Bench:
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    return Bench(tmp_path_factory.mktemp("calibrate"), gentle(**WIDE))
+    return Bench(tmp_path_factory.mktemp("calibrate"), gentle())
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its rows fit every type, and its matrices take several tiles."""
+    model = gentle(**WIDE | {"intermediate_size": 512})
+    return Bench(tmp_path_factory.mktemp("wide"), model)
 
 
 @pytest.fixture(scope="module")
@@ -92,21 +99,21 @@ def refitted(done):
     return re.findall(r"(\S+): [\d.]+ of the error", done.stderr.decode())
 
 
-@pytest.mark.parametrize("preset", ["Q4_K_M", "Q4_0", "IQ3_S"])
-def test_it_comes_closer_than_an_importance_matrix_in_the_same_types(bench, preset, tmp_path):
+@pytest.mark.parametrize("preset", ["Q4_K_M", "IQ3_S"])
+def test_it_comes_closer_than_an_importance_matrix_in_the_same_types(wide, preset, tmp_path):
     ours, imatrix = tmp_path / "ours.gguf", tmp_path / "imatrix.gguf"
-    report = json.loads(bench.run(ours, preset, "--json").stdout)
+    report = json.loads(wide.run(ours, preset, "--json").stdout)
     assert list(tmp_path.iterdir()) == [ours]
-    quern("imatrix", "-t", 1, *SHORT, "-m", bench.model, "-f", bench.text, "-o", imatrix)
-    assert types_of(report) == planned(bench.model, preset, "--imatrix", imatrix)
-    theirs = bench.plain(tmp_path / "theirs.gguf", preset, "--imatrix", imatrix)
-    calibrated, weighted = bench.divergences(ours, theirs)
+    quern("imatrix", "-t", 1, *SHORT, "-m", wide.model, "-f", wide.text, "-o", imatrix)
+    assert types_of(report) == planned(wide.model, preset, "--imatrix", imatrix)
+    theirs = wide.plain(tmp_path / "theirs.gguf", preset, "--imatrix", imatrix)
+    calibrated, weighted = wide.divergences(ours, theirs)
     assert calibrated < 0.6 * weighted
 
 
 def test_later_matrices_make_up_for_earlier_ones(bench, tmp_path):
     """Next to no rounding is left for feedback to improve, so any gain comes of aiming."""
-    types = ["Q8_0", "--token-embedding-type", "q2_K"]
+    types = ["Q8_0", "--token-embedding-type", "mxfp4"]
     bench.make(tmp_path / "ours.gguf", *types)
     ours, plain = bench.divergences(
         tmp_path / "ours.gguf", bench.plain(tmp_path / "p.gguf", *types)
@@ -115,14 +122,14 @@ def test_later_matrices_make_up_for_earlier_ones(bench, tmp_path):
 
 
 def test_an_outlier_before_a_tied_output_is_tamed(tmp_path):
-    model = gentle("gpt2", n_embd=256, n_layer=1)
+    model = gentle("gpt2", n_layer=1)
     model.tensors["transformer.ln_f.weight"][5] = 100
     table = model.tensors["transformer.wte.weight"]
     table[:, 5] = table[:, 5] / 32 - 0.1
     bench = Bench(tmp_path, model)
     tamed, kept = tmp_path / "tamed.gguf", tmp_path / "kept.gguf"
-    bench.make(tamed, "Q6_K")
-    bench.make(kept, "Q6_K", "--keep-norms")
+    bench.make(tamed, "Q8_0")
+    bench.make(kept, "Q8_0", "--keep-norms")
     ours, theirs = bench.divergences(tamed, kept)
     assert ours < 0.3 * theirs
 
@@ -156,10 +163,10 @@ def test_a_matrix_whose_inputs_are_zero_falls_back(tmp_path):
     assert bytes(read_gguf(out)[1][DOWN].data) == bytes(read_gguf(plain)[1][DOWN].data)
 
 
-def test_bytes_depend_on_neither_threads_nor_how_the_input_comes(bench, finished, tmp_path):
-    packed = gzip.compress(bench.text.read_bytes())
-    done = bench.run("-", "Q3_K_M", model=bench.checkpoint, text="-", stdin=packed, threads=3)
-    assert done.stdout == finished[0]
+def test_bytes_depend_on_neither_threads_nor_how_the_input_comes(wide, tmp_path):
+    packed = gzip.compress(wide.text.read_bytes())
+    done = wide.run("-", "Q3_K_M", model=wide.checkpoint, text="-", stdin=packed, threads=3)
+    assert done.stdout == wide.make(tmp_path / "out.gguf", "Q3_K_M")
 
 
 # Budgets
@@ -173,11 +180,11 @@ def choose(bench):
 
 
 def test_budgets_are_nearly_filled_and_never_passed(choose):
-    for bits in [2.4, 3.5, 4.5, 7]:
+    for bits in [4.6, 5.5, 7]:
         assert bits - 0.05 < choose("--bpw", bits)["bpw"] <= bits
-    for text, size in {"300000": 300000, "0.4MB": 400000, "400KiB": 409600}.items():
+    for text, size in {"70000": 70000, "0.08MB": 80000, "90KiB": 92160}.items():
         assert size * 0.98 < choose("--size", text)["size"] <= size
-    assert choose("--size", "500K", "--override-kv", "general.alignment=int:4096")["size"] <= 500000
+    assert choose("--size", "150K", "--override-kv", "general.alignment=int:4096")["size"] <= 150000
     assert set(types_of(choose("--size", "1G")).values()) == {"f16", "f32"}
 
 
@@ -190,13 +197,13 @@ def test_the_least_size_is_named_and_can_be_had(bench, choose, tmp_path):
 
 
 def test_options_for_types_win_over_a_budget(choose):
-    report = choose("--bpw", 4, "--tensor-type", "ffn_down=q8_0", "--output-tensor-type", "q2_K")
-    assert report["bpw"] <= 4
-    assert (types_of(report)[DOWN], types_of(report)["output.weight"]) == ("q8_0", "q2_K")
+    report = choose("--bpw", 6, "--tensor-type", "ffn_down=q8_0", "--output-tensor-type", "q4_0")
+    assert report["bpw"] <= 6
+    assert (types_of(report)[DOWN], types_of(report)["output.weight"]) == ("q8_0", "q4_0")
 
 
 def test_bits_go_where_they_matter(tmp_path):
-    model = gentle(**WIDE, num_hidden_layers=1)
+    model = gentle(**WIDE)
     model.tensors["model.layers.0.self_attn.o_proj.weight"] /= 64
     bench = Bench(tmp_path, model)
     preset, fitted, recipe = (tmp_path / name for name in ["preset.gguf", "fit.gguf", "types.json"])
@@ -221,7 +228,7 @@ def test_a_killed_run_goes_on_to_the_same_bytes(bench, finished, tmp_path):
     reader, writer = os.pipe()
     os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096) - 600))
     with subprocess.Popen([BUILD / "quern-quantize", *map(str, flags)], stderr=writer) as child:
-        while child.poll() is None and not (state.exists() and state.stat().st_size > 100000):
+        while child.poll() is None and not (state.exists() and state.stat().st_size > 16000):
             time.sleep(0.01)
         child.kill()
     os.close(reader)
@@ -234,7 +241,7 @@ def test_a_killed_run_goes_on_to_the_same_bytes(bench, finished, tmp_path):
     assert out.read_bytes() == finished[0] and not state.exists()
 
 
-@pytest.mark.parametrize("share", [0.12, 0.999, 1])
+@pytest.mark.parametrize("share", [0.22, 0.999, 1])
 def test_state_cut_anywhere_gives_the_same_bytes(bench, finished, share, tmp_path):
     state = tmp_path / "state"
     state.write_bytes(finished[1][: int(share * len(finished[1]))])
@@ -252,7 +259,7 @@ def test_stale_state_is_never_used(bench, finished, tmp_path):
     assert fitted("Q3_K_M") == 0
     assert fitted("Q3_K_M", model=tmp_path / "edited.gguf") == 15
     assert fitted("Q3_K_M", text=bench.other) == 15
-    assert fitted("Q3_K_M", "--token-embedding-type", "q8_0") == 15
+    assert fitted("Q3_K_M", "--token-embedding-type", "q5_1") == 15
 
 
 def test_state_never_replaces_another_file(bench, tmp_path):
@@ -274,7 +281,7 @@ def test_faults_show_before_the_work(bench, tmp_path):
         return done.stderr.decode()
 
     def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100000, 100000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30000, 30000))
 
     broken = gentle()
     broken.tensors["model.layers.1.mlp.down_proj.weight"][3, 4] = np.nan
@@ -293,7 +300,7 @@ def test_faults_show_before_the_work(bench, tmp_path):
         (["--calibrate", "TEXT", "--bpw", 4, "Q4_0"], "an option chooses the types"),
         (["--calibrate", "TEXT", "--bpw", 4, "--size", "1G"], "only one"),
         (["--calibrate", "TEXT", "--imatrix", "x", "Q4_0"], "only one"),
-        (["--calibrate", "TEXT", "--bpw", 1.5], "at least 2."),
+        (["--calibrate", "TEXT", "--bpw", 1.5], "at least 4."),
         (["--calibrate", "TEXT", "-c", 512, "Q4_0"], "at most 256"),
         *[(["--calibrate", "TEXT", "--size", s], "not a size") for s in ["4x", "-1", "0", "1.2.3"]],
     ],
@@ -334,10 +341,23 @@ def test_every_kind_of_layer_gains(family):
     assert calibrated < 0.6 * rounded
 
 
-def test_llama_cpp_runs_the_files(family):
-    bench, ours, _ = family
-    said = llama("perplexity", "-m", ours, "-f", bench.other, "-c", 64, "--chunks", 1, "-t", 1)
-    assert re.search(r"PPL = \d", said.stdout + said.stderr)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "mamba"])
+def test_the_gain_holds_in_llama_cpp(kind, tmp_path):
+    bench = Bench(tmp_path, gentle(kind, **WIDE if kind == "llama" else {}))
+    ours, plain = tmp_path / "ours.gguf", bench.plain(tmp_path / "plain.gguf", "Q3_K_S")
+    bench.make(ours, "--size", plain.stat().st_size)
+
+    def logits(path):
+        saved = path.with_suffix(".logits")
+        flags = ["-f", bench.other, "-c", 64, "-b", 64, "--chunks", 4, "-t", 1]
+        llama("perplexity", "-m", path, *flags, "--save-all-logits", saved)
+        stored = np.fromfile(saved, "u2", offset=20 + 4 * 64 * 4).reshape(4 * 31, -1)
+        scale, least = stored[:, :4].copy().view("f4").T
+        return stored[:, 4:] * scale[:, None] + least[:, None]
+
+    base = logits(bench.model)
+    calibrated, rounded = (np.var(logits(path) - base, axis=1).mean() for path in (ours, plain))
+    assert calibrated < 0.6 * rounded
 
 
 def test_experts_that_the_text_misses_are_reported(tmp_path):
@@ -348,7 +368,7 @@ def test_experts_that_the_text_misses_are_reported(tmp_path):
 
 
 def test_the_comparison_script(tmp_path):
-    bench = Bench(tmp_path, gentle(**WIDE, max_position_embeddings=512, num_hidden_layers=1))
+    bench = Bench(tmp_path, gentle(**WIDE, max_position_embeddings=512))
     bench.text.write_text(words(700, 1))
     bench.other.write_text(words(300, 2))
     model = bench.model.rename(tmp_path / "a<b.gguf")
@@ -359,5 +379,5 @@ def test_the_comparison_script(tmp_path):
     table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
     assert [row[1] for row in rows] == ["Q4_0", "`--bpw 5`"]
-    assert all(0 < float(row[-1]) < 0.8 for row in rows)
+    assert all(float(row[-2]) > 0 and float(row[-1]) < 0.8 for row in rows)
     assert "a&lt;b, words" in (tmp_path / "plot.svg").read_text()

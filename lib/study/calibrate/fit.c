@@ -298,10 +298,11 @@ static QuernStatus fit_expert(Fit *f, int expert, QuernError *err) {
 
 static QuernStatus allocate(Fit *f, QuernError *err) {
     const Weight *weights = f->deck->graph->weights;
-    WeightId ids[MAX_PARTS];
-    for (int i = qn_op_weights(f->op, ids); i--;) {
+    WeightId ids[MAX_PARTS] = {0};
+    const int n_parts = qn_op_weights(f->op, ids);
+    f->cols = weights[ids[0]].cols;
+    for (int i = 0; i < n_parts; i++) {
         FitPart *part = &f->job->parts[i];
-        f->cols = weights[ids[i]].cols;
         if (part->type &&
             !(part->bytes = calloc(weights[ids[i]].rows, type_bytes(part->type, f->cols))))
             return FAIL_MEMORY(err);

@@ -185,17 +185,20 @@ void qn_moments_free(Moments *m) {
     *m = (Moments){0};
 }
 
-static void divide(float *matrix, size_t rows, size_t cols, const float *by_row,
-                   const float *by_column) {
+static void divide_columns(float *matrix, size_t rows, size_t cols, const float *divisors) {
     for (size_t i = 0; i < rows; i++)
-        for (size_t j = 0; j < cols; j++)
-            matrix[i * cols + j] /= (by_row ? by_row[i] : 1) * by_column[j];
+        for (size_t j = 0; j < cols; j++) matrix[i * cols + j] /= divisors[j];
+}
+
+static void divide_both_ways(float *square, size_t n, const float *divisors) {
+    for (size_t i = 0; i < n; i++)
+        for (size_t j = 0; j < n; j++) square[i * n + j] /= divisors[i] * divisors[j];
 }
 
 void qn_moments_divide(Moments *m, const float *divisors) {
-    const bool of_inputs = m->aim == AIM_INPUT;
-    divide(m->square, m->cols, m->cols, divisors, divisors);
-    divide(m->cross, m->targets, m->cols, of_inputs ? divisors : NULL, divisors);
-    divide(m->held, m->n_held, m->cols, NULL, divisors);
-    if (of_inputs) divide(m->held_targets, m->n_held, m->cols, NULL, divisors);
+    divide_both_ways(m->square, m->cols, divisors);
+    divide_columns(m->held, m->n_held, m->cols, divisors);
+    if (m->aim != AIM_INPUT) return;
+    divide_both_ways(m->cross, m->cols, divisors);
+    divide_columns(m->held_targets, m->n_held, m->cols, divisors);
 }

@@ -30,5 +30,5 @@ QuernStatus qn_moments_gather(Moments *moments, const Op *op, int expert, const 
                               const Tape *original, QuernError *err);
 void qn_moments_free(Moments *moments);
 
-/* As if every input's column j had been divided by divisors[j]. */
+/* As if every input's column j had been divided by divisors[j]. Not for AIM_OUTPUT. */
 void qn_moments_divide(Moments *moments, const float *divisors);
