@@ -90,6 +90,14 @@ static ValueId exact_input(Maker *m, int width) {
     return id;
 }
 
+/* Only scales a row and changes signs, which keeps it exact. */
+static Norm exact_norm(Maker *m, int width) {
+    const Norm n = {.weight = floats(m, width, 1), .epsilon = 1e-5f};
+    float *values = m->data[m->n_data - 1];
+    for (int i = 0; values && i < width; i++) values[i] = copysignf(1, values[i]);
+    return n;
+}
+
 static ValueId head(Maker *m, ValueId in, WeightId weight) {
     return qn_linear(&m->g, "logits", (Linear){.in = in, .parts = {{.weight = weight}}});
 }
@@ -123,8 +131,8 @@ static Linear linear(Maker *m, const Case *c) {
     const int width = c->n_parts * c->outputs >> c->gated, n_experts = MAX(c->n_experts, 1);
     Linear op = {.activation = c->activation, .curve = {3, 1.7f, 0.8f, 1.3f}, .gated = c->gated};
     if (c->activation == ACT_CLAMPED_SILU) op.scale = 1e-3f; /* or nearly all would be cut off */
-    op.in = (c->norm ? input : exact_input)(m, c->cols * (c->combined ? c->n_chosen : 1));
-    op.norm = norm(m, c, c->cols);
+    op.in = (c->exact ? exact_input : input)(m, c->cols * (c->combined ? c->n_chosen : 1));
+    op.norm = c->exact && c->norm ? exact_norm(m, c->cols) : norm(m, c, c->cols);
     if (c->times) op.times = input(m, width);
     if (c->residual) op.residual = input(m, width);
     for (int i = 0; i < c->n_parts; i++) {

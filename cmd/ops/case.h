@@ -11,6 +11,7 @@ typedef struct Case {
     int cols, outputs; /* of the input and of each part; a scan's outputs are its state */
     int n_parts;       /* the second part is F16 if `mixed` */
     bool mixed, bias, residual, gated, times;
+    bool exact; /* a product's inputs, even after its norm, are ones that 8 bits hold */
     Activation activation;
     enum { NO_NORM, RMS_NORM, LAYER_NORM } norm; /* of the input, or of queries and keys */
 

@@ -45,12 +45,9 @@ static bool is_cpu(void) {
     return strcmp(device.device, "cpu") == 0;
 }
 
-/* The squared error over the reference's square that another device may have. The CPU rounds the
- * inputs of quantized weights to 8 bits, which only a norm makes inexact here, and a GPU may not; a
- * GPU may multiply many rows in halves; and a value on the edge of a step may enter a narrow cache
- * on its other side. */
+/* The squared error over the reference's square that another device may have. It may multiply many
+ * rows in halves, and a value on the edge of a step may enter a narrow cache on its other side. */
 static double tolerance(const Case *c) {
-    if (c->n_parts && c->type->unpack && c->norm) return 5e-4;
     if (c->n_parts && c->type->id != TYPE_F32 && c->rows > 16) return 1e-5;
     return c->kind == OP_ATTEND && c->type->id != TYPE_F32 ? 1e-6 : 1e-9;
 }
@@ -152,7 +149,11 @@ static bool is_chosen(const Case *c) {
 static bool visit(const Case *c) {
     if (!is_chosen(c)) return true;
     n_run++;
-    return (perf ? measure : check)(c);
+    /* The CPU rounds the inputs of quantized weights and a GPU may not, which would hide its
+     * faults. */
+    Case own = *c;
+    own.exact = !is_cpu() && c->type->unpack;
+    return (perf ? measure : check)(&own);
 }
 
 static bool is_not_chosen(const Case *c) {
