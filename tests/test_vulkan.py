@@ -130,7 +130,10 @@ def test_the_limits_can_be_measured():
 def test_each_family_agrees_with_the_cpu(kind, tmp_path):
     model = Checkpoint(kind).save(tmp_path / "model")
     expected = logits(model, *CPU)
-    whole, part = logits(model, *GPU, "-ub", 36), logits(model, *GPU, "-ub", 36, "-ngl", 1)
+    # Gemma 4's last two layers read the caches of its first two, so here the devices take turns.
+    some, notice = (3, b"2 of 4 layers") if kind == "gemma4_text" else (1, b"")
+    whole = logits(model, *GPU, "-ub", 36)
+    part = logits(model, *GPU, "-ub", 36, "-ngl", some, notice=notice)
     assert 0 < nmse(whole, expected) < 1e-8 and 0 < nmse(part, expected) < 1e-8
     assert whole.tobytes() != part.tobytes()
 
@@ -193,7 +196,9 @@ def test_a_real_model_keeps_its_perplexity(device, tmp_path, monkeypatch):
 # Limits and placement
 
 
-@pytest.mark.parametrize("limits", ["groups=3", "range=5000", "staging=4096", "allocation=1000000"])
+@pytest.mark.parametrize(
+    "limits", ["groups=3", "range=5000", "staging=4096", "work=100000", "allocation=1000000"]
+)
 def test_lower_limits_change_no_bit(hybrid, limits):
     args = [hybrid, *GPU, "-ub", 36]
     assert logits(*args, env=limited(limits)).tobytes() == logits(*args).tobytes()
@@ -237,6 +242,12 @@ def test_a_layer_of_another_type_stays_on_the_cpu(tmp_path):
         b"1 of 2 layers and the CPU runs the rest: it cannot run the type iq3_s of blk.1.ffn_up"
     )
     assert nmse(logits(model, *GPU, notice=notice), logits(model, "-ngl", 0)) < 1e-4
+
+
+def test_an_embedder_leaves_room_for_its_own_context(tmp_path):
+    args = ["-m", Encoder().save(tmp_path), *GPU, "--pooling", "mean", "-p", words(5)]
+    runs = [quern("embed", *args, env=limited(f"memory={1 << n}")) for n in range(19, 28)]
+    assert b"hold no more" in runs[0].stderr and not runs[-1].stderr
 
 
 def test_software_is_used_only_by_name(llama, device):

@@ -67,7 +67,8 @@ static bool fragments_fit(const VkCooperativeMatrixPropertiesKHR *p, uint32_t su
 static bool find_fragments(Card *card) {
     VkPhysicalDeviceCooperativeMatrixFeaturesKHR coop = {
         VK_TYPE(PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR)};
-    VkPhysicalDeviceVulkan12Features v12 = {VK_TYPE(PHYSICAL_DEVICE_VULKAN_1_2_FEATURES), .pNext = &coop};
+    VkPhysicalDeviceVulkan12Features v12 = {VK_TYPE(PHYSICAL_DEVICE_VULKAN_1_2_FEATURES),
+                                            .pNext = &coop};
     VkPhysicalDeviceFeatures2 features = {VK_TYPE(PHYSICAL_DEVICE_FEATURES_2), .pNext = &v12};
     const VkPhysicalDeviceLimits *limits = &card->properties.limits;
     if (!card->subgroup || limits->maxComputeWorkGroupInvocations < COOP_THREADS ||
@@ -82,7 +83,8 @@ static bool find_fragments(Card *card) {
     for (uint32_t i = 0; i < n; i++)
         all[i] = (VkCooperativeMatrixPropertiesKHR){VK_TYPE(COOPERATIVE_MATRIX_PROPERTIES_KHR)};
     ((PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR)qn_vk.GetInstanceProcAddr(
-        qn_vk.instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"))(card->physical, &n, all);
+        qn_vk.instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"))(card->physical, &n,
+                                                                              all);
     for (const VkCooperativeMatrixPropertiesKHR *p = all; p < all + n; p++) {
         if (!fragments_fit(p, card->subgroup) || p->MSize * p->NSize * p->KSize <= best) continue;
         best = p->MSize * p->NSize * p->KSize;
@@ -125,6 +127,7 @@ static bool read_limits(Card *card) {
         .range = limits->maxStorageBufferRange,
         .allocation = MIN(v11.maxMemoryAllocationSize, v13.maxBufferSize),
         .staging = 16 << 20,
+        .work = (uint64_t)1 << 37, /* half a second on a small integrated GPU */
         .dot = QN_VULKAN_DOT,
         .coop = find_fragments(card),
     };
@@ -167,14 +170,16 @@ const Card *qn_vk_card(int index) {
 
 /* Takes "name=value" from the front of *text. */
 static bool take_limit(Limits *limits, const char **text) {
-#define LIMIT(name, least) {#name "=", offsetof(Limits, name), least}
+#define LIMIT(name, least)                                                                         \
+    { #name "=", offsetof(Limits, name), least }
     static const struct {
         const char *start;
         size_t offset;
         uint64_t least;
     } names[] = {LIMIT(team, 2),          LIMIT(groups, 1), LIMIT(shared, 16384),
                  LIMIT(range, 1),         LIMIT(memory, 0), LIMIT(allocation, 1 << 16),
-                 LIMIT(staging, 1 << 12), LIMIT(dot, 0),    LIMIT(coop, 0)};
+                 LIMIT(staging, 1 << 12), LIMIT(work, 1),   LIMIT(dot, 0),
+                 LIMIT(coop, 0)};
     for (size_t i = 0; i < COUNT(names); i++) {
         const size_t size = strlen(names[i].start);
         if (strncmp(*text, names[i].start, size) != 0) continue;
@@ -194,7 +199,8 @@ QuernStatus qn_vk_limits(const Card *card, Limits *limits, QuernError *err) {
     for (const char *text = forced; text && *text;)
         if (!take_limit(limits, &text) || limits->team & (limits->team - 1))
             return FAIL(err, QUERN_ERR_ARGUMENT,
-                        "QUERN_VULKAN=%.200s: not a list of limits, such as team=8,groups=100", forced);
+                        "QUERN_VULKAN=%.200s: not a list of limits, such as team=8,groups=100",
+                        forced);
     limits->dot = limits->dot > !card->has_fast_dot;
     limits->coop = limits->coop && limits->shared >= COOP_SHARED;
     limits->range = MIN(limits->range, limits->allocation);

@@ -14,6 +14,7 @@ typedef struct Limits {
     uint64_t allocation; /* bytes in anything */
     uint64_t memory;     /* bytes in all */
     uint64_t staging;    /* bytes in a slot of the ring */
+    uint64_t work;       /* multiply-adds after which a submission ends */
     uint64_t dot;        /* 0: no integer dot products; 1: if they are fast; 2: even if not */
     uint64_t coop;       /* 0: no cooperative matrices */
 } Limits;

@@ -1,5 +1,5 @@
-/* Records the linear and experts ops: the input is prepared, each part multiplies it, and experts may
- * be combined. */
+/* Records the linear and experts ops: the input is prepared, each part multiplies it, and experts
+ * may be combined. */
 #include "program.h"
 
 /* A linear op is one expert, which every row chooses. */
@@ -20,7 +20,8 @@ static Layout layout_of(const Graph *g, const Op *op, size_t n_rows) {
     l.order_at = n_rows * l.inputs_per_row * INPUT_BYTES((size_t)DIV_UP(l.cols, SPAN));
     l.tiles_at = l.order_at + ROUND_UP(routed * l.n_items * sizeof(uint32_t), 16);
     l.size = l.held_at = l.tiles_at + l.n_tiles * 4 * sizeof(uint32_t);
-    if (routed && op->experts.combined) l.size += l.n_items * g->values[op->out].width * sizeof(float);
+    if (routed && op->experts.combined)
+        l.size += l.n_items * g->values[op->out].width * sizeof(float);
     return l;
 }
 
@@ -43,7 +44,8 @@ static bool takes_codes(const Recorder *r, int part) {
            is_quantized(r, partner(op, part)->weight);
 }
 
-/* Halves would waste the precision of F32 weights, and a large tile most of its work on few items. */
+/* Halves would waste the precision of F32 weights, and a large tile most of its work on few items.
+ */
 static bool takes_coop(const Recorder *r, const Layout *l) {
     const Linear *op = &r->op->linear;
     for (int i = 0; i < linear_parts(op); i++)
@@ -56,7 +58,11 @@ static void prepare(Recorder *r, const Layout *l) {
     PrepareArgs args = {rows_of(r, op->in), norm_of(r, op->norm), r->scratch, l->cols,
                         .per_row = l->inputs_per_row};
     for (int i = 0; i < linear_parts(op); i++) args.with_codes |= takes_codes(r, i);
-    LAUNCH(r, (Kernel){.shader = SHADER_PREPARE}, args, (size_t)r->n_rows * l->inputs_per_row);
+    /* With few rows the wait counts, so workgroups share a row though each then works out its norm.
+     */
+    args.n_shares = r->n_rows <= FEW_ROWS ? DIV_UP(l->cols, 4 * THREADS) : 1;
+    LAUNCH(r, (Kernel){.shader = SHADER_PREPARE}, args,
+           (size_t)r->n_rows * l->inputs_per_row * args.n_shares);
 }
 
 static void group(Recorder *r, const Layout *l, uint32_t tile_items, size_t n_tiles) {
@@ -74,7 +80,8 @@ static void group(Recorder *r, const Layout *l, uint32_t tile_items, size_t n_ti
 }
 
 static PartArgs part_args(const Recorder *r, const struct LinearPart *part) {
-    return (PartArgs){spread_of(r, part->weight), rows_of(r, part->extra), .bias = vector_of(r, part->bias)};
+    return (PartArgs){spread_of(r, part->weight), rows_of(r, part->extra),
+                      .bias = vector_of(r, part->bias)};
 }
 
 static Rows held_rows(const Recorder *r, const Layout *l) {
@@ -85,7 +92,8 @@ static ProductArgs product_args(const Recorder *r, const Layout *l, int part) {
     const Linear *op = &r->op->linear;
     const bool routed = r->op->kind == OP_EXPERTS, combined = routed && r->op->experts.combined;
     const bool halves = op->gated && linear_parts(op) == 1;
-    const uint32_t expert_rows = r->bound->graph->weights[op->parts[part].weight].rows / l->n_experts;
+    const uint32_t expert_rows =
+        r->bound->graph->weights[op->parts[part].weight].rows / l->n_experts;
     ProductArgs args = {
         .a = part_args(r, &op->parts[part]),
         .b = part_args(r, partner(op, part)),
@@ -113,7 +121,8 @@ static ProductArgs product_args(const Recorder *r, const Layout *l, int part) {
     };
     args.n_pairs = op->gated ? args.n_outputs : DIV_UP(args.n_outputs, 2);
     args.b.first_row = halves * args.n_outputs;
-    for (int i = 0; i < part; i++) args.first_output += r->bound->graph->weights[op->parts[i].weight].rows;
+    for (int i = 0; i < part; i++)
+        args.first_output += r->bound->graph->weights[op->parts[i].weight].rows;
     return args;
 }
 
@@ -129,15 +138,20 @@ static void multiply(Recorder *r, const Layout *l, int part, bool coop, size_t n
     const bool routed = r->op->kind == OP_EXPERTS;
     kernel.shader = takes_codes(r, part) ? SHADER_MATVEC_DOT : SHADER_MATVEC;
     kernel.count = routed || r->n_rows == 1 ? 1 : r->n_rows <= 4 ? 4 : FEW_ROWS;
-    LAUNCH(r, kernel, args, (routed ? l->n_items : 1) * DIV_UP(args.n_pairs, THREADS / r->gpu->limits.team));
+    LAUNCH(r, kernel, args,
+           (routed ? l->n_items : 1) * DIV_UP(args.n_pairs, THREADS / r->gpu->limits.team));
 }
 
 static void combine(Recorder *r, const Layout *l) {
-    const CombineArgs args = {held_rows(r, l), rows_of(r, r->op->experts.routes),
-                              rows_of(r, r->op->linear.residual), rows_of(r, r->op->out),
-                              width_of(r, r->op->out), l->n_chosen};
+    const CombineArgs args = {held_rows(r, l),
+                              rows_of(r, r->op->experts.routes),
+                              rows_of(r, r->op->linear.residual),
+                              rows_of(r, r->op->out),
+                              width_of(r, r->op->out),
+                              l->n_chosen};
     qn_vk_barrier(r->commands);
-    LAUNCH(r, (Kernel){.shader = SHADER_COMBINE}, args, (size_t)r->n_rows * DIV_UP(args.width, THREADS));
+    LAUNCH(r, (Kernel){.shader = SHADER_COMBINE}, args,
+           (size_t)r->n_rows * DIV_UP(args.width, THREADS));
 }
 
 static void record(Recorder *r) {

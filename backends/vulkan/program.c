@@ -31,10 +31,10 @@ struct GpuProgram {
 };
 
 static const GpuOp *const ops[N_OP_KINDS] = {
-    [OP_EMBED] = &qn_vk_embed,     [OP_NORM] = &qn_vk_norm,     [OP_LINEAR] = &qn_vk_product,
+    [OP_EMBED] = &qn_vk_embed,      [OP_NORM] = &qn_vk_norm,     [OP_LINEAR] = &qn_vk_product,
     [OP_ROPE_STORE] = &qn_vk_store, [OP_ATTEND] = &qn_vk_attend, [OP_ROUTE] = &qn_vk_route,
-    [OP_EXPERTS] = &qn_vk_product, [OP_CONV] = &qn_vk_conv,     [OP_SCAN] = &qn_vk_scan,
-    [OP_DELTA] = &qn_vk_delta,     [OP_POOL] = &qn_vk_pool,
+    [OP_EXPERTS] = &qn_vk_product,  [OP_CONV] = &qn_vk_conv,     [OP_SCAN] = &qn_vk_scan,
+    [OP_DELTA] = &qn_vk_delta,      [OP_POOL] = &qn_vk_pool,
 };
 
 static int blocks_for(int length) {
@@ -79,7 +79,8 @@ static QuernStatus allocate(GpuProgram *p, QuernError *err) {
     return QUERN_OK;
 }
 
-QuernStatus qn_vk_program_new(Gpu *gpu, GpuProgram **out, const Bindings *bindings, QuernError *err) {
+QuernStatus qn_vk_program_new(Gpu *gpu, GpuProgram **out, const Bindings *bindings,
+                              QuernError *err) {
     GpuProgram *p = calloc(1, sizeof(*p));
     if (!p) return FAIL_MEMORY(err);
     p->gpu = gpu;
@@ -126,8 +127,13 @@ static void record(GpuProgram *p, Recording *recording, Shape shape) {
     const Graph *g = p->bound.graph;
     const size_t offset = (recording - p->recordings) * p->args_bytes;
     const Piece args = qn_vk_locate(p->args, offset, NULL);
-    Recorder r = {p->gpu, &p->bound, shape, p->scratch->spread.first, recording->commands,
-                  push_for((const Region *)p->bound.step), args.block->address + args.offset,
+    Recorder r = {p->gpu,
+                  &p->bound,
+                  shape,
+                  p->scratch->spread.first,
+                  recording->commands,
+                  push_for((const Region *)p->bound.step),
+                  args.block->address + args.offset,
                   .args = p->staged_args};
     const VkCommandBufferBeginInfo begin = {VK_TYPE(COMMAND_BUFFER_BEGIN_INFO)};
     if (!ATTEMPT(p->gpu, qn_vk.BeginCommandBuffer(r.commands, &begin), "recording")) return;
@@ -148,7 +154,8 @@ static Shape shape_of(const Step *step, int first_op, int end_op) {
     int longest = 0;
     for (int i = 0; i < step->n_sequences; i++)
         longest = MAX(longest, step->rows[step_firsts(step)[i]].length);
-    return (Shape){first_op, end_op, step->n_rows, step->n_wanted, step->n_sequences, blocks_for(longest)};
+    return (Shape){first_op,           end_op, step->n_rows, step->n_wanted, step->n_sequences,
+                   blocks_for(longest)};
 }
 
 static bool has_shape(const Recording *recording, Shape shape) {
@@ -165,11 +172,35 @@ static Recording *find(GpuProgram *p, Shape shape) {
     return oldest;
 }
 
-void qn_vk_run(GpuProgram *p, int first_op, int end_op) {
-    const Shape shape = shape_of((const Step *)((const Region *)p->bound.step)->copy, first_op, end_op);
+static void run_shape(GpuProgram *p, Shape shape) {
     Recording *recording = find(p, shape);
     qn_vk_wait(p->gpu, recording->ticket);
     if (!has_shape(recording, shape) || recording->n_freed_weights != p->gpu->n_freed_weights)
         record(p, recording, shape);
     recording->ticket = qn_vk_queue(p->gpu, recording->commands);
+}
+
+/* Roughly, and as if every row were wanted. */
+static double multiply_adds(const Graph *g, const Op *op, Shape shape) {
+    double each = 0;
+    if (op->kind == OP_ATTEND) each = 2.0 * g->values[op->out].width * shape.n_blocks * THREADS;
+    if (op->kind == OP_LINEAR || op->kind == OP_EXPERTS)
+        for (int i = 0; i < linear_parts(&op->linear); i++) {
+            const Weight *w = &g->weights[op->linear.parts[i].weight];
+            each += (double)w->cols * w->rows;
+        }
+    if (op->kind == OP_EXPERTS) each *= (double)op->experts.n_chosen / op->experts.n_experts;
+    return each * shape.n_rows;
+}
+
+/* Drivers reset a device whose submission takes seconds, so a long pass is cut into several. */
+void qn_vk_run(GpuProgram *p, int first_op, int end_op) {
+    const Graph *g = p->bound.graph;
+    Shape shape = shape_of((const Step *)((const Region *)p->bound.step)->copy, first_op, first_op);
+    for (; shape.end_op < end_op; shape.first_op = shape.end_op) {
+        if (shape.n_rows <= FEW_ROWS) shape.end_op = end_op;
+        for (double work = 0; shape.end_op < end_op && work < (double)p->gpu->limits.work;)
+            work += multiply_adds(g, &g->ops[shape.end_op++], shape);
+        run_shape(p, shape);
+    }
 }

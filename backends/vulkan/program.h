@@ -26,8 +26,8 @@ typedef struct Recorder {
     int n_rows; /* the op's */
 } Recorder;
 
-/* An op records its dispatches, with a barrier between those that depend on each other. It may say how
- * much scratch it needs for up to so many rows. */
+/* An op records its dispatches, with a barrier between those that depend on each other. It may say
+ * how much scratch it needs for up to so many rows. */
 typedef struct GpuOp {
     void (*record)(Recorder *r);
     size_t (*scratch)(const Graph *graph, const Op *op, size_t n_rows);
@@ -36,13 +36,15 @@ typedef struct GpuOp {
 extern const GpuOp qn_vk_embed, qn_vk_norm, qn_vk_route, qn_vk_pool, qn_vk_product, qn_vk_store,
     qn_vk_attend, qn_vk_conv, qn_vk_scan, qn_vk_delta;
 
-/* Positions that one dispatch of attention covers. A display's watchdog ends long dispatches. */
+/* Positions that one dispatch of attention covers. The software driver gives up on a shader
+ * after 65,535 rounds of its loops. */
 enum { BLOCKS_AT_ONCE = 32 };
 
 typedef struct GpuProgram GpuProgram;
 
 size_t qn_vk_program_bytes(const Graph *graph, const Capacity *capacity);
-QuernStatus qn_vk_program_new(Gpu *gpu, GpuProgram **out, const Bindings *bindings, QuernError *err);
+QuernStatus qn_vk_program_new(Gpu *gpu, GpuProgram **out, const Bindings *bindings,
+                              QuernError *err);
 void qn_vk_program_free(GpuProgram *program);
 Gpu *qn_vk_program_gpu(const GpuProgram *program);
 void qn_vk_run(GpuProgram *program, int first_op, int end_op);
@@ -79,7 +81,8 @@ static inline uint64_t vector_of(const Recorder *r, WeightId id) {
 }
 
 static inline NormRecord norm_of(const Recorder *r, Norm norm) {
-    return (NormRecord){vector_of(r, norm.weight), vector_of(r, norm.bias), norm.centered, norm.epsilon};
+    return (NormRecord){vector_of(r, norm.weight), vector_of(r, norm.bias), norm.centered,
+                        norm.epsilon};
 }
 
 static inline Spread cache_of(const Recorder *r, int layer) {

@@ -122,11 +122,14 @@ static QuernStatus load(Job *job, const char *path, QuernError *err) {
         qn_source_close(source);
         return status;
     }
-    TRY(load_model(&job->model, source, engine.model, NULL, err));
-
     EmbedParams params = flags->params;
     params.context.threads = engine.context.threads;
     params.context.pass_rows = engine.context.pass_rows;
+    const int longest = params.context.length ? params.context.length : job->kind.max_tokens;
+    const QuernContextParams expected =
+        qn_embedder_context(&params, MAX(longest, params.context.pass_rows));
+    TRY(load_model(&job->model, source, engine.model, &expected, err));
+
     params.sink = take_result;
     params.arg = job;
     job->awaits_query = flags->query && job->kind.pooling != POOLING_RANK;

@@ -58,7 +58,7 @@ static const Case checked[] = {
     {ATTEND = {71, 1, 8}, .rows = 3, .history = 260},
     {ATTEND = {2, 1, 512}, .rows = 11, .history = 20, .sequences = 2},
     {ATTEND = {6, 2, 40}, .rows = 5, .history = 600, .window = 300, .sinks = true, .gated = true},
-    {ATTEND = {1, 1, 32}, .rows = 20, .history = 4200},
+    {ATTEND = {1, 1, 256}, .rows = 20, .history = 4200},
     {ATTEND = {2, 2, 32}, .rows = 1, .history = 8300},
     {ATTEND = {2, 2, 32}, .rows = 300, .bidirectional = true},
     {ATTEND = {3, 3, 20}, .rows = 11, .sequences = 3, .bidirectional = true},

@@ -47,6 +47,15 @@ static QuernStatus choose_limits(Embedder *e, QuernModel *model, QuernError *err
     return QUERN_OK;
 }
 
+QuernContextParams qn_embedder_context(const EmbedParams *params, int rows) {
+    QuernContextParams p = params->context;
+    p.length = p.pass_rows = MIN(rows, MAX_PASS_ROWS);
+    p.sequences = MAX_WAITING;
+    if (!p.key_type) p.key_type = "f32";
+    if (!p.value_type) p.value_type = "f32";
+    return p;
+}
+
 static QuernStatus prepare(Embedder *e, QuernModel *model, QuernError *err) {
     const Graph *g = qn_model_graph(model);
     TRY(qn_source_embedding(qn_model_source(model), &e->model, err));
@@ -60,11 +69,7 @@ static QuernStatus prepare(Embedder *e, QuernModel *model, QuernError *err) {
     /* Where the tokenizer does it, the spelling of a control token keeps its capitals. */
     if (qn_vocab_is_uncased(e->vocab)) e->model.lowercase = false;
 
-    QuernContextParams p = e->params.context;
-    p.length = p.pass_rows = e->max_rows;
-    p.sequences = MAX_WAITING;
-    if (!p.key_type) p.key_type = "f32";
-    if (!p.value_type) p.value_type = "f32";
+    const QuernContextParams p = qn_embedder_context(&e->params, e->max_rows);
     TRY(quern_context_new(&e->ctx, model, &p, err));
     for (size_t i = 0; i < COUNT(e->encoders); i++)
         TRY(qn_encoder_new(&e->encoders[i], e->vocab, NULL,

@@ -29,6 +29,9 @@ typedef struct EmbedParams {
     void *arg;
 } EmbedParams;
 
+/* The context that an embedder makes for passes of so many rows. */
+QuernContextParams qn_embedder_context(const EmbedParams *params, int rows);
+
 /* The vocabulary must outlast the embedder. */
 QuernStatus qn_embedder_new(Embedder **embedder, QuernModel *model, const QuernVocab *vocab,
                             const EmbedParams *params, QuernError *err);

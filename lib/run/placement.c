@@ -16,6 +16,7 @@ typedef struct Placer {
     const Backend *backend;
     Plan plan;
     const Weight *refused; /* the first of a type that the device lacks */
+    int joined; /* the earliest layer that kept the readers of its cache on the host, or -1 */
 } Placer;
 
 /* Stage 0 is before the layers. */
@@ -49,6 +50,7 @@ static void join_caches(Placer *p) {
             const int source = op->layer - op->attend.layers_back;
             if (layer_side(p->placement, p->g, source) == layer_side(p->placement, p->g, op->layer))
                 continue;
+            if (p->joined < 0 || source < p->joined) p->joined = source;
             set_side(p, source + 1, HOST);
             set_side(p, op->layer + 1, HOST);
         }
@@ -68,6 +70,7 @@ static void summarize(Placement *placement, const Graph *g) {
 
 static void offload_from(Placer *p, int first_stage) {
     p->refused = NULL;
+    p->joined = -1;
     for (int stage = 0; stage < p->g->n_layers + 2; stage++)
         set_side(p, stage, stage >= first_stage && is_supported(p, stage) ? OFFLOAD : HOST);
     join_caches(p);
@@ -87,14 +90,17 @@ static bool fits(const Placer *p) {
 
 static void explain(const Placer *p, bool short_of_memory) {
     Placement *placement = p->placement;
-    char why[160];
+    char why[160] = "";
+    if (p->joined >= 0)
+        snprintf(why, sizeof(why), "later layers read the cache of layer %d, which takes -ngl %d",
+                 p->joined, p->g->n_layers - p->joined);
     if (p->refused)
         snprintf(why, sizeof(why), "it cannot run the type %s of %s", p->refused->type->name,
                  p->refused->name);
     if (short_of_memory)
         snprintf(why, sizeof(why), "its %zu MiB hold no more with a context of %d tokens",
                  placement->device.free_memory >> 20, p->plan.capacity.tokens);
-    if (p->refused || short_of_memory)
+    if (*why)
         snprintf(placement->notice, sizeof(placement->notice),
                  "%s has %d of %d layers and the CPU runs the rest: %s", placement->device.name,
                  placement->n_offloaded, p->g->n_layers, why);

@@ -88,7 +88,8 @@ RECORD(PrepareArgs) {
     Rows source;
     NormRecord norm;
     uint64_t inputs;
-    uint32_t cols, per_row, with_codes, unused;
+    uint32_t cols, per_row, with_codes;
+    uint32_t n_shares; /* workgroups for each input; only 1 finds the power of two */
 };
 
 RECORD(PartArgs) {

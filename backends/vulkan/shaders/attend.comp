@@ -152,6 +152,20 @@ void attend_all() {
     }
 }
 
+Vectors part_of(uint q, uint part) {
+    return Vectors(args.parts +
+                   (uint64_t(query_index(q)) * args.n_parts + part) * 16 * (1 + QUADS));
+}
+
+// Adds to what earlier dispatches left, and replaces the softmax with the factors of the two.
+void join_softmax(uint q, Vectors result) {
+    const vec4 before = args.first_block != 0 ? result.at[0] : vec4(NOTHING, 0, 0, 0);
+    const float top = max(before.x, softmaxes[q].x);
+    const vec2 factors = exp(vec2(before.x, softmaxes[q].x) - top);
+    result.at[0] = vec4(top, dot(vec2(before.y, softmaxes[q].y), factors), 0, 0);
+    softmaxes[q].xy = factors;
+}
+
 void write_parts(uint part) {
     for (uint share = 0; share < SHARES; share++) {
         barrier();
@@ -161,19 +175,12 @@ void write_parts(uint part) {
             queries[at] = share == 0 ? weighted[q] : queries[at] + weighted[q];
         }
     }
-    for (uint q = 0; q < n_queries; q++) {
-        Vectors result = Vectors(args.parts + (uint64_t(query_index(q)) * args.n_parts + part) *
-                                                  16 * (1 + QUADS));
-        const vec4 before = args.first_block != 0 ? result.at[0] : vec4(NOTHING, 0, 0, 0);
-        const float top = max(before.x, softmaxes[q].x);
-        const vec2 factors = exp(vec2(before.x, softmaxes[q].x) - top);
-        barrier();
-        if (thread == 0)
-            result.at[0] = vec4(top, dot(vec2(before.y, softmaxes[q].y), factors), 0, 0);
-        if (thread < QUADS) {
-            const vec4 old = args.first_block != 0 ? result.at[1 + thread] : vec4(0);
-            result.at[1 + thread] = old * factors.x + queries[q * QUADS + thread] * factors.y;
-        }
+    if (thread < n_queries) join_softmax(thread, part_of(thread, part));
+    barrier();
+    for (uint q = 0; q < n_queries && thread < QUADS; q++) {
+        Vectors result = part_of(q, part);
+        const vec4 old = args.first_block != 0 ? result.at[1 + thread] : vec4(0);
+        result.at[1 + thread] = old * softmaxes[q].x + queries[q * QUADS + thread] * softmaxes[q].y;
     }
 }
 

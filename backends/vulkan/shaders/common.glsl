@@ -73,6 +73,20 @@ uint div_up(uint n, uint unit) {
     return (n + unit - 1) / unit;
 }
 
+// packHalf2x16() may truncate, so this rounds first.
+uvec2 to_halves(vec4 x) {
+    const uvec4 bits = floatBitsToUint(x);
+    x = uintBitsToFloat(bits + 0xfff + (bits >> 13 & 1) & ~0x1fffu);
+    return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+}
+
+// unpackHalf2x16() may flush subnormals, which the scales of small weights often are.
+vec2 from_halves(uint both) {
+    const uvec2 halves = uvec2(both, both >> 16);
+    const vec2 tiny = vec2(halves & 0x3ff) * (1 - vec2(halves >> 14 & 2)) / 16777216;
+    return mix(unpackHalf2x16(both), tiny, equal(halves & 0x7c00, uvec2(0)));
+}
+
 StepRow token_of(uint row) {
     return StepRows(push.rows).at[push.wanted_only != 0 ? Words(push.wanted).at[row] : row];
 }

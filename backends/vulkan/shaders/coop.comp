@@ -94,9 +94,8 @@ void main() {
         if (span > 0 && first_item < tile.n_items) multiply(first_pair, first_item);
         barrier();
         UNROLLED for (uint i = 0; i < 4; i++) {
-            const vec4 a = next[2 * i] * factor, b = next[2 * i + 1] * factor;
-            staged[thread * STRIDE + i] = uvec4(packHalf2x16(a.xy), packHalf2x16(a.zw),
-                                                packHalf2x16(b.xy), packHalf2x16(b.zw));
+            staged[thread * STRIDE + i] =
+                uvec4(to_halves(next[2 * i] * factor), to_halves(next[2 * i + 1] * factor));
         }
         barrier();
     }

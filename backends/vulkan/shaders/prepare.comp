@@ -30,14 +30,14 @@ void write_codes(Vectors floats, uint n_spans, uint index) {
 
 void main() {
     begin();
-    const uint n_spans = div_up(args.cols, SPAN);
-    Floats x =
-        row_of(args.source, group_index / args.per_row, group_index % args.per_row * args.cols);
-    const uint64_t prepared = args.inputs + uint64_t(group_index) * INPUT_BYTES(n_spans);
+    const uint n_spans = div_up(args.cols, SPAN), item = group_index / args.n_shares;
+    Floats x = row_of(args.source, item / args.per_row, item % args.per_row * args.cols);
+    const uint64_t prepared = args.inputs + uint64_t(item) * INPUT_BYTES(n_spans);
     Vectors floats = Vectors(prepared + 16);
     const vec2 factors = norm_factors(args.norm, x, args.cols);
     float top = 0;
-    for (uint first = 0; first < 8 * n_spans; first += THREADS) {
+    for (uint first = group_index % args.n_shares * THREADS; first < 8 * n_spans;
+         first += args.n_shares * THREADS) {
         const uint index = first + thread;
         vec4 four = vec4(0);
         UNROLLED for (uint i = 0; i < 4; i++) {
@@ -52,7 +52,7 @@ void main() {
         barrier();
         if (index < 8 * n_spans) write_codes(floats, n_spans, index);
     }
-    if (args.with_codes != 0) return;
+    if (args.with_codes != 0 || args.n_shares > 1) return;
     const int exponent = int(floatBitsToUint(group_reduce(top, true)) >> 23) - 127;
     if (thread == 0) Floats(prepared).at[0] = ldexp(1.0, clamp(12 - exponent, -100, 60));
 }

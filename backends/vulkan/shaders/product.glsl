@@ -48,7 +48,7 @@ uint item_of(Tile tile, uint index) {
     return args.order == 0 ? index : Words(args.order).at[index];
 }
 
-float activated(float x) {
+precise float activated(float x) {
     switch (args.activation) {
     case ACT_SILU: return silu(x);
     case ACT_GELU_TANH: return x * sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x));
@@ -64,7 +64,7 @@ float activated(float x) {
     return x;
 }
 
-float biased(PartArgs part, uint expert, uint row, uint rank, uint index, float sum) {
+precise float biased(PartArgs part, uint expert, uint row, uint rank, uint index, float sum) {
     index += part.first_row;
     sum *= args.scale;
     if (part.extra.address != 0) sum += row_of(part.extra, row, rank * args.expert_rows).at[index];

@@ -7,14 +7,20 @@
 
 shared float head[SIZE];
 
-// GLSL's sine is accurate only near 0. The first two parts of 2 pi have so few bits that their
+// GLSL promises a sine only to 11 bits. The first two parts of pi / 2 have so few bits that their
 // products are exact whether or not the device fuses them.
 vec2 cos_sin(float angle) {
-    const float turns = roundEven(angle * 0.15915494);
-    precise float rest = angle - turns * 6.28125;
-    rest -= turns * 0.00193023681640625;
-    rest -= turns * 5.0703631802269e-6;
-    return vec2(cos(rest), sin(rest));
+    const float quarters = roundEven(angle * 0.63661977);
+    precise float r = angle - quarters * 1.5703125;
+    r -= quarters * 0.0004825592041015625;
+    r -= quarters * 1.2675907950e-6;
+    vec2 series = vec2(1);
+    UNROLLED for (int n = 10; n > 0; n -= 2) {
+        series = 1 - series * r * r * (1 / vec2(n * (n - 1), n * (n + 1)));
+    }
+    series.y *= r;
+    if ((int(quarters) & 1) != 0) series = vec2(-series.y, series.x);
+    return (int(quarters) & 2) != 0 ? -series : series;
 }
 
 void rotate(int position) {
@@ -38,7 +44,7 @@ void store_codes(Words words, uint position, uint at, vec4 four) {
     if (thread % 8 != 0) return;
     const uint index = scale_index(position, thread), shift = 16 * (index % 2);
     atomicAnd(words.at[index / 2], ~(0xffffu << shift));
-    atomicOr(words.at[index / 2], packHalf2x16(vec2(top / 127, 0)) << shift);
+    atomicOr(words.at[index / 2], to_halves(vec4(top / 127, 0, 0, 0)).x << shift);
 }
 
 void store(uint type, StepRow token, uint index, bool is_key) {
@@ -48,7 +54,7 @@ void store(uint type, StepRow token, uint index, bool is_key) {
     if (type == TYPE_F32)
         Vectors(base).at[at] = four;
     else if (type == TYPE_F16)
-        Pairs(base).at[at] = uvec2(packHalf2x16(four.xy), packHalf2x16(four.zw));
+        Pairs(base).at[at] = to_halves(four);
     else
         store_codes(Words(base), token.position, at, four);
 }

@@ -20,7 +20,7 @@ uint bits_at(uint64_t row, uint at) {
 }
 
 vec2 halves_at(uint64_t row, uint at) {
-    return unpackHalf2x16(bits_at(row, at));
+    return from_halves(bits_at(row, at));
 }
 
 uint field(uvec4 bytes, uint index, uint first, uint n) {
@@ -76,7 +76,7 @@ void set_scale_and_min(inout Span s, vec2 both) {
 void set_k_scales(inout Span s, uvec4 head, uint j) {
     const uvec3 bytes = head.yzw >> 8 * (j % 4);
     const uvec2 six = j < 4 ? bytes.xy & 63 : (bytes.zz >> uvec2(0, 4) & 15) | (bytes.xy >> 2 & 48);
-    set_scale_and_min(s, unpackHalf2x16(head.x) * vec2(six) * vec2(1, -1));
+    set_scale_and_min(s, from_halves(head.x) * vec2(six) * vec2(1, -1));
 }
 
 float q3_scale(uvec4 tail, uint g) {
@@ -120,8 +120,7 @@ Span large_block(uint type, uint64_t row, uint n, uint b, uint j) {
     } else if (type == TYPE_Q3_K) {
         add_fields(s, row, 64 * n + 32 * b, j, 1, 2);
         const uvec4 tail = quad_at(row, 96 * n + 16 * b);
-        set_scale(s,
-                  unpackHalf2x16(tail.w).x * vec2(q3_scale(tail, 2 * j), q3_scale(tail, 2 * j + 1)),
+        set_scale(s, from_halves(tail.w).x * vec2(q3_scale(tail, 2 * j), q3_scale(tail, 2 * j + 1)),
                   4);
     } else if (type == TYPE_Q4_K) {
         set_k_scales(s, quad_at(row, 128 * n + 16 * b), j);
@@ -137,7 +136,7 @@ Span large_block(uint type, uint64_t row, uint n, uint b, uint j) {
         add_nibbles(s, row, 128 * b + 16 * j);
         const uvec2 head = Pairs(row).at[16 * n + b];
         const uint six = (head.y >> 4 * j & 15) | (head.x >> (16 + 2 * j) & 3) << 4;
-        s.scale = vec2(unpackHalf2x16(head.x).x * (float(six) - 32));
+        s.scale = vec2(from_halves(head.x).x * (float(six) - 32));
     }
     return s;
 }
