@@ -1,5 +1,6 @@
 """quern-quantize as a user meets it. These tests need no oracle."""
 
+import gzip
 import json
 import os
 import resource
@@ -322,6 +323,10 @@ def test_a_recipe_replays_from_its_file_or_from_the_model(model, out, tmp_path):
     recipe.write_bytes(b"\xef\xbb\xbf" + printed.replace(b"\n", b"\r\n"))
     for given in (recipe, out):
         quern("quantize", "--recipe", given, model, again, 2)
+        assert again.read_bytes() == out.read_bytes()
+    for given, data in [("-", printed), ("/dev/stdin", gzip.compress(printed))]:
+        again.unlink()
+        quern("quantize", "--recipe", given, model, again, stdin=data)
         assert again.read_bytes() == out.read_bytes()
     assert planned(model, "--recipe", out, "--tensor-type", "up=q8_0")[UP] == "q8_0"
 

@@ -33,7 +33,6 @@ static QuernStatus open_job(Job *job, QuernError *err) {
         .progress = show_progress,
     };
     protect_input(job, flags.imatrix);
-    protect_input(job, flags.recipe_in);
     if (flags.overrides_file) TRY(read_overrides(&job->inputs[job->params.n_inputs++], err));
     flags.recipe.has_imatrix = flags.imatrix != NULL;
     return QUERN_OK;

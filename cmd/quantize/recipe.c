@@ -2,8 +2,12 @@
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
+#include "common/input.h"
 #include "quantize/job.h"
+
+enum { MAX_RECIPE_BYTES = 16 << 20 };
 
 /* Stands for the type of a tensor that the recipe omits. No quantizable one has it. */
 #define UNLISTED qn_type(TYPE_I8)
@@ -23,12 +27,38 @@ static QuernStatus check_recipe(const Job *job, size_t n_foreign, QuernError *er
     return QUERN_OK;
 }
 
+/* Opens nothing but a regular file, since a pipe can be read only once. */
+static bool is_gguf(const char *path) {
+    struct stat info;
+    MappedFile file;
+    if (stat(path, &info) || !S_ISREG(info.st_mode) || qn_file_map(&file, path, NULL)) return false;
+    const bool found = file.size >= 4 && !memcmp(file.data, "GGUF", 4);
+    qn_file_unmap(&file);
+    return found;
+}
+
+static QuernStatus read_recipe(Job *job, size_t *n_foreign, QuernError *err) {
+    TextInput input;
+    char *text = NULL;
+    size_t size = 0;
+    const bool is_text = !is_gguf(flags.recipe_in);
+    TRY(input_open(&input, flags.recipe_in, err));
+    job->inputs[job->params.n_inputs++] = input.id;
+    QuernStatus status =
+        is_text ? input_read_all(&input, MAX_RECIPE_BYTES, &text, &size, err) : QUERN_OK;
+    if (!status)
+        status = qn_recipe_read(input.name, (Text){text, size}, job->model, job->listed,
+                                &job->params.preset, n_foreign, err);
+    input_close(&input);
+    free(text);
+    return status;
+}
+
 QuernStatus choose_types(Job *job, QuernError *err) {
     size_t n_foreign = 0;
     job->params.preset = flags.recipe.preset;
     if (flags.recipe_in) {
-        TRY(qn_recipe_read(flags.recipe_in, job->model, job->listed, &job->params.preset,
-                           &n_foreign, err));
+        TRY(read_recipe(job, &n_foreign, err));
         for (size_t i = 0; i < job->model->n_tensors; i++)
             if (!job->listed[i]) job->listed[i] = UNLISTED;
         flags.recipe.listed = job->listed;

@@ -62,7 +62,8 @@ static QuernStatus map_descriptor(MappedFile *file, int fd, const char *path, Qu
 QuernStatus qn_file_map(MappedFile *file, const char *path, QuernError *err) {
     *file = (MappedFile){0};
     if (!strcmp(path, "-"))
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "-: a model is mapped, so it must be a named file");
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "-: this input is mapped, so it must be a named file");
     /* Without O_NONBLOCK, a named pipe would wait for a writer before it could be refused. */
     const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0) return FAIL_ERRNO(err, "%s", path);

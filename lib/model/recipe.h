@@ -32,11 +32,13 @@ QuantRole qn_tensor_role(const GgufTensor *tensor);
 
 /* recipe_file.c: the choices for one model, as JSON. */
 
-/* Reads such a file, or a GGUF's tensor types. `listed` gets an entry for each of the model's
- * tensors, NULL if the file does not name it, and *preset the file's, or NULL. *n_foreign counts
- * the file's quantizable tensors that the model lacks. */
-QuernStatus qn_recipe_read(const char *path, const Gguf *model, const WeightType **listed,
-                           const Preset **preset, size_t *n_foreign, QuernError *err);
+/* Reads the text of such a file, or if json.data is NULL, the tensor types of the GGUF at `path`.
+ * `listed` gets an entry for each of the model's tensors, NULL if the file does not name it, and
+ * *preset the file's, or NULL. *n_foreign counts the file's quantizable tensors that the model
+ * lacks. */
+QuernStatus qn_recipe_read(const char *path, Text json, const Gguf *model,
+                           const WeightType **listed, const Preset **preset, size_t *n_foreign,
+                           QuernError *err);
 
 /* Does not commit the file. `preset` may be NULL. */
 QuernStatus qn_recipe_write(OutputFile *file, const Gguf *model, const WeightType *const *types,

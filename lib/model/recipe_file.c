@@ -70,24 +70,21 @@ static QuernStatus take_json(Reading *r, const json_t *json, const char *path, Q
     return QUERN_OK;
 }
 
-static QuernStatus read_file(Reading *r, const MappedFile *file, const char *path,
-                             QuernError *err) {
-    if (file->size >= 4 && !memcmp(file->data, "GGUF", 4)) return read_gguf(r, path, err);
+static QuernStatus read_json(Reading *r, Text text, const char *path, QuernError *err) {
     json_t *json;
-    TRY(qn_json_parse(&json, file->data, file->size, path, err));
+    TRY(qn_json_parse(&json, text.data, text.size, path, err));
     const QuernStatus status = take_json(r, json, path, err);
     json_decref(json);
     return status;
 }
 
-QuernStatus qn_recipe_read(const char *path, const Gguf *model, const WeightType **listed,
-                           const Preset **preset, size_t *n_foreign, QuernError *err) {
+QuernStatus qn_recipe_read(const char *path, Text json, const Gguf *model,
+                           const WeightType **listed, const Preset **preset, size_t *n_foreign,
+                           QuernError *err) {
     for (size_t i = 0; i < model->n_tensors; i++) listed[i] = NULL;
-    MappedFile file;
-    TRY(qn_file_map(&file, path, err));
     Reading r = {.model = model, .listed = listed};
-    const QuernStatus status = read_file(&r, &file, path, err);
-    qn_file_unmap(&file);
+    const QuernStatus status =
+        json.data ? read_json(&r, json, path, err) : read_gguf(&r, path, err);
     *preset = r.preset;
     *n_foreign = r.n_foreign;
     return status;
