@@ -247,6 +247,12 @@ def test_options_choose_types_even_after_the_operands(model):
     assert planned(model, "COPY", *patterns)["blk.1.ffn_down.weight"] == "f32"
 
 
+def test_leaving_an_output_that_is_tied_gets_a_warning(model, out, tmp_path):
+    tied = write_gguf(tmp_path / "tied.gguf", {}, {"token_embd.weight": noise(2, 256)})
+    assert b"no output.weight" in quern("quantize", tied, out, "Q4_0", "--leave-output-tensor").stderr
+    assert quern("quantize", model, out, "Q4_0", "--leave-output-tensor").stderr == b""
+
+
 def test_overrides_come_from_a_file(model, tmp_path):
     listing = tmp_path / "types.txt"
     listing.write_bytes(b"\xef\xbb\xbfffn_up=q5_1\r\n\r\nffn_down=q2_k  attn=iq4_xs\r\n")
@@ -436,6 +442,8 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
         ("Q4_0 --imatrix m --include-weights up --exclude-weights down", "only one"),
         ("out.gguf Q4_0 --recipe r.json", "--save-recipe"),
         ("out.gguf --recipe r.json --pure", "--pure"),
+        ("COPY --pure", "--pure"),
+        ("Q4_0 --leave-output-tensor --output-tensor-type q8_0", "only one"),
         ("--recipe r.json", "IN OUT"),
         ("- Q4_0 --save-recipe -", "--save-recipe"),
         ("Q4_0 --tensor-type attn", "REGEX=TYPE"),

@@ -116,6 +116,9 @@ QuernStatus check_flags(QuernError *err) {
                     flags.included.count ? "include" : "exclude");
     if (flags.recipe_in && flags.recipe.pure)
         return FAIL(err, QUERN_ERR_ARGUMENT, "--pure: needs a TYPE, not --recipe");
+    if (flags.recipe.leave_output && flags.recipe.output)
+        return FAIL(err, QUERN_ERR_ARGUMENT,
+                    "--leave-output-tensor and --output-tensor-type: give only one of them");
     return QUERN_OK;
 }
 

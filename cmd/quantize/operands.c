@@ -11,7 +11,9 @@ static bool is_type(const char *word) {
 }
 
 static QuernStatus take_preset(const char *name, QuernError *err) {
-    if (!strcasecmp(name, "COPY")) return QUERN_OK;
+    if (!strcasecmp(name, "COPY"))
+        return flags.recipe.pure ? FAIL(err, QUERN_ERR_ARGUMENT, "--pure: COPY has no base type")
+                                 : QUERN_OK;
     const Preset *preset = flags.recipe.preset = qn_preset_named(name);
     if (preset && (flags.dry_run || qn_type(preset->base)->encode)) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_ARGUMENT, "%.200s: %s", name,

@@ -57,6 +57,9 @@ static QuernStatus read_recipe(Job *job, size_t *n_foreign, QuernError *err) {
 QuernStatus choose_types(Job *job, QuernError *err) {
     size_t n_foreign = 0;
     job->params.preset = flags.recipe.preset;
+    if (flags.recipe.leave_output && !qn_gguf_tensor(job->model, "output.weight"))
+        report_warning("--leave-output-tensor: the model has no output.weight; "
+                       "--token-embedding-type sets the type of tied embeddings");
     if (flags.recipe_in) {
         TRY(read_recipe(job, &n_foreign, err));
         for (size_t i = 0; i < job->model->n_tensors; i++)
