@@ -457,6 +457,9 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
         ("Q4_0 --override-kv split.count=int:1", "split.count"),
         ("Q4_0 --override-kv general.alignment=int:3", "general.alignment"),
         ("- Q4_0 --json", "--json"),
+        ("Q4_0 --calibrate text --state -", "named file"),
+        ("out.gguf Q4_0 --calibrate text --state ./out.gguf", "OUT too"),
+        ("Q4_0 --calibrate text --state kept --save-recipe kept", "--save-recipe"),
     ],
 )
 def test_bad_usage_is_named(model, arguments, named):

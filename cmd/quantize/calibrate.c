@@ -122,8 +122,21 @@ static QuernStatus read_text(Job *job, QuernError *err) {
     return status == QUERN_ERR_ARGUMENT ? (err->status = QUERN_ERR_FORMAT) : status;
 }
 
+/* An output in its place would end the run by replacing the work that was to be kept. */
+static QuernStatus check_state(const Job *job, QuernError *err) {
+    if (!strcmp(given.state, "-"))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--state: is read back, so it must be a named file");
+    if (!flags.dry_run && same_place(given.state, job->output))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--state: %s is OUT too", given.state);
+    if (flags.recipe_out && same_place(given.state, flags.recipe_out))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--state: %s is --save-recipe's file too",
+                    given.state);
+    return QUERN_OK;
+}
+
 QuernStatus plan_calibration(Job *job, QuernError *err) {
     const size_t n = job->model->n_tensors;
+    if (given.state) TRY(check_state(job, err));
     if (given.text) {
         TRY(read_text(job, err));
         flags.recipe.has_imatrix = true;

@@ -71,6 +71,9 @@ bool names_output(int n_operands, char **operands, bool has_type);
 /* Reads --recipe, if given, and fills in the types. */
 QuernStatus choose_types(Job *job, QuernError *err);
 
+/* Whether two paths lead to one file, which need not exist yet. */
+bool same_place(const char *a, const char *b);
+
 /* These do nothing without --save-recipe. */
 QuernStatus open_recipe_file(Job *job, QuernError *err);
 QuernStatus save_recipe(Job *job, QuernError *err);

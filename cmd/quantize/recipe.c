@@ -70,8 +70,7 @@ QuernStatus choose_types(Job *job, QuernError *err) {
     return flags.recipe_in ? check_recipe(job, n_foreign, err) : QUERN_OK;
 }
 
-/* Whether two paths lead to one file, which need not exist yet. */
-static bool same_place(const char *a, const char *b) {
+bool same_place(const char *a, const char *b) {
     FileId x, y;
     if (!qn_file_id(&x, a) || !qn_file_id(&y, b)) {
         char copies[4][PATH_MAX];
