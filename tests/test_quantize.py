@@ -9,7 +9,8 @@ import subprocess
 
 import numpy as np
 import pytest
-from conftest import BUILD, quern
+from checkpoint import Checkpoint
+from conftest import BUILD, missing, quern
 from quant_files import (
     MIXED_ROWS,
     WRITABLE,
@@ -249,7 +250,9 @@ def test_options_choose_types_even_after_the_operands(model):
 
 def test_leaving_an_output_that_is_tied_gets_a_warning(model, out, tmp_path):
     tied = write_gguf(tmp_path / "tied.gguf", {}, {"token_embd.weight": noise(2, 256)})
-    assert b"no output.weight" in quern("quantize", tied, out, "Q4_0", "--leave-output-tensor").stderr
+    assert (
+        b"no output.weight" in quern("quantize", tied, out, "Q4_0", "--leave-output-tensor").stderr
+    )
     assert quern("quantize", model, out, "Q4_0", "--leave-output-tensor").stderr == b""
 
 
@@ -465,6 +468,17 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
 def test_bad_usage_is_named(model, arguments, named):
     assert named in failure(model, *arguments.split(), status=2, cwd=model.parent)
     assert list(model.parent.iterdir()) == [model]
+
+
+def test_a_dry_run_gives_no_errors_for_weights_that_it_did_not_calibrate(tmp_path):
+    if "QN_HAVE_OPENBLAS 1" not in (BUILD / "config.h").read_text():
+        missing("a build with OpenBLAS")
+    flags = ["--calibrate", "-", "-c", 16, "--dry-run", "--json"]
+    done = quern(
+        "quantize", *flags, Checkpoint("llama").save(tmp_path / "in"), "Q4_0", stdin=b"mill " * 64
+    )
+    tensors = json.loads(done.stdout)["tensors"]
+    assert {t["error"] for t in tensors} == {None} and "q4_0" in {t["type"] for t in tensors}
 
 
 def test_the_input_can_be_given_by_flag(tmp_path):

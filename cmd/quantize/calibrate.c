@@ -140,6 +140,8 @@ QuernStatus plan_calibration(Job *job, QuernError *err) {
     if (given.text) {
         TRY(read_text(job, err));
         flags.recipe.has_imatrix = true;
+        /* A dry run does not calibrate, and plain rounding's errors are not this file's. */
+        if (flags.dry_run) job->params.errors = NULL;
         /* quern-convert-check expects more than rounding of a file with this key. */
         TRY(qn_gguf_set_u32(&flags.keys, "quantize.calibration.chunks_count",
                             MIN(given.n_chunks, work.chunks.count), err));
