@@ -343,6 +343,7 @@ def test_every_kind_of_layer_gains(family):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "mamba"])
 def test_the_gain_holds_in_llama_cpp(kind, tmp_path):
+    need_program("llama-perplexity")
     bench = Bench(tmp_path, gentle(kind, **WIDE if kind == "llama" else {}))
     ours, plain = tmp_path / "ours.gguf", bench.plain(tmp_path / "plain.gguf", "Q3_K_S")
     bench.make(ours, "--size", plain.stat().st_size)
