@@ -181,12 +181,13 @@ def test_speculation_is_lossless(hybrid, llama, offload):
     assert json.loads(done.stdout)["n_accept"] < json.loads(done.stdout)["n_drafted"]
 
 
-@pytest.mark.skipif(not FULL, reason="takes minutes in software; set QUERN_TEST_FULL=1")
-def test_a_real_model_keeps_its_perplexity(device, tmp_path, monkeypatch):
+@pytest.mark.skipif(not FULL, reason="QUERN_TEST_FULL=1; too slow for Debian's driver")
+def test_a_real_model_keeps_its_perplexity(tmp_path, monkeypatch):
     monkeypatch.delenv("GALLIVM_PERF")
     model = tmp_path / "model.gguf"
     quern("quantize", need_model("HuggingFaceTB/SmolLM2-135M-Instruct"), model, "Q4_K_M")
-    size = ["-c", 128, "--chunks", 4] if "llvmpipe" in device["description"] else ["--chunks", 40]
+    # The CPU's own rounding of inputs moves a sample of a few hundred tokens past the limit.
+    size = ["-c", 256, "--chunks", 16]
     args = ["-m", model, "-f", need_data("wikitext-2-test.txt"), *size, "--json"]
     cpu, gpu = (json.loads(quern("perplexity", *args, *on).stdout) for on in (CPU, GPU))
     print(f"perplexity {cpu['ppl']:.4f} on the CPU, {gpu['ppl']:.4f} on the device")

@@ -30,7 +30,7 @@ static const float *input_row(const Block *b, int row) {
 static void convolve(const Block *b, const float *const *inputs, int row) {
     const CpuProgram *p = b->job->program;
     const Conv *op = &b->job->op->conv;
-    const float *taps = vector_of(p, op->taps) + b->first;
+    const float *taps = (const float *)matrix_of(p, op->taps)->plain + b->first;
     float sums[BLOCK] = {0};
     if (op->bias) memcpy(sums, vector_of(p, op->bias) + b->first, b->n * sizeof(float));
     for (int tap = 0; tap < op->n_taps; tap++, taps += b->job->channels) {

@@ -88,6 +88,7 @@ static void route_row(const CpuProgram *p, const Op *op, int row, float *out, fl
     const float *expert_scales = vector_of(p, r->expert_scales);
     float weights[MAX_EXPERTS + 1], sum = 0;
     int chosen[MAX_EXPERTS + 1];
+    memset(chosen, 0, r->n_chosen * sizeof(*chosen));
 
     memcpy(scores, value_row(p, op, r->in, row), n * sizeof(float));
     if (r->scoring == SCORE_SOFTMAX) p->kernels->softmax(scores, n);

@@ -43,7 +43,8 @@ QuernStatus qn_vk_check(VkResult result, const char *device, const char *what, Q
     case VK_ERROR_OUT_OF_DEVICE_MEMORY:
     case VK_ERROR_TOO_MANY_OBJECTS:
         qn_error_set(err, QUERN_ERR_MEMORY, "%s: %s: out of device memory", device, what);
-        qn_error_hint(err, "use fewer layers (-ngl), a shorter context (-c) or smaller passes (-ub)");
+        qn_error_hint(err,
+                      "use fewer layers (-ngl), a shorter context (-c) or smaller passes (-ub)");
         return QUERN_ERR_MEMORY;
     case VK_ERROR_DEVICE_LOST:
         return FAIL(err, QUERN_ERR_IO, "%s: %s: the device was lost", device, what);

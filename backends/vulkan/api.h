@@ -1,4 +1,5 @@
-/* The Vulkan functions in use, from a loader that is opened at run time, and the devices it finds. */
+/* The Vulkan functions in use, from a loader that is opened at run time, and the devices it finds.
+ */
 #pragma once
 
 #define VK_NO_PROTOTYPES

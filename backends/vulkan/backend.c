@@ -1,4 +1,5 @@
-/* The back end's table. Contexts on other threads may share the device, so each entry takes its lock.
+/* The back end's table. Contexts on other threads may share the device, so each entry takes its
+ * lock.
  */
 #include <stdlib.h>
 
@@ -20,7 +21,8 @@ static QuernStatus measure(Device *device, DeviceLimits *limits, QuernError *err
 
 static void weight_free(Device *device, DeviceWeight *weight) {
     Gpu *gpu = (Gpu *)device;
-    if (weight) LOCKED(gpu, (qn_vk_region_free(((GpuWeight *)weight)->region), gpu->n_freed_weights++));
+    if (weight)
+        LOCKED(gpu, (qn_vk_region_free(((GpuWeight *)weight)->region), gpu->n_freed_weights++));
     free(weight);
 }
 
@@ -37,7 +39,8 @@ static QuernStatus weight_new(Device *device, DeviceWeight **out, const Weight *
     return status;
 }
 
-static QuernStatus buffer_new(Device *device, Buffer **out, size_t size, size_t unit, QuernError *err) {
+static QuernStatus buffer_new(Device *device, Buffer **out, size_t size, size_t unit,
+                              QuernError *err) {
     Region *region = NULL;
     QuernStatus status;
     LOCKED((Gpu *)device, status = qn_vk_region_new((Gpu *)device, &region, size, unit, err));
@@ -59,14 +62,16 @@ static void buffer_copy(Buffer *buffer, size_t to, size_t from, size_t size) {
     LOCKED(region->gpu, qn_vk_copy(region, to, from, size));
 }
 
-static QuernStatus buffer_read(Buffer *buffer, size_t offset, void *data, size_t size, QuernError *err) {
+static QuernStatus buffer_read(Buffer *buffer, size_t offset, void *data, size_t size,
+                               QuernError *err) {
     Region *region = (Region *)buffer;
     QuernStatus status;
     LOCKED(region->gpu, status = qn_vk_read(region, offset, data, size, err));
     return status;
 }
 
-static QuernStatus program_new(Device *device, Program **out, const Bindings *bindings, QuernError *err) {
+static QuernStatus program_new(Device *device, Program **out, const Bindings *bindings,
+                               QuernError *err) {
     GpuProgram *program = NULL;
     QuernStatus status;
     LOCKED((Gpu *)device, status = qn_vk_program_new((Gpu *)device, &program, bindings, err));

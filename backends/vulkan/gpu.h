@@ -1,5 +1,5 @@
-/* An open Vulkan device. Every model on a card shares it, so the back end's functions take its lock;
- * those declared here expect to have it. */
+/* An open Vulkan device. Every model on a card shares it, so the back end's functions take its
+ * lock; those declared here expect to have it. */
 #pragma once
 
 #include <pthread.h>
@@ -120,8 +120,8 @@ QuernStatus qn_vk_stream_open(Gpu *gpu, QuernError *err);
 void qn_vk_stream_close(Gpu *gpu);
 QuernStatus qn_vk_commands_new(Gpu *gpu, VkCommandBuffer *out, int n, QuernError *err);
 
-/* Queues a copy to `to`, and returns the bytes for it, which must be filled before the next call. At
- * most limits.staging; NULL after a failure. */
+/* Queues a copy to `to`, and returns the bytes for it, which must be filled before the next call.
+ * At most limits.staging; NULL after a failure. */
 uint8_t *qn_vk_stage(Gpu *gpu, Piece to, size_t size);
 void qn_vk_write_piece(Gpu *gpu, Piece to, const void *data, size_t size);
 void qn_vk_write(Region *region, size_t offset, const void *data, size_t size);

@@ -18,9 +18,11 @@ typedef struct Meter {
 
 static double seconds_for(Meter *m, Kernel kernel, size_t n_groups, int repeats) {
     const VkCommandBufferBeginInfo begin = {VK_TYPE(COMMAND_BUFFER_BEGIN_INFO)};
-    if (!ATTEMPT(m->gpu, qn_vk.BeginCommandBuffer(m->commands, &begin), "recording")) return INFINITY;
+    if (!ATTEMPT(m->gpu, qn_vk.BeginCommandBuffer(m->commands, &begin), "recording"))
+        return INFINITY;
     for (int i = 0; i < repeats; i++) {
-        qn_vk_dispatch(m->gpu, m->commands, kernel, (Push){.args = m->args->spread.first}, n_groups);
+        qn_vk_dispatch(m->gpu, m->commands, kernel, (Push){.args = m->args->spread.first},
+                       n_groups);
         qn_vk_barrier(m->commands);
     }
     (void)ATTEMPT(m->gpu, qn_vk.EndCommandBuffer(m->commands), "recording");
@@ -59,8 +61,9 @@ static QuernStatus measure(Meter *m, DeviceLimits *limits, QuernError *err) {
     const double macs = (double)THREADS * LIMIT_ROUNDS * LIMIT_MACS;
     limits->bytes_per_second = GROUP_BYTES * rate_of(m, SHADER_LIMITS, LIMIT_READ);
     limits->f32_macs_per_second = macs * rate_of(m, SHADER_LIMITS, LIMIT_F32);
-    limits->int8_macs_per_second = gpu->limits.dot ? macs * rate_of(m, SHADER_LIMITS_DOT, LIMIT_INT8)
-                                                   : limits->f32_macs_per_second;
+    limits->int8_macs_per_second = gpu->limits.dot
+                                       ? macs * rate_of(m, SHADER_LIMITS_DOT, LIMIT_INT8)
+                                       : limits->f32_macs_per_second;
     return gpu_status(gpu, err);
 }
 

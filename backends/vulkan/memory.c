@@ -6,7 +6,8 @@
 
 enum { ARENA_BYTES = 32 << 20, MAX_SHARED_PIECE = ARENA_BYTES / 8, ALIGNMENT = 256 };
 
-/* Drivers list the best types first. Staging is read back too, which is slow unless it is cached. */
+/* Drivers list the best types first. Staging is read back too, which is slow unless it is cached.
+ */
 static int memory_type(const Gpu *gpu, uint32_t allowed, bool for_staging) {
     const VkMemoryPropertyFlags host =
         VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
@@ -30,7 +31,8 @@ static VkResult allocate(Gpu *gpu, Block *b, bool for_staging) {
                                        .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
                                                 VK_BUFFER_USAGE_TRANSFER_DST_BIT |
                                                 (for_staging ? 0 : by_address)};
-    if (!for_staging && (b->size > gpu->limits.allocation || gpu->held + b->size > gpu->limits.memory))
+    if (!for_staging &&
+        (b->size > gpu->limits.allocation || gpu->held + b->size > gpu->limits.memory))
         return VK_ERROR_OUT_OF_DEVICE_MEMORY;
     VkResult result = qn_vk.CreateBuffer(gpu->device, &buffer, NULL, &b->buffer);
     if (result) return result;
@@ -46,9 +48,11 @@ static VkResult allocate(Gpu *gpu, Block *b, bool for_staging) {
     result = qn_vk.AllocateMemory(gpu->device, &memory, NULL, &b->memory);
     if (!result) result = qn_vk.BindBufferMemory(gpu->device, b->buffer, b->memory, 0);
     if (result) return result;
-    if (for_staging) return qn_vk.MapMemory(gpu->device, b->memory, 0, b->size, 0, (void **)&b->mapped);
+    if (for_staging)
+        return qn_vk.MapMemory(gpu->device, b->memory, 0, b->size, 0, (void **)&b->mapped);
     b->address = qn_vk.GetBufferDeviceAddress(
-        gpu->device, &(VkBufferDeviceAddressInfo){VK_TYPE(BUFFER_DEVICE_ADDRESS_INFO), .buffer = b->buffer});
+        gpu->device,
+        &(VkBufferDeviceAddressInfo){VK_TYPE(BUFFER_DEVICE_ADDRESS_INFO), .buffer = b->buffer});
     gpu->held += b->size;
     return VK_SUCCESS;
 }
@@ -76,7 +80,8 @@ void qn_vk_block_release(Gpu *gpu, Block *block) {
 }
 
 static QuernStatus piece_new(Gpu *gpu, Piece *piece, size_t size, QuernError *err) {
-    const size_t arena_bytes = MIN(MIN(ARENA_BYTES, gpu->limits.allocation), gpu->limits.memory / 64);
+    const size_t arena_bytes =
+        MIN(MIN(ARENA_BYTES, gpu->limits.allocation), gpu->limits.memory / 64);
     size = ROUND_UP(MAX(size, 1), ALIGNMENT);
     if (size > MIN(MAX_SHARED_PIECE, arena_bytes / 8))
         return qn_vk_block_new(gpu, &piece->block, size, false, err);

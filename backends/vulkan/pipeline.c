@@ -23,7 +23,8 @@ static bool cache_path(const Gpu *gpu, char *path, bool make_folders) {
     const VkPhysicalDeviceProperties *p = &gpu->card->properties;
     const char *base = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
     char folder[PATH_MAX];
-    if (base && *base ? qn_path(path, NULL, "%s", base) : !home || qn_path(path, NULL, "%s/.cache", home))
+    if (base && *base ? qn_path(path, NULL, "%s", base)
+                      : !home || qn_path(path, NULL, "%s/.cache", home))
         return false;
     if (qn_path(folder, NULL, "%s/quern", path)) return false;
     if (make_folders) {
@@ -39,12 +40,14 @@ QuernStatus qn_vk_pipelines_open(Gpu *gpu, QuernError *err) {
     const VkPipelineLayoutCreateInfo layout = {VK_TYPE(PIPELINE_LAYOUT_CREATE_INFO),
                                                .pushConstantRangeCount = 1,
                                                .pPushConstantRanges = &push};
-    TRY(CHECK(gpu, qn_vk.CreatePipelineLayout(gpu->device, &layout, NULL, &gpu->layout), "opening it", err));
+    TRY(CHECK(gpu, qn_vk.CreatePipelineLayout(gpu->device, &layout, NULL, &gpu->layout),
+              "opening it", err));
 
     VkPipelineCacheCreateInfo cache = {VK_TYPE(PIPELINE_CACHE_CREATE_INFO)};
     char path[PATH_MAX];
     MappedFile file = {0};
-    if (cache_path(gpu, path, false) && !qn_file_map(&file, path, NULL) && file.size > sizeof(CacheHeader)) {
+    if (cache_path(gpu, path, false) && !qn_file_map(&file, path, NULL) &&
+        file.size > sizeof(CacheHeader)) {
         const size_t size = file.size - sizeof(CacheHeader);
         const CacheHeader header = header_for(file.data + sizeof(header), size);
         cache.pInitialData = file.data + sizeof(header);
@@ -96,8 +99,9 @@ static VkResult compile(Gpu *gpu, Kernel k, VkPipeline *out) {
     if (result) return result;
 
     /* In the order of their constant_id. */
-    const uint32_t constants[] = {gpu->limits.team, k.type_a, k.type_b, k.size, k.count,
-                                  card->subgroup, card->fragment[0], card->fragment[1], card->fragment[2]};
+    const uint32_t constants[] = {
+        gpu->limits.team, k.type_a,          k.type_b,          k.size,           k.count,
+        card->subgroup,   card->fragment[0], card->fragment[1], card->fragment[2]};
     VkSpecializationMapEntry entries[COUNT(constants)];
     for (uint32_t i = 0; i < COUNT(entries); i++)
         entries[i] = (VkSpecializationMapEntry){i, i * sizeof(uint32_t), sizeof(uint32_t)};
@@ -123,7 +127,8 @@ static VkPipeline pipeline_for(Gpu *gpu, Kernel kernel) {
         if (memcmp(&p->kernel, &kernel, sizeof(kernel)) == 0) return p->handle;
     Pipeline *p = malloc(sizeof(*p));
     if (!ATTEMPT(gpu, p ? compile(gpu, kernel, &p->handle) : VK_ERROR_OUT_OF_HOST_MEMORY,
-                 "compiling a shader") || !p) {
+                 "compiling a shader") ||
+        !p) {
         free(p);
         return VK_NULL_HANDLE;
     }
@@ -139,7 +144,8 @@ void qn_vk_dispatch(Gpu *gpu, VkCommandBuffer commands, Kernel kernel, Push push
     qn_vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
     for (size_t done = 0; done < n_groups; done += gpu->limits.groups) {
         push.first_group = (uint32_t)done;
-        qn_vk.CmdPushConstants(commands, gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(push), &push);
+        qn_vk.CmdPushConstants(commands, gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(push),
+                               &push);
         qn_vk.CmdDispatch(commands, (uint32_t)MIN(n_groups - done, gpu->limits.groups), 1, 1);
     }
 }

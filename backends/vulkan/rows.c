@@ -3,9 +3,9 @@
 
 static void embed(Recorder *r) {
     const Embed *op = &r->op->embed;
-    const EmbedArgs args = {spread_of(r, op->tokens), spread_of(r, op->positions),
+    const EmbedArgs args = {spread_of(r, op->tokens),   spread_of(r, op->positions),
                             spread_of(r, op->segments), rows_of(r, r->op->out),
-                            width_of(r, r->op->out), op->scale};
+                            width_of(r, r->op->out),    op->scale};
     const Kernel kernel = {SHADER_EMBED, type_of(r, op->tokens), type_of(r, op->positions),
                            .count = type_of(r, op->segments)};
     LAUNCH(r, kernel, args, (size_t)r->n_rows * DIV_UP(args.width, SPAN * THREADS));
@@ -47,7 +47,8 @@ static void pool(Recorder *r) {
     PoolArgs args = {rows_of(r, r->op->pool.in), rows_of(r, r->op->out), width_of(r, r->op->out),
                      r->op->pool.pooling};
     args.source.picked = false; /* it reads the whole sequence */
-    LAUNCH(r, (Kernel){.shader = SHADER_POOL}, args, (size_t)r->n_rows * DIV_UP(args.width, THREADS));
+    LAUNCH(r, (Kernel){.shader = SHADER_POOL}, args,
+           (size_t)r->n_rows * DIV_UP(args.width, THREADS));
 }
 
 const GpuOp qn_vk_embed = {.record = embed}, qn_vk_norm = {.record = norm},

@@ -1,14 +1,17 @@
-/* The one queue, fed from a ring of slots. The host fills a slot's staging memory, from the disk when
- * it loads, while the device works on those before it; a timeline semaphore says when one is free. A
- * step's upload, its run and the reading of its logits share a slot, and so a submission. */
+/* The one queue, fed from a ring of slots. The host fills a slot's staging memory, from the disk
+ * when it loads, while the device works on those before it; a timeline semaphore says when one is
+ * free. A step's upload, its run and the reading of its logits share a slot, and so a submission.
+ */
 #include <string.h>
 
 #include "gpu.h"
 
 QuernStatus qn_vk_commands_new(Gpu *gpu, VkCommandBuffer *out, int n, QuernError *err) {
     const VkCommandBufferAllocateInfo info = {VK_TYPE(COMMAND_BUFFER_ALLOCATE_INFO),
-                                              .commandPool = gpu->commands, .commandBufferCount = n};
-    return CHECK(gpu, qn_vk.AllocateCommandBuffers(gpu->device, &info, out), "making commands", err);
+                                              .commandPool = gpu->commands,
+                                              .commandBufferCount = n};
+    return CHECK(gpu, qn_vk.AllocateCommandBuffers(gpu->device, &info, out), "making commands",
+                 err);
 }
 
 QuernStatus qn_vk_stream_open(Gpu *gpu, QuernError *err) {
@@ -18,8 +21,10 @@ QuernStatus qn_vk_stream_open(Gpu *gpu, QuernError *err) {
     const VkSemaphoreTypeCreateInfo type = {VK_TYPE(SEMAPHORE_TYPE_CREATE_INFO),
                                             .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
     const VkSemaphoreCreateInfo semaphore = {VK_TYPE(SEMAPHORE_CREATE_INFO), .pNext = &type};
-    TRY(CHECK(gpu, qn_vk.CreateCommandPool(gpu->device, &pool, NULL, &gpu->commands), "opening it", err));
-    TRY(CHECK(gpu, qn_vk.CreateSemaphore(gpu->device, &semaphore, NULL, &gpu->timeline), "opening it", err));
+    TRY(CHECK(gpu, qn_vk.CreateCommandPool(gpu->device, &pool, NULL, &gpu->commands), "opening it",
+              err));
+    TRY(CHECK(gpu, qn_vk.CreateSemaphore(gpu->device, &semaphore, NULL, &gpu->timeline),
+              "opening it", err));
     for (Slot *slot = gpu->slots; slot < gpu->slots + N_SLOTS; slot++) {
         TRY(qn_vk_block_new(gpu, &slot->staging, gpu->limits.staging, true, err));
         TRY(qn_vk_commands_new(gpu, slot->transfers, COUNT(slot->transfers), err));
@@ -58,9 +63,9 @@ static void submit(Gpu *gpu) {
     const VkTimelineSemaphoreSubmitInfo values = {VK_TYPE(TIMELINE_SEMAPHORE_SUBMIT_INFO),
                                                   .signalSemaphoreValueCount = 1,
                                                   .pSignalSemaphoreValues = &slot->ticket};
-    const VkSubmitInfo info = {VK_TYPE(SUBMIT_INFO), .pNext = &values, .commandBufferCount = n,
-                               .pCommandBuffers = order, .signalSemaphoreCount = 1,
-                               .pSignalSemaphores = &gpu->timeline};
+    const VkSubmitInfo info = {VK_TYPE(SUBMIT_INFO),      .pNext = &values,
+                               .commandBufferCount = n,   .pCommandBuffers = order,
+                               .signalSemaphoreCount = 1, .pSignalSemaphores = &gpu->timeline};
     (void)ATTEMPT(gpu, qn_vk.QueueSubmit(gpu->queue, 1, &info, VK_NULL_HANDLE), "submitting work");
 
     slot = current(gpu);
@@ -86,9 +91,9 @@ void qn_vk_barrier(VkCommandBuffer commands) {
     const VkPipelineStageFlags stages =
         VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
     const VkAccessFlags writes = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
-    const VkMemoryBarrier barrier = {
-        VK_TYPE(MEMORY_BARRIER), .srcAccessMask = writes,
-        .dstAccessMask = writes | VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT};
+    const VkMemoryBarrier barrier = {VK_TYPE(MEMORY_BARRIER), .srcAccessMask = writes,
+                                     .dstAccessMask = writes | VK_ACCESS_SHADER_READ_BIT |
+                                                      VK_ACCESS_TRANSFER_READ_BIT};
     qn_vk.CmdPipelineBarrier(commands, stages, stages, 0, 1, &barrier, 0, NULL, 0, NULL);
 }
 
@@ -102,8 +107,8 @@ static void copy(Gpu *gpu, Piece to, Piece from, size_t size) {
     const VkMemoryBarrier to_host = {VK_TYPE(MEMORY_BARRIER),
                                      .srcAccessMask = VK_ACCESS_TRANSFER_WRITE_BIT,
                                      .dstAccessMask = VK_ACCESS_HOST_READ_BIT};
-    qn_vk.CmdPipelineBarrier(commands, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_PIPELINE_STAGE_HOST_BIT, 0,
-                             1, &to_host, 0, NULL, 0, NULL);
+    qn_vk.CmdPipelineBarrier(commands, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_PIPELINE_STAGE_HOST_BIT,
+                             0, 1, &to_host, 0, NULL, 0, NULL);
 }
 
 static Piece take_staging(Gpu *gpu, size_t size) {

@@ -1,5 +1,5 @@
-/* Uploads weights at their own width. A file's blocks are not aligned, so each row is regrouped: all
- * its blocks' first field, then all their second. shaders/weights.glsl reads the result. */
+/* Uploads weights at their own width. A file's blocks are not aligned, so each row is regrouped:
+ * all its blocks' first field, then all their second. shaders/weights.glsl reads the result. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -91,7 +91,8 @@ static QuernStatus upload_matrix(Gpu *gpu, Region **region, const Weight *w, con
                                  QuernError *err) {
     Upload u = {w, data, type_bytes(w->type, w->cols), .stride = row_stride(w)};
     if (u.stride > gpu->limits.staging)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: rows of %zu bytes are too long", gpu->card->name, u.stride);
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: rows of %zu bytes are too long",
+                    gpu->card->name, u.stride);
     TRY(qn_vk_region_new(gpu, region, w->rows * u.stride, u.stride, err));
     u.task_rows = (int)DIV_UP(TASK_BYTES, u.row_bytes);
     if (!data->mapped) u.read = malloc(u.row_bytes * u.task_rows * qn_pool_threads(gpu->pool));

@@ -10,23 +10,21 @@ typedef struct Case {
 
     int cols, outputs; /* of the input and of each part; a scan's outputs are its state */
     int n_parts;       /* the second part is F16 if `mixed` */
-    bool mixed, bias, residual, gated, times;
+    bool mixed, bias, residual, gated, times, combined;
     bool exact; /* a product's inputs, even after its norm, are ones that 8 bits hold */
     Activation activation;
     enum { NO_NORM, RMS_NORM, LAYER_NORM } norm; /* of the input, or of queries and keys */
 
     int n_experts, n_chosen;
     Scoring scoring;
-    bool combined;
 
     Heads heads; /* of attention; a delta op's queries stand for its values */
     int taps;
-    bool sinks, bidirectional;
+    bool adjacent, sinks, bidirectional;
     bool rewound; /* the history ends with a cut */
     Pooling pooling;
     int pairs, window;
     int sequences, history; /* rows go round the sequences, each this long already */
-    bool adjacent;
 } Case;
 
 enum { CASE_VOCAB = 61 };
