@@ -67,8 +67,8 @@ const Option calibration_options[] = {
     {.names = "--chunks",
      .value = "N",
      OPT_INT(&given.n_chunks, 2, 1 << 20),
-     .initial = "64",
-     .help = "the most chunks to take, evenly spread over the text"},
+     .help = "the most chunks to take, evenly spread over the text (default: 32,768 tokens' worth, "
+             "or down to half of that for a very wide model)"},
     {.names = "-c --ctx-size",
      .value = "N",
      OPT_INT(&given.length, 16, MAX_PASS_ROWS),
@@ -108,14 +108,15 @@ QuernStatus check_calibration_flags(QuernError *err) {
 }
 
 static QuernStatus read_text(Job *job, QuernError *err) {
-    int32_t longest;
+    ChunkLimits limits;
     /* OpenBLAS would otherwise start threads that are never used. */
     setenv("OPENBLAS_NUM_THREADS", "1", 1);
-    TRY(qn_longest_chunk(job->source, &longest, err));
-    if (given.length > longest && option_given("--ctx-size"))
+    TRY(qn_chunk_limits(job->source, &limits, err));
+    if (given.length > limits.longest && option_given("--ctx-size"))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--ctx-size: the model takes at most %d tokens",
-                    longest);
-    const ChunkParams params = {.length = MIN(given.length, longest), .minimum = 2};
+                    limits.longest);
+    const ChunkParams params = {.length = MIN(given.length, limits.longest), .minimum = 2};
+    if (!given.n_chunks) given.n_chunks = MAX(limits.usual_tokens / params.length, 2);
     FileId *id = &job->inputs[job->params.n_inputs++];
     const QuernStatus status = read_chunks(&work.chunks, id, given.text, job->input, &params, err);
     /* A text that is too short is no mistake in the command. */

@@ -7,8 +7,7 @@
 #include "study/calibrate/blas.h"
 #include "study/calibrate/descent.h"
 #include "study/calibrate/feedback.h"
-#include "study/calibrate/journal.h"
-#include "study/calibrate/tape.h"
+#include "study/calibrate/internal.h"
 
 enum { COLS = 512, ROWS = 11, N_INPUTS = 96, N_VALUES = ROWS * COLS };
 
@@ -283,6 +282,18 @@ TEST(a_tape_gives_the_bits_of_a_plain_run) {
     for (char **path = models; *path; path++) check_tape(*path);
 }
 
+static int32_t usual_tokens(int rows, int cols) {
+    Weight matrices[] = {{0}, {.rows = rows, .cols = cols}};
+    Op op = {.kind = OP_LINEAR, .out = 1, .linear.parts[0].weight = 1};
+    return qn_usual_tokens(&(Graph){.ops = &op, .n_ops = 1, .weights = matrices, .logits = 2});
+}
+
+TEST(only_very_wide_models_get_less_text) {
+    assert_int_equal(usual_tokens(4096, 14336), 32768);
+    assert_in_range(usual_tokens(3584, 18944), 24576, 25600);
+    assert_int_equal(usual_tokens(8192, 28672), 16384);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tapes[] = {cmocka_unit_test(a_tape_gives_the_bits_of_a_plain_run)};
     const struct CMUnitTest parts[] = {
@@ -293,6 +304,7 @@ int main(int argc, char **argv) {
 #ifdef __x86_64__
         cmocka_unit_test(the_search_is_the_same_with_avx2),
 #endif
+        cmocka_unit_test(only_very_wide_models_get_less_text),
         cmocka_unit_test(allotting_is_as_cheap_as_trying_everything),
         SCRATCH_TEST(a_journal_keeps_only_whole_and_current_records),
     };

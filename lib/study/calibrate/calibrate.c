@@ -16,13 +16,32 @@ enum { METHOD = 1 };
 
 enum { READ_BYTES = 1 << 20, SCOUTED_ONE_IN = 4, SCOUTED_PER_COLUMN = 4 };
 
-QuernStatus qn_longest_chunk(const Source *source, int32_t *length, QuernError *err) {
+/* Below the fewest, a wide matrix would have hardly more inputs than columns. */
+enum { FEWEST_USUAL_TOKENS = 1 << 14, MOST_USUAL_TOKENS = 1 << 15 };
+
+/* For the widest matrix and its activations, which leaves the rest of 8 GB to everything else. */
+#define USUAL_MEMORY 6.6e9
+
+int32_t qn_usual_tokens(const Graph *g) {
+    double tokens = MOST_USUAL_TOKENS;
+    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
+        if (!has_matrices(op) || op->kind == OP_EXPERTS || op->out == g->logits) continue;
+        const Weight *w = &g->weights[op->linear.parts[0].weight];
+        const double wide = MAX(w->cols, w->rows), narrow = MIN(w->cols, w->rows);
+        const double floats = USUAL_MEMORY / sizeof(float) - wide * (wide + narrow);
+        tokens = MIN(tokens, floats / (2 * wide + 3 * narrow));
+    }
+    return (int32_t)MAX(tokens, FEWEST_USUAL_TOKENS);
+}
+
+QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernError *err) {
     Graph g = {0};
     ModelInfo info = {0};
     TRY(qn_blas_open(err));
     const QuernStatus status = qn_source_graph(source, &g, &info, err);
-    *length = MIN(info.context_length, MAX_PASS_ROWS);
-    if (g.max_positions) *length = MIN(*length, g.max_positions);
+    limits->longest = MIN(info.context_length, MAX_PASS_ROWS);
+    if (g.max_positions) limits->longest = MIN(limits->longest, g.max_positions);
+    limits->usual_tokens = status ? 0 : qn_usual_tokens(&g);
     qn_graph_free(&g);
     return status;
 }

@@ -9,7 +9,7 @@
 typedef struct Calibration Calibration;
 
 typedef struct CalibrationParams {
-    const Chunks *text; /* at least two chunks, none longer than qn_longest_chunk() */
+    const Chunks *text; /* at least two chunks, within qn_chunk_limits() */
     int n_chunks;       /* to take, evenly spread; at least two */
     const char *state;  /* the file that keeps finished work; NULL for a temporary one */
     bool keep_norms;    /* change no tensor but those that are quantized */
@@ -21,8 +21,13 @@ typedef struct CalibrationParams {
     void *arg;
 } CalibrationParams;
 
+typedef struct ChunkLimits {
+    int32_t longest;      /* tokens in a chunk */
+    int32_t usual_tokens; /* as many as keep this model within about 8 GB, up to 32,768 */
+} ChunkLimits;
+
 /* Fails if calibration is not built in, or if quern cannot run this model. */
-QuernStatus qn_longest_chunk(const Source *source, int32_t *length, QuernError *err);
+QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernError *err);
 
 /* The source has to outlast the calibration. Its weights have to be finite. */
 QuernStatus qn_calibration_open(Calibration **calibration, const Source *source,

@@ -33,6 +33,9 @@ static inline size_t tensor_of(const Calibration *c, WeightId id) {
 QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,
                                 int length, QuernError *err);
 
+/* How much text to take by default. */
+int32_t qn_usual_tokens(const Graph *g);
+
 /* The multiply-adds of the ops from `first` to before `end`, for one token. */
 double qn_ops_work(const Graph *g, int first, int end);
 
