@@ -51,7 +51,8 @@ build_quern() {
     if [[ ! -f $build/build.ninja ]]; then
         meson setup "$build" "$@" >&2 || return
     elif (($#)); then
-        meson configure "$build" "$@" >&2 || return
+        # An older folder has to learn of new options before they can be set.
+        ninja -C "$build" build.ninja >&2 && meson configure "$build" "$@" >&2 || return
     fi
     ninja -C "$build" >&2
 }
