@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
@@ -217,6 +218,17 @@ def test_bits_go_where_they_matter(tmp_path):
     assert ours < 0.6 * theirs
 
 
+def test_a_tensor_that_quern_never_uses_counts_as_an_average_one(wide, tmp_path):
+    keys, tensors = gguf_file.read(wide.model)
+    spare = gguf_file.random_tensor("blk.1.ffn_up.weight", 256, 256)
+    keys |= {"llama.block_count": ("u32", 2), "llama.nextn_predict_layers": ("u32", 1)}
+    for tensor in tensors:
+        tensor.offset = None
+    model = gguf_file.write(tmp_path / "spare.gguf", keys, [*tensors, spare])
+    done = wide.run("unused", "--bpw", 6, "--dry-run", "--no-errors", "--json", model=model)
+    assert types_of(json.loads(done.stdout))[spare.name] in ["q5_K", "q6_K", "q8_0"]
+
+
 # Interruptions
 
 
@@ -288,6 +300,8 @@ def test_faults_show_before_the_work(bench, tmp_path):
     assert "row 3, column 4 is NaN" in refusal("out.gguf", model=broken.save(tmp_path / "nan"))
     assert "No such file" in refusal("missing/out.gguf")
     assert "too large" in refusal("out.gguf", preexec_fn=limit)
+    recipe = ["--save-recipe", tmp_path / "out.calibration"]
+    assert b"holds the work" in bench.run(tmp_path / "out", "Q4_0", *recipe, status=2).stderr
     assert "directory" in refusal("out.gguf", text=tmp_path)
     assert "128" in refusal("out.gguf", text="-", stdin=b"too short")
 
@@ -300,6 +314,7 @@ def test_faults_show_before_the_work(bench, tmp_path):
         (["--calibrate", "TEXT", "--bpw", 4, "Q4_0"], "an option chooses the types"),
         (["--calibrate", "TEXT", "--bpw", 4, "--size", "1G"], "only one"),
         (["--calibrate", "TEXT", "--imatrix", "x", "Q4_0"], "only one"),
+        (["--calibrate", "TEXT", "-c", 64, "F16"], "no tensor gets a new quantized type"),
         (["--calibrate", "TEXT", "--bpw", 1.5], "at least 4."),
         (["--calibrate", "TEXT", "-c", 512, "Q4_0"], "at most 256"),
         *[(["--calibrate", "TEXT", "--size", s], "not a size") for s in ["4x", "-1", "0", "1.2.3"]],

@@ -135,6 +135,12 @@ static QuernStatus check_state(const Job *job, QuernError *err) {
     return QUERN_OK;
 }
 
+static QuernStatus check_work(const Job *job, QuernError *err) {
+    for (size_t i = 0; i < job->model->n_tensors; i++)
+        if (job->types[i] != job->model->tensors[i].type && job->types[i]->unpack) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "--calibrate: no tensor gets a new quantized type");
+}
+
 QuernStatus plan_calibration(Job *job, QuernError *err) {
     const size_t n = job->model->n_tensors;
     if (given.state) TRY(check_state(job, err));
@@ -147,7 +153,10 @@ QuernStatus plan_calibration(Job *job, QuernError *err) {
         TRY(qn_gguf_set_u32(&flags.keys, "quantize.calibration.chunks_count",
                             MIN(given.n_chunks, work.chunks.count), err));
     }
-    if (!has_budget()) return choose_types(job, err);
+    if (!has_budget()) {
+        TRY(choose_types(job, err));
+        return given.text ? check_work(job, err) : QUERN_OK;
+    }
 
     for (size_t i = 0; i < n; i++) job->listed[i] = UNCHOSEN;
     flags.recipe.listed = job->listed;
@@ -240,7 +249,11 @@ static QuernStatus name_state(const Job *job, const char **state, QuernError *er
         (!stat(job->output, &info) && !S_ISREG(info.st_mode)))
         return QUERN_OK;
     *state = work.state;
-    return qn_path(work.state, err, "%s.calibration", job->output);
+    TRY(qn_path(work.state, err, "%s.calibration", job->output));
+    if (flags.recipe_out && same_place(work.state, flags.recipe_out))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--save-recipe: %s holds the work until the end",
+                    flags.recipe_out);
+    return QUERN_OK;
 }
 
 /* A bad output or a bad weight should show now, and not in an hour. */

@@ -156,9 +156,22 @@ static const WeightType *widest_type(const GgufTensor *t) {
     return t->type->id == TYPE_F32 ? qn_type(TYPE_F16) : t->type;
 }
 
-/* `costs` is NULL for a tensor that was not measured, since the model never uses it. */
-static void make_offers(Offers *o, const GgufTensor *t, const WeightType *fixed,
-                        const uint8_t *costs, size_t alignment) {
+/* For a tensor that was not measured. quern never uses it, but another program may. */
+static void average_costs(const Calibration *c, Offers *mean) {
+    int counts[N_TYPE_IDS] = {0};
+    for (size_t i = 0; i < c->model->n_tensors; i++) {
+        const uint8_t *costs = find_costs(c, i);
+        if (!costs) continue;
+        Offers o;
+        memcpy(o.costs, costs, sizeof(o.costs));
+        for (int id = 0; id < N_TYPE_IDS; id++)
+            if (isfinite(o.costs[id]))
+                mean->costs[id] += (o.costs[id] - mean->costs[id]) / ++counts[id];
+    }
+}
+
+static void make_offers(Offers *o, const GgufTensor *t, const WeightType *fixed, const void *costs,
+                        size_t alignment) {
     *o = (Offers){0};
     if (costs) memcpy(o->costs, costs, sizeof(o->costs));
     for (int id = 0; id < N_TYPE_IDS; id++) {
@@ -190,9 +203,13 @@ QuernStatus qn_calibration_choose(Calibration *c, const WeightType **types, Budg
     const size_t n = c->model->n_tensors;
     Offers *offers = calloc(n, sizeof(Offers));
     if (!offers) return FAIL_MEMORY(err);
-    for (size_t i = 0; i < n; i++)
-        make_offers(&offers[i], &c->model->tensors[i], types[i], find_costs(c, i),
+    Offers mean = {0};
+    average_costs(c, &mean);
+    for (size_t i = 0; i < n; i++) {
+        const void *costs = find_costs(c, i);
+        make_offers(&offers[i], &c->model->tensors[i], types[i], costs ? costs : mean.costs,
                     budget.alignment);
+    }
     status = qn_allot(offers, n, budget.bytes, err);
     for (size_t i = 0; !status && i < n; i++) types[i] = qn_type(offers[i].chosen);
     free(offers);
