@@ -19,7 +19,6 @@ cmd_common = static_library(
     'common/outputs.c',
     'common/progress.c',
     'common/report.c',
-    'common/stream.c',
     'common/table.c',
     'common/tool.c',
     'common/values.c',

@@ -52,12 +52,12 @@ static void show(const char *text, size_t size, bool marked) {
 
 static QuernStatus show_text(Generation *g, bool at_end, QuernError *err) {
     bool marked;
-    for (Bytes text; (text = stream_take(&g->stream, at_end, &marked)).size;) {
+    for (Text text; (text = qn_stream_take(&g->stream, at_end, &marked)).size;) {
         if (cli.json) continue;
-        text.bytes = valid_utf8(text.bytes, text.size, &text.size);
-        if (!text.bytes) return FAIL_MEMORY(err);
-        show(text.bytes, text.size, marked);
-        free(text.bytes);
+        char *valid = valid_utf8(text.data, text.size, &text.size);
+        if (!valid) return FAIL_MEMORY(err);
+        show(valid, text.size, marked);
+        free(valid);
     }
     return QUERN_OK;
 }
@@ -80,7 +80,7 @@ static QuernStatus show_token(Generation *g, int32_t token, bool marked, QuernEr
     }
     size_t size;
     const char *text = quern_token_text(g->vocab, token, &size);
-    TRY(stream_add(&g->stream, text, size, marked, err));
+    TRY(qn_stream_add(&g->stream, (Text){text, size}, marked, err));
     if (g->stream.stopped) g->ending = ENDED_BY_STOP;
     return show_text(g, false, err);
 }

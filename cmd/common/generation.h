@@ -5,8 +5,8 @@
 #include "base/file.h"
 #include "common/flags.h"
 #include "common/json_out.h"
-#include "common/stream.h"
 #include "model/source.h"
+#include "text/stream.h"
 
 /* The model, the prompt, the sampler and the engine. */
 extern const Option generation_options[];
@@ -25,6 +25,11 @@ extern GenerationFlags generation_flags;
 
 typedef enum Ending { NOT_ENDED, ENDED_BY_MODEL, ENDED_BY_STOP, ENDED_BY_LIMIT, ENDED_FULL } Ending;
 
+typedef struct Bytes {
+    char *bytes;
+    size_t size;
+} Bytes;
+
 typedef struct Generation {
     EngineFlags engine;
     const char *path;
@@ -42,7 +47,7 @@ typedef struct Generation {
     Bytes prompt;
     FileId *inputs; /* that --logits may not replace */
     size_t n_inputs;
-    Bytes *stops;
+    Text *stops;
     TextStream stream;
     OutputFile *logits_file;
     double prompt_seconds, generation_seconds;

@@ -49,8 +49,11 @@ static QuernStatus copy_argument(Bytes *copy, const char *text, QuernError *err)
 static QuernStatus read_stops(Generation *g, QuernError *err) {
     g->stream.stops = g->stops = calloc(flags->stops.count + 1, sizeof(*g->stops));
     if (!g->stops) return FAIL_MEMORY(err);
-    for (size_t i = 0; i < flags->stops.count; i++)
-        TRY(copy_argument(&g->stops[g->stream.n_stops++], flags->stops.items[i], err));
+    for (size_t i = 0; i < flags->stops.count; i++) {
+        Bytes stop;
+        TRY(copy_argument(&stop, flags->stops.items[i], err));
+        g->stops[g->stream.n_stops++] = (Text){stop.bytes, stop.size};
+    }
     return QUERN_OK;
 }
 
@@ -202,9 +205,9 @@ QuernStatus generation_load(Generation *g, QuernError *err) {
 void generation_close(Generation *g) {
     json_decref(g->extra);
     qn_output_close(g->logits_file);
-    for (size_t i = 0; i < g->stream.n_stops; i++) free(g->stops[i].bytes);
+    for (size_t i = 0; i < g->stream.n_stops; i++) free((char *)g->stops[i].data);
     free(g->stops);
-    stream_free(&g->stream);
+    qn_stream_free(&g->stream);
     free(g->prompt.bytes);
     free(g->inputs);
     free(g->tokens);

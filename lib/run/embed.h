@@ -13,6 +13,14 @@ typedef struct Embedded {
     const float *values;
 } Embedded;
 
+/* A text, or a query and a text to be read together; or else ids, to which nothing is added. */
+typedef struct EmbedInput {
+    const Text *query; /* may be NULL */
+    Text text;
+    const int32_t *ids;
+    size_t n_ids;
+} EmbedInput;
+
 /* Gets the results in order. Each lasts for the call. */
 typedef QuernStatus EmbedSink(void *arg, const Embedded *result, QuernError *err);
 

@@ -23,6 +23,7 @@ lib_sources += files(
   'scan.c',
   'split.c',
   'stops.c',
+  'stream.c',
   'tokens.c',
   'unicode.c',
   'unigram.c',

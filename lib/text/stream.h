@@ -2,28 +2,27 @@
  * character, so that the result does not depend on where tokens cut the text. */
 #pragma once
 
-#include "base/error.h"
-
-typedef struct Bytes {
-    char *bytes;
-    size_t size;
-} Bytes;
+#include "format/gguf.h"
 
 typedef struct TextStream {
-    const Bytes *stops; /* none is empty */
+    const Text *stops; /* none is empty */
     size_t n_stops;
+    size_t min_indent; /* a line after the first with fewer spaces and tabs ends after them */
+
     char *text;  /* all of it so far, without the stop string */
     bool *marks; /* one for each byte */
     size_t size, capacity, taken;
+    size_t indent_owed; /* by the line that is starting */
+    bool has_newline;
     bool stopped;
+    const Text *stop; /* that stopped it; NULL if it was the indentation */
 } TextStream;
 
-/* Adds bytes, up to the first place where a stop string is complete. */
-QuernStatus stream_add(TextStream *stream, const char *bytes, size_t size, bool marked,
-                       QuernError *err);
+/* Adds bytes, up to the first place where the text stops. */
+QuernStatus qn_stream_add(TextStream *stream, Text bytes, bool marked, QuernError *err);
 
 /* The next of the new bytes that are safe to show, which at the end all are. They are whole
  * characters whose first bytes have one mark; call it until it gives none. */
-Bytes stream_take(TextStream *stream, bool at_end, bool *marked);
+Text qn_stream_take(TextStream *stream, bool at_end, bool *marked);
 
-void stream_free(TextStream *stream);
+void qn_stream_free(TextStream *stream);

@@ -1,0 +1,55 @@
+/* More ways to sample than quern.h promises. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct Matcher Matcher;
+
+typedef struct LogitBias {
+    int32_t id;
+    float bias; /* -INFINITY bans the token; two for one token add up */
+} LogitBias;
+
+/* They always run in this order, after the biases. */
+typedef enum SamplerStage {
+    STAGE_PENALTIES = 1,
+    STAGE_TOP_K = 2,
+    STAGE_TOP_P = 4,
+    STAGE_MIN_P = 8,
+    STAGE_TEMPERATURE = 16, /* without it the draw is at a temperature of 1 */
+} SamplerStage;
+
+typedef struct Sampling {
+    QuernSamplerParams base;
+    unsigned skipped; /* SamplerStages to leave out, whatever their parameters */
+
+    /* Taken from the logit of a token in the repeat window: once, and for each time it is there. */
+    float presence_penalty, frequency_penalty;
+    const LogitBias *biases; /* copied */
+    size_t n_biases;
+
+    const QuernVocab *vocab; /* borrowed; the next two do nothing without it */
+    bool ignore_eos;
+    bool infill; /* a stage before the temperature, which ends the text rather than guess */
+
+    Matcher *matcher; /* borrowed; or NULL */
+} Sampling;
+
+QuernStatus qn_sampler_new(QuernSampler **sampler, int32_t vocab_size, const Sampling *sampling,
+                           QuernError *err);
+
+/* Picks what quern_sample() would if all that the matcher refuses were banned, and moves the
+ * matcher past it. So call it once for each token of the text, in order, as qn_speculate() does;
+ * quern_sample() itself knows nothing of the matcher. Fails if the matcher allows no token. */
+QuernStatus qn_sample_next(QuernSampler *sampler, const float *logits, const int32_t *history,
+                           size_t n_history, int32_t *token, QuernError *err);
+
+typedef struct TokenOdds {
+    int32_t id;
+    float logprob; /* finite */
+} TokenOdds;
+
+/* Writes the odds of `token`, and then those of the n_best likeliest, which the vocabulary must
+ * have. */
+void qn_token_odds(const float *logits, int32_t vocab_size, int32_t token, TokenOdds *odds,
+                   int32_t n_best);

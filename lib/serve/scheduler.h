@@ -1,0 +1,198 @@
+/* Many threads' requests on one model. One engine thread owns the context and batches continuously;
+ * the others submit jobs and read their events. The engine never waits for a reader.
+ *
+ * On the CPU a request's tokens depend on its own fields alone: not on the others, on what was
+ * cached, or on speculation. Any thread may call these functions; a job serves one at a time. */
+#pragma once
+
+#include "run/embed.h"
+#include "run/sampler.h"
+#include "run/speculate.h"
+
+typedef struct Scheduler Scheduler;
+typedef struct Job Job;
+
+enum { MAX_SLOTS = 256, MAX_PROBS = 100, MAX_STOPS = 64, MAX_STOP_BYTES = 1024 };
+
+/* What the pointers name must outlast the scheduler. */
+typedef struct SchedulerParams {
+    /* `sequences` is the number of slots: requests that run at once, 4 by default. They share
+     * `length`, and any one may use all of it. For an encoder, see EmbedParams. */
+    QuernContextParams context;
+    const QuernVocab *vocab; /* without one there is no text, and no token ends it */
+    int max_waiting; /* prompts or texts beyond what the slots take; 1024 by default */
+
+    SpeculatorParams drafting; /* off while `most` is 0; `context` and `vocab` are filled in */
+
+    /* For an encoder, as in EmbedParams. */
+    Normalizing normalizing;
+    bool truncate, literal;
+} SchedulerParams;
+
+/* The context that a scheduler makes for a decoder, for QuernModelParams.context. */
+QuernContextParams qn_scheduler_context(const SchedulerParams *params);
+
+/* Starts the engine, whose threads inherit the caller's signal mask. */
+QuernStatus qn_scheduler_new(Scheduler **scheduler, QuernModel *model,
+                             const SchedulerParams *params, QuernError *err);
+
+/* Refuses new jobs from now on, and lets the others finish. It does not wait for them. */
+void qn_scheduler_drain(Scheduler *scheduler);
+
+/* Likewise, but ends the others with FINISH_FAILED and QN_ERR_BUSY. */
+void qn_scheduler_abort(Scheduler *scheduler);
+
+/* Every job must have been closed. Accepts NULL. */
+void qn_scheduler_free(Scheduler *scheduler);
+
+typedef struct SchedulerInfo {
+    int slots;
+    int32_t max_tokens; /* in a request, with its prompt; or in a text to embed */
+    int32_t vocab_size;
+    bool encoder;
+    PoolingType pooling; /* an encoder's; POOLING_RANK gives scores */
+    int width;           /* of an encoder's rows */
+} SchedulerInfo;
+
+const SchedulerInfo *qn_scheduler_info(const Scheduler *scheduler);
+
+typedef struct SchedulerStats {
+    int running, waiting; /* prompts or texts, now */
+    int pages_used, pages;
+    bool draining;
+
+    /* Since the start. */
+    int64_t finished, cancelled, failed, refused; /* prompts or texts; refused: QN_ERR_BUSY */
+    int64_t cached_tokens, prompt_tokens, predicted_tokens, drafted_tokens, accepted_tokens;
+    int64_t prompt_passes, decode_passes, decode_turns; /* a turn is one request in one pass */
+    int64_t evictions, preemptions;
+    double prompt_seconds, predict_seconds; /* of the engine's time */
+} SchedulerStats;
+
+SchedulerStats qn_scheduler_stats(Scheduler *scheduler);
+
+typedef struct SlotState {
+    bool busy;
+    int32_t n_cached;              /* tokens that it holds */
+    int32_t n_prompt, n_predicted; /* of the request in it */
+} SlotState;
+
+/* Fills in one for each slot. */
+void qn_scheduler_slots(Scheduler *scheduler, SlotState *slots);
+
+/* Submitting. A job is taken whole or not at all, and everything but a matcher is copied. Refusals:
+ *
+ *   QUERN_ERR_ARGUMENT     a bad field, or more prompts than the queue could ever hold
+ *   QUERN_ERR_FULL         a prompt or text is too long
+ *   QUERN_ERR_UNSUPPORTED  the job is for the other kind of model
+ *   QN_ERR_BUSY            the queue is full, or the scheduler is draining */
+#define QN_ERR_BUSY ((QuernStatus)(QUERN_ERR_FULL + 1))
+
+typedef struct Prompt {
+    const int32_t *ids;
+    size_t n_ids;
+    int32_t n_predict; /* negative: until the text ends; 0 only warms the cache */
+
+    /* Its `vocab` is filled in. Each prompt needs a matcher of its own, if any, which the engine
+     * uses until qn_job_close() returns. */
+    Sampling sampling;
+
+    const Text *stops; /* empty ones are ignored */
+    size_t n_stops;
+    int32_t n_indent; /* a line after the first that is indented by less ends the text */
+    int32_t n_probs;
+
+    /* 0 for none. A prompt that has taken longer ends, keeping its cache, as soon as a request that
+     * wants tokens is waiting behind it. Prediction ends only once the text has a newline. */
+    double max_prompt_seconds, max_predict_seconds;
+
+    bool pinned;  /* to `slot`, which it then waits for */
+    int32_t slot; /* taken modulo the number of slots */
+    bool cold;    /* reuse nothing from the cache */
+    bool stream;  /* an event for each token, rather than one for all */
+
+    /* If set, it stands in for quern_token_text(). The engine calls it. */
+    Text (*spell)(const void *arg, int32_t id);
+    const void *spell_arg;
+} Prompt;
+
+QuernStatus qn_submit_prompts(Scheduler *scheduler, Job **job, const Prompt *prompts,
+                              size_t n_prompts, QuernError *err);
+
+/* Tokenizes on the calling thread. */
+QuernStatus qn_submit_texts(Scheduler *scheduler, Job **job, const EmbedInput *texts,
+                            size_t n_texts, QuernError *err);
+
+/* Events */
+
+typedef enum Finish {
+    FINISH_NOT_YET,
+    FINISH_EOS,     /* the model ended the text; or a text was embedded */
+    FINISH_STOP,    /* at a stop string */
+    FINISH_LIMIT,   /* n_predict */
+    FINISH_INDENT,  /* n_indent */
+    FINISH_TIME,    /* either limit */
+    FINISH_CONTEXT, /* it holds max_tokens */
+    FINISH_FAILED,
+} Finish;
+
+typedef struct Timings {
+    int32_t n_cached, n_prompt; /* of the prompt: reused, and computed */
+    int32_t n_predicted;        /* with the token that ended the text */
+    int32_t n_drafted, n_accepted;
+    double queue_seconds, prompt_seconds, predict_seconds;
+} Timings;
+
+/* What is new for one prompt or text; its events add up to its whole result. Pointers last until
+ * the next call on the job. */
+typedef struct Event {
+    size_t index; /* in the job */
+    int32_t slot; /* -1 if it has had none */
+    Finish finish;
+    Timings timings; /* so far */
+
+    /* Without the stop string. It never ends inside a character that a later token completes, but a
+     * model can write bytes that are not UTF-8. */
+    Text text;
+    const int32_t *tokens;
+    int32_t n_tokens;
+
+    /* If n_probs was asked for, 1 + n_probs for each token: itself, then the likeliest in order.
+     * They are the model's own, before any sampling. */
+    const TokenOdds *odds;
+    int32_t n_probs; /* no more than the vocabulary has */
+
+    Text stop;               /* with FINISH_STOP, the string */
+    const QuernError *error; /* with FINISH_FAILED */
+    Embedded embedded;       /* for a text */
+} Event;
+
+typedef enum Waited {
+    WAITED_EVENT,
+    WAITED_TIMEOUT,
+    WAITED_ALL, /* every prompt's or text's last event has been read */
+} Waited;
+
+/* Events of different prompts come in any order. */
+Waited qn_job_wait(Job *job, double seconds, Event *event);
+
+/* Cancels what is left of the job, and frees it. It waits for at most the pass that is running.
+ * What was computed stays cached. Accepts NULL. */
+void qn_job_close(Job *job);
+
+/* A slot's cache. These wait until the slot is idle. Beside QN_ERR_BUSY and QUERN_ERR_IO they give
+ * QUERN_ERR_ARGUMENT for a slot that does not exist, QUERN_ERR_FORMAT for a file that is damaged or
+ * of another model, and QUERN_ERR_FULL if running requests leave no room for it. After a failure
+ * the slot and the file are as they were. */
+
+typedef struct SlotReport {
+    int32_t n_tokens;
+    size_t n_bytes; /* of the file */
+    double seconds;
+} SlotReport;
+
+QuernStatus qn_slot_save(Scheduler *scheduler, int32_t slot, const char *path, SlotReport *report,
+                         QuernError *err);
+QuernStatus qn_slot_restore(Scheduler *scheduler, int32_t slot, const char *path,
+                            SlotReport *report, QuernError *err);
+QuernStatus qn_slot_erase(Scheduler *scheduler, int32_t slot, SlotReport *report, QuernError *err);
