@@ -15,6 +15,7 @@ cmd_common = static_library(
     'common/help.c',
     'common/input.c',
     'common/json_out.c',
+    'common/lost_pages.c',
     'common/man.c',
     'common/outputs.c',
     'common/progress.c',

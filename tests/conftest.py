@@ -4,6 +4,7 @@ QUERN_BUILD        the build folder (default: build)
 QUERN_TEST_DATA    outside test data
 QUERN_TEST_MODELS  set to 1 to let tests download real models
 QUERN_NO_SKIPS     set to 1 to fail, not skip, where an oracle, a model or the data is missing
+QUERN_TEST_FULL    set to 1 for the long forms of some tests
 """
 
 import importlib
@@ -18,6 +19,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("QUERN_BUILD", ROOT / "build")).resolve()
+FULL = bool(os.environ.get("QUERN_TEST_FULL"))
 
 # Tools take a GPU where they find one. Only the tests of that get to see any.
 SYSTEM_DRIVERS = os.environ.get("VK_ICD_FILENAMES")

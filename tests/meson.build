@@ -8,6 +8,8 @@ executable(
   dependencies: cmd_dep, link_args: '-Wl,--wrap=qn_speculate',
 )
 
+shared_module('failing', 'failing.c', dependencies: dl, override_options: ['b_sanitize=none'])
+
 cmocka = dependency('cmocka', required: get_option('tests'))
 if not cmocka.found()
   subdir_done()

@@ -72,6 +72,7 @@ int report_failure(const char *format, ...) {
 }
 
 int report_usage_error(const QuernError *err) {
+    if (err->status == QUERN_ERR_MEMORY) return report_error(err);
     QuernError hinted = *err;
     if (!*hinted.hint) qn_error_hint(&hinted, "see quern-%s --help", cli.name);
     report_error(&hinted);

@@ -22,6 +22,9 @@ int report_failure(const char *format, ...) PRINTF_LIKE(1, 2);
 int report_usage_error(const QuernError *err);
 int report_usage(const char *format, ...) PRINTF_LIKE(1, 2);
 
+/* From now on, a mapped file that shrinks or cannot be read ends the process with an error. */
+void report_lost_pages(void);
+
 /* Shown unless -q. */
 void report_warning(const char *format, ...) PRINTF_LIKE(1, 2);
 

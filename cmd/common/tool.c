@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/table.h"
+#include "format/json.h"
 
 /* What getopt_long returns for an operand, and for the long name of row 0. */
 enum { GOT_OPERAND = 1, GOT_ROW = 256 };
@@ -250,7 +251,10 @@ int tool_main(const Tool *tool, int argc, char **argv) {
     table.tool = tool;
     table.next_heading = "Options";
     reserve_standard_streams();
-    setvbuf(stderr, NULL, _IOLBF, 0);
+    static char line[BUFSIZ]; /* so that "out of memory" needs none */
+    setvbuf(stderr, line, _IOLBF, sizeof(line));
+    qn_json_guard_memory();
+    report_lost_pages();
     signal(SIGXFSZ, SIG_IGN); /* a size limit is then an error that can be named */
 
     const int status = finish_output(parse_and_run(tool, argc, argv));

@@ -230,6 +230,8 @@ QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, Que
     file->room -= size;
     for (size_t done = 0; done < size;) {
         const ssize_t n = write(file->fd, (const char *)data + done, size - done);
+        if (n < 0 && errno == EFAULT)
+            return FAIL(err, QUERN_ERR_IO, "%s: its input shrank while in use", file->label);
         if (n < 0 && errno != EINTR) return FAIL_ERRNO(err, "%s", file->label);
         if (n > 0) done += n;
     }

@@ -2,11 +2,24 @@
 
 #include <errno.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 #include "base/file.h"
 #include "format/sniff.h"
+
+static _Thread_local bool ran_out;
+
+static void *allocate(size_t size) {
+    void *block = ran_out ? NULL : malloc(size);
+    ran_out = !block;
+    return block;
+}
+
+void qn_json_guard_memory(void) {
+    json_set_alloc_funcs(allocate, free);
+}
 
 static QuernStatus parse(json_t **json, const void *text, size_t size, size_t flags,
                          const char *what, QuernError *err) {
@@ -19,8 +32,13 @@ static QuernStatus parse(json_t **json, const void *text, size_t size, size_t fl
     json_error_t error;
     *json = json_loadb((const char *)text + mark, size - mark,
                        flags | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
-    if (*json) return QUERN_OK;
-    if (json_error_code(&error) == json_error_out_of_memory) return FAIL_MEMORY(err);
+    if (*json && !ran_out) return QUERN_OK;
+    json_decref(*json);
+    *json = NULL;
+    if (ran_out || json_error_code(&error) == json_error_out_of_memory) {
+        ran_out = false;
+        return FAIL_MEMORY(err);
+    }
     return FAIL(err, QUERN_ERR_FORMAT, "%s: line %d, column %d: %s JSON: %s", what, error.line,
                 error.column,
                 json_error_code(&error) == json_error_premature_end_of_input ? "incomplete"

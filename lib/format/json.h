@@ -25,3 +25,8 @@ QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const ch
 
 /* Returns false unless `json` is a whole number that a double holds exactly. Accepts NULL. */
 bool qn_json_int(const json_t *json, int64_t *value);
+
+/* Jansson goes on after some failed allocations, with bytes missing. After this call, one failure
+ * makes its thread's next ones fail too, until a parse has reported it. The setting is the whole
+ * process's, so it is for main() to make. */
+void qn_json_guard_memory(void);

@@ -171,16 +171,14 @@ static QuernStatus add_indexed(Safetensors *set, const char *folder, QuernError 
     return status;
 }
 
-static bool folder_has(const char *folder, const char *pattern) {
-    DIR *dir = opendir(folder);
-    if (!dir) return false;
+static bool folder_has(DIR *dir, const char *pattern) {
+    rewinddir(dir);
     const struct dirent *entry;
     while ((entry = readdir(dir)) && fnmatch(pattern, entry->d_name, 0) != 0) continue;
-    closedir(dir);
     return entry != NULL;
 }
 
-static QuernStatus explain_absence(const char *folder, QuernError *err) {
+static QuernStatus explain_absence(DIR *dir, const char *folder, QuernError *err) {
     static const struct {
         const char *pattern, *why, *hint;
     } cases[] = {
@@ -193,7 +191,7 @@ static QuernStatus explain_absence(const char *folder, QuernError *err) {
         {"*", "has no model.safetensors or model.safetensors.index.json", ""},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
-        if (!folder_has(folder, cases[i].pattern)) continue;
+        if (!folder_has(dir, cases[i].pattern)) continue;
         qn_error_set(err, QUERN_ERR_FORMAT, "%s: %s", folder, cases[i].why);
         qn_error_hint(err, "%s", cases[i].hint);
         return QUERN_ERR_FORMAT;
@@ -207,10 +205,13 @@ static int compare_tensors(const void *a, const void *b) {
 
 QuernStatus qn_safetensors_open(Safetensors *set, const char *folder, QuernError *err) {
     *set = (Safetensors){0};
-    const QuernStatus status = folder_has(folder, SAFE_INDEX_NAME) ? add_indexed(set, folder, err)
-                               : folder_has(folder, SAFE_SINGLE_NAME)
+    DIR *dir = opendir(folder);
+    if (!dir) return FAIL_ERRNO(err, "%s", folder);
+    const QuernStatus status = folder_has(dir, SAFE_INDEX_NAME) ? add_indexed(set, folder, err)
+                               : folder_has(dir, SAFE_SINGLE_NAME)
                                    ? add_file(set, folder, SAFE_SINGLE_NAME, NULL, err)
-                                   : explain_absence(folder, err);
+                                   : explain_absence(dir, folder, err);
+    closedir(dir);
     if (status) qn_safetensors_close(set);
     if (set->n_tensors) qsort(set->tensors, set->n_tensors, sizeof(SafeTensor), compare_tensors);
     return status;

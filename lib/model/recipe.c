@@ -110,6 +110,14 @@ static const WeightType *choose(const Chooser *c, const GgufTensor *t, const Wei
     return r->pure ? qn_type(r->preset->base) : preset_choice(c, t, role);
 }
 
+static QuernStatus pattern_failure(const char *pattern, int problem, QuernError *err) {
+    if (problem == PCRE2_ERROR_HEAP_FAILED || problem == PCRE2_ERROR_NOMEMORY)
+        return FAIL_MEMORY(err);
+    PCRE2_UCHAR why[128];
+    pcre2_get_error_message(problem, why, sizeof(why));
+    return FAIL(err, QUERN_ERR_ARGUMENT, "pattern '%s': %s", pattern, (char *)why);
+}
+
 /* Sets the entries of `matched` that are still NULL and whose tensors the override covers. */
 static QuernStatus apply_override(const Gguf *model, const TypeOverride *override,
                                   const WeightType **matched, QuernError *err) {
@@ -117,24 +125,21 @@ static QuernStatus apply_override(const Gguf *model, const TypeOverride *overrid
     PCRE2_SIZE offset;
     pcre2_code *code = pcre2_compile((PCRE2_SPTR) override->pattern, PCRE2_ZERO_TERMINATED,
                                      PCRE2_CASELESS, &problem, &offset, NULL);
-    if (!code) {
-        PCRE2_UCHAR why[128];
-        pcre2_get_error_message(problem, why, sizeof(why));
-        return FAIL(err, QUERN_ERR_ARGUMENT, "pattern '%s': %s", override->pattern, (char *)why);
-    }
+    if (!code) return pattern_failure(override->pattern, problem, err);
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
     size_t n_covered = 0;
-    for (size_t i = 0; match && i < model->n_tensors; i++) {
+    problem = match ? 0 : PCRE2_ERROR_NOMEMORY;
+    for (size_t i = 0; problem >= PCRE2_ERROR_NOMATCH && i < model->n_tensors; i++) {
         const GgufTensor *t = &model->tensors[i];
         if (qn_tensor_role(t) == QUANT_NEVER) continue;
-        if (pcre2_match(code, (PCRE2_SPTR)t->name, strlen(t->name), 0, 0, match, NULL) < 0)
-            continue;
+        problem = pcre2_match(code, (PCRE2_SPTR)t->name, strlen(t->name), 0, 0, match, NULL);
+        if (problem < 0) continue;
         if (!matched[i]) matched[i] = override->type;
         n_covered++;
     }
     pcre2_code_free(code);
-    if (!match) return FAIL_MEMORY(err);
     pcre2_match_data_free(match);
+    if (problem < PCRE2_ERROR_NOMATCH) return pattern_failure(override->pattern, problem, err);
     if (n_covered) return QUERN_OK;
     return FAIL(err, QUERN_ERR_ARGUMENT, "pattern '%s': matches no tensor that can be quantized",
                 override->pattern);

@@ -46,8 +46,11 @@ QuernStatus qn_draft_add(Draft *draft, int32_t id, Text text, const json_t *flag
     }
     TRY(qn_draft_set(draft, id, token, err));
 
-    json_t *entry = json_pack("{si ss%}", "id", id, "content", text.data, text.size);
-    if (!entry) return FAIL(err, QUERN_ERR_FORMAT, "added token %d: is not valid UTF-8", id);
+    json_error_t why;
+    json_t *entry = json_pack_ex(&why, 0, "{si ss%}", "id", id, "content", text.data, text.size);
+    if (!entry && json_error_code(&why) == json_error_invalid_utf8)
+        return FAIL(err, QUERN_ERR_FORMAT, "added token %d: is not valid UTF-8", id);
+    if (!entry) return FAIL_MEMORY(err);
     static const char *const names[] = {"special", "normalized",  "lstrip",
                                         "rstrip",  "single_word", "verbatim"};
     int failed = 0;

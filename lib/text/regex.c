@@ -74,6 +74,7 @@ static void translate_property(Translator *t, const char *close) {
     snprintf(script, sizeof(script), "\\%c{sc:%.*s}", t->at[1], (int)MIN(close - t->at - 3, 64),
              t->at + 3);
     pcre2_code *known = compile(script, strlen(script), &cause);
+    if (!known && cause == PCRE2_ERROR_HEAP_FAILED) t->out.failed = true;
     if (known)
         put(t, script);
     else
@@ -183,7 +184,7 @@ QuernStatus qn_regex_compile(Regex **regex, Text pattern, QuernError *err) {
         pcre2_jit_compile(code, PCRE2_JIT_COMPLETE); /* where it fails, PCRE2 interprets */
         return QUERN_OK;
     }
-    if (t.out.failed) return FAIL_MEMORY(err);
+    if (t.out.failed || cause == PCRE2_ERROR_HEAP_FAILED) return FAIL_MEMORY(err);
     PCRE2_UCHAR why[128] = "";
     pcre2_get_error_message(cause, why, sizeof(why));
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "pattern '%.*s': %s", (int)MIN(pattern.size, 400),
