@@ -98,7 +98,9 @@ static QuernStatus place_on_devices(QuernModel *model, const QuernModelParams *g
     const QuernModelParams params = given ? *given : (QuernModelParams){0};
     const Graph *g = &model->graph;
     Capacity capacity;
-    TRY(qn_context_capacity(&capacity, model, params.context, err));
+    const QuernContextParams least = {.length = 1}; /* a bare graph has no length of its own */
+    const bool has_length = params.context || model->source;
+    TRY(qn_context_capacity(&capacity, model, has_length ? params.context : &least, err));
     TRY(qn_place(&model->placement, g, &params, &capacity, err));
     for (Side side = 0; side < N_SIDES; side++)
         if (model->placement.in_use >> side & 1) TRY(open_side(model, side, params, err));
@@ -168,7 +170,6 @@ QuernStatus qn_model_from_graph(QuernModel **out, Graph *graph, const QuernModel
         return FAIL_MEMORY(err);
     }
     model->graph = *graph;
-    model->info.context_length = 1;
     *graph = (Graph){0};
     return finish_loading(out, model, params, err);
 }
@@ -243,6 +244,11 @@ int32_t quern_model_context_length(const QuernModel *model) {
 
 const Source *qn_model_source(const QuernModel *model) {
     return model->source;
+}
+
+const Gguf *qn_model_adapters(const QuernModel *model, size_t *n_adapters) {
+    *n_adapters = model->n_adapters;
+    return model->adapters;
 }
 
 const Graph *qn_model_graph(const QuernModel *model) {
