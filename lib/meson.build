@@ -1,5 +1,5 @@
 lib_sources = []
-foreach part : ['base', 'format', 'quant', 'text', 'graph', 'model', 'run', 'study']
+foreach part : ['base', 'format', 'quant', 'text', 'graph', 'model', 'run', 'serve', 'study']
   subdir(part)
 endforeach
 

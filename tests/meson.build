@@ -26,13 +26,19 @@ unit_tests = [
   'output',
   'quant',
   'sampler',
+  'scheduler',
+  'scheduler_mix',
+  'slot_files',
   'speculate',
   'state',
   'text',
   'tuner',
 ]
+tiny = static_library('tiny', 'unit/tiny.c', dependencies: [quern_dep, cmocka])
 foreach name : unit_tests
-  exe = executable('test-' + name, 'unit' / name + '.c', dependencies: [quern_dep, cmocka])
+  exe = executable(
+    'test-' + name, 'unit' / name + '.c', link_with: tiny, dependencies: [quern_dep, cmocka],
+  )
   test(name, exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)
 endforeach
 

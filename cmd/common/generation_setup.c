@@ -119,12 +119,7 @@ static QuernStatus read_inputs(Generation *g, QuernError *err) {
 }
 
 static QuernStatus check_prompt(const Generation *g, int32_t length, QuernError *err) {
-    const int32_t vocab_size = quern_model_vocab_size(g->model);
-    for (int32_t i = 0; i < g->n_prompt; i++)
-        if (g->tokens[i] < 0 || g->tokens[i] >= vocab_size)
-            return FAIL(err, QUERN_ERR_ARGUMENT,
-                        "prompt: id %d at position %d is outside the vocabulary of %d tokens",
-                        g->tokens[i], i, vocab_size);
+    TRY(qn_check_ids(g->tokens, g->n_prompt, quern_model_vocab_size(g->model), "prompt", err));
     if (g->n_prompt <= length) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_FULL, "prompt: its %d tokens exceed the context of %d", g->n_prompt,
                  length);

@@ -94,15 +94,23 @@ static void release(Cache *cache, StateKind kind, int seq, int first, int end) {
         if (!--p->holders[table[i]]) p->spare[p->n_spare++] = table[i];
 }
 
+static int recurrent_floor(const Cache *cache, int length) {
+    if (!cache->recurrent) return 0;
+    return cache->rollback ? (length / ROLLBACK - 1) * ROLLBACK : length;
+}
+
+static int first_in_reach(const Cache *cache, int length) {
+    return (length - ROLLBACK - (cache->window - 1)) / PAGE;
+}
+
 void qn_cache_settle(Cache *cache, int seq) {
     const int length = cache->lengths[seq];
     int32_t *floor = &cache->floors[seq];
     cache->rewound[seq] = false;
-    if (cache->recurrent)
-        *floor = MAX(*floor, cache->rollback ? (length / ROLLBACK - 1) * ROLLBACK : length);
+    *floor = MAX(*floor, recurrent_floor(cache, length));
     if (!cache->window) return;
 
-    const int first = (length - ROLLBACK - (cache->window - 1)) / PAGE;
+    const int first = first_in_reach(cache, length);
     if (first <= cache->pages[STATE_WINDOW].firsts[seq]) return;
     release(cache, STATE_WINDOW, seq, 0, first);
     cache->pages[STATE_WINDOW].firsts[seq] = first;
@@ -131,6 +139,35 @@ void qn_cache_share(Cache *cache, int to, int from) {
             const int32_t page = cache_table(cache, kind, from)[i];
             cache_table(cache, kind, to)[i] = page;
             p->holders[page]++;
+        }
+    }
+}
+
+Extent qn_cache_extent(const Cache *cache, int seq) {
+    return (Extent){cache->lengths[seq], cache->floors[seq],
+                    cache->window ? cache->pages[STATE_WINDOW].firsts[seq] : 0,
+                    cache->rewound[seq]};
+}
+
+bool qn_cache_allows(const Cache *cache, const Extent *e) {
+    if (e->floor < 0 || e->floor > e->length || e->floor < recurrent_floor(cache, e->length))
+        return false;
+    if (!cache->window) return !e->first_page;
+    return e->first_page >= MAX(first_in_reach(cache, e->length), 0) &&
+           (!e->first_page || (int64_t)e->first_page * PAGE + cache->window - 1 <= e->floor);
+}
+
+void qn_cache_fill(Cache *cache, int seq, const Extent *e) {
+    cache->lengths[seq] = e->length;
+    cache->floors[seq] = e->floor;
+    cache->rewound[seq] = e->rewound;
+    for (int kind = 0; kind < cache->n_kinds; kind++) {
+        Pages *p = &cache->pages[kind];
+        p->firsts[seq] = kind == STATE_WINDOW ? e->first_page : 0;
+        for (int i = p->firsts[seq]; i < DIV_UP(e->length, PAGE); i++) {
+            const int32_t page = p->spare[--p->n_spare];
+            cache_table(cache, kind, seq)[i] = page;
+            p->holders[page] = 1;
         }
     }
 }

@@ -46,3 +46,18 @@ void qn_cache_settle(Cache *cache, int seq);
 /* Keeps nothing if `length` is below the sequence's floor. */
 void qn_cache_cut(Cache *cache, int seq, int length);
 void qn_cache_share(Cache *cache, int to, int from);
+
+/* A sequence, apart from which pages it has. */
+typedef struct Extent {
+    int32_t length, floor;
+    int32_t first_page; /* of the windowed ones, that it still holds */
+    int32_t rewound;
+} Extent;
+
+Extent qn_cache_extent(const Cache *cache, int seq);
+
+/* Whether passes and cuts could have left a sequence like this. */
+bool qn_cache_allows(const Cache *cache, const Extent *extent);
+
+/* Gives an empty sequence fresh pages, of which enough must be spare. The caller writes them. */
+void qn_cache_fill(Cache *cache, int seq, const Extent *extent);

@@ -28,6 +28,10 @@ struct QuernContext {
 QuernStatus qn_context_capacity(Capacity *capacity, const QuernModel *model,
                                 const QuernContextParams *params, QuernError *err);
 
+/* Refuses an id outside the vocabulary, in a message that starts with `what`. */
+QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,
+                         QuernError *err);
+
 /* A run of part of a model, such as a range of layers. Layers that it leaves out keep nothing of
  * these tokens. The ops before the first layer always run.
  *

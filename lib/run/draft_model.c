@@ -20,10 +20,11 @@ typedef struct Place {
 typedef struct ModelDrafter {
     Drafter base;
     QuernContext *ctx;
-    int32_t room;   /* in a sequence */
-    int32_t n_ids;  /* that both models have */
-    float *logits;  /* as many as the target has */
-    Place places[]; /* by sequence */
+    int32_t room;      /* in a sequence */
+    int32_t most_read; /* when it starts on a text */
+    int32_t n_ids;     /* that both models have */
+    float *logits;     /* as many as the target has */
+    Place places[];    /* by sequence */
 } ModelDrafter;
 
 /* Cuts off the guesses that proved wrong, and returns where in the text to go on reading. */
@@ -33,12 +34,12 @@ static int32_t rewind_to_text(ModelDrafter *m, const Turn *turn, int32_t end) {
     while (same < MIN(p->n_read, end - 1) && p->unsure[same - p->n_sure] == turn->tokens[same])
         same++;
     const int32_t length = quern_sequence_length(m->ctx, turn->seq) - (p->n_read - same);
-    const int32_t first = length > 0 ? MAX(same, end - MAX_LAG) : 0;
+    const int32_t first = length > 0 ? MAX(same, end - MAX_LAG) : MAX(end - m->most_read, 0);
     if (quern_sequence_cut(m->ctx, turn->seq, length) == length && length + end - first <= m->room)
         return first;
     /* A model with a shorter context than the target's starts over from the latest text. */
     quern_sequence_drop(m->ctx, turn->seq);
-    return MAX(end - DIV_UP(m->room, 2), 0);
+    return MAX(end - MIN(DIV_UP(m->room, 2), m->most_read), 0);
 }
 
 static QuernStatus read_tokens(ModelDrafter *m, const Turn *turn, int32_t first, int32_t end,
@@ -80,6 +81,10 @@ static QuernStatus start(Drafter *drafter, const Turn *turn, QuernError *err) {
     return catch_up((ModelDrafter *)drafter, turn, 0, &rows, err);
 }
 
+static void stop(Drafter *drafter, int32_t seq) {
+    forget((ModelDrafter *)drafter, seq);
+}
+
 /* A guess is graded by the probability that the draft gives it. These are the least of each. */
 static const float GRADE_SHARES[] = {0, 0.15f, 0.3f, 0.45f, 0.6f, 0.75f, 0.88f, 0.96f};
 static const float PRIORS[GRADES] = {0.25f, 0.35f, 0.45f, 0.58f, 0.7f, 0.82f, 0.92f, 0.98f};
@@ -113,13 +118,20 @@ static void model_free(Drafter *drafter) {
     free(m);
 }
 
-QuernStatus qn_model_drafter(Drafter **out, QuernModel *model, const QuernContext *target,
-                             QuernContextParams params, QuernError *err) {
+QuernStatus qn_model_drafter(Drafter **out, const QuernContext *target, const SpeculatorParams *p,
+                             QuernError *err) {
+    QuernModel *model = p->model;
+    QuernContextParams params = p->context;
     const Capacity *capacity = &target->plan.capacity;
     ModelDrafter *m = calloc(1, sizeof(*m) + capacity->sequences * sizeof(Place));
     if (!m) return FAIL_MEMORY(err);
-    m->base = (Drafter){
-        .priors = PRIORS, .costly = true, .start = start, .guess = guess_next, .free = model_free};
+    m->base = (Drafter){.priors = PRIORS,
+                        .costly = true,
+                        .start = start,
+                        .stop = stop,
+                        .guess = guess_next,
+                        .free = model_free};
+    m->most_read = p->most_read ? p->most_read : MAX_CONTEXT;
     *out = &m->base;
 
     const int32_t n_logits = target->graph->vocab_size;

@@ -18,6 +18,7 @@ struct Drafter {
     bool costly;         /* a guess takes time that the tuner has to weigh */
 
     QuernStatus (*start)(Drafter *drafter, const Turn *turn, QuernError *err); /* may be NULL */
+    void (*stop)(Drafter *drafter, int32_t seq);                               /* likewise */
 
     /* Guesses what follows the turn's text and the `depth` earlier guesses that lie after it. */
     QuernStatus (*guess)(Drafter *drafter, const Turn *turn, int depth, Guess *guess,
@@ -29,5 +30,5 @@ struct Drafter {
 QuernStatus qn_lookup_drafter(Drafter **drafter, int n_sequences, QuernError *err);
 QuernStatus qn_corpus_drafter(Drafter **drafter, const int32_t *tokens, int32_t n_tokens,
                               QuernError *err);
-QuernStatus qn_model_drafter(Drafter **drafter, QuernModel *model, const QuernContext *target,
-                             QuernContextParams params, QuernError *err);
+QuernStatus qn_model_drafter(Drafter **drafter, const QuernContext *target,
+                             const SpeculatorParams *params, QuernError *err);

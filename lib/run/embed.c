@@ -10,8 +10,13 @@
 #include "text/encode.h"
 #include "text/tokens.h"
 
-/* Each text takes at least a page of every layer's cache. */
-enum { MAX_WAITING = 128, DEFAULT_ROWS = 512 };
+enum { DEFAULT_ROWS = 512 };
+
+struct EmbedReader {
+    const Embedder *embedder;
+    Encoder *encoders[2]; /* for the query and the text, so that the ids of both last */
+    Buffer lowered;
+};
 
 struct Embedder {
     EmbedParams params;
@@ -21,16 +26,16 @@ struct Embedder {
     int max_tokens, max_positions, max_rows, width;
     bool normalizes;
 
-    Encoder *encoders[2];  /* for the query and the text, so that the ids of both last */
     Encoded before, after; /* a text */
-    Buffer lowered;
+    EmbedReader *reader;
+    EmbedTokens latest;
 
     /* The batch that is filling. */
     int32_t *tokens, *sequences;
     uint8_t *segments;
     bool *wanted;
     int n_rows, n_waiting;
-    Embedded waiting[MAX_WAITING];
+    Embedded waiting[MAX_EMBED_BATCH];
     size_t n_taken;
     float *values; /* of one result */
 };
@@ -50,7 +55,7 @@ static QuernStatus choose_limits(Embedder *e, QuernModel *model, QuernError *err
 QuernContextParams qn_embedder_context(const EmbedParams *params, int rows) {
     QuernContextParams p = params->context;
     p.length = p.pass_rows = MIN(rows, MAX_PASS_ROWS);
-    p.sequences = MAX_WAITING;
+    p.sequences = MAX_EMBED_BATCH;
     if (!p.key_type) p.key_type = "f32";
     if (!p.value_type) p.value_type = "f32";
     return p;
@@ -71,9 +76,7 @@ static QuernStatus prepare(Embedder *e, QuernModel *model, QuernError *err) {
 
     const QuernContextParams p = qn_embedder_context(&e->params, e->max_rows);
     TRY(quern_context_new(&e->ctx, model, &p, err));
-    for (size_t i = 0; i < COUNT(e->encoders); i++)
-        TRY(qn_encoder_new(&e->encoders[i], e->vocab, NULL,
-                           e->params.literal ? 0 : QUERN_PARSE_SPECIAL, err));
+    TRY(qn_embed_reader_new(&e->reader, e, err));
 
     const size_t result_rows = e->model.pooling == POOLING_NONE ? e->max_tokens : 1;
     e->tokens = calloc(e->max_rows, sizeof(*e->tokens));
@@ -103,15 +106,19 @@ QuernStatus qn_embedder_new(Embedder **embedder, QuernModel *model, const QuernV
 void qn_embedder_free(Embedder *e) {
     if (!e) return;
     quern_context_free(e->ctx);
-    for (size_t i = 0; i < COUNT(e->encoders); i++) qn_encoder_free(e->encoders[i]);
-    void *const blocks[] = {e->lowered.data, e->tokens, e->sequences,
-                            e->segments,     e->wanted, e->values};
+    qn_embed_reader_free(e->reader);
+    void *const blocks[] = {e->latest.ids, e->tokens, e->sequences,
+                            e->segments,   e->wanted, e->values};
     for (size_t i = 0; i < COUNT(blocks); i++) free(blocks[i]);
     free(e);
 }
 
 int qn_embedder_width(const Embedder *e) {
     return e->width;
+}
+
+int qn_embedder_max_tokens(const Embedder *e) {
+    return e->max_tokens;
 }
 
 /* Running */
@@ -167,10 +174,27 @@ static Text lowercase(Buffer *out, Text text) {
     return out->size ? text_at(out->data, out->size) : TEXT("");
 }
 
-static QuernStatus encode(Embedder *e, int part, Text text, Encoded *ids, QuernError *err) {
-    if (e->model.lowercase) text = lowercase(&e->lowered, text);
-    if (e->lowered.failed) return FAIL_MEMORY(err);
-    return qn_encode(e->encoders[part], (Chunk){text, true, true}, ids, err);
+QuernStatus qn_embed_reader_new(EmbedReader **reader, const Embedder *e, QuernError *err) {
+    EmbedReader *r = *reader = calloc(1, sizeof(*r));
+    if (!r) return FAIL_MEMORY(err);
+    r->embedder = e;
+    for (size_t i = 0; i < COUNT(r->encoders); i++)
+        TRY(qn_encoder_new(&r->encoders[i], e->vocab, NULL,
+                           e->params.literal ? 0 : QUERN_PARSE_SPECIAL, err));
+    return QUERN_OK;
+}
+
+void qn_embed_reader_free(EmbedReader *r) {
+    if (!r) return;
+    for (size_t i = 0; i < COUNT(r->encoders); i++) qn_encoder_free(r->encoders[i]);
+    free(r->lowered.data);
+    free(r);
+}
+
+static QuernStatus encode(EmbedReader *r, int part, Text text, Encoded *ids, QuernError *err) {
+    if (r->embedder->model.lowercase) text = lowercase(&r->lowered, text);
+    if (r->lowered.failed) return FAIL_MEMORY(err);
+    return qn_encode(r->encoders[part], (Chunk){text, true, true}, ids, err);
 }
 
 /* Hugging Face's "longest_first": the shorter part loses tokens only beyond half of the room. */
@@ -180,47 +204,72 @@ static void cut_to_fit(Encoded parts[2], size_t room) {
     parts[!shorter].count = room - parts[shorter].count;
 }
 
-static void append(Embedder *e, Encoded part, uint8_t segment) {
-    for (size_t i = 0; i < part.count; i++, e->n_rows++) {
-        e->tokens[e->n_rows] = part.ids[i];
-        e->sequences[e->n_rows] = e->n_waiting;
-        e->segments[e->n_rows] = segment;
-        e->wanted[e->n_rows] = e->model.pooling == POOLING_NONE;
-    }
+static void append(EmbedTokens *tokens, Encoded part) {
+    for (size_t i = 0; i < part.count; i++) tokens->ids[tokens->count++] = part.ids[i];
 }
 
-QuernStatus qn_embedder_add(Embedder *e, const Text *query, Text text, QuernError *err) {
+static QuernStatus read_parts(EmbedReader *r, const EmbedInput *in, Encoded parts[2],
+                              QuernError *err) {
+    if (in->ids) {
+        parts[1] = (Encoded){.ids = in->ids, .count = in->n_ids};
+        return qn_check_ids(in->ids, in->n_ids, r->embedder->ctx->graph->vocab_size, "ids", err);
+    }
+    if (in->query) TRY(encode(r, 0, *in->query, &parts[0], err));
+    return encode(r, 1, in->text, &parts[1], err);
+}
+
+QuernStatus qn_embed_read(EmbedReader *r, const EmbedInput *in, EmbedTokens *tokens,
+                          QuernError *err) {
+    const Embedder *e = r->embedder;
     Encoded parts[2] = {0};
-    if (query) TRY(encode(e, 0, *query, &parts[0], err));
-    TRY(encode(e, 1, text, &parts[1], err));
+    TRY(read_parts(r, in, parts, err));
 
     /* BERT reads "[CLS] query [SEP] text [SEP]", with the text in its second segment. RoBERTa has
      * one segment, and reads "<s> query </s> </s> text </s>". */
-    const size_t n_separators = query ? qn_vocab_separators(e->vocab) : 0;
-    const size_t n_added = e->before.count + (n_separators + 1) * e->after.count;
+    const Encoded none = {0}, before = in->ids ? none : e->before,
+                  after = in->ids ? none : e->after;
+    const size_t n_separators = in->query && !in->ids ? qn_vocab_separators(e->vocab) : 0;
+    const size_t n_added = before.count + (n_separators + 1) * after.count;
     const size_t n_tokens = n_added + parts[0].count + parts[1].count, limit = e->max_tokens;
     if (!n_tokens) return FAIL(err, QUERN_ERR_ARGUMENT, "it has 0 tokens, and needs at least 1");
     if (n_tokens > limit && (!e->params.truncate || n_added >= limit))
         return FAIL(err, QUERN_ERR_FULL, "its %zu tokens%s exceed the limit of %zu", n_tokens,
-                    query ? ", with the query's," : "", limit);
+                    in->query ? ", with the query's," : "", limit);
     if (n_tokens > limit) cut_to_fit(parts, limit - n_added);
 
-    const int n_kept = (int)MIN(n_tokens, limit);
-    if (e->n_waiting == MAX_WAITING || n_kept > e->max_rows - e->n_rows)
-        TRY(qn_embedder_flush(e, err));
-    const uint8_t segment = n_separators == 1;
-    append(e, e->before, 0);
-    append(e, parts[0], 0);
-    for (size_t i = 0; i < n_separators; i++) append(e, e->after, 0);
-    append(e, parts[1], segment);
-    append(e, e->after, segment);
-    e->wanted[e->n_rows - 1] = true;
+    const size_t n_kept = MIN(n_tokens, limit);
+    int32_t *ids = realloc(tokens->ids, n_kept * sizeof(*ids));
+    if (!ids) return FAIL_MEMORY(err);
+    *tokens = (EmbedTokens){.ids = ids, .n_cut = (int)MIN(n_tokens - n_kept, INT32_MAX)};
+    append(tokens, before);
+    append(tokens, parts[0]);
+    for (size_t i = 0; i < n_separators; i++) append(tokens, after);
+    tokens->n_first = n_separators == 1 ? tokens->count : (int)n_kept;
+    append(tokens, parts[1]);
+    append(tokens, after);
+    return QUERN_OK;
+}
+
+bool qn_embedder_put(Embedder *e, const EmbedTokens *tokens) {
+    if (e->n_waiting == MAX_EMBED_BATCH || tokens->count > e->max_rows - e->n_rows) return false;
+    for (int i = 0; i < tokens->count; i++, e->n_rows++) {
+        e->tokens[e->n_rows] = tokens->ids[i];
+        e->sequences[e->n_rows] = e->n_waiting;
+        e->segments[e->n_rows] = i >= tokens->n_first;
+        e->wanted[e->n_rows] = e->model.pooling == POOLING_NONE || i == tokens->count - 1;
+    }
     e->waiting[e->n_waiting++] = (Embedded){
         .index = e->n_taken++,
-        .n_tokens = n_kept,
-        .n_cut = (int)MIN(n_tokens - n_kept, INT32_MAX),
-        .n_rows = e->model.pooling == POOLING_NONE ? n_kept : 1,
+        .n_tokens = tokens->count,
+        .n_cut = tokens->n_cut,
+        .n_rows = e->model.pooling == POOLING_NONE ? tokens->count : 1,
         .width = e->width,
     };
+    return true;
+}
+
+QuernStatus qn_embedder_add(Embedder *e, const Text *query, Text text, QuernError *err) {
+    TRY(qn_embed_read(e->reader, &(EmbedInput){.query = query, .text = text}, &e->latest, err));
+    while (!qn_embedder_put(e, &e->latest)) TRY(qn_embedder_flush(e, err));
     return QUERN_OK;
 }

@@ -6,6 +6,9 @@
 
 typedef struct Embedder Embedder;
 
+/* Texts in a pass. Each takes at least a page of every layer's cache. */
+enum { MAX_EMBED_BATCH = 128 };
+
 typedef struct Embedded {
     size_t index;        /* counts the texts that were taken, from 0 */
     int n_tokens, n_cut; /* those that ran, and those that truncation left out */
@@ -47,6 +50,7 @@ void qn_embedder_free(Embedder *embedder);
 
 /* The values in a row of a result. */
 int qn_embedder_width(const Embedder *embedder);
+int qn_embedder_max_tokens(const Embedder *embedder);
 
 /* Takes a text, or a query and a text to be read together, and may deliver earlier results. One
  * that is too long gives QUERN_ERR_FULL and changes nothing. */
@@ -54,3 +58,24 @@ QuernStatus qn_embedder_add(Embedder *embedder, const Text *query, Text text, Qu
 
 /* Delivers every result that is still owed. After a failure they are dropped. */
 QuernStatus qn_embedder_flush(Embedder *embedder, QuernError *err);
+
+/* qn_embedder_add() in two steps, of which the first can run on any thread that has a reader. */
+
+typedef struct EmbedReader EmbedReader;
+
+typedef struct EmbedTokens {
+    int32_t *ids; /* release them with free(), even after a failure */
+    int count, n_cut;
+    int n_first; /* in the first segment */
+} EmbedTokens;
+
+/* Free the reader even after a failure. */
+QuernStatus qn_embed_reader_new(EmbedReader **reader, const Embedder *embedder, QuernError *err);
+void qn_embed_reader_free(EmbedReader *reader);
+
+/* `tokens` is zeroed, or holds an earlier result. */
+QuernStatus qn_embed_read(EmbedReader *reader, const EmbedInput *input, EmbedTokens *tokens,
+                          QuernError *err);
+
+/* False if the pass has no room, which a flush always makes. */
+bool qn_embedder_put(Embedder *embedder, const EmbedTokens *tokens);

@@ -4,6 +4,16 @@
 
 #include "run/pass.h"
 
+QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,
+                         QuernError *err) {
+    for (size_t i = 0; i < n_ids; i++)
+        if (ids[i] < 0 || ids[i] >= vocab_size)
+            return FAIL(err, QUERN_ERR_ARGUMENT,
+                        "%s: id %d at position %zu is outside the vocabulary of %d tokens", what,
+                        ids[i], i, vocab_size);
+    return QUERN_OK;
+}
+
 static QuernStatus check_rows(const QuernContext *ctx, const QuernBatch *batch, int32_t *growth,
                               QuernError *err) {
     const int n_sequences = ctx->plan.capacity.sequences, vocab_size = ctx->graph->vocab_size;

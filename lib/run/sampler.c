@@ -1,55 +1,42 @@
-/* Picks a token: bans, the repeat penalty, top-k, top-p, min-p, then temperature, in llama.cpp's
+/* Picks a token: bans and biases, penalties, top-k, top-p, min-p, then temperature, in llama.cpp's
  * order. The draw is the Gumbel-max trick, with noise fixed by (seed, position, token). */
+#include "run/sampler.h"
+
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/error.h"
 #include "base/math.h"
+#include "run/candidates.h"
+#include "text/encode.h"
+#include "text/grammar.h"
 
-typedef struct Candidate {
-    float logit;
-    int32_t id;
-} Candidate;
+enum { MAX_PENALTY = 1000000 };
 
-typedef enum Mark { PLAIN, BANNED, PENALIZED } Mark;
+typedef enum Mark { BANNED = 1, BIASED = 2, PENALIZED = 4 } Mark;
 
 struct QuernSampler {
-    QuernSamplerParams params; /* with top_k from 1 to vocab_size, and top_p above 0 */
+    QuernSamplerParams params; /* top_k is from 1 to vocab_size; top_p and the penalty are not 0 */
+    float presence_penalty, frequency_penalty;
+    const QuernVocab *vocab;
+    Matcher *matcher;
     int32_t vocab_size;
-    int32_t first_allowed;
-    uint8_t *marks; /* by token */
+    bool penalizes, infill;
+
+    /* By token. The last two are there only where they are needed. */
+    uint8_t *marks;
+    float *biases;
+    int32_t *counts; /* in the window */
+
+    int32_t *biased, n_biased;
+    const uint64_t *mask; /* of this step; or NULL */
     Candidate *kept;
     int32_t n_kept;
 };
 
-/* Ties go to the lower id. */
-static bool worse(Candidate a, Candidate b) {
-    return a.logit < b.logit || (a.logit == b.logit && a.id > b.id);
-}
-
-/* The heap has its worst candidate at the root. */
-static void sift_down(Candidate *heap, int64_t n, int64_t at, Candidate c) {
-    for (int64_t child; (child = 2 * at + 1) < n; at = child) {
-        if (child + 1 < n && worse(heap[child + 1], heap[child])) child++;
-        if (!worse(heap[child], c)) break;
-        heap[at] = heap[child];
-    }
-    heap[at] = c;
-}
-
-static void make_heap(Candidate *heap, int32_t n) {
-    for (int32_t i = n / 2; i-- > 0;) sift_down(heap, n, i, heap[i]);
-}
-
-/* A heapsort, because qsort() may allocate. */
-static void sort_best_first(Candidate *list, int32_t n) {
-    make_heap(list, n);
-    while (n-- > 1) {
-        const Candidate last = list[n];
-        list[n] = list[0];
-        sift_down(list, n, 0, last);
-    }
+static bool is_allowed(const QuernSampler *s, int32_t id) {
+    return id >= 0 && id < s->vocab_size && !(s->marks[id] & BANNED) &&
+           (!s->mask || mask_has(s->mask, id));
 }
 
 /* Keeps the top_k best. The list becomes a heap once it is full. */
@@ -65,7 +52,7 @@ static void offer(QuernSampler *s, int32_t id, float logit) {
     }
 }
 
-enum { SCAN = 64 };
+enum { SCAN = 64 }; /* a word of a mask */
 
 /* Has no branch, so that it becomes vector code. */
 static bool any_reaches(const float *logits, float least) {
@@ -78,32 +65,48 @@ static void offer_plain(QuernSampler *s, const float *logits) {
     for (int64_t first = 0; first < s->vocab_size; first += SCAN) {
         const float least = s->n_kept == s->params.top_k ? s->kept[0].logit : -INFINITY;
         const int64_t end = MIN(first + SCAN, s->vocab_size);
-        if (end - first == SCAN && !any_reaches(logits + first, least)) continue;
+        const uint64_t allowed = s->mask ? s->mask[first / SCAN] : UINT64_MAX;
+        if (!allowed || (end - first == SCAN && !any_reaches(logits + first, least))) continue;
         for (int32_t id = (int32_t)first; id < end; id++)
-            if (logits[id] >= least && s->marks[id] == PLAIN) offer(s, id, logits[id]);
+            if (logits[id] >= least && !s->marks[id] && allowed >> id % SCAN & 1)
+                offer(s, id, logits[id]);
     }
 }
 
-static bool has_mark(const QuernSampler *s, int32_t id, Mark mark) {
-    return id >= 0 && id < s->vocab_size && s->marks[id] == mark;
+static float biased(const QuernSampler *s, const float *logits, int32_t id) {
+    return s->marks[id] & BIASED ? logits[id] + s->biases[id] : logits[id];
+}
+
+static void offer_penalized(QuernSampler *s, const float *logits, const int32_t *window, size_t n) {
+    const float penalty = s->params.repeat_penalty;
+    for (size_t i = 0; i < n && s->counts; i++)
+        if (is_allowed(s, window[i])) s->counts[window[i]]++;
+    for (size_t i = 0; i < n; i++) {
+        const int32_t id = window[i];
+        if (!is_allowed(s, id) || s->marks[id] & PENALIZED) continue;
+        s->marks[id] |= PENALIZED;
+        float logit = biased(s, logits, id);
+        logit = logit > 0 ? logit / penalty : logit * penalty;
+        if (s->counts) {
+            logit -= (float)s->counts[id] * s->frequency_penalty + s->presence_penalty;
+            s->counts[id] = 0;
+        }
+        offer(s, id, logit);
+    }
 }
 
 static void collect(QuernSampler *s, const float *logits, const int32_t *history, size_t end) {
-    const float penalty = s->params.repeat_penalty;
     const size_t window = s->params.repeat_window;
-    const size_t first = penalty == 0 || penalty == 1 ? end
-                         : window && window < end     ? end - window
-                                                      : 0;
+    const size_t first = !s->penalizes ? end : window && window < end ? end - window : 0;
     s->n_kept = 0;
-    for (size_t i = first; i < end; i++) {
-        const int32_t id = history[i];
-        if (!has_mark(s, id, PLAIN)) continue;
-        s->marks[id] = PENALIZED;
-        offer(s, id, logits[id] > 0 ? logits[id] / penalty : logits[id] * penalty);
+    if (first < end) offer_penalized(s, logits, history + first, end - first);
+    for (int32_t i = 0; i < s->n_biased; i++) {
+        const int32_t id = s->biased[i];
+        if (s->marks[id] == BIASED && is_allowed(s, id)) offer(s, id, biased(s, logits, id));
     }
     offer_plain(s, logits);
     for (size_t i = first; i < end; i++)
-        if (has_mark(s, history[i], PENALIZED)) s->marks[history[i]] = PLAIN;
+        if (is_allowed(s, history[i])) s->marks[history[i]] &= ~PENALIZED;
 }
 
 static void drop_below(QuernSampler *s, double top, double least_ratio) {
@@ -152,17 +155,51 @@ static int32_t draw(const QuernSampler *s, double top, size_t position) {
     return best;
 }
 
-int32_t quern_sample(QuernSampler *s, const float *logits, const int32_t *history,
-                     size_t n_history) {
-    collect(s, logits, history, n_history);
-    if (s->n_kept <= 1) return s->n_kept ? s->kept[0].id : s->first_allowed;
+static float top_logit(const QuernSampler *s) {
     float top = -INFINITY;
     for (int32_t i = 0; i < s->n_kept; i++) top = MAX(top, s->kept[i].logit);
-    cut_tail(s, top);
-    return draw(s, top, n_history);
+    return top;
 }
 
-static QuernStatus check_params(const QuernSamplerParams *p, int32_t vocab_size, QuernError *err) {
+/* For when no logit is a number, or bans leave nothing in the mask. A grammar that can only end
+ * does so even under ignore_eos. */
+static int32_t last_resort(const QuernSampler *s) {
+    for (int32_t id = 0; id < s->vocab_size; id++)
+        if (is_allowed(s, id)) return id;
+    for (int32_t id = 0; id < s->vocab_size && s->mask && s->vocab; id++)
+        if (mask_has(s->mask, id) && quern_token_ends_text(s->vocab, id)) return id;
+    return -1;
+}
+
+static int32_t sample(QuernSampler *s, const float *logits, const int32_t *history, size_t n) {
+    collect(s, logits, history, n);
+    if (!s->n_kept) return last_resort(s);
+    if (s->n_kept > 1) cut_tail(s, top_logit(s));
+    if (s->infill) {
+        const int32_t end = is_allowed(s, qn_vocab_eos(s->vocab)) ? qn_vocab_eos(s->vocab) : -1;
+        s->n_kept = qn_infill_stage(s->kept, s->n_kept, s->vocab, end);
+    }
+    return s->n_kept == 1 || s->params.temperature == 0 ? s->kept[0].id : draw(s, top_logit(s), n);
+}
+
+int32_t quern_sample(QuernSampler *s, const float *logits, const int32_t *history,
+                     size_t n_history) {
+    s->mask = NULL;
+    return sample(s, logits, history, n_history);
+}
+
+QuernStatus qn_sample_next(QuernSampler *s, const float *logits, const int32_t *history,
+                           size_t n_history, int32_t *token, QuernError *err) {
+    s->mask = NULL;
+    if (s->matcher) return FAIL(err, QUERN_ERR_UNSUPPORTED, "grammar: this build has no matcher");
+    *token = sample(s, logits, history, n_history);
+    if (*token < 0)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "grammar: every token that it allows is banned");
+    return QUERN_OK; /* with a matcher: advance */
+}
+
+static QuernStatus check_params(const Sampling *all, int32_t vocab_size, QuernError *err) {
+    const QuernSamplerParams *p = &all->base;
     const struct {
         const char *name;
         double value, min, max;
@@ -174,6 +211,8 @@ static QuernStatus check_params(const QuernSamplerParams *p, int32_t vocab_size,
         {"min_p", p->min_p, 0, 1},
         {"repeat_penalty", p->repeat_penalty, 0, FLT_MAX},
         {"repeat_window", p->repeat_window, 0, INT32_MAX},
+        {"presence_penalty", all->presence_penalty, -MAX_PENALTY, MAX_PENALTY},
+        {"frequency_penalty", all->frequency_penalty, -MAX_PENALTY, MAX_PENALTY},
     };
     for (size_t i = 0; i < COUNT(ranges); i++)
         if (!(ranges[i].value >= ranges[i].min && ranges[i].value <= ranges[i].max))
@@ -184,35 +223,78 @@ static QuernStatus check_params(const QuernSamplerParams *p, int32_t vocab_size,
             return FAIL(err, QUERN_ERR_ARGUMENT,
                         "sampler: banned token %d is outside the vocabulary of %d", p->banned[i],
                         vocab_size);
+    for (size_t i = 0; i < all->n_biases; i++) {
+        const LogitBias b = all->biases[i];
+        if (b.id < 0 || b.id >= vocab_size)
+            return FAIL(err, QUERN_ERR_ARGUMENT,
+                        "sampler: biased token %d is outside the vocabulary of %d", b.id,
+                        vocab_size);
+        if (!(b.bias < INFINITY))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "sampler: token %d has a bias of %g", b.id,
+                        b.bias);
+    }
     return QUERN_OK;
 }
 
-static QuernStatus set_up(QuernSampler *s, QuernError *err) {
+static void settle_stages(QuernSampler *s, unsigned skipped) {
     QuernSamplerParams *p = &s->params;
-    if (p->temperature == 0) p->top_k = 1;
-    if (p->top_k == 0 || p->top_k > s->vocab_size) p->top_k = s->vocab_size;
-    if (p->top_p == 0) p->top_p = 1;
-    s->marks = calloc(s->vocab_size, sizeof(*s->marks));
-    s->kept = calloc(p->top_k, sizeof(*s->kept));
-    if (!s->marks || !s->kept) return FAIL_MEMORY(err);
+    if (skipped & STAGE_TEMPERATURE) p->temperature = 1;
+    if (skipped & STAGE_MIN_P) p->min_p = 0;
+    if (skipped & STAGE_TOP_P || p->top_p == 0) p->top_p = 1;
+    if (skipped & STAGE_TOP_K || p->top_k == 0 || p->top_k > s->vocab_size)
+        p->top_k = s->vocab_size;
+    if (p->temperature == 0 && !s->infill) p->top_k = 1;
+    if (p->repeat_penalty == 0) p->repeat_penalty = 1;
+    s->penalizes =
+        !(skipped & STAGE_PENALTIES) &&
+        (p->repeat_penalty != 1 || s->presence_penalty != 0 || s->frequency_penalty != 0);
+}
 
-    for (size_t i = 0; i < p->n_banned; i++) s->marks[p->banned[i]] = BANNED;
-    p->banned = NULL;
-    while (has_mark(s, s->first_allowed, BANNED)) s->first_allowed++;
-    if (s->first_allowed == s->vocab_size)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "sampler: every token is banned");
+static QuernStatus add_biases(QuernSampler *s, const Sampling *p, QuernError *err) {
+    s->biases = calloc(s->vocab_size, sizeof(*s->biases));
+    s->biased = calloc(p->n_biases, sizeof(*s->biased));
+    if (!s->biases || !s->biased) return FAIL_MEMORY(err);
+    for (const LogitBias *b = p->biases; b < p->biases + p->n_biases; b++) {
+        if (!(s->marks[b->id] & BIASED)) s->biased[s->n_biased++] = b->id;
+        s->marks[b->id] |= b->bias == -INFINITY ? BIASED | BANNED : BIASED;
+        s->biases[b->id] += b->bias;
+    }
     return QUERN_OK;
 }
 
-QuernStatus quern_sampler_new(QuernSampler **sampler, int32_t vocab_size,
-                              const QuernSamplerParams *params, QuernError *err) {
-    const QuernSamplerParams chosen = params ? *params : (QuernSamplerParams){0};
+static QuernStatus set_up(QuernSampler *s, const Sampling *p, QuernError *err) {
+    settle_stages(s, p->skipped);
+    const bool counts = s->presence_penalty != 0 || s->frequency_penalty != 0;
+    s->marks = calloc(s->vocab_size, sizeof(*s->marks));
+    s->kept = malloc(s->params.top_k * sizeof(*s->kept));
+    if (counts) s->counts = calloc(s->vocab_size, sizeof(*s->counts));
+    if (!s->marks || !s->kept || (counts && !s->counts)) return FAIL_MEMORY(err);
+
+    for (size_t i = 0; i < p->base.n_banned; i++) s->marks[p->base.banned[i]] = BANNED;
+    s->params.banned = NULL;
+    for (int32_t id = 0; id < s->vocab_size && p->ignore_eos && s->vocab; id++)
+        if (quern_token_ends_text(s->vocab, id)) s->marks[id] = BANNED;
+    if (p->n_biases) TRY(add_biases(s, p, err));
+    if (last_resort(s) < 0) return FAIL(err, QUERN_ERR_ARGUMENT, "sampler: every token is banned");
+    return QUERN_OK;
+}
+
+QuernStatus qn_sampler_new(QuernSampler **sampler, int32_t vocab_size, const Sampling *p,
+                           QuernError *err) {
     *sampler = NULL;
-    TRY(check_params(&chosen, vocab_size, err));
+    TRY(check_params(p, vocab_size, err));
     QuernSampler *s = malloc(sizeof(*s));
     if (!s) return FAIL_MEMORY(err);
-    *s = (QuernSampler){.params = chosen, .vocab_size = vocab_size};
-    const QuernStatus status = set_up(s, err);
+    *s = (QuernSampler){
+        .params = p->base,
+        .presence_penalty = p->presence_penalty,
+        .frequency_penalty = p->frequency_penalty,
+        .vocab = p->vocab,
+        .matcher = p->matcher,
+        .vocab_size = vocab_size,
+        .infill = p->infill && p->vocab,
+    };
+    const QuernStatus status = set_up(s, p, err);
     if (status)
         quern_sampler_free(s);
     else
@@ -220,9 +302,18 @@ QuernStatus quern_sampler_new(QuernSampler **sampler, int32_t vocab_size,
     return status;
 }
 
+QuernStatus quern_sampler_new(QuernSampler **sampler, int32_t vocab_size,
+                              const QuernSamplerParams *params, QuernError *err) {
+    const Sampling sampling = {.base = params ? *params : (QuernSamplerParams){0}};
+    return qn_sampler_new(sampler, vocab_size, &sampling, err);
+}
+
 void quern_sampler_free(QuernSampler *sampler) {
     if (!sampler) return;
     free(sampler->marks);
+    free(sampler->biases);
+    free(sampler->counts);
+    free(sampler->biased);
     free(sampler->kept);
     free(sampler);
 }

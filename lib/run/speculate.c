@@ -106,19 +106,26 @@ static QuernStatus run_pass(Speculator *s, Turn *turns, int n_turns, QuernError 
     return QUERN_OK;
 }
 
-/* Rows after the first wrong guess are never sampled. */
-static void accept(Speculator *s, Turn *turn) {
+/* Rows after the first wrong guess are never sampled. A matcher that fails after some tokens will
+ * do so again in the next round, if the text gets that far. */
+static QuernStatus accept(Speculator *s, Turn *turn, QuernError *err) {
     int32_t *fresh = turn->tokens + turn->n_tokens;
     int n = 0;
-    for (;; n++) {
+    QuernError failure;
+    for (bool hit = true; hit; n++) {
         const float *logits = quern_logits(s->ctx, turn->first_row + n);
-        const int32_t token = quern_sample(turn->sampler, logits, turn->tokens, turn->n_tokens + n);
-        const bool hit = n < turn->n_drafted && fresh[n] == token;
+        int32_t token;
+        if (qn_sample_next(turn->sampler, logits, turn->tokens, turn->n_tokens + n, &token,
+                           &failure))
+            break;
+        hit = n < turn->n_drafted && fresh[n] == token;
         fresh[n] = token;
-        if (!hit) break;
     }
-    turn->n_accept = n;
-    quern_sequence_cut(s->ctx, turn->seq, turn->n_tokens + n);
+    turn->n_accept = n - 1;
+    quern_sequence_cut(s->ctx, turn->seq, turn->n_tokens + turn->n_accept);
+    if (n) return QUERN_OK;
+    if (err) *err = failure;
+    return failure.status;
 }
 
 static void learn(Speculator *s, const Turn *turn) {
@@ -174,7 +181,8 @@ QuernStatus qn_speculate(Speculator *s, Turn *turns, int n_turns, QuernError *er
     }
     TRY(status);
     for (int i = 0; i < n_turns; i++) {
-        accept(s, &turns[i]);
+        status = accept(s, &turns[i], turns[i].failure ? turns[i].failure : err);
+        if (!turns[i].failure) TRY(status);
         learn(s, &turns[i]);
     }
     return QUERN_OK;
@@ -193,6 +201,12 @@ QuernStatus qn_speculator_start(Speculator *s, const Turn *turn, QuernError *err
     return QUERN_OK;
 }
 
+void qn_speculator_stop(Speculator *s, int32_t seq) {
+    s->lanes[seq].started = false;
+    for (int d = 0; d < s->n_drafters; d++)
+        if (s->drafters[d]->stop) s->drafters[d]->stop(s->drafters[d], seq);
+}
+
 static QuernStatus set_up(Speculator *s, int n_sequences, QuernError *err) {
     const SpeculatorParams *p = &s->params;
     const size_t rows = (size_t)n_sequences * (MAX_DRAFT + 1);
@@ -206,8 +220,7 @@ static QuernStatus set_up(Speculator *s, int n_sequences, QuernError *err) {
     if (p->lookup) TRY(qn_lookup_drafter(&s->drafters[s->n_drafters++], n_sequences, err));
     if (p->n_corpus > 0)
         TRY(qn_corpus_drafter(&s->drafters[s->n_drafters++], p->corpus, p->n_corpus, err));
-    if (p->model)
-        TRY(qn_model_drafter(&s->drafters[s->n_drafters++], p->model, s->ctx, p->context, err));
+    if (p->model) TRY(qn_model_drafter(&s->drafters[s->n_drafters++], s->ctx, p, err));
     return QUERN_OK;
 }
 

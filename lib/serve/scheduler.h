@@ -20,7 +20,7 @@ typedef struct SchedulerParams {
      * `length`, and any one may use all of it. For an encoder, see EmbedParams. */
     QuernContextParams context;
     const QuernVocab *vocab; /* without one there is no text, and no token ends it */
-    int max_waiting; /* prompts or texts beyond what the slots take; 1024 by default */
+    int max_waiting;         /* prompts or texts beyond what the slots take; 1024 by default */
 
     SpeculatorParams drafting; /* off while `most` is 0; `context` and `vocab` are filled in */
 

@@ -128,7 +128,8 @@ TEST(a_draft_model_forgets_the_guesses_that_were_wrong) {
     Turn turn = {t.sampler, t.tokens, .n_tokens = PROMPT, .max_tokens = LENGTH};
     memcpy(t.tokens, t.expected, sizeof(t.tokens));
     Drafter *drafter;
-    assert_ok(qn_model_drafter(&drafter, model, ctx, params, &err));
+    const SpeculatorParams drafting = {.model = model, .context = params};
+    assert_ok(qn_model_drafter(&drafter, ctx, &drafting, &err));
     assert_ok(drafter->start(drafter, &turn, &err));
 
     while (turn.n_tokens + MAX_DRAFT < LENGTH) {

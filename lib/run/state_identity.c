@@ -1,0 +1,118 @@
+/* What ties a saved cache to its model: contents, and never names, paths or times. */
+#include <stdlib.h>
+#include <zlib.h>
+
+#include "base/math.h"
+#include "run/state_file.h"
+#include "text/buffer.h"
+#include "text/tokens.h"
+
+enum { CHUNK_BYTES = 1 << 20 };
+
+static void add(uint32_t *sum, const void *data, size_t size) {
+    if (size) *sum = (uint32_t)crc32_z(*sum, data, size);
+}
+
+static void add_number(uint32_t *sum, int64_t number) {
+    add(sum, &number, sizeof(number));
+}
+
+static QuernStatus add_weight(uint32_t *sum, const Source *source, const Weight *w, Buffer *chunk,
+                              QuernError *err) {
+    const int64_t shape[] = {w->type->id, w->cols, w->rows};
+    const size_t row_bytes = type_bytes(w->type, w->cols);
+    add(sum, shape, sizeof(shape));
+    if (w->constant) add(sum, w->constant, w->rows * row_bytes);
+    if (w->constant || !source) return QUERN_OK;
+
+    const int64_t step = (int64_t)DIV_UP(CHUNK_BYTES, row_bytes);
+    void *rows = buffer_reuse(chunk, step * row_bytes);
+    if (!rows) return FAIL_MEMORY(err);
+    for (int64_t first = 0; first < w->rows; first += step) {
+        const int64_t n = MIN(step, w->rows - first);
+        qn_source_read(source, w->origin, first, n, rows);
+        add(sum, rows, n * row_bytes);
+    }
+    return QUERN_OK;
+}
+
+/* Each has a sum of its own, and their order does not count: adapters renumber the weights. */
+static QuernStatus add_weights(StateIdentity *id, const QuernModel *model, Buffer *chunk,
+                               QuernError *err) {
+    const Graph *g = qn_model_graph(model);
+    for (WeightId w = 1; w < g->n_weights; w++) {
+        uint32_t sum = 0, *total = &id->weights;
+        add(&sum, g->weights[w].name, strlen(g->weights[w].name));
+        for (const Adapter *a = g->adapters; a != g->adapters + g->n_adapters; a++) {
+            if (a->a != w && a->b != w) continue;
+            total = &id->adapters;
+            add_number(&sum, a - g->adapters);
+            add(&sum, &a->scale, sizeof(a->scale));
+        }
+        TRY(add_weight(&sum, qn_model_source(model), &g->weights[w], chunk, err));
+        *total += (uint32_t)hash64(sum);
+    }
+    return QUERN_OK;
+}
+
+/* The family's keys hold what the weights do not: epsilons, scales, windows. */
+static void add_keys(uint32_t *total, const Gguf *gguf) {
+    Text family = TEXT("");
+    qn_gguf_text(qn_gguf_key(gguf, "general.architecture"), 0, &family);
+    for (size_t k = 0; k < gguf->n_keys; k++) {
+        const GgufKey *key = &gguf->keys[k];
+        if (!text_starts(text_of(key->name), family)) continue;
+        uint32_t sum = 0;
+        Text text;
+        add(&sum, key->name, strlen(key->name));
+        for (size_t i = 0; qn_gguf_text(key, i, &text); i++) add(&sum, text.data, text.size);
+        if (key->type != GGUF_STRING)
+            add(&sum, key->data, key->count * qn_gguf_types[key->type].size);
+        *total += (uint32_t)hash64(sum);
+    }
+}
+
+QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *id, QuernError *err) {
+    const Graph *g = ctx->graph;
+    const Capacity *c = &ctx->plan.capacity;
+    const Placement *placement = qn_model_placement(ctx->model);
+    const Source *source = qn_model_source(ctx->model);
+    *id = (StateIdentity){.key_type = c->key_type->id, .value_type = c->value_type->id};
+    if (source) add_keys(&id->weights, qn_source_gguf(source));
+
+    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
+        const Rope *rope = &op->rope_store.rope;
+        if (op->kind == OP_ROPE_STORE)
+            add_number(&id->settings, rope_frequencies(rope, c) != rope->frequencies);
+    }
+    for (int i = 0; i < g->n_layers; i++) {
+        const char *backend =
+            layer_side(placement, g, i) == HOST ? "CPU" : placement->device.backend;
+        add(&id->layout, backend, strlen(backend));
+        add_number(&id->layout, g->layers[i].state);
+        add_number(&id->layout, (int64_t)cache_unit(&ctx->plan, g, i));
+    }
+
+    Buffer chunk = {0};
+    const QuernStatus status = add_weights(id, ctx->model, &chunk, err);
+    free(chunk.data);
+    return status;
+}
+
+QuernStatus qn_state_create(OutputFile **file, const char *path, const QuernModel *model,
+                            QuernError *err) {
+    Buffer inputs = {0};
+    size_t n_files = 0, n_adapters;
+    const Source *source = qn_model_source(model);
+    const FileId *files = source ? qn_source_files(source, &n_files) : NULL;
+    buffer_add(&inputs, files, n_files * sizeof(FileId));
+    const Gguf *adapters = qn_model_adapters(model, &n_adapters);
+    for (size_t i = 0; i < n_adapters; i++)
+        for (size_t k = 0; k < adapters[i].n_files; k++)
+            buffer_add(&inputs, &adapters[i].files[k].id, sizeof(FileId));
+    const QuernStatus status = inputs.failed ? FAIL_MEMORY(err)
+                                             : qn_output_open(file, path, (FileId *)inputs.data,
+                                                              BUFFER_COUNT(inputs, FileId), err);
+    free(inputs.data);
+    return status;
+}

@@ -1,0 +1,173 @@
+#include "serve/prefixes.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The start of a text is the likeliest part to be asked for again, so it goes last. */
+enum { EVICTED_TOKENS = 4 * PAGE };
+
+QuernStatus qn_prefixes_init(Prefixes *p, QuernContext *ctx, int n_slots, QuernError *err) {
+    const Capacity *c = &ctx->plan.capacity;
+    *p = (Prefixes){
+        .ctx = ctx,
+        .holdings = calloc(c->sequences, sizeof(Holding)),
+        .seen = calloc(c->pages[STATE_FULL], sizeof(bool)),
+        .n_slots = n_slots,
+        .n_sequences = c->sequences,
+        .forgets = ctx->graph->window || ctx->graph->recurrent,
+    };
+    return p->holdings && p->seen ? QUERN_OK : FAIL_MEMORY(err);
+}
+
+void qn_prefixes_free(Prefixes *p) {
+    for (int seq = 0; p->holdings && seq < p->n_sequences; seq++) free(p->holdings[seq].ids);
+    free(p->holdings);
+    free(p->seen);
+}
+
+int32_t qn_common_length(Tokens a, Tokens b) {
+    const int32_t most = MIN(a.count, b.count);
+    int32_t n = 0;
+    while (n < most && a.ids[n] == b.ids[n]) n++;
+    return n;
+}
+
+static Tokens held(const Prefixes *p, int seq) {
+    return (Tokens){p->holdings[seq].ids, p->ctx->cache.lengths[seq]};
+}
+
+static int32_t after_cut(const Prefixes *p, int seq, int32_t length) {
+    return length >= p->ctx->cache.floors[seq] ? length : 0;
+}
+
+Match qn_prefixes_match(const Prefixes *p, Tokens text, bool busy_only) {
+    Match best = {.seq = -1};
+    for (int seq = 0; seq < p->n_sequences; seq++) {
+        if (busy_only && !p->holdings[seq].busy) continue;
+        const int32_t common = qn_common_length(held(p, seq), text);
+        best.common = MAX(best.common, common);
+        if (after_cut(p, seq, common) > best.length) best = (Match){seq, common, best.common};
+    }
+    return best;
+}
+
+/* Whether the text repeats nearly all that a sequence holds. */
+static bool continues(const Prefixes *p, int seq, Tokens text) {
+    const int32_t common = qn_common_length(held(p, seq), text);
+    const int32_t lost = held(p, seq).count - common;
+    return lost < MIN(common, ROLLBACK);
+}
+
+/* Empty sequences count as the oldest. */
+static int oldest_idle(const Prefixes *p, int first, int end, bool with_empty) {
+    int oldest = -1;
+    for (int seq = first; seq < end; seq++) {
+        const Holding *h = &p->holdings[seq];
+        if (h->busy || (!with_empty && !held(p, seq).count)) continue;
+        if (oldest < 0 || h->used < p->holdings[oldest].used) oldest = seq;
+    }
+    return oldest;
+}
+
+int qn_prefixes_choose(const Prefixes *p, Tokens text) {
+    int best = -1;
+    for (int slot = 0; slot < p->n_slots; slot++)
+        if (!p->holdings[slot].busy && continues(p, slot, text) &&
+            (best < 0 || held(p, slot).count > held(p, best).count))
+            best = slot;
+    return best < 0 ? oldest_idle(p, 0, p->n_slots, true) : best;
+}
+
+static void clear(Prefixes *p, int seq) {
+    quern_sequence_drop(p->ctx, seq);
+    free(p->holdings[seq].ids);
+    p->holdings[seq] = (Holding){0};
+}
+
+/* Without memory for the ids, the copy is simply not made. */
+static void copy_to_spare(Prefixes *p, int spare, int slot, Holding holding) {
+    const Tokens text = held(p, slot);
+    holding.slot = slot;
+    holding.ids = malloc(text.count * sizeof(int32_t));
+    if (!holding.ids) return;
+    memcpy(holding.ids, text.ids, text.count * sizeof(int32_t));
+    clear(p, spare);
+    quern_sequence_copy(p->ctx, spare, slot, NULL);
+    p->holdings[spare] = holding;
+}
+
+/* To borrow a few tokens, such as a BOS, is no reason to keep a long text. */
+static void touch(Prefixes *p, Match match) {
+    if (match.length && match.length >= MIN(PAGE, held(p, match.seq).count / 2))
+        p->holdings[match.seq].used = ++p->clock;
+}
+
+void qn_prefixes_adopt(Prefixes *p, int slot, Match match) {
+    touch(p, match);
+    if (match.length) quern_sequence_copy(p->ctx, slot, match.seq, NULL);
+    quern_sequence_cut(p->ctx, slot, match.length);
+}
+
+void qn_prefixes_claim(Prefixes *p, int slot, Tokens text, Match match) {
+    Holding *h = &p->holdings[slot];
+    touch(p, match);
+    if (!p->forgets && held(p, slot).count && !continues(p, slot, text)) {
+        const int spare = oldest_idle(p, p->n_slots, p->n_sequences, true);
+        if (spare != match.seq && p->holdings[spare].used < h->used)
+            copy_to_spare(p, spare, slot, (Holding){.used = h->used});
+    }
+    qn_prefixes_adopt(p, slot, match);
+    free(h->ids);
+    *h = (Holding){.ids = text.ids, .busy = true};
+}
+
+void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork) {
+    const Tokens text = held(p, slot);
+    if (!p->forgets || text.count < ROLLBACK) return;
+    int spare = oldest_idle(p, p->n_slots, p->n_sequences, true);
+    const bool all_taken = held(p, spare).count;
+    for (int seq = p->n_slots; seq < p->n_sequences; seq++) {
+        Holding *h = &p->holdings[seq];
+        const int32_t common = qn_common_length(held(p, seq), text);
+        if (after_cut(p, seq, MIN(common, text.count - 1)) == text.count - 1) {
+            h->used = ++p->clock;
+            h->is_fork |= is_fork;
+            return;
+        }
+        /* A conversation that grows gives up its own last turn, rather than another's. */
+        if (all_taken && !h->is_fork && continues(p, seq, text)) spare = seq;
+    }
+    copy_to_spare(p, spare, slot, (Holding){.used = ++p->clock, .is_fork = is_fork});
+}
+
+void qn_prefixes_release(Prefixes *p, int slot, int32_t *ids) {
+    p->holdings[slot] = (Holding){.ids = ids, .used = ++p->clock};
+    if (!held(p, slot).count) clear(p, slot);
+}
+
+void qn_prefixes_erase(Prefixes *p, int slot) {
+    clear(p, slot);
+    for (int seq = p->n_slots; seq < p->n_sequences; seq++)
+        if (p->holdings[seq].slot == slot) clear(p, seq);
+}
+
+bool qn_prefixes_evict(Prefixes *p) {
+    const int seq = oldest_idle(p, 0, p->n_sequences, false);
+    if (seq < 0) return false;
+    if (!quern_sequence_cut(p->ctx, seq, ROUND_UP(held(p, seq).count, PAGE) - EVICTED_TOKENS))
+        clear(p, seq);
+    return true;
+}
+
+int qn_prefixes_room(Prefixes *p) {
+    int room = p->ctx->plan.capacity.pages[STATE_FULL];
+    memset(p->seen, 0, room * sizeof(bool));
+    for (int slot = 0; slot < p->n_slots; slot++) {
+        const int32_t *table = cache_table(&p->ctx->cache, STATE_FULL, slot);
+        for (int i = 0; p->holdings[slot].busy && i < DIV_UP(held(p, slot).count, PAGE); i++) {
+            room -= !p->seen[table[i]];
+            p->seen[table[i]] = true;
+        }
+    }
+    return room;
+}

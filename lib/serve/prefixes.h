@@ -1,0 +1,66 @@
+/* Which tokens each sequence of a context holds, so that a prompt can start from any of them.
+ *
+ * The first sequences are the slots. The rest are spares, which hold what would otherwise be lost:
+ * a slot's last text when another takes its place; or, with a model that cannot be cut back far,
+ * copies made where prompts end and where they part. */
+#pragma once
+
+#include "run/context.h"
+
+typedef struct Tokens {
+    int32_t *ids;
+    int32_t count;
+} Tokens;
+
+typedef struct Holding {
+    int32_t *ids; /* at least as many as the sequence has; owned unless it is busy */
+    uint64_t used;
+    int slot; /* that it came from */
+    bool busy, is_fork;
+} Holding;
+
+typedef struct Prefixes {
+    QuernContext *ctx;
+    Holding *holdings; /* by sequence */
+    bool *seen;        /* by page */
+    int n_slots, n_sequences;
+    bool forgets; /* a deep cut keeps nothing */
+    uint64_t clock;
+} Prefixes;
+
+QuernStatus qn_prefixes_init(Prefixes *p, QuernContext *ctx, int n_slots, QuernError *err);
+void qn_prefixes_free(Prefixes *p);
+
+int32_t qn_common_length(Tokens a, Tokens b);
+
+typedef struct Match {
+    int seq;        /* that can give the most; -1 if none has anything to give */
+    int32_t length; /* that it can give */
+    int32_t common; /* the most that any sequence has in common, even if it cannot be cut there */
+} Match;
+
+Match qn_prefixes_match(const Prefixes *p, Tokens text, bool busy_only);
+
+/* The idle slot that has least to lose to this text; -1 if all are busy. */
+int qn_prefixes_choose(const Prefixes *p, Tokens text);
+
+/* Makes a slot busy, holding the start of `text` that was matched. It borrows the ids. */
+void qn_prefixes_claim(Prefixes *p, int slot, Tokens text, Match match);
+
+/* Moves a busy slot on to a longer match. */
+void qn_prefixes_adopt(Prefixes *p, int slot, Match match);
+
+/* Copies a busy slot to a spare, if the model needs that and no spare does the job already. */
+void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork);
+
+/* Makes a slot idle, and takes over its ids. */
+void qn_prefixes_release(Prefixes *p, int slot, int32_t *ids);
+
+/* Empties an idle slot, and the spares that came from it. */
+void qn_prefixes_erase(Prefixes *p, int slot);
+
+/* Cuts the end off the idle sequence that was used longest ago; false if all are empty. */
+bool qn_prefixes_evict(Prefixes *p);
+
+/* The pages that are free, or that evicting would free. */
+int qn_prefixes_room(Prefixes *p);

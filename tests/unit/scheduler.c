@@ -1,0 +1,357 @@
+/* What a scheduler reuses, refuses and gives up, one case at a time. */
+#include <semaphore.h>
+
+#include "served.h"
+
+#define EACH_MODEL(model)                                                                          \
+    for (int kinds = FULL; kinds <= MIXED && ((model) = model_of_kind(kinds));                     \
+         kinds++, quern_model_close(model))
+
+TEST(a_repeated_prompt_and_growing_conversations_stay_warm) {
+    enum { TALKS = 2, REPLY = 40, QUESTION = 25 };
+    QuernModel *model;
+    uint64_t seed = 1;
+    EACH_MODEL(model) {
+        Scheduler *s = scheduler_for(model, (SchedulerParams){.context = {2 * LONGEST, 1}});
+        int32_t ids[TALKS][LONGEST];
+        Result r;
+        for (int talk = 0; talk < TALKS; talk++) {
+            random_ids(ids[talk], LONGEST, &seed);
+            ids[talk][0] = talk;
+            assert_int_equal(run_checked(s, model, probe(ids[talk], 100, REPLY), &r), 0);
+            assert_int_equal(run_checked(s, model, probe(ids[talk], 100, REPLY), &r), 99);
+        }
+        /* Templates rewrite replies, so only the earlier prompt comes again. */
+        for (int n = 100; n < 250; n += REPLY + QUESTION)
+            for (int talk = 0; talk < TALKS; talk++) {
+                const Prompt next = probe(ids[talk], n + REPLY + QUESTION, REPLY);
+                assert_true(run_checked(s, model, next, &r) >= n);
+            }
+        Prompt cold = probe(ids[1], 295, 1);
+        cold.cold = true;
+        assert_int_equal(run_checked(s, model, cold, &r), 0);
+        qn_scheduler_free(s);
+    }
+}
+
+TEST(a_common_prefix_is_computed_once) {
+    enum { N = 4, STEM = 150, OWN = 40 };
+    QuernModel *model;
+    uint64_t seed = 2;
+    EACH_MODEL(model) {
+        Scheduler *s = scheduler_for(model, (SchedulerParams){.context = {LONGEST, N, 64}});
+        int32_t ids[N + 1][STEM + OWN];
+        Prompt prompts[N + 1];
+        for (int i = 0; i <= N; i++) {
+            random_ids(ids[i], STEM + OWN, &seed);
+            if (i) memcpy(ids[i], ids[0], STEM * sizeof(int32_t));
+            ids[i][STEM] = i;
+            prompts[i] = probe(ids[i], STEM + OWN, 20);
+        }
+        Result results[N], plain;
+        finish_job(submit(s, prompts, N), results, N);
+        for (int i = 0; i < N; i++) {
+            decode_plainly(&plain, model, NULL, prompts[i]);
+            assert_same(&results[i], &plain);
+            assert_int_equal(results[i].timings.n_cached, i ? STEM : 0);
+        }
+        const SchedulerStats stats = qn_scheduler_stats(s);
+        assert_int_equal(stats.prompt_tokens, STEM + N * OWN);
+        assert_true(stats.decode_turns > 3 * stats.decode_passes);
+        qn_scheduler_free(s);
+
+        /* One after another, a model that forgets learns from the second where they part. */
+        s = scheduler_for(model, (SchedulerParams){.context = {2 * LONGEST, 1}});
+        for (int i = 0; i <= N; i++)
+            assert_int_equal(run_checked(s, model, prompts[i], &plain), i > !!kinds ? STEM : 0);
+        qn_scheduler_free(s);
+    }
+}
+
+TEST(the_cache_that_was_used_longest_ago_goes_first) {
+    QuernModel *model = model_of_kind(FULL);
+    Scheduler *s = scheduler_for(model, (SchedulerParams){.context.sequences = 1});
+    int32_t ids[3][LONGEST];
+    uint64_t seed = 3;
+    for (int i = 0; i < 3; i++) {
+        random_ids(ids[i], LONGEST, &seed);
+        ids[i][0] = i;
+    }
+    Result r;
+    const int order[] = {0, 1, 0, 2, 0}, cached[] = {0, 0, 224, 0, 224};
+    for (size_t i = 0; i < COUNT(order); i++)
+        assert_int_equal(run_checked(s, model, probe(ids[order[i]], 224, 0), &r), cached[i]);
+    assert_in_range(run_checked(s, model, probe(ids[1], 224, 0), &r), 0, 128);
+    qn_scheduler_free(s);
+    quern_model_close(model);
+}
+
+TEST(requests_that_each_need_the_whole_context_all_finish) {
+    enum { N = 3 };
+    QuernModel *model;
+    uint64_t seed = 4;
+    EACH_MODEL(model) {
+        Scheduler *s = scheduler_for(model, (SchedulerParams){.context.sequences = N});
+        int32_t ids[N][10];
+        Prompt prompts[N];
+        for (int i = 0; i < N; i++) {
+            random_ids(ids[i], 10, &seed);
+            prompts[i] = probe(ids[i], 10, -1);
+        }
+        Result results[N], plain;
+        finish_job(submit(s, prompts, N), results, N);
+        for (int i = 0; i < N; i++) {
+            decode_plainly(&plain, model, NULL, prompts[i]);
+            assert_same(&results[i], &plain);
+            assert_int_equal(results[i].finish, FINISH_CONTEXT);
+        }
+        assert_in_range(qn_scheduler_stats(s).preemptions, 2, 4);
+        qn_scheduler_free(s);
+    }
+}
+
+/* A request that holds the engine at each of its tokens, until the test lets it go on. */
+typedef struct Gate {
+    sem_t reached, opened;
+    Scheduler *scheduler;
+    Job *job;
+    int n_left;
+} Gate;
+
+static Text wait_at_gate(const void *arg, int32_t id) {
+    Gate *gate = (Gate *)arg;
+    (void)id;
+    sem_post(&gate->reached);
+    sem_wait(&gate->opened);
+    return TEXT("");
+}
+
+static const int32_t ZEROS[LONGEST + 1], ONE[] = {1};
+
+static void start_gate(Gate *gate, SchedulerParams params, int n_tokens) {
+    QuernModel *model = model_of_kind(FULL);
+    *gate = (Gate){.scheduler = scheduler_for(model, params), .n_left = n_tokens};
+    quern_model_close(model);
+    sem_init(&gate->reached, 0, 0);
+    sem_init(&gate->opened, 0, 0);
+    const Prompt prompt = {
+        ONE, 1, n_tokens, .stream = true, .spell = wait_at_gate, .spell_arg = gate};
+    gate->job = submit(gate->scheduler, &prompt, 1);
+    sem_wait(&gate->reached);
+}
+
+static void step_gate(Gate *gate, int n_tokens) {
+    while (n_tokens--) {
+        sem_post(&gate->opened);
+        if (--gate->n_left) sem_wait(&gate->reached);
+    }
+}
+
+static void open_gate(Gate *gate) {
+    for (; gate->n_left; gate->n_left--) sem_post(&gate->opened);
+}
+
+/* Nobody has read the gate's events until now, and that held up nothing. */
+static Result end_gate(Gate *gate) {
+    Result result;
+    open_gate(gate);
+    finish_job(gate->job, &result, 1);
+    qn_scheduler_free(gate->scheduler);
+    return result;
+}
+
+TEST(streams_and_short_prompts_flow_past_a_long_prompt) {
+    Gate gate;
+    start_gate(&gate, (SchedulerParams){.context = {LONGEST, 3, 16}}, 40);
+    const Prompt slow = probe(ZEROS, 300, 1), quick = probe((int32_t[]){2, 3, 4}, 3, 1);
+    Job *slow_job = submit(gate.scheduler, &slow, 1),
+        *quick_job = submit(gate.scheduler, &quick, 1);
+    step_gate(&gate, 6);
+
+    Event event;
+    SlotState slots[3];
+    qn_scheduler_slots(gate.scheduler, slots);
+    assert_true(slots[0].busy && slots[1].busy && !slots[2].busy);
+    assert_in_range(slots[1].n_cached, 16, 6 * 16);
+    assert_int_equal(qn_job_wait(slow_job, 0.001, &event), WAITED_TIMEOUT);
+    assert_int_equal(qn_job_wait(quick_job, 0, &event), WAITED_EVENT);
+    assert_int_equal(event.finish, FINISH_LIMIT);
+    open_gate(&gate);
+    qn_job_close(slow_job);
+    qn_job_close(quick_job);
+    assert_int_equal(end_gate(&gate).n_tokens, 40);
+}
+
+TEST(a_full_queue_refuses_whole_jobs_and_draining_refuses_all) {
+    Gate gate;
+    start_gate(&gate, (SchedulerParams){.context.sequences = 1, .max_waiting = 3}, 3);
+    Scheduler *s = gate.scheduler;
+    const Prompt p = probe(ZEROS, 5, 5), prompts[] = {p, p, p, p, p};
+    Job *refused, *first = submit(s, prompts, 2);
+    assert_int_equal(qn_submit_prompts(s, &refused, prompts, 2, NULL), QN_ERR_BUSY);
+    assert_int_equal(qn_submit_prompts(s, &refused, prompts, 5, NULL), QUERN_ERR_ARGUMENT);
+    assert_null(refused);
+    const SchedulerStats stats = qn_scheduler_stats(s);
+    assert_true(stats.running == 1 && stats.waiting == 2 && stats.refused == 2);
+
+    qn_scheduler_drain(s);
+    assert_refused(qn_submit_prompts(s, &refused, prompts, 1, &err), "shutting down");
+    open_gate(&gate);
+    Result results[2];
+    finish_job(first, results, 2);
+    assert_true(results[0].n_tokens == 5 && results[1].n_tokens == 5);
+    assert_int_equal(end_gate(&gate).finish, FINISH_LIMIT);
+}
+
+TEST(aborting_ends_what_runs_and_what_waits) {
+    Gate gate;
+    start_gate(&gate, (SchedulerParams){.context.sequences = 1}, 50);
+    const Prompt prompt = probe(ZEROS, 5, 5);
+    Job *waiting = submit(gate.scheduler, &prompt, 1);
+    qn_scheduler_abort(gate.scheduler);
+    open_gate(&gate);
+    Result r;
+    finish_job(waiting, &r, 1);
+    assert_true(r.status == QN_ERR_BUSY && r.slot == -1);
+    r = end_gate(&gate);
+    assert_true(r.status == QN_ERR_BUSY && r.n_tokens < 5);
+}
+
+TEST(a_late_prompt_gives_way_only_to_a_request_that_wants_tokens) {
+    for (int n_predict = 0; n_predict < 2; n_predict++) {
+        Gate gate;
+        start_gate(&gate, (SchedulerParams){.context = {LONGEST, 2, 16}}, 10);
+        Prompt prompts[] = {probe(ZEROS, 300, 3), probe(ZEROS, 301, n_predict)};
+        prompts[0].max_prompt_seconds = 1e-9;
+        prompts[0].pinned = prompts[1].pinned = true;
+        prompts[0].slot = 1;
+        prompts[1].slot = 7;
+        Job *job = submit(gate.scheduler, prompts, 2);
+        open_gate(&gate);
+        Result r[2];
+        finish_job(job, r, 2);
+        assert_int_equal(r[0].finish, n_predict ? FINISH_TIME : FINISH_LIMIT);
+        assert_true(r[1].finish == FINISH_LIMIT && r[1].slot == 1);
+        assert_true(r[1].timings.n_cached >= r[0].timings.n_prompt);
+        end_gate(&gate);
+    }
+}
+
+TEST(prediction_runs_out_of_time_only_after_a_newline) {
+    QuernVocab *vocab = tiny_vocab();
+    QuernModel *model = model_of_kind(FULL);
+    Scheduler *s = scheduler_for(model, (SchedulerParams){.vocab = vocab});
+    Prompt prompt = probe(ZEROS, 5, -1);
+    prompt.sampling.base.temperature = 50;
+    prompt.max_predict_seconds = 1e-9;
+    const Result r = run(s, prompt);
+    assert_int_equal(r.finish, FINISH_TIME);
+    assert_ptr_equal(strchr(r.text, '\n'), r.text + r.size - 1);
+    qn_scheduler_free(s);
+    quern_model_close(model);
+    quern_vocab_close(vocab);
+}
+
+TEST(bad_prompts_are_refused_with_the_numbers) {
+    QuernModel *model = model_of_kind(FULL);
+    Scheduler *s = scheduler_for(model, (SchedulerParams){0});
+    const Text long_stop = {(const char *)ZEROS, MAX_STOP_BYTES + 1};
+    const struct {
+        Prompt prompt;
+        const char *message;
+    } cases[] = {
+        {{.ids = ZEROS}, "input 1: prompt: it has 0 tokens"},
+        {{.ids = ZEROS, LONGEST + 1}, "its 401 tokens exceed the context of 400"},
+        {{.ids = (int32_t[]){1, 20}, 2}, "id 20 at position 1 is outside the vocabulary of 20"},
+        {{ONE, 1, .n_probs = 101}, "the range is 0 to 100"},
+        {{ONE, 1, .n_stops = 65}, "65 stop strings"},
+        {{ONE, 1, .stops = &long_stop, .n_stops = 1}, "1025 bytes"},
+        {{ONE, 1, .sampling.base.top_p = 2}, "top_p of 2"},
+        {{ONE, 1, .sampling = {.biases = &(LogitBias){20, 1}, .n_biases = 1}}, "token 20"},
+    };
+    Job *job;
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        const Prompt pair[] = {probe(ONE, 1, 1), cases[i].prompt};
+        assert_refused(qn_submit_prompts(s, &job, pair, 2, &err), cases[i].message);
+    }
+    assert_refused(qn_submit_texts(s, &job, &(EmbedInput){0}, 1, &err), "not an encoder");
+    assert_int_equal(qn_scheduler_stats(s).prompt_tokens, 0);
+    const Result r = run(s, probe(ZEROS, LONGEST, 1));
+    assert_true(r.finish == FINISH_CONTEXT && !r.n_tokens);
+    qn_scheduler_free(s);
+    assert_refused(qn_scheduler_new(&s, model, &(SchedulerParams){.context.sequences = 257}, &err),
+                   "257 slots");
+    quern_model_close(model);
+}
+
+enum { TEXTS = 300, TINY_WIDTH = 32 };
+
+static QuernStatus keep_vector(void *arg, const Embedded *result, QuernError *err) {
+    (void)err;
+    memcpy((float *)arg + result->index * TINY_WIDTH, result->values, TINY_WIDTH * sizeof(float));
+    return QUERN_OK;
+}
+
+TEST(texts_share_passes_and_get_the_vectors_that_they_would_alone) {
+    QuernVocab *vocab = tiny_vocab();
+    QuernModel *model = tiny_model(TINY_BERT, 1);
+    static const char words[] = "abc x.y bca ab c yx b abca. x y c a b";
+    static float alone[TEXTS][TINY_WIDTH];
+    const EmbedParams params = {.context.threads = 1, .sink = keep_vector, .arg = alone};
+    const Text query = TEXT("x y");
+    EmbedInput texts[TEXTS];
+    Embedder *embedder;
+    assert_ok(qn_embedder_new(&embedder, model, vocab, &params, &err));
+    for (int i = 0; i < TEXTS; i++) {
+        texts[i] = (EmbedInput){.query = i % 3 ? NULL : &query, .text = {words + i % 17, i % 19}};
+        assert_ok(qn_embedder_add(embedder, texts[i].query, texts[i].text, &err));
+        assert_ok(qn_embedder_flush(embedder, &err));
+    }
+    qn_embedder_free(embedder);
+    int32_t *ids;
+    assert_ok(quern_tokenize(vocab, texts[7].text.data, texts[7].text.size, QUERN_ADD_SPECIAL, &ids,
+                             &texts[7].n_ids, &err));
+    texts[7].ids = ids;
+
+    Scheduler *s = scheduler_for(model, (SchedulerParams){.context.length = 64, .vocab = vocab});
+    Job *jobs[2], *dropped;
+    assert_ok(qn_submit_texts(s, &jobs[0], texts, TEXTS / 2, &err));
+    assert_ok(qn_submit_texts(s, &dropped, texts, TEXTS, &err));
+    assert_ok(qn_submit_texts(s, &jobs[1], texts + TEXTS / 2, TEXTS / 2, &err));
+    qn_job_close(dropped);
+    int n_results = 0;
+    for (int j = 0; j < 2; j++) {
+        for (Event e; qn_job_wait(jobs[j], 100, &e) == WAITED_EVENT; n_results++)
+            assert_memory_equal(e.embedded.values, alone[j * TEXTS / 2 + e.index], sizeof(*alone));
+        qn_job_close(jobs[j]);
+    }
+    const SchedulerStats stats = qn_scheduler_stats(s);
+    assert_int_equal(n_results, TEXTS);
+    assert_int_equal(stats.finished + stats.cancelled, 2 * TEXTS);
+    assert_in_range(stats.prompt_passes, 1, stats.prompt_tokens / 400 + 3);
+
+    texts[1] = (EmbedInput){.ids = ZEROS, .n_ids = 65};
+    assert_refused(qn_submit_texts(s, &dropped, texts, 2, &err), "input 1: its 65 tokens exceed");
+    assert_refused(qn_submit_prompts(s, &dropped, &(Prompt){.ids = ONE, 1}, 1, &err), "an encoder");
+    free(ids);
+    qn_scheduler_free(s);
+    quern_model_close(model);
+    quern_vocab_close(vocab);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        SCRATCH_TEST(a_repeated_prompt_and_growing_conversations_stay_warm),
+        SCRATCH_TEST(a_common_prefix_is_computed_once),
+        SCRATCH_TEST(the_cache_that_was_used_longest_ago_goes_first),
+        SCRATCH_TEST(requests_that_each_need_the_whole_context_all_finish),
+        SCRATCH_TEST(streams_and_short_prompts_flow_past_a_long_prompt),
+        SCRATCH_TEST(a_full_queue_refuses_whole_jobs_and_draining_refuses_all),
+        SCRATCH_TEST(aborting_ends_what_runs_and_what_waits),
+        SCRATCH_TEST(a_late_prompt_gives_way_only_to_a_request_that_wants_tokens),
+        SCRATCH_TEST(prediction_runs_out_of_time_only_after_a_newline),
+        SCRATCH_TEST(bad_prompts_are_refused_with_the_numbers),
+        SCRATCH_TEST(texts_share_passes_and_get_the_vectors_that_they_would_alone),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
