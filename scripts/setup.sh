@@ -45,14 +45,17 @@ need_packages() {
     fi
 }
 
-# Builds in $build. The arguments are options for meson.
-# shellcheck disable=SC2120
-build_quern() {
+# Sets up $build. The arguments are options for meson.
+configure_quern() {
     if [[ ! -f $build/build.ninja ]]; then
-        meson setup "$build" "$@" >&2 || return
+        meson setup "$build" "$@" >&2
     elif (($#)); then
         # An older folder has to learn of new options before they can be set.
-        ninja -C "$build" build.ninja >&2 && meson configure "$build" "$@" >&2 || return
+        ninja -C "$build" build.ninja >&2 && meson configure "$build" "$@" >&2
     fi
-    ninja -C "$build" >&2
+}
+
+# shellcheck disable=SC2120
+build_quern() {
+    configure_quern "$@" && ninja -C "$build" >&2
 }

@@ -10,6 +10,8 @@ executable(
 
 shared_module('failing', 'failing.c', dependencies: dl, override_options: ['b_sanitize=none'])
 
+subdir('fuzz')
+
 cmocka = dependency('cmocka', required: get_option('tests'))
 if not cmocka.found()
   subdir_done()

@@ -1,0 +1,23 @@
+/* libFuzzer targets for the parsers. scripts/fuzz builds, seeds and runs them. */
+#pragma once
+
+#include "format/gguf.h"
+
+typedef void Target(Text input);
+
+Target fuzz_model, fuzz_checkpoint, fuzz_npz, fuzz_imatrix, fuzz_logits;
+Target fuzz_vocab, fuzz_spm, fuzz_tokenizer, fuzz_template, fuzz_grammar;
+
+/* Takes from `input` what comes before its first zero, or all of it, and drops the zero. */
+Text take_part(Text *input);
+
+/* Writes a file in the working folder. Weights would only slow the search down, so an input holds
+ * a header alone, and `filler` bytes of small numbers are put after it. */
+void put_file(const char *name, Text contents, size_t filler);
+
+/* Reads both ends, for the sanitizer to see. */
+void touch(const void *data, size_t size);
+
+/* A failure must be described. Returns whether the call succeeded. */
+bool succeeded(QuernStatus status, const QuernError *err);
+#define OK(call) succeeded((err = (QuernError){0}, call), &err)

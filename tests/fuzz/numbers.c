@@ -1,0 +1,87 @@
+/* Files of weights and other numbers. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "format/imatrix.h"
+#include "format/npz.h"
+#include "format/safetensors.h"
+#include "fuzz.h"
+#include "run/context.h"
+#include "study/logits_file.h"
+
+enum { WEIGHT_BYTES = 1 << 20 };
+
+static QuernError err;
+
+static void step(const char *path) {
+    QuernModel *model = NULL;
+    QuernContext *ctx = NULL;
+    const QuernContextParams params = {.length = 8, .pass_rows = 8, .threads = 1};
+    if (OK(quern_model_open(&model, path, &(QuernModelParams){.threads = 1}, &err)) &&
+        OK(quern_context_new(&ctx, model, &params, &err))) {
+        const int32_t n = quern_model_vocab_size(model), tokens[] = {0, n - 1};
+        const QuernBatch batch = {.n_rows = 2, .tokens = tokens};
+        const Probe whole = {.end_op = ctx->graph->n_ops};
+        if (OK(quern_eval(ctx, &batch, &err)))
+            touch(quern_logits(ctx, -1), n * sizeof(float));
+        else /* as an encoder runs */
+            OK(qn_eval_probe(ctx, &batch, &whole, &err));
+    }
+    quern_context_free(ctx);
+    quern_model_close(model);
+}
+
+void fuzz_model(Text input) {
+    put_file("model.gguf", input, WEIGHT_BYTES);
+    step("model.gguf");
+}
+
+/* The configuration, a zero, and the weights' header. */
+void fuzz_checkpoint(Text input) {
+    put_file("config.json", take_part(&input), 0);
+    put_file(SAFE_SINGLE_NAME, input, WEIGHT_BYTES);
+    Safetensors set;
+    if (!OK(qn_safetensors_open(&set, ".", &err))) return;
+    for (size_t i = 0; i < set.n_tensors; i++) touch(set.tensors[i].data, set.tensors[i].size);
+    qn_safetensors_close(&set);
+    step(".");
+}
+
+void fuzz_npz(Text input) {
+    const uint8_t *bytes = (const uint8_t *)input.data;
+    void *inflated = NULL;
+    NpyArray array = {0};
+    const bool found =
+        qn_is_npz(bytes, input.size)
+            ? OK(qn_npz_find(&array, &inflated, bytes, input.size, "logits", "input", &err))
+            : OK(qn_npy_parse(&array, bytes, input.size, "input", &err));
+    if (found && array.data) touch(array.data, array.count * array.type->block_bytes);
+    free(inflated);
+}
+
+void fuzz_imatrix(Text input) {
+    put_file("imatrix", input, 0);
+    Imatrix imatrix = {0};
+    for (int i = 0; i < 2 && OK(qn_imatrix_merge(&imatrix, "imatrix", &err)); i++)
+        OK(qn_imatrix_write(&imatrix, "/dev/null", i ? IMATRIX_DAT : IMATRIX_GGUF, NULL, 0, &err));
+    qn_imatrix_free(&imatrix);
+}
+
+static void read_records(LogitsReader *reader) {
+    RecordCodec *codec = NULL;
+    uint8_t *record = malloc(qn_record_limit(reader->format, reader->vocab_size));
+    size_t size, left = count_scored(&reader->chunks);
+    BaseRow row;
+    if (record && OK(qn_codec_new(&codec, reader->format, reader->vocab_size, 1, &err)))
+        while (left-- && OK(qn_logits_read(reader, record, &size, &err)))
+            qn_record_unpack(codec, 0, record, size, reader->vocab_size - 1, &row);
+    qn_codec_free(codec);
+    free(record);
+}
+
+void fuzz_logits(Text input) {
+    put_file("logits", input, 0);
+    LogitsReader reader = {0};
+    if (OK(qn_logits_open(&reader, "logits", &err))) read_records(&reader);
+    qn_logits_close(&reader);
+}

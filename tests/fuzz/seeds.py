@@ -1,0 +1,99 @@
+"""Sorts the files that the tests left, and the texts in their source, into seeds for each target.
+
+python3 tests/fuzz/seeds.py TEST_FILES SEEDS
+"""
+
+import ast
+import hashlib
+import json
+import re
+import struct
+import sys
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(TESTS))
+
+import gguf_file  # noqa: E402
+from checkpoint import Checkpoint  # noqa: E402
+from conftest import quern  # noqa: E402
+
+LARGEST_FILE, LARGEST_SEED, MOST_SEEDS = 1 << 20, 1 << 15, 150
+BY_NAME = {
+    "npz": r"\.np[yz]$",
+    "imatrix": r"imatrix|\.dat$",
+    "logits": r"\.(logits|kld)$",
+    "spm": r"^tokenizer\.model$",
+    "template": r"\.jinja$",
+    "grammar": r"\.gbnf$",
+}
+BY_TEXT = {"template": r"\{[{%]", "grammar": r'::=|^\{"type"'}
+
+
+def beside(path, name):
+    other = path.with_name(name)
+    return other.read_bytes() if other.is_file() else b""
+
+
+def from_gguf(path, data):
+    try:
+        keys, tensors = gguf_file.read(path)
+    except (AssertionError, LookupError, ValueError, struct.error):
+        yield "model", data
+        return
+    if "imatrix.chunk_count" in keys:
+        yield "imatrix", data
+    elif tensors:
+        yield (
+            "model",
+            gguf_file.header({k: v for k, v in keys.items() if "token" not in k}, tensors),
+        )
+    if "tokenizer.ggml.tokens" in keys:
+        yield "vocab", gguf_file.encode(keys)
+
+
+def from_file(path):
+    data = path.read_bytes()
+    if data.startswith(b"GGUF"):
+        yield from from_gguf(path, data)
+    elif path.name == "model.safetensors":
+        header = data[: 8 + int.from_bytes(data[:8], "little")]
+        yield "checkpoint", beside(path, "config.json") + b"\0" + header
+    elif path.suffix == ".json" and b'"vocab"' in data:
+        yield "tokenizer", data + b"\0" + beside(path, "tokenizer_config.json")
+    else:
+        yield from ((name, data) for name in BY_NAME if re.search(BY_NAME[name], path.name))
+
+
+def from_source(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Constant | ast.Dict):
+            try:
+                value = ast.literal_eval(node)
+                text = value if isinstance(value, str) else json.dumps(value)
+            except (TypeError, ValueError):
+                continue
+            data = text.encode(errors="replace")
+            yield from ((name, data) for name in BY_TEXT if re.search(BY_TEXT[name], text))
+
+
+def main(files, out):
+    paths = [p for p in files.rglob("*") if p.is_file() and p.stat().st_size <= LARGEST_FILE]
+    seeds = {}
+    for found in [*map(from_file, paths), *map(from_source, TESTS.glob("*.py"))]:
+        for target, data in found:
+            if len(data) <= LARGEST_SEED:
+                seeds.setdefault(target, {})[hashlib.sha1(data).hexdigest()] = data
+    for target, by_hash in seeds.items():
+        (out / target).mkdir(parents=True, exist_ok=True)
+        # Thousands of damaged files are nearly alike, so prefer one of each length.
+        by_size = {len(by_hash[name]): name for name in sorted(by_hash)}
+        for name in sorted(by_hash if len(by_hash) <= MOST_SEEDS else by_size.values())[
+            :MOST_SEEDS
+        ]:
+            (out / target / name).write_bytes(by_hash[name])
+    quern("convert", Checkpoint().save(out / "small"), "-o", out / "model.gguf")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
