@@ -324,7 +324,7 @@ static const Tool tool = {
         (const Example[]){
             {"Time a prompt of 512 tokens and the generation of 128.", "quern-bench -m model.gguf"},
             {"See how near the machine's limits a model would run, without downloading it.",
-             "quern-bench --shape llama-8b --type Q4_0,Q8_0 --limits"},
+             "quern-bench --shape qwen3-0.6b --type Q4_0,Q8_0 --limits"},
             {"Draw speed against threads.",
              "quern-bench -m model.gguf -t '1-16*2' --plot threads.svg"},
             {"Fail if anything has become more than 5% slower.",

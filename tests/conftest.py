@@ -20,6 +20,9 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("QUERN_BUILD", ROOT / "build")).resolve()
 FULL = bool(os.environ.get("QUERN_TEST_FULL"))
+OPTIONS = json.loads((BUILD / "meson-info/intro-buildoptions.json").read_text())
+OPTIONS = {option["name"]: option["value"] for option in OPTIONS}
+SANITIZED = OPTIONS["b_sanitize"] != "none"
 
 # Tools take a GPU where they find one. Only the tests of that get to see any.
 SYSTEM_DRIVERS = os.environ.get("VK_ICD_FILENAMES")

@@ -272,10 +272,6 @@ def test_bad_models(tmp_path):
     assert "incomplete" in refusal(tmp_path)
 
 
-def test_links_no_back_end():
-    assert b"qn_cpu" not in (BUILD / "quern-tokenize").read_bytes()
-
-
 def test_binary_ids_that_look_like_gzip_are_decoded(tmp_path):
     tokenizer = tiny_bpe()
     vocab = tokenizer["model"]["vocab"]

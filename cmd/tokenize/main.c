@@ -181,7 +181,7 @@ static const Example examples[] = {
      "quern-tokenize -m tokenizer.json --color -p 'Hello, world'"},
     {"Prepare a corpus that has a document on each line.",
      "quern-tokenize -m model.gguf --lines --append-eos --binary u16 corpus.txt.gz > train.bin"},
-    {"Turn ids back into text.", "quern-tokenize -m model.gguf --decode -p '[15496, 995]'"},
+    {"Turn ids back into text.", "quern-tokenize -m model.gguf --decode -p '[39, 72]'"},
     {0},
 };
 

@@ -15,7 +15,7 @@ complete -c quern-quantize -l exclude-weights -r -f -d 'do not use it for tensor
 complete -c quern-quantize -l calibrate -r -F -d 'run the model on this text file, and round its weights to keep its outputs'
 complete -c quern-quantize -l bpw -r -f -d 'in the place of TYPE, the best types within this many bits per weight'
 complete -c quern-quantize -l size -r -f -d 'or within this file size, such as 350M or 4GiB'
-complete -c quern-quantize -l chunks -r -f -d 'the most chunks to take, evenly spread over the text'
+complete -c quern-quantize -l chunks -r -f -d 'the most chunks to take, evenly spread over the text (default: 32,768 tokens\' worth, or down to half of that for a very wide model)'
 complete -c quern-quantize -s c -l ctx-size -r -f -d 'tokens in a chunk'
 complete -c quern-quantize -l keep-norms -d 'do not trade scale between the last norm and the output matrix'
 complete -c quern-quantize -l state -r -F -d 'keep finished work here for good, rather than in OUT.calibration until the end'

@@ -1,0 +1,46 @@
+"""The shape of the source and of the binaries, as docs/architecture.md gives it."""
+
+import re
+import subprocess
+from itertools import pairwise
+
+import pytest
+from conftest import BUILD, ROOT, SANITIZED
+
+PAGE = (ROOT / "docs/architecture.md").read_text()
+LEVELS = [level.split(", ") for level in re.search(r"`(cmd →[^`]+)`", PAGE)[1].split(" → ")]
+
+
+def below():
+    """For each part, those that it may include."""
+    allowed = {part: {part} for level in LEVELS for part in level}
+    for upper, lower in reversed(list(pairwise(LEVELS))):
+        for part in upper:
+            allowed[part].update(*(allowed[other] for other in lower))
+    return allowed | {"backends": {"backends", "graph", "quant", "base"}}
+
+
+def part_of(path):
+    top, inner, *rest = path.resolve().relative_to(ROOT).parts
+    return top if top != "lib" else inner if rest else "base"
+
+
+def test_includes_point_one_way():
+    allowed, wrong, seen = below(), [], 0
+    for path in (p for top in ["lib", "cmd", "backends"] for p in (ROOT / top).rglob("*.[ch]*")):
+        for name in re.findall(r'^#include "(.+?)"', path.read_text(), re.M):
+            places = [folder / name for folder in [path.parent, ROOT / "lib", ROOT / "cmd", ROOT]]
+            for header in [place for place in places if place.exists()][:1]:
+                seen += 1
+                if part_of(header) not in allowed[part_of(path)]:
+                    wrong.append(f"{path.relative_to(ROOT)} includes {name}")
+    assert seen > 500 and not wrong
+
+
+@pytest.mark.parametrize("tool", ["tokenize", "gguf"])
+def test_the_small_tools_link_no_back_end(tool, tmp_path):
+    program, stripped = BUILD / f"quern-{tool}", tmp_path / "stripped"
+    symbols = subprocess.run(["nm", program], capture_output=True, text=True, check=True).stdout
+    assert "qn_gguf_open" in symbols and not re.search("backend|qn_cpu|vulkan|cuda", symbols)
+    subprocess.run(["strip", "-o", stripped, program], check=True)
+    assert SANITIZED or stripped.stat().st_size < 2_000_000
