@@ -28,6 +28,7 @@ unit_tests = [
   'output',
   'quant',
   'sampler',
+  'sampler_stages',
   'scheduler',
   'scheduler_mix',
   'slot_files',
@@ -46,3 +47,9 @@ endforeach
 
 exe = executable('test-bench', 'unit/bench.c', bench_arithmetic, dependencies: [cmd_dep, cmocka])
 test('bench', exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'])
+
+exe = executable(
+  'test-scheduler_memory', 'unit/scheduler_memory.c', link_with: tiny,
+  dependencies: [quern_dep, cmocka], link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc',
+)
+test('scheduler_memory', exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)

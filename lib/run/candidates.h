@@ -37,6 +37,10 @@ static inline void sort_best_first(Candidate *list, int32_t n) {
     }
 }
 
+/* The sum of exp(logit - top), off by less than QUICK_MASS_ERROR of that of the whole list. */
+double qn_quick_mass(const Candidate *list, int32_t n, float top);
+#define QUICK_MASS_ERROR 1e-5
+
 /* Narrows a list that is not empty, leaves it best first, and returns its new length, which is at
  * least 1. `end` is a token that may end the text, or -1. */
 int32_t qn_infill_stage(Candidate *list, int32_t n, const QuernVocab *vocab, int32_t end);

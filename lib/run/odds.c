@@ -1,10 +1,11 @@
-/* The model's own probabilities for a step. They are wanted between passes, so the sum over the
- * vocabulary is written to become vector code. */
+/* Probabilities over a whole vocabulary. They are wanted between passes, so the sums are written to
+ * become vector code. */
 #include <float.h>
 #include <math.h>
 #include <string.h>
 
 #include "base/math.h"
+#include "run/candidates.h"
 #include "run/sampler.h"
 
 enum { LANES = 16, BLOCK = 16 * LANES };
@@ -40,6 +41,17 @@ static double sum_of_exps(const float *logits, int32_t n, float top) {
         for (int lane = 0; lane < LANES; lane++) total += sums[lane];
     }
     for (; id < n; id++) total += quick_exp(logits[id] - top);
+    return total;
+}
+
+double qn_quick_mass(const Candidate *list, int32_t n, float top) {
+    double total = 0;
+    for (int32_t first = 0; first < n; first += BLOCK) {
+        float logits[BLOCK];
+        const int32_t count = MIN(BLOCK, n - first);
+        for (int32_t i = 0; i < count; i++) logits[i] = list[first + i].logit;
+        total += sum_of_exps(logits, count, top);
+    }
     return total;
 }
 

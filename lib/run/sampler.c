@@ -11,7 +11,7 @@
 #include "text/encode.h"
 #include "text/grammar.h"
 
-enum { MAX_PENALTY = 1000000 };
+enum { MAX_PENALTY = 1000000, SHORT_LIST = 256 };
 
 typedef enum Mark { BANNED = 1, BIASED = 2, PENALIZED = 4 } Mark;
 
@@ -136,10 +136,10 @@ static void cut_tail(QuernSampler *s, double top) {
     s->n_kept = n;
 }
 
-static int32_t draw(const QuernSampler *s, double top, size_t position) {
+static Candidate draw(const QuernSampler *s, double top, size_t position) {
     const uint64_t key = hash64(hash64(s->params.seed) ^ position);
     double best_score = -INFINITY;
-    int32_t best = s->kept[0].id;
+    Candidate best = s->kept[0];
     for (const Candidate *c = s->kept; c < s->kept + s->n_kept; c++) {
         const double scaled = (c->logit - top) / s->params.temperature;
         const uint64_t bits = hash64(key + c->id);
@@ -147,9 +147,9 @@ static int32_t draw(const QuernSampler *s, double top, size_t position) {
         if (scaled + 0.7 * (__builtin_clzll(~bits | 1) + 2) < best_score) continue;
         const double u = ((double)(bits >> 12) + 0.5) * 0x1p-52;
         const double score = scaled - qn_log(-qn_log(u));
-        if (score > best_score || (score == best_score && c->id < best)) {
+        if (score > best_score || (score == best_score && c->id < best.id)) {
             best_score = score;
-            best = c->id;
+            best = *c;
         }
     }
     return best;
@@ -159,6 +159,24 @@ static float top_logit(const QuernSampler *s) {
     float top = -INFINITY;
     for (int32_t i = 0; i < s->n_kept; i++) top = MAX(top, s->kept[i].logit);
     return top;
+}
+
+/* Finds what cut_tail() and draw() would, without sorting a long list: the winner of a wider draw
+ * also wins the narrower one, if it is in it. Gives -1 if that is too close to call. */
+static int32_t draw_then_cut(QuernSampler *s, size_t position) {
+    const float top = top_logit(s);
+    const double total = qn_quick_mass(s->kept, s->n_kept, top);
+    drop_below(s, top, s->params.min_p);
+    for (;;) {
+        const Candidate winner = draw(s, top, position);
+        int32_t n = 0;
+        for (int32_t i = 0; i < s->n_kept; i++)
+            if (worse(winner, s->kept[i])) s->kept[n++] = s->kept[i];
+        s->n_kept = n;
+        const double excess = qn_quick_mass(s->kept, n, top) / total - s->params.top_p;
+        if (fabs(excess) <= 2 * QUICK_MASS_ERROR) return -1;
+        if (excess < 0) return winner.id;
+    }
 }
 
 /* For when no logit is a number, or bans leave nothing in the mask. A grammar that can only end
@@ -174,12 +192,18 @@ static int32_t last_resort(const QuernSampler *s) {
 static int32_t sample(QuernSampler *s, const float *logits, const int32_t *history, size_t n) {
     collect(s, logits, history, n);
     if (!s->n_kept) return last_resort(s);
+    if (s->n_kept > SHORT_LIST && s->params.top_p < 1 && !s->infill) {
+        const int32_t token = draw_then_cut(s, n);
+        if (token >= 0) return token;
+        collect(s, logits, history, n);
+    }
     if (s->n_kept > 1) cut_tail(s, top_logit(s));
     if (s->infill) {
         const int32_t end = is_allowed(s, qn_vocab_eos(s->vocab)) ? qn_vocab_eos(s->vocab) : -1;
         s->n_kept = qn_infill_stage(s->kept, s->n_kept, s->vocab, end);
     }
-    return s->n_kept == 1 || s->params.temperature == 0 ? s->kept[0].id : draw(s, top_logit(s), n);
+    return s->n_kept == 1 || s->params.temperature == 0 ? s->kept[0].id
+                                                        : draw(s, top_logit(s), n).id;
 }
 
 int32_t quern_sample(QuernSampler *s, const float *logits, const int32_t *history,
