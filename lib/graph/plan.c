@@ -9,6 +9,7 @@ enum { VALUE_ALIGNMENT = 256 };
 typedef struct Lifetime {
     size_t size;
     int last_reader;
+    ValueId next; /* of the values in use, by offset; the list starts at value 0 */
 } Lifetime;
 
 static void mark_inputs(Lifetime *lives, const Graph *g, int index) {
@@ -17,19 +18,23 @@ static void mark_inputs(Lifetime *lives, const Graph *g, int index) {
         lives[g->values[inputs[i]].whole].last_reader = index;
 }
 
-/* The lowest offset at which op `index` can write without touching a value that is still needed. */
-static size_t first_gap(const Graph *g, const Plan *plan, const Lifetime *lives, int index) {
-    const size_t size = lives[g->ops[index].out].size;
+/* Puts the output of op `index` at the lowest offset where it touches no value still needed. */
+static void place_output(Plan *plan, Lifetime *lives, ValueId out, int index) {
+    ValueId *link = &lives[0].next;
     size_t offset = 0;
-    for (int i = 0; i < index; i++) {
-        const ValueId other = g->ops[i].out;
-        const size_t start = plan->offsets[other], end = start + lives[other].size;
-        if (lives[other].last_reader >= index && offset < end && start < offset + size) {
-            offset = end;
-            i = -1;
+    while (*link) {
+        Lifetime *other = &lives[*link];
+        if (other->last_reader < index) {
+            *link = other->next;
+            continue;
         }
+        if (offset + lives[out].size <= plan->offsets[*link]) break;
+        offset = plan->offsets[*link] + other->size;
+        link = &other->next;
     }
-    return offset;
+    plan->offsets[out] = offset;
+    lives[out].next = *link;
+    *link = out;
 }
 
 static void place_values(Plan *plan, const Graph *g, Lifetime *lives) {
@@ -41,7 +46,7 @@ static void place_values(Plan *plan, const Graph *g, Lifetime *lives) {
     }
     for (int i = 0; i < g->n_ops; i++) {
         const ValueId out = g->ops[i].out;
-        plan->offsets[out] = first_gap(g, plan, lives, i);
+        place_output(plan, lives, out, i);
         plan->value_bytes = MAX(plan->value_bytes, plan->offsets[out] + lives[out].size);
     }
 }
