@@ -1,0 +1,65 @@
+"""Input past each limit in docs/limits.md is refused by its number, in little memory."""
+
+import gzip
+import os
+import resource
+import struct
+from functools import partial
+
+import pytest
+from checkpoint import Checkpoint
+from conftest import SANITIZED, quern
+
+# A sanitizer's own tables pass any such cap.
+CAP = None if SANITIZED else partial(resource.setrlimit, resource.RLIMIT_DATA, (200 << 20,) * 2)
+
+
+def refusal(folder, *args, status=1, **options):
+    words = ["-m", folder, "-t", 1, "-n", 1, *args]
+    return quern("generate", *words, status=status, preexec_fn=CAP, **options).stderr.decode()
+
+
+@pytest.mark.parametrize(
+    "key, limit",
+    [
+        ("num_hidden_layers", 512),
+        ("hidden_size", 1 << 20),
+        ("intermediate_size", 1 << 20),
+        ("head_dim", 512),
+        ("num_local_experts", 1024),
+        ("vocab_size", 1 << 24),
+    ],
+)
+@pytest.mark.parametrize("excess", [2, 1 << 40])
+def test_sizes_of_a_model(key, limit, excess, tmp_path):
+    model = Checkpoint("mixtral")
+    model.config[key] = limit + excess
+    message = refusal(model.save(tmp_path), "-p", "a")
+    assert key in message and str(limit) in message
+
+
+def test_sizes_of_a_run(tmp_path):
+    model = Checkpoint().save(tmp_path)
+    assert str(1 << 22) in refusal(model, "-p", "a", "-c", (1 << 22) + 1)
+    assert "1024" in refusal(model, "-p", "a", "--threads", 1025, status=2)
+
+
+def test_json_that_is_too_long_or_too_deep(tmp_path):
+    config = Checkpoint().save(tmp_path) / "config.json"
+    os.truncate(config, 1 << 32)
+    assert str(256 << 20) in refusal(tmp_path, "-p", "a")
+    config.write_text('{"a":' * 100_000)
+    assert "depth" in refusal(tmp_path, "-p", "a")
+
+
+@pytest.mark.parametrize("counts", [(1 << 21, 0), (0, 1 << 21)])
+def test_counts_in_a_file_large_enough_to_hold_them(counts, tmp_path):
+    path = tmp_path / "many.gguf"
+    path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, *counts) + b"\1" * 64)
+    os.truncate(path, 1 << 32)
+    assert str(1 << 20) in refusal(path, "-p", "a")
+
+
+def test_a_prompt_that_inflates_without_end(tmp_path):
+    text = gzip.compress(b"a " * (1 << 20)) * 2000
+    assert "64" in refusal(Checkpoint().save(tmp_path), stdin=text)
