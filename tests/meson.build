@@ -12,6 +12,8 @@ shared_module('failing', 'failing.c', dependencies: dl, override_options: ['b_sa
 
 subdir('fuzz')
 
+executable('grammar-probe', 'grammar_probe.c', dependencies: quern_dep)
+
 cmocka = dependency('cmocka', required: get_option('tests'))
 if not cmocka.found()
   subdir_done()

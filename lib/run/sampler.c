@@ -215,11 +215,11 @@ int32_t quern_sample(QuernSampler *s, const float *logits, const int32_t *histor
 QuernStatus qn_sample_next(QuernSampler *s, const float *logits, const int32_t *history,
                            size_t n_history, int32_t *token, QuernError *err) {
     s->mask = NULL;
-    if (s->matcher) return FAIL(err, QUERN_ERR_UNSUPPORTED, "grammar: this build has no matcher");
+    if (s->matcher) TRY(qn_matcher_mask(s->matcher, &s->mask, err));
     *token = sample(s, logits, history, n_history);
     if (*token < 0)
         return FAIL(err, QUERN_ERR_ARGUMENT, "grammar: every token that it allows is banned");
-    return QUERN_OK; /* with a matcher: advance */
+    return s->matcher ? qn_matcher_advance(s->matcher, *token, err) : QUERN_OK;
 }
 
 static QuernStatus check_params(const Sampling *all, int32_t vocab_size, QuernError *err) {

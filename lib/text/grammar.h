@@ -14,10 +14,10 @@
 enum {
     GRAMMAR_MAX_BYTES = 16 << 20,
     GRAMMAR_MAX_NESTING = 256,
-    GRAMMAR_MAX_REPEAT = 1000000,
-    GRAMMAR_MAX_NODES = 1 << 22,  /* with repetitions written out */
+    GRAMMAR_MAX_REPEAT = 1000000000,
+    GRAMMAR_MAX_NODES = 1 << 22,  /* about one for each byte of a literal */
     MATCHER_MAX_BYTES = 64 << 20, /* of states, stacks and remembered masks */
-    MATCHER_MAX_STEPS = 1 << 24,  /* of parsing, for one token or mask */
+    MATCHER_MAX_STEPS = 1 << 23,  /* of parsing, for one token or mask */
 };
 
 /* A vocabulary's tokens, sorted for matching. That takes about 15 ms for 50,000. */

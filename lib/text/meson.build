@@ -31,3 +31,4 @@ lib_sources += files(
   'vocab.c',
   'wordpiece.c',
 )
+subdir('grammar')
