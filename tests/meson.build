@@ -11,6 +11,7 @@ executable(
 shared_module('failing', 'failing.c', dependencies: dl, override_options: ['b_sanitize=none'])
 
 subdir('fuzz')
+executable('chat-driver', 'chat_driver.c', dependencies: quern_dep)
 
 executable('grammar-probe', 'grammar_probe.c', dependencies: quern_dep)
 

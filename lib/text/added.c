@@ -149,6 +149,11 @@ static bool inside_word(const Slice *slice, size_t start, size_t end) {
            (end < slice->size && qn_is_word(read_char(slice->data + end, slice->size - end).code));
 }
 
+static bool is_allowed(const Encoder *e, const AddedToken *token, const Slice *slice, size_t at) {
+    return !e->origins ||
+           encoder_allows(e, token->id, slice_source(slice, at, at + token->text.size));
+}
+
 /* Hugging Face takes the leftmost match, and does not look inside one that it turns down. */
 static void split_by_position(Encoder *e, const Step *step, const Slice *slice) {
     const uint8_t *text = slice->data;
@@ -156,6 +161,11 @@ static void split_by_position(Encoder *e, const Step *step, const Slice *slice) 
     for (size_t at = 0;;) {
         const AddedToken *token = next_token(step->added, text, slice->size, &at, slice->size);
         if (!token) break;
+        while (token && !is_allowed(e, token, slice, at)) token = shorter_than(step->added, token);
+        if (!token) {
+            at++;
+            continue;
+        }
         size_t start = at, end = at += token->text.size;
         if (token->flags & ADDED_SPECIAL && !e->parse_special) continue;
         if (token->flags & ADDED_SINGLE_WORD && inside_word(slice, start, end)) continue;
@@ -174,8 +184,10 @@ typedef struct Candidate {
     size_t start, end;       /* the end is 0 until it is taken */
 } Candidate;
 
-static const AddedToken *usable(const Encoder *e, const AddedSet *set, const AddedToken *token) {
-    while (token && token->flags & ADDED_SPECIAL && !e->parse_special)
+static const AddedToken *usable(const Encoder *e, const AddedSet *set, const AddedToken *token,
+                                const Slice *slice, size_t at) {
+    while (token && ((token->flags & ADDED_SPECIAL && !e->parse_special) ||
+                     !is_allowed(e, token, slice, at)))
         token = shorter_than(set, token);
     return token;
 }
@@ -202,7 +214,7 @@ static size_t claim_size(const Encoder *e, const AddedSet *set, const Slice *sli
         if (c->end) continue;
         if (taken[c->start]) c->token = NULL;
         while (c->token && c->token->text.size == size && memchr(taken + c->start, 1, size))
-            c->token = usable(e, set, shorter_than(set, c->token));
+            c->token = usable(e, set, shorter_than(set, c->token), slice, c->start);
         if (c->token && c->token->text.size == size)
             claim(c, slice, taken);
         else if (c->token)
@@ -220,7 +232,7 @@ static void split_by_length(Encoder *e, const Step *step, const Slice *slice) {
     for (size_t at = 0;; at++) {
         const AddedToken *token = next_token(set, slice->data, slice->size, &at, slice->size);
         if (!token) break;
-        token = usable(e, set, token);
+        token = usable(e, set, token, slice, at);
         if (!token) continue;
         buffer_add(&scratch->other, &(Candidate){token, at, 0}, sizeof(Candidate));
         size = MAX(size, token->text.size);

@@ -99,6 +99,9 @@ struct Encoder {
     size_t n_cached;     /* entries made, and not yet reported to the cache */
     Buffer ids, ranges;  /* the result */
     const char *trouble; /* why the text could not be tokenized, other than for lack of memory */
+    /* If set, a token is cut out of the input only where no byte's origin exceeds the tolerance of
+     * its id. That needs `wants_ranges`. */
+    const uint8_t *origins, *tolerances;
     RegexScratch *regex;
     struct Meeting *meetings; /* for BPE by scores */
     StepScratch scratch[MAX_STEPS];
@@ -121,6 +124,12 @@ static inline Range slice_source(const Slice *slice, size_t start, size_t end) {
     const size_t at =
         start < slice->size ? slice->sources[start].start : slice->sources[end - 1].end;
     return (Range){at, at};
+}
+
+static inline bool encoder_allows(const Encoder *e, int32_t id, Range source) {
+    for (size_t at = source.start; e->origins && at < source.end; at++)
+        if (e->origins[at] > e->tolerances[id]) return false;
+    return true;
 }
 
 static inline Slice slice_part(const Slice *slice, size_t start, size_t end) {
