@@ -246,11 +246,6 @@ const Source *qn_model_source(const QuernModel *model) {
     return model->source;
 }
 
-const Gguf *qn_model_adapters(const QuernModel *model, size_t *n_adapters) {
-    *n_adapters = model->n_adapters;
-    return model->adapters;
-}
-
 const Graph *qn_model_graph(const QuernModel *model) {
     return &model->graph;
 }

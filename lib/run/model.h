@@ -29,7 +29,6 @@ bool qn_model_holds_weight(const QuernModel *model, WeightId id);
 QuernModel *qn_model_retain(QuernModel *model);
 
 const Source *qn_model_source(const QuernModel *model);
-const Gguf *qn_model_adapters(const QuernModel *model, size_t *n_adapters);
 const Graph *qn_model_graph(const QuernModel *model);
 const Placement *qn_model_placement(const QuernModel *model);
 Device *qn_model_device(const QuernModel *model, Side side); /* NULL if it has no ops */

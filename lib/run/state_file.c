@@ -54,7 +54,21 @@ static size_t file_size(const QuernContext *ctx, const Extent *extent) {
     return size;
 }
 
+static bool has_magic(const MappedFile *file) {
+    return !memcmp(file->data, MAGIC, MIN(file->size, sizeof(MAGIC)));
+}
+
 /* Writing */
+
+QuernStatus qn_state_create(OutputFile **file, const char *path, QuernError *err) {
+    MappedFile old = {0};
+    if (qn_file_id(&old.id, path)) TRY(qn_file_map(&old, path, err));
+    const bool foreign = old.size && !has_magic(&old);
+    qn_file_unmap(&old);
+    if (!foreign) return qn_output_open(file, path, NULL, 0, err);
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: not a cache that quern saved, so it is not replaced",
+                path);
+}
 
 typedef struct Writer {
     OutputFile *file;
@@ -101,8 +115,7 @@ QuernStatus qn_state_write(QuernContext *ctx, int32_t seq, const int32_t *tokens
 static QuernStatus check_whole(const MappedFile *file, QuernError *err) {
     const Header *h = (const Header *)file->data;
     if (!file->size) return FAIL(err, QUERN_ERR_FORMAT, "the file is empty");
-    if (memcmp(file->data, MAGIC, MIN(file->size, sizeof(MAGIC))) != 0)
-        return FAIL(err, QUERN_ERR_FORMAT, "not a cache that quern saved");
+    if (!has_magic(file)) return FAIL(err, QUERN_ERR_FORMAT, "not a cache that quern saved");
     uint32_t sum;
     if (file->size < sizeof(*h) + sizeof(sum))
         return FAIL(err, QUERN_ERR_FORMAT, "incomplete: its %zu bytes end inside the header",

@@ -12,9 +12,8 @@ typedef struct StateIdentity {
 /* Reads every weight. Like the next two, it may be called while the context runs. */
 QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *identity, QuernError *err);
 
-/* Starts an output that may replace none of the model's files. */
-QuernStatus qn_state_create(OutputFile **file, const char *path, const QuernModel *model,
-                            QuernError *err);
+/* Starts an output, unless it would replace anything but a saved cache or an empty file. */
+QuernStatus qn_state_create(OutputFile **file, const char *path, QuernError *err);
 
 typedef struct StateFile {
     MappedFile mapped; /* the caller unmaps it */

@@ -98,21 +98,3 @@ QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *id, QuernE
     free(chunk.data);
     return status;
 }
-
-QuernStatus qn_state_create(OutputFile **file, const char *path, const QuernModel *model,
-                            QuernError *err) {
-    Buffer inputs = {0};
-    size_t n_files = 0, n_adapters;
-    const Source *source = qn_model_source(model);
-    const FileId *files = source ? qn_source_files(source, &n_files) : NULL;
-    buffer_add(&inputs, files, n_files * sizeof(FileId));
-    const Gguf *adapters = qn_model_adapters(model, &n_adapters);
-    for (size_t i = 0; i < n_adapters; i++)
-        for (size_t k = 0; k < adapters[i].n_files; k++)
-            buffer_add(&inputs, &adapters[i].files[k].id, sizeof(FileId));
-    const QuernStatus status = inputs.failed ? FAIL_MEMORY(err)
-                                             : qn_output_open(file, path, (FileId *)inputs.data,
-                                                              BUFFER_COUNT(inputs, FileId), err);
-    free(inputs.data);
-    return status;
-}

@@ -72,7 +72,7 @@ QuernStatus qn_slot_save(Scheduler *s, int32_t slot, const char *path, SlotRepor
     const double start = qn_seconds();
     OutputFile *file = NULL;
     TRY(check_slot(s, slot, err));
-    QuernStatus status = qn_state_create(&file, path, s->ctx->model, err);
+    QuernStatus status = qn_state_create(&file, path, err);
     if (!status) status = identify(s, err);
     if (!status) status = ask_engine(s, TASK_SAVE, slot, file, NULL, report, err);
     if (!status) status = qn_output_commit(file, err);

@@ -3,6 +3,7 @@
 
 #include "run/sampler.h"
 #include "scratch.h"
+#include "text/grammar.h"
 #include "tiny.h"
 
 enum { VOCAB = 700, HISTORY = 60, TINY_VOCAB = 20 };
@@ -128,6 +129,45 @@ TEST(infill_pools_prefixes_and_ends_the_text_when_unsure) {
     quern_vocab_close(vocab);
 }
 
+TEST(a_matcher_is_the_same_as_masking_first) {
+    static const char gbnf[] = "root ::= ([a-c]+ [.xy] [ \\n]*)+";
+    QuernVocab *vocab = tiny_vocab();
+    Lexicon *lexicon;
+    Grammar *grammar;
+    Matcher *matcher;
+    assert_ok(qn_lexicon_new(&lexicon, vocab, VOCAB, &err));
+    assert_ok(qn_grammar_new(&grammar, lexicon, gbnf, strlen(gbnf), &err));
+    assert_ok(qn_matcher_new(&matcher, grammar, &err));
+    for (uint64_t round = 0, seed = 4; round < 30; round++) {
+        const Sampling plain = {.base = {round, (float)(round % 3), round % 5, 0.8f, 0.05f, 1.3f},
+                                .presence_penalty = 0.5f,
+                                .biases = &(LogitBias){TINY_X, 2},
+                                .n_biases = 1,
+                                .vocab = vocab,
+                                .ignore_eos = true};
+        Sampling held = plain;
+        held.matcher = matcher;
+        QuernSampler *sampler;
+        assert_ok(qn_sampler_new(&sampler, VOCAB, &held, &err));
+        qn_matcher_reset(matcher);
+        int32_t history[HISTORY];
+        for (int n = 0; n < HISTORY; n++) {
+            float logits[VOCAB], masked[VOCAB];
+            for (int id = 0; id < VOCAB; id++) {
+                logits[id] = 3 * random_float(&seed);
+                masked[id] = qn_matcher_allows(matcher, id) ? logits[id] : -INFINITY;
+            }
+            assert_ok(qn_sample_next(sampler, logits, history, n, &history[n], &err));
+            assert_int_equal(history[n], pick(plain, masked, VOCAB, history, n));
+        }
+        quern_sampler_free(sampler);
+    }
+    qn_matcher_free(matcher);
+    qn_grammar_free(grammar);
+    qn_lexicon_free(lexicon);
+    quern_vocab_close(vocab);
+}
+
 TEST(odds_are_the_log_softmax_in_order) {
     enum { BEST = 10 };
     for (uint64_t round = 0, seed = 2; round < 200; round++) {
@@ -162,6 +202,7 @@ int main(void) {
         cmocka_unit_test(a_tail_of_hopeless_tokens_does_not_change_the_nucleus),
         cmocka_unit_test(impossible_biases_and_penalties_are_refused),
         SCRATCH_TEST(infill_pools_prefixes_and_ends_the_text_when_unsure),
+        SCRATCH_TEST(a_matcher_is_the_same_as_masking_first),
         cmocka_unit_test(odds_are_the_log_softmax_in_order),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,7 +1,10 @@
 /* What a scheduler reuses, refuses and gives up, one case at a time. */
+#include <sched.h>
 #include <semaphore.h>
 
+#include "serve/engine.h"
 #include "served.h"
+#include "text/grammar.h"
 
 #define EACH_MODEL(model)                                                                          \
     for (int kinds = FULL; kinds <= MIXED && ((model) = model_of_kind(kinds));                     \
@@ -182,6 +185,43 @@ TEST(streams_and_short_prompts_flow_past_a_long_prompt) {
     assert_int_equal(end_gate(&gate).n_tokens, 40);
 }
 
+static void *close_job(void *job) {
+    qn_job_close(job);
+    return NULL;
+}
+
+/* Closing waits for the engine, which waits at the gate. */
+static void cancel_at_gate(Gate *gate, Job *job) {
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, close_job, job), 0);
+    while (!job->cancelled) sched_yield();
+    step_gate(gate, 1);
+    pthread_join(thread, NULL);
+}
+
+TEST(cancelling_stops_one_request_whether_queued_in_its_prompt_or_streaming) {
+    Gate gate;
+    start_gate(&gate, (SchedulerParams){.context = {2 * LONGEST, 3, 16}}, 20);
+    Scheduler *s = gate.scheduler;
+    const Prompt streaming = probe(ONE, 1, 300), reading = probe(ZEROS, 300, 1);
+    Job *jobs[3];
+    for (int i = 0; i < 3; i++) jobs[i] = submit(s, i ? &reading : &streaming, 1);
+    step_gate(&gate, 3);
+    for (int i = 3; i-- > 0;) {
+        SchedulerStats stats = qn_scheduler_stats(s);
+        assert_true(stats.waiting == (i == 2) && stats.running == MIN(i + 2, 3));
+        cancel_at_gate(&gate, jobs[i]);
+        stats = qn_scheduler_stats(s);
+        assert_true(stats.cancelled == 3 - i && !stats.finished);
+    }
+    Job *again = submit(s, &reading, 1);
+    open_gate(&gate);
+    Result r;
+    finish_job(again, &r, 1);
+    assert_in_range(r.timings.n_cached, 32, 100);
+    assert_int_equal(end_gate(&gate).n_tokens, 20);
+}
+
 TEST(a_full_queue_refuses_whole_jobs_and_draining_refuses_all) {
     Gate gate;
     start_gate(&gate, (SchedulerParams){.context.sequences = 1, .max_waiting = 3}, 3);
@@ -248,6 +288,46 @@ TEST(prediction_runs_out_of_time_only_after_a_newline) {
     assert_int_equal(r.finish, FINISH_TIME);
     assert_ptr_equal(strchr(r.text, '\n'), r.text + r.size - 1);
     qn_scheduler_free(s);
+    quern_model_close(model);
+    quern_vocab_close(vocab);
+}
+
+TEST(a_grammar_holds_under_speculation_and_its_failure_is_its_own) {
+    enum { N = 4 };
+    static const char gbnf[] = "root ::= (\"ab\" [cx] | \"é \"){25} \"y\"";
+    QuernVocab *vocab = tiny_vocab();
+    QuernModel *model = model_of_kind(MIXED);
+    Lexicon *lexicon;
+    Grammar *grammar;
+    assert_ok(qn_lexicon_new(&lexicon, vocab, VOCAB, &err));
+    assert_ok(qn_grammar_new(&grammar, lexicon, gbnf, strlen(gbnf), &err));
+    Prompt prompts[N];
+    for (int i = 0; i < N; i++) {
+        prompts[i] = probe(ZEROS, 5, -1);
+        prompts[i].sampling.base.seed = i;
+        prompts[i].sampling.base.top_k = 2 * i;
+        assert_ok(qn_matcher_new(&prompts[i].sampling.matcher, grammar, &err));
+    }
+    prompts[0].sampling.biases = &(LogitBias){TINY_Y, -INFINITY};
+    prompts[0].sampling.n_biases = 1;
+
+    const SchedulerParams params = {.vocab = vocab,
+                                    .drafting = {.lookup = true, .least = 6, .most = 15}};
+    Scheduler *s = scheduler_for(model, params);
+    Result results[N], plain;
+    finish_job(submit(s, prompts, N), results, N);
+    assert_true(results[0].status == QUERN_ERR_ARGUMENT && results[0].size == 75);
+    for (int i = 1; i < N; i++) {
+        qn_matcher_reset(prompts[i].sampling.matcher);
+        decode_plainly(&plain, model, vocab, prompts[i]);
+        assert_same(&results[i], &plain);
+        assert_true(plain.finish == FINISH_EOS && plain.size == 76 && plain.text[75] == 'y');
+        assert_true(results[i].timings.n_accepted > 0);
+    }
+    qn_scheduler_free(s);
+    for (int i = 0; i < N; i++) qn_matcher_free(prompts[i].sampling.matcher);
+    qn_grammar_free(grammar);
+    qn_lexicon_free(lexicon);
     quern_model_close(model);
     quern_vocab_close(vocab);
 }
@@ -346,10 +426,12 @@ int main(void) {
         SCRATCH_TEST(the_cache_that_was_used_longest_ago_goes_first),
         SCRATCH_TEST(requests_that_each_need_the_whole_context_all_finish),
         SCRATCH_TEST(streams_and_short_prompts_flow_past_a_long_prompt),
+        SCRATCH_TEST(cancelling_stops_one_request_whether_queued_in_its_prompt_or_streaming),
         SCRATCH_TEST(a_full_queue_refuses_whole_jobs_and_draining_refuses_all),
         SCRATCH_TEST(aborting_ends_what_runs_and_what_waits),
         SCRATCH_TEST(a_late_prompt_gives_way_only_to_a_request_that_wants_tokens),
         SCRATCH_TEST(prediction_runs_out_of_time_only_after_a_newline),
+        SCRATCH_TEST(a_grammar_holds_under_speculation_and_its_failure_is_its_own),
         SCRATCH_TEST(bad_prompts_are_refused_with_the_numbers),
         SCRATCH_TEST(texts_share_passes_and_get_the_vectors_that_they_would_alone),
     };

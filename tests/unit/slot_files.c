@@ -129,8 +129,8 @@ TEST(a_file_from_other_weights_or_settings_is_refused_by_cause) {
     model = adapted_model(1, 1);
     check_round_trip(model, model, 2);
     Scheduler *s = scheduler_for(model, usual);
-    assert_refused(qn_slot_save(s, 0, "model.gguf", &report, &err), "input");
-    assert_refused(qn_slot_save(s, 0, "adapter.gguf", &report, &err), "input");
+    assert_refused(qn_slot_save(s, 0, "model.gguf", &report, &err), "not replaced");
+    assert_refused(qn_slot_save(s, 0, "adapter.gguf", &report, &err), "not replaced");
     qn_scheduler_free(s);
     quern_model_close(model);
     assert_foreign(adapted_model(1, 0.5f), usual, "other adapters");
