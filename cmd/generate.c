@@ -11,15 +11,20 @@ static QuernStatus decode(Generation *g, QuernError *err) {
     return QUERN_OK;
 }
 
+static int take_turn(Generation *g) {
+    QuernError err;
+    if (generation_read_prompt(g, &err) || generation_decode(g, decode, &err))
+        return report_error(&err);
+    return generation_finish(g);
+}
+
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
     Generation g;
     QuernError err;
     int status = generation_open(&g);
-    if (!status && (generation_load(&g, &err) || generation_read_prompt(&g, &err) ||
-                    generation_decode(&g, decode, &err)))
-        status = report_error(&err);
-    if (!status) status = generation_finish(&g);
+    if (!status && generation_load(&g, &err)) status = report_error(&err);
+    if (!status) status = generation_take_turns(&g, take_turn);
     generation_close(&g);
     return status;
 }
@@ -29,9 +34,25 @@ static const Section sections[] = {
      "The prompt is taken byte for byte, a file's last newline included, up to 64 MiB. Backslashes "
      "are text unless -e is given; llama.cpp's default is the opposite. The spelling of a control "
      "token, such as <|im_start|>, is read as that token, and a BOS token is added if the model "
-     "wants one. No chat template is applied.\n\n"
+     "wants one. No chat template is applied without --chat.\n\n"
      "With --prompt-ids a model runs even if its vocabulary is missing or unsupported. The output "
      "is then the new ids, parted by commas, and no token ends the text."},
+    {"Chat",
+     "With --chat the prompt is a user's message, and the model's template lays it out. The "
+     "spelling of a control token in it or in the system message stays text. The answer is written "
+     "as it comes, with any reasoning.\n\n"
+     "With no prompt and a terminal on standard input, each line is a message, and one that ends "
+     "with a backslash goes on in the next. Ctrl-D ends the conversation, and so does a full "
+     "context. The cache is kept from turn to turn. -n, --stop and a constraint apply to each "
+     "answer, and --json writes an object for each."},
+    {"Constraints",
+     "A grammar in llama.cpp's GBNF, or a JSON Schema, bans every token that would lead outside it "
+     "before the samplers run. The text ends only where the grammar does, unless -n, --stop or "
+     "the context cuts it off. The model does not see the constraint, so describe it in the prompt "
+     "too. With --chat the template is told not to open with reasoning.\n\n"
+     "A keyword of a schema that cannot be honoured is refused by name, and a $ref is never "
+     "fetched. Keys come in the order of the schema, and one that lists properties gets no others "
+     "unless additionalProperties asks for them. docs/grammars.md has the rules and the limits."},
     {"The context",
      "The prompt and the new tokens must fit in the context together, and nothing is ever cut to "
      "make room. A longer prompt is an error. If the context fills before the -n tokens that were "
@@ -58,6 +79,12 @@ static const Example examples[] = {
      "quern-generate -hf HuggingFaceTB/SmolLM2-135M-Instruct -p 'A quern is' -n 40"},
     {"Take the likeliest tokens up to the end of the line.",
      "quern-generate -m model.gguf --temp 0 --stop $'\\n' < prompt.txt"},
+    {"Ask a question.",
+     "quern-generate -m model.gguf --system 'Be brief.' -p 'What is a quern?' -n 60"},
+    {"Get an answer that a script can test.",
+     "quern-generate -m model.gguf --chat -p 'Is ice cold?' --grammar 'root ::= \"Yes\" | \"No\"'"},
+    {"Get a list in JSON.", "quern-generate -m model.gguf -p 'Three primes: ' \\\n"
+                            "    -j '{\"items\": {\"type\": \"integer\"}, \"maxItems\": 3}'"},
     {"Save the logits of three tokens.",
      "quern-generate -m model.gguf --prompt-ids 1,2,3 -n 0 --logits logits.npy"},
     {0},

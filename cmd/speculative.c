@@ -24,12 +24,7 @@ static struct {
     int64_t n_drafted, n_accept, n_rounds;
 } spec;
 
-static bool is_stdin(const char *path) {
-    return path && strcmp(path, "-") == 0;
-}
-
 static int check_usage(void) {
-    const GenerationFlags *g = &generation_flags;
     const bool has_model = flags.draft || flags.draft_repo;
     if (!option_given("--lookup") && !option_given("--no-lookup")) flags.lookup = !has_model;
     if (flags.draft && flags.draft_repo) return report_usage("-md and -hfd: give only one of them");
@@ -39,9 +34,8 @@ static int check_usage(void) {
         return report_usage("--draft-min: %d is more than --draft-max, %d", flags.least,
                             flags.most);
     if (flags.color && cli.json) return report_usage("--color: conflicts with --json");
-    if (is_stdin(flags.corpus) && !g->prompt && !g->prompt_ids &&
-        (!g->prompt_file || is_stdin(g->prompt_file)))
-        return report_usage("--corpus -: the prompt comes from standard input too");
+    if (flags.corpus && strcmp(flags.corpus, "-") == 0 && generation_stdin_readers())
+        return report_usage("--corpus -: the prompt comes from standard input too, or a file does");
     return EXIT_OK;
 }
 
@@ -94,6 +88,7 @@ static QuernStatus load(Generation *g, QuernError *err) {
 
 static QuernStatus read_prompt(Generation *g, QuernError *err) {
     TRY(generation_read_prompt(g, err));
+    spec.n_drafted = spec.n_accept = spec.n_rounds = 0;
     spec.turn = (Turn){.sampler = g->sampler,
                        .tokens = g->tokens,
                        .n_tokens = g->n_prompt,
@@ -136,12 +131,14 @@ static QuernStatus verify(Generation *g, Verdict *v, QuernError *err) {
     g->engine.context.rollback = false;
     TRY(quern_context_new(&g->ctx, g->model, &g->engine.context, err));
     TRY(quern_eval(g->ctx, &(QuernBatch){.n_rows = g->n_prompt, .tokens = g->tokens}, err));
+    if (g->matcher) qn_matcher_reset(g->matcher);
 
     const double start = qn_seconds();
     for (v->n_same = g->n_prompt; v->n_same < g->n_tokens; v->n_same++) {
         const QuernBatch batch = {.n_rows = 1, .tokens = &g->tokens[v->n_same - 1]};
         if (v->n_same > g->n_prompt) TRY(quern_eval(g->ctx, &batch, err));
-        v->plain = quern_sample(g->sampler, quern_logits(g->ctx, -1), g->tokens, v->n_same);
+        const float *logits = quern_logits(g->ctx, -1);
+        TRY(qn_sample_next(g->sampler, logits, g->tokens, v->n_same, &v->plain, err));
         if (v->plain != g->tokens[v->n_same]) return QUERN_OK;
         progress_show("verifying", v->n_same - g->n_prompt, g->n_tokens - g->n_prompt);
     }
@@ -151,6 +148,7 @@ static QuernStatus verify(Generation *g, Verdict *v, QuernError *err) {
 }
 
 static QuernStatus add_fields(Generation *g, const Verdict *v, QuernError *err) {
+    json_decref(g->extra);
     g->extra = json_pack("{sI sI sI}", "n_drafted", (json_int_t)spec.n_drafted, "n_accept",
                          (json_int_t)spec.n_accept, "n_rounds", (json_int_t)spec.n_rounds);
     if (!g->extra) return FAIL_MEMORY(err);
@@ -176,18 +174,10 @@ static int report_verdict(const Generation *g, const Verdict *v, int status) {
     return status;
 }
 
-static int speculate(Generation *g) {
-    if (flags.draft_repo) {
-        const int status = fetch_model(&spec.fetched, flags.draft_repo, false);
-        if (status) return status;
-    }
-    const char *no_color = getenv("NO_COLOR");
-    g->color = flags.color && !(no_color && *no_color);
-
+static int take_turn(Generation *g) {
     QuernError err;
     Verdict verdict = {0};
-    if (load(g, &err) || read_prompt(g, &err) || generation_decode(g, decode, &err))
-        return report_error(&err);
+    if (read_prompt(g, &err) || generation_decode(g, decode, &err)) return report_error(&err);
     if (!flush_output()) return EXIT_FAILED;
     if ((flags.verify && verify(g, &verdict, &err)) || add_fields(g, &verdict, &err))
         return report_error(&err);
@@ -196,6 +186,19 @@ static int speculate(Generation *g) {
     report_note("%lld drafted, %lld accepted, in %lld rounds", (long long)spec.n_drafted,
                 (long long)spec.n_accept, (long long)spec.n_rounds);
     return flags.verify ? report_verdict(g, &verdict, status) : status;
+}
+
+static int speculate(Generation *g) {
+    if (flags.verify && g->converses)
+        return report_usage("--verify: needs a prompt, not a conversation");
+    if (flags.draft_repo) {
+        const int status = fetch_model(&spec.fetched, flags.draft_repo, false);
+        if (status) return status;
+    }
+    const char *no_color = getenv("NO_COLOR");
+    g->color = flags.color && !(no_color && *no_color);
+    QuernError err;
+    return load(g, &err) ? report_error(&err) : generation_take_turns(g, take_turn);
 }
 
 static int run(int n_operands, char **operands) {
@@ -279,7 +282,8 @@ static const Section sections[] = {
      "may differ in padding rows, and in up to 128 tokens that one has where the other has padding "
      "or nothing. A corpus is taken byte for byte, up to 128 MiB."},
     {"Output",
-     "The prompt, the context, sampling and the output are those of quern-generate(1). The counts "
+     "The prompt, chat, constraints, the context, sampling and the output are those of "
+     "quern-generate(1). The counts "
      "and the speed go to standard error on a terminal or with -v. --json adds these fields, the "
      "last three only with --verify:\n\n"
      "  n_drafted  guesses that the model checked\n"

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "format/npy.h"
+#include "run/sampler.h"
 
 /* With --logits, batches shrink until one's logits fit in this. */
 enum { MAX_LOGIT_BYTES = 32 << 20, MAX_LOGIT_ROWS = 512 };
@@ -35,7 +36,7 @@ QuernStatus generation_read_prompt(Generation *g, QuernError *err) {
         step = MIN(MIN(step, MAX_LOGIT_ROWS), MAX(fit, 1));
         TRY(qn_npy_begin(g->logits_file, 2, shape, err));
     }
-    for (int32_t done = 0; done < g->n_prompt; done += step) {
+    for (int32_t done = g->n_cached; done < g->n_prompt; done += step) {
         step = MIN(step, g->n_prompt - done);
         if (step < g->n_prompt) progress_show("prompt", done, g->n_prompt);
         TRY(eval_batch(g, done, step, err));
@@ -78,9 +79,10 @@ static QuernStatus show_token(Generation *g, int32_t token, bool marked, QuernEr
         g->ending = ENDED_BY_MODEL;
         return QUERN_OK;
     }
-    size_t size;
-    const char *text = quern_token_text(g->vocab, token, &size);
-    TRY(qn_stream_add(&g->stream, (Text){text, size}, marked, err));
+    Text text;
+    text.data = quern_token_text(g->vocab, token, &text.size);
+    if (g->chat) text = qn_chat_token_text(g->chat, token);
+    TRY(qn_stream_add(&g->stream, text, marked, err));
     if (g->stream.stopped) g->ending = ENDED_BY_STOP;
     return show_text(g, false, err);
 }
@@ -103,12 +105,17 @@ QuernStatus generation_take(Generation *g, int32_t token, const float *logits, b
 }
 
 QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err) {
-    const int32_t token = quern_sample(g->sampler, logits, g->tokens, g->n_tokens);
+    int32_t token;
+    TRY(qn_sample_next(g->sampler, logits, g->tokens, g->n_tokens, &token, err));
     return generation_take(g, token, logits, false, err);
 }
 
 static double rate(int32_t tokens, double seconds) {
     return tokens > 0 && seconds > 0 ? tokens / seconds : 0;
+}
+
+static double prompt_rate(const Generation *g) {
+    return rate(g->n_prompt - g->n_cached, g->prompt_seconds);
 }
 
 /* The prompt's pass yields the first new token, so that one is not counted here. */
@@ -125,21 +132,23 @@ static QuernStatus print_result(const Generation *g, QuernError *err) {
     bool whole = true;
     for (int32_t i = g->n_prompt; i < g->n_tokens; i++)
         whole &= json_array_append_new(tokens, json_integer(g->tokens[i])) == 0;
-    json_t *result = json_pack(
-        "{so so si ss sI sf sf}", "text", json_bytes(g->stream.text, g->stream.size), "tokens",
-        tokens, "n_prompt", g->n_prompt, "ending", endings[g->ending], "seed",
-        (json_int_t)generation_flags.sampling.seed, "prompt_ts",
-        rate(g->n_prompt, g->prompt_seconds), "gen_ts", generation_rate(g, g->generation_seconds));
+    json_t *result =
+        json_pack("{so so si ss sI sf sf}", "text", json_bytes(g->stream.text, g->stream.size),
+                  "tokens", tokens, "n_prompt", g->n_prompt, "ending", endings[g->ending], "seed",
+                  (json_int_t)generation_flags.sampling.seed, "prompt_ts", prompt_rate(g), "gen_ts",
+                  generation_rate(g, g->generation_seconds));
     if (whole && !(g->extra && json_object_update(result, g->extra)))
         return print_json(result, err);
     json_decref(result);
     return FAIL_MEMORY(err);
 }
 
-/* Text gains a newline only for a terminal, whose prompt would otherwise follow on its line. */
+/* Text gains a newline only for a terminal or a next turn, whose prompt would otherwise follow on
+ * its line. */
 static void end_line(const Generation *g) {
     const TextStream *s = &g->stream;
-    const bool needed = g->vocab ? s->size && s->text[s->size - 1] != '\n' && isatty(STDOUT_FILENO)
+    const bool needed = g->vocab ? s->size && s->text[s->size - 1] != '\n' &&
+                                       (g->converses || isatty(STDOUT_FILENO))
                                  : g->n_tokens > g->n_prompt;
     if (needed && !cli.json) putchar('\n');
     flush_output();
@@ -161,9 +170,11 @@ int generation_finish(const Generation *g) {
     QuernError err;
     if (cli.json && print_result(g, &err)) return report_error(&err);
     if (!flush_output()) return EXIT_FAILED;
-    report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64, g->n_prompt,
-                rate(g->n_prompt, g->prompt_seconds), n_new,
+    report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64,
+                g->n_prompt - g->n_cached, prompt_rate(g), n_new,
                 generation_rate(g, g->generation_seconds), generation_flags.sampling.seed);
+    if (g->matcher && n_new && g->ending != ENDED_BY_STOP && !qn_matcher_is_complete(g->matcher))
+        report_warning("the text was cut off before its grammar or schema was complete");
     if (g->ending != ENDED_FULL || wanted == PREDICT_TO_FULL) return EXIT_OK;
     if (wanted != PREDICT_TO_END)
         return report_failure("context: full at %d tokens, after %d of the %d asked for",

@@ -24,7 +24,8 @@ static const Option prompt_options[] = {
      .help = "the prompt as token ids, such as 1,2,3; nothing is added to them"},
     {.names = "-e --escape",
      OPT_SET(FLAG(escape)),
-     .help = "read \\n, \\r, \\t, \\', \\\", \\\\ and \\xHH in the prompt and the stop strings"},
+     .help = "read \\n, \\r, \\t, \\', \\\", \\\\ and \\xHH in the prompt, the system message "
+             "and the stop strings"},
     {.names = "--no-escape", OPT_CLEAR(FLAG(escape)), .help = "backslashes are text (the default)"},
     {.names = "-n --predict --n-predict",
      .value = "N",
@@ -44,6 +45,65 @@ static const Option prompt_options[] = {
      OPT_STRING(FLAG(logits_file)),
      .complete = COMPLETE_FILE,
      .help = "write the float32 logits of every prompt position as a NumPy .npy file"},
+    {0},
+};
+
+static const Option chat_options[] = {
+    {.names = "--chat -cnv --conversation",
+     OPT_SET(FLAG(chat)),
+     .help = "answer the prompt as a user's message, through the model's chat template; on a "
+             "terminal with no prompt, hold a conversation"},
+    {.names = "-no-cnv --no-conversation",
+     OPT_SET(FLAG(no_chat)),
+     .help = "apply no template (the default)"},
+    {.names = "-st --single-turn",
+     OPT_SET(FLAG(single_turn)),
+     .help = "end a conversation after one answer"},
+    {.names = "--system -sys --system-prompt",
+     .value = "TEXT",
+     OPT_STRING(FLAG(system)),
+     .help = "the system message; this and the next four imply --chat"},
+    {.names = "--system-file -sysf --system-prompt-file",
+     .value = "FILE",
+     OPT_STRING(FLAG(system_file)),
+     .complete = COMPLETE_FILE,
+     .help = "read it from a file"},
+    {.names = "--chat-template",
+     .value = "JINJA",
+     OPT_STRING(FLAG(template)),
+     .help = "a template to use in the place of the model's, or chatml"},
+    {.names = "--chat-template-file",
+     .value = "FILE",
+     OPT_STRING(FLAG(template_file)),
+     .complete = COMPLETE_FILE,
+     .help = "read it from a file"},
+    {.names = "--chat-template-kwargs",
+     .value = "JSON",
+     OPT_STRING(FLAG(template_variables)),
+     .help = "an object of more variables for the template, such as enable_thinking"},
+    {.names = "--jinja", OPT_ACCEPTED, .help = "no effect: templates are always run as Jinja"},
+    {0},
+};
+
+static const Option constraint_options[] = {
+    {.names = "--grammar",
+     .value = "GBNF",
+     OPT_STRING(FLAG(grammar)),
+     .help = "write only what this grammar allows"},
+    {.names = "--grammar-file",
+     .value = "FILE",
+     OPT_STRING(FLAG(grammar_file)),
+     .complete = COMPLETE_FILE,
+     .help = "read the grammar from a file"},
+    {.names = "-j --json-schema",
+     .value = "SCHEMA",
+     OPT_STRING(FLAG(schema)),
+     .help = "write only JSON that satisfies this schema; {} allows any value"},
+    {.names = "-jf --json-schema-file",
+     .value = "FILE",
+     OPT_STRING(FLAG(schema_file)),
+     .complete = COMPLETE_FILE,
+     .help = "read the schema from a file"},
     {0},
 };
 
@@ -87,17 +147,14 @@ static const Option sampling_options[] = {
 };
 
 static const Option llama_generation_options[] = {
-    {.names = "-no-cnv --no-conversation -st --single-turn --simple-io",
-     OPT_ACCEPTED,
-     .help = "no effect: there is one prompt and no dialogue"},
+    {.names = "--simple-io", OPT_ACCEPTED, .help = "no effect: input and output are always plain"},
     {.names = "--no-display-prompt --no-warmup --no-context-shift --no-perf",
      OPT_ACCEPTED,
      .help = "no effect: none of these is ever done"},
-    {.names = "-cnv --conversation -i --interactive -if --interactive-first -mli --multiline-input "
-              "-sys --system-prompt -sysf --system-prompt-file --jinja --chat-template "
-              "--chat-template-file --in-prefix --in-suffix",
+    {.names = "-i --interactive -if --interactive-first -mli --multiline-input --in-prefix "
+              "--in-suffix --no-jinja",
      OPT_REFUSED,
-     .help = "there is no chat mode; write the template's tokens into the prompt"},
+     .help = "--chat holds a conversation, through a Jinja template"},
     {.names =
          "--display-prompt --verbose-prompt -sp --special -co --color -ptc --print-token-count",
      OPT_REFUSED,
@@ -108,9 +165,6 @@ static const Option llama_generation_options[] = {
               "-l --logit-bias",
      OPT_REFUSED,
      .help = "the samplers are the repeat penalty, top-k, top-p, min-p and temperature"},
-    {.names = "--grammar --grammar-file -j --json-schema -jf --json-schema-file",
-     OPT_REFUSED,
-     .help = "there are no grammars"},
     {.names = "--context-shift --keep --prompt-cache -np --parallel",
      OPT_REFUSED,
      .help = "a run has one sequence, which is never shifted or saved"},
@@ -120,6 +174,8 @@ static const Option llama_generation_options[] = {
 const Option generation_options[] = {
     {.group = model_options},
     {.group = prompt_options},
+    {.heading = "Chat", .group = chat_options},
+    {.heading = "Constraints", .group = constraint_options},
     {.heading = "Sampling", .group = sampling_options},
     {.group = engine_options},
     {.group = llama_generation_options},

@@ -11,22 +11,53 @@
 #include "common/outputs.h"
 #include "model/embedding.h"
 #include "run/context.h"
-
-enum { MAX_PROMPT_BYTES = 64 << 20 };
+#include "run/sampler.h"
 
 static const GenerationFlags *const flags = &generation_flags;
 
+static bool is_dash(const char *path) {
+    return path && strcmp(path, "-") == 0;
+}
+
 static bool reads_stdin(void) {
-    if (flags->prompt_file) return strcmp(flags->prompt_file, "-") == 0;
+    if (flags->prompt_file) return is_dash(flags->prompt_file);
     return !flags->prompt && !flags->prompt_ids;
+}
+
+int generation_stdin_readers(void) {
+    return reads_stdin() + is_dash(flags->grammar_file) + is_dash(flags->schema_file) +
+           is_dash(flags->system_file) + is_dash(flags->template_file);
+}
+
+static int check_chat_usage(Generation *g) {
+    generation_flags.chat |= flags->system || flags->system_file || flags->template ||
+                             flags->template_file || flags->template_variables;
+    if (flags->system && flags->system_file)
+        return report_usage("--system and --system-file: give only one of them");
+    if (flags->template && flags->template_file)
+        return report_usage("--chat-template and --chat-template-file: give only one of them");
+    if (flags->chat && (flags->no_chat || flags->prompt_ids))
+        return report_usage("%s: conflicts with --chat and the flags that imply it",
+                            flags->no_chat ? "-no-cnv" : "--prompt-ids");
+    g->converses = !flags->prompt_file && reads_stdin() && isatty(STDIN_FILENO);
+    if (g->converses && (!flags->chat || flags->logits_file))
+        return report_usage("no prompt: give -p TEXT or -f FILE, or pipe one in");
+    return EXIT_OK;
 }
 
 static int check_usage(Generation *g) {
     if (!!flags->prompt + !!flags->prompt_file + !!flags->prompt_ids > 1)
         return report_usage("-p, -f and --prompt-ids: give only one of them");
-    if (!flags->prompt_file && reads_stdin() && isatty(STDIN_FILENO))
-        return report_usage("no prompt: give -p TEXT or -f FILE, or pipe one in");
-    if (flags->logits_file && strcmp(flags->logits_file, "-") == 0 && (flags->predict || cli.json))
+    const int n_constraints =
+        !!flags->grammar + !!flags->grammar_file + !!flags->schema + !!flags->schema_file;
+    if (n_constraints > 1)
+        return report_usage("--grammar, --grammar-file, -j and -jf: give only one of them");
+    if (n_constraints && flags->ignore_eos)
+        return report_usage("--ignore-eos: conflicts with a grammar, which says where text ends");
+    if (generation_stdin_readers() > 1)
+        return report_usage("-: standard input can hold only one of the prompt and the files");
+    if (check_chat_usage(g)) return EXIT_USAGE;
+    if (is_dash(flags->logits_file) && (flags->predict || cli.json))
         return report_usage("--logits -: needs standard output to itself, so -n 0 and no --json");
     for (size_t i = 0; i < flags->stops.count; i++)
         if (!*flags->stops.items[i]) return report_usage("--stop: the text is empty");
@@ -39,7 +70,7 @@ static int check_usage(Generation *g) {
     return status ? report_usage("--prompt-ids: %s", err.message) : EXIT_OK;
 }
 
-static QuernStatus copy_argument(Bytes *copy, const char *text, QuernError *err) {
+QuernStatus generation_copy_text(Bytes *copy, const char *text, QuernError *err) {
     *copy = (Bytes){strdup(text), strlen(text)};
     if (!copy->bytes) return FAIL_MEMORY(err);
     if (flags->escape) copy->size = unescape(copy->bytes, copy->size);
@@ -51,7 +82,7 @@ static QuernStatus read_stops(Generation *g, QuernError *err) {
     if (!g->stops) return FAIL_MEMORY(err);
     for (size_t i = 0; i < flags->stops.count; i++) {
         Bytes stop;
-        TRY(copy_argument(&stop, flags->stops.items[i], err));
+        TRY(generation_copy_text(&stop, flags->stops.items[i], err));
         g->stops[g->stream.n_stops++] = (Text){stop.bytes, stop.size};
     }
     return QUERN_OK;
@@ -66,21 +97,30 @@ QuernStatus generation_protect(Generation *g, const FileId *files, size_t n_file
     return QUERN_OK;
 }
 
-static QuernStatus read_prompt(Generation *g, QuernError *err) {
-    if (flags->prompt) return copy_argument(&g->prompt, flags->prompt, err);
+QuernStatus generation_read_file(Generation *g, const char *path, size_t limit, Bytes *text,
+                                 QuernError *err) {
     TextInput input;
-    TRY(input_open(&input, flags->prompt_file ? flags->prompt_file : "-", err));
+    TRY(input_open(&input, path, err));
     QuernStatus status = generation_protect(g, &input.id, 1, err);
-    if (!status)
-        status = input_read_all(&input, MAX_PROMPT_BYTES, &g->prompt.bytes, &g->prompt.size, err);
+    if (!status) status = input_read_all(&input, limit, &text->bytes, &text->size, err);
     input_close(&input);
-    if (!status && flags->escape) g->prompt.size = unescape(g->prompt.bytes, g->prompt.size);
     return status;
+}
+
+static QuernStatus read_prompt(Generation *g, QuernError *err) {
+    if (flags->prompt) return generation_copy_text(&g->prompt, flags->prompt, err);
+    const char *path = flags->prompt_file ? flags->prompt_file : "-";
+    TRY(generation_read_file(g, path, MAX_PROMPT_BYTES, &g->prompt, err));
+    if (flags->escape) g->prompt.size = unescape(g->prompt.bytes, g->prompt.size);
+    return QUERN_OK;
 }
 
 static QuernStatus tokenize_prompt(Generation *g, const char *path, QuernError *err) {
     TRY(quern_vocab_open(&g->vocab, path, err));
+    if (flags->chat) TRY(generation_open_chat(g, err));
+    if (g->converses) return QUERN_OK;
     TRY(read_prompt(g, err));
+    if (flags->chat) return generation_ask(g, err);
     size_t count;
     TRY(quern_tokenize(g->vocab, g->prompt.bytes, g->prompt.size,
                        QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, &g->tokens, &count, err));
@@ -93,7 +133,7 @@ static QuernStatus try_vocab(Generation *g, const char *path, QuernError *err) {
     const QuernStatus status = quern_vocab_open(&g->vocab, path, err);
     if (!status) return QUERN_OK;
     g->vocab = NULL;
-    if (status == QUERN_ERR_MEMORY || flags->stops.count) return status;
+    if (status == QUERN_ERR_MEMORY || flags->stops.count || g->constraint.bytes) return status;
     report_note("%s; the result is ids, not text", err->message);
     return QUERN_OK;
 }
@@ -110,11 +150,13 @@ QuernStatus generation_protect_model(Generation *g, const Source *source, QuernE
 
 static QuernStatus read_inputs(Generation *g, QuernError *err) {
     TRY(read_stops(g, err));
+    TRY(generation_read_constraint(g, err));
     TRY(qn_source_open(&g->source, g->path, 0, err));
     TRY(qn_source_need_decoder(g->source, err));
     TRY((flags->prompt_ids ? try_vocab : tokenize_prompt)(g, g->path, err));
-    if (!g->n_prompt)
+    if (!g->n_prompt && !g->converses)
         return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
+    if (g->constraint.bytes) TRY(generation_compile_constraint(g, err));
     return generation_protect_model(g, g->source, err);
 }
 
@@ -127,24 +169,29 @@ static QuernStatus check_prompt(const Generation *g, int32_t length, QuernError 
     return QUERN_ERR_FULL;
 }
 
+QuernStatus generation_fit_prompt(Generation *g, QuernError *err) {
+    TRY(check_prompt(g, g->length, err));
+    g->n_tokens = g->n_prompt;
+    g->max_tokens =
+        flags->predict < 0 ? g->length : g->n_prompt + MIN(flags->predict, g->length - g->n_prompt);
+    int32_t *tokens = realloc(g->tokens, ((size_t)g->max_tokens + 1) * sizeof(*tokens));
+    if (!tokens) return FAIL_MEMORY(err);
+    g->tokens = tokens;
+    return QUERN_OK;
+}
+
 static QuernStatus make_context(Generation *g, QuernError *err) {
     QuernContextParams *params = &g->engine.context;
     const int32_t trained = quern_model_context_length(g->model);
     Capacity capacity; /* a model with learned positions may allow fewer than -c */
     TRY(qn_context_capacity(&capacity, g->model, params, err));
-    const int32_t length = capacity.positions;
-    TRY(check_prompt(g, length, err));
-    g->n_tokens = g->n_prompt;
-    g->max_tokens =
-        flags->predict < 0 ? length : g->n_prompt + MIN(flags->predict, length - g->n_prompt);
-    if (!params->length) params->length = g->max_tokens; /* no room that cannot be used */
+    g->length = capacity.positions;
+    TRY(generation_fit_prompt(g, err));
+    const int32_t usable = g->converses ? g->length : g->max_tokens;
+    if (!params->length) params->length = usable;
     TRY(quern_context_new(&g->ctx, g->model, params, err));
-    if (g->max_tokens > trained)
-        report_warning("-c %d: the model was made for %d tokens", length, trained);
-
-    int32_t *tokens = realloc(g->tokens, (size_t)g->max_tokens * sizeof(*tokens));
-    if (!tokens) return FAIL_MEMORY(err);
-    g->tokens = tokens;
+    if (usable > trained)
+        report_warning("-c %d: the model was made for %d tokens", g->length, trained);
     return QUERN_OK;
 }
 
@@ -163,16 +210,11 @@ static QuernStatus make_sampler(Generation *g, QuernError *err) {
         if (getentropy(&seed, sizeof(seed)) != 0) return FAIL_ERRNO(err, "random seed");
         generation_flags.sampling.seed = seed;
     }
-    QuernSamplerParams params = sampler_params();
-    const int32_t vocab_size = quern_model_vocab_size(g->model);
-    int32_t *banned = calloc(vocab_size, sizeof(*banned));
-    if (!banned) return FAIL_MEMORY(err);
-    for (int32_t id = 0; id < vocab_size && flags->ignore_eos && g->vocab; id++)
-        if (quern_token_ends_text(g->vocab, id)) banned[params.n_banned++] = id;
-    params.banned = banned;
-    const QuernStatus status = quern_sampler_new(&g->sampler, vocab_size, &params, err);
-    free(banned);
-    return status;
+    const Sampling sampling = {.base = sampler_params(),
+                               .vocab = g->vocab,
+                               .ignore_eos = flags->ignore_eos,
+                               .matcher = g->matcher};
+    return qn_sampler_new(&g->sampler, quern_model_vocab_size(g->model), &sampling, err);
 }
 
 int generation_open(Generation *g) {
@@ -190,7 +232,7 @@ QuernStatus generation_load(Generation *g, QuernError *err) {
     Source *source = g->source;
     g->source = NULL;
     QuernContextParams expected = g->engine.context;
-    if (!expected.length && flags->predict >= 0)
+    if (!expected.length && flags->predict >= 0 && !g->converses)
         expected.length = (int32_t)MIN((int64_t)g->n_prompt + flags->predict, MAX_CONTEXT);
     TRY(load_model(&g->model, source, g->engine.model, &expected, err));
     TRY(make_context(g, err));
@@ -204,9 +246,16 @@ void generation_close(Generation *g) {
     free(g->stops);
     qn_stream_free(&g->stream);
     free(g->prompt.bytes);
+    free(g->constraint.bytes);
     free(g->inputs);
     free(g->tokens);
     quern_sampler_free(g->sampler);
+    qn_matcher_free(g->matcher);
+    qn_grammar_free(g->grammar);
+    qn_lexicon_free(g->lexicon);
+    json_decref(g->messages);
+    json_decref(g->variables);
+    qn_chat_close(g->chat);
     quern_context_free(g->ctx);
     quern_vocab_close(g->vocab);
     quern_model_close(g->model);

@@ -18,6 +18,7 @@ enum {
     GRAMMAR_MAX_NODES = 1 << 22,  /* about one for each byte of a literal */
     MATCHER_MAX_BYTES = 64 << 20, /* of states, stacks and remembered masks */
     MATCHER_MAX_STEPS = 1 << 23,  /* of parsing, for one token or mask */
+    MATCHER_MEAN_STEPS = 1 << 17, /* what each gets once that has been used up */
 };
 
 /* A vocabulary's tokens, sorted for matching. That takes about 15 ms for 50,000. */

@@ -23,9 +23,10 @@ static QuernStatus check(const Matcher *m, QuernError *err) {
     if (!s->status) return QUERN_OK;
     if (s->status == QUERN_ERR_MEMORY) return FAIL_MEMORY(err);
     if (s->steps < 0)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED,
-                    "grammar: too ambiguous; a token takes more than the limit of %d steps",
-                    MATCHER_MAX_STEPS);
+        return FAIL(
+            err, QUERN_ERR_UNSUPPORTED,
+            "grammar: too ambiguous; matching passes the limit of %d steps, plus %d a token",
+            MATCHER_MAX_STEPS, MATCHER_MEAN_STEPS);
     return FAIL(err, QUERN_ERR_UNSUPPORTED,
                 "grammar: too ambiguous or too deep; matching takes more than the limit of %d MiB",
                 MATCHER_MAX_BYTES >> 20);
@@ -36,11 +37,16 @@ static void forget_masks(Matcher *m) {
     m->masks.size = m->states.owner_bytes = 0;
 }
 
+/* A grammar that is slow at every token is refused too, not only one that is slow at once. */
+static void allow_steps(States *s) {
+    s->steps = MIN(s->steps + MATCHER_MEAN_STEPS, MATCHER_MAX_STEPS);
+}
+
 /* Starts a call. States keep their numbers until the next. */
 static bool begin(Matcher *m) {
     States *s = &m->states;
     if (s->status) return false;
-    s->steps = MATCHER_MAX_STEPS;
+    allow_steps(s);
     if (qn_states_bytes(s) - interner_bytes(&s->stacks) > CACHE_BYTES) {
         forget_masks(m);
         m->state = qn_states_forget(s, m->state);
@@ -211,7 +217,7 @@ int32_t qn_matcher_reach(Matcher *m, const int32_t *tokens, int32_t n_tokens) {
     if (!begin(m)) return 0;
     State state = m->state;
     for (int32_t n = 0; n < n_tokens; n++) {
-        m->states.steps = MATCHER_MAX_STEPS;
+        if (n) allow_steps(&m->states);
         state = read_token(&m->states, state, tokens[n]);
         if (state == STATE_DEAD) return n;
     }

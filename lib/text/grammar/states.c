@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-/* The stack of a rule that began in the set being built. Within a stack, that same stack. */
+/* The stack of a rule that began in the set being built. Within a stack, a part of that stack. */
 #define HERE UINT32_MAX
 
 #define WIDTH(type) (sizeof(type) / sizeof(uint32_t))
@@ -12,6 +12,12 @@ typedef struct Call {
     Item then;
 } Call;
 
+/* In sorted order. */
+typedef struct Calls {
+    const Call *calls;
+    size_t count;
+} Calls;
+
 typedef struct ListedCall {
     Call call;
     uint32_t before; /* the same rule's previous one, plus 1 */
@@ -19,10 +25,10 @@ typedef struct ListedCall {
 
 /* What the set being built knows of a rule. */
 typedef struct Prediction {
+    uint64_t search;    /* the last one for a stack that came by */
     uint64_t round;     /* the rest is stale unless this is the current one */
     uint32_t last_call; /* plus 1 */
     uint32_t stack;     /* HERE until it is known */
-    uint32_t seen_for;  /* the rule whose stack last took these calls, plus 1 */
     bool ended;         /* without any input */
 } Prediction;
 
@@ -42,6 +48,43 @@ static void predict(States *s, Call call) {
     if (p->ended) schedule(s, call.then);
 }
 
+static Calls stack_calls(const States *s, uint32_t stack) {
+    return (Calls){interned(&s->stacks, stack), interned_size(&s->stacks, stack) / sizeof(Call)};
+}
+
+static size_t first_call(Calls all, uint32_t callee) {
+    size_t low = 0, high = all.count;
+    while (low < high) {
+        const size_t middle = (low + high) / 2;
+        if (all.calls[middle].callee < callee)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* A rule's stack has the calls of it, and those of its callers that began at the same place.
+ * Leaving the others out is what lets states recur. */
+static uint32_t find_stack(States *s, Calls all, uint32_t rule) {
+    s->n_searches++;
+    s->found.size = s->queue.size = 0;
+    BUFFER_PUSH(&s->queue, uint32_t, rule);
+    for (size_t at = 0; at < BUFFER_COUNT(s->queue, uint32_t); at++) {
+        const uint32_t callee = BUFFER_AT(s->queue, uint32_t, at);
+        if (s->predictions[callee].search == s->n_searches) continue;
+        s->predictions[callee].search = s->n_searches;
+        for (size_t i = first_call(all, callee); i < all.count && all.calls[i].callee == callee;) {
+            const Call *call = &all.calls[i++];
+            buffer_add(&s->found, call, sizeof(*call));
+            if (call->then.stack == HERE) BUFFER_PUSH(&s->queue, uint32_t, call->then.rule);
+        }
+    }
+    s->steps -= 4 * BUFFER_COUNT(s->found, Call);
+    qn_sort_rows(&s->found, 0, WIDTH(Call));
+    return qn_intern(&s->stacks, s->found.data, s->found.size);
+}
+
 static void complete(States *s, Item item) {
     if (item.stack == HERE) {
         const ListedCall *calls = (const ListedCall *)s->calls.data;
@@ -51,13 +94,12 @@ static void complete(States *s, Item item) {
             schedule(s, calls[i - 1].call.then);
         return;
     }
-    const Call *calls = interned(&s->stacks, item.stack);
-    const size_t count = interned_size(&s->stacks, item.stack) / sizeof(*calls);
-    s->steps -= count / 8;
-    for (size_t i = 0; i < count; i++) {
-        Item then = calls[i].then;
-        if (then.stack == HERE) then.stack = item.stack;
-        if (calls[i].callee == item.rule) schedule(s, then);
+    for (size_t i = first_call(stack_calls(s, item.stack), item.rule); s->steps >= 0; i++) {
+        const Calls all = stack_calls(s, item.stack); /* which a new stack moves */
+        if (i == all.count || all.calls[i].callee != item.rule) break;
+        Item then = all.calls[i].then;
+        if (then.stack == HERE) then.stack = find_stack(s, all, then.rule);
+        schedule(s, then);
     }
 }
 
@@ -76,26 +118,20 @@ static void process(States *s, Item item) {
     }
 }
 
-/* A rule's stack has the calls of it, and those of its callers that began here too. Leaving the
- * others out is what lets states recur. */
-static uint32_t find_stack(States *s, uint32_t rule) {
-    Prediction *own = &s->predictions[rule];
-    if (own->stack != HERE) return own->stack;
-    const ListedCall *calls = (const ListedCall *)s->calls.data;
-    s->found.size = s->queue.size = 0;
-    BUFFER_PUSH(&s->queue, uint32_t, rule);
-    for (size_t at = 0; at < BUFFER_COUNT(s->queue, uint32_t); at++) {
-        Prediction *p = &s->predictions[BUFFER_AT(s->queue, uint32_t, at)];
-        if (p->seen_for == rule + 1) continue;
-        p->seen_for = rule + 1;
-        for (uint32_t i = p->last_call; i; i = calls[i - 1].before, s->steps -= 4) {
-            const Call *call = &calls[i - 1].call;
-            buffer_add(&s->found, call, sizeof(*call));
-            if (call->then.stack == HERE) BUFFER_PUSH(&s->queue, uint32_t, call->then.rule);
-        }
+/* Gives the rules that began in this set their stacks, wherever the seeds name them. */
+static void settle_stacks(States *s) {
+    s->sorted.size = 0;
+    for (size_t i = 0; i < BUFFER_COUNT(s->calls, ListedCall); i++)
+        buffer_add(&s->sorted, &BUFFER_AT(s->calls, ListedCall, i).call, sizeof(Call));
+    qn_sort_rows(&s->sorted, 0, WIDTH(Call));
+    const Calls all = {(const Call *)s->sorted.data, BUFFER_COUNT(s->sorted, Call)};
+    for (size_t i = 0; i < BUFFER_COUNT(s->seeds, Item) && s->steps >= 0; i++, s->steps--) {
+        Item *item = &BUFFER_AT(s->seeds, Item, i);
+        if (item->stack != HERE) continue;
+        Prediction *p = &s->predictions[item->rule];
+        if (p->stack == HERE) p->stack = find_stack(s, all, item->rule);
+        item->stack = p->stack;
     }
-    qn_sort_rows(&s->found, 0, WIDTH(Call));
-    return own->stack = qn_intern(&s->stacks, s->found.data, s->found.size);
 }
 
 size_t qn_states_bytes(const States *s) {
@@ -106,7 +142,7 @@ size_t qn_states_bytes(const States *s) {
 static bool is_well(States *s) {
     if (s->sets.failed || s->moves.failed || s->stacks.failed || s->kernels.failed ||
         s->closures.failed || s->seeds.failed || s->agenda.failed || s->calls.failed ||
-        s->found.failed || s->queue.failed)
+        s->sorted.failed || s->found.failed || s->queue.failed)
         s->status = QUERN_ERR_MEMORY;
     else if (s->steps < 0 || qn_states_bytes(s) > MATCHER_MAX_BYTES)
         s->status = QUERN_ERR_UNSUPPORTED;
@@ -143,11 +179,7 @@ static State find_closure(States *s) {
     s->seeds.size = 0;
     for (uint32_t i = 0; i < s->agenda.count && (i % 1024 || is_well(s)) && s->steps >= 0; i++)
         process(s, *(const Item *)interned(&s->agenda, i));
-
-    for (size_t i = 0; i < BUFFER_COUNT(s->seeds, Item) && s->steps >= 0; i++, s->steps--) {
-        Item *item = &BUFFER_AT(s->seeds, Item, i);
-        if (item->stack == HERE) item->stack = find_stack(s, item->rule);
-    }
+    settle_stacks(s);
     qn_sort_rows(&s->seeds, 0, WIDTH(Item));
     return add_state(s);
 }
@@ -209,7 +241,8 @@ void qn_states_init(States *s, const Grammar *grammar) {
 
 void qn_states_free(States *s) {
     Interner *interners[] = {&s->sets, &s->stacks, &s->kernels, &s->agenda};
-    Buffer *buffers[] = {&s->moves, &s->closures, &s->seeds, &s->calls, &s->found, &s->queue};
+    Buffer *buffers[] = {&s->moves,  &s->closures, &s->seeds, &s->calls,
+                         &s->sorted, &s->found,    &s->queue};
     for (size_t i = 0; i < COUNT(interners); i++) qn_intern_free(interners[i]);
     for (size_t i = 0; i < COUNT(buffers); i++) free(buffers[i]->data);
     free(s->predictions);

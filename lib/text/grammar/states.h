@@ -27,9 +27,9 @@ typedef struct States {
 
     Buffer seeds; /* of Item, for qn_states_close() */
     Interner agenda;
-    Buffer calls, found, queue;
+    Buffer calls, sorted, found, queue;
     struct Prediction *predictions; /* by rule */
-    uint64_t round;
+    uint64_t round, n_searches;
 
     int64_t steps;      /* left until the owner gives more */
     size_t owner_bytes; /* that count against the limit too */

@@ -1,0 +1,158 @@
+/* --chat: a prompt from messages, and a conversation on a terminal. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/escape.h"
+#include "common/generation.h"
+
+static const GenerationFlags *const flags = &generation_flags;
+
+static const char chatml[] =
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+static QuernStatus open_template(Generation *g, QuernError *err) {
+    const char *given = flags->template;
+    if (given && strcmp(given, "chatml") == 0) given = chatml;
+    if (given && !strchr(given, '{'))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "--chat-template: %.60s is not Jinja, and only chatml is built in", given);
+    Bytes file = {0};
+    if (flags->template_file)
+        TRY(generation_read_file(g, flags->template_file, MAX_PROMPT_BYTES, &file, err));
+    const Text source = given ? (Text){given, strlen(given)} : (Text){file.bytes, file.size};
+    const QuernStatus status = qn_chat_open(&g->chat, g->vocab, source, err);
+    if (status && flags->template_file) qn_error_prefix(err, flags->template_file);
+    if (status && !source.data) qn_error_hint(err, "--chat-template-file gives it another");
+    free(file.bytes);
+    return status;
+}
+
+/* A constraint holds from the first token, so the template must not leave a thought open. */
+static QuernStatus read_variables(Generation *g, QuernError *err) {
+    json_error_t error;
+    g->variables = json_loads(flags->template_variables ? flags->template_variables : "{}",
+                              JSON_REJECT_DUPLICATES, &error);
+    if (!json_is_object(g->variables))
+        return FAIL(err, QUERN_ERR_FORMAT, "--chat-template-kwargs: not a JSON object%s%s",
+                    g->variables ? "" : ": ", g->variables ? "" : error.text);
+    if (!g->constraint.bytes || json_object_get(g->variables, "enable_thinking")) return QUERN_OK;
+    return json_object_set_new(g->variables, "enable_thinking", json_false()) ? FAIL_MEMORY(err)
+                                                                              : QUERN_OK;
+}
+
+static QuernStatus add_message(Generation *g, const char *role, Bytes text, QuernError *err) {
+    json_t *content = json_stringn(text.size ? text.bytes : "", text.size);
+    if (!content) return FAIL(err, QUERN_ERR_FORMAT, "%s message: not valid UTF-8", role);
+    json_t *message = json_pack("{ss so}", "role", role, "content", content);
+    return json_array_append_new(g->messages, message) ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+static QuernStatus add_system(Generation *g, QuernError *err) {
+    Bytes text;
+    if (flags->system) {
+        TRY(generation_copy_text(&text, flags->system, err));
+    } else {
+        TRY(generation_read_file(g, flags->system_file, MAX_PROMPT_BYTES, &text, err));
+        if (flags->escape) text.size = unescape(text.bytes, text.size);
+    }
+    const QuernStatus status = add_message(g, "system", text, err);
+    free(text.bytes);
+    return status;
+}
+
+QuernStatus generation_open_chat(Generation *g, QuernError *err) {
+    TRY(open_template(g, err));
+    TRY(read_variables(g, err));
+    g->messages = json_array();
+    if (!g->messages) return FAIL_MEMORY(err);
+    return flags->system || flags->system_file ? add_system(g, err) : QUERN_OK;
+}
+
+/* A template may rewrite earlier turns, so the cache is cut to where the tokens still agree. The
+ * prompt's last token is always run, for its logits. */
+static void reuse_cache(Generation *g, const ChatPrompt *prompt) {
+    const size_t most = MIN((size_t)g->n_tokens, prompt->n_ids - 1);
+    size_t same = 0;
+    while (same < most && g->tokens[same] == prompt->ids[same]) same++;
+    g->n_cached = quern_sequence_cut(g->ctx, 0, (int32_t)same);
+}
+
+QuernStatus generation_ask(Generation *g, QuernError *err) {
+    TRY(add_message(g, "user", g->prompt, err));
+    const ChatRequest request = {.messages = g->messages, .variables = g->variables};
+    ChatPrompt prompt;
+    TRY(qn_chat_prompt(g->chat, &request, &prompt, err));
+    if (g->ctx && prompt.n_ids) reuse_cache(g, &prompt);
+    free(g->tokens);
+    g->tokens = prompt.ids;
+    g->n_prompt = (int32_t)MIN(prompt.n_ids, INT32_MAX);
+    g->reply_start = g->matcher ? REPLY_CONTENT : prompt.start;
+    prompt.ids = NULL;
+    qn_chat_prompt_free(&prompt);
+    return g->n_prompt ? QUERN_OK : FAIL(err, QUERN_ERR_FORMAT, "chat template: it wrote nothing");
+}
+
+/* The template decides what to keep of the reasoning. */
+static QuernStatus remember_answer(Generation *g, QuernError *err) {
+    Reply *reply;
+    ReplyParts parts;
+    TRY(qn_reply_new(&reply, g->reply_start, NULL, err));
+    const Text text = {g->stream.size ? g->stream.text : "", g->stream.size};
+    QuernStatus status = qn_reply_feed(reply, text, true, &parts, err);
+    if (!status) {
+        json_t *message = json_pack("{ss so}", "role", "assistant", "content",
+                                    json_bytes(parts.content.data, parts.content.size));
+        if (json_array_append_new(g->messages, message) ||
+            (parts.reasoning.size &&
+             json_object_set_new(message, "reasoning_content",
+                                 json_bytes(parts.reasoning.data, parts.reasoning.size))))
+            status = FAIL_MEMORY(err);
+    }
+    qn_reply_free(reply);
+    return status;
+}
+
+/* Skips empty lines. The message is empty only at the end of the input. */
+static QuernStatus read_message(Generation *g, QuernError *err) {
+    Buffer text = {0};
+    fputs("> ", stderr);
+    for (int c; (c = getchar()) != EOF && text.size <= MAX_PROMPT_BYTES;) {
+        const bool goes_on = c == '\n' && text.size && text.data[text.size - 1] == '\\';
+        if (c == '\n' && text.size && !goes_on) break;
+        if (c == '\n') fputs(goes_on ? "  " : "> ", stderr);
+        text.size -= goes_on;
+        if (c != '\n' || goes_on) buffer_add(&text, &(char){(char)c}, 1);
+    }
+    if (feof(stdin)) fputc('\n', stderr);
+    free(g->prompt.bytes);
+    g->prompt = (Bytes){(char *)text.data, text.size};
+    if (flags->escape && text.size) g->prompt.size = unescape(g->prompt.bytes, text.size);
+    if (text.failed) return FAIL_MEMORY(err);
+    return ferror(stdin) ? FAIL_ERRNO(err, "standard input") : QUERN_OK;
+}
+
+static QuernStatus start_turn(Generation *g, QuernError *err) {
+    if (g->ending) TRY(remember_answer(g, err));
+    TRY(generation_ask(g, err));
+    TRY(generation_fit_prompt(g, err));
+    const TextStream fresh = {.stops = g->stream.stops, .n_stops = g->stream.n_stops};
+    qn_stream_free(&g->stream);
+    g->stream = fresh;
+    g->ending = NOT_ENDED;
+    g->prompt_seconds = 0;
+    if (g->matcher) qn_matcher_reset(g->matcher);
+    return QUERN_OK;
+}
+
+int generation_take_turns(Generation *g, GenerationTurn *turn) {
+    if (!g->converses) return turn(g);
+    for (;;) {
+        QuernError err;
+        if (read_message(g, &err)) return report_error(&err);
+        if (!g->prompt.size) return EXIT_OK;
+        if (start_turn(g, &err)) return report_error(&err);
+        const int status = turn(g);
+        if (status || flags->single_turn || g->ending == ENDED_FULL) return status;
+    }
+}
