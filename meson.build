@@ -55,6 +55,11 @@ foreach name, sources : tool_sources
   tools += executable('quern-' + name, sources, dependencies: cmd_dep, install: true)
 endforeach
 
+microhttpd = dependency('libmicrohttpd', version: '>= 0.9.71', required: get_option('server'))
+if microhttpd.found()
+  tools += executable('quern-server', server_sources, dependencies: [cmd_dep, microhttpd], install: true)
+endif
+
 # scripts/generate-docs writes all of these but quern.7.
 install_man('man/quern.7')
 foreach folder, destination : {

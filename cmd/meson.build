@@ -35,6 +35,7 @@ cmd_dep = declare_dependency(
 )
 
 subdir('bench')
+subdir('server')
 
 # Each entry, such as 'generate': files('generate.c'), becomes quern-NAME.
 tool_sources = {

@@ -20,6 +20,7 @@ BRIEF = """
 quern-bench() { command quern-bench "$@" -r 1 $([[ $* == *--prompts* ]] || echo -p 2) -n 2; }
 quern-batched-bench() { command quern-batched-bench "$@" -r 1; }
 quern-ops() { command quern-ops "$@" $([[ $* == *--type* ]] || echo --op norm); }
+quern-server() { exec 3< <(exec quern-server "$@" --port 0) && read -r -u 3 && kill $!; }
 """
 
 

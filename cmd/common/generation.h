@@ -12,6 +12,7 @@
 
 /* The model, the prompt, the sampler and the engine. */
 extern const Option generation_options[];
+extern const Option sampling_options[]; /* that part of them */
 
 typedef struct GenerationFlags {
     const char *prompt, *prompt_file, *prompt_ids, *logits_file;

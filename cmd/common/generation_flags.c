@@ -107,7 +107,7 @@ static const Option constraint_options[] = {
     {0},
 };
 
-static const Option sampling_options[] = {
+const Option sampling_options[] = {
     {.names = "-s --seed",
      .value = "N",
      OPT_CALL(set_seed, FLAG(sampling.seed)),

@@ -17,6 +17,7 @@ lib_sources += files(
   'draft_sentencepiece.c',
   'encode.c',
   'forms.c',
+  'infill.c',
   'load_ggml.c',
   'load_pipeline.c',
   'load_steps.c',

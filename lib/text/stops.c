@@ -83,10 +83,13 @@ void qn_mark_stops(QuernVocab *v, const Gguf *gguf, bool retype) {
         int32_t id = qn_vocab_key_id(v, gguf, roles[i].key, NO_TOKEN);
         if (roles[i].old_key) id = qn_vocab_key_id(v, gguf, roles[i].old_key, id);
         if (id != NO_TOKEN && roles[i].stops) v->flags[id] |= TOKEN_STOPS;
+        const bool named = id != NO_TOKEN;
         for (const char *const *spelling = roles[i].spellings; id == NO_TOKEN && *spelling;) {
             id = spelled(v, *spelling++);
             give_role(v, id, TOKEN_CONTROL, roles[i].stops, retype);
         }
+        const bool is_text = !named && id != NO_TOKEN && v->types[id] == TOKEN_NORMAL;
+        if (i < N_INFILL_ROLES) v->infill[i] = is_text ? NO_TOKEN : id;
     }
     for (size_t i = 0; i < COUNT(always_stop); i++)
         give_role(v, spelled(v, always_stop[i]), TOKEN_CONTROL, true, retype);

@@ -74,6 +74,17 @@ typedef struct TokenList {
     size_t count;
 } TokenList;
 
+/* The tokens that lay out an infill prompt, in the order of the table in stops.c. */
+typedef enum InfillRole {
+    INFILL_PREFIX,
+    INFILL_SUFFIX,
+    INFILL_MIDDLE,
+    INFILL_PAD,
+    INFILL_REPOSITORY,
+    INFILL_FILE,
+    N_INFILL_ROLES,
+} InfillRole;
+
 struct QuernVocab {
     Gguf gguf;        /* empty if the keys were lent */
     json_t *pipeline; /* NULL unless we converted it */
@@ -86,6 +97,7 @@ struct QuernVocab {
     TokenIndex index;
     size_t max_spelling;
     int32_t bos, eos, unknown;
+    int32_t infill[N_INFILL_ROLES];
     TokenList before, after; /* what QUERN_ADD_SPECIAL adds */
     bool doubles_separator, uncased;
 
@@ -144,7 +156,8 @@ bool qn_key_flag(const Gguf *gguf, const char *key, bool otherwise);
 Text qn_key_text(const Gguf *gguf, const char *key);
 QuernStatus qn_key_charsmap(const Gguf *gguf, Text *charsmap, QuernError *err);
 
-/* Marks the tokens that end generation. With `retype`, it also changes types as llama.cpp does. */
+/* Finds the infill tokens, and marks those that end generation. With `retype`, it also changes
+ * types as llama.cpp does. */
 void qn_mark_stops(QuernVocab *v, const Gguf *gguf, bool retype);
 
 /* Reads tokenizer.ggml.merges, or our own list. Of two equal merges, the first or the last counts.

@@ -1,0 +1,28 @@
+/* Who may call: API keys, and the names that keep web pages out. */
+#pragma once
+
+#include "common/tool.h"
+#include "text/buffer.h"
+
+enum { MAX_KEY_SIZE = 512 };
+
+/* Each buffer holds terminated strings; a key takes MAX_KEY_SIZE + 1 bytes, however long it is. */
+typedef struct Access {
+    Buffer keys, origins, hosts;
+} Access;
+
+/* Each takes a list parted by commas, as an option's callback. */
+OptionCall access_add_keys, access_add_origins, access_add_hosts;
+
+/* One key on each line. */
+QuernStatus access_read_keys(Access *access, const char *path, QuernError *err);
+
+void access_free(Access *access);
+
+/* Takes the values of Authorization and X-Api-Key, or NULL. Its time depends on no key of ours. */
+bool access_allows_key(const Access *access, const char *authorization, const char *api_key);
+
+bool access_allows_origin(const Access *access, const char *origin);
+
+/* Whether a Host header has a name that no stranger can point at this machine. */
+bool access_allows_host(const Access *access, const char *host);

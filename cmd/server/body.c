@@ -1,0 +1,155 @@
+#include "body.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+
+#include "common/tool.h"
+#include "format/json.h"
+
+/* A value takes far more memory than its text, so this comes before parsing. */
+static QuernStatus check_shape(const uint8_t *text, size_t size, QuernError *err) {
+    size_t depth = 0, values = 0;
+    bool quoted = false;
+    for (size_t i = 0; i < size; i++) {
+        const uint8_t c = text[i];
+        quoted ^= c == '"';
+        i += quoted && c == '\\';
+        if (quoted) continue;
+        depth += c == '[' || c == '{';
+        depth -= depth && (c == ']' || c == '}');
+        values += c == '[' || c == '{' || c == ',';
+        if (depth > MAX_NESTING)
+            return FAIL(err, QUERN_ERR_FORMAT, "body: is nested over %d deep", MAX_NESTING);
+        if (values > MAX_VALUES)
+            return FAIL(err, QUERN_ERR_FORMAT, "body: has over %d values", MAX_VALUES);
+    }
+    return QUERN_OK;
+}
+
+QuernStatus parse_body(json_t **json, const uint8_t *body, size_t size, QuernError *err) {
+    const Text text = size ? text_at(body, size) : TEXT("{}");
+    const size_t mark = text_starts(text, TEXT("\xef\xbb\xbf")) ? 3 : 0;
+    TRY(check_shape(body, size, err));
+    json_error_t error;
+    *json =
+        json_loadb(text.data + mark, text.size - mark, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
+    if (json_is_object(*json)) return QUERN_OK;
+    if (*json) return FAIL(err, QUERN_ERR_FORMAT, "body: must be a JSON object");
+    if (json_error_code(&error) == json_error_out_of_memory) return FAIL_MEMORY(err);
+    return FAIL(err, QUERN_ERR_FORMAT, "body: line %d, column %d: invalid JSON: %s", error.line,
+                error.column, error.text);
+}
+
+void field_fails(Fields *f, const char *name, const char *format, ...) {
+    if (f->status) return;
+    char why[sizeof(f->err->message)];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(why, sizeof(why), format, args);
+    va_end(args);
+    f->status = FAIL(f->err, QUERN_ERR_ARGUMENT, "%s: %s", name, why);
+}
+
+const json_t *get_any(const Fields *f, const char *name) {
+    const json_t *value = json_object_get(f->json, name);
+    return f->status || json_is_null(value) ? NULL : value;
+}
+
+void field_is_needed(Fields *f, const char *name) {
+    if (!get_any(f, name)) field_fails(f, name, "is required");
+}
+
+const json_t *get_typed(Fields *f, const char *name, json_type type) {
+    static const char *const kinds[] = {
+        [JSON_OBJECT] = "an object", [JSON_ARRAY] = "a list", [JSON_STRING] = "a string"};
+    const json_t *value = get_any(f, name);
+    if (!value || json_typeof(value) == type) return value;
+    field_fails(f, name, "must be %s", kinds[type]);
+    return NULL;
+}
+
+bool get_flag(Fields *f, const char *name, bool *value) {
+    const json_t *json = get_any(f, name);
+    if (json_is_boolean(json))
+        *value = json_is_true(json);
+    else if (json)
+        field_fails(f, name, "must be true or false");
+    return json && !f->status;
+}
+
+bool get_long(Fields *f, const char *name, int64_t *value) {
+    const json_t *json = get_any(f, name);
+    if (json_is_integer(json))
+        *value = json_integer_value(json);
+    else if (json && !qn_json_int(json, value))
+        field_fails(f, name, "must be a whole number");
+    return json && !f->status;
+}
+
+bool get_int(Fields *f, const char *name, int32_t min, int32_t max, int32_t *value) {
+    int64_t number = 0;
+    if (!get_long(f, name, &number)) return false;
+    if (number < min || number > max)
+        field_fails(f, name, "must be from %d to %d, not %lld", min, max, (long long)number);
+    else
+        *value = (int32_t)number;
+    return !f->status;
+}
+
+bool get_real(Fields *f, const char *name, double min, double max, float *value) {
+    const json_t *json = get_any(f, name);
+    if (!json) return false;
+    const double number = json_number_value(json);
+    if (!json_is_number(json))
+        field_fails(f, name, "must be a number");
+    else if (number < min || number > max)
+        field_fails(f, name, "must be from %g to %g, not %g", min, max, number);
+    else
+        *value = (float)number;
+    return !f->status;
+}
+
+bool get_text(Fields *f, const char *name, Text *value) {
+    const json_t *json = get_typed(f, name, JSON_STRING);
+    if (json) *value = string_text(json);
+    return json;
+}
+
+bool get_choice(Fields *f, const char *name, const char *const *choices, int32_t *index) {
+    Text text;
+    QuernError why;
+    if (!get_text(f, name, &text)) return false;
+    if (parse_choice(strlen(text.data) == text.size ? text.data : "", choices, index, &why))
+        field_fails(f, name, "%s", why.message);
+    return !f->status;
+}
+
+Text *get_texts(Fields *f, const char *name, size_t most, size_t *count) {
+    const json_t *json = get_any(f, name);
+    const size_t n = json_is_array(json) ? json_array_size(json) : json != NULL;
+    *count = 0;
+    if (n > most) field_fails(f, name, "has %zu items; the limit is %zu", n, most);
+    if (!n || f->status) return NULL;
+    Text *texts = calloc(n, sizeof(*texts));
+    if (!texts) f->status = FAIL_MEMORY(f->err);
+    for (size_t i = 0; texts && i < n; i++) {
+        const json_t *item = json_is_array(json) ? json_array_get(json, i) : json;
+        if (json_is_string(item))
+            texts[(*count)++] = string_text(item);
+        else
+            field_fails(f, name, "must be a string or a list of strings");
+    }
+    return texts;
+}
+
+void list_add(json_t **list, json_t *value) {
+    if (json_array_append_new(*list, value) == 0) return;
+    json_decref(*list);
+    *list = NULL;
+}
+
+void object_add(json_t **object, const char *name, json_t *value) {
+    if (json_object_set_new(*object, name, value) == 0) return;
+    json_decref(*object);
+    *object = NULL;
+}

@@ -1,0 +1,292 @@
+#include "common/generation.h"
+#include "server.h"
+
+ServerFlags flags = {
+    .http.prefix = "",
+    .scheduler.drafting.lookup = true,
+    .pooling = POOLING_DECLARED,
+    .reasoning_format = 1,
+};
+
+static int32_t unused;
+
+static const char *const norms[] = {"2", "-1", NULL}, *const budgets[] = {"-1", "0", NULL};
+
+static QuernStatus set_normalizing(void *target, const char *value, QuernError *err) {
+    int32_t off;
+    TRY(parse_choice(value, norms, &off, err));
+    *(Normalizing *)target = off ? NORMALIZE_OFF : NORMALIZE_ON;
+    return QUERN_OK;
+}
+
+static QuernStatus set_budget(void *target, const char *value, QuernError *err) {
+    int32_t none;
+    TRY(parse_choice(value, budgets, &none, err));
+    if (none) *(int32_t *)target = THINKING_OFF;
+    return QUERN_OK;
+}
+
+static QuernStatus set_variables(void *target, const char *value, QuernError *err) {
+    json_t **variables = target;
+    json_decref(*variables);
+    *variables = json_loads(value, 0, NULL);
+    return json_is_object(*variables) ? QUERN_OK
+                                      : FAIL(err, QUERN_ERR_ARGUMENT, "is not a JSON object");
+}
+
+static QuernStatus set_prefix(void *target, const char *value, QuernError *err) {
+    if (*value && (*value != '/' || text_ends(text_of(value), TEXT("/"))))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "must start with a slash, and not end with one");
+    *(const char **)target = value;
+    return QUERN_OK;
+}
+
+static const Option network_options[] = {
+    {.names = "--host",
+     .value = "HOST",
+     OPT_STRING(&flags.http.host),
+     .initial = "127.0.0.1",
+     .help = "the address to listen on"},
+    {.names = "--port",
+     .value = "N",
+     OPT_INT(&flags.http.port, 0, 65535),
+     .initial = "8080",
+     .help = "the port; 0 takes a free one"},
+    {.names = "--api-prefix",
+     .value = "PATH",
+     OPT_CALL(set_prefix, &flags.http.prefix),
+     .help = "put this before every route"},
+    {.names = "--api-key",
+     .value = "KEYS",
+     OPT_CALL(access_add_keys, &flags.access),
+     .help = "demand one of these keys, parted by commas"},
+    {.names = "--api-key-file",
+     .value = "FILE",
+     OPT_STRING(&flags.key_file),
+     .complete = COMPLETE_FILE,
+     .help = "or one of this file's lines, but for those that start with #"},
+    {.names = "--cors-origins",
+     .value = "ORIGINS",
+     OPT_CALL(access_add_origins, &flags.access),
+     .help = "let web pages of these origins call; localhost means any local page, and * any"},
+    {.names = "--allow-host",
+     .value = "NAMES",
+     OPT_CALL(access_add_hosts, &flags.access),
+     .help = "on loopback, answer to these names too, as a proxy may need; * means any"},
+    {.names = "--ssl-key-file --ssl-cert-file",
+     OPT_REFUSED,
+     .help = "put a proxy in front for TLS"},
+    {.names = "--cors-methods --cors-headers --cors-credentials",
+     OPT_REFUSED,
+     .help = "an allowed origin may use any route and header, and there are no cookies"},
+    {0},
+};
+
+static const Option limit_options[] = {
+    {.names = "-np --parallel",
+     .value = "N",
+     OPT_INT(&flags.slots, -1, MAX_SLOTS),
+     .help = "slots: the prompts that run at once, sharing the context (default: 8)"},
+    {.names = "--max-queue",
+     .value = "N",
+     OPT_INT(&flags.scheduler.max_waiting, 1, 1 << 20),
+     .initial = "2048",
+     .help = "the most prompts or texts that may wait"},
+    {.names = "--max-connections",
+     .value = "N",
+     OPT_INT(&flags.http.max_connections, 1, 1 << 16),
+     .initial = "256",
+     .help = "the most open connections"},
+    {.names = "--max-body",
+     .value = "N",
+     OPT_INT(&flags.max_body_mib, 1, 1024),
+     .initial = "8",
+     .help = "the most MiB in a request"},
+    {.names = "-to --timeout",
+     .value = "N",
+     OPT_INT(&flags.http.timeout, 1, INT32_MAX),
+     .initial = "60",
+     .help = "seconds that a client may idle, take to send a request, or leave a reply unread"},
+    {.names = "--drain-timeout",
+     .value = "N",
+     OPT_INT(&flags.drain_seconds, 0, INT32_MAX),
+     .initial = "60",
+     .help = "seconds that requests get to finish after SIGTERM or SIGINT"},
+    {.names = "--sse-ping-interval",
+     .value = "N",
+     OPT_INT(&flags.ping_seconds, -1, INT32_MAX),
+     .initial = "30",
+     .help = "seconds between comments in a silent stream; -1 sends none"},
+    {0},
+};
+
+static const Option route_options[] = {
+    {.names = "-a --alias",
+     .value = "NAME",
+     OPT_STRING(&flags.alias),
+     .help = "the model's name in replies (default: its path)"},
+    {.names = "--spm-infill", OPT_SET(&flags.suffix_first), .help = "put infill's suffix first"},
+    {.names = "--slot-save-path",
+     .value = "FOLDER",
+     OPT_STRING(&flags.slot_folder),
+     .complete = COMPLETE_FOLDER,
+     .help = "let clients save slots to files here, and restore them"},
+    {.names = "--no-slots", OPT_SET(&flags.hides_slots), .help = "turn off GET /slots"},
+    {.names = "--no-cache-prompt",
+     OPT_SET(&flags.cold),
+     .help = "reuse no earlier prompt unless a request asks to"},
+    {.names = "--chat-template",
+     .value = "TEXT",
+     OPT_STRING(&flags.template),
+     .help = "a Jinja template, or chatml, in the place of the model's"},
+    {.names = "--chat-template-file",
+     .value = "FILE",
+     OPT_STRING(&flags.template_file),
+     .complete = COMPLETE_FILE,
+     .help = "read that template from a file"},
+    {.names = "--chat-template-kwargs",
+     .value = "JSON",
+     OPT_CALL(set_variables, &flags.template_variables),
+     .help = "an object of more variables for the template"},
+    {.names = "-rea --reasoning",
+     .value = "MODE",
+     OPT_INDEX(&flags.thinking, CHOICES("auto", "on", "off")),
+     .help = "whether the template asks the model to reason"},
+    {.names = "--reasoning-budget",
+     .value = "BUDGET",
+     OPT_CALL(set_budget, &flags.thinking),
+     .choices = budgets,
+     .help = "llama.cpp's spelling of auto and off"},
+    {.names = "--reasoning-format",
+     .value = "FORMAT",
+     OPT_INDEX(&flags.reasoning_format, reasoning_formats),
+     .help = "none leaves reasoning in the content"},
+    {.names = "--no-prefill-assistant",
+     OPT_SET(&flags.no_prefill),
+     .help = "answer a last message from the assistant, rather than continue it"},
+    {.names = "--embeddings --embedding",
+     OPT_SET(&flags.embeddings),
+     .help = "make sure that the model is an encoder; one serves embeddings without this"},
+    {.names = "--reranking --rerank", OPT_SET(&flags.reranking), .help = "--pooling rank"},
+    {.names = "--pooling",
+     .value = "KIND",
+     OPT_INDEX(&flags.pooling, qn_pooling_names),
+     .help = "how tokens become one vector, if not as the model declares"},
+    {.names = "--embd-normalize",
+     .value = "NORM",
+     OPT_CALL(set_normalizing, &flags.scheduler.normalizing),
+     .choices = norms,
+     .help = "give vectors a length of 1 and put scores through a sigmoid, or do neither"},
+    {.names = "--truncate",
+     OPT_SET(&flags.scheduler.truncate),
+     .help = "cut a text to embed or rank that has too many tokens, rather than refuse it"},
+    {0},
+};
+
+static const Option request_options[] = {
+    {.names = "-n --predict --n-predict",
+     .value = "N",
+     OPT_INT(&flags.predict, -2, INT32_MAX),
+     .initial = "-1",
+     .help = "the most tokens to generate; -1 sets no limit"},
+    {.group = sampling_options},
+    {.names = "--presence-penalty",
+     .value = "X",
+     OPT_FLOAT(&flags.presence_penalty, -1e6, 1e6),
+     .initial = "0",
+     .help = "take X from the logits of recent tokens"},
+    {.names = "--frequency-penalty",
+     .value = "X",
+     OPT_FLOAT(&flags.frequency_penalty, -1e6, 1e6),
+     .initial = "0",
+     .help = "take X for each time that they came"},
+    {.names = "--ignore-eos",
+     OPT_SET(&flags.ignore_eos),
+     .help = "never pick a token that ends the text"},
+    {.names = "--samplers --sampling-seq -l --logit-bias -r --reverse-prompt --grammar "
+              "--grammar-file -j --json-schema -jf --json-schema-file",
+     OPT_REFUSED,
+     .help = "put it in each request"},
+    {.names = "--typical --typical-p --top-nsigma --xtc-probability --dry-multiplier "
+              "--dynatemp-range --mirostat",
+     OPT_REFUSED,
+     .help = "the samplers are the penalties, top-k, top-p, min-p, infill and temperature"},
+    {0},
+};
+
+static const Option drafting_options[] = {
+    {.names = "-md --model-draft --spec-draft-model",
+     .value = "PATH",
+     OPT_STRING(&flags.draft),
+     .complete = COMPLETE_GGUF,
+     .help = "draft with this smaller model too, which has the same vocabulary"},
+    {.names = "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+     .value = "REPO[:TYPE]",
+     OPT_STRING(&flags.draft_repo),
+     .help = "fetch that model from the hub"},
+    {.names = "--no-lookup",
+     OPT_CLEAR(&flags.scheduler.drafting.lookup),
+     .help = "do not draft from each request's own text"},
+    {.names = "--draft-max --spec-draft-n-max --draft --draft-n",
+     .value = "N",
+     OPT_INT(&flags.scheduler.drafting.most, 0, INT32_MAX),
+     .initial = "15",
+     .help = "the longest draft, up to 15; 0 turns speculation off"},
+    {.names = "--draft-min --spec-draft-n-min --draft-n-min",
+     .value = "N",
+     OPT_INT(&flags.scheduler.drafting.least, 0, MAX_DRAFT),
+     .initial = "0",
+     .help = "the shortest draft where there are guesses, even if it is slower"},
+    {.names = "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+     .value = "LAYERS",
+     OPT_CALL(parse_gpu_layers, &flags.draft_gpu_layers),
+     .help = "what -ngl is for the draft model"},
+    {.names = "--spec-type --spec-default -lcs --lookup-cache-static -lcd --lookup-cache-dynamic "
+              "--draft-p-min --spec-draft-p-min",
+     OPT_REFUSED,
+     .help = "-md and --no-lookup choose the drafters, and measurements the length"},
+    {0},
+};
+
+static const Option llama_server_options[] = {
+    {.names = "--jinja --metrics --slots -cb --cont-batching -kvu --kv-unified --cache-prompt "
+              "--prefill-assistant",
+     OPT_ACCEPTED,
+     .help = "no effect: these are the defaults"},
+    {.names = "--no-webui --no-ui --no-warmup --no-context-shift --no-mmproj --no-perf",
+     OPT_ACCEPTED,
+     .help = "no effect: there is none of these"},
+    {.names = "--cache-reuse",
+     .value = "N",
+     OPT_INT(&unused, 0, INT32_MAX),
+     .help = "no effect: only a prompt's start is reused, which keeps results exact"},
+    {.names = "--threads-http",
+     .value = "N",
+     OPT_INT(&unused, -1, INT32_MAX),
+     .help = "no effect: each connection has a thread"},
+    {.names = "--context-shift --keep", OPT_REFUSED, .help = "a full context ends the text"},
+    {.names = "-nocb --no-cont-batching -no-kvu --no-kv-unified -sps --slot-prompt-similarity "
+              "-cram --cache-ram -ctxcp --ctx-checkpoints --swa-full",
+     OPT_REFUSED,
+     .help = "the slots batch continuously and share one cache, of -c tokens"},
+    {.names = "--no-jinja --skip-chat-parsing",
+     OPT_REFUSED,
+     .help = "chat always takes a Jinja template; /completion takes raw text"},
+    {.names = "--webui --ui --path --props -mm --mmproj --media-path --tools -ag --agent "
+              "--models-dir --models-preset --sleep-idle-seconds --lora-init-without-apply",
+     OPT_REFUSED,
+     .help = "the server has one model, as it was started, and only an API for text"},
+    {0},
+};
+
+const Option server_options[] = {
+    {.group = model_options},
+    {.heading = "Network", .group = network_options},
+    {.heading = "Limits", .group = limit_options},
+    {.heading = "Routes", .group = route_options},
+    {.heading = "Defaults for requests", .group = request_options},
+    {.heading = "Drafting", .group = drafting_options},
+    {.group = engine_options},
+    {.group = llama_server_options},
+    {0},
+};

@@ -1,0 +1,143 @@
+/* From the flags to a running scheduler. Cheap checks come before the weights are read. */
+#include <stdlib.h>
+
+#include "common/drafting.h"
+#include "common/flags.h"
+#include "server.h"
+
+enum { DEFAULT_SLOTS = 8, MAX_TEMPLATE_BYTES = 1 << 20 };
+
+Server server;
+
+static const char chatml[] =
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+static QuernStatus open_template_file(const char *path, QuernError *err) {
+    TextInput input;
+    TRY(input_open(&input, path, err));
+    char *text = NULL;
+    size_t size;
+    QuernStatus status = input_read_all(&input, MAX_TEMPLATE_BYTES, &text, &size, err);
+    if (!status && (status = qn_chat_open(&server.chat, server.vocab, (Text){text, size}, err)))
+        qn_error_prefix(err, input.name);
+    input_close(&input);
+    free(text);
+    return status;
+}
+
+/* A model without a usable template of its own still serves the other routes. */
+static QuernStatus open_chat(QuernError *err) {
+    if (flags.template_file) return open_template_file(flags.template_file, err);
+    if (flags.template) {
+        const char *text = strcmp(flags.template, "chatml") ? flags.template : chatml;
+        return qn_chat_open(&server.chat, server.vocab, text_of(text), err);
+    }
+    if (!qn_chat_open(&server.chat, server.vocab, (Text){0}, &server.no_chat)) return QUERN_OK;
+    server.chat = NULL;
+    report_note("%s; the chat routes are off", server.no_chat.message);
+    return QUERN_OK;
+}
+
+static QuernStatus prepare_decoder(const Source *source, const char *draft, QuernError *err) {
+    static const char *const encoder_flags[] = {"--embeddings", "--reranking", "--pooling",
+                                                "--embd-normalize", "--truncate"};
+    for (size_t i = 0; i < COUNT(encoder_flags); i++)
+        if (option_given(encoder_flags[i]))
+            return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s is not an encoder, such as BERT",
+                        encoder_flags[i], qn_source_name(source));
+    if (draft) TRY(check_draft_model(draft, server.vocab, err));
+    return open_chat(err);
+}
+
+/* Clients expect vectors of unit length, whatever the model declares. */
+static QuernStatus prepare_encoder(Source *source, SchedulerParams *params,
+                                   QuernContextParams *expected, QuernError *err) {
+    const int pooling = flags.reranking ? POOLING_RANK : flags.pooling;
+    if (pooling != POOLING_DECLARED) TRY(qn_source_set_pooling(source, pooling, err));
+    Embedding kind;
+    TRY(qn_source_embedding(source, &kind, err));
+    if (kind.pooling == POOLING_RANK && !kind.has_pooler)
+        report_warning("%s: has no pooler, so its scores are not the checkpoint's",
+                       qn_source_name(source));
+    if (params->normalizing == NORMALIZE_DECLARED && kind.pooling != POOLING_RANK)
+        params->normalizing = kind.pooling == POOLING_NONE ? NORMALIZE_OFF : NORMALIZE_ON;
+    server.unit_vectors = params->normalizing == NORMALIZE_ON;
+
+    QuernContextParams *context = &params->context;
+    if (!option_given("--cache-type-k")) context->key_type = NULL;
+    if (!option_given("--cache-type-v")) context->value_type = NULL;
+    const int longest = context->length ? context->length : kind.max_tokens;
+    *expected =
+        qn_embedder_context(&(EmbedParams){.context = *context}, MAX(longest, context->pass_rows));
+    params->drafting.most = 0;
+    return QUERN_OK;
+}
+
+static QuernStatus load_draft(const char *path, const QuernContextParams *context,
+                              QuernError *err) {
+    Source *source;
+    TRY(qn_source_open(&source, path, 0, err));
+    if (qn_source_need_decoder(source, err)) {
+        qn_source_close(source);
+        return err->status;
+    }
+    QuernModelParams params = engine_flags().model;
+    params.n_adapters = 0; /* they are the target's */
+    if (option_given("--gpu-layers-draft"))
+        set_offload(&params, flag_device(), flags.draft_gpu_layers);
+    return load_model(&server.draft, source, params, context, err);
+}
+
+static QuernStatus load_models(SchedulerParams *params, const char *draft, QuernError *err) {
+    Source *source;
+    TRY(qn_source_open(&source, server.path, 0, err));
+    QuernContextParams expected = qn_scheduler_context(params);
+    const bool encoder = qn_source_need_decoder(source, NULL) != QUERN_OK;
+    QuernStatus status = quern_vocab_open(&server.vocab, server.path, err);
+    if (!status && encoder && draft)
+        status = FAIL(err, QUERN_ERR_UNSUPPORTED, "-md: %s is an encoder", server.path);
+    if (!status)
+        status = encoder ? prepare_encoder(source, params, &expected, err)
+                         : prepare_decoder(source, draft, err);
+    if (status) {
+        qn_source_close(source);
+        return status;
+    }
+    TRY(load_model(&server.model, source, engine_flags().model, &expected, err));
+    return draft ? load_draft(draft, &expected, err) : QUERN_OK;
+}
+
+QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
+    const EngineFlags engine = engine_flags();
+    server.path = path;
+    server.name = flags.alias ? flags.alias : path;
+    server.started = time(NULL);
+    server.batch = engine.batch;
+    SchedulerParams params = flags.scheduler;
+    params.context = engine.context;
+    params.context.sequences = flags.slots > 0 ? flags.slots : DEFAULT_SLOTS;
+    params.drafting.most =
+        draft || params.drafting.lookup ? MIN(params.drafting.most, MAX_DRAFT) : 0;
+    TRY(load_models(&params, draft, err));
+
+    params.vocab = server.vocab;
+    params.drafting.model = server.draft;
+    TRY(qn_scheduler_new(&server.scheduler, server.model, &params, err));
+    server.info = *qn_scheduler_info(server.scheduler);
+    if (server.info.encoder) return QUERN_OK;
+    const int32_t trained = quern_model_context_length(server.model);
+    if (server.info.max_tokens > trained)
+        report_note("-c %d: the model was made for %d tokens in one request",
+                    server.info.max_tokens, trained);
+    return qn_lexicon_new(&server.lexicon, server.vocab, server.info.vocab_size, err);
+}
+
+void server_unload(void) {
+    qn_scheduler_free(server.scheduler);
+    qn_lexicon_free(server.lexicon);
+    qn_chat_close(server.chat);
+    quern_vocab_close(server.vocab);
+    quern_model_close(server.draft);
+    quern_model_close(server.model);
+}

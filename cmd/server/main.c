@@ -1,0 +1,225 @@
+/* quern-server: the routes, and the life of the process. */
+#include <errno.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "common/flags.h"
+#include "server.h"
+
+static const Endpoint routes[] = {
+    {"GET", "/health", get_health, true},
+    {"GET", "/v1/health", get_health, true},
+    {"GET", "/models", get_models, false},
+    {"GET", "/v1/models", get_models, false},
+    {"GET", "/v1/models/*", get_model, false},
+    {"GET", "/props", get_props, false},
+    {"GET", "/metrics", get_metrics, false},
+    {"GET", "/lora-adapters", get_adapters, false},
+    {"GET", "/slots", get_slots, false},
+    {"POST", "/slots/*", post_slot, false},
+    {"POST", "/completion", post_completion, false},
+    {"POST", "/completions", post_completion, false},
+    {"POST", "/v1/completions", post_openai_completion, false},
+    {"POST", "/infill", post_infill, false},
+    {"POST", "/chat/completions", post_chat, false},
+    {"POST", "/v1/chat/completions", post_chat, false},
+    {"POST", "/chat/completions/input_tokens", post_input_tokens, false},
+    {"POST", "/v1/chat/completions/input_tokens", post_input_tokens, false},
+    {"POST", "/apply-template", post_apply_template, false},
+    {"POST", "/embedding", post_embedding, false},
+    {"POST", "/embeddings", post_embedding, false},
+    {"POST", "/v1/embeddings", post_openai_embedding, false},
+    {"POST", "/rerank", post_rerank, false},
+    {"POST", "/reranking", post_rerank, false},
+    {"POST", "/v1/rerank", post_rerank, false},
+    {"POST", "/v1/reranking", post_rerank, false},
+    {"POST", "/tokenize", post_tokenize, false},
+    {"POST", "/detokenize", post_detokenize, false},
+    {0},
+};
+
+static sem_t signals;
+
+static void on_signal(int number) {
+    (void)number;
+    const int saved = errno;
+    sem_post(&signals);
+    errno = saved;
+}
+
+static void catch_signals(void) {
+    const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
+    sem_init(&signals, 0, 0);
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGINT, &action, NULL);
+}
+
+/* Waits a moment, and says whether a signal has come. */
+static bool is_signalled(long milliseconds) {
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    end.tv_nsec += milliseconds * 1000000;
+    end.tv_sec += end.tv_nsec / 1000000000;
+    end.tv_nsec %= 1000000000;
+    return sem_timedwait(&signals, &end) == 0;
+}
+
+/* Lets the requests finish, until time runs out or another signal comes. */
+static void drain(Http *http) {
+    http_set_phase(http, HTTP_DRAINING);
+    const double end = qn_seconds() + flags.drain_seconds;
+    if (http_patrol(http)) report_note("finishing the requests in progress; signal again to stop");
+    while (http_patrol(http) && qn_seconds() < end && !is_signalled(10)) continue;
+
+    /* Those that are left get a moment to be told. */
+    const int left = http_patrol(http);
+    if (left) report_warning("stopping with %d request%s unfinished", left, left > 1 ? "s" : "");
+    http_set_phase(http, HTTP_STOPPING);
+    qn_scheduler_abort(server.scheduler);
+    for (int i = 0; i < 100 && http_patrol(http); i++) is_signalled(10);
+}
+
+static QuernStatus announce(const Http *http, QuernError *err) {
+    if (cli.json)
+        return print_json(json_pack("{ss+ si}", "url", http_url(http), flags.http.prefix, "port",
+                                    http_port(http)),
+                          err);
+    printf("%s%s\n", http_url(http), flags.http.prefix);
+    return QUERN_OK;
+}
+
+/* The port is taken first, so that a mistake there costs no time and /health can say "loading". */
+static QuernStatus serve(const char *path, const char *draft, QuernError *err) {
+    flags.http.max_body = (size_t)flags.max_body_mib << 20;
+    flags.http.access = &flags.access;
+    flags.http.routes = routes;
+    signal(SIGPIPE, SIG_IGN);
+    Http *http;
+    QuernStatus status = http_start(&http, &flags.http, err);
+    if (!status && !http_is_local(http) && !flags.access.keys.size)
+        report_warning("%s: anyone who can reach it may use it; see --api-key", http_url(http));
+    if (!status) status = server_load(path, draft, err);
+    if (!status) {
+        catch_signals();
+        http_set_phase(http, HTTP_SERVING);
+        status = announce(http, err);
+    }
+    if (!status && flush_output()) {
+        while (!is_signalled(200)) http_patrol(http);
+        drain(http);
+    }
+    http_stop(http);
+    server_unload();
+    return status;
+}
+
+static QuernStatus read_keys(QuernError *err) {
+    static const char *const variables[] = {"QUERN_API_KEY", "LLAMA_API_KEY"};
+    if (flags.key_file) TRY(access_read_keys(&flags.access, flags.key_file, err));
+    for (size_t i = 0; i < COUNT(variables) && !flags.access.keys.size; i++) {
+        const char *keys = getenv(variables[i]);
+        if (!keys || !access_add_keys(&flags.access, keys, err)) continue;
+        qn_error_prefix(err, variables[i]);
+        return err->status;
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus check_folder(const char *path, QuernError *err) {
+    char inside[PATH_MAX];
+    TRY(qn_path(inside, err, "%s/.", path));
+    if (!*path) return FAIL(err, QUERN_ERR_ARGUMENT, "--slot-save-path: is empty");
+    return access(inside, R_OK | X_OK) ? FAIL_ERRNO(err, "%s", path) : QUERN_OK;
+}
+
+static int check_usage(void) {
+    const SpeculatorParams *drafting = &flags.scheduler.drafting;
+    if (flags.draft && flags.draft_repo) return report_usage("-md and -hfd: give only one of them");
+    if (drafting->least > drafting->most)
+        return report_usage("--draft-min: %d is more than --draft-max, %d", drafting->least,
+                            drafting->most);
+    if (flags.template && flags.template_file)
+        return report_usage("--chat-template and --chat-template-file: give only one of them");
+    if (flags.template && !strchr(flags.template, '{') && strcmp(flags.template, "chatml") != 0)
+        return report_usage("--chat-template: the only template with a name is chatml");
+    if (flags.reranking && flags.pooling != POOLING_DECLARED && flags.pooling != POOLING_RANK)
+        return report_usage("--reranking: conflicts with --pooling");
+    return EXIT_OK;
+}
+
+static int run(int n_operands, char **operands) {
+    (void)n_operands, (void)operands;
+    QuernError err;
+    const char *path;
+    char *fetched = NULL;
+    int status = check_usage();
+    if (!status &&
+        (read_keys(&err) || (flags.slot_folder && check_folder(flags.slot_folder, &err))))
+        status = report_error(&err);
+    if (!status) status = find_model(&path, false);
+    if (!status && flags.draft_repo) status = fetch_model(&fetched, flags.draft_repo, false);
+    if (!status && serve(path, fetched ? fetched : flags.draft, &err)) status = report_error(&err);
+    free(fetched);
+    access_free(&flags.access);
+    json_decref(flags.template_variables);
+    return status;
+}
+
+static const Section sections[] = {
+    {"Routes", "Fields, errors and server-sent events are those of llama.cpp and OpenAI. "
+               "docs/server.md lists them.\n\n"
+               "  POST /completion, /v1/completions   continue prompts\n"
+               "  POST /infill                        fill in code\n"
+               "  POST /v1/chat/completions           chat, with tool calls\n"
+               "  POST /apply-template                show a chat's prompt\n"
+               "  POST /v1/embeddings, /embeddings    vectors, from an encoder\n"
+               "  POST /v1/rerank                     scores, from a reranker\n"
+               "  POST /tokenize, /detokenize         text to ids and back\n"
+               "  POST /slots/N?action=ACTION         save, restore or erase\n"
+               "  GET  /health, /v1/models, /props, /slots, /metrics"},
+    {"Slots and the cache",
+     "The slots share one context of -c tokens, and any request may use all of it. A prompt "
+     "reuses the longest start that it has in common with any slot. On the CPU a request with a "
+     "seed gives the same text whatever else runs, whatever was cached, and with or without "
+     "speculation."},
+    {"Access",
+     "A request from a web page is refused unless --cors-origins has the page's origin. On "
+     "loopback, so is one whose Host is not localhost, an address or a name of --allow-host. With "
+     "a key, every route but /health needs it, as \"Authorization: Bearer KEY\" or as "
+     "\"X-Api-Key: KEY\". If no flag gives keys, they are read from QUERN_API_KEY, or else from "
+     "LLAMA_API_KEY."},
+    {"Stopping",
+     "After SIGTERM or SIGINT new requests get 503, those in progress finish, and the exit status "
+     "is 0. A second signal, or --drain-timeout, ends them with an error."},
+    {0},
+};
+
+static const Example examples[] = {
+    {"Serve a chat model from the hub.", "quern-server -hf HuggingFaceTB/SmolLM2-135M-Instruct"},
+    {"Serve code completion where llama.vim looks for it.",
+     "quern-server -m model.gguf --port 8012"},
+    {"Serve embeddings, to web pages on this machine too.",
+     "quern-server -hf sentence-transformers/all-MiniLM-L6-v2 --cors-origins localhost"},
+    {0},
+};
+
+static const Tool tool = {
+    .name = "server",
+    .summary = "serve a model over HTTP",
+    .usage = "(-m PATH | -hf REPO) [options]",
+    .description = "Serves completion, infill and chat from a decoder, or embeddings and reranking "
+                   "from an encoder, to clients of llama.cpp and OpenAI. When it is ready it "
+                   "prints its URL, or with --json an object that has url and port. With -v it "
+                   "logs each request, but never the text.",
+    .sections = sections,
+    .examples = examples,
+    .options = server_options,
+    .run = run,
+};
+
+int main(int argc, char **argv) {
+    return tool_main(&tool, argc, argv);
+}

@@ -1,0 +1,191 @@
+#include "settings.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/generation.h"
+
+static const char no_sampler[] = "quern lacks this sampler", only_text[] = "quern has only text";
+
+/* Fields that ask for what quern lacks, unless they are false, empty, or a number in the range. */
+static const struct {
+    const char *name, *why;
+    double low, high;
+} lacking[] = {
+    {"typical_p", no_sampler, 1, INFINITY},
+    {"tfs_z", no_sampler, 1, INFINITY},
+    {"top_n_sigma", no_sampler, -INFINITY, 0},
+    {"dynatemp_range", no_sampler, -INFINITY, 0},
+    {"dry_multiplier", no_sampler, 0, 0},
+    {"xtc_probability", no_sampler, 0, 0},
+    {"mirostat", no_sampler, 0, 0},
+    {"adaptive_target", no_sampler, -INFINITY, -1e-30},
+    {"min_keep", "the samplers keep at least one token", 0, 1},
+    {"post_sampling_probs", "probabilities are the model's own", 0, 0},
+    {"return_progress", "a prompt's progress is not reported", 0, 0},
+    {"grammar_lazy", "a grammar holds from the first token", 0, 0},
+    {"grammar_triggers", "a grammar holds from the first token", 0, 0},
+    {"reasoning_control", "reasoning runs to its end", 0, 0},
+    {"reasoning_budget_tokens", "reasoning runs to its end", -1, -1},
+    {"lora", "the adapters are those that the server started with", 0, 0},
+    {"functions", "use tools", 0, 0},
+    {"function_call", "use tool_choice", 0, 0},
+    {"web_search_options", "the server calls no tools itself", 0, 0},
+    {"image_data", only_text, 0, 0},
+    {"audio", only_text, 0, 0},
+};
+
+static void refuse_lacking(Fields *f) {
+    for (size_t i = 0; i < COUNT(lacking); i++) {
+        const json_t *value = get_any(f, lacking[i].name);
+        const double number = json_number_value(value);
+        if (json_is_number(value) ? number < lacking[i].low || number > lacking[i].high
+                                  : json_is_true(value) || json_array_size(value) ||
+                                        json_object_size(value) || json_string_length(value))
+            field_fails(f, lacking[i].name, "is not supported: %s", lacking[i].why);
+    }
+    const json_t *kinds = get_typed(f, "modalities", JSON_ARRAY);
+    for (size_t i = 0; i < json_array_size(kinds); i++)
+        if (!text_equal(string_text(json_array_get(kinds, i)), TEXT("text")))
+            field_fails(f, "modalities", "is not supported: %s", only_text);
+}
+
+Settings default_settings(void) {
+    return (Settings){
+        .sampler = generation_flags.sampling,
+        .prompt = {.n_predict = flags.predict,
+                   .cold = flags.cold,
+                   .sampling = {.presence_penalty = flags.presence_penalty,
+                                .frequency_penalty = flags.frequency_penalty,
+                                .ignore_eos = flags.ignore_eos}},
+        .n = 1,
+        .ping_seconds = flags.ping_seconds,
+    };
+}
+
+static double get_seconds(Fields *f, const char *name) {
+    float milliseconds = 0;
+    get_real(f, name, -1, 1e30, &milliseconds);
+    return MAX(milliseconds, 0) / 1e3;
+}
+
+static void read_endings(Settings *s, Fields *f) {
+    static const char *const limits[] = {"max_tokens", "max_completion_tokens", "n_predict"};
+    Prompt *p = &s->prompt;
+    for (size_t i = 0; i < COUNT(limits); i++) get_int(f, limits[i], -2, INT32_MAX, &p->n_predict);
+    get_int(f, "n_indent", 0, INT32_MAX, &p->n_indent);
+    p->max_prompt_seconds = get_seconds(f, "t_max_prompt_ms");
+    p->max_predict_seconds = get_seconds(f, "t_max_predict_ms");
+    p->stops = s->stops = get_texts(f, "stop", MAX_STOPS, &p->n_stops);
+    for (size_t i = 0; i < p->n_stops; i++)
+        if (p->stops[i].size > MAX_STOP_BYTES)
+            field_fails(f, "stop", "a string has over %d bytes", MAX_STOP_BYTES);
+}
+
+static void read_placement(Prompt *p, Fields *f) {
+    bool reuse = !p->cold;
+    get_flag(f, "cache_prompt", &reuse);
+    p->cold = !reuse;
+    p->pinned = get_int(f, "id_slot", -1, INT32_MAX, &p->slot) && p->slot >= 0;
+}
+
+static void read_output(Settings *s, Fields *f) {
+    int32_t best_of;
+    get_int(f, "n", 1, MAX_CHOICES, &s->n);
+    get_int(f, "n_cmpl", 1, MAX_CHOICES, &s->n);
+    if (get_int(f, "best_of", 1, INT32_MAX, &best_of) && best_of > s->n)
+        field_fails(f, "best_of", "is not supported: choices are not ranked");
+    get_int(f, "n_probs", 0, MAX_PROBS, &s->prompt.n_probs);
+    get_flag(f, "stream", &s->prompt.stream);
+    get_int(f, "sse_ping_interval", -1, INT32_MAX, &s->ping_seconds);
+    get_flag(f, "return_tokens", &s->return_tokens);
+    get_flag(f, "timings_per_token", &s->timings_per_token);
+    get_typed(f, "model", JSON_STRING);
+
+    s->response_fields = get_typed(f, "response_fields", JSON_ARRAY);
+    for (size_t i = 0; i < json_array_size(s->response_fields); i++)
+        if (!json_is_string(json_array_get(s->response_fields, i)))
+            field_fails(f, "response_fields", "must be a list of strings");
+
+    Fields options = {.json = get_typed(f, "stream_options", JSON_OBJECT), .err = f->err};
+    get_flag(&options, "include_usage", &s->include_usage);
+    if (options.status) f->status = options.status;
+}
+
+static void name_constraint(Settings *s, Fields *f, const char *name) {
+    if (s->constraint) field_fails(f, name, "conflicts with %s", s->constraint);
+    s->constraint = name;
+}
+
+static QuernStatus read_format(Settings *s, const json_t *format, QuernError *err) {
+    enum { PLAIN, OBJECT, SCHEMA };
+    Fields f = {.json = format, .err = err};
+    int32_t type = PLAIN;
+    get_choice(&f, "type", CHOICES("text", "json_object", "json_schema"), &type);
+    if (type == PLAIN) return f.status;
+
+    /* OpenAI has the schema one level deeper than llama.cpp. */
+    const json_t *wrapper = get_typed(&f, "json_schema", JSON_OBJECT);
+    if (wrapper) f.json = wrapper;
+    if (type == SCHEMA) field_is_needed(&f, "schema");
+    s->schema = get_any(&f, "schema");
+    s->any_object = !s->schema;
+    return f.status;
+}
+
+static void read_constraint(Settings *s, Fields *f) {
+    const json_t *format = get_typed(f, "response_format", JSON_OBJECT);
+    if (format && (f->status = read_format(s, format, f->err)))
+        qn_error_prefix(f->err, "response_format");
+    if (s->schema || s->any_object) name_constraint(s, f, "response_format");
+    if (get_any(f, "json_schema")) {
+        s->schema = get_any(f, "json_schema");
+        name_constraint(s, f, "json_schema");
+    }
+    if (get_text(f, "grammar", &s->gbnf) && s->gbnf.size) name_constraint(s, f, "grammar");
+}
+
+QuernStatus read_settings(Settings *s, const json_t *request, QuernError *err) {
+    *s = default_settings();
+    Fields f = {.json = request, .err = err};
+    refuse_lacking(&f);
+    read_endings(s, &f);
+    read_placement(&s->prompt, &f);
+    read_output(s, &f);
+    read_constraint(s, &f);
+    read_sampling(s, &f);
+    return f.status;
+}
+
+void free_settings(Settings *s) {
+    free(s->stops);
+    free(s->biases.data);
+}
+
+json_t *describe_settings(const Settings *s, uint64_t seed) {
+    const QuernSamplerParams *sampler = &s->sampler;
+    const Prompt *p = &s->prompt;
+    json_t *stops = json_array();
+    for (size_t i = 0; i < p->n_stops; i++)
+        list_add(&stops, json_bytes(p->stops[i].data, p->stops[i].size));
+    /* clang-format off */
+    return json_pack("{sI sf si sf sf si sf sf sf so si si sb sb si so sb}",
+                     "seed", (json_int_t)seed,
+                     "temperature", sampler->temperature,
+                     "top_k", sampler->top_k,
+                     "top_p", sampler->top_p,
+                     "min_p", sampler->min_p,
+                     "repeat_last_n", sampler->repeat_window,
+                     "repeat_penalty", sampler->repeat_penalty,
+                     "presence_penalty", p->sampling.presence_penalty,
+                     "frequency_penalty", p->sampling.frequency_penalty,
+                     "stop", stops,
+                     "max_tokens", p->n_predict,
+                     "n_predict", p->n_predict,
+                     "ignore_eos", p->sampling.ignore_eos,
+                     "stream", p->stream,
+                     "n_probs", p->n_probs,
+                     "samplers", describe_samplers(&p->sampling),
+                     "timings_per_token", s->timings_per_token);
+    /* clang-format on */
+}

@@ -1,0 +1,38 @@
+/* The fields that every route which generates text has in common. */
+#pragma once
+
+#include "server.h"
+
+/* What it points to lies in the request's JSON, or else is its own. */
+typedef struct Settings {
+    QuernSamplerParams sampler; /* with llama.cpp's meanings, as in the flags */
+    bool seeded;
+    Prompt prompt; /* all but the ids, the seed and the matcher */
+    int32_t n;     /* choices for each prompt */
+    int32_t ping_seconds;
+    bool return_tokens, timings_per_token, include_usage;
+    const json_t *response_fields;
+
+    /* At most one of the two constraints. With `any_object` the schema is NULL. */
+    Text gbnf;
+    const json_t *schema;
+    bool any_object;
+    const char *constraint; /* the field that gave it, or NULL */
+
+    Text *stops;
+    Buffer biases;
+} Settings;
+
+/* What the flags ask for. */
+Settings default_settings(void);
+
+/* Free them even after a failure. */
+QuernStatus read_settings(Settings *s, const json_t *request, QuernError *err);
+void free_settings(Settings *s);
+
+/* llama.cpp's generation_settings. */
+json_t *describe_settings(const Settings *s, uint64_t seed);
+
+/* sampling.c, for settings.c */
+void read_sampling(Settings *s, Fields *f);
+json_t *describe_samplers(const Sampling *sampling);

@@ -1,0 +1,217 @@
+#include "task.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "text/infill.h"
+
+static void release(void *state) {
+    Task *t = state;
+    qn_job_close(t->job); /* first, since the engine uses the matchers */
+    for (size_t i = 0; i < t->n_choices; i++) {
+        qn_matcher_free(t->choices[i].matcher);
+        qn_reply_free(t->choices[i].reply);
+    }
+    for (size_t i = 0; i < t->n_inputs; i++) free(t->inputs[i].ids.data);
+    qn_grammar_free(t->grammar);
+    free_settings(&t->settings);
+    free(t->choices);
+    free(t);
+}
+
+QuernStatus task_open(Task **task, Request *r, const Dialect *dialect, QuernError *err) {
+    TRY(need_decoder(r, err));
+    Task *t = r->state = *task = calloc(1, sizeof(*t));
+    if (!t) return FAIL_MEMORY(err);
+    r->release = release;
+    t->request = r;
+    t->dialect = dialect;
+    return read_settings(&t->settings, r->json, err);
+}
+
+QuernStatus task_add_prompts(Task *t, QuernError *err) {
+    Fields f = {.json = t->request->json, .err = err};
+    field_is_needed(&f, "prompt");
+    const json_t *prompts = get_any(&f, "prompt");
+    t->listed = is_prompt_list(prompts);
+    const size_t count = t->listed ? json_array_size(prompts) : 1;
+    if (count * t->settings.n > MAX_CHOICES)
+        field_fails(&f, "prompt", "asks for %zu results; the limit is %d", count * t->settings.n,
+                    MAX_CHOICES);
+    TRY(f.status);
+    for (size_t i = 0; i < count; i++) {
+        const json_t *prompt = t->listed ? json_array_get(prompts, i) : prompts;
+        Input *input = &t->inputs[t->n_inputs++];
+        input->text = json_is_string(prompt) ? prompt : NULL;
+        TRY(read_ids(&input->ids, prompt, "prompt", QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, err));
+    }
+    return QUERN_OK;
+}
+
+QuernStatus task_add_infill(Task *t, Infill *infill, QuernError *err) {
+    if (qn_infill_check(server.vocab, err)) {
+        t->request->code = 501;
+        return QUERN_ERR_UNSUPPORTED;
+    }
+    const int32_t length = server.info.max_tokens, wanted = t->settings.prompt.n_predict;
+    infill->room = length - (wanted < 0 ? length / 4 : MIN(wanted, length / 2));
+    infill->window = server.batch;
+    infill->suffix_first = flags.suffix_first;
+    Input *input = &t->inputs[t->n_inputs++];
+    int32_t *ids;
+    size_t count;
+    TRY(qn_infill_prompt(server.vocab, infill, &ids, &count, &input->trimmed, err));
+    input->ids = (Buffer){.data = (uint8_t *)ids, .size = count * sizeof(*ids)};
+    return QUERN_OK;
+}
+
+/* Starting */
+
+static QuernStatus check_length(Task *t, const Input *input, QuernError *err) {
+    const size_t count = BUFFER_COUNT(input->ids, int32_t);
+    const int32_t length = server.info.max_tokens;
+    if (!count)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
+    if (count <= (size_t)length) return QUERN_OK;
+    t->request->details =
+        json_pack("{sI si}", "n_prompt_tokens", (json_int_t)count, "n_ctx", length);
+    return FAIL(err, QUERN_ERR_FULL, "prompt: its %zu tokens exceed the context of %d", count,
+                length);
+}
+
+static QuernStatus compile_constraint(Task *t, QuernError *err) {
+    const Settings *s = &t->settings;
+    if (t->grammar || !s->constraint) return QUERN_OK;
+    const QuernStatus status =
+        s->gbnf.size
+            ? qn_grammar_new(&t->grammar, server.lexicon, s->gbnf.data, s->gbnf.size, err)
+            : qn_grammar_from_schema(&t->grammar, server.lexicon, s->schema, NULL, NULL, err);
+    if (status) qn_error_prefix(err, s->constraint);
+    return status;
+}
+
+/* With a seed, a prompt gives the same choices wherever it stands in a list. */
+static QuernStatus make_choice(Task *t, size_t index, Prompt *prompt, QuernError *err) {
+    const Settings *s = &t->settings;
+    Choice *choice = &t->choices[index];
+    choice->input = &t->inputs[index / s->n];
+    choice->seed = s->sampler.seed + (s->seeded ? index % s->n : index);
+    TRY(check_length(t, choice->input, err));
+    if (t->grammar) TRY(qn_matcher_new(&choice->matcher, t->grammar, err));
+
+    *prompt = s->prompt;
+    prompt->ids = (const int32_t *)choice->input->ids.data;
+    prompt->n_ids = BUFFER_COUNT(choice->input->ids, int32_t);
+    prompt->sampling.base.seed = choice->seed;
+    prompt->sampling.matcher = choice->matcher;
+    return QUERN_OK;
+}
+
+static QuernStatus submit(Task *t, QuernError *err) {
+    TRY(compile_constraint(t, err));
+    const size_t count = t->n_inputs * t->settings.n;
+    t->choices = calloc(count, sizeof(*t->choices));
+    Prompt *prompts = calloc(count, sizeof(*prompts));
+    QuernStatus status = t->choices && prompts ? QUERN_OK : FAIL_MEMORY(err);
+    while (!status && t->n_choices < count) {
+        const size_t index = t->n_choices++;
+        status = make_choice(t, index, &prompts[index], err);
+    }
+    if (!status) status = qn_submit_prompts(server.scheduler, &t->job, prompts, count, err);
+    free(prompts);
+    return scheduled(t->request, status);
+}
+
+/* Results */
+
+static Choice *note_event(Task *t, const Event *event) {
+    Choice *choice = &t->choices[event->index];
+    choice->timings = event->timings;
+    choice->has_newline |= event->text.size && memchr(event->text.data, '\n', event->text.size);
+    return choice;
+}
+
+static QuernStatus stream_next(Request *r, bool *done, QuernError *err) {
+    Task *t = r->state;
+    const int32_t ping = t->settings.ping_seconds;
+    Event event;
+    Waited waited;
+    TRY(await_event(r, t->job, ping > 0 ? (double)ping : INFINITY, &event, &waited, err));
+    if (waited == WAITED_TIMEOUT) {
+        send_raw(r, ":\n\n"); /* a comment, so that proxies keep the connection */
+        return QUERN_OK;
+    }
+    *done = waited == WAITED_ALL;
+    if (*done) return t->dialect->end_stream ? t->dialect->end_stream(t, err) : QUERN_OK;
+    Choice *choice = note_event(t, &event);
+    TRY(t->dialect->stream(t, choice, &event, err));
+    choice->begun = true;
+    return QUERN_OK;
+}
+
+static QuernStatus collect(Task *t, json_t *results, QuernError *err) {
+    for (size_t n_odds = 0;;) {
+        Event event;
+        Waited waited;
+        TRY(await_event(t->request, t->job, INFINITY, &event, &waited, err));
+        if (waited == WAITED_ALL) return QUERN_OK;
+        n_odds += (size_t)event.n_tokens * event.n_probs;
+        if (n_odds > MAX_ITEMS)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "n_probs: a reply of over %d must be streamed",
+                        MAX_ITEMS);
+        json_t *result = t->dialect->result(t, note_event(t, &event), &event);
+        if (json_array_set_new(results, event.index, result)) return FAIL_MEMORY(err);
+    }
+}
+
+QuernStatus task_run(Task *t, QuernError *err) {
+    TRY(submit(t, err));
+    if (t->settings.prompt.stream) {
+        reply_stream(t->request, stream_next);
+        return QUERN_OK;
+    }
+    json_t *results = json_array();
+    for (size_t i = 0; i < t->n_choices; i++) list_add(&results, json_null());
+    const QuernStatus status = collect(t, results, err);
+    if (!status) return reply_json(t->request, t->dialect->reply(t, results), err);
+    json_decref(results);
+    return status;
+}
+
+json_t *describe_timings(const Timings *t) {
+    /* clang-format off */
+    json_t *json = json_pack("{si si sf sf sf si sf sf sf}",
+        "cache_n", t->n_cached,
+        "prompt_n", t->n_prompt,
+        "prompt_ms", 1e3 * t->prompt_seconds,
+        "prompt_per_token_ms", ratio(1e3 * t->prompt_seconds, t->n_prompt),
+        "prompt_per_second", ratio(t->n_prompt, t->prompt_seconds),
+        "predicted_n", t->n_predicted,
+        "predicted_ms", 1e3 * t->predict_seconds,
+        "predicted_per_token_ms", ratio(1e3 * t->predict_seconds, t->n_predicted),
+        "predicted_per_second", ratio(t->n_predicted, t->predict_seconds));
+    /* clang-format on */
+    if (!t->n_drafted) return json;
+    object_add(&json, "draft_n", json_integer(t->n_drafted));
+    object_add(&json, "draft_n_accepted", json_integer(t->n_accepted));
+    return json;
+}
+
+static json_t *describe_token(TokenOdds odds) {
+    const Text piece = token_piece(odds.id);
+    return json_pack("{si so so sf}", "id", odds.id, "token", json_bytes(piece.data, piece.size),
+                     "bytes", byte_list(piece), "logprob", odds.logprob);
+}
+
+json_t *describe_odds(const Event *event, int32_t n_tokens, int32_t n_alternatives) {
+    json_t *list = json_array();
+    for (int32_t i = 0; i < n_tokens; i++) {
+        const TokenOdds *odds = event->odds + (size_t)i * (1 + event->n_probs);
+        json_t *token = describe_token(*odds), *others = json_array();
+        for (int32_t j = 1; j <= MIN(n_alternatives, event->n_probs); j++)
+            list_add(&others, describe_token(odds[j]));
+        object_add(&token, "top_logprobs", others);
+        list_add(&list, token);
+    }
+    return list;
+}
