@@ -79,10 +79,10 @@ static const Example examples[] = {
      "quern-generate -hf HuggingFaceTB/SmolLM2-135M-Instruct -p 'A quern is' -n 40"},
     {"Take the likeliest tokens up to the end of the line.",
      "quern-generate -m model.gguf --temp 0 --stop $'\\n' < prompt.txt"},
-    {"Ask a question.",
-     "quern-generate -m model.gguf --system 'Be brief.' -p 'What is a quern?' -n 60"},
+    {"Ask a question.", "quern-generate -m model.gguf --system 'Be brief.' -p 'Why mill?' -n 60"},
     {"Get an answer that a script can test.",
-     "quern-generate -m model.gguf --chat -p 'Is ice cold?' --grammar 'root ::= \"Yes\" | \"No\"'"},
+     "quern-generate -m model.gguf --chat -p 'Is ice cold?' \\\n"
+     "    --grammar 'root ::= \"Yes\" | \"No\"'"},
     {"Get a list in JSON.", "quern-generate -m model.gguf -p 'Three primes: ' \\\n"
                             "    -j '{\"items\": {\"type\": \"integer\"}, \"maxItems\": 3}'"},
     {"Save the logits of three tokens.",

@@ -2,7 +2,8 @@
  *
  * Each line is a JSON object with `gbnf`, or else `schema`, `before` and `after`. The reply has an
  * `error`, or else `accepted` for each of its `texts`, and the ids of `walks` random texts that
- * reached an end. With `check`, each mask on the way is compared with every token's own verdict. */
+ * reached an end. With `check`, each mask on the way is compared with every token's own verdict.
+ * With `fail`, that allocation fails, or else the reply has `spared`. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -15,6 +16,20 @@ enum { MAX_WALK = 400 };
 static QuernVocab *vocab;
 static Lexicon *lexicon;
 static uint64_t seed;
+static json_int_t doomed; /* the allocation that is to fail, counting from 1 */
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
+void *__real_realloc(void *data, size_t size), *__wrap_realloc(void *data, size_t size);
+void *__real_calloc(size_t count, size_t size), *__wrap_calloc(size_t count, size_t size);
+
+void *__wrap_realloc(void *data, size_t size) {
+    return --doomed == 0 ? NULL : __real_realloc(data, size);
+}
+
+void *__wrap_calloc(size_t count, size_t size) {
+    return --doomed == 0 ? NULL : __real_calloc(count, size);
+}
+// NOLINTEND(bugprone-reserved-identifier)
 
 static QuernStatus accepts(Matcher *m, const json_t *text, bool *accepted, QuernError *err) {
     int32_t *ids;
@@ -106,9 +121,11 @@ static void answer(const json_t *request) {
     Matcher *matcher = NULL;
     QuernError err;
     seed = 0;
+    doomed = json_integer_value(json_object_get(request, "fail"));
     if (compile(&grammar, request, &err) || qn_matcher_new(&matcher, grammar, &err) ||
         try_out(matcher, request, reply, &err))
         json_object_set_new(reply, "error", json_string(err.message));
+    if (doomed > 0) json_object_set_new(reply, "spared", json_true());
     json_dumpf(reply, stdout, JSON_COMPACT);
     putchar('\n');
     fflush(stdout);

@@ -13,7 +13,10 @@ shared_module('failing', 'failing.c', dependencies: dl, override_options: ['b_sa
 subdir('fuzz')
 executable('chat-driver', 'chat_driver.c', dependencies: quern_dep)
 
-executable('grammar-probe', 'grammar_probe.c', dependencies: quern_dep)
+executable(
+  'grammar-probe', 'grammar_probe.c',
+  dependencies: quern_dep, link_args: '-Wl,--wrap=calloc,--wrap=realloc',
+)
 
 cmocka = dependency('cmocka', required: get_option('tests'))
 if not cmocka.found()

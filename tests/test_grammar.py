@@ -80,6 +80,13 @@ def test_any_context_free_grammar_works(probe):
         assert taken == language(rules, 6), gbnf
 
 
+def test_words_that_share_their_start(probe):
+    texts = [start + t for start in ["", "c" * 63] for t in all_texts("aé€", 3)]
+    words = random.Random(7).sample(texts, 40)
+    gbnf = "root ::= " + " | ".join(f'"{word}" "z"?' for word in words + words[:5])
+    assert set(probe.accepted(texts, gbnf=gbnf)) == set(words)
+
+
 def test_classes_of_any_width_are_exact(probe):
     rng = random.Random(3)
     edges = [0x7F, 0xBF, 0x7FF, 0xFFF, 0xD7FF, 0xDFFF, 0xFFFF, 0x3FFFF, 0x10FFFD]
@@ -450,3 +457,17 @@ def test_white_space_and_numbers_cannot_go_on_for_ever(probe):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(probe, schema, message):
     assert message in probe.error(schema=schema)
+
+
+def test_each_allocation_may_fail(probe):
+    inner = record("b", a={"enum": ["x", [1]]}, b={"pattern": "^a+$", "maxLength": 3}, c={})
+    schema = {"oneOf": [inner | {"patternProperties": {"z": {"$ref": "#"}}}, {"maximum": 5} | INT]}
+    for request in [{"schema": schema}, {"gbnf": 'root ::= root "a" | x{300}\nx ::= !<[5]> | .'}]:
+        whole = probe.ask(walks=2, **request)
+        assert whole["walks"]
+        for n in itertools.count(1):
+            reply = probe.ask(walks=2, fail=n, **request)
+            if "spared" in reply:
+                break
+            assert reply == whole or reply["error"].endswith("out of memory"), n
+        assert n > 30

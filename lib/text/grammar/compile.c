@@ -3,6 +3,9 @@
 
 #include "text/grammar/network.h"
 #include "text/grammar/syntax.h"
+#include "text/tokens.h"
+
+enum { MAX_SHARED = 64 }; /* bytes, which bounds the recursion */
 
 typedef struct Compiler {
     const Syntax *syntax;
@@ -50,11 +53,39 @@ static uint32_t compile_set(Compiler *c, uint32_t leaf, uint32_t next) {
     return first;
 }
 
-static uint32_t compile_text(Compiler *c, uint32_t leaf, uint32_t next) {
-    const uint8_t *text = interned(&c->syntax->leaves, leaf);
-    for (size_t i = interned_size(&c->syntax->leaves, leaf); i-- > 0;)
-        next = byte_range(c, text[i], text[i], next);
+static Text leaf_text(const Compiler *c, uint32_t leaf) {
+    return (Text){interned(&c->syntax->leaves, leaf), interned_size(&c->syntax->leaves, leaf)};
+}
+
+static uint32_t compile_text(Compiler *c, Text text, size_t from, uint32_t next) {
+    for (size_t i = text.size; i-- > from && !c->full;)
+        next = byte_range(c, text.data[i], text.data[i], next);
     return next;
+}
+
+/* An alternative, as the literal that it starts with and the rest. */
+typedef struct Branch {
+    Text text;
+    uint32_t next;
+} Branch;
+
+static int compare_branches(const void *a, const void *b) {
+    return compare_texts(((const Branch *)a)->text, ((const Branch *)b)->text);
+}
+
+/* Sorted branches share their first bytes, so that a long list of words makes small states. */
+static uint32_t compile_trie(Compiler *c, const Branch *branches, size_t count, size_t depth) {
+    uint32_t first = NODE_FAIL;
+    for (size_t i = 0, n; i < count; i += n) {
+        const Branch *b = &branches[i];
+        const bool shares = depth < MIN(b->text.size, MAX_SHARED);
+        for (n = 1; shares && i + n < count && b[n].text.data[depth] == b->text.data[depth];) n++;
+        const uint32_t node = n == 1 ? compile_text(c, b->text, depth, b->next)
+                                     : byte_range(c, b->text.data[depth], b->text.data[depth],
+                                                  compile_trie(c, b, n, depth + 1));
+        first = either(c, first, node);
+    }
+    return first;
 }
 
 /* A token that stops inside a character counts as one with the bytes that finish it. */
@@ -78,26 +109,46 @@ static uint32_t compile_repeat(Compiler *c, const Expr *e, uint32_t next) {
     return first;
 }
 
+static uint32_t compile(Compiler *c, uint32_t expr, uint32_t next);
+
+static Branch compile_branch(Compiler *c, uint32_t expr, uint32_t next) {
+    const Expr *exprs = (const Expr *)c->syntax->exprs.data;
+    if (exprs[expr].kind != EXPR_SEQUENCE) return (Branch){TEXT(""), compile(c, expr, next)};
+    for (uint32_t part = exprs[expr].value; part; part = exprs[part].before) {
+        if (!exprs[part].before && exprs[part].kind == EXPR_TEXT)
+            return (Branch){leaf_text(c, exprs[part].value), next};
+        next = compile(c, part, next);
+    }
+    return (Branch){TEXT(""), next};
+}
+
+static uint32_t compile_choice(Compiler *c, const Expr *e, uint32_t next) {
+    Buffer list = {0};
+    for (uint32_t part = e->value; part; part = BUFFER_AT(c->syntax->exprs, Expr, part).before)
+        BUFFER_PUSH(&list, Branch, compile_branch(c, part, next));
+    const size_t count = BUFFER_COUNT(list, Branch);
+    if (count) qsort(list.data, count, sizeof(Branch), compare_branches);
+    const uint32_t first = compile_trie(c, (const Branch *)list.data, count, 0);
+    c->nodes.failed |= list.failed;
+    free(list.data);
+    return first;
+}
+
 static uint32_t compile(Compiler *c, uint32_t expr, uint32_t next) {
-    const Expr *exprs = (const Expr *)c->syntax->exprs.data, *e = &exprs[expr];
-    uint32_t first = NODE_FAIL;
-    if (c->full) return first;
+    const Expr *e = &BUFFER_AT(c->syntax->exprs, Expr, expr);
+    if (c->full) return NODE_FAIL;
     switch (e->kind) {
-    case EXPR_TEXT: return compile_text(c, e->value, next);
+    case EXPR_TEXT: return compile_text(c, leaf_text(c, e->value), 0, next);
     case EXPR_SET: return compile_set(c, e->value, next);
     case EXPR_RULE: return call(c, e->value, next);
     case EXPR_TOKEN: return add(c, (Node){NODE_TOKEN, .next = next, .other = e->value});
     case EXPR_OTHER_TOKEN: return compile_other_token(c, e->value, next);
     case EXPR_REPEAT: return compile_repeat(c, e, next);
-    case EXPR_SEQUENCE:
-        for (uint32_t part = e->value; part; part = exprs[part].before)
-            next = compile(c, part, next);
-        return next;
-    case EXPR_CHOICE:
-        for (uint32_t part = e->value; part; part = exprs[part].before)
-            first = either(c, first, compile(c, part, next));
+    case EXPR_CHOICE: return compile_choice(c, e, next);
+    case EXPR_SEQUENCE: break;
     }
-    return first;
+    const Branch branch = compile_branch(c, expr, next);
+    return compile_text(c, branch.text, 0, branch.next);
 }
 
 typedef struct Liveness {

@@ -74,8 +74,7 @@ typedef struct Entry {
 static int compare_entries(const void *a, const void *b) {
     const Entry *x = a, *y = b;
     if (x->key != y->key) return x->key < y->key ? -1 : 1;
-    const int order = memcmp(x->text.data, y->text.data, MIN(x->text.size, y->text.size));
-    return order ? order : (x->text.size > y->text.size) - (x->text.size < y->text.size);
+    return compare_texts(x->text, y->text);
 }
 
 static size_t list_entries(Lexicon *l, Entry *entries) {

@@ -5,6 +5,7 @@
 
 #include "text/grammar.h"
 #include "text/grammar/charset.h"
+#include "text/tokens.h"
 
 /* Each alphabet holds the one before it. The last slice has none, and takes the other tokens. */
 enum { N_ALPHABETS = 4, N_SLICES, MAX_SLICED_CHARS = 16 };
@@ -44,6 +45,11 @@ struct Lexicon {
     uint8_t *tails;                /* by token */
     Buffer enders;                 /* of int32_t: the tokens that end the text */
 };
+
+static inline int compare_texts(Text x, Text y) {
+    const int order = memcmp(x.data, y.data, MIN(x.size, y.size));
+    return order ? order : (x.size > y.size) - (x.size < y.size);
+}
 
 static inline void mask_add(uint64_t *mask, int32_t id) {
     mask[id >> 6] |= UINT64_C(1) << (id & 63);
