@@ -245,9 +245,9 @@ static QuernStatus read_choice(Reader *r, Term before, Term after, Term *term) {
     Terms *t = r->terms;
     const size_t start = t->stack.size;
     do {
-        const Term lead = sees(r, "^") && !sees(r, "^?") && !sees(r, "^*") ? TERM_EMPTY : before;
+        const bool anchored = sees(r, "^") && !sees(r, "^?") && !sees(r, "^*") && !sees(r, "^{");
         TRY(read_sequence(r, after, term));
-        terms_push(t, qn_term_pair(t, TERM_THEN, lead, *term));
+        terms_push(t, qn_term_pair(t, TERM_THEN, anchored ? TERM_EMPTY : before, *term));
     } while (take(r, "|"));
     *term = qn_term_list(t, TERM_OR, start);
     return QUERN_OK;
