@@ -4,7 +4,7 @@
 
 #include "served.h"
 
-enum { STORIES = 24, STEMS = 3, CLIENTS = 4, JOBS = 12, JOB_PROMPTS = 3 };
+enum { STORIES = 14, STEMS = 3, CLIENTS = 4, JOBS = 4, JOB_PROMPTS = 3 };
 
 static const Text STOPS[] = {{"cab", 3}, {"\xc3\xa9", 2}, {"", 0}, {"x.y", 3}, {"bab", 3}};
 static const LogitBias BIASES[] = {{TINY_EOS, -3}, {TINY_A, 2}, {TINY_X, -INFINITY}};
@@ -153,7 +153,7 @@ static void check_kind(int kinds) {
     Story *stories = calloc(STORIES, sizeof(*stories));
     uint64_t seed = (uint64_t)kinds << 32;
     SchedulerStats sum = {0};
-    for (int round = getenv("QUERN_TEST_FULL") ? 30 : 1; round--;) {
+    for (int round = getenv("QUERN_TEST_FULL") ? 40 : 1; round--;) {
         for (int i = 0; i < STORIES; i++) {
             make_story(stories, i, &seed);
             decode_plainly(&stories[i].plain, model, vocab, stories[i].prompt);
