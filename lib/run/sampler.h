@@ -21,7 +21,6 @@ typedef enum SamplerStage {
 
 typedef struct Sampling {
     QuernSamplerParams base;
-    unsigned skipped; /* SamplerStages to leave out, whatever their parameters */
 
     /* Taken from the logit of a token in the repeat window: once, and for each time it is there. */
     float presence_penalty, frequency_penalty;
@@ -31,6 +30,8 @@ typedef struct Sampling {
     const QuernVocab *vocab; /* borrowed; the next two do nothing without it */
     bool ignore_eos;
     bool infill; /* a stage before the temperature, which ends the text rather than guess */
+
+    unsigned skipped; /* SamplerStages to leave out, whatever their parameters */
 
     Matcher *matcher; /* borrowed; or NULL */
 } Sampling;

@@ -106,8 +106,8 @@ typedef struct Prompt {
      * wants tokens is waiting behind it. Prediction ends only once the text has a newline. */
     double max_prompt_seconds, max_predict_seconds;
 
-    bool pinned;  /* to `slot`, which it then waits for */
     int32_t slot; /* taken modulo the number of slots */
+    bool pinned;  /* to `slot`, which it then waits for */
     bool cold;    /* reuse nothing from the cache */
     bool stream;  /* an event for each token, rather than one for all */
 

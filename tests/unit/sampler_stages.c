@@ -44,7 +44,7 @@ TEST(biases_penalties_and_skipped_stages_equal_plain_sampling_of_changed_logits)
             biases[i].id = (int32_t)random_below(&seed, 40);
             biases[i].bias = i % 4 ? 8 * random_float(&seed) : -INFINITY;
         }
-        Sampling s = {.base = {round, 0, 30, 0.9f, 0.02f, 1.2f}, .biases = biases};
+        Sampling s = {.base = {.seed = round, 0, 30, 0.9f, 0.02f, 1.2f}, .biases = biases};
         s.base.temperature = 0.8f * (float)random_below(&seed, 3);
         s.base.repeat_window = 15 * (int32_t)random_below(&seed, 3);
         s.skipped = round % 2 ? random_below(&seed, 32) : 0;
@@ -139,12 +139,13 @@ TEST(a_matcher_is_the_same_as_masking_first) {
     assert_ok(qn_grammar_new(&grammar, lexicon, gbnf, strlen(gbnf), &err));
     assert_ok(qn_matcher_new(&matcher, grammar, &err));
     for (uint64_t round = 0, seed = 4; round < 30; round++) {
-        const Sampling plain = {.base = {round, (float)(round % 3), round % 5, 0.8f, 0.05f, 1.3f},
-                                .presence_penalty = 0.5f,
-                                .biases = &(LogitBias){TINY_X, 2},
-                                .n_biases = 1,
-                                .vocab = vocab,
-                                .ignore_eos = true};
+        const Sampling plain = {
+            .base = {.seed = round, (float)(round % 3), round % 5, 0.8f, 0.05f, 1.3f},
+            .presence_penalty = 0.5f,
+            .biases = &(LogitBias){TINY_X, 2},
+            .n_biases = 1,
+            .vocab = vocab,
+            .ignore_eos = true};
         Sampling held = plain;
         held.matcher = matcher;
         QuernSampler *sampler;

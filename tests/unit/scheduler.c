@@ -15,7 +15,8 @@ TEST(a_repeated_prompt_and_growing_conversations_stay_warm) {
     QuernModel *model;
     uint64_t seed = 1;
     EACH_MODEL(model) {
-        Scheduler *s = scheduler_for(model, (SchedulerParams){.context = {2 * LONGEST, 1}});
+        Scheduler *s =
+            scheduler_for(model, (SchedulerParams){.context = {.length = 2 * LONGEST, 1}});
         int32_t ids[TALKS][LONGEST];
         Result r;
         for (int talk = 0; talk < TALKS; talk++) {
@@ -42,7 +43,8 @@ TEST(a_common_prefix_is_computed_once) {
     QuernModel *model;
     uint64_t seed = 2;
     EACH_MODEL(model) {
-        Scheduler *s = scheduler_for(model, (SchedulerParams){.context = {LONGEST, N, 64}});
+        Scheduler *s =
+            scheduler_for(model, (SchedulerParams){.context = {.length = LONGEST, N, 64}});
         int32_t ids[N + 1][STEM + OWN];
         Prompt prompts[N + 1];
         for (int i = 0; i <= N; i++) {
@@ -64,7 +66,7 @@ TEST(a_common_prefix_is_computed_once) {
         qn_scheduler_free(s);
 
         /* One after another, a model that forgets learns from the second where they part. */
-        s = scheduler_for(model, (SchedulerParams){.context = {2 * LONGEST, 1}});
+        s = scheduler_for(model, (SchedulerParams){.context = {.length = 2 * LONGEST, 1}});
         for (int i = 0; i <= N; i++)
             assert_int_equal(run_checked(s, model, prompts[i], &plain), i > !!kinds ? STEM : 0);
         qn_scheduler_free(s);
@@ -165,7 +167,7 @@ static Result end_gate(Gate *gate) {
 
 TEST(streams_and_short_prompts_flow_past_a_long_prompt) {
     Gate gate;
-    start_gate(&gate, (SchedulerParams){.context = {LONGEST, 3, 16}}, 40);
+    start_gate(&gate, (SchedulerParams){.context = {.length = LONGEST, 3, 16}}, 40);
     const Prompt slow = probe(ZEROS, 300, 1), quick = probe((int32_t[]){2, 3, 4}, 3, 1);
     Job *slow_job = submit(gate.scheduler, &slow, 1),
         *quick_job = submit(gate.scheduler, &quick, 1);
@@ -201,7 +203,7 @@ static void cancel_at_gate(Gate *gate, Job *job) {
 
 TEST(cancelling_stops_one_request_whether_queued_in_its_prompt_or_streaming) {
     Gate gate;
-    start_gate(&gate, (SchedulerParams){.context = {2 * LONGEST, 3, 16}}, 20);
+    start_gate(&gate, (SchedulerParams){.context = {.length = 2 * LONGEST, 3, 16}}, 20);
     Scheduler *s = gate.scheduler;
     const Prompt streaming = probe(ONE, 1, 300), reading = probe(ZEROS, 300, 1);
     Job *jobs[3];
@@ -260,7 +262,7 @@ TEST(aborting_ends_what_runs_and_what_waits) {
 TEST(a_late_prompt_gives_way_only_to_a_request_that_wants_tokens) {
     for (int n_predict = 0; n_predict < 2; n_predict++) {
         Gate gate;
-        start_gate(&gate, (SchedulerParams){.context = {LONGEST, 2, 16}}, 10);
+        start_gate(&gate, (SchedulerParams){.context = {.length = LONGEST, 2, 16}}, 10);
         Prompt prompts[] = {probe(ZEROS, 300, 3), probe(ZEROS, 301, n_predict)};
         prompts[0].max_prompt_seconds = 1e-9;
         prompts[0].pinned = prompts[1].pinned = true;

@@ -40,7 +40,8 @@ static void make_story(Story *stories, int index, uint64_t *seed) {
         const int choices[] = {n, n + earlier->plain.n_tokens, 1 + (int)random_below(seed, n)};
         n = choices[random_below(seed, COUNT(choices))];
     }
-    const int wanted = n && random_below(seed, 2) ? 0 : 1 + (int)random_below(seed, n ? 60 : 200);
+    const int least = n ? 1 : LONGEST / 2; /* so that the stems do not all fit in the cache */
+    const int wanted = n && random_below(seed, 2) ? 0 : least + (int)random_below(seed, 60);
     const int more = MIN(wanted, LONGEST - n);
     random_ids(t->ids + n, more, seed);
 
