@@ -26,6 +26,7 @@ endif
 unit_tests = [
   'base',
   'calibrate',
+  'chat',
   'checkpoint_files',
   'engine',
   'gguf',

@@ -28,8 +28,10 @@ static bool is_key(const JsonPlace *place, const char *key) {
 
 /* A known role counts as the template's, since some build tokens of it: '<|' + role + '|>'. */
 TextOrigin qn_chat_origin(const JsonPlace *place) {
+    enum { PART_DEPTH = 5 };        /* of messages[i].content[j].text */
     const JsonPlace *path[3] = {0}; /* a variable, a message and a field, at best */
-    for (; place->up; place = place->up) {
+    for (int depth = 1; place->up; place = place->up, depth++) {
+        if (depth > PART_DEPTH) return FROM_DATA;
         path[2] = path[1];
         path[1] = path[0];
         path[0] = place;

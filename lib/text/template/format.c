@@ -21,6 +21,7 @@ static bool skip(String s, size_t *at, char c) {
 static int read_number(Run *r, String s, size_t *at) {
     int number = 0;
     for (; *at < s.size && s.data[*at] >= '0' && s.data[*at] <= '9'; ++*at) {
+        spend(r, 1);
         number = number * 10 + (s.data[*at] - '0');
         if (number > MAX_FIELD) PAST_LIMIT(r, "%d for a number in a format", MAX_FIELD);
     }
@@ -112,6 +113,7 @@ Value qn_tpl_percent(Run *r, String format, Value values) {
 }
 
 static Value argument_for(Run *r, Args args, String name, size_t *next) {
+    spend(r, name.size);
     for (size_t i = 0; i < name.size; i++)
         if (strchr(".[{", name.data[i])) LACK(r, "the format field '%.*s'", SHOWN(name));
     size_t at = 0;

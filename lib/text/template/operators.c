@@ -46,7 +46,7 @@ static double on_reals(Run *r, Operator op, double a, double b) {
     if (op == DO_POWER) return real_power(r, a, b);
     if (b == 0) RAISE(r, "divides by zero");
     if (op == DO_DIVIDE) return a / b;
-    spend(r, 16);
+    spend(r, 256); /* it may take a turn for each power of two between them */
     const double rest = fmod(a, b);
     const bool rounded_up = rest != 0 && (rest < 0) != (b < 0);
     if (op == DO_MODULO) return rest == 0 ? copysign(0, b) : rounded_up ? rest + b : rest;

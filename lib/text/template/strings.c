@@ -9,7 +9,7 @@ size_t qn_tpl_search(Run *r, String s, size_t from, String wanted) {
     if (!wanted.size) return from;
     const char *found = memmem(s.data + from, s.size - from, wanted.data, wanted.size);
     const size_t end = found ? (size_t)(found - s.data) + wanted.size : s.size;
-    spend(r, (end - from) / BYTES_SEARCHED);
+    spend(r, (end - from) / (wanted.size < 32 ? BYTES_SEARCHED : BYTES_DECODED));
     return found ? end - wanted.size : SIZE_MAX;
 }
 
