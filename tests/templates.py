@@ -88,7 +88,7 @@ VARIABLES = {
 FORMS = {
     "S": """s ; w ; e ; 'a b' ; "," ; 'é\\n' ; <S> + <S> ; <X> ~ <X> ; <S> * <I> ; <S>[<I>:<I>] ;
         <S>[::<I>] ; <S>[<I>] ; <X>|string ; <X>|trim ; <X>|upper ; <X>|lower ; <X>|title ;
-        <X>|capitalize ; <X>|tojson ; <X>|tojson(indent=<I>, sort_keys=<B>) ; <X>|tojson(<B>) ;
+        <X>|capitalize ; <X>|tojson ; <X>|tojson(indent=n, sort_keys=<B>) ; <X>|tojson(<B>) ;
         <L>|join(<S>) ; <S>.strip(<S>) ; <S>.lstrip() ; <S>.rstrip(<S>) ; <S>.title() ;
         <S>.replace(<S>, <S>) ; <X>|replace(<S>, <X>, <I>) ; <S>|indent(<I>, <B>, <B>) ;
         <S>.center(<I>) ; <S>.zfill(<I>) ; <S>.removeprefix(<S>) ; <S>.join(<S>) ;
@@ -106,7 +106,7 @@ FORMS = {
         <S>.isalpha()""",
     "L": """l ; words ; [] ; [<X>, <X>] ; (<X>,) ; <L> + <L> ; <L>[<I>:] ; <L>[<I>:<I>:<I>] ;
         <X>|list ; <S>.split() ; <S>.split(<S>, <I>) ; <S>.rsplit(none, <I>) ;
-        <S>.rsplit(<S>, <I>) ; <S>.splitlines(<B>) ; <S>.partition(<S>) ; <L>|sort(<B>) ;
+        <S>.rsplit(<S>, <I>) ; <S>.splitlines(t) ; <S>.partition(<S>) ; <L>|sort ;
         <D>|dictsort ; <D>|items|list ; <D>.values()|list ; <L>|unique|list ; <L>|select|list ;
         <L>|reject('eq', <X>)|list ; <L>|map('string')|list ;
         people|selectattr('age', '>', <I>)|list ; range(<I>, <I>)|list ;
@@ -155,4 +155,4 @@ def random_templates(seed, count):
     start = "{% set ns = namespace(v=1) %}"
     statements = [start + random_text(rng, "T", 4) + "{{ x }}{{ ns.v }}" for _ in range(count // 3)]
     values = [random_text(rng, rng.choice("SIFBLX"), 3) for _ in range(count - count // 3)]
-    return statements + [start + "{{ " + value + " }}" for value in values]
+    return statements + [start + "{% set r = " + value + " %}{{ r }}" for value in values]

@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 # A template is one line here, however long.
 
+import copy
 import math
 import os
 import random
@@ -25,7 +26,7 @@ def lines(text):
 EXPRESSIONS = r"""
 1_000, 0x1F, 0o17, 0b11, 1e3, 1.5E-7, 1_0.2_5, -0.0, 1e22, 123456789012345680.0, true, None
 'a' "b" '\x41\u00e9\U0001F600\101\q\'', "it's", 'a"b', '\'"', '\0\x7f\xa0\u200b\u2028'
-1 + 2 * 3 ** 2, 2 ** 3 ** 2, 2 ** -1, 7 // -2, -7 % 3, 7.5 // 2, -7.5 % 2, 1 / 4, t + t, -t, +t
+1 + 2 * 3 ** 2, 2 ** 3 ** 2, 2 ** -1, 7 // -2, -7 % 3, 7.5 // 2, 1e16 // 3, -7.5 % 2, 1 / 4, t + t, -t, +t
 1 ~ 2 * 3, 'a' + 1 ~ 2, -n|abs, not n == 4, 1 < n < 3, n != 3.0, [1, 2] < [1, 3], (1,) == [1]
 0 or e or 'x', n and z, 'y' if gone, 'a' if e else 'b' if z else 'c', (), (1,), {'a': {'b': 1}}
 l.0, people.0.name, l[-1], l[9], d['a'][0], d.nope, z.a, z[0], s[2], s[-2], s[99], l[t], d[l]
@@ -33,7 +34,7 @@ l[1:], l[:-1], l[::-1], l[5:1:-2], l[-9:9], s[2:5], s[::-3], s[-3:], s[4:2], (1,
 d.items(), d.keys(), d.values(), d.keys()|length, d.get('b'), d.get('x'), d.get('x', 2), d.copy()
 {'items': 1}['items'], {'items': 1}.items is callable, {}['items'] is defined, {'pop': 1}.pop
 l.index(1), l.count(1), l.append is defined, l * 2, 2 * w, w * -1, l + l, 'b' in d, 1 in gone
-range(3), range(5, 0, -2), range(2, 9, 3)|list, range(4)[-1], range(9)[2:4]|list, 2 in range(3)
+range(3), range(5, 0, -2), range(2, 9, 3)|list, range(4)[-1], range(9)[2:4]|list, range(2)|list + l, 2 in range(3)
 dict(a=1), dict([('a', 1)], b=2), namespace(d), namespace(a=1)['a'], namespace(_a=1)._a
 s.strip(), s.lstrip(' H'), s.rstrip('ß '), '\x1c\u3000a\x85'.strip(), 'éaè'.strip('è'), w.strip('')
 s.split(), s.split(','), s.split(none, 1), s.rsplit(none, 1), s.rsplit('l', 1), e.split(), e.split('a')
@@ -55,7 +56,7 @@ s|tojson, '\x01\x7f😀/'|tojson, '\x7fé😀'|tojson(ensure_ascii=true), {1: 2,
 ' 12 '|int, '1_0'|int, '2.7'|int, 'x'|int, 'x'|int(5), 'ff'|int(base=16), -2.7|int, z|int, '1e3'|float, '0x1'|float
 2.5|round, 2.675|round(2), 3|round, 2.11|round(1, 'ceil'), -2.11|round(0, 'floor'), m|abs, -f|abs
 l|first, l|last, []|first, s|length, d|count, d|first, w|list, w|reverse, l|reverse|list, l|sum, l|min
-words|sort, words|sort(true), words|sort(case_sensitive=true), people|sort(attribute='name'), words|max
+words|sort, words|sort(true), words|sort(case_sensitive=true), people|sort(attribute='name'), words|max, people|sort(attribute='none')
 d|dictsort, d|dictsort(true, reverse=true), {'a': 2, 'b': 1}|dictsort(by='value'), d|items|list, gone|items|list
 words|unique|list, l|batch(3)|list, l|batch(3, 0)|list, people|sum('age', 1), people|join('/', 'name')
 people|map(attribute='pet.kind', default='-')|list, words|map('replace', 'a', 'x')|list, z|map('upper')|list
@@ -84,6 +85,7 @@ STATEMENTS = [
 {% set g = l|select %}{{ g|first }}{{ g|list }}{{ g|list }}
 {% macro f(a, b=a ~ 1, c=2) %}{{ a }}{{ b }}{{ c }}{{ x }}{% endmacro %}{% set x = 5 %}{{ f(1) ~ f(c=0) }}
 {% macro f(n) %}{{ n }}{{ f(n - 1) if n }}{% endmacro %}{% for x in [40] %}{{ f(x)|length }}{% endfor %}
+{% macro f(n=n, a=w, w=1) %}{{ n, a }}{% endmacro %}{{ f(), f(w=2) }}
 {% macro f() %}{{ x }}{{ loop is defined }}{% endmacro %}{% for x in w %}{{ f() }}{% endfor %}
 {% filter replace('a', 'b')|upper %}a{{ w }}{% endfilter %}{% with n = 1, k = n %}{{ n }}{{ k }}{% endwith %}{{ n }}
 {% generation %}{{ w }}{% set n = 0 %}{% endgeneration %}{{ n }}{% raw %}{{ {% if %}{% endraw %}
@@ -111,6 +113,7 @@ MISTAKES = r"""
 {{ w.split('') }}
 {{ w|trim(1, 2) }}
 {{ w[::0] }}
+{{ {(1, l): 2} }}
 {{ range(100001) }}
 {% for x in z %}{% endfor %}
 {% set a, b = l %}
@@ -149,7 +152,8 @@ def test_random_templates_match_jinja2():
     rendered = 0
     for source, ours in zip(sources, render(sources), strict=True):
         if ours.get("status") != UNSUPPORTED:
-            assert ours.get("text") == jinja(source, VARIABLES), (source, ours)
+            # Jinja2's indent appends to a list before it fails on it.
+            assert ours.get("text") == jinja(source, copy.deepcopy(VARIABLES)), (source, ours)
             rendered += "text" in ours
     assert rendered > len(sources) * 0.6
 
@@ -223,7 +227,7 @@ def test_limits():
             "{{ w.center(10 ** 18) }}": "limit",
             "{{ l|batch(10 ** 18, 0) }}": "limit",
             "{{ range(99999)|unique }}": "steps",
-            big + repeated(0, "big|replace('a', '0')|format", 99): "steps",
+            big + repeated(0, "big|format", 99): "steps",
             "{% set f = '%' ~ '0' * 999999 ~ 's' %}" + repeated(0, "f % 1", 99999): "steps",
             big + "{{ big.rfind(big[:9999] + 'b') }}": "steps",
             big + "{{ big.strip('b' * 99999 + 'a') }}": "steps",

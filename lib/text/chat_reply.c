@@ -22,19 +22,20 @@ struct Reply {
     json_t *tools;
     Stage *stage;
     Buffer text;
-    size_t done, at; /* what lies between these two is read but held back */
-    bool ended;
+    size_t done, at;    /* what lies between these two is read but held back */
     const char *closer; /* of the reasoning */
     bool skips_blanks;  /* until something else has been given out */
     bool drops_held;    /* if the reply ends here */
-    size_t part_start;  /* of the call's JSON, or of its latest name or value */
-    size_t depth;       /* in that JSON */
-    bool quoted, escaped;
-    Buffer parts; /* a Range for the JSON, or for each name and value */
-    bool has_tags;
+    bool ended, failed;
+
+    /* The call that is being read. */
+    bool has_tags, quoted, escaped;
+    size_t depth;      /* in its JSON */
+    size_t part_start; /* of that, or of its latest name or value */
+    Buffer parts;      /* a Range for the JSON, or for each name and value */
+
     Buffer reasoning, content;
     Buffer calls; /* of ToolCall, which owns its arguments */
-    bool failed;
 };
 
 static Stage at_start, in_reasoning, in_content, at_call, in_json, in_name, in_function, in_value,

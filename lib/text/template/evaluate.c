@@ -28,20 +28,27 @@ static Value make_dict(Run *r, const Scope *scope, const Node *node) {
     return (Value){.kind = V_DICT, .dict = dict};
 }
 
+static const Value *argument(Run *r, Args args, size_t i, const Node *param) {
+    if (i < args.n_positional) return &args.pairs[i].value;
+    return qn_tpl_find(r, &(Dict){(Pair *)args.pairs, args.count, 0}, param->value);
+}
+
+/* A default sees every parameter, even those after it. */
 static Value call_macro(Run *r, const Macro *macro, Args args) {
     Scope *scope = NEW(r, Scope, .outer = macro->scope);
-    const Dict named = {(Pair *)args.pairs, args.count, 0};
     size_t i = 0, used = 0;
-    for (const Node *param = macro->node->c; param; param = param->next, i++) {
-        const Value *given =
-            i < args.n_positional ? &args.pairs[i].value : qn_tpl_find(r, &named, param->value);
-        Value value = {.kind = V_UNDEFINED, .string = param->value.string};
-        if (given || param->a) value = given ? *given : qn_tpl_evaluate(r, scope, param->a);
-        qn_tpl_put(r, &scope->names, param->value, value);
+    for (const Node *param = macro->node->c; param; param = param->next) {
+        const Value *given = argument(r, args, i++, param);
+        const Value missing = {.kind = V_UNDEFINED, .string = param->value.string};
+        qn_tpl_put(r, &scope->names, param->value, given ? *given : missing);
         used += given != NULL;
     }
     if (used < args.count)
         RAISE(r, "%.*s has arguments that it does not take", SHOWN(*macro->node->value.string));
+    i = 0;
+    for (const Node *param = macro->node->c; param; param = param->next, i++)
+        if (param->a && !argument(r, args, i, param))
+            qn_tpl_put(r, &scope->names, param->value, qn_tpl_evaluate(r, scope, param->a));
     return qn_tpl_capture(r, scope, macro->node->b);
 }
 

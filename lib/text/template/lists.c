@@ -86,11 +86,10 @@ static Value to_pairs(Run *r, const Call *c) {
                       c->self.kind == V_UNDEFINED ? (List){0} : pairs_of(r, c->self));
 }
 
-static Value sorted(Run *r, List items, Value case_sensitive, Value path, Value backwards) {
-    Pair *pairs = keyed(r, &items, case_sensitive, path);
-    qn_tpl_sort(r, pairs, items.count, qn_tpl_truth(backwards));
+static Value sorted(Run *r, Pair *pairs, size_t count, Value backwards) {
+    qn_tpl_sort(r, pairs, count, qn_tpl_truth(backwards));
     List list = {0};
-    for (size_t i = 0; i < items.count; i++) qn_tpl_push(r, &list, pairs[i].value);
+    for (size_t i = 0; i < count; i++) qn_tpl_push(r, &list, pairs[i].value);
     return list_value(r, V_LIST, list);
 }
 
@@ -98,14 +97,22 @@ static Value sort(Run *r, const Call *c) {
     const Value path = c->args[2];
     if (path.kind == V_STRING && qn_tpl_search(r, *path.string, 0, OWN(",")) != SIZE_MAX)
         LACK(r, "sorting by several attributes");
-    return sorted(r, qn_tpl_items(r, c->self), c->args[1], path, c->args[0]);
+    const List items = qn_tpl_items(r, c->self);
+    Pair *pairs = keyed(r, &items, c->args[1], path);
+    /* Jinja's keys are lists, so those that are equal need have no order. */
+    for (size_t i = 0; i < items.count; i++) {
+        Value *key = qn_tpl_copy(r, &pairs[i].key, sizeof(*key));
+        pairs[i].key = list_value(r, V_LIST, (List){.values = key, .count = 1});
+    }
+    return sorted(r, pairs, items.count, c->args[0]);
 }
 
 static Value dict_sort(Run *r, const Call *c) {
     const String by = is_given(c->args[1]) ? qn_tpl_string(r, c->args[1]) : OWN("key");
     const bool by_value = string_is(by, "value");
     if (!by_value && !string_is(by, "key")) RAISE(r, "dictsort goes by 'key' or by 'value'");
-    return sorted(r, pairs_of(r, c->self), c->args[0], int_value(by_value), c->args[2]);
+    const List items = pairs_of(r, c->self);
+    return sorted(r, keyed(r, &items, c->args[0], int_value(by_value)), items.count, c->args[2]);
 }
 
 static Value unique(Run *r, const Call *c) {

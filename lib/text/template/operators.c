@@ -50,8 +50,8 @@ static double on_reals(Run *r, Operator op, double a, double b) {
     const double rest = fmod(a, b);
     const bool rounded_up = rest != 0 && (rest < 0) != (b < 0);
     if (op == DO_MODULO) return rest == 0 ? copysign(0, b) : rounded_up ? rest + b : rest;
-    const double quotient = round((a - rest) / b) - rounded_up;
-    return quotient == 0 ? copysign(0, a / b) : quotient;
+    const double quotient = (a - rest) / b - rounded_up, whole = floor(quotient);
+    return quotient == 0 ? copysign(0, a / b) : whole + (quotient - whole > 0.5);
 }
 
 /* The sum takes over the room after its left part, so building a string bit by bit is linear. */
@@ -74,7 +74,8 @@ static void extend(Run *r, List *list, const List *more) {
 }
 
 static Value add_lists(Run *r, Value a, Value b) {
-    List sum = *a.list;
+    List sum = a.list->capacity ? *a.list : (List){0};
+    if (!sum.capacity) extend(r, &sum, a.list);
     a.list->capacity = 0;
     extend(r, &sum, b.list);
     return list_value(r, a.kind, sum);

@@ -167,6 +167,11 @@ Value *qn_tpl_find(Run *r, const Dict *dict, Value key) {
 
 void qn_tpl_need_hashable(Run *r, Value key) {
     if (key.kind == V_LIST || key.kind == V_DICT) qn_tpl_wrong(r, key, "a key");
+    if (key.kind != V_TUPLE) return;
+    descend(r);
+    spend(r, key.list->count);
+    for (size_t i = 0; i < key.list->count; i++) qn_tpl_need_hashable(r, list_at(key.list, i));
+    ascend(r);
 }
 
 static void add_pair(Run *r, Dict *dict, Value key, Value value) {

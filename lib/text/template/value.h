@@ -101,7 +101,7 @@ typedef struct Value {
 } Value;
 
 typedef struct List {
-    Value *values; /* NULL for a range */
+    Value *values; /* NULL for a range, or a list made of one */
     size_t count, capacity;
     int64_t start, stop, step; /* of a range */
     const char *view;          /* a view's name in Python */
