@@ -180,7 +180,7 @@ def published():
     return sorted(Path(place).glob("*.jinja")) if place else []
 
 
-@pytest.mark.parametrize("path", published(), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [pytest.param(path, id=path.stem) for path in published()])
 def test_published_template(path, folder):
     check_template(path.read_text(encoding="utf-8"), folder)
 
