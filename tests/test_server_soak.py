@@ -9,6 +9,7 @@ import random
 import re
 import socket
 import struct
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -98,7 +99,7 @@ def test_soak(kind, tmp_path):
     decodes = kind == "decoder"
     total = 5000 if FULL else 500 if decodes else 200
     folder = (tiny_model() if decodes else Encoder(labels=1)).save(tmp_path / "model")
-    flags = ["-np", 4, "--max-queue", 12, "--slot-save-path", tmp_path]
+    flags = ["-np", 4, "--max-queue", 12 if decodes else 44, "--slot-save-path", tmp_path]
     with Server(folder, *flags, threads=2) as server, ThreadPoolExecutor(10) as pool:
         request = {"prompt": "the mill grinds ", "n_predict": 16, "seed": 1, "input": words(5)}
         path, field = ("/completion", "content") if decodes else ("/v1/embeddings", "data")
@@ -118,7 +119,7 @@ def test_soak(kind, tmp_path):
         memory, files = usage(server)
         statuses += run(range(total // 5, total))
         memory_after, files_after = usage(server)
-        print(f"{kind}: {memory >> 10} KiB, then {memory_after >> 10} KiB")
+        print(f"{kind}: {memory >> 10} KiB, then {memory_after >> 10} KiB; {Counter(statuses)}")
         assert statuses.count(200) > total / 3 and 400 in statuses and None in statuses
         assert files_after == files and server.call(path, request)[field] == expected
         assert SANITIZED or memory_after - memory < 4 << 20

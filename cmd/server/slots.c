@@ -31,16 +31,6 @@ static bool is_plain_name(Text name) {
     return name.size && name.size <= 200 && *name.data != '.';
 }
 
-/* The folder may hold other things, which no client should be able to replace. */
-static QuernStatus check_replaceable(const char *path, const char *name, QuernError *err) {
-    MappedFile file;
-    TRY(qn_file_map(&file, path, err));
-    const bool ours = !file.size || text_starts(text_at(file.data, file.size), TEXT("QUERNSEQ"));
-    qn_file_unmap(&file);
-    return ours ? QUERN_OK
-                : FAIL(err, QUERN_ERR_ARGUMENT, "%s: exists, and is not a saved slot", name);
-}
-
 /* Only plain files count: a link could lead out of the folder, and a pipe would block. */
 static QuernStatus find_file(char *path, Text *name, Request *r, bool saving, QuernError *err) {
     if (!flags.slot_folder) return REFUSE(r, 501, err, "slot files: need --slot-save-path");
@@ -53,7 +43,7 @@ static QuernStatus find_file(char *path, Text *name, Request *r, bool saving, Qu
     struct stat info;
     if (lstat(path, &info) != 0)
         return saving ? QUERN_OK : REFUSE(r, 404, err, "%s: there is no such file", name->data);
-    if (S_ISREG(info.st_mode)) return saving ? check_replaceable(path, name->data, err) : QUERN_OK;
+    if (S_ISREG(info.st_mode)) return QUERN_OK;
     return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is not a plain file", name->data);
 }
 
