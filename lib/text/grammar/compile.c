@@ -35,7 +35,7 @@ static uint32_t call(Compiler *c, uint32_t rule, uint32_t next) {
 }
 
 static void patch(Compiler *c, uint32_t fork, uint32_t other) {
-    if (!c->full) BUFFER_AT(c->nodes, Node, fork).other = other;
+    if (fork < BUFFER_COUNT(c->nodes, Node)) BUFFER_AT(c->nodes, Node, fork).other = other;
 }
 
 static uint32_t compile_set(Compiler *c, uint32_t leaf, uint32_t next) {

@@ -61,7 +61,7 @@ static const Keyword keywords[] = {
     {"dependentSchemas", TYPE_OBJECT, TYPE_OBJECT, true},
 };
 
-#define EACH_KEYWORD(k) for (const Keyword *k = keywords; k < keywords + COUNT(keywords); k++)
+#define EACH_KEYWORD(k) for (const Keyword *(k) = keywords; (k) < keywords + COUNT(keywords); (k)++)
 
 /* Appends the way from `from` to `target`, and leaves the path as it was if there is none. */
 static bool find_path(Buffer *path, const json_t *from, const json_t *target) {

@@ -47,8 +47,10 @@ uint32_t qn_intern(Interner *in, const void *key, size_t size) {
 
 void qn_intern_clear(Interner *in) {
     /* One large use must not slow down all the small ones after it. */
-    if (in->n_slots > 16 * MAX(in->count, FIRST_SLOTS)) qn_intern_free(in);
-    if (in->slots) memset(in->slots, 0, in->n_slots * sizeof(*in->slots));
+    if (in->n_slots > 16 * MAX(in->count, FIRST_SLOTS))
+        qn_intern_free(in);
+    else if (in->slots)
+        memset(in->slots, 0, in->n_slots * sizeof(*in->slots));
     in->keys.size = in->places.size = in->count = 0;
 }
 

@@ -30,7 +30,7 @@ static QuernStatus write_choice(Converter *c, const Demand *d, const json_t *cho
 
 /* The schema that only this array or object satisfies, or NULL without memory. */
 static json_t *describe_value(json_t *value) {
-    const json_int_t size = (json_int_t)(json_array_size(value) + json_object_size(value));
+    const json_int_t size = (json_int_t)json_array_size(value);
     json_t *list = json_array(), *members = json_object(), *member;
     int failed = 0;
     size_t i;

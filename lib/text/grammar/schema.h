@@ -18,9 +18,8 @@ typedef struct Demand {
     bool impossible;
 } Demand;
 
-#define EACH_PART(part, demand)                                                                    \
-    for (const json_t *const *part = (demand)->parts; part < (demand)->parts + (demand)->count;    \
-         part++)
+#define EACH_PART(p, d)                                                                            \
+    for (const json_t *const *(p) = (d)->parts; (p) < (d)->parts + (d)->count; (p)++)
 
 enum {
     TYPE_NULL = 1,
