@@ -118,6 +118,8 @@ def test_long_repetitions_are_counted_exactly(probe, least, most):
         '[^"]{18} "\\""',
         "[ -~]*",
         "[^€]+",
+        "[^b]{40}",
+        "[a€]{20,40} [b]",
         ".*",
     ],
 )

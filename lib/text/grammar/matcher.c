@@ -6,15 +6,23 @@
 
 enum {
     CACHE_BYTES = MATCHER_MAX_BYTES / 4, /* past this, all but the stacks is forgotten */
-    MAX_PROOF_STATES = 256,              /* past this, a trie is the quicker way */
+    MAX_PROOF_STATES = 48,               /* past this, a trie is the quicker way */
 };
+
+#define TAKES_ALL STATE_UNKNOWN
+
+typedef struct Pair {
+    State a, b;
+} Pair;
 
 struct Matcher {
     States states;
     State state;
     Interner masked; /* the states that have a mask */
     Buffer masks;
-    Interner proof; /* the states that an alphabet reaches */
+    State last; /* to have got a mask, and that mask for the sliced tokens alone */
+    Buffer last_sliced;
+    Interner proof; /* the Pairs that must agree */
     State path[];   /* by depth in a trie */
 };
 
@@ -34,6 +42,7 @@ static QuernStatus check(const Matcher *m, QuernError *err) {
 
 static void forget_masks(Matcher *m) {
     qn_intern_clear(&m->masked);
+    m->last = STATE_DEAD;
     m->masks.size = m->states.owner_bytes = 0;
 }
 
@@ -98,41 +107,51 @@ static State read_token(States *s, State state, int32_t token) {
     return qn_states_close(s);
 }
 
-/* Whether a state takes all these bytes, from place `at` on. Where they lead joins the proof. */
-static bool takes_bytes(Matcher *m, State state, const ByteRanges *bytes, int at) {
-    const Grammar *g = m->states.grammar;
-    if (state == STATE_DEAD) return false;
+static State move_or_stay(States *s, State state, uint8_t byte) {
+    return state == TAKES_ALL ? state : states_move(s, state, byte);
+}
+
+/* Whether two states treat all these bytes alike, from place `at` on. Where they lead is left for
+ * the proof to go on with. */
+static bool agree_on_bytes(Matcher *m, Pair pair, const ByteRanges *bytes, int at) {
+    States *s = &m->states;
+    const Grammar *g = s->grammar;
+    if (pair.a == pair.b || pair.a == STATE_DEAD || pair.b == STATE_DEAD) return pair.a == pair.b;
     if (at == bytes->size || at == sizeof(bytes->low)) {
-        qn_intern(&m->proof, &state, sizeof(state));
+        qn_intern(&m->proof, &pair, sizeof(pair));
         return true;
     }
-    State previous = STATE_UNKNOWN;
+    Pair previous = {STATE_DEAD, STATE_DEAD};
     for (int c = g->classes[bytes->low[at]]; c <= g->classes[bytes->high[at]]; c++) {
-        const State next = states_move(&m->states, state, g->class_ends[c]);
-        if (next != previous && !takes_bytes(m, next, bytes, at + 1)) return false;
+        const uint8_t byte = g->class_ends[c];
+        const Pair next = {states_move(s, pair.a, byte), move_or_stay(s, pair.b, byte)};
+        if (next.a == previous.a && next.b == previous.b) continue;
+        if (!agree_on_bytes(m, next, bytes, at + 1)) return false;
         previous = next;
     }
     return true;
 }
 
-static bool takes_character(Matcher *m, State state, const Alphabet *alphabet) {
+static bool agree_on_character(Matcher *m, Pair pair, const Alphabet *alphabet) {
     ByteRanges bytes;
     for (int i = 0; i < alphabet->count; i++)
         for (CodeRange rest = alphabet->ranges[i]; qn_take_utf8(&rest, &bytes);)
-            if (!takes_bytes(m, state, &bytes, 0)) return false;
+            if (!agree_on_bytes(m, pair, &bytes, 0)) return false;
     return true;
 }
 
-/* Whether every text in this alphabet that is as short as a sliced token can come next. */
-static bool takes_alphabet(Matcher *m, const Alphabet *alphabet) {
+/* Whether the current state and another take the same texts, of those that the first `n_slices`
+ * could hold. False may only mean that it was too much work to tell. */
+static bool agrees_with(Matcher *m, State other, int n_slices) {
     Interner *proof = &m->proof;
     qn_intern_clear(proof);
-    qn_intern(proof, &m->state, sizeof(m->state));
+    qn_intern(proof, &(Pair){m->state, other}, sizeof(Pair));
     uint32_t done = 0;
     for (int depth = 0; depth < MAX_SLICED_CHARS; depth++)
         for (const uint32_t end = proof->count; done < end; done++)
             if (proof->count > MAX_PROOF_STATES ||
-                !takes_character(m, *(const State *)interned(proof, done), alphabet))
+                !agree_on_character(m, *(const Pair *)interned(proof, done),
+                                    &qn_alphabets[n_slices - 1]))
                 return false;
     return !proof->failed;
 }
@@ -175,15 +194,27 @@ static void add_whole_tokens(const Matcher *m, uint64_t *mask) {
     }
 }
 
-static QuernStatus fill_mask(Matcher *m, uint64_t *mask, QuernError *err) {
+/* In a counted repetition each state is new, but differs from the last only far ahead. */
+static void find_sliced(Matcher *m, uint64_t *mask) {
     const Lexicon *l = m->states.grammar->lexicon;
+    if (m->last != STATE_DEAD && agrees_with(m, m->last, N_ALPHABETS)) return;
     int n_whole = N_ALPHABETS;
-    while (n_whole && !takes_alphabet(m, &qn_alphabets[n_whole - 1])) n_whole--;
+    while (n_whole && !agrees_with(m, TAKES_ALL, n_whole)) n_whole--;
     if (n_whole)
         memcpy(mask, l->sliced[n_whole - 1], l->mask_size);
     else
         memset(mask, 0, l->mask_size);
-    for (int i = n_whole; i < N_SLICES; i++) walk_trie(m, &l->tries[i], mask);
+    for (int i = n_whole; i < N_ALPHABETS; i++) walk_trie(m, &l->tries[i], mask);
+}
+
+static QuernStatus fill_mask(Matcher *m, uint64_t *mask, QuernError *err) {
+    const Lexicon *l = m->states.grammar->lexicon;
+    uint64_t *sliced = buffer_reuse(&m->last_sliced, l->mask_size);
+    if (!sliced) return FAIL_MEMORY(err);
+    find_sliced(m, sliced);
+    m->last = m->state;
+    memcpy(mask, sliced, l->mask_size);
+    walk_trie(m, &l->tries[N_ALPHABETS], mask);
     add_whole_tokens(m, mask);
     for (size_t i = 0; i < BUFFER_COUNT(l->enders, int32_t); i++) {
         const int32_t id = BUFFER_AT(l->enders, int32_t, i);
@@ -247,6 +278,7 @@ static void free_parts(Matcher *m) {
     qn_intern_free(&m->masked);
     qn_intern_free(&m->proof);
     free(m->masks.data);
+    free(m->last_sliced.data);
 }
 
 void qn_matcher_reset(Matcher *m) {
