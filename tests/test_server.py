@@ -5,6 +5,7 @@ import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from checkpoint import softmax
 from conftest import quern
 from encoder import Encoder, unit, words
 from serving import CHAT, INFILL, WEATHER, Server, tiny_model
-from vocab_files import ids_of
+from vocab_files import added, ids_of
 
 MODEL = tiny_model()
 PRE, SUF, MID, REPO, FILE = map(MODEL.ids.get, [*INFILL, "<|repo_name|>", "<|file_sep|>"])
@@ -396,6 +397,39 @@ def test_tool_choice(server):
             "other",
         )
         assert json.loads(call["function"]["arguments"])["city"] in ["Paris", "Oslo"]
+
+
+def reciting(*texts):
+    """A model that follows a newline with these texts, each of which is one token."""
+    model = tiny_model()
+    listed, chain = model.tokenizer["added_tokens"], [model.tokenizer["model"]["vocab"]["Ċ"]]
+    for text in texts:
+        if text not in model.ids:
+            listed.append(added(text, listed[-1]["id"] + 1))
+        chain.append(model.ids.get(text, listed[-1]["id"]))
+    for name, tensor in model.tensors.items():
+        tensor[:] = "norm" in name
+    for place, (token, following) in enumerate(pairwise(chain)):
+        model.tensors["model.embed_tokens.weight"][token, place] = 1
+        model.tensors["lm_head.weight"][following, place] = 10
+    return model
+
+
+def test_a_model_that_reasons_and_calls_tools(tmp_path):
+    paris, oslo = (f'{{"name":"get_weather","arguments":{{"city":"{c}"}}}}' for c in "PO")
+    texts = ["<think>", "Hm.", "</think>", "Wait.", "<tool_call>", paris, "</tool_call>"]
+    texts += [f"<tool_call>{oslo}</tool_call>", "<|im_end|>"]
+    with Server(reciting(*texts).save(tmp_path)) as server:
+        for parallel, cities in [(True, ["P", "O"]), (False, ["P"])]:
+            message, reason = chat_both_ways(server, tools=[WEATHER], parallel_tool_calls=parallel)
+            assert (message["reasoning_content"], message["content"]) == ("Hm.", "Wait.")
+            calls = message["tool_calls"]
+            assert [json.loads(call["function"]["arguments"])["city"] for call in calls] == cities
+            assert len({call["id"] for call in calls}) == len(cities) and reason == "tool_calls"
+        message, reason = chat_both_ways(server, tools=[WEATHER], tool_choice="none")
+        assert (message["content"], reason) == ("".join(texts[3:-1]), "stop")
+        message, _ = chat_both_ways(server, tools=[WEATHER], reasoning_format="none")
+        assert message["content"] == "<think>Hm.</think>Wait." and len(message["tool_calls"]) == 2
 
 
 def test_tools_beside_a_format(server):

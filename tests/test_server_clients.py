@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import FULL, need_model, need_module
+from conftest import need_model, need_module
 from encoder import results
 from serving import WEATHER, Server
 
@@ -118,13 +118,6 @@ def test_a_required_tool_call(openai):
     with Server(model, "--chat-template", WITH_TOOLS, threads=2) as server:
         with connect(openai, server) as client:
             assert call_and_answer(client, tool_choice="required").content
-
-
-@pytest.mark.skipif(not FULL, reason="needs QUERN_TEST_FULL=1")
-def test_qwen_calls_a_tool_of_its_own_accord(openai):
-    with Server(need_model("Qwen/Qwen3-0.6B"), "--reasoning", "off", threads=2) as server:
-        with connect(openai, server) as client:
-            assert "snow" in call_and_answer(client).content
 
 
 def test_embeddings(openai):
