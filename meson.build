@@ -7,6 +7,7 @@ project(
 )
 
 cc = meson.get_compiler('c')
+fs = import('fs')
 
 # The same-bits contract needs every fused multiply-add to be one that the source spells out.
 add_project_arguments(
@@ -50,14 +51,14 @@ subdir('lib')
 subdir('cmd')
 
 # Declared here so that the tools land at the top of the build folder.
-tools = []
+tools = {}
 foreach name, sources : tool_sources
-  tools += executable('quern-' + name, sources, dependencies: cmd_dep, install: true)
+  tools += {name: executable('quern-' + name, sources, dependencies: cmd_dep, install: true)}
 endforeach
 
 microhttpd = dependency('libmicrohttpd', version: '>= 0.9.71', required: get_option('server'))
 if microhttpd.found()
-  tools += executable('quern-server', server_sources, dependencies: [cmd_dep, microhttpd], install: true)
+  executable('quern-server', server_sources, dependencies: [cmd_dep, microhttpd], install: true)
 endif
 
 # scripts/generate-docs writes all of these but quern.7.

@@ -1,31 +1,33 @@
 /* The one file that names the back ends. */
+#include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "backends/backends.h"
 #include "graph/backend.h"
 
-extern const Backend qn_cpu_backend, qn_vulkan_backend;
+extern const Backend qn_cpu_backend, qn_cuda_backend, qn_vulkan_backend;
 
-/* The CPU is first, so that asking for it wakes no driver. Then the best come first. */
-static const Backend *const backends[] = {
-    &qn_cpu_backend,
+/* The CPU, and then the best first. A device's name is its back end's and perhaps a number. */
+static const struct {
+    const char *name;
+    const Backend *backend;
+} backends[] = {
+    {"cpu", &qn_cpu_backend},
+#if QN_HAVE_CUDA || defined(QN_EMULATED_CUDA)
+    {"cuda", &qn_cuda_backend},
+#endif
 #if QN_HAVE_VULKAN
-    &qn_vulkan_backend,
+    {"vulkan", &qn_vulkan_backend},
 #endif
 };
 
-/* Devices are numbered through all back ends; *index becomes the number within the one returned. */
-static const Backend *find(int *index, DeviceInfo *info) {
-    int skip = *index;
-    for (size_t i = 0; i < COUNT(backends); i++)
-        for (*index = 0; backends[i]->describe(*index, info); ++*index)
-            if (!skip--) return backends[i];
-    return NULL;
-}
-
 bool qn_device_info(int index, DeviceInfo *info) {
-    return find(&index, info);
+    for (size_t i = 0; i < COUNT(backends); i++)
+        for (int own = 0; backends[i].backend->describe(own, info); own++)
+            if (!index--) return true;
+    return false;
 }
 
 /* Waking the drivers takes a tenth of a second, which a machine with no GPU should not pay. */
@@ -34,15 +36,21 @@ static bool has_gpu_node(void) {
            !access("/dev/dxg", F_OK);
 }
 
+/* It wakes no other device than the one named. *index is its number within its back end. */
 static const Backend *find_named(const char *name, int *index, DeviceInfo *info) {
     const bool automatic = name && strcmp(name, "auto") == 0;
-    if (automatic && !has_gpu_node()) name = NULL;
-    for (int i = 0;; i++) {
-        *index = i;
-        const Backend *backend = find(index, info);
-        if (!backend) return automatic ? find_named(NULL, index, info) : NULL;
-        if (!name || (automatic ? info->is_gpu : strcmp(name, info->name) == 0)) return backend;
+    for (size_t i = 1; automatic && has_gpu_node() && i < COUNT(backends); i++)
+        for (*index = 0; backends[i].backend->describe(*index, info); ++*index)
+            if (info->is_gpu) return backends[i].backend;
+    if (automatic || !name) name = "cpu";
+    for (size_t i = 0; i < COUNT(backends); i++) {
+        const size_t length = strlen(backends[i].name);
+        if (strncasecmp(name, backends[i].name, length) != 0) continue;
+        *index = (int)MIN(strtoul(name + length, NULL, 10), INT32_MAX);
+        if (backends[i].backend->describe(*index, info) && strcasecmp(name, info->name) == 0)
+            return backends[i].backend;
     }
+    return NULL;
 }
 
 QuernStatus qn_device_find(DeviceInfo *info, const Backend **backend, const char *name,

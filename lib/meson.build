@@ -7,7 +7,7 @@ libquern = static_library(
   'quern', lib_sources, backend_sources,
   link_whole: backend_kernels,
   include_directories: includes,
-  dependencies: [lib_deps, download_deps, dl],
+  dependencies: [lib_deps, download_deps, dl, cuda_deps],
   install: true,
 )
 quern_dep = declare_dependency(

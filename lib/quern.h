@@ -72,7 +72,7 @@ typedef struct QuernAdapter {
 } QuernAdapter;
 
 typedef struct QuernModelParams {
-    const char *device; /* "cpu" (the default), "vulkan0"..., or "auto": a GPU if there is one */
+    const char *device; /* "cpu" (the default), "cuda0", "vulkan0"..., or "auto" for any GPU */
     const char *isa;    /* "scalar", "avx2", "avx512" or "neon"; default: the best available */
     int threads;        /* for loading; default: the physical cores this process may use */
 

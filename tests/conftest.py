@@ -26,7 +26,11 @@ SANITIZED = OPTIONS["b_sanitize"] != "none"
 
 # Tools take a GPU where they find one. Only the tests of that get to see any.
 SYSTEM_DRIVERS = os.environ.get("VK_ICD_FILENAMES")
+SYSTEM_CARDS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["VK_ICD_FILENAMES"] = os.devnull
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+STAND_INS = {}  # programs to run in the place of tools, by the tool's name
 
 
 def missing(what):
@@ -62,16 +66,17 @@ def need_model(repo, weights=True):
 
 
 def quern(tool, *args, status=0, stdin=b"", env=None, **options):
-    """Runs quern-TOOL and checks its exit status. Its stdout and stderr come back as bytes."""
+    """Runs quern-TOOL and checks its exit status, unless that is None. Its output is bytes."""
+    program = STAND_INS.get(tool, BUILD / f"quern-{tool}")
     done = subprocess.run(
-        [BUILD / f"quern-{tool}", *(a if isinstance(a, bytes) else str(a) for a in args)],
+        [program, *(a if isinstance(a, bytes) else str(a) for a in args)],
         input=stdin,
         capture_output=True,
         env={**os.environ, **(env or {})},
         timeout=600,
         **options,
     )
-    assert done.returncode == status, done.stderr.decode(errors="replace")
+    assert status in (None, done.returncode), done.stderr.decode(errors="replace")
     return done
 
 

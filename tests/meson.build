@@ -1,4 +1,7 @@
 subdir('avx512')
+if host_machine.cpu_family() == 'x86_64' and add_languages('cpp', native: false, required: get_option('tests'))
+  subdir('cuda')
+endif
 if has_vulkan
   subdir('vulkan')
 endif

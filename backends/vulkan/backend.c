@@ -3,6 +3,7 @@
  */
 #include <stdlib.h>
 
+#include "backends/gpu/weight.h"
 #include "program.h"
 
 #define LOCKED(gpu, statement)                                                                     \
@@ -22,7 +23,8 @@ static QuernStatus measure(Device *device, DeviceLimits *limits, QuernError *err
 static void weight_free(Device *device, DeviceWeight *weight) {
     Gpu *gpu = (Gpu *)device;
     if (weight)
-        LOCKED(gpu, (qn_vk_region_free(((GpuWeight *)weight)->region), gpu->n_freed_weights++));
+        LOCKED(gpu, (qn_vk_region_free((Region *)((GpuWeight *)weight)->buffer),
+                     gpu->n_freed_weights++));
     free(weight);
 }
 
@@ -91,7 +93,7 @@ static void run(Program *program, int first_op, int end_op) {
 
 const Backend qn_vulkan_backend = {
     .describe = qn_vk_describe,
-    .supports = qn_vk_supports,
+    .supports = qn_gpu_supports,
     .program_bytes = qn_vk_program_bytes,
     .open = qn_vk_open,
     .close = qn_vk_close,

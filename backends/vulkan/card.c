@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "backends/backends.h"
-#include "shaders/args.h"
+#include "backends/gpu/args.h"
 
 static Card cards[MAX_CARDS];
 static int n_cards;

@@ -6,9 +6,7 @@
 
 #include "base/pool.h"
 #include "card.h"
-#include "graph/backend.h"
 #include "shaders.h"
-#include "shaders/args.h"
 
 /* One allocation, with one buffer over all of it. */
 typedef struct Block {
@@ -27,10 +25,9 @@ typedef struct Piece {
 
 /* Memory in pieces that each hold whole units. This is what a Buffer is, and a weight has one. */
 typedef struct Region {
+    GpuBuffer base;
     struct Gpu *gpu;
     size_t piece_bytes;
-    Spread spread;
-    uint8_t *copy; /* if not NULL, gets what is written */
     Piece table;
     int n_pieces;
     Piece pieces[];
@@ -45,12 +42,6 @@ typedef struct Slot {
 } Slot;
 
 enum { N_SLOTS = 4 };
-
-/* A shader with its specialization constants. */
-typedef struct Kernel {
-    ShaderId shader;
-    uint32_t type_a, type_b, size, count;
-} Kernel;
 
 typedef struct Pipeline {
     Kernel kernel;
@@ -76,18 +67,13 @@ typedef struct Gpu {
 
     Block *arena; /* that small pieces come from */
     size_t held;
-    uint64_t n_freed_weights; /* a recording made before the latest may point at it */
+    uint64_t n_freed_weights;
 
     VkPipelineLayout layout;
     VkPipelineCache cache;
     Pipeline *pipelines;
     size_t cached_bytes; /* as read from the disk */
 } Gpu;
-
-typedef struct GpuWeight {
-    Region *region;
-    const WeightType *type;
-} GpuWeight;
 
 #define CHECK(gpu, call, what, err) qn_vk_check(call, (gpu)->card->name, what, err)
 
@@ -145,7 +131,6 @@ void qn_vk_pipelines_close(Gpu *gpu);
 void qn_vk_dispatch(Gpu *gpu, VkCommandBuffer commands, Kernel kernel, Push push, size_t n_groups);
 
 /* weight.c */
-bool qn_vk_supports(const Weight *weight);
 QuernStatus qn_vk_weight_new(Gpu *gpu, GpuWeight *out, const Weight *weight, const WeightData *data,
                              QuernError *err);
 

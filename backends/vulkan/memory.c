@@ -108,9 +108,9 @@ static QuernStatus fill_region(Region *r, size_t size, QuernError *err) {
         const uint64_t address = address_of(r->pieces[i]);
         const Piece entry = {r->table.block, r->table.offset + i * sizeof(address)};
         if (r->table.block) qn_vk_write_piece(r->gpu, entry, &address, sizeof(address));
-        if (!i) r->spread.first = address;
+        if (!i) r->base.spread.first = address;
     }
-    if (r->table.block) r->spread.table = address_of(r->table);
+    if (r->table.block) r->base.spread.table = address_of(r->table);
     return QUERN_OK;
 }
 
@@ -123,7 +123,7 @@ QuernStatus qn_vk_region_new(Gpu *gpu, Region **out, size_t size, size_t unit, Q
     if (!r) return FAIL_MEMORY(err);
     r->gpu = gpu;
     r->piece_bytes = per_piece * unit;
-    r->spread = (Spread){.per_piece = (uint32_t)per_piece, .stride = (uint32_t)unit};
+    r->base.spread = (Spread){.per_piece = (uint32_t)per_piece, .stride = (uint32_t)unit};
     r->n_pieces = (int)n_pieces;
     const QuernStatus status = fill_region(r, size, err);
     if (status)
@@ -138,7 +138,7 @@ void qn_vk_region_free(Region *r) {
     qn_vk_finish(r->gpu);
     for (int i = 0; i < r->n_pieces; i++) qn_vk_block_release(r->gpu, r->pieces[i].block);
     qn_vk_block_release(r->gpu, r->table.block);
-    free(r->copy);
+    free(r->base.copy);
     free(r);
 }
 

@@ -62,8 +62,6 @@ backend_sources += files(
   'pipeline.c',
   'products.c',
   'program.c',
-  'rows.c',
-  'states.c',
   'stream.c',
   'weight.c',
 )

@@ -91,7 +91,7 @@ void qn_vk_pipelines_close(Gpu *gpu) {
 
 static VkResult compile(Gpu *gpu, Kernel k, VkPipeline *out) {
     const Card *card = gpu->card;
-    const Shader shader = qn_vk_shaders[k.shader];
+    const Shader shader = qn_vk_shaders[k.id];
     const VkShaderModuleCreateInfo code = {VK_TYPE(SHADER_MODULE_CREATE_INFO),
                                            .codeSize = shader.size, .pCode = shader.code};
     VkShaderModule module;

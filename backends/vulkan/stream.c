@@ -135,7 +135,7 @@ void qn_vk_write_piece(Gpu *gpu, Piece to, const void *data, size_t size) {
 }
 
 void qn_vk_write(Region *r, size_t offset, const void *data, size_t size) {
-    if (r->copy) memcpy(r->copy + offset, data, size);
+    if (r->base.copy) memcpy(r->base.copy + offset, data, size);
     for (size_t done = 0, left; done < size; done += left) {
         const Piece to = qn_vk_locate(r, offset + done, &left);
         qn_vk_write_piece(r->gpu, to, (const uint8_t *)data + done, MIN(left, size - done));

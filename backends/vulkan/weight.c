@@ -1,127 +1,26 @@
-/* Uploads weights at their own width. A file's blocks are not aligned, so each row is regrouped:
- * all its blocks' first field, then all their second. shaders/weights.glsl reads the result. */
-#include <stdlib.h>
-#include <string.h>
+/* Uploads weights through the stream's staging buffers. */
+#include "backends/gpu/weight.h"
 
-#include "base/file.h"
 #include "gpu.h"
 
-enum { MAX_FIELDS = 4, TASK_BYTES = 256 << 10 };
-
-/* Bytes of a block, and the room that they get if that is more. */
-typedef struct Field {
-    uint8_t at, size, room;
-} Field;
-
-/* Floats have no fields. Their rows are only padded to whole spans. */
-static const Field fields[N_TYPE_IDS][MAX_FIELDS + 1] = {
-    [TYPE_Q4_0] = {{2, 16, 0}, {0, 2, 0}},
-    [TYPE_Q4_1] = {{4, 16, 0}, {0, 4, 0}},
-    [TYPE_Q5_0] = {{6, 16, 0}, {2, 4, 0}, {0, 2, 0}},
-    [TYPE_Q5_1] = {{8, 16, 0}, {4, 4, 0}, {0, 4, 0}},
-    [TYPE_Q8_0] = {{2, 32, 0}, {0, 2, 0}},
-    [TYPE_IQ4_NL] = {{2, 16, 0}, {0, 2, 0}},
-    [TYPE_MXFP4] = {{1, 16, 0}, {0, 1, 0}},
-    [TYPE_Q2_K] = {{16, 64, 0}, {0, 16, 0}, {80, 4, 0}},
-    [TYPE_Q3_K] = {{32, 64, 0}, {0, 32, 0}, {96, 14, 16}},
-    [TYPE_Q4_K] = {{16, 128, 0}, {0, 16, 0}},
-    [TYPE_Q5_K] = {{48, 128, 0}, {16, 32, 0}, {0, 16, 0}},
-    [TYPE_Q6_K] = {{0, 128, 0}, {128, 64, 0}, {192, 16, 0}, {208, 2, 0}},
-    [TYPE_IQ4_XS] = {{8, 128, 0}, {0, 8, 0}},
-};
-
-bool qn_vk_supports(const Weight *w) {
-    return w->uses == USE_VECTOR || fields[w->type->id][0].size ||
-           (multiplies(w->type) && !w->type->unpack);
-}
-
-static size_t row_stride(const Weight *w) {
-    size_t block = 0;
-    if (!w->type->unpack) return type_bytes(w->type, ROUND_UP((size_t)w->cols, SPAN));
-    for (const Field *f = fields[w->type->id]; f->size; f++) block += MAX(f->size, f->room);
-    return ROUND_UP(block * (w->cols / w->type->block_values), 16);
-}
-
-static void regroup(const Weight *w, uint8_t *out, const uint8_t *row, size_t stride) {
-    const size_t n_blocks = w->cols / w->type->block_values, size = type_bytes(w->type, w->cols);
-    if (!w->type->unpack) {
-        memcpy(out, row, size);
-        memset(out + size, 0, stride - size);
-    }
-    for (const Field *f = fields[w->type->id]; f->size; f++)
-        for (size_t i = 0; i < n_blocks; i++, out += MAX(f->size, f->room))
-            memcpy(out, row + i * w->type->block_bytes + f->at, f->size);
-}
-
-/* Some rows on their way to staging memory. */
-typedef struct Upload {
-    const Weight *weight;
-    const WeightData *data;
-    size_t row_bytes, stride;
-    int first_row, n_rows, task_rows;
-    uint8_t *out;
-    uint8_t *read; /* task_rows for each thread, unless the rows are mapped */
-} Upload;
-
-static void upload_task(void *arg, int task, int thread) {
-    const Upload *u = arg;
-    const int first = task * u->task_rows, n = MIN(u->task_rows, u->n_rows - first);
-    uint8_t *own = u->read ? u->read + u->row_bytes * u->task_rows * thread : NULL;
-    const uint8_t *rows = own ? own : u->data->mapped + (u->first_row + first) * u->row_bytes;
-    if (own) u->data->read(u->data->arg, u->first_row + first, n, own);
-    for (int i = 0; i < n; i++)
-        regroup(u->weight, u->out + (first + i) * u->stride, rows + i * u->row_bytes, u->stride);
-    if (!own) qn_file_release(rows, n * u->row_bytes);
-}
-
-static void upload_rows(Region *region, Upload *u) {
-    Gpu *gpu = region->gpu;
-    for (; u->first_row < u->weight->rows; u->first_row += u->n_rows) {
-        size_t left;
-        const Piece to = qn_vk_locate(region, u->first_row * u->stride, &left);
-        const size_t fitting = MIN(left, gpu->limits.staging) / u->stride;
-        u->n_rows = (int)MIN(fitting, (size_t)(u->weight->rows - u->first_row));
-        u->out = qn_vk_stage(gpu, to, u->n_rows * u->stride);
-        if (!u->out) return;
-        qn_pool_run(gpu->pool, DIV_UP(u->n_rows, u->task_rows), upload_task, u);
-    }
-}
-
-static QuernStatus upload_matrix(Gpu *gpu, Region **region, const Weight *w, const WeightData *data,
-                                 QuernError *err) {
-    Upload u = {w, data, type_bytes(w->type, w->cols), .stride = row_stride(w)};
-    if (u.stride > gpu->limits.staging)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: rows of %zu bytes are too long",
-                    gpu->card->name, u.stride);
-    TRY(qn_vk_region_new(gpu, region, w->rows * u.stride, u.stride, err));
-    u.task_rows = (int)DIV_UP(TASK_BYTES, u.row_bytes);
-    if (!data->mapped) u.read = malloc(u.row_bytes * u.task_rows * qn_pool_threads(gpu->pool));
-    if (!data->mapped && !u.read) return FAIL_MEMORY(err);
-    upload_rows(*region, &u);
-    free(u.read);
-    return gpu_status(gpu, err);
-}
-
-static QuernStatus upload_vector(Gpu *gpu, Region **region, const Weight *w, const WeightData *data,
-                                 QuernError *err) {
-    const size_t size = sizeof(float) * w->cols * w->rows;
-    TRY(qn_vk_region_new(gpu, region, size, size, err));
-    void *values = malloc(size);
-    if (!values) return FAIL_MEMORY(err);
-    data->read(data->arg, 0, w->rows, values);
-    qn_vk_write(*region, 0, values, size);
-    free(values);
-    return gpu_status(gpu, err);
+static uint8_t *stage(GpuBuffer *buffer, size_t offset, size_t *size, size_t unit) {
+    const Region *region = (const Region *)buffer;
+    size_t left;
+    const Piece to = qn_vk_locate(region, offset, &left);
+    *size = MIN(*size, MIN(left, region->gpu->limits.staging) / unit * unit);
+    return qn_vk_stage(region->gpu, to, *size);
 }
 
 QuernStatus qn_vk_weight_new(Gpu *gpu, GpuWeight *out, const Weight *w, const WeightData *data,
                              QuernError *err) {
-    *out = (GpuWeight){.type = w->type};
-    if (!qn_vk_supports(w))
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s cannot run the type %s", w->name,
-                    gpu->card->name, w->type->name);
-    const QuernStatus status =
-        (w->uses == USE_VECTOR ? upload_vector : upload_matrix)(gpu, &out->region, w, data, err);
+    const Uploader uploader = {gpu->card->name, gpu->limits.staging, stage, gpu->pool};
+    Region *region = NULL;
+    size_t size, unit;
+    QuernStatus status = qn_gpu_weight_size(&uploader, w, &size, &unit, err);
+    if (!status) status = qn_vk_region_new(gpu, &region, size, unit, err);
+    *out = (GpuWeight){(GpuBuffer *)region, w->type};
+    if (!status) status = qn_gpu_upload(&uploader, out->buffer, w, data, err);
+    if (!status) status = gpu_status(gpu, err);
     if (status) qn_error_prefix(err, w->name);
     return status;
 }

@@ -36,9 +36,7 @@ static int list_devices(const char *value) {
 const char *device_named(DeviceInfo *device, const char *name) {
     if (strcmp(name, "none") == 0) name = "cpu"; /* llama.cpp's word for no GPU */
     if (strcmp(name, "auto") == 0) return "auto";
-    for (int i = 0; qn_device_info(i, device); i++)
-        if (strcasecmp(name, device->name) == 0) return device->name;
-    return NULL;
+    return qn_device_find(device, NULL, name, NULL) ? NULL : device->name;
 }
 
 static QuernStatus choose_device(void *target, const char *name, QuernError *err) {
@@ -85,7 +83,7 @@ const Option device_options[] = {
     {.names = "-dev --device",
      .value = "NAME",
      OPT_CALL(choose_device, &flags.model.device),
-     .choices = CHOICES("auto", "cpu", "vulkan0"),
+     .choices = CHOICES("auto", "cpu", "cuda0", "vulkan0"),
      .help = "the device to run on; auto takes a GPU if there is one"},
     {.names = "--list-devices", OPT_ACTION(list_devices), .help = "print the usable devices"},
     {.names = "-ngl --n-gpu-layers --gpu-layers",

@@ -41,6 +41,9 @@ static const Case checked[] = {
     {LINEAR = 2, .rows = 517, .cols = 64, .outputs = 40, .gated = true, .activation = ACT_SILU},
     {LINEAR = 1, .rows = 3, .cols = 32, .outputs = 128, .gated = true, .activation = ACT_GELU,
      .times = true, .bias = true},
+    {LINEAR = 2, .rows = 1, .cols = 64, .outputs = 9, .gated = true, .mixed = true},
+    {LINEAR = 2, .rows = 18, .cols = 96, .outputs = 70, .gated = true, .mixed = true},
+    {LINEAR = 3, .rows = 17, .cols = 32, .outputs = 131, .mixed = true, .bias = true},
 
     {STORE = {1, 1, 2}, .rows = 1, .pairs = 1},
     {STORE = {6, 2, 64}, .rows = 37, .pairs = 32, .adjacent = true, .history = 30},
@@ -86,10 +89,12 @@ static const Case checked[] = {
     {SCAN = 1, .rows = 1, .cols = 1},
     {SCAN = 16, .rows = 40, .cols = 70, .history = 3, .sequences = 2},
     {SCAN = 5, .rows = 3, .cols = 32, .history = 45, .rewound = true},
+    {SCAN = 37, .rows = 3, .cols = 33, .history = 45, .rewound = true},
 
     {DELTA = {1, 1, 1}, .rows = 2},
     {DELTA = {4, 2, 128}, .rows = 20, .history = 3, .sequences = 2},
     {DELTA = {3, 3, 37}, .rows = 3, .history = 45, .rewound = true},
+    {DELTA = {1, 1, 130}, .rows = 2, .history = 1},
 
     {POOL = POOL_MEAN, .rows = 40, .sequences = 3},
     {POOL = POOL_FIRST, .rows = 5, .sequences = 5},

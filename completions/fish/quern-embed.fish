@@ -24,7 +24,7 @@ complete -c quern-embed -o ctv -l cache-type-v -r -f -a 'f32 f16 q8_0' -d 'the t
 complete -c quern-embed -s b -l batch-size -r -f -d 'no effect: a batch is one pass, which -ub sets'
 complete -c quern-embed -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
 complete -c quern-embed -o ub -l ubatch-size -r -f -d 'the most rows in one pass'
-complete -c quern-embed -o dev -l device -r -f -a 'auto cpu vulkan0' -d 'the device to run on; auto takes a GPU if there is one'
+complete -c quern-embed -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a GPU if there is one'
 complete -c quern-embed -l list-devices -d 'print the usable devices'
 complete -c quern-embed -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all (default: auto, as many as fit)'
 complete -c quern-embed -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'the instruction set, if not the best that the CPU has'

@@ -5,7 +5,7 @@ complete -c quern-ops -s o -l op -r -f -a 'embed norm linear rope_store attend r
 complete -c quern-ops -l type -r -f -d 'only this weight or cache type, such as q4_K'
 complete -c quern-ops -l rows -r -f -d 'only cases with this many rows'
 complete -c quern-ops -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
-complete -c quern-ops -o dev -l device -r -f -a 'auto cpu vulkan0' -d 'the device to run on; auto takes a GPU if there is one'
+complete -c quern-ops -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a GPU if there is one'
 complete -c quern-ops -l list-devices -d 'print the usable devices'
 complete -c quern-ops -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all (default: auto, as many as fit)'
 complete -c quern-ops -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'the instruction set, if not the best that the CPU has'

@@ -56,7 +56,7 @@ complete -c quern-server -s b -l batch-size -r -f -d 'the most tokens in one bat
 complete -c quern-server -o ub -l ubatch-size -r -f -d 'the most rows in one pass'
 complete -c quern-server -o ctk -l cache-type-k -r -f -a 'f32 f16 q8_0' -d 'the type of cached keys'
 complete -c quern-server -o ctv -l cache-type-v -r -f -a 'f32 f16 q8_0' -d 'the type of cached values'
-complete -c quern-server -o dev -l device -r -f -a 'auto cpu vulkan0' -d 'the device to run on; auto takes a GPU if there is one'
+complete -c quern-server -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a GPU if there is one'
 complete -c quern-server -l list-devices -d 'print the usable devices'
 complete -c quern-server -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all (default: auto, as many as fit)'
 complete -c quern-server -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'the instruction set, if not the best that the CPU has'

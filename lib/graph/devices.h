@@ -4,12 +4,12 @@
 #include "base/error.h"
 
 typedef struct DeviceInfo {
-    char name[16];         /* "cpu", "vulkan0" */
-    const char *backend;   /* "CPU", "Vulkan" */
+    char name[16];         /* "cpu", "cuda0", "vulkan0" */
+    const char *backend;   /* "CPU", "CUDA", "Vulkan" */
     char description[128]; /* the maker's name for the hardware */
     const char *isa;       /* the instruction set or optional instructions in use; may be NULL */
     size_t free_memory;
-    bool is_gpu; /* and not software that imitates one */
+    bool is_gpu; /* one that can be used, and not software that imitates one */
 } DeviceInfo;
 
 /* Describes the index-th device, or returns false past the last. */

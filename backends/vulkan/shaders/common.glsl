@@ -4,7 +4,7 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #extension GL_KHR_shader_subgroup_shuffle : require
 
-#include "args.h"
+#include "../../gpu/args.h"
 #include "constants.h"
 
 #ifndef GROUP_SIZE

@@ -46,13 +46,13 @@ void main() {
         }
         if (index < 8 * n_spans) floats.at[index] = four;
         top = max(top, largest(four));
-        if (args.with_codes == 0) continue;
+        if (args.forms == 0) continue;
         barrier();
         staged[thread] = four;
         barrier();
         if (index < 8 * n_spans) write_codes(floats, n_spans, index);
     }
-    if (args.with_codes != 0 || args.n_shares > 1) return;
+    if (args.forms != 0 || args.n_shares > 1) return;
     const int exponent = int(floatBitsToUint(group_reduce(top, true)) >> 23) - 127;
     if (thread == 0) Floats(prepared).at[0] = ldexp(1.0, clamp(12 - exponent, -100, 60));
 }

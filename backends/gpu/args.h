@@ -1,9 +1,9 @@
-/* What the host tells the shaders. This file is both C and GLSL, whose layouts agree as long as
- * each record has its 64-bit members first and a size that is a multiple of eight bytes.
+/* What the host tells a GPU's kernels. This file is C, CUDA and GLSL, whose layouts agree as long
+ * as each record has its 64-bit members first and a size that is a multiple of eight bytes.
  *
- * Shaders reach memory by address, so there are no descriptors. An address of 0 means none. */
-#ifndef QN_SHADER_ARGS_H
-#define QN_SHADER_ARGS_H
+ * Kernels reach memory by address. An address of 0 means none. */
+#ifndef QN_GPU_ARGS_H
+#define QN_GPU_ARGS_H
 
 #ifdef VULKAN
 #define uint32_t uint
@@ -25,7 +25,7 @@
 #define COOP_SHARED 20480 /* bytes */
 #define MAX_SPLIT 64      /* parts that a query's history is shared out in */
 
-/* Push constants. The addresses after `args` lie in the Step. */
+/* What every kernel gets. The addresses after `args` lie in the Step. */
 RECORD(Push) {
     uint64_t args, rows, wanted, firsts, pages;
     uint32_t first_group; /* a grid may take several dispatches */
@@ -80,15 +80,18 @@ RECORD(RouteArgs) {
 /* Products. An item is a row, or one of its chosen experts: row * n_chosen + rank.
  *
  * A prepared input is 16 bytes that start with the power of two that brings it into the range of
- * halves; its floats, padded to spans; then perhaps its int8 codes, and a vec4 for each span with
- * their scale and the scaled sums of its two halves. */
+ * halves. For each span it then has room for its floats, its int8 codes, and four floats that start
+ * with the codes' scale and the scaled sums of their two halves, in an order of the back end's. */
+#define FORM_CODES 1
+#define FORM_FLOATS 2
+#define FORM_HALVES 4
 #define INPUT_BYTES(n_spans) (16 + (n_spans) * (128 + 32 + 16))
 
 RECORD(PrepareArgs) {
     Rows source;
     NormRecord norm;
     uint64_t inputs;
-    uint32_t cols, per_row, with_codes;
+    uint32_t cols, per_row, forms;
     uint32_t n_shares; /* workgroups for each input; only 1 finds the power of two */
 };
 

@@ -1,17 +1,17 @@
 /* Records the ops that take a row at a time: embed, norm, route and pool. */
-#include "program.h"
+#include "record.h"
 
-static void embed(Recorder *r) {
+void qn_gpu_embed(Recorder *r) {
     const Embed *op = &r->op->embed;
     const EmbedArgs args = {spread_of(r, op->tokens),   spread_of(r, op->positions),
                             spread_of(r, op->segments), rows_of(r, r->op->out),
                             width_of(r, r->op->out),    op->scale};
-    const Kernel kernel = {SHADER_EMBED, type_of(r, op->tokens), type_of(r, op->positions),
+    const Kernel kernel = {KERNEL_EMBED, type_of(r, op->tokens), type_of(r, op->positions),
                            .count = type_of(r, op->segments)};
     LAUNCH(r, kernel, args, (size_t)r->n_rows * DIV_UP(args.width, SPAN * THREADS));
 }
 
-static void norm(Recorder *r) {
+void qn_gpu_norm(Recorder *r) {
     const Normalize *op = &r->op->norm;
     const uint32_t group = r->bound->graph->weights[op->norm.weight].cols;
     const NormOpArgs args = {
@@ -24,10 +24,10 @@ static void norm(Recorder *r) {
         .n_groups = width_of(r, op->in) / group,
         .scale = op->scale,
     };
-    LAUNCH(r, (Kernel){.shader = SHADER_NORM}, args, (size_t)r->n_rows * args.n_groups);
+    LAUNCH(r, (Kernel){.id = KERNEL_NORM}, args, (size_t)r->n_rows * args.n_groups);
 }
 
-static void route(Recorder *r) {
+void qn_gpu_route(Recorder *r) {
     const Route *op = &r->op->route;
     const RouteArgs args = {
         .source = rows_of(r, op->in),
@@ -40,16 +40,12 @@ static void route(Recorder *r) {
         .normalized = op->normalized,
         .scale = op->scale,
     };
-    LAUNCH(r, (Kernel){.shader = SHADER_ROUTE}, args, r->n_rows);
+    LAUNCH(r, (Kernel){.id = KERNEL_ROUTE}, args, r->n_rows);
 }
 
-static void pool(Recorder *r) {
+void qn_gpu_pool(Recorder *r) {
     PoolArgs args = {rows_of(r, r->op->pool.in), rows_of(r, r->op->out), width_of(r, r->op->out),
                      r->op->pool.pooling};
     args.source.picked = false; /* it reads the whole sequence */
-    LAUNCH(r, (Kernel){.shader = SHADER_POOL}, args,
-           (size_t)r->n_rows * DIV_UP(args.width, THREADS));
+    LAUNCH(r, (Kernel){.id = KERNEL_POOL}, args, (size_t)r->n_rows * DIV_UP(args.width, THREADS));
 }
-
-const GpuOp qn_vk_embed = {.record = embed}, qn_vk_norm = {.record = norm},
-            qn_vk_route = {.record = route}, qn_vk_pool = {.record = pool};

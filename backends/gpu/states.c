@@ -1,5 +1,5 @@
 /* Records the recurrent ops: conv, scan and delta. */
-#include "program.h"
+#include "record.h"
 
 static StateArgs state_args(const Recorder *r) {
     const Plan *plan = r->bound->plan;
@@ -17,12 +17,12 @@ static StateArgs state_args(const Recorder *r) {
 static void recur(Recorder *r, Kernel kernel, StateArgs *state, size_t size, size_t groups_each) {
     for (int replay = (int)state->rollback; replay >= 0; replay--) {
         state->replay = replay;
-        qn_vk_launch(r, kernel, state, size, r->shape.n_sequences * groups_each);
-        if (replay) qn_vk_barrier(r->commands);
+        r->launch(r, kernel, state, size, r->shape.n_sequences * groups_each);
+        if (replay) r->barrier(r);
     }
 }
 
-static void conv(Recorder *r) {
+void qn_gpu_conv(Recorder *r) {
     const Conv *op = &r->op->conv;
     const ConvArgs args = {
         .state = state_args(r),
@@ -33,11 +33,11 @@ static void conv(Recorder *r) {
         .channels = width_of(r, op->in),
         .ring = conv_ring(&r->bound->plan->capacity, op),
     };
-    const Kernel kernel = {SHADER_CONV, .count = op->n_taps};
+    const Kernel kernel = {KERNEL_CONV, .count = op->n_taps};
     LAUNCH(r, kernel, args, (size_t)r->shape.n_sequences * DIV_UP(args.channels, THREADS));
 }
 
-static void scan(Recorder *r) {
+void qn_gpu_scan(Recorder *r) {
     const Scan *op = &r->op->scan;
     ScanArgs args = {
         .state = state_args(r),
@@ -51,11 +51,11 @@ static void scan(Recorder *r) {
         .d = vector_of(r, op->d),
         .channels = width_of(r, op->x),
     };
-    recur(r, (Kernel){SHADER_SCAN, .size = op->size}, &args.state, sizeof(args),
+    recur(r, (Kernel){KERNEL_SCAN, .size = op->size}, &args.state, sizeof(args),
           DIV_UP(args.channels, THREADS));
 }
 
-static void delta(Recorder *r) {
+void qn_gpu_delta(Recorder *r) {
     const Delta *op = &r->op->delta;
     DeltaArgs args = {
         .state = state_args(r),
@@ -69,9 +69,6 @@ static void delta(Recorder *r) {
         .n_values = op->n_values,
         .epsilon = op->epsilon,
     };
-    recur(r, (Kernel){SHADER_DELTA, .size = op->size}, &args.state, sizeof(args),
-          op->n_values * DIV_UP(op->size, THREADS / r->gpu->limits.team));
+    recur(r, (Kernel){KERNEL_DELTA, .size = op->size}, &args.state, sizeof(args),
+          op->n_values * DIV_UP(op->size, THREADS / r->team));
 }
-
-const GpuOp qn_vk_conv = {.record = conv}, qn_vk_scan = {.record = scan},
-            qn_vk_delta = {.record = delta};

@@ -1,0 +1,131 @@
+/* Finds, opens and closes cards. */
+#include "card.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+const Backend qn_cuda_backend = {
+    .describe = qn_cuda_describe,
+    .supports = qn_gpu_supports,
+    .program_bytes = qn_gpu_scratch_bytes,
+    .open = qn_cuda_open,
+    .close = qn_cuda_close,
+    .measure = qn_cuda_measure,
+    .weight_new = qn_cuda_weight_new,
+    .weight_free = qn_cuda_weight_free,
+    .buffer_new = qn_cuda_buffer_new,
+    .buffer_free = qn_cuda_buffer_free,
+    .write = qn_cuda_write,
+    .copy = qn_cuda_copy,
+    .read = qn_cuda_read,
+    .program_new = qn_cuda_program_new,
+    .program_free = qn_cuda_program_free,
+    .run = qn_cuda_run,
+};
+
+/* With no driver there are no devices. A card that this build has no code for, or that is taken, is
+ * listed but is not chosen unless it is named. */
+bool qn_cuda_describe(int index, DeviceInfo *info) {
+    struct cudaDeviceProp properties;
+    struct cudaFuncAttributes attributes;
+    int count;
+    size_t total;
+    if (cudaGetDeviceCount(&count) || index >= count || cudaGetDeviceProperties(&properties, index))
+        return false;
+    *info = (DeviceInfo){.backend = "CUDA"};
+    snprintf(info->name, sizeof(info->name), "cuda%d", index);
+    snprintf(info->description, sizeof(info->description), "%.127s", properties.name);
+    info->is_gpu = !cudaSetDevice(index) && !cudaMemGetInfo(&info->free_memory, &total) &&
+                   !cudaFuncGetAttributes(&attributes, qn_cuda_norm.function);
+    return true;
+}
+
+bool qn_cuda_check(Card *card, cudaError_t result, const char *what) {
+    if (result && !card->failure.status)
+        qn_error_set(&card->failure,
+                     result == cudaErrorMemoryAllocation ? QUERN_ERR_MEMORY : QUERN_ERR_IO,
+                     "%s: %s: %s", card->name, what, cudaGetErrorString(result));
+    return !result;
+}
+
+Card *qn_cuda_enter(Device *device) {
+    Card *card = (Card *)device;
+    pthread_mutex_lock(&card->lock);
+    qn_cuda_check(card, cudaSetDevice(card->index), "selecting it");
+    return card;
+}
+
+QuernStatus qn_cuda_leave(Card *card, QuernStatus status, QuernError *err) {
+    if (card->failure.status && err) *err = card->failure;
+    if (card->failure.status) status = card->failure.status;
+    pthread_mutex_unlock(&card->lock);
+    return status;
+}
+
+void qn_cuda_finish(Card *card) {
+    if (card->stream) qn_cuda_check(card, cudaStreamSynchronize(card->stream), "waiting for work");
+}
+
+void qn_cuda_launch(Card *card, const CudaKernel *kernel, Push push, const void *job,
+                    size_t n_blocks, size_t shared_bytes) {
+    const dim3 grid = {MIN(n_blocks, UINT32_MAX), 1, 1}, block = {kernel->threads, 1, 1};
+    void *parameters[] = {&push, (void *)job};
+    (void)ATTEMPT(
+        card,
+        cudaLaunchKernel(kernel->function, grid, block, parameters, shared_bytes, card->stream),
+        "launching a kernel");
+}
+
+static void set_up(Card *card) {
+    const char *what = "opening it";
+    (void)ATTEMPT(
+        card,
+        cudaDeviceGetAttribute(&card->multiprocessors, cudaDevAttrMultiProcessorCount, card->index),
+        what);
+    (void)ATTEMPT(card,
+                  cudaDeviceGetAttribute(&card->shared_bytes,
+                                         cudaDevAttrMaxSharedMemoryPerBlockOptin, card->index),
+                  what);
+    const CudaKernel *const large[] = {&qn_cuda_tile, &qn_cuda_attend_halves};
+    for (size_t i = 0; i < COUNT(large); i++)
+        (void)ATTEMPT(card,
+                      cudaFuncSetAttribute(large[i]->function,
+                                           cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                           card->shared_bytes),
+                      what);
+    (void)ATTEMPT(card, cudaStreamCreateWithFlags(&card->stream, cudaStreamNonBlocking), what);
+    (void)ATTEMPT(card, cudaMallocHost((void **)&card->pinned, (size_t)N_STAGES * STAGE_BYTES),
+                  what);
+    for (int i = 0; i < N_STAGES; i++)
+        (void)ATTEMPT(card, cudaEventCreateWithFlags(&card->emptied[i], cudaEventDisableTiming),
+                      what);
+}
+
+QuernStatus qn_cuda_open(Device **out, int index, const QuernModelParams *params,
+                         size_t weight_bytes, QuernError *err) {
+    (void)weight_bytes;
+    Card *card = malloc(sizeof(*card));
+    if (!card) return FAIL_MEMORY(err);
+    *card = (Card){.base = {&qn_cuda_backend}, .index = index, .lock = PTHREAD_MUTEX_INITIALIZER};
+    snprintf(card->name, sizeof(card->name), "cuda%d", index);
+    set_up(qn_cuda_enter(&card->base));
+    const QuernStatus status =
+        qn_cuda_leave(card, qn_pool_new(&card->pool, params->threads, err), err);
+    if (status)
+        qn_cuda_close(&card->base);
+    else
+        *out = &card->base;
+    return status;
+}
+
+/* Nobody is left to hear of a failure here. */
+void qn_cuda_close(Device *device) {
+    Card *card = qn_cuda_enter(device);
+    qn_cuda_finish(card);
+    for (int i = 0; i < N_STAGES && card->emptied[i]; i++) (void)cudaEventDestroy(card->emptied[i]);
+    if (card->pinned) (void)cudaFreeHost(card->pinned);
+    if (card->stream) (void)cudaStreamDestroy(card->stream);
+    qn_cuda_leave(card, QUERN_OK, NULL);
+    qn_pool_free(card->pool);
+    free(card);
+}

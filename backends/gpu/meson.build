@@ -1,0 +1,3 @@
+backend_sources += files(
+  'attention.c', 'meter.c', 'products.c', 'record.c', 'rows.c', 'states.c', 'weight.c',
+)
