@@ -39,19 +39,26 @@ DEVICE void add_span(float2 sums[N], uint32_t type, const Operands &o, const Raw
     }
 }
 
-/* One item leaves the registers for two spans of each row to be in flight. */
-template <int N> DEVICE void add_quantized(float2 sums[N], uint32_t type, const Operands &o) {
-    enum { DEPTH = N == 1 ? 2 : 1 };
-    ROLLED for (uint32_t first = lane_index(); first < o.n_spans; first += DEPTH * WARP) {
+/* Adds DEPTH spans of each row at a time, while so many are left. Nothing comes between their
+ * loads, since the compiler would move a load behind any branch that guards its use. */
+template <int N, int DEPTH>
+DEVICE void add_spans(float2 sums[N], uint32_t type, const Operands &o, uint32_t &span) {
+    ROLLED for (; span + (DEPTH - 1) * WARP < o.n_spans; span += DEPTH * WARP) {
         Raw raw[DEPTH][2];
         UNROLLED for (int i = 0; i < 2 * DEPTH; i++) {
-            const uint32_t span = MIN(first + i / 2 * WARP, o.n_spans - 1);
-            raw[i / 2][i % 2] = fetch(type, o.rows[i % 2], o.n_spans, span);
+            raw[i / 2][i % 2] = fetch(type, o.rows[i % 2], o.n_spans, span + i / 2 * WARP);
         }
-        UNROLLED for (uint32_t i = 0; i < DEPTH; i++) {
-            if (first + i * WARP < o.n_spans) add_span<N>(sums, type, o, raw[i], first + i * WARP);
-        }
+        UNROLLED for (int i = 0; i < DEPTH; i++)
+            add_span<N>(sums, type, o, raw[i], span + i * WARP);
     }
+}
+
+/* One item leaves the registers for two spans, unless the type has many planes. */
+template <int N> DEVICE void add_quantized(float2 sums[N], uint32_t type, const Operands &o) {
+    const bool is_bulky = type == TYPE_Q3_K || type == TYPE_Q5_K || type == TYPE_Q6_K;
+    uint32_t span = lane_index();
+    if (N == 1 && !is_bulky) add_spans<N, 2>(sums, type, o, span);
+    add_spans<N, 1>(sums, type, o, span);
 }
 
 DEVICE float add_four(float sum, float4 w, float4 x) {
@@ -69,18 +76,21 @@ DEVICE void add_eight(float2 sums[N], const Operands &o, const Eight w[2], uint3
 }
 
 /* Here a lane takes every 32nd eight. */
-template <int N> DEVICE void add_floats(float2 sums[N], uint32_t type, const Operands &o) {
-    enum { DEPTH = N == 1 ? 2 : 1 };
-    ROLLED for (uint32_t first = lane_index(); first < 4 * o.n_spans; first += DEPTH * WARP) {
+template <int N, int DEPTH>
+DEVICE void add_eights(float2 sums[N], uint32_t type, const Operands &o, uint32_t &k) {
+    ROLLED for (; k + (DEPTH - 1) * WARP < 4 * o.n_spans; k += DEPTH * WARP) {
         Eight w[DEPTH][2];
         UNROLLED for (int i = 0; i < 2 * DEPTH; i++) {
-            const uint32_t k = MIN(first + i / 2 * WARP, 4 * o.n_spans - 1);
-            w[i / 2][i % 2] = load_eight(type, o.rows[i % 2], k);
+            w[i / 2][i % 2] = load_eight(type, o.rows[i % 2], k + i / 2 * WARP);
         }
-        UNROLLED for (uint32_t i = 0; i < DEPTH; i++) {
-            if (first + i * WARP < 4 * o.n_spans) add_eight<N>(sums, o, w[i], first + i * WARP);
-        }
+        UNROLLED for (int i = 0; i < DEPTH; i++) add_eight<N>(sums, o, w[i], k + i * WARP);
     }
+}
+
+template <int N> DEVICE void add_floats(float2 sums[N], uint32_t type, const Operands &o) {
+    uint32_t k = lane_index();
+    if (N == 1) add_eights<N, 2>(sums, type, o, k);
+    add_eights<N, 1>(sums, type, o, k);
 }
 
 /* Sums over the warp, and leaves item i with the lanes from i * 32 / N. A lane passes on half of
