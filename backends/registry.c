@@ -58,7 +58,8 @@ QuernStatus qn_device_find(DeviceInfo *info, const Backend **backend, const char
     int index;
     const Backend *found = find_named(name, &index, info);
     if (backend) *backend = found;
-    return found ? QUERN_OK : FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: no such device", name);
+    if (!found) return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: no such device", name);
+    return info->trouble ? FAIL(err, QUERN_ERR_IO, "%s: %s", name, info->trouble) : QUERN_OK;
 }
 
 QuernStatus qn_device_open(Device **device, const QuernModelParams *params, size_t weight_bytes,

@@ -1,6 +1,9 @@
 """What is particular to CUDA: its host code, in emulation, and what the compiler made of its
-kernels. test_gpu.py has the rest, and cuda/runtime.cpp lists the EMULATED_ variables."""
+kernels. test_gpu.py has the rest, and cuda/runtime.cpp lists the EMULATED_ variables.
 
+With QUERN_TEST_DEVICES=cuda, those named on_any_card can run on a real one."""
+
+import os
 import re
 import subprocess
 
@@ -20,11 +23,12 @@ from gpu import (  # noqa: F401
 )
 
 BACKWARDS = {"EMULATED_BACKWARDS": "1"}
+KIND = "cuda" if os.environ.get("QUERN_TEST_DEVICES") == "cuda" else "emulated"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def device(tmp_path_factory):
-    with opened("emulated", tmp_path_factory) as found:
+    with opened(KIND, tmp_path_factory) as found:
         yield found
 
 
@@ -46,13 +50,13 @@ def test_more_shared_memory_gives_the_same_attention():
     assert ops(*args, env={"EMULATED_SHARED": "232448"}) == ops(*args)
 
 
-def test_weights_larger_than_the_pinned_ring_arrive_whole(tmp_path):
+def test_on_any_card_weights_larger_than_the_pinned_ring_arrive_whole(tmp_path):
     model = Checkpoint(vocab_size=40_000, hidden_size=256).save(tmp_path / "model")
     got, expected = (logits(model, *on, n_tokens=1) for on in (GPU, CPU))
     assert got.nbytes * 256 > 32 << 20 and nmse(got, expected) < 1e-8
 
 
-def test_an_input_too_wide_for_shared_memory_is_prepared_apart(tmp_path):
+def test_on_any_card_a_very_wide_input_is_prepared_apart(tmp_path):
     model = Checkpoint(intermediate_size=9000).save(tmp_path / "model")
     runs = [logits(model, *GPU, "-ub", rows, n_tokens=2) for rows in (1, 2)]
     assert np.array_equal(*runs) and nmse(runs[0], logits(model, *CPU, n_tokens=2)) < 1e-8
@@ -75,6 +79,10 @@ def test_a_llama_layer_is_six_kernels(tmp_path):
     model = Checkpoint(head_dim=32).save(tmp_path / "model")
     counts = counted(model, 2)
     assert counts["kernels"] == counts["captures"] * (2 * 6 + 2)
+
+
+def test_on_any_card_the_products_rotate_and_store(tmp_path):
+    model = Checkpoint(head_dim=32).save(tmp_path / "model")
     for cache, limit in [("f32", 1e-8), ("f16", 1e-5)]:
         args = [model, "-ctk", cache, "-ctv", cache]
         runs = [logits(*args, *GPU, "-ub", rows) for rows in (1, 7)]
@@ -92,6 +100,23 @@ def test_a_failure_of_any_call_is_an_error(llama):
             break
         assert done.returncode == 1 and re.search(rb"cuda0: .*: planted fault", done.stderr)
     assert call > 50 and done.stdout == whole
+
+
+def test_placement_counts_what_allocations_are_rounded_to(tmp_path):
+    """Each of the large matrices is just over 1 MiB, and takes 2."""
+    model = Checkpoint(intermediate_size=4128).save(tmp_path / "model")
+    args, notices = [model, *GPU, "-n", 1, "-c", 32, "-ub", 2], set()
+    for mib in range(4, 26, 2):
+        done = generate(*args, n_tokens=1, env={"EMULATED_MEMORY": str(mib << 20)})
+        notices |= set(re.findall(rb"has (\d) of 2", done.stderr) or [b"2"])
+    assert notices == {b"0", b"1", b"2"}
+
+
+def test_an_old_driver_is_named_and_no_driver_is_no_device(llama):
+    old, none = {"EMULATED_DRIVER": "9000"}, {"EMULATED_DRIVER": "0"}
+    assert b"cuda0: old driver" in generate(llama, *GPU, status=1, env=old).stderr
+    assert b"old driver" in quern("ops", "--list-devices", env=old).stdout
+    assert b"cuda" not in quern("ops", "--list-devices", env=none).stdout
 
 
 def test_only_the_tests_have_the_emulation(llama, monkeypatch):

@@ -23,20 +23,34 @@ const Backend qn_cuda_backend = {
     .run = qn_cuda_run,
 };
 
-/* With no driver there are no devices. A card that this build has no code for, or that is taken, is
- * listed but is not chosen unless it is named. */
-bool qn_cuda_describe(int index, DeviceInfo *info) {
+static cudaError_t try_card(int index, DeviceInfo *info) {
     struct cudaDeviceProp properties;
     struct cudaFuncAttributes attributes;
-    int count;
     size_t total;
-    if (cudaGetDeviceCount(&count) || index >= count || cudaGetDeviceProperties(&properties, index))
-        return false;
-    *info = (DeviceInfo){.backend = "CUDA"};
+    cudaError_t result = cudaGetDeviceProperties(&properties, index);
+    snprintf(info->description, sizeof(info->description), "%.127s",
+             result ? "NVIDIA" : properties.name);
+    if (!result) result = cudaSetDevice(index);
+    if (!result) result = cudaMemGetInfo(&info->free_memory, &total);
+    return result ? result : cudaFuncGetAttributes(&attributes, qn_cuda_norm.function);
+}
+
+/* With no driver there are no devices. One that is too old shows as a card, to say so. */
+static int count_cards(void) {
+    int count, version;
+    const cudaError_t result = cudaGetDeviceCount(&count);
+    if (!result) return count;
+    return result == cudaErrorInsufficientDriver && !cudaDriverGetVersion(&version) && version;
+}
+
+/* A card that this build has no code for, or that is taken, is listed with its trouble. */
+bool qn_cuda_describe(int index, DeviceInfo *info) {
+    if (index >= count_cards()) return false;
+    *info = (DeviceInfo){.backend = "CUDA", .granule = 2 << 20};
     snprintf(info->name, sizeof(info->name), "cuda%d", index);
-    snprintf(info->description, sizeof(info->description), "%.127s", properties.name);
-    info->is_gpu = !cudaSetDevice(index) && !cudaMemGetInfo(&info->free_memory, &total) &&
-                   !cudaFuncGetAttributes(&attributes, qn_cuda_norm.function);
+    const cudaError_t result = try_card(index, info);
+    info->trouble = result ? cudaGetErrorString(result) : NULL;
+    info->is_gpu = !result;
     return true;
 }
 

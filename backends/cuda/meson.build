@@ -15,10 +15,6 @@ if has_cuda
   stdcxx = cc.find_library('stdc++', required: get_option('cuda'))
   has_cuda = cudart.found() and stdcxx.found()
 endif
-backend_config.set10('QN_HAVE_CUDA', has_cuda)
-if not has_cuda
-  subdir_done()
-endif
 
 # As on the CPU, every fused multiply-add is one that the source spells out. A spill is a warning.
 nvcc_args = [
@@ -34,6 +30,22 @@ foreach arch : archs
   nvcc_args += '-gencode=arch=compute_@0@,code=sm_@0@'.format(arch)
 endforeach
 nvcc_args += '-gencode=arch=compute_@0@,code=compute_@0@'.format(archs[-1])
+
+# A toolkit may be too old for the kernels, or refuse the host's compiler.
+if has_cuda
+  trial = run_command(
+    nvcc, nvcc_args, '-c', meson.current_source_dir() / 'kernels/limits.cu', '-o', '/dev/null',
+    check: get_option('cuda').enabled(),
+  )
+  has_cuda = trial.returncode() == 0
+  if not has_cuda
+    warning('CUDA is left out, since nvcc cannot compile its kernels: ' + trial.stderr())
+  endif
+endif
+backend_config.set10('QN_HAVE_CUDA', has_cuda)
+if not has_cuda
+  subdir_done()
+endif
 
 cuda_objects = []
 foreach name : cuda_kernels

@@ -37,9 +37,11 @@ bool qn_gpu_supports(const Weight *w) {
 }
 
 static size_t row_stride(const Weight *w) {
-    size_t block = 0;
     if (!w->type->unpack) return type_bytes(w->type, ROUND_UP((size_t)w->cols, SPAN));
-    for (const Field *f = fields[w->type->id]; f->size; f++) block += MAX(f->size, f->room);
+    const Field *f = fields[w->type->id];
+    size_t block = 0;
+    do block += MAX(f->size, f->room);
+    while ((++f)->size);
     return ROUND_UP(block * (w->cols / w->type->block_values), 16);
 }
 

@@ -16,15 +16,20 @@ static int list_devices(const char *value) {
     DeviceInfo device;
     if (!cli.json) {
         for (int i = 0; qn_device_info(i, &device); i++)
-            printf("%s: %s (%s%s%zu MiB free)\n", device.name, device.description,
-                   device.isa ? device.isa : "", device.isa ? ", " : "", device.free_memory >> 20);
+            if (device.trouble)
+                printf("%s: %s (%s)\n", device.name, device.description, device.trouble);
+            else
+                printf("%s: %s (%s%s%zu MiB free)\n", device.name, device.description,
+                       device.isa ? device.isa : "", device.isa ? ", " : "",
+                       device.free_memory >> 20);
         return EXIT_OK;
     }
     json_t *list = json_array();
     for (int i = 0; qn_device_info(i, &device); i++) {
-        json_t *entry = json_pack("{ss ss so ss? sI}", "name", device.name, "backend",
-                                  device.backend, "description", json_text(device.description),
-                                  "isa", device.isa, "free_memory", (json_int_t)device.free_memory);
+        json_t *entry =
+            json_pack("{ss ss so ss? sI ss*}", "name", device.name, "backend", device.backend,
+                      "description", json_text(device.description), "isa", device.isa,
+                      "free_memory", (json_int_t)device.free_memory, "trouble", device.trouble);
         if (json_array_append_new(list, entry) == 0) continue;
         json_decref(list);
         return report_failure("out of memory");
@@ -36,7 +41,7 @@ static int list_devices(const char *value) {
 const char *device_named(DeviceInfo *device, const char *name) {
     if (strcmp(name, "none") == 0) name = "cpu"; /* llama.cpp's word for no GPU */
     if (strcmp(name, "auto") == 0) return "auto";
-    return qn_device_find(device, NULL, name, NULL) ? NULL : device->name;
+    return qn_device_find(device, NULL, name, NULL) == QUERN_ERR_UNSUPPORTED ? NULL : device->name;
 }
 
 static QuernStatus choose_device(void *target, const char *name, QuernError *err) {

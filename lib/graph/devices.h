@@ -8,8 +8,10 @@ typedef struct DeviceInfo {
     const char *backend;   /* "CPU", "CUDA", "Vulkan" */
     char description[128]; /* the maker's name for the hardware */
     const char *isa;       /* the instruction set or optional instructions in use; may be NULL */
+    const char *trouble;   /* why it cannot be used, or NULL */
     size_t free_memory;
-    bool is_gpu; /* one that can be used, and not software that imitates one */
+    size_t granule; /* an allocation of over half of this takes a multiple of it; may be 0 */
+    bool is_gpu;    /* one that can be used, and not software that imitates one */
 } DeviceInfo;
 
 /* Describes the index-th device, or returns false past the last. */

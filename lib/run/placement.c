@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* For the driver, and for rounding up allocations. */
+/* For the driver, and for rounding up small allocations. */
 #define RESERVED_SHARE 0.05
 
 typedef struct Placer {
@@ -77,14 +77,21 @@ static void offload_from(Placer *p, int first_stage) {
     summarize(p->placement, p->g);
 }
 
+static size_t allocated(const Placer *p, size_t size) {
+    const size_t granule = p->placement->device.granule;
+    return granule && size > granule / 2 ? DIV_UP(size, granule) * granule : size;
+}
+
 static bool fits(const Placer *p) {
     const Graph *g = p->g;
-    size_t bytes =
-        p->plan.value_bytes + p->plan.step_bytes + p->backend->program_bytes(g, &p->plan.capacity);
+    size_t bytes = allocated(p, p->plan.value_bytes) + allocated(p, p->plan.step_bytes) +
+                   allocated(p, p->backend->program_bytes(g, &p->plan.capacity));
     for (WeightId id = 1; id < g->n_weights; id++)
-        if (p->placement->users[id] >> OFFLOAD) bytes += weight_bytes(&g->weights[id]);
+        if (p->placement->users[id] >> OFFLOAD)
+            bytes += allocated(p, weight_bytes(&g->weights[id]));
     for (int i = 0; i < g->n_layers; i++)
-        if (layer_side(p->placement, g, i) == OFFLOAD) bytes += layer_cache_bytes(&p->plan, g, i);
+        if (layer_side(p->placement, g, i) == OFFLOAD)
+            bytes += allocated(p, layer_cache_bytes(&p->plan, g, i));
     return (double)bytes <= (double)p->placement->device.free_memory * (1 - RESERVED_SHARE);
 }
 

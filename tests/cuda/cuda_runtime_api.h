@@ -11,7 +11,8 @@ typedef enum {
     cudaSuccess,
     cudaErrorInvalidValue,
     cudaErrorMemoryAllocation,
-    cudaErrorLaunchFailure
+    cudaErrorLaunchFailure,
+    cudaErrorInsufficientDriver
 } cudaError_t;
 
 typedef struct Stream *cudaStream_t;
@@ -43,6 +44,7 @@ enum {
 };
 
 const char *cudaGetErrorString(cudaError_t error);
+cudaError_t cudaDriverGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device);
 cudaError_t cudaDeviceGetAttribute(int *value, int attribute, int device);

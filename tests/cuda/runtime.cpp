@@ -2,6 +2,7 @@
  * and new memory is full of NaNs. These environment variables steer it:
  *
  * EMULATED_MEMORY     the device's bytes
+ * EMULATED_DRIVER     the driver's version, or 0 for none
  * EMULATED_SHARED     the most shared memory of a block
  * EMULATED_BACKWARDS  1 runs blocks, warps and lanes from last to first
  * EMULATED_FAIL       the number of the first call that fails, as all after it do
@@ -19,6 +20,8 @@
 #include "backends/gpu/args.h"
 #include "cuda_runtime_api.h"
 #include "fibers.h"
+
+enum { DRIVER = 13000 };
 
 struct Launches {
     std::deque<std::function<void()>> work;
@@ -77,19 +80,25 @@ static void drain(Stream *stream, uint64_t until) {
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
-    static const char *const strings[] = {"none", "invalid value", "out of memory",
-                                          "planted fault"};
+    static const char *const strings[] = {"none", "invalid value", "out of memory", "planted fault",
+                                          "old driver"};
     return strings[error];
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
     *count = 1;
+    return setting("EMULATED_DRIVER", DRIVER) < DRIVER ? cudaErrorInsufficientDriver : cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = setting("EMULATED_DRIVER", DRIVER);
     return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
     snprintf(properties->name, sizeof(properties->name), "host emulation");
-    return cudaSuccess;
+    int count;
+    return cudaGetDeviceCount(&count);
 }
 
 /* A card of compute capability 7.5 has the least shared memory. */
@@ -122,10 +131,12 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
 
 cudaError_t cudaMalloc(void **memory, size_t size) {
     BEGIN;
-    if (held + size > setting("EMULATED_MEMORY", (size_t)4 << 30) || !(*memory = malloc(size)))
+    const size_t granule = 2 << 20;
+    const size_t taken = size > granule / 2 ? (size + granule - 1) / granule * granule : size;
+    if (held + taken > setting("EMULATED_MEMORY", (size_t)4 << 30) || !(*memory = malloc(size)))
         return cudaErrorMemoryAllocation;
     memset(*memory, 0xff, size);
-    held += allocations[*memory] = size;
+    held += allocations[*memory] = taken;
     return cudaSuccess;
 }
 
