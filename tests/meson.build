@@ -55,6 +55,14 @@ foreach name : unit_tests
   test(name, exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)
 endforeach
 
+if is_variable('emulation')
+  exe = executable(
+    'test-slot_files-cuda', 'unit/slot_files.c',
+    link_whole: emulation, link_with: tiny, dependencies: [quern_dep, cmocka],
+  )
+  test('slot_files-cuda', exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)
+endif
+
 exe = executable('test-bench', 'unit/bench.c', bench_arithmetic, dependencies: [cmd_dep, cmocka])
 test('bench', exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'])
 

@@ -14,7 +14,8 @@ from templates import ARGUMENT, UNSUPPORTED, drive, jinja
 from vocab_files import BYTE_CHARS, added, ids_of, mixed_texts, save_json, tiny_bpe, vocab_gguf
 
 PROMPT, CLOSED, CONTINUE, CALL = range(4)
-FRESH, IN_CONTENT, IN_REASONING, IN_CALL = range(4)
+FRESH, IN_CONTENT, IN_CALL, IN_REASONING, _, _, IN_CHANNEL = range(7)
+ANALYSIS = "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content }}"
@@ -328,11 +329,23 @@ def test_endings(folder):
     thinks = CHATML + "<think>\n\n"
     assert end(PROMPT, user, thinks) == (closed + opened + "<think>\n", IN_REASONING)
     assert end(CALL, user, thinks)[0].endswith("<think>\n\n</think>\n\n<tool_call>\n")
+    channel = CHATML + "<|channel>thought\n\n"
+    assert end(PROMPT, user, channel)[1] == IN_CHANNEL
+    assert end(CALL, user, channel)[0].endswith("thought\n<channel|><tool_call>\n")
     assert prompt(folder, user, template="{{ messages[0].content }}")["start"] == FRESH
     for text, start in ("So ", IN_CONTENT), ("", FRESH), ("<think>Hm", IN_REASONING):
         assert end(CONTINUE, say("assistant", text)) == (opened + text, start)
     trims = CHATML.replace("m.content", "m.content|trim")
     assert end(CONTINUE, say("assistant", "So "), trims) == (opened + "So", IN_CONTENT)
+
+
+def test_a_tool_gets_a_description_only_if_the_template_needs_one(folder):
+    def shown(template):
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        return prompt(folder, say("user", "a"), tools=tools, template=template)["text"]
+
+    assert shown("{{ 'f:' + tools[0].function.description }}") == "f:"
+    assert shown("{{ tools[0].function | tojson }}") == '{"name": "f"}'
 
 
 def test_named_templates(tmp_path):
@@ -373,6 +386,15 @@ def test_bad_requests(folder):
     results = drive([{"messages": [user]} | job for job, _ in cases], folder)
     for (job, start), result in zip(cases, results, strict=True):
         assert result["status"] == ARGUMENT and result["error"].startswith(start), job
+
+
+def test_a_forced_call_keeps_literals_that_look_like_references():
+    ref = {"$ref": "#/$defs/n"}
+    tree = {"properties": {"a": {"const": ref}, "b": {"enum": [ref]}, "const": ref}}
+    (schema,) = drive([{"tools": [{"name": "f", "parameters": tree}]}])
+    moved = {"$ref": "#/anyOf/0/properties/arguments/$defs/n"}
+    found = schema["anyOf"][0]["properties"]["arguments"]["properties"]
+    assert found == tree["properties"] | {"const": moved}
 
 
 def test_the_schema_of_a_forced_call():
@@ -428,6 +450,10 @@ REPLIES = [
     (FRESH, "a<think>b</think>", "", "a<think>b</think>", []),
     (FRESH, "<|channel>thought\na<channel|>b", "a", "b", []),
     (FRESH, "<|channel|>final<|message|>b", "", "b", []),
+    (IN_CHANNEL, "a</think><channel|>b", "a</think>", "b", []),
+    (FRESH, ANALYSIS + "<|channel|>final<|message|>b", "a", "b", []),
+    (FRESH, ANALYSIS + "<|channel|>final <|constrain|>json<|message|>{}", "a", "{}", []),
+    (FRESH, ANALYSIS + "<|channel|>commentary to=f", "a", "<|channel|>commentary to=f", []),
     (IN_CONTENT, "<think>a", "", "<think>a", []),
     (IN_REASONING, hermes("{}") + "</think>b", hermes("{}"), "b", []),
     (FRESH, "So.\n" + hermes(EXACT) + "\n", "", "So.", [["weather", EXACT]]),

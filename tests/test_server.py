@@ -426,6 +426,7 @@ def test_a_model_that_reasons_and_calls_tools(tmp_path):
             calls = message["tool_calls"]
             assert [json.loads(call["function"]["arguments"])["city"] for call in calls] == cities
             assert len({call["id"] for call in calls}) == len(cities) and reason == "tool_calls"
+            assert all(len(call["id"]) == 9 and call["id"].isalnum() for call in calls)
         message, reason = chat_both_ways(server, tools=[WEATHER], tool_choice="none")
         assert (message["content"], reason) == ("".join(texts[3:-1]), "stop")
         message, _ = chat_both_ways(server, tools=[WEATHER], reasoning_format="none")

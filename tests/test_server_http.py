@@ -221,3 +221,17 @@ def test_a_second_signal_or_the_time_limit_ends_a_drain(folder, flags):
             assert read_response(whole).status == 503
             assert events_of(read_response(streamed).read())[-1]["error"]["code"] == 503
         assert server.process.wait(60) == 0
+
+
+def test_a_slot_action_is_called_off_when_its_client_leaves(server):
+    with server.socket(encoded("/completion", ENDLESS | {"id_slot": 0, "stream": True})):
+        server.await_load(1)
+        with server.socket(encoded("/slots/0?action=erase", {})):
+            server.await_load(1, 1)
+        server.await_load(1)
+    server.await_load(0)
+    assert server.call("/slots/0?action=erase", {})["n_erased"] > 0
+
+
+def test_an_integer_that_is_too_large_is_named(server):
+    assert "past 64 bits" in server.error("/completion", {"prompt": "a", "seed": 1 << 64})

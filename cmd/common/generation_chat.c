@@ -7,13 +7,9 @@
 
 static const GenerationFlags *const flags = &generation_flags;
 
-static const char chatml[] =
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
-
 static QuernStatus open_template(Generation *g, QuernError *err) {
     const char *given = flags->template;
-    if (given && strcmp(given, "chatml") == 0) given = chatml;
+    if (given && strcmp(given, "chatml") == 0) given = CHATML_TEMPLATE;
     if (given && !strchr(given, '{'))
         return FAIL(err, QUERN_ERR_UNSUPPORTED,
                     "--chat-template: %.60s is not Jinja, and only chatml is built in", given);

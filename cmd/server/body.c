@@ -36,8 +36,9 @@ QuernStatus parse_body(json_t **json, const uint8_t *body, size_t size, QuernErr
     if (json_is_object(*json)) return QUERN_OK;
     if (*json) return FAIL(err, QUERN_ERR_FORMAT, "body: must be a JSON object");
     if (json_error_code(&error) == json_error_out_of_memory) return FAIL_MEMORY(err);
-    return FAIL(err, QUERN_ERR_FORMAT, "body: line %d, column %d: invalid JSON: %s", error.line,
-                error.column, error.text);
+    const bool is_valid = json_error_code(&error) == json_error_numeric_overflow;
+    return FAIL(err, QUERN_ERR_FORMAT, "body: line %d, column %d: %s: %s", error.line, error.column,
+                is_valid ? "a number past 64 bits" : "invalid JSON", error.text);
 }
 
 void field_fails(Fields *f, const char *name, const char *format, ...) {

@@ -11,11 +11,14 @@ static void add_text(json_t **message, const char *name, Text text) {
     if (text.size) object_add(message, name, json_bytes(text.data, text.size));
 }
 
+/* Mistral's templates refuse any other length. */
+enum { CALL_ID_LETTERS = 9 };
+
 static json_t *describe_calls(const Task *t, Choice *choice, const ReplyParts *parts) {
     json_t *calls = json_array();
     for (size_t i = 0; i < parts->n_calls && !(t->one_call && choice->n_calls); i++) {
         char id[ID_SIZE];
-        json_t *call = make_id(id, "call_", NULL)
+        json_t *call = make_id(id, "", CALL_ID_LETTERS, NULL)
                            ? NULL
                            : json_pack("{ss ss s{so so}}", "id", id, "type", "function", "function",
                                        "name", json_text(parts->calls[i].name), "arguments",

@@ -9,10 +9,6 @@ enum { DEFAULT_SLOTS = 8, MAX_TEMPLATE_BYTES = 1 << 20 };
 
 Server server;
 
-static const char chatml[] =
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
-
 static QuernStatus open_template_file(const char *path, QuernError *err) {
     TextInput input;
     TRY(input_open(&input, path, err));
@@ -30,7 +26,7 @@ static QuernStatus open_template_file(const char *path, QuernError *err) {
 static QuernStatus open_chat(QuernError *err) {
     if (flags.template_file) return open_template_file(flags.template_file, err);
     if (flags.template) {
-        const char *text = strcmp(flags.template, "chatml") ? flags.template : chatml;
+        const char *text = strcmp(flags.template, "chatml") ? flags.template : CHATML_TEMPLATE;
         return qn_chat_open(&server.chat, server.vocab, text_of(text), err);
     }
     if (!qn_chat_open(&server.chat, server.vocab, (Text){0}, &server.no_chat)) return QUERN_OK;

@@ -1,4 +1,4 @@
-/* quern-server: the routes, and the life of the process. */
+/* quern-server: the life of the process. */
 #include <errno.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -8,38 +8,6 @@
 #include "base/clock.h"
 #include "common/flags.h"
 #include "server.h"
-
-static const Endpoint routes[] = {
-    {"GET", "/health", get_health, true},
-    {"GET", "/v1/health", get_health, true},
-    {"GET", "/models", get_models, false},
-    {"GET", "/v1/models", get_models, false},
-    {"GET", "/v1/models/*", get_model, false},
-    {"GET", "/props", get_props, false},
-    {"GET", "/metrics", get_metrics, false},
-    {"GET", "/lora-adapters", get_adapters, false},
-    {"GET", "/slots", get_slots, false},
-    {"POST", "/slots/*", post_slot, false},
-    {"POST", "/completion", post_completion, false},
-    {"POST", "/completions", post_completion, false},
-    {"POST", "/v1/completions", post_openai_completion, false},
-    {"POST", "/infill", post_infill, false},
-    {"POST", "/chat/completions", post_chat, false},
-    {"POST", "/v1/chat/completions", post_chat, false},
-    {"POST", "/chat/completions/input_tokens", post_input_tokens, false},
-    {"POST", "/v1/chat/completions/input_tokens", post_input_tokens, false},
-    {"POST", "/apply-template", post_apply_template, false},
-    {"POST", "/embedding", post_embedding, false},
-    {"POST", "/embeddings", post_embedding, false},
-    {"POST", "/v1/embeddings", post_openai_embedding, false},
-    {"POST", "/rerank", post_rerank, false},
-    {"POST", "/reranking", post_rerank, false},
-    {"POST", "/v1/rerank", post_rerank, false},
-    {"POST", "/v1/reranking", post_rerank, false},
-    {"POST", "/tokenize", post_tokenize, false},
-    {"POST", "/detokenize", post_detokenize, false},
-    {0},
-};
 
 static sem_t signals;
 
@@ -95,7 +63,7 @@ static QuernStatus announce(const Http *http, QuernError *err) {
 static QuernStatus serve(const char *path, const char *draft, QuernError *err) {
     flags.http.max_body = (size_t)flags.max_body_mib << 20;
     flags.http.access = &flags.access;
-    flags.http.routes = routes;
+    flags.http.routes = server_routes;
     signal(SIGPIPE, SIG_IGN);
     Http *http;
     QuernStatus status = http_start(&http, &flags.http, err);

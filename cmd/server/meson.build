@@ -1,16 +1,16 @@
-server_sources = files(
+# What needs no socket, which the fuzzer runs too.
+route_sources = files(
   'access.c',
   'body.c',
   'chat.c',
-  'daemon.c',
   'embed.c',
   'flags.c',
   'jobs.c',
   'load.c',
-  'main.c',
   'native.c',
   'openai.c',
-  'request.c',
+  'reply.c',
+  'routes.c',
   'sampling.c',
   'settings.c',
   'slots.c',
@@ -18,3 +18,4 @@ server_sources = files(
   'task.c',
   'tokens.c',
 )
+server_sources = route_sources + files('daemon.c', 'main.c', 'request.c')

@@ -6,19 +6,21 @@
 #include "text/infill.h"
 #include "text/unicode.h"
 
-QuernStatus make_id(char id[ID_SIZE], const char *prefix, QuernError *err) {
+enum { ID_LETTERS = 24 };
+
+QuernStatus make_id(char id[ID_SIZE], const char *prefix, int n_letters, QuernError *err) {
     static const char letters[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
-    uint8_t random[24];
+    uint8_t random[ID_LETTERS];
     if (getentropy(random, sizeof(random)) != 0) return FAIL_ERRNO(err, "random id");
     for (size_t i = 0; i < sizeof(random); i++) random[i] = letters[random[i] % strlen(letters)];
-    snprintf(id, ID_SIZE, "%s%.*s", prefix, (int)sizeof(random), random);
+    snprintf(id, ID_SIZE, "%s%.*s", prefix, n_letters, random);
     return QUERN_OK;
 }
 
 QuernStatus openai_begin(Task *t, const char *prefix, const char *object, QuernError *err) {
     t->object = object;
     t->created = time(NULL);
-    return make_id(t->id, prefix, err);
+    return make_id(t->id, prefix, ID_LETTERS, err);
 }
 
 int32_t openai_shown_tokens(const Event *event) {

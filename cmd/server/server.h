@@ -73,6 +73,8 @@ static inline double ratio(double a, double b) {
 QuernStatus server_load(const char *path, const char *draft, QuernError *err);
 void server_unload(void);
 
+extern const Endpoint server_routes[];
+
 Handler post_completion, post_infill;                                            /* native.c */
 Handler post_openai_completion;                                                  /* openai.c */
 Handler post_chat, post_apply_template, post_input_tokens;                       /* chat.c */

@@ -47,13 +47,17 @@ static QuernStatus find_file(char *path, Text *name, Request *r, bool saving, Qu
     return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is not a plain file", name->data);
 }
 
+static QuernStatus still_wanted(void *request, QuernError *err) {
+    return check_wanted(request, err);
+}
+
 static QuernStatus move_cache(Request *r, int32_t slot, bool saving, QuernError *err) {
     char path[PATH_MAX];
     Text name = TEXT("");
     SlotReport report;
     TRY(find_file(path, &name, r, saving, err));
-    TRY(scheduled(
-        r, (saving ? qn_slot_save : qn_slot_restore)(server.scheduler, slot, path, &report, err)));
+    TRY(scheduled(r, (saving ? qn_slot_save : qn_slot_restore)(
+                         server.scheduler, slot, path, &(Waiter){still_wanted, r}, &report, err)));
     /* clang-format off */
     return reply_json(r, json_pack("{si ss si sI s{sf}}",
         "id_slot", slot,
@@ -80,7 +84,8 @@ QuernStatus post_slot(Request *r, QuernError *err) {
     }
     if (action != ERASE) return move_cache(r, (int32_t)slot, action == SAVE, err);
     SlotReport report;
-    TRY(scheduled(r, qn_slot_erase(server.scheduler, (int32_t)slot, &report, err)));
+    TRY(scheduled(r, qn_slot_erase(server.scheduler, (int32_t)slot, &(Waiter){still_wanted, r},
+                                   &report, err)));
     return reply_json(r, json_pack("{si si}", "id_slot", (int)slot, "n_erased", report.n_tokens),
                       err);
 }

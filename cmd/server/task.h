@@ -78,7 +78,7 @@ json_t *describe_odds(const Event *event, int32_t n_tokens, int32_t n_alternativ
 /* openai.c, for chat.c too */
 
 /* Writes a prefix and random letters. */
-QuernStatus make_id(char id[ID_SIZE], const char *prefix, QuernError *err);
+QuernStatus make_id(char id[ID_SIZE], const char *prefix, int n_letters, QuernError *err);
 
 /* Names the task's replies. */
 QuernStatus openai_begin(Task *t, const char *prefix, const char *object, QuernError *err);

@@ -191,8 +191,15 @@ typedef struct SlotReport {
     double seconds;
 } SlotReport;
 
-QuernStatus qn_slot_save(Scheduler *scheduler, int32_t slot, const char *path, SlotReport *report,
-                         QuernError *err);
+/* Asked now and then while a slot is busy, unless it is NULL. A failure calls the action off. */
+typedef struct Waiter {
+    QuernStatus (*check)(void *arg, QuernError *err);
+    void *arg;
+} Waiter;
+
+QuernStatus qn_slot_save(Scheduler *scheduler, int32_t slot, const char *path, const Waiter *waiter,
+                         SlotReport *report, QuernError *err);
 QuernStatus qn_slot_restore(Scheduler *scheduler, int32_t slot, const char *path,
-                            SlotReport *report, QuernError *err);
-QuernStatus qn_slot_erase(Scheduler *scheduler, int32_t slot, SlotReport *report, QuernError *err);
+                            const Waiter *waiter, SlotReport *report, QuernError *err);
+QuernStatus qn_slot_erase(Scheduler *scheduler, int32_t slot, const Waiter *waiter,
+                          SlotReport *report, QuernError *err);

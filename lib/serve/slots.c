@@ -8,7 +8,7 @@
 static QuernStatus restore(Scheduler *s, int slot, const StateFile *file, QuernError *err) {
     const int needed = DIV_UP(file->n_tokens, PAGE), room = qn_prefixes_room(&s->prefixes);
     if (needed > room)
-        return FAIL(err, QUERN_ERR_FULL, "its %d tokens: running requests leave room for %d",
+        return FAIL(err, QN_ERR_BUSY, "its %d tokens: running requests leave room for %d",
                     file->n_tokens, room * PAGE);
     int32_t *ids = malloc((file->n_tokens + 1) * sizeof(*ids));
     if (!ids) return FAIL_MEMORY(err);
@@ -49,7 +49,8 @@ static QuernStatus identify(Scheduler *s, QuernError *err) {
 }
 
 static QuernStatus ask_engine(Scheduler *s, TaskKind kind, int32_t slot, OutputFile *to_save,
-                              const StateFile *to_restore, SlotReport *report, QuernError *err) {
+                              const StateFile *to_restore, const Waiter *waiter, SlotReport *report,
+                              QuernError *err) {
     Job *job;
     TRY(qn_job_new(s, &job, kind, 1, err));
     Task *task = job->tasks;
@@ -59,47 +60,50 @@ static QuernStatus ask_engine(Scheduler *s, TaskKind kind, int32_t slot, OutputF
     TRY(qn_job_start(&job, QUERN_OK, err));
 
     Event event = {0};
-    while (qn_job_wait(job, 60, &event) == WAITED_TIMEOUT) continue;
-    const QuernStatus status = event.error ? event.error->status : QUERN_OK;
-    if (status && err) *err = *event.error;
-    *report = task->report;
+    QuernStatus status = QUERN_OK;
+    while (!status && qn_job_wait(job, 0.05, &event) == WAITED_TIMEOUT)
+        if (waiter) status = waiter->check(waiter->arg, err);
+    if (!status) *report = task->report;
+    if (event.error) status = event.error->status;
+    if (event.error && err) *err = *event.error;
     qn_job_close(job);
     return status;
 }
 
-QuernStatus qn_slot_save(Scheduler *s, int32_t slot, const char *path, SlotReport *report,
-                         QuernError *err) {
+QuernStatus qn_slot_save(Scheduler *s, int32_t slot, const char *path, const Waiter *waiter,
+                         SlotReport *report, QuernError *err) {
     const double start = qn_seconds();
     OutputFile *file = NULL;
     TRY(check_slot(s, slot, err));
     QuernStatus status = qn_state_create(&file, path, err);
     if (!status) status = identify(s, err);
-    if (!status) status = ask_engine(s, TASK_SAVE, slot, file, NULL, report, err);
+    if (!status) status = ask_engine(s, TASK_SAVE, slot, file, NULL, waiter, report, err);
     if (!status) status = qn_output_commit(file, err);
     qn_output_close(file);
     report->seconds = qn_seconds() - start;
     return status;
 }
 
-QuernStatus qn_slot_restore(Scheduler *s, int32_t slot, const char *path, SlotReport *report,
-                            QuernError *err) {
+QuernStatus qn_slot_restore(Scheduler *s, int32_t slot, const char *path, const Waiter *waiter,
+                            SlotReport *report, QuernError *err) {
     const double start = qn_seconds();
     StateFile file;
     TRY(check_slot(s, slot, err));
     TRY(identify(s, err));
     TRY(qn_state_open(&file, path, s->ctx, &s->identity, err));
-    const QuernStatus status = ask_engine(s, TASK_RESTORE, slot, NULL, &file, report, err);
-    if (status == QUERN_ERR_FULL) qn_error_prefix(err, path);
+    const QuernStatus status = ask_engine(s, TASK_RESTORE, slot, NULL, &file, waiter, report, err);
+    if (status == QN_ERR_BUSY) qn_error_prefix(err, path);
     report->n_bytes = file.mapped.size;
     report->seconds = qn_seconds() - start;
     qn_file_unmap(&file.mapped);
     return status;
 }
 
-QuernStatus qn_slot_erase(Scheduler *s, int32_t slot, SlotReport *report, QuernError *err) {
+QuernStatus qn_slot_erase(Scheduler *s, int32_t slot, const Waiter *waiter, SlotReport *report,
+                          QuernError *err) {
     const double start = qn_seconds();
     TRY(check_slot(s, slot, err));
-    TRY(ask_engine(s, TASK_ERASE, slot, NULL, NULL, report, err));
+    TRY(ask_engine(s, TASK_ERASE, slot, NULL, NULL, waiter, report, err));
     report->seconds = qn_seconds() - start;
     return QUERN_OK;
 }

@@ -143,14 +143,17 @@ static QuernStatus cut_at_mark(Rendering *out, QuernError *err) {
 
 static ReplyStart find_start(const Rendering *out, bool continues) {
     const Text text = {out->text, without_blanks(out->text, out->size)};
-    if (text_ends(text, TEXT(THINK_OPEN)) && out->origins[text.size - 1] != FROM_DATA)
-        return REPLY_REASONING;
     size_t start = out->size;
     while (continues && start && out->origins[start - 1] == FROM_ASSISTANT) start--;
     const Text begun = {out->text + start, out->size - start};
-    if (!begun.size) return REPLY_FRESH;
-    const bool thinks = after_last(begun, TEXT(THINK_OPEN)) > after_last(begun, TEXT(THINK_CLOSE));
-    return thinks ? REPLY_REASONING : REPLY_CONTENT;
+    for (int i = 0; i < N_THOUGHT_MARKS; i++) {
+        const Text open = text_of(qn_thought_marks[i].open),
+                   close = text_of(qn_thought_marks[i].close);
+        if ((text_ends(text, open) && out->origins[text.size - 1] != FROM_DATA) ||
+            after_last(begun, open) > after_last(begun, close))
+            return (ReplyStart)(REPLY_REASONING + i);
+    }
+    return begun.size ? REPLY_CONTENT : REPLY_FRESH;
 }
 
 static QuernStatus append(Rendering *out, Text more, QuernError *err) {
@@ -170,8 +173,32 @@ static QuernStatus end_prompt(Rendering *out, ChatEnding ending, ReplyStart *sta
     *start = find_start(out, ending == CHAT_CONTINUE);
     if (ending != CHAT_CALL) return QUERN_OK;
     if (*start == REPLY_REASONING) TRY(append(out, TEXT("\n" THINK_CLOSE "\n\n"), err));
+    if (*start > REPLY_REASONING)
+        TRY(append(out, text_of(qn_thought_marks[*start - REPLY_REASONING].close), err));
     *start = REPLY_CALL;
     return append(out, TEXT(CALL_OPEN "\n"), err);
+}
+
+/* Returns whether any tool got a description. */
+static bool describe_tools(const json_t *tools) {
+    bool changed = false;
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        json_t *function = (json_t *)qn_tool_function(json_array_get(tools, i));
+        if (json_is_absent(json_object_get(function, "description")))
+            changed |= !json_object_set_new(function, "description", json_string(""));
+    }
+    return changed;
+}
+
+/* A tool need not have a description, but some templates fail without one. Others print all its
+ * keys. */
+static QuernStatus render(const ChatTemplate *t, json_t *variables, Rendering *out,
+                          QuernError *err) {
+    QuernStatus status;
+    do status = qn_template_render(t->compiled, t->tokens, variables, qn_chat_origin, out, err);
+    while (status && status != QUERN_ERR_MEMORY &&
+           describe_tools(json_object_get(variables, "tools")));
+    return blame_template(status, err);
 }
 
 QuernStatus qn_chat_prompt(const Chat *chat, const ChatRequest *request, ChatPrompt *prompt,
@@ -182,9 +209,7 @@ QuernStatus qn_chat_prompt(const Chat *chat, const ChatRequest *request, ChatPro
     *prompt = (ChatPrompt){0};
     QuernStatus status = choose_template(chat, request, &t, err);
     if (!status) status = qn_chat_variables(&variables, &t, request, err);
-    if (!status)
-        status = blame_template(
-            qn_template_render(t.compiled, t.tokens, variables, qn_chat_origin, &out, err), err);
+    if (!status) status = render(&t, variables, &out, err);
     if (!status) status = end_prompt(&out, request->ending, &prompt->start, err);
     if (!status) status = qn_chat_encode(chat, &out, prompt, err);
     prompt->text = out.text;

@@ -10,6 +10,10 @@
 #include "format/gguf.h"
 
 /* Any number of threads may use one at once. */
+#define CHATML_TEMPLATE                                                                            \
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"     \
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+
 typedef struct Chat Chat;
 
 /* Compiles `source`, or if its data is NULL the templates that came with a vocabulary from
@@ -37,8 +41,9 @@ typedef struct ChatRequest {
     ChatEnding ending;
 } ChatRequest;
 
-/* What a prompt leaves the model in the middle of. */
-typedef enum ReplyStart { REPLY_FRESH, REPLY_CONTENT, REPLY_REASONING, REPLY_CALL } ReplyStart;
+/* What a prompt leaves the model in the middle of. REPLY_REASONING + i is for the i-th kind of
+ * marks. */
+typedef enum ReplyStart { REPLY_FRESH, REPLY_CONTENT, REPLY_CALL, REPLY_REASONING } ReplyStart;
 
 typedef struct ChatPrompt {
     char *text; /* terminated, though it may hold zeros */

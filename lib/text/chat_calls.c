@@ -38,14 +38,28 @@ static const json_t *find_function(const json_t *tools, Text name) {
     return NULL;
 }
 
+static bool is_among(const char *word, const char *const *words) {
+    while (*words && strcmp(word, *words) != 0) words++;
+    return *words;
+}
+
 /* Makes a schema's references to itself work from `home`. Returns false if memory ran out. */
 static bool move_references(json_t *schema, const char *home) {
+    static const char *const literals[] = {"const", "enum", NULL};
+    static const char *const tables[] = {"properties", "patternProperties", "$defs", "definitions",
+                                         NULL};
     bool moved = true;
-    const char *key;
-    json_t *value;
+    const char *key, *name;
+    json_t *value, *entry;
     for (size_t i = 0; i < json_array_size(schema); i++)
         moved &= move_references(json_array_get(schema, i), home);
-    json_object_foreach(schema, key, value) moved &= move_references(value, home);
+    json_object_foreach(schema, key, value) {
+        if (is_among(key, tables)) {
+            json_object_foreach(value, name, entry) moved &= move_references(entry, home);
+        } else if (!is_among(key, literals)) {
+            moved &= move_references(value, home);
+        }
+    }
     const Text target = field_text(schema, "$ref");
     if (!text_starts(target, TEXT("#"))) return moved;
     return !json_object_set_new(schema, "$ref", json_sprintf("%s%s", home, target.data + 1)) &&

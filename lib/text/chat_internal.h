@@ -8,6 +8,16 @@
 
 #define THINK_OPEN "<think>"
 #define THINK_CLOSE "</think>"
+
+/* How reasoning starts and ends. */
+typedef struct ThoughtMarks {
+    const char *open, *close;
+    bool ends_message; /* so the next one has a header too */
+} ThoughtMarks;
+
+enum { N_THOUGHT_MARKS = 7 };
+extern const ThoughtMarks qn_thought_marks[N_THOUGHT_MARKS];
+
 #define CALL_OPEN "<tool_call>"
 #define CALL_CLOSE "</tool_call>"
 

@@ -5,14 +5,14 @@
 #include "text/chat_internal.h"
 #include "text/regex.h"
 
-/* How reasoning starts and ends, at the start of a reply. */
-static const char *const thoughts[][2] = {
-    {THINK_OPEN, THINK_CLOSE},
-    {"[THINK]", "[/THINK]"},
-    {"<|inner_prefix|>", "<|inner_suffix|>"},
-    {"<|channel>thought", "<channel|>"},
-    {"<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"},
-    {"<|channel|>final<|message|>", ""},
+const ThoughtMarks qn_thought_marks[] = {
+    {THINK_OPEN, THINK_CLOSE, false},
+    {"[THINK]", "[/THINK]", false},
+    {"<|inner_prefix|>", "<|inner_suffix|>", false},
+    {"<|channel>thought", "<channel|>", false},
+    {"<|channel|>analysis<|message|>", "<|end|><|start|>assistant", true},
+    {"<|channel|>final<|message|>", "", false},
+    {"<|channel|>final <|constrain|>json<|message|>", "", false},
 };
 
 /* Returns false when it needs more text, or has used the last of it. */
@@ -22,10 +22,10 @@ struct Reply {
     json_t *tools;
     Stage *stage;
     Buffer text;
-    size_t done, at;    /* what lies between these two is read but held back */
-    const char *closer; /* of the reasoning */
-    bool skips_blanks;  /* until something else has been given out */
-    bool drops_held;    /* if the reply ends here */
+    size_t done, at; /* what lies between these two is read but held back */
+    const ThoughtMarks *marks;
+    bool skips_blanks; /* until something else has been given out */
+    bool drops_held;   /* if the reply ends here */
     bool ended, failed;
 
     /* The call that is being read. */
@@ -78,10 +78,10 @@ static bool start_section(Reply *r, Stage *stage) {
 
 static bool at_start(Reply *r) {
     pass_blanks(r);
-    for (size_t i = 0; i < COUNT(thoughts); i++) {
-        const Match match = take(r, thoughts[i][0]);
+    for (size_t i = 0; i < N_THOUGHT_MARKS; i++) {
+        r->marks = &qn_thought_marks[i];
+        const Match match = take(r, r->marks->open);
         if (match == MATCH_NOT_YET) return false;
-        r->closer = thoughts[i][1];
         if (match == MATCH_YES) return start_section(r, in_reasoning);
     }
     return go_to(r, in_content);
@@ -97,7 +97,8 @@ static bool copy_until(Reply *r, const char *tag, Buffer *out) {
 }
 
 static bool in_reasoning(Reply *r) {
-    return copy_until(r, r->closer, &r->reasoning) && start_section(r, in_content);
+    return copy_until(r, r->marks->close, &r->reasoning) &&
+           start_section(r, r->marks->ends_message ? at_start : in_content);
 }
 
 static bool in_content(Reply *r) {
@@ -223,9 +224,9 @@ QuernStatus qn_reply_new(Reply **reply, ReplyStart start, const json_t *tools, Q
     };
     Reply *r = *reply = calloc(1, sizeof(*r));
     if (!r) return FAIL_MEMORY(err);
-    r->stage = stages[start];
-    r->closer = THINK_CLOSE;
-    r->skips_blanks = start == REPLY_REASONING;
+    r->stage = stages[MIN(start, REPLY_REASONING)];
+    r->skips_blanks = start >= REPLY_REASONING;
+    if (r->skips_blanks) r->marks = &qn_thought_marks[start - REPLY_REASONING];
     if (json_array_size(tools)) r->tools = json_deep_copy(tools);
     if (buffer_room(&r->text, 1) && (r->tools || !json_array_size(tools))) return QUERN_OK;
     qn_reply_free(r);
@@ -273,7 +274,7 @@ bool qn_reply_looks_for(Text token) {
     static const char calls[] = CALL_OPEN CALL_CLOSE "<function=</function><parameter=</parameter>";
     if (!text_starts(token, TEXT("<")) && !text_starts(token, TEXT("["))) return false;
     bool found = text_find(TEXT(calls), token);
-    for (size_t i = 0; i < 2 * COUNT(thoughts); i++)
-        found = found || text_find(text_of(thoughts[i / 2][i % 2]), token);
+    for (const ThoughtMarks *m = qn_thought_marks; m < qn_thought_marks + N_THOUGHT_MARKS; m++)
+        found = found || text_find(text_of(m->open), token) || text_find(text_of(m->close), token);
     return found;
 }

@@ -93,7 +93,8 @@ static void *run_client(void *arg) {
     for (int i = 0; i < JOBS; i++) {
         run_job(c, i);
         c->failed |= qn_scheduler_stats(c->scheduler).waiting < 0;
-        if (!random_below(&c->seed, 12)) c->failed |= qn_slot_erase(c->scheduler, 0, &report, NULL);
+        if (!random_below(&c->seed, 12))
+            c->failed |= qn_slot_erase(c->scheduler, 0, NULL, &report, NULL);
     }
     return NULL;
 }
@@ -134,7 +135,7 @@ static SchedulerStats run_mix(QuernModel *model, SchedulerParams params, const S
 
     SlotReport report;
     for (int slot = 0; slot < params.context.sequences; slot++)
-        assert_ok(qn_slot_erase(s, slot, &report, &err));
+        assert_ok(qn_slot_erase(s, slot, NULL, &report, &err));
     assert_int_equal(qn_scheduler_stats(s).pages_used, 0);
     qn_scheduler_free(s);
     free(clients);

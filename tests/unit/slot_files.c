@@ -16,7 +16,7 @@ static void save_story(QuernModel *model, int32_t *ids, uint64_t seed) {
     random_ids(ids, LONGEST, &seed);
     const Result r = run(s, probe(ids, PROMPT, REPLY));
     memcpy(ids + PROMPT, r.tokens, REPLY * sizeof(int32_t));
-    assert_ok(qn_slot_save(s, r.slot, "slot", &report, &err));
+    assert_ok(qn_slot_save(s, r.slot, "slot", NULL, &report, &err));
     assert_int_equal(report.n_tokens, PROMPT + REPLY - 1);
     qn_scheduler_free(s);
 }
@@ -31,15 +31,15 @@ static void check_round_trip(QuernModel *saver, QuernModel *model, uint64_t seed
     Result r;
     for (size_t i = 0; i < COUNT(lengths); i++) {
         run(s, probe(other, LONGEST, 0)); /* so that restoring has to evict */
-        assert_ok(qn_slot_restore(s, 1, "slot", &report, &err));
+        assert_ok(qn_slot_restore(s, 1, "slot", NULL, &report, &err));
         assert_int_equal(report.n_tokens, PROMPT + REPLY - 1);
         assert_int_equal(run_checked(s, model, probe(ids, lengths[i], 20), &r),
                          MIN(lengths[i], PROMPT + REPLY) - 1);
-        for (int slot = 0; slot < 2; slot++) assert_ok(qn_slot_erase(s, slot, &report, &err));
+        for (int slot = 0; slot < 2; slot++) assert_ok(qn_slot_erase(s, slot, NULL, &report, &err));
     }
-    assert_ok(qn_slot_save(s, 1, "empty", &report, &err));
+    assert_ok(qn_slot_save(s, 1, "empty", NULL, &report, &err));
     assert_int_equal(run_checked(s, model, probe(ids, PROMPT, 20), &r), 0);
-    assert_ok(qn_slot_restore(s, r.slot, "empty", &report, &err));
+    assert_ok(qn_slot_restore(s, r.slot, "empty", NULL, &report, &err));
     assert_int_equal(qn_scheduler_stats(s).pages_used, 0);
     qn_scheduler_free(s);
 }
@@ -56,7 +56,7 @@ TEST(a_restored_slot_goes_on_with_the_same_bits_on_any_instruction_set) {
 
 static void assert_foreign(QuernModel *model, SchedulerParams params, const char *message) {
     Scheduler *s = scheduler_for(model, params);
-    assert_refused(qn_slot_restore(s, 0, "slot", &report, &err), message);
+    assert_refused(qn_slot_restore(s, 0, "slot", NULL, &report, &err), message);
     qn_scheduler_free(s);
     quern_model_close(model);
 }
@@ -71,11 +71,11 @@ static void check_device(const char *name, int layers) {
     int32_t ids[70];
     random_ids(ids, COUNT(ids), &(uint64_t){1});
     const Result cold = run(s, probe(ids, COUNT(ids), 3));
-    assert_ok(qn_slot_save(s, cold.slot, "slot", &report, &err));
+    assert_ok(qn_slot_save(s, cold.slot, "slot", NULL, &report, &err));
     qn_scheduler_free(s);
 
     s = scheduler_for(model, small);
-    assert_ok(qn_slot_restore(s, 2, "slot", &report, &err));
+    assert_ok(qn_slot_restore(s, 2, "slot", NULL, &report, &err));
     const Result warm = run(s, probe(ids, COUNT(ids), 3));
     assert_int_equal(warm.timings.n_prompt, 1);
     assert_same(&warm, &cold);
@@ -85,15 +85,16 @@ static void check_device(const char *name, int layers) {
 }
 
 /* Software that imitates a GPU takes seconds to compile its shaders. */
+static bool next_device(int *index, DeviceInfo *info) {
+    while (qn_device_info(++*index, info))
+        if (info->is_gpu || getenv("QUERN_TEST_FULL")) return true;
+    return false;
+}
+
 TEST(gpus_restore_their_own_files_and_the_cpu_refuses_those) {
     DeviceInfo info;
-    int n_devices = 0;
-    for (int index = 0; qn_device_info(index, &info); index++) {
-        if (!strcmp(info.name, "cpu") || !(info.is_gpu || getenv("QUERN_TEST_FULL"))) continue;
+    for (int index = 0; next_device(&index, &info);)
         for (int layers = 1; layers <= 2; layers++) check_device(info.name, layers);
-        n_devices++;
-    }
-    if (!n_devices) skip();
 }
 
 static QuernModel *adapted_model(uint64_t seed, float scale) {
@@ -129,8 +130,8 @@ TEST(a_file_from_other_weights_or_settings_is_refused_by_cause) {
     model = adapted_model(1, 1);
     check_round_trip(model, model, 2);
     Scheduler *s = scheduler_for(model, usual);
-    assert_refused(qn_slot_save(s, 0, "model.gguf", &report, &err), "not replaced");
-    assert_refused(qn_slot_save(s, 0, "adapter.gguf", &report, &err), "not replaced");
+    assert_refused(qn_slot_save(s, 0, "model.gguf", NULL, &report, &err), "not replaced");
+    assert_refused(qn_slot_save(s, 0, "adapter.gguf", NULL, &report, &err), "not replaced");
     qn_scheduler_free(s);
     quern_model_close(model);
     assert_foreign(adapted_model(1, 0.5f), usual, "other adapters");
@@ -139,7 +140,7 @@ TEST(a_file_from_other_weights_or_settings_is_refused_by_cause) {
 
 static void assert_bad(Scheduler *s, const void *data, size_t size, const char *message) {
     put_file("bad", data, size);
-    assert_refused(qn_slot_restore(s, 0, "bad", &report, &err), message);
+    assert_refused(qn_slot_restore(s, 0, "bad", NULL, &report, &err), message);
 }
 
 TEST(a_damaged_file_or_a_failed_save_loses_nothing) {
@@ -147,7 +148,7 @@ TEST(a_damaged_file_or_a_failed_save_loses_nothing) {
     QuernModel *model = model_of_kind(MIXED);
     save_story(model, ids, 1);
     Scheduler *s = scheduler_for(model, (SchedulerParams){.context.sequences = 1});
-    assert_ok(qn_slot_restore(s, 0, "slot", &report, &err));
+    assert_ok(qn_slot_restore(s, 0, "slot", NULL, &report, &err));
     MappedFile file;
     assert_ok(qn_file_map(&file, "slot", &err));
     const size_t size = file.size;
@@ -172,21 +173,21 @@ TEST(a_damaged_file_or_a_failed_save_loses_nothing) {
         assert_bad(s, data, size, "damaged");
         memcpy(data, file.data, size);
     }
-    assert_refused(qn_slot_restore(s, 0, "absent", &report, &err), "absent");
-    assert_refused(qn_slot_restore(s, 1, "slot", &report, &err), "slot 1: there are 0 to 0");
+    assert_refused(qn_slot_restore(s, 0, "absent", NULL, &report, &err), "absent");
+    assert_refused(qn_slot_restore(s, 1, "slot", NULL, &report, &err), "slot 1: there are 0 to 0");
 
     struct rlimit usual;
     signal(SIGXFSZ, SIG_IGN);
     getrlimit(RLIMIT_FSIZE, &usual);
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){size / 2, usual.rlim_max});
-    const QuernStatus status = qn_slot_save(s, 0, "slot", &report, NULL);
+    const QuernStatus status = qn_slot_save(s, 0, "slot", NULL, &report, NULL);
     setrlimit(RLIMIT_FSIZE, &usual);
     assert_int_equal(status, QUERN_ERR_IO);
     assert_int_equal(visit_files(false), 2);
 
     Result r;
     assert_int_equal(run_checked(s, model, probe(ids, PROMPT + REPLY, 5), &r), PROMPT + REPLY - 1);
-    assert_ok(qn_slot_restore(s, 0, "slot", &report, &err));
+    assert_ok(qn_slot_restore(s, 0, "slot", NULL, &report, &err));
     free(data);
     qn_file_unmap(&file);
     qn_scheduler_free(s);
@@ -194,6 +195,9 @@ TEST(a_damaged_file_or_a_failed_save_loses_nothing) {
 }
 
 int main(void) {
+    /* cmocka reports skip() as a failure in TAP. The build with emulated CUDA always has a device.
+     */
+    if (!next_device(&(int){0}, &(DeviceInfo){0})) cmocka_set_skip_filter("gpus_*");
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(a_restored_slot_goes_on_with_the_same_bits_on_any_instruction_set),
         SCRATCH_TEST(gpus_restore_their_own_files_and_the_cpu_refuses_those),
