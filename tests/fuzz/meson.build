@@ -1,4 +1,9 @@
-fuzz_targets = static_library('fuzz', 'main.c', 'numbers.c', 'text.c', dependencies: quern_dep)
+fuzz_targets = static_library(
+  'fuzz', 'cache.c', 'main.c', 'numbers.c', 'requests.c', 'text.c', dependencies: cmd_dep,
+)
 if '-fsanitize=fuzzer-no-link' in get_option('c_args')
-  executable('fuzz', link_whole: fuzz_targets, dependencies: quern_dep, link_args: '-fsanitize=fuzzer')
+  executable(
+    'fuzz', route_sources,
+    link_whole: fuzz_targets, dependencies: cmd_dep, link_args: '-fsanitize=fuzzer',
+  )
 endif

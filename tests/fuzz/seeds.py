@@ -4,6 +4,7 @@ python3 tests/fuzz/seeds.py TEST_FILES SEEDS
 """
 
 import ast
+import contextlib
 import hashlib
 import json
 import re
@@ -17,6 +18,8 @@ sys.path.insert(0, str(TESTS))
 import gguf_file  # noqa: E402
 from checkpoint import Checkpoint  # noqa: E402
 from conftest import quern  # noqa: E402
+from encoder import Encoder  # noqa: E402
+from serving import Server, tiny_model  # noqa: E402
 
 LARGEST_FILE, LARGEST_SEED, MOST_SEEDS = 1 << 20, 1 << 15, 150
 BY_NAME = {
@@ -28,6 +31,18 @@ BY_NAME = {
     "grammar": r"\.gbnf$",
 }
 BY_TEXT = {"template": r"\{[{%]", "grammar": r'::=|^\{"type"'}
+
+# For a field of a body, the routes that take it.
+BY_FIELD = {
+    "prompt": ("request", "/completion", "/v1/completions"),
+    "temperature": ("request", "/completion"),
+    "messages": ("request", "/v1/chat/completions", "/apply-template"),
+    "input_prefix": ("request", "/infill"),
+    "content": ("request", "/tokenize"),
+    "tokens": ("request", "/detokenize"),
+    "input": ("embed-request", "/v1/embeddings", "/embedding"),
+    "query": ("embed-request", "/v1/rerank"),
+}
 
 
 def beside(path, name):
@@ -77,10 +92,57 @@ def from_source(path):
             yield from ((name, data) for name in BY_TEXT if re.search(BY_TEXT[name], text))
 
 
+def requests_in(path):
+    """The tests give a body's fields as a dictionary or as keywords, of which some are literal."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        pairs = [(k.arg, k.value) for k in getattr(node, "keywords", [])]
+        if isinstance(node, ast.Dict):
+            pairs = [
+                (getattr(k, "value", None), v) for k, v in zip(node.keys, node.values, strict=True)
+            ]
+        body = {}
+        for key, value in pairs:
+            with contextlib.suppress(TypeError, ValueError):
+                body |= json.loads(json.dumps({key: ast.literal_eval(value)}))
+        if body and not body.keys() & BY_FIELD.keys():
+            body |= {"prompt": "the mill", "messages": [{"role": "user", "content": "flour"}]}
+        for field in body.keys() & BY_FIELD.keys():
+            target, *routes = BY_FIELD[field]
+            yield from ((target, f"{route}\0{json.dumps(body)}".encode()) for route in routes)
+
+
+def make_models(out):
+    models = {
+        "model": Checkpoint(),
+        "served": tiny_model(),
+        "encoder": Encoder(),
+        "windowed": Checkpoint("gemma3_text"),
+        "hybrid": Checkpoint("qwen3_5_text"),
+    }
+    for name, model in models.items():
+        quern("convert", model.save(out / "checkpoints" / name), "-o", out / f"{name}.gguf")
+
+
+def saved_caches(out):
+    """Only the header and the tokens, since the target makes up the rest."""
+    for name in "windowed", "hybrid":
+        with Server(out / f"{name}.gguf", "-np", 1, "--slot-save-path", out) as server:
+            for length in 3, 70, 200:
+                server.complete([length] * length, 0)
+                server.call("/slots/0?action=save", {"filename": "saved"})
+                yield "cache", (out / "saved").read_bytes()[: 64 + 4 * length]
+
+
 def main(files, out):
     paths = [p for p in files.rglob("*") if p.is_file() and p.stat().st_size <= LARGEST_FILE]
+    make_models(out)
     seeds = {}
-    for found in [*map(from_file, paths), *map(from_source, TESTS.glob("*.py"))]:
+    for found in [
+        *map(from_file, paths),
+        *map(from_source, TESTS.glob("*.py")),
+        *map(requests_in, TESTS.glob("test_server*.py")),
+        saved_caches(out),
+    ]:
         for target, data in found:
             if len(data) <= LARGEST_SEED:
                 seeds.setdefault(target, {})[hashlib.sha1(data).hexdigest()] = data
@@ -92,7 +154,6 @@ def main(files, out):
             :MOST_SEEDS
         ]:
             (out / target / name).write_bytes(by_hash[name])
-    quern("convert", Checkpoint().save(out / "small"), "-o", out / "model.gguf")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,62 @@
+/* Saved caches, for a model of each kind of state. */
+#include <stdlib.h>
+#include <string.h>
+#include <zlib.h>
+
+#include "fuzz.h"
+#include "run/state_file.h"
+
+/* Places in the header: see docs/files.md. */
+enum { IDENTITY_AT = 12, SIZE_AT = 56, HEADER_BYTES = 64, MAX_FILE_BYTES = 1 << 20 };
+
+typedef struct Subject {
+    const char *path;
+    QuernModel *model;
+    QuernContext *ctx;
+    StateIdentity identity;
+} Subject;
+
+static QuernError err;
+
+static void open_subject(Subject *s) {
+    const QuernContextParams params = {.length = 256, .pass_rows = 8, .threads = 1};
+    if (quern_model_open(&s->model, s->path, &(QuernModelParams){.threads = 1}, &err) ||
+        quern_context_new(&s->ctx, s->model, &params, &err) ||
+        qn_state_identify(s->ctx, &s->identity, &err))
+        abort();
+}
+
+/* No search would find the checksums, so they are put right, and zeros make up the stated size. */
+static void put_sealed(Text input, const StateIdentity *identity) {
+    uint64_t size = 0;
+    if (input.size >= HEADER_BYTES) memcpy(&size, input.data + SIZE_AT, sizeof(size));
+    char *bytes = size > HEADER_BYTES + 4 && size <= MAX_FILE_BYTES ? calloc(size, 1) : NULL;
+    if (bytes) {
+        memcpy(bytes, input.data, MIN(size, input.size));
+        memcpy(bytes + IDENTITY_AT, identity, sizeof(*identity));
+        const uint32_t sum = (uint32_t)crc32_z(0, (const uint8_t *)bytes, size - sizeof(sum));
+        memcpy(bytes + size - sizeof(sum), &sum, sizeof(sum));
+    }
+    put_file("cache", bytes ? (Text){bytes, size} : input, 0);
+    free(bytes);
+}
+
+/* Whatever opens must bear a cut and a step. */
+static void restore(Subject *s) {
+    StateFile file;
+    if (!OK(qn_state_open(&file, "cache", s->ctx, &s->identity, &err))) return;
+    qn_state_load(s->ctx, 0, &file);
+    if (file.n_tokens) quern_sequence_cut(s->ctx, 0, MAX(0, file.n_tokens - file.tokens[0] % 64));
+    OK(quern_eval(s->ctx, &(QuernBatch){.n_rows = 1, .tokens = &(int32_t){1}}, &err));
+    quern_sequence_drop(s->ctx, 0);
+    qn_file_unmap(&file.mapped);
+}
+
+void fuzz_cache(Text input) {
+    static Subject subjects[] = {{.path = "../windowed.gguf"}, {.path = "../hybrid.gguf"}};
+    for (Subject *s = subjects; s < subjects + COUNT(subjects); s++) {
+        if (!s->ctx) open_subject(s);
+        put_sealed(input, &s->identity);
+        restore(s);
+    }
+}

@@ -1,0 +1,57 @@
+/* The server's routes, with no socket. */
+#include <stdlib.h>
+
+#include "fuzz.h"
+#include "server/server.h"
+
+static QuernError err;
+
+const char *query_value(const Request *r, const char *name) {
+    (void)r;
+    return strcmp(name, "action") ? NULL : "erase";
+}
+
+QuernStatus check_wanted(Request *r, QuernError *error) {
+    (void)r, (void)error;
+    return QUERN_OK;
+}
+
+static int load(int n_operands, char **operands) {
+    if (n_operands != 1 || server_load(operands[0], NULL, &err)) abort();
+    return EXIT_OK;
+}
+
+/* A short context ends every generation soon. */
+static void start(char *model) {
+    static const Tool tool = {
+        .name = "fuzz", .options = server_options, .max_operands = 1, .run = load};
+    char *words[] = {"fuzz", "-q", "-t", "1", "-c", "96", "-np", "2", model, NULL};
+    if (!server.scheduler && tool_main(&tool, COUNT(words) - 1, words)) abort();
+}
+
+/* A path, a zero, and a body. */
+static void post(Text input) {
+    const Text path = take_part(&input);
+    const Endpoint *route = server_routes;
+    while (route->path && !text_starts(path, (Text){route->path, strcspn(route->path, "*")}))
+        route++;
+    if (!route->path) return;
+    Request r = {.code = 200, .route = route, .tail = "0"};
+    bool ok = OK(parse_body(&r.json, (const uint8_t *)input.data, input.size, &err)) &&
+              OK(route->handle(&r, &err));
+    while (ok && r.next && !r.done) ok = OK(r.next(&r, &r.done, &err));
+    if (r.release) r.release(r.state);
+    json_decref(r.json);
+    json_decref(r.details);
+    free(r.out.data);
+}
+
+void fuzz_request(Text input) {
+    start("../served.gguf");
+    post(input);
+}
+
+void fuzz_embed_request(Text input) {
+    start("../encoder.gguf");
+    post(input);
+}
