@@ -17,7 +17,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* The C library's function, or a sanitizer's. */
+/* The C library's function. */
 #define NEXT(name)                                                                                 \
     ({                                                                                             \
         static void *_Atomic next;                                                                 \
@@ -54,7 +54,7 @@ static bool fails(int cause) {
     return number == failing_at;
 }
 
-__attribute__((constructor)) static void start(void) {
+static void start(void) {
     const char *at = getenv("FAILING_AT"), *path = getenv("FAILING_LOG");
     if (!path) return;
     failing_at = at ? strtol(at, NULL, 10) : 0;
@@ -63,6 +63,23 @@ __attribute__((constructor)) static void start(void) {
     n_live = 0;
     started = true;
 }
+
+typedef int Main(int argc, char **argv, char **environment);
+static Main *real_main;
+
+static int start_and_run(int argc, char **argv, char **environment) {
+    start();
+    return real_main(argc, argv, environment);
+}
+
+/* Failures begin with main(), since the constructors of CUDA's runtime do not survive one. */
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+int __libc_start_main(Main *run, int argc, char **argv, void *a, void *b, void *c, void *d);
+int __libc_start_main(Main *run, int argc, char **argv, void *a, void *b, void *c, void *d) {
+    real_main = run;
+    return NEXT(__libc_start_main)(start_and_run, argc, argv, a, b, c, d);
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
 
 __attribute__((destructor)) static void finish(void) {
     if (started) log_line("live", n_live, 0);

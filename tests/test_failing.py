@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 from checkpoint import Checkpoint
-from conftest import BUILD, FULL, quern
+from conftest import BUILD, FULL, SANITIZED, quern
 from quant_files import random_means, tiny_llama, write_imatrix
 from vocab_files import mixed_texts
 
@@ -48,7 +48,6 @@ class Run:
         before = set(folder.iterdir())
         env = os.environ | {"LD_PRELOAD": str(BUILD / "tests/libfailing.so")}
         env |= {"FAILING_AT": str(at), "FAILING_LOG": str(log)}
-        env["ASAN_OPTIONS"] = os.getenv("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
         command = [BUILD / f"quern-{tool}", *words]
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=60)
         assert done.returncode in (0, 1), (at, done.stderr.decode(errors="replace"))
@@ -65,6 +64,7 @@ def chosen(calls):
     return [call for call in calls if call is first[call[2]] or call is last[call[2]]]
 
 
+@pytest.mark.skipif(SANITIZED, reason="ASan cannot start behind another malloc")
 @pytest.mark.parametrize("job", JOBS)
 def test_each_allocation_and_write_may_fail(inputs, job):
     whole = Run(job, inputs, 0)
