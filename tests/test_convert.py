@@ -2,8 +2,10 @@
 
 import json
 import os
+import resource
 import subprocess
 
+import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse, write_safetensors
@@ -92,6 +94,33 @@ def test_threads_and_standard_output_give_the_same_bytes(desk):
 def test_a_name_is_stored_only_on_request(desk):
     assert b"general.name" not in desk.convert(Checkpoint())
     assert "petit modèle".encode() in desk.convert(Checkpoint(), "--name", "petit modèle")
+
+
+def test_a_later_shard_runs_the_model_and_a_missing_one_is_named(desk):
+    desk.convert(Checkpoint())
+    quern("gguf", "split", desk.out, desk.path / "part", "--split-max-tensors", 8)
+    first, second, third = sorted(desk.path.glob("part-*"))
+    assert desk.logits(third).tobytes() == desk.logits().tobytes()
+    assert quern("tokenize", "-m", third, "--ids", "-p", "the").stdout == b"[258]\n"
+    second.unlink()
+    for shard in first, third:
+        assert second.name.encode() in quern("generate", "-m", shard, "-pa", status=1).stderr
+
+
+@pytest.mark.parametrize("alignment", [64, 4096])
+def test_an_aligned_file_runs_and_is_quantized(desk, alignment):
+    desk.convert(Checkpoint())
+    keys, tensors = gguf_file.read(desk.out)
+    keys["general.alignment"] = alignment
+    for tensor in tensors:
+        tensor.offset = None
+    aligned = gguf_file.write(desk.path / "aligned.gguf", keys, tensors)
+    assert desk.logits(aligned).tobytes() == desk.logits().tobytes()
+    plain, small = desk.path / "plain.gguf", desk.path / "small.gguf"
+    quern("quantize", desk.out, plain, "Q8_0")
+    quern("quantize", aligned, small, "Q8_0")
+    assert gguf_file.read(small)[0]["general.alignment"] == ("u32", alignment)
+    assert desk.logits(small).tobytes() == desk.logits(plain).tobytes()
 
 
 def test_memory_does_not_grow_with_the_model(desk):
@@ -323,12 +352,31 @@ def test_a_nan_leaves_the_old_output(desk):
     assert desk.out.read_bytes() == old and sorted(desk.path.iterdir()) == before
 
 
+def test_a_size_limit_leaves_the_old_output(desk):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    folder = desk.folder(Checkpoint())
+    desk.out.write_bytes(b"old")
+    done = quern("convert", folder, "-o", desk.out, status=1, preexec_fn=limit)
+    assert b"File too large" in done.stderr
+    assert desk.out.read_bytes() == b"old" and set(desk.path.iterdir()) == {folder, desk.out}
+
+
+def test_a_missing_folder_is_reported_before_the_work(desk):
+    model = Checkpoint()
+    model.tensors["model.embed_tokens.weight"][0, 0] = np.nan
+    done = quern("convert", desk.folder(model), "-o", desk.path / "no/out.gguf", status=1)
+    assert b"no/out.gguf: No such file" in done.stderr
+
+
 def test_no_input_is_replaced(desk):
     folder = desk.folder(Checkpoint())
     for path in list(folder.iterdir()):
         link, contents = desk.path / f"{path.name}.gguf", path.read_bytes()
         os.link(path, link)
-        for out in [path, link]:
+        os.symlink(path, symlink := link.with_suffix(".link"))
+        for out in [path, link, symlink]:
             quern("convert", folder, "-o", out, status=1)
             assert out.read_bytes() == contents
 

@@ -521,6 +521,7 @@ def test_checks_that_cannot_be_made(small, tmp_path):
     cut = tmp_path / "cut.gguf"
     cut.write_bytes(small.file.read_bytes()[:-100])
     assert "incomplete" in refusal(small.folder, cut)
+    assert "Is a directory" in refusal(small.folder, small.file, "-f", tmp_path)
     assert "a prompt of 0 tokens" in refusal(small.folder, small.file, "-p", "")
     for flags in [
         "",

@@ -5,6 +5,7 @@ import io
 import json
 import select
 import subprocess
+from pathlib import Path
 
 import gguf_file
 import numpy as np
@@ -366,6 +367,11 @@ def test_a_file_is_whole_or_untouched(plain, name, tmp_path):
     out.write_text("ba\n")
     failure(plain[1], [*TEXTS, words(99)], "-o", out)
     assert "same file" in failure(plain[1], b"", out, "-o", out)
+    for make_link in [Path.symlink_to, Path.hardlink_to]:
+        make_link(link := tmp_path / "link", out)
+        assert "same file" in failure(plain[1], b"", out, "-o", link)
+        link.unlink()
+    assert "No such file" in failure(plain[1], [words(99)], "-o", tmp_path / "no" / name)
     assert out.read_text() == "ba\n" and list(tmp_path.iterdir()) == [out]
     assert "No space" in failure(plain[1], TEXTS, "-o", "/dev/full")
 

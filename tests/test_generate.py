@@ -295,8 +295,10 @@ def test_logits_never_replace_an_input_or_appear_in_part(tmp_path):
     prompt, old = tmp_path / "prompt", tmp_path / "old.npy"
     prompt.write_text("abc")
     old.write_text("old")
+    os.link(prompt, hard := tmp_path / "hard")
+    os.symlink(prompt, soft := tmp_path / "soft")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    for target in [prompt, model / "model.safetensors", model / "tokenizer.json"]:
+    for target in [prompt, hard, soft, model / "model.safetensors", model / "tokenizer.json"]:
         assert "input" in failure(model, "-f", prompt, "--logits", target)
     assert "No such file" in failure(model, "-p", "a", "--logits", tmp_path / "absent/x.npy")
     assert "exceed" in failure(model, "-p", "abc", "-c", 2, "--logits", old)

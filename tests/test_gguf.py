@@ -9,7 +9,7 @@ import subprocess
 
 import gguf_file
 import pytest
-from conftest import BUILD, need_data, need_module, need_program, quern
+from conftest import BUILD, SANITIZED, need_data, need_module, need_program, quern
 from gguf_file import Tensor, encode, random_tensor, write
 
 KEYS = {
@@ -148,7 +148,11 @@ FAULTS = {
 def test_a_faulty_file_is_refused_by_name(tmp_path, message):
     path = tmp_path / "m.gguf"
     path.write_bytes(FAULTS[message])
-    said = refusal("show", path)
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (50 << 20, 50 << 20))
+
+    said = refusal("show", path, preexec_fn=None if SANITIZED else limit)
     assert said.startswith(f"quern-gguf: {path}: ") and message in said
 
 

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import resource
 
 import numpy as np
 import pytest
@@ -153,8 +155,24 @@ def test_no_input_is_replaced(model, tmp_path):
     run(model, old)
     for path in (text, old, model / "model.safetensors", model / "tokenizer.json"):
         before = path.read_bytes()
-        assert "input" in failure("-m", model, "-f", text, "-c", 8, "--in-file", old, "-o", path)
-        assert path.read_bytes() == before
+        os.link(path, hard := tmp_path / f"{path.name}.hard")
+        os.symlink(path, soft := tmp_path / f"{path.name}.soft")
+        for out in (path, hard, soft):
+            assert "input" in failure("-m", model, "-f", text, "-c", 8, "--in-file", old, "-o", out)
+            assert out.read_bytes() == before
+
+
+def test_a_directory_is_not_an_empty_text(model, out, tmp_path):
+    assert "Is a directory" in failure("-m", model, "-f", tmp_path, "-o", out)
+
+
+def test_a_size_limit_leaves_the_old_output(model, out, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+    out.write_bytes(b"old")
+    assert b"File too large" in run(model, out, status=1, preexec_fn=limit).stderr
+    assert out.read_bytes() == b"old" and list(tmp_path.iterdir()) == [out]
 
 
 def test_faults_leave_no_output(model, out, tmp_path):

@@ -199,7 +199,8 @@ def test_llama_perplexitys_two_commands_work(files, tmp_path):
         assert f"\n{label} " in text
 
 
-def test_no_input_can_be_the_output(files, tmp_path):
+@pytest.mark.parametrize("make_link", [os.symlink, os.link])
+def test_no_input_can_be_the_output(files, make_link, tmp_path):
     folder = shutil.copytree(files.base.parent, tmp_path / "copy")
     link = tmp_path / "link"
     for flags, names in [
@@ -209,7 +210,7 @@ def test_no_input_can_be_the_output(files, tmp_path):
         for name in names:
             before = (folder / name).read_bytes()
             link.unlink(missing_ok=True)
-            link.symlink_to(folder / name)
+            make_link(folder / name, link)
             more = ["-f", "text.txt", "-c", LENGTH, "--save-all-logits", link]
             assert "same file as an input" in refusal("near", *flags, *more, cwd=folder)
             assert (folder / name).read_bytes() == before
@@ -326,6 +327,24 @@ def test_memory_does_not_grow_with_context_times_vocabulary(tmp_path):
     assert found["n_scored"] == length // 2 - 1
     assert found["ppl"] == pytest.approx(150_000, rel=1e-5)
     assert large < small + 50e6
+
+
+def test_nor_does_memory_grow_when_logits_are_saved_or_compared(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    model = Checkpoint(vocab_size=150_000, max_position_embeddings=32768, **sizes, **heads)
+    model.tensors["lm_head.weight"] *= 0
+    folder, text, saved = model.save(tmp_path / "model"), tmp_path / "text", tmp_path / "saved"
+    text.write_text("x" * 1200)
+    flags = [folder, "-f", text, "--chunks", 1, "--json", "-t", 1]
+    for more in [["--base", folder, "--save-all-logits", saved], ["--kl-divergence-base", saved]]:
+        peaks = []
+        for length in [260, 600]:  # the further 170 rows of logits are 100 MB
+            more[-1] = saved.with_suffix(f".{length}")
+            output, peak = peak_memory("perplexity", *flags, *more, "-c", length)
+            assert json.loads(output)["kld_mean"] == pytest.approx(0, abs=1e-6)
+            peaks.append(peak)
+        assert peaks[1] < peaks[0] + 30e6
 
 
 def llama_perplexity(*args):

@@ -5,14 +5,14 @@ import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
 from checkpoint import softmax
 from conftest import quern
 from encoder import Encoder, unit, words
-from serving import CHAT, INFILL, WEATHER, Server, tiny_model
+from serving import CHAT, INFILL, WEATHER, Server, need_server, tiny_model
 from vocab_files import added, ids_of
 
 MODEL = tiny_model()
@@ -230,6 +230,16 @@ def test_openai_completions(server):
     assert (last["choices"], last["usage"]["total_tokens"], done) == ([], 27, "[DONE]")
 
 
+@pytest.mark.parametrize("n, text", [(2, "a\ufffd"), (3, "a\ufffd\ufffd"), (4, "a€")])
+def test_openai_routes_with_a_character_split_across_tokens_or_by_the_limit(server, n, text):
+    fields = {"max_tokens": n, "seed": 1} | saying("a€b")
+    (choice,) = server.call("/v1/completions", {"prompt": "a"} | fields)["choices"]
+    *chunks, _ = server.stream("/v1/completions", {"prompt": "a"} | fields)
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"] == text
+    message, reason = chat_both_ways(server, **fields)
+    assert (message["content"], reason) == (text, "length")
+
+
 def test_openai_logprobs(server):
     request = {"prompt": "a", "logprobs": 0} | saying("xyz")
     (choice,) = server.call("/v1/completions", request)["choices"]
@@ -297,6 +307,23 @@ def test_infill_has_one_bos_and_may_put_the_suffix_first(tmp_path):
         )
         assert server.complete(["a", 5, "b"])["prompt"] == "<|endoftext|>a%b"
         assert server.complete([5, "b"])["prompt"] == "%b"
+
+
+def test_infill_with_either_side_empty_or_absent(tmp_path):
+    model = tiny_model(INFILL, bos=True)
+    pre, suf, mid = map(model.ids.get, INFILL)
+    fields = {"n_predict": 1, "n_probs": 2, "seed": 1}
+    with Server(model.save(tmp_path)) as server:
+        for before, after in product(["a", "", None], ["b", "", None]):
+            sides = {"input_prefix": before, "input_suffix": after}
+            result = server.call(
+                "/infill", {k: v for k, v in sides.items() if v is not None} | fields
+            )
+            ids = [0, pre, *server.ids(before or ""), suf, *server.ids(after or ""), mid]
+            expected = server.call("/completion", {"prompt": ids} | fields)
+            assert result["tokens_evaluated"] == len(ids)
+            for name in ["prompt", "completion_probabilities"]:
+                assert result[name] == expected[name]
 
 
 def test_what_llama_vim_sends(server):
@@ -464,6 +491,15 @@ def test_what_a_model_lacks_is_said(tmp_path):
         assert "encoder" in server.error("/v1/embeddings", {"input": "a"}, 501)
         assert "reranker" in server.error("/v1/rerank", {"query": "a", "documents": ["b"]}, 501)
         assert "--slot-save-path" in server.error("/slots/0?action=save", {"filename": "a"}, 501)
+
+
+def test_a_draft_with_two_tokens_swapped_is_refused(folder, tmp_path):
+    need_server()
+    swapped = tiny_model()
+    vocab = swapped.tokenizer["model"]["vocab"]
+    vocab["x"], vocab["y"] = vocab["y"], vocab["x"]
+    done = quern("server", "-m", folder, "-md", swapped.save(tmp_path), "--port", 0, status=1)
+    assert b"the vocabulary differs" in done.stderr and not done.stdout
 
 
 def test_flags_set_the_defaults(server, folder):

@@ -204,6 +204,14 @@ def test_a_draft_with_two_tokens_swapped_is_refused_before_any_weights_load(mode
         assert said in done.stderr.decode() and done.stdout == b""
 
 
+def test_the_sweep_refuses_a_draft_with_two_tokens_swapped(model, tmp_path):
+    swapped = Checkpoint()
+    vocab = swapped.tokenizer["model"]["vocab"]
+    vocab["x"], vocab["y"] = vocab["y"], vocab["x"]
+    (row,) = sweep(model, "-n", 4, "--drafter", "model", "-md", swapped.save(tmp_path), status=1)
+    assert "the vocabulary differs" in row["error"]
+
+
 @pytest.mark.parametrize("rows", [261, 1000])
 def test_a_draft_that_differs_only_in_padding_is_accepted(model, tmp_path, rows):
     padded = Checkpoint()
@@ -289,6 +297,15 @@ def test_logits_never_replace_the_draft_or_the_corpus(model, tmp_path):
         before = path.read_bytes()
         assert "input" in failure(model, "-pa", "-md", small, "--corpus", corpus, "--logits", path)
         assert path.read_bytes() == before
+
+
+def test_bad_prompts_are_errors_with_the_numbers(model, draft):
+    for flags, said in [
+        (["-p", ""], "0 tokens"),
+        (["--prompt-ids", "1,288"], "id 288 at position 1 is outside the vocabulary of 288"),
+        (["-p", "x" * 9, "-c", 8], "9 tokens exceed the context of 8"),
+    ]:
+        assert said in failure(model, "-md", draft, *flags)
 
 
 def test_flags_of_llama_cpp(model):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import resource
 import struct
 import subprocess
 
@@ -201,6 +202,11 @@ def test_memory_stays_bounded(model):
     assert peak < 200_000 or b"__asan" in command[0].read_bytes()
 
 
+def small_stack_and_little_time():
+    resource.setrlimit(resource.RLIMIT_STACK, (256 << 10, 256 << 10))
+    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+
+
 SPLITTERS = "gpt-2 llama-bpe qwen2 qwen35 smollm falcon default tekken gpt-4o".split()
 
 
@@ -208,9 +214,44 @@ SPLITTERS = "gpt-2 llama-bpe qwen2 qwen35 smollm falcon default tekken gpt-4o".s
 def test_megabyte_runs(pre, tmp_path):
     model, size = named_splitter(tmp_path / "v.gguf", pre), 1 << 20
     for byte in b"aA7. \n":
-        out = tokenize(model, "--binary", "u16", stdin=bytes([byte]) * size + b"!")
+        text = bytes([byte]) * size + b"!"
+        out = tokenize(model, "--binary", "u16", stdin=text, preexec_fn=small_stack_and_little_time)
         run = struct.pack("<H", AA) * (size // 2) if byte == 97 else struct.pack("<H", byte) * size
         assert (out == run + b"!\0") is True
+
+
+def with_byte_fallback(path, pre=None):
+    """Byte b has the id b. It is SentencePiece's kind, or BPE over characters if `pre` is given."""
+    tokens = [f"<0x{b:02X}>" for b in range(256)] + ["<unk>", "<s>", "</s>", "▁", "a", "aa"]
+    keys = {"tokens": tokens, "token_type": [6] * 256 + [2, 3, 3, 1, 1, 1], "add_bos_token": False}
+    keys |= {"unknown_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
+    if pre:
+        return vocab_gguf(path, "gpt2", pre=pre, merges=["a a"], **keys)
+    return vocab_gguf(path, "llama", scores=[0.0] * len(tokens), **keys)
+
+
+@pytest.mark.parametrize("pre", [None, "gemma4", "sarvam-moe"])
+def test_megabyte_runs_with_byte_fallback(pre, tmp_path):
+    model, size = with_byte_fallback(tmp_path / "v.gguf", pre), 1 << 20
+    mark, limits = struct.pack("<H", 259), {"preexec_fn": small_stack_and_little_time}
+    runs = {b"a": struct.pack("<H", 261) * (size // 2), b" ": mark * size}
+    start = {None: mark, "gemma4": struct.pack("<H", 257)}.get(pre, b"")  # gemma4 always has BOS
+    for byte in [b"a", b"7", b".", b" ", b"\n"]:
+        out = tokenize(model, "--binary", "u16", stdin=byte * size, **limits)
+        assert (out == start + runs.get(byte, (byte + b"\0") * size)) is True
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"a\xe2\x82", b"\xf6\x94\x85\x94", b"\xc0\xaf", b"x\0y", b"a\r\nb", rb"C:\new\table"]
+    + [b"if a != b , 'x'"],
+)
+def test_a_file_of_odd_bytes_comes_back(model, tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    assert json.loads(tokenize(model, "--ids", tmp_path / "text")) == list(data)
+    for vocab in [model, with_byte_fallback(tmp_path / "v.gguf")]:
+        ids = tokenize(vocab, "--ids", "-f", tmp_path / "text")
+        assert tokenize(vocab, "--decode", stdin=ids) == data
 
 
 def test_forms_of_one_tokenizer(tmp_path):
