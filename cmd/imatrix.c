@@ -84,8 +84,8 @@ static QuernStatus report(const Imatrix *m, QuernError *err) {
     if (cli.json) return print_json(imatrix_json(m), err);
     if (!prints) return QUERN_OK;
     print_escaped(stdout, output, strlen(output));
-    printf(": %zu tensors, from %u chunks of %d tokens\n", m->n_entries, qn_imatrix_chunks(m),
-           m->chunk_size);
+    printf(": %zu tensors, from %u chunk%s of %d tokens\n", m->n_entries, qn_imatrix_chunks(m),
+           qn_imatrix_chunks(m) == 1 ? "" : "s", m->chunk_size);
     return QUERN_OK;
 }
 

@@ -400,7 +400,7 @@ def test_values_that_are_not_finite_are_an_error(tmp_path):
 def test_requests_that_make_no_sense(plain, ranker):
     assert "no --query" in failure(ranker[1], TEXTS)
     assert "no classifier" in failure(plain[1], TEXTS, "--pooling", "rank")
-    assert "--top" in failure(plain[1], TEXTS, "--top", 1)
+    assert "give --query" in failure(plain[1], TEXTS, "--top", 1)
     assert "cosines" in failure(plain[1], TEXTS, "--query", QUERY, "--no-normalize")
     for args in [
         ["-p", "ba", "-"],

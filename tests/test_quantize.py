@@ -436,7 +436,7 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
     [
         ("Q4_KM", "Q4_KM"),
         ("Q4_KM 8", "Q4_KM"),
-        ("out.gguf", "out.gguf"),
+        ("out.gguf", "out.gguf: TYPE must follow"),
         ("IQ1_M", "IQ1_M"),
         ("Q4_0 4x", "4x"),
         ("Q4_0 2 -t 3", "--threads"),

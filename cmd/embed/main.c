@@ -83,7 +83,8 @@ static QuernStatus choose_output(Job *job, const Source *source, QuernError *err
     if (flags->query && !ranks && flags->params.normalizing == NORMALIZE_OFF)
         return FAIL(err, QUERN_ERR_ARGUMENT, "--no-normalize: %s scores by cosines", name);
     if (flags->top && (ranks ? kind->n_labels != 1 : !flags->query))
-        return FAIL(err, QUERN_ERR_ARGUMENT, "--top: needs one score for each line");
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--top: needs one score for each line%s",
+                    ranks ? "" : ", so give --query");
     if (ranks && !kind->has_pooler)
         report_warning("%s: has no pooler, which llama.cpp's converter drops, so its scores are "
                        "not the checkpoint's; quern-convert keeps it",

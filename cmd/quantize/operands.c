@@ -17,7 +17,9 @@ static QuernStatus take_preset(const char *name, QuernError *err) {
     const Preset *preset = flags.recipe.preset = qn_preset_named(name);
     if (preset && (flags.dry_run || qn_type(preset->base)->encode)) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_ARGUMENT, "%.200s: %s", name,
-                 preset ? "quern runs this type but cannot write it" : "no such type");
+                 preset                  ? "quern runs this type but cannot write it"
+                 : strstr(name, ".gguf") ? "TYPE must follow the files"
+                                         : "no such type");
     qn_error_hint(err, "use " PRESETS);
     return QUERN_ERR_ARGUMENT;
 }
