@@ -14,6 +14,19 @@ enum { STRIP_PANELS = STRIP / PANEL };
     default: function(TILE_ROWS, __VA_ARGS__);                                                     \
     }
 
+#if TALL_TILES
+#define WITH_TALL_ROWS(rows, function, ...)                                                        \
+    switch (rows) {                                                                                \
+    case 5: function(5, __VA_ARGS__); break;                                                       \
+    case 6: function(6, __VA_ARGS__); break;                                                       \
+    case 7: function(7, __VA_ARGS__); break;                                                       \
+    case 8: function(8, __VA_ARGS__); break;                                                       \
+    default: WITH_ROWS(rows, function, __VA_ARGS__)                                                \
+    }
+#else
+#define WITH_TALL_ROWS WITH_ROWS
+#endif
+
 static float *panel_out(const Product *p, int panel) {
     return p->out + (size_t)(panel / STRIP_PANELS) * p->n_rows * STRIP +
            panel % STRIP_PANELS * PANEL;
@@ -35,8 +48,8 @@ SIMD void multiply_direct(int rows, TypeId type, ReadScales *read_scales, const 
         const InputSpan *in = (const InputSpan *)p->in.data;
         Tile t;
         tile_begin(&t, rows, NULL, true);
-        for (const size_t end = index + w.blocks; index < end; index++) {
-            const uint8_t *block = panel_block(&w, index, bytes);
+        for (int b = 1; b <= w.blocks; b++) {
+            const uint8_t *block = panel_block(&w, index++, bytes);
             Scales scales[MAX_BLOCK_VALUES / 16];
             read_scales(scales, block);
 #pragma GCC unroll 1
@@ -44,6 +57,8 @@ SIMD void multiply_direct(int rows, TypeId type, ReadScales *read_scales, const 
                 prefetch(&ahead);
                 tile_span(&t, rows, type, form_of(type), block, j, scales + j * groups, in);
             }
+            /* A chunk of input ends with the second tile's rows. */
+            if (rows > TILE_ROWS && b * spans % CHUNK == 0) in += CHUNK * TILE_ROWS;
         }
         tile_end(&t, rows, panel_out(p, panel));
     }
@@ -175,7 +190,7 @@ DEFINE_CHUNK(chunk_32_wide, expanded_tile, (Form){32, false, WIDE})
         block_scales(out, TYPE_##name, block);                                                     \
     }                                                                                              \
     static void direct_##name(const Product *p) {                                                  \
-        WITH_ROWS(p->n_rows, multiply_direct, TYPE_##name, scales_##name, p)                       \
+        WITH_TALL_ROWS(p->n_rows, multiply_direct, TYPE_##name, scales_##name, p)                  \
     }                                                                                              \
     static void expand_##name(Chunk *out, const Panels *w, size_t index, int n_spans) {            \
         expand_packed(TYPE_##name, scales_##name, out, w, index, n_spans);                         \
@@ -232,7 +247,7 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
 
 static void multiply_ready(const Product *p) {
     const TypeId type = p->matrix->type->id;
-    if (p->n_rows <= TILE_ROWS && by_type[type].direct) {
+    if (p->n_rows <= TALL_ROWS && by_type[type].direct) {
         by_type[type].direct(p);
         return;
     }

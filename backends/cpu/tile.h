@@ -1,10 +1,14 @@
-/* The innermost loops of a product: one panel by up to TILE_ROWS rows, over one span. */
+/* The innermost loops of a product: one panel by up to TALL_ROWS rows, over one span. */
 #pragma once
 
 #include "fields.h"
 
+/* AVX-512 has the registers for two tiles of rows to share the unpacking of each word of codes. */
+#define TALL_TILES (LANES == 16)
+enum { TALL_ROWS = TALL_TILES ? 2 * TILE_ROWS : TILE_ROWS };
+
 typedef struct Tile {
-    vfloat sums[TILE_ROWS][PANEL_VECTORS];
+    vfloat sums[TALL_ROWS][PANEL_VECTORS];
 } Tile;
 
 // NOLINTBEGIN(bugprone-macro-parentheses): r and v are declared here
@@ -38,19 +42,26 @@ SIMD void block_scales(Scales *out, TypeId type, const uint8_t *block) {
     }
 }
 
+/* The same span of a later row, which may be in the next tile. */
+SIMD const InputSpan *row_of(const InputSpan *in, int row) {
+    return in + row / TILE_ROWS * TILE_ROWS * CHUNK + row % TILE_ROWS;
+}
+
 /* The exact dot products of group g of span j. */
-SIMD void group_dots(vint dots[TILE_ROWS][PANEL_VECTORS], int rows, TypeId type, Form f,
+SIMD void group_dots(vint dots[TALL_ROWS][PANEL_VECTORS], int rows, TypeId type, Form f,
                      const uint8_t *block, size_t j, int g, const InputSpan *in) {
     const int steps = f.group / 4, run = MIN(steps, dot_steps(f.reach));
     const bool offset = !f.has_min && (f.reach != WIDE || WIDE_OFFSET != 0);
     FOR_TILE(r, v, rows) dots[r][v] = (vint){0};
     UNROLLED for (int first = g * steps; first < (g + 1) * steps; first += run) {
-        vint sums[TILE_ROWS][PANEL_VECTORS];
-        FOR_TILE(r, v, rows) sums[r][v] = (vint){0} + (offset ? in[r].start[g] : 0);
+        vint sums[TALL_ROWS][PANEL_VECTORS];
+        FOR_TILE(r, v, rows) sums[r][v] = (vint){0} + (offset ? row_of(in, r)->start[g] : 0);
         UNROLLED for (int s = first; s < first + run; s++) {
             vword w[PANEL_VECTORS];
             FOR_TILE(r, v, 1) w[v] = codes(type, (Lanes){block, v}, j, s);
-            FOR_TILE(r, v, rows) sums[r][v] = dot_add(f.reach, sums[r][v], w[v], in[r].code, s);
+            FOR_TILE(r, v, rows) {
+                sums[r][v] = dot_add(f.reach, sums[r][v], w[v], row_of(in, r)->code, s);
+            }
         }
         FOR_TILE(r, v, rows) dots[r][v] += dot_finish(f.reach, sums[r][v]);
     }
@@ -60,14 +71,14 @@ SIMD void tile_span(Tile *t, int rows, TypeId type, Form f, const uint8_t *block
                     const Scales *scales, const InputSpan *in) {
     const int groups = SPAN / f.group;
     UNROLLED for (int g = 0; g < groups; g++) {
-        vint dots[TILE_ROWS][PANEL_VECTORS];
+        vint dots[TALL_ROWS][PANEL_VECTORS];
         group_dots(dots, rows, type, f, block, j, g, in);
         FOR_TILE(r, v, rows) {
             const vfloat dot = to_float(dots[r][v]);
             const vfloat term =
-                f.has_min ? fused(dot, scales[g].scale[v], scales[g].min[v] * in[r].sum[g])
+                f.has_min ? fused(dot, scales[g].scale[v], scales[g].min[v] * row_of(in, r)->sum[g])
                           : dot * scales[g].scale[v];
-            t->sums[r][v] = fused(term, splat(in[r].scale), t->sums[r][v]);
+            t->sums[r][v] = fused(term, splat(row_of(in, r)->scale), t->sums[r][v]);
         }
     }
 }
