@@ -85,6 +85,11 @@ def test_rows_that_do_not_fit_q8_0_are_reported(desk):
     assert np.isfinite(desk.logits()).all()
 
 
+def test_a_type_may_be_in_capitals(desk):
+    folder = desk.folder(Checkpoint())
+    assert desk.convert(folder, "--type", "Q8_0") == desk.convert(folder, "--type", "q8_0")
+
+
 def test_threads_and_standard_output_give_the_same_bytes(desk):
     folder = desk.folder(Checkpoint("gpt2", n_embd=320))
     first = desk.convert(folder, "-t1")

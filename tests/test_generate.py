@@ -225,7 +225,7 @@ def test_a_full_context_is_said(recites):
         (["-p", "a", "--prompt-ids", 1], "only one"),
         (["-p", "a", "-p", "b"], "given twice"),
         (["-hf", "a/b"], "only one"),
-        (["stray"], "stray: unexpected operand"),
+        (["stray"], "stray: unexpected operand; expected (-m PATH"),
         (["--", "-ngl"], "-ngl: unexpected operand"),
         (["--prompt-ids", "1,,2"], "not a whole number"),
         (["--prompt-ids", "1,2x"], "'2x'"),

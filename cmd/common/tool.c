@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "common/table.h"
@@ -68,6 +69,13 @@ static QuernStatus append(StringList *list, const char *value, QuernError *err) 
     return QUERN_OK;
 }
 
+/* Presets are written Q8_0 and types q8_0, and nobody should have to remember which is which. */
+static const char *as_listed(const char *value, const char *const *choices) {
+    for (; *choices; choices++)
+        if (!strcasecmp(value, *choices)) return *choices;
+    return value;
+}
+
 static QuernStatus store(const Row *row, const char *value, QuernError *err) {
     const Option *o = row->option;
     if (o->kind == KIND_LIST) return append(o->to.list, value, err);
@@ -76,7 +84,10 @@ static QuernStatus store(const Row *row, const char *value, QuernError *err) {
     int32_t index = 0;
     int64_t integer;
     double real;
-    if (o->choices) TRY(parse_choice(value, o->choices, &index, err));
+    if (o->choices) {
+        value = as_listed(value, o->choices);
+        TRY(parse_choice(value, o->choices, &index, err));
+    }
     switch (o->kind) {
     case KIND_SET: *o->to.flag = true; break;
     case KIND_CLEAR: *o->to.flag = false; break;
@@ -214,7 +225,8 @@ static int check_and_run(const Tool *tool, int n_operands, char **operands) {
     if (tool->commands && n_operands && parse_choice(operands[0], tool->commands, &command, &err))
         return report_usage("command: %s", err.message);
     if (n_operands > tool->max_operands)
-        return report_usage("%s: unexpected operand", operands[tool->max_operands]);
+        return report_usage("%s: unexpected operand; expected %.*s", operands[tool->max_operands],
+                            (int)strcspn(tool->usage, "\n"), tool->usage);
     if (n_operands < tool->min_operands)
         return report_usage("missing operand: expected %.*s", (int)strcspn(tool->usage, "\n"),
                             tool->usage);
