@@ -55,7 +55,7 @@ static QuernStatus open_device(Device **out, int index, const QuernModelParams *
     return status;
 }
 
-static QuernStatus buffer_new(Device *device, Buffer **out, size_t size, size_t unit,
+static QuernStatus buffer_new(Device *device, DeviceBuffer **out, size_t size, size_t unit,
                               QuernError *err) {
     (void)device, (void)unit;
     CpuBuffer *buffer = malloc(sizeof(*buffer));
@@ -64,29 +64,29 @@ static QuernStatus buffer_new(Device *device, Buffer **out, size_t size, size_t 
         free(buffer);
         return FAIL(err, QUERN_ERR_MEMORY, "a buffer of %zu bytes: out of memory", size);
     }
-    *out = (Buffer *)buffer;
+    *out = (DeviceBuffer *)buffer;
     return QUERN_OK;
 }
 
-static uint8_t *bytes_of(Buffer *buffer) {
+static uint8_t *bytes_of(DeviceBuffer *buffer) {
     return ((CpuBuffer *)buffer)->data;
 }
 
-static void buffer_free(Device *device, Buffer *buffer) {
+static void buffer_free(Device *device, DeviceBuffer *buffer) {
     (void)device;
     if (buffer) qn_pages_free(bytes_of(buffer), ((CpuBuffer *)buffer)->size);
     free(buffer);
 }
 
-static void buffer_write(Buffer *buffer, size_t offset, const void *data, size_t size) {
+static void buffer_write(DeviceBuffer *buffer, size_t offset, const void *data, size_t size) {
     memcpy(bytes_of(buffer) + offset, data, size);
 }
 
-static void buffer_copy(Buffer *buffer, size_t to, size_t from, size_t size) {
+static void buffer_copy(DeviceBuffer *buffer, size_t to, size_t from, size_t size) {
     memcpy(bytes_of(buffer) + to, bytes_of(buffer) + from, size);
 }
 
-static QuernStatus buffer_read(Buffer *buffer, size_t offset, void *data, size_t size,
+static QuernStatus buffer_read(DeviceBuffer *buffer, size_t offset, void *data, size_t size,
                                QuernError *err) {
     (void)err;
     memcpy(data, bytes_of(buffer) + offset, size);

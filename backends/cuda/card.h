@@ -54,12 +54,13 @@ void qn_cuda_launch(Card *card, const CudaKernel *kernel, Push push, const void 
 /* memory.c. The first two expect the card to be entered, and the rest are the back end's. */
 QuernStatus qn_cuda_allocate(Card *card, uint8_t **memory, size_t size, QuernError *err);
 void qn_cuda_release(Card *card, uint8_t *memory);
-QuernStatus qn_cuda_buffer_new(Device *device, Buffer **out, size_t size, size_t unit,
+QuernStatus qn_cuda_buffer_new(Device *device, DeviceBuffer **out, size_t size, size_t unit,
                                QuernError *err);
-void qn_cuda_buffer_free(Device *device, Buffer *buffer);
-void qn_cuda_write(Buffer *buffer, size_t offset, const void *data, size_t size);
-void qn_cuda_copy(Buffer *buffer, size_t to, size_t from, size_t size);
-QuernStatus qn_cuda_read(Buffer *buffer, size_t offset, void *data, size_t size, QuernError *err);
+void qn_cuda_buffer_free(Device *device, DeviceBuffer *buffer);
+void qn_cuda_write(DeviceBuffer *buffer, size_t offset, const void *data, size_t size);
+void qn_cuda_copy(DeviceBuffer *buffer, size_t to, size_t from, size_t size);
+QuernStatus qn_cuda_read(DeviceBuffer *buffer, size_t offset, void *data, size_t size,
+                         QuernError *err);
 QuernStatus qn_cuda_weight_new(Device *device, DeviceWeight **out, const Weight *weight,
                                const WeightData *data, QuernError *err);
 void qn_cuda_weight_free(Device *device, DeviceWeight *weight);

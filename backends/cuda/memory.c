@@ -22,7 +22,7 @@ void qn_cuda_release(Card *card, uint8_t *memory) {
     qn_cuda_check(card, cudaFree(memory), "freeing memory");
 }
 
-QuernStatus qn_cuda_buffer_new(Device *device, Buffer **out, size_t size, size_t unit,
+QuernStatus qn_cuda_buffer_new(Device *device, DeviceBuffer **out, size_t size, size_t unit,
                                QuernError *err) {
     if (size > unit && unit > UINT32_MAX)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: units of %zu bytes are too large",
@@ -34,13 +34,13 @@ QuernStatus qn_cuda_buffer_new(Device *device, Buffer **out, size_t size, size_t
         qn_cuda_leave(b->card, qn_cuda_allocate(b->card, &b->memory, size, err), err);
     b->base.spread = (Spread){.first = (uintptr_t)b->memory, .stride = (uint32_t)unit};
     if (status)
-        qn_cuda_buffer_free(device, (Buffer *)b);
+        qn_cuda_buffer_free(device, (DeviceBuffer *)b);
     else
-        *out = (Buffer *)b;
+        *out = (DeviceBuffer *)b;
     return status;
 }
 
-void qn_cuda_buffer_free(Device *device, Buffer *buffer) {
+void qn_cuda_buffer_free(Device *device, DeviceBuffer *buffer) {
     CardBuffer *b = (CardBuffer *)buffer;
     if (!b) return;
     qn_cuda_release(qn_cuda_enter(device), b->memory);
@@ -86,7 +86,7 @@ static uint8_t *stage(GpuBuffer *buffer, size_t offset, size_t *size, size_t uni
     return first_unused(card);
 }
 
-void qn_cuda_write(Buffer *buffer, size_t offset, const void *data, size_t size) {
+void qn_cuda_write(DeviceBuffer *buffer, size_t offset, const void *data, size_t size) {
     CardBuffer *b = (CardBuffer *)buffer;
     Card *card = qn_cuda_enter(&b->card->base);
     if (b->base.copy) memcpy(b->base.copy + offset, data, size);
@@ -99,7 +99,7 @@ void qn_cuda_write(Buffer *buffer, size_t offset, const void *data, size_t size)
     qn_cuda_leave(card, QUERN_OK, NULL);
 }
 
-void qn_cuda_copy(Buffer *buffer, size_t to, size_t from, size_t size) {
+void qn_cuda_copy(DeviceBuffer *buffer, size_t to, size_t from, size_t size) {
     const CardBuffer *b = (const CardBuffer *)buffer;
     Card *card = qn_cuda_enter(&b->card->base);
     (void)ATTEMPT(card,
@@ -109,7 +109,8 @@ void qn_cuda_copy(Buffer *buffer, size_t to, size_t from, size_t size) {
     qn_cuda_leave(card, QUERN_OK, NULL);
 }
 
-QuernStatus qn_cuda_read(Buffer *buffer, size_t offset, void *data, size_t size, QuernError *err) {
+QuernStatus qn_cuda_read(DeviceBuffer *buffer, size_t offset, void *data, size_t size,
+                         QuernError *err) {
     const CardBuffer *b = (const CardBuffer *)buffer;
     Card *card = qn_cuda_enter(&b->card->base);
     for (size_t done = 0, n; done < size && !card->failure.status; done += n) {
@@ -127,7 +128,7 @@ QuernStatus qn_cuda_read(Buffer *buffer, size_t offset, void *data, size_t size,
 static QuernStatus fill(Card *card, GpuWeight *w, const Weight *weight, const WeightData *data,
                         QuernError *err) {
     const Uploader uploader = {card->name, STAGE_BYTES, stage, card->pool};
-    Buffer *buffer;
+    DeviceBuffer *buffer;
     size_t size, unit;
     TRY(qn_gpu_weight_size(&uploader, weight, &size, &unit, err));
     TRY(qn_cuda_buffer_new(&card->base, &buffer, size, unit, err));
@@ -154,7 +155,7 @@ QuernStatus qn_cuda_weight_new(Device *device, DeviceWeight **out, const Weight 
 
 void qn_cuda_weight_free(Device *device, DeviceWeight *weight) {
     if (!weight) return;
-    qn_cuda_buffer_free(device, (Buffer *)((GpuWeight *)weight)->buffer);
+    qn_cuda_buffer_free(device, (DeviceBuffer *)((GpuWeight *)weight)->buffer);
     qn_cuda_enter(device)->n_freed_weights++;
     qn_cuda_leave((Card *)device, QUERN_OK, NULL);
     free(weight);

@@ -26,7 +26,7 @@ typedef struct Kernel {
     uint32_t id, type_a, type_b, size, count;
 } Kernel;
 
-/* What a back end's Buffer starts with. */
+/* What a back end's DeviceBuffer starts with. */
 typedef struct GpuBuffer {
     Spread spread;
     uint8_t *copy; /* if not NULL, gets what is written */

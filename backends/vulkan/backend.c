@@ -41,30 +41,30 @@ static QuernStatus weight_new(Device *device, DeviceWeight **out, const Weight *
     return status;
 }
 
-static QuernStatus buffer_new(Device *device, Buffer **out, size_t size, size_t unit,
+static QuernStatus buffer_new(Device *device, DeviceBuffer **out, size_t size, size_t unit,
                               QuernError *err) {
     Region *region = NULL;
     QuernStatus status;
     LOCKED((Gpu *)device, status = qn_vk_region_new((Gpu *)device, &region, size, unit, err));
-    *out = (Buffer *)region;
+    *out = (DeviceBuffer *)region;
     return status;
 }
 
-static void buffer_free(Device *device, Buffer *buffer) {
+static void buffer_free(Device *device, DeviceBuffer *buffer) {
     LOCKED((Gpu *)device, qn_vk_region_free((Region *)buffer));
 }
 
-static void buffer_write(Buffer *buffer, size_t offset, const void *data, size_t size) {
+static void buffer_write(DeviceBuffer *buffer, size_t offset, const void *data, size_t size) {
     Region *region = (Region *)buffer;
     LOCKED(region->gpu, qn_vk_write(region, offset, data, size));
 }
 
-static void buffer_copy(Buffer *buffer, size_t to, size_t from, size_t size) {
+static void buffer_copy(DeviceBuffer *buffer, size_t to, size_t from, size_t size) {
     Region *region = (Region *)buffer;
     LOCKED(region->gpu, qn_vk_copy(region, to, from, size));
 }
 
-static QuernStatus buffer_read(Buffer *buffer, size_t offset, void *data, size_t size,
+static QuernStatus buffer_read(DeviceBuffer *buffer, size_t offset, void *data, size_t size,
                                QuernError *err) {
     Region *region = (Region *)buffer;
     QuernStatus status;

@@ -23,7 +23,8 @@ typedef struct Piece {
     size_t offset;
 } Piece;
 
-/* Memory in pieces that each hold whole units. This is what a Buffer is, and a weight has one. */
+/* Memory in pieces that each hold whole units. This is what a DeviceBuffer is, and a weight has
+ * one. */
 typedef struct Region {
     GpuBuffer base;
     struct Gpu *gpu;

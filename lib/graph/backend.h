@@ -10,7 +10,7 @@ typedef struct Device {
 } Device;
 
 /* Opaque: only the back end that made one knows what it points to. */
-typedef struct Buffer Buffer;
+typedef struct DeviceBuffer DeviceBuffer;
 typedef struct DeviceWeight DeviceWeight;
 typedef struct Program Program;
 
@@ -26,8 +26,8 @@ typedef struct Bindings {
     const Graph *graph;
     const Plan *plan;
     DeviceWeight *const *weights; /* by WeightId; only those of the ops that it will run */
-    Buffer *const *caches;        /* by layer; likewise */
-    Buffer *values, *step;
+    DeviceBuffer *const *caches;  /* by layer; likewise */
+    DeviceBuffer *values, *step;
     int threads;
 } Bindings;
 
@@ -51,12 +51,13 @@ struct Backend {
 
     /* Transfers and runs take effect in order. A failure among them surfaces in the next read.
      * A buffer may be stored in pieces, but none cuts a `unit`, and a copy stays inside units. */
-    QuernStatus (*buffer_new)(Device *device, Buffer **buffer, size_t size, size_t unit,
+    QuernStatus (*buffer_new)(Device *device, DeviceBuffer **buffer, size_t size, size_t unit,
                               QuernError *err);
-    void (*buffer_free)(Device *device, Buffer *buffer);
-    void (*write)(Buffer *buffer, size_t offset, const void *data, size_t size);
-    void (*copy)(Buffer *buffer, size_t to, size_t from, size_t size);
-    QuernStatus (*read)(Buffer *buffer, size_t offset, void *data, size_t size, QuernError *err);
+    void (*buffer_free)(Device *device, DeviceBuffer *buffer);
+    void (*write)(DeviceBuffer *buffer, size_t offset, const void *data, size_t size);
+    void (*copy)(DeviceBuffer *buffer, size_t to, size_t from, size_t size);
+    QuernStatus (*read)(DeviceBuffer *buffer, size_t offset, void *data, size_t size,
+                        QuernError *err);
 
     QuernStatus (*program_new)(Device *device, Program **program, const Bindings *bindings,
                                QuernError *err);

@@ -9,7 +9,7 @@
 /* What a context has on one device. */
 typedef struct Station {
     Device *device; /* NULL if it has no ops */
-    Buffer *values, *step;
+    DeviceBuffer *values, *step;
     Program *program;
 } Station;
 
@@ -19,9 +19,9 @@ typedef struct Executor {
     const Placement *placement;
     const Step *step;
     Station stations[N_SIDES];
-    Buffer **caches;  /* by layer, each on that layer's device */
-    uint8_t *holders; /* by value: a bit for each side that has it */
-    void *carried;    /* a value on its way */
+    DeviceBuffer **caches; /* by layer, each on that layer's device */
+    uint8_t *holders;      /* by value: a bit for each side that has it */
+    void *carried;         /* a value on its way */
     QuernError failure;
 } Executor;
 

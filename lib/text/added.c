@@ -137,7 +137,7 @@ bool qn_added_near(const AddedSet *set, const uint8_t *text, size_t size, size_t
     }
 }
 
-static void pass_between(Encoder *e, const Step *step, const Slice *slice, size_t start,
+static void pass_between(Encoder *e, const TextStep *step, const Slice *slice, size_t start,
                          size_t end) {
     if (start >= end) return;
     const Slice part = slice_part(slice, start, end);
@@ -155,7 +155,7 @@ static bool is_allowed(const Encoder *e, const AddedToken *token, const Slice *s
 }
 
 /* Hugging Face takes the leftmost match, and does not look inside one that it turns down. */
-static void split_by_position(Encoder *e, const Step *step, const Slice *slice) {
+static void split_by_position(Encoder *e, const TextStep *step, const Slice *slice) {
     const uint8_t *text = slice->data;
     size_t done = 0, white_end = 0;
     for (size_t at = 0;;) {
@@ -224,7 +224,7 @@ static size_t claim_size(const Encoder *e, const AddedSet *set, const Slice *sli
 }
 
 /* llama.cpp lets each token take all of its matches, starting with the longest. */
-static void split_by_length(Encoder *e, const Step *step, const Slice *slice) {
+static void split_by_length(Encoder *e, const TextStep *step, const Slice *slice) {
     const AddedSet *set = step->added;
     StepScratch *scratch = qn_step_scratch(e, step);
     size_t size = 0, done = 0;
@@ -253,7 +253,7 @@ static void split_by_length(Encoder *e, const Step *step, const Slice *slice) {
     pass_between(e, step, slice, done, slice->size);
 }
 
-void qn_step_added(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_added(Encoder *e, const TextStep *step, const Slice *slice) {
     if (!step->added->n_firsts)
         pass_on(e, step, slice);
     else

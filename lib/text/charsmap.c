@@ -105,7 +105,7 @@ static void map_longest(Rewriter *r, const Trie *trie) {
     }
 }
 
-void qn_step_charsmap(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_charsmap(Encoder *e, const TextStep *step, const Slice *slice) {
     const Trie trie = open_trie(step->text);
     Rewriter r = qn_rewrite_begin(e, step, slice);
     (step->options & CHARSMAP_BY_GRAPHEME ? map_graphemes : map_longest)(&r, &trie);

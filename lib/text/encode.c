@@ -38,7 +38,7 @@ void qn_encoder_free(Encoder *e) {
     free(e);
 }
 
-StepScratch *qn_step_scratch(Encoder *e, const Step *step) {
+StepScratch *qn_step_scratch(Encoder *e, const TextStep *step) {
     return &e->scratch[step - e->vocab->steps];
 }
 

@@ -89,7 +89,7 @@ static void finish_cluster(Rewriter *r, size_t start, size_t end) {
         qn_rewrite_codes(r, start, end, codes, count);
 }
 
-void qn_step_form(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_form(Encoder *e, const TextStep *step, const Slice *slice) {
     Rewriter r = qn_rewrite_begin(e, step, slice);
     const uint8_t *text = slice->data;
     size_t start = 0;

@@ -41,7 +41,7 @@ static QuernStatus load_named_bpe(QuernVocab *v, const Gguf *gguf, Text name, Qu
     if (v->whole_lines) v->before = one_if(true, v->bos);
     if (v->byte_fallback) TRY(qn_vocab_add_step(v, qn_mark_spaces(v, TEXT(SPACE_MARK)), err));
     for (int i = 0; i < MAX_PRE_PATTERNS && pre->patterns[i]; i++) {
-        Step step;
+        TextStep step;
         TRY(qn_pattern_step(&step, pre->patterns[i], true, err));
         TRY(qn_vocab_add_step(v, step, err));
     }

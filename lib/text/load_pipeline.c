@@ -10,7 +10,7 @@ static unsigned added_flags(const json_t *token) {
            (field_flag(token, "single_word", false) ? ADDED_SINGLE_WORD : 0);
 }
 
-static void keep_text(Encoder *e, const Step *step, const Slice *slice) {
+static void keep_text(Encoder *e, const TextStep *step, const Slice *slice) {
     (void)step;
     buffer_add(&e->model.text, slice->data, slice->size);
 }

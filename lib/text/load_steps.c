@@ -2,20 +2,20 @@
 #include "text/fields.h"
 #include "text/vocab.h"
 
-typedef QuernStatus StepLoader(QuernVocab *v, const Gguf *gguf, const json_t *json, Step step,
+typedef QuernStatus StepLoader(QuernVocab *v, const Gguf *gguf, const json_t *json, TextStep step,
                                QuernError *err);
 
 /* Each loader starts from its row's step. */
 typedef struct StepKind {
     const char *type;
     StepLoader *load;
-    Step step;
+    TextStep step;
 } StepKind;
 
 #define LOADER(name)                                                                               \
     static QuernStatus name(QuernVocab *v, __attribute__((unused)) const Gguf *gguf,               \
                             __attribute__((unused)) const json_t *json,                            \
-                            __attribute__((unused)) Step step, QuernError *err)
+                            __attribute__((unused)) TextStep step, QuernError *err)
 
 LOADER(load_plain) {
     return qn_vocab_add_step(v, step, err);
@@ -34,7 +34,7 @@ LOADER(load_prepend) {
     return step.text.size ? qn_vocab_add_step(v, step, err) : QUERN_OK;
 }
 
-static QuernStatus read_pattern(const json_t *json, Step *step, QuernError *err) {
+static QuernStatus read_pattern(const json_t *json, TextStep *step, QuernError *err) {
     const json_t *pattern = json_object_get(json, "pattern");
     const json_t *regex = json_object_get(pattern, "Regex");
     const json_t *text = regex ? regex : json_object_get(pattern, "String");
@@ -84,7 +84,7 @@ LOADER(load_sentencepiece) {
 
 LOADER(load_spell_bytes) {
     v->spells_bytes = true;
-    return qn_vocab_add_step(v, (Step){.run = qn_step_spell_bytes}, err);
+    return qn_vocab_add_step(v, (TextStep){.run = qn_step_spell_bytes}, err);
 }
 
 static const StepKind normalizers[] = {
@@ -106,7 +106,7 @@ static const StepKind normalizers[] = {
 };
 
 static QuernStatus add_pattern(QuernVocab *v, PatternId id, QuernError *err) {
-    Step step;
+    TextStep step;
     TRY(qn_pattern_step(&step, id, false, err));
     return qn_vocab_add_step(v, step, err);
 }
@@ -133,7 +133,7 @@ LOADER(load_split) {
         return add_pattern(v, id, err);
 
     /* Gemma splits at spaces just after it has replaced them all. */
-    const Step *last = &v->steps[v->n_steps - 1];
+    const TextStep *last = &v->steps[v->n_steps - 1];
     if (field_is(pattern, "String", " ") && !step.options && last->run == qn_step_replace &&
         !last->regex && text_equal(last->text, TEXT(" ")) &&
         text_equal(last->with, TEXT(SPACE_MARK)))

@@ -1,7 +1,7 @@
 /* The normalizers that work on single characters, spaces and patterns. */
 #include "text/steps.h"
 
-void qn_step_map(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_map(Encoder *e, const TextStep *step, const Slice *slice) {
     Rewriter r = qn_rewrite_begin(e, step, slice);
     for (size_t at = 0; at < slice->size;) {
         const Char c = read_char(slice->data + at, slice->size - at);
@@ -75,7 +75,7 @@ int qn_map_ggml_lower(int32_t code, int32_t out[3]) {
     return 1;
 }
 
-void qn_step_strip(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_strip(Encoder *e, const TextStep *step, const Slice *slice) {
     size_t start = 0, end = slice->size;
     while (step->options & STRIP_LEFT && slice->flags & SLICE_BEGINS && start < end) {
         const Char c = read_char(slice->data + start, end - start);
@@ -92,7 +92,7 @@ void qn_step_strip(Encoder *e, const Step *step, const Slice *slice) {
 }
 
 /* Leaves one space between words, and none around them. */
-void qn_step_squeeze(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_squeeze(Encoder *e, const TextStep *step, const Slice *slice) {
     Rewriter r = qn_rewrite_begin(e, step, slice);
     for (size_t at = 0, end; at < slice->size; at = end + 1) {
         for (end = at; end < slice->size && slice->data[end] == ' ';) end++;
@@ -108,7 +108,7 @@ static bool is_blank(const Slice *slice) {
     return true;
 }
 
-void qn_step_prefix(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_prefix(Encoder *e, const TextStep *step, const Slice *slice) {
     const unsigned needed = step->options & PREFIX_IF_FIRST ? SLICE_FIRST : SLICE_BEGINS;
     Rewriter r = qn_rewrite_begin(e, step, slice);
     if (slice->flags & needed &&
@@ -123,14 +123,14 @@ static void replace_match(void *arg, Range range, bool is_match) {
     if (is_match) qn_rewrite(r, range.start, range.end, r->step->with);
 }
 
-void qn_step_replace(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_replace(Encoder *e, const TextStep *step, const Slice *slice) {
     Rewriter r = qn_rewrite_begin(e, step, slice);
     qn_each_match(e, step, slice, replace_match, &r);
     qn_rewrite_end(&r);
 }
 
 /* Needed only where later steps look at the spelling; otherwise BPE starts from the bytes. */
-void qn_step_spell_bytes(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_spell_bytes(Encoder *e, const TextStep *step, const Slice *slice) {
     Rewriter r = qn_rewrite_begin(e, step, slice);
     for (size_t at = 0; at < slice->size; at++) {
         const int32_t code = qn_byte_char(slice->data[at]);

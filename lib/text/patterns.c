@@ -79,7 +79,7 @@ PatternId qn_pattern_id(Text spelling) {
     return PATTERN_NONE;
 }
 
-QuernStatus qn_pattern_step(Step *step, PatternId id, bool ggml, QuernError *err) {
+QuernStatus qn_pattern_step(TextStep *step, PatternId id, bool ggml, QuernError *err) {
     const Pattern *pattern = &qn_patterns[id];
     *step = pattern->fast;
     step->run = qn_step_split;

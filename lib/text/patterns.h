@@ -35,7 +35,7 @@ typedef enum PatternId {
 typedef struct Pattern {
     const char *spelling; /* as tokenizer.json has it */
     const char *ggml;     /* what llama.cpp runs for it, if that differs */
-    Step fast;            /* if it has a finder, it does the same without PCRE2 */
+    TextStep fast;        /* if it has a finder, it does the same without PCRE2 */
 } Pattern;
 
 extern const Pattern qn_patterns[N_PATTERNS];
@@ -43,7 +43,7 @@ extern const Pattern qn_patterns[N_PATTERNS];
 PatternId qn_pattern_id(Text spelling);
 
 /* Makes a step that isolates a pattern's matches, as llama.cpp or as Hugging Face reads it. */
-QuernStatus qn_pattern_step(Step *step, PatternId id, bool ggml, QuernError *err);
+QuernStatus qn_pattern_step(TextStep *step, PatternId id, bool ggml, QuernError *err);
 
 enum { MAX_PRE_PATTERNS = 6 };
 

@@ -4,16 +4,16 @@
 
 /* What the steps before the first splitter do around a space. */
 typedef struct Front {
-    const Step *splitter; /* or the end of the steps */
-    Text space;           /* what a space has become */
-    bool unknown;         /* they might do anything */
-    bool alters;          /* they may change the class of a character beyond ASCII */
-    bool composes;        /* they may join a character to the marks after it */
-    bool needs_word;      /* they treat a space by its neighbours, so cut only after a word */
-    bool marks_runs;      /* they turn a run of spaces into SPACE_MARK */
+    const TextStep *splitter; /* or the end of the steps */
+    Text space;               /* what a space has become */
+    bool unknown;             /* they might do anything */
+    bool alters;              /* they may change the class of a character beyond ASCII */
+    bool composes;            /* they may join a character to the marks after it */
+    bool needs_word;          /* they treat a space by its neighbours, so cut only after a word */
+    bool marks_runs;          /* they turn a run of spaces into SPACE_MARK */
 } Front;
 
-static bool is_splitter(const Step *step) {
+static bool is_splitter(const TextStep *step) {
     return step->run == qn_step_split || step->run == qn_step_spell_bytes;
 }
 
@@ -23,7 +23,7 @@ static bool is_visible_ascii(Text text) {
     return text.size;
 }
 
-static void study_replace(Front *front, const Step *step) {
+static void study_replace(Front *front, const TextStep *step) {
     const bool plain_spaces = text_equal(front->space, TEXT(" "));
     const bool gives_space =
         text_equal(step->with, TEXT(" ")) || text_equal(step->with, TEXT(SPACE_MARK));
@@ -54,7 +54,7 @@ static bool stay_in_words(const AddedSet *set, Text space) {
 
 static Front study_front(const QuernVocab *v) {
     Front front = {.space = TEXT(" ")};
-    const Step *step = v->steps + v->first_inner;
+    const TextStep *step = v->steps + v->first_inner;
     for (; step < v->steps + v->n_steps && !is_splitter(step); step++) {
         if (step->run == qn_step_replace) {
             study_replace(&front, step);
@@ -78,7 +78,7 @@ static Front study_front(const QuernVocab *v) {
     return front;
 }
 
-static const Pre *known_splitters(const QuernVocab *v, const Step *step) {
+static const Pre *known_splitters(const QuernVocab *v, const TextStep *step) {
     uint8_t patterns[MAX_PRE_PATTERNS] = {0};
     for (size_t n = 0; step < v->steps + v->n_steps; step++) {
         /* Falcon goes on splitting after it has spelled the bytes, but only around digits. */
@@ -92,7 +92,7 @@ static const Pre *known_splitters(const QuernVocab *v, const Step *step) {
 }
 
 static bool splits_before_spaces(const Front *front) {
-    const Step *step = front->splitter;
+    const TextStep *step = front->splitter;
     if (step->run != qn_step_split) return false;
     if (step->test == qn_is_white && step->behavior == REMOVE)
         return text_equal(front->space, TEXT(" "));
@@ -103,7 +103,7 @@ static bool splits_before_spaces(const Front *front) {
 
 /* BERT also sets each punctuation mark apart. */
 static bool splits_like_bert(const QuernVocab *v, const Front *front) {
-    const Step *next = front->splitter + 1;
+    const TextStep *next = front->splitter + 1;
     return next + 1 == v->steps + v->n_steps && front->splitter->test == qn_is_white &&
            (next->test == qn_is_punctuation || next->test == qn_is_punctuation_8) &&
            next->behavior == ISOLATE && !front->composes && !v->start_flags;
@@ -188,14 +188,14 @@ static QuernStatus plan_by_tokens(QuernVocab *v, Front *front, const unsigned *f
         rules[i] = (CutRule){groups[i], ANY & ~joins, ANY};
     }
     if (v->whole_lines) pair_set_add(&v->joined, '\n', '\n');
-    return complete ? qn_vocab_add_step(v, (Step){.run = qn_step_unjoined}, err) : QUERN_OK;
+    return complete ? qn_vocab_add_step(v, (TextStep){.run = qn_step_unjoined}, err) : QUERN_OK;
 }
 
 QuernStatus qn_plan_cuts(QuernVocab *v, QuernError *err) {
     CutRule rules[MAX_CUT_RULES] = {{0}};
     unsigned follows[N_BYTE_CLASSES] = {0};
     Front front = study_front(v);
-    const Step *end = v->steps + v->n_steps;
+    const TextStep *end = v->steps + v->n_steps;
     const bool unsplit = front.splitter == end ||
                          (front.splitter + 1 == end && front.splitter->pattern == PATTERN_LINES);
     if (unsplit || v->model == qn_unigram) study_tokens(v, front.space, follows);

@@ -1,7 +1,7 @@
 /* Rewriting a slice while keeping track of where each byte came from. */
 #include "text/steps.h"
 
-Rewriter qn_rewrite_begin(Encoder *e, const Step *step, const Slice *slice) {
+Rewriter qn_rewrite_begin(Encoder *e, const TextStep *step, const Slice *slice) {
     StepScratch *out = qn_step_scratch(e, step);
     out->text.size = out->sources.size = 0;
     return (Rewriter){.e = e, .step = step, .slice = slice, .out = out, .flags = slice->flags};

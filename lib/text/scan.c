@@ -79,7 +79,8 @@ static void take_llama3(Cursor *c, unsigned options) {
     take_white(c, true);
 }
 
-static ALWAYS_INLINE bool scan(const Step *step, Text text, size_t from, Range *match, bool gpt2) {
+static ALWAYS_INLINE bool scan(const TextStep *step, Text text, size_t from, Range *match,
+                               bool gpt2) {
     const uint8_t *data = (const uint8_t *)text.data;
     Cursor c = {data + from, data + text.size};
     if (gpt2)
@@ -90,12 +91,12 @@ static ALWAYS_INLINE bool scan(const Step *step, Text text, size_t from, Range *
     return true;
 }
 
-bool qn_scan_gpt2(Encoder *e, const Step *step, Text text, size_t from, Range *match) {
+bool qn_scan_gpt2(Encoder *e, const TextStep *step, Text text, size_t from, Range *match) {
     (void)e;
     return scan(step, text, from, match, true);
 }
 
-bool qn_scan_llama3(Encoder *e, const Step *step, Text text, size_t from, Range *match) {
+bool qn_scan_llama3(Encoder *e, const TextStep *step, Text text, size_t from, Range *match) {
     (void)e;
     return scan(step, text, from, match, false);
 }

@@ -1,7 +1,7 @@
 /* Splitting a slice at the matches of a text, a class of characters or a pattern. */
 #include "text/vocab.h"
 
-bool qn_find_text(Encoder *e, const Step *step, Text text, size_t from, Range *match) {
+bool qn_find_text(Encoder *e, const TextStep *step, Text text, size_t from, Range *match) {
     (void)e;
     const Text wanted = step->text;
     const char *found = memmem(text.data + from, text.size - from, wanted.data, wanted.size);
@@ -10,7 +10,7 @@ bool qn_find_text(Encoder *e, const Step *step, Text text, size_t from, Range *m
     return true;
 }
 
-bool qn_find_char(Encoder *e, const Step *step, Text text, size_t from, Range *match) {
+bool qn_find_char(Encoder *e, const TextStep *step, Text text, size_t from, Range *match) {
     (void)e;
     while (from < text.size) {
         const Char c = read_char((const uint8_t *)text.data + from, text.size - from);
@@ -21,7 +21,7 @@ bool qn_find_char(Encoder *e, const Step *step, Text text, size_t from, Range *m
     return false;
 }
 
-bool qn_find_regex(Encoder *e, const Step *step, Text text, size_t from, Range *match) {
+bool qn_find_regex(Encoder *e, const TextStep *step, Text text, size_t from, Range *match) {
     if (e->trouble) return false;
     const int found =
         qn_regex_find(step->regex, &e->regex, (const uint8_t *)text.data, text.size, from, match);
@@ -44,7 +44,7 @@ static Text mended(Buffer *copy, const Slice *slice) {
     return copy->size ? text_at(copy->data, copy->size) : slice_text(slice);
 }
 
-void qn_each_match(Encoder *e, const Step *step, const Slice *slice, MatchVisitor *visit,
+void qn_each_match(Encoder *e, const TextStep *step, const Slice *slice, MatchVisitor *visit,
                    void *arg) {
     const Text text =
         step->regex ? mended(&qn_step_scratch(e, step)->other, slice) : slice_text(slice);
@@ -65,7 +65,7 @@ void qn_each_match(Encoder *e, const Step *step, const Slice *slice, MatchVisito
     if (done < text.size) visit(arg, (Range){done, text.size}, false);
 }
 
-static void pass_piece(Encoder *e, const Step *step, const Slice *slice, Range range) {
+static void pass_piece(Encoder *e, const TextStep *step, const Slice *slice, Range range) {
     Slice piece = slice_part(slice, range.start, range.end);
     piece.flags |= SLICE_BEGINS;
     pass_on(e, step, &piece);
@@ -73,7 +73,7 @@ static void pass_piece(Encoder *e, const Step *step, const Slice *slice, Range r
 
 typedef struct Splitter {
     Encoder *e;
-    const Step *step;
+    const TextStep *step;
     const Slice *slice;
     Range held; /* the piece that may yet grow */
     bool after_match;
@@ -94,7 +94,7 @@ static void split_at(void *arg, Range range, bool is_match) {
     s->after_match = is_match;
 }
 
-void qn_step_split(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_split(Encoder *e, const TextStep *step, const Slice *slice) {
     Splitter s = {.e = e, .step = step, .slice = slice};
     qn_each_match(e, step, slice, split_at, &s);
     pass_piece(e, step, slice, s.held);
@@ -102,7 +102,7 @@ void qn_step_split(Encoder *e, const Step *step, const Slice *slice) {
 
 /* For tokenizers with no splitter. No token can cross between two bytes that are side by side in
  * none, so the model may take the parts one by one, and they are short enough to cache. */
-void qn_step_unjoined(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_unjoined(Encoder *e, const TextStep *step, const Slice *slice) {
     const uint8_t *text = slice->data;
     size_t start = 0;
     for (size_t at = 1; at < slice->size && e->unit_size == SIZE_MAX; at++) {

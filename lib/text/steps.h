@@ -10,7 +10,7 @@
 enum { MAX_STEPS = 48 };
 
 typedef struct Encoder Encoder;
-typedef struct Step Step;
+typedef struct TextStep TextStep;
 typedef struct AddedSet AddedSet;
 
 typedef enum SliceFlags {
@@ -28,10 +28,10 @@ typedef struct Slice {
     unsigned flags;
 } Slice;
 
-typedef void StepRun(Encoder *e, const Step *step, const Slice *slice);
+typedef void StepRun(Encoder *e, const TextStep *step, const Slice *slice);
 
 /* Finds the first match at or after `from`, which is inside the text. */
-typedef bool Finder(Encoder *e, const Step *step, Text text, size_t from, Range *match);
+typedef bool Finder(Encoder *e, const TextStep *step, Text text, size_t from, Range *match);
 
 /* Writes what a character becomes, and returns how many characters that is. */
 typedef int CharMap(int32_t code, int32_t out[3]);
@@ -46,7 +46,7 @@ enum { PREFIX_IF_ABSENT = 1, PREFIX_IF_FIRST = 2, PREFIX_UNLESS_BLANK = 4 };
 enum { CHARSMAP_BY_GRAPHEME = 1 };
 enum { SPLIT_INVERT = 1, SCAN_THREE_DIGITS = 2, SCAN_MARKS = 4, SCAN_LONG_S = 8 };
 
-struct Step {
+struct TextStep {
     StepRun *run;
     unsigned options;
     Finder *find;
@@ -78,7 +78,7 @@ Finder qn_find_text, qn_find_char, qn_find_regex, qn_scan_gpt2, qn_scan_llama3;
 
 /* Calls `visit` for the matches of a step's finder and the gaps between them, in order. */
 typedef void MatchVisitor(void *arg, Range range, bool is_match);
-void qn_each_match(Encoder *e, const Step *step, const Slice *slice, MatchVisitor *visit,
+void qn_each_match(Encoder *e, const TextStep *step, const Slice *slice, MatchVisitor *visit,
                    void *arg);
 
 /* Models */
@@ -108,7 +108,7 @@ struct Encoder {
     StepScratch model;
 };
 
-StepScratch *qn_step_scratch(Encoder *e, const Step *step);
+StepScratch *qn_step_scratch(Encoder *e, const TextStep *step);
 
 /* Whether the steps that have run did so without failing. */
 QuernStatus qn_encoder_outcome(const Encoder *e, QuernError *err);
@@ -137,7 +137,7 @@ static inline Slice slice_part(const Slice *slice, size_t start, size_t end) {
                    slice->offset + start, start ? SLICE_BEGINS : slice->flags};
 }
 
-static inline void pass_on(Encoder *e, const Step *step, const Slice *slice) {
+static inline void pass_on(Encoder *e, const TextStep *step, const Slice *slice) {
     if (slice->size) step[1].run(e, step + 1, slice);
 }
 
@@ -154,7 +154,7 @@ void qn_emit_unknown(Encoder *e, const Slice *slice, size_t start, size_t end, b
 /* Builds a normalizer's result from left to right. What is not replaced is kept. */
 typedef struct Rewriter {
     Encoder *e;
-    const Step *step;
+    const TextStep *step;
     const Slice *slice;
     StepScratch *out;
     size_t done; /* bytes of the slice that have been dealt with */
@@ -162,7 +162,7 @@ typedef struct Rewriter {
     bool changed;
 } Rewriter;
 
-Rewriter qn_rewrite_begin(Encoder *e, const Step *step, const Slice *slice);
+Rewriter qn_rewrite_begin(Encoder *e, const TextStep *step, const Slice *slice);
 void qn_rewrite(Rewriter *r, size_t start, size_t end, Text with);
 void qn_rewrite_codes(Rewriter *r, size_t start, size_t end, const int32_t *codes, size_t count);
 

@@ -12,7 +12,7 @@ static void remember(Encoder *e, Key key, Text text, size_t ids_before) {
     e->n_cached += qn_words_store(e->cache, key, text, ids, count);
 }
 
-void qn_step_model(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_model(Encoder *e, const TextStep *step, const Slice *slice) {
     (void)step;
     if (e->pieces_only) {
         emit(e, NO_TOKEN, slice, 0, slice->size);
@@ -30,7 +30,7 @@ void qn_step_model(Encoder *e, const Step *step, const Slice *slice) {
     }
 }
 
-static void encode_keyed(Encoder *e, const Step *step, Key key, Text text, unsigned flags) {
+static void encode_keyed(Encoder *e, const TextStep *step, Key key, Text text, unsigned flags) {
     const size_t before = e->ids.size;
     if (qn_words_find(e->cache, key, text, &e->ids)) return;
     e->unit_size = text.size;
@@ -39,7 +39,7 @@ static void encode_keyed(Encoder *e, const Step *step, Key key, Text text, unsig
     remember(e, key, text, before);
 }
 
-static void encode_unit(Encoder *e, const Step *step, const uint8_t *data, size_t size,
+static void encode_unit(Encoder *e, const TextStep *step, const uint8_t *data, size_t size,
                         unsigned flags) {
     const Text text = text_at(data, size);
     if (size > MAX_KEY)
@@ -69,8 +69,8 @@ static size_t copy_hits(const Probe *probes, size_t i, size_t count, Buffer *ids
 
 /* Encodes the units between `count` + 1 cuts. Slots are asked for well before they are read.
  */
-static void encode_between(Encoder *e, const Step *step, const uint8_t *text, const uint16_t *cuts,
-                           size_t count) {
+static void encode_between(Encoder *e, const TextStep *step, const uint8_t *text,
+                           const uint16_t *cuts, size_t count) {
     Probe probes[CUT_BLOCK];
     const Slot *slots = e->cache->slots;
     const int bits = e->cache->bits;
@@ -91,7 +91,7 @@ static void encode_between(Encoder *e, const Step *step, const uint8_t *text, co
     }
 }
 
-void qn_step_units(Encoder *e, const Step *step, const Slice *slice) {
+void qn_step_units(Encoder *e, const TextStep *step, const Slice *slice) {
     const Cuts *rules = &e->vocab->cuts;
     if (!e->cache || e->wants_ranges || !rules->any) {
         pass_on(e, step, slice);

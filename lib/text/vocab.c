@@ -33,7 +33,7 @@ QuernStatus qn_key_charsmap(const Gguf *gguf, Text *charsmap, QuernError *err) {
     return qn_charsmap_check(*charsmap, err);
 }
 
-QuernStatus qn_vocab_add_step(QuernVocab *v, Step step, QuernError *err) {
+QuernStatus qn_vocab_add_step(QuernVocab *v, TextStep step, QuernError *err) {
     if (v->n_steps == MAX_STEPS) {
         qn_regex_free(step.regex);
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "tokenizer: has more than %d steps", MAX_STEPS);
@@ -46,9 +46,10 @@ QuernStatus qn_vocab_add_step(QuernVocab *v, Step step, QuernError *err) {
     return QUERN_OK;
 }
 
-Step qn_mark_spaces(QuernVocab *v, Text mark) {
+TextStep qn_mark_spaces(QuernVocab *v, Text mark) {
     v->space = mark;
-    return (Step){.run = qn_step_replace, .find = qn_find_text, .text = TEXT(" "), .with = mark};
+    return (TextStep){
+        .run = qn_step_replace, .find = qn_find_text, .text = TEXT(" "), .with = mark};
 }
 
 QuernStatus qn_vocab_index(QuernVocab *v, QuernError *err) {
@@ -135,7 +136,7 @@ static QuernStatus load(QuernVocab *v, const Gguf *gguf, QuernError *err) {
     if (v->model == qn_unigram) v->unknown_score = unknown_score(v);
     if (v->unknown != NO_TOKEN) v->flags[v->unknown] &= ~TOKEN_BREAKS;
     TRY(qn_plan_cuts(v, err));
-    TRY(qn_vocab_add_step(v, (Step){.run = qn_step_model}, err));
+    TRY(qn_vocab_add_step(v, (TextStep){.run = qn_step_model}, err));
     return qn_pieces_build(v, err);
 }
 

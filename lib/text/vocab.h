@@ -101,7 +101,7 @@ struct QuernVocab {
     TokenList before, after; /* what QUERN_ADD_SPECIAL adds */
     bool doubles_separator, uncased;
 
-    Step steps[MAX_STEPS];
+    TextStep steps[MAX_STEPS];
     int n_steps, first_inner; /* steps from that one on see single units */
     AddedSet added, added_later;
     Cuts cuts;
@@ -144,11 +144,11 @@ QuernStatus qn_load_pre_tokenizer(QuernVocab *v, const Gguf *gguf, QuernError *e
 QuernStatus qn_vocab_index(QuernVocab *v, QuernError *err);
 
 /* Takes over the step's pattern, even if it fails. */
-QuernStatus qn_vocab_add_step(QuernVocab *v, Step step, QuernError *err);
-#define ADD_STEP(...) TRY(qn_vocab_add_step(v, (Step){__VA_ARGS__}, err))
+QuernStatus qn_vocab_add_step(QuernVocab *v, TextStep step, QuernError *err);
+#define ADD_STEP(...) TRY(qn_vocab_add_step(v, (TextStep){__VA_ARGS__}, err))
 
 /* The step that turns spaces into `mark`. */
-Step qn_mark_spaces(QuernVocab *v, Text mark);
+TextStep qn_mark_spaces(QuernVocab *v, Text mark);
 
 /* The token that a key names, or `otherwise`; NO_TOKEN if that is out of range. */
 int32_t qn_vocab_key_id(const QuernVocab *v, const Gguf *gguf, const char *key, int32_t otherwise);

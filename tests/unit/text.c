@@ -63,9 +63,9 @@ static QuernVocab *splitter(const uint8_t *patterns, size_t count, bool ggml, bo
     QuernVocab *v = calloc(1, sizeof(*v));
     assert_non_null(v);
     v->model = spell_out;
-    assert_ok(qn_vocab_add_step(v, (Step){.run = qn_step_units}, &err));
+    assert_ok(qn_vocab_add_step(v, (TextStep){.run = qn_step_units}, &err));
     for (size_t i = 0; i < count && patterns[i]; i++) {
-        Step step = {.run = qn_step_split, .find = qn_find_regex};
+        TextStep step = {.run = qn_step_split, .find = qn_find_regex};
         if (by_regex)
             assert_ok(
                 qn_regex_compile(&step.regex, text_of(qn_patterns[patterns[i]].spelling), &err));
@@ -73,7 +73,7 @@ static QuernVocab *splitter(const uint8_t *patterns, size_t count, bool ggml, bo
             assert_ok(qn_pattern_step(&step, patterns[i], ggml, &err));
         assert_ok(qn_vocab_add_step(v, step, &err));
     }
-    assert_ok(qn_vocab_add_step(v, (Step){.run = qn_step_model}, &err));
+    assert_ok(qn_vocab_add_step(v, (TextStep){.run = qn_step_model}, &err));
     return v;
 }
 

@@ -18,10 +18,10 @@ typedef struct Edge {
     Term to, set;
 } Edge;
 
-typedef struct Step {
+typedef struct Transition {
     Term to;
     CodeRange codes;
-} Step;
+} Transition;
 
 /* An alternation stays apart as several states: the matcher can follow them together, and joining
  * them here could take exponential room. */
@@ -32,18 +32,18 @@ static void find_steps(Terms *t, Place place, Buffer *steps) {
         const Term to = qn_term_after(t, place.term, place.at_start, &codes);
         if (TERM_KIND(t, to) == TERM_OR)
             for (size_t i = 0; i < TERM_COUNT(t, to); i++)
-                BUFFER_PUSH(steps, Step, {TERM_PART(t, to, i), codes});
+                BUFFER_PUSH(steps, Transition, {TERM_PART(t, to, i), codes});
         else if (to != TERM_NONE)
-            BUFFER_PUSH(steps, Step, {to, codes});
+            BUFFER_PUSH(steps, Transition, {to, codes});
     }
-    qn_sort_rows(steps, 0, sizeof(Step) / sizeof(uint32_t));
+    qn_sort_rows(steps, 0, sizeof(Transition) / sizeof(uint32_t));
 }
 
 static void add_edges(Converter *c, Place place) {
     Terms *t = &c->terms;
     find_steps(t, place, &c->steps);
-    const Step *steps = (const Step *)c->steps.data;
-    const size_t start = t->stack.size, count = BUFFER_COUNT(c->steps, Step);
+    const Transition *steps = (const Transition *)c->steps.data;
+    const size_t start = t->stack.size, count = BUFFER_COUNT(c->steps, Transition);
     for (size_t i = 0; i < count; i++) {
         charset_add(&t->stack, steps[i].codes.low, steps[i].codes.high);
         if (i + 1 == count || steps[i + 1].to != steps[i].to)
