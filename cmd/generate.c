@@ -58,7 +58,7 @@ static const Section sections[] = {
      "make room. A longer prompt is an error. If the context fills before the -n tokens that were "
      "asked for, the text so far is written and the exit status is 1. Without -n it is a warning."},
     {"Sampling",
-     "The order is llama.cpp's: the repeat penalty, top-k, top-p, min-p, then temperature. On the "
+     "The order is llama.cpp's: the penalties, top-k, top-p, min-p, then temperature. On the "
      "CPU one seed gives one text, whatever the threads, batch sizes or instruction set. It is not "
      "the text that llama.cpp gives for that seed."},
     {"Output",

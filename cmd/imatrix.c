@@ -228,7 +228,7 @@ static const Option options[] = {
      OPT_STRING(&output),
      .initial = "imatrix.gguf",
      .complete = COMPLETE_FILE,
-     .help = "the file to write, or - for standard output"},
+     .help = "the file to write, or - for standard output; its name does not choose the format"},
     {.names = "--output-format",
      .value = "NAME",
      OPT_INDEX(&format, CHOICES("gguf", "dat")),
@@ -275,7 +275,8 @@ static const Tool tool = {
     .usage = "[options] -m MODEL -f TEXT\n"
              "[options] --in-file FILE...",
     .description = "Runs a model on a text, and sums the squares of the inputs of each column of "
-                   "each matrix. quern-quantize and llama-quantize take the result as --imatrix.",
+                   "each matrix. quern-quantize and llama-quantize take the result as --imatrix. "
+                   "As in llama.cpp, the text loses one final newline.",
     .sections = sections,
     .examples = examples,
     .options = options,

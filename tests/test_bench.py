@@ -115,6 +115,11 @@ def test_lists_and_ranges_form_a_cross_product(model):
     ]
 
 
+def test_all_layers_may_be_asked_for_by_that_word(model):
+    rows = results("bench", model, "-p 2 -n 0 -r 1 -dev cpu -ngl 0-1,all")
+    assert [row["n_gpu_layers"] for row in rows] == [0, 1, -1]
+
+
 def test_fields_come_in_llama_benchs_order(model):
     def names(kind, *more):
         return list(results("bench", model, SMALL["bench"], *more, kind=kind)[0])

@@ -150,9 +150,10 @@ def test_repeat_penalty_and_its_window(tmp_path):
     model.tensors["model.embed_tokens.weight"][:, 0] = 1
     model.tensors["lm_head.weight"][[7, 8, 9], 0] = [3, 2, 1]
     model.save(tmp_path)
-    args = ["--prompt-ids", "7,8", "-n", 1, "--temp", 0, "--repeat-penalty", 100]
-    picks = [result(tmp_path, *args, "--repeat-last-n", n)["tokens"] for n in (0, 1, 2, -1)]
-    assert picks == [[7], [7], [9], [9]]
+    for kind in ["repeat", "presence", "frequency"]:
+        args = ["--prompt-ids", "7,8", "-n", 1, "--temp", 0, f"--{kind}-penalty", 100]
+        picks = [result(tmp_path, *args, "--repeat-last-n", n)["tokens"] for n in (0, 1, 2, -1)]
+        assert picks == [[7], [7], [9], [9]], kind
 
 
 def test_every_source_of_the_prompt_is_taken_byte_for_byte(model, tmp_path):

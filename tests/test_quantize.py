@@ -446,6 +446,7 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
         ("out.gguf Q4_0 --recipe r.json", "--save-recipe"),
         ("out.gguf --recipe r.json --pure", "--pure"),
         ("COPY --pure", "--pure"),
+        ("Q4_0 -o out.gguf", "-o: not supported"),
         ("Q4_0 --leave-output-tensor --output-tensor-type q8_0", "only one"),
         ("--recipe r.json", "IN OUT"),
         ("- Q4_0 --save-recipe -", "--save-recipe"),

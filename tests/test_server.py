@@ -50,6 +50,8 @@ def saying(text):
         ({"top_p": 0}, "--top-p 0"),
         ({"repeat_penalty": 3, "repeat_last_n": -1}, "--repeat-penalty 3 --repeat-last-n -1"),
         ({"repeat_penalty": 3, "repeat_last_n": 0}, ""),
+        ({"presence_penalty": 2}, "--presence-penalty 2"),
+        ({"frequency_penalty": -1}, "--frequency-penalty -1"),
         ({"samplers": ["dry", "top_k"], "top_k": 9}, "--top-k 9 --top-p 1 --min-p 0 --temp 1"),
         ({"samplers": "mt", "min_p": 0.3}, "--top-k 0 --top-p 1 --min-p 0.3"),
     ],

@@ -84,6 +84,7 @@ def test_any_length_seed_and_sampler_gives_plain_tokens(model, draft, length):
         "--repeat-penalty": [1, 1.5],
         "--repeat-last-n": [2, -1],
         "-ctk": ["f16", "q8_0"],
+        "--frequency-penalty": [0, 0.1],
     }.items():
         flags += [flag, rng.choice(values)]
     result = same_as_plain(model, flags, ["-md", draft, *fixed(length)])

@@ -67,6 +67,16 @@ static QuernStatus add_flash(void *axis, const char *text, QuernError *err) {
     return QUERN_OK;
 }
 
+static QuernStatus add_gpu_layers(void *axis, const char *text, QuernError *err) {
+    json_auto_t *words = json_array();
+    TRY(list_add_words(words, text, NULL, err));
+    for (size_t i = 0; i < json_array_size(words); i++) {
+        const char *word = json_string_value(json_array_get(words, i));
+        TRY(axis_add(axis, strcmp(word, "all") ? word : "-1", err));
+    }
+    return QUERN_OK;
+}
+
 const Option sweep_options[] = {
     {.heading = "Models"},
     {.names = "-m --model",
@@ -103,9 +113,10 @@ const Option sweep_options[] = {
      .help = "instruction sets, if not the best that the CPU has"},
     {.names = "-dev --device", LIST_OF(devices), .initial = "auto", .help = "devices to run on"},
     {.names = "-ngl --n-gpu-layers --gpu-layers",
-     LIST_OF(gpu_layers),
+     .value = "LIST",
+     OPT_CALL(add_gpu_layers, &gpu_layers),
      .initial = "-1",
-     .help = "layers on the GPU, if there is one; -1 is all"},
+     .help = "layers on the GPU, if there is one: a number, or all (also -1)"},
     {.names = "-fa --flash-attn",
      .value = "LIST",
      OPT_CALL(add_flash, &flash),

@@ -22,6 +22,7 @@ typedef struct GenerationFlags {
     int32_t predict; /* or one of the two below */
     bool escape, ignore_eos, chat, no_chat, single_turn;
     QuernSamplerParams sampling;
+    float presence_penalty, frequency_penalty;
 } GenerationFlags;
 
 enum { MAX_PROMPT_BYTES = 64 << 20 };

@@ -199,7 +199,6 @@ static QuernStatus make_context(Generation *g, QuernError *err) {
 static QuernSamplerParams sampler_params(void) {
     QuernSamplerParams params = flags->sampling;
     if (params.top_p == 0) params.top_k = 1;
-    if (params.repeat_window == 0) params.repeat_penalty = 1;
     if (params.repeat_window < 0) params.repeat_window = 0;
     return params;
 }
@@ -211,6 +210,9 @@ static QuernStatus make_sampler(Generation *g, QuernError *err) {
         generation_flags.sampling.seed = seed;
     }
     const Sampling sampling = {.base = sampler_params(),
+                               .presence_penalty = flags->presence_penalty,
+                               .frequency_penalty = flags->frequency_penalty,
+                               .skipped = flags->sampling.repeat_window ? 0 : STAGE_PENALTIES,
                                .vocab = g->vocab,
                                .ignore_eos = flags->ignore_eos,
                                .matcher = g->matcher};

@@ -37,7 +37,6 @@ typedef struct ServerFlags {
     bool no_prefill;
 
     int32_t predict;
-    float presence_penalty, frequency_penalty;
     bool ignore_eos;
 } ServerFlags;
 

@@ -23,7 +23,7 @@ complete -c quern-bench -o ctk -l cache-type-k -r -f -a 'f32 f16 q8_0' -d 'types
 complete -c quern-bench -o ctv -l cache-type-v -r -f -a 'f32 f16 q8_0' -d 'types of the cached values'
 complete -c quern-bench -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'instruction sets, if not the best that the CPU has'
 complete -c quern-bench -o dev -l device -r -f -d 'devices to run on'
-complete -c quern-bench -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, if there is one; -1 is all'
+complete -c quern-bench -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, if there is one: a number, or all (also -1)'
 complete -c quern-bench -o fa -l flash-attn -r -f -a 'on 1 auto' -d 'only recorded, since attention is always fused'
 complete -c quern-bench -s c -l ctx-size -r -f -d 'tokens in the context; 0 gives each row what it needs'
 complete -c quern-bench -l delay -r -f -d 'let the machine cool before each row'

@@ -30,6 +30,8 @@ complete -c quern-generate -l top-k -r -f -d 'keep the N likeliest tokens; 0 kee
 complete -c quern-generate -l top-p -r -f -d 'keep the fewest tokens whose probabilities reach X; 1 keeps all'
 complete -c quern-generate -l min-p -r -f -d 'keep tokens at least X times as likely as the best; 0 keeps all'
 complete -c quern-generate -l repeat-penalty -r -f -d 'divide the logits of recent tokens by X, or multiply negative ones'
+complete -c quern-generate -l presence-penalty -r -f -d 'take X from the logits of recent tokens'
+complete -c quern-generate -l frequency-penalty -r -f -d 'take X for each time that they came'
 complete -c quern-generate -l repeat-last-n -r -f -d 'how many tokens count as recent; -1 means all'
 complete -c quern-generate -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
 complete -c quern-generate -s c -l ctx-size -r -f -d 'tokens that the context holds (default: the model\'s context length)'
