@@ -7,6 +7,8 @@ QUERN_NO_SKIPS     set to 1 to fail, not skip, where an oracle, a model or the d
 QUERN_TEST_FULL    set to 1 for the long forms of some tests
 """
 
+import fnmatch
+import functools
 import importlib
 import json
 import os
@@ -56,13 +58,18 @@ def need_data(name):
     return Path(os.environ["QUERN_TEST_DATA"]) / name
 
 
+@functools.cache
 def need_model(repo, weights=True):
     """The folder of a real checkpoint, downloaded once into the hub's cache."""
     if not os.environ.get("QUERN_TEST_MODELS"):
         missing(f"QUERN_TEST_MODELS=1, to download {repo}")
     wanted = ["*.json", "*.txt", "*.model", "*.jinja"] + ["*.safetensors"] * weights
     hub = need_module("huggingface_hub")
-    return Path(hub.snapshot_download(repo, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    # File by file, since some mirrors list a branch but not its commit, as a snapshot needs.
+    names = [name for name in hub.list_repo_files(repo) if "/" not in name]
+    names = [name for pattern in wanted for name in fnmatch.filter(names, pattern)]
+    (folder,) = {Path(hub.hf_hub_download(repo, name)).parent for name in names}
+    return folder
 
 
 def quern(tool, *args, status=0, stdin=b"", env=None, **options):
