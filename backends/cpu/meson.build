@@ -30,8 +30,12 @@ elif host_machine.cpu_family() == 'aarch64'
   instruction_sets += {'neon': ['-march=armv8.2-a+dotprod']}
 endif
 
+# Clang takes many minutes to optimize unrolled kernels that are full of sanitizers' checks.
+unoptimized = meson.get_compiler('c').get_id() == 'clang' and get_option('b_sanitize') != 'none'
+
 foreach isa, flags : instruction_sets
   isa_args = flags + ['-DISA=' + isa, '-DISA_HEADER="simd/@0@.h"'.format(isa)]
+  isa_args += unoptimized ? ['-O0'] : []
   backend_kernels += static_library(
     'cpu-' + isa, 'attend_tmpl.c', 'curves_tmpl.c', 'limits_tmpl.c', 'rows_tmpl.c',
     c_args: isa_args,

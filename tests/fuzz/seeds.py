@@ -53,18 +53,16 @@ def beside(path, name):
 def from_gguf(path, data):
     try:
         keys, tensors = gguf_file.read(path)
-    except (AssertionError, LookupError, ValueError, struct.error):
+        header = gguf_file.header({k: v for k, v in keys.items() if "token" not in k}, tensors)
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, struct.error):
         yield "model", data
         return
     if "imatrix.chunk_count" in keys:
         yield "imatrix", data
     elif tensors:
-        yield (
-            "model",
-            gguf_file.header({k: v for k, v in keys.items() if "token" not in k}, tensors),
-        )
+        yield "model", header
     if "tokenizer.ggml.tokens" in keys:
-        yield "vocab", gguf_file.encode(keys)
+        yield "vocab", gguf_file.encode({k: v for k, v in keys.items() if k != "general.alignment"})
 
 
 def from_file(path):
