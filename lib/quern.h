@@ -123,7 +123,7 @@ typedef struct QuernBatch {
 } QuernBatch;
 
 /* Runs a batch of any size. A refused batch changes nothing. On the CPU a row's logits depend only
- * on the model, the cache types and the tokens of its sequence. */
+ * on the model, the cache types and the tokens of its sequence. An encoder is refused. */
 QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *err);
 
 /* The logits of a row of the latest batch, valid until the next; NULL if they were not wanted.

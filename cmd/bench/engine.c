@@ -8,6 +8,7 @@
 #include "base/system.h"
 #include "common/flags.h"
 #include "describe.h"
+#include "run/context.h"
 #include "run/model.h"
 #include "settings.h"
 
@@ -191,7 +192,7 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
             engine->tokens[i] = (int32_t)(hash64(engine->seed++) % vocab_size);
             engine->sequences[i] = (done + i) / count;
         }
-        TRY(quern_eval(engine->ctx, &batch, err));
+        TRY(qn_eval_probe(engine->ctx, &batch, &(Probe){0}, err)); /* takes encoders too */
     }
     return QUERN_OK;
 }

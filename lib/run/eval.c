@@ -195,6 +195,9 @@ QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Prob
 }
 
 QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *err) {
+    /* Callers read a vocabulary's worth of logits, and an encoder's rows are narrower. */
+    if (ctx->graph->bidirectional)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "the model is an encoder, which has no logits");
     return qn_eval_probe(ctx, batch, &(Probe){0}, err);
 }
 

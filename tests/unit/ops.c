@@ -227,11 +227,14 @@ TEST(an_encoder_takes_whole_sequences) {
     const int32_t sequences[] = {0, 0, 0, 0, 0, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1};
     QuernContext *ctx = open_encoder((QuernContextParams){100, 3, .pass_rows = 2});
     const QuernBatch mixed = {3, tokens, .sequences = (int32_t[]){0, 1, 0}};
-    assert_int_equal(quern_eval(ctx, &mixed, NULL), QUERN_ERR_ARGUMENT);
-    assert_ok(quern_eval(ctx, &(QuernBatch){15, tokens, .sequences = sequences}, &err));
+    const QuernBatch whole = {15, tokens, .sequences = sequences};
+    const Probe plain = {0};
+    assert_int_equal(quern_eval(ctx, &whole, NULL), QUERN_ERR_UNSUPPORTED);
+    assert_int_equal(qn_eval_probe(ctx, &mixed, &plain, NULL), QUERN_ERR_ARGUMENT);
+    assert_ok(qn_eval_probe(ctx, &whole, &plain, &err));
     assert_memory_equal(quern_logits(ctx, 4), quern_logits(ctx, 14), sizeof(float[8]));
     assert_memory_not_equal(quern_logits(ctx, 4), quern_logits(ctx, 9), sizeof(float[8]));
-    assert_int_equal(quern_eval(ctx, &(QuernBatch){.n_rows = 1, .tokens = tokens}, NULL),
+    assert_int_equal(qn_eval_probe(ctx, &(QuernBatch){.n_rows = 1, .tokens = tokens}, &plain, NULL),
                      QUERN_ERR_ARGUMENT);
     quern_context_free(ctx);
 }
