@@ -233,7 +233,8 @@ static QuernStatus write_old(Writing *w, const char *path, const GgufWriteParams
     const Imatrix *m = w->imatrix;
     TRY(qn_output_open(&w->file, path, params->inputs, params->n_inputs, w->err));
     TRY(put_count(w, m->n_entries));
-    for (const ImatrixEntry *e = m->entries; e != m->entries + m->n_entries; e++) {
+    for (size_t k = 0; k < m->n_entries; k++) {
+        const ImatrixEntry *e = &m->entries[k];
         double most = 1;
         for (size_t i = 0; i < e->n_counts; i++) most = fmax(most, e->counts[i]);
         const double chunks = fmin(ceil(most / MAX(m->chunk_size, 1)), INT32_MAX);

@@ -26,8 +26,10 @@ static QuernStatus read_gguf(Reading *r, const char *path, QuernError *err) {
     Gguf other;
     int64_t id;
     TRY(qn_gguf_open(&other, path, err));
-    for (const GgufTensor *t = other.tensors; t != other.tensors + other.n_tensors; t++)
+    for (size_t i = 0; i < other.n_tensors; i++) {
+        const GgufTensor *t = &other.tensors[i];
         if (qn_tensor_role(t) != QUANT_NEVER) list_type(r, t->name, t->type);
+    }
     if (qn_gguf_int(qn_gguf_key(&other, "general.file_type"), 0, &id) && id == (int)id)
         r->preset = qn_preset((int)id);
     qn_gguf_close(&other);

@@ -43,10 +43,11 @@ static QuernStatus add_weights(StateIdentity *id, const QuernModel *model, Buffe
     for (WeightId w = 1; w < g->n_weights; w++) {
         uint32_t sum = 0, *total = &id->weights;
         add(&sum, g->weights[w].name, strlen(g->weights[w].name));
-        for (const Adapter *a = g->adapters; a != g->adapters + g->n_adapters; a++) {
+        for (int i = 0; i < g->n_adapters; i++) {
+            const Adapter *a = &g->adapters[i];
             if (a->a != w && a->b != w) continue;
             total = &id->adapters;
-            add_number(&sum, a - g->adapters);
+            add_number(&sum, i);
             add(&sum, &a->scale, sizeof(a->scale));
         }
         TRY(add_weight(&sum, qn_model_source(model), &g->weights[w], chunk, err));
