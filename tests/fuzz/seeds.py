@@ -25,7 +25,6 @@ LARGEST_FILE, LARGEST_SEED, MOST_SEEDS = 1 << 20, 1 << 15, 150
 BY_NAME = {
     "npz": r"\.np[yz]$",
     "imatrix": r"imatrix|\.dat$",
-    "logits": r"\.(logits|kld)$",
     "spm": r"^tokenizer\.model$",
     "template": r"\.jinja$",
     "grammar": r"\.gbnf$",
@@ -69,6 +68,8 @@ def from_file(path):
     data = path.read_bytes()
     if data.startswith(b"GGUF"):
         yield from from_gguf(path, data)
+    elif data.startswith((b"QNLOGITS", b"_logits_")):
+        yield "logits", data[:LARGEST_SEED]
     elif path.name == "model.safetensors":
         header = data[: 8 + int.from_bytes(data[:8], "little")]
         yield "checkpoint", beside(path, "config.json") + b"\0" + header

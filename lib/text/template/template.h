@@ -10,7 +10,11 @@ enum {
     TEMPLATE_MAX_SOURCE = 1 << 20,
     TEMPLATE_MAX_STRING = 16 << 20, /* the output is one */
     TEMPLATE_MAX_MEMORY = 256 << 20,
+#ifdef QN_FUZZING /* where steps are slow, and reaching the limit would look like a hang */
+    TEMPLATE_MAX_STEPS = 200000,
+#else
     TEMPLATE_MAX_STEPS = 20000000,
+#endif
     TEMPLATE_MAX_DEPTH = 500,
 };
 
