@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, missing
 from vocab_files import added
@@ -19,6 +20,8 @@ CHAT = ["<|im_start|>", "<|im_end|>"]
 INFILL = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 REPOSITORY = ["<|repo_name|>", "<|file_sep|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+HELLO = [{"role": "user", "content": "Hello"}]
+CHATS = "/v1/chat/completions"
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
@@ -58,6 +61,14 @@ def tiny_model(specials=(*CHAT, *INFILL, *REPOSITORY, *TAGS), template=TEMPLATE,
             "special_tokens": {"<|endoftext|>": {"ids": [0]}},
         }
     return model
+
+
+MODEL = tiny_model()
+
+
+def saying(text):
+    """Fields that make any model write this text, and then end."""
+    return {"grammar": "root ::= " + json.dumps(text, ensure_ascii=False), "ignore_eos": False}
 
 
 def wait_until(condition):
@@ -180,7 +191,38 @@ class Server:
         wait_until(lambda: list(map(self.metric, names)) == [running, waiting])
 
 
+def chat_both_ways(server, **fields):
+    """The message and the reason for its end, which a stream must add up to."""
+    request = {"messages": HELLO, "seed": 1, "max_tokens": 200} | fields
+    (choice,) = server.call(CHATS, request)["choices"]
+    *chunks, done = server.stream(CHATS, request)
+    assert done == "[DONE]" and {c["object"] for c in chunks} == {"chat.completion.chunk"}
+    assert len({chunk["id"] for chunk in chunks}) == 1
+    parts, message = [chunk["choices"][0] for chunk in chunks], choice["message"]
+    assert parts[0]["delta"]["role"] == message["role"] == "assistant"
+    for name in ["content", "reasoning_content"]:
+        assert "".join(p["delta"].get(name) or "" for p in parts) == (message.get(name) or "")
+    calls = [call["function"] for p in parts for call in p["delta"].get("tool_calls", [])]
+    assert calls == [call["function"] for call in message.get("tool_calls", [])]
+    assert [p["finish_reason"] for p in parts] == [None] * len(parts[1:]) + [
+        choice["finish_reason"]
+    ]
+    return message, choice["finish_reason"]
+
+
 def read_response(client):
     response = http.client.HTTPResponse(client)
     response.begin()
     return response
+
+
+@pytest.fixture(scope="module", name="folder")
+def model_folder(tmp_path_factory):
+    return MODEL.save(tmp_path_factory.mktemp("server") / "model")
+
+
+@pytest.fixture(scope="module", name="server")
+def running_server(folder):
+    flags = ["-a", "tiny", "-b", 64, "-ctk", "f32", "-ctv", "f32", "--slot-save-path", folder]
+    with Server(folder, *flags, threads=2) as running:
+        yield running
