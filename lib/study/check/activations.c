@@ -9,7 +9,7 @@
 #include "study/check/outputs.h"
 #include "study/check/verdict.h"
 
-enum { STEP = MAX_ENCODER_PROMPT };
+enum { STEP = MAX_ENCODER_PROMPT, MAX_STALE_BYTES = 16 << 20 };
 
 /* Rows whose variance is under this are as good as zero, such as those of untrained tokens. */
 #define LEAST_VARIANCE 1e-8
@@ -21,6 +21,7 @@ typedef struct Run {
     QuernContext *ctx;
     float *stream; /* the input of the group for every position */
     float *outs;   /* of each layer of the group, for the positions of a step */
+    size_t cached; /* bytes that layers have stored in this context */
     int first_layer, width;
 } Run;
 
@@ -107,19 +108,30 @@ static void compare_row(Runner *r, int layer, int32_t position, int row) {
     memcpy(r->runs[FREE].stream + at, output_row(&r->runs[FREE], layer, row), size);
 }
 
-static QuernStatus start_run(const Runner *r, Run *run, QuernError *err) {
+/* Only a new context gives back the cache of earlier layers, but making one visits every layer. */
+static QuernStatus refresh_context(const Runner *r, Run *run, QuernError *err) {
+    if (run->ctx && run->cached < MAX_STALE_BYTES) {
+        quern_sequence_drop(run->ctx, 0);
+        return QUERN_OK;
+    }
     const QuernContextParams params = {.length = r->reference->n_tokens,
                                        .pass_rows = STEP,
                                        .threads = r->check->params->model.threads,
                                        .key_type = "f32",
                                        .value_type = "f32"};
     quern_context_free(run->ctx);
-    run->ctx = NULL;
+    run->cached = 0;
+    return quern_context_new(&run->ctx, run->model, &params, err);
+}
+
+static QuernStatus start_run(const Runner *r, Run *run, QuernError *err) {
+    TRY(refresh_context(r, run, err));
+    for (int layer = MAX(r->first, 0); layer < r->end; layer++)
+        run->cached += layer_cache_bytes(&run->ctx->plan, run->ctx->graph, layer);
     free(run->outs);
     run->first_layer = r->first;
     run->outs = calloc((size_t)(r->end - r->first) * STEP, r->width * sizeof(float));
-    if (!run->outs) return FAIL_MEMORY(err);
-    return quern_context_new(&run->ctx, run->model, &params, err);
+    return run->outs ? QUERN_OK : FAIL_MEMORY(err);
 }
 
 /* Loads the matrices of some layers, and those outside the layers, and drops the rest. */
