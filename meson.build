@@ -15,6 +15,10 @@ add_project_arguments(
   '-Wmissing-prototypes',
   language: 'c',
 )
+sanitized = get_option('b_sanitize') != 'none'
+if sanitized or get_option('optimization') == '0'
+  add_project_arguments('-DQN_ROLLED', language: 'c')
+endif
 
 # libcurl is opened only when -hf needs it, so just its headers are used. Nettle checks the hashes.
 curl = dependency('libcurl', required: get_option('curl'))

@@ -32,6 +32,9 @@ SYSTEM_CARDS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["VK_ICD_FILENAMES"] = os.devnull
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# The oracles' threads would otherwise spin while they wait, on cores that others need.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+
 STAND_INS = {}  # programs to run in the place of tools, by the tool's name
 
 

@@ -99,7 +99,7 @@ def llama_logits(model, scratch, length, chunks, cache, *more):
     text, out = scratch / "text.txt", scratch / "logits.bin"
     text.write_text(english(12 * length * chunks))
     flags = ["-c", length, "-b", length, "--chunks", chunks, "-ctk", cache, "-ctv", cache]
-    flags += ["-t", 2, "--no-warmup", "-fa", "off", *more]
+    flags += ["-t", 1, "--no-warmup", "-fa", "off", *more]
     llama_cpp("llama-perplexity", "-m", model, "-f", text, "--save-all-logits", out, *flags)
     data = out.read_bytes()
     out.unlink()

@@ -348,7 +348,7 @@ def test_nor_does_memory_grow_when_logits_are_saved_or_compared(tmp_path):
 
 
 def llama_perplexity(*args):
-    command = [need_program("llama-perplexity"), "-t", "2", "--no-warmup", *map(str, args)]
+    command = [need_program("llama-perplexity"), "-t", "1", "--no-warmup", *map(str, args)]
     done = subprocess.run(command, capture_output=True)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return (done.stdout + done.stderr).decode(errors="replace")

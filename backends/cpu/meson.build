@@ -8,7 +8,6 @@ backend_sources += files(
   'linear.c',
   'program.c',
   'recur.c',
-  'reference.c',
   'rowwise.c',
   'slab.c',
   'store.c',
@@ -30,23 +29,22 @@ elif host_machine.cpu_family() == 'aarch64'
   instruction_sets += {'neon': ['-march=armv8.2-a+dotprod']}
 endif
 
-# Clang takes many minutes to optimize unrolled kernels that are full of sanitizers' checks.
-unoptimized = meson.get_compiler('c').get_id() == 'clang' and get_option('b_sanitize') != 'none'
-
 foreach isa, flags : instruction_sets
   isa_args = flags + ['-DISA=' + isa, '-DISA_HEADER="simd/@0@.h"'.format(isa)]
-  isa_args += unoptimized ? ['-O0'] : []
+  # Tests hold every other set to this one, which under a sanitizer would take most of their time.
+  if isa == 'scalar' and sanitized and instruction_sets.keys() != ['scalar']
+    isa_args += ['-fno-sanitize=all', '-O2', '-UQN_ROLLED']
+  endif
   backend_kernels += static_library(
     'cpu-' + isa, 'attend_tmpl.c', 'curves_tmpl.c', 'limits_tmpl.c', 'rows_tmpl.c',
     c_args: isa_args,
     include_directories: includes,
   )
   # The products are unrolled by hand; -O3 only makes them slower to compile.
-  if isa != 'scalar'
-    backend_kernels += static_library(
-      'cpu-product-' + isa, 'pack_tmpl.c', 'product_tmpl.c',
-      c_args: isa_args + (get_option('optimization') == '3' ? ['-O2'] : []),
-      include_directories: includes,
-    )
-  endif
+  unrolled = isa != 'scalar'
+  backend_kernels += static_library(
+    'cpu-product-' + isa, unrolled ? ['pack_tmpl.c', 'product_tmpl.c'] : 'reference.c',
+    c_args: isa_args + (unrolled and get_option('optimization') == '3' ? ['-O2'] : []),
+    include_directories: includes,
+  )
 endforeach

@@ -12,7 +12,14 @@
 #define ROUND_UP(n, unit) (DIV_UP(n, unit) * (unit))
 
 #define PRINTF_LIKE(string, first) __attribute__((format(printf, string, first)))
+
+/* Kernels are inlined and unrolled to live in registers. Where speed does not count, as under a
+ * sanitizer, that would only cost minutes of compiling. */
+#ifdef QN_ROLLED
+#define ALWAYS_INLINE inline
+#else
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#endif
 
 /* Sizes that come from a file go through these. They return false on overflow. */
 static inline bool checked_mul(size_t a, size_t b, size_t *product) {

@@ -2,7 +2,7 @@
 emulated_ops = executable(
   'ops-avx512',
   tool_sources['ops'], cpu_templates, 'isa.c',
-  c_args: ['-O1', '-Wno-psabi', '-DROLLED_TILES', '-DISA=avx512', '-DISA_HEADER="simd/avx512.h"'],
+  c_args: ['-O1', '-Wno-psabi', '-DQN_ROLLED', '-DISA=avx512', '-DISA_HEADER="simd/avx512.h"'],
   dependencies: cmd_dep,
 )
 test('avx512-emulated', emulated_ops, timeout: 300)

@@ -1,6 +1,7 @@
 /* Files of weights and other numbers. */
 #include <stdlib.h>
 #include <string.h>
+#include <zlib.h>
 
 #include "format/imatrix.h"
 #include "format/npz.h"
@@ -67,21 +68,40 @@ void fuzz_imatrix(Text input) {
     qn_imatrix_free(&imatrix);
 }
 
-static void read_records(LogitsReader *reader) {
-    RecordCodec *codec = NULL;
-    uint8_t *record = malloc(qn_record_limit(reader->format, reader->vocab_size));
-    size_t size, left = count_scored(&reader->chunks);
+enum { FEW_TOKENS = 9 };
+
+/* No search would find a deflated record's checksum, so the input is deflated here. */
+static void unpack_record(LogitsFormat format, Text plain) {
+    static RecordCodec *codecs[2];
+    if (!codecs[format] && qn_codec_new(&codecs[format], format, FEW_TOKENS, 1, &err)) abort();
+    const size_t limit = qn_record_limit(format, FEW_TOKENS);
+    uint8_t *record = calloc(limit, 1);
+    uLongf size = limit;
     BaseRow row;
-    if (record && OK(qn_codec_new(&codec, reader->format, reader->vocab_size, 1, &err)))
-        while (left-- && OK(qn_logits_read(reader, record, &size, &err)))
-            qn_record_unpack(codec, 0, record, size, reader->vocab_size - 1, &row);
-    qn_codec_free(codec);
+    if (!record) abort();
+    if (format == LOGITS_LLAMA)
+        memcpy(record, plain.data, MIN(plain.size, limit));
+    else if (compress(record, &size, (const Bytef *)plain.data, plain.size) != Z_OK)
+        size = 0;
+    if (qn_record_unpack(codecs[format], 0, record, size, FEW_TOKENS - 1, &row))
+        touch(&row.softmax.logits[row.softmax.top], sizeof(float));
     free(record);
 }
 
+static void read_records(LogitsReader *reader) {
+    uint8_t *record = malloc(qn_record_limit(reader->format, reader->vocab_size));
+    size_t size, left = count_scored(&reader->chunks);
+    while (record && left-- && OK(qn_logits_read(reader, record, &size, &err))) touch(record, size);
+    free(record);
+}
+
+/* As a whole file, and as one record of each format. */
 void fuzz_logits(Text input) {
     put_file("logits", input, 0);
     LogitsReader reader = {0};
     if (OK(qn_logits_open(&reader, "logits", &err))) read_records(&reader);
     qn_logits_close(&reader);
+    input.size = MIN(input.size, qn_record_limit(LOGITS_QUERN, FEW_TOKENS));
+    unpack_record(LOGITS_QUERN, input);
+    unpack_record(LOGITS_LLAMA, input);
 }

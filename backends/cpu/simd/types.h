@@ -8,17 +8,14 @@ typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vword __attribute__((vector_size(4 * LANES)));
 
-/* Tiles must be inlined and unrolled to live in registers. Where speed does not count, as under a
- * sanitizer, that would only cost minutes of compiling. */
-#if defined(__SANITIZE_ADDRESS__) || defined(ROLLED_TILES)
-#define SIMD static inline
+#define SIMD static ALWAYS_INLINE
+
+#ifdef QN_ROLLED
 #define UNROLLED
 #elif defined(__clang__)
 #pragma clang diagnostic ignored "-Wpass-failed"
-#define SIMD static ALWAYS_INLINE
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define SIMD static ALWAYS_INLINE
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
