@@ -9,8 +9,8 @@
 
 enum { WARMUP_TOKENS = 16 };
 
-static Axis prompts = {.field = "pp", .initial = "128", .max = MAX_TOKENS};
-static Axis gens = {.field = "tg", .initial = "32", .max = MAX_TOKENS};
+static Axis prompts = {.field = "pp", .initial = "128", .max = MAX_TEST_TOKENS};
+static Axis gens = {.field = "tg", .initial = "32", .max = MAX_TEST_TOKENS};
 static Axis sequences = {.field = "pl", .initial = "1,2,4,8", .min = 1, .max = 1 << 16};
 static bool shared_prompt;
 

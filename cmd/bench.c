@@ -10,10 +10,10 @@
 #include "bench/speculation.h"
 #include "bench/stats.h"
 
-static Axis prompts = {.initial = "512", .max = MAX_TOKENS};
-static Axis gens = {.initial = "128", .max = MAX_TOKENS};
-static Axis pairs = {.max = MAX_TOKENS};
-static Axis depths = {.initial = "0", .max = MAX_TOKENS};
+static Axis prompts = {.initial = "512", .max = MAX_TEST_TOKENS};
+static Axis gens = {.initial = "128", .max = MAX_TEST_TOKENS};
+static Axis pairs = {.max = MAX_TEST_TOKENS};
+static Axis depths = {.initial = "0", .max = MAX_TEST_TOKENS};
 static bool want_limits;
 static const char *baseline_path;
 static double max_regression = NAN;

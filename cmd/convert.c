@@ -21,7 +21,8 @@ static const Option options[] = {
      OPT_STRING(&type_name),
      .choices = CHOICES("auto", "f32", "f16", "bf16", "q8_0"),
      .initial = "auto",
-     .help = "the type of the matrices; auto keeps the checkpoint's"},
+     .help = "the type of the matrices; auto keeps the checkpoint's, and quern-quantize has "
+             "smaller ones"},
     {.names = "--name --model-name",
      .value = "NAME",
      OPT_STRING(&model_name),
@@ -62,8 +63,9 @@ static QuernStatus report_result(const Gguf *model, const WeightType *const *typ
         weights += count;
         bytes += (json_int_t)type_bytes(types[i], count);
     }
-    report_note("%s: %.*s, %s, %.1f million weights in %.1f MiB", output, (int)family.size,
-                family.data, preset->name, (double)weights / 1e6, (double)bytes / 0x1p20);
+    report_note("%s: %.*s, %s, %.1f million weights in %.1f MiB of tensors", output,
+                (int)family.size, family.data, preset->name, (double)weights / 1e6,
+                (double)bytes / 0x1p20);
     if (!cli.json) return QUERN_OK;
     const WeightType *type = qn_type(strcmp(preset->name, "MXFP4_MOE") ? preset->base : TYPE_MXFP4);
     return print_json(json_pack("{so ss% ss sI sI sI}", "output", json_text(output), "architecture",

@@ -63,7 +63,8 @@ static const Section sections[] = {
      "the text that llama.cpp gives for that seed."},
     {"Output",
      "The text is always valid UTF-8, with U+FFFD for each byte that is not part of a whole "
-     "character. A newline is added only on a terminal. With --json it is one object:\n\n"
+     "character. On a terminal, and only there, controls are escaped and a newline is added. With "
+     "--json it is one object:\n\n"
      "  text       the continuation, without any stop string\n"
      "  tokens     the new ids, with those that ended the text\n"
      "  n_prompt   the number of tokens in the prompt\n"

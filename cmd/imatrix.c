@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "common/corpus.h"
 #include "common/flags.h"
 #include "common/json_out.h"
@@ -33,18 +34,11 @@ static size_t count_unreached(const ImatrixEntry *e) {
     return n;
 }
 
-/* Takes over both, and gives NULL if memory ran out. */
-static json_t *appended(json_t *array, json_t *value) {
-    if (!json_array_append_new(array, value)) return array;
-    json_decref(array);
-    return NULL;
-}
-
 static json_t *entry_json(const ImatrixEntry *e) {
     json_t *counts = json_array(), *unreached = json_array();
     for (size_t i = 0; i < e->n_counts; i++) {
-        counts = appended(counts, json_integer((json_int_t)MIN(e->counts[i], 0x1p62)));
-        if (e->counts[i] == 0) unreached = appended(unreached, json_integer((json_int_t)i));
+        list_add(&counts, json_integer((json_int_t)MIN(e->counts[i], 0x1p62)));
+        if (e->counts[i] == 0) list_add(&unreached, json_integer((json_int_t)i));
     }
     return json_pack("{so sI so so}", "name", json_text(e->name), "columns",
                      (json_int_t)(e->n_sums / e->n_counts), "counts", counts, "unreached",
@@ -53,10 +47,8 @@ static json_t *entry_json(const ImatrixEntry *e) {
 
 static json_t *imatrix_json(const Imatrix *m) {
     json_t *entries = json_array(), *datasets = json_array();
-    for (size_t i = 0; i < m->n_entries; i++)
-        entries = appended(entries, entry_json(&m->entries[i]));
-    for (size_t i = 0; i < m->n_datasets; i++)
-        datasets = appended(datasets, json_text(m->datasets[i]));
+    for (size_t i = 0; i < m->n_entries; i++) list_add(&entries, entry_json(&m->entries[i]));
+    for (size_t i = 0; i < m->n_datasets; i++) list_add(&datasets, json_text(m->datasets[i]));
     return json_pack("{so si si so so}", "output", json_text(output), "chunks",
                      (int)qn_imatrix_chunks(m), "chunk_size", m->chunk_size, "datasets", datasets,
                      "entries", entries);

@@ -48,9 +48,7 @@ tool_sources = {
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
   'imatrix': files('imatrix.c'),
   'ops': files('ops/build.c', 'ops/cases.c', 'ops/describe.c', 'ops/main.c', 'ops/run.c'),
-  'perplexity': files(
-    'bench/escape.c', 'perplexity/job.c', 'perplexity/main.c', 'perplexity/results.c',
-  ),
+  'perplexity': files('perplexity/job.c', 'perplexity/main.c', 'perplexity/results.c'),
   'quantize': files(
     'quantize/calibrate.c', 'quantize/flags.c', 'quantize/importance.c', 'quantize/main.c',
     'quantize/operands.c', 'quantize/recipe.c', 'quantize/report.c',

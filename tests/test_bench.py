@@ -247,7 +247,7 @@ def test_any_file_name_stays_text(tool, kind, model, tmp_path):
 @pytest.mark.parametrize(
     "tool, flags",
     [("bench", f) for f in ["-p 8-4", "-r 0", "-n 4x", "-p 1,,2", "-p -1", "-p 0 -n 0", "-pg 4"]]
-    + [("bench", f) for f in ["-pg 1-2,3", "-t 0", "-o xml", "-ctk q4_0", "-fa 0", "-sm row"]]
+    + [("bench", f) for f in ["-pg 1-2,3", "-t -2", "-o xml", "-ctk q4_0", "-fa 0", "-sm row"]]
     + [("bench", f) for f in ["--type Q4_0", "--shape llama-1b --type Q9", "--shape x", "extra"]]
     + [("bench", f) for f in ["--max-regression 5", "--json -o csv", "--plot -", "-hf a/b/c"]]
     + [("bench", "-p 1-1000 -d 1-1000"), ("bench", "--baseline b --max-regression 5x")]
@@ -426,3 +426,9 @@ def test_a_cache_larger_than_memory_spoils_only_its_own_row(model):
     sweep = "-npp 1,500000 -ntg 1 -npl 4096 -r 1"
     fits, too_large = results("batched-bench", model, sweep, status=1)
     assert not fits["error"] and "MiB are free" in too_large["error"]
+
+
+def test_no_threads_means_the_default(model):
+    rows = results("bench", model, "-p 1 -n 0 -r 1 -t 0,-1")
+    (usual,) = json.loads(quern("bench", "-m", model, "-p1", "-n0", "-r1", "--json").stdout)
+    assert [row["n_threads"] for row in rows] == [usual["n_threads"]] * 2

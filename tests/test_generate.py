@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import os
 import pty
 import subprocess
@@ -38,8 +39,8 @@ def reciter(folder, tokens):
     return model.save(folder)
 
 
-@pytest.fixture(scope="module")
-def recites(tmp_path_factory):
+@pytest.fixture(scope="module", name="recites")
+def reciting_model(tmp_path_factory):
     """After ">" it says 'a€b "the\\0', a stray byte and 'z\\n', a byte at a time but for "the"."""
     tokens = [*map(byte_id, '>a€b "'.encode()), 258, *map(byte_id, b"\0\xffz\n"), END]
     return reciter(tmp_path_factory.mktemp("recites"), tokens)
@@ -245,7 +246,7 @@ def test_a_full_context_is_said(recites):
         (["-j", "{}", "--grammar", "a"], "only one"),
         (["-j", "{}", "--ignore-eos"], "--ignore-eos: conflicts"),
         (["--grammar-file", "-"], "standard input can hold only one"),
-        (["-mg", 0], "-mg: not supported"),
+        (["-mg", 1], "-mg: not supported"),
         (["-i"], "-i: not supported"),
     ],
 )
@@ -339,3 +340,24 @@ def test_learned_positions_bound_a_larger_context(tmp_path):
 
 def test_a_model_cannot_come_from_stdin():
     assert b"must be a named file" in quern("generate", "-m", "-", "-p", "a", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "data, kind", [("{{ 1 }}".encode("utf-16"), b"UTF-16 text"), (lzma.compress(b"a"), b"an xz")]
+)
+def test_text_in_another_form_is_named(model, data, kind, tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(data)
+    done = quern("generate", "-m", model, "-n", 0, "-f", path, "--json")
+    assert kind in done.stderr and json.loads(done.stdout)["n_prompt"] == len(data)
+    assert kind in quern("perplexity", "-m", model, "-c", 4, "-f", path).stderr
+    for flag in "--chat-template-file", "--grammar-file", "-jf":
+        assert kind in quern("generate", "-m", model, "-p", "a", flag, path, status=1).stderr
+
+
+def test_logits_replace_no_file_of_the_checkpoint(tmp_path):
+    template = Checkpoint().save(tmp_path) / "additional_chat_templates/a.jinja"
+    template.parent.mkdir()
+    template.write_text("{{ 1 }}")
+    assert "same file as an input" in failure(tmp_path, "-p", "a", "--logits", template)
+    assert template.read_text() == "{{ 1 }}"

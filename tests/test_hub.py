@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(body[:cut])
 
-    def send_file(self, name, etag):
+    def send_file(self, name, headers):
         hub = self.server.hub
         data = hub.served.get(name, hub.files[name])
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if hub.ranges else 0
@@ -52,7 +52,6 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.downloads.append((name, start))
             cut = hub.cuts.pop(0) if hub.cuts and is_large(name) else None
-        headers = {"ETag": etag}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         self.reply(206 if start else 200, data[start:], headers, cut)
@@ -61,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server.hub
         self.server.tokens.append(self.headers.get("Authorization"))
         if self.server is hub.store:
-            return self.send_file(unquote(self.path[1:]), '"not-the-hash"')
+            return self.send_file(unquote(self.path[1:]), {"ETag": '"not-the-hash"'} | hub.claims)
         if hub.code != 200:
             return self.reply(hub.code, b"<html>")
         if self.path == "/api/models/org/model/revision/main":
@@ -72,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404)
         etag = f'"{hub.etag or blob_name(name, hub.files[name])}"'
         if not is_large(name):
-            return self.send_file(name, "W/" + etag)
+            return self.send_file(name, {"ETag": "W/" + etag})
         linked = {"X-Linked-Etag": etag, "X-Linked-Size": len(hub.files[name])}
         self.reply(302, b"moved", {"Location": f"{hub.store.url}/{quote(name)}", **linked})
 
@@ -89,6 +88,7 @@ class Hub:
         self.files, self.commit = {**CHECKPOINT, **EXTRAS}, "c" * 40
         self.code, self.ranges, self.etag = 200, True, None
         self.served = {}  # what to send in the place of a file
+        self.claims = {}  # more headers from the store
         self.cuts = []  # the bytes after which each next large download breaks off
         self.downloads = []
         self.site, self.store = self.serve(), self.serve()
@@ -305,3 +305,16 @@ def test_where_the_cache_is(hub, tmp_path):
         ({"HF_HOME": "~/y", "HF_HUB_CACHE": str(tmp_path / "z")}, "z"),
     ]:
         assert hub.fetch(**home | env).parents[2] == tmp_path / cache
+
+
+@pytest.mark.parametrize("other", [WEIGHTS[::-1], b"short"], ids=["hash", "size"])
+def test_the_store_cannot_overrule_the_hub(hub, other):
+    name = "model.safetensors"
+    hub.served[name] = other
+    hub.claims = {"X-Linked-Etag": blob_name(name, other), "X-Linked-Size": len(other)}
+    assert name in hub.refusal() and not list(hub.folder.rglob(name))
+
+
+def test_a_name_with_a_control_character_is_refused(hub):
+    hub.files = {"a\n\x1b.gguf": WEIGHTS}
+    assert "'a\\n\\x1b.gguf' has a control character" in hub.refusal() and not hub.downloads

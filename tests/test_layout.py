@@ -37,6 +37,12 @@ def test_includes_point_one_way():
     assert seen > 500 and not wrong
 
 
+def test_a_tool_includes_only_its_own_headers_and_the_common_ones():
+    for path in (ROOT / "cmd").glob("*/*.[ch]"):
+        for folder in re.findall(r'^#include "(?:cmd/)?([\w-]+)/', path.read_text(), re.M):
+            assert folder in ("common", path.parent.name) or (ROOT / "lib" / folder).is_dir(), path
+
+
 @pytest.mark.parametrize("tool", ["tokenize", "gguf"])
 def test_the_small_tools_link_no_back_end(tool, tmp_path):
     program, stripped = BUILD / f"quern-{tool}", tmp_path / "stripped"

@@ -1,4 +1,4 @@
-"""Input past each limit in docs/limits.md is refused by its number, in little memory."""
+"""Input past the limits in docs/limits.md is refused by its number, in little memory."""
 
 import gzip
 import os
@@ -49,7 +49,9 @@ def test_json_that_is_too_long_or_too_deep(tmp_path):
     os.truncate(config, 1 << 32)
     assert str(256 << 20) in refusal(tmp_path, "-p", "a")
     config.write_text('{"a":' * 100_000)
-    assert "depth" in refusal(tmp_path, "-p", "a")
+    assert "config.json: is nested over 2048" in refusal(tmp_path, "-p", "a")
+    config.write_text('{"a":[' + "{}," * 3_000_000)
+    assert f"config.json: has over {1 << 22} values" in refusal(tmp_path, "-p", "a")
 
 
 @pytest.mark.parametrize("counts", [(1 << 21, 0), (0, 1 << 21)])
@@ -63,3 +65,30 @@ def test_counts_in_a_file_large_enough_to_hold_them(counts, tmp_path):
 def test_a_prompt_that_inflates_without_end(tmp_path):
     text = gzip.compress(b"a " * (1 << 20)) * 2000
     assert "64" in refusal(Checkpoint().save(tmp_path), stdin=text)
+
+
+@pytest.mark.parametrize(
+    "line, limit",
+    [
+        ("generate -f long", 64 << 20),
+        ("speculative -p a --corpus long", 128 << 20),
+        ("perplexity -f long", 1 << 30),
+        ("imatrix -f long", 1 << 30),
+    ],
+)
+def test_a_long_text_is_refused_unread(line, limit, tmp_path):
+    (tmp_path / "long").touch()
+    os.truncate(tmp_path / "long", limit + 1)
+    model = Checkpoint().save(tmp_path / "model")
+    done = quern(*line.split(), "-m", model, "-t1", status=None, cwd=tmp_path, preexec_fn=CAP)
+    assert done.returncode in (1, 2) and f"long: longer than the limit of {limit}" in str(
+        done.stderr
+    )
+
+
+def test_chat_templates_are_never_dropped(tmp_path):
+    model = Checkpoint()
+    listed = [{"name": f"n{i}", "template": "{{ 1 }}"} for i in range(17)]
+    model.tokenizer_config["chat_template"] = listed
+    done = quern("convert", model.save(tmp_path / "model"), "-o", tmp_path / "out", status=1)
+    assert b"more than 16 templates" in done.stderr

@@ -14,12 +14,11 @@ import subprocess
 import numpy as np
 import pytest
 from checkpoint import nmse, quern_logits
-from conftest import ROOT, need_data, need_model, need_module, need_program, quern
+from conftest import FULL, ROOT, need_data, need_model, need_module, need_program, quern
 from quant_files import llama_plan, planned, read_imatrix
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PRESETS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
-FULL = bool(os.environ.get("QUERN_TEST_FULL"))
 
 # llama.cpp runs the files of these too, but ignores their windows, or finer settings.
 BEYOND_LLAMA_CPP = [

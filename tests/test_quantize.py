@@ -193,6 +193,19 @@ def test_the_input_is_never_the_output(model, out, link):
     assert model.read_bytes() == before
 
 
+def test_a_dry_run_foresees_a_bad_output(model, out):
+    for target, cause in [(model, b"same file as an input"), (out / "in", b"No such file")]:
+        assert cause in quern("quantize", "--dry-run", "--no-errors", model, target, "Q4_0").stderr
+    assert not quern("quantize", "--dry-run", "--no-errors", model, out, "Q4_0").stderr
+    assert not out.exists()
+
+
+def test_a_recipe_that_cannot_be_saved_leaves_the_old_output(model, out):
+    out.write_bytes(b"old")
+    assert "No space" in failure(model, out, "Q4_0", "--save-recipe", "/dev/full")
+    assert out.read_bytes() == b"old"
+
+
 def test_a_missing_folder_is_reported_before_the_work(tmp_path):
     source = write_gguf(tmp_path / "in.gguf", {}, {UP: np.full((2, 32), np.nan, "f4")})
     assert "No such file or directory" in failure(source, tmp_path / "no" / "out.gguf", "Q4_0")

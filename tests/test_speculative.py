@@ -16,7 +16,7 @@ import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, need_model, quern
 from test_bench import FORMATS, parse
-from test_generate import END, RECITED, byte_id, reciter
+from test_generate import END, RECITED, byte_id, reciter, reciting_model  # noqa: F401
 
 PROMPT = ["-p", "in the rain, in the sun, in the"]
 LONG = [*PROMPT, "-n", 100, "--ignore-eos"]
@@ -43,12 +43,6 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def draft(tmp_path_factory):
     return noisy(Checkpoint()).save(tmp_path_factory.mktemp("draft"))
-
-
-@pytest.fixture(scope="module")
-def recites(tmp_path_factory):
-    tokens = [*map(byte_id, '>a€b "'.encode()), 258, *map(byte_id, b"\0\xffz\n"), END]
-    return reciter(tmp_path_factory.mktemp("recites"), tokens)
 
 
 def same_as_plain(model, flags, drafting, status=0, **options):

@@ -5,14 +5,12 @@
 
 import copy
 import math
-import os
 import random
 import struct
 
 import pytest
+from conftest import FULL
 from templates import ARGUMENT, FORMAT, UNSUPPORTED, VARIABLES, drive, jinja, random_templates
-
-FULL = bool(os.environ.get("QUERN_TEST_FULL"))
 
 
 def render(sources, variables=VARIABLES):

@@ -73,6 +73,44 @@ def test_every_name_reaches_its_option(tool):
                 assert usage_error(tool, f"{name}=x") == f"{name}: takes no value"
 
 
+def test_one_tools_flags_are_not_read_as_letters_by_another():
+    known = {tool: {name for names, _ in options(tool) for name in names} for tool in TOOLS}
+    words = {name for names in known.values() for name in names if re.fullmatch(r"-\w.+", name)}
+    for word in sorted(words - known["convert-check"]):
+        assert re.match(
+            f"{word}: (unknown option|not supported)", usage_error("convert-check", word)
+        )
+    assert usage_error("generate", "-md", "a") == "-md: unknown option"
+
+
+def test_a_long_name_with_one_dash_is_not_read_as_letters():
+    assert b"did you mean --version?" in quern("generate", "-version", status=2).stderr
+    assert usage_error("embed", "-output") == "-output: unknown option"
+    assert quern("generate", "-pversion", "-vq", "--version").stdout
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bench -sm layer -mg 0 -nkvo 0 -ncmoe 0 -nopo 0 -embd 0 -t 0 -t -1 -ngl auto",
+        "generate -np 1 -sm none -mg 0",
+        "embed --no-warmup --parse-special",
+        "gguf --split-max-size 50MB --split-max-size 1.5GiB --split-max-size 1e9",
+        "quantize --size 50MB --size 1.5GiB --size 1e9",
+    ],
+)
+def test_spellings_that_ask_for_nothing_new(line):
+    assert quern(*line.split(), "--version").stdout
+
+
+def test_a_repository_given_as_a_path_gets_a_hint(tmp_path):
+    said = quern("generate", "-m", "Some-one/model", "-p", "a", status=1, cwd=tmp_path).stderr
+    assert b"No such file" in said and b"-hf Some-one/model" in said
+    assert (
+        b"-hf" not in quern("generate", "-m", "a/b.gguf", "-p", "a", status=1, cwd=tmp_path).stderr
+    )
+
+
 @every_tool
 def test_numbers_are_strict(tool):
     for names, value in options(tool):

@@ -4,25 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-const Backend qn_cuda_backend = {
-    .describe = qn_cuda_describe,
-    .supports = qn_gpu_supports,
-    .program_bytes = qn_gpu_scratch_bytes,
-    .open = qn_cuda_open,
-    .close = qn_cuda_close,
-    .measure = qn_cuda_measure,
-    .weight_new = qn_cuda_weight_new,
-    .weight_free = qn_cuda_weight_free,
-    .buffer_new = qn_cuda_buffer_new,
-    .buffer_free = qn_cuda_buffer_free,
-    .write = qn_cuda_write,
-    .copy = qn_cuda_copy,
-    .read = qn_cuda_read,
-    .program_new = qn_cuda_program_new,
-    .program_free = qn_cuda_program_free,
-    .run = qn_cuda_run,
-};
-
 static cudaError_t try_card(int index, DeviceInfo *info) {
     struct cudaDeviceProp properties;
     struct cudaFuncAttributes attributes;
@@ -44,7 +25,7 @@ static int count_cards(void) {
 }
 
 /* A card that this build has no code for, or that is taken, is listed with its trouble. */
-bool qn_cuda_describe(int index, DeviceInfo *info) {
+static bool describe_card(int index, DeviceInfo *info) {
     if (index >= count_cards()) return false;
     *info = (DeviceInfo){.backend = "CUDA", .granule = 2 << 20};
     snprintf(info->name, sizeof(info->name), "cuda%d", index);
@@ -115,25 +96,7 @@ static void set_up(Card *card) {
                       what);
 }
 
-QuernStatus qn_cuda_open(Device **out, int index, const QuernModelParams *params,
-                         size_t weight_bytes, QuernError *err) {
-    (void)weight_bytes;
-    Card *card = malloc(sizeof(*card));
-    if (!card) return FAIL_MEMORY(err);
-    *card = (Card){.base = {&qn_cuda_backend}, .index = index, .lock = PTHREAD_MUTEX_INITIALIZER};
-    snprintf(card->name, sizeof(card->name), "cuda%d", index);
-    set_up(qn_cuda_enter(&card->base));
-    const QuernStatus status =
-        qn_cuda_leave(card, qn_pool_new(&card->pool, params->threads, err), err);
-    if (status)
-        qn_cuda_close(&card->base);
-    else
-        *out = &card->base;
-    return status;
-}
-
-/* Nobody is left to hear of a failure here. */
-void qn_cuda_close(Device *device) {
+static void close_card(Device *device) {
     Card *card = qn_cuda_enter(device);
     qn_cuda_finish(card);
     for (int i = 0; i < N_STAGES && card->emptied[i]; i++) (void)cudaEventDestroy(card->emptied[i]);
@@ -143,3 +106,40 @@ void qn_cuda_close(Device *device) {
     qn_pool_free(card->pool);
     free(card);
 }
+
+static QuernStatus open_card(Device **out, int index, const QuernModelParams *params,
+                             size_t weight_bytes, QuernError *err) {
+    (void)weight_bytes;
+    Card *card = malloc(sizeof(*card));
+    if (!card) return FAIL_MEMORY(err);
+    *card = (Card){.base = {&qn_cuda_backend}, .index = index, .lock = PTHREAD_MUTEX_INITIALIZER};
+    snprintf(card->name, sizeof(card->name), "cuda%d", index);
+    set_up(qn_cuda_enter(&card->base));
+    const QuernStatus status =
+        qn_cuda_leave(card, qn_pool_new(&card->pool, params->threads, err), err);
+    if (status)
+        close_card(&card->base);
+    else
+        *out = &card->base;
+    return status;
+}
+
+/* Nobody is left to hear of a failure here. */
+const Backend qn_cuda_backend = {
+    .describe = describe_card,
+    .supports = qn_gpu_supports,
+    .program_bytes = qn_gpu_scratch_bytes,
+    .open = open_card,
+    .close = close_card,
+    .measure = qn_cuda_measure,
+    .weight_new = qn_cuda_weight_new,
+    .weight_free = qn_cuda_weight_free,
+    .buffer_new = qn_cuda_buffer_new,
+    .buffer_free = qn_cuda_buffer_free,
+    .write = qn_cuda_write,
+    .copy = qn_cuda_copy,
+    .read = qn_cuda_read,
+    .program_new = qn_cuda_program_new,
+    .program_free = qn_cuda_program_free,
+    .run = qn_cuda_run,
+};

@@ -40,10 +40,7 @@ typedef struct CardBuffer {
 #define ATTEMPT(card, call, what) (!(card)->failure.status && qn_cuda_check(card, call, what))
 
 /* card.c */
-bool qn_cuda_describe(int index, DeviceInfo *info);
-QuernStatus qn_cuda_open(Device **out, int index, const QuernModelParams *params,
-                         size_t weight_bytes, QuernError *err);
-void qn_cuda_close(Device *device);
+extern const Backend qn_cuda_backend;
 bool qn_cuda_check(Card *card, cudaError_t result, const char *what);
 Card *qn_cuda_enter(Device *device);
 QuernStatus qn_cuda_leave(Card *card, QuernStatus status, QuernError *err); /* or the failure */

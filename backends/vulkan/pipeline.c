@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 #include <zlib.h>
 
-#include "base/file.h"
+#include "base/output.h"
 #include "gpu.h"
 
 /* Drivers may crash on a damaged cache, so ours is the driver's bytes behind a checked header. One

@@ -8,6 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/output.h"
 #include "common/flags.h"
 #include "common/outputs.h"
 #include "model/source.h"

@@ -11,7 +11,6 @@ bench_sources = files(
   'cost.c',
   'describe.c',
   'engine.c',
-  'escape.c',
   'harness.c',
   'layouts.c',
   'markdown.c',

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "escape.h"
+#include "common/escape.h"
 
 enum {
     WIDTH = 880,

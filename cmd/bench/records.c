@@ -19,10 +19,7 @@ static QuernStatus syntax_error(const char *text, size_t at, const json_error_t 
 
 static QuernStatus parse(json_t *records, const char *text, size_t size, const char *hint,
                          QuernError *err) {
-    if (size >= 2 && !memcmp(text, "\xff\xfe", 2)) /* as Windows PowerShell redirects */
-        return FAIL(err, QUERN_ERR_FORMAT, "is UTF-16; save it as UTF-8");
-    size_t at = size >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0;
-    for (;;) {
+    for (size_t at = 0;;) {
         while (at < size && isspace((unsigned char)text[at])) at++;
         if (at == size) return QUERN_OK;
         json_error_t why;
@@ -45,7 +42,7 @@ QuernStatus records_read(json_t *records, FileId *id, const char *path, const ch
     char *text = NULL;
     size_t size;
     QuernStatus status = input_open(&input, path, err);
-    if (!status) status = input_read_all(&input, MAX_BYTES, &text, &size, err);
+    if (!status) status = input_read_settings(&input, MAX_BYTES, &text, &size, err);
     if (!status && parse(records, text, size, hint, err)) status = records_blame(path, err);
     *id = input.id;
     free(text);

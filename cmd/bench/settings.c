@@ -41,12 +41,12 @@ static Axis presets = {.initial = "Q4_K_M"};
 static Axis devices = {.field = "devices", .initial = "auto"};
 static Axis isa = {.field = "isa", .choices = isa_names};
 static Axis gpu_layers = {.field = "n_gpu_layers", .initial = "-1", .min = -1, .max = INT32_MAX};
-static Axis batch = {.field = "n_batch", .initial = "2048", .min = 1, .max = MAX_TOKENS};
-static Axis ubatch = {.field = "n_ubatch", .initial = "512", .min = 1, .max = MAX_TOKENS};
+static Axis batch = {.field = "n_batch", .initial = "2048", .min = 1, .max = MAX_TEST_TOKENS};
+static Axis ubatch = {.field = "n_ubatch", .initial = "512", .min = 1, .max = MAX_TEST_TOKENS};
 static Axis type_k = {.field = "type_k", .initial = "f16", .choices = cache_type_names};
 static Axis type_v = {.field = "type_v", .initial = "f16", .choices = cache_type_names};
 static Axis flash = {.field = "flash_attn", .initial = "-1", .min = -1, .max = 1};
-static Axis threads = {.field = "n_threads", .min = 1, .max = MAX_THREADS};
+static Axis threads = {.field = "n_threads", .min = -1, .max = MAX_THREADS};
 
 QuernStatus axis_add_paths(void *target, const char *text, QuernError *err) {
     Axis *axis = target;
@@ -72,8 +72,18 @@ static QuernStatus add_gpu_layers(void *axis, const char *text, QuernError *err)
     TRY(list_add_words(words, text, NULL, err));
     for (size_t i = 0; i < json_array_size(words); i++) {
         const char *word = json_string_value(json_array_get(words, i));
-        TRY(axis_add(axis, strcmp(word, "all") ? word : "-1", err));
+        TRY(axis_add(axis, strcmp(word, "all") && strcmp(word, "auto") ? word : "-1", err));
     }
+    return QUERN_OK;
+}
+
+/* 0 and -1 ask for the default, as in the other tools. */
+static QuernStatus add_threads(void *axis, const char *text, QuernError *err) {
+    TRY(axis_add(axis, text, err));
+    const json_t *counts = ((Axis *)axis)->values;
+    for (size_t i = 0; i < json_array_size(counts); i++)
+        if (json_integer_value(json_array_get(counts, i)) < 1)
+            json_integer_set(json_array_get(counts, i), qn_default_threads());
     return QUERN_OK;
 }
 
@@ -94,7 +104,10 @@ const Option sweep_options[] = {
     {.names = "--type", LIST_OF(presets), .initial = "Q4_K_M", .help = "presets for those shapes"},
 
     {.heading = "Settings"},
-    {.names = "-t --threads", LIST_OF(threads), .help = "threads; by default, the physical cores"},
+    {.names = "-t --threads",
+     .value = "LIST",
+     OPT_CALL(add_threads, &threads),
+     .help = "threads; by default, the physical cores"},
     {.names = "-b --batch-size", LIST_OF(batch), .initial = "2048", .help = "tokens in a batch"},
     {.names = "-ub --ubatch-size", LIST_OF(ubatch), .initial = "512", .help = "rows in a pass"},
     {.names = "-ctk --cache-type-k",
@@ -116,7 +129,7 @@ const Option sweep_options[] = {
      .value = "LIST",
      OPT_CALL(add_gpu_layers, &gpu_layers),
      .initial = "-1",
-     .help = "layers on the GPU, if there is one: a number, or all (also -1)"},
+     .help = "layers on the GPU, if there is one: a number, or all (also auto and -1)"},
     {.names = "-fa --flash-attn",
      .value = "LIST",
      OPT_CALL(add_flash, &flash),
@@ -138,10 +151,12 @@ const Option sweep_options[] = {
      OPT_ACCEPTED,
      .choices = CHOICES("1"),
      .help = "no effect, since weights are always mapped"},
-    {.names = "-nopo --no-op-offload --no-host -fitt --fit-target -fitc --fit-ctx",
-     OPT_REFUSED,
-     .help = "a model runs whole on one device"},
-    {.names = "-embd --embeddings", OPT_REFUSED, .help = "only logits are timed"},
+    {.names = "-nkvo --no-kv-offload -nopo --no-op-offload --no-host -embd --embeddings",
+     .value = "0",
+     OPT_ACCEPTED,
+     .choices = CHOICES("0"),
+     .help = "no effect, since a layer's cache and ops stay with it, and logits are timed"},
+    {.names = "-fitt --fit-target -fitc --fit-ctx", OPT_REFUSED, .help = "-ngl places the layers"},
     /* For their flags that the rows above leave. */
     {.group = model_options},
     {.group = device_options},

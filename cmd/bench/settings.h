@@ -4,7 +4,7 @@
 #include "common/tool.h"
 #include "sweep.h"
 
-enum { MAX_TOKENS = 1 << 24 };
+enum { MAX_TEST_TOKENS = 1 << 24 };
 
 /* An option that takes a list of numbers or of words. */
 typedef struct Axis {

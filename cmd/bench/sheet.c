@@ -1,9 +1,10 @@
 #include "sheet.h"
 
+#include <stdlib.h>
 #include <string.h>
 
+#include "common/escape.h"
 #include "common/json_out.h"
-#include "escape.h"
 #include "markdown.h"
 
 const char *const format_names[] = {"md", "csv", "json", "jsonl", "sql", "none", NULL};
@@ -23,8 +24,10 @@ static void write_object(const Sheet *s, const Row *row, const char *open, const
                          const char *close) {
     for (const Field *f = s->layout->fields; f->name; f++) {
         json_auto_t *value = field_value(f, row);
-        fprintf(s->out, "%s\"%s\": ", f == s->layout->fields ? open : between, f->name);
-        json_dumpf(value, s->out, JSON_STYLE);
+        char *text = dump_json(value, JSON_STYLE);
+        fprintf(s->out, "%s\"%s\": %s", f == s->layout->fields ? open : between, f->name,
+                text ? text : "null");
+        free(text);
     }
     fputs(close, s->out);
 }

@@ -13,13 +13,13 @@ QuernStatus corpus_read(Corpus *corpus, const char *path, QuernError *err) {
     corpus->name = input.name;
     corpus->id = input.id;
     const QuernStatus status =
-        input_read_all(&input, MAX_CORPUS_BYTES, &corpus->text, &corpus->size, err);
+        input_read_text(&input, MAX_CORPUS_BYTES, &corpus->text, &corpus->size, err);
     input_close(&input);
     return status;
 }
 
-QuernStatus corpus_cut(const Corpus *corpus, Chunks *chunks, const char *model,
-                       const ChunkParams *params, QuernError *err) {
+static QuernStatus corpus_cut(const Corpus *corpus, Chunks *chunks, const char *model,
+                              const ChunkParams *params, QuernError *err) {
     QuernVocab *vocab;
     *chunks = (Chunks){0};
     TRY(quern_vocab_open(&vocab, model, err));

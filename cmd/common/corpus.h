@@ -14,10 +14,7 @@ typedef struct Corpus {
  * Release `text` with free(). */
 QuernStatus corpus_read(Corpus *corpus, const char *path, QuernError *err);
 
-/* Cuts it with the vocabulary of a GGUF file or a checkpoint folder. */
-QuernStatus corpus_cut(const Corpus *corpus, Chunks *chunks, const char *model,
-                       const ChunkParams *params, QuernError *err);
-
-/* Both at once, for a text that is cut only once. *id is as in a Corpus. */
+/* Reads one, and cuts it with the vocabulary of a GGUF file or a checkpoint folder. *id is as in a
+ * Corpus. */
 QuernStatus read_chunks(Chunks *chunks, FileId *id, const char *path, const char *model,
                         const ChunkParams *params, QuernError *err);

@@ -18,7 +18,7 @@ QuernStatus draft_corpus_read(DraftCorpus *c, const char *path, QuernError *err)
     TextInput input;
     TRY(input_open(&input, path, err));
     c->id = input.id;
-    QuernStatus status = input_read_all(&input, MAX_CORPUS_BYTES, &c->text, &c->size, err);
+    QuernStatus status = input_read_text(&input, MAX_CORPUS_BYTES, &c->text, &c->size, err);
     if (!status && !c->size) status = FAIL(err, QUERN_ERR_FORMAT, "%s: is empty", input.name);
     input_close(&input);
     return status;

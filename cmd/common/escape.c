@@ -2,6 +2,9 @@
 
 #include <ctype.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <utf8proc.h>
 
 size_t unescape(char *text, size_t size) {
     static const char meanings[256] = {
@@ -21,4 +24,47 @@ size_t unescape(char *text, size_t size) {
         }
     }
     return out - text;
+}
+
+#define REPLACEMENT "\xef\xbf\xbd"
+
+/* What goes in the place of the character at `at`, or NULL if it may stand. */
+static const char *substitute(const char *text, const char *at, int32_t c, Syntax syntax,
+                              bool on_terminal) {
+    const bool control = utf8proc_category(c) == UTF8PROC_CATEGORY_CC || c == 0xfffe || c == 0xffff;
+    if (control && on_terminal) return REPLACEMENT;
+    switch (syntax) {
+    case SYNTAX_CSV: return c == '"' ? "\"\"" : NULL;
+    case SYNTAX_SQL: return c == '\'' ? "''" : NULL;
+    case SYNTAX_XML:
+        return control    ? REPLACEMENT
+               : c == '&' ? "&amp;"
+               : c == '<' ? "&lt;"
+               : c == '>' ? "&gt;"
+                          : NULL;
+    case SYNTAX_MARKDOWN:
+        if (control) return REPLACEMENT;
+        /* Inside a word, as in Q4_K, an underscore means nothing. */
+        if (c == '_' && at > text && isalnum((unsigned char)at[-1]) &&
+            isalnum((unsigned char)at[1]))
+            return NULL;
+        return c < 0x80 && strchr("\\|*_`~[]<&", c) ? "\\" : NULL;
+    }
+    return NULL;
+}
+
+int write_escaped(FILE *out, const char *text, Syntax syntax) {
+    const bool on_terminal = out && isatty(fileno(out));
+    int count = 0;
+    for (const char *at = text; *at; count++) {
+        int32_t c;
+        const utf8proc_ssize_t size = utf8proc_iterate((const uint8_t *)at, -1, &c);
+        const char *instead = size < 0 ? REPLACEMENT : substitute(text, at, c, syntax, on_terminal);
+        const bool prefix = instead && *instead == '\\';
+        if (out && instead) fputs(instead, out);
+        if (out && (!instead || prefix)) fwrite(at, 1, (size_t)size, out);
+        count += prefix;
+        at += size < 0 ? 1 : size;
+    }
+    return count;
 }

@@ -25,15 +25,11 @@ static int list_devices(const char *value) {
         return EXIT_OK;
     }
     json_t *list = json_array();
-    for (int i = 0; qn_device_info(i, &device); i++) {
-        json_t *entry =
-            json_pack("{ss ss so ss? sI ss*}", "name", device.name, "backend", device.backend,
-                      "description", json_text(device.description), "isa", device.isa,
-                      "free_memory", (json_int_t)device.free_memory, "trouble", device.trouble);
-        if (json_array_append_new(list, entry) == 0) continue;
-        json_decref(list);
-        return report_failure("out of memory");
-    }
+    for (int i = 0; qn_device_info(i, &device); i++)
+        list_add(&list, json_pack("{ss ss so ss? sI ss*}", "name", device.name, "backend",
+                                  device.backend, "description", json_text(device.description),
+                                  "isa", device.isa, "free_memory", (json_int_t)device.free_memory,
+                                  "trouble", device.trouble));
     QuernError err;
     return print_json(list, &err) ? report_error(&err) : EXIT_OK;
 }
@@ -119,8 +115,18 @@ const Option llama_options[] = {
     {.names = "-C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll --numa",
      OPT_REFUSED,
      .help = "use taskset, nice or numactl"},
-    {.names = "-sm --split-mode -ts --tensor-split -mg --main-gpu -ot --override-tensor -cmoe "
-              "--cpu-moe -ncmoe --n-cpu-moe -nkvo --no-kv-offload -fit --fit --rpc",
+    {.names = "-sm --split-mode",
+     .value = "MODE",
+     OPT_ACCEPTED,
+     .choices = CHOICES("layer", "none"),
+     .help = "no effect, since whole layers go on one GPU"},
+    {.names = "-mg --main-gpu -ncmoe --n-cpu-moe",
+     .value = "0",
+     OPT_ACCEPTED,
+     .choices = CHOICES("0"),
+     .help = "no effect, since -dev and -ngl place the layers"},
+    {.names = "-ts --tensor-split -ot --override-tensor -cmoe --cpu-moe -nkvo --no-kv-offload -fit "
+              "--fit --rpc",
      OPT_REFUSED,
      .help = "-ngl puts whole layers on one GPU"},
     {.names = "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx "
@@ -138,7 +144,7 @@ const Option engine_options[] = {
     {.names = "-c --ctx-size",
      .value = "N",
      OPT_INT(&flags.context.length, 0, INT32_MAX),
-     .help = "tokens that the context holds (default: the model's context length)"},
+     .help = "tokens that the context holds (default: up to the model's context length)"},
     {.names = "-b --batch-size",
      .value = "N",
      OPT_INT(&flags.batch, 1, INT32_MAX),

@@ -1,4 +1,6 @@
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "base/pool.h"
 #include "common/flags.h"
@@ -13,7 +15,7 @@ const Option model_options[] = {
      .value = "PATH",
      OPT_STRING(&model_path),
      .complete = COMPLETE_GGUF,
-     .help = "the model's GGUF file or checkpoint folder, whichever the tool reads"},
+     .help = "the model: a GGUF file or a checkpoint folder"},
     {.names = "-hf -hfr --hf-repo",
      .value = "REPO[:TYPE]",
      OPT_STRING(&hub_spec),
@@ -59,9 +61,22 @@ int fetch_model(char **path, const char *spec, bool vocab_only) {
     return status ? report_error(&err) : EXIT_OK;
 }
 
+/* OWNER/NAME, where no such folder as OWNER is at hand. It leaves the cause in errno. */
+static bool looks_like_repo(const char *path) {
+    char owner[64], rest;
+    return sscanf(path, "%63[-_0-9A-Za-z]/%*[^/]%c", owner, &rest) == 1 &&
+           path[strlen(owner)] == '/' && !strstr(path, ".gguf") && access(owner, F_OK);
+}
+
 int find_model(const char **path, bool vocab_only) {
     if (model_path && hub_spec) return report_usage("-m and -hf: give only one of them");
     if (!model_path && !hub_spec) return report_usage("no model: give -m PATH or -hf REPO");
+    if (model_path && looks_like_repo(model_path)) {
+        QuernError err;
+        qn_error_set_errno(&err, "%s", model_path);
+        qn_error_hint(&err, "for a model on the hub, use -hf %s", model_path);
+        return report_error(&err);
+    }
     const int status = hub_spec ? fetch_model(&fetched_path, hub_spec, vocab_only) : EXIT_OK;
     *path = hub_spec ? fetched_path : model_path;
     return status;

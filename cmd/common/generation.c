@@ -45,9 +45,23 @@ QuernStatus generation_read_prompt(Generation *g, QuernError *err) {
     return g->logits_file ? qn_output_commit(g->logits_file, err) : QUERN_OK;
 }
 
+/* A file decides what its tokens spell, so a terminal gets no control but those of layout. */
+static void show_on_terminal(const char *text, size_t size) {
+    for (const char *end = text + size; text < end;) {
+        const char *stop = text;
+        while (stop < end && *stop != '\n' && *stop != '\t') stop++;
+        print_escaped(stdout, text, stop - text);
+        if (stop < end) putchar(*stop++);
+        text = stop;
+    }
+}
+
 static void show(const char *text, size_t size, bool marked) {
     if (marked) fputs("\033[36m", stdout);
-    fwrite(text, 1, size, stdout);
+    if (isatty(STDOUT_FILENO))
+        show_on_terminal(text, size);
+    else
+        fwrite(text, 1, size, stdout);
     if (marked) fputs("\033[0m", stdout);
 }
 

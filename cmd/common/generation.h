@@ -2,8 +2,9 @@
  * brings the loop that finds the next tokens, and takes the steps below in their order. */
 #pragma once
 
-#include "base/file.h"
+#include "base/output.h"
 #include "common/flags.h"
+#include "common/input.h"
 #include "common/json_out.h"
 #include "model/source.h"
 #include "text/chat.h"
@@ -120,8 +121,8 @@ double generation_rate(const Generation *g, double seconds);
 /* The rest is for the files that share this header's name. */
 
 /* Reads a whole text, and protects its file. Release it with free(). */
-QuernStatus generation_read_file(Generation *g, const char *path, size_t limit, Bytes *text,
-                                 QuernError *err);
+QuernStatus generation_read_file(Generation *g, ReadWhole *reader, const char *path, size_t limit,
+                                 Bytes *text, QuernError *err);
 
 /* Copies a flag's text, with -e applied. */
 QuernStatus generation_copy_text(Bytes *copy, const char *text, QuernError *err);

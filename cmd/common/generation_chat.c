@@ -10,12 +10,16 @@ static const GenerationFlags *const flags = &generation_flags;
 static QuernStatus open_template(Generation *g, QuernError *err) {
     const char *given = flags->template;
     if (given && strcmp(given, "chatml") == 0) given = CHATML_TEMPLATE;
-    if (given && !strchr(given, '{'))
-        return FAIL(err, QUERN_ERR_UNSUPPORTED,
-                    "--chat-template: %.60s is not Jinja, and only chatml is built in", given);
+    if (given && !strchr(given, '{')) {
+        qn_error_set(err, QUERN_ERR_UNSUPPORTED,
+                     "--chat-template: %.60s is not Jinja, and only chatml is built in", given);
+        qn_error_hint(err, "--chat-template-file reads a file");
+        return QUERN_ERR_UNSUPPORTED;
+    }
     Bytes file = {0};
     if (flags->template_file)
-        TRY(generation_read_file(g, flags->template_file, MAX_PROMPT_BYTES, &file, err));
+        TRY(generation_read_file(g, input_read_settings, flags->template_file, MAX_PROMPT_BYTES,
+                                 &file, err));
     const Text source = given ? (Text){given, strlen(given)} : (Text){file.bytes, file.size};
     const QuernStatus status = qn_chat_open(&g->chat, g->vocab, source, err);
     if (status && flags->template_file) qn_error_prefix(err, flags->template_file);
@@ -49,7 +53,8 @@ static QuernStatus add_system(Generation *g, QuernError *err) {
     if (flags->system) {
         TRY(generation_copy_text(&text, flags->system, err));
     } else {
-        TRY(generation_read_file(g, flags->system_file, MAX_PROMPT_BYTES, &text, err));
+        TRY(generation_read_file(g, input_read_text, flags->system_file, MAX_PROMPT_BYTES, &text,
+                                 err));
         if (flags->escape) text.size = unescape(text.bytes, text.size);
     }
     const QuernStatus status = add_message(g, "system", text, err);
@@ -109,14 +114,19 @@ static QuernStatus remember_answer(Generation *g, QuernError *err) {
     return status;
 }
 
+static void invite(const char *prompt) {
+    fputs(prompt, stderr);
+    fflush(stderr);
+}
+
 /* Skips empty lines. The message is empty only at the end of the input. */
 static QuernStatus read_message(Generation *g, QuernError *err) {
     Buffer text = {0};
-    fputs("> ", stderr);
+    invite("> ");
     for (int c; (c = getchar()) != EOF && text.size <= MAX_PROMPT_BYTES;) {
         const bool goes_on = c == '\n' && text.size && text.data[text.size - 1] == '\\';
         if (c == '\n' && text.size && !goes_on) break;
-        if (c == '\n') fputs(goes_on ? "  " : "> ", stderr);
+        if (c == '\n') invite(goes_on ? "  " : "> ");
         text.size -= goes_on;
         if (c != '\n' || goes_on) buffer_add(&text, &(char){(char)c}, 1);
     }
@@ -143,6 +153,7 @@ static QuernStatus start_turn(Generation *g, QuernError *err) {
 
 int generation_take_turns(Generation *g, GenerationTurn *turn) {
     if (!g->converses) return turn(g);
+    report_note("each line is a message; Ctrl-D ends the conversation");
     for (;;) {
         QuernError err;
         if (read_message(g, &err)) return report_error(&err);

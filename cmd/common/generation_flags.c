@@ -174,9 +174,14 @@ static const Option llama_generation_options[] = {
               "--dry-multiplier --dynatemp-range --mirostat -l --logit-bias",
      OPT_REFUSED,
      .help = "the samplers are the penalties, top-k, top-p, min-p and temperature"},
-    {.names = "--context-shift --keep --prompt-cache -np --parallel",
+    {.names = "-np --parallel",
+     .value = "1",
+     OPT_ACCEPTED,
+     .choices = CHOICES("1"),
+     .help = "no effect, since a run has one sequence"},
+    {.names = "--context-shift --keep --prompt-cache",
      OPT_REFUSED,
-     .help = "a run has one sequence, which is never shifted or saved"},
+     .help = "the sequence is never shifted or saved"},
     {0},
 };
 

@@ -12,7 +12,8 @@ static const char *constraint_file(void) {
 
 QuernStatus generation_read_constraint(Generation *g, QuernError *err) {
     if (constraint_file())
-        return generation_read_file(g, constraint_file(), GRAMMAR_MAX_BYTES, &g->constraint, err);
+        return generation_read_file(g, input_read_settings, constraint_file(), GRAMMAR_MAX_BYTES,
+                                    &g->constraint, err);
     const char *text = flags->grammar ? flags->grammar : flags->schema;
     if (!text) return QUERN_OK;
     g->constraint = (Bytes){strdup(text), strlen(text)};
@@ -22,8 +23,8 @@ QuernStatus generation_read_constraint(Generation *g, QuernError *err) {
 /* Whole numbers stay exact if they all fit in 64 bits. The second reader takes larger ones, and
  * explains what is wrong. */
 static QuernStatus parse_schema(json_t **schema, Bytes text, const char *name, QuernError *err) {
-    const size_t mark = text.size >= 3 && !memcmp(text.bytes, "\xef\xbb\xbf", 3) ? 3 : 0;
-    *schema = json_loadb(text.bytes + mark, text.size - mark,
+    const Text bare = without_bom((Text){text.bytes, text.size});
+    *schema = json_loadb(bare.data, bare.size,
                          JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, NULL);
     if (*schema) return QUERN_OK;
     const QuernStatus status = qn_json_parse(schema, text.bytes, text.size, name, err);
@@ -56,5 +57,7 @@ QuernStatus generation_compile_constraint(Generation *g, QuernError *err) {
                : qn_grammar_new(&g->grammar, g->lexicon, text.bytes, text.size, err);
     json_decref(schema);
     if (status) qn_error_prefix(err, name);
+    if (status && flags->grammar && !strchr(flags->grammar, '='))
+        qn_error_hint(err, "--grammar-file reads a file");
     return status ? status : qn_matcher_new(&g->matcher, g->grammar, err);
 }

@@ -5,9 +5,9 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "base/output.h"
 #include "common/escape.h"
 #include "common/generation.h"
-#include "common/input.h"
 #include "common/outputs.h"
 #include "model/embedding.h"
 #include "run/context.h"
@@ -97,12 +97,12 @@ QuernStatus generation_protect(Generation *g, const FileId *files, size_t n_file
     return QUERN_OK;
 }
 
-QuernStatus generation_read_file(Generation *g, const char *path, size_t limit, Bytes *text,
-                                 QuernError *err) {
+QuernStatus generation_read_file(Generation *g, ReadWhole *reader, const char *path, size_t limit,
+                                 Bytes *text, QuernError *err) {
     TextInput input;
     TRY(input_open(&input, path, err));
     QuernStatus status = generation_protect(g, &input.id, 1, err);
-    if (!status) status = input_read_all(&input, limit, &text->bytes, &text->size, err);
+    if (!status) status = reader(&input, limit, &text->bytes, &text->size, err);
     input_close(&input);
     return status;
 }
@@ -110,7 +110,7 @@ QuernStatus generation_read_file(Generation *g, const char *path, size_t limit, 
 static QuernStatus read_prompt(Generation *g, QuernError *err) {
     if (flags->prompt) return generation_copy_text(&g->prompt, flags->prompt, err);
     const char *path = flags->prompt_file ? flags->prompt_file : "-";
-    TRY(generation_read_file(g, path, MAX_PROMPT_BYTES, &g->prompt, err));
+    TRY(generation_read_file(g, input_read_text, path, MAX_PROMPT_BYTES, &g->prompt, err));
     if (flags->escape) g->prompt.size = unescape(g->prompt.bytes, g->prompt.size);
     return QUERN_OK;
 }

@@ -8,6 +8,9 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include "common/report.h"
+#include "format/sniff.h"
+
 static QuernStatus open_as(TextInput *input, const char *path, bool raw, QuernError *err) {
     const bool standard = strcmp(path, "-") == 0;
     *input = (TextInput){.name = standard ? "standard input" : path};
@@ -16,7 +19,8 @@ static QuernStatus open_as(TextInput *input, const char *path, bool raw, QuernEr
 
     struct stat info;
     if (fstat(fd, &info) == 0) {
-        input->id = (FileId){info.st_dev, info.st_ino};
+        input->id = file_id_of(&info);
+        input->file_size = S_ISREG(info.st_mode) && !standard ? info.st_size : 0;
         if (S_ISDIR(info.st_mode))
             errno = EISDIR;
         else if (raw)
@@ -56,19 +60,23 @@ QuernStatus input_read(TextInput *input, void *buffer, size_t capacity, size_t *
     }
 }
 
+static QuernStatus too_long(const TextInput *input, size_t limit, QuernError *err) {
+    return FAIL(err, QUERN_ERR_ARGUMENT, "%s: longer than the limit of %zu bytes", input->name,
+                limit);
+}
+
 static QuernStatus read_growing(TextInput *input, size_t limit, char **text, size_t *size,
                                 QuernError *err) {
+    if (input->file_size > limit) return too_long(input, limit, err);
     for (size_t capacity = 1 << 16;; capacity *= 2) {
         if (capacity > limit) capacity = limit + 1;
         char *grown = realloc(*text, capacity);
-        if (!grown) return FAIL_MEMORY(err);
+        if (!grown) return FAIL(err, QUERN_ERR_MEMORY, "%s: out of memory", input->name);
         *text = grown;
         size_t got;
         TRY(input_read(input, grown + *size, capacity - *size, &got, err));
         *size += got;
-        if (*size > limit)
-            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: longer than the limit of %zu bytes",
-                        input->name, limit);
+        if (*size > limit) return too_long(input, limit, err);
         if (*size < capacity) {
             grown[*size] = '\0';
             return QUERN_OK;
@@ -76,16 +84,38 @@ static QuernStatus read_growing(TextInput *input, size_t limit, char **text, siz
     }
 }
 
-QuernStatus input_read_all(TextInput *input, size_t limit, char **text, size_t *size,
-                           QuernError *err) {
+static QuernStatus discard(char **text, QuernStatus status) {
+    free(*text);
+    *text = NULL;
+    return status;
+}
+
+static QuernStatus read_all(TextInput *input, size_t limit, char **text, size_t *size,
+                            QuernError *err) {
     *text = NULL;
     *size = 0;
     const QuernStatus status = read_growing(input, limit, text, size, err);
-    if (status) {
-        free(*text);
-        *text = NULL;
-    }
-    return status;
+    return status ? discard(text, status) : QUERN_OK;
+}
+
+QuernStatus input_read_text(TextInput *input, size_t limit, char **text, size_t *size,
+                            QuernError *err) {
+    TRY(read_all(input, limit, text, size, err));
+    QuernError doubt;
+    if (qn_refuse_encoded((Text){*text, *size}, input->name, &doubt))
+        report_warning("%s, and is taken byte for byte; %s", doubt.message, doubt.hint);
+    return QUERN_OK;
+}
+
+QuernStatus input_read_settings(TextInput *input, size_t limit, char **text, size_t *size,
+                                QuernError *err) {
+    TRY(read_all(input, limit, text, size, err));
+    const Text bare = without_bom((Text){*text, *size});
+    const QuernStatus status = qn_refuse_encoded(bare, input->name, err);
+    if (status) return discard(text, status);
+    memmove(*text, bare.data, bare.size + 1);
+    *size = bare.size;
+    return QUERN_OK;
 }
 
 void input_close(TextInput *input) {

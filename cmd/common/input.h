@@ -10,6 +10,7 @@ typedef struct TextInput {
     FILE *raw;        /* in its place */
     const char *name; /* for messages */
     FileId id;
+    size_t file_size; /* 0 unless it is a regular file with a name */
 } TextInput;
 
 /* `path` must outlast the input. */
@@ -23,8 +24,14 @@ QuernStatus input_read(TextInput *input, void *buffer, size_t capacity, size_t *
                        QuernError *err);
 
 /* Reads the rest and terminates it. More than `limit` bytes is an error. Release with free(). */
-QuernStatus input_read_all(TextInput *input, size_t limit, char **text, size_t *size,
-                           QuernError *err);
+typedef QuernStatus ReadWhole(TextInput *input, size_t limit, char **text, size_t *size,
+                              QuernError *err);
+
+/* For text to be tokenized, which is taken byte for byte. UTF-16 or an archive gets a warning. */
+ReadWhole input_read_text;
+
+/* For text to be parsed. It refuses those, and drops a byte-order mark. */
+ReadWhole input_read_settings;
 
 /* Accepts a zeroed struct, and one that failed to open. */
 void input_close(TextInput *input);

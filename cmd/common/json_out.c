@@ -30,11 +30,45 @@ json_t *json_text(const char *text) {
     return json_bytes(text, strlen(text));
 }
 
+static size_t control_length(const uint8_t *at) {
+    return at[0] == 0x7f ? 1 : at[0] == 0xc2 && at[1] < 0xa0 ? 2 : 0;
+}
+
+char *dump_json(const json_t *value, size_t flags) {
+    uint8_t *plain = (uint8_t *)json_dumps(value, flags | JSON_ENCODE_ANY);
+    size_t size = 0, n_controls = 0;
+    for (; plain && plain[size]; size++) n_controls += control_length(plain + size) > 0;
+    if (!n_controls) return (char *)plain;
+    char *text = calloc(size + 5 * n_controls + 1, 1), *out = text;
+    for (const uint8_t *at = plain; text && *at;) {
+        const size_t length = control_length(at);
+        if (length)
+            out += sprintf(out, "\\u%04x", at[length - 1]);
+        else
+            *out++ = (char)*at;
+        at += MAX(length, 1);
+    }
+    free(plain);
+    return text;
+}
+
 QuernStatus print_json(json_t *value, QuernError *err) {
-    char *line = value ? json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)) : NULL;
+    char *line = dump_json(value, JSON_REAL_PRECISION(15));
     json_decref(value);
     if (!line) return FAIL_MEMORY(err);
     puts(line);
     free(line);
     return QUERN_OK;
+}
+
+void list_add(json_t **list, json_t *value) {
+    if (json_array_append_new(*list, value) == 0) return;
+    json_decref(*list);
+    *list = NULL;
+}
+
+void object_add(json_t **object, const char *name, json_t *value) {
+    if (json_object_set_new(*object, name, value) == 0) return;
+    json_decref(*object);
+    *object = NULL;
 }

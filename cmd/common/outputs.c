@@ -3,36 +3,24 @@
 #include <stdlib.h>
 
 #include "common/flags.h"
-
-/* A source that is opened for its weights does not list the checkpoint's tokenizer. */
-static const char *const tokenizer_files[] = {
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-};
+#include "format/safetensors.h"
 
 static void add_file(Buffer *ids, const char *path) {
     FileId id;
     if (qn_file_id(&id, path)) buffer_add(ids, &id, sizeof(id));
 }
 
+/* A source that is opened for its weights does not list the checkpoint's tokenizer. */
+static bool add_small_file(void *ids, const char *path, const char *name) {
+    if (qn_is_checkpoint_file(name)) add_file(ids, path);
+    return true;
+}
+
 void add_model_files(Buffer *ids, const Source *source) {
     size_t count;
     const FileId *files = qn_source_files(source, &count);
     buffer_add(ids, files, count * sizeof(*files));
-    for (size_t i = 0; i < COUNT(tokenizer_files); i++) {
-        char path[PATH_MAX];
-        if (!qn_path(path, NULL, "%s/%s", qn_source_name(source), tokenizer_files[i]))
-            add_file(ids, path);
-    }
+    if (!qn_visit_files(qn_source_name(source), 1, add_small_file, ids)) ids->failed = true;
     const QuernAdapter *adapters = flag_adapters(&count);
     for (size_t i = 0; i < count; i++) add_file(ids, adapters[i].path);
 }

@@ -1,6 +1,7 @@
 /* Keeping a tool's output off the files that its model is read from. */
 #pragma once
 
+#include "base/output.h"
 #include "model/source.h"
 #include "text/buffer.h"
 

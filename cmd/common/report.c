@@ -28,6 +28,14 @@ void print_escaped(FILE *stream, const char *text, size_t size) {
     }
 }
 
+void print_path(const char *path) {
+    if (isatty(STDOUT_FILENO))
+        print_escaped(stdout, path, strlen(path));
+    else
+        fputs(path, stdout);
+    putchar('\n');
+}
+
 bool use_color(FILE *stream) {
     const char *no_color = getenv("NO_COLOR"), *term = getenv("TERM");
     if (no_color && *no_color) return false;

@@ -37,6 +37,9 @@ void report_detail(const char *format, ...) PRINTF_LIKE(1, 2);
 /* Writes text from outside with C escapes in the place of control characters and invalid UTF-8. */
 void print_escaped(FILE *stream, const char *text, size_t size);
 
+/* A line for stdout that scripts get as it is, and a terminal escaped. */
+void print_path(const char *path);
+
 /* Whether the stream is a terminal that wants colour. */
 bool use_color(FILE *stream);
 

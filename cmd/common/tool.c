@@ -86,7 +86,9 @@ static QuernStatus store(const Row *row, const char *value, QuernError *err) {
     double real;
     if (o->choices) {
         value = as_listed(value, o->choices);
-        TRY(parse_choice(value, o->choices, &index, err));
+        const QuernStatus status = parse_choice(value, o->choices, &index, err);
+        if (status && o->kind == KIND_ACCEPTED) qn_error_prefix(err, "not supported");
+        TRY(status);
     }
     switch (o->kind) {
     case KIND_SET: *o->to.flag = true; break;
@@ -153,6 +155,27 @@ static QuernStatus refuse(const Row *row, QuernError *err) {
     return FAIL(err, QUERN_ERR_ARGUMENT, "not supported: %s", row->option->help);
 }
 
+static bool lacks_a_dash(const char *text, size_t length) {
+    Name name;
+    snprintf(name, sizeof(name), "-%.*s", (int)MIN(length, sizeof(name) - 2), text);
+    return table_find(&table, name, strlen(name));
+}
+
+/* Whether a word that this tool does not know is a flag all the same. Read as letters, -md would be
+ * the model "d", and -output the file "utput". */
+static bool is_meant_whole(const char *text, size_t length) {
+    static const char llama_flags[] =
+        " -Cb -Cr -Crb -bf -bs -cb -cd -cl -cmoe -cnv -co -cram -ctk -ctkd -ctv -ctvd -dev -devd"
+        " -dio -dr -dt -embd -fa -fit -fitc -fitt -hf -hfd -hff -hfr -hfrd -hft -if -jf -kvo -kvu"
+        " -lcd -lcs -lm -lv -md -mg -mli -mm -mmp -mmu -mu -ncmoe -ndio -ngl -ngld -nkvo -no-cnv"
+        " -nocb -nopo -np -npl -npp -nr -ns -ntg -oe -ofreq -ot -otd -pg -pps -ptc -rea -sm -sp "
+        "-sps"
+        " -st -sys -sysf -tb -tbd -td -tgs -to -ts -ub ";
+    Name word;
+    snprintf(word, sizeof(word), " %.*s ", (int)MIN(length, sizeof(word) - 3), text);
+    return lacks_a_dash(text, length) || (!memchr(text, ' ', length) && strstr(llama_flags, word));
+}
+
 /* Sees each word just before getopt_long does, and so never an option's value. It turns a
  * multi-letter alias into its long name, and rules out abbreviations, which a new flag could make
  * ambiguous. */
@@ -161,10 +184,14 @@ static QuernStatus preview(Parser *p, char **word, const char **attached, QuernE
     const size_t length = strcspn(text, "=");
     if (text[0] != '-' || length <= 2) return QUERN_OK;
     const Row *row = table_find(&table, text, length);
-    if (!row && text[1] != '-') return QUERN_OK;
+    if (!row && text[1] != '-' && !is_meant_whole(text, length)) return QUERN_OK;
 
     snprintf(p->typed, sizeof(p->typed), "%.*s", (int)MIN(length, sizeof(Name)), text);
-    if (!row) return FAIL(err, QUERN_ERR_ARGUMENT, "unknown option");
+    if (!row) {
+        qn_error_set(err, QUERN_ERR_ARGUMENT, "unknown option");
+        if (lacks_a_dash(text, length)) qn_error_hint(err, "did you mean -%s?", p->typed);
+        return QUERN_ERR_ARGUMENT;
+    }
     if (row->option->kind == KIND_REFUSED) return refuse(row, err);
     if (text[length] && !row->option->value) return FAIL(err, QUERN_ERR_ARGUMENT, "takes no value");
     if (text[1] == '-') return QUERN_OK;

@@ -140,5 +140,9 @@ QuernStatus parse_real(const char *text, double min, double max, double *value, 
 QuernStatus parse_choice(const char *text, const char *const *choices, int32_t *index,
                          QuernError *err);
 
+/* Fills a size_t. K, M, G and T are powers of 1000, with or without B, and KiB and so on of 1024.
+ */
+OptionCall parse_size;
+
 /* Takes "1,2,3", and "[1, 2, 3]" as quern-tokenize prints it. Free *ids even on failure. */
 QuernStatus parse_ids(const char *text, int32_t **ids, size_t *count, QuernError *err);

@@ -51,6 +51,25 @@ QuernStatus parse_choice(const char *text, const char *const *choices, int32_t *
     return FAIL(err, QUERN_ERR_ARGUMENT, "'%.200s' is not one of: %s", text, list);
 }
 
+QuernStatus parse_size(void *target, const char *text, QuernError *err) {
+    static const struct {
+        const char *name;
+        double size;
+    } units[] = {{"", 1},         {"B", 1},    {"K", 1e3},      {"KB", 1e3},    {"KiB", 0x1p10},
+                 {"M", 1e6},      {"MB", 1e6}, {"MiB", 0x1p20}, {"G", 1e9},     {"GB", 1e9},
+                 {"GiB", 0x1p30}, {"T", 1e12}, {"TB", 1e12},    {"TiB", 0x1p40}};
+    char *unit;
+    const double count = strtod(text, &unit);
+    for (size_t i = 0; i < COUNT(units); i++) {
+        const double size = count * units[i].size;
+        if (strcmp(unit, units[i].name) != 0 || !(size >= 1 && size <= 1e18)) continue;
+        *(size_t *)target = (size_t)size;
+        return QUERN_OK;
+    }
+    return FAIL(err, QUERN_ERR_ARGUMENT,
+                "'%.200s' is not a size such as 350000000, 350M, 4.5GB or 4GiB", text);
+}
+
 static QuernStatus split_ids(char *list, int32_t *ids, size_t *count, QuernError *err) {
     const size_t size = strlen(list);
     if (list[0] == '[' && list[size - 1] == ']') {

@@ -8,13 +8,6 @@ static json_t *number(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-/* Gives NULL, which fails whatever is packed from it, if anything ran out of memory. */
-static json_t *append(json_t *list, json_t *item) {
-    if (!json_array_append_new(list, item)) return list;
-    json_decref(list);
-    return NULL;
-}
-
 static json_t *finding_json(Stage stage, const Finding *f) {
     return json_pack("{ss so so}", "stage", stage_names[stage], "name", json_text(f->name),
                      "detail", json_text(f->detail));
@@ -23,7 +16,7 @@ static json_t *finding_json(Stage stage, const Finding *f) {
 static json_t *findings_json(Stage stage, const Findings *findings) {
     json_t *list = json_array();
     for (size_t i = 0; i < MIN(findings->count, MAX_FINDINGS); i++)
-        list = append(list, finding_json(stage, &findings->kept[i]));
+        list_add(&list, finding_json(stage, &findings->kept[i]));
     return list;
 }
 
@@ -31,12 +24,12 @@ static json_t *stages_json(const CheckResult *r) {
     json_t *list = json_array();
     for (Stage stage = 0; stage < N_STAGES; stage++) {
         const StageResult *s = &r->stages[stage];
-        list = append(list,
-                      json_pack("{ss so sI sI so so}", "stage", stage_names[stage], "ok",
-                                s->ran ? json_boolean(!s->faults.count) : json_null(), "n_checked",
-                                (json_int_t)s->n_checked, "n_failures", (json_int_t)s->faults.count,
-                                "failures", findings_json(stage, &s->faults), "notes",
-                                findings_json(stage, &s->notes)));
+        list_add(&list,
+                 json_pack("{ss so sI sI so so}", "stage", stage_names[stage], "ok",
+                           s->ran ? json_boolean(!s->faults.count) : json_null(), "n_checked",
+                           (json_int_t)s->n_checked, "n_failures", (json_int_t)s->faults.count,
+                           "failures", findings_json(stage, &s->faults), "notes",
+                           findings_json(stage, &s->notes)));
     }
     return list;
 }
@@ -44,11 +37,11 @@ static json_t *stages_json(const CheckResult *r) {
 static json_t *tensors_json(const CheckResult *r) {
     json_t *list = json_array();
     for (const TensorResult *t = r->tensors; t < r->tensors + r->n_tensors; t++)
-        list = append(list,
-                      json_pack("{so ss so so so so so}", "name", json_text(t->name), "type",
-                                t->type->name, "error", number(t->error), "limit", number(t->limit),
-                                "stretch_error", number(t->worst), "stretch_limit",
-                                number(t->worst_limit), "scale", number(t->scale)));
+        list_add(&list,
+                 json_pack("{so ss so so so so so}", "name", json_text(t->name), "type",
+                           t->type->name, "error", number(t->error), "limit", number(t->limit),
+                           "stretch_error", number(t->worst), "stretch_limit",
+                           number(t->worst_limit), "scale", number(t->scale)));
     return list;
 }
 
@@ -59,10 +52,9 @@ static json_t *own_nmse(const Agreement *a) {
 static json_t *layers_json(const CheckResult *r) {
     json_t *list = json_array();
     for (const LayerResult *l = r->layers; l < r->layers + r->n_layers; l++)
-        list = append(list,
-                      json_pack("{ss so so so}", "name", l->name, "nmse", number(l->agreement.nmse),
-                                "max_nmse", number(l->agreement.limit), "checkpoint_nmse",
-                                own_nmse(&l->agreement)));
+        list_add(&list, json_pack("{ss so so so}", "name", l->name, "nmse",
+                                  number(l->agreement.nmse), "max_nmse", number(l->agreement.limit),
+                                  "checkpoint_nmse", own_nmse(&l->agreement)));
     return list;
 }
 

@@ -45,6 +45,9 @@ const Option embed_options[] = {
     {.names = "--no-parse-special",
      OPT_SET(&embed_flags.params.literal),
      .help = "the spelling of a control token, such as [SEP], is plain text"},
+    {.names = "--parse-special",
+     OPT_CLEAR(&embed_flags.params.literal),
+     .help = "it is that token (the default)"},
     {.names = "--line-buffered",
      OPT_SET(&embed_flags.line_buffered),
      .help = "answer each line before reading the next; slower, and not for gzip"},
@@ -105,6 +108,7 @@ const Option embed_options[] = {
      .value = "N",
      OPT_INT(&unused_batch, 1, INT32_MAX),
      .help = "no effect: a batch is one pass, which -ub sets"},
+    {.names = "--no-warmup", OPT_ACCEPTED, .help = "no effect: there is no warm-up"},
     {.group = engine_options},
     {0},
 };

@@ -5,6 +5,8 @@
 #include <utf8proc.h>
 #include <zlib.h>
 
+#include "base/text.h"
+
 enum { READ_SIZE = 4096, MAX_LINE = 16 << 20 };
 
 QuernStatus lines_open(Lines *lines, const char *path, bool prompt, QuernError *err) {
@@ -69,7 +71,9 @@ QuernStatus lines_next(Lines *lines, char **text, size_t *size, QuernError *err)
         qn_error_hint(err, "convert them with tr '\\r' '\\n'");
         return QUERN_ERR_FORMAT;
     }
-    if (*size >= 3 && !memcmp(*text, "\xef\xbb\xbf", 3)) *text += 3, *size -= 3;
+    const size_t mark = *size - without_bom((Text){*text, *size}).size;
+    *text += mark;
+    *size -= mark;
     return QUERN_OK;
 }
 

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/output.h"
 #include "common/escape.h"
 #include "common/outputs.h"
 #include "flags.h"

@@ -41,11 +41,8 @@ QuernStatus results_expect(Results *r, Text text, QuernError *err) {
 
 static json_t *list_of(const float *values, int count) {
     json_t *list = json_array();
-    int failed = 0;
-    for (int i = 0; i < count; i++) failed |= json_array_append_new(list, json_real(values[i]));
-    if (!failed) return list;
-    json_decref(list);
-    return NULL;
+    for (int i = 0; i < count; i++) list_add(&list, json_real(values[i]));
+    return list;
 }
 
 static json_t *record_of(Results *r, const Embedded *x) {
@@ -71,15 +68,11 @@ static json_t *record_of(Results *r, const Embedded *x) {
     return NULL;
 }
 
-static int gather(const char *text, size_t size, void *bytes) {
-    buffer_add(bytes, text, size);
-    return 0;
-}
-
 static QuernStatus write_record(Results *r, const json_t *record, QuernError *err) {
-    /* Nine digits give any float back exactly. */
-    if (json_dump_callback(record, gather, &r->bytes, JSON_REAL_PRECISION(9)))
-        return FAIL_MEMORY(err);
+    char *line = dump_json(record, JSON_REAL_PRECISION(9)); /* gives any float back exactly */
+    if (!line) return FAIL_MEMORY(err);
+    buffer_add(&r->bytes, line, strlen(line));
+    free(line);
     buffer_add(&r->bytes, "\n", 1);
     return write_bytes(r, err);
 }

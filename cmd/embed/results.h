@@ -1,6 +1,7 @@
 /* Where vectors and scores go: JSON lines, all or the best, or one array in a .npy file. */
 #pragma once
 
+#include "base/output.h"
 #include "run/embed.h"
 #include "text/buffer.h"
 

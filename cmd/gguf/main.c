@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "commands.h"
 #include "common/flags.h"
 #include "common/json_out.h"
@@ -11,18 +12,6 @@ static const char *key;
 static bool all, bare_first, dry_run, vocab_only;
 static int32_t max_tensors;
 static size_t max_bytes;
-
-static QuernStatus parse_size(void *target, const char *text, QuernError *err) {
-    static const char units[] = "KMGT";
-    char *end;
-    double size = strtod(text, &end);
-    const char *unit = *end ? strchr(units, *end) : NULL;
-    for (const char *u = units; unit && u <= unit; u++) size *= 1000;
-    if (end[unit != NULL] || !(size >= 1 && size <= 1e18))
-        return FAIL(err, QUERN_ERR_ARGUMENT, "'%s' is not a size such as 500M or 1.5G", text);
-    *(size_t *)target = (size_t)size;
-    return QUERN_OK;
-}
 
 static const Option options[] = {
     {.group = model_options},
@@ -40,7 +29,7 @@ static const Option options[] = {
     {.names = "--split-max-size",
      .value = "SIZE",
      OPT_CALL(parse_size, &max_bytes),
-     .help = "the most bytes in a shard; K, M, G and T are powers of 1000"},
+     .help = "the most bytes in a shard, such as 500M (powers of 1000) or 2GiB"},
     {.names = "--no-tensor-first-split",
      OPT_SET(&bare_first),
      .help = "put only the keys in the first shard"},
@@ -87,7 +76,7 @@ static int run_fetch(const char *const *words) {
     int status = fetch_model(&path, words[0], vocab_only);
     if (status) return status;
     if (!cli.json)
-        puts(path);
+        print_path(path);
     else if (print_json(json_pack("{s:o}", "path", json_text(path)), &err))
         status = report_error(&err);
     free(path);

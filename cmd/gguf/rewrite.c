@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "commands.h"
 #include "common/json_out.h"
 #include "format/gguf_write.h"
@@ -72,7 +73,7 @@ static QuernStatus list_files(json_t *files, const Gguf *gguf, const char *outpu
                             : qn_path(path, err, "%s", output));
         const json_int_t count = params.n_shards ? params.shard_tensors[i] : gguf->n_tensors;
         if (!files)
-            puts(path);
+            print_path(path);
         else if (json_array_append_new(
                      files, json_pack("{s:o, s:I}", "path", json_text(path), "n_tensors", count)))
             return FAIL_MEMORY(err);

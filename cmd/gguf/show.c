@@ -42,17 +42,10 @@ static json_t *element_json(const GgufKey *key, size_t i) {
     return key->type != GGUF_U64 && isfinite(real) ? json_real(real) : json_string(digits);
 }
 
-/* Returns the array with the item added; NULL, for lack of memory, carries through. */
-static json_t *with_item(json_t *array, json_t *item) {
-    if (!json_array_append_new(array, item)) return array;
-    json_decref(array);
-    return NULL;
-}
-
 static json_t *value_json(const GgufKey *key) {
     if (!key->is_array) return element_json(key, 0);
     json_t *array = json_array();
-    for (size_t i = 0; i < key->count; i++) array = with_item(array, element_json(key, i));
+    for (size_t i = 0; i < key->count; i++) list_add(&array, element_json(key, i));
     return array;
 }
 
@@ -78,12 +71,12 @@ static json_t *tensors_json(const Gguf *gguf) {
     for (size_t shard = 0; shard < gguf->n_files; shard++) {
         for (size_t i = 0; i < gguf->shard_tensors[shard]; i++, t++) {
             json_t *dims = json_array();
-            for (int d = 0; d < t->n_dims; d++) dims = with_item(dims, json_integer(t->dims[d]));
+            for (int d = 0; d < t->n_dims; d++) list_add(&dims, json_integer(t->dims[d]));
             json_t *entry = json_pack("{s:o, s:s, s:o, s:I, s:I, s:I}", "name", json_text(t->name),
                                       "type", t->type->name, "dims", dims, "size",
                                       (json_int_t)t->size, "shard", (json_int_t)shard, "offset",
                                       (json_int_t)(t->data - gguf->files[shard].data));
-            tensors = with_item(tensors, entry);
+            list_add(&tensors, entry);
         }
     }
     return tensors;
@@ -109,7 +102,7 @@ static json_t *file_json(const Gguf *gguf, const char *path) {
         char shard[PATH_MAX];
         const bool split =
             gguf->n_files > 1 && !qn_gguf_shard_path(shard, path, i, gguf->n_files, NULL);
-        files = with_item(files, json_text(split ? shard : path));
+        list_add(&files, json_text(split ? shard : path));
     }
     const Totals totals = add_up(gguf);
     return json_pack("{s:o, s:I, s:I, s:o, s:o}", "files", files, "size",

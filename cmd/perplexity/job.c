@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "base/system.h"
 #include "common/corpus.h"
 #include "common/outputs.h"

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/file.h"
+#include "base/output.h"
 #include "job.h"
 
 enum { DEFAULT_CONTEXT = 512 };
@@ -51,7 +51,8 @@ static const Option options[] = {
      .value = "FILE",
      OPT_STRING(&job.recorded),
      .complete = COMPLETE_FILE,
-     .help = "compare with a logits file, quern's or llama.cpp's"},
+     .help = "compare with a logits file, quern's or llama.cpp's; if there is none, and no "
+             "--kl-divergence, write it"},
     {.names = "--kl-divergence",
      OPT_SET(&kl_asked),
      .help = "insist on comparing: the logits file is read, whichever flag names it"},

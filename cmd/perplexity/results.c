@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/math.h"
-#include "bench/escape.h"
+#include "common/escape.h"
 #include "common/json_out.h"
 #include "common/report.h"
 

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/output.h"
 #include "common/corpus.h"
 #include "study/calibrate/calibrate.h"
 
@@ -31,25 +32,6 @@ static QuernStatus take_bits(void *target, const char *text, QuernError *err) {
     return parse_real(text, 1, 32, target, err);
 }
 
-static QuernStatus take_size(void *target, const char *text, QuernError *err) {
-    static const char *const units[] = {"",  "B",  "K",   "KB", "KiB", "M",   "MB", "MiB",
-                                        "G", "GB", "GiB", "T",  "TB",  "TiB", NULL};
-    static const double sizes[] = {1,      1,   1e3, 1e3,    0x1p10, 1e6,  1e6,
-                                   0x1p20, 1e9, 1e9, 0x1p30, 1e12,   1e12, 0x1p40};
-    const int digits = (int)strspn(text, "0123456789.");
-    char number[32];
-    double count;
-    int32_t unit;
-    if (snprintf(number, sizeof(number), "%.*s", digits, text) >= (int)sizeof(number) ||
-        parse_real(number, 0, 1e15, &count, NULL) ||
-        parse_choice(text + digits, units, &unit, NULL) || count * sizes[unit] < 1 ||
-        count * sizes[unit] > 1e15)
-        return FAIL(err, QUERN_ERR_ARGUMENT,
-                    "'%.200s' is not a size such as 350000000, 350M, 4.5GB or 4GiB", text);
-    *(size_t *)target = (size_t)(count * sizes[unit]);
-    return QUERN_OK;
-}
-
 const Option calibration_options[] = {
     {.names = "--calibrate",
      .value = "TEXT",
@@ -62,7 +44,7 @@ const Option calibration_options[] = {
      .help = "in the place of TYPE, the best types within this many bits per weight"},
     {.names = "--size",
      .value = "BYTES",
-     OPT_CALL(take_size, &given.bytes),
+     OPT_CALL(parse_size, &given.bytes),
      .help = "or within this file size, such as 350M or 4GiB"},
     {.names = "--chunks",
      .value = "N",

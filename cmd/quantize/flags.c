@@ -84,7 +84,6 @@ static QuernStatus take_key(void *target, const char *text, QuernError *err) {
 static QuernStatus take_overrides(char *text, size_t size, QuernError *err) {
     static const char spaces[] = " \t\r\n";
     if (strlen(text) < size) return FAIL(err, QUERN_ERR_FORMAT, "is not UTF-8 text");
-    if (!strncmp(text, "\xef\xbb\xbf", 3)) text += 3;
     char *rest, *word = strtok_r(text, spaces, &rest);
     if (!word) return FAIL(err, QUERN_ERR_FORMAT, "holds no REGEX=TYPE");
     for (; word; word = strtok_r(NULL, spaces, &rest)) TRY(take_override(NULL, word, err));
@@ -97,7 +96,7 @@ QuernStatus read_overrides(FileId *id, QuernError *err) {
     size_t size;
     TRY(input_open(&input, flags.overrides_file, err));
     *id = input.id;
-    QuernStatus status = input_read_all(&input, MAX_OVERRIDES_BYTES, &text, &size, err);
+    QuernStatus status = input_read_settings(&input, MAX_OVERRIDES_BYTES, &text, &size, err);
     if (!status) {
         status = take_overrides(text, size, err);
         if (status) qn_error_prefix(err, input.name);

@@ -1,6 +1,7 @@
 /* What the parts of quern-quantize share. */
 #pragma once
 
+#include "base/output.h"
 #include "common/flags.h"
 #include "model/export.h"
 #include "model/recipe.h"
@@ -76,7 +77,7 @@ bool same_place(const char *a, const char *b);
 
 /* These do nothing without --save-recipe. */
 QuernStatus open_recipe_file(Job *job, QuernError *err);
-QuernStatus save_recipe(Job *job, QuernError *err);
+QuernStatus write_recipe(Job *job, QuernError *err);
 
 /* importance.c */
 

@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "quantize/calibrate.h"
 
 /* Whether TYPE is among the operands. */
@@ -76,15 +77,24 @@ static QuernStatus plan(Job *job, QuernError *err) {
     return open_recipe_file(job, err);
 }
 
+static void try_output(const Job *job) {
+    QuernError why;
+    if (job->output != job->default_output &&
+        qn_export_check(job->source, job->output, &job->params, &why))
+        report_warning("the real run would fail: %s", why.message);
+}
+
 static QuernStatus quantize(Job *job, QuernError *err) {
     TRY(open_job(job, err));
     TRY(plan(job, err));
     TRY(calibrate(job, err));
     TRY(qn_export_size(job->source, &job->params, &job->size, err));
+    TRY(write_recipe(job, err)); /* its failure must come before OUT is replaced */
+    if (flags.dry_run) try_output(job);
     if (!flags.dry_run || job->params.errors)
         TRY(qn_export(job->source, flags.dry_run ? NULL : job->output, &job->params, err));
     progress_clear();
-    TRY(save_recipe(job, err));
+    if (job->recipe_file) TRY(qn_output_commit(job->recipe_file, err));
     return report_job(job, err);
 }
 
@@ -157,7 +167,8 @@ static const Section sections[] = {
     {"Output",
      "OUT appears whole or not at all, and its bytes depend on neither the threads nor the CPU. A "
      "weight that is NaN, infinite or too large for its type is an error that gives its place.\n\n"
-     "A line for each tensor and a summary go to standard output, unless -q is given. A tensor's "
+     "A line for each tensor and a summary go to standard output, unless -q is given; a dry run "
+     "always gives the summary. A tensor's "
      "error is the norm of its weights' errors over the norm of its weights; the weighted error "
      "counts each by its importance.\n\n"
      "With --json the report is an object with input, output, type, dry_run, size (in bytes, as "

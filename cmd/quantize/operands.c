@@ -3,6 +3,7 @@
 #include <strings.h>
 #include <sys/stat.h>
 
+#include "base/output.h"
 #include "base/pool.h"
 #include "quantize/job.h"
 
@@ -28,6 +29,7 @@ static QuernStatus take_threads(const char *text, QuernError *err) {
     int64_t threads;
     if (parse_integer(text, 0, MAX_THREADS, &threads, err)) {
         qn_error_prefix(err, "THREADS");
+        qn_error_hint(err, "the order is IN OUT TYPE THREADS");
         return QUERN_ERR_ARGUMENT;
     }
     if (option_given("--threads") && threads != flag_threads)

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/output.h"
 #include "common/input.h"
 #include "quantize/job.h"
 
@@ -45,7 +46,7 @@ static QuernStatus read_recipe(Job *job, size_t *n_foreign, QuernError *err) {
     TRY(input_open(&input, flags.recipe_in, err));
     job->inputs[job->params.n_inputs++] = input.id;
     QuernStatus status =
-        is_text ? input_read_all(&input, MAX_RECIPE_BYTES, &text, &size, err) : QUERN_OK;
+        is_text ? input_read_settings(&input, MAX_RECIPE_BYTES, &text, &size, err) : QUERN_OK;
     if (!status)
         status = qn_recipe_read(input.name, (Text){text, size}, job->model, job->listed,
                                 &job->params.preset, n_foreign, err);
@@ -80,7 +81,7 @@ bool same_place(const char *a, const char *b) {
         if (!qn_file_id(&x, dirname(copies[2])) || !qn_file_id(&y, dirname(copies[3])))
             return false;
     }
-    return x.device == y.device && x.inode == y.inode;
+    return same_file(x, y);
 }
 
 QuernStatus open_recipe_file(Job *job, QuernError *err) {
@@ -96,8 +97,7 @@ QuernStatus open_recipe_file(Job *job, QuernError *err) {
     return status;
 }
 
-QuernStatus save_recipe(Job *job, QuernError *err) {
+QuernStatus write_recipe(Job *job, QuernError *err) {
     if (!job->recipe_file) return QUERN_OK;
-    TRY(qn_recipe_write(job->recipe_file, job->model, job->types, job->params.preset, err));
-    return qn_output_commit(job->recipe_file, err);
+    return qn_recipe_write(job->recipe_file, job->model, job->types, job->params.preset, err);
 }

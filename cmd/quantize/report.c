@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "common/json_out.h"
 #include "quantize/job.h"
 
@@ -56,11 +57,7 @@ static json_t *tensor_json(const Job *job, size_t i) {
     const GgufTensor *t = &job->model->tensors[i];
     const WeightType *type = job->types[i], *wanted = job->wanted[i];
     json_t *shape = json_array();
-    for (int d = 0; d < t->n_dims; d++) {
-        if (!json_array_append_new(shape, json_integer(t->dims[d]))) continue;
-        json_decref(shape);
-        return NULL;
-    }
+    for (int d = 0; d < t->n_dims; d++) list_add(&shape, json_integer(t->dims[d]));
     return json_pack("{so so ss ss ss? sI so so}", "name", json_text(t->name), "shape", shape,
                      "input_type", t->type->name, "type", type->name, "fallback_from",
                      wanted == type ? NULL : wanted->name, "size",
@@ -70,11 +67,7 @@ static json_t *tensor_json(const Job *job, size_t i) {
 
 static json_t *job_json(const Job *job) {
     json_t *tensors = json_array();
-    for (size_t i = 0; i < job->model->n_tensors; i++) {
-        if (!json_array_append_new(tensors, tensor_json(job, i))) continue;
-        json_decref(tensors);
-        return NULL;
-    }
+    for (size_t i = 0; i < job->model->n_tensors; i++) list_add(&tensors, tensor_json(job, i));
     return json_pack("{so so ss sb sI sf so}", "input", json_text(job->input), "output",
                      json_text(job->output), "type", preset_name(job), "dry_run", flags.dry_run,
                      "size", (json_int_t)job->size, "bpw", bits_per_weight(job), "tensors",

@@ -79,7 +79,6 @@ QuernStatus access_add_hosts(void *access, const char *list, QuernError *err) {
 
 static QuernStatus add_key_lines(Access *access, Text rest, QuernError *err) {
     const size_t before = access->keys.size;
-    if (text_starts(rest, TEXT("\xef\xbb\xbf"))) rest = (Text){rest.data + 3, rest.size - 3};
     while (rest.data) {
         const Text line = next_item(&rest, '\n');
         if (line.size && *line.data != '#') TRY(add_key(access, line, err));
@@ -92,7 +91,7 @@ QuernStatus access_read_keys(Access *access, const char *path, QuernError *err) 
     TRY(input_open(&input, path, err));
     char *text = NULL;
     size_t size;
-    QuernStatus status = input_read_all(&input, MAX_KEY_FILE, &text, &size, err);
+    QuernStatus status = input_read_settings(&input, MAX_KEY_FILE, &text, &size, err);
     if (!status && (status = add_key_lines(access, (Text){text, size}, err)))
         qn_error_prefix(err, input.name);
     input_close(&input);

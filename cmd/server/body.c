@@ -4,35 +4,12 @@
 #include <stdlib.h>
 
 #include "common/tool.h"
-#include "format/json.h"
-
-/* A value takes far more memory than its text, so this comes before parsing. */
-static QuernStatus check_shape(const uint8_t *text, size_t size, QuernError *err) {
-    size_t depth = 0, values = 0;
-    bool quoted = false;
-    for (size_t i = 0; i < size; i++) {
-        const uint8_t c = text[i];
-        quoted ^= c == '"';
-        i += quoted && c == '\\';
-        if (quoted) continue;
-        depth += c == '[' || c == '{';
-        depth -= depth && (c == ']' || c == '}');
-        values += c == '[' || c == '{' || c == ',';
-        if (depth > MAX_NESTING)
-            return FAIL(err, QUERN_ERR_FORMAT, "body: is nested over %d deep", MAX_NESTING);
-        if (values > MAX_VALUES)
-            return FAIL(err, QUERN_ERR_FORMAT, "body: has over %d values", MAX_VALUES);
-    }
-    return QUERN_OK;
-}
 
 QuernStatus parse_body(json_t **json, const uint8_t *body, size_t size, QuernError *err) {
-    const Text text = size ? text_at(body, size) : TEXT("{}");
-    const size_t mark = text_starts(text, TEXT("\xef\xbb\xbf")) ? 3 : 0;
-    TRY(check_shape(body, size, err));
+    const Text text = size ? without_bom(text_at(body, size)) : TEXT("{}");
+    TRY(qn_json_check_shape(text, MAX_VALUES, MAX_NESTING, "body", err));
     json_error_t error;
-    *json =
-        json_loadb(text.data + mark, text.size - mark, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
+    *json = json_loadb(text.data, text.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
     if (json_is_object(*json)) return QUERN_OK;
     if (*json) return FAIL(err, QUERN_ERR_FORMAT, "body: must be a JSON object");
     if (json_error_code(&error) == json_error_out_of_memory) return FAIL_MEMORY(err);
@@ -112,7 +89,7 @@ bool get_real(Fields *f, const char *name, double min, double max, float *value)
 
 bool get_text(Fields *f, const char *name, Text *value) {
     const json_t *json = get_typed(f, name, JSON_STRING);
-    if (json) *value = string_text(json);
+    if (json) *value = text_of_json(json);
     return json;
 }
 
@@ -136,21 +113,9 @@ Text *get_texts(Fields *f, const char *name, size_t most, size_t *count) {
     for (size_t i = 0; texts && i < n; i++) {
         const json_t *item = json_is_array(json) ? json_array_get(json, i) : json;
         if (json_is_string(item))
-            texts[(*count)++] = string_text(item);
+            texts[(*count)++] = text_of_json(item);
         else
             field_fails(f, name, "must be a string or a list of strings");
     }
     return texts;
-}
-
-void list_add(json_t **list, json_t *value) {
-    if (json_array_append_new(*list, value) == 0) return;
-    json_decref(*list);
-    *list = NULL;
-}
-
-void object_add(json_t **object, const char *name, json_t *value) {
-    if (json_object_set_new(*object, name, value) == 0) return;
-    json_decref(*object);
-    *object = NULL;
 }

@@ -1,8 +1,8 @@
 /* Reading a request's JSON. */
 #pragma once
 
-#include <jansson.h>
-
+#include "common/json_out.h"
+#include "format/json.h"
 #include "text/tokens.h"
 
 enum { MAX_NESTING = 64, MAX_VALUES = 1 << 20 };
@@ -37,13 +37,3 @@ bool get_choice(Fields *f, const char *name, const char *const *choices, int32_t
 Text *get_texts(Fields *f, const char *name, size_t most, size_t *count);
 
 void field_is_needed(Fields *f, const char *name);
-
-static inline Text string_text(const json_t *string) {
-    return (Text){json_string_value(string), json_string_length(string)};
-}
-
-/* Appends a value, taking it over. After a failure, of either, *list is NULL. */
-void list_add(json_t **list, json_t *value);
-
-/* Likewise for an object's field. */
-void object_add(json_t **object, const char *name, json_t *value);

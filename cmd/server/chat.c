@@ -125,7 +125,7 @@ static ChatEnding read_ending(const Conversation *c, Fields *f) {
     const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
     bool opens = true,
          continues = !flags.no_prefill &&
-                     text_equal(string_text(json_object_get(last, "role")), TEXT("assistant")) &&
+                     text_equal(text_of_json(json_object_get(last, "role")), TEXT("assistant")) &&
                      !json_array_size(json_object_get(last, "tool_calls"));
     if (get_flag(f, "add_generation_prompt", &opens)) continues = false;
     get_flag(f, "continue_final_message", &continues);
@@ -141,7 +141,7 @@ static json_t *read_variables(const Task *t, const Conversation *c, Fields *f) {
         flags.template_variables ? json_copy(flags.template_variables) : json_object();
     if (flags.thinking != THINKING_AUTO)
         object_add(&variables, "enable_thinking", json_boolean(flags.thinking == THINKING_ON));
-    const bool effortless = text_equal(string_text(effort), TEXT("none"));
+    const bool effortless = text_equal(text_of_json(effort), TEXT("none"));
     if (effort && !effortless) object_add(&variables, "reasoning_effort", json_incref(effort));
     const char *name;
     json_t *value;

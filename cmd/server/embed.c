@@ -105,7 +105,7 @@ static QuernStatus embed(Batch **batch, Request *r, QuernError *err) {
         const json_t *input = listed ? json_array_get(inputs, i) : inputs;
         Buffer *ids = &b->items[i].ids;
         if (json_is_string(input)) {
-            b->inputs[i].text = string_text(input);
+            b->inputs[i].text = text_of_json(input);
             continue;
         }
         TRY(read_ids(ids, input, name, QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, err));
@@ -189,7 +189,7 @@ static QuernStatus read_documents(Batch *b, const json_t *list, const char *name
         if (json_is_object(document)) document = json_object_get(document, "text");
         if (!json_is_string(document))
             return FAIL(err, QUERN_ERR_ARGUMENT, "%s: item %zu must be a string", name, i);
-        b->inputs[i] = (EmbedInput){.query = &b->query, .text = string_text(document)};
+        b->inputs[i] = (EmbedInput){.query = &b->query, .text = text_of_json(document)};
     }
     return QUERN_OK;
 }

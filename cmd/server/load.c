@@ -14,7 +14,7 @@ static QuernStatus open_template_file(const char *path, QuernError *err) {
     TRY(input_open(&input, path, err));
     char *text = NULL;
     size_t size;
-    QuernStatus status = input_read_all(&input, MAX_TEMPLATE_BYTES, &text, &size, err);
+    QuernStatus status = input_read_settings(&input, MAX_TEMPLATE_BYTES, &text, &size, err);
     if (!status && (status = qn_chat_open(&server.chat, server.vocab, (Text){text, size}, err)))
         qn_error_prefix(err, input.name);
     input_close(&input);

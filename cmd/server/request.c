@@ -153,7 +153,9 @@ static QuernStatus check_route(Request *r, const char *url, QuernError *err) {
         !access_allows_key(r->client->http->params.access, header(r, "Authorization"),
                            header(r, "X-Api-Key")))
         return REFUSE(r, 401, err, "Invalid API Key");
-    if (!r->route) return REFUSE(r, 404, err, "%.200s: there is no such route", url);
+    if (!r->route)
+        return REFUSE(r, 404, err, "%.200s: there is no such route; man quern-server lists them",
+                      url);
     if (strcmp(r->route->method, strcmp(r->method, "HEAD") ? r->method : "GET") != 0)
         return REFUSE(r, 405, err, "%.200s: takes %s", url, r->route->method);
     return QUERN_OK;

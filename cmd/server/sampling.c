@@ -46,7 +46,7 @@ static void read_samplers(Sampling *sampling, Fields *f) {
     unsigned stages = 0;
     for (size_t i = 0, last = 0; i < json_array_size(list) + json_string_length(list); i++) {
         const Text name = json_is_string(list) ? (Text){json_string_value(list) + i, 1}
-                                               : string_text(json_array_get(list, i));
+                                               : text_of_json(json_array_get(list, i));
         const int found = find_sampler(name);
         if (found < 0) {
             field_fails(f, "samplers", "item %zu is not the name of a sampler", i);

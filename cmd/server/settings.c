@@ -46,7 +46,7 @@ static void refuse_lacking(Fields *f) {
     }
     const json_t *kinds = get_typed(f, "modalities", JSON_ARRAY);
     for (size_t i = 0; i < json_array_size(kinds); i++)
-        if (!text_equal(string_text(json_array_get(kinds, i)), TEXT("text")))
+        if (!text_equal(text_of_json(json_array_get(kinds, i)), TEXT("text")))
             field_fails(f, "modalities", "is not supported: %s", only_text);
 }
 

@@ -38,7 +38,7 @@ QuernStatus read_ids(Buffer *ids, const json_t *prompt, const char *name, unsign
     if (json_array_size(json_object_get(prompt, "multimodal_data")))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "multimodal_data: quern reads only text");
     if (json_is_object(prompt)) prompt = json_object_get(prompt, "prompt_string");
-    if (json_is_string(prompt)) return add_text(ids, string_text(prompt), token_flags, err);
+    if (json_is_string(prompt)) return add_text(ids, text_of_json(prompt), token_flags, err);
     if (!json_is_array(prompt))
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: must be a string, or a list of ids and strings",
                     name);
@@ -46,7 +46,7 @@ QuernStatus read_ids(Buffer *ids, const json_t *prompt, const char *name, unsign
         const json_t *part = json_array_get(prompt, i);
         int32_t id;
         if (json_is_string(part)) {
-            TRY(add_text(ids, string_text(part), token_flags, err));
+            TRY(add_text(ids, text_of_json(part), token_flags, err));
             continue;
         }
         TRY(read_id(&id, part, name, err));

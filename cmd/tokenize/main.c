@@ -100,6 +100,7 @@ static int survey_inputs(void) {
     job.total_size = job.prompt ? strlen(job.prompt) + 1 : 0;
     for (size_t i = 0; i < job.n_files; i++) {
         const char *path = job.files[i];
+        if (!strcmp(path, "-") && isatty(STDIN_FILENO)) report_note("type the input, then Ctrl-D");
         if (strcmp(path, "-") ? stat(path, &in) : fstat(STDIN_FILENO, &in)) continue;
         if (S_ISREG(in.st_mode) && in.st_dev == out.st_dev && in.st_ino == out.st_ino)
             return report_failure("%s: is also the output", path);
@@ -133,6 +134,8 @@ static int run_with_vocab(void) {
 
 static int run(int n_operands, char **operands) {
     if (check_conflicts()) return EXIT_USAGE;
+    if (binary >= 0 && !decode && isatty(STDOUT_FILENO))
+        return report_usage("--binary: is not for a terminal; use > FILE or a pipe");
     if (job.prompt && n_operands) return report_usage("%s: a file cannot go with -p", operands[0]);
     const char **paths = calloc(files.count + n_operands + 1, sizeof(*paths));
     if (!paths) return report_failure("out of memory");

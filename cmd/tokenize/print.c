@@ -146,7 +146,7 @@ void print_tokens(const Printer *p, Buffer *out, Encoded tokens, size_t offset, 
 
 static void put_json_name(Buffer *out, const char *name) {
     json_t *string = json_text(name);
-    char *text = json_dumps(string, JSON_ENCODE_ANY);
+    char *text = dump_json(string, 0);
     put(out, "\"file\": ");
     put(out, text ? text : "");
     put(out, ", ");

@@ -24,7 +24,7 @@ complete -c quern-quantize -l override-kv -r -f -d 'set a key, whose TYPE is int
 complete -c quern-quantize -l dry-run -d 'report each tensor\'s type, size and error, and write no model'
 complete -c quern-quantize -l no-errors -d 'do not measure errors, so that a dry run reads no weights'
 complete -c quern-quantize -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
-complete -c quern-quantize -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the model\'s GGUF file or checkpoint folder, whichever the tool reads'
+complete -c quern-quantize -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the model: a GGUF file or a checkpoint folder'
 complete -c quern-quantize -o hf -o hfr -l hf-repo -r -f -d 'fetch the model from the Hugging Face hub into its standard cache'
 complete -c quern-quantize -l json -d 'write the result as JSON'
 complete -c quern-quantize -s v -l verbose -d 'say more on standard error'

@@ -1,8 +1,8 @@
-/* Files that are read through a mapping, and files that appear whole or not at all. */
+/* Paths, and files that are read through a mapping. */
 #pragma once
 
 #include <limits.h>
-#include <sys/types.h>
+#include <sys/stat.h>
 
 #include "base/error.h"
 
@@ -18,8 +18,23 @@ typedef struct FileId {
     ino_t inode;
 } FileId;
 
+static inline FileId file_id_of(const struct stat *info) {
+    return (FileId){info->st_dev, info->st_ino};
+}
+
+static inline bool same_file(FileId a, FileId b) {
+    return a.device == b.device && a.inode == b.inode;
+}
+
 /* Returns false if `path` leads to nothing. */
 bool qn_file_id(FileId *id, const char *path);
+
+/* `name` is the part of `path` within the folder. Returns false if memory ran out. */
+typedef bool FileVisit(void *arg, const char *path, const char *name);
+
+/* Visits the regular files up to `depth` folders below one, through links. What cannot be read is
+ * passed over. Returns false if memory ran out, where glibc's fts would crash. */
+bool qn_visit_files(const char *folder, int depth, FileVisit *visit, void *arg);
 
 typedef struct MappedFile {
     const uint8_t *data; /* NULL for an empty file */
@@ -35,31 +50,3 @@ void qn_file_unmap(MappedFile *file);
 
 /* Stops counting part of a mapped file against this process's memory. It stays readable. */
 void qn_file_release(const void *mapped, size_t size);
-
-/* Whether `path` is "-", or leads to the file that standard output writes. */
-bool qn_is_stdout(const char *path);
-
-typedef struct OutputFile OutputFile;
-
-/* Starts a file that replaces `path` when committed, and leaves no trace if the process dies first.
- * Fails at once if it could not be written, or if it is one of `inputs`. "-" is standard output. */
-QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *inputs,
-                           size_t n_inputs, QuernError *err);
-
-/* Claims room for the whole file, so that a full disk or a size limit shows before the work. */
-QuernStatus qn_output_reserve(OutputFile *file, size_t size, QuernError *err);
-
-/* Whether it is a pipe, a device or standard output. Any other output can go back to its start, to
- * write a header again. */
-bool qn_output_is_stream(const OutputFile *file);
-QuernStatus qn_output_rewind(OutputFile *file, QuernError *err);
-
-/* Not buffered. */
-QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, QuernError *err);
-QuernStatus qn_output_commit(OutputFile *file, QuernError *err);
-
-/* Replaces no file until every one of them is safely on the disk. */
-QuernStatus qn_output_commit_all(OutputFile *const *files, size_t n_files, QuernError *err);
-
-/* Always the last call; it discards a file that was not committed. Accepts NULL. */
-void qn_output_close(OutputFile *file);

@@ -1,1 +1,3 @@
-lib_sources += files('error.c', 'file.c', 'math.c', 'pages.c', 'pool.c', 'system.c', 'version.c')
+lib_sources += files(
+  'error.c', 'file.c', 'math.c', 'output.c', 'pages.c', 'pool.c', 'system.c', 'version.c',
+)

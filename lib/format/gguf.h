@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/text.h"
 #include "quant/types.h"
 
 typedef enum GgufType {
@@ -29,12 +30,6 @@ typedef struct GgufTypeInfo {
 } GgufTypeInfo;
 
 extern const GgufTypeInfo qn_gguf_types[N_GGUF_TYPES];
-
-/* Bytes that need not be terminated, and may hold zeros. */
-typedef struct Text {
-    const char *data;
-    size_t size;
-} Text;
 
 typedef struct GgufKey {
     const char *name;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "format/gguf_internal.h"
 
 struct GgufWriter {

@@ -2,35 +2,17 @@
 #include <ctype.h>
 #include <errno.h>
 #include <fnmatch.h>
-#include <fts.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/output.h"
 #include "format/gguf_internal.h"
 #include "format/hub_internal.h"
 #include "format/safetensors.h"
 
-/* What a checkpoint may have beside its weights. */
-static const char *const small_files[] = {
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.j*",
-    "additional_chat_templates/*.jinja",
-    "modules.json",
-    "*_Pooling/config.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-};
+enum { MAX_DEPTH = 16 }; /* of folders in a snapshot */
 
 /* Tried in turn when no type is asked for; the empty one matches any file. */
 static const char *const default_types[] = {"Q4_K_M", "Q8_0", ""};
@@ -96,16 +78,9 @@ static QuernStatus not_cached(const Repo *repo, const char *what, QuernError *er
     return FAIL(err, QUERN_ERR_IO, "%s: %s is not in the cache, %s", repo->id, what, repo->folder);
 }
 
-static QuernStatus list_snapshot(Repo *repo, QuernError *err) {
-    FTS *walk = fts_open((char *[]){repo->snapshot, NULL}, FTS_LOGICAL, NULL);
-    if (!walk) return FAIL_ERRNO(err, "%s", repo->snapshot);
-    const size_t skip = strlen(repo->snapshot) + 1;
-    int failed = 0;
-    for (const FTSENT *entry; (entry = fts_read(walk));)
-        if (entry->fts_info == FTS_F && entry->fts_level > 0)
-            failed |= json_object_set_new_nocheck(repo->files, entry->fts_path + skip, json_null());
-    fts_close(walk);
-    return failed ? FAIL_MEMORY(err) : QUERN_OK;
+static bool add_name(void *files, const char *path, const char *name) {
+    (void)path;
+    return !json_object_set_new_nocheck(files, name, json_null());
 }
 
 static bool has_file(const Repo *repo, const char *name) {
@@ -116,6 +91,10 @@ static QuernStatus fetch_file(Repo *repo, const char *name, char *path, QuernErr
     if (!qn_path_stays_inside(name))
         return FAIL(err, QUERN_ERR_FORMAT, "%s: the file name '%s' leads outside the repository",
                     repo->id, name);
+    for (const char *c = name; *c; c++)
+        if (iscntrl((uint8_t)*c))
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: the file name '%s' has a control character",
+                        repo->id, name);
     TRY(qn_path(path, err, "%s/%s", repo->snapshot, name));
     if (!access(path, F_OK)) return QUERN_OK;
     return repo->online ? qn_hub_download(repo, name, path, err) : not_cached(repo, name, err);
@@ -145,9 +124,7 @@ static QuernStatus fetch_checkpoint(Repo *repo, char *path, QuernError *err) {
     const char *name;
     json_t *unused;
     json_object_foreach(repo->files, name, unused) {
-        for (size_t i = 0; i < COUNT(small_files); i++)
-            if (!fnmatch(small_files[i], name, FNM_PATHNAME))
-                TRY(fetch_file(repo, name, path, err));
+        if (qn_is_checkpoint_file(name)) TRY(fetch_file(repo, name, path, err));
     }
     if (!repo->params->vocab_only) TRY(fetch_weights(repo, err));
     return qn_path(path, err, "%s", repo->snapshot);
@@ -236,7 +213,7 @@ static QuernStatus fetch_cached(Repo *repo, const char *ref, char *path, QuernEr
     if (!qn_is_hex(repo->commit, COMMIT_DIGITS)) return not_cached(repo, "the model", err);
     TRY(place_snapshot(repo, err));
     json_object_clear(repo->files);
-    TRY(list_snapshot(repo, err));
+    if (!qn_visit_files(repo->snapshot, MAX_DEPTH, add_name, repo->files)) return FAIL_MEMORY(err);
     return fetch_model(repo, path, err);
 }
 

@@ -118,14 +118,15 @@ typedef struct Download {
     int fd;
 } Download;
 
+/* This sees every reply of a redirect, and no later server may overrule the hub. */
 static void take_header(void *user, const char *name, const char *value) {
     Download *d = user;
     const bool hash = !strcasecmp(name, "x-linked-etag"), size = !strcasecmp(name, "x-linked-size");
-    if (hash || (!d->linked_hash && !strcasecmp(name, "etag"))) {
+    if (!d->linked_hash && (hash || !strcasecmp(name, "etag"))) {
         value += strspn(value, "W/\"");
         snprintf(d->hash, sizeof(d->hash), "%.*s", (int)strcspn(value, "\""), value);
     }
-    if (size || (!d->linked_size && !strcasecmp(name, "content-length")))
+    if (!d->linked_size && (size || !strcasecmp(name, "content-length")))
         d->size = strtoull(value, NULL, 10);
     d->linked_hash |= hash;
     d->linked_size |= size;

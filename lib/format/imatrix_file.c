@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "format/gguf_write.h"
 #include "format/imatrix.h"
 #include "format/sniff.h"
@@ -102,8 +103,9 @@ static QuernStatus take_count(Cursor *c, uint32_t least, uint32_t most, const ch
     TRY(take_bytes(c, sizeof(*count), &bytes, err));
     memcpy(count, bytes, sizeof(*count));
     if (*count >= least && *count <= most) return QUERN_OK;
-    return FAIL(err, QUERN_ERR_FORMAT, "is not a sound importance matrix: byte %zu gives %u as %s",
-                c->at - sizeof(*count), *count, what);
+    return FAIL(err, QUERN_ERR_FORMAT,
+                "is not a sound importance matrix: byte %zu gives %u as %s, not %u to %u",
+                c->at - sizeof(*count), *count, what, least, most);
 }
 
 static QuernStatus merge_old_entry(Imatrix *imatrix, Cursor *c, QuernError *err) {

@@ -21,6 +21,26 @@ void qn_json_guard_memory(void) {
     json_set_alloc_funcs(allocate, free);
 }
 
+QuernStatus qn_json_check_shape(Text text, size_t max_values, size_t max_depth, const char *what,
+                                QuernError *err) {
+    size_t depth = 0, values = 0;
+    bool quoted = false;
+    for (size_t i = 0; i < text.size; i++) {
+        const char c = text.data[i];
+        quoted ^= c == '"';
+        i += quoted && c == '\\';
+        if (quoted) continue;
+        depth += c == '[' || c == '{';
+        depth -= depth && (c == ']' || c == '}');
+        values += c == '[' || c == '{' || c == ',';
+        if (depth > max_depth)
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: is nested over %zu deep", what, max_depth);
+        if (values > max_values)
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: has over %zu values", what, max_values);
+    }
+    return QUERN_OK;
+}
+
 static QuernStatus parse(json_t **json, const void *text, size_t size, size_t flags,
                          const char *what, QuernError *err) {
     *json = NULL;
@@ -28,16 +48,17 @@ static QuernStatus parse(json_t **json, const void *text, size_t size, size_t fl
     if (size > JSON_MAX_BYTES)
         return FAIL(err, QUERN_ERR_FORMAT, "%s: has %zu bytes of JSON; the limit is %d", what, size,
                     JSON_MAX_BYTES);
-    const size_t mark = size >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0;
+    const Text bare = without_bom((Text){text, size});
+    TRY(qn_json_check_shape(bare, JSON_MAX_VALUES, JSON_PARSER_MAX_DEPTH, what, err));
     json_error_t error;
-    *json = json_loadb((const char *)text + mark, size - mark,
-                       flags | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+    *json =
+        json_loadb(bare.data, bare.size, flags | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
     if (*json && !ran_out) return QUERN_OK;
     json_decref(*json);
     *json = NULL;
     if (ran_out || json_error_code(&error) == json_error_out_of_memory) {
         ran_out = false;
-        return FAIL_MEMORY(err);
+        return FAIL(err, QUERN_ERR_MEMORY, "%s: out of memory", what);
     }
     return FAIL(err, QUERN_ERR_FORMAT, "%s: line %d, column %d: %s JSON: %s", what, error.line,
                 error.column,

@@ -8,8 +8,9 @@
 #include <jansson.h>
 
 #include "base/error.h"
+#include "base/text.h"
 
-enum { JSON_MAX_BYTES = 256 << 20 };
+enum { JSON_MAX_BYTES = 256 << 20, JSON_MAX_VALUES = 1 << 22 };
 
 /* Reads a file that holds one object. A failure names the file and line, and sets *json to NULL. */
 QuernStatus qn_json_load(json_t **json, const char *path, QuernError *err);
@@ -22,6 +23,15 @@ QuernStatus qn_json_load_optional(json_t **json, const char *folder, const char 
  * above, which keep the last of a repeated key as Python does, this refuses one. */
 QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const char *what,
                           QuernError *err);
+
+/* A value takes up to 80 times the memory of its text, so this comes before parsing. */
+QuernStatus qn_json_check_shape(Text text, size_t max_values, size_t max_depth, const char *what,
+                                QuernError *err);
+
+/* Its `data` is NULL for anything but a string. */
+static inline Text text_of_json(const json_t *string) {
+    return (Text){json_string_value(string), json_string_length(string)};
+}
 
 /* Returns false unless `json` is a whole number that a double holds exactly. Accepts NULL. */
 bool qn_json_int(const json_t *json, int64_t *value);

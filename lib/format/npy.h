@@ -1,7 +1,7 @@
 /* NumPy's .npy files. */
 #pragma once
 
-#include "base/file.h"
+#include "base/output.h"
 #include "quant/types.h"
 
 enum { NPY_MAX_DIMS = 8 };

@@ -237,3 +237,27 @@ QuernStatus qn_safetensors_usable(const SafeTensor *tensor, QuernError *err) {
                 "tensor '%.200s': has the dtype %s; quern reads F32, F16 and BF16", tensor->name,
                 tensor->dtype);
 }
+
+bool qn_is_checkpoint_file(const char *name) {
+    static const char *const patterns[] = {
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "tokenizer.model",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "vocab.txt",
+        "merges.txt",
+        "chat_template.j*",
+        "additional_chat_templates/*.jinja",
+        "modules.json",
+        "*_Pooling/config.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+    };
+    for (size_t i = 0; i < COUNT(patterns); i++)
+        if (!fnmatch(patterns[i], name, FNM_PATHNAME)) return true;
+    return false;
+}

@@ -37,3 +37,6 @@ const SafeTensor *qn_safetensors_find(const Safetensors *set, const char *name);
 
 /* Call it on each tensor that will be used: it refuses, by name, one whose `type` is NULL. */
 QuernStatus qn_safetensors_usable(const SafeTensor *tensor, QuernError *err);
+
+/* Whether a path within a checkpoint's folder is one of those that are read beside the weights. */
+bool qn_is_checkpoint_file(const char *name);

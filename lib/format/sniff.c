@@ -3,7 +3,6 @@
 #include <string.h>
 
 typedef struct Kind {
-
     const char *magic, *name, *hint;
 } Kind;
 
@@ -22,10 +21,12 @@ static const Kind kinds[] = {
     {"PK\3\4", "a zip archive or PyTorch checkpoint", ""},
     {"\x1f\x8b\x08", "a gzip archive", unpack_hint},
     {"\x28\xb5\x2f\xfd", "a Zstandard archive", unpack_hint},
+    {"\3757zXZ", "an xz archive", unpack_hint},
+    {"BZh91AY", "a bzip2 archive", unpack_hint},
     {"lmgg", "an old GGML file", ggml_hint},
     {"fmgg", "an old GGML file", ggml_hint},
     {"tjgg", "an old GGML file", ggml_hint},
-    {"\xff\xfe{", "UTF-16 text", utf16_hint},
+    {"\xff\xfe", "UTF-16 text", utf16_hint},
     {"\xfe\xff", "UTF-16 text", utf16_hint},
     {"{", "JSON text", ""},
 };
@@ -38,7 +39,7 @@ static const Kind *identify(const char *data, size_t size) {
     /* This comes first because it starts with a length, which can spell any short magic. */
     if (size > 8 && !memcmp(data + 4, "\0\0\0\0{", 5)) return &safetensors;
 
-    size_t start = size >= 3 && !memcmp(data, "\xef\xbb\xbf", 3) ? 3 : 0;
+    size_t start = size - without_bom((Text){data, size}).size;
     while (start < MIN(size, 256) && data[start] && strchr(" \t\r\n", data[start])) start++;
     for (const Kind *kind = kinds; kind < kinds + COUNT(kinds); kind++) {
         const size_t length = strlen(kind->magic);
@@ -54,4 +55,10 @@ QuernStatus qn_refuse_other_kind(const void *data, size_t size, const char *path
     qn_error_set(err, QUERN_ERR_FORMAT, "%s: is %s, not %s", path, kind->name, wanted);
     qn_error_hint(err, "%s", kind->hint);
     return QUERN_ERR_FORMAT;
+}
+
+QuernStatus qn_refuse_encoded(Text text, const char *path, QuernError *err) {
+    const Kind *kind = identify(text.data, text.size);
+    if (!kind || (kind->hint != unpack_hint && kind->hint != utf16_hint)) return QUERN_OK;
+    return qn_refuse_other_kind(text.data, text.size, path, "UTF-8 text", err);
 }

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 
 #include "base/half.h"
+#include "base/output.h"
 #include "base/pages.h"
 #include "base/pool.h"
 #include "format/gguf_write.h"

@@ -159,7 +159,7 @@ QuernStatus qn_param_take_number(Hyper *h, const Param *p, const char *name, int
     const bool is_real = p->kind == PARAM_REAL || p->kind == PARAM_REALS;
     if (p->kind == PARAM_CHOICE || (!is_real && value != floor(value)) ||
         (p->kind == PARAM_BOOL && value != 0 && value != 1) ||
-        (p->kind == PARAM_LAYERS && (value < 0 || value > MAX_CONTEXT)) ||
+        (p->kind == PARAM_LAYERS && (value < 0 || value > MAX_TRAINED_CONTEXT)) ||
         (p->length && index == WHOLE))
         return qn_param_refuse(h, p, name, err);
     if (p->kind != PARAM_LAYERS) TRY(check_range(p, name, value, err));

@@ -8,7 +8,7 @@
 #include "model/embedding.h"
 
 /* Loading holds every model to these, so that sums of a few widths fit an int. */
-enum { MAX_LAYERS = 512, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 24, MAX_CONTEXT = 1 << 30 };
+enum { MAX_LAYERS = 512, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 24, MAX_TRAINED_CONTEXT = 1 << 30 };
 
 enum { MAX_PAIRS = MAX_HEAD_SIZE / 2 };
 

@@ -1,6 +1,7 @@
 /* Choosing a type for every tensor of a model, from a preset and the user's exceptions. */
 #pragma once
 
+#include "base/output.h"
 #include "format/gguf.h"
 #include "quant/presets.h"
 

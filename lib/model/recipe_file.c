@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "format/json.h"
 #include "model/recipe.h"
 

@@ -26,7 +26,8 @@ QuernStatus qn_settle_heads(Hyper *h, QuernError *err) {
 
 static const Param decoder_params[] = {
     {PARAM(n_layers), "block_count", "num_hidden_layers", 0, 1, MAX_LAYERS, KEY_REQUIRED},
-    {PARAM(context), "context_length", "max_position_embeddings", 0, 1, MAX_CONTEXT, KEY_REQUIRED},
+    {PARAM(context), "context_length", "max_position_embeddings", 0, 1, MAX_TRAINED_CONTEXT,
+     KEY_REQUIRED},
     {PARAM(vocab), "vocab_size", "vocab_size", 0, 1, MAX_VOCAB},
     {PARAM(width), "embedding_length", "hidden_size", 0, 1, MAX_WIDTH, KEY_REQUIRED},
     {PARAM(ffn_width), "feed_forward_length", "intermediate_size", 0, 1, MAX_WIDTH, KEY_REQUIRED},
@@ -173,7 +174,7 @@ const Trait qn_mixture = {mixture_params, mixture_tensors, mixture_presence,
                           .inspect = inspect_mixture, .settle = settle_mixture};
 
 static const Param window_params[] = {
-    {PARAM(window), "attention.sliding_window", "sliding_window", 0, 0, MAX_CONTEXT},
+    {PARAM(window), "attention.sliding_window", "sliding_window", 0, 0, MAX_TRAINED_CONTEXT},
     {PARAM(slides), "attention.sliding_window_pattern", "layer_types",
      .choices = "full_attention|sliding_attention"},
     {GIVEN(config.has_layer_types), NULL, "layer_types"},

@@ -6,10 +6,6 @@
 /* A tuned model often gives some of its base model's padding rows to chat or tool markers. */
 enum { MAX_UNSHARED = 128, MAX_SHOWN = 60 };
 
-static bool is_padding(const QuernVocab *v, int32_t id) {
-    return id >= v->n_tokens || v->types[id] == TOKEN_UNUSED;
-}
-
 static QuernStatus refuse(QuernError *err) {
     qn_error_hint(err, "a draft model needs the target's tokenizer; lookup needs no draft model");
     return QUERN_ERR_ARGUMENT;

@@ -1,6 +1,7 @@
 /* A sequence's tokens and cache in a file, as described in docs/files.md. */
 #pragma once
 
+#include "base/output.h"
 #include "run/context.h"
 
 /* All that decides what a cache's bytes mean. The first four are checksums. */

@@ -78,7 +78,6 @@ static bool fits(Scheduler *s, const Task *task) {
 static QuernStatus equip(Scheduler *s, Task *task) {
     if (task->started) return QUERN_OK;
     task->started = qn_seconds();
-    task->timings.queue_seconds = task->started - task->submitted;
     return qn_sampler_new(&task->sampler, s->info.vocab_size, &task->prompt.sampling, &task->error);
 }
 

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "base/output.h"
 #include "run/state_file.h"
 #include "serve/prefixes.h"
 #include "serve/scheduler.h"
@@ -57,7 +58,7 @@ struct Task {
     QuernSampler *sampler;
     TextStream stream;
     Timings timings;
-    double submitted, started, first_token; /* 0 until then */
+    double started, first_token; /* 0 until then */
     QuernError error;
     Output out;
 };
@@ -89,7 +90,7 @@ struct Scheduler {
     Task *inbox, **inbox_end;
     size_t n_live;
     int64_t n_refused;
-    bool has_cancels, draining, aborting, closing;
+    bool has_cancels, aborting, closing;
     SchedulerStats shown;
     SlotState shown_slots[MAX_SLOTS];
 

@@ -15,9 +15,9 @@ static QuernStatus check_queue(Scheduler *s, size_t n_tasks, QuernError *err) {
     if (!n_tasks || n_tasks > limit)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%zu inputs in one request: the range is 1 to %zu",
                     n_tasks, limit);
-    if (!s->draining && n_tasks <= limit - s->n_live) return QUERN_OK;
+    if (!s->aborting && n_tasks <= limit - s->n_live) return QUERN_OK;
     s->n_refused += (int64_t)n_tasks;
-    if (s->draining) return FAIL(err, QN_ERR_BUSY, "shutting down: no new request is taken");
+    if (s->aborting) return FAIL(err, QN_ERR_BUSY, "shutting down: no new request is taken");
     return FAIL(err, QN_ERR_BUSY, "the queue is full: it holds %zu of %zu, and this adds %zu",
                 s->n_live, limit, n_tasks);
 }
@@ -49,13 +49,11 @@ QuernStatus qn_job_new(Scheduler *s, Job **out, TaskKind kind, size_t n_tasks, Q
     }
     job->scheduler = s;
     job->n_tasks = job->n_unread = n_tasks;
-    const double now = qn_seconds();
     for (size_t i = 0; i < n_tasks; i++)
         job->tasks[i] = (Task){.job = job,
                                .next = i + 1 < n_tasks ? &job->tasks[i + 1] : NULL,
                                .kind = kind,
                                .slot = -1,
-                               .submitted = now,
                                .out.slot = -1};
     *out = job;
     return QUERN_OK;

@@ -229,14 +229,9 @@ QuernStatus qn_scheduler_new(Scheduler **scheduler, QuernModel *model,
 
 static void raise_flag(Scheduler *s, bool *flag) {
     pthread_mutex_lock(&s->lock);
-    s->draining = true;
     *flag = true;
     pthread_cond_signal(&s->wake);
     pthread_mutex_unlock(&s->lock);
-}
-
-void qn_scheduler_drain(Scheduler *s) {
-    raise_flag(s, &s->draining);
 }
 
 void qn_scheduler_abort(Scheduler *s) {
@@ -270,7 +265,6 @@ SchedulerStats qn_scheduler_stats(Scheduler *s) {
     SchedulerStats stats = s->shown;
     stats.waiting = (int)s->n_live - stats.running;
     stats.refused = s->n_refused;
-    stats.draining = s->draining;
     pthread_mutex_unlock(&s->lock);
     return stats;
 }

@@ -36,10 +36,8 @@ QuernContextParams qn_scheduler_context(const SchedulerParams *params);
 QuernStatus qn_scheduler_new(Scheduler **scheduler, QuernModel *model,
                              const SchedulerParams *params, QuernError *err);
 
-/* Refuses new jobs from now on, and lets the others finish. It does not wait for them. */
-void qn_scheduler_drain(Scheduler *scheduler);
-
-/* Likewise, but ends the others with FINISH_FAILED and QN_ERR_BUSY. */
+/* Refuses new jobs from now on, and ends the others with FINISH_FAILED and QN_ERR_BUSY. It does not
+ * wait for them. */
 void qn_scheduler_abort(Scheduler *scheduler);
 
 /* Every job must have been closed. Accepts NULL. */
@@ -59,7 +57,6 @@ const SchedulerInfo *qn_scheduler_info(const Scheduler *scheduler);
 typedef struct SchedulerStats {
     int running, waiting; /* prompts or texts, now */
     int pages_used, pages;
-    bool draining;
 
     /* Since the start. */
     int64_t finished, cancelled, failed, refused; /* prompts or texts; refused: QN_ERR_BUSY */
@@ -85,7 +82,7 @@ void qn_scheduler_slots(Scheduler *scheduler, SlotState *slots);
  *   QUERN_ERR_ARGUMENT     a bad field, or more prompts than the queue could ever hold
  *   QUERN_ERR_FULL         a prompt or text is too long
  *   QUERN_ERR_UNSUPPORTED  the job is for the other kind of model
- *   QN_ERR_BUSY            the queue is full, or the scheduler is draining */
+ *   QN_ERR_BUSY            the queue is full, or the scheduler is shutting down */
 #define QN_ERR_BUSY ((QuernStatus)(QUERN_ERR_FULL + 1))
 
 typedef struct Prompt {
@@ -140,7 +137,7 @@ typedef struct Timings {
     int32_t n_cached, n_prompt; /* of the prompt: reused, and computed */
     int32_t n_predicted;        /* with the token that ended the text */
     int32_t n_drafted, n_accepted;
-    double queue_seconds, prompt_seconds, predict_seconds;
+    double prompt_seconds, predict_seconds;
 } Timings;
 
 /* What is new for one prompt or text; its events add up to its whole result. Pointers last until

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/output.h"
 #include "serve/engine.h"
 
 static QuernStatus restore(Scheduler *s, int slot, const StateFile *file, QuernError *err) {

@@ -68,9 +68,7 @@ void qn_embed_texts(Scheduler *s) {
     s->stats.prompt_passes++;
     for (int i = 0; i < n_texts; i++) {
         Task *task = s->members[i];
-        task->timings = (Timings){.n_prompt = task->to_embed.count,
-                                  .queue_seconds = start - task->submitted,
-                                  .prompt_seconds = seconds};
+        task->timings = (Timings){.n_prompt = task->to_embed.count, .prompt_seconds = seconds};
         if (status) task->error = err;
         s->n_members--;
         qn_task_end(s, task, task->values ? FINISH_EOS : FINISH_FAILED);

@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 
+#include "base/output.h"
 #include "study/chunks.h"
 #include "study/record.h"
 

@@ -3,6 +3,7 @@
  */
 #pragma once
 
+#include "base/output.h"
 #include "study/logits_file.h"
 
 typedef struct ScoreParams {

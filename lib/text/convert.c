@@ -215,16 +215,21 @@ static QuernStatus read_template(Conversion *c, const char *path, Text name, jso
     if (!note_file(c, path)) return QUERN_OK;
     TRY(qn_file_map(&file, path, err));
     Buffer text = {0};
-    const size_t mark = text_starts(text_at(file.data, file.size), TEXT("\xef\xbb\xbf")) ? 3 : 0;
-    for (size_t i = mark; i < file.size; i++)
-        if (file.data[i] != '\r' || i + 1 == file.size || file.data[i + 1] != '\n')
-            buffer_add(&text, &file.data[i], 1);
+    const Text saved = without_bom(text_at(file.data, file.size));
+    for (size_t i = 0; i < saved.size; i++)
+        if (saved.data[i] != '\r' || i + 1 == saved.size || saved.data[i + 1] != '\n')
+            buffer_add(&text, &saved.data[i], 1);
     json_t *value = json_stringn(text.size ? (const char *)text.data : "", text.size);
     qn_file_unmap(&file);
     free(text.data);
     if (!value) return FAIL(err, QUERN_ERR_FORMAT, "%s: is not UTF-8 text", path);
     const int failed = json_object_setn_new_nocheck(templates, name.data, name.size, value);
     return failed || text.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+static QuernStatus too_many_templates(const char *folder, QuernError *err) {
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: has more than %d templates", folder,
+                MAX_TEMPLATES);
 }
 
 static int is_template(const struct dirent *entry) {
@@ -238,10 +243,7 @@ static QuernStatus read_template_files(Conversion *c, json_t *templates, QuernEr
     TRY(qn_path(folder, err, "%s/additional_chat_templates", c->folder));
     struct dirent **entries = NULL;
     const int count = scandir(folder, &entries, is_template, alphasort);
-    QuernStatus status = count > MAX_TEMPLATES
-                             ? FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: has more than %d templates",
-                                    folder, MAX_TEMPLATES)
-                             : QUERN_OK;
+    QuernStatus status = count > MAX_TEMPLATES ? too_many_templates(folder, err) : QUERN_OK;
     for (int i = 0; i < count; i++) {
         const Text name = {entries[i]->d_name, strlen(entries[i]->d_name) - strlen(".jinja")};
         if (!status) status = qn_path(path, err, "%s/%s", folder, entries[i]->d_name);
@@ -256,8 +258,9 @@ static QuernStatus read_template_files(Conversion *c, json_t *templates, QuernEr
 static QuernStatus read_templates(Conversion *c, json_t *templates, QuernError *err) {
     json_t *set = json_object_get(c->settings[TOKENIZER_CONFIG], "chat_template");
     if (json_is_absent(set)) set = json_object_get(c->settings[CHAT_JSON], "chat_template");
+    if (json_array_size(set) > MAX_TEMPLATES) return too_many_templates(c->folder, err);
     int failed = json_is_string(set) && json_object_set(templates, "default", set);
-    for (size_t i = 0; i < MIN(json_array_size(set), MAX_TEMPLATES); i++) {
+    for (size_t i = 0; i < json_array_size(set); i++) {
         const json_t *entry = json_array_get(set, i);
         const Text name = field_text(entry, "name");
         json_t *text = json_object_get(entry, "template");

@@ -71,7 +71,8 @@ static inline bool mask_has(const uint64_t *mask, int32_t id) {
 /* Whether the mask would hold a token. It gives false past a limit. */
 bool qn_matcher_allows(Matcher *matcher, int32_t token);
 
-/* How many of these tokens could come next, one after another. A draft is useless past that. */
+/* How many of these tokens could come next, one after another. These two do without
+ * masks, and so are what the tests hold masks to. */
 int32_t qn_matcher_reach(Matcher *matcher, const int32_t *tokens, int32_t n_tokens);
 
 /* A token that is not allowed gives QUERN_ERR_ARGUMENT and changes nothing. */

@@ -1,8 +1,6 @@
 /* Finding a token by its spelling. */
 #pragma once
 
-#include <string.h>
-
 #include "format/gguf.h"
 
 enum { NO_TOKEN = -1, TOKEN_BITS = 21, MAX_TOKENS = (1 << TOKEN_BITS) - 1 };
@@ -16,30 +14,6 @@ typedef enum TokenType {
     TOKEN_UNUSED,
     TOKEN_BYTE,
 } TokenType;
-
-#define TEXT(literal) ((Text){literal, sizeof(literal) - 1})
-
-static inline Text text_of(const char *string) {
-    return (Text){string, strlen(string)};
-}
-
-static inline Text text_at(const uint8_t *data, size_t size) {
-    return (Text){(const char *)data, size};
-}
-
-static inline bool text_starts(Text text, Text prefix) {
-    return text.size >= prefix.size &&
-           (!prefix.size || !memcmp(text.data, prefix.data, prefix.size));
-}
-
-static inline bool text_ends(Text text, Text suffix) {
-    return text.size >= suffix.size &&
-           text_starts((Text){text.data + text.size - suffix.size, suffix.size}, suffix);
-}
-
-static inline bool text_equal(Text a, Text b) {
-    return a.size == b.size && text_starts(a, b);
-}
 
 uint64_t qn_hash_text(Text text);
 

@@ -174,3 +174,7 @@ static inline int32_t model_token(const QuernVocab *v, Text spelling) {
     const int32_t id = qn_index_find(&v->index, spelling);
     return id == NO_TOKEN || v->flags[id] & TOKEN_HIDDEN ? NO_TOKEN : id;
 }
+
+static inline bool is_padding(const QuernVocab *v, int32_t id) {
+    return id >= v->n_tokens || v->types[id] == TOKEN_UNUSED;
+}

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include "base/output.h"
 #include "format/gguf_write.h"
 #include "format/npy.h"
 #include "scratch.h"

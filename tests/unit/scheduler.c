@@ -224,7 +224,7 @@ TEST(cancelling_stops_one_request_whether_queued_in_its_prompt_or_streaming) {
     assert_int_equal(end_gate(&gate).n_tokens, 20);
 }
 
-TEST(a_full_queue_refuses_whole_jobs_and_draining_refuses_all) {
+TEST(a_full_queue_refuses_whole_jobs) {
     Gate gate;
     start_gate(&gate, (SchedulerParams){.context.sequences = 1, .max_waiting = 3}, 3);
     Scheduler *s = gate.scheduler;
@@ -236,8 +236,6 @@ TEST(a_full_queue_refuses_whole_jobs_and_draining_refuses_all) {
     const SchedulerStats stats = qn_scheduler_stats(s);
     assert_true(stats.running == 1 && stats.waiting == 2 && stats.refused == 2);
 
-    qn_scheduler_drain(s);
-    assert_refused(qn_submit_prompts(s, &refused, prompts, 1, &err), "shutting down");
     open_gate(&gate);
     Result results[2];
     finish_job(first, results, 2);
@@ -249,8 +247,9 @@ TEST(aborting_ends_what_runs_and_what_waits) {
     Gate gate;
     start_gate(&gate, (SchedulerParams){.context.sequences = 1}, 50);
     const Prompt prompt = probe(ZEROS, 5, 5);
-    Job *waiting = submit(gate.scheduler, &prompt, 1);
+    Job *refused, *waiting = submit(gate.scheduler, &prompt, 1);
     qn_scheduler_abort(gate.scheduler);
+    assert_refused(qn_submit_prompts(gate.scheduler, &refused, &prompt, 1, &err), "shutting down");
     open_gate(&gate);
     Result r;
     finish_job(waiting, &r, 1);
@@ -429,7 +428,7 @@ int main(void) {
         SCRATCH_TEST(requests_that_each_need_the_whole_context_all_finish),
         SCRATCH_TEST(streams_and_short_prompts_flow_past_a_long_prompt),
         SCRATCH_TEST(cancelling_stops_one_request_whether_queued_in_its_prompt_or_streaming),
-        SCRATCH_TEST(a_full_queue_refuses_whole_jobs_and_draining_refuses_all),
+        SCRATCH_TEST(a_full_queue_refuses_whole_jobs),
         SCRATCH_TEST(aborting_ends_what_runs_and_what_waits),
         SCRATCH_TEST(a_late_prompt_gives_way_only_to_a_request_that_wants_tokens),
         SCRATCH_TEST(prediction_runs_out_of_time_only_after_a_newline),

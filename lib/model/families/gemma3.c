@@ -19,7 +19,7 @@ static ValueId forward(Builder *b) {
 /* What Gemma 4 has too. */
 
 static const Param layer_params[] = {
-    {PARAM(window), "attention.sliding_window", "sliding_window", 0, 0, MAX_CONTEXT},
+    {PARAM(window), "attention.sliding_window", "sliding_window", 0, 0, MAX_TRAINED_CONTEXT},
     {PARAM(local.rope_base), "rope.freq_base_swa",
      "sliding_attention.rope_theta|rope_local_base_freq", 1e4, 2, 1e30, KEY_USUAL},
     {ONLY(CHOICE), NULL, "sliding_attention.rope_type|sliding_attention.type",

@@ -16,7 +16,8 @@ static const char default_rope[] =
     "\"truncate\": false, \"original_max_position_embeddings\": 4096}";
 
 static const Param params[] = {
-    {PARAM(window), "attention.sliding_window", "sliding_window", 0, 1, MAX_CONTEXT, KEY_REQUIRED},
+    {PARAM(window), "attention.sliding_window", "sliding_window", 0, 1, MAX_TRAINED_CONTEXT,
+     KEY_REQUIRED},
     {PARAM(slides), "attention.sliding_window_pattern", "layer_types", 2,
      .choices = "full_attention|sliding_attention"},
     {PARAM(experts.count), "expert_count", "num_local_experts|num_experts", 0, 1, MAX_EXPERTS,

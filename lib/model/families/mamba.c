@@ -51,7 +51,7 @@ static const ClassDefault defaults[] = {
 
 static const Param params[] = {
     {PARAM(n_layers), "block_count", "num_hidden_layers", 0, 1, MAX_LAYERS, KEY_REQUIRED},
-    {PARAM(context), "context_length", NULL, 1 << 20, 1, MAX_CONTEXT, KEY_USUAL},
+    {PARAM(context), "context_length", NULL, 1 << 20, 1, MAX_TRAINED_CONTEXT, KEY_USUAL},
     {PARAM(vocab), "vocab_size", "vocab_size", 0, 1, MAX_VOCAB},
     {PARAM(width), "embedding_length", "hidden_size", 0, 1, MAX_WIDTH >> 4, KEY_REQUIRED},
     {PARAM(epsilon), "attention.layer_norm_rms_epsilon", "layer_norm_epsilon", 0, 0, 1,

@@ -11,7 +11,7 @@ static const Param params[] = {
     {CHOICE(config.rope_type), NULL, "rope_parameters.rope_type|rope_parameters.type", ROPE_NONE,
      .choices = "default|longrope|su|yarn"},
     {PARAM(config.original_context), NULL, "original_max_position_embeddings", 4096, 1,
-     MAX_CONTEXT},
+     MAX_TRAINED_CONTEXT},
     {0},
 };
 

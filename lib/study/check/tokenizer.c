@@ -42,10 +42,6 @@ static void close_side(Side *side) {
 
 /* Lists */
 
-static bool is_padding(const QuernVocab *v, int32_t id) {
-    return id >= v->n_tokens || v->types[id] == TOKEN_UNUSED;
-}
-
 /* Converters spell padding as they like, and some cut it off. */
 static void compare_tokens(Sides *s) {
     const QuernVocab *wanted = s->wanted.full, *found = s->found.full;

@@ -68,7 +68,7 @@ static QuernStatus names_term(Converter *c, const Demand *d, Term *term) {
     for (size_t i = 0; (value = qn_listed_value(owner, i)); i++) {
         bool admits;
         TRY(qn_demand_admits(c, &names, owner, value, &admits));
-        if (admits && json_is_string(value)) terms_push(t, qn_term_text(t, json_text(value)));
+        if (admits && json_is_string(value)) terms_push(t, qn_term_text(t, text_of_json(value)));
     }
     *term = qn_term_list(t, TERM_OR, start);
     return QUERN_OK;

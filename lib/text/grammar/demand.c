@@ -118,13 +118,13 @@ static unsigned named_types(const json_t *type) {
         types |= one;
     }
     for (size_t i = 0; i < COUNT(names); i++)
-        if (text_equal(json_text(type), text_of(names[i]))) types = 1U << i;
+        if (text_equal(text_of_json(type), text_of(names[i]))) types = 1U << i;
     return types & TYPE_FRACTION ? types | TYPE_INTEGER : types;
 }
 
 static bool has_shape(const json_t *value, unsigned shape) {
     for (size_t i = 0; i < json_array_size(value) && shape & LIST_OF_TEXT; i++) {
-        const Text text = json_text(json_array_get(value, i));
+        const Text text = text_of_json(json_array_get(value, i));
         if (!text.data || strlen(text.data) != text.size) return false;
     }
     return qn_value_type(value) & shape && !(shape & NO_SIGN && json_number_value(value) < 0);
@@ -227,7 +227,7 @@ static QuernStatus add(Converter *c, Demand *d, const json_t *schema, int depth)
 
     const json_t *ref = json_object_get(schema, "$ref"), *all = json_object_get(schema, "allOf");
     const json_t *target = NULL;
-    if (ref) TRY(resolve(c, schema, json_text(ref), &target));
+    if (ref) TRY(resolve(c, schema, text_of_json(ref), &target));
     TRY(add(c, d, target, depth + 1));
     for (size_t i = 0; i < json_array_size(all); i++)
         TRY(add(c, d, json_array_get(all, i), depth + 1));

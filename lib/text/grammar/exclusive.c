@@ -49,7 +49,7 @@ static QuernStatus prove_by_keys(Converter *c, const Demand *a, json_t *keys, co
             const json_t *named = json_object_get(keys, json_string_value(value));
             *apart = !named && !qn_demand_is_open(a);
             if (!*apart && !json_is_true(named))
-                TRY(prove_member(c, a, b, json_text(value), depth, apart));
+                TRY(prove_member(c, a, b, text_of_json(value), depth, apart));
             if (*apart) return QUERN_OK;
         }
     }

@@ -51,7 +51,7 @@ Interval qn_number_interval(const Demand *d) {
     EACH_PART(part, d) {
         all.low = fmax(all.low, lowest(*part, "minimum", "exclusiveMinimum", 1));
         all.high = fmin(all.high, -lowest(*part, "maximum", "exclusiveMaximum", -1));
-        const Text format = json_text(json_object_get(*part, "format"));
+        const Text format = text_of_json(json_object_get(*part, "format"));
         if (text_equal(format, TEXT("int32")))
             all = (Interval){fmax(all.low, INT32_MIN), fmin(all.high, INT32_MAX)};
     }

@@ -101,7 +101,7 @@ QuernStatus qn_string_term(Converter *c, const Demand *d, Term *term) {
         const json_t *pattern = json_object_get(*part, "pattern");
         const char *format = json_string_value(json_object_get(*part, "format"));
         Term both[] = {TERM_ALL, TERM_ALL};
-        if (pattern) TRY(qn_pattern_term(c, *part, "pattern", json_text(pattern), &both[0]));
+        if (pattern) TRY(qn_pattern_term(c, *part, "pattern", text_of_json(pattern), &both[0]));
         if (format) TRY(format_term(c, *part, format, &both[1]));
         buffer_add(&t->stack, both, sizeof(both));
     }
@@ -162,7 +162,7 @@ QuernStatus qn_demand_admits(Converter *c, const Demand *d, const json_t *owner,
     Term term;
     if (*admits && json_is_string(value)) {
         TRY(qn_string_term(c, d, &term));
-        *admits = qn_term_matches(&c->terms, term, json_text(value));
+        *admits = qn_term_matches(&c->terms, term, text_of_json(value));
     } else if (*admits && json_is_number(value)) {
         char text[DECIMAL_SIZE];
         qn_decimal(text, json_number_value(value));

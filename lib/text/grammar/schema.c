@@ -74,7 +74,7 @@ static QuernStatus put_value(Converter *c, const Demand *d, const json_t *owner,
     switch (json_typeof(value)) {
     case JSON_ARRAY:
     case JSON_OBJECT: return put_container(c, d, value);
-    case JSON_STRING: qn_put_string(c, json_text(value)); break;
+    case JSON_STRING: qn_put_string(c, text_of_json(value)); break;
     case JSON_INTEGER: qn_put(c, " \"%lld\"", (long long)json_integer_value(value)); break;
     case JSON_NULL: qn_put(c, " \"null\""); break;
     case JSON_TRUE: qn_put(c, " \"true\""); break;

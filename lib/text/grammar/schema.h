@@ -6,6 +6,7 @@
  * how recursion ends. */
 #pragma once
 
+#include "format/json.h"
 #include "text/grammar/terms.h"
 
 enum { MAX_DEMANDS = 64 };
@@ -49,10 +50,6 @@ typedef struct Converter {
     const char *name;
     QuernError *err;
 } Converter;
-
-static inline Text json_text(const json_t *string) {
-    return (Text){json_string_value(string), json_string_length(string)};
-}
 
 /* demand.c */
 

@@ -199,23 +199,23 @@ static const Builtin list_methods[] = {
 
 static const Builtin loop_methods[] = {{"cycle", cycle, 0, 0, {"*"}}, {.name = "changed"}, {0}};
 
-const Builtin *qn_tpl_builtin(const Builtin *table, String name) {
+static const Builtin *find_builtin(const Builtin *table, String name) {
     for (; table && table->name && name.size; table++)
         if (*table->name == *name.data && string_is(name, table->name)) return table;
     return NULL;
 }
 
 const Builtin *qn_tpl_filter(String name) {
-    const Builtin *found = qn_tpl_builtin(qn_tpl_value_filters, name);
-    return found ? found : qn_tpl_builtin(qn_tpl_list_filters, name);
+    const Builtin *found = find_builtin(qn_tpl_value_filters, name);
+    return found ? found : find_builtin(qn_tpl_list_filters, name);
 }
 
 const Builtin *qn_tpl_test(String name) {
-    return qn_tpl_builtin(tests, name);
+    return find_builtin(tests, name);
 }
 
 const Builtin *qn_tpl_global(String name) {
-    return qn_tpl_builtin(globals, name);
+    return find_builtin(globals, name);
 }
 
 bool qn_tpl_method(Run *r, Value self, Value name, Value *method) {
@@ -223,7 +223,7 @@ bool qn_tpl_method(Run *r, Value self, Value name, Value *method) {
         [V_STRING] = qn_tpl_string_methods, [V_LIST] = list_methods, [V_TUPLE] = list_methods,
         [V_RANGE] = list_methods,           [V_DICT] = dict_methods, [V_LOOP] = loop_methods,
     };
-    const Builtin *found = qn_tpl_builtin(tables[self.kind], *name.string);
+    const Builtin *found = find_builtin(tables[self.kind], *name.string);
     if (!found) return false;
     if (found->option == HIDDEN)
         *method = (Value){.kind = V_UNDEFINED, .string = name.string};

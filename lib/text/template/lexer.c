@@ -17,7 +17,8 @@ typedef struct Lexer {
 static String clean_source(Run *r, Text source) {
     char *text = qn_tpl_alloc(r, source.size + 1, 1);
     size_t n = 0;
-    for (size_t i = text_starts(source, TEXT("\xef\xbb\xbf")) ? 3 : 0; i < source.size; i++) {
+    source = without_bom(source);
+    for (size_t i = 0; i < source.size; i++) {
         const bool is_return = source.data[i] == '\r';
         text[n++] = is_return ? '\n' : source.data[i];
         i += is_return && i + 1 < source.size && source.data[i + 1] == '\n';

@@ -323,7 +323,6 @@ enum { PAD_LEFT, PAD_RIGHT, PAD_CENTER, PAD_ZEROS };
 enum { ALL_LOWER, ALL_UPPER, ALL_SPACE, ALL_ALPHA, ALL_DECIMAL, ALL_ALNUM, ALL_ASCII };
 
 /* builtins.c */
-const Builtin *qn_tpl_builtin(const Builtin *table, String name);
 const Builtin *qn_tpl_filter(String name);
 const Builtin *qn_tpl_test(String name);
 const Builtin *qn_tpl_global(String name);

@@ -1,0 +1,32 @@
+/* Files that appear whole or not at all. */
+#pragma once
+
+#include "base/file.h"
+
+/* Whether `path` is "-", or leads to the file that standard output writes. */
+bool qn_is_stdout(const char *path);
+
+typedef struct OutputFile OutputFile;
+
+/* Starts a file that replaces `path` when committed, and leaves no trace if the process dies first.
+ * Fails at once if it could not be written, or if it is one of `inputs`. "-" is standard output. */
+QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *inputs,
+                           size_t n_inputs, QuernError *err);
+
+/* Claims room for the whole file, so that a full disk or a size limit shows before the work. */
+QuernStatus qn_output_reserve(OutputFile *file, size_t size, QuernError *err);
+
+/* Whether it is a pipe, a device or standard output. Any other output can go back to its start, to
+ * write a header again. */
+bool qn_output_is_stream(const OutputFile *file);
+QuernStatus qn_output_rewind(OutputFile *file, QuernError *err);
+
+/* Not buffered. */
+QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, QuernError *err);
+QuernStatus qn_output_commit(OutputFile *file, QuernError *err);
+
+/* Replaces no file until every one of them is safely on the disk. */
+QuernStatus qn_output_commit_all(OutputFile *const *files, size_t n_files, QuernError *err);
+
+/* Always the last call; it discards a file that was not committed. Accepts NULL. */
+void qn_output_close(OutputFile *file);
