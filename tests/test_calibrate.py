@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, missing, need_program, quern
+from encoder import Encoder, results, unit
 from quant_files import dequantized, llama, planned, read_gguf
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -216,6 +217,16 @@ def test_bits_go_where_they_matter(tmp_path):
     assert types["token_embd.weight"] in ["q5_K", "q6_K", "q8_0"]
     ours, theirs = bench.divergences(fitted, preset)
     assert ours < 0.6 * theirs
+
+
+def test_an_encoder_fits_a_budget(tmp_path):
+    bench, out = Bench(tmp_path, Encoder()), tmp_path / "out.gguf"
+    size = bench.plain(out, "Q8_0").stat().st_size * 9 // 10
+    flags = ["-q", "-t", 1, "-c", 32, "--chunks", 4, "--calibrate", bench.text, "--size", size]
+    quern("quantize", *flags, bench.model, out)
+    assert size * 0.95 < out.stat().st_size <= size
+    ours, exact = (results(m, [words(9, 3)], "--pooling", "mean")[0] for m in (out, bench.model))
+    assert unit(ours) @ unit(exact) > 0.99
 
 
 def test_a_tensor_that_quern_never_uses_counts_as_an_average_one(wide, tmp_path):

@@ -554,3 +554,15 @@ def test_text_is_not_held_longer_than_it_must_be():
     assert [step[1] for step in with_tools["steps"]] == ["Hi", " a", " <b", "", "<tool_call>no", ""]
     assert [step[1] for step in without["steps"]] == pieces
     assert drive([{"pieces": [hermes("{}")]}])[0]["whole"] == ["", hermes("{}"), []]
+
+
+def test_a_tagged_value_is_text_wherever_its_schema_allows_text():
+    text, number = {"type": "string"}, {"type": "integer"}
+    tool = function(
+        "f",
+        a={"type": ["null", "string"]},
+        b={"anyOf": [text, {"type": "null"}]},
+        c={"oneOf": [number]},
+    )
+    (result,) = drive([{"pieces": [tagged("f", a=1, b=2, c=3)], "start": FRESH, "tools": [tool]}])
+    assert result["whole"][2] == [["f", '{"a": "1", "b": "2", "c": 3}']]

@@ -361,3 +361,14 @@ def test_logits_replace_no_file_of_the_checkpoint(tmp_path):
     template.write_text("{{ 1 }}")
     assert "same file as an input" in failure(tmp_path, "-p", "a", "--logits", template)
     assert template.read_text() == "{{ 1 }}"
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_each_of_a_list_of_end_tokens_ends_the_text(name, tmp_path):
+    folder = reciter(tmp_path / "model", [*map(byte_id, b">abc")])
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / name).write_text(json.dumps(settings | {"eos_token_id": [END, byte_id(ord("c"))]}))
+    quern("convert", folder, "-o", tmp_path / "model.gguf")
+    for model in folder, tmp_path / "model.gguf":
+        done = result(model, "-p", ">", "--temp", 0, "-n", 9)
+        assert (done["text"], done["ending"]) == ("ab", "eos")

@@ -2,16 +2,15 @@
 
 import itertools
 import json
-import os
 import random
 import re
 from fractions import Fraction
 
 import pytest
-from conftest import need_module
+from conftest import FULL, need_module
 from grammar_probe import Probe
 
-ROUNDS = 20 if os.environ.get("QUERN_TEST_FULL") else 1
+ROUNDS = 20 if FULL else 1
 
 
 @pytest.fixture(scope="module")
@@ -295,6 +294,11 @@ CASES = [
     (record(a=INT, b=INT) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{}, {"b": 1}]),
     ({"oneOf": [TEXT, record("a", a=INT), record("b", b=INT)]}, ["", {"a": 1}, {"b": 1}, {}]),
     ({"oneOf": PETS, "discriminator": {"propertyName": "kind"}}, [{"kind": "dog"}, {"age": 1}]),
+    ({"enum": [True, [False]]}, [True, False, [False], [True], 1]),
+    (
+        {"oneOf": [{"type": "array", "prefixItems": [x], "minItems": 1} for x in (INT, TEXT)]},
+        [[1], [""], [None], []],
+    ),
 ]
 
 
@@ -336,6 +340,12 @@ def test_patterns_agree_with_re(probe):
             assert probe.accepted(quoted, schema={"pattern": pattern, "maxLength": 3}) == valid
     schema = {"pattern": "^\\p{Lu}[^\\P{L}a]\\u{1F600}\\ud83d\\ude00$"}
     assert probe.accepted(['"Éж😀😀"', '"éж😀😀"', '"Éa😀😀"'], schema=schema) == ['"Éж😀😀"']
+    assert probe.accepted(['"aa"', '"xa"'], schema={"pattern": "^(?<x>a)+$"}) == ['"aa"']
+
+
+def test_int32_bounds_an_integer(probe):
+    texts = [str(n) for n in (-(2**31), 2**31 - 1, -(2**31) - 1, 2**31)]
+    assert probe.accepted(texts, schema=INT | {"format": "int32"}) == texts[:2]
 
 
 def random_schema(rng, depth):

@@ -6,6 +6,7 @@ import resource
 import struct
 from functools import partial
 
+import gguf_file
 import pytest
 from checkpoint import Checkpoint
 from conftest import SANITIZED, quern
@@ -92,3 +93,27 @@ def test_chat_templates_are_never_dropped(tmp_path):
     model.tokenizer_config["chat_template"] = listed
     done = quern("convert", model.save(tmp_path / "model"), "-o", tmp_path / "out", status=1)
     assert b"more than 16 templates" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "value, limit",
+    [
+        (struct.pack("<IQ", 8, (1 << 30) + 1), 1 << 30),
+        (struct.pack("<IIQ", 9, 0, (1 << 30) + 1), 1 << 30),
+        (struct.pack("<IIQ", 9, 8, (1 << 24) + 1), 1 << 24),
+    ],
+    ids=["string", "numbers", "strings"],
+)
+def test_lengths_in_a_file_large_enough_to_hold_them(value, limit, tmp_path):
+    path = tmp_path / "long.gguf"
+    path.write_bytes(gguf_file.header({"k": ("raw", value)}))
+    os.truncate(path, 1 << 32)
+    assert f"the limit is {limit}" in refusal(path, "-p", "a")
+
+
+def test_steps_of_a_tokenizer_and_the_nesting_of_its_patterns(tmp_path):
+    model = Checkpoint()
+    for patterns, cause in [(["a"] * 49, "48 steps"), (["(" * 65 + "a" + ")" * 65], "too deeply")]:
+        steps = [{"type": "Replace", "pattern": {"Regex": p}, "content": "b"} for p in patterns]
+        model.tokenizer["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        assert cause in refusal(model.save(tmp_path), "-p", "a")

@@ -107,3 +107,22 @@ def test_slot_files_stay_in_their_folder_and_replace_no_other(server, folder):
         for action in ["save", "restore"]:
             server.error(f"/slots/0?action={action}", {"filename": name})
     assert before == {p: p.read_bytes() for p in folder.parent.rglob("*") if p.is_file()}
+
+
+def test_logits_that_are_not_finite_fail_only_their_request(tmp_path):
+    model = tiny_model()
+    model.tensors["model.embed_tokens.weight"][5] = float("nan")
+    with Server(model.save(tmp_path)) as server:
+        expected = server.complete([6], temperature=0)["tokens"]
+        assert "not finite" in server.error("/completion", {"prompt": [5], "n_predict": 2}, 500)
+        assert server.complete([6], temperature=0, cache_prompt=False)["tokens"] == expected
+
+
+def test_a_restored_slot_takes_the_room_of_idle_ones(folder, tmp_path):
+    with Server(folder, "-np", 2, "-c", 512, "--slot-save-path", tmp_path) as server:
+        first = server.complete([7] * 450, id_slot=0)
+        server.call("/slots/0?action=save", {"filename": "a"})
+        server.complete([8] * 450, id_slot=1)
+        server.call("/slots/0?action=restore", {"filename": "a"})
+        again = server.complete([7] * 450)
+        assert again["tokens"] == first["tokens"] and again["tokens_cached"] == 449

@@ -33,6 +33,7 @@ d.items(), d.keys(), d.values(), d.keys()|length, d.get('b'), d.get('x'), d.get(
 {'items': 1}['items'], {'items': 1}.items is callable, {}['items'] is defined, {'pop': 1}.pop
 l.index(1), l.count(1), l.append is defined, l * 2, 2 * w, w * -1, l + l, 'b' in d, 1 in gone
 range(3), range(5, 0, -2), range(2, 9, 3)|list, range(4)[-1], range(9)[2:4]|list, range(2)|list + l, 2 in range(3)
+{'a': 1} == {'a': 1}, {'a': 1} == {'a': 2}, {'a': 1} == {'b': 1}, [d, d]|map(attribute='a.0')|list
 dict(a=1), dict([('a', 1)], b=2), namespace(d), namespace(a=1)['a'], namespace(_a=1)._a
 s.strip(), s.lstrip(' H'), s.rstrip('ß '), '\x1c\u3000a\x85'.strip(), 'éaè'.strip('è'), w.strip('')
 s.split(), s.split(','), s.split(none, 1), s.rsplit(none, 1), s.rsplit('l', 1), e.split(), e.split('a')

@@ -442,6 +442,31 @@ def test_tokenizer_model(model_type, normalize, tmp_path):
             assert scores[0] == pytest.approx(scores[1], rel=1e-6), ascii(text)
 
 
+def test_tokens_added_beside_a_tokenizer_model(tmp_path):
+    spm = need_module("sentencepiece")
+    with open(tmp_path / "tokenizer.model", "wb") as file:
+        settings = {
+            "vocab_size": 2000,
+            "hard_vocab_limit": False,
+            "num_threads": 1,
+            "minloglevel": 2,
+        }
+        spm.SentencePieceTrainer.train(
+            sentence_iterator=iter(TRAINING), model_writer=file, **settings
+        )
+    n = spm.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model")).vocab_size()
+    described = {
+        2: {"content": "</s>", "special": True},
+        n + 1: {"content": "<|end|>", "special": True, "rstrip": True},
+    }
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<plain>": n, "<|end|>": n + 1}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": described}))
+    texts = ["<plain><|end|>  </s>", "<plain>", "<|end|>"]
+    assert records_of(tmp_path, texts, "--no-bos") == [[n, n + 1, 2], [n], [n + 1]]
+    _, plain, literal = records_of(tmp_path, texts, "--no-bos", "--no-parse-special")
+    assert plain == [n] and n + 1 not in literal
+
+
 RUNS = ["a", "7", ".", " ", "\n"]
 
 

@@ -26,7 +26,8 @@ static Text spell(const Scheduler *s, const Task *task, int32_t token) {
 static Finish take_token(Scheduler *s, Task *task, const float *logits) {
     const int32_t token = task->text.ids[task->text.count];
     if (!isfinite(logits[token])) {
-        qn_error_set(&task->error, QUERN_ERR_FORMAT, "position %d: the logits are not finite",
+        /* Not QUERN_ERR_FORMAT, which would blame the request. */
+        qn_error_set(&task->error, QUERN_ERR_IO, "position %d: the logits are not finite",
                      task->text.count - 1);
         qn_error_hint(&task->error, "the weights may be damaged; quern-gguf verify checks them");
         return FINISH_FAILED;

@@ -53,6 +53,7 @@ Text take_part(Text *input) {
 void put_file(const char *name, Text contents, size_t filler) {
     static uint8_t small[1 << 16];
     for (size_t i = 0; !small[sizeof(small) - 1]; i++) small[i] = 0x20 + i * i % 29;
+    remove(name); /* ext4 sends a file that was truncated to the disk when it is closed */
     FILE *file = fopen(name, "we");
     if (!file) abort();
     fwrite(contents.data, 1, contents.size, file);

@@ -231,6 +231,8 @@ TEST(a_refused_batch_says_why_and_changes_nothing) {
         assert_non_null(strstr(err.message, cases[i].words));
         assert_memory_equal(quern_logits(ctx, -1), expected[89], sizeof(expected[0]));
     }
+    assert_int_equal(quern_sequence_copy(ctx, 2, 0, NULL), QUERN_ERR_ARGUMENT);
+    assert_int_equal(quern_sequence_copy(ctx, 0, -1, NULL), QUERN_ERR_ARGUMENT);
     continue_text(ctx, 0, 38);
     quern_context_free(ctx);
 }
