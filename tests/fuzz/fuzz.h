@@ -5,7 +5,7 @@
 
 typedef void Target(Text input);
 
-Target fuzz_model, fuzz_checkpoint, fuzz_npz, fuzz_imatrix, fuzz_logits;
+Target fuzz_model, fuzz_adapter, fuzz_checkpoint, fuzz_npz, fuzz_imatrix, fuzz_logits;
 Target fuzz_vocab, fuzz_spm, fuzz_tokenizer, fuzz_template, fuzz_grammar;
 Target fuzz_cache, fuzz_request, fuzz_embed_request;
 

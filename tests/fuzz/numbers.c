@@ -14,11 +14,13 @@ enum { WEIGHT_BYTES = 1 << 20 };
 
 static QuernError err;
 
-static void step(const char *path) {
+static void step(const char *path, const char *adapter) {
     QuernModel *model = NULL;
     QuernContext *ctx = NULL;
     const QuernContextParams params = {.length = 8, .pass_rows = 8, .threads = 1};
-    if (OK(quern_model_open(&model, path, &(QuernModelParams){.threads = 1}, &err)) &&
+    const QuernModelParams loading = {
+        .threads = 1, .adapters = &(QuernAdapter){adapter, 1}, .n_adapters = adapter != NULL};
+    if (OK(quern_model_open(&model, path, &loading, &err)) &&
         OK(quern_context_new(&ctx, model, &params, &err))) {
         const int32_t n = quern_model_vocab_size(model), tokens[] = {0, n - 1};
         const QuernBatch batch = {.n_rows = 2, .tokens = tokens};
@@ -34,7 +36,13 @@ static void step(const char *path) {
 
 void fuzz_model(Text input) {
     put_file("model.gguf", input, WEIGHT_BYTES);
-    step("model.gguf");
+    step("model.gguf", NULL);
+}
+
+/* For the model that scripts/fuzz leaves above the working folder. */
+void fuzz_adapter(Text input) {
+    put_file("adapter.gguf", input, WEIGHT_BYTES);
+    step("../model.gguf", "adapter.gguf");
 }
 
 /* The configuration, a zero, and the weights' header. */
@@ -45,7 +53,7 @@ void fuzz_checkpoint(Text input) {
     if (!OK(qn_safetensors_open(&set, ".", &err))) return;
     for (size_t i = 0; i < set.n_tensors; i++) touch(set.tensors[i].data, set.tensors[i].size);
     qn_safetensors_close(&set);
-    step(".");
+    step(".", NULL);
 }
 
 void fuzz_npz(Text input) {

@@ -10,6 +10,7 @@ import json
 import re
 import struct
 import sys
+import tempfile
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parent.parent
@@ -21,7 +22,7 @@ from conftest import quern  # noqa: E402
 from encoder import Encoder  # noqa: E402
 from serving import Server, tiny_model  # noqa: E402
 
-LARGEST_FILE, LARGEST_SEED, MOST_SEEDS = 1 << 20, 1 << 15, 150
+LARGEST_FILE, LARGEST_SEED, MOST_SEEDS = 1 << 20, 1 << 15, 200
 BY_NAME = {
     "npz": r"\.np[yz]$",
     "imatrix": r"imatrix|\.dat$",
@@ -52,16 +53,24 @@ def beside(path, name):
 def from_gguf(path, data):
     try:
         keys, tensors = gguf_file.read(path)
-        header = gguf_file.header({k: v for k, v in keys.items() if "token" not in k}, tensors)
+        short = {k: v for k, v in keys.items() if "token" not in k or isinstance(v[1], int)}
+        header = gguf_file.header(short, tensors)
     except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, struct.error):
         yield "model", data
         return
     if "imatrix.chunk_count" in keys:
         yield "imatrix", data
     elif tensors:
-        yield "model", header
+        yield "adapter" if "adapter.type" in keys else "model", header
     if "tokenizer.ggml.tokens" in keys:
         yield "vocab", gguf_file.encode({k: v for k, v in keys.items() if k != "general.alignment"})
+
+
+def converted(folder):
+    """Most families are tested as checkpoints, and so leave no GGUF file."""
+    with tempfile.NamedTemporaryFile() as out:
+        if not quern("convert", "-t", 1, folder, "-o", out.name, status=None).returncode:
+            yield from from_gguf(Path(out.name), b"")
 
 
 def from_file(path):
@@ -73,6 +82,7 @@ def from_file(path):
     elif path.name == "model.safetensors":
         header = data[: 8 + int.from_bytes(data[:8], "little")]
         yield "checkpoint", beside(path, "config.json") + b"\0" + header
+        yield from converted(path.parent)
     elif path.suffix == ".json" and b'"vocab"' in data:
         yield "tokenizer", data + b"\0" + beside(path, "tokenizer_config.json")
     else:
@@ -132,6 +142,11 @@ def saved_caches(out):
                 yield "cache", (out / "saved").read_bytes()[: 64 + 4 * length]
 
 
+def likeness(target, data):
+    """Thousands of files are nearly alike. Models differ by their names, and the rest by length."""
+    return frozenset(re.findall(rb"[a-z][a-z_.]{7,}", data)) if target == "model" else len(data)
+
+
 def main(files, out):
     paths = [p for p in files.rglob("*") if p.is_file() and p.stat().st_size <= LARGEST_FILE]
     make_models(out)
@@ -147,11 +162,9 @@ def main(files, out):
                 seeds.setdefault(target, {})[hashlib.sha1(data).hexdigest()] = data
     for target, by_hash in seeds.items():
         (out / target).mkdir(parents=True, exist_ok=True)
-        # Thousands of damaged files are nearly alike, so prefer one of each length.
-        by_size = {len(by_hash[name]): name for name in sorted(by_hash)}
-        for name in sorted(by_hash if len(by_hash) <= MOST_SEEDS else by_size.values())[
-            :MOST_SEEDS
-        ]:
+        unlike = {likeness(target, by_hash[name]): name for name in sorted(by_hash)}
+        chosen = sorted(by_hash if len(by_hash) <= MOST_SEEDS else unlike.values())
+        for name in chosen[:MOST_SEEDS]:
             (out / target / name).write_bytes(by_hash[name])
 
 
