@@ -152,6 +152,7 @@ Extent qn_cache_extent(const Cache *cache, int seq) {
 bool qn_cache_allows(const Cache *cache, const Extent *e) {
     if (e->floor < 0 || e->floor > e->length || e->floor < recurrent_floor(cache, e->length))
         return false;
+    if (e->rewound && cache->recurrent && !cache->rollback) return false; /* it has no log */
     if (!cache->window) return !e->first_page;
     return e->first_page >= MAX(first_in_reach(cache, e->length), 0) &&
            (!e->first_page || (int64_t)e->first_page * PAGE + cache->window - 1 <= e->floor);

@@ -11,6 +11,7 @@ enum { IDENTITY_AT = 12, SIZE_AT = 56, HEADER_BYTES = 64, MAX_FILE_BYTES = 1 << 
 
 typedef struct Subject {
     const char *path;
+    bool rollback;
     QuernModel *model;
     QuernContext *ctx;
     StateIdentity identity;
@@ -19,7 +20,8 @@ typedef struct Subject {
 static QuernError err;
 
 static void open_subject(Subject *s) {
-    const QuernContextParams params = {.length = 256, .pass_rows = 8, .threads = 1};
+    const QuernContextParams params = {
+        .length = 256, .pass_rows = 8, .threads = 1, .rollback = s->rollback};
     if (quern_model_open(&s->model, s->path, &(QuernModelParams){.threads = 1}, &err) ||
         quern_context_new(&s->ctx, s->model, &params, &err) ||
         qn_state_identify(s->ctx, &s->identity, &err))
@@ -53,7 +55,9 @@ static void restore(Subject *s) {
 }
 
 void fuzz_cache(Text input) {
-    static Subject subjects[] = {{.path = "../windowed.gguf"}, {.path = "../hybrid.gguf"}};
+    static Subject subjects[] = {{.path = "../windowed.gguf"},
+                                 {.path = "../hybrid.gguf"},
+                                 {.path = "../hybrid.gguf", .rollback = true}};
     for (Subject *s = subjects; s < subjects + COUNT(subjects); s++) {
         if (!s->ctx) open_subject(s);
         put_sealed(input, &s->identity);

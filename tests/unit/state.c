@@ -144,8 +144,16 @@ TEST(windows_free_their_pages) {
     quern_context_free(ctx);
 }
 
+TEST(a_saved_sequence_is_rewound_only_where_a_log_is_kept) {
+    const Extent cut = {.length = 70, .floor = 70, .rewound = 1};
+    assert_false(qn_cache_allows(&(Cache){.recurrent = true}, &cut));
+    assert_true(qn_cache_allows(&(Cache){.recurrent = true, .rollback = true}, &cut));
+    assert_true(qn_cache_allows(&(Cache){0}, &cut));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_saved_sequence_is_rewound_only_where_a_log_is_kept),
         cmocka_unit_test(bits_do_not_depend_on_passes_or_instruction_set),
         cmocka_unit_test(cuts_and_copies_leave_no_trace),
         cmocka_unit_test(every_length_can_go_back_sixteen),
