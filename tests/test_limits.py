@@ -51,8 +51,8 @@ def test_json_that_is_too_long_or_too_deep(tmp_path):
     assert str(256 << 20) in refusal(tmp_path, "-p", "a")
     config.write_text('{"a":' * 100_000)
     assert "config.json: is nested over 2048" in refusal(tmp_path, "-p", "a")
-    config.write_text('{"a":[' + "{}," * 3_000_000)
-    assert f"config.json: has over {1 << 22} values" in refusal(tmp_path, "-p", "a")
+    config.write_text('{"a":[' + "{}," * 5_000_000)
+    assert f"config.json: has over {10**7} values" in refusal(tmp_path, "-p", "a")
 
 
 @pytest.mark.parametrize("counts", [(1 << 21, 0), (0, 1 << 21)])
@@ -88,11 +88,18 @@ def test_a_long_text_is_refused_unread(line, limit, tmp_path):
 
 
 def test_chat_templates_are_never_dropped(tmp_path):
-    model = Checkpoint()
-    listed = [{"name": f"n{i}", "template": "{{ 1 }}"} for i in range(17)]
+    model, out = Checkpoint(), tmp_path / "out"
+    listed = [{"name": name, "template": name} for name in [*map(str, range(40)), "default"]]
     model.tokenizer_config["chat_template"] = listed
-    done = quern("convert", model.save(tmp_path / "model"), "-o", tmp_path / "out", status=1)
-    assert b"more than 16 templates" in done.stderr
+    quern("convert", model.save(tmp_path / "model"), "-o", out)
+    keys, _ = gguf_file.read(out)
+    assert (keys["tokenizer.chat_template"][1], keys["tokenizer.chat_template.39"][1]) == (
+        b"default",
+        b"39",
+    )
+    listed *= 100
+    done = quern("convert", model.save(tmp_path / "model"), "-o", out, status=1)
+    assert b"more than 4096 templates" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -204,6 +204,7 @@ def test_a_recipe_that_cannot_be_saved_leaves_the_old_output(model, out):
     out.write_bytes(b"old")
     assert "No space" in failure(model, out, "Q4_0", "--save-recipe", "/dev/full")
     assert out.read_bytes() == b"old"
+    assert not quern("quantize", model, out / "in", "Q4_0", "--save-recipe", "-", status=1).stdout
 
 
 def test_a_missing_folder_is_reported_before_the_work(tmp_path):

@@ -114,7 +114,9 @@ def test_logits_that_are_not_finite_fail_only_their_request(tmp_path):
     model.tensors["model.embed_tokens.weight"][5] = float("nan")
     with Server(model.save(tmp_path)) as server:
         expected = server.complete([6], temperature=0)["tokens"]
-        assert "not finite" in server.error("/completion", {"prompt": [5], "n_predict": 2}, 500)
+        message = server.error("/completion", {"prompt": [5], "n_predict": 2}, 500)
+        assert "not finite" in message
+        server.says = f"quern-server: warning: /completion: {message}\n".encode()
         assert server.complete([6], temperature=0, cache_prompt=False)["tokens"] == expected
 
 

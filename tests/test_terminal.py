@@ -4,6 +4,7 @@ import os
 import pty
 import select
 import subprocess
+import tty
 import unicodedata
 from contextlib import contextmanager, suppress
 
@@ -24,13 +25,18 @@ def folder(tmp_path_factory):
     (folder / "text").write_text("the thin thing in the tin, " * 9)
     (folder / f"text{CONTROLS}").symlink_to("text")
     gguf_file.write(folder / "keys.gguf", {f"key{CONTROLS}": CONTROLS})
+    gguf_file.write(
+        folder / "tensor.gguf", {}, [gguf_file.random_tensor("0;hi\x1b\x9b.weight", 32, 2)]
+    )
     return folder
 
 
 @contextmanager
-def on_terminal(folder, line):
+def on_terminal(folder, line, raw=False):
     """Gives the process, and our end of the terminal that has all its streams."""
     ours, theirs = pty.openpty()
+    if raw:
+        tty.setraw(theirs)
     tool, *args = line.split(" ")
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
     env = os.environ | {"NO_COLOR": "1"}
@@ -57,6 +63,7 @@ def shown(folder, line):
     "line",
     [
         "gguf show keys.gguf",
+        "quantize --dry-run --save-recipe - tensor.gguf Q8_0",
         "gguf show keys.gguf --json",
         f"gguf merge model.gguf {ODD} --dry-run",
         f"tokenize -m model.gguf --count --json text text{CONTROLS}",
@@ -87,6 +94,12 @@ def test_no_control_from_a_file_gets_through(folder, line):
 def test_binary_output_is_refused(folder, line):
     status, text = shown(folder, line)
     assert status in (1, 2) and "not for a terminal" in text and "\0" not in text
+
+
+def test_a_raw_terminal_takes_binary_output(folder):
+    line = "tokenize -m model.gguf -p a --binary u16"
+    with on_terminal(folder, line, raw=True) as (_, terminal):
+        assert os.read(terminal, 99) == quern(*line.split(), cwd=folder).stdout
 
 
 def test_a_conversation_asks_before_it_waits(folder):

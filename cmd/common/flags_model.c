@@ -63,9 +63,9 @@ int fetch_model(char **path, const char *spec, bool vocab_only) {
 
 /* OWNER/NAME, where no such folder as OWNER is at hand. It leaves the cause in errno. */
 static bool looks_like_repo(const char *path) {
-    char owner[64], rest;
-    return sscanf(path, "%63[-_0-9A-Za-z]/%*[^/]%c", owner, &rest) == 1 &&
-           path[strlen(owner)] == '/' && !strstr(path, ".gguf") && access(owner, F_OK);
+    char owner[64], name[128], rest;
+    return sscanf(path, "%63[-_0-9A-Za-z]/%127[^/]%c", owner, name, &rest) == 2 &&
+           !strstr(name, ".gguf") && access(owner, F_OK);
 }
 
 int find_model(const char **path, bool vocab_only) {

@@ -79,6 +79,9 @@ bool same_place(const char *a, const char *b);
 QuernStatus open_recipe_file(Job *job, QuernError *err);
 QuernStatus write_recipe(Job *job, QuernError *err);
 
+/* Opens an output that is none of the inputs. */
+QuernStatus open_apart(OutputFile **file, const Job *job, const char *path, QuernError *err);
+
 /* importance.c */
 
 /* Reads --imatrix, if given, and matches it with the tensors that may be quantized. */

@@ -77,11 +77,17 @@ static QuernStatus plan(Job *job, QuernError *err) {
     return open_recipe_file(job, err);
 }
 
+/* Opening leaves no trace, but for a pipe's reader. */
 static void try_output(const Job *job) {
+    struct stat info;
+    if (job->output == job->default_output || flags.keep_split ||
+        (!stat(job->output, &info) && S_ISFIFO(info.st_mode)))
+        return;
+    OutputFile *file = NULL;
     QuernError why;
-    if (job->output != job->default_output &&
-        qn_export_check(job->source, job->output, &job->params, &why))
+    if (open_apart(&file, job, job->output, &why))
         report_warning("the real run would fail: %s", why.message);
+    qn_output_close(file);
 }
 
 static QuernStatus quantize(Job *job, QuernError *err) {
@@ -89,11 +95,14 @@ static QuernStatus quantize(Job *job, QuernError *err) {
     TRY(plan(job, err));
     TRY(calibrate(job, err));
     TRY(qn_export_size(job->source, &job->params, &job->size, err));
-    TRY(write_recipe(job, err)); /* its failure must come before OUT is replaced */
+    /* A recipe must fail before OUT is replaced, but be printed only after a success. */
+    const bool printed = flags.recipe_out && qn_is_stdout(flags.recipe_out);
+    if (!printed) TRY(write_recipe(job, err));
     if (flags.dry_run) try_output(job);
     if (!flags.dry_run || job->params.errors)
         TRY(qn_export(job->source, flags.dry_run ? NULL : job->output, &job->params, err));
     progress_clear();
+    if (printed) TRY(write_recipe(job, err));
     if (job->recipe_file) TRY(qn_output_commit(job->recipe_file, err));
     return report_job(job, err);
 }

@@ -84,17 +84,20 @@ bool same_place(const char *a, const char *b) {
     return same_file(x, y);
 }
 
+QuernStatus open_apart(OutputFile **file, const Job *job, const char *path, QuernError *err) {
+    size_t n_inputs;
+    FileId *inputs = qn_export_inputs(job->source, &job->params, &n_inputs);
+    if (!inputs) return FAIL_MEMORY(err);
+    const QuernStatus status = qn_output_open(file, path, inputs, n_inputs, err);
+    free(inputs);
+    return status;
+}
+
 QuernStatus open_recipe_file(Job *job, QuernError *err) {
     if (!flags.recipe_out) return QUERN_OK;
     if (!flags.dry_run && same_place(flags.recipe_out, job->output))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--save-recipe: %s is OUT too", flags.recipe_out);
-    size_t n_inputs;
-    FileId *inputs = qn_export_inputs(job->source, &job->params, &n_inputs);
-    if (!inputs) return FAIL_MEMORY(err);
-    const QuernStatus status =
-        qn_output_open(&job->recipe_file, flags.recipe_out, inputs, n_inputs, err);
-    free(inputs);
-    return status;
+    return open_apart(&job->recipe_file, job, flags.recipe_out, err);
 }
 
 QuernStatus write_recipe(Job *job, QuernError *err) {

@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/output.h"
 #include "common/flags.h"
 #include "tokenize/job.h"
 
@@ -134,7 +135,7 @@ static int run_with_vocab(void) {
 
 static int run(int n_operands, char **operands) {
     if (check_conflicts()) return EXIT_USAGE;
-    if (binary >= 0 && !decode && isatty(STDOUT_FILENO))
+    if (binary >= 0 && !decode && qn_garbles(STDOUT_FILENO))
         return report_usage("--binary: is not for a terminal; use > FILE or a pipe");
     if (job.prompt && n_operands) return report_usage("%s: a file cannot go with -p", operands[0]);
     const char **paths = calloc(files.count + n_operands + 1, sizeof(*paths));

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <termios.h>
 #include <unistd.h>
 
 bool qn_is_stdout(const char *path) {
@@ -15,6 +16,11 @@ bool qn_is_stdout(const char *path) {
     struct stat out;
     return !strcmp(path, "-") || (qn_file_id(&id, path) && !fstat(STDOUT_FILENO, &out) &&
                                   same_file(id, file_id_of(&out)));
+}
+
+bool qn_garbles(int fd) {
+    struct termios mode;
+    return !tcgetattr(fd, &mode) && mode.c_oflag & OPOST;
 }
 
 struct OutputFile {
@@ -158,7 +164,7 @@ QuernStatus qn_output_rewind(OutputFile *file, QuernError *err) {
 }
 
 QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, QuernError *err) {
-    if (file->is_stream && size && isatty(file->fd) && memchr(data, 0, size)) {
+    if (file->is_stream && size && qn_garbles(file->fd) && memchr(data, 0, size)) {
         qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: binary output is not for a terminal",
                      file->label);
         qn_error_hint(err, "name a file, or use a pipe");

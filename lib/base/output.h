@@ -6,6 +6,9 @@
 /* Whether `path` is "-", or leads to the file that standard output writes. */
 bool qn_is_stdout(const char *path);
 
+/* Whether it is a terminal in its usual mode, which would change binary data and obey some. */
+bool qn_garbles(int fd);
+
 typedef struct OutputFile OutputFile;
 
 /* Starts a file that replaces `path` when committed, and leaves no trace if the process dies first.

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/text.h"
 
-enum { JSON_MAX_BYTES = 256 << 20, JSON_MAX_VALUES = 1 << 22 };
+enum { JSON_MAX_BYTES = 256 << 20, JSON_MAX_VALUES = 10000000 };
 
 /* Reads a file that holds one object. A failure names the file and line, and sets *json to NULL. */
 QuernStatus qn_json_load(json_t **json, const char *path, QuernError *err);

@@ -105,7 +105,7 @@ QuernStatus qn_recipe_write(OutputFile *file, const Gguf *model, const WeightTyp
     }
     json_t *json = json_pack("{si ss? so}", "recipe_version", RECIPE_VERSION, "preset",
                              preset ? preset->name : NULL, "tensors", tensors);
-    char *text = json ? json_dumps(json, JSON_INDENT(2)) : NULL;
+    char *text = json ? json_dumps(json, JSON_INDENT(2) | JSON_ENSURE_ASCII) : NULL;
     json_decref(json);
     if (!text) return FAIL_MEMORY(err);
     const size_t size = strlen(text);

@@ -10,7 +10,7 @@
 #include "text/draft.h"
 #include "text/vocab.h"
 
-enum { MAX_TEMPLATES = 16 };
+enum { MAX_TEMPLATES = 16, MAX_LISTED_TEMPLATES = 4096 };
 
 /* The settings beside a tokenizer. A bare file has none. */
 enum {
@@ -227,9 +227,8 @@ static QuernStatus read_template(Conversion *c, const char *path, Text name, jso
     return failed || text.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
-static QuernStatus too_many_templates(const char *folder, QuernError *err) {
-    return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: has more than %d templates", folder,
-                MAX_TEMPLATES);
+static QuernStatus too_many_templates(const char *folder, int limit, QuernError *err) {
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: has more than %d templates", folder, limit);
 }
 
 static int is_template(const struct dirent *entry) {
@@ -243,7 +242,8 @@ static QuernStatus read_template_files(Conversion *c, json_t *templates, QuernEr
     TRY(qn_path(folder, err, "%s/additional_chat_templates", c->folder));
     struct dirent **entries = NULL;
     const int count = scandir(folder, &entries, is_template, alphasort);
-    QuernStatus status = count > MAX_TEMPLATES ? too_many_templates(folder, err) : QUERN_OK;
+    QuernStatus status =
+        count > MAX_TEMPLATES ? too_many_templates(folder, MAX_TEMPLATES, err) : QUERN_OK;
     for (int i = 0; i < count; i++) {
         const Text name = {entries[i]->d_name, strlen(entries[i]->d_name) - strlen(".jinja")};
         if (!status) status = qn_path(path, err, "%s/%s", folder, entries[i]->d_name);
@@ -258,7 +258,8 @@ static QuernStatus read_template_files(Conversion *c, json_t *templates, QuernEr
 static QuernStatus read_templates(Conversion *c, json_t *templates, QuernError *err) {
     json_t *set = json_object_get(c->settings[TOKENIZER_CONFIG], "chat_template");
     if (json_is_absent(set)) set = json_object_get(c->settings[CHAT_JSON], "chat_template");
-    if (json_array_size(set) > MAX_TEMPLATES) return too_many_templates(c->folder, err);
+    if (json_array_size(set) > MAX_LISTED_TEMPLATES)
+        return too_many_templates(c->folder, MAX_LISTED_TEMPLATES, err);
     int failed = json_is_string(set) && json_object_set(templates, "default", set);
     for (size_t i = 0; i < json_array_size(set); i++) {
         const json_t *entry = json_array_get(set, i);
@@ -269,10 +270,12 @@ static QuernStatus read_templates(Conversion *c, json_t *templates, QuernError *
     return failed ? FAIL_MEMORY(err) : read_template_files(c, templates, err);
 }
 
-static QuernStatus write_templates(Gguf *gguf, json_t *templates, QuernError *err) {
+typedef char TemplateKey[128];
+
+/* `keys` and `names` have room for each template. */
+static QuernStatus write_templates(Gguf *gguf, json_t *templates, TemplateKey *keys, Text *names,
+                                   QuernError *err) {
     static const char prefix[] = "tokenizer.chat_template";
-    char keys[2 * MAX_TEMPLATES + 1][128];
-    Text names[COUNT(keys)];
     size_t count = 0;
     const char *name;
     json_t *value;
@@ -294,7 +297,13 @@ static QuernStatus write_templates(Gguf *gguf, json_t *templates, QuernError *er
 static QuernStatus convert_templates(Conversion *c, QuernError *err) {
     json_t *templates = json_object();
     QuernStatus status = templates ? read_templates(c, templates, err) : FAIL_MEMORY(err);
-    if (!status) status = write_templates(c->gguf, templates, err);
+    TemplateKey *keys = calloc(json_object_size(templates) + 1, sizeof(*keys));
+    Text *names = calloc(json_object_size(templates) + 1, sizeof(*names));
+    if (!status)
+        status = keys && names ? write_templates(c->gguf, templates, keys, names, err)
+                               : FAIL_MEMORY(err);
+    free(keys);
+    free(names);
     json_decref(templates);
     return status;
 }
