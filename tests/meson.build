@@ -1,4 +1,6 @@
-subdir('avx512')
+if not sanitized # it would take a minute, to check the same templates as AVX2
+  subdir('avx512')
+endif
 if host_machine.cpu_family() == 'x86_64' and add_languages('cpp', native: false, required: get_option('tests'))
   subdir('cuda')
 endif

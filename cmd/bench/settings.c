@@ -72,7 +72,7 @@ static QuernStatus add_gpu_layers(void *axis, const char *text, QuernError *err)
     TRY(list_add_words(words, text, NULL, err));
     for (size_t i = 0; i < json_array_size(words); i++) {
         const char *word = json_string_value(json_array_get(words, i));
-        TRY(axis_add(axis, strcmp(word, "all") && strcmp(word, "auto") ? word : "-1", err));
+        TRY(axis_add(axis, !strcmp(word, "all") || !strcmp(word, "auto") ? "-1" : word, err));
     }
     return QUERN_OK;
 }
