@@ -132,17 +132,6 @@ def test_an_encoder(tmp_path):
     assert [s["failures"][0]["name"] for s in report["stages"][3:]] == ["blk.1", "output"]
 
 
-def test_a_file_that_lacks_merges_or_tokens(small, tmp_path):
-    for key, detail in [("merges", "merges, the checkpoint"), ("tokens", "tokens, the checkpoint")]:
-        edited, name = small.edit().as_llama_cpp_writes_it(), f"tokenizer.ggml.{key}"
-        for each in [name] + ["tokenizer.ggml.token_type"] * (key == "tokens"):
-            edited.set(each, edited.keys[each][1][: -1 if key == "merges" else 260])
-        report = json.loads(
-            run("--json", small.folder, edited.save(tmp_path / "m.gguf"), status=3).stdout
-        )
-        assert detail in json.dumps(report["stages"])
-
-
 def test_experts_joined_as_some_converters_do(tmp_path):
     pair = Pair(tmp_path, "qwen3_5_moe_text")
     edited, path = pair.edit(), tmp_path / "m.gguf"
@@ -299,6 +288,17 @@ def test_faults_that_only_a_probe_shows(ours, tmp_path):
     fails("tokenizer", "probe", "numbers: at place", folder, edited.save(path))
     ggml(faithful, "token_type")[263] = 1
     fails("tokenizer", "tokenizer.ggml.token_type", '"<turn>"', folder, faithful.save(path))
+
+
+def test_a_file_that_lacks_merges_or_tokens(small, tmp_path):
+    for key, detail in [("merges", "merges, the checkpoint"), ("tokens", "tokens, the checkpoint")]:
+        edited, name = small.edit().as_llama_cpp_writes_it(), f"tokenizer.ggml.{key}"
+        for each in [name] + ["tokenizer.ggml.token_type"] * (key == "tokens"):
+            edited.set(each, edited.keys[each][1][: -1 if key == "merges" else 260])
+        report = json.loads(
+            run("--json", small.folder, edited.save(tmp_path / "m.gguf"), status=3).stdout
+        )
+        assert detail in json.dumps(report["stages"])
 
 
 def test_a_file_without_a_template_or_a_tokenizer(small, tmp_path):

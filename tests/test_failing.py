@@ -26,7 +26,7 @@ JOBS = [
     "tokenize -m model.gguf --decode -p 5,270,17",
     f"{GENERATE} -t 2 --stop xyz --logits out",
     f"{GENERATE} -t 1 --repeat-penalty 1.2 --json",
-    "generate -m checkpoint -p mill -n 1 -s 1 -t 1",
+    "generate -m checkpoint -p mill -n 1 -s 1 -t 1 --logits out",
 ]
 
 

@@ -96,6 +96,7 @@ static void set_up(Card *card) {
                       what);
 }
 
+/* Nobody is left to hear of a failure here. */
 static void close_card(Device *device) {
     Card *card = qn_cuda_enter(device);
     qn_cuda_finish(card);
@@ -124,7 +125,6 @@ static QuernStatus open_card(Device **out, int index, const QuernModelParams *pa
     return status;
 }
 
-/* Nobody is left to hear of a failure here. */
 const Backend qn_cuda_backend = {
     .describe = describe_card,
     .supports = qn_gpu_supports,

@@ -110,7 +110,7 @@ static bool is_file(const char *path, FileId id) {
 /* Whether a model, sound or not, is or has the file at `path`. */
 static bool model_has_file(const char *model, const char *path) {
     struct stat s;
-    bool found = !stat(model, &s) && is_file(path, (FileId){s.st_dev, s.st_ino});
+    bool found = !stat(model, &s) && is_file(path, file_id_of(&s));
     Source *source;
     if (qn_source_open(&source, model, 0, NULL)) return found;
     Buffer ids = {0};

@@ -139,6 +139,7 @@ static QuernStatus try_vocab(Generation *g, const char *path, QuernError *err) {
 }
 
 QuernStatus generation_protect_model(Generation *g, const Source *source, QuernError *err) {
+    if (!flags->logits_file) return QUERN_OK; /* the only output, and this walks a folder */
     Buffer ids = {0};
     add_model_files(&ids, source);
     const QuernStatus status =

@@ -168,9 +168,8 @@ static bool is_meant_whole(const char *text, size_t length) {
         " -Cb -Cr -Crb -bf -bs -cb -cd -cl -cmoe -cnv -co -cram -ctk -ctkd -ctv -ctvd -dev -devd"
         " -dio -dr -dt -embd -fa -fit -fitc -fitt -hf -hfd -hff -hfr -hfrd -hft -if -jf -kvo -kvu"
         " -lcd -lcs -lm -lv -md -mg -mli -mm -mmp -mmu -mu -ncmoe -ndio -ngl -ngld -nkvo -no-cnv"
-        " -nocb -nopo -np -npl -npp -nr -ns -ntg -oe -ofreq -ot -otd -pg -pps -ptc -rea -sm -sp "
-        "-sps"
-        " -st -sys -sysf -tb -tbd -td -tgs -to -ts -ub ";
+        " -nocb -nopo -np -npl -npp -nr -ns -ntg -oe -ofreq -ot -otd -pg -pps -ptc -rea -sm -sp"
+        " -sps -st -sys -sysf -tb -tbd -td -tgs -to -ts -ub ";
     if (text[0] != '-' || length <= 2 || table_find(&table, text, length)) return false;
     Name word;
     snprintf(word, sizeof(word), " %.*s ", (int)MIN(length, sizeof(word) - 3), text);

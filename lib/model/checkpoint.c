@@ -343,7 +343,7 @@ static QuernStatus read_config(Source *source, Hyper *h, QuernError *err) {
         qn_error_hint(err, "a checkpoint folder holds config.json and *.safetensors");
         return QUERN_ERR_IO;
     }
-    TRY(qn_source_add_file(source, (FileId){info.st_dev, info.st_ino}, err));
+    TRY(qn_source_add_file(source, file_id_of(&info), err));
     TRY(qn_json_load(&config, path, err));
     const QuernStatus status = take_config(source, h, config, path, err);
     json_decref(config);

@@ -139,7 +139,7 @@ QuernStatus qn_logits_open(LogitsReader *r, const char *path, QuernError *err) {
     *r = (LogitsReader){.stream = standard ? stdin : fopen(path, "rbe"),
                         .name = standard ? "standard input" : path};
     if (!r->stream || fstat(fileno(r->stream), &info)) return FAIL_ERRNO(err, "%s", r->name);
-    r->id = (FileId){info.st_dev, info.st_ino};
+    r->id = file_id_of(&info);
     r->is_regular = !standard && S_ISREG(info.st_mode);
     return read_header(r, info.st_size, err);
 }
