@@ -35,6 +35,10 @@ cmd_dep = declare_dependency(
 )
 
 subdir('bench')
+subdir('convert-check')
+subdir('embed')
+subdir('ops')
+subdir('quantize')
 subdir('server')
 
 # Each entry, such as 'generate': files('generate.c'), becomes quern-NAME.
@@ -42,17 +46,14 @@ tool_sources = {
   'batched-bench': [files('batched-bench.c'), bench_sources, bench_commit],
   'bench': [files('bench.c', 'bench/race.c', 'bench/speculation.c'), bench_sources, bench_commit],
   'convert': files('convert.c'),
-  'convert-check': files('convert-check/json.c', 'convert-check/main.c', 'convert-check/text.c'),
-  'embed': files('embed/flags.c', 'embed/lines.c', 'embed/main.c', 'embed/results.c'),
+  'convert-check': convert_check_sources,
+  'embed': embed_sources,
   'generate': files('generate.c'),
   'gguf': files('gguf/main.c', 'gguf/rewrite.c', 'gguf/show.c', 'gguf/verify.c'),
   'imatrix': files('imatrix.c'),
-  'ops': files('ops/build.c', 'ops/cases.c', 'ops/describe.c', 'ops/main.c', 'ops/run.c'),
+  'ops': ops_sources,
   'perplexity': files('perplexity/job.c', 'perplexity/main.c', 'perplexity/results.c'),
-  'quantize': files(
-    'quantize/calibrate.c', 'quantize/flags.c', 'quantize/importance.c', 'quantize/main.c',
-    'quantize/operands.c', 'quantize/recipe.c', 'quantize/report.c',
-  ),
+  'quantize': quantize_sources,
   'speculative': files('speculative.c'),
   'tokenize': files(
     'tokenize/decode.c', 'tokenize/encode.c', 'tokenize/main.c', 'tokenize/print.c', 'tokenize/read.c',

@@ -1,17 +1,4 @@
 lib_sources += files(
-  'check/activations.c',
-  'check/check.c',
-  'check/metadata.c',
-  'check/outputs.c',
-  'check/probe_texts.c',
-  'check/prompt.c',
-  'check/reference.c',
-  'check/tensors.c',
-  'check/tokenizer.c',
-  'check/tolerance.c',
-  'check/trade.c',
-  'check/values.c',
-  'check/verdict.c',
   'chunks.c',
   'divergence.c',
   'importance.c',
@@ -22,3 +9,4 @@ lib_sources += files(
 )
 
 subdir('calibrate')
+subdir('check')

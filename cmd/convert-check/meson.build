@@ -1,0 +1,5 @@
+convert_check_sources = files(
+  'json.c',
+  'main.c',
+  'text.c',
+)

@@ -1,0 +1,6 @@
+embed_sources = files(
+  'flags.c',
+  'lines.c',
+  'main.c',
+  'results.c',
+)

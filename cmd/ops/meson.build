@@ -1,0 +1,7 @@
+ops_sources = files(
+  'build.c',
+  'cases.c',
+  'describe.c',
+  'main.c',
+  'run.c',
+)

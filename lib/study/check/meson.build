@@ -1,0 +1,15 @@
+lib_sources += files(
+  'activations.c',
+  'check.c',
+  'metadata.c',
+  'outputs.c',
+  'probe_texts.c',
+  'prompt.c',
+  'reference.c',
+  'tensors.c',
+  'tokenizer.c',
+  'tolerance.c',
+  'trade.c',
+  'values.c',
+  'verdict.c',
+)
