@@ -3,7 +3,7 @@
     model = Checkpoint("qwen3", head_dim=32)
     model.save(tmp_path / "model")
 
-Its config, tensors, tokenizer and tokenizer_config may be edited before saving.
+Its config, tensors, tokenizer, tokenizer_config and generation_config may be edited before saving.
 layouts.py has the model types.
 """
 
@@ -82,6 +82,7 @@ class Checkpoint:
         self.config = {"model_type": model_type, **CONFIGS[model_type], **settings}
         self.tokenizer = byte_level_tokenizer()
         self.tokenizer_config = {"bos_token": END, "eos_token": END}
+        self.generation_config = None
         self.tensors = {}
         rng = np.random.default_rng(seed)
         for name, shape in tensor_shapes(self.config).items():
@@ -90,8 +91,9 @@ class Checkpoint:
 
     def save(self, folder, dtype="F32"):
         folder.mkdir(parents=True, exist_ok=True)
-        for name in ["config", "tokenizer", "tokenizer_config"]:
-            (folder / f"{name}.json").write_text(json.dumps(getattr(self, name), indent=1))
+        for name in ["config", "tokenizer", "tokenizer_config", "generation_config"]:
+            if getattr(self, name) is not None:
+                (folder / f"{name}.json").write_text(json.dumps(getattr(self, name), indent=1))
         write_safetensors(folder / "model.safetensors", self.tensors, dtype)
         return folder
 

@@ -100,3 +100,17 @@ bool qn_json_int(const json_t *json, int64_t *value) {
     *value = (int64_t)number;
     return true;
 }
+
+bool qn_json_digits(const json_t *json, int64_t *value) {
+    const Text text = text_of_json(json);
+    if (!text.data) return qn_json_int(json, value);
+    if (!text.size || strspn(text.data, "0123456789") != text.size) return false;
+    *value = strtoll(text.data, NULL, 10);
+    return true;
+}
+
+const json_t *qn_model_setting(const json_t *config, const char *name) {
+    const json_t *value = json_object_get(config, name);
+    if (value && !json_is_null(value)) return value;
+    return json_object_get(json_object_get(config, "text_config"), name);
+}

@@ -36,6 +36,13 @@ static inline Text text_of_json(const json_t *string) {
 /* Returns false unless `json` is a whole number that a double holds exactly. Accepts NULL. */
 bool qn_json_int(const json_t *json, int64_t *value);
 
+/* The same, but it also takes a string of digits, as some checkpoints save a token's id. */
+bool qn_json_digits(const json_t *json, int64_t *value);
+
+/* A key of a checkpoint's settings. A model that also sees or hears may keep it in "text_config".
+ */
+const json_t *qn_model_setting(const json_t *config, const char *name);
+
 /* Jansson goes on after some failed allocations, with bytes missing. After this call, one failure
  * makes its thread's next ones fail too, until a parse has reported it. The setting is the whole
  * process's, so it is for main() to make. */

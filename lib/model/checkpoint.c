@@ -374,5 +374,7 @@ QuernStatus qn_open_checkpoint(Source *source, unsigned flags, QuernError *err) 
     }
     TRY(qn_hyper_write(&c->hyper, &source->gguf, err));
     TRY(set_file_type(&source->gguf, err));
+    const bool generates = !qn_source_need_decoder(source, NULL);
+    if (generates) TRY(qn_convert_sampling(source, c->hyper.context, err));
     return flags & SOURCE_VOCAB ? add_tokenizer(source, &c->hyper, err) : QUERN_OK;
 }

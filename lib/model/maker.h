@@ -32,6 +32,9 @@ QuernStatus qn_open_checkpoint(Source *source, unsigned flags, QuernError *err);
  */
 QuernStatus qn_source_json(Source *source, const char *name, json_t **json, QuernError *err);
 
+/* Sets general.sampling.* from that folder's generation settings. */
+QuernStatus qn_convert_sampling(Source *source, int context, QuernError *err);
+
 /* Gives up the pages of `size` bytes at `offset` in a mapped tensor, after reading them. */
 void qn_release_behind(const uint8_t *tensor, size_t offset, size_t size);
 

@@ -25,6 +25,7 @@ lib_sources += files(
   'recipe.c',
   'recipe_file.c',
   'rope.c',
+  'sampling.c',
   'shape.c',
   'source.c',
   'traits.c',

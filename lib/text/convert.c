@@ -12,17 +12,7 @@
 
 enum { MAX_TEMPLATES = 16, MAX_LISTED_TEMPLATES = 4096 };
 
-/* The settings beside a tokenizer. A bare file has none. */
-enum {
-    TOKENIZER_CONFIG,
-    SPECIAL_MAP,
-    ADDED_TOKENS,
-    MODEL_CONFIG,
-    GENERATION,
-    CHAT_JSON,
-    N_SETTINGS
-};
-static const char *const setting_files[N_SETTINGS] = {
+const char *const qn_settings_files[N_SETTINGS] = {
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "config.json",           "generation_config.json",  "chat_template.json",
 };
@@ -31,7 +21,7 @@ typedef struct Conversion {
     Gguf *gguf;
     const char *folder; /* NULL for a bare file */
     TokenizerFiles *files;
-    json_t *tokenizer, *settings[N_SETTINGS];
+    json_t *tokenizer;
     MappedFile model;
     Draft draft;
 } Conversion;
@@ -64,8 +54,8 @@ static QuernStatus read_folder(Conversion *c, QuernError *err) {
     static const char *const names[] = {"tokenizer.json", "tokenizer.model", "spiece.model"};
     char path[PATH_MAX];
     for (int i = 0; i < N_SETTINGS; i++) {
-        TRY(qn_path(path, err, "%s/%s", c->folder, setting_files[i]));
-        if (note_file(c, path)) TRY(qn_json_load(&c->settings[i], path, err));
+        TRY(qn_path(path, err, "%s/%s", c->folder, qn_settings_files[i]));
+        if (note_file(c, path)) TRY(qn_json_load(&c->draft.settings[i], path, err));
     }
     bool found = false;
     for (size_t i = 0; i < COUNT(names); i++) {
@@ -93,11 +83,12 @@ static QuernStatus add_configured(Draft *draft, int32_t id, Text text, const jso
 
 /* A tokenizer.json has its added tokens inside. A tokenizer.model has them beside it. */
 static QuernStatus read_added_beside(Conversion *c, QuernError *err) {
-    json_t *described = json_object_get(c->settings[TOKENIZER_CONFIG], "added_tokens_decoder");
+    json_t *described =
+        json_object_get(c->draft.settings[TOKENIZER_CONFIG], "added_tokens_decoder");
     json_t *raw = json_pack("{sb}", "normalized", 0), *value;
     const char *key;
     QuernStatus status = raw ? QUERN_OK : FAIL_MEMORY(err);
-    json_object_foreach(c->settings[ADDED_TOKENS], key, value) {
+    json_object_foreach(c->draft.settings[ADDED_TOKENS], key, value) {
         if (!status)
             status =
                 add_configured(&c->draft, json_as_id(value, MAX_TOKENS), text_of(key), raw, err);
@@ -115,92 +106,7 @@ static QuernStatus read_added_beside(Conversion *c, QuernError *err) {
     return status;
 }
 
-/* Added tokens come last, and win. */
-static int32_t find_token(const Draft *draft, Text text) {
-    for (int32_t id = draft_size(draft) - 1; text.size && id >= 0; id--)
-        if (text_equal(draft_tokens(draft)[id].text, text)) return id;
-    return NO_TOKEN;
-}
-
-/* A model that also sees or hears may keep it with its text settings. */
-static const json_t *model_setting(const json_t *config, const char *name) {
-    const json_t *value = json_object_get(config, name);
-    return json_is_absent(value) ? json_object_get(json_object_get(config, "text_config"), name)
-                                 : value;
-}
-
-/* The token with a role, by its spelling in the tokenizer's settings or its id in the model's. */
-static int32_t configured_id(const Conversion *c, const char *role, int32_t otherwise) {
-    char name[32];
-    snprintf(name, sizeof(name), "%s_token", role);
-    for (int i = TOKENIZER_CONFIG; i <= SPECIAL_MAP; i++) {
-        const json_t *token = json_object_get(c->settings[i], name);
-        const int32_t id = find_token(
-            &c->draft, json_is_object(token) ? field_text(token, "content") : json_as_text(token));
-        if (id != NO_TOKEN) return id;
-    }
-    snprintf(name, sizeof(name), "%s_token_id", role);
-    const json_t *ids = model_setting(c->settings[MODEL_CONFIG], name);
-    const int32_t id =
-        json_as_id(json_is_array(ids) ? json_array_get(ids, 0) : ids, draft_size(&c->draft));
-    return id != NO_TOKEN ? id : otherwise < draft_size(&c->draft) ? otherwise : NO_TOKEN;
-}
-
-static int32_t first_of(int32_t id, int32_t otherwise) {
-    return id != NO_TOKEN ? id : otherwise;
-}
-
-static QuernStatus write_special_ids(Conversion *c, QuernError *err) {
-    const Draft *draft = &c->draft;
-    const int32_t before =
-        json_as_id(json_array_get(json_object_get(draft->pipeline, "before"), 0), MAX_TOKENS);
-    const int32_t after =
-        json_as_id(json_array_get(json_object_get(draft->pipeline, "after"), 0), MAX_TOKENS);
-    const bool separates = draft->kind == DRAFT_WORDPIECE || draft->doubles_separator;
-    const struct {
-        const char *key;
-        int32_t id;
-    } roles[] = {
-        /* llama.cpp can put only BOS before text, so that is what the post-processor's token is. */
-        {GGML_KEY("bos_token_id"), first_of(before, configured_id(c, "bos", draft->bos))},
-        {GGML_KEY("eos_token_id"), configured_id(c, "eos", first_of(draft->eos, after))},
-        {GGML_KEY("eot_token_id"), configured_id(c, "eot", NO_TOKEN)},
-        {GGML_KEY("eom_token_id"), configured_id(c, "eom", NO_TOKEN)},
-        {GGML_KEY("unknown_token_id"), first_of(draft->unknown, configured_id(c, "unk", NO_TOKEN))},
-        {GGML_KEY("seperator_token_id"), configured_id(c, "sep", separates ? after : NO_TOKEN)},
-        {GGML_KEY("padding_token_id"), configured_id(c, "pad", draft->padding)},
-        {GGML_KEY("mask_token_id"), configured_id(c, "mask", NO_TOKEN)},
-    };
-    for (size_t i = 0; i < COUNT(roles); i++)
-        if (roles[i].id != NO_TOKEN) TRY(qn_gguf_set_u32(c->gguf, roles[i].key, roles[i].id, err));
-
-    const json_t *config = c->settings[TOKENIZER_CONFIG];
-    const bool add_bos =
-        roles[0].id != NO_TOKEN && field_flag(config, "add_bos_token", before != NO_TOKEN);
-    const bool add_eos =
-        roles[1].id != NO_TOKEN && field_flag(config, "add_eos_token", after != NO_TOKEN);
-    if (before != NO_TOKEN && after != NO_TOKEN)
-        TRY(qn_gguf_set_bool(c->gguf, GGML_KEY("add_sep_token"), draft->doubles_separator, err));
-    TRY(qn_gguf_set_bool(c->gguf, GGML_KEY("add_bos_token"), add_bos, err));
-    return qn_gguf_set_bool(c->gguf, GGML_KEY("add_eos_token"), add_eos, err);
-}
-
-/* GGUF has one key for what may be a list of tokens that end generation. */
-static QuernStatus list_stops(Conversion *c, QuernError *err) {
-    json_t *stops = json_array();
-    int failed = json_object_set_new(c->draft.pipeline, "stops", stops);
-    for (int i = MODEL_CONFIG; !failed && i <= GENERATION; i++) {
-        const json_t *ids = model_setting(c->settings[i], "eos_token_id");
-        for (size_t j = 0; j < json_array_size(ids); j++) {
-            const int32_t id = json_as_id(json_array_get(ids, j), draft_size(&c->draft));
-            if (id != NO_TOKEN) failed |= json_array_append_new(stops, json_integer(id));
-        }
-    }
-    return failed ? FAIL_MEMORY(err) : QUERN_OK;
-}
-
 static QuernStatus write_pipeline(Conversion *c, QuernError *err) {
-    TRY(list_stops(c, err));
     char *text = json_dumps(c->draft.pipeline, JSON_COMPACT | JSON_SORT_KEYS);
     if (!text) return FAIL_MEMORY(err);
     const QuernStatus status = qn_gguf_set_string(c->gguf, QUERN_KEY("pipeline"), text, err);
@@ -256,8 +162,8 @@ static QuernStatus read_template_files(Conversion *c, json_t *templates, QuernEr
 
 /* Gathers them by name. Those in files of their own replace those in the settings. */
 static QuernStatus read_templates(Conversion *c, json_t *templates, QuernError *err) {
-    json_t *set = json_object_get(c->settings[TOKENIZER_CONFIG], "chat_template");
-    if (json_is_absent(set)) set = json_object_get(c->settings[CHAT_JSON], "chat_template");
+    json_t *set = json_object_get(c->draft.settings[TOKENIZER_CONFIG], "chat_template");
+    if (json_is_absent(set)) set = json_object_get(c->draft.settings[CHAT_JSON], "chat_template");
     if (json_array_size(set) > MAX_LISTED_TEMPLATES)
         return too_many_templates(c->folder, MAX_LISTED_TEMPLATES, err);
     int failed = json_is_string(set) && json_object_set(templates, "default", set);
@@ -329,11 +235,11 @@ static void adapt_to_gemma4(Conversion *c) {
                                         "<|\"|>"};
     Draft *draft = &c->draft;
     if (draft->kind != DRAFT_SPM || !draft->has_merges || draft->space_prefix ||
-        !text_starts(field_text(c->settings[MODEL_CONFIG], "model_type"), TEXT("gemma4")))
+        !text_starts(field_text(c->draft.settings[MODEL_CONFIG], "model_type"), TEXT("gemma4")))
         return;
     draft->kind = DRAFT_GEMMA4;
     for (size_t i = 0; i < COUNT(marks); i++) {
-        const int32_t id = find_token(draft, text_of(marks[i]));
+        const int32_t id = qn_draft_find(draft, text_of(marks[i]));
         if (id != NO_TOKEN) draft_tokens(draft)[id].type = TOKEN_USER;
     }
 }
@@ -359,7 +265,11 @@ static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, Quer
         TRY(qn_draft_set(draft, n_rows - 1, (DraftToken){.score = -1000, .type = TOKEN_UNUSED},
                          err));
     TRY(qn_draft_write(draft, c->gguf, err));
-    TRY(write_special_ids(c, err));
+    const QuernStatus status = qn_draft_write_ids(draft, c->gguf, err);
+    if (status) {
+        qn_error_prefix(err, path);
+        return status;
+    }
     TRY(write_pipeline(c, err));
     return c->folder ? convert_templates(c, err) : QUERN_OK;
 }
@@ -375,7 +285,7 @@ QuernStatus qn_tokenizer_keys(Gguf *gguf, const char *path, int64_t n_rows, Toke
     };
     if (files) files->count = 0;
     const QuernStatus status = convert(&c, path, n_rows, err);
-    for (int i = 0; i < N_SETTINGS; i++) json_decref(c.settings[i]);
+    for (int i = 0; i < N_SETTINGS; i++) json_decref(c.draft.settings[i]);
     json_decref(c.tokenizer);
     json_decref(c.draft.pipeline);
     qn_file_unmap(&c.model);

@@ -19,6 +19,12 @@ QuernStatus qn_draft_set(Draft *draft, int64_t id, DraftToken token, QuernError 
     return QUERN_OK;
 }
 
+int32_t qn_draft_find(const Draft *draft, Text text) {
+    for (int32_t id = draft_size(draft) - 1; text.size && id >= 0; id--)
+        if (text_equal(draft_tokens(draft)[id].text, text)) return id;
+    return NO_TOKEN;
+}
+
 /* llama.cpp takes these for control tokens even if they are not marked special. */
 static bool looks_special(Text text) {
     static const char *const ends[][2] = {

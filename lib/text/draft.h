@@ -18,6 +18,19 @@ typedef enum DraftKind {
     DRAFT_GEMMA4, /* SPM, but llama.cpp goes by its merges */
 } DraftKind;
 
+/* The settings beside a tokenizer. A bare file has none. */
+typedef enum SettingsFile {
+    TOKENIZER_CONFIG,
+    SPECIAL_MAP,
+    ADDED_TOKENS,
+    MODEL_CONFIG,
+    GENERATION,
+    CHAT_JSON,
+    N_SETTINGS
+} SettingsFile;
+
+extern const char *const qn_settings_files[N_SETTINGS];
+
 /* Its texts point into the JSON or the mapped file that it was read from. */
 typedef struct Draft {
     DraftKind kind;
@@ -31,6 +44,7 @@ typedef struct Draft {
     int32_t bos, eos, unknown, padding; /* as far as the tokenizer's own file says */
     json_t *pipeline;                   /* with "model", "added_tokens", "before" and "after" */
     json_t *bert;                       /* its BertNormalizer */
+    json_t *settings[N_SETTINGS];       /* NULL for a file that is absent */
 } Draft;
 
 static inline int32_t draft_size(const Draft *draft) {
@@ -44,6 +58,9 @@ static inline DraftToken *draft_tokens(const Draft *draft) {
 /* Sets a token, leaving a gap before it if need be. */
 QuernStatus qn_draft_set(Draft *draft, int64_t id, DraftToken token, QuernError *err);
 
+/* The last token with this spelling, as added ones come last and win; or NO_TOKEN. */
+int32_t qn_draft_find(const Draft *draft, Text text);
+
 /* Makes a token an added one. `flags` is an object with its "special", "lstrip" and so on. */
 QuernStatus qn_draft_add(Draft *draft, int32_t id, Text text, const json_t *flags, QuernError *err);
 
@@ -56,3 +73,6 @@ QuernStatus qn_draft_from_sentencepiece(Draft *draft, Text model, QuernError *er
 
 /* Writes the tokens, their scores and types, the merges and the kind. */
 QuernStatus qn_draft_write(const Draft *draft, Gguf *gguf, QuernError *err);
+
+/* Writes the ids that the settings give a role, and lists the "stops" in the pipeline. */
+QuernStatus qn_draft_write_ids(Draft *draft, Gguf *gguf, QuernError *err);

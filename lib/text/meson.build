@@ -10,6 +10,7 @@ lib_sources += files(
   'chat_reply.c',
   'chat_tokens.c',
   'convert.c',
+  'convert_ids.c',
   'cuts.c',
   'decode.c',
   'draft.c',

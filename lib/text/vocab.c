@@ -123,6 +123,13 @@ static double unknown_score(const QuernVocab *v) {
     return v->pipeline ? lowest - 10 : (float)(lowest - 10);
 }
 
+static void mark_suppressed(QuernVocab *v, const Gguf *gguf) {
+    const GgufKey *key = qn_gguf_key(gguf, GGML_KEY("suppress_tokens"));
+    int64_t id;
+    for (size_t i = 0; qn_gguf_int(key, i, &id); i++)
+        if (id >= 0 && id < v->n_tokens) v->flags[id] |= TOKEN_SUPPRESSED;
+}
+
 static QuernStatus load(QuernVocab *v, const Gguf *gguf, QuernError *err) {
     const bool ours = qn_gguf_key(gguf, QUERN_KEY("version"));
     TRY(load_tokens(v, gguf, ours, err));
@@ -131,6 +138,7 @@ static QuernStatus load(QuernVocab *v, const Gguf *gguf, QuernError *err) {
     v->doubles_separator =
         v->model != qn_wordpiece && qn_key_flag(gguf, GGML_KEY("add_sep_token"), true);
     v->uncased = qn_key_flag(gguf, GGML_KEY("normalizer.lowercase"), false);
+    mark_suppressed(v, gguf);
     qn_added_finish(&v->added);
     qn_added_finish(&v->added_later);
     if (v->model == qn_unigram) v->unknown_score = unknown_score(v);
@@ -210,6 +218,10 @@ int32_t qn_vocab_size(const QuernVocab *v) {
 
 int32_t qn_vocab_eos(const QuernVocab *v) {
     return v->eos;
+}
+
+bool qn_vocab_suppresses(const QuernVocab *v, int32_t id) {
+    return id >= 0 && id < v->n_tokens && v->flags[id] & TOKEN_SUPPRESSED;
 }
 
 const int32_t *qn_vocab_affix(const QuernVocab *v, bool after, size_t *count) {

@@ -13,6 +13,7 @@ typedef enum TokenFlags {
     TOKEN_HIDDEN = 1, /* the model never finds it in text */
     TOKEN_STOPS = 2,
     TOKEN_BREAKS = 4, /* the text after it starts afresh */
+    TOKEN_SUPPRESSED = 8,
 } TokenFlags;
 
 typedef enum AddedFlags {
@@ -131,6 +132,9 @@ struct QuernVocab {
 
 /* Loads from keys that must outlast the vocabulary. */
 QuernStatus qn_vocab_load(QuernVocab **vocab, const Gguf *gguf, QuernError *err);
+
+/* Whether the model's makers ask that it is never sampled. Any id may be asked about. */
+bool qn_vocab_suppresses(const QuernVocab *v, int32_t id);
 
 /* The two loaders. Each hides tokens, calls qn_vocab_index(), and adds all steps but the model. */
 QuernStatus qn_load_ggml(QuernVocab *v, const Gguf *gguf, QuernError *err);

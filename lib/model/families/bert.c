@@ -1,6 +1,7 @@
 /* BERT, RoBERTa and XLM-RoBERTa: every token sees every other, and norms follow the residuals. */
 #include <math.h>
 
+#include "format/json.h"
 #include "model/builder.h"
 
 static ValueId summarize(Builder *b, ValueId x) {
@@ -100,6 +101,13 @@ static void skip_padding(Hyper *h) {
     h->embedding.first_position = h->embedding.padding + 1;
 }
 
+static QuernStatus respell(json_t *config, QuernError *err) {
+    int64_t id;
+    if (!qn_json_digits(json_object_get(config, "pad_token_id"), &id)) return QUERN_OK;
+    return json_object_set_new(config, "pad_token_id", json_real((double)id)) ? FAIL_MEMORY(err)
+                                                                              : QUERN_OK;
+}
+
 static int64_t position_row(const Hyper *h, int64_t row) {
     return row + h->embedding.first_position;
 }
@@ -185,6 +193,7 @@ const Family qn_bert = {
     .ignored = {"embeddings.position_ids", "embeddings.token_type_ids", "pooler.dense.*",
                 "cls.predictions.*", "cls.seq_relationship.*", "lm_head.*"},
     .gather = qn_embedding_gather,
+    .respell = respell,
     .traits = {&own},
     .forward = forward,
 };
