@@ -238,6 +238,11 @@ def test_a_dry_run_and_a_bare_first_shard(model):
     assert {t["shard"] for t in show(planned[0])["tensors"]} == {1}
 
 
+def test_a_dry_run_checks_its_output(model):
+    assert "No such file" in refusal("split", model, model.parent / "no/part", "--dry-run")
+    assert quern("gguf", "merge", model, "-", "--dry-run").stdout == b""
+
+
 def test_a_wrong_set_of_shards_is_named(model):
     first, second, third = split(model, "--split-max-tensors", 3)
     second.unlink()
@@ -319,6 +324,8 @@ def test_streams_are_written_in_place(model, tmp_path):
         "split a b --split-max-size 1Gx",
         "split a b --split-max-size 0",
         "split a -",
+        "split a ./",
+        "split a .",
         "merge a - --json",
         "show -m a b",
     ],

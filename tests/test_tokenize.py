@@ -155,6 +155,23 @@ def test_bad_usage(model, args):
     assert refusal(model, *args.split(), status=2)
 
 
+def test_decoding_refuses_at_once_what_it_cannot_do(model, tmp_path):
+    assert "only one" in refusal(model, "--decode", "--no-parse-special", status=2)
+    args = ["-m", model, "--decode", "-", tmp_path / "absent"]
+    done = quern("tokenize", *args, stdin=b"97", status=1)
+    assert b"No such file" in done.stderr and not done.stdout
+
+
+def test_an_escape_that_llama_tokenize_would_read_is_pointed_out(model):
+    for flags, ids, warns in (
+        ([], b"92, 110", 1),
+        (["--no-escape"], b"92, 110", 0),
+        (["-e"], b"10", 0),
+    ):
+        done = quern("tokenize", "-m", model, "--ids", "-p", r"\n", *flags)
+        assert done.stdout == b"[%s]\n" % ids and done.stderr.count(b"--no-escape") == warns
+
+
 def test_bad_streams(model, tmp_path):
     assert "incomplete gzip" in refusal(model, stdin=gzip.compress(LONG)[:-100])
     (tmp_path / "in").write_bytes(b"a")

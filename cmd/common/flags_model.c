@@ -3,8 +3,9 @@
 #include <unistd.h>
 
 #include "base/pool.h"
+#include "common/fetch.h"
 #include "common/flags.h"
-#include "format/hub.h"
+#include "model/source.h"
 
 static const char *model_path, *hub_spec;
 static char *fetched_path;
@@ -51,9 +52,22 @@ static void show_warning(void *user, const char *message) {
     report_warning("%s", message);
 }
 
+/* Opening reads the settings first, and missing weights are a failure of another kind. */
+QuernStatus vet_checkpoint(void *user, const char *folder, QuernError *err) {
+    (void)user;
+    Source *source;
+    const QuernStatus status = qn_source_open(&source, folder, 0, err);
+    if (!status) qn_source_close(source);
+    return status == QUERN_ERR_UNSUPPORTED ? status : QUERN_OK;
+}
+
 int fetch_model(char **path, const char *spec, bool vocab_only) {
-    const HubParams params = {
-        .vocab_only = vocab_only, .progress = show_download, .warn = show_warning};
+    return fetch_model_as(path, spec, (HubParams){.vocab_only = vocab_only, .vet = vet_checkpoint});
+}
+
+int fetch_model_as(char **path, const char *spec, HubParams params) {
+    params.progress = show_download;
+    params.warn = show_warning;
     QuernError err;
     const QuernStatus status = qn_hub_fetch(path, spec, &params, &err);
     progress_clear();
@@ -69,6 +83,10 @@ static bool looks_like_repo(const char *path) {
 }
 
 int find_model(const char **path, bool vocab_only) {
+    return find_model_as(path, (HubParams){.vocab_only = vocab_only, .vet = vet_checkpoint});
+}
+
+int find_model_as(const char **path, HubParams params) {
     if (model_path && hub_spec) return report_usage("-m and -hf: give only one of them");
     if (!model_path && !hub_spec) return report_usage("no model: give -m PATH or -hf REPO");
     if (model_path && looks_like_repo(model_path)) {
@@ -77,7 +95,7 @@ int find_model(const char **path, bool vocab_only) {
         qn_error_hint(&err, "for a model on the hub, use -hf %s", model_path);
         return report_error(&err);
     }
-    const int status = hub_spec ? fetch_model(&fetched_path, hub_spec, vocab_only) : EXIT_OK;
+    const int status = hub_spec ? fetch_model_as(&fetched_path, hub_spec, params) : EXIT_OK;
     *path = hub_spec ? fetched_path : model_path;
     return status;
 }

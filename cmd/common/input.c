@@ -8,7 +8,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
-#include "common/report.h"
+#include "common/tool.h"
 #include "format/sniff.h"
 
 static QuernStatus open_as(TextInput *input, const char *path, bool raw, QuernError *err) {
@@ -32,6 +32,22 @@ static QuernStatus open_as(TextInput *input, const char *path, bool raw, QuernEr
     const QuernStatus status = FAIL_ERRNO(err, "%s", input->name);
     close(fd);
     return status;
+}
+
+QuernStatus input_check(const char *path, QuernError *err) {
+    struct stat info;
+    if (!strcmp(path, "-")) return QUERN_OK;
+    if (stat(path, &info) || access(path, R_OK)) return FAIL_ERRNO(err, "%s", path);
+    errno = EISDIR;
+    return S_ISDIR(info.st_mode) ? FAIL_ERRNO(err, "%s", path) : QUERN_OK;
+}
+
+void doubt_escapes(const char *prompt) {
+    if (!prompt || option_given("--escape") || option_given("--no-escape")) return;
+    const char *at = strchr(prompt, '\\');
+    while (at && (!at[1] || !strchr("nrt", at[1]))) at = strchr(at + 1, '\\');
+    if (at)
+        report_warning("-p: %.2s is taken as two characters; give -e or --no-escape to choose", at);
 }
 
 QuernStatus input_open(TextInput *input, const char *path, QuernError *err) {

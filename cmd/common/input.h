@@ -13,6 +13,14 @@ typedef struct TextInput {
     size_t file_size; /* 0 unless it is a regular file with a name */
 } TextInput;
 
+/* Whether an input could be opened, for a tool that has slow work to do first. A pipe is not
+ * touched. */
+QuernStatus input_check(const char *path, QuernError *err);
+
+/* Warns of an escape such as \n in the text of -p, which llama.cpp reads by default, unless a flag
+ * has said what backslashes are. */
+void doubt_escapes(const char *prompt);
+
 /* `path` must outlast the input. */
 QuernStatus input_open(TextInput *input, const char *path, QuernError *err);
 

@@ -5,6 +5,25 @@
 #include "common/flags.h"
 #include "format/safetensors.h"
 
+bool names_stream(const char *path) {
+    struct stat info;
+    return qn_is_stdout(path) ||
+           (!stat(path, &info) && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode));
+}
+
+QuernStatus check_output(const char *path, QuernError *err) {
+    if (names_stream(path)) return QUERN_OK;
+    OutputFile *file;
+    const QuernStatus status = qn_output_open(&file, path, NULL, 0, err);
+    qn_output_close(file);
+    return status;
+}
+
+bool is_one_of(const char *path, const char *const *words) {
+    while (*words && strcasecmp(path, *words) != 0) words++;
+    return *words;
+}
+
 static void add_file(Buffer *ids, const char *path) {
     FileId id;
     if (qn_file_id(&id, path)) buffer_add(ids, &id, sizeof(id));

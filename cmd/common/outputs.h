@@ -5,6 +5,17 @@
 #include "model/source.h"
 #include "text/buffer.h"
 
+/* Whether it is standard output, a pipe or a device, rather than a file that appears at the end. */
+bool names_stream(const char *path);
+
+/* Whether an output could be written, for a tool that has slow work to do before it can open one.
+ * A stream is not touched. */
+QuernStatus check_output(const char *path, QuernError *err);
+
+/* Whether the name is just one of these words, in any case, and so is meant as a format or a type.
+ */
+bool is_one_of(const char *path, const char *const *words);
+
 /* Appends the FileId of each: the model's, its tokenizer's and those of --lora. */
 void add_model_files(Buffer *ids, const Source *source);
 

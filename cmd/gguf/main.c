@@ -3,8 +3,10 @@
 
 #include "base/output.h"
 #include "commands.h"
+#include "common/fetch.h"
 #include "common/flags.h"
 #include "common/json_out.h"
+#include "common/outputs.h"
 
 enum { DEFAULT_SHARD_TENSORS = 128 };
 
@@ -33,7 +35,9 @@ static const Option options[] = {
     {.names = "--no-tensor-first-split",
      OPT_SET(&bare_first),
      .help = "put only the keys in the first shard"},
-    {.names = "--dry-run", OPT_SET(&dry_run), .help = "name the files without writing them"},
+    {.names = "--dry-run",
+     OPT_SET(&dry_run),
+     .help = "name the files, and check that they could be written"},
     {.heading = "Fetching"},
     {.names = "--vocab-only", OPT_SET(&vocab_only), .help = "fetch only what tokenizing needs"},
     {0},
@@ -60,20 +64,17 @@ static int run_split(const char *const *words) {
         .bytes = max_bytes ? max_bytes : SIZE_MAX,
         .bare_first = bare_first,
     };
-    if (!strcmp(words[1], "-")) return report_usage("split: shards cannot go to standard output");
     return rewrite_file(words[0], words[1], &limits, dry_run);
 }
 
 static int run_merge(const char *const *words) {
-    if (cli.json && qn_is_stdout(words[1]))
-        return report_usage("--json: standard output already takes the model");
     return rewrite_file(words[0], words[1], NULL, dry_run);
 }
 
 static int run_fetch(const char *const *words) {
     char *path;
     QuernError err;
-    int status = fetch_model(&path, words[0], vocab_only);
+    int status = fetch_model_as(&path, words[0], (HubParams){.vocab_only = vocab_only});
     if (status) return status;
     if (!cli.json)
         print_path(path);
@@ -83,23 +84,44 @@ static int run_fetch(const char *const *words) {
     return status;
 }
 
+static int check_split(const char *prefix) {
+    const char *slash = strrchr(prefix, '/');
+    if (qn_is_stdout(prefix)) return report_usage("split: shards cannot go to standard output");
+    if (!qn_path_stays_inside(slash ? slash + 1 : prefix))
+        return report_usage("split: OUT is the start of the shards' names, as in parts/model, and "
+                            "'%s' has none",
+                            prefix);
+    char first[PATH_MAX];
+    QuernError err;
+    if (qn_gguf_shard_path(first, prefix, 0, 1, &err)) return report_error(&err);
+    return check_output(first, &err) ? report_error(&err) : EXIT_OK;
+}
+
+static int check_merge(const char *output) {
+    QuernError err;
+    if (cli.json && qn_is_stdout(output))
+        return report_usage("--json: standard output already takes the model");
+    return check_output(output, &err) ? report_error(&err) : EXIT_OK;
+}
+
 typedef struct Command {
     const char *name, *operands;
     int min_operands, max_operands;
     const char *flags;
     int (*run)(const char *const *words); /* the operands, ending with NULL */
+    int (*check)(const char *output);     /* comes before any download; may be NULL */
 } Command;
 
 #define MODEL_FLAGS "--model --hf-repo "
 
 static const Command commands[] = {
-    {"show", "FILE", 1, 1, MODEL_FLAGS "--key --all", run_show},
-    {"verify", "FILE...", 1, ANY_NUMBER, MODEL_FLAGS, run_verify},
+    {"show", "FILE", 1, 1, MODEL_FLAGS "--key --all", run_show, NULL},
+    {"verify", "FILE...", 1, ANY_NUMBER, MODEL_FLAGS, run_verify, NULL},
     {"split", "IN OUT", 2, 2,
      MODEL_FLAGS "--split-max-tensors --split-max-size --no-tensor-first-split --dry-run",
-     run_split},
-    {"merge", "IN OUT", 2, 2, MODEL_FLAGS "--dry-run", run_merge},
-    {"fetch", "REPO[:TYPE]", 1, 1, "--vocab-only", run_fetch},
+     run_split, check_split},
+    {"merge", "IN OUT", 2, 2, MODEL_FLAGS "--dry-run", run_merge, check_merge},
+    {"fetch", "REPO[:TYPE]", 1, 1, "--vocab-only", run_fetch, NULL},
 };
 
 static int check_usage(const Command *command, int n_operands) {
@@ -121,13 +143,14 @@ static int run(int n_operands, char **operands) {
     while (strcmp(command->name, operands[0]) != 0) command++;
     const bool by_flag = option_given("--model") || option_given("--hf-repo");
     int status = check_usage(command, n_operands - 1 + by_flag);
+    if (!status && command->check) status = command->check(operands[n_operands - 1]);
     if (status) return status;
 
     /* A model that a flag names takes the command's place, as the first operand. */
     const char **words = calloc(n_operands + 1, sizeof(*words));
     if (!words) return report_failure("out of memory");
     memcpy(words, operands, n_operands * sizeof(*words));
-    if (by_flag) status = find_model(&words[0], false);
+    if (by_flag) status = find_model_as(&words[0], (HubParams){.kind = HUB_GGUF});
     if (!status) status = command->run(words + !by_flag);
     free(words);
     return status;

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "base/output.h"
+#include "common/input.h"
+#include "common/outputs.h"
 #include "job.h"
 
 enum { DEFAULT_CONTEXT = 512 };
@@ -127,6 +129,14 @@ static int check_usage(void) {
     return EXIT_OK;
 }
 
+/* A download may take hours, so what else can fail goes first. */
+static QuernStatus check_files(QuernError *err) {
+    if (job.text) TRY(input_check(job.text, err));
+    if (job.recorded) TRY(input_check(job.recorded, err));
+    if (job.base && access(job.base, R_OK)) return FAIL_ERRNO(err, "%s", job.base);
+    return job.saved ? check_output(job.saved, err) : QUERN_OK;
+}
+
 static int score_named(ModelName *models, char **operands) {
     const size_t n_local = job.n_models - repos.count;
     int status = EXIT_OK;
@@ -149,6 +159,8 @@ static int run(int n_operands, char **operands) {
     settle_logits_files();
     int status = check_usage();
     if (status) return status;
+    QuernError err;
+    if (repos.count && check_files(&err)) return report_error(&err);
     if (!job.context && !job.recorded) job.context = DEFAULT_CONTEXT;
     job.saved_format = format;
     job.max_divergence = max_divergence;

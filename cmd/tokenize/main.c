@@ -65,14 +65,15 @@ static const Option options[] = {
 
 /* Each of the first list makes no sense beside any of the second. */
 static const struct {
-    const char *flags[3], *others[8];
+    const char *flags[3], *others[9];
 } conflicts[] = {
     {{"--ids", "--binary"}, {"--count", "--color", "--json", "--offsets"}},
     {{"--binary"}, {"--ids", "--show-count"}},
     {{"--count"}, {"--color", "--offsets", "--show-count"}},
     {{"--color"}, {"--json", "--offsets"}},
     {{"--decode"},
-     {"--count", "--color", "--offsets", "--show-count", "--escape", "--ids", "--json"}},
+     {"--count", "--color", "--offsets", "--show-count", "--escape", "--ids", "--json",
+      "--no-parse-special"}},
     {{"--prompt"}, {"--file", "--stdin"}},
 };
 
@@ -101,6 +102,9 @@ static int survey_inputs(void) {
     job.total_size = job.prompt ? strlen(job.prompt) + 1 : 0;
     for (size_t i = 0; i < job.n_files; i++) {
         const char *path = job.files[i];
+        /* Encoding goes on past such a file, as wc does. Decoding would stop there. */
+        QuernError err;
+        if (decode && input_check(path, &err)) return report_error(&err);
         if (!strcmp(path, "-") && isatty(STDIN_FILENO)) report_note("type the input, then Ctrl-D");
         if (strcmp(path, "-") ? stat(path, &in) : fstat(STDIN_FILENO, &in)) continue;
         if (S_ISREG(in.st_mode) && in.st_dev == out.st_dev && in.st_ino == out.st_ino)
@@ -117,8 +121,8 @@ static int run_with_vocab(void) {
     const char *path;
     QuernVocab *vocab;
     QuernError err;
-    int status = find_model(&path, true);
-    if (!status) status = survey_inputs();
+    int status = survey_inputs();
+    if (!status) status = find_model(&path, true);
     if (status) return status;
     if (quern_vocab_open(&vocab, path, &err)) return report_error(&err);
     job.vocab = vocab;
@@ -138,6 +142,7 @@ static int run(int n_operands, char **operands) {
     if (binary >= 0 && !decode && qn_garbles(STDOUT_FILENO))
         return report_usage("--binary: is not for a terminal; use > FILE or a pipe");
     if (job.prompt && n_operands) return report_usage("%s: a file cannot go with -p", operands[0]);
+    if (!decode) doubt_escapes(job.prompt);
     const char **paths = calloc(files.count + n_operands + 1, sizeof(*paths));
     if (!paths) return report_failure("out of memory");
     for (size_t i = 0; i < files.count; i++) paths[job.n_files++] = files.items[i];

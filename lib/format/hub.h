@@ -3,13 +3,18 @@
 
 #include "base/error.h"
 
+typedef enum HubKind { HUB_ANY, HUB_CHECKPOINT, HUB_GGUF } HubKind;
+
 typedef struct HubParams {
+    HubKind kind;    /* what the caller can use; the other kind is not downloaded */
     bool vocab_only; /* leave out a checkpoint's weights, and a GGUF's later shards */
 
     /* Called often while a file downloads, last with done == total; never for a cached file. */
     void (*progress)(void *user, const char *file, uint64_t done, uint64_t total);
-    /* Called with the cause when the hub cannot be reached and the cache serves instead. */
+    /* Called before each wait for a busy hub, and when the cache serves in the place of the hub. */
     void (*warn)(void *user, const char *message);
+    /* Sees a checkpoint's other files before its weights are downloaded, and may refuse it. */
+    QuernStatus (*vet)(void *user, const char *folder, QuernError *err);
     void *user;
 } HubParams;
 

@@ -3,7 +3,9 @@ lib_sources += files(
   'gguf_read.c',
   'gguf_write.c',
   'hub.c',
+  'hub_choose.c',
   'hub_remote.c',
+  'hub_settings.c',
   'imatrix.c',
   'imatrix_file.c',
   'json.c',
@@ -13,5 +15,5 @@ lib_sources += files(
   'sniff.c',
 )
 if can_download
-  lib_sources += files('http.c')
+  lib_sources += files('http.c', 'hub_download.c')
 endif
