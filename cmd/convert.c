@@ -1,25 +1,31 @@
 /* quern-convert: a Hugging Face checkpoint to GGUF. */
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/fetch.h"
 #include "common/flags.h"
 #include "common/json_out.h"
+#include "common/outputs.h"
 #include "model/export.h"
 #include "model/recipe.h"
 
-static const char *output, *type_name, *model_name;
+static const char *pattern, *type_name, *model_name;
+static char output[PATH_MAX]; /* the pattern, filled in */
+
+static const char *const type_names[] = {"auto", "f32", "f16", "bf16", "q8_0", NULL};
 
 static const Option options[] = {
     {.names = "-o --output --outfile",
      .value = "FILE",
-     OPT_STRING(&output),
+     OPT_STRING(&pattern),
      .complete = COMPLETE_GGUF,
-     .help = "the GGUF file to write, or - for standard output"},
+     .help = "the GGUF file to write, or - for standard output; {ftype} in it becomes the type"},
     {.names = "--type --outtype",
      .value = "TYPE",
      OPT_STRING(&type_name),
-     .choices = CHOICES("auto", "f32", "f16", "bf16", "q8_0"),
+     .choices = type_names,
      .initial = "auto",
      .help = "the type of the matrices; auto keeps the checkpoint's, and quern-quantize has "
              "smaller ones"},
@@ -31,6 +37,44 @@ static const Option options[] = {
     {.heading = "In the place of DIR", .group = model_options},
     {0},
 };
+
+/* Fills in the fields that llama.cpp's converter knows. As there, they stand in the last part of
+ * the path alone. */
+static QuernStatus name_output(const char *type, QuernError *err) {
+    char lower[32] = "", upper[32] = "";
+    for (size_t i = 0; type[i] && i + 1 < sizeof(lower); i++) {
+        lower[i] = (char)tolower((uint8_t)type[i]);
+        upper[i] = (char)toupper((uint8_t)type[i]);
+    }
+    const char *const fields[][2] = {
+        {"{{", "{"},        {"}}", "}"},          {"{}", lower},      {"{0}", lower},
+        {"{ftype}", lower}, {"{outtype}", lower}, {"{FTYPE}", upper}, {"{OUTTYPE}", upper},
+    };
+    const char *slash = strrchr(pattern, '/'), *name = slash ? slash + 1 : pattern;
+    size_t length = 0;
+    for (const char *at = pattern; *at;) {
+        Text from = {at, 1}, to = from;
+        if (at >= name && (*at == '{' || *at == '}')) {
+            size_t i = 0;
+            while (i < COUNT(fields) && !text_starts(text_of(at), text_of(fields[i][0]))) i++;
+            if (i == COUNT(fields))
+                return FAIL(
+                    err, QUERN_ERR_ARGUMENT,
+                    "-o: '%s' starts none of {ftype}, {FTYPE}, {outtype}, {OUTTYPE} and {}; "
+                    "for a brace itself, write two",
+                    at);
+            from = text_of(fields[i][0]);
+            to = text_of(fields[i][1]);
+        }
+        if (to.size >= sizeof(output) - length)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "-o: the name is too long");
+        memcpy(output + length, to.data, to.size);
+        length += to.size;
+        at += from.size;
+    }
+    output[length] = '\0';
+    return QUERN_OK;
+}
 
 static void show_progress(void *arg, uint64_t done, uint64_t total) {
     (void)arg;
@@ -53,11 +97,8 @@ static void report_fallbacks(const Gguf *model, const WeightType *const *types,
 static QuernStatus report_result(const Gguf *model, const WeightType *const *types,
                                  const Preset *preset, QuernError *err) {
     Text family;
-    int64_t file_type;
     json_int_t weights = 0, bytes = 0;
     qn_gguf_text(qn_gguf_key(model, "general.architecture"), 0, &family);
-    qn_gguf_int(qn_gguf_key(model, "general.file_type"), 0, &file_type);
-    if (!preset) preset = qn_preset((int)file_type);
     for (size_t i = 0; i < model->n_tensors; i++) {
         const int64_t count = model->tensors[i].dims[0] * tensor_rows(&model->tensors[i]);
         weights += count;
@@ -85,6 +126,11 @@ static QuernStatus convert(const Source *source, const WeightType **types, Quern
         if (model->tensors[i].type->unpack) types[i] = wanted[i] = model->tensors[i].type;
     report_fallbacks(model, types, wanted);
 
+    int64_t file_type;
+    qn_gguf_int(qn_gguf_key(model, "general.file_type"), 0, &file_type);
+    const Preset *preset = recipe.preset ? recipe.preset : qn_preset((int)file_type);
+    TRY(name_output(preset->name, err));
+
     const Text name = {model_name, model_name ? strlen(model_name) : 0};
     const GgufKey key = {.name = "general.name", .type = GGUF_STRING, .count = 1, .data = &name};
     const ExportParams params = {.types = types,
@@ -95,7 +141,7 @@ static QuernStatus convert(const Source *source, const WeightType **types, Quern
                                  .progress = show_progress};
     TRY(qn_export(source, output, &params, err));
     progress_clear();
-    return report_result(model, types, recipe.preset, err);
+    return report_result(model, types, preset, err);
 }
 
 static int convert_folder(const char *folder) {
@@ -121,18 +167,43 @@ static bool is_utf8(const char *text) {
     return string != NULL;
 }
 
+/* Until the checkpoint is read, "auto" stands for its type. */
+static int check_pattern(void) {
+    QuernError err;
+    struct stat info;
+    if (!pattern) return report_usage("no output: give -o FILE");
+    if (is_one_of(pattern, type_names))
+        return report_usage("-o %s: takes a file, such as ./%s; --type chooses the type", pattern,
+                            pattern);
+    if (cli.json && qn_is_stdout(pattern))
+        return report_usage("--json and -o -: both need standard output");
+    if (name_output(type_name, &err)) return report_usage_error(&err);
+    if (!check_output(output, &err)) return EXIT_OK;
+    if (!stat(output, &info) && S_ISDIR(info.st_mode))
+        qn_error_hint(&err, "name the file too, as in -o '%s%smodel-{FTYPE}.gguf'", output,
+                      text_ends(text_of(output), TEXT("/")) ? "" : "/");
+    return report_error(&err);
+}
+
+static QuernStatus vet_with_tokenizer(void *user, const char *folder, QuernError *err) {
+    QuernVocab *vocab;
+    TRY(vet_checkpoint(user, folder, err));
+    TRY(quern_vocab_open(&vocab, folder, err));
+    quern_vocab_close(vocab);
+    return QUERN_OK;
+}
+
 static int run(int n_operands, char **operands) {
     const bool flag_given = option_given("-m") || option_given("-hf");
     if (n_operands && flag_given) return report_usage("DIR, -m and -hf: give only one of them");
     if (!n_operands && !flag_given) return report_usage("no checkpoint: give DIR or -hf REPO");
-    if (!output) return report_usage("no output: give -o FILE");
-    if (cli.json && !strcmp(output, "-"))
-        return report_usage("--json and -o -: both need standard output");
     if (model_name && !is_utf8(model_name)) return report_usage("--name: not valid UTF-8");
+    int status = check_pattern();
+    if (status) return status;
     if (n_operands) return convert_folder(operands[0]);
 
     const char *folder;
-    const int status = find_model(&folder, false);
+    status = find_model_as(&folder, (HubParams){.kind = HUB_CHECKPOINT, .vet = vet_with_tokenizer});
     return status ? status : convert_folder(folder);
 }
 
@@ -150,7 +221,9 @@ static const Section sections[] = {
     {"Output",
      "The file depends on the checkpoint's contents and the options alone, not on paths, threads "
      "or the CPU. With --json, standard output gets an object with output, architecture, type, "
-     "n_tensors, n_params and tensor_bytes."},
+     "n_tensors, n_params and tensor_bytes.\n\n"
+     "In the file's name, {ftype}, {outtype} and {} become its type, such as bf16, and {FTYPE} and "
+     "{OUTTYPE} the same in capitals. {{ and }} stand for braces."},
     {0},
 };
 
