@@ -3,15 +3,18 @@
 import gzip
 import io
 import json
+import os
+import resource
 import select
 import subprocess
+import threading
 from pathlib import Path
 
 import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse
-from conftest import BUILD, isas_present, quern
+from conftest import BUILD, isas_present, peak_memory, quern
 from encoder import Encoder, records, results, run_embed, sentence_files, unit, words
 
 KINDS = ["bert", "roberta", "xlm-roberta"]
@@ -376,6 +379,95 @@ def test_a_file_is_whole_or_untouched(plain, name, tmp_path):
     assert "No space" in failure(plain[1], TEXTS, "-o", "/dev/full")
 
 
+@pytest.fixture(scope="module")
+def tripwire(tmp_path_factory):
+    """A reranker that fails on the first line that it runs."""
+    model = Encoder(labels=1)
+    model.tensors["encoder.layer.1.output.dense.bias"][0] = np.inf
+    return model.save(tmp_path_factory.mktemp("tripwire"))
+
+
+GOOD = (words(20) + "\n").encode() * 200
+BAD_ENDINGS = {
+    "line 201: its 3": GOOD + words(330).encode(),
+    "line 201: is not UTF-8": GOOD + b"caf\xe9\n",
+    "incomplete gzip": gzip.compress(GOOD + words(3000).replace(" ", "\n").encode())[:-4],
+}
+
+
+@pytest.mark.parametrize("message", BAD_ENDINGS)
+@pytest.mark.parametrize(
+    "flags",
+    ["--pooling mean -o out.npy", "--pooling none -o out", "--query ba --top 3"]
+    + ["--query ba -o out.jsonl", "--query ba --output-format npy"],
+)
+def test_a_bad_line_is_refused_before_the_work(tripwire, message, flags, tmp_path):
+    (tmp_path / "good").write_bytes(GOOD)
+    (tmp_path / "bad").write_bytes(BAD_ENDINGS[message])
+    for inputs, cause in (["-"], message), (["good", "bad"], message), (["good"], "not finite"):
+        args = [*flags.split(), *inputs]
+        done = run_embed(tripwire, BAD_ENDINGS[message], *args, status=1, cwd=tmp_path)
+        assert cause in done.stderr.decode() and (cause != message or not done.stdout)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad", "good"]
+
+
+@pytest.mark.parametrize("name", ["out.npy", "out.jsonl"])
+def test_too_little_room_is_refused_before_the_work(tripwire, name, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40000, 40000))
+
+    args = ["--pooling", "mean", "-o", tmp_path / name]
+    assert b"too large" in run_embed(tripwire, GOOD, *args, status=1, preexec_fn=limit).stderr
+    done = run_embed(tripwire, GOOD * 9, *args, status=1, preexec_fn=limit, env={"TMPDIR": ""})
+    assert f"keeping a copy in {tmp_path}: File too large".encode() in done.stderr
+
+
+def test_checking_first_changes_no_result(plain, tmp_path):
+    first, empty, out = tmp_path / "first.gz", tmp_path / "empty", tmp_path / "out"
+    first.write_bytes(gzip.compress(b"\xef\xbb\xbfba\\nde\r\n\r\nde"))
+    empty.touch()
+    args, piped = ["-e", first, empty, "-", first], gzip.compress(GOOD + b"ba\\\\n")
+    run_embed(plain[1], piped, *args, "-o", out)
+    assert out.read_bytes() == run_embed(plain[1], piped, *args).stdout
+    assert len(out.read_bytes().splitlines()) == 207
+    done = run_embed(plain[1], piped, "-o", out, status=1, env={"TMPDIR": str(tmp_path / "no")})
+    assert b"keeping a copy" in done.stderr
+
+
+def test_the_check_of_a_pipe_takes_bounded_memory(plain, tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    peaks = []
+    for count in 1, 400:
+        data = (b"ba" + b" " * 50000 + b"\n") * count
+        threading.Thread(target=pipe.write_bytes, args=(data,), daemon=True).start()
+        peaks.append(peak_memory("embed", "-m", plain[1], "-t1", pipe, "-o", tmp_path / "o.npy")[1])
+        assert np.load(tmp_path / "o.npy").shape == (count, 64)
+    assert peaks[1] - peaks[0] < len(data) / 2
+
+
+def test_a_name_is_not_taken_for_another_format(plain, tmp_path):
+    for name in ["json", "JSON", "json+", "npy", "jsonl", "raw", "a.csv", "a.npz", "a.jsonl.gz"]:
+        done = run_embed(plain[1], TEXTS, "-o", name, status=2, cwd=tmp_path)
+        assert b"--output-format" in done.stderr
+    assert not list(tmp_path.iterdir())
+    for name, *args in [["./json"], ["a.csv", "--output-format", "jsonl"], ["a.json"]]:
+        run_embed(plain[1], TEXTS, "-o", name, *args, cwd=tmp_path)
+        assert (tmp_path / name).read_bytes() == run_embed(plain[1], TEXTS).stdout
+    run_embed(plain[1], TEXTS, "-o", tmp_path / "A.NPY")
+    assert np.load(tmp_path / "A.NPY").shape == (len(TEXTS), 64)
+
+
+def test_a_tab_parts_a_pair_as_in_llama_embedding(ranker):
+    flags = ["--pooling", "rank", "--embd-normalize", -1]
+    expected = [ranker[0].scores(text, QUERY)[0] for text in TEXTS]
+    assert_close(results(ranker[1], [f"{QUERY}\t{text}" for text in TEXTS], *flags), expected)
+    assert_close(results(ranker[1], b"", "-e", "-p", rf"{QUERY}\t{TEXTS[0]}", *flags), expected[:1])
+    assert "line 1: has several tabs" in failure(ranker[1], ["ba\tde\tba"], *flags)
+    assert b"\\t is taken as two" in run_embed(ranker[1], b"", "-p", r"ba\tde", *flags).stderr
+    assert "not vectors" in failure(ranker[1], TEXTS, "--query", QUERY, "--embd-normalize", 2)
+
+
 def test_top_ranks_the_lines(ranker):
     texts = [words(3, seed) for seed in range(20)] * 2 + ['"é\\\t']
     every = records(ranker[1], texts, "--query", QUERY)
@@ -407,5 +499,7 @@ def test_requests_that_make_no_sense(plain, ranker):
         ["--query", QUERY, "--pooling", "none"],
         ["--query", QUERY, "--top", 1, "--output-format", "npy"],
         ["--embd-normalize", 1],
+        ["--line-buffered", "-o", plain[1].parent / "out.jsonl"],
+        ["--line-buffered", "--query", QUERY, "--top", 1],
     ]:
         failure(plain[1], TEXTS, *args, status=2)

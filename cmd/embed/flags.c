@@ -53,7 +53,7 @@ const Option embed_options[] = {
      .help = "answer each line before reading the next; slower, and not for gzip"},
     {.names = "--embd-separator --cls-separator",
      OPT_REFUSED,
-     .help = "a line is a text; see --escape and --query"},
+     .help = "a line is a text, and a tab parts a pair; see --escape and --query"},
 
     {.heading = "Output"},
     {.names = "-o --output",

@@ -1,7 +1,9 @@
 #include "lines.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 #include <utf8proc.h>
 #include <zlib.h>
 
@@ -11,7 +13,7 @@ enum { READ_SIZE = 4096, MAX_LINE = 16 << 20 };
 
 QuernStatus lines_open(Lines *lines, const char *path, bool prompt, QuernError *err) {
     struct stat info;
-    *lines = (Lines){0};
+    *lines = (Lines){.bytewise = prompt};
     if (!stat(strcmp(path, "-") ? path : "/dev/stdin", &info) && S_ISREG(info.st_mode))
         lines->file_size = (double)info.st_size;
     return (prompt ? input_open_raw : input_open)(&lines->input, path, err);
@@ -21,6 +23,31 @@ QuernStatus lines_of(Lines *lines, const char *name, const char *text, QuernErro
     *lines = (Lines){.input.name = name, .ended = true};
     buffer_add(&lines->buffer, *text ? text : "\n", MAX(strlen(text), 1));
     return lines->buffer.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+static QuernStatus copy_failed(const Lines *lines, QuernError *err) {
+    qn_error_set_errno(err, "%s: keeping a copy in %s", lines->input.name, lines->copy_folder);
+    qn_error_hint(err, "name the input as a file, or set TMPDIR to a folder with room");
+    return QUERN_ERR_IO;
+}
+
+QuernStatus lines_keep(Lines *lines, const char *folder, QuernError *err) {
+    if (lines->input.file_size || lines->ended) return QUERN_OK;
+    char path[PATH_MAX];
+    lines->copy_folder = folder;
+    TRY(qn_path(path, err, "%s/quern-XXXXXX", folder));
+    const int fd = mkostemp(path, O_CLOEXEC);
+    if (fd < 0) return copy_failed(lines, err);
+    unlink(path);
+    lines->copy = fdopen(fd, "w+b");
+    if (lines->copy) return QUERN_OK;
+    close(fd);
+    return FAIL_MEMORY(err);
+}
+
+void lines_replay(Lines *lines, const char *name, FILE *copy) {
+    *lines = (Lines){.input = {.raw = copy, .name = name}};
+    rewind(copy);
 }
 
 void lines_blame(const Lines *lines, QuernError *err) {
@@ -36,12 +63,15 @@ static QuernStatus read_more(Lines *lines, QuernError *err) {
     lines->searched = b->size;
     lines->start = 0;
 
-    const size_t wanted = lines->input.raw ? 1 : READ_SIZE;
+    const size_t wanted = lines->bytewise ? 1 : READ_SIZE;
     size_t got;
     if (!buffer_room(b, wanted)) return FAIL_MEMORY(err);
     TRY(input_read(&lines->input, b->data + b->size, wanted, &got, err));
-    b->size += got;
     lines->ended = got < wanted;
+    if (lines->copy && (fwrite(b->data + b->size, 1, got, lines->copy) < got ||
+                        (lines->ended && fflush(lines->copy))))
+        return copy_failed(lines, err);
+    b->size += got;
     return QUERN_OK;
 }
 

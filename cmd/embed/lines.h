@@ -10,7 +10,9 @@ typedef struct Lines {
     size_t start, searched; /* in the buffer: the next line, and how far it has no line feed */
     size_t number;          /* of the latest line, from 1 */
     double file_size;       /* 0 if it is not known */
-    bool ended;
+    bool ended, bytewise;
+    FILE *copy; /* gets what is read; not closed with the lines */
+    const char *copy_folder;
 } Lines;
 
 /* With `prompt`, it never reads past the end of a line, and so cannot take gzip. */
@@ -18,6 +20,13 @@ QuernStatus lines_open(Lines *lines, const char *path, bool prompt, QuernError *
 
 /* Takes a copy of an argument in the place of a file. An empty one is one empty line. */
 QuernStatus lines_of(Lines *lines, const char *name, const char *text, QuernError *err);
+
+/* Before the first line: if the input cannot be opened a second time, starts `copy` in a nameless
+ * file in `folder`. The caller closes it, or hands it to lines_replay(). */
+QuernStatus lines_keep(Lines *lines, const char *folder, QuernError *err);
+
+/* Reads such a copy from its start, and takes it over. */
+void lines_replay(Lines *lines, const char *name, FILE *copy);
 
 /* Gives the next line, without its LF or CRLF or a byte-order mark; *text is NULL after the last.
  * It lasts until the next call, and may be changed. */

@@ -1,4 +1,5 @@
 embed_sources = files(
+  'feed.c',
   'flags.c',
   'lines.c',
   'main.c',

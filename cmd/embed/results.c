@@ -6,29 +6,22 @@
 #include "common/json_out.h"
 #include "format/npy.h"
 
+/* Less than the numbers of a vector take in JSON, with their nine digits and their commas. */
+enum { JSON_BYTES_PER_VALUE = 10 };
+
 typedef struct Ranked {
     float score;
     size_t index;
     json_t *record;
 } Ranked;
 
-static QuernStatus write_bytes(Results *r, QuernError *err) {
-    if (r->bytes.failed) return FAIL_MEMORY(err);
-    const size_t size = r->bytes.size;
-    r->bytes.size = 0;
-    return qn_output_write(r->file, r->bytes.data, size, err);
-}
-
-/* It is as long for one number of rows as for another. */
-static QuernStatus write_npy_header(Results *r, QuernError *err) {
-    const int n_dims = r->scores && r->width == 1 ? 1 : 2;
-    return qn_npy_begin(r->file, n_dims, (int64_t[]){r->n_rows, r->width}, err);
-}
-
-QuernStatus results_begin(Results *r, QuernError *err) {
+QuernStatus results_begin(Results *r, int64_t n_rows, QuernError *err) {
     r->texts = json_array();
     if (!r->texts) return FAIL_MEMORY(err);
-    return r->npy && !qn_output_is_stream(r->file) ? write_npy_header(r, err) : QUERN_OK;
+    const int n_dims = r->scores && r->width == 1 ? 1 : 2;
+    if (r->npy) return qn_npy_begin(r->file, n_dims, (int64_t[]){n_rows, r->width}, err);
+    if (r->top || !n_rows) return QUERN_OK;
+    return qn_output_reserve(r->file, (size_t)n_rows * r->width * JSON_BYTES_PER_VALUE, err);
 }
 
 QuernStatus results_expect(Results *r, Text text, QuernError *err) {
@@ -71,10 +64,12 @@ static json_t *record_of(Results *r, const Embedded *x) {
 static QuernStatus write_record(Results *r, const json_t *record, QuernError *err) {
     char *line = dump_json(record, JSON_REAL_PRECISION(9)); /* gives any float back exactly */
     if (!line) return FAIL_MEMORY(err);
+    r->bytes.size = 0;
     buffer_add(&r->bytes, line, strlen(line));
     free(line);
     buffer_add(&r->bytes, "\n", 1);
-    return write_bytes(r, err);
+    if (r->bytes.failed) return FAIL_MEMORY(err);
+    return qn_output_write(r->file, r->bytes.data, r->bytes.size, err);
 }
 
 /* Ranking */
@@ -125,12 +120,7 @@ QuernStatus results_take(Results *r, const Embedded *result, QuernError *err) {
         if (!isfinite(x.values[i]))
             return FAIL(err, QUERN_ERR_FORMAT, "the model: gives values that are not finite");
 
-    if (r->npy) {
-        /* The header comes first and holds the count, so a pipe has to wait for the last row. */
-        buffer_add(&r->bytes, x.values, n_values * sizeof(float));
-        if (r->bytes.failed) return FAIL_MEMORY(err);
-        return qn_output_is_stream(r->file) ? QUERN_OK : write_bytes(r, err);
-    }
+    if (r->npy) return qn_output_write(r->file, x.values, n_values * sizeof(float), err);
     json_auto_t *record = record_of(r, &x);
     if (!record) return FAIL_MEMORY(err);
     return r->top ? rank(r, (Ranked){x.values[0], x.index, record}, err)
@@ -141,11 +131,6 @@ QuernStatus results_end(Results *r, QuernError *err) {
     keep_best(r, r->top);
     for (size_t i = 0; i < BUFFER_COUNT(r->best, Ranked); i++)
         TRY(write_record(r, ((const Ranked *)r->best.data)[i].record, err));
-    if (r->npy) {
-        if (!qn_output_is_stream(r->file)) TRY(qn_output_rewind(r->file, err));
-        TRY(write_npy_header(r, err));
-        TRY(write_bytes(r, err));
-    }
     return qn_output_commit(r->file, err);
 }
 

@@ -16,13 +16,14 @@ typedef struct Results {
 
     json_t *texts; /* of the scores that are still to come */
     Buffer best;   /* of Ranked */
-    Buffer bytes;  /* not written yet */
+    Buffer bytes;  /* a line that is being put together */
     int64_t n_rows;
     size_t n_texts, n_tokens, n_cut;
 } Results;
 
-/* Call it once the fields of the first group are set. */
-QuernStatus results_begin(Results *r, QuernError *err);
+/* Call it once the fields of the first group are set. It claims room for the rows that are known to
+ * be coming, which for .npy must be all of them. */
+QuernStatus results_begin(Results *r, int64_t n_rows, QuernError *err);
 
 /* Announces the text that the embedder has just taken. */
 QuernStatus results_expect(Results *r, Text text, QuernError *err);

@@ -40,6 +40,10 @@ struct Embedder {
     float *values; /* of one result */
 };
 
+static int result_rows(const Embedder *e, int n_tokens) {
+    return e->model.pooling == POOLING_NONE ? n_tokens : 1;
+}
+
 static QuernStatus choose_limits(Embedder *e, QuernModel *model, QuernError *err) {
     const QuernContextParams *p = &e->params.context;
     const int n_added = (int)(e->before.count + e->after.count);
@@ -78,12 +82,11 @@ static QuernStatus prepare(Embedder *e, QuernModel *model, QuernError *err) {
     TRY(quern_context_new(&e->ctx, model, &p, err));
     TRY(qn_embed_reader_new(&e->reader, e, err));
 
-    const size_t result_rows = e->model.pooling == POOLING_NONE ? e->max_tokens : 1;
     e->tokens = calloc(e->max_rows, sizeof(*e->tokens));
     e->sequences = calloc(e->max_rows, sizeof(*e->sequences));
     e->segments = calloc(e->max_rows, sizeof(*e->segments));
     e->wanted = calloc(e->max_rows, sizeof(*e->wanted));
-    e->values = calloc(result_rows * e->width, sizeof(*e->values));
+    e->values = calloc((size_t)result_rows(e, e->max_tokens) * e->width, sizeof(*e->values));
     return e->tokens && e->sequences && e->segments && e->wanted && e->values ? QUERN_OK
                                                                               : FAIL_MEMORY(err);
 }
@@ -262,7 +265,7 @@ bool qn_embedder_put(Embedder *e, const EmbedTokens *tokens) {
         .index = e->n_taken++,
         .n_tokens = tokens->count,
         .n_cut = tokens->n_cut,
-        .n_rows = e->model.pooling == POOLING_NONE ? tokens->count : 1,
+        .n_rows = result_rows(e, tokens->count),
         .width = e->width,
     };
     return true;
@@ -271,5 +274,12 @@ bool qn_embedder_put(Embedder *e, const EmbedTokens *tokens) {
 QuernStatus qn_embedder_add(Embedder *e, const Text *query, Text text, QuernError *err) {
     TRY(qn_embed_read(e->reader, &(EmbedInput){.query = query, .text = text}, &e->latest, err));
     while (!qn_embedder_put(e, &e->latest)) TRY(qn_embedder_flush(e, err));
+    return QUERN_OK;
+}
+
+QuernStatus qn_embedder_check(Embedder *e, const Text *query, Text text, int *n_rows,
+                              QuernError *err) {
+    TRY(qn_embed_read(e->reader, &(EmbedInput){.query = query, .text = text}, &e->latest, err));
+    *n_rows = result_rows(e, e->latest.count);
     return QUERN_OK;
 }

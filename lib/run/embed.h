@@ -56,6 +56,10 @@ int qn_embedder_max_tokens(const Embedder *embedder);
  * that is too long gives QUERN_ERR_FULL and changes nothing. */
 QuernStatus qn_embedder_add(Embedder *embedder, const Text *query, Text text, QuernError *err);
 
+/* Fails as qn_embedder_add() would, but takes nothing. Sets the rows that its result would have. */
+QuernStatus qn_embedder_check(Embedder *embedder, const Text *query, Text text, int *n_rows,
+                              QuernError *err);
+
 /* Delivers every result that is still owed. After a failure they are dropped. */
 QuernStatus qn_embedder_flush(Embedder *embedder, QuernError *err);
 
