@@ -102,9 +102,6 @@ static int survey_inputs(void) {
     job.total_size = job.prompt ? strlen(job.prompt) + 1 : 0;
     for (size_t i = 0; i < job.n_files; i++) {
         const char *path = job.files[i];
-        /* Encoding goes on past such a file, as wc does. Decoding would stop there. */
-        QuernError err;
-        if (decode && input_check(path, &err)) return report_error(&err);
         if (!strcmp(path, "-") && isatty(STDIN_FILENO)) report_note("type the input, then Ctrl-D");
         if (strcmp(path, "-") ? stat(path, &in) : fstat(STDIN_FILENO, &in)) continue;
         if (S_ISREG(in.st_mode) && in.st_dev == out.st_dev && in.st_ino == out.st_ino)
@@ -121,8 +118,8 @@ static int run_with_vocab(void) {
     const char *path;
     QuernVocab *vocab;
     QuernError err;
-    int status = survey_inputs();
-    if (!status) status = find_model(&path, true);
+    int status = find_model(&path, true);
+    if (!status) status = survey_inputs();
     if (status) return status;
     if (quern_vocab_open(&vocab, path, &err)) return report_error(&err);
     job.vocab = vocab;
@@ -137,11 +134,20 @@ static int run_with_vocab(void) {
     return status;
 }
 
+/* Encoding goes on past a file that it cannot open, as wc does. Decoding would stop there. */
+static QuernStatus check_files(int n_operands, char **operands, QuernError *err) {
+    for (size_t i = 0; i < files.count; i++) TRY(input_check(files.items[i], err));
+    for (int i = 0; i < n_operands; i++) TRY(input_check(operands[i], err));
+    return QUERN_OK;
+}
+
 static int run(int n_operands, char **operands) {
     if (check_conflicts()) return EXIT_USAGE;
     if (binary >= 0 && !decode && qn_garbles(STDOUT_FILENO))
         return report_usage("--binary: is not for a terminal; use > FILE or a pipe");
     if (job.prompt && n_operands) return report_usage("%s: a file cannot go with -p", operands[0]);
+    QuernError err;
+    if (decode && check_files(n_operands, operands, &err)) return report_error(&err);
     if (!decode) doubt_escapes(job.prompt);
     const char **paths = calloc(files.count + n_operands + 1, sizeof(*paths));
     if (!paths) return report_failure("out of memory");
