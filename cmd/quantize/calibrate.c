@@ -17,7 +17,7 @@ static struct {
     int32_t n_chunks, length;
     double bits;
     size_t bytes;
-    bool keep_norms;
+    bool rescale_norms;
 } given;
 
 static struct {
@@ -56,9 +56,13 @@ const Option calibration_options[] = {
      OPT_INT(&given.length, 16, MAX_PASS_ROWS),
      .initial = "512",
      .help = "tokens in a chunk"},
+    {.names = "--rescale-norms",
+     OPT_SET(&given.rescale_norms),
+     .help = "move outliers' scale from the last norm to the output matrix; this keeps the "
+             "probabilities, but not the logits or the fit of adapters"},
     {.names = "--keep-norms",
-     OPT_SET(&given.keep_norms),
-     .help = "do not trade scale between the last norm and the output matrix"},
+     OPT_CLEAR(&given.rescale_norms),
+     .help = "do not, which is the default"},
     {.names = "--state",
      .value = "FILE",
      OPT_STRING(&given.state),
@@ -72,8 +76,8 @@ bool has_budget(void) {
 }
 
 QuernStatus check_calibration_flags(QuernError *err) {
-    static const char *const dependent[] = {"--bpw",      "--size",       "--chunks",
-                                            "--ctx-size", "--keep-norms", "--state"};
+    static const char *const dependent[] = {
+        "--bpw", "--size", "--chunks", "--ctx-size", "--keep-norms", "--rescale-norms", "--state"};
     static const char *const conflicts[][2] = {
         {"--calibrate", "--imatrix"}, {"--bpw", "--size"}, {"--bpw", "--recipe"},
         {"--size", "--recipe"},       {"--bpw", "--pure"}, {"--size", "--pure"},
@@ -254,7 +258,7 @@ QuernStatus calibrate(Job *job, QuernError *err) {
     CalibrationParams params = {
         .text = &work.chunks,
         .n_chunks = given.n_chunks,
-        .keep_norms = given.keep_norms,
+        .rescale_norms = given.rescale_norms,
         .threads = thread_count(),
         .progress = show_progress,
         .report = report_outcome,

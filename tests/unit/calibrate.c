@@ -200,7 +200,7 @@ TEST(allotting_is_as_cheap_as_trying_everything) {
 
 static int count_records(uint64_t fingerprint) {
     Journal *journal;
-    assert_ok(qn_journal_open(&journal, "state", fingerprint, &err));
+    assert_ok(qn_journal_open(&journal, "state", fingerprint, NULL, &err));
     const uint8_t *first = qn_journal_find(journal, 1, 5), *second = qn_journal_find(journal, 2, 6);
     if (first) assert_memory_equal(first, "first", 5);
     if (second) assert_memory_equal(second, "second", 6);
@@ -211,8 +211,8 @@ static int count_records(uint64_t fingerprint) {
 TEST(a_journal_keeps_only_whole_and_current_records) {
     enum { MAGIC = 20, HEADER = 32, FIRST_END = HEADER + 24 + 5, SIZE = FIRST_END + 24 + 6 };
     Journal *journal, *other;
-    assert_ok(qn_journal_open(&journal, "state", 7, &err));
-    assert_refused(qn_journal_open(&other, "state", 7, &err), "another calibration");
+    assert_ok(qn_journal_open(&journal, "state", 7, NULL, &err));
+    assert_refused(qn_journal_open(&other, "state", 7, NULL, &err), "another calibration");
     assert_ok(qn_journal_add(journal, 1, "first", 5, &err));
     assert_ok(qn_journal_add(journal, 2, "second", 6, &err));
     qn_journal_close(journal, false);
@@ -236,7 +236,7 @@ TEST(a_journal_keeps_only_whole_and_current_records) {
         bytes[at] ^= 0x80;
     }
     put_text("state", "notes");
-    assert_refused(qn_journal_open(&journal, "state", 7, &err), "left alone");
+    assert_refused(qn_journal_open(&journal, "state", 7, NULL, &err), "left alone");
     assert_file_holds("state", "notes");
 }
 

@@ -3,7 +3,10 @@
  * A channel that is a hundred times the others multiplies the error of its column by as much, and
  * sets the step to which engines round every activation of its block. No choice of codes helps
  * with that. But the norm before the matrix can shrink the channel, and the column can grow to
- * match. A column grows around its mean, which moves all logits alike and so no probability. */
+ * match. A column grows around its mean, which moves all logits alike and so no probability.
+ *
+ * The result is another model to a repeat penalty and to an adapter, so it is made only on request.
+ */
 #pragma once
 
 #include "study/calibrate/moments.h"

@@ -4,17 +4,13 @@
 #include <string.h>
 #include <zlib.h>
 
-#include "config.h"
 #include "model/maker.h"
 #include "study/calibrate/balance.h"
 #include "study/calibrate/blas.h"
 #include "study/calibrate/internal.h"
 #include "study/inputs.h"
 
-/* Raise it whenever the same input would give other bytes, so that old state is not resumed. */
-enum { METHOD = 1 };
-
-enum { READ_BYTES = 1 << 20, SCOUTED_ONE_IN = 4, SCOUTED_PER_COLUMN = 4 };
+enum { SCOUTED_ONE_IN = 4, SCOUTED_PER_COLUMN = 4 };
 
 /* Below the fewest, a wide matrix would have hardly more inputs than columns. */
 enum { FEWEST_USUAL_TOKENS = 1 << 14, MOST_USUAL_TOKENS = 1 << 15 };
@@ -46,53 +42,6 @@ QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernErro
     return status;
 }
 
-typedef struct Digest {
-    uLong crc, adler;
-} Digest;
-
-static void digest(Digest *d, const void *data, size_t size) {
-    if (size) *d = (Digest){crc32_z(d->crc, data, size), adler32_z(d->adler, data, size)};
-}
-
-static void digest_key(Digest *d, const GgufKey *key) {
-    digest(d, key->name, strlen(key->name) + 1);
-    if (key->type != GGUF_STRING) digest(d, key->data, key->count * qn_gguf_types[key->type].size);
-    for (size_t i = 0; key->type == GGUF_STRING && i < key->count; i++)
-        digest(d, ((const Text *)key->data)[i].data, ((const Text *)key->data)[i].size);
-}
-
-static QuernStatus digest_tensor(Digest *d, const Source *source, const GgufTensor *t,
-                                 QuernError *err) {
-    digest(d, t->name, strlen(t->name) + 1);
-    digest(d, t->dims, sizeof(t->dims));
-    digest(d, &t->type->id, sizeof(t->type->id));
-    if (!t->size) return QUERN_OK;
-    const size_t row_bytes = type_bytes(t->type, t->dims[0]);
-    const int64_t step = (int64_t)DIV_UP(READ_BYTES, row_bytes);
-    uint8_t *rows = malloc(step * row_bytes);
-    if (!rows) return FAIL_MEMORY(err);
-    for (int64_t first = 0; first < tensor_rows(t); first += step) {
-        const int64_t n = MIN(step, tensor_rows(t) - first);
-        qn_source_read(source, t, first, n, rows);
-        digest(d, rows, n * row_bytes);
-    }
-    free(rows);
-    return QUERN_OK;
-}
-
-/* Goes by contents, since names and times survive changes. */
-static QuernStatus open_journal(Calibration *c, QuernError *err) {
-    const int32_t settings[] = {METHOD, c->n_chunks, c->length, c->params.keep_norms};
-    Digest d = {0, 1};
-    digest(&d, QN_VERSION, sizeof(QN_VERSION));
-    digest(&d, settings, sizeof(settings));
-    digest(&d, c->tokens, (size_t)c->n_chunks * c->length * sizeof(int32_t));
-    for (size_t i = 0; i < c->model->n_keys; i++) digest_key(&d, &c->model->keys[i]);
-    for (size_t i = 0; i < c->model->n_tensors; i++)
-        TRY(digest_tensor(&d, c->source, &c->model->tensors[i], err));
-    return qn_journal_open(&c->journal, c->params.state, (uint64_t)d.crc << 32 | d.adler, err);
-}
-
 static QuernStatus prepare(Calibration *c, QuernError *err) {
     const Chunks *text = c->params.text;
     c->n_chunks = MIN(c->params.n_chunks, text->count);
@@ -105,7 +54,7 @@ static QuernStatus prepare(Calibration *c, QuernError *err) {
     if (!c->tokens || !c->versions || !c->supplies) return FAIL_MEMORY(err);
     for (int64_t i = 0; i < c->n_chunks; i++)
         qn_chunk_tokens(text, (int32_t)(i * text->count / c->n_chunks), c->tokens + i * c->length);
-    return open_journal(c, err);
+    return qn_open_state(c, err);
 }
 
 QuernStatus qn_calibration_open(Calibration **calibration, const Source *source,
@@ -199,7 +148,8 @@ static void adopt(const Run *r, int index) {
     WeightId ids[MAX_PARTS] = {0};
     for (int i = qn_op_weights(op, ids); i--;)
         if (is_pending(r, ids[i])) adopt_weight(r, ids[i]);
-    if (!qn_can_balance(r->graph, op) || !r->c->versions[ids[0]].bytes) return;
+    if (!r->c->params.rescale_norms || !qn_can_balance(r->graph, op)) return;
+    if (!r->c->versions[ids[0]].bytes) return;
     adopt_weight(r, op->linear.norm.weight);
     if (op->linear.norm.bias) adopt_weight(r, op->linear.norm.bias);
 }
@@ -230,7 +180,7 @@ static QuernStatus save_fitting(const Run *r, const Fitting *f, QuernError *err)
 
 static QuernStatus fit_op(const Run *r, int op, Tape *tape, Tape *original, QuernError *err) {
     Fitting f = {
-        .op = op, .tape = tape, .original = original, .keep_norms = r->c->params.keep_norms};
+        .op = op, .tape = tape, .original = original, .rescale_norms = r->c->params.rescale_norms};
     WeightId ids[MAX_PARTS];
     for (int i = qn_op_weights(&r->graph->ops[op], ids); i--;)
         if (is_pending(r, ids[i])) f.parts[i].type = r->types[tensor_of(r->c, ids[i])];

@@ -12,7 +12,7 @@ typedef struct CalibrationParams {
     const Chunks *text; /* at least two chunks, within qn_chunk_limits() */
     int n_chunks;       /* to take, evenly spread; at least two */
     const char *state;  /* the file that keeps finished work; NULL for a temporary one */
-    bool keep_norms;    /* change no tensor but those that are quantized */
+    bool rescale_norms; /* as balance.h describes; otherwise only quantized tensors change */
     int threads;        /* 0 for the default */
 
     /* Called from the caller's thread. Either may be NULL. */

@@ -254,7 +254,7 @@ static QuernStatus balance(Fit *f, QuernError *err) {
 
 static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
     const Graph *g = f->deck->graph;
-    if (!f->job->keep_norms && qn_can_balance(g, f->op)) TRY(balance(f, err));
+    if (f->job->rescale_norms && qn_can_balance(g, f->op)) TRY(balance(f, err));
     TRY(read_sample(f, SAMPLE_ROWS, err));
     if (has_matrices(f->op)) {
         const double scale = f->op->linear.scale != 0 ? f->op->linear.scale : 1;

@@ -1,4 +1,4 @@
-/* What calibrate.c and survey.c share. */
+/* What the parts of a calibration share. */
 #pragma once
 
 #include "study/calibrate/calibrate.h"
@@ -28,6 +28,9 @@ static inline uint64_t record_key(RecordKind kind, size_t tensor, uint32_t types
 static inline size_t tensor_of(const Calibration *c, WeightId id) {
     return (const GgufTensor *)c->deck.graph->weights[id].origin - c->model->tensors;
 }
+
+/* Opens c->journal. */
+QuernStatus qn_open_state(Calibration *c, QuernError *err);
 
 /* Starts a tape on the first `length` tokens of the chunks `first`, `first + step` and so on. */
 QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,

@@ -12,6 +12,8 @@
 
 enum { VERSION = 1, CHECK_STEP = 8 << 20 };
 
+#define WITHDRAWN UINT64_MAX
+
 typedef struct Header {
     char magic[20];
     uint32_t version;
@@ -26,6 +28,7 @@ typedef struct Record {
     Label label;
     uint8_t *pages;
     size_t offset; /* of the data in them */
+    size_t place;  /* of the label in the file */
 } Record;
 
 struct Journal {
@@ -61,7 +64,7 @@ static QuernStatus map_record(Journal *j, Label label, QuernError *err) {
     void *pages =
         mmap(NULL, offset + label.size, PROT_READ, MAP_SHARED, j->fd, (off_t)(start - offset));
     if (pages == MAP_FAILED) return FAIL_ERRNO(err, "%s", j->path);
-    records[j->n_records++] = (Record){label, pages, offset};
+    records[j->n_records++] = (Record){label, pages, offset, j->end};
     j->end = start + label.size;
     return QUERN_OK;
 }
@@ -72,14 +75,14 @@ static void unmap_last(Journal *j) {
     j->end -= sizeof(Label) + last->label.size;
 }
 
-static bool is_sound(const Record *record) {
+static uLong checksum(const Record *record) {
     uLong check = check_label(&record->label);
     for (size_t at = 0; at < record->label.size; at += CHECK_STEP) {
         const size_t size = MIN(record->label.size - at, CHECK_STEP);
         check = crc32_z(check, record->pages + record->offset + at, size);
         qn_file_release(record->pages + record->offset + at, size);
     }
-    return check == record->label.check;
+    return check;
 }
 
 static QuernStatus read_records(Journal *j, size_t file_size, QuernError *err) {
@@ -88,9 +91,21 @@ static QuernStatus read_records(Journal *j, size_t file_size, QuernError *err) {
            pread(j->fd, &label, sizeof(label), (off_t)j->end) == sizeof(label) && label.size &&
            label.size <= file_size - j->end - sizeof(label)) {
         TRY(map_record(j, label, err));
-        if (is_sound(&j->records[j->n_records - 1])) continue;
+        if (checksum(&j->records[j->n_records - 1]) == label.check) continue;
         unmap_last(j);
         break;
+    }
+    return QUERN_OK;
+}
+
+/* Relabels in place, which needs no room. Until the header changes, this can be done again. */
+static QuernStatus migrate(Journal *j, const Migration *migration, QuernError *err) {
+    for (size_t i = 0; i < j->n_records; i++) {
+        Record *record = &j->records[i];
+        if (migration->keeps(migration->arg, j, record->label.key)) continue;
+        record->label.key = WITHDRAWN;
+        record->label.check = checksum(record);
+        TRY(write_at(j, record->place, &record->label, sizeof(Label), err));
     }
     return QUERN_OK;
 }
@@ -111,7 +126,8 @@ static QuernStatus open_temporary(Journal *j, QuernError *err) {
     return j->fd < 0 || unlink(j->path) ? FAIL_ERRNO(err, "%s", j->path) : QUERN_OK;
 }
 
-static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint, QuernError *err) {
+static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint,
+                         const Migration *migration, QuernError *err) {
     const Header wanted = {"quern calibration\n", VERSION, fingerprint};
     Header found = {0};
     struct stat info;
@@ -123,9 +139,12 @@ static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint, Que
                     "%s: not the state of a calibration, so it is left alone", j->path);
     j->removable = path;
 
-    const bool current = size == sizeof(found) && !memcmp(&found, &wanted, sizeof(found));
+    const bool readable = size == sizeof(found) && found.version == VERSION;
+    const bool migrates = readable && migration && found.fingerprint == migration->fingerprint;
+    const bool current = migrates || (readable && found.fingerprint == fingerprint);
     j->end = sizeof(Header);
     if (current) TRY(read_records(j, info.st_size, err));
+    if (migrates) TRY(migrate(j, migration, err));
     /* Old records go first, so that they never stand under the new fingerprint. */
     if (ftruncate(j->fd, current ? (off_t)j->end : 0) || (size && fdatasync(j->fd)))
         return FAIL_ERRNO(err, "%s", j->path);
@@ -133,11 +152,11 @@ static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint, Que
 }
 
 QuernStatus qn_journal_open(Journal **journal, const char *path, uint64_t fingerprint,
-                            QuernError *err) {
+                            const Migration *migration, QuernError *err) {
     Journal *j = calloc(1, sizeof(*j));
     if (!j) return FAIL_MEMORY(err);
     j->fd = -1;
-    const QuernStatus status = start(j, path, fingerprint, err);
+    const QuernStatus status = start(j, path, fingerprint, migration, err);
     if (status)
         qn_journal_close(j, false);
     else

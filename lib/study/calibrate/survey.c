@@ -107,7 +107,7 @@ static QuernStatus measure(Survey *s, const Fitting *f, const FitPart *part, Wei
 
 static QuernStatus survey_op(Survey *s, int op, QuernError *err) {
     Fitting f = {
-        .op = op, .tape = &s->fitted, .survey = true, .keep_norms = s->c->params.keep_norms};
+        .op = op, .tape = &s->fitted, .survey = true, .rescale_norms = s->c->params.rescale_norms};
     WeightId ids[MAX_PARTS];
     const int n = qn_op_weights(&s->graph->ops[op], ids);
     for (int i = 0; i < n; i++)
