@@ -151,8 +151,9 @@ static QuernStatus make_imatrix(Job *job, QuernError *err) {
 }
 
 static int check_usage(void) {
-    static const char *const for_text[] = {"--chunks", "--from-chunk", "--process-output",
-                                           "--parse-special"};
+    static const char *const for_text[] = {"--chunks",        "--from-chunk", "--process-output",
+                                           "--parse-special", "--lora",       "--lora-scaled"};
+    static const char *const for_engine[] = {"-b", "-ub", "-ctk", "-ctv", "-dev", "-ngl", "--isa"};
     if (!text_path && !in_files.count) return report_usage("no input: give -f TEXT or --in-file");
     for (size_t i = 0; !text_path && i < COUNT(for_text); i++)
         if (option_given(for_text[i]))
@@ -160,6 +161,9 @@ static int check_usage(void) {
     if (!max_chunks) return report_usage("--chunks: 0 would run nothing");
     if (cli.json && qn_is_stdout(output))
         return report_usage("--json: the matrix itself goes to standard output");
+    for (size_t i = 0; !text_path && i < COUNT(for_engine); i++)
+        if (option_given(for_engine[i]))
+            report_warning("%s: no effect, since no model runs without -f", for_engine[i]);
     return EXIT_OK;
 }
 

@@ -49,6 +49,18 @@ def read_gguf(path):
     )
 
 
+def with_prediction_block(model, path):
+    """A copy with a last block that predicts further tokens, as llama.cpp's converter writes it."""
+    keys, family = gguf_file.read(model)[0], read_gguf(model)[0]["general.architecture"]
+    tensors, n = read_gguf(model)[1], keys[f"{family}.block_count"][1]
+    keys |= {f"{family}.block_count": n + 1, f"{family}.nextn_predict_layers": 1}
+    last, block = f"blk.{n - 1}.", f"blk.{n}."
+    tensors |= {name.replace(last, block): t for name, t in tensors.items() if last in name}
+    width = tensors["token_embd.weight"].shape[1]
+    joiner = np.random.default_rng(3).normal(0, 0.05, (width, 2 * width)).astype("f4")
+    return write_gguf(path, keys, tensors | {f"{block}nextn.eh_proj.weight": joiner})
+
+
 def write_imatrix(path, means, count=512):
     """`means` has a row for each expert. A path that ends in .dat gets the old format."""
     means = {name: np.atleast_2d(x).astype("f4") for name, x in means.items()}

@@ -3,13 +3,26 @@
 import gzip
 import json
 import os
+import re
 import resource
 
+import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
 from conftest import quern
-from quant_files import llama, read_gguf, read_imatrix, tiny_llama, write_gguf, write_imatrix
+from layouts import CONFIGS
+from quant_files import (
+    llama,
+    planned,
+    random_means,
+    read_gguf,
+    read_imatrix,
+    tiny_llama,
+    with_prediction_block,
+    write_gguf,
+    write_imatrix,
+)
 
 LENGTH = 40
 TEXT = b" ".join(b"the %d thin things, in \xc3\xa9 or %x;" % (i**3, 7**i) for i in range(6))
@@ -191,12 +204,66 @@ def test_faults_leave_no_output(model, out, tmp_path):
         ("-m a", "-f"),
         ("-f a", "-m"),
         ("--in-file a --chunks 2", "--chunks"),
+        ("--in-file a -m a --lora a", "--lora"),
         ("-m a -f a --chunks 0", "--chunks"),
         ("--in-file a -o - --json", "--json"),
     ],
 )
 def test_bad_usage_is_named(arguments, named):
     assert named in failure(*arguments.split(), status=2)
+
+
+def test_flags_for_a_run_are_named_when_nothing_runs(out, tmp_path):
+    path = write_imatrix(tmp_path / "m.gguf", {"a": np.ones(2)})
+    assert b"-ctk: no effect" in quern("imatrix", "--in-file", path, "-o", out, "-ctk=f32").stderr
+
+
+# What no run reaches
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_every_family_quantizes_with_its_own_matrix(family, out, tmp_path):
+    model = Checkpoint(family).save(tmp_path / "model")
+    run(model, out, "--chunks", 1)
+    assert "q4_0" in planned(model, "Q4_0", "--imatrix", out).values()
+
+
+def unweighted(model, imatrix):
+    """The layers' tensors that are quantized without importance."""
+    done = quern("quantize", model, "Q4_0", "--imatrix", imatrix, "--dry-run", "--json")
+    assert done.stderr == b""
+    tensors = [t for t in json.loads(done.stdout)["tensors"] if t["name"].startswith("blk.")]
+    return {t["name"] for t in tensors if t["error"] and t["weighted_error"] is None}
+
+
+@pytest.mark.parametrize("kind", ["gguf", "dat"])
+def test_a_prediction_block_needs_no_entries(model, out, tmp_path, kind):
+    quern("convert", model, "-o", tmp_path / "plain.gguf")
+    model = with_prediction_block(tmp_path / "plain.gguf", tmp_path / "mtp.gguf")
+    run(model, out, "--output-format", kind)
+    block = {f"blk.2.{name}.weight" for name in [*NAMES.values(), "nextn.eh_proj"]}
+    assert unweighted(model, out) == block
+
+    # Nor does it where quern cannot run the model. The layers before it still do.
+    keys, tensors = gguf_file.read(model)[0], read_gguf(model)[1]
+    keys = {name.replace("llama.", "other."): value for name, value in keys.items()}
+    other = write_gguf(tmp_path / "other.gguf", keys | {"general.architecture": "other"}, tensors)
+    assert unweighted(other, out) == block
+    means = {n: x for n, x in random_means(model).items() if n.startswith("blk.0.")}
+    partial = write_imatrix(tmp_path / "partial.gguf", means)
+    for path in (model, other):
+        done = quern("quantize", path, "Q4_0", "--imatrix", partial, status=1)
+        assert re.search(rb"lacks tensor blk\.1\.\S+ and 6 more", done.stderr)
+
+
+def test_the_keys_of_a_layer_that_shares_a_cache_need_no_entry(out, tmp_path):
+    path = tmp_path / "model.gguf"
+    quern("convert", Checkpoint("gemma4_text").save(tmp_path / "model"), "-o", path)
+    keys, tensors = gguf_file.read(path)[0], read_gguf(path)[1]
+    unused = {f"blk.2.attn_{x}.weight": tensors[f"blk.0.attn_{x}.weight"] for x in "kv"}
+    path = write_gguf(tmp_path / "full.gguf", keys, tensors | unused)
+    run(path, out)
+    assert unweighted(path, out) == set(unused)
 
 
 # Experts
@@ -210,12 +277,15 @@ def tied_mixture(folder):
     return model.save(folder)
 
 
-def test_unreached_experts_are_reported_and_still_quantized(out, tmp_path):
+@pytest.mark.parametrize("kind", ["gguf", "dat"])
+def test_unreached_experts_are_reported_and_still_quantized(out, tmp_path, kind):
     model = tied_mixture(tmp_path / "model")
     done = run(model, out, "--chunks", 1)
     assert b"blk.0.ffn_down_exps.weight: 2 of 4 experts never reached: 2 3\n" in done.stdout
     assert b"never reached" in done.stderr
-    entries = json.loads(run(model, out, "--chunks", 1, "--json").stdout)["entries"]
+    entries = json.loads(run(model, out, "--chunks", 1, "--json", "--output-format", kind).stdout)[
+        "entries"
+    ]
     for entry in entries:
         expected = ([40, 40, 0, 0], [2, 3]) if "exps" in entry["name"] else ([40], [])
         assert (entry["counts"], entry["unreached"]) == expected

@@ -6,6 +6,7 @@
 #include "common/json_out.h"
 #include "format/imatrix.h"
 #include "quantize/job.h"
+#include "study/importance.h"
 
 static bool contains_any(const char *name, const StringList *parts) {
     for (size_t i = 0; i < parts->count; i++)
@@ -31,9 +32,13 @@ static QuernStatus check_parts(const Gguf *model, const StringList *parts, const
     return QUERN_OK;
 }
 
-/* Only the layers' matrices need an entry: embeddings and the output seldom have one. */
-static QuernStatus check_entries(const Job *job, const Imatrix *imatrix, size_t *n_values,
-                                 QuernError *err) {
+static bool is_encoded(const Job *job, size_t tensor) {
+    return job->types[tensor] != job->model->tensors[tensor].type && job->types[tensor]->unpack;
+}
+
+/* Embeddings and the output seldom have an entry, and what no run reaches cannot have one. */
+static QuernStatus check_entries(const Job *job, const Imatrix *imatrix, const bool *needed,
+                                 size_t *n_values, QuernError *err) {
     const char *lacking = NULL;
     size_t n_lacking = 0;
     for (size_t i = 0; i < job->model->n_tensors; i++) {
@@ -48,8 +53,9 @@ static QuernStatus check_entries(const Job *job, const Imatrix *imatrix, size_t 
             return QUERN_ERR_FORMAT;
         }
         if (e) *n_values += columns;
-        const bool encoded = job->types[i] != t->type && job->types[i]->unpack;
-        if (!e && encoded && !strncmp(t->name, "blk.", 4) && !n_lacking++) lacking = t->name;
+        if (e || !is_encoded(job, i)) continue;
+        if (needed[i] && !n_lacking++) lacking = t->name;
+        if (!needed[i]) report_detail("%s: is quantized without importance", t->name);
     }
     if (!lacking) return QUERN_OK;
     if (n_lacking == 1)
@@ -86,12 +92,13 @@ static QuernStatus record_count(const char *key, size_t count, QuernError *err) 
     return qn_gguf_set_u32(&flags.keys, key, (uint32_t)count, err);
 }
 
-static QuernStatus take_imatrix(Job *job, Imatrix *imatrix, QuernError *err) {
-    size_t n_values = 0, n_used = 0;
+static QuernStatus take_imatrix(Job *job, Imatrix *imatrix, bool *needed, QuernError *err) {
+    size_t n_values = 0, n_used = 0, n_encoded = 0;
     TRY(check_parts(job->model, &flags.included, "--include-weights", err));
     TRY(check_parts(job->model, &flags.excluded, "--exclude-weights", err));
     TRY(qn_imatrix_merge(imatrix, flags.imatrix, err));
-    TRY(check_entries(job, imatrix, &n_values, err));
+    TRY(qn_needed_importance(job->source, needed, err));
+    TRY(check_entries(job, imatrix, needed, &n_values, err));
 
     float *columns = job->importance_values = calloc(n_values + 1, sizeof(float));
     if (!columns) return FAIL_MEMORY(err);
@@ -103,7 +110,11 @@ static QuernStatus take_imatrix(Job *job, Imatrix *imatrix, QuernError *err) {
         job->importance[i] = columns;
         columns += e->n_sums;
         n_used++;
+        n_encoded += is_encoded(job, i);
     }
+    if (!n_encoded)
+        report_warning(
+            "--imatrix: no effect, since no tensor that it weights gets a new quantized type");
 
     TRY(record_name("quantize.imatrix.file", flags.imatrix, err));
     if (imatrix->n_datasets)
@@ -115,7 +126,9 @@ static QuernStatus take_imatrix(Job *job, Imatrix *imatrix, QuernError *err) {
 QuernStatus load_importance(Job *job, QuernError *err) {
     if (!flags.imatrix) return QUERN_OK;
     Imatrix imatrix = {0};
-    const QuernStatus status = take_imatrix(job, &imatrix, err);
+    bool *needed = calloc(job->model->n_tensors + 1, sizeof(bool));
+    const QuernStatus status = needed ? take_imatrix(job, &imatrix, needed, err) : FAIL_MEMORY(err);
+    free(needed);
     qn_imatrix_free(&imatrix);
     return status;
 }

@@ -7,6 +7,8 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+enum { FAMILY_SIZE = 64 };
+
 /* Presets count the tensors of a role in the order of their layers, and then of their names. */
 typedef struct Ranked {
     QuantRole role;
@@ -33,12 +35,25 @@ static int64_t hyper(const Gguf *model, const char *family, const char *suffix, 
     return MAX(0, MIN(value, INT32_MAX));
 }
 
-static void read_facts(Chooser *c) {
-    char family[64] = "";
+static void read_family(const Gguf *model, char family[FAMILY_SIZE]) {
     Text text;
-    if (qn_gguf_text(qn_gguf_key(c->model, "general.architecture"), 0, &text) && text.size)
-        memcpy(family, text.data, MIN(text.size, sizeof(family) - 1));
+    memset(family, 0, FAMILY_SIZE);
+    if (qn_gguf_text(qn_gguf_key(model, "general.architecture"), 0, &text) && text.size)
+        memcpy(family, text.data, MIN(text.size, FAMILY_SIZE - 1));
+}
 
+int32_t qn_first_prediction_layer(const Gguf *model) {
+    char family[FAMILY_SIZE];
+    read_family(model, family);
+    const int64_t n_layers = hyper(model, family, "block_count", 0);
+    const int64_t n_predicting = hyper(model, family, "nextn_predict_layers", 0);
+    return n_predicting && n_predicting <= n_layers ? (int32_t)(n_layers - n_predicting)
+                                                    : INT32_MAX;
+}
+
+static void read_facts(Chooser *c) {
+    char family[FAMILY_SIZE];
+    read_family(c->model, family);
     const int64_t heads = hyper(c->model, family, "attention.head_count", 0);
     const int64_t kv_heads = hyper(c->model, family, "attention.head_count_kv", heads);
     const bool grouped_llama = !strcmp(family, "llama") && heads != kv_heads;
@@ -95,13 +110,18 @@ static const WeightType *preset_choice(const Chooser *c, const GgufTensor *t, Qu
     return qn_preset_type(c->recipe->preset, &facts);
 }
 
-/* `matched` is the type of the first override that matches, if any does. */
+/* NULL unless one of the options that win over patterns is for this tensor. */
+static const WeightType *named_choice(const Recipe *r, const GgufTensor *t) {
+    const QuantRole role = qn_tensor_role(t);
+    if (role == QUANT_OUTPUT) return r->leave_output ? t->type : r->output;
+    return role == QUANT_EMBEDDING ? r->embedding : NULL;
+}
+
+/* `matched` is the type from named_choice() or the first override that matches, if there is one. */
 static const WeightType *choose(const Chooser *c, const GgufTensor *t, const WeightType *matched) {
     const Recipe *r = c->recipe;
     QuantRole role = qn_tensor_role(t);
-    if (role == QUANT_NEVER || (role == QUANT_OUTPUT && r->leave_output)) return t->type;
-    if (role == QUANT_EMBEDDING && r->embedding) return r->embedding;
-    if (role == QUANT_OUTPUT && r->output) return r->output;
+    if (role == QUANT_NEVER) return t->type;
     if (matched) return matched;
     if (role == QUANT_EMBEDDING && c->tied) role = QUANT_OUTPUT;
     if (role == QUANT_OUTPUT && r->output) return r->output;
@@ -119,15 +139,16 @@ static QuernStatus pattern_failure(const char *pattern, int problem, QuernError 
 }
 
 /* Sets the entries of `matched` that are still NULL and whose tensors the override covers. */
-static QuernStatus apply_override(const Gguf *model, const TypeOverride *override,
-                                  const WeightType **matched, QuernError *err) {
+static QuernStatus apply_override(const Gguf *model, const Recipe *recipe,
+                                  const TypeOverride *override, const WeightType **matched,
+                                  QuernError *err) {
     int problem;
     PCRE2_SIZE offset;
     pcre2_code *code = pcre2_compile((PCRE2_SPTR) override->pattern, PCRE2_ZERO_TERMINATED,
                                      PCRE2_CASELESS, &problem, &offset, NULL);
     if (!code) return pattern_failure(override->pattern, problem, err);
     pcre2_match_data *match = pcre2_match_data_create(1, NULL);
-    size_t n_covered = 0;
+    size_t n_covered = 0, n_met = 0;
     problem = match ? 0 : PCRE2_ERROR_NOMEMORY;
     for (size_t i = 0; problem >= PCRE2_ERROR_NOMATCH && i < model->n_tensors; i++) {
         const GgufTensor *t = &model->tensors[i];
@@ -136,10 +157,12 @@ static QuernStatus apply_override(const Gguf *model, const TypeOverride *overrid
         if (problem < 0) continue;
         if (!matched[i]) matched[i] = override->type;
         n_covered++;
+        n_met += matched[i] == override->type;
     }
     pcre2_code_free(code);
     pcre2_match_data_free(match);
     if (problem < PCRE2_ERROR_NOMATCH) return pattern_failure(override->pattern, problem, err);
+    if (n_covered && !n_met && recipe->report_idle) recipe->report_idle(override->pattern);
     if (n_covered) return QUERN_OK;
     return FAIL(err, QUERN_ERR_ARGUMENT, "pattern '%s': matches no tensor that can be quantized",
                 override->pattern);
@@ -147,9 +170,10 @@ static QuernStatus apply_override(const Gguf *model, const TypeOverride *overrid
 
 QuernStatus qn_choose_types(const Gguf *model, const Recipe *recipe, const WeightType **types,
                             const WeightType **wanted, QuernError *err) {
-    for (size_t i = 0; i < model->n_tensors; i++) types[i] = NULL;
+    for (size_t i = 0; i < model->n_tensors; i++)
+        types[i] = named_choice(recipe, &model->tensors[i]);
     for (size_t i = 0; i < recipe->n_overrides; i++)
-        TRY(apply_override(model, &recipe->overrides[i], types, err));
+        TRY(apply_override(model, recipe, &recipe->overrides[i], types, err));
 
     Chooser c = {.model = model, .recipe = recipe};
     read_facts(&c);

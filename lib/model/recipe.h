@@ -20,6 +20,9 @@ typedef struct Recipe {
     bool pure;                       /* the preset's base type for all */
     const Preset *preset;            /* NULL keeps each tensor's type */
     bool has_imatrix;                /* some presets choose otherwise then */
+
+    /* Unless NULL, told of each override that loses in all the tensors that it matches. */
+    void (*report_idle)(const char *pattern);
 } Recipe;
 
 /* Fills `types` with one entry for each of the model's tensors; those that are never quantized keep
@@ -30,6 +33,10 @@ QuernStatus qn_choose_types(const Gguf *model, const Recipe *recipe, const Weigh
 
 /* QUANT_NEVER for a tensor that keeps its type whatever the recipe. */
 QuantRole qn_tensor_role(const GgufTensor *tensor);
+
+/* The layers from this one on predict further tokens, and no plain run reaches them. INT32_MAX if
+ * there are none. Only keys are read, so it serves for any architecture. */
+int32_t qn_first_prediction_layer(const Gguf *model);
 
 /* recipe_file.c: the choices for one model, as JSON. */
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/recipe.h"
 #include "study/inputs.h"
 
 typedef struct Gathering {
@@ -30,19 +31,43 @@ QuernStatus qn_check_importance(const Imatrix *imatrix, const Source *source, Qu
 }
 
 /* NULL for a weight that is not a whole tensor of the model, such as an adapter's. */
-static const GgufTensor *tensor_of(const Gathering *g, const Op *op, WeightId id) {
-    const Weight *w = &g->ctx->graph->weights[id];
-    const Gguf *model = qn_source_gguf(qn_model_source(g->ctx->model));
+static const GgufTensor *tensor_of(const Gguf *model, const Op *op, const Weight *w) {
     for (const GgufTensor *t = model->tensors; t != model->tensors + model->n_tensors; t++)
         if (t == w->origin) return t->dims[0] == w->cols && t->dims[2] == op_experts(op) ? t : NULL;
     return NULL;
 }
 
+QuernStatus qn_needed_importance(const Source *source, bool *needed, QuernError *err) {
+    const Gguf *model = qn_source_gguf(source);
+    Graph graph = {0};
+    ModelInfo info = {0};
+    const QuernStatus status = qn_source_graph(source, &graph, &info, err);
+
+    /* Of a model that quern cannot run, only the names tell. */
+    const int32_t end = status ? qn_first_prediction_layer(model) : 0;
+    for (size_t i = 0; i < model->n_tensors; i++) {
+        const int layer = qn_tensor_layer(model->tensors[i].name);
+        needed[i] = layer >= 0 && layer < end;
+    }
+    for (int i = 0; !status && i < graph.n_ops; i++) {
+        const Op *op = &graph.ops[i];
+        if (!has_matrices(op) || op->layer < 0) continue;
+        for (int part = 0; part < linear_parts(&op->linear); part++) {
+            const GgufTensor *t =
+                tensor_of(model, op, &graph.weights[op->linear.parts[part].weight]);
+            if (t) needed[t - model->tensors] = qn_tensor_layer(t->name) >= 0;
+        }
+    }
+    qn_graph_free(&graph);
+    return status == QUERN_ERR_MEMORY ? status : QUERN_OK;
+}
+
 static QuernStatus add_entries(Gathering *g, const Op *op, QuernError *err) {
+    const Gguf *model = qn_source_gguf(qn_model_source(g->ctx->model));
     if (!has_matrices(op) || (op->layer < 0 && !g->params->with_output)) return QUERN_OK;
     for (int part = 0; part < linear_parts(&op->linear); part++) {
         const WeightId id = op->linear.parts[part].weight;
-        const GgufTensor *t = tensor_of(g, op, id);
+        const GgufTensor *t = tensor_of(model, op, &g->ctx->graph->weights[id]);
         ImatrixEntry *e;
         if (!t) continue;
         TRY(qn_imatrix_entry(g->imatrix, t->name, t->dims[0] * t->dims[2], t->dims[2], &e, err));

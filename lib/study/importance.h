@@ -18,5 +18,9 @@ typedef struct ImportanceParams {
 QuernStatus qn_gather_importance(Imatrix *imatrix, QuernContext *ctx, const Chunks *chunks,
                                  const ImportanceParams *params, QuernError *err);
 
+/* Sets an entry of `needed` for each of the model's tensors: whether it is a layer's matrix that a
+ * run reaches, so that any whole importance matrix has it. */
+QuernStatus qn_needed_importance(const Source *source, bool *needed, QuernError *err);
+
 /* Fails unless each entry is for one of the model's tensors, and of its size. */
 QuernStatus qn_check_importance(const Imatrix *imatrix, const Source *source, QuernError *err);
