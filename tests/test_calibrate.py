@@ -7,23 +7,26 @@ import os
 import random
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
-from conftest import BUILD, ROOT, missing, need_program, quern
+from conftest import BUILD, ROOT, SANITIZED, missing, need_program, quern
 from encoder import Encoder, results, unit
-from quant_files import dequantized, llama, planned, read_gguf
+from quant_files import dequantized, llama, planned, read_gguf, with_prediction_block, write_gguf
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 SHORT = ["-c", 64, "--chunks", 12]
 DOWN = "blk.0.ffn_down.weight"
+RELEASED = ROOT / "tests/released/0.1.0"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -123,27 +126,90 @@ def test_later_matrices_make_up_for_earlier_ones(bench, tmp_path):
     assert ours < 0.5 * plain
 
 
-def test_an_outlier_before_a_tied_output_is_tamed(tmp_path):
-    model = gentle("gpt2", n_layer=1)
-    model.tensors["transformer.ln_f.weight"][5] = 100
-    table = model.tensors["transformer.wte.weight"]
-    table[:, 5] = table[:, 5] / 32 - 0.1
-    bench = Bench(tmp_path, model)
-    tamed, kept = tmp_path / "tamed.gguf", tmp_path / "kept.gguf"
-    bench.make(tamed, "Q8_0")
-    bench.make(kept, "Q8_0", "--keep-norms")
-    ours, theirs = bench.divergences(tamed, kept)
-    assert ours < 0.3 * theirs
+# Outliers before the output matrix
 
-    def changed_vectors(path):
-        before, after = dequantized(bench.model), dequantized(path)
-        moved = {
-            n: np.flatnonzero(x != after[n]).tolist() for n, x in before.items() if x.ndim == 1
-        }
-        return {name: places for name, places in moved.items() if places}
 
-    assert changed_vectors(kept) == {}
-    assert changed_vectors(tamed) == {"output_norm.weight": [5], "output_norm.bias": [5]}
+def with_outlier(tied, **settings):
+    """As in GPT-2: a huge channel of the last norm meets a column that is nearly constant."""
+    model = gentle("gpt2", n_layer=1, **settings) if tied else gentle(num_hidden_layers=1)
+    norm, matrix = ("transformer.ln_f", "transformer.wte") if tied else ("model.norm", "lm_head")
+    model.tensors[f"{norm}.weight"][5] = 100
+    rows = model.tensors[f"{matrix}.weight"]
+    rows[:, 5] = rows[:, 5] / 32 - 0.1
+    return model
+
+
+@pytest.fixture(scope="module", params=["tied", "untied"])
+def outlier(request, tmp_path_factory):
+    """A model, and its files: calibrated by default, rescaled, and plainly rounded."""
+    folder = tmp_path_factory.mktemp(request.param)
+    bench = Bench(folder, with_outlier(request.param == "tied"))
+    default, rescaled = folder / "default.gguf", folder / "rescaled.gguf"
+    bench.make(default, "Q8_0")
+    bench.make(rescaled, "Q8_0", "--rescale-norms")
+    return bench, default, rescaled, bench.plain(folder / "plain.gguf", "Q8_0")
+
+
+def changed_vectors(model, path):
+    before, after = dequantized(model), dequantized(path)
+    moved = {n: np.flatnonzero(x != after[n]).tolist() for n, x in before.items() if x.ndim == 1}
+    return {name: places for name, places in moved.items() if places}
+
+
+def logits_of(path, text, scratch, *args):
+    flags = ["-t", 1, "-n", 0, "--logits", scratch / "logits.npy", *args]
+    quern("generate", "-m", path, "-p", text.read_text()[:100], *flags)
+    return np.load(scratch / "logits.npy")
+
+
+def rms(values):
+    return np.sqrt(np.mean(np.square(values)))
+
+
+def test_a_calibrated_file_has_the_original_s_logits(outlier, tmp_path):
+    bench, *files = outlier
+    exact = logits_of(bench.model, bench.other, tmp_path)
+    default, rescaled, plain = (rms(logits_of(f, bench.other, tmp_path) - exact) for f in files)
+    assert default < 1.25 * plain < rescaled / 10
+    assert changed_vectors(bench.model, files[0]) == {}
+    assert bench.make(tmp_path / "kept.gguf", "Q8_0", "--keep-norms") == files[0].read_bytes()
+
+
+def test_an_adapter_of_every_matrix_fits_a_calibrated_file(outlier, tmp_path):
+    bench, *files = outlier
+    (keys, tensors), halves, rng = read_gguf(bench.model), {}, np.random.default_rng(2)
+    for name, tensor in tensors.items():
+        if len(tensor.shape) == 2 and name != "position_embd.weight":
+            b, a = (rng.normal(0, 0.05, (n, 4)).astype("f4") for n in tensor.shape)
+            a, b = (b, a) if name == "token_embd.weight" else (a.T.copy(), b)
+            halves |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
+    own = {"general.type": "adapter", "adapter.type": "lora"}
+    own["general.architecture"] = keys["general.architecture"]
+    adapter = write_gguf(tmp_path / "adapter.gguf", own, halves)
+
+    def effect(path):
+        adapted = logits_of(path, bench.other, tmp_path, "--lora", adapter)
+        return adapted - logits_of(path, bench.other, tmp_path)
+
+    exact = effect(bench.model)
+    default, rescaled, plain = (rms(effect(path) - exact) for path in files)
+    assert default < 1.25 * plain < rescaled / 2
+
+
+def test_rescaling_tames_an_outlier_on_request(outlier):
+    bench, default, rescaled, _ = outlier
+    tamed, kept = bench.divergences(rescaled, default)
+    assert tamed < 0.3 * kept
+    norm = [name for name in read_gguf(bench.model)[1] if name.startswith("output_norm.")]
+    assert changed_vectors(bench.model, rescaled) == dict.fromkeys(norm, [5])
+
+
+def test_rescaling_that_has_nothing_to_do_says_so(bench, tmp_path):
+    done = bench.run(tmp_path / "out.gguf", "Q8_0", "--rescale-norms", "--leave-output-tensor")
+    assert b"--rescale-norms: no effect" in done.stderr
+
+
+# Odd models and inputs
 
 
 def test_rows_that_fit_no_large_block_or_none_at_all(tmp_path):
@@ -163,6 +229,20 @@ def test_a_matrix_whose_inputs_are_zero_falls_back(tmp_path):
     assert re.search(rf"{DOWN}: .* 1 of 1 matrix rounded without", said)
     assert re.search(r"blk.0.attn_q.weight: .* 0 of 1 matrix rounded without", said)
     assert bytes(read_gguf(out)[1][DOWN].data) == bytes(read_gguf(plain)[1][DOWN].data)
+
+
+def test_a_prediction_block_is_rounded_plainly(bench, tmp_path):
+    model = with_prediction_block(bench.model, tmp_path / "mtp.gguf")
+    ours, plain = tmp_path / "ours.gguf", tmp_path / "plain.gguf"
+    bench.make(ours, "Q8_0", model=model)
+    quern("quantize", model, plain, "Q8_0")
+    ours, plain = read_gguf(ours)[1], read_gguf(plain)[1]
+    same = {name for name, t in ours.items() if t.type == "q8_0" and t == plain[name]}
+    assert same - {"token_embd.weight"} == {
+        name for name, t in ours.items() if name.startswith("blk.2.") and len(t.shape) > 1
+    }
+    done = bench.run(tmp_path / "out", "Q8_0", "--rescale-norms", model=model, status=2)
+    assert b"prediction block" in done.stderr
 
 
 def test_bytes_depend_on_neither_threads_nor_how_the_input_comes(wide, tmp_path):
@@ -285,6 +365,54 @@ def test_stale_state_is_never_used(bench, finished, tmp_path):
     assert fitted("Q3_K_M", "--token-embedding-type", "q5_1") == 15
 
 
+def test_state_is_not_shared_between_rescaling_and_the_default(bench, finished, tmp_path):
+    state = tmp_path / "state"
+    bench.make(tmp_path / "out.gguf", "Q3_K_M", "--rescale-norms", "--state", state)
+    assert bench.make(tmp_path / "out.gguf", "Q3_K_M", "--state", state) == finished[0]
+
+
+def resume_released(folder, *args):
+    """Release 0.1.0 rescaled this model by default, and was stopped before its last matrix."""
+    out = folder / "out.gguf"
+    flags = ["-v", "-t", 1, *SHORT, "--calibrate", RELEASED / "text.txt", *args]
+    return refitted(quern("quantize", *flags, RELEASED / "outlier.gguf", out, "Q8_0")), out
+
+
+def test_released_state_keeps_all_but_a_matrix_that_was_rescaled(tmp_path):
+    model, text = RELEASED / "outlier.gguf", RELEASED / "text.txt"
+    state = shutil.copy(RELEASED / "outlier.calibration", tmp_path)
+    redone, out = resume_released(tmp_path, "--state", state)
+    assert redone == ["token_embd.weight", DOWN]
+    assert changed_vectors(Path(shutil.copy(model, tmp_path)), out) == {}
+    quern("quantize", model, tmp_path / "plain.gguf", "Q8_0")
+    exact, ours, plain = (
+        logits_of(m, text, tmp_path) for m in (model, out, tmp_path / "plain.gguf")
+    )
+    assert rms(ours - exact) < 1.25 * rms(plain - exact)
+
+    written = out.read_bytes()
+    assert resume_released(tmp_path, "--state", state)[0] == [] and out.read_bytes() == written
+
+
+def test_released_state_resumes_whole_when_rescaling_is_asked_for(tmp_path):
+    shutil.copy(RELEASED / "outlier.calibration", tmp_path / "out.gguf.calibration")
+    redone, out = resume_released(tmp_path, "--rescale-norms")
+    assert redone == [DOWN]
+    model = Path(shutil.copy(RELEASED / "outlier.gguf", tmp_path))
+    assert changed_vectors(model, out) == {"output_norm.weight": [5], "output_norm.bias": [5]}
+
+
+def test_released_state_of_a_checkpoint_outlasts_its_new_keys(tmp_path):
+    """This state was made with --keep-norms, from a folder with these generation settings."""
+    model = shutil.copytree(RELEASED / "llama", tmp_path / "llama")
+    settings = {"eos_token_id": [0, 7], "temperature": 0.5, "suppress_tokens": [9]}
+    (model / "generation_config.json").write_text(json.dumps(settings))
+    flags = ["-v", "-t", 1, *SHORT, "--calibrate", RELEASED / "text.txt", model, tmp_path / "out"]
+    for args, n_redone in [(["--keep-norms"], 0), ([], 0), (["--rescale-norms"], 15)]:
+        shutil.copy(RELEASED / "llama-folder.calibration", tmp_path / "out.calibration")
+        assert len(refitted(quern("quantize", *flags, "Q4_0", *args))) == n_redone
+
+
 def test_state_never_replaces_another_file(bench, tmp_path):
     before = bench.text.read_bytes()
     said = bench.run(tmp_path / "out.gguf", "Q4_0", "--state", bench.text, status=1).stderr
@@ -317,11 +445,95 @@ def test_faults_show_before_the_work(bench, tmp_path):
     assert "128" in refusal("out.gguf", text="-", stdin=b"too short")
 
 
+def test_a_dry_run_refuses_what_the_real_one_would(bench, finished, tmp_path):
+    def refusal(*args, **options):
+        dry, real = (bench.run(out, *args, *f, status=None, **options) for f in (["--dry-run"], []))
+        assert dry.returncode == real.returncode != 0 and dry.stderr == real.stderr
+        return dry.stderr.decode()
+
+    out, state = tmp_path / "out.gguf", tmp_path / "out.gguf.calibration"
+    broken = gentle()
+    broken.tensors["model.layers.1.mlp.down_proj.weight"][3, 4] = np.nan
+    assert "is NaN" in refusal("Q4_0", model=broken.save(tmp_path / "nan"))
+    assert "OUT too" in refusal("Q4_0", "--state", out)
+    assert "No such file" in refusal("Q4_0", "--state", tmp_path / "missing/state")
+    state.write_text("notes")
+    assert "left alone" in refusal("Q4_0") and "left alone" in refusal("--bpw", 6)
+
+    state.write_bytes(finished[1])
+    bench.run(out, "Q4_0", "--dry-run", text=bench.other)
+    assert state.read_bytes() == finished[1] and not out.exists()
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer's own tables pass any such limit")
+@pytest.mark.parametrize("kind", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_too_little_memory_shows_before_the_work(bench, finished, kind, threads, tmp_path):
+    """OpenBLAS never returns if it cannot map a buffer, which the limit on CPU time would show."""
+
+    def limit(mib):
+        resource.setrlimit(kind, (mib << 20,) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
+
+    out, n_refused = tmp_path / "out.gguf", 0
+    for mib in range(100, 2000, 24):
+        options = {"threads": threads, "status": None, "preexec_fn": partial(limit, mib)}
+        done = bench.run(out, "Q3_K_M", "-v", **options)
+        if not done.returncode:
+            break
+        assert done.returncode == 1 and not refitted(done) and not list(tmp_path.iterdir())
+        assert re.search(rb"out of memory|starting \d threads", done.stderr)
+        n_refused += 1
+    assert n_refused and out.read_bytes() == finished[0]
+
+
+@pytest.fixture
+def on_small_disk(bench, tmp_path):
+    """Calibrates on a file system of the run's own that starts with `seeds`."""
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    script = 'mount -t tmpfs -o size=$0 none "$1" && cd "$1" && cp -r ../seeds/. . && shift && '
+    script += 'TMPDIR=. "$@" >stdout'
+    trial = ["unshare", "-rm", "mount", "-t", "tmpfs", "none", disk]
+    if not shutil.which("unshare") or subprocess.run(trial, capture_output=True).returncode:
+        pytest.skip("needs to mount a file system in a namespace")
+    (tmp_path / "seeds").mkdir()
+
+    def run(size, *args, out="out"):
+        words = ["unshare", "-rm", "sh", "-c", script, int(size), disk]
+        words += [BUILD / "quern-quantize", "-v", "-t", 1, *SHORT, "--calibrate", bench.text]
+        words += [bench.model, out, *args]
+        return subprocess.run(list(map(str, words)), capture_output=True)
+
+    return run
+
+
+def test_state_and_output_have_to_fit_together(on_small_disk, finished, tmp_path):
+    output, state = map(len, finished)
+    for args in (["Q3_K_M"], ["--size", output], ["Q3_K_M", "--dry-run"]):
+        done = on_small_disk(output + state / 2, *args)
+        assert done.returncode == 1 and b"calibrating" not in done.stderr
+        assert b"No space left" in done.stderr and b"beside the calibration's state" in done.stderr
+    done = on_small_disk(output + state / 2, "Q3_K_M", out="-")
+    assert done.returncode == 1 and b"No space left" in done.stderr and not refitted(done)
+    assert on_small_disk(output + state / 2, "Q3_K_M", "--state", tmp_path / "s").returncode == 0
+
+    enough = output + state + 4 * resource.getpagesize()
+    assert on_small_disk(enough, "Q3_K_M").returncode == 0
+    (tmp_path / "seeds/out.calibration").write_bytes(finished[1][: state * 3 // 4])
+    resumed = on_small_disk(enough, "Q3_K_M")
+    assert resumed.returncode == 0 and 0 < len(refitted(resumed)) < 15
+    # The work for other types stays in the file, and takes up its room.
+    other = on_small_disk(enough, "Q4_0")
+    assert other.returncode == 1 and b"No space left" in other.stderr and not refitted(other)
+
+
 @pytest.mark.parametrize(
     "args, message",
     [
         (["--bpw", 4], "needs --calibrate"),
         (["Q4_0", "--chunks", 4], "needs --calibrate"),
+        (["Q4_0", "--rescale-norms"], "needs --calibrate"),
         (["--calibrate", "TEXT", "--bpw", 4, "Q4_0"], "an option chooses the types"),
         (["--calibrate", "TEXT", "--bpw", 4, "--size", "1G"], "only one"),
         (["--calibrate", "TEXT", "--imatrix", "x", "Q4_0"], "only one"),
@@ -402,9 +614,11 @@ def test_the_comparison_script(tmp_path):
     flags = ["--llama", Path(need_program("llama-imatrix")).parent, "--work", tmp_path / "work"]
     flags += ["--calibration", bench.text, "--text", f"words={bench.other}", "--judged", 1]
     flags += ["--presets", "Q4_0", "--bits", 5, "--threads", 1, "--svg", tmp_path / "plot.svg"]
+    flags += ["--variant", "Q4_0 --rescale-norms --output-tensor-type q5_1"]
     command = [sys.executable, ROOT / "scripts" / "compare-calibration", *map(str, flags), model]
     table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
-    assert [row[1] for row in rows] == ["Q4_0", "`--bpw 5`"]
+    variant = "Q4_0 `--rescale-norms --output-tensor-type q5_1`"
+    assert [row[1] for row in rows] == ["Q4_0", "`--bpw 5`", variant]
     assert all(float(row[-2]) > 0 and float(row[-1]) < 0.8 for row in rows)
     assert "a&lt;b, words" in (tmp_path / "plot.svg").read_text()

@@ -79,7 +79,6 @@ def test_random_blocks_decode_exactly(tmp_path, kind):
 
 # Presets
 
-PRESETS = [*WRITABLE, "TQ2_0", "TQ1_0", "IQ1_M", "IQ1_S", "Q1_0"]
 SPLIT = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split()
 FUSED = "attn_qkv attn_output ffn_up ffn_down".split()
 EXPERTS = SPLIT[:4] + "ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps".split()
@@ -112,7 +111,7 @@ def write_outline(path, family, layers, row, grouping, experts, matrices, others
 @pytest.mark.parametrize("outline", OUTLINES)
 def test_presets_choose_as_llama_quantize_does(tmp_path, outline):
     path = write_outline(tmp_path / "in.gguf", *OUTLINES[outline])
-    for preset in PRESETS:
+    for preset in WRITABLE:
         assert planned(path, preset) == llama_plan(path, preset), preset
     flag = ["--imatrix", write_imatrix(tmp_path / "m.gguf", random_means(path))]
     for preset in ["Q4_0", "Q5_0", "Q4_K_M", "IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ2_M"]:

@@ -193,11 +193,34 @@ def test_the_input_is_never_the_output(model, out, link):
     assert model.read_bytes() == before
 
 
-def test_a_dry_run_foresees_a_bad_output(model, out):
-    for target, cause in [(model, b"same file as an input"), (out / "in", b"No such file")]:
-        assert cause in quern("quantize", "--dry-run", "--no-errors", model, target, "Q4_0").stderr
-    assert not quern("quantize", "--dry-run", "--no-errors", model, out, "Q4_0").stderr
-    assert not out.exists()
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        *[(f"out {name}", "cannot write") for name in "IQ1_S IQ1_M TQ1_0 TQ2_0 Q1_0 Q2_0".split()],
+        ("IQ1_S", "cannot write"),
+        ("out --recipe ternary.json", "cannot write"),
+        ("in.gguf Q4_0", "same file as an input"),
+        ("missing/out Q4_0", "No such file"),
+        ("missing/out Q4_0 --keep-split", "No such file"),
+        (". Q4_0", "Is a directory"),
+        ("out Q4_0 --save-recipe out", "OUT too"),
+        ("- Q4_0 --json", "standard output"),
+        ("out Q8_0", "File too large"),
+    ],
+)
+def test_a_dry_run_refuses_what_the_real_one_would(model, arguments, cause):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    recipe = {"recipe_version": 1, "tensors": planned(model, "Q4_0") | {UP: "tq1_0"}}
+    (model.parent / "ternary.json").write_text(json.dumps(recipe))
+    options = {"cwd": model.parent, "status": None, "preexec_fn": limit}
+    real = quern("quantize", model, *arguments.split(), **options)
+    assert real.returncode and cause in real.stderr.decode()
+    for flags in (["--dry-run"], ["--dry-run", "--no-errors"]):
+        dry = quern("quantize", model, *arguments.split(), *flags, **options)
+        assert (dry.returncode, dry.stdout, dry.stderr) == (real.returncode, b"", real.stderr)
+    assert len(list(model.parent.iterdir())) == 2
 
 
 def test_a_recipe_that_cannot_be_saved_leaves_the_old_output(model, out):
@@ -268,6 +291,33 @@ def test_leaving_an_output_that_is_tied_gets_a_warning(model, out, tmp_path):
         b"no output.weight" in quern("quantize", tied, out, "Q4_0", "--leave-output-tensor").stderr
     )
     assert quern("quantize", model, out, "Q4_0", "--leave-output-tensor").stderr == b""
+
+
+@pytest.mark.parametrize(
+    ("names", "arguments", "said"),
+    [
+        ("token_embd", "Q4_0 --token-embedding-type f16 --output-tensor-type q8_0", "--output-t"),
+        ("token_embd", "Q4_0 --token-embedding-type f16 --output-tensor-type f16", None),
+        ("token_embd", "Q4_0 --output-tensor-type q8_0", None),
+        ("token_embd", "Q4_0 --output-tensor-type q8_0 --tensor-type embd=f16", "--output-t"),
+        ("blk.0.up", "Q4_0 --output-tensor-type q8_0", "no output.weight"),
+        ("output", "Q4_0 --token-embedding-type q8_0", "no token_embd.weight"),
+        ("output", "Q4_0 --leave-output-tensor --tensor-type output=q8_0", "'output': no effect"),
+        ("blk.0.up", "Q4_0 --tensor-type blk=f16 --tensor-type up=q8_0", "'up': no effect"),
+        ("blk.0.up output", "Q4_0 --tensor-type up=f16 --tensor-type .=q8_0", None),
+        ("blk.0.up", "F16 --imatrix m.gguf", "--imatrix: no effect"),
+        ("blk.0.up output", "Q4_0 --imatrix m.gguf --include-weights output", "--imatrix: no"),
+        ("blk.0.up", "Q4_0 --imatrix m.gguf", None),
+        ("blk.0.up output_norm", "--recipe r.json", "output_norm.weight is never quantized"),
+    ],
+)
+def test_an_option_that_decides_nothing_is_named(names, arguments, said, tmp_path):
+    write_gguf(tmp_path / "in", {}, {f"{name}.weight": noise(2, 256) for name in names.split()})
+    write_imatrix(tmp_path / "m.gguf", {"blk.0.up.weight": np.ones(256)})
+    types = {f"{name}.weight": "q8_0" for name in names.split()}
+    (tmp_path / "r.json").write_text(json.dumps({"recipe_version": 1, "tensors": types}))
+    warnings = quern("quantize", "in", "out", *arguments.split(), cwd=tmp_path).stderr.decode()
+    assert said in warnings if said else warnings == ""
 
 
 def test_overrides_come_from_a_file(model, tmp_path):

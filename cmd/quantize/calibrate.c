@@ -97,6 +97,7 @@ static QuernStatus read_text(Job *job, QuernError *err) {
     ChunkLimits limits;
     /* OpenBLAS would otherwise start threads that are never used. */
     setenv("OPENBLAS_NUM_THREADS", "1", 1);
+    setenv("OMP_NUM_THREADS", "1", 1);
     TRY(qn_chunk_limits(job->source, &limits, err));
     if (given.length > limits.longest && option_given("--ctx-size"))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--ctx-size: the model takes at most %d tokens",
@@ -113,7 +114,7 @@ static QuernStatus read_text(Job *job, QuernError *err) {
 static QuernStatus check_state(const Job *job, QuernError *err) {
     if (!strcmp(given.state, "-"))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--state: is read back, so it must be a named file");
-    if (!flags.dry_run && same_place(given.state, job->output))
+    if (job->checks_output && same_place(given.state, job->output))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--state: %s is OUT too", given.state);
     if (flags.recipe_out && same_place(given.state, flags.recipe_out))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--state: %s is --save-recipe's file too",
@@ -127,9 +128,17 @@ static QuernStatus check_work(const Job *job, QuernError *err) {
     return FAIL(err, QUERN_ERR_ARGUMENT, "--calibrate: no tensor gets a new quantized type");
 }
 
+/* A prediction block reads the output matrix through a norm of its own. */
+static QuernStatus check_rescaling(const Job *job, QuernError *err) {
+    if (qn_first_prediction_layer(job->model) == INT32_MAX) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "--rescale-norms: would spoil the prediction block of %s",
+                job->input);
+}
+
 QuernStatus plan_calibration(Job *job, QuernError *err) {
     const size_t n = job->model->n_tensors;
     if (given.state) TRY(check_state(job, err));
+    if (given.rescale_norms) TRY(check_rescaling(job, err));
     if (given.text) {
         TRY(read_text(job, err));
         flags.recipe.has_imatrix = true;
@@ -231,7 +240,7 @@ static void report_outcome(void *arg, const GgufTensor *tensor, const Outcome *o
 static QuernStatus name_state(const Job *job, const char **state, QuernError *err) {
     struct stat info;
     *state = given.state;
-    if (given.state || flags.dry_run || qn_is_stdout(job->output) ||
+    if (given.state || !job->checks_output || qn_is_stdout(job->output) ||
         (!stat(job->output, &info) && !S_ISREG(info.st_mode)))
         return QUERN_OK;
     *state = work.state;
@@ -242,20 +251,67 @@ static QuernStatus name_state(const Job *job, const char **state, QuernError *er
     return QUERN_OK;
 }
 
-/* A bad output or a bad weight should show now, and not in an hour. */
-static QuernStatus check_ahead(const Job *job, QuernError *err) {
+/* The state stays until the output is whole, so the two have to fit together. */
+static QuernStatus check_room(const Job *job, const char *state, QuernError *err) {
+    OutputFile *room = NULL;
+    const bool knows_disk = state || job->checks_output;
+    TRY(check_export(job, err));
+    QuernStatus status =
+        qn_calibration_check(work.calibration, state, job->types, knows_disk ? &room : NULL, err);
+    if (!status && check_export(job, err)) {
+        qn_error_hint(err,
+                      "it fits alone, but not beside the calibration's state; --state FILE can "
+                      "put that on another disk");
+        status = err->status;
+    }
+    qn_output_close(room);
+    return status;
+}
+
+/* Has the export check a tensor's weights against its new type, without encoding them. */
+static bool skip_encoding(void *arg, size_t tensor, size_t offset, size_t size, void *out) {
+    const Job *job = arg;
+    (void)offset, (void)size, (void)out;
+    return job->types[tensor] != job->model->tensors[tensor].type;
+}
+
+static QuernStatus check_weights(Job *job, QuernError *err) {
     ExportParams params = job->params;
     params.errors = NULL;
     params.progress = show_checking;
-    if (!flags.dry_run) TRY(qn_export_check(job->source, job->output, &params, err));
-    if (has_budget()) params.types = NULL;
+    if (has_budget()) {
+        params.types = NULL;
+    } else {
+        params.supply = skip_encoding;
+        params.supply_arg = job;
+    }
     return qn_export(job->source, NULL, &params, err);
 }
 
+/* Whatever would stop the work should show now, and not in an hour. */
+static QuernStatus check_ahead(Job *job, Budget budget, const char *state, QuernError *err) {
+    if (has_budget()) {
+        memcpy(job->types, work.fixed, job->model->n_tensors * sizeof(*job->types));
+        TRY(qn_calibration_guess(work.calibration, job->types, budget, err));
+    }
+    TRY(check_room(job, state, err));
+    const bool reads_no_weights = flags.dry_run && flags.skip_errors && !has_budget();
+    return reads_no_weights ? QUERN_OK : check_weights(job, err);
+}
+
+static void report_run(const Job *job) {
+    if (work.n_unreached)
+        report_warning("%s: never reached up to %d experts of a layer, which were rounded plainly",
+                       given.text, work.n_unreached);
+    if (given.rescale_norms && !qn_calibration_rescales(work.calibration, job->types))
+        report_warning("--rescale-norms: no effect without a quantized output matrix after a norm");
+}
+
 QuernStatus calibrate(Job *job, QuernError *err) {
-    if (!given.text || (flags.dry_run && !has_budget())) return QUERN_OK;
+    if (!given.text) return QUERN_OK;
     Budget budget = {0};
-    CalibrationParams params = {
+    const char *state;
+    const CalibrationParams params = {
         .text = &work.chunks,
         .n_chunks = given.n_chunks,
         .rescale_norms = given.rescale_norms,
@@ -264,18 +320,21 @@ QuernStatus calibrate(Job *job, QuernError *err) {
         .report = report_outcome,
     };
     if (has_budget()) TRY(find_budget(job, &budget, err));
-    TRY(check_ahead(job, err));
-    TRY(name_state(job, &params.state, err));
+    TRY(name_state(job, &state, err));
     TRY(qn_calibration_open(&work.calibration, job->source, &params, err));
+    TRY(check_ahead(job, budget, state, err));
+    if (flags.dry_run && !has_budget()) return QUERN_OK;
+
+    TRY(qn_calibration_resume(work.calibration, flags.dry_run ? given.state : state, err));
     report_note("calibrating on %d chunks of %d tokens", MIN(given.n_chunks, work.chunks.count),
                 work.chunks.length);
     if (has_budget()) TRY(spend_budget(job, budget, err));
     if (flags.dry_run) return QUERN_OK;
 
+    /* Only now are the types known, and how much of the state is of use. */
+    TRY(check_room(job, state, err));
     TRY(qn_calibration_run(work.calibration, job->types, err));
-    if (work.n_unreached)
-        report_warning("%s: never reached up to %d experts of a layer, which were rounded plainly",
-                       given.text, work.n_unreached);
+    report_run(job);
     job->params.supply = qn_calibration_supply;
     job->params.supply_arg = work.calibration;
     return QUERN_OK;

@@ -37,6 +37,7 @@ enum { MAX_JOB_INPUTS = 8 };
 /* The arrays have an entry for each of the model's tensors. */
 typedef struct Job {
     const char *input, *output;
+    bool checks_output; /* false in a dry run that names none */
     char default_output[PATH_MAX];
     Source *source;
     const Gguf *model;
@@ -54,6 +55,11 @@ typedef struct Job {
 /* Keeps the outputs from replacing a file. */
 static inline void protect_input(Job *job, const char *path) {
     if (path && qn_file_id(&job->inputs[job->params.n_inputs], path)) job->params.n_inputs++;
+}
+
+/* Refuses what writing the model would refuse before its work. */
+static inline QuernStatus check_export(const Job *job, QuernError *err) {
+    return qn_export_check(job->source, job->checks_output ? job->output : NULL, &job->params, err);
 }
 
 /* operands.c */
@@ -78,9 +84,6 @@ bool same_place(const char *a, const char *b);
 /* These do nothing without --save-recipe. */
 QuernStatus open_recipe_file(Job *job, QuernError *err);
 QuernStatus write_recipe(Job *job, QuernError *err);
-
-/* Opens an output that is none of the inputs. */
-QuernStatus open_apart(OutputFile **file, const Job *job, const char *path, QuernError *err);
 
 /* importance.c */
 

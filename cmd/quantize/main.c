@@ -48,21 +48,15 @@ static void close_job(Job *job) {
     qn_source_close(job->source);
 }
 
-static QuernStatus check_changes(Job *job, QuernError *err) {
-    const WeightType *lacking = NULL;
+static QuernStatus check_changes(const Job *job, QuernError *err) {
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         const GgufTensor *t = &job->model->tensors[i];
         if (job->types[i] == t->type) continue;
-        if (!job->types[i]->encode) lacking = job->types[i];
         if (flags.allow_requantize || !t->type->unpack) continue;
         qn_error_set(err, QUERN_ERR_UNSUPPORTED, "%s: tensor %s is already quantized, as %s",
                      job->input, t->name, t->type->name);
         qn_error_hint(err, "start from the f16 or bf16 model, or pass --allow-requantize");
         return QUERN_ERR_UNSUPPORTED;
-    }
-    if (lacking && flags.dry_run) {
-        report_warning("quern reads %s but cannot write it", lacking->name);
-        job->params.errors = NULL;
     }
     return QUERN_OK;
 }
@@ -77,28 +71,15 @@ static QuernStatus plan(Job *job, QuernError *err) {
     return open_recipe_file(job, err);
 }
 
-/* Opening leaves no trace, but for a pipe's reader. */
-static void try_output(const Job *job) {
-    struct stat info;
-    if (job->output == job->default_output || flags.keep_split ||
-        (!stat(job->output, &info) && S_ISFIFO(info.st_mode)))
-        return;
-    OutputFile *file = NULL;
-    QuernError why;
-    if (open_apart(&file, job, job->output, &why))
-        report_warning("the real run would fail: %s", why.message);
-    qn_output_close(file);
-}
-
 static QuernStatus quantize(Job *job, QuernError *err) {
     TRY(open_job(job, err));
     TRY(plan(job, err));
     TRY(calibrate(job, err));
     TRY(qn_export_size(job->source, &job->params, &job->size, err));
+    if (flags.dry_run) TRY(check_export(job, err));
     /* A recipe must fail before OUT is replaced, but be printed only after a success. */
     const bool printed = flags.recipe_out && qn_is_stdout(flags.recipe_out);
     if (!printed) TRY(write_recipe(job, err));
-    if (flags.dry_run) try_output(job);
     if (!flags.dry_run || job->params.errors)
         TRY(qn_export(job->source, flags.dry_run ? NULL : job->output, &job->params, err));
     progress_clear();
@@ -160,22 +141,27 @@ static const Section sections[] = {
     {"Importance",
      "An importance matrix says how much each column of each matrix matters, and lowers the loss "
      "at every size. Under four bits, use one. Both of llama.cpp's formats are read. One that "
-     "lacks a layer's matrix, or was made for other shapes, is refused before the work starts."},
+     "lacks a layer's matrix, or was made for other shapes, is refused before the work starts. "
+     "Tensors that no run reaches, such as a prediction block's, need no entry."},
     {"Calibration",
      "--calibrate runs the model on a text, one op at a time, and rounds each matrix so that its "
      "errors cancel on such text and make up for those of the matrices before it. The types are "
      "those of TYPE with an importance matrix. Take some hundred kilobytes of the kinds of text "
      "that the model is for. Weights then move further than in plain rounding, so the report's "
-     "errors grow although the model is closer; -v shows the errors in outputs.\n\n"
+     "errors grow although the model is closer; -v shows the errors in outputs. The file aims at "
+     "the original's logits, and takes the original's adapters.\n\n"
      "--bpw and --size first measure how much each tensor matters, and then choose the types. "
      "Options for types win over them. --bpw counts the tensors, as the report does, and --size "
      "the whole file. With --dry-run they only choose, and --save-recipe keeps the choice.\n\n"
      "After an interruption the same command goes on from OUT.calibration, and gives the same "
-     "bytes. State from another model, text or version is discarded. The bytes of a calibrated "
+     "bytes. State from another model or text is discarded. The disk needs room for both the state "
+     "and OUT, which is checked before the work, as is memory. The bytes of a calibrated "
      "file do not depend on the threads, but may on the CPU and the release of OpenBLAS."},
     {"Output",
      "OUT appears whole or not at all, and its bytes depend on neither the threads nor the CPU. A "
-     "weight that is NaN, infinite or too large for its type is an error that gives its place.\n\n"
+     "weight that is NaN, infinite or too large for its type is an error that gives its place. A "
+     "dry run refuses whatever the real run would refuse before its work; name OUT to have that "
+     "checked too.\n\n"
      "A line for each tensor and a summary go to standard output, unless -q is given; a dry run "
      "always gives the summary. A tensor's "
      "error is the norm of its weights' errors over the norm of its weights; the weighted error "

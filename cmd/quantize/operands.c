@@ -16,7 +16,7 @@ static QuernStatus take_preset(const char *name, QuernError *err) {
         return flags.recipe.pure ? FAIL(err, QUERN_ERR_ARGUMENT, "--pure: COPY has no base type")
                                  : QUERN_OK;
     const Preset *preset = flags.recipe.preset = qn_preset_named(name);
-    if (preset && (flags.dry_run || qn_type(preset->base)->encode)) return QUERN_OK;
+    if (preset && qn_type(preset->base)->encode) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_ARGUMENT, "%.200s: %s", name,
                  preset                  ? "quern runs this type but cannot write it"
                  : strstr(name, ".gguf") ? "TYPE must follow the files"
@@ -77,7 +77,7 @@ static QuernStatus refuse_type(int n_operands, char **operands, QuernError *err)
 
 /* Standard output can carry only one thing. */
 static QuernStatus check_stdout(const Job *job, QuernError *err) {
-    const bool model = !flags.dry_run && qn_is_stdout(job->output);
+    const bool model = job->checks_output && qn_is_stdout(job->output);
     const bool recipe = flags.recipe_out && qn_is_stdout(flags.recipe_out);
     if (model + recipe + cli.json < 2) return QUERN_OK;
     return FAIL(err, QUERN_ERR_ARGUMENT, "%s: the %s itself goes to standard output",
@@ -93,6 +93,7 @@ QuernStatus take_operands(Job *job, int n_operands, char **operands, bool has_ty
     const int threads_at = 1 + has_output + has_type;
     job->input = operands[0];
     job->output = has_output ? operands[1] : "-";
+    job->checks_output = has_output || !flags.dry_run;
     TRY(has_type ? take_preset(operands[1 + has_output], err)
                  : refuse_type(n_operands, operands, err));
     if (threads_at < n_operands) TRY(take_threads(operands[threads_at], err));

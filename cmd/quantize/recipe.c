@@ -16,6 +16,10 @@ enum { MAX_RECIPE_BYTES = 16 << 20 };
 static QuernStatus check_recipe(const Job *job, size_t n_foreign, QuernError *err) {
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         const GgufTensor *t = &job->model->tensors[i];
+        if (qn_tensor_role(t) == QUANT_NEVER && job->listed[i] != UNLISTED &&
+            job->listed[i] != t->type)
+            report_warning("%s: tensor %s is never quantized, so it stays %s", flags.recipe_in,
+                           t->name, t->type->name);
         if (job->wanted[i] != UNLISTED || t->type == UNLISTED) continue;
         qn_error_set(err, QUERN_ERR_FORMAT, "%s: has no type for tensor %s", flags.recipe_in,
                      t->name);
@@ -55,12 +59,37 @@ static QuernStatus read_recipe(Job *job, size_t *n_foreign, QuernError *err) {
     return status;
 }
 
+static bool has_role(const Gguf *model, QuantRole role) {
+    for (size_t i = 0; i < model->n_tensors; i++)
+        if (qn_tensor_role(&model->tensors[i]) == role) return true;
+    return false;
+}
+
+static void warn_of_idle_options(const Job *job) {
+    const Recipe *r = &flags.recipe;
+    const bool has_output = has_role(job->model, QUANT_OUTPUT);
+    const GgufTensor *table = qn_gguf_tensor(job->model, "token_embd.weight");
+    if (r->leave_output && !has_output)
+        report_warning("--leave-output-tensor: the model has no output.weight; "
+                       "--token-embedding-type sets the type of tied embeddings");
+    if (r->embedding && !has_role(job->model, QUANT_EMBEDDING))
+        report_warning("--token-embedding-type: the model has no token_embd.weight");
+    if (r->output && !has_output &&
+        (!table || job->wanted[table - job->model->tensors] != r->output))
+        report_warning("--output-tensor-type: the model has no output.weight%s",
+                       table ? ", and another option sets the type of its tied embeddings" : "");
+}
+
+static void warn_of_idle_pattern(const char *pattern) {
+    report_warning(
+        "pattern '%s': no effect, since other options win in every tensor that it matches",
+        pattern);
+}
+
 QuernStatus choose_types(Job *job, QuernError *err) {
     size_t n_foreign = 0;
     job->params.preset = flags.recipe.preset;
-    if (flags.recipe.leave_output && !qn_gguf_tensor(job->model, "output.weight"))
-        report_warning("--leave-output-tensor: the model has no output.weight; "
-                       "--token-embedding-type sets the type of tied embeddings");
+    flags.recipe.report_idle = warn_of_idle_pattern;
     if (flags.recipe_in) {
         TRY(read_recipe(job, &n_foreign, err));
         for (size_t i = 0; i < job->model->n_tensors; i++)
@@ -68,6 +97,7 @@ QuernStatus choose_types(Job *job, QuernError *err) {
         flags.recipe.listed = job->listed;
     }
     TRY(qn_choose_types(job->model, &flags.recipe, job->types, job->wanted, err));
+    warn_of_idle_options(job);
     return flags.recipe_in ? check_recipe(job, n_foreign, err) : QUERN_OK;
 }
 
@@ -84,7 +114,9 @@ bool same_place(const char *a, const char *b) {
     return same_file(x, y);
 }
 
-QuernStatus open_apart(OutputFile **file, const Job *job, const char *path, QuernError *err) {
+/* Opens an output that is none of the inputs. */
+static QuernStatus open_apart(OutputFile **file, const Job *job, const char *path,
+                              QuernError *err) {
     size_t n_inputs;
     FileId *inputs = qn_export_inputs(job->source, &job->params, &n_inputs);
     if (!inputs) return FAIL_MEMORY(err);
@@ -95,7 +127,7 @@ QuernStatus open_apart(OutputFile **file, const Job *job, const char *path, Quer
 
 QuernStatus open_recipe_file(Job *job, QuernError *err) {
     if (!flags.recipe_out) return QUERN_OK;
-    if (!flags.dry_run && same_place(flags.recipe_out, job->output))
+    if (job->checks_output && same_place(flags.recipe_out, job->output))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--save-recipe: %s is OUT too", flags.recipe_out);
     return open_apart(&job->recipe_file, job, flags.recipe_out, err);
 }

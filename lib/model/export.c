@@ -2,10 +2,13 @@
  * in the file. While the threads encode one batch, one of them first writes the batch before it. */
 #include "model/export.h"
 
+#include <errno.h>
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
 
 #include "base/half.h"
 #include "base/output.h"
@@ -334,6 +337,18 @@ QuernStatus qn_export(const Source *source, const char *path, const ExportParams
     return finish(&e, export(&e, path));
 }
 
+/* Standard output may be a file, in which no room can be claimed without a trace. */
+static QuernStatus check_stdout_room(const Export *e) {
+    struct stat info;
+    struct statvfs disk;
+    const size_t size = qn_gguf_file_size(&e->header);
+    if (fstat(STDOUT_FILENO, &info) || !S_ISREG(info.st_mode) || fstatvfs(STDOUT_FILENO, &disk) ||
+        !disk.f_blocks || size <= disk.f_bfree * disk.f_frsize)
+        return QUERN_OK;
+    errno = ENOSPC;
+    return FAIL_ERRNO(e->err, "standard output: writing %zu bytes", size);
+}
+
 QuernStatus qn_export_check(const Source *source, const char *path, const ExportParams *params,
                             QuernError *err) {
     Export e = {.source = source, .params = params, .err = err};
@@ -342,5 +357,7 @@ QuernStatus qn_export_check(const Source *source, const char *path, const Export
     const bool is_stream =
         path && (qn_is_stdout(path) ||
                  (!stat(path, &info) && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode)));
-    return finish(&e, prepare(&e, is_stream ? NULL : path));
+    QuernStatus status = prepare(&e, is_stream ? NULL : path);
+    if (!status && path && qn_is_stdout(path)) status = check_stdout_room(&e);
+    return finish(&e, status);
 }

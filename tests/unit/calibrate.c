@@ -16,7 +16,7 @@ static float inputs[N_INPUTS * COLS], square[COLS * COLS], weights[N_VALUES];
 /* Fewer inputs than columns, so that H is singular, with a dead column and an outlying one. */
 static void make_problem(Metric *metric) {
     uint64_t seed = 1;
-    if (qn_blas_open(NULL)) skip();
+    if (qn_blas_open(1, NULL)) skip();
     for (int i = 0; i < N_INPUTS * COLS; i++)
         inputs[i] = random_float(&seed) * (float)(i % COLS == 7 ? 30 : i % COLS != 300);
     for (int i = 0; i < N_VALUES; i++) weights[i] = random_float(&seed) + random_float(&seed);

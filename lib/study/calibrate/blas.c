@@ -4,10 +4,14 @@
 #include <pthread.h>
 #include <stdio.h>
 
+#include "base/pages.h"
 #include "config.h"
 
 /* The CBLAS standard's numbers. */
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112, LOWER = 122, UNIT = 132, LEFT = 141 };
+
+/* What OpenBLAS maps for each call in progress, with some to spare. */
+enum { BUFFER_BYTES = 129 << 20 };
 
 static struct {
     void (*cblas_sgemm)(int, int, int, int, int, int, float, const float *, int, const float *, int,
@@ -16,6 +20,9 @@ static struct {
     void (*cblas_strsm)(int, int, int, int, int, int, int, float, const float *, int, float *, int);
     void (*spotrf_)(const char *, const int *, float *, const int *, int *, size_t);
     void (*openblas_set_num_threads)(int);
+    void *(*blas_memory_alloc)(int);
+    void (*blas_memory_free)(void *);
+    int n_buffers; /* that it has mapped, and keeps */
     char failure[256];
 } blas;
 
@@ -23,19 +30,44 @@ static void load(void) {
     void *library = dlopen("libopenblas.so.0", RTLD_NOW);
 #define LOAD(name) (blas.name = dlsym(library, #name))
     if (library && LOAD(cblas_sgemm) && LOAD(cblas_ssyrk) && LOAD(cblas_strsm) && LOAD(spotrf_) &&
-        LOAD(openblas_set_num_threads))
+        LOAD(openblas_set_num_threads) && LOAD(blas_memory_alloc) && LOAD(blas_memory_free))
         blas.openblas_set_num_threads(1);
     else
         snprintf(blas.failure, sizeof(blas.failure), "%s", dlerror());
 }
 
-QuernStatus qn_blas_open(QuernError *err) {
+static QuernStatus check_room(int threads, QuernError *err) {
+    const size_t size = (size_t)(threads - blas.n_buffers) * BUFFER_BYTES;
+    void *pages = qn_pages_alloc(size);
+    qn_pages_free(pages, size);
+    if (pages) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_MEMORY, "OpenBLAS: out of memory: it needs %d MiB for %d thread%s",
+                 threads * (BUFFER_BYTES >> 20), threads, threads == 1 ? "" : "s");
+    qn_error_hint(err, "raise the limit on memory (ulimit -v or -d)%s",
+                  threads == 1 ? "" : ", or use fewer threads");
+    return QUERN_ERR_MEMORY;
+}
+
+/* OpenBLAS retries for ever when it cannot map a buffer. So it is made to take all that it will
+ * need now, just after they were seen to fit. */
+static QuernStatus claim_buffers(int threads, QuernError *err) {
+    void *buffers[MAX_BLAS_THREADS];
+    TRY(check_room(threads, err));
+    for (int i = 0; i < threads; i++) buffers[i] = blas.blas_memory_alloc(0);
+    for (int i = 0; i < threads; i++) blas.blas_memory_free(buffers[i]);
+    blas.n_buffers = threads;
+    return QUERN_OK;
+}
+
+QuernStatus qn_blas_open(int threads, QuernError *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!QN_HAVE_OPENBLAS)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "calibration: quern was built without OpenBLAS");
+    if (threads <= blas.n_buffers) return QUERN_OK;
+    TRY(check_room(threads, err)); /* an OpenMP build maps a buffer as it loads */
     pthread_once(&once, load);
-    return *blas.failure ? FAIL(err, QUERN_ERR_UNSUPPORTED, "OpenBLAS: %s", blas.failure)
-                         : QUERN_OK;
+    if (*blas.failure) return FAIL(err, QUERN_ERR_UNSUPPORTED, "OpenBLAS: %s", blas.failure);
+    return claim_buffers(threads, err);
 }
 
 void qn_add_product(float *out, int stride, int m, int n, int k, float factor, Operand a,

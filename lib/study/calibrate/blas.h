@@ -7,9 +7,10 @@
 /* The most threads that may be inside these at once. */
 enum { MAX_BLAS_THREADS = 64 };
 
-/* Must succeed before the others are called. Opening the library only now keeps its start-up time
- * and its threads out of every run that does not calibrate. */
-QuernStatus qn_blas_open(QuernError *err);
+/* Must succeed before the others are called, by at most this many threads at once. Opening the
+ * library only now keeps its start-up time and its threads out of every run that does not
+ * calibrate. No other thread may be allocating memory meanwhile. */
+QuernStatus qn_blas_open(int threads, QuernError *err);
 
 typedef struct Operand {
     const float *data;

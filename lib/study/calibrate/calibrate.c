@@ -2,7 +2,6 @@
  * quantized so far. Each matrix is fitted to turn the second's inputs into the first's outputs. */
 #include <stdlib.h>
 #include <string.h>
-#include <zlib.h>
 
 #include "model/maker.h"
 #include "study/calibrate/balance.h"
@@ -33,7 +32,7 @@ int32_t qn_usual_tokens(const Graph *g) {
 QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernError *err) {
     Graph g = {0};
     ModelInfo info = {0};
-    TRY(qn_blas_open(err));
+    TRY(qn_blas_open(1, err));
     const QuernStatus status = qn_source_graph(source, &g, &info, err);
     limits->longest = MIN(info.context_length, MAX_PASS_ROWS);
     if (g.max_positions) limits->longest = MIN(limits->longest, g.max_positions);
@@ -46,15 +45,15 @@ static QuernStatus prepare(Calibration *c, QuernError *err) {
     const Chunks *text = c->params.text;
     c->n_chunks = MIN(c->params.n_chunks, text->count);
     c->length = text->length;
-    TRY(qn_blas_open(err));
     TRY(qn_deck_open(&c->deck, c->source, c->length, c->params.threads, err));
+    TRY(qn_blas_open(qn_pool_threads(c->deck.pool), err));
     c->tokens = calloc((size_t)c->n_chunks * c->length, sizeof(int32_t));
     c->versions = calloc(c->deck.graph->n_weights, sizeof(Version));
     c->supplies = calloc(c->model->n_tensors, sizeof(*c->supplies));
     if (!c->tokens || !c->versions || !c->supplies) return FAIL_MEMORY(err);
     for (int64_t i = 0; i < c->n_chunks; i++)
         qn_chunk_tokens(text, (int32_t)(i * text->count / c->n_chunks), c->tokens + i * c->length);
-    return qn_open_state(c, err);
+    return QUERN_OK;
 }
 
 QuernStatus qn_calibration_open(Calibration **calibration, const Source *source,
@@ -115,9 +114,7 @@ typedef struct Run {
 } Run;
 
 static bool is_pending(const Run *r, WeightId id) {
-    const size_t tensor = tensor_of(r->c, id);
-    return r->types[tensor] != r->c->model->tensors[tensor].type &&
-           suits_rows(r->types[tensor], r->graph->weights[id].cols) && !r->c->versions[id].bytes;
+    return is_fitted(r->c, r->types, id) && !r->c->versions[id].bytes;
 }
 
 static bool has_pending(const Run *r, int op) {
@@ -249,15 +246,21 @@ static QuernStatus run(Run *r, QuernError *err) {
 }
 
 QuernStatus qn_calibration_run(Calibration *c, const WeightType *const *types, QuernError *err) {
-    Run r = {.c = c, .graph = c->deck.graph, .types = types};
-    for (size_t i = 0; i < c->model->n_tensors; i++)
-        r.types_digest = crc32_z(r.types_digest, &(Bytef){types[i]->id}, 1);
+    Run r = {
+        .c = c, .graph = c->deck.graph, .types = types, .types_digest = qn_types_digest(c, types)};
     memset(c->versions, 0, r.graph->n_weights * sizeof(Version));
     memset(c->supplies, 0, c->model->n_tensors * sizeof(*c->supplies));
     const QuernStatus status = run(&r, err);
     qn_tape_free(&r.original);
     qn_tape_free(&r.quantized);
     return status;
+}
+
+bool qn_calibration_rescales(const Calibration *c, const WeightType *const *types) {
+    const Graph *g = c->deck.graph;
+    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++)
+        if (qn_can_balance(g, op)) return is_fitted(c, types, op->linear.parts[0].weight);
+    return false;
 }
 
 bool qn_calibration_supply(void *calibration, size_t tensor, size_t offset, size_t size,

@@ -3,6 +3,7 @@
  * neither the threads nor interruptions. docs/calibration.md has the method. */
 #pragma once
 
+#include "base/output.h"
 #include "study/calibrate/fit.h"
 #include "study/chunks.h"
 
@@ -11,7 +12,6 @@ typedef struct Calibration Calibration;
 typedef struct CalibrationParams {
     const Chunks *text; /* at least two chunks, within qn_chunk_limits() */
     int n_chunks;       /* to take, evenly spread; at least two */
-    const char *state;  /* the file that keeps finished work; NULL for a temporary one */
     bool rescale_norms; /* as balance.h describes; otherwise only quantized tensors change */
     int threads;        /* 0 for the default */
 
@@ -33,6 +33,20 @@ QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernErro
 QuernStatus qn_calibration_open(Calibration **calibration, const Source *source,
                                 const CalibrationParams *params, QuernError *err);
 
+/* `state` is the file that keeps finished work, or NULL for a temporary one. */
+
+/* Refuses what would stop a run with these types midway: too little memory, or state that cannot be
+ * used or would not fit its disk. It changes no file. *room takes up as much of that disk as the
+ * state still will, so that the output can be tried beside it; close it even on failure. A NULL
+ * `room` leaves the disk out. */
+QuernStatus qn_calibration_check(const Calibration *calibration, const char *state,
+                                 const WeightType *const *types, OutputFile **room,
+                                 QuernError *err);
+
+/* Takes over the work that `state` has for this model and text, and discards any other. It comes
+ * before qn_calibration_choose() and qn_calibration_run(). */
+QuernStatus qn_calibration_resume(Calibration *calibration, const char *state, QuernError *err);
+
 /* Accepts NULL. */
 void qn_calibration_close(Calibration *calibration, bool remove_state);
 
@@ -53,9 +67,16 @@ const WeightType *qn_smallest_type(const GgufTensor *tensor);
 QuernStatus qn_calibration_choose(Calibration *calibration, const WeightType **types, Budget budget,
                                   QuernError *err);
 
+/* The same at once, without measuring. Only the total size is near that of the real choice. */
+QuernStatus qn_calibration_guess(const Calibration *calibration, const WeightType **types,
+                                 Budget budget, QuernError *err);
+
 /* Quantizes the tensors that get a new quantized type. */
 QuernStatus qn_calibration_run(Calibration *calibration, const WeightType *const *types,
                                QuernError *err);
+
+/* Whether such a run has anything to do for CalibrationParams.rescale_norms. */
+bool qn_calibration_rescales(const Calibration *calibration, const WeightType *const *types);
 
 /* Afterwards this serves as ExportParams.supply. */
 bool qn_calibration_supply(void *calibration, size_t tensor, size_t offset, size_t size, void *out);

@@ -11,7 +11,7 @@ struct Calibration {
     int32_t *tokens; /* of the chunks that were taken */
     int n_chunks, length;
     Deck deck;
-    Journal *journal;
+    Journal *journal;         /* NULL until qn_calibration_resume() */
     Version *versions;        /* by WeightId: those that are finished */
     const uint8_t **supplies; /* the same by tensor */
 };
@@ -29,8 +29,14 @@ static inline size_t tensor_of(const Calibration *c, WeightId id) {
     return (const GgufTensor *)c->deck.graph->weights[id].origin - c->model->tensors;
 }
 
-/* Opens c->journal. */
-QuernStatus qn_open_state(Calibration *c, QuernError *err);
+/* Whether a run with these types quantizes this table or matrix. */
+static inline bool is_fitted(const Calibration *c, const WeightType *const *types, WeightId id) {
+    const size_t tensor = tensor_of(c, id);
+    return types[tensor] != c->model->tensors[tensor].type &&
+           suits_rows(types[tensor], c->deck.graph->weights[id].cols);
+}
+
+uint32_t qn_types_digest(const Calibration *c, const WeightType *const *types);
 
 /* Starts a tape on the first `length` tokens of the chunks `first`, `first + step` and so on. */
 QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,

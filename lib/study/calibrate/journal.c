@@ -12,6 +12,7 @@
 
 enum { VERSION = 1, CHECK_STEP = 8 << 20 };
 
+#define MAGIC "quern calibration\n"
 #define WITHDRAWN UINT64_MAX
 
 typedef struct Header {
@@ -110,40 +111,57 @@ static QuernStatus migrate(Journal *j, const Migration *migration, QuernError *e
     return QUERN_OK;
 }
 
-static QuernStatus open_named(Journal *j, const char *path, QuernError *err) {
+static QuernStatus open_named(Journal *j, const char *path, int flags, QuernError *err) {
     TRY(qn_path(j->path, err, "%s", path));
-    j->fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
+    j->fd = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK | flags, 0666);
     if (j->fd < 0) return FAIL_ERRNO(err, "%s", path);
     if (flock(j->fd, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK)
         return FAIL(err, QUERN_ERR_IO, "%s: another calibration is using it", path);
     return QUERN_OK;
 }
 
-static QuernStatus open_temporary(Journal *j, QuernError *err) {
+static QuernStatus name_temporary(char *path, QuernError *err) {
     const char *folder = getenv("TMPDIR");
-    TRY(qn_path(j->path, err, "%s/quern-XXXXXX", folder && *folder ? folder : "/tmp"));
+    return qn_path(path, err, "%s/quern-XXXXXX", folder && *folder ? folder : "/tmp");
+}
+
+static QuernStatus open_temporary(Journal *j, QuernError *err) {
+    TRY(name_temporary(j->path, err));
     j->fd = mkostemp(j->path, O_CLOEXEC);
     return j->fd < 0 || unlink(j->path) ? FAIL_ERRNO(err, "%s", j->path) : QUERN_OK;
 }
 
-static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint,
-                         const Migration *migration, QuernError *err) {
-    const Header wanted = {"quern calibration\n", VERSION, fingerprint};
-    Header found = {0};
+/* An empty file passes, with a header of zeros. */
+static QuernStatus read_header(const Journal *j, Header *header, size_t *file_size,
+                               QuernError *err) {
     struct stat info;
-    TRY(path ? open_named(j, path, err) : open_temporary(j, err));
+    *header = (Header){0};
     if (fstat(j->fd, &info)) return FAIL_ERRNO(err, "%s", j->path);
-    const ssize_t size = S_ISREG(info.st_mode) ? pread(j->fd, &found, sizeof(found), 0) : -1;
-    if (size < 0 || (size && memcmp(found.magic, wanted.magic, sizeof(found.magic)) != 0))
+    const ssize_t size = S_ISREG(info.st_mode) ? pread(j->fd, header, sizeof(*header), 0) : -1;
+    if (size < 0 ||
+        (size && memcmp(header->magic, (Header){.magic = MAGIC}.magic, sizeof(header->magic)) != 0))
         return FAIL(err, QUERN_ERR_FORMAT,
                     "%s: not the state of a calibration, so it is left alone", j->path);
+    *file_size = info.st_size;
+    return QUERN_OK;
+}
+
+static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint,
+                         const Migration *migration, QuernError *err) {
+    const Header wanted = {MAGIC, VERSION, fingerprint};
+    Header found;
+    size_t size;
+    TRY(path ? open_named(j, path, O_CREAT, err) : open_temporary(j, err));
+    TRY(read_header(j, &found, &size, err));
     j->removable = path;
 
-    const bool readable = size == sizeof(found) && found.version == VERSION;
-    const bool migrates = readable && migration && found.fingerprint == migration->fingerprint;
+    const bool readable = size >= sizeof(found) && found.version == VERSION;
+    const bool migrates = readable && migration &&
+                          (found.fingerprint == migration->fingerprints[0] ||
+                           found.fingerprint == migration->fingerprints[1]);
     const bool current = migrates || (readable && found.fingerprint == fingerprint);
     j->end = sizeof(Header);
-    if (current) TRY(read_records(j, info.st_size, err));
+    if (current) TRY(read_records(j, size, err));
     if (migrates) TRY(migrate(j, migration, err));
     /* Old records go first, so that they never stand under the new fingerprint. */
     if (ftruncate(j->fd, current ? (off_t)j->end : 0) || (size && fdatasync(j->fd)))
@@ -162,6 +180,33 @@ QuernStatus qn_journal_open(Journal **journal, const char *path, uint64_t finger
     else
         *journal = j;
     return status;
+}
+
+QuernStatus qn_journal_check(const char *path, size_t *size, QuernError *err) {
+    Journal j = {.fd = -1};
+    Header header;
+    *size = 0;
+    if (!path || access(path, F_OK)) return QUERN_OK;
+    QuernStatus status = open_named(&j, path, 0, err);
+    if (!status) status = read_header(&j, &header, size, err);
+    if (j.fd >= 0) close(j.fd);
+    return status;
+}
+
+/* The room is an output that is never committed. */
+QuernStatus qn_journal_hold_room(OutputFile **room, const char *path, size_t size,
+                                 QuernError *err) {
+    char temporary[PATH_MAX];
+    *room = NULL;
+    if (!path) TRY(name_temporary(temporary, err));
+    const QuernStatus status = qn_output_open(room, path ? path : temporary, NULL, 0, err);
+    /* A journal that exists can grow in a folder that takes no new file. */
+    if (status) return path && !access(path, W_OK) ? QUERN_OK : status;
+    return size ? qn_output_reserve(*room, size, err) : QUERN_OK;
+}
+
+size_t qn_record_size(size_t size) {
+    return sizeof(Label) + size;
 }
 
 void qn_journal_close(Journal *j, bool remove) {

@@ -9,13 +9,13 @@
  * that was withdrawn. */
 #pragma once
 
-#include "base/file.h"
+#include "base/output.h"
 
 typedef struct Journal Journal;
 
-/* Another fingerprint, and which of the records under it still hold. */
+/* Earlier fingerprints of the same work, and which of the records under them still hold. */
 typedef struct Migration {
-    uint64_t fingerprint;
+    uint64_t fingerprints[2];
     bool (*keeps)(const void *arg, const Journal *journal, uint64_t key);
     const void *arg;
 } Migration;
@@ -25,6 +25,16 @@ typedef struct Migration {
  * that is no journal, or is in use, is refused. With a NULL path the file is a temporary one. */
 QuernStatus qn_journal_open(Journal **journal, const char *path, uint64_t fingerprint,
                             const Migration *migration, QuernError *err);
+
+/* Refuses what qn_journal_open() would refuse of an existing file, and changes nothing. *size is 0
+ * if there is none. */
+QuernStatus qn_journal_check(const char *path, size_t *size, QuernError *err);
+
+/* Takes up `size` bytes of the disk that the journal is on, until *room is closed. */
+QuernStatus qn_journal_hold_room(OutputFile **room, const char *path, size_t size, QuernError *err);
+
+/* Of the file, for a record with this much data. */
+size_t qn_record_size(size_t size);
 
 /* Accepts NULL. The file is removed if that is asked for, or if it has no records. */
 void qn_journal_close(Journal *journal, bool remove);

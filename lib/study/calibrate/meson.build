@@ -9,6 +9,7 @@ lib_sources += files(
   'journal.c',
   'metric.c',
   'moments.c',
+  'room.c',
   'state.c',
   'survey.c',
   'tape.c',

@@ -1,20 +1,18 @@
-/* Which finished work a run may take over. The fingerprint covers what the work was made from, and
- * not the release that made it: a tensor that is finished stays sound when the method improves. */
+/* Which finished work a run may take over. The fingerprint goes by the contents of what the work
+ * was made from, since names and times survive changes. It leaves out the release that made it: a
+ * finished tensor stays sound when the method improves. */
 #include <stdlib.h>
 #include <string.h>
 #include <zlib.h>
 
+#include "format/json.h"
+#include "model/maker.h"
 #include "study/calibrate/balance.h"
 #include "study/calibrate/internal.h"
+#include "text/fields.h"
+#include "text/keys.h"
 
 enum { READ_BYTES = 1 << 20 };
-
-/* What became of the last norm. The numbers are part of the fingerprint. */
-typedef enum NormMode {
-    RESCALED_UNASKED = 0, /* the default of release 0.1.0 */
-    KEPT = 1,
-    RESCALED = 2,
-} NormMode;
 
 typedef struct Digest {
     uLong crc, adler;
@@ -56,23 +54,94 @@ static QuernStatus digest_tensor(Digest *d, const Source *source, const GgufTens
     return QUERN_OK;
 }
 
-/* Goes by contents, since names and times survive changes. */
-static QuernStatus digest_inputs(Digest *d, const Calibration *c, QuernError *err) {
-    digest(d, c->tokens, (size_t)c->n_chunks * c->length * sizeof(int32_t));
-    for (size_t i = 0; i < c->model->n_keys; i++) digest_key(d, &c->model->keys[i]);
-    for (size_t i = 0; i < c->model->n_tensors; i++)
-        TRY(digest_tensor(d, c->source, &c->model->tensors[i], err));
+/* As if the bytes of `more` had gone into `d`. */
+static Digest join(Digest d, Digest more) {
+    return (Digest){crc32_combine(d.crc, more.crc, more.size),
+                    adler32_combine(d.adler, more.adler, more.size), d.size + more.size};
+}
+
+/* `label` and `setting` set the kinds of state apart. */
+static uint64_t fingerprint(const Calibration *c, const char *label, bool setting, Digest keys,
+                            Digest tensors) {
+    const int32_t settings[] = {1, c->n_chunks, c->length, setting};
+    Digest d = EMPTY_DIGEST;
+    digest(&d, label, strlen(label) + 1);
+    digest(&d, settings, sizeof(settings));
+    digest(&d, c->tokens, (size_t)c->n_chunks * c->length * sizeof(int32_t));
+    d = join(join(d, keys), tensors);
+    return (uint64_t)d.crc << 32 | d.adler;
+}
+
+static bool starts_with(const GgufKey *key, const char *prefix) {
+    return !strncmp(key->name, prefix, strlen(prefix));
+}
+
+/* The tokens stand for the tokenizer, and nothing is sampled. */
+static Digest digest_keys(const Gguf *model) {
+    Digest d = EMPTY_DIGEST;
+    for (const GgufKey *key = model->keys; key < model->keys + model->n_keys; key++)
+        if (!starts_with(key, "tokenizer.") && !starts_with(key, "general.sampling."))
+            digest_key(&d, key);
+    return d;
+}
+
+uint32_t qn_types_digest(const Calibration *c, const WeightType *const *types) {
+    uLong crc = 0;
+    for (size_t i = 0; i < c->model->n_tensors; i++) crc = crc32_z(crc, &(Bytef){types[i]->id}, 1);
+    return (uint32_t)crc;
+}
+
+/* State from release 0.1.0. Its fingerprint has every key, and it rescaled norms by default. */
+
+/* It listed every end token that these files give in a list, and no other. */
+static QuernStatus list_old_stops(json_t *stops, const Calibration *c, QuernError *err) {
+    static const char *const files[] = {"config.json", "generation_config.json"};
+    int failed = !stops;
+    for (size_t f = 0; f < COUNT(files); f++) {
+        json_t *settings;
+        TRY(qn_json_load_optional(&settings, qn_source_name(c->source), files[f], err));
+        const json_t *ids = qn_model_setting(settings, "eos_token_id");
+        for (size_t i = 0; i < json_array_size(ids); i++) {
+            const int32_t id = json_as_id(json_array_get(ids, i), c->deck.graph->vocab_size);
+            if (id != NO_TOKEN) failed |= json_array_append_new(stops, json_integer(id));
+        }
+        json_decref(settings);
+    }
+    return failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+/* The stops are spliced into the text, since parsing and dumping it would respell its numbers. */
+static QuernStatus digest_old_pipeline(Digest *d, const Calibration *c, const GgufKey *key,
+                                       QuernError *err) {
+    static const char field[] = "\"stops\":";
+    const Text text = *(const Text *)key->data;
+    const char *list = memmem(text.data, text.size, field, strlen(field));
+    const char *end = list ? memchr(list, ']', text.data + text.size - list) : NULL;
+    if (!end) return QUERN_OK;
+    json_t *stops = json_array();
+    const QuernStatus status = list_old_stops(stops, c, err);
+    char *old = status ? NULL : json_dumps(stops, JSON_COMPACT);
+    json_decref(stops);
+    if (!old) return status ? status : FAIL_MEMORY(err);
+    digest(d, key->name, strlen(key->name) + 1);
+    digest(d, text.data, list + strlen(field) - text.data);
+    digest(d, old, strlen(old));
+    digest(d, end + 1, text.data + text.size - (end + 1));
+    free(old);
     return QUERN_OK;
 }
 
-static uint64_t fingerprint(const Calibration *c, NormMode mode, Digest inputs) {
-    static const char salt[] = "0.1.0"; /* the same in every release */
-    const int32_t settings[] = {1, c->n_chunks, c->length, (int32_t)mode};
-    Digest d = EMPTY_DIGEST;
-    digest(&d, salt, sizeof(salt));
-    digest(&d, settings, sizeof(settings));
-    return (uint64_t)crc32_combine(d.crc, inputs.crc, inputs.size) << 32 |
-           adler32_combine(d.adler, inputs.adler, inputs.size);
+/* A checkpoint's keys are made as it is opened, so this undoes what is new in them. */
+static QuernStatus digest_old_keys(Digest *d, const Calibration *c, QuernError *err) {
+    const bool is_checkpoint = c->source->maker;
+    for (const GgufKey *key = c->model->keys; key < c->model->keys + c->model->n_keys; key++) {
+        if (is_checkpoint && !strcmp(key->name, QUERN_KEY("pipeline")))
+            TRY(digest_old_pipeline(d, c, key, err));
+        else if (!is_checkpoint || !(starts_with(key, "general.sampling.") ||
+                                     !strcmp(key->name, GGML_KEY("suppress_tokens"))))
+            digest_key(d, key);
+    }
+    return QUERN_OK;
 }
 
 /* Whether the journal has other values than the model's for this vector, which is F32 or absent. */
@@ -108,11 +177,20 @@ static bool is_still_valid(const void *arg, const Journal *journal, uint64_t key
     return true;
 }
 
-QuernStatus qn_open_state(Calibration *c, QuernError *err) {
-    Digest inputs = EMPTY_DIGEST;
-    TRY(digest_inputs(&inputs, c, err));
-    const Migration migration = {fingerprint(c, RESCALED_UNASKED, inputs), is_still_valid, c};
-    const NormMode mode = c->params.rescale_norms ? RESCALED : KEPT;
-    return qn_journal_open(&c->journal, c->params.state, fingerprint(c, mode, inputs), &migration,
-                           err);
+QuernStatus qn_calibration_resume(Calibration *c, const char *state, QuernError *err) {
+    const bool rescales = c->params.rescale_norms;
+    Digest tensors = EMPTY_DIGEST, old_keys = EMPTY_DIGEST;
+    for (size_t i = 0; i < c->model->n_tensors; i++)
+        TRY(digest_tensor(&tensors, c->source, &c->model->tensors[i], err));
+    TRY(digest_old_keys(&old_keys, c, err));
+
+    /* The old setting was --keep-norms, and what it made is of no use for rescaling. */
+    const Migration migration = {
+        .fingerprints = {fingerprint(c, "0.1.0", false, old_keys, tensors),
+                         fingerprint(c, "0.1.0", !rescales, old_keys, tensors)},
+        .keeps = is_still_valid,
+        .arg = c,
+    };
+    const uint64_t current = fingerprint(c, "", rescales, digest_keys(c->model), tensors);
+    return qn_journal_open(&c->journal, state, current, &migration, err);
 }

@@ -190,6 +190,34 @@ const WeightType *qn_smallest_type(const GgufTensor *t) {
     return qn_type(qn_smallest_offer(&offers));
 }
 
+/* A tensor that was not measured has the costs of `mean`. */
+static QuernStatus allot(const Calibration *c, const WeightType **types, Budget budget,
+                         const Offers *mean, QuernError *err) {
+    const size_t n = c->model->n_tensors;
+    Offers *offers = calloc(n, sizeof(Offers));
+    if (!offers) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < n; i++) {
+        const void *costs = c->journal ? find_costs(c, i) : NULL;
+        make_offers(&offers[i], &c->model->tensors[i], types[i], costs ? costs : mean->costs,
+                    budget.alignment);
+    }
+    const QuernStatus status = qn_allot(offers, n, budget.bytes, err);
+    for (size_t i = 0; !status && i < n; i++) types[i] = qn_type(offers[i].chosen);
+    free(offers);
+    return status;
+}
+
+QuernStatus qn_calibration_guess(const Calibration *c, const WeightType **types, Budget budget,
+                                 QuernError *err) {
+    Offers usual = {0};
+    for (int id = 0; id < N_TYPE_IDS; id++) {
+        const WeightType *type = qn_type(id);
+        /* Each bit quarters the squared error. */
+        if (type) usual.costs[id] = exp2(-16.0 * type->block_bytes / type->block_values);
+    }
+    return allot(c, types, budget, &usual, err);
+}
+
 QuernStatus qn_calibration_choose(Calibration *c, const WeightType **types, Budget budget,
                                   QuernError *err) {
     Survey s = {.c = c, .graph = c->deck.graph, .types = types};
@@ -200,18 +228,7 @@ QuernStatus qn_calibration_choose(Calibration *c, const WeightType **types, Budg
     free(s.versions);
     TRY(status);
 
-    const size_t n = c->model->n_tensors;
-    Offers *offers = calloc(n, sizeof(Offers));
-    if (!offers) return FAIL_MEMORY(err);
     Offers mean = {0};
     average_costs(c, &mean);
-    for (size_t i = 0; i < n; i++) {
-        const void *costs = find_costs(c, i);
-        make_offers(&offers[i], &c->model->tensors[i], types[i], costs ? costs : mean.costs,
-                    budget.alignment);
-    }
-    status = qn_allot(offers, n, budget.bytes, err);
-    for (size_t i = 0; !status && i < n; i++) types[i] = qn_type(offers[i].chosen);
-    free(offers);
-    return status;
+    return allot(c, types, budget, &mean, err);
 }
