@@ -47,8 +47,7 @@ size_t qn_gpu_attend_scratch(const Op *op, size_t n_rows) {
            (4 + ROUND_UP(h.size, SPAN));
 }
 
-/* Few rows have their histories shared out, to fill the device. Many go in tiles of several rows,
- * unless most neighbours are of different sequences. */
+/* Few rows have their histories shared out, to fill the device. */
 AttendArgs qn_gpu_attend_args(const Recorder *r) {
     const Attend *op = &r->op->attend;
     const Heads h = op->heads;
@@ -67,7 +66,7 @@ AttendArgs qn_gpu_attend_args(const Recorder *r) {
         .size = h.size,
         .window = op->window,
         .bidirectional = op->bidirectional,
-        .by_row = split || 4 * r->shape.n_sequences > r->n_rows,
+        .by_row = attends_by_row(r->n_rows, r->shape.n_sequences),
         .n_parts = split ? MIN(seen, MAX_SPLIT) : 1,
         .end_block = n_blocks,
         .scale = op->scale,

@@ -99,6 +99,11 @@ StoreArgs qn_gpu_store_args(const Recorder *r, const Op *op);
 void qn_gpu_store(Recorder *r);
 size_t qn_gpu_attend_scratch(const Op *op, size_t n_rows);
 
+/* Many rows go in tiles of several, unless most neighbours are of different sequences. */
+static inline bool attends_by_row(int n_rows, int n_sequences) {
+    return n_rows <= FEW_ROWS || 4 * n_sequences > n_rows;
+}
+
 /* All but the tiles, which qn_gpu_attend_tiles() sets for so many queries in each. */
 AttendArgs qn_gpu_attend_args(const Recorder *r);
 void qn_gpu_attend_tiles(AttendArgs *args, uint32_t tile_queries);

@@ -11,16 +11,17 @@
 #define VK_FUNCTIONS(X) \
     X(AllocateCommandBuffers) X(AllocateMemory) X(BeginCommandBuffer) X(BindBufferMemory) \
     X(CmdBindPipeline) X(CmdCopyBuffer) X(CmdDispatch) X(CmdFillBuffer) X(CmdPipelineBarrier) \
-    X(CmdPushConstants) X(CreateBuffer) X(CreateCommandPool) X(CreateComputePipelines) \
-    X(CreateDevice) X(CreatePipelineCache) X(CreatePipelineLayout) X(CreateSemaphore) \
-    X(CreateShaderModule) X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice) \
-    X(DestroyPipeline) X(DestroyPipelineCache) X(DestroyPipelineLayout) X(DestroySemaphore) \
+    X(CmdPushConstants) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(CreateBuffer) \
+    X(CreateCommandPool) X(CreateComputePipelines) X(CreateDevice) X(CreatePipelineCache) \
+    X(CreatePipelineLayout) X(CreateQueryPool) X(CreateSemaphore) X(CreateShaderModule) \
+    X(DestroyBuffer) X(DestroyCommandPool) X(DestroyDevice) X(DestroyPipeline) \
+    X(DestroyPipelineCache) X(DestroyPipelineLayout) X(DestroyQueryPool) X(DestroySemaphore) \
     X(DestroyShaderModule) X(DeviceWaitIdle) X(EndCommandBuffer) \
     X(EnumerateDeviceExtensionProperties) X(EnumeratePhysicalDevices) X(FreeCommandBuffers) \
     X(FreeMemory) X(GetBufferDeviceAddress) X(GetBufferMemoryRequirements) X(GetDeviceQueue) \
     X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties2) \
     X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceQueueFamilyProperties) \
-    X(GetPipelineCacheData) X(MapMemory) X(QueueSubmit) X(WaitSemaphores)
+    X(GetPipelineCacheData) X(GetQueryPoolResults) X(MapMemory) X(QueueSubmit) X(WaitSemaphores)
 // clang-format on
 
 typedef struct Vulkan {

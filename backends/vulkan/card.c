@@ -31,6 +31,7 @@ static bool find_queue(Card *card) {
     for (uint32_t i = 0; i < n; i++) {
         if (!(families[i].queueFlags & VK_QUEUE_COMPUTE_BIT)) continue;
         card->queue_family = i;
+        card->timestamp_bits = families[i].timestampValidBits;
         found = true;
         if (!(families[i].queueFlags & VK_QUEUE_GRAPHICS_BIT)) break;
     }
@@ -127,7 +128,7 @@ static bool read_limits(Card *card) {
         .range = limits->maxStorageBufferRange,
         .allocation = MIN(v11.maxMemoryAllocationSize, v13.maxBufferSize),
         .staging = 16 << 20,
-        .work = (uint64_t)1 << 37, /* half a second on a small integrated GPU */
+        .work = UINT64_MAX,
         .dot = QN_VULKAN_DOT,
         .coop = find_fragments(card),
     };

@@ -14,7 +14,7 @@ typedef struct Limits {
     uint64_t allocation; /* bytes in anything */
     uint64_t memory;     /* bytes in all */
     uint64_t staging;    /* bytes in a slot of the ring */
-    uint64_t work;       /* multiply-adds after which a submission ends */
+    uint64_t work;       /* multiply-adds in a submission, however quick */
     uint64_t dot;        /* 0: no integer dot products; 1: if they are fast; 2: even if not */
     uint64_t coop;       /* 0: no cooperative matrices */
 } Limits;
@@ -25,7 +25,8 @@ typedef struct Card {
     VkPhysicalDeviceProperties properties;
     VkPhysicalDeviceMemoryProperties memory;
     uint32_t heap, queue_family;
-    uint32_t subgroup; /* its size, or 0 if that may vary */
+    uint32_t timestamp_bits; /* 0 if the queue has no clock */
+    uint32_t subgroup;       /* its size, or 0 if that may vary */
     bool pins_subgroup, has_budget, is_portable, has_fast_dot;
     uint32_t fragment[3]; /* M, N and K of the cooperative matrices to use */
     Limits limits;

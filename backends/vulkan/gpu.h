@@ -6,7 +6,7 @@
 
 #include "base/pool.h"
 #include "card.h"
-#include "shaders.h"
+#include "pace.h"
 
 /* One allocation, with one buffer over all of it. */
 typedef struct Block {
@@ -40,6 +40,9 @@ typedef struct Slot {
     VkCommandBuffer transfers[2], run;
     int n_transfers; /* begun so far */
     uint64_t ticket; /* the timeline's value when it is done */
+    Work work;       /* since its first timestamp */
+    bool has_work;
+    bool is_timed; /* it was submitted with work, and its time is still to be read */
 } Slot;
 
 enum { N_SLOTS = 4 };
@@ -63,6 +66,8 @@ typedef struct Gpu {
     VkQueue queue;
     VkCommandPool commands;
     VkSemaphore timeline;
+    VkQueryPool timestamps; /* two for each slot */
+    Pace pace;
     Slot slots[N_SLOTS];
     uint64_t n_submitted; /* so the slot being filled gets the ticket after this */
 
@@ -116,8 +121,18 @@ void qn_vk_clear(Gpu *gpu, Piece piece, size_t size);
 void qn_vk_copy(Region *region, size_t to, size_t from, size_t size); /* within units */
 QuernStatus qn_vk_read(Region *region, size_t offset, void *data, size_t size, QuernError *err);
 
-/* Queues a command buffer, and returns the ticket to wait for before it is touched again. */
-uint64_t qn_vk_queue(Gpu *gpu, VkCommandBuffer run);
+/* How many submissions this much work would fill. */
+double qn_vk_submissions(const Gpu *gpu, const Work *work);
+
+/* Queues a command buffer. */
+void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const Work *work);
+
+/* Queues one kernel, in as many submissions as its work needs, or a barrier between kernels. */
+void qn_vk_queue_kernel(Gpu *gpu, Kernel kernel, Push push, size_t n_groups, double work);
+void qn_vk_queue_barrier(Gpu *gpu);
+
+/* What to wait for, to know that everything queued so far is done. */
+uint64_t qn_vk_ticket(const Gpu *gpu);
 void qn_vk_wait(Gpu *gpu, uint64_t ticket);
 void qn_vk_finish(Gpu *gpu);
 
@@ -128,7 +143,7 @@ void qn_vk_barrier(VkCommandBuffer commands);
 QuernStatus qn_vk_pipelines_open(Gpu *gpu, QuernError *err);
 void qn_vk_pipelines_close(Gpu *gpu);
 
-/* Records a kernel over any number of workgroups. */
+/* Records a kernel over any number of workgroups, from push.first_group on. */
 void qn_vk_dispatch(Gpu *gpu, VkCommandBuffer commands, Kernel kernel, Push push, size_t n_groups);
 
 /* weight.c */

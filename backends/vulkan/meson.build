@@ -59,9 +59,11 @@ backend_sources += files(
   'device.c',
   'limits.c',
   'memory.c',
+  'pace.c',
   'pipeline.c',
   'products.c',
   'program.c',
   'stream.c',
   'weight.c',
+  'work.c',
 )

@@ -143,9 +143,9 @@ void qn_vk_dispatch(Gpu *gpu, VkCommandBuffer commands, Kernel kernel, Push push
     if (!pipeline) return;
     qn_vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
     for (size_t done = 0; done < n_groups; done += gpu->limits.groups) {
-        push.first_group = (uint32_t)done;
         qn_vk.CmdPushConstants(commands, gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(push),
                                &push);
         qn_vk.CmdDispatch(commands, (uint32_t)MIN(n_groups - done, gpu->limits.groups), 1, 1);
+        push.first_group += (uint32_t)gpu->limits.groups;
     }
 }

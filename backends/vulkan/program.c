@@ -19,6 +19,7 @@ struct GpuProgram {
     size_t args_bytes; /* of each recording */
     Recording recordings[N_RECORDINGS];
     VkCommandBuffer commands[N_RECORDINGS];
+    Work work[N_RECORDINGS];
 };
 
 static size_t args_bytes(const Graph *g, const Capacity *c) {
@@ -75,64 +76,74 @@ Gpu *qn_vk_program_gpu(const GpuProgram *p) {
 
 static void launch(Recorder *base, Kernel kernel, const void *args, size_t size, size_t n_groups) {
     CommandRecorder *r = (CommandRecorder *)base;
+    const double work = qn_vk_work(base, kernel, args, n_groups);
     memcpy(r->args + r->args_size, args, size);
     base->push.args = r->args_address + r->args_size;
     r->args_size += size;
-    qn_vk_dispatch(r->gpu, r->commands, kernel, base->push, n_groups);
+    r->work.of[kernel.id] += work;
+    if (r->commands)
+        qn_vk_dispatch(r->gpu, r->commands, kernel, base->push, n_groups);
+    else
+        qn_vk_queue_kernel(r->gpu, kernel, base->push, n_groups, work);
 }
 
-static void barrier(Recorder *r) {
-    qn_vk_barrier(((CommandRecorder *)r)->commands);
+static void barrier(Recorder *base) {
+    const CommandRecorder *r = (CommandRecorder *)base;
+    if (r->commands)
+        qn_vk_barrier(r->commands);
+    else
+        qn_vk_queue_barrier(r->gpu);
 }
 
-static void record(GpuProgram *p, int index, Shape shape) {
-    const size_t offset = index * p->args_bytes;
-    const Piece args = qn_vk_locate(p->args, offset, NULL);
-    CommandRecorder r = {
+static CommandRecorder recorder_for(GpuProgram *p, int index, Shape shape) {
+    const Piece args = qn_vk_locate(p->args, index * p->args_bytes, NULL);
+    return (CommandRecorder){
         .base = {launch, barrier, qn_vk_product, qn_vk_attend, p->gpu->limits.team, &p->bound,
                  shape, .scratch = p->scratch->base.spread.first},
         .gpu = p->gpu,
-        .commands = p->commands[index],
         .args_address = args.block->address + args.offset,
         .args = p->staged_args,
     };
+}
+
+static void record(GpuProgram *p, int index, Shape shape) {
+    CommandRecorder r = recorder_for(p, index, shape);
+    r.commands = p->commands[index];
     const VkCommandBufferBeginInfo begin = {VK_TYPE(COMMAND_BUFFER_BEGIN_INFO)};
     if (!ATTEMPT(p->gpu, qn_vk.BeginCommandBuffer(r.commands, &begin), "recording")) return;
     qn_gpu_record(&r.base);
     (void)ATTEMPT(p->gpu, qn_vk.EndCommandBuffer(r.commands), "recording");
-    qn_vk_write(p->args, offset, r.args, r.args_size);
+    qn_vk_write(p->args, index * p->args_bytes, r.args, r.args_size);
     p->recordings[index] = (Recording){shape, .n_freed_weights = p->gpu->n_freed_weights};
+    p->work[index] = r.work;
 }
 
-static void run_shape(GpuProgram *p, Shape shape) {
+/* Steps of one shape differ in how much history their rows see. */
+static Work step_work(const GpuProgram *p, int index, Shape shape) {
+    const Op *ops = p->bound.graph->ops;
+    Work work = p->work[index];
+    work.of[SHADER_ATTEND] = 0;
+    for (int i = shape.first_op; i < shape.end_op; i++)
+        if (ops[i].kind == OP_ATTEND)
+            work.of[SHADER_ATTEND] += qn_vk_attend_work(&p->bound, &ops[i], 0, shape.n_blocks);
+    return work;
+}
+
+/* A recording that is too long for one submission is not replayed. Its kernels are queued one by
+ * one instead, with the arguments that it uploaded, and the stream cuts where it must. */
+void qn_vk_run(GpuProgram *p, int first_op, int end_op) {
+    const Shape shape = qn_gpu_shape(&p->bound, first_op, end_op);
     const int index = qn_gpu_find(p->recordings, shape);
     Recording *recording = &p->recordings[index];
     qn_vk_wait(p->gpu, recording->ticket);
     if (!qn_gpu_is_current(recording, shape, p->gpu->n_freed_weights)) record(p, index, shape);
-    recording->ticket = qn_vk_queue(p->gpu, p->commands[index]);
-}
 
-/* Roughly, and as if every row were wanted. */
-static double multiply_adds(const Graph *g, const Op *op, Shape shape) {
-    double each = 0;
-    if (op->kind == OP_ATTEND) each = 2.0 * g->values[op->out].width * shape.n_blocks * THREADS;
-    if (op->kind == OP_LINEAR || op->kind == OP_EXPERTS)
-        for (int i = 0; i < linear_parts(&op->linear); i++) {
-            const Weight *w = &g->weights[op->linear.parts[i].weight];
-            each += (double)w->cols * w->rows;
-        }
-    if (op->kind == OP_EXPERTS) each *= (double)op->experts.n_chosen / op->experts.n_experts;
-    return each * shape.n_rows;
-}
-
-/* Drivers reset a device whose submission takes seconds, so a long pass is cut into several. */
-void qn_vk_run(GpuProgram *p, int first_op, int end_op) {
-    const Graph *g = p->bound.graph;
-    Shape shape = qn_gpu_shape(&p->bound, first_op, first_op);
-    for (; shape.end_op < end_op; shape.first_op = shape.end_op) {
-        if (shape.n_rows <= FEW_ROWS) shape.end_op = end_op;
-        for (double work = 0; shape.end_op < end_op && work < (double)p->gpu->limits.work;)
-            work += multiply_adds(g, &g->ops[shape.end_op++], shape);
-        run_shape(p, shape);
+    const Work work = step_work(p, index, shape);
+    if (qn_vk_submissions(p->gpu, &work) <= 1) {
+        qn_vk_queue(p->gpu, p->commands[index], &work);
+    } else {
+        CommandRecorder r = recorder_for(p, index, shape);
+        qn_gpu_record(&r.base);
     }
+    recording->ticket = qn_vk_ticket(p->gpu);
 }

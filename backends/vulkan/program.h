@@ -6,10 +6,11 @@
 typedef struct CommandRecorder {
     Recorder base;
     Gpu *gpu;
-    VkCommandBuffer commands;
-    uint64_t args_address; /* where `args` will be uploaded */
+    VkCommandBuffer commands; /* if none, the kernels go straight to the queue */
+    uint64_t args_address;    /* where `args` will be uploaded */
     uint8_t *args;
     size_t args_size;
+    Work work;
 } CommandRecorder;
 
 static inline const Limits *limits_of(const Recorder *r) {
@@ -18,6 +19,10 @@ static inline const Limits *limits_of(const Recorder *r) {
 
 void qn_vk_product(Recorder *r);
 void qn_vk_attend(Recorder *r);
+
+/* work.c. Attention's work follows the lengths in the current step, for a range of blocks. */
+double qn_vk_work(const Recorder *r, Kernel kernel, const void *args, size_t n_groups);
+double qn_vk_attend_work(const Bindings *bound, const Op *op, int first_block, int end_block);
 
 /* Positions that one dispatch of attention covers. The software driver gives up on a shader
  * after 65,535 rounds of its loops. */

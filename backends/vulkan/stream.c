@@ -1,10 +1,14 @@
 /* The one queue, fed from a ring of slots. The host fills a slot's staging memory, from the disk
  * when it loads, while the device works on those before it; a timeline semaphore says when one is
  * free. A step's upload, its run and the reading of its logits share a slot, and so a submission.
- */
+ * Submissions that run kernels are timed, which tells how much the later ones may hold. */
+#include <math.h>
 #include <string.h>
 
 #include "gpu.h"
+
+/* Fewer workgroups would leave most of a device idle, and take no less time. */
+enum { MIN_GROUPS = 32 };
 
 QuernStatus qn_vk_commands_new(Gpu *gpu, VkCommandBuffer *out, int n, QuernError *err) {
     const VkCommandBufferAllocateInfo info = {VK_TYPE(COMMAND_BUFFER_ALLOCATE_INFO),
@@ -21,6 +25,12 @@ QuernStatus qn_vk_stream_open(Gpu *gpu, QuernError *err) {
     const VkSemaphoreTypeCreateInfo type = {VK_TYPE(SEMAPHORE_TYPE_CREATE_INFO),
                                             .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
     const VkSemaphoreCreateInfo semaphore = {VK_TYPE(SEMAPHORE_CREATE_INFO), .pNext = &type};
+    const VkQueryPoolCreateInfo queries = {VK_TYPE(QUERY_POOL_CREATE_INFO),
+                                           .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                           .queryCount = 2 * N_SLOTS};
+    qn_vk_pace_init(&gpu->pace);
+    TRY(CHECK(gpu, qn_vk.CreateQueryPool(gpu->device, &queries, NULL, &gpu->timestamps),
+              "opening it", err));
     TRY(CHECK(gpu, qn_vk.CreateCommandPool(gpu->device, &pool, NULL, &gpu->commands), "opening it",
               err));
     TRY(CHECK(gpu, qn_vk.CreateSemaphore(gpu->device, &semaphore, NULL, &gpu->timeline),
@@ -35,44 +45,13 @@ QuernStatus qn_vk_stream_open(Gpu *gpu, QuernError *err) {
 void qn_vk_stream_close(Gpu *gpu) {
     qn_vk.DeviceWaitIdle(gpu->device);
     qn_vk.DestroyCommandPool(gpu->device, gpu->commands, NULL);
+    qn_vk.DestroyQueryPool(gpu->device, gpu->timestamps, NULL);
     qn_vk.DestroySemaphore(gpu->device, gpu->timeline, NULL);
     for (int i = 0; i < N_SLOTS; i++) qn_vk_block_release(gpu, gpu->slots[i].staging);
 }
 
 static Slot *current(Gpu *gpu) {
     return &gpu->slots[gpu->n_submitted % N_SLOTS];
-}
-
-static void await(Gpu *gpu, uint64_t ticket) {
-    const VkSemaphoreWaitInfo info = {VK_TYPE(SEMAPHORE_WAIT_INFO), .semaphoreCount = 1,
-                                      .pSemaphores = &gpu->timeline, .pValues = &ticket};
-    (void)ATTEMPT(gpu, qn_vk.WaitSemaphores(gpu->device, &info, UINT64_MAX), "running");
-}
-
-static void submit(Gpu *gpu) {
-    Slot *slot = current(gpu);
-    VkCommandBuffer order[3];
-    uint32_t n = 0;
-    for (int i = 0; i < slot->n_transfers; i++) {
-        (void)ATTEMPT(gpu, qn_vk.EndCommandBuffer(slot->transfers[i]), "recording");
-        order[n++] = slot->transfers[i];
-        if (!i && slot->run) order[n++] = slot->run;
-    }
-    if (!n) return;
-    slot->ticket = ++gpu->n_submitted;
-    const VkTimelineSemaphoreSubmitInfo values = {VK_TYPE(TIMELINE_SEMAPHORE_SUBMIT_INFO),
-                                                  .signalSemaphoreValueCount = 1,
-                                                  .pSignalSemaphoreValues = &slot->ticket};
-    const VkSubmitInfo info = {VK_TYPE(SUBMIT_INFO),      .pNext = &values,
-                               .commandBufferCount = n,   .pCommandBuffers = order,
-                               .signalSemaphoreCount = 1, .pSignalSemaphores = &gpu->timeline};
-    (void)ATTEMPT(gpu, qn_vk.QueueSubmit(gpu->queue, 1, &info, VK_NULL_HANDLE), "submitting work");
-
-    slot = current(gpu);
-    await(gpu, slot->ticket);
-    slot->n_transfers = 0;
-    slot->run = VK_NULL_HANDLE;
-    slot->staging->used = 0;
 }
 
 /* Where the next transfer is recorded; NULL after a failure. */
@@ -85,6 +64,72 @@ static VkCommandBuffer transfers(Gpu *gpu) {
         ATTEMPT(gpu, qn_vk.BeginCommandBuffer(slot->transfers[index], &once), "recording"))
         slot->n_transfers++;
     return gpu->failure.status ? VK_NULL_HANDLE : slot->transfers[index];
+}
+
+static uint32_t first_query(const Gpu *gpu, const Slot *slot) {
+    return 2 * (uint32_t)(slot - gpu->slots);
+}
+
+/* Notes when all earlier commands are done. A queue with no clock keeps the cautious pace. */
+static void write_timestamp(Gpu *gpu, bool at_end) {
+    const uint32_t query = first_query(gpu, current(gpu)) + at_end;
+    VkCommandBuffer commands = gpu->card->timestamp_bits ? transfers(gpu) : VK_NULL_HANDLE;
+    if (!commands) return;
+    qn_vk.CmdResetQueryPool(commands, gpu->timestamps, query, 1);
+    qn_vk.CmdWriteTimestamp(commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, gpu->timestamps, query);
+}
+
+/* Returns 0 if it cannot tell. */
+static double seconds_taken(const Gpu *gpu, const Slot *slot) {
+    const uint32_t bits = gpu->card->timestamp_bits;
+    uint64_t times[2];
+    if (!bits || gpu->failure.status ||
+        qn_vk.GetQueryPoolResults(gpu->device, gpu->timestamps, first_query(gpu, slot), 2,
+                                  sizeof(times), times, sizeof(*times), VK_QUERY_RESULT_64_BIT))
+        return 0;
+    const uint64_t ticks = (times[1] - times[0]) & (UINT64_MAX >> (64 - bits));
+    return 1e-9 * gpu->card->properties.limits.timestampPeriod * (double)ticks;
+}
+
+static void await(Gpu *gpu, uint64_t ticket) {
+    const VkSemaphoreWaitInfo info = {VK_TYPE(SEMAPHORE_WAIT_INFO), .semaphoreCount = 1,
+                                      .pSemaphores = &gpu->timeline, .pValues = &ticket};
+    (void)ATTEMPT(gpu, qn_vk.WaitSemaphores(gpu->device, &info, UINT64_MAX), "running");
+    for (Slot *slot = gpu->slots; slot < gpu->slots + N_SLOTS; slot++) {
+        if (!slot->is_timed || slot->ticket > ticket) continue;
+        qn_vk_learn(&gpu->pace, &slot->work, seconds_taken(gpu, slot));
+        slot->is_timed = false;
+    }
+}
+
+static void submit(Gpu *gpu) {
+    Slot *slot = current(gpu);
+    VkCommandBuffer order[3];
+    uint32_t n = 0;
+    if (slot->has_work) write_timestamp(gpu, true);
+    for (int i = 0; i < slot->n_transfers; i++) {
+        (void)ATTEMPT(gpu, qn_vk.EndCommandBuffer(slot->transfers[i]), "recording");
+        order[n++] = slot->transfers[i];
+        if (!i && slot->run) order[n++] = slot->run;
+    }
+    if (!n) return;
+    slot->ticket = ++gpu->n_submitted;
+    slot->is_timed = slot->has_work;
+    const VkTimelineSemaphoreSubmitInfo values = {VK_TYPE(TIMELINE_SEMAPHORE_SUBMIT_INFO),
+                                                  .signalSemaphoreValueCount = 1,
+                                                  .pSignalSemaphoreValues = &slot->ticket};
+    const VkSubmitInfo info = {VK_TYPE(SUBMIT_INFO),      .pNext = &values,
+                               .commandBufferCount = n,   .pCommandBuffers = order,
+                               .signalSemaphoreCount = 1, .pSignalSemaphores = &gpu->timeline};
+    (void)ATTEMPT(gpu, qn_vk.QueueSubmit(gpu->queue, 1, &info, VK_NULL_HANDLE), "submitting work");
+
+    slot = current(gpu);
+    await(gpu, slot->ticket);
+    slot->n_transfers = 0;
+    slot->has_work = false;
+    slot->work = (Work){0};
+    slot->run = VK_NULL_HANDLE;
+    slot->staging->used = 0;
 }
 
 void qn_vk_barrier(VkCommandBuffer commands) {
@@ -166,9 +211,54 @@ QuernStatus qn_vk_read(Region *r, size_t offset, void *data, size_t size, QuernE
     return gpu_status(gpu, err);
 }
 
-uint64_t qn_vk_queue(Gpu *gpu, VkCommandBuffer run) {
+double qn_vk_submissions(const Gpu *gpu, const Work *work) {
+    double total = 0;
+    for (int id = 0; id < N_SHADERS; id++) total += work->of[id];
+    return fmax(qn_vk_predict(&gpu->pace, work) / TARGET_SECONDS, total / (double)gpu->limits.work);
+}
+
+/* Counts work that is about to be queued, in a new submission if the current one lacks room. */
+static void add_work(Gpu *gpu, const Work *work) {
+    const Slot *before = current(gpu);
+    if (before->has_work &&
+        qn_vk_submissions(gpu, &before->work) + qn_vk_submissions(gpu, work) > 1)
+        submit(gpu);
+    Slot *slot = current(gpu);
+    if (!slot->has_work) write_timestamp(gpu, false);
+    slot->has_work = true;
+    for (int id = 0; id < N_SHADERS; id++) slot->work.of[id] += work->of[id];
+}
+
+void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const Work *work) {
     if (current(gpu)->run) submit(gpu);
+    add_work(gpu, work);
     if (transfers(gpu)) current(gpu)->run = run;
+}
+
+/* Workgroups do not depend on each other, so where the grid is cut changes no result. */
+void qn_vk_queue_kernel(Gpu *gpu, Kernel kernel, Push push, size_t n_groups, double work) {
+    for (size_t done = 0, n; done < n_groups; done += n) {
+        Work part = {0};
+        part.of[kernel.id] = work / (double)n_groups;
+        const double each = qn_vk_submissions(gpu, &part);
+        const double fitting = each ? 1 / each : INFINITY;
+        n = (size_t)fmin(fmax(fitting, MIN_GROUPS), (double)(n_groups - done));
+        part.of[kernel.id] *= (double)n;
+        add_work(gpu, &part);
+
+        VkCommandBuffer commands = transfers(gpu);
+        if (!commands) return;
+        push.first_group = (uint32_t)done;
+        qn_vk_dispatch(gpu, commands, kernel, push, n);
+    }
+}
+
+void qn_vk_queue_barrier(Gpu *gpu) {
+    VkCommandBuffer commands = transfers(gpu);
+    if (commands) qn_vk_barrier(commands);
+}
+
+uint64_t qn_vk_ticket(const Gpu *gpu) {
     return gpu->n_submitted + 1;
 }
 
@@ -179,6 +269,6 @@ void qn_vk_wait(Gpu *gpu, uint64_t ticket) {
 
 /* After a failure the timeline may never get there, but memory must still be safe to free. */
 void qn_vk_finish(Gpu *gpu) {
-    qn_vk_wait(gpu, gpu->n_submitted + 1);
+    qn_vk_wait(gpu, qn_vk_ticket(gpu));
     if (gpu->failure.status) qn_vk.DeviceWaitIdle(gpu->device);
 }
