@@ -1,5 +1,6 @@
 registry_source = files('registry.c')
-backend_sources = registry_source
+machine_source = files('machine.c')
+backend_sources = registry_source + machine_source
 backend_kernels = []
 backend_config = configuration_data()
 subdir('cpu')
@@ -7,3 +8,4 @@ subdir('gpu')
 subdir('cuda')
 subdir('vulkan')
 configure_file(output: 'backends.h', configuration: backend_config)
+backend_kernels += static_library('gpu-host', gpu_sources, include_directories: includes)

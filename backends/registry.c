@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
 #include "backends/backends.h"
 #include "graph/backend.h"
@@ -30,19 +29,15 @@ bool qn_device_info(int index, DeviceInfo *info) {
     return false;
 }
 
-/* Waking the drivers takes a tenth of a second, which a machine with no GPU should not pay. */
-static bool has_gpu_node(void) {
-    return !access("/dev/dri", F_OK) || !access("/dev/nvidiactl", F_OK) ||
-           !access("/dev/dxg", F_OK);
+const char *qn_nvidia_trouble(void) {
+    for (size_t i = 0; i < COUNT(backends); i++)
+        if (!strcmp(backends[i].name, "cuda")) return backends[i].backend->why_none();
+    return "this build of quern has no CUDA";
 }
 
 /* It wakes no other device than the one named. *index is its number within its back end. */
 static const Backend *find_named(const char *name, int *index, DeviceInfo *info) {
-    const bool automatic = name && strcmp(name, "auto") == 0;
-    for (size_t i = 1; automatic && has_gpu_node() && i < COUNT(backends); i++)
-        for (*index = 0; backends[i].backend->describe(*index, info); ++*index)
-            if (info->is_gpu) return backends[i].backend;
-    if (automatic || !name) name = "cpu";
+    if (!name) name = "cpu";
     for (size_t i = 0; i < COUNT(backends); i++) {
         const size_t length = strlen(backends[i].name);
         if (strncasecmp(name, backends[i].name, length) != 0) continue;

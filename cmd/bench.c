@@ -78,12 +78,12 @@ static bool agrees_with_latest(const Row *row, const char *const *fields) {
 }
 
 /* Bandwidth drifts, so a measurement serves only the rows that follow it closely. */
-static QuernStatus update_limits(const Row *row, QuernError *err) {
-    if (agrees_with_latest(row, CHOICES("devices", "backends", "isa", "n_threads")) &&
+static QuernStatus update_limits(const Engine *engine, const Row *row, QuernError *err) {
+    if (agrees_with_latest(row, CHOICES("devices", "backends", "gpu_info", "isa", "n_threads")) &&
         qn_seconds() < latest.limits_time + 10)
         return QUERN_OK;
     latest.row = NULL;
-    TRY(engine_limits(row, &latest.limits, err));
+    TRY(engine_limits(engine, row, &latest.limits, err));
     latest.limits_time = qn_seconds();
     return QUERN_OK;
 }
@@ -96,7 +96,7 @@ static QuernStatus prepare(Engine *engine, const Row *row, int length, QuernErro
                                                        "n_threads", "type_k", "type_v"));
     if (!reuse) {
         engine_stop(engine);
-        if (want_limits) TRY(update_limits(row, err));
+        if (want_limits) TRY(update_limits(engine, row, err));
         const int most =
             settings.context ? settings.context : quern_model_context_length(engine->model);
         latest.room = depth ? MAX(length, MIN(depth + longest_test, most)) : length;

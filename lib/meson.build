@@ -3,8 +3,21 @@ foreach part : ['base', 'format', 'quant', 'text', 'graph', 'model', 'run', 'ser
   subdir(part)
 endforeach
 
+# A GPU's self-test is remembered for one build. The kernels and the code that launches them count
+# as compiled, which takes in their headers, compilers and flags.
+compiled = []
+foreach library : backend_kernels
+  compiled += library.extract_all_objects(recursive: false)
+endforeach
+build_digest = custom_target(
+  input: [lib_sources, backend_sources, compiled],
+  output: 'build_digest.c',
+  command: [find_program('../scripts/digest'), '@INPUT@'],
+  capture: true,
+)
+
 libquern = static_library(
-  'quern', lib_sources, backend_sources,
+  'quern', lib_sources, backend_sources, build_digest,
   link_whole: backend_kernels,
   include_directories: includes,
   dependencies: [lib_deps, download_deps, dl, cuda_deps],

@@ -32,6 +32,11 @@ SYSTEM_CARDS = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["VK_ICD_FILENAMES"] = os.devnull
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# What tools learn about devices must not reach the user's cache. Downloaded models stay there.
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(USER_CACHE / "huggingface"))
+os.environ["XDG_CACHE_HOME"] = str(BUILD / "test-cache")
+
 # The oracles' threads would otherwise spin while they wait, on cores that others need.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 

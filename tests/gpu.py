@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import subprocess
 from contextlib import contextmanager
 
 import numpy as np
@@ -65,6 +67,13 @@ def opened(kind, tmp_path_factory):
 
 def limited(limits):
     return {"QUERN_VULKAN": ",".join(filter(None, [os.getenv("QUERN_VULKAN"), limits]))}
+
+
+def watched(**settings):
+    """The environment that puts vulkan/loader.c in front of the driver."""
+    paths = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
+    real = re.search(r"libvulkan\.so\.1 .*=> (.*)", paths)[1]
+    return {"LD_LIBRARY_PATH": str(BUILD / "tests" / "vulkan"), "REAL_LOADER": real} | settings
 
 
 def ops(*args, env=None):

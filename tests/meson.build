@@ -1,6 +1,14 @@
 if not sanitized # it would take a minute, to check the same templates as AVX2
   subdir('avx512')
 endif
+
+# Tools that are linked with this look for /dev and /proc in their working folder.
+rooted = static_library('rooted', machine_source, include_directories: includes, c_args: '-DQN_ROOT="."')
+executable(
+  'rooted-generate', objects: tools['generate'].extract_all_objects(recursive: false),
+  link_whole: rooted, dependencies: cmd_dep,
+)
+
 if host_machine.cpu_family() == 'x86_64' and add_languages('cpp', native: false, required: get_option('tests'))
   subdir('cuda')
 endif
@@ -28,6 +36,9 @@ if not cmocka.found()
   subdir_done()
 endif
 
+# The user's own cache is not for tests to touch.
+unit_env = ['CMOCKA_MESSAGE_OUTPUT=TAP', 'XDG_CACHE_HOME=' + meson.project_build_root() / 'test-cache']
+
 unit_tests = [
   'base',
   'calibrate',
@@ -54,7 +65,7 @@ foreach name : unit_tests
   exe = executable(
     'test-' + name, 'unit' / name + '.c', link_with: tiny, dependencies: [quern_dep, cmocka],
   )
-  test(name, exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)
+  test(name, exe, protocol: 'tap', env: unit_env, timeout: 300)
 endforeach
 
 if is_variable('emulation')
@@ -62,14 +73,14 @@ if is_variable('emulation')
     'test-slot_files-cuda', 'unit/slot_files.c',
     link_whole: emulation, link_with: tiny, dependencies: [quern_dep, cmocka],
   )
-  test('slot_files-cuda', exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)
+  test('slot_files-cuda', exe, protocol: 'tap', env: unit_env, timeout: 300)
 endif
 
 exe = executable('test-bench', 'unit/bench.c', bench_arithmetic, dependencies: [cmd_dep, cmocka])
-test('bench', exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'])
+test('bench', exe, protocol: 'tap', env: unit_env)
 
 exe = executable(
   'test-scheduler_memory', 'unit/scheduler_memory.c', link_with: tiny,
   dependencies: [quern_dep, cmocka], link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc',
 )
-test('scheduler_memory', exe, protocol: 'tap', env: ['CMOCKA_MESSAGE_OUTPUT=TAP'], timeout: 300)
+test('scheduler_memory', exe, protocol: 'tap', env: unit_env, timeout: 300)

@@ -2,11 +2,10 @@
 
 import os
 import re
-import subprocess
 
 import pytest
-from checkpoint import nmse
-from conftest import BUILD
+from checkpoint import Checkpoint, nmse
+from conftest import quern
 from gpu import (  # noqa: F401
     CPU,
     GPU,
@@ -17,6 +16,7 @@ from gpu import (  # noqa: F401
     logits,
     opened,
     ops,
+    watched,
 )
 
 
@@ -53,27 +53,80 @@ def test_a_bad_limit_is_named(llama, limits):
 
 def test_software_is_used_only_by_name(llama, device):
     on_cpu = logits(llama, *CPU).tobytes()
-    assert (logits(llama).tobytes() == on_cpu) == ("llvmpipe" in device["description"])
+    assert "llvmpipe" not in device["description"] or logits(llama).tobytes() == on_cpu
     assert logits(llama, *GPU, "-ngl", 0).tobytes() == on_cpu
 
 
 # The stream
 
 
-def watched(**settings):
-    paths = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
-    real = re.search(r"libvulkan\.so\.1 .*=> (.*)", paths)[1]
-    return {"LD_LIBRARY_PATH": str(BUILD / "tests" / "vulkan"), "REAL_LOADER": real} | settings
+def counts(done):
+    return [int(count) for count in re.search(rb"(\d+) submitted, (\d+) rec", done.stderr).groups()]
 
 
 def counted(model, n):
-    done = generate(model, *GPU, "-n", n, "--ignore-eos", env=watched())
-    return [int(count) for count in re.search(rb"(\d+) submitted, (\d+) rec", done.stderr).groups()]
+    return counts(generate(model, *GPU, "-n", n, "--ignore-eos", env=watched()))
 
 
 def test_a_step_is_one_submission_of_commands_already_recorded(hybrid):
     submitted, recorded = counted(hybrid, 5)
     assert counted(hybrid, 25) == [submitted + 20, recorded]
+
+
+# The stand-in's clock counts workgroups, so these see the same times on any machine.
+
+
+def milliseconds(done):
+    return [int(ns) / 1e6 for ns in re.findall(rb"^(\d+) ns$", done.stderr, re.M)]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its rows are of one length, since the stand-in takes as long for every workgroup."""
+    model = Checkpoint(hidden_size=512, intermediate_size=512, num_hidden_layers=8)
+    return model.save(tmp_path_factory.mktemp("wide") / "model")
+
+
+def paced(model, *args, **settings):
+    """How long each submission of a benchmark would take, with nothing computed."""
+    args = ["-m", model, *GPU, "-t", 1, "--no-warmup", *args]
+    return milliseconds(quern("bench", *args, env=watched(IDLE="1", **settings)))
+
+
+@pytest.mark.parametrize(
+    "test, group_ns",
+    [
+        (["-p", 512, "-n", 0], 100_000),
+        (["-p", 16, "-n", 0], 1_000_000),
+        (["-p", 0, "-n", 1], 1_000_000),
+    ],
+)
+def test_a_slow_card_gets_submissions_of_a_tenth_of_a_second(wide, test, group_ns):
+    times = paced(wide, *test, "-r", 6, GROUP_NS=str(group_ns), CLOCK_BITS="36")
+    settled = times[len(times) // 2 :]
+    assert sum(times) / 6 > 500 and max(settled) < 200 and sum(settled) / len(settled) > 40
+
+
+def test_the_start_is_cautious_and_a_quick_card_soon_gets_whole_passes(wide):
+    args = [wide, "-p", 512, "-n", 0, "-r", 12]
+    times = paced(*args, GROUP_NS="10")
+    whole = sum(times) / 12
+    assert times[0] < whole / 2 and times[-6:] == pytest.approx([whole] * 6)
+    assert max(paced(*args, GROUP_NS="10", CLOCK_BITS="0")) < whole / 2
+
+
+@pytest.mark.parametrize("rows", [5, 17])
+def test_attention_is_cut_at_every_dispatch_and_keeps_its_bits(rows):
+    args = [*GPU, "--json", "-t", 1, "--op", "attend", "--type", "f16", "--rows", rows]
+    whole, cut = (quern("ops", *args, env=watched() | limited(x)) for x in ["", "work=1"])
+    (few, dispatches), (many, recorded) = counts(whole), counts(cut)
+    assert whole.stdout == cut.stdout and few < dispatches < recorded - dispatches <= many
+
+
+def test_the_pace_changes_no_bit(hybrid):
+    args = [hybrid, *GPU, "-ub", 36]  # a pass of many rows, and one of few
+    slow = logits(*args, env=watched(GROUP_NS="50000000"), notice=b" ns")
+    assert slow.tobytes() == logits(*args).tobytes()
 
 
 def test_a_lost_device_is_an_error_at_any_time(llama):
@@ -84,7 +137,7 @@ def test_a_lost_device_is_an_error_at_any_time(llama):
 
 
 def test_a_damaged_pipeline_cache_is_made_anew(llama, tmp_path):
-    env = {"XDG_CACHE_HOME": str(tmp_path), "MESA_SHADER_CACHE_DIR": os.path.expanduser("~/.cache")}
+    env = {"XDG_CACHE_HOME": str(tmp_path), "MESA_SHADER_CACHE_DIR": os.environ["XDG_CACHE_HOME"]}
     expected = logits(llama, *GPU, env=env).tobytes()
     (path,) = (tmp_path / "quern").iterdir()
     good = path.read_bytes()

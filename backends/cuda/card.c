@@ -1,8 +1,38 @@
 /* Finds, opens and closes cards. */
 #include "card.h"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+
+#include "backends/gpu/uuid.h"
+
+/* Of the CUDA that the driver supports; 0 if its library is missing. */
+static int driver_version(void) {
+    int version;
+    return cudaDriverGetVersion(&version) ? 0 : version;
+}
+
+/* Many releases of the driver have one version of CUDA, so its library's file stands for it. */
+static struct stat driver_file(void) {
+    struct stat file = {0};
+    struct link_map *map;
+    void *library = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (!library) return file;
+    if (!dlinfo(library, RTLD_DI_LINKMAP, &map)) stat(map->l_name, &file);
+    dlclose(library);
+    return file;
+}
+
+static void identify(DeviceInfo *info, const struct cudaDeviceProp *properties) {
+    char uuid[UUID_TEXT_SIZE];
+    const struct stat file = driver_file();
+    format_uuid(uuid, properties->uuid.bytes);
+    snprintf(info->identity, sizeof(info->identity), "card %s, driver %d (%lld bytes, dated %lld)",
+             uuid, driver_version(), (long long)file.st_size, (long long)file.st_mtime);
+}
 
 static cudaError_t try_card(int index, DeviceInfo *info) {
     struct cudaDeviceProp properties;
@@ -13,25 +43,41 @@ static cudaError_t try_card(int index, DeviceInfo *info) {
              result ? "NVIDIA" : properties.name);
     if (!result) result = cudaSetDevice(index);
     if (!result) result = cudaMemGetInfo(&info->free_memory, &total);
-    return result ? result : cudaFuncGetAttributes(&attributes, qn_cuda_norm.function);
+    if (!result) result = cudaFuncGetAttributes(&attributes, qn_cuda_norm.function);
+    if (result) return result;
+    info->is_gpu = true;
+    info->is_discrete = !properties.integrated;
+    identify(info, &properties);
+    return cudaSuccess;
 }
 
 /* With no driver there are no devices. One that is too old shows as a card, to say so. */
 static int count_cards(void) {
-    int count, version;
+    int count;
     const cudaError_t result = cudaGetDeviceCount(&count);
     if (!result) return count;
-    return result == cudaErrorInsufficientDriver && !cudaDriverGetVersion(&version) && version;
+    return result == cudaErrorInsufficientDriver && driver_version();
+}
+
+static const char *why_no_cards(void) {
+    int count;
+    if (!driver_version()) return "its driver's library, libcuda.so.1, was not found";
+    const cudaError_t result = cudaGetDeviceCount(&count);
+    return cudaGetErrorString(result ? result : cudaErrorNoDevice);
+}
+
+static const char *trouble_of(cudaError_t result) {
+    if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction)
+        return "this build has no code for its architecture (see the build option cuda-archs)";
+    return result ? cudaGetErrorString(result) : NULL;
 }
 
 /* A card that this build has no code for, or that is taken, is listed with its trouble. */
 static bool describe_card(int index, DeviceInfo *info) {
     if (index >= count_cards()) return false;
-    *info = (DeviceInfo){.backend = "CUDA", .granule = 2 << 20};
+    *info = (DeviceInfo){.backend = "CUDA", .granule = 2 << 20, .is_nvidia = true};
     snprintf(info->name, sizeof(info->name), "cuda%d", index);
-    const cudaError_t result = try_card(index, info);
-    info->trouble = result ? cudaGetErrorString(result) : NULL;
-    info->is_gpu = !result;
+    info->trouble = trouble_of(try_card(index, info));
     return true;
 }
 
@@ -127,6 +173,7 @@ static QuernStatus open_card(Device **out, int index, const QuernModelParams *pa
 
 const Backend qn_cuda_backend = {
     .describe = describe_card,
+    .why_none = why_no_cards,
     .supports = qn_gpu_supports,
     .program_bytes = qn_gpu_scratch_bytes,
     .open = open_card,

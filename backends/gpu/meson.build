@@ -1,3 +1,3 @@
-backend_sources += files(
-  'attention.c', 'meter.c', 'products.c', 'record.c', 'rows.c', 'states.c', 'weight.c',
+gpu_sources = files(
+  'attention.c', 'cache_path.c', 'meter.c', 'products.c', 'record.c', 'rows.c', 'states.c', 'weight.c',
 )

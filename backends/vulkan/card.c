@@ -115,6 +115,8 @@ static bool read_limits(Card *card) {
     qn_vk.GetPhysicalDeviceProperties2(card->physical, &all);
     const VkPhysicalDeviceLimits *limits = &all.properties.limits;
 
+    memcpy(card->uuid, v11.deviceUUID, VK_UUID_SIZE);
+    memcpy(card->driver_uuid, v11.driverUUID, VK_UUID_SIZE);
     card->pins_subgroup = v13.minSubgroupSize != v13.maxSubgroupSize &&
                           v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT &&
                           v13.maxComputeWorkgroupSubgroups * v11.subgroupSize >= COOP_THREADS;

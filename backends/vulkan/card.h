@@ -24,6 +24,7 @@ typedef struct Card {
     char name[16];
     VkPhysicalDeviceProperties properties;
     VkPhysicalDeviceMemoryProperties memory;
+    uint8_t uuid[VK_UUID_SIZE], driver_uuid[VK_UUID_SIZE];
     uint32_t heap, queue_family;
     uint32_t timestamp_bits; /* 0 if the queue has no clock */
     uint32_t subgroup;       /* its size, or 0 if that may vary */

@@ -3,7 +3,10 @@
 #include <stdlib.h>
 
 #include "backends/backends.h"
+#include "backends/gpu/uuid.h"
 #include "gpu.h"
+
+enum { VENDOR_NVIDIA = 0x10de };
 
 extern const Backend qn_vulkan_backend;
 
@@ -22,6 +25,19 @@ static size_t held_on(int index) {
     return held;
 }
 
+/* The limits are those that choose among the shaders' paths. */
+static void identify(DeviceInfo *info, const Card *card, const Limits *limits) {
+    const VkPhysicalDeviceProperties *p = &card->properties;
+    char uuid[UUID_TEXT_SIZE], driver[UUID_TEXT_SIZE], compiler[UUID_TEXT_SIZE];
+    format_uuid(uuid, card->uuid);
+    format_uuid(driver, card->driver_uuid);
+    format_uuid(compiler, p->pipelineCacheUUID);
+    snprintf(info->identity, sizeof(info->identity),
+             "card %x:%x %s, driver %x %s %s, team=%u,shared=%u,dot=%u,coop=%u", p->vendorID,
+             p->deviceID, uuid, p->driverVersion, driver, compiler, (unsigned)limits->team,
+             (unsigned)limits->shared, (unsigned)limits->dot, (unsigned)limits->coop);
+}
+
 bool qn_vk_describe(int index, DeviceInfo *info) {
     const Card *card = qn_vk_card(index);
     if (!card) return false;
@@ -29,13 +45,17 @@ bool qn_vk_describe(int index, DeviceInfo *info) {
         .backend = "Vulkan",
         .free_memory = qn_vk_free_memory(card, held_on(index)),
         .is_gpu = card->properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU,
+        .is_discrete = card->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
+        .is_nvidia = card->properties.vendorID == VENDOR_NVIDIA,
     };
     snprintf(info->name, sizeof(info->name), "%s", card->name);
     snprintf(info->description, sizeof(info->description), "%.127s", card->properties.deviceName);
 
     static const char *const paths[2][2] = {{NULL, "coop"}, {"dot", "dot+coop"}};
     Limits limits;
-    if (!qn_vk_limits(card, &limits, NULL)) info->isa = paths[limits.dot][limits.coop];
+    if (qn_vk_limits(card, &limits, NULL)) return true; /* opening it reports a bad variable */
+    info->isa = paths[limits.dot][limits.coop];
+    identify(info, card, &limits);
     return true;
 }
 

@@ -40,7 +40,7 @@ typedef struct Slot {
     VkCommandBuffer transfers[2], run;
     int n_transfers; /* begun so far */
     uint64_t ticket; /* the timeline's value when it is done */
-    Work work;       /* since its first timestamp */
+    ShaderWork work; /* since its first timestamp */
     bool has_work;
     bool is_timed; /* it was submitted with work, and its time is still to be read */
 } Slot;
@@ -122,10 +122,10 @@ void qn_vk_copy(Region *region, size_t to, size_t from, size_t size); /* within 
 QuernStatus qn_vk_read(Region *region, size_t offset, void *data, size_t size, QuernError *err);
 
 /* How many submissions this much work would fill. */
-double qn_vk_submissions(const Gpu *gpu, const Work *work);
+double qn_vk_submissions(const Gpu *gpu, const ShaderWork *work);
 
 /* Queues a command buffer. */
-void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const Work *work);
+void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const ShaderWork *work);
 
 /* Queues one kernel, in as many submissions as its work needs, or a barrier between kernels. */
 void qn_vk_queue_kernel(Gpu *gpu, Kernel kernel, Push push, size_t n_groups, double work);

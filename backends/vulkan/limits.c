@@ -27,7 +27,7 @@ static double seconds_for(Meter *base, uint32_t limit, size_t n_groups, int repe
     }
     (void)ATTEMPT(m->gpu, qn_vk.EndCommandBuffer(m->commands), "recording");
     const double start = qn_seconds();
-    qn_vk_queue(m->gpu, m->commands, &(Work){0});
+    qn_vk_queue(m->gpu, m->commands, &(ShaderWork){0});
     qn_vk_finish(m->gpu);
     return qn_seconds() - start;
 }

@@ -51,7 +51,7 @@ foreach name, source : shaders
 endforeach
 backend_kernels += static_library('vulkan-shaders', 'shaders.c', spirv, include_directories: includes)
 
-backend_sources += files(
+gpu_sources += files(
   'api.c',
   'attention.c',
   'backend.c',

@@ -9,7 +9,7 @@ void qn_vk_pace_init(Pace *pace) {
     for (int id = 0; id < N_SHADERS; id++) pace->seconds_each[id] = 1 / CAUTIOUS_RATE;
 }
 
-double qn_vk_predict(const Pace *pace, const Work *work) {
+double qn_vk_predict(const Pace *pace, const ShaderWork *work) {
     double seconds = 0;
     for (int id = 0; id < N_SHADERS; id++) seconds += work->of[id] * pace->seconds_each[id];
     return seconds;
@@ -18,7 +18,7 @@ double qn_vk_predict(const Pace *pace, const Work *work) {
 /* A submission mixes shaders, and only its whole time is known. If it was slow, any of them may be
  * to blame, so all are marked down. If it was quick, each gains by its share of the prediction, so
  * one that has hardly run keeps its cautious speed. */
-void qn_vk_learn(Pace *pace, const Work *work, double seconds) {
+void qn_vk_learn(Pace *pace, const ShaderWork *work, double seconds) {
     const double predicted = qn_vk_predict(pace, work);
     if (predicted <= 0 || seconds <= 0) return;
     const double ratio = fmax(seconds / predicted, 1 / MAX_SPEEDUP);

@@ -8,9 +8,9 @@
 #define TARGET_SECONDS 0.1
 
 /* Multiply-adds or their like, by shader. Each shader has a speed of its own. */
-typedef struct Work {
+typedef struct ShaderWork {
     double of[N_SHADERS];
-} Work;
+} ShaderWork;
 
 typedef struct Pace {
     double seconds_each[N_SHADERS];
@@ -18,5 +18,5 @@ typedef struct Pace {
 
 /* Until something is timed, it assumes the slowest of GPUs. */
 void qn_vk_pace_init(Pace *pace);
-double qn_vk_predict(const Pace *pace, const Work *work);
-void qn_vk_learn(Pace *pace, const Work *work, double seconds);
+double qn_vk_predict(const Pace *pace, const ShaderWork *work);
+void qn_vk_learn(Pace *pace, const ShaderWork *work, double seconds);

@@ -1,7 +1,7 @@
 /* Pipelines, made as they are first needed, and the driver's cache of them on the disk. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <zlib.h>
 
 #include "base/output.h"
@@ -21,18 +21,10 @@ static CacheHeader header_for(const uint8_t *data, size_t size) {
 /* The cache only saves time, so nothing about it is an error. */
 static bool cache_path(const Gpu *gpu, char *path, bool make_folders) {
     const VkPhysicalDeviceProperties *p = &gpu->card->properties;
-    const char *base = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    char folder[PATH_MAX];
-    if (base && *base ? qn_path(path, NULL, "%s", base)
-                      : !home || qn_path(path, NULL, "%s/.cache", home))
-        return false;
-    if (qn_path(folder, NULL, "%s/quern", path)) return false;
-    if (make_folders) {
-        mkdir(path, 0700);
-        mkdir(folder, 0700);
-    }
-    return !qn_path(path, NULL, "%s/vulkan-%x-%x-%08lx.bin", folder, p->vendorID, p->deviceID,
-                    crc32(0, p->pipelineCacheUUID, VK_UUID_SIZE));
+    char name[48];
+    snprintf(name, sizeof(name), "vulkan-%x-%x-%08lx.bin", p->vendorID, p->deviceID,
+             crc32(0, p->pipelineCacheUUID, VK_UUID_SIZE));
+    return !qn_device_cache_path(path, name, make_folders, NULL);
 }
 
 QuernStatus qn_vk_pipelines_open(Gpu *gpu, QuernError *err) {

@@ -19,7 +19,7 @@ struct GpuProgram {
     size_t args_bytes; /* of each recording */
     Recording recordings[N_RECORDINGS];
     VkCommandBuffer commands[N_RECORDINGS];
-    Work work[N_RECORDINGS];
+    ShaderWork work[N_RECORDINGS];
 };
 
 static size_t args_bytes(const Graph *g, const Capacity *c) {
@@ -119,9 +119,9 @@ static void record(GpuProgram *p, int index, Shape shape) {
 }
 
 /* Steps of one shape differ in how much history their rows see. */
-static Work step_work(const GpuProgram *p, int index, Shape shape) {
+static ShaderWork step_work(const GpuProgram *p, int index, Shape shape) {
     const Op *ops = p->bound.graph->ops;
-    Work work = p->work[index];
+    ShaderWork work = p->work[index];
     work.of[SHADER_ATTEND] = 0;
     for (int i = shape.first_op; i < shape.end_op; i++)
         if (ops[i].kind == OP_ATTEND)
@@ -138,7 +138,7 @@ void qn_vk_run(GpuProgram *p, int first_op, int end_op) {
     qn_vk_wait(p->gpu, recording->ticket);
     if (!qn_gpu_is_current(recording, shape, p->gpu->n_freed_weights)) record(p, index, shape);
 
-    const Work work = step_work(p, index, shape);
+    const ShaderWork work = step_work(p, index, shape);
     if (qn_vk_submissions(p->gpu, &work) <= 1) {
         qn_vk_queue(p->gpu, p->commands[index], &work);
     } else {

@@ -10,7 +10,7 @@ typedef struct CommandRecorder {
     uint64_t args_address;    /* where `args` will be uploaded */
     uint8_t *args;
     size_t args_size;
-    Work work;
+    ShaderWork work;
 } CommandRecorder;
 
 static inline const Limits *limits_of(const Recorder *r) {

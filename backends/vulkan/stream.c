@@ -127,7 +127,7 @@ static void submit(Gpu *gpu) {
     await(gpu, slot->ticket);
     slot->n_transfers = 0;
     slot->has_work = false;
-    slot->work = (Work){0};
+    slot->work = (ShaderWork){0};
     slot->run = VK_NULL_HANDLE;
     slot->staging->used = 0;
 }
@@ -211,14 +211,14 @@ QuernStatus qn_vk_read(Region *r, size_t offset, void *data, size_t size, QuernE
     return gpu_status(gpu, err);
 }
 
-double qn_vk_submissions(const Gpu *gpu, const Work *work) {
+double qn_vk_submissions(const Gpu *gpu, const ShaderWork *work) {
     double total = 0;
     for (int id = 0; id < N_SHADERS; id++) total += work->of[id];
     return fmax(qn_vk_predict(&gpu->pace, work) / TARGET_SECONDS, total / (double)gpu->limits.work);
 }
 
 /* Counts work that is about to be queued, in a new submission if the current one lacks room. */
-static void add_work(Gpu *gpu, const Work *work) {
+static void add_work(Gpu *gpu, const ShaderWork *work) {
     const Slot *before = current(gpu);
     if (before->has_work &&
         qn_vk_submissions(gpu, &before->work) + qn_vk_submissions(gpu, work) > 1)
@@ -229,7 +229,7 @@ static void add_work(Gpu *gpu, const Work *work) {
     for (int id = 0; id < N_SHADERS; id++) slot->work.of[id] += work->of[id];
 }
 
-void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const Work *work) {
+void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const ShaderWork *work) {
     if (current(gpu)->run) submit(gpu);
     add_work(gpu, work);
     if (transfers(gpu)) current(gpu)->run = run;
@@ -238,7 +238,7 @@ void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const Work *work) {
 /* Workgroups do not depend on each other, so where the grid is cut changes no result. */
 void qn_vk_queue_kernel(Gpu *gpu, Kernel kernel, Push push, size_t n_groups, double work) {
     for (size_t done = 0, n; done < n_groups; done += n) {
-        Work part = {0};
+        ShaderWork part = {0};
         part.of[kernel.id] = work / (double)n_groups;
         const double each = qn_vk_submissions(gpu, &part);
         const double fitting = each ? 1 / each : INFINITY;

@@ -26,26 +26,42 @@ static int64_t peak_memory(void) {
     return strtoll(kib, NULL, 10) * 1024;
 }
 
-/* An instruction set, or no layers to offload, rules out a GPU that was not named. */
-static bool find_device(const Row *row, DeviceInfo *info) {
-    DeviceInfo named;
-    const char *name = device_named(&named, row_text(row, "devices"));
-    if (!name) return false;
-    if (!row_int(row, "n_gpu_layers") || (row_text(row, "isa") && !strcmp(name, "auto")))
-        name = "cpu";
-    return !qn_device_find(info, NULL, name, NULL);
-}
-
-static QuernModelParams model_params(const Row *row, DeviceInfo *device) {
+static QuernModelParams model_params(const Row *row, const char *device) {
     const int layers = row_int(row, "n_gpu_layers");
     QuernModelParams params = {
-        .device = find_device(row, device) ? device->name : row_text(row, "devices"),
+        .device = device,
         .isa = row_text(row, "isa"),
         .threads = row_int(row, "n_threads"),
         .gpu_layers = layers < 0 ? INT32_MAX : layers,
     };
     params.adapters = flag_adapters(&params.n_adapters);
     return params;
+}
+
+/* An instruction set, or no layers to offload, rules out a GPU that was not named. */
+static QuernStatus choose_device(DeviceInfo *device, const Row *row, QuernError *err) {
+    static char last_notice[NOTICE_SIZE];
+    DeviceInfo named;
+    const char *name = device_named(&named, row_text(row, "devices"));
+    const int layers = row_int(row, "n_gpu_layers");
+    if (!name)
+        name = row_text(row, "devices");
+    else if (!layers || (row_text(row, "isa") && !strcmp(name, "auto")))
+        name = "cpu";
+
+    DeviceChoice choice;
+    const QuernModelParams params = {.device = name, .gpu_layers = MAX(layers, 0)};
+    TRY(qn_choose_device(&choice, &params, progress_show, err));
+    progress_clear();
+    *device = choice.device;
+    if (!*choice.notice || !strcmp(choice.notice, last_notice)) return QUERN_OK;
+    report_warning("%s", choice.notice);
+    memcpy(last_notice, choice.notice, NOTICE_SIZE);
+    return QUERN_OK;
+}
+
+static bool is_cpu(const DeviceInfo *device) {
+    return !strcmp(device->name, "cpu");
 }
 
 int rows_per_pass(const Row *row) {
@@ -60,15 +76,15 @@ QuernContextParams engine_context_params(const Row *row) {
                                 .rollback = row_text(row, "drafter") != NULL};
 }
 
-static void describe_device(Row *row) {
-    DeviceInfo device;
-    if (qn_device_info(0, &device)) row_set_text(row, "cpu_info", device.description);
-    if (!find_device(row, &device)) return;
-    row_set_text(row, "backends", device.backend);
-    if (strcmp(device.name, "cpu") != 0)
-        row_set_text(row, "gpu_info", device.description);
+static void describe_device(Row *row, const DeviceInfo *device) {
+    DeviceInfo cpu;
+    if (qn_device_info(0, &cpu)) row_set_text(row, "cpu_info", cpu.description);
+    if (!*device->name) return;
+    row_set_text(row, "backends", device->backend);
+    if (!is_cpu(device))
+        row_set_text(row, "gpu_info", device->description);
     else if (!row_text(row, "isa"))
-        row_set_text(row, "isa", device.isa);
+        row_set_text(row, "isa", device->isa);
 }
 
 static void describe_adapters(Row *row) {
@@ -84,19 +100,23 @@ static void describe_adapters(Row *row) {
     }
 }
 
-static QuernStatus load(QuernModel **model, const Row *row, QuernError *err) {
+static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
+    TRY(choose_device(&engine->device, row, err));
+    report_detail("loading %s", row_text(row, "model_filename"));
+    reset_peak_memory();
     Source *source;
     if (row_text(row, "shape"))
         TRY(qn_source_shape(&source, row_text(row, "shape"), row_text(row, "preset"), err));
     else
         TRY(qn_source_open(&source, row_text(row, "model_filename"), 0, err));
-    DeviceInfo device;
-    return load_model(model, source, model_params(row, &device), NULL, err);
+    TRY(load_model(&engine->model, source, model_params(row, engine->device.name), NULL, err));
+    /* A GPU that has none of the model's types gets nothing to run. */
+    return qn_device_find(&engine->device, NULL, quern_model_device(engine->model), err);
 }
 
-QuernStatus engine_load_draft(QuernModel **model, const Row *row, QuernError *err) {
-    DeviceInfo device;
-    QuernModelParams params = model_params(row, &device);
+QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Row *row,
+                              QuernError *err) {
+    QuernModelParams params = model_params(row, engine->device.name);
     params.n_adapters = 0; /* they are the target's */
     return quern_model_open(model, row_text(row, "draft_filename"), &params, err);
 }
@@ -107,17 +127,16 @@ static bool same_model(const Row *a, const Row *b) {
 }
 
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
-    describe_device(row);
-    describe_adapters(row);
     if (!same_model(engine->model_row, row)) {
         engine_free(engine);
-        engine->model_row = json_incref(row);
-        report_detail("loading %s", row_text(row, "model_filename"));
-        reset_peak_memory();
-        if (load(&engine->model, row, &engine->load_failure)) engine->model = NULL;
+        engine->model_row =
+            json_copy(row); /* as it was planned, with no instruction set filled in */
+        engine->load_failure.status = load(engine, row, &engine->load_failure);
         engine->load_peak = peak_memory();
     }
-    if (!engine->model) {
+    describe_device(row, &engine->device);
+    describe_adapters(row);
+    if (engine->load_failure.status) {
         *err = engine->load_failure;
         return err->status;
     }
@@ -137,8 +156,7 @@ static QuernStatus check_memory(const Engine *engine, const Row *row, int64_t le
     const size_t needed = cache_bytes(engine, row, length, sequences);
     DeviceInfo device;
     /* A GPU allocates it at once, and reports a lack itself. */
-    if (!find_device(row, &device) || strcmp(device.name, "cpu") != 0 ||
-        needed <= device.free_memory)
+    if (!is_cpu(&engine->device) || !qn_device_info(0, &device) || needed <= device.free_memory)
         return QUERN_OK;
     return FAIL(err, QUERN_ERR_MEMORY, "the cache needs %zu MiB, but %zu MiB are free",
                 needed >> 20, device.free_memory >> 20);
@@ -203,9 +221,9 @@ void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {
     row_set_int(row, "cache_size", (int64_t)cache_bytes(engine, row, tokens, engine->n_sequences));
 }
 
-QuernStatus engine_limits(const Row *row, DeviceLimits *limits, QuernError *err) {
-    DeviceInfo device;
-    const QuernModelParams params = model_params(row, &device);
+QuernStatus engine_limits(const Engine *engine, const Row *row, DeviceLimits *limits,
+                          QuernError *err) {
+    const QuernModelParams params = model_params(row, engine->device.name);
     return qn_device_limits(&params, limits, err);
 }
 

@@ -5,7 +5,8 @@
 #include "row.h"
 
 typedef struct Engine {
-    Row *model_row; /* the row that the model was loaded for */
+    Row *model_row;    /* the row that the model was loaded for */
+    DeviceInfo device; /* that it runs on; with no name if none was found */
     QuernModel *model;
     QuernError load_failure;
     int64_t load_peak;
@@ -21,7 +22,8 @@ typedef struct Engine {
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err);
 
 /* Opens the row's draft model, which the caller closes. */
-QuernStatus engine_load_draft(QuernModel **model, const Row *row, QuernError *err);
+QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Row *row,
+                              QuernError *err);
 
 QuernContextParams engine_context_params(const Row *row);
 
@@ -38,7 +40,8 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
 void engine_note_memory(const Engine *engine, Row *row, int64_t tokens);
 
 /* Measures the ceilings of the row's device and threads. */
-QuernStatus engine_limits(const Row *row, DeviceLimits *limits, QuernError *err);
+QuernStatus engine_limits(const Engine *engine, const Row *row, DeviceLimits *limits,
+                          QuernError *err);
 CostModel engine_cost_model(const Engine *engine, const Row *row, DeviceLimits limits);
 
 void engine_free(Engine *engine);

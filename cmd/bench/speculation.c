@@ -209,7 +209,8 @@ static QuernStatus repeat(Engine *engine, Row *row, const SpeculatorParams *para
     return QUERN_OK;
 }
 
-static QuernStatus choose_drafters(SpeculatorParams *p, const Row *row, QuernError *err) {
+static QuernStatus choose_drafters(const Engine *engine, SpeculatorParams *p, const Row *row,
+                                   QuernError *err) {
     p->lookup = !is_drafter(row, "model");
     if (is_drafter(row, "corpus")) {
         TRY(draft_corpus_tokenize(&corpus, p->vocab, err));
@@ -218,7 +219,7 @@ static QuernStatus choose_drafters(SpeculatorParams *p, const Row *row, QuernErr
     }
     if (!row_text(row, "draft_filename")) return QUERN_OK;
     TRY(check_draft_model(row_text(row, "draft_filename"), p->vocab, err));
-    return engine_load_draft(&p->model, row, err);
+    return engine_load_draft(engine, &p->model, row, err);
 }
 
 static QuernStatus measure(Engine *engine, Row *row, QuernError *err) {
@@ -229,7 +230,7 @@ static QuernStatus measure(Engine *engine, Row *row, QuernError *err) {
                                .least = MIN(row_int(row, "draft_min"), row_int(row, "draft_max")),
                                .most = row_int(row, "draft_max")};
     double *speeds = calloc(settings.repetitions, sizeof(*speeds));
-    QuernStatus status = speeds ? choose_drafters(&params, row, err) : FAIL_MEMORY(err);
+    QuernStatus status = speeds ? choose_drafters(engine, &params, row, err) : FAIL_MEMORY(err);
     if (!status) status = repeat(engine, row, &params, speeds, err);
     free(speeds);
     quern_model_close(params.model);

@@ -1,15 +1,14 @@
 #include <math.h>
 #include <string.h>
 #include <strings.h>
-#include <zlib.h>
 
 #include "base/clock.h"
-#include "base/half.h"
 #include "common/flags.h"
 #include "common/json_out.h"
-#include "ops/case.h"
+#include "ops/self_test.h"
+#include "run/selftest/case.h"
 
-static bool perf;
+static bool perf, self_test;
 static const char *only_op, *only_type;
 static int32_t only_rows;
 
@@ -25,59 +24,20 @@ static bool stop(const QuernError *err) {
 /* Prints a case with the fields of its result, or with the same as text. */
 static bool print_result(const Case *c, json_t *fields, const char *text) {
     char shape[160];
-    case_describe(c, shape, sizeof(shape));
+    qn_case_describe(c, shape, sizeof(shape));
     if (!cli.json) {
         json_decref(fields);
-        printf("%-10s %-7s %-52s %s\n", op_names[c->kind], c->type->name, shape, text);
+        printf("%-10s %-7s %-52s %s\n", qn_op_names[c->kind], c->type->name, shape, text);
         return flush_output();
     }
     QuernError err;
     json_t *line =
-        json_pack("{ss ss ss}", "op", op_names[c->kind], "type", c->type->name, "case", shape);
+        json_pack("{ss ss ss}", "op", qn_op_names[c->kind], "type", c->type->name, "case", shape);
     if (json_object_update_new(line, fields)) {
         json_decref(line);
         line = NULL;
     }
     return print_json(line, &err) ? stop(&err) : flush_output();
-}
-
-static bool is_cpu(void) {
-    return strcmp(device.device, "cpu") == 0;
-}
-
-/* The squared error over the reference's square that another device may have. It may multiply many
- * rows in halves, and a value on the edge of a step may enter a narrow cache on its other side. */
-static double tolerance(const Case *c) {
-    if (c->n_parts && c->type->id != TYPE_F32 && c->rows > 16) return 1e-5;
-    return c->kind == OP_ATTEND && c->type->id != TYPE_F32 ? 1e-6 : 1e-9;
-}
-
-static bool compare(const Case *c, const CaseRun *got, const CaseRun *want) {
-    size_t different = 0, not_finite = 0;
-    double error = 0, power = 0;
-    for (size_t i = 0; i < want->n_outputs; i++) {
-        different += f32_bits(got->output[i]) != f32_bits(want->output[i]);
-        not_finite += !isfinite(want->output[i]) || !isfinite(got->output[i]);
-        error += pow((double)got->output[i] - want->output[i], 2);
-        power += pow(want->output[i], 2);
-    }
-    error = not_finite ? 1 : error ? fmin(error / power, 1) : 0;
-    /* The inputs are finite, so a NaN on both sides would be a shared fault, not agreement. */
-    const bool ok = !not_finite && (is_cpu() ? !different : error <= tolerance(c));
-    n_failed += !ok;
-    if (ok && !cli.json && cli.verbosity <= 0) return true;
-    const uLong crc = crc32_z(0, (const Bytef *)got->output, got->n_outputs * sizeof(float));
-    char text[128] = "ok";
-    if (!ok)
-        snprintf(text, sizeof(text), "FAILED: of %zu values, %zu differ and %zu are not finite",
-                 want->n_outputs, different, not_finite);
-    if (!is_cpu())
-        snprintf(text + strlen(text), sizeof(text) - strlen(text), " (error %.1e)", error);
-    return print_result(c,
-                        json_pack("{sb sI sI sI sf}", "ok", ok, "values",
-                                  (json_int_t)want->n_outputs, "different", (json_int_t)different,
-                                  "crc32", (json_int_t)crc, "error", error),
-                        text);
 }
 
 /* For a type that the device leaves to the CPU. */
@@ -87,16 +47,23 @@ static bool skip(void) {
 }
 
 static bool check(const Case *c) {
-    const QuernModelParams scalar = {.device = "cpu", .isa = "scalar", .threads = 1};
-    CaseRun got = {0}, want = {0};
+    CaseResult r;
     QuernError err;
-    const bool go_on = case_run(&got, c, &device, &err)    ? stop(&err)
-                       : !got.ctx                          ? skip()
-                       : case_run(&want, c, &scalar, &err) ? stop(&err)
-                                                           : compare(c, &got, &want);
-    case_run_free(&got);
-    case_run_free(&want);
-    return go_on;
+    if (qn_case_check(&r, c, &device, &err)) return stop(&err);
+    if (r.skipped) return skip();
+    n_failed += !r.ok;
+    if (r.ok && !cli.json && cli.verbosity <= 0) return true;
+    char text[128] = "ok";
+    if (!r.ok)
+        snprintf(text, sizeof(text), "FAILED: of %zu values, %zu differ and %zu are not finite",
+                 r.n_values, r.different, r.not_finite);
+    if (strcmp(device.device, "cpu") != 0)
+        snprintf(text + strlen(text), sizeof(text) - strlen(text), " (error %.1e)", r.error);
+    return print_result(c,
+                        json_pack("{sb sI sI sI sf}", "ok", r.ok, "values", (json_int_t)r.n_values,
+                                  "different", (json_int_t)r.different, "crc32", (json_int_t)r.crc,
+                                  "error", r.error),
+                        text);
 }
 
 /* The best of as many runs as fit in a third of a second, and of at least three. */
@@ -119,12 +86,12 @@ static bool measure(const Case *c) {
     QuernError err;
     double seconds = 0;
     const bool failed =
-        case_run(&run, c, &device, &err) || (run.ctx && best_seconds(&run, &seconds, &err));
-    case_run_free(&run);
+        qn_case_run(&run, c, &device, &err) || (run.ctx && best_seconds(&run, &seconds, &err));
+    qn_case_run_free(&run);
     if (failed) return stop(&err);
     if (!seconds) return skip();
 
-    const CaseCost cost = case_cost(c);
+    const CaseCost cost = qn_case_cost(c);
     const double bytes = cost.bytes / seconds, macs = cost.macs / seconds;
     const bool int8 = c->n_parts && c->type->unpack;
     const double of_memory = bytes / limits.bytes_per_second;
@@ -141,35 +108,42 @@ static bool measure(const Case *c) {
 }
 
 static bool is_chosen(const Case *c) {
-    return (!only_op || !strcmp(only_op, op_names[c->kind])) &&
+    return (!only_op || !strcmp(only_op, qn_op_names[c->kind])) &&
            (!only_type || !strcasecmp(only_type, c->type->name)) &&
            (!only_rows || only_rows == c->rows);
 }
 
-static bool visit(const Case *c) {
+static bool visit(const Case *c, void *arg) {
+    (void)arg;
     if (!is_chosen(c)) return true;
     n_run++;
-    /* The CPU rounds the inputs of quantized weights and a GPU may not, which would hide its
-     * faults. */
-    Case own = *c;
-    own.exact = !is_cpu() && c->type->unpack;
-    return (perf ? measure : check)(&own);
+    return (perf ? measure : check)(c);
 }
 
-static bool is_not_chosen(const Case *c) {
+static bool is_not_chosen(const Case *c, void *arg) {
+    (void)arg;
     return !is_chosen(c);
 }
 
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
-    QuernError err;
-    DeviceInfo chosen;
-    if (qn_device_find(&chosen, NULL, flag_device(), &err)) return report_error(&err);
-    device = engine_flags().model;
-    device.device = chosen.name;
-    device.gpu_layers = INT32_MAX;
-    if (for_each_case(perf, is_not_chosen))
+    if (self_test && (perf || only_op || only_type || only_rows))
+        return report_usage(
+            "--self-test: has its own cases, so takes no --perf, --op, --type or --rows");
+    if (self_test) return run_self_tests(flag_device());
+    const CaseSet set = perf ? CASES_TIMED : CASES_CHECKED;
+    if (qn_each_case(set, is_not_chosen, NULL))
         return report_usage("--op, --type and --rows: no case matches");
+
+    QuernError err;
+    DeviceChoice choice;
+    device = engine_flags().model;
+    device.device = flag_device();
+    if (qn_choose_device(&choice, &device, progress_show, &err)) return report_error(&err);
+    progress_clear();
+    if (*choice.notice) report_warning("%s", choice.notice);
+    device.device = choice.device.name;
+    device.gpu_layers = INT32_MAX;
     if (perf && qn_device_limits(&device, &limits, &err)) return report_error(&err);
     if (perf && !cli.json)
         printf("limits: %.1f GB/s, %.0f int8 GMAC/s, %.0f f32 GMAC/s\n",
@@ -179,7 +153,7 @@ static int run(int n_operands, char **operands) {
     /* While this is open, cases share what the device has compiled. */
     Device *held;
     if (qn_device_open(&held, &device, 0, &err)) return report_error(&err);
-    for_each_case(perf, visit);
+    qn_each_case(set, visit, NULL);
     held->backend->close(held);
     if (exit_status) return exit_status;
     n_run -= n_skipped;
@@ -190,10 +164,13 @@ static int run(int n_operands, char **operands) {
 
 static const Option options[] = {
     {.names = "--perf", OPT_SET(&perf), .help = "time the ops instead of checking them"},
+    {.names = "--self-test",
+     OPT_SET(&self_test),
+     .help = "run the brief test that -dev auto relies on, and remember the result"},
     {.names = "-o --op",
      .value = "NAME",
      OPT_STRING(&only_op),
-     .choices = op_names,
+     .choices = qn_op_names,
      .help = "only this op"},
     {.names = "--type",
      .value = "TYPE",
@@ -219,12 +196,17 @@ static const Tool tool = {
         "for its kind of op. It prints the cases that fail, or all of them with -v, and exits 3 if "
         "any does. "
         "The checksums that --json adds are the same on every CPU.\n\n"
+        "The other tools take a GPU by default only if it is a discrete card and has passed a "
+        "self-test, which is a part of these cases. They run that on first use, and remember the "
+        "result for the card, its driver and this build. --self-test runs it again, on the GPU "
+        "that -dev names or else on every discrete card, and exits 3 if one computes wrongly.\n\n"
         "With --perf it measures the device's limits, then times each op at the sizes of a real "
         "model. The percentages are shares of the memory and the arithmetic limit; an op can reach "
         "only one of them. --json prints an object on a line for each case.",
     .examples =
         (const Example[]){
             {"Check the AVX2 kernels.", "quern-ops --isa avx2"},
+            {"Give a card that was passed over another chance.", "quern-ops --self-test"},
             {"Time the products of one type.", "quern-ops --perf --op linear --type q4_K"},
             {0},
         },

@@ -1,7 +1,1 @@
-ops_sources = files(
-  'build.c',
-  'cases.c',
-  'describe.c',
-  'main.c',
-  'run.c',
-)
+ops_sources = files('main.c', 'self_test.c')

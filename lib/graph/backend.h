@@ -33,6 +33,7 @@ typedef struct Bindings {
 
 struct Backend {
     bool (*describe)(int index, DeviceInfo *info);
+    const char *(*why_none)(void); /* if it describes no device; optional */
 
     /* For placing layers; the CPU, which takes what is left, has neither. The bytes are those that
      * program_new() takes beside its bindings. */

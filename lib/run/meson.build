@@ -1,5 +1,6 @@
 lib_sources += files(
   'cache.c',
+  'choose.c',
   'context.c',
   'draft_lookup.c',
   'draft_model.c',
@@ -18,3 +19,4 @@ lib_sources += files(
   'state_identity.c',
   'tuner.c',
 )
+subdir('selftest')

@@ -242,6 +242,14 @@ int32_t quern_model_context_length(const QuernModel *model) {
     return model->info.context_length;
 }
 
+const char *quern_model_device(const QuernModel *model) {
+    return model->devices[OFFLOAD] ? model->placement.device.name : "cpu";
+}
+
+const char *quern_model_notice(const QuernModel *model) {
+    return model->placement.notice;
+}
+
 const Source *qn_model_source(const QuernModel *model) {
     return model->source;
 }

@@ -108,9 +108,8 @@ static void explain(const Placer *p, bool short_of_memory) {
         snprintf(why, sizeof(why), "its %zu MiB hold no more with a context of %d tokens",
                  placement->device.free_memory >> 20, p->plan.capacity.tokens);
     if (*why)
-        snprintf(placement->notice, sizeof(placement->notice),
-                 "%s has %d of %d layers and the CPU runs the rest: %s", placement->device.name,
-                 placement->n_offloaded, p->g->n_layers, why);
+        qn_notice_add(placement->notice, "%s has %d of %d layers and the CPU runs the rest: %s",
+                      placement->device.name, placement->n_offloaded, p->g->n_layers, why);
 }
 
 static QuernStatus offload(Placer *p, int n_layers, const Capacity *capacity, QuernError *err) {
@@ -132,7 +131,11 @@ QuernStatus qn_place(Placement *placement, const Graph *g, const QuernModelParam
                     params->gpu_layers);
     summarize(placement, g);
     Placer p = {.placement = placement, .g = g};
-    TRY(qn_device_find(&placement->device, &p.backend, params->device, err));
+    DeviceChoice choice;
+    TRY(qn_choose_device(&choice, params, NULL, err));
+    placement->device = choice.device;
+    memcpy(placement->notice, choice.notice, NOTICE_SIZE);
+    p.backend = choice.backend;
     if (!p.backend->supports) return QUERN_OK;
     const QuernStatus status = offload(&p, params->gpu_layers, capacity, err);
     qn_plan_free(&p.plan);

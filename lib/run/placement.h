@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/backend.h"
+#include "run/choose.h"
 
 typedef enum Side { HOST, OFFLOAD, N_SIDES } Side;
 
@@ -11,11 +12,11 @@ typedef struct Placement {
     unsigned in_use; /* a bit for each side that has an op */
     int n_offloaded; /* layers */
     DeviceInfo device;
-    char notice[256]; /* why less was offloaded than was asked for; or empty */
+    char notice[NOTICE_SIZE]; /* why a GPU got less than was asked for, or nothing; or empty */
 } Placement;
 
 /* Reads `device` and `gpu_layers` of the parameters. Without a number of layers, it leaves room for
- * a context of this capacity. It opens no device. */
+ * a context of this capacity. It opens a device only for its self-test. */
 QuernStatus qn_place(Placement *placement, const Graph *graph, const QuernModelParams *params,
                      const Capacity *capacity, QuernError *err);
 void qn_placement_free(Placement *placement);

@@ -12,7 +12,10 @@ typedef enum {
     cudaErrorInvalidValue,
     cudaErrorMemoryAllocation,
     cudaErrorLaunchFailure,
-    cudaErrorInsufficientDriver
+    cudaErrorInsufficientDriver,
+    cudaErrorNoDevice,
+    cudaErrorNoKernelImageForDevice,
+    cudaErrorInvalidDeviceFunction
 } cudaError_t;
 
 typedef struct Stream *cudaStream_t;
@@ -25,6 +28,10 @@ typedef struct dim3 {
 
 struct cudaDeviceProp {
     char name[256];
+    struct {
+        char bytes[16];
+    } uuid;
+    int integrated;
 };
 
 struct cudaFuncAttributes {

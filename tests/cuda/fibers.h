@@ -9,6 +9,7 @@ struct HostKernel {
     void (*run)(const void *push, const void *job);
     size_t job_size;
     int shared_limit;
+    const char *name;
 };
 
 void run_grid(const HostKernel *kernel, const void *push, const void *job, uint32_t n_blocks,

@@ -17,7 +17,7 @@
     static void kernel_##name(const Push &push, const Job &job);                                   \
     static HostKernel host_##name = {                                                              \
         [](const void *p, const void *j) { kernel_##name(*(const Push *)p, *(const Job *)j); },    \
-        sizeof(Job), 48 << 10};                                                                    \
+        sizeof(Job), 48 << 10, #name};                                                             \
     extern "C" const CudaKernel qn_cuda_##name = {&host_##name, threads};                          \
     static void kernel_##name([[maybe_unused]] const Push &push, const Job &job)
 

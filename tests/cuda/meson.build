@@ -12,9 +12,10 @@ foreach name : [
   'speculative',
 ]
   executable(
-    'quern-' + name,
+    'quern-' + name, 'patience.c',
     objects: tools[name].extract_all_objects(recursive: false),
-    link_whole: emulation,
+    link_whole: [emulation, rooted],
+    link_args: '-Wl,--wrap=sem_clockwait',
     dependencies: cmd_dep,
   )
 endforeach

@@ -1,16 +1,29 @@
-/* A stand-in for CUDA's runtime, with one device. Work waits in its stream for as long as it may,
+/* A stand-in for CUDA's runtime. Work waits in its stream for as long as it may,
  * and new memory is full of NaNs. These environment variables steer it:
  *
+ * EMULATED_CARDS      how many there are
  * EMULATED_MEMORY     the device's bytes
  * EMULATED_DRIVER     the driver's version, or 0 for none
  * EMULATED_SHARED     the most shared memory of a block
  * EMULATED_BACKWARDS  1 runs blocks, warps and lanes from last to first
  * EMULATED_FAIL       the number of the first call that fails, as all after it do
- * EMULATED_COUNT      1 prints the numbers of calls at the end */
+ * EMULATED_COUNT      1 prints the numbers of calls at the end, and 2 each kernel's name too
+ * EMULATED_SERIAL     the first card's, from which the others' count up
+ * EMULATED_FAULT      what is the matter with the first card:
+ *                       integrated  it shares the host's memory
+ *                       foreign     no kernel was compiled for it
+ *                       inexact     its results are too large by a thousandth
+ *                       crash       a launch kills the process
+ *                       hang        a launch never returns
+ *                       stall       the first launch stops the process until it is continued
+ *                       a kernel    the last block of each of its grids does not run */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -40,6 +53,18 @@ struct Event {
 static size_t setting(const char *name, size_t usual) {
     const char *value = getenv(name);
     return value ? strtoull(value, NULL, 10) : usual;
+}
+
+static thread_local int current_card;
+static std::atomic<bool> hangs;
+
+static bool has_fault(int card, const char *name) {
+    const char *fault = getenv("EMULATED_FAULT");
+    return card == 0 && fault && !strcmp(fault, name);
+}
+
+extern "C" bool emulation_hangs() {
+    return hangs;
 }
 
 static struct Counts {
@@ -80,14 +105,16 @@ static void drain(Stream *stream, uint64_t until) {
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
-    static const char *const strings[] = {"none", "invalid value", "out of memory", "planted fault",
-                                          "old driver"};
+    static const char *const strings[] = {
+        "none",       "invalid value", "out of memory",   "planted fault",
+        "old driver", "no device",     "no kernel image", "invalid function"};
     return strings[error];
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
-    *count = 1;
-    return setting("EMULATED_DRIVER", DRIVER) < DRIVER ? cudaErrorInsufficientDriver : cudaSuccess;
+    *count = setting("EMULATED_CARDS", 1);
+    if (setting("EMULATED_DRIVER", DRIVER) < DRIVER) return cudaErrorInsufficientDriver;
+    return *count ? cudaSuccess : cudaErrorNoDevice;
 }
 
 cudaError_t cudaDriverGetVersion(int *version) {
@@ -95,7 +122,10 @@ cudaError_t cudaDriverGetVersion(int *version) {
     return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int card) {
+    *properties = {};
+    properties->uuid.bytes[15] = (char)(setting("EMULATED_SERIAL", 0) + card);
+    properties->integrated = has_fault(card, "integrated");
     snprintf(properties->name, sizeof(properties->name), "host emulation");
     int count;
     return cudaGetDeviceCount(&count);
@@ -108,12 +138,13 @@ cudaError_t cudaDeviceGetAttribute(int *value, int attribute, int) {
     return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int) {
+cudaError_t cudaSetDevice(int card) {
+    current_card = card;
     return cudaSuccess;
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, const void *) {
-    return cudaSuccess;
+    return has_fault(current_card, "foreign") ? cudaErrorNoKernelImageForDevice : cudaSuccess;
 }
 
 cudaError_t cudaFuncSetAttribute(const void *function, int, int value) {
@@ -158,9 +189,14 @@ cudaError_t cudaFreeHost(void *memory) {
     return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, int, cudaStream_t stream) {
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, int kind,
+                            cudaStream_t stream) {
     BEGIN;
-    return queue(stream, [=] { memcpy(to, from, size); });
+    const bool inexact = kind == cudaMemcpyDeviceToHost && has_fault(current_card, "inexact");
+    return queue(stream, [=] {
+        memcpy(to, from, size);
+        for (size_t i = 0; inexact && i < size / sizeof(float); i++) ((float *)to)[i] *= 1.001f;
+    });
 }
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream) {
@@ -220,9 +256,14 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
     const uint8_t *bytes = (const uint8_t *)parameters[1];
     const std::vector<uint8_t> job(bytes, bytes + kernel->job_size);
     const bool backwards = setting("EMULATED_BACKWARDS", 0);
+    const uint32_t n_blocks = grid.x - has_fault(current_card, kernel->name);
+    if (has_fault(current_card, "crash")) raise(SIGKILL);
+    if (has_fault(current_card, "stall") && !counts.kernels) raise(SIGSTOP);
+    while ((hangs = has_fault(current_card, "hang"))) pause();
+    if (setting("EMULATED_COUNT", 0) == 2) fprintf(stderr, "launched %s\n", kernel->name);
     counts.kernels++;
     return queue(stream, [=] {
-        run_grid(kernel, &push, job.data(), grid.x, block.x, shared_bytes, backwards);
+        run_grid(kernel, &push, job.data(), n_blocks, block.x, shared_bytes, backwards);
     });
 }
 

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "ops/case.h"
+#include "run/selftest/case.h"
 
 static const char *const norms[] = {"", " rms-norm", " layer-norm"};
 static const char *const scorings[] = {"softmax", "sigmoid", "softmax-chosen"};
@@ -14,7 +14,7 @@ static const char *const activations[N_ACTIVATIONS] = {
 #define APPEND(...) snprintf(text + strlen(text), size - strlen(text), __VA_ARGS__)
 #define FLAG(flag, word) APPEND("%s", (flag) ? " " word : "")
 
-void case_describe(const Case *c, char *text, size_t size) {
+void qn_case_describe(const Case *c, char *text, size_t size) {
     const Heads h = c->heads;
     snprintf(text, size, "rows=%d", c->rows);
     if (c->cols) APPEND(" cols=%d", c->cols);
@@ -38,10 +38,12 @@ void case_describe(const Case *c, char *text, size_t size) {
     FLAG(c->sinks, "sinks");
     FLAG(c->bidirectional, "bidirectional");
     FLAG(c->rewound, "rewound");
+    FLAG(c->copied, "copied");
+    FLAG(c->whole, "whole");
     if (c->residual) APPEND(c->kind == OP_EMBED ? " positions" : " residual");
 }
 
-CaseCost case_cost(const Case *c) {
+CaseCost qn_case_cost(const Case *c) {
     const Heads h = c->heads;
     const double rows = c->rows, own = rows / c->sequences, row_of_floats = rows * sizeof(float);
     const double outputs = (double)c->n_parts * c->outputs,

@@ -1,7 +1,7 @@
 /* Which cases there are. Checked sizes sit on both sides of every tile, strip, page and segment. */
-#include "ops/case.h"
+#include "run/selftest/case.h"
 
-const char *const op_names[N_OP_KINDS + 1] = {
+const char *const qn_op_names[N_OP_KINDS + 1] = {
     [OP_EMBED] = "embed",           [OP_NORM] = "norm",     [OP_LINEAR] = "linear",
     [OP_ROPE_STORE] = "rope_store", [OP_ATTEND] = "attend", [OP_ROUTE] = "route",
     [OP_EXPERTS] = "experts",       [OP_CONV] = "conv",     [OP_SCAN] = "scan",
@@ -19,89 +19,101 @@ const char *const op_names[N_OP_KINDS + 1] = {
 #define SCAN .kind = OP_SCAN, .outputs
 #define DELTA .kind = OP_DELTA, .heads
 #define POOL .kind = OP_POOL, .heads = {2, 2, 18}, .bidirectional = true, .pooling
+#define ONCE .brief = ONE_TYPE
+#define EACH .brief = EACH_TYPE
 
 /* Columns are rounded up to whole blocks of each type. */
 static const Case checked[] = {
-    {EMBED, .rows = 5, .cols = 100},
-    {EMBED, .rows = 70, .cols = 800, .residual = true},
+    {EMBED, .rows = 5, .cols = 100, EACH},
+    {EMBED, .rows = 70, .cols = 800, .residual = true, ONCE},
 
     {NORM = RMS_NORM, .rows = 1, .cols = 1, .outputs = 1},
-    {NORM = LAYER_NORM, .rows = 9, .cols = 100, .outputs = 100, .residual = true},
-    {NORM = RMS_NORM, .rows = 5, .cols = 132, .outputs = 33, .gated = true, .residual = true},
+    {NORM = LAYER_NORM, .rows = 9, .cols = 100, .outputs = 100, .residual = true, ONCE},
+    {NORM = RMS_NORM, .rows = 5, .cols = 132, .outputs = 33, .gated = true, .residual = true, ONCE},
 
     {LINEAR = 1, .rows = 1, .cols = 1, .outputs = 1},
-    {LINEAR = 1, .rows = 1, .cols = 1100, .outputs = 257},
+    {LINEAR = 1, .rows = 1, .cols = 1100, .outputs = 257, EACH},
     {LINEAR = 1, .rows = 2, .cols = 288, .outputs = 31, .bias = true},
     {LINEAR = 2, .rows = 3, .cols = 520, .outputs = 33, .mixed = true, .norm = RMS_NORM},
-    {LINEAR = 1, .rows = 4, .cols = 768, .outputs = 64, .residual = true},
-    {LINEAR = 3, .rows = 5, .cols = 100, .outputs = 17, .mixed = true, .bias = true},
+    {LINEAR = 1, .rows = 4, .cols = 768, .outputs = 64, .residual = true, EACH},
+    {LINEAR = 3, .rows = 5, .cols = 100, .outputs = 17, .mixed = true, .bias = true, ONCE},
     {LINEAR = 1, .rows = 6, .cols = 520, .outputs = 33},
-    {LINEAR = 1, .rows = 7, .cols = 1100, .outputs = 40},
+    {LINEAR = 1, .rows = 7, .cols = 1100, .outputs = 40, EACH},
     {LINEAR = 1, .rows = 8, .cols = 1030, .outputs = 9},
     {LINEAR = 2, .rows = 10, .cols = 1030, .outputs = 70, .gated = true, .activation = ACT_SILU},
     {LINEAR = 1, .rows = 35, .cols = 545, .outputs = 100, .norm = LAYER_NORM, .bias = true,
-     .activation = ACT_GELU_TANH, .residual = true},
+     .activation = ACT_GELU_TANH, .residual = true, EACH},
     {LINEAR = 2, .rows = 517, .cols = 64, .outputs = 40, .gated = true, .activation = ACT_SILU},
     {LINEAR = 1, .rows = 3, .cols = 32, .outputs = 128, .gated = true, .activation = ACT_GELU,
-     .times = true, .bias = true},
-    {LINEAR = 2, .rows = 1, .cols = 64, .outputs = 9, .gated = true, .mixed = true},
-    {LINEAR = 2, .rows = 18, .cols = 96, .outputs = 70, .gated = true, .mixed = true},
-    {LINEAR = 3, .rows = 17, .cols = 32, .outputs = 131, .mixed = true, .bias = true},
+     .times = true, .bias = true, ONCE},
+    {LINEAR = 2, .rows = 1, .cols = 64, .outputs = 9, .gated = true, .mixed = true, ONCE},
+    {LINEAR = 2, .rows = 18, .cols = 96, .outputs = 70, .gated = true, .mixed = true, ONCE},
+    {LINEAR = 3, .rows = 17, .cols = 32, .outputs = 131, .mixed = true, .bias = true, ONCE},
+    {LINEAR = 1, .rows = 1, .cols = 32800, .outputs = 3, ONCE}, /* too wide for shared memory */
 
     {STORE = {1, 1, 2}, .rows = 1, .pairs = 1},
-    {STORE = {6, 2, 64}, .rows = 37, .pairs = 32, .adjacent = true, .history = 30},
-    {STORE = {4, 4, 80}, .rows = 9, .pairs = 10, .norm = RMS_NORM, .sequences = 3},
-    {STORE = {2, 1, 100}, .rows = 3, .pairs = 50, .norm = LAYER_NORM, .history = 255},
+    {STORE = {6, 2, 64}, .rows = 37, .pairs = 32, .adjacent = true, .history = 30, EACH},
+    {STORE = {4, 4, 80}, .rows = 9, .pairs = 10, .norm = RMS_NORM, .sequences = 3, ONCE},
+    {STORE = {2, 1, 100}, .rows = 3, .pairs = 50, .norm = LAYER_NORM, .history = 255, ONCE},
 
     {ATTEND = {1, 1, 2}, .rows = 1},
     {ATTEND = {2, 2, 32}, .rows = 1, .history = 256},
-    {ATTEND = {8, 2, 64}, .rows = 1, .history = 530, .pairs = 32},
+    {ATTEND = {8, 2, 64}, .rows = 1, .history = 530, .pairs = 32, EACH},
     {ATTEND = {3, 1, 80}, .rows = 4, .history = 254, .pairs = 20},
-    {ATTEND = {5, 1, 128}, .rows = 7, .history = 63, .sequences = 7},
+    {ATTEND = {5, 1, 128}, .rows = 7, .history = 63, .sequences = 7, ONCE},
     {ATTEND = {7, 1, 16}, .rows = 270},
-    {ATTEND = {2, 2, 100}, .rows = 40, .history = 300, .window = 70},
+    {ATTEND = {2, 2, 100}, .rows = 40, .history = 300, .window = 70, EACH},
     {ATTEND = {2, 1, 34}, .rows = 60, .history = 230, .window = 3},
     {ATTEND = {71, 1, 8}, .rows = 3, .history = 260},
-    {ATTEND = {2, 1, 512}, .rows = 11, .history = 20, .sequences = 2},
-    {ATTEND = {6, 2, 40}, .rows = 5, .history = 600, .window = 300, .sinks = true, .gated = true},
+    {ATTEND = {2, 1, 512}, .rows = 11, .history = 20, .sequences = 2, ONCE},
+    {ATTEND = {6, 2, 40}, .rows = 5, .history = 600, .window = 300, .sinks = true, .gated = true,
+     ONCE},
     {ATTEND = {1, 1, 256}, .rows = 20, .history = 4200},
     {ATTEND = {2, 2, 32}, .rows = 1, .history = 8300},
     {ATTEND = {2, 2, 32}, .rows = 300, .bidirectional = true},
-    {ATTEND = {3, 3, 20}, .rows = 11, .sequences = 3, .bidirectional = true},
+    {ATTEND = {3, 3, 20}, .rows = 11, .sequences = 3, .bidirectional = true, ONCE},
+    {ATTEND = {1, 1, 32}, .rows = 17, .history = 4100, ONCE},
+    {ATTEND = {4, 2, 32}, .rows = 2, .history = 40, .sequences = 2, .mixed = true, .copied = true,
+     EACH},
+    {ATTEND = {4, 2, 64}, .rows = 3, .history = 9, .sequences = 2, .pairs = 32, .adjacent = true,
+     .whole = true, EACH},
 
     {ROUTE(1, 1), .rows = 1},
-    {ROUTE(8, 2), .rows = 9},
-    {ROUTE(31, 31), .rows = 5, .scoring = SCORE_SIGMOID, .bias = true},
+    {ROUTE(8, 2), .rows = 9, ONCE},
+    {ROUTE(31, 31), .rows = 5, .scoring = SCORE_SIGMOID, .bias = true, ONCE},
     {ROUTE(40, 8), .rows = 5, .scoring = SCORE_SOFTMAX_CHOSEN},
     {ROUTE(71, 3), .rows = 5, .bias = true},
     {ROUTE(128, 8), .rows = 5, .scoring = SCORE_SIGMOID},
-    {ROUTE(129, 33), .rows = 5, .scoring = SCORE_SOFTMAX_CHOSEN, .bias = true},
+    {ROUTE(129, 33), .rows = 5, .scoring = SCORE_SOFTMAX_CHOSEN, .bias = true, ONCE},
 
     {EXPERTS(8, 2) = 2, .rows = 1, .cols = 64, .outputs = 64, .gated = true, .activation = ACT_SILU,
-     .norm = RMS_NORM},
+     .norm = RMS_NORM, ONCE},
     {EXPERTS(5, 3) = 2, .rows = 13, .cols = 40, .outputs = 45, .gated = true, .bias = true,
-     .activation = ACT_CLAMPED_SILU},
+     .activation = ACT_CLAMPED_SILU, ONCE},
     {EXPERTS(3, 2) = 1, .rows = 6, .cols = 32, .outputs = 64, .gated = true},
     {EXPERTS(3, 2) = 1, .rows = 530, .cols = 32, .outputs = 7, .combined = true, .bias = true,
-     .residual = true},
+     .residual = true, ONCE},
+    {EXPERTS(17, 1) = 1, .rows = 17, .cols = 64, .outputs = 5,
+     EACH}, /* too sparse for large tiles */
 
     {CONV = 1, .rows = 3, .cols = 1},
     {CONV = 4, .rows = 2, .cols = 600, .bias = true},
-    {CONV = 4, .rows = 50, .cols = 33, .history = 40, .sequences = 3, .rewound = true},
+    {CONV = 4, .rows = 50, .cols = 33, .history = 40, .sequences = 3, .rewound = true, ONCE},
+    {CONV = 4, .rows = 3, .cols = 33, .history = 3, ONCE}, /* replays the history's step */
 
     {SCAN = 1, .rows = 1, .cols = 1},
-    {SCAN = 16, .rows = 40, .cols = 70, .history = 3, .sequences = 2},
+    {SCAN = 16, .rows = 40, .cols = 70, .history = 3, .sequences = 2, ONCE},
     {SCAN = 5, .rows = 3, .cols = 32, .history = 45, .rewound = true},
-    {SCAN = 37, .rows = 3, .cols = 33, .history = 45, .rewound = true},
+    {SCAN = 37, .rows = 3, .cols = 33, .history = 45, .rewound = true, ONCE},
 
     {DELTA = {1, 1, 1}, .rows = 2},
-    {DELTA = {4, 2, 128}, .rows = 20, .history = 3, .sequences = 2},
-    {DELTA = {3, 3, 37}, .rows = 3, .history = 45, .rewound = true},
-    {DELTA = {1, 1, 130}, .rows = 2, .history = 1},
+    {DELTA = {4, 2, 128}, .rows = 20, .history = 3, .sequences = 2, ONCE},
+    {DELTA = {3, 3, 37}, .rows = 3, .history = 45, .rewound = true, ONCE},
+    {DELTA = {1, 1, 130}, .rows = 2, .history = 1, ONCE},
 
-    {POOL = POOL_MEAN, .rows = 40, .sequences = 3},
-    {POOL = POOL_FIRST, .rows = 5, .sequences = 5},
-    {POOL = POOL_LAST, .rows = 7, .sequences = 2},
+    {POOL = POOL_MEAN, .rows = 40, .sequences = 3, ONCE},
+    {POOL = POOL_FIRST, .rows = 5, .sequences = 5, ONCE},
+    {POOL = POOL_LAST, .rows = 7, .sequences = 2, ONCE},
 };
 
 /* Each activation is checked on one linear op. */
@@ -136,21 +148,35 @@ static bool takes(OpKind kind, const WeightType *type) {
     return type->id == TYPE_F32 || type->id == TYPE_F16 || type->id == TYPE_Q8_0;
 }
 
-static bool visit_as(Case c, const WeightType *type, bool (*visit)(const Case *c)) {
+/* The type of a ONE_TYPE case. Quantized weights take the longer path. */
+static int usual_type(OpKind kind) {
+    if (kind == OP_EMBED || kind == OP_LINEAR || kind == OP_EXPERTS) return TYPE_Q8_0;
+    return kind == OP_ROPE_STORE || kind == OP_ATTEND ? TYPE_F16 : TYPE_F32;
+}
+
+static bool is_in(CaseSet set, const Case *c, int type) {
+    if (set != CASES_BRIEF || c->brief == EACH_TYPE) return true;
+    return c->brief == ONE_TYPE && type == usual_type(c->kind);
+}
+
+static bool visit_as(Case c, const WeightType *type, CaseVisit *visit, void *arg) {
     c.type = type;
     c.cols = ROUND_UP(c.cols, type->block_values);
     c.sequences = MAX(c.sequences, 1);
-    return visit(&c);
+    return visit(&c, arg);
 }
 
-bool for_each_case(bool is_timed, bool (*visit)(const Case *c)) {
-    const Case *list = is_timed ? timed : checked;
-    const size_t count = is_timed ? COUNT(timed) : COUNT(checked);
+bool qn_each_case(CaseSet set, CaseVisit *visit, void *arg) {
+    const Case *list = set == CASES_TIMED ? timed : checked;
+    const size_t count = set == CASES_TIMED ? COUNT(timed) : COUNT(checked);
     for (OpKind kind = 0; kind < N_OP_KINDS; kind++)
-        for (int id = 0; id < N_TYPE_IDS; id++)
-            for (size_t i = 0; qn_type(id) && takes(kind, qn_type(id)) && i < count; i++)
-                if (list[i].kind == kind && !visit_as(list[i], qn_type(id), visit)) return false;
-    for (Case c = activated; !is_timed && c.activation < N_ACTIVATIONS; c.activation++)
-        if (!visit_as(c, qn_type(TYPE_F32), visit)) return false;
+        for (int id = 0; id < N_TYPE_IDS; id++) {
+            if (!qn_type(id) || !takes(kind, qn_type(id))) continue;
+            for (const Case *c = list; c < list + count; c++)
+                if (c->kind == kind && is_in(set, c, id) && !visit_as(*c, qn_type(id), visit, arg))
+                    return false;
+        }
+    for (Case c = activated; set != CASES_TIMED && c.activation < N_ACTIVATIONS; c.activation++)
+        if (!visit_as(c, qn_type(TYPE_F32), visit, arg)) return false;
     return true;
 }

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/math.h"
-#include "ops/case.h"
+#include "run/selftest/case.h"
 
 enum { POOL_BLOCKS = 251, MAX_BLOCK_BYTES = 256, MAX_WEIGHTS = 24 };
 
@@ -164,12 +164,21 @@ static ValueId build_experts(Maker *m, const Case *c) {
     return finish(m, qn_experts(&m->g, "tested", op));
 }
 
+/* Queries, keys and values as a model makes them, which a device may fuse with their store. */
+static ValueId projection(Maker *m, int width) {
+    enum { COLS = 64 };
+    Linear op = {.in = input(m, COLS), .scale = 1.0f / COLS};
+    op.parts[0].weight = floats(m, COLS, width);
+    return qn_linear(&m->g, "projection", op);
+}
+
 /* A second store keeps the op from being run for the wanted rows only. */
 static ValueId build_attention(Maker *m, const Case *c) {
     const Heads h = c->heads;
     RopeStore store = {
         .heads = h, .rope = {.adjacent = c->adjacent, .scale = 1.25f}, .gated = c->gated};
-    store.in = input(m, ((1 + c->gated) * h.n_query + 2 * h.n_kv) * h.size);
+    store.in =
+        (c->whole ? projection : input)(m, ((1 + c->gated) * h.n_query + 2 * h.n_kv) * h.size);
     store.query_norm = norm(m, c, h.size);
     store.key_norm = store.value_norm = norm(m, c, h.size);
     if (c->pairs) store.rope.frequencies = floats(m, c->pairs, 1);
@@ -185,8 +194,9 @@ static ValueId build_attention(Maker *m, const Case *c) {
         .gates = c->gated ? store.in : 0,
     };
     ValueId out = c->kind == OP_ROPE_STORE ? attend.in : qn_attend(&m->g, "attention", attend);
-    qn_rope_store(&m->g, "again", store);
+    if (!c->whole) qn_rope_store(&m->g, "again", store);
     qn_graph_end_layer(&m->g, out);
+    if (c->whole) return head(m, out, floats(m, h.n_query * h.size, CASE_VOCAB));
     if (c->kind == OP_POOL) out = qn_pool(&m->g, "tested", (Pooler){out, c->pooling});
     return finish(m, out);
 }
@@ -237,8 +247,8 @@ static ValueId build_recurrent(Maker *m, const Case *c) {
     return finish(m, out);
 }
 
-QuernStatus case_model(QuernModel **model, const Case *c, const QuernModelParams *params,
-                       QuernError *err) {
+QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelParams *params,
+                          QuernError *err) {
     static ValueId (*const builders[N_OP_KINDS])(Maker *, const Case *) = {
         [OP_EMBED] = build_embed,      [OP_NORM] = build_norm,
         [OP_LINEAR] = build_linear,    [OP_ROPE_STORE] = build_attention,

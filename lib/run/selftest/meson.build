@@ -1,0 +1,9 @@
+lib_sources += files(
+  'build.c',
+  'cases.c',
+  'describe.c',
+  'run.c',
+  'selftest.c',
+  'trial.c',
+  'verdict.c',
+)
