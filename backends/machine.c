@@ -35,11 +35,13 @@ static bool nvidia_is_hidden(void) {
     return visible && (!*visible || !strcmp(visible, "-1"));
 }
 
-/* On a machine with no display, NVIDIA's device node may appear only on first use. */
+/* On a machine with no display, NVIDIA's device node may appear only on first use. Under WSL every
+ * card is behind one node, and Windows provides the driver's library. */
 MachineGpus qn_machine_gpus(void) {
-    const bool nvidia = exists(QN_ROOT "/proc/driver/nvidia") || exists(QN_ROOT "/dev/nvidiactl") ||
-                        nvidia_on_the_bus();
-    return (MachineGpus){.has_gpu =
-                             nvidia || exists(QN_ROOT "/dev/dri") || exists(QN_ROOT "/dev/dxg"),
+    const bool wsl = exists(QN_ROOT "/dev/dxg");
+    const bool nvidia = wsl ? exists(QN_ROOT "/usr/lib/wsl/lib/libcuda.so.1")
+                            : exists(QN_ROOT "/proc/driver/nvidia") ||
+                                  exists(QN_ROOT "/dev/nvidiactl") || nvidia_on_the_bus();
+    return (MachineGpus){.has_gpu = nvidia || wsl || exists(QN_ROOT "/dev/dri"),
                          .has_nvidia = nvidia && !nvidia_is_hidden()};
 }

@@ -73,7 +73,7 @@ static QuernStatus plan(json_t *rows, QuernError *err) {
 }
 
 static bool agrees_with_latest(const Row *row, const char *const *fields) {
-    while (*fields && rows_agree(row, latest.row, *fields)) fields++;
+    while (*fields && rows_same(row, latest.row, *fields)) fields++;
     return !*fields;
 }
 

@@ -170,6 +170,11 @@ def test_bench_rows_say_what_ran(machine):
     assert row["backends"] == "CPU" and FAILED in said
 
 
+def test_a_bench_loads_a_model_once_for_its_rows_on_a_card(passed):
+    rows, said = passed.bench("bench", "-ub", "1,2", "-v")
+    assert [row["backends"] for row in rows] == ["CUDA"] * 2 and said.count(b"loading") == 1
+
+
 def test_the_other_tools_say_why_too(machine):
     (machine.folder / "text").write_text("the thin thing in the tin, " * 9)
     text = ["-m", machine.model, "-f", "text", "-c", 32]
@@ -382,9 +387,19 @@ def plain(llama, tmp_path, monkeypatch):
     return Machine(tmp_path, llama)
 
 
-@pytest.mark.parametrize("path", ["proc/driver/nvidia", "dev/nvidiactl", "proc/bus/pci/devices"])
-def test_nor_is_one_that_this_build_cannot_reach(plain, path):
-    plain.has(path, NVIDIA_ON_THE_BUS + "\n").generate(CUDA_VISIBLE_DEVICES="99")
+@pytest.mark.parametrize(
+    "paths",
+    [
+        "proc/driver/nvidia",
+        "dev/nvidiactl",
+        "proc/bus/pci/devices",
+        "dev/dxg usr/lib/wsl/lib/libcuda.so.1",
+    ],
+)
+def test_nor_is_one_that_this_build_cannot_reach(plain, paths):
+    for path in paths.split():
+        plain.has(path, NVIDIA_ON_THE_BUS + "\n")
+    plain.generate(CUDA_VISIBLE_DEVICES="99")
     assert b"an NVIDIA card cannot be used: " in plain.said
     assert OPTIONS["cuda"] != "disabled" or b"this build of quern has no CUDA" in plain.said
 

@@ -52,7 +52,7 @@ static bool same_file_name(const Row *a, const Row *b) {
 static int likeness(const Row *old, const Row *row) {
     static const char *const required[] = {"n_prompt", "n_gen",  "n_depth", "n_batch",
                                            "n_ubatch", "type_k", "type_v",  "n_threads"};
-    static const char *const preferred[] = {"model_filename", "isa", "gpu_info", "devices",
+    static const char *const preferred[] = {"model_filename", "isa", "backends", "devices",
                                             "n_gpu_layers"};
     for (size_t i = 0; i < COUNT(required); i++)
         if (json_object_get(old, required[i]) && !rows_agree(old, row, required[i])) return 0;

@@ -123,7 +123,7 @@ QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Ro
 
 static bool same_model(const Row *a, const Row *b) {
     return rows_agree(a, b, "model_filename") && rows_agree(a, b, "devices") &&
-           rows_agree(a, b, "isa") && rows_agree(a, b, "n_gpu_layers");
+           rows_same(a, b, "isa") && rows_agree(a, b, "n_gpu_layers");
 }
 
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {

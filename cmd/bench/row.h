@@ -40,3 +40,8 @@ static inline void row_set_text(Row *row, const char *field, const char *value) 
 static inline bool rows_agree(const Row *a, const Row *b, const char *field) {
     return json_equal(json_object_get(a, field), json_object_get(b, field));
 }
+
+/* A field that both lack counts as the same, as `isa` is on a GPU. */
+static inline bool rows_same(const Row *a, const Row *b, const char *field) {
+    return json_object_get(a, field) == json_object_get(b, field) || rows_agree(a, b, field);
+}
