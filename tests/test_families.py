@@ -199,17 +199,6 @@ def test_an_output_that_llama_cpp_cannot_tie_is_stored(desk, kind):
     assert data["output.weight"] == data["token_embd.weight"]
 
 
-def test_the_context_size_picks_the_longrope_factors(desk):
-    def logits(context, short, long):
-        rope = {"type": "longrope", "short_factor": [short] * 8, "long_factor": [long] * 8}
-        model = Checkpoint("phi3", rope_scaling=rope, original_max_position_embeddings=100)
-        flags = ["--prompt-ids", "5,6,7", "-n", 0, "-c", context, "--logits", desk.out]
-        quern("generate", "-m", desk.folder(model), *flags)
-        return np.load(desk.out).tobytes()
-
-    assert logits(100, 1, 3) == logits(100, 1, 9) == logits(101, 3, 1) != logits(101, 1, 3)
-
-
 def test_gemma3_has_no_row_for_its_image_token(desk):
     model = Checkpoint("gemma3_text", vocab_size=261)
     alone, added = desk.convert(model), model.tokenizer["added_tokens"]

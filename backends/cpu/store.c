@@ -56,8 +56,8 @@ typedef struct Job {
     const CpuProgram *program;
     const Op *op;
     NormArgs query_norm, key_norm, value_norm;
-    int n_groups; /* of query heads: one for each key head, or one in all */
-    const float *frequencies;
+    int n_groups;                /* of query heads: one for each key head, or one in all */
+    const float *frequencies[2]; /* by a row's long_rope */
     int n_pairs;
 } Job;
 
@@ -87,8 +87,8 @@ static void store_group(const Job *job, int row, int head) {
     float *out = value_row(p, job->op, job->op->out, row);
 
     Angles angles;
-    p->kernels->angles(angles.cosines, angles.sines, job->frequencies, job->n_pairs,
-                       token->position, op->rope.scale);
+    p->kernels->angles(angles.cosines, angles.sines, job->frequencies[token->long_rope],
+                       job->n_pairs, token->position, op->rope.scale);
     for (int q = head * group; q < (head + 1) * group; q++)
         place_head(job, out + q * size, in + q * query_stride, &job->query_norm, &angles);
     if (!op->heads.n_kv) return;
@@ -121,7 +121,8 @@ static void run(CpuProgram *p, const Op *op) {
         .key_norm = norm_args(p, store->key_norm),
         .value_norm = norm_args(p, store->value_norm),
         .n_groups = MAX(store->heads.n_kv, 1),
-        .frequencies = vector_of(p, rope_frequencies(rope, &p->bound.plan->capacity)),
+        .frequencies = {vector_of(p, rope_frequencies(rope, false)),
+                        vector_of(p, rope_frequencies(rope, true))},
         .n_pairs = p->bound.graph->weights[rope->frequencies].cols,
     };
     qn_pool_run(p->pool, DIV_UP(op_rows(p, op), PAGE) * job.n_groups, run_task, &job);

@@ -136,7 +136,7 @@ RECORD(StoreArgs) {
     Rows source, result;
     CacheArgs cache;
     NormRecord query_norm, key_norm, value_norm;
-    uint64_t frequencies;
+    uint64_t frequencies, long_frequencies;
     uint32_t n_queries, size, query_stride, n_pairs, adjacent;
     float scale;
 };

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "format/npy.h"
+#include "run/context.h"
 #include "run/sampler.h"
 
 /* With --logits, batches shrink until one's logits fit in this. */
@@ -36,6 +37,7 @@ QuernStatus generation_read_prompt(Generation *g, QuernError *err) {
         step = MIN(MIN(step, MAX_LOGIT_ROWS), MAX(fit, 1));
         TRY(qn_npy_begin(g->logits_file, 2, shape, err));
     }
+    qn_sequence_expect(g->ctx, 0, g->n_prompt);
     for (int32_t done = g->n_cached; done < g->n_prompt; done += step) {
         step = MIN(step, g->n_prompt - done);
         if (step < g->n_prompt) progress_show("prompt", done, g->n_prompt);

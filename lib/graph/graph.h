@@ -110,10 +110,14 @@ typedef struct Rope {
     bool adjacent;        /* pairs are (2i, 2i + 1) rather than (i, i + number of pairs) */
     float scale;          /* multiplies cosines and sines */
 
-    /* Used instead, at every position, where a sequence has room for more than short_context. */
+    /* LongRoPE: used instead, at every position, in a text of more than short_context tokens. */
     WeightId long_frequencies;
     int short_context;
 } Rope;
+
+static inline WeightId rope_frequencies(const Rope *rope, bool is_long) {
+    return is_long && rope->long_frequencies ? rope->long_frequencies : rope->frequencies;
+}
 
 /* Takes queries, keys and values side by side. Normalizes each head, rotates queries and keys, and
  * stores the keys and values in the layer's cache. The output is the queries. With no key heads
@@ -272,6 +276,7 @@ typedef struct Graph {
     int max_positions; /* rows in the table of positions; 0 if there is none */
     int n_segments;    /* likewise */
     int window;        /* the widest of the STATE_WINDOW layers' */
+    int short_context; /* of the ropes that have long frequencies; 0 if none has */
     bool bidirectional, recurrent;
 
     bool in_layer;

@@ -38,6 +38,7 @@ ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
                   (long long)pairs, h.size);
     qn_use_vector(g, op.rope.frequencies, pairs);
     qn_use_vector(g, op.rope.long_frequencies, pairs);
+    if (op.rope.long_frequencies) g->short_context = op.rope.short_context;
     qn_use_norm(g, op.query_norm, h.size);
     qn_use_norm(g, op.key_norm, h.size);
     qn_use_norm(g, op.value_norm, h.size);

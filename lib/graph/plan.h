@@ -58,11 +58,6 @@ static inline size_t layer_cache_bytes(const Plan *plan, const Graph *g, int lay
     return count * cache_unit(plan, g, layer);
 }
 
-static inline WeightId rope_frequencies(const Rope *rope, const Capacity *capacity) {
-    const bool is_long = rope->long_frequencies && capacity->positions > rope->short_context;
-    return is_long ? rope->long_frequencies : rope->frequencies;
-}
-
 /* A scan or delta op is so many independent units, each with a state and, for each token, an input.
  * Sizes are in floats, and are whole spans. */
 typedef struct Recurrence {

@@ -9,6 +9,7 @@ typedef struct StepRow {
     int32_t length;               /* of its sequence, after this pass */
     int32_t next;                 /* its sequence's next row, or -1 */
     int32_t rewound;              /* the sequence was cut since it last ran */
+    int32_t long_rope;            /* the sequence is rotated by Rope's long_frequencies */
     int32_t tables[N_PAGE_KINDS]; /* where its sequence's page numbers start in step_pages() */
 } StepRow;
 

@@ -1,6 +1,7 @@
 #include "run/cache.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static bool init_pages(Pages *p, int n_pages, int n_sequences, int table_size) {
     p->tables = calloc((size_t)n_sequences * table_size, sizeof(int32_t));
@@ -11,6 +12,16 @@ static bool init_pages(Pages *p, int n_pages, int n_sequences, int table_size) {
     p->n_spare = n_pages;
     for (int i = 0; i < n_pages; i++) p->spare[i] = n_pages - 1 - i;
     return true;
+}
+
+static bool init_long_rope(LongRope *r, int short_context, const Capacity *c) {
+    if (!short_context) return true;
+    r->short_context = short_context;
+    r->n_kept = MIN(short_context, c->positions);
+    r->tokens = calloc((size_t)c->sequences * r->n_kept, sizeof(int32_t));
+    r->expected = calloc(c->sequences, sizeof(int32_t));
+    r->is_long = calloc(c->sequences, sizeof(bool));
+    return r->tokens && r->expected && r->is_long;
 }
 
 QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, QuernError *err) {
@@ -25,6 +36,7 @@ QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, Quern
         .rollback = c->rollback,
     };
     bool allocated = cache->lengths && cache->floors && cache->rewound;
+    allocated &= init_long_rope(&cache->rope, g->short_context, c);
     for (int kind = 0; kind < cache->n_kinds; kind++)
         allocated &=
             init_pages(&cache->pages[kind], c->pages[kind], c->sequences, cache->table_size);
@@ -35,6 +47,9 @@ void qn_cache_free(Cache *cache) {
     free(cache->lengths);
     free(cache->floors);
     free(cache->rewound);
+    free(cache->rope.tokens);
+    free(cache->rope.expected);
+    free(cache->rope.is_long);
     for (Pages *p = cache->pages; p < cache->pages + N_PAGE_KINDS; p++) {
         free(p->tables);
         free(p->firsts);
@@ -50,20 +65,40 @@ static int32_t *open_page(const Cache *cache, StateKind kind, int seq) {
     return length % PAGE ? &cache->pages[kind].holders[table[length / PAGE]] : NULL;
 }
 
+/* The first of its pages that a sequence writes to as it grows. */
+static int first_written(const Cache *cache, int seq, int growth) {
+    const int length = cache->lengths[seq];
+    if (!growth) return DIV_UP(length, PAGE);
+    if (switches_rope(cache, seq, length) || switches_rope(cache, seq, length + growth - 1))
+        return 0;
+    return length / PAGE;
+}
+
+/* Adds `change` to the holders of each page that will be written. Returns how often that left the
+ * page with a holder. */
+static int64_t change_writers(Cache *cache, const int32_t *growth, int n_sequences, int change) {
+    int32_t *holders = cache->pages[STATE_FULL].holders;
+    int64_t n_held = 0;
+    for (int seq = 0; seq < n_sequences; seq++) {
+        const int32_t *table = cache_table(cache, STATE_FULL, seq);
+        const int end = DIV_UP(cache->lengths[seq], PAGE);
+        for (int i = first_written(cache, seq, growth[seq]); i < end; i++) {
+            holders[table[i]] += change;
+            n_held += holders[table[i]] > 0;
+        }
+    }
+    return n_held;
+}
+
 /* Windowed pages cannot run out first: there are as many as the full ones, of which they mirror a
  * part, or enough for every sequence's window and one pass. */
 bool qn_cache_has_room(Cache *cache, const int32_t *growth, int n_sequences) {
     /* Each writer but the last copies a shared page, so let the writers leave for a moment. */
-    int64_t needed = 0;
+    int64_t needed = change_writers(cache, growth, n_sequences, -1);
+    change_writers(cache, growth, n_sequences, 1);
     for (int seq = 0; seq < n_sequences; seq++) {
         const int length = cache->lengths[seq];
         needed += DIV_UP(length + growth[seq], PAGE) - DIV_UP(length, PAGE);
-        int32_t *holders = open_page(cache, STATE_FULL, seq);
-        if (growth[seq] && holders) needed += --*holders > 0;
-    }
-    for (int seq = 0; seq < n_sequences; seq++) {
-        int32_t *holders = open_page(cache, STATE_FULL, seq);
-        if (growth[seq] && holders) ++*holders;
     }
     return needed <= cache->pages[STATE_FULL].n_spare;
 }
@@ -82,9 +117,10 @@ static PageCopy make_room(Cache *cache, StateKind kind, int seq) {
     return copy;
 }
 
-void qn_cache_append(Cache *cache, int seq, PageCopy copies[N_PAGE_KINDS]) {
+void qn_cache_append(Cache *cache, int seq, int32_t token, PageCopy copies[N_PAGE_KINDS]) {
     for (int kind = 0; kind < cache->n_kinds; kind++) copies[kind] = make_room(cache, kind, seq);
-    cache->lengths[seq]++;
+    const int position = cache->lengths[seq]++;
+    if (position < cache->rope.n_kept) cache_tokens(cache, seq)[position] = token;
 }
 
 static void release(Cache *cache, StateKind kind, int seq, int first, int end) {
@@ -127,11 +163,20 @@ void qn_cache_cut(Cache *cache, int seq, int length) {
     cache->rewound[seq] = length > 0;
 }
 
+static void set_text(Cache *cache, int seq, const int32_t *tokens, bool is_long) {
+    LongRope *r = &cache->rope;
+    memcpy(cache_tokens(cache, seq), tokens, MIN(cache->lengths[seq], r->n_kept) * sizeof(int32_t));
+    r->expected[seq] = 0;
+    r->is_long[seq] = is_long;
+}
+
 void qn_cache_share(Cache *cache, int to, int from) {
     qn_cache_cut(cache, to, 0);
     cache->lengths[to] = cache->lengths[from];
     cache->floors[to] = cache->floors[from];
     cache->rewound[to] = cache->rewound[from];
+    if (cache->rope.short_context)
+        set_text(cache, to, cache_tokens(cache, from), cache->rope.is_long[from]);
     for (int kind = 0; kind < cache->n_kinds; kind++) {
         Pages *p = &cache->pages[kind];
         p->firsts[to] = p->firsts[from];
@@ -162,6 +207,7 @@ void qn_cache_fill(Cache *cache, int seq, const Extent *e) {
     cache->lengths[seq] = e->length;
     cache->floors[seq] = e->floor;
     cache->rewound[seq] = e->rewound;
+    if (cache->rope.short_context) cache->rope.is_long[seq] = is_long_text(cache, e->length);
     for (int kind = 0; kind < cache->n_kinds; kind++) {
         Pages *p = &cache->pages[kind];
         p->firsts[seq] = kind == STATE_WINDOW ? e->first_page : 0;

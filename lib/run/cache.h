@@ -13,6 +13,16 @@ typedef struct Pages {
     int n_spare;
 } Pages;
 
+/* LongRoPE rotates all of a text by other frequencies once it has more than short_context tokens.
+ * A sequence that passes that length, either way, is therefore computed again from its tokens. */
+typedef struct LongRope {
+    int short_context; /* 0 for other models, which have none of the rest */
+    int n_kept;        /* the most tokens that a sequence can have when it switches */
+    int32_t *tokens;   /* by sequence, its first n_kept */
+    int32_t *expected; /* by sequence, a length that its text is known to reach */
+    bool *is_long;     /* by sequence, how its keys were rotated */
+} LongRope;
+
 typedef struct Cache {
     int32_t *lengths; /* by sequence */
     int32_t *floors;  /* by sequence, the least length but 0 that it can be cut to */
@@ -20,6 +30,7 @@ typedef struct Cache {
     Pages pages[N_PAGE_KINDS];
     int n_kinds, table_size, window;
     bool recurrent, rollback;
+    LongRope rope;
 } Cache;
 
 QuernStatus qn_cache_init(Cache *cache, const Graph *graph, const Capacity *capacity,
@@ -30,6 +41,26 @@ static inline int32_t *cache_table(const Cache *cache, StateKind kind, int seq) 
     return cache->pages[kind].tables + (size_t)seq * cache->table_size;
 }
 
+static inline int32_t *cache_tokens(const Cache *cache, int seq) {
+    return cache->rope.tokens + (size_t)seq * cache->rope.n_kept;
+}
+
+/* Whether a text of this length takes LongRoPE's long frequencies. */
+static inline bool is_long_text(const Cache *cache, int length) {
+    return cache->rope.short_context && length > cache->rope.short_context;
+}
+
+static inline bool is_long_sequence(const Cache *cache, int seq) {
+    return cache->rope.short_context && cache->rope.is_long[seq];
+}
+
+/* Whether a sequence's token at this position needs other frequencies than the sequence has. */
+static inline bool switches_rope(const Cache *cache, int seq, int position) {
+    if (!cache->rope.short_context) return false;
+    const int length = MAX(position + 1, cache->rope.expected[seq]);
+    return is_long_text(cache, length) != cache->rope.is_long[seq];
+}
+
 /* Whether each sequence can grow by growth[seq] tokens. */
 bool qn_cache_has_room(Cache *cache, const int32_t *growth, int n_sequences);
 
@@ -38,7 +69,7 @@ typedef struct PageCopy {
 } PageCopy;
 
 /* Makes room for one more token. The caller must carry out the copies before writing it. */
-void qn_cache_append(Cache *cache, int seq, PageCopy copies[N_PAGE_KINDS]);
+void qn_cache_append(Cache *cache, int seq, int32_t token, PageCopy copies[N_PAGE_KINDS]);
 
 /* After a pass that the sequence took part in: lets go of what has slid out of reach. */
 void qn_cache_settle(Cache *cache, int seq);

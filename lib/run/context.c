@@ -123,7 +123,12 @@ QuernStatus quern_sequence_copy(QuernContext *ctx, int32_t to, int32_t from, Que
 int32_t quern_sequence_cut(QuernContext *ctx, int32_t seq, int32_t length) {
     if (MAX(length, 0) < quern_sequence_length(ctx, seq))
         qn_cache_cut(&ctx->cache, seq, MAX(length, 0));
+    qn_sequence_expect(ctx, seq, 0);
     return quern_sequence_length(ctx, seq);
+}
+
+void qn_sequence_expect(QuernContext *ctx, int32_t seq, int32_t length) {
+    if (ctx->graph->short_context && has_sequence(ctx, seq)) ctx->cache.rope.expected[seq] = length;
 }
 
 void quern_sequence_drop(QuernContext *ctx, int32_t seq) {

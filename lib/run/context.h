@@ -32,8 +32,14 @@ QuernStatus qn_context_capacity(Capacity *capacity, const QuernModel *model,
 QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,
                          QuernError *err);
 
+/* Says that a sequence is being given a text of this length, until it is next cut or replaced. With
+ * LongRoPE all its rows then get the factors of the whole text, as in one call of transformers, and
+ * none is computed twice. */
+void qn_sequence_expect(QuernContext *ctx, int32_t seq, int32_t length);
+
 /* A run of part of a model, such as a range of layers. Layers that it leaves out keep nothing of
- * these tokens. The ops before the first layer always run.
+ * these tokens. The ops before the first layer always run. LongRoPE takes the context's length for
+ * that of the text.
  *
  * With a bidirectional model a batch holds whole sequences, one after another, each from position 0
  * and no longer than a pass. */

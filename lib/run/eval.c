@@ -183,22 +183,31 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
     return read_value(ctx, g->logits, ctx->logits + first_output * g->values[g->logits].width, err);
 }
 
-QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
-                          QuernError *err) {
+static QuernStatus run_batch(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+                             QuernError *err) {
     TRY(check_batch(ctx, batch, probe, err));
     TRY(reserve_outputs(ctx, batch, !probe->end_op, err));
+    qn_expect_batch(ctx, batch);
     for (int row = 0; row < batch->n_rows; row += ctx->step->n_rows) {
-        qn_start_pass(ctx, batch, probe->segments, row);
+        qn_switch_rope(ctx, sequence_of(batch, row));
+        qn_start_pass(ctx, batch, ctx->outputs, probe->segments, row);
         TRY(probe->run ? probe->run(probe->arg, row, err) : run_pass(ctx, probe, row, err));
     }
     return QUERN_OK;
+}
+
+QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+                          QuernError *err) {
+    for (int row = 0; row < batch->n_rows; row++)
+        qn_sequence_expect(ctx, sequence_of(batch, row), ctx->plan.capacity.positions);
+    return run_batch(ctx, batch, probe, err);
 }
 
 QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *err) {
     /* Callers read a vocabulary's worth of logits, and an encoder's rows are narrower. */
     if (ctx->graph->bidirectional)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "the model is an encoder, which has no logits");
-    return qn_eval_probe(ctx, batch, &(Probe){0}, err);
+    return run_batch(ctx, batch, &(Probe){0}, err);
 }
 
 const float *quern_logits(const QuernContext *ctx, int32_t row) {

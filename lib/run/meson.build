@@ -9,6 +9,7 @@ lib_sources += files(
   'eval.c',
   'executor.c',
   'infill.c',
+  'long_rope.c',
   'model.c',
   'odds.c',
   'pass.c',

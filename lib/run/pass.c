@@ -1,19 +1,25 @@
 #include "run/pass.h"
 
-static int pass_end(const QuernContext *ctx, const QuernBatch *batch, int first) {
+static int pass_end(QuernContext *ctx, const QuernBatch *batch, const int32_t *outputs, int first) {
     const Capacity *c = &ctx->plan.capacity;
+    int32_t *growth = cleared_per_sequence(ctx);
     int end = first;
-    for (int wanted = 0; end < batch->n_rows && end - first < c->rows; end++)
-        if (ctx->outputs[end] >= 0 && wanted++ == c->wanted) break;
+    for (int wanted = 0; end < batch->n_rows && end - first < c->rows; end++) {
+        const int seq = sequence_of(batch, end);
+        if (outputs && outputs[end] >= 0 && wanted++ == c->wanted) break;
+        if (end > first && switches_rope(&ctx->cache, seq, ctx->cache.lengths[seq] + growth[seq]))
+            break;
+        growth[seq]++;
+    }
     while (ctx->graph->bidirectional && end < batch->n_rows &&
            sequence_of(batch, end) == sequence_of(batch, end - 1))
         end--;
     return end;
 }
 
-static void append_token(QuernContext *ctx, int seq) {
+static void append_token(QuernContext *ctx, int seq, int32_t token) {
     PageCopy copies[N_PAGE_KINDS];
-    qn_cache_append(&ctx->cache, seq, copies);
+    qn_cache_append(&ctx->cache, seq, token, copies);
     for (int kind = 0; kind < ctx->cache.n_kinds; kind++) {
         const PageCopy copy = copies[kind];
         for (int i = 0; copy.to != copy.from && i < ctx->graph->n_layers; i++)
@@ -46,6 +52,7 @@ static void describe_sequence(QuernContext *ctx, int first_row) {
     for (int i = first_row; i >= 0; i = step->rows[i].next) {
         step->rows[i].length = cache->lengths[seq];
         step->rows[i].rewound = cache->rewound[seq];
+        step->rows[i].long_rope = is_long_sequence(cache, seq);
         for (int kind = 0; kind < cache->n_kinds; kind++)
             step->rows[i].tables[kind] = step->n_pages + kind * n_pages;
     }
@@ -55,9 +62,10 @@ static void describe_sequence(QuernContext *ctx, int first_row) {
     qn_cache_settle(cache, seq);
 }
 
-void qn_start_pass(QuernContext *ctx, const QuernBatch *batch, const uint8_t *segments, int first) {
+void qn_start_pass(QuernContext *ctx, const QuernBatch *batch, const int32_t *outputs,
+                   const uint8_t *segments, int first) {
     Step *step = ctx->step;
-    *step = (Step){.n_rows = pass_end(ctx, batch, first) - first};
+    *step = (Step){.n_rows = pass_end(ctx, batch, outputs, first) - first};
     for (int i = 0; i < step->n_rows; i++) {
         const int seq = sequence_of(batch, first + i);
         step->rows[i] = (StepRow){
@@ -67,8 +75,8 @@ void qn_start_pass(QuernContext *ctx, const QuernBatch *batch, const uint8_t *se
             .sequence = seq,
             .next = -1,
         };
-        if (ctx->outputs[first + i] >= 0) step_wanted(step)[step->n_wanted++] = i;
-        append_token(ctx, seq);
+        if (outputs && outputs[first + i] >= 0) step_wanted(step)[step->n_wanted++] = i;
+        append_token(ctx, seq, step->rows[i].token);
     }
     link_rows(ctx);
     for (int i = 0; i < step->n_sequences; i++) describe_sequence(ctx, step_firsts(step)[i]);

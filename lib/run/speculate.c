@@ -82,9 +82,16 @@ static QuernStatus guess_one(Speculator *s, const Turn *turn, Forecast *f, int m
     return QUERN_OK;
 }
 
+static int longest_draft(const Speculator *s, const Turn *turn) {
+    const int most = MIN(s->params.most, turn->max_tokens - turn->n_tokens - 1);
+    /* A wrong guess across LongRoPE's switch would have the whole text computed twice more. */
+    const int to_switch = s->ctx->graph->short_context - turn->n_tokens;
+    return to_switch >= 0 ? MIN(most, to_switch) : most;
+}
+
 static QuernStatus draft(Speculator *s, Turn *turn, Forecast *f, QuernError *err) {
     Lane *lane = &s->lanes[turn->seq];
-    const int most = MIN(s->params.most, turn->max_tokens - turn->n_tokens - 1);
+    const int most = longest_draft(s, turn);
     lane->n_guessed = 0;
     while (f->length < most && f->length == lane->n_guessed) TRY(guess_one(s, turn, f, most, err));
     turn->n_drafted = qn_settle_length(f, &s->prices, s->params.least);

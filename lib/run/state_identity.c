@@ -84,7 +84,7 @@ QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *id, QuernE
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
         const Rope *rope = &op->rope_store.rope;
         if (op->kind == OP_ROPE_STORE)
-            add_number(&id->settings, rope_frequencies(rope, c) != rope->frequencies);
+            add_number(&id->settings, rope->long_frequencies && c->positions > rope->short_context);
     }
     for (int i = 0; i < g->n_layers; i++) {
         const char *backend =

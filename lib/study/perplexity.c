@@ -5,6 +5,7 @@
 
 #include "base/math.h"
 #include "base/pool.h"
+#include "run/context.h"
 
 /* Positions whose logits are held at once; the engine computes as many in a pass. */
 enum { STEP = 128 };
@@ -113,6 +114,7 @@ static QuernStatus run_models(const Scorer *s, int32_t start, int32_t end, Quern
         QuernContext *ctx = m < 0 ? s->p->base : s->p->tested[m];
         if (!ctx) continue;
         if (!start) quern_sequence_drop(ctx, 0);
+        qn_sequence_expect(ctx, 0, s->p->chunks->length);
         TRY(quern_eval(ctx, &batch, err));
     }
     return QUERN_OK;

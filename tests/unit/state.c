@@ -12,20 +12,32 @@ static QuernContext *open_context(int kinds, const char *isa, QuernContextParams
 }
 
 static int32_t text[TOKENS];
-static float expected[MIXED + 1][TOKENS][VOCAB]; /* scalar, one row at a time, no rollback */
+static const int all_kinds[] = {SLIDING, RECURRENT, MIXED, SLIDING | LONG_ROPE, MIXED | LONG_ROPE};
+static float expected[2 * LONG_ROPE][TOKENS][VOCAB]; /* scalar, one row at a time, no rollback */
+
+/* Never switches LongRoPE's frequencies: a text that has the long ones has them from its start. */
+static void record(int kinds, int length) {
+    QuernContext *ctx = open_context(kinds, "scalar", (QuernContextParams){.threads = 1});
+    qn_sequence_expect(ctx, 0, length);
+    for (int i = 0; i < length; i++) {
+        assert_ok(quern_eval(ctx, &(QuernBatch){.n_rows = 1, .tokens = text + i}, &err));
+        memcpy(expected[kinds][i], quern_logits(ctx, 0), sizeof(expected[0][0]));
+    }
+    quern_context_free(ctx);
+    assert_true(isfinite(expected[kinds][length - 1][0]));
+}
 
 static int set_up(void **state) {
     (void)state;
     uint64_t seed = 3;
     for (int i = 0; i < TOKENS; i++) text[i] = (int32_t)random_below(&seed, VOCAB);
-    for (int kinds = SLIDING; kinds <= MIXED; kinds++) {
-        QuernContext *ctx = open_context(kinds, "scalar", (QuernContextParams){.threads = 1});
-        for (int i = 0; i < TOKENS; i++) {
-            assert_ok(quern_eval(ctx, &(QuernBatch){.n_rows = 1, .tokens = text + i}, &err));
-            memcpy(expected[kinds][i], quern_logits(ctx, 0), sizeof(expected[0][0]));
-        }
-        quern_context_free(ctx);
-        assert_true(isfinite(expected[kinds][TOKENS - 1][0]));
+    for (size_t i = 0; i < COUNT(all_kinds); i++) {
+        const int kinds = all_kinds[i];
+        record(kinds, TOKENS);
+        if (!(kinds & LONG_ROPE)) continue;
+        const float as_long = expected[kinds][SHORT_CONTEXT - 1][0];
+        record(kinds, SHORT_CONTEXT);
+        assert_true(expected[kinds][SHORT_CONTEXT - 1][0] != as_long);
     }
     return 0;
 }
@@ -86,7 +98,8 @@ static void run_round(QuernContext *ctx, int kinds, Track *tracks, uint64_t *see
 }
 
 TEST(cuts_and_copies_leave_no_trace) {
-    for (int kinds = SLIDING; kinds <= MIXED; kinds++) {
+    for (size_t i = 0; i < COUNT(all_kinds); i++) {
+        const int kinds = all_kinds[i];
         const QuernContextParams params = {SEQUENCES * TOKENS, SEQUENCES, .pass_rows = 40,
                                            .threads = 1, .rollback = kinds & RECURRENT};
         QuernContext *ctx = open_context(kinds, NULL, params);
@@ -105,6 +118,29 @@ TEST(cuts_and_copies_leave_no_trace) {
         assert_true(deepest > 3 * WINDOW);
         quern_context_free(ctx);
     }
+}
+
+TEST(long_rope_switches_back_after_a_cut) {
+    const int kinds = SLIDING | LONG_ROPE;
+    QuernContext *ctx = open_context(kinds, NULL, (QuernContextParams){0});
+    continue_text(ctx, kinds, SHORT_CONTEXT + 5);
+    assert_int_equal(quern_sequence_cut(ctx, 0, SHORT_CONTEXT - 5), SHORT_CONTEXT - 5);
+    for (int i = 0; i < 10; i++) continue_text(ctx, kinds, 1);
+    quern_context_free(ctx);
+}
+
+TEST(long_rope_needs_room_for_the_history_that_it_shared) {
+    const int kinds = SLIDING | LONG_ROPE;
+    QuernContext *ctx = open_context(kinds, NULL, (QuernContextParams){3 * PAGE, .sequences = 2});
+    continue_text(ctx, kinds, SHORT_CONTEXT - 1);
+    assert_ok(quern_sequence_copy(ctx, 1, 0, &err));
+    continue_text(ctx, kinds, 1);
+    const QuernBatch next = {.n_rows = 1, .tokens = text + SHORT_CONTEXT};
+    assert_int_equal(quern_eval(ctx, &next, NULL), QUERN_ERR_FULL);
+    assert_int_equal(quern_sequence_length(ctx, 0), SHORT_CONTEXT);
+    quern_sequence_drop(ctx, 1);
+    continue_text(ctx, kinds, 1);
+    quern_context_free(ctx);
 }
 
 TEST(every_length_can_go_back_sixteen) {
@@ -156,6 +192,8 @@ int main(void) {
         cmocka_unit_test(a_saved_sequence_is_rewound_only_where_a_log_is_kept),
         cmocka_unit_test(bits_do_not_depend_on_passes_or_instruction_set),
         cmocka_unit_test(cuts_and_copies_leave_no_trace),
+        cmocka_unit_test(long_rope_switches_back_after_a_cut),
+        cmocka_unit_test(long_rope_needs_room_for_the_history_that_it_shared),
         cmocka_unit_test(every_length_can_go_back_sixteen),
         cmocka_unit_test(a_cut_that_cannot_be_made_keeps_nothing),
         cmocka_unit_test(windows_free_their_pages),

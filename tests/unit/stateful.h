@@ -1,4 +1,4 @@
-/* Small models with sliding windows, recurrent layers or both. */
+/* Small models with sliding windows, recurrent layers or both; the windows may have LongRoPE. */
 #pragma once
 
 #include <math.h>
@@ -6,7 +6,7 @@
 #include "graphs.h"
 
 enum { VOCAB = 20, WIDTH = 96, WINDOW = 40, STATE = 5 };
-enum { SLIDING = 1, RECURRENT = 2, MIXED = 3 };
+enum { SLIDING = 1, RECURRENT = 2, MIXED = 3, LONG_ROPE = 4, SHORT_CONTEXT = 70 };
 static const Heads HEADS = {.n_query = 1, .n_kv = 1, .size = WIDTH / 3};
 
 static WeightId vector(Maker *m, int n) {
@@ -36,9 +36,13 @@ static ValueId end_layer(Maker *m, ValueId branch, ValueId x) {
     return x;
 }
 
-static ValueId attention_layer(Maker *m, ValueId x, int window, int layers_back) {
+static ValueId attention_layer(Maker *m, ValueId x, int kinds, int window, int layers_back) {
     qn_graph_begin_layer(&m->g, x);
     RopeStore store = {.in = x, .heads = HEADS, .rope = {.frequencies = vector(m, 4)}};
+    if (kinds & LONG_ROPE) {
+        store.rope.long_frequencies = vector(m, 4);
+        store.rope.short_context = SHORT_CONTEXT;
+    }
     if (layers_back) {
         store.in = qn_slice(&m->g, x, 3, HEADS.size);
         store.heads.n_kv = 0;
@@ -81,8 +85,9 @@ static QuernModel *stateful_model(int kinds, const char *isa) {
     ValueId x = qn_embed(&m.g, "embeddings", (Embed){.tokens = weight(&m, TYPE_F32, WIDTH, VOCAB)});
     if (kinds & RECURRENT) x = scan_layer(&m, delta_layer(&m, x));
     if (kinds & SLIDING) {
-        x = attention_layer(&m, attention_layer(&m, x, WINDOW, 0), 0, 0);
-        x = attention_layer(&m, x, WINDOW, 2);
+        x = attention_layer(&m, x, kinds, WINDOW, 0);
+        x = attention_layer(&m, x, kinds, 0, 0);
+        x = attention_layer(&m, x, kinds, WINDOW, 2);
     }
     return finish_model(&m, qn_linear(&m.g, "logits", product(&m, x, VOCAB)), isa);
 }

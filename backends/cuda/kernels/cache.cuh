@@ -21,9 +21,10 @@ DEVICE uint16_t *scale_at(uint8_t *head, uint32_t size, uint32_t index) {
 }
 
 /* sincosf() would need a stack for large angles, so whole turns go first, in two floats. */
-DEVICE float2 rotate(float2 x, const StoreArgs &args, uint32_t pair, int position) {
+DEVICE float2 rotate(float2 x, const StoreArgs &args, uint32_t pair, const StepRow &token) {
     const float high = 0.159154937f, low = 6.42063824e-9f; /* 1 / 2 pi */
-    const float angle = position * at<float>(args.frequencies)[pair], turns = angle * high;
+    const uint64_t frequencies = token.long_rope ? args.long_frequencies : args.frequencies;
+    const float angle = token.position * at<float>(frequencies)[pair], turns = angle * high;
     float sine, cosine;
     sincospif(2 * (turns - rintf(turns) + fmaf(angle, low, fmaf(angle, high, -turns))), &sine,
               &cosine);

@@ -144,7 +144,7 @@ DEVICE void store_pair(const Push &push, const StoreJob &job, uint32_t row, uint
     const StepRow &token = token_of(push, row);
     const uint32_t head = index / args.size, d = index % args.size, n_kv = args.cache.n_heads;
     const bool is_value = head >= args.n_queries + n_kv;
-    if (!is_value && d / 2 < args.n_pairs) y = rotate(y, args, d / 2, token.position);
+    if (!is_value && d / 2 < args.n_pairs) y = rotate(y, args, d / 2, token);
     if (head < args.n_queries) {
         *(float2 *)(row_of(push, args.result, row) + index) = y;
         return;

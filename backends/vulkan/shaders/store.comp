@@ -23,11 +23,11 @@ vec2 cos_sin(float angle) {
     return (int(quarters) & 2) != 0 ? -series : series;
 }
 
-void rotate(int position) {
+void rotate(int position, Floats frequencies) {
     for (uint i = thread; i < args.n_pairs; i += THREADS) {
         const uint a = args.adjacent != 0 ? 2 * i : i,
                    b = a + (args.adjacent != 0 ? 1 : args.n_pairs);
-        precise float angle = position * Floats(args.frequencies).at[i];
+        precise float angle = position * frequencies.at[i];
         const vec2 turn = cos_sin(angle) * args.scale, x = vec2(head[a], head[b]);
         head[a] = x.x * turn.x - x.y * turn.y;
         head[b] = x.x * turn.y + x.y * turn.x;
@@ -74,7 +74,10 @@ void main() {
     for (uint i = thread; i < SIZE; i += THREADS)
         head[i] = i < args.size ? normalized(norm, factors, x, i) : 0;
     barrier();
-    if (!is_value) rotate(token.position);
+    // With ?: here, the optimizer of shaderc 2026 never ends.
+    uint64_t frequencies = args.frequencies;
+    if (token.long_rope != 0) frequencies = args.long_frequencies;
+    if (!is_value) rotate(token.position, Floats(frequencies));
     barrier();
 
     if (is_query) {
