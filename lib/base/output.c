@@ -26,7 +26,8 @@ bool qn_garbles(int fd) {
 struct OutputFile {
     int fd;
     bool is_stream; /* a pipe, a device or standard output: written in place */
-    size_t room;    /* bytes left under the process's limit on file sizes */
+    bool is_private;
+    size_t room; /* bytes left under the process's limit on file sizes */
     char label[PATH_MAX], target[PATH_MAX], folder[PATH_MAX];
     char temporary[PATH_MAX]; /* empty while the file has no name */
 };
@@ -54,14 +55,18 @@ static bool link_descriptor(int fd, const char *path) {
     return !linkat(AT_FDCWD, self, AT_FDCWD, path, AT_SYMLINK_FOLLOW);
 }
 
+static mode_t first_mode(const OutputFile *file) {
+    return file->is_private ? 0600 : 0666;
+}
+
 /* Gives the file an unused name beside its target, creating it if it is not open yet. */
 static QuernStatus name_temporary(OutputFile *file, QuernError *err) {
     for (unsigned n = 0;; n++) {
         char path[PATH_MAX];
         TRY(qn_path(path, err, "%s/quern-%d-%u.part", file->folder, (int)getpid(), n));
-        if (file->fd >= 0
-                ? link_descriptor(file->fd, path)
-                : (file->fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) >= 0)
+        const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
+        if (file->fd >= 0 ? link_descriptor(file->fd, path)
+                          : (file->fd = open(path, flags, first_mode(file))) >= 0)
             return qn_path(file->temporary, err, "%s", path);
         if (errno != EEXIST) return FAIL_ERRNO(err, "%s", file->label);
     }
@@ -77,9 +82,9 @@ static QuernStatus open_replacement(OutputFile *file, const struct stat *old, Qu
         return QUERN_ERR_IO;
     }
     if (!access("/proc/self/fd", X_OK))
-        file->fd = open(file->folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+        file->fd = open(file->folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, first_mode(file));
     if (file->fd < 0) TRY(name_temporary(file, err)); /* NFS and FAT have no unnamed files */
-    if (old) {
+    if (old && !file->is_private) {
         /* Best effort: only root may give a file away, and some file systems have no modes. */
         if (fchown(file->fd, old->st_uid, old->st_gid)) (void)!fchown(file->fd, -1, old->st_gid);
         fchmod(file->fd, old->st_mode & 0777);
@@ -120,12 +125,13 @@ static QuernStatus open_output(OutputFile *file, const char *path, const FileId 
     return file->fd < 0 ? FAIL_ERRNO(err, "%s", file->label) : QUERN_OK;
 }
 
-QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *inputs,
-                           size_t n_inputs, QuernError *err) {
+static QuernStatus new_output(OutputFile **file, const char *path, bool is_private,
+                              const FileId *inputs, size_t n_inputs, QuernError *err) {
     *file = NULL;
     OutputFile *opened = calloc(1, sizeof(*opened));
     if (!opened) return FAIL_MEMORY(err);
     opened->fd = -1;
+    opened->is_private = is_private;
     const QuernStatus status = open_output(opened, path, inputs, n_inputs, err);
     if (status) {
         qn_output_close(opened);
@@ -134,6 +140,15 @@ QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *in
     opened->room = room_under_limit(opened->fd);
     *file = opened;
     return QUERN_OK;
+}
+
+QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *inputs,
+                           size_t n_inputs, QuernError *err) {
+    return new_output(file, path, false, inputs, n_inputs, err);
+}
+
+QuernStatus qn_output_open_private(OutputFile **file, const char *path, QuernError *err) {
+    return new_output(file, path, true, NULL, 0, err);
 }
 
 static QuernStatus check_room(const OutputFile *file, size_t size, QuernError *err) {

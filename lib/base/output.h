@@ -16,6 +16,9 @@ typedef struct OutputFile OutputFile;
 QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *inputs,
                            size_t n_inputs, QuernError *err);
 
+/* The same for a file that only its owner may read, whatever the mode of one that it replaces. */
+QuernStatus qn_output_open_private(OutputFile **file, const char *path, QuernError *err);
+
 /* Claims room for the whole file, so that a full disk or a size limit shows before the work. */
 QuernStatus qn_output_reserve(OutputFile *file, size_t size, QuernError *err);
 

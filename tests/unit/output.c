@@ -128,11 +128,32 @@ TEST(an_npy_header_is_a_padded_python_literal) {
     qn_file_unmap(&mapped);
 }
 
+TEST(a_private_file_is_so_from_the_start_whatever_it_replaces) {
+    const mode_t usual = umask(0);
+    for (int named = 0; named < 2; named++) {
+        without_unnamed_files = named;
+        put_text("a", "old");
+        assert_int_equal(chmod("a", 0666), 0);
+        OutputFile *file;
+        struct stat info;
+        char part[64];
+        snprintf(part, sizeof(part), "quern-%d-0.part", (int)getpid());
+        assert_ok(qn_output_open_private(&file, "a", &err));
+        assert_true(!named || (!stat(part, &info) && (info.st_mode & 0777) == 0600));
+        assert_ok(qn_output_commit(file, &err));
+        qn_output_close(file);
+        assert_true(!stat("a", &info) && (info.st_mode & 0777) == 0600);
+    }
+    without_unnamed_files = false;
+    umask(usual);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(a_disk_that_fills_at_any_call_changes_no_shard),
         SCRATCH_TEST(a_killed_writer_leaves_the_old_file_and_nothing_else),
         SCRATCH_TEST(a_size_limit_is_an_error_and_not_a_signal),
+        SCRATCH_TEST(a_private_file_is_so_from_the_start_whatever_it_replaces),
         SCRATCH_TEST(an_npy_header_is_a_padded_python_literal),
         cmocka_unit_test(paths_that_leave_a_folder_are_recognized),
     };
