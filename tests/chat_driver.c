@@ -60,6 +60,7 @@ static json_t *make_prompt(const QuernVocab *vocab, const json_t *job) {
         .variables = json_object_get(job, "variables"),
         .variant = json_string_value(json_object_get(job, "variant")),
         .ending = json_integer_value(json_object_get(job, "ending")),
+        .max_tokens = json_integer_value(json_object_get(job, "max_tokens")),
     };
     const Text source = json_object_get(job, "template") ? field_text(job, "template") : (Text){0};
     QuernError err;

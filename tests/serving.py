@@ -27,7 +27,7 @@ TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
+    "{% if reasons and enable_thinking %}<think>\n{% endif %}{% endif %}"
 )
 
 WEATHER = {

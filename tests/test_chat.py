@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -150,7 +151,12 @@ def adaptations(messages):
 def check_template(source, folder):
     """The interpreter gives Jinja2's bytes, and a request those of some form of its messages."""
     # Two publishers' templates cannot do without these.
-    needed = {"functions": "[]", "datetime": "now", "additional_special_tokens": ["<a>", "<b>"]}
+    needed = {
+        "functions": "[]",
+        "datetime": "now",
+        "date_string": "today",
+        "additional_special_tokens": ["<a>", "<b>"],
+    }
     cases = [
         ({"messages": messages, "tools": tools, "add_generation_prompt": opens}, more | needed)
         for messages in conversations()
@@ -158,7 +164,8 @@ def check_template(source, folder):
         for opens, more in [(True, {}), (False, {})]
         + [(True, {"enable_thinking": b}) for b in (False, True)]
     ]
-    every = [TOKENS | {"documents": None} | case | more for case, more in cases]
+    defaults = {"documents": None, "enable_thinking": "<|inner_prefix|>" not in source}
+    every = [TOKENS | defaults | case | more for case, more in cases]
     plain = drive([{"source": source, "variables": variables} for variables in every])
     requests = [
         {"template": source, "messages": as_sent(case["messages"]), "tools": case["tools"]}
@@ -314,6 +321,46 @@ def test_messages_are_adapted_to_the_template(folder):
     thought = say("assistant", "a", reasoning="b")
     assert shown("{{ m.reasoning_content }}", thought) == "b"
     assert shown("{% set message = m %}{{ message.thinking }}", thought) == "b"
+
+
+def test_variables_that_llama_cpp_sets(folder):
+    def shown(template, **variables):
+        return prompt(folder, say("user", "a"), template=template, variables=variables)
+
+    closes = "{% if not enable_thinking | default(false) %}</think>{% endif %}"
+    for variables, start in [({}, IN_REASONING), ({"enable_thinking": False}, FRESH)]:
+        assert shown("<think>" + closes, **variables)["start"] == start
+    assert shown("<|inner_prefix|>{{ enable_thinking }}")["text"].endswith("False")
+    assert "not a string" in shown("", enable_thinking="false")["error"]
+
+    dates = shown("{{ date_string }};{{ datetime }}")["text"]
+    assert re.fullmatch(r"\d\d [A-Z]\w\w \d{4};[A-Z]\w\w \d\d \d{4}", dates)
+    assert shown("{{ date_string }}", date_string="then")["text"] == "then"
+
+    keeps = "{{ preserve_thinking }},{{ clear_thinking }}"
+    assert shown(keeps)["text"] == ","
+    assert shown(keeps, preserve_reasoning=True)["text"] == "True,False"
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "deepseek-coder", "bert-bge", None])
+def test_a_prompt_that_fits_is_never_refused_by_its_length(name, tmp_path):
+    """The last vocabulary drops or joins all that it does not know, and strips white space."""
+    lossy = tiny_bpe(pre_tokenizer=None, normalizer={"type": "NFKC"})
+    lossy["model"] |= {"unk_token": "?", "fuse_unk": True}
+    lossy["added_tokens"][0] |= {"lstrip": True, "rstrip": True}
+    path = need_data(f"vocab/ggml-vocab-{name}.gguf") if name else tmp_path
+    save_json(tmp_path / "tokenizer.json", lossy)
+    runs = ["a", " ", "\n", "=", "\0", "é", "e\u0301", "語", "\uff41", "ab ", "hello", "-="]
+    texts = [run * (70_000 // len(run)) for run in runs]
+    texts += ["".join(mixed_texts(1, 3000)), " " * 70_000 + "a"]
+    jobs = [
+        {"messages": [say("user", t)], "template": "<s>{{ messages[0].content }}"} for t in texts
+    ]
+    counts = [len(result["ids"]) for result in drive(jobs, path)]
+    fitting = drive([job | {"max_tokens": n} for job, n in zip(jobs, counts, strict=True)], path)
+    assert [len(result["ids"]) for result in fitting] == counts
+    refused = drive([job | {"max_tokens": 100} for job in jobs], path)
+    assert "or more tokens" in refused[9 if name == "bert-bge" else 0]["error"]
 
 
 def test_endings(folder):

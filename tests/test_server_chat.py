@@ -44,12 +44,13 @@ def test_chat_logprobs(server):
 
 
 def test_reasoning(server):
-    thinking = {"chat_template_kwargs": {"enable_thinking": True}, "max_tokens": 3}
+    thinking = {"chat_template_kwargs": {"reasons": True}, "max_tokens": 3}
     thinking |= {"logit_bias": {"x": 100}}
     message, _ = chat_both_ways(server, **thinking)
     assert (message["reasoning_content"], message["content"]) == ("xxx", "")
-    for off in [{"reasoning_effort": "none"}, {"reasoning_format": "none"}]:
-        assert chat_both_ways(server, **thinking, **off)[0] == {
+    unasked = {"chat_template_kwargs": {"reasons": True, "enable_thinking": False}}
+    for off in [{"reasoning_effort": "none"}, {"reasoning_format": "none"}, unasked]:
+        assert chat_both_ways(server, **thinking | off)[0] == {
             "role": "assistant",
             "content": "xxx",
         }
@@ -130,10 +131,17 @@ def test_a_bad_chat_is_named(server):
         "tool_choice": ["required", "some", {}, 5],
         "logprobs": [2],
         "top_logprobs": [2],
-        "chat_template_kwargs": [[]],
+        "chat_template_kwargs": [[], {"enable_thinking": "false"}],
+        "echo": [True],
+        "thinking_budget_tokens": [0, 100],
+        "verbosity": ["low"],
+        "web_search_options": [{}],
         "functions": [[WEATHER["function"]]],
     }.items():
         for value in values:
             assert server.error(CHATS, {"messages": HELLO, name: value}).startswith(name), value
+    for name in ["audio", "images", "function_call"]:
+        messages = [HELLO[0] | {name: ["x"]}]
+        assert server.error(CHATS, {"messages": messages}).startswith(f"messages[0].{name}: ")
     absent = {"tools": [WEATHER], "tool_choice": {"function": {"name": "absent"}}}
     assert "absent" in server.error(CHATS, {"messages": HELLO} | absent)

@@ -82,6 +82,7 @@ def test_probabilities_are_the_models(server):
     result = server.complete(prompt, 4, n_probs=3)
     logits = MODEL.logits(prompt + result["tokens"])[len(prompt) - 1 : -1]
     items = result["completion_probabilities"]
+    assert server.complete(prompt, 4, logprobs=3)["completion_probabilities"] == items
     for token, item, row in zip(result["tokens"], items, np.log(softmax(logits)), strict=True):
         assert item["id"] == token and item["logprob"] == pytest.approx(row[token], abs=1e-3)
         assert [top["id"] for top in item["top_logprobs"]] == list(np.argsort(-row)[:3])
@@ -145,6 +146,7 @@ def test_response_fields(server):
 def test_neutral_and_unknown_fields_change_nothing(server):
     neutral = {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "lora": [], "top_n_sigma": -1}
     neutral |= {"stop": None, "grammar": "", "top_k": 40.0, "user": "me", "n_keep": 4, "best_of": 1}
+    neutral |= {"thinking_budget_tokens": -1, "verbosity": "medium", "multimodal_data": []}
     assert server.complete("a", **neutral)["tokens"] == server.complete("a")["tokens"]
 
 
@@ -172,6 +174,12 @@ BAD_FIELDS = {
     "lora": [[{"id": 0, "scale": 1}]],
     "best_of": [2],
     "modalities": [["audio"]],
+    "multimodal_data": ["aGk=", ["aGk="]],
+    "thinking_budget_tokens": [0],
+    "preserved_tokens": [["<think>"]],
+    "generation_prompt": ["a"],
+    "chat_parser": ["{}"],
+    "logprobs": [101, True],
 }
 
 
@@ -182,6 +190,9 @@ def test_a_bad_field_is_named(server, path):
             request = {"prompt": "a", "n_predict": 1, name: value}
             assert server.error(path, request).startswith(f"{name}: "), value
     assert "288 is outside the vocabulary of 288" in server.error(path, {"prompt": [288]})
+    for media in ["aGk=", ["aGk="], {"data": "aGk="}]:
+        prompt = {"prompt_string": "a", "multimodal_data": media}
+        assert server.error(path, {"prompt": prompt}).startswith("multimodal_data: ")
     assert "conflicts" in server.error(path, {"prompt": "a", "json_schema": {}} | saying("a"))
 
 

@@ -29,6 +29,7 @@ def test_embeddings(tmp_path):
 
         for name, value in [("dimensions", 8), ("encoding_format", "hex"), ("embd_normalize", 1)]:
             assert server.error("/v1/embeddings", {"input": "a", name: value}).startswith(name)
+        assert server.error("/embedding", {"content": "a", "image_data": [{}]}).startswith("image")
         for value in [None, 5, [], [[]], [9999], ["a"] * 2049]:
             assert server.error("/v1/embeddings", {"input": value}).startswith("input")
         assert "402 tokens" in server.error("/v1/embeddings", {"input": ["ba", words(400)]})

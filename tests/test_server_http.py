@@ -10,6 +10,7 @@ from serving import Server, encoded, events_of, need_server, read_response, tiny
 # In a context of LONG tokens, neither of these ends while a test runs.
 LONG = 1 << 20
 ENDLESS = {"prompt": "a", "ignore_eos": True}
+IN_ORDER = {"id_slot": 0}  # requests for one slot wait for each other, rather than take turns
 LONG_PROMPT = {"prompt": "ab" * 400_000, "n_predict": 1}
 
 
@@ -134,7 +135,7 @@ def test_a_full_queue_is_refused_at_once(server):
     assert server.error("/completion", {"prompt": ["a"] * 5})
     with server.socket(encoded("/completion", ENDLESS | {"n": 4})):
         server.await_load(2, 2)
-        response = server.fetch("/completion", {"prompt": "a", "stream": True})
+        response = server.fetch("/completion", {"prompt": "a", "n": 3, "stream": True})
         assert response.status == 503 and response.headers["Retry-After"]
         server.error("/slots?fail_on_no_slot=1", status=503)
         server.call("/health")
@@ -169,11 +170,11 @@ def test_a_client_that_leaves_stops_only_its_request(server, stage, stream):
 def test_idle_clients_are_dropped_and_surplus_ones_told(folder):
     flags = ["-c", LONG, "-np", 1, "--timeout", 1, "--max-connections", 4]
     with Server(folder, *flags, "--sse-ping-interval", 1) as server:
-        busy = server.socket(encoded("/completion", ENDLESS))
+        busy = server.socket(encoded("/completion", ENDLESS | IN_ORDER))
         server.await_load(1)
         server.await_connections(1)
         patient = server.socket(
-            encoded("/completion", {"prompt": "a", "n_predict": 1, "stream": True})
+            encoded("/completion", {"prompt": "a", "n_predict": 1, "stream": True} | IN_ORDER)
         )
         response = read_response(patient)
         idle = [server.socket(), server.socket(encoded("/tokenize", {"content": "a"})[:-1])]
@@ -191,9 +192,9 @@ def test_idle_clients_are_dropped_and_surplus_ones_told(folder):
 
 def test_sigterm_drains(folder):
     with Server(folder, "-c", LONG, "-np", 1) as server:
-        busy = server.socket(encoded("/completion", ENDLESS))
+        busy = server.socket(encoded("/completion", ENDLESS | IN_ORDER))
         server.await_load(1)
-        with server.socket(encoded("/completion", ENDLESS | {"n_predict": 9})) as queued:
+        with server.socket(encoded("/completion", ENDLESS | IN_ORDER | {"n_predict": 9})) as queued:
             server.await_load(1, 1)
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: server.fetch("/health").status == 503)

@@ -105,25 +105,35 @@ void access_free(Access *access) {
     free(access->hosts.data);
 }
 
+size_t access_key_count(const Access *access) {
+    return access->keys.size / KEY_BYTES;
+}
+
+const char *access_key(const Access *access, int32_t number) {
+    return (const char *)access->keys.data + (size_t)number * KEY_BYTES;
+}
+
 /* Compares every byte of every key, padding included. */
-static bool is_key(const Access *access, const char *offered) {
-    if (!offered || strlen(offered) > MAX_KEY_SIZE) return false;
-    uint8_t padded[KEY_BYTES] = {0};
+static int32_t find_key(const Access *access, const char *offered) {
+    if (!offered || strlen(offered) > MAX_KEY_SIZE) return NO_KEY;
+    char padded[KEY_BYTES] = {0};
     memcpy(padded, offered, strlen(offered) + 1);
-    bool found = false;
-    for (size_t at = 0; at < access->keys.size; at += KEY_BYTES) {
+    int32_t found = NO_KEY;
+    for (int32_t number = (int32_t)access_key_count(access); number-- > 0;) {
+        const char *key = access_key(access, number);
         volatile uint8_t difference = 0;
-        for (size_t i = 0; i < KEY_BYTES; i++) difference |= padded[i] ^ access->keys.data[at + i];
-        found |= !difference;
+        for (size_t i = 0; i < KEY_BYTES; i++) difference |= padded[i] ^ key[i];
+        if (!difference) found = number;
     }
     return found;
 }
 
-bool access_allows_key(const Access *access, const char *authorization, const char *api_key) {
-    if (!access->keys.size) return true;
+int32_t access_find_key(const Access *access, const char *authorization, const char *api_key) {
+    if (!access->keys.size) return 0;
     if (authorization && !strncasecmp(authorization, "Bearer ", 7))
         authorization += 7 + strspn(authorization + 7, " ");
-    return is_key(access, authorization) || is_key(access, api_key);
+    const int32_t found = find_key(access, authorization);
+    return found == NO_KEY ? find_key(access, api_key) : found;
 }
 
 static bool is_listed(Buffer names, const char *name) {

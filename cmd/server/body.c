@@ -37,6 +37,11 @@ void field_is_needed(Fields *f, const char *name) {
     if (!get_any(f, name)) field_fails(f, name, "is required");
 }
 
+bool asks_for_something(const json_t *value) {
+    return json_is_true(value) || json_number_value(value) != 0 || json_array_size(value) ||
+           json_object_size(value) || json_string_length(value);
+}
+
 const json_t *get_typed(Fields *f, const char *name, json_type type) {
     static const char *const kinds[] = {
         [JSON_OBJECT] = "an object", [JSON_ARRAY] = "a list", [JSON_STRING] = "a string"};

@@ -37,3 +37,6 @@ bool get_choice(Fields *f, const char *name, const char *const *choices, int32_t
 Text *get_texts(Fields *f, const char *name, size_t most, size_t *count);
 
 void field_is_needed(Fields *f, const char *name);
+
+/* Whether a value is anything but absent, null, false, 0 or empty. */
+bool asks_for_something(const json_t *value);

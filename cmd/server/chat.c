@@ -152,13 +152,16 @@ static json_t *read_variables(const Task *t, const Conversation *c, Fields *f) {
     return variables;
 }
 
+/* `c` starts with only the request's `text_only` and `max_tokens`. */
 static QuernStatus render(Task **task, Request *r, Conversation *c, ChatPrompt *prompt,
                           QuernError *err) {
     TRY(task_open(task, r, &chat, err));
     if (!server.chat)
         return REFUSE(r, 501, err, "%s; see --chat-template-file", server.no_chat.message);
     Fields f = {.json = r->json, .err = err};
-    *c = (Conversation){.reasoning_format = flags.reasoning_format};
+    c->reasoning_format = flags.reasoning_format;
+    if (asks_for_something(get_any(&f, "echo")))
+        field_fails(&f, "echo", "is not supported: a reply has only what is new");
     field_is_needed(&f, "messages");
     c->request.messages = get_typed(&f, "messages", JSON_ARRAY);
     get_choice(&f, "reasoning_format", reasoning_formats, &c->reasoning_format);
@@ -218,9 +221,10 @@ static Text spell(const void *arg, int32_t id) {
 
 QuernStatus post_chat(Request *r, QuernError *err) {
     Task *t;
-    Conversation c;
-    ChatPrompt prompt;
-    TRY(render(&t, r, &c, &prompt, err));
+    Conversation c = {.request.max_tokens = server.info.max_tokens};
+    ChatPrompt prompt = {0};
+    const QuernStatus status = render(&t, r, &c, &prompt, err);
+    if (status) return prompt.n_ids ? task_refuse_length(t, prompt.n_ids, false, err) : status;
     const bool unparted = !c.reasoning_format || t->settings.constraint;
     t->start = unparted && prompt.start != REPLY_CALL ? REPLY_CONTENT : prompt.start;
     Buffer *ids = &t->inputs[t->n_inputs++].ids;
@@ -239,7 +243,8 @@ QuernStatus post_chat(Request *r, QuernError *err) {
 
 static QuernStatus describe_prompt(Request *r, bool as_text, QuernError *err) {
     Task *t;
-    Conversation c;
+    Conversation c = {
+        .request = {.text_only = as_text, .max_tokens = MAX(server.info.max_tokens, MAX_ITEMS)}};
     ChatPrompt prompt;
     TRY(render(&t, r, &c, &prompt, err));
     json_t *reply = as_text ? json_pack("{so}", "prompt", json_bytes(prompt.text, prompt.size))

@@ -60,8 +60,22 @@ static QuernStatus keep_result(Batch *b, const Event *event, size_t *n_kept, Que
     return item->values.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
+/* An encoder that turns text to lower case by itself tokenizes another text than this. */
+static QuernStatus check_text(const char *name, Text text, QuernError *err) {
+    if (flags.scheduler.truncate || server.lowercases) return QUERN_OK;
+    IdField field = {name, flags.scheduler.literal ? 0 : QUERN_PARSE_SPECIAL,
+                     .limit = server.info.max_tokens};
+    return check_text_length(&field, text, 0, err);
+}
+
 static QuernStatus run_batch(Batch *b, Request *r, QuernError *err) {
     if (!b->count) return QUERN_OK;
+    TRY(check_text("query", b->query, err));
+    for (size_t i = 0; i < b->count; i++) {
+        char name[32];
+        snprintf(name, sizeof(name), "input %zu", i);
+        TRY(check_text(name, b->inputs[i].text, err));
+    }
     TRY(scheduled(r, qn_submit_texts(server.scheduler, &b->job, b->inputs, b->count, err)));
     for (size_t n_kept = 0;;) {
         Event event;
@@ -69,6 +83,8 @@ static QuernStatus run_batch(Batch *b, Request *r, QuernError *err) {
         TRY(await_event(r, b->job, INFINITY, &event, &waited, err));
         if (waited == WAITED_ALL) return QUERN_OK;
         TRY(keep_result(b, &event, &n_kept, err));
+        /* The job has a copy. */
+        TRY(qn_account_charge(&r->account, 2 * b->items[event.index].values.size, err));
     }
 }
 
@@ -80,6 +96,10 @@ static json_t *list_reply(const Batch *b, const char *name, json_t *list) {
 /* Embeddings */
 
 static void check_vectors(Fields *f) {
+    static const char *const media[] = {"image_data", "multimodal_data"};
+    for (size_t i = 0; i < COUNT(media); i++)
+        if (asks_for_something(get_any(f, media[i])))
+            field_fails(f, media[i], "is not supported: quern has only text");
     int32_t value;
     if (get_int(f, "dimensions", 1, INT32_MAX, &value) && value != server.info.width)
         field_fails(f, "dimensions", "the model's vectors have %d", server.info.width);
@@ -108,7 +128,10 @@ static QuernStatus embed(Batch **batch, Request *r, QuernError *err) {
             b->inputs[i].text = text_of_json(input);
             continue;
         }
-        TRY(read_ids(ids, input, name, QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, err));
+        IdField field = {name, QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL,
+                         .limit =
+                             flags.scheduler.truncate ? SIZE_MAX : (size_t)server.info.max_tokens};
+        TRY(read_ids(ids, input, &field, err));
         if (!ids->size) return FAIL(err, QUERN_ERR_ARGUMENT, "%s: a list is empty", name);
         b->inputs[i].ids = (const int32_t *)ids->data;
         b->inputs[i].n_ids = BUFFER_COUNT(*ids, int32_t);
@@ -146,7 +169,7 @@ QuernStatus post_embedding(Request *r, QuernError *err) {
         json_t *rows = json_array();
         for (size_t row = 0; row < BUFFER_COUNT(b->items[i].values, float) / server.info.width;
              row++)
-            list_add(&rows, describe_row(&b->items[i], row));
+            list_add(&rows, frozen(describe_row(&b->items[i], row)));
         list_add(&list, json_pack("{sI so}", "index", (json_int_t)i, "embedding", rows));
     }
     return reply_json(r, list, err);
@@ -165,8 +188,8 @@ QuernStatus post_openai_embedding(Request *r, QuernError *err) {
     json_t *list = json_array();
     for (size_t i = 0; i < b->count; i++) {
         json_t *vector = packed ? base64(b->items[i].values) : describe_row(&b->items[i], 0);
-        list_add(&list, json_pack("{ss sI so}", "object", "embedding", "index", (json_int_t)i,
-                                  "embedding", vector));
+        list_add(&list, frozen(json_pack("{ss sI so}", "object", "embedding", "index",
+                                         (json_int_t)i, "embedding", vector)));
     }
     return reply_json(r, list_reply(b, "data", list), err);
 }

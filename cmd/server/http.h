@@ -5,6 +5,7 @@
 #include <jansson.h>
 
 #include "access.h"
+#include "serve/budget.h"
 #include "text/buffer.h"
 
 typedef struct Http Http;
@@ -28,6 +29,8 @@ typedef QuernStatus StreamNext(Request *r, bool *done, QuernError *err);
 struct Request {
     json_t *json;     /* the body of a POST: an object, and empty if there was none */
     const char *tail; /* see Endpoint */
+    int32_t key;      /* the number of the caller's; it owns what the request caches or saves */
+    Account account;  /* see memory.h */
     int code;
     json_t *details; /* more fields for an error reply */
 
@@ -41,6 +44,7 @@ struct Request {
     char method[16], path[64]; /* for messages, so perhaps cut short */
     Buffer body, out;
     size_t sent;
+    size_t reading, out_charged; /* bytes */
     bool too_large, unread, counted, done;
     StreamNext *next;
     double start;
@@ -52,6 +56,10 @@ struct Request {
 /* These take over the value. NULL is taken to mean that memory ran out. */
 QuernStatus reply_json(Request *r, json_t *value, QuernError *err);
 QuernStatus send_event(Request *r, json_t *value, QuernError *err);
+
+/* Turns an item of a list into its text, which takes a tenth of the memory. The result is good only
+ * for one list in a reply. It takes over the value, and passes NULL on. */
+json_t *frozen(json_t *item);
 
 /* This adds to what earlier calls gave. */
 QuernStatus reply_text(Request *r, const char *content_type, const char *text, QuernError *err);

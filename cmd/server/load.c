@@ -3,7 +3,9 @@
 
 #include "common/drafting.h"
 #include "common/flags.h"
+#include "key_folders.h"
 #include "server.h"
+#include "text/encode.h"
 
 enum { DEFAULT_SLOTS = 8, MAX_TEMPLATE_BYTES = 1 << 20 };
 
@@ -58,6 +60,7 @@ static QuernStatus prepare_encoder(Source *source, SchedulerParams *params,
                        qn_source_name(source));
     if (params->normalizing == NORMALIZE_DECLARED && kind.pooling != POOLING_RANK)
         params->normalizing = kind.pooling == POOLING_NONE ? NORMALIZE_OFF : NORMALIZE_ON;
+    server.lowercases = kind.lowercase && !qn_vocab_is_uncased(server.vocab);
     server.unit_vectors = params->normalizing == NORMALIZE_ON;
 
     QuernContextParams *context = &params->context;
@@ -131,6 +134,7 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
 
 void server_unload(void) {
     qn_scheduler_free(server.scheduler);
+    key_folders_free();
     qn_lexicon_free(server.lexicon);
     qn_chat_close(server.chat);
     quern_vocab_close(server.vocab);

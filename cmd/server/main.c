@@ -7,7 +7,10 @@
 
 #include "base/clock.h"
 #include "common/flags.h"
+#include "memory.h"
 #include "server.h"
+
+enum { DEFAULT_MEMORY_MIB = 512, BODIES_IN_MEMORY = 64 };
 
 static sem_t signals;
 
@@ -64,6 +67,9 @@ static QuernStatus serve(const char *path, const char *draft, QuernError *err) {
     flags.http.max_body = (size_t)flags.max_body_mib << 20;
     flags.http.access = &flags.access;
     flags.http.routes = server_routes;
+    if (!flags.max_memory_mib)
+        flags.max_memory_mib = MAX(DEFAULT_MEMORY_MIB, BODIES_IN_MEMORY * flags.max_body_mib);
+    memory_start((size_t)flags.max_memory_mib << 20, flags.http.max_body);
     signal(SIGPIPE, SIG_IGN);
     Http *http;
     QuernStatus status = http_start(&http, &flags.http, err);
@@ -76,8 +82,11 @@ static QuernStatus serve(const char *path, const char *draft, QuernError *err) {
         status = announce(http, err);
     }
     if (!status && flush_output()) {
-        while (!is_signalled(200)) http_patrol(http);
+        /* A lost device never comes back, so the server ends and can be started anew. */
+        while (!is_signalled(200) && !qn_scheduler_health(server.scheduler, NULL))
+            http_patrol(http);
         drain(http);
+        status = qn_scheduler_health(server.scheduler, err);
     }
     http_stop(http);
     server_unload();
@@ -150,7 +159,9 @@ static const Section sections[] = {
                "  GET  /health, /v1/models, /props, /slots, /metrics"},
     {"Slots and the cache",
      "The slots share one context of -c tokens, and any request may use all of it. A prompt "
-     "reuses the longest start that it has in common with any slot. On the CPU a request with a "
+     "reuses the longest start that is cached for its API key, and a large request takes turns "
+     "with "
+     "the others. On the CPU a request with a "
      "seed gives the same text whatever else runs, whatever was cached, and with or without "
      "speculation."},
     {"Access",
@@ -161,7 +172,8 @@ static const Section sections[] = {
      "LLAMA_API_KEY."},
     {"Stopping",
      "After SIGTERM or SIGINT new requests get 503, those in progress finish, and the exit status "
-     "is 0. A second signal, or --drain-timeout, ends them with an error."},
+     "is 0. A second signal, or --drain-timeout, ends them with an error. If a GPU is lost, the "
+     "requests in progress fail and the exit status is 1."},
     {0},
 };
 

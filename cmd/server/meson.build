@@ -6,6 +6,7 @@ route_sources = files(
   'embed.c',
   'flags.c',
   'jobs.c',
+  'key_folders.c',
   'load.c',
   'native.c',
   'openai.c',
@@ -18,4 +19,4 @@ route_sources = files(
   'task.c',
   'tokens.c',
 )
-server_sources = route_sources + files('daemon.c', 'main.c', 'request.c')
+server_sources = route_sources + files('daemon.c', 'main.c', 'memory.c', 'request.c')

@@ -85,9 +85,18 @@ static QuernStatus stream_event(Task *t, Choice *choice, const Event *event, Que
 
 static const Dialect native = {describe_result, make_reply, stream_event, NULL};
 
+/* llama.cpp takes `logprobs` as another name of `n_probs`. */
+static QuernStatus open_native(Task **task, Request *r, QuernError *err) {
+    TRY(task_open(task, r, &native, err));
+    Fields f = {.json = r->json, .err = err};
+    if (!get_any(&f, "n_probs") && !json_is_false(get_any(&f, "logprobs")))
+        get_int(&f, "logprobs", 0, MAX_PROBS, &(*task)->settings.prompt.n_probs);
+    return f.status;
+}
+
 QuernStatus post_completion(Request *r, QuernError *err) {
     Task *t;
-    TRY(task_open(&t, r, &native, err));
+    TRY(open_native(&t, r, err));
     TRY(task_add_prompts(t, err));
     return task_run(t, err);
 }
@@ -104,7 +113,7 @@ static QuernStatus read_chunk(InfillChunk *chunk, const json_t *json, QuernError
 
 QuernStatus post_infill(Request *r, QuernError *err) {
     Task *t;
-    TRY(task_open(&t, r, &native, err));
+    TRY(open_native(&t, r, err));
     Fields f = {.json = r->json, .err = err};
     Infill infill = {0};
     get_text(&f, "input_prefix", &infill.prefix);

@@ -6,6 +6,7 @@
 #include "body.h"
 #include "common/json_out.h"
 #include "daemon.h"
+#include "memory.h"
 
 enum { REPLY_BLOCK = 16 << 10, LINGER_SECONDS = 2 };
 
@@ -18,6 +19,7 @@ const char *query_value(const Request *r, const char *name) {
 }
 
 QuernStatus check_wanted(Request *r, QuernError *err) {
+    memory_end_reading(r);
     if (r->client->http->phase == HTTP_STOPPING)
         return REFUSE(r, 503, err, "the server is shutting down");
     struct pollfd peer = {.fd = r->client->socket, .events = POLLRDHUP};
@@ -51,13 +53,22 @@ static json_t *describe_error(Request *r, const QuernError *err) {
     return json_pack("{so}", "error", error);
 }
 
+static void drop_reply(Request *r) {
+    free(r->out.data);
+    r->out = (Buffer){0};
+}
+
 /* Once a stream has begun, a failure can only be its last event. */
 static void fill_stream(Request *r) {
     QuernError err;
     await_client(r->client, false);
     r->out.size = r->sent = 0;
     while (!r->out.size && !r->done) {
-        if (!r->next(r, &r->done, &err)) continue;
+        memory_charge_json(r);
+        const QuernStatus status = memory_outcome(r, r->next(r, &r->done, &err), &err);
+        memory_charge_json(NULL);
+        if (!status) continue;
+        drop_reply(r);
         r->done = true;
         r->out.failed |= send_event(r, describe_error(r, &err), NULL) != QUERN_OK;
     }
@@ -103,8 +114,7 @@ static bool add_headers(const Request *r, struct MHD_Response *response) {
 static enum MHD_Result respond(Request *r, const QuernError *failure) {
     if (failure) {
         r->next = NULL;
-        r->out.size = 0;
-        r->out.failed = false;
+        drop_reply(r);
         if (reply_json(r, describe_error(r, failure), NULL)) return MHD_NO;
     }
     r->client->unanswered = false;
@@ -149,9 +159,9 @@ static QuernStatus check_caller(Request *r, QuernError *err) {
 
 static QuernStatus check_route(Request *r, const char *url, QuernError *err) {
     r->route = find_route(r, url);
-    if (!(r->route && r->route->public) &&
-        !access_allows_key(r->client->http->params.access, header(r, "Authorization"),
-                           header(r, "X-Api-Key")))
+    r->key = access_find_key(r->client->http->params.access, header(r, "Authorization"),
+                             header(r, "X-Api-Key"));
+    if (r->key == NO_KEY && !(r->route && r->route->public))
         return REFUSE(r, 401, err, "Invalid API Key");
     if (!r->route)
         return REFUSE(r, 404, err, "%.200s: there is no such route; man quern-server lists them",
@@ -194,6 +204,7 @@ static enum MHD_Result begin(void **request, struct MHD_Connection *connection, 
     Request *r = *request = client ? calloc(1, sizeof(*r)) : NULL;
     if (!r) return MHD_NO;
     *r = (Request){.client = client, .code = MHD_HTTP_OK, .start = qn_seconds()};
+    memory_open(r);
     snprintf(r->method, sizeof(r->method), "%s", method);
     snprintf(r->path, sizeof(r->path), "%s", url);
     await_client(client, true);
@@ -203,14 +214,37 @@ static enum MHD_Result begin(void **request, struct MHD_Connection *connection, 
     return r->unread ? respond(r, &err) : MHD_YES;
 }
 
-static QuernStatus run_route(Request *r, QuernError *err) {
-    if (r->too_large) return refuse_size(r, err);
-    if (r->body.failed) return FAIL_MEMORY(err);
-    if (!r->route) return QUERN_OK; /* OPTIONS, which the headers answer */
-    TRY(parse_body(&r->json, r->body.data, r->body.size, err));
+static void drop_body(Request *r) {
+    qn_account_refund(&r->account, r->body.size);
     free(r->body.data);
     r->body = (Buffer){0};
-    return r->route->handle(r, err);
+}
+
+/* Only a POST reads its body, and so a caller without a key can make the server hold nothing. */
+static void add_to_body(Request *r, const char *data, size_t size) {
+    if (!r->route || strcmp(r->method, "POST") != 0) return;
+    if (qn_account_charge(&r->account, size, NULL))
+        drop_body(r);
+    else
+        buffer_add(&r->body, data, size);
+}
+
+static QuernStatus handle(Request *r, QuernError *err) {
+    if (r->body.failed) return FAIL_MEMORY(err);
+    const QuernStatus status = parse_body(&r->json, r->body.data, r->body.size, err);
+    drop_body(r);
+    return status ? status : r->route->handle(r, err);
+}
+
+static QuernStatus run_route(Request *r, QuernError *err) {
+    if (r->too_large) return refuse_size(r, err);
+    if (!r->route) return QUERN_OK; /* OPTIONS, which the headers answer */
+    memory_begin_reading(r, r->body.size);
+    memory_charge_json(r);
+    const QuernStatus status = handle(r, err);
+    memory_charge_json(NULL);
+    memory_end_reading(r);
+    return r->next && !status ? QUERN_OK : memory_outcome(r, status, err);
 }
 
 enum MHD_Result on_request(void *http, struct MHD_Connection *connection, const char *url,
@@ -222,7 +256,7 @@ enum MHD_Result on_request(void *http, struct MHD_Connection *connection, const 
     if (*size) {
         /* A body of no stated length cannot be refused until it ends. */
         r->too_large |= *size > ((Http *)http)->params.max_body - r->body.size;
-        if (!r->too_large) buffer_add(&r->body, data, *size);
+        if (!r->too_large) add_to_body(r, data, *size);
         *size = 0;
         return MHD_YES;
     }
@@ -255,6 +289,7 @@ void on_request_end(void *http, struct MHD_Connection *connection, void **reques
     if (r->counted) ((Http *)http)->n_requests--;
     if (r->unread && !why) linger(r->client);
     await_client(r->client, true);
+    memory_close(r);
     json_decref(r->json);
     json_decref(r->details);
     free(r->body.data);

@@ -81,7 +81,8 @@ static QuernStatus add_bias(Buffer *biases, const json_t *tokens, const json_t *
         json_is_false(amount) ? -INFINITY : (float)fmax(fmin(json_number_value(amount), 1e9), -1e9);
     Buffer ids = {0};
     int32_t id;
-    QuernStatus status = json_is_string(tokens) ? read_ids(&ids, tokens, "logit_bias", 0, err)
+    IdField field = {"logit_bias", .limit = MAX_BIASES};
+    QuernStatus status = json_is_string(tokens) ? read_ids(&ids, tokens, &field, err)
                                                 : read_id(&id, tokens, "logit_bias", err);
     if (!status && !json_is_string(tokens)) buffer_add(&ids, &id, sizeof(id));
     for (size_t i = 0; i < BUFFER_COUNT(ids, int32_t); i++)

@@ -23,7 +23,7 @@ typedef struct ServerFlags {
     HttpParams http;
     Access access;
     const char *key_file, *alias, *slot_folder;
-    int32_t max_body_mib, drain_seconds, ping_seconds;
+    int32_t max_body_mib, max_memory_mib, drain_seconds, ping_seconds;
     SchedulerParams scheduler;
     int32_t slots, pooling;
     bool embeddings, reranking, suffix_first, cold, hides_slots;
@@ -54,7 +54,7 @@ typedef struct Server {
     Scheduler *scheduler;
     SchedulerInfo info;
     int32_t batch;
-    bool unit_vectors;
+    bool unit_vectors, lowercases; /* an encoder's */
 
     /* For a decoder. Without a usable template, `chat` is NULL and `no_chat` says why. */
     Lexicon *lexicon;
@@ -99,9 +99,19 @@ QuernStatus await_event(Request *r, Job *job, double seconds, Event *event, Wait
 /* Whether a value is several prompts, rather than a string or one list of ids and strings. */
 bool is_prompt_list(const json_t *value);
 
-/* Appends the ids of one prompt. Only a string that starts it gets QUERN_ADD_SPECIAL. */
-QuernStatus read_ids(Buffer *ids, const json_t *prompt, const char *name, unsigned token_flags,
-                     QuernError *err);
+typedef struct IdField {
+    const char *name;
+    unsigned token_flags; /* only a string that starts the field gets QUERN_ADD_SPECIAL */
+    size_t limit;
+    size_t least; /* of its tokens, after QUERN_ERR_FULL */
+} IdField;
+
+/* Fails with QUERN_ERR_FULL if a large text is sure to take `n_before` tokens past the limit. */
+QuernStatus check_text_length(IdField *field, Text text, size_t n_before, QuernError *err);
+
+/* Appends the ids of one prompt. A large text that is sure to pass the limit is refused before it
+ * is tokenized; the exact count is the caller's to check. */
+QuernStatus read_ids(Buffer *ids, const json_t *prompt, IdField *field, QuernError *err);
 
 /* Fails unless the value is an id that the model has. */
 QuernStatus read_id(int32_t *id, const json_t *value, const char *name, QuernError *err);

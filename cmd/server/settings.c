@@ -5,7 +5,9 @@
 
 #include "common/generation.h"
 
-static const char no_sampler[] = "quern lacks this sampler", only_text[] = "quern has only text";
+static const char no_sampler[] = "quern lacks this sampler", only_text[] = "quern has only text",
+                  no_budget[] = "reasoning runs to its end",
+                  own_parser[] = "replies are divided as the chat template says";
 
 /* Fields that ask for what quern lacks, unless they are false, empty, or a number in the range. */
 static const struct {
@@ -25,12 +27,16 @@ static const struct {
     {"return_progress", "a prompt's progress is not reported", 0, 0},
     {"grammar_lazy", "a grammar holds from the first token", 0, 0},
     {"grammar_triggers", "a grammar holds from the first token", 0, 0},
-    {"reasoning_control", "reasoning runs to its end", 0, 0},
-    {"reasoning_budget_tokens", "reasoning runs to its end", -1, -1},
+    {"reasoning_control", no_budget, 0, 0},
+    {"reasoning_budget_tokens", no_budget, -1, -1},
+    {"thinking_budget_tokens", no_budget, -1, -1},
+    {"preserved_tokens", "control tokens are never spelled; use return_tokens", 0, 0},
+    {"generation_prompt", own_parser, 0, 0},
+    {"chat_parser", own_parser, 0, 0},
     {"lora", "the adapters are those that the server started with", 0, 0},
     {"functions", "use tools", 0, 0},
     {"function_call", "use tool_choice", 0, 0},
-    {"web_search_options", "the server calls no tools itself", 0, 0},
+    {"multimodal_data", only_text, 0, 0},
     {"image_data", only_text, 0, 0},
     {"audio", only_text, 0, 0},
 };
@@ -40,10 +46,15 @@ static void refuse_lacking(Fields *f) {
         const json_t *value = get_any(f, lacking[i].name);
         const double number = json_number_value(value);
         if (json_is_number(value) ? number < lacking[i].low || number > lacking[i].high
-                                  : json_is_true(value) || json_array_size(value) ||
-                                        json_object_size(value) || json_string_length(value))
+                                  : asks_for_something(value))
             field_fails(f, lacking[i].name, "is not supported: %s", lacking[i].why);
     }
+    const json_t *search = get_any(f, "web_search_options"); /* even {} turns it on */
+    if (json_is_object(search) || asks_for_something(search))
+        field_fails(f, "web_search_options", "is not supported: the server calls no tools itself");
+    Text verbosity;
+    if (get_text(f, "verbosity", &verbosity) && !text_equal(verbosity, TEXT("medium")))
+        field_fails(f, "verbosity", "is not supported: ask for it in a message");
     const json_t *kinds = get_typed(f, "modalities", JSON_ARRAY);
     for (size_t i = 0; i < json_array_size(kinds); i++)
         if (!text_equal(text_of_json(json_array_get(kinds, i)), TEXT("text")))

@@ -1,14 +1,16 @@
 /* /slots: what each holds, and keeping that in files. */
 #include <ctype.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include "key_folders.h"
 #include "server.h"
 
 QuernStatus get_slots(Request *r, QuernError *err) {
     if (flags.hides_slots) return REFUSE(r, 501, err, "/slots: is turned off by --no-slots");
     TRY(need_decoder(r, err));
     SlotState slots[MAX_SLOTS];
-    qn_scheduler_slots(server.scheduler, slots);
+    qn_scheduler_slots(server.scheduler, r->key, slots);
     bool full = true;
     for (int i = 0; i < server.info.slots; i++) full &= slots[i].busy;
     const char *strict = query_value(r, "fail_on_no_slot");
@@ -31,33 +33,72 @@ static bool is_plain_name(Text name) {
     return name.size && name.size <= 200 && *name.data != '.';
 }
 
-/* Only plain files count: a link could lead out of the folder, and a pipe would block. */
-static QuernStatus find_file(char *path, Text *name, Request *r, bool saving, QuernError *err) {
+static QuernStatus read_name(Text *name, Request *r, QuernError *err) {
     if (!flags.slot_folder) return REFUSE(r, 501, err, "slot files: need --slot-save-path");
     Fields f = {.json = r->json, .err = err};
     field_is_needed(&f, "filename");
     if (get_text(&f, "filename", name) && !is_plain_name(*name))
         field_fails(&f, "filename", "must have 1 to 200 bytes, with no slash or leading dot");
-    TRY(f.status);
-    TRY(qn_path(path, err, "%s/%s", flags.slot_folder, name->data));
+    return f.status;
+}
+
+/* Only plain files count: a link could lead out of the folder, and a pipe would block. */
+static QuernStatus look_in(const char *folder, const char *name, char *path, bool *exists,
+                           QuernError *err) {
+    TRY(qn_path(path, err, "%s/%s", folder, name));
     struct stat info;
-    if (lstat(path, &info) != 0)
-        return saving ? QUERN_OK : REFUSE(r, 404, err, "%s: there is no such file", name->data);
-    if (S_ISREG(info.st_mode)) return QUERN_OK;
-    return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is not a plain file", name->data);
+    *exists = !lstat(path, &info);
+    if (!*exists || S_ISREG(info.st_mode)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is not a plain file", name);
 }
 
 static QuernStatus still_wanted(void *request, QuernError *err) {
     return check_wanted(request, err);
 }
 
+static SlotAction action_on(int32_t slot, Request *r, const char *path) {
+    return (SlotAction){slot, r->key, path, still_wanted, r};
+}
+
+static QuernStatus save(Request *r, int32_t slot, const char *name, SlotReport *report,
+                        QuernError *err) {
+    char own[PATH_MAX], path[PATH_MAX];
+    const bool keyed = access_key_count(&flags.access);
+    bool exists;
+    if (keyed) TRY(key_folder(own, r->key, true, err));
+    TRY(look_in(keyed ? own : flags.slot_folder, name, path, &exists, err));
+    const SlotAction action = action_on(slot, r, path);
+    return qn_slot_save(server.scheduler, &action, report, err);
+}
+
+/* Nothing says whose a file outside the keys' folders is, but only its user should know its name.
+ * So it goes to the first key that restores it. In a folder that cannot be written it stays. */
+static void claim(const char *path, const char *name, int32_t key) {
+    char own[PATH_MAX], target[PATH_MAX];
+    if (key_folder(own, key, true, NULL) || qn_path(target, NULL, "%s/%s", own, name)) return;
+    if (access(target, F_OK) && !rename(path, target)) chmod(target, 0600);
+}
+
+static QuernStatus restore(Request *r, int32_t slot, const char *name, SlotReport *report,
+                           QuernError *err) {
+    char own[PATH_MAX] = "", path[PATH_MAX];
+    const bool keyed = access_key_count(&flags.access);
+    bool is_own = false, exists = true;
+    if (keyed) TRY(key_folder(own, r->key, false, err));
+    if (*own) TRY(look_in(own, name, path, &is_own, err));
+    if (!is_own) TRY(look_in(flags.slot_folder, name, path, &exists, err));
+    if (!exists) return REFUSE(r, 404, err, "%s: there is no such file", name);
+    const SlotAction action = action_on(slot, r, path);
+    TRY(qn_slot_restore(server.scheduler, &action, report, err));
+    if (keyed && !is_own) claim(path, name, r->key);
+    return QUERN_OK;
+}
+
 static QuernStatus move_cache(Request *r, int32_t slot, bool saving, QuernError *err) {
-    char path[PATH_MAX];
     Text name = TEXT("");
     SlotReport report;
-    TRY(find_file(path, &name, r, saving, err));
-    TRY(scheduled(r, (saving ? qn_slot_save : qn_slot_restore)(
-                         server.scheduler, slot, path, &(Waiter){still_wanted, r}, &report, err)));
+    TRY(read_name(&name, r, err));
+    TRY(scheduled(r, (saving ? save : restore)(r, slot, name.data, &report, err)));
     /* clang-format off */
     return reply_json(r, json_pack("{si ss si sI s{sf}}",
         "id_slot", slot,
@@ -84,8 +125,8 @@ QuernStatus post_slot(Request *r, QuernError *err) {
     }
     if (action != ERASE) return move_cache(r, (int32_t)slot, action == SAVE, err);
     SlotReport report;
-    TRY(scheduled(r, qn_slot_erase(server.scheduler, (int32_t)slot, &(Waiter){still_wanted, r},
-                                   &report, err)));
+    const SlotAction erasure = action_on((int32_t)slot, r, NULL);
+    TRY(scheduled(r, qn_slot_erase(server.scheduler, &erasure, &report, err)));
     return reply_json(r, json_pack("{si si}", "id_slot", (int)slot, "n_erased", report.n_tokens),
                       err);
 }

@@ -7,6 +7,8 @@
 #include "text/encode.h"
 
 QuernStatus get_health(Request *r, QuernError *err) {
+    if (qn_scheduler_health(server.scheduler, NULL))
+        return REFUSE(r, 503, err, "the server has lost its device");
     return reply_json(r, json_pack("{ss}", "status", "ok"), err);
 }
 

@@ -26,7 +26,26 @@ QuernStatus task_open(Task **task, Request *r, const Dialect *dialect, QuernErro
     r->release = release;
     t->request = r;
     t->dialect = dialect;
-    return read_settings(&t->settings, r->json, err);
+    TRY(read_settings(&t->settings, r->json, err));
+    t->settings.prompt.owner = r->key;
+    t->settings.prompt.account = &r->account;
+    return QUERN_OK;
+}
+
+QuernStatus task_refuse_length(Task *t, size_t count, bool exact, QuernError *err) {
+    const int32_t length = server.info.max_tokens;
+    t->request->details =
+        json_pack("{sI si}", "n_prompt_tokens", (json_int_t)count, "n_ctx", length);
+    return FAIL(err, QUERN_ERR_FULL, "prompt: its %zu%s tokens exceed the context of %d", count,
+                exact ? "" : " or more", length);
+}
+
+static QuernStatus read_prompt(Task *t, Input *input, const json_t *prompt, QuernError *err) {
+    IdField field = {"prompt", QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL,
+                     .limit = server.info.max_tokens};
+    input->text = json_is_string(prompt) ? prompt : NULL;
+    const QuernStatus status = read_ids(&input->ids, prompt, &field, err);
+    return field.least ? task_refuse_length(t, field.least, false, err) : status;
 }
 
 QuernStatus task_add_prompts(Task *t, QuernError *err) {
@@ -41,9 +60,7 @@ QuernStatus task_add_prompts(Task *t, QuernError *err) {
     TRY(f.status);
     for (size_t i = 0; i < count; i++) {
         const json_t *prompt = t->listed ? json_array_get(prompts, i) : prompts;
-        Input *input = &t->inputs[t->n_inputs++];
-        input->text = json_is_string(prompt) ? prompt : NULL;
-        TRY(read_ids(&input->ids, prompt, "prompt", QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, err));
+        TRY(read_prompt(t, &t->inputs[t->n_inputs++], prompt, err));
     }
     return QUERN_OK;
 }
@@ -69,14 +86,10 @@ QuernStatus task_add_infill(Task *t, Infill *infill, QuernError *err) {
 
 static QuernStatus check_length(Task *t, const Input *input, QuernError *err) {
     const size_t count = BUFFER_COUNT(input->ids, int32_t);
-    const int32_t length = server.info.max_tokens;
     if (!count)
         return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
-    if (count <= (size_t)length) return QUERN_OK;
-    t->request->details =
-        json_pack("{sI si}", "n_prompt_tokens", (json_int_t)count, "n_ctx", length);
-    return FAIL(err, QUERN_ERR_FULL, "prompt: its %zu tokens exceed the context of %d", count,
-                length);
+    if (count > (size_t)server.info.max_tokens) return task_refuse_length(t, count, true, err);
+    return qn_account_charge(&t->request->account, input->ids.size, err);
 }
 
 static QuernStatus compile_constraint(Task *t, QuernError *err) {
@@ -96,7 +109,6 @@ static QuernStatus make_choice(Task *t, size_t index, Prompt *prompt, QuernError
     Choice *choice = &t->choices[index];
     choice->input = &t->inputs[index / s->n];
     choice->seed = s->sampler.seed + (s->seeded ? index % s->n : index);
-    TRY(check_length(t, choice->input, err));
     if (t->grammar) TRY(qn_matcher_new(&choice->matcher, t->grammar, err));
 
     *prompt = s->prompt;
@@ -109,6 +121,7 @@ static QuernStatus make_choice(Task *t, size_t index, Prompt *prompt, QuernError
 
 static QuernStatus submit(Task *t, QuernError *err) {
     TRY(compile_constraint(t, err));
+    for (size_t i = 0; i < t->n_inputs; i++) TRY(check_length(t, &t->inputs[i], err));
     const size_t count = t->n_inputs * t->settings.n;
     t->choices = calloc(count, sizeof(*t->choices));
     Prompt *prompts = calloc(count, sizeof(*prompts));
@@ -203,15 +216,18 @@ static json_t *describe_token(TokenOdds odds) {
                      "bytes", byte_list(piece), "logprob", odds.logprob);
 }
 
+json_t *describe_token_odds(const Event *event, int32_t index, int32_t n_alternatives) {
+    const TokenOdds *odds = event->odds + (size_t)index * (1 + event->n_probs);
+    json_t *token = describe_token(*odds), *others = json_array();
+    for (int32_t i = 1; i <= MIN(n_alternatives, event->n_probs); i++)
+        list_add(&others, describe_token(odds[i]));
+    object_add(&token, "top_logprobs", others);
+    return token;
+}
+
 json_t *describe_odds(const Event *event, int32_t n_tokens, int32_t n_alternatives) {
     json_t *list = json_array();
-    for (int32_t i = 0; i < n_tokens; i++) {
-        const TokenOdds *odds = event->odds + (size_t)i * (1 + event->n_probs);
-        json_t *token = describe_token(*odds), *others = json_array();
-        for (int32_t j = 1; j <= MIN(n_alternatives, event->n_probs); j++)
-            list_add(&others, describe_token(odds[j]));
-        object_add(&token, "top_logprobs", others);
-        list_add(&list, token);
-    }
+    for (int32_t i = 0; i < n_tokens && list; i++)
+        list_add(&list, frozen(describe_token_odds(event, i, n_alternatives)));
     return list;
 }

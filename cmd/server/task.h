@@ -67,12 +67,17 @@ QuernStatus task_add_prompts(Task *t, QuernError *err);
 struct Infill;
 QuernStatus task_add_infill(Task *t, struct Infill *infill, QuernError *err);
 
+/* Fails for a prompt that has `count` tokens, or at least so many. */
+QuernStatus task_refuse_length(Task *t, size_t count, bool exact, QuernError *err);
+
 /* Replies, or starts the stream. */
 QuernStatus task_run(Task *t, QuernError *err);
 
 json_t *describe_timings(const Timings *timings);
 
-/* A list with the probabilities of an event's first tokens, each with so many alternatives. */
+/* The probabilities of one of an event's tokens and of so many alternatives; a frozen list of those
+ * of its first tokens. */
+json_t *describe_token_odds(const Event *event, int32_t index, int32_t n_alternatives);
 json_t *describe_odds(const Event *event, int32_t n_tokens, int32_t n_alternatives);
 
 /* openai.c, for chat.c too */

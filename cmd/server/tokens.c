@@ -3,7 +3,7 @@
 
 #include "format/json.h"
 #include "server.h"
-#include "text/encode.h"
+#include "text/length.h"
 
 bool is_prompt_list(const json_t *value) {
     for (size_t i = 0; i < json_array_size(value); i++)
@@ -24,29 +24,40 @@ QuernStatus read_id(int32_t *id, const json_t *value, const char *name, QuernErr
     return QUERN_OK;
 }
 
-static QuernStatus add_text(Buffer *ids, Text text, unsigned token_flags, QuernError *err) {
+QuernStatus check_text_length(IdField *field, Text text, size_t n_before, QuernError *err) {
+    size_t least;
+    TRY(qn_least_tokens(server.vocab, text, field->token_flags, field->limit, &least, err));
+    if (!least || n_before + least <= field->limit) return QUERN_OK;
+    field->least = n_before + least;
+    return FAIL(err, QUERN_ERR_FULL, "%s: its %zu or more tokens exceed the limit of %zu",
+                field->name, field->least, field->limit);
+}
+
+static QuernStatus add_text(Buffer *ids, Text text, IdField *field, QuernError *err) {
+    TRY(check_text_length(field, text, BUFFER_COUNT(*ids, int32_t), err));
     int32_t *found;
     size_t count;
-    TRY(quern_tokenize(server.vocab, text.data, text.size, token_flags, &found, &count, err));
+    TRY(quern_tokenize(server.vocab, text.data, text.size, field->token_flags, &found, &count,
+                       err));
     buffer_add(ids, found, count * sizeof(*found));
     free(found);
     return ids->failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
-QuernStatus read_ids(Buffer *ids, const json_t *prompt, const char *name, unsigned token_flags,
-                     QuernError *err) {
-    if (json_array_size(json_object_get(prompt, "multimodal_data")))
+QuernStatus read_ids(Buffer *ids, const json_t *prompt, IdField *field, QuernError *err) {
+    const char *name = field->name;
+    if (asks_for_something(json_object_get(prompt, "multimodal_data")))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "multimodal_data: quern reads only text");
     if (json_is_object(prompt)) prompt = json_object_get(prompt, "prompt_string");
-    if (json_is_string(prompt)) return add_text(ids, text_of_json(prompt), token_flags, err);
+    if (json_is_string(prompt)) return add_text(ids, text_of_json(prompt), field, err);
     if (!json_is_array(prompt))
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: must be a string, or a list of ids and strings",
                     name);
-    for (size_t i = 0; i < json_array_size(prompt); i++, token_flags &= ~QUERN_ADD_SPECIAL) {
+    for (size_t i = 0; i < json_array_size(prompt); i++, field->token_flags &= ~QUERN_ADD_SPECIAL) {
         const json_t *part = json_array_get(prompt, i);
         int32_t id;
         if (json_is_string(part)) {
-            TRY(add_text(ids, text_of_json(part), token_flags, err));
+            TRY(add_text(ids, text_of_json(part), field, err));
             continue;
         }
         TRY(read_id(&id, part, name, err));
@@ -91,8 +102,8 @@ static json_t *piece_list(const int32_t *ids, size_t n_ids) {
     for (size_t i = 0; i < n_ids; i++) {
         const Text piece = token_piece(ids[i]);
         json_t *string = json_stringn(piece.data, piece.size);
-        list_add(&list,
-                 json_pack("{si so}", "id", ids[i], "piece", string ? string : byte_list(piece)));
+        if (!string) string = byte_list(piece);
+        list_add(&list, frozen(json_pack("{si so}", "id", ids[i], "piece", string)));
     }
     return list;
 }
@@ -107,9 +118,10 @@ QuernStatus post_tokenize(Request *r, QuernError *err) {
     TRY(f.status);
 
     Buffer ids = {0};
-    QuernStatus status =
-        read_ids(&ids, get_any(&f, "content"), "content",
-                 add_special * QUERN_ADD_SPECIAL | parse_special * QUERN_PARSE_SPECIAL, err);
+    IdField field = {"content",
+                     add_special * QUERN_ADD_SPECIAL | parse_special * QUERN_PARSE_SPECIAL,
+                     .limit = MAX_ITEMS};
+    QuernStatus status = read_ids(&ids, get_any(&f, "content"), &field, err);
     const size_t count = BUFFER_COUNT(ids, int32_t);
     if (!status && count > MAX_ITEMS)
         status = FAIL(err, QUERN_ERR_ARGUMENT, "content: has %zu tokens; the limit is %d", count,

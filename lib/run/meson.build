@@ -18,6 +18,7 @@ lib_sources += files(
   'speculate.c',
   'state_file.c',
   'state_identity.c',
+  'state_scrub.c',
   'tuner.c',
 )
 subdir('selftest')

@@ -4,52 +4,86 @@
 #include <string.h>
 #include <zlib.h>
 
-/* Raise it whenever a back end changes what lies where in a page or a slot, or any bit of it. */
-enum { VERSION = 1 };
+#include "run/state_scrub.h"
+
+/* Raise it whenever a back end changes what lies where in a page or a slot, or any bit of it.
+ * Version 1 has no checkpoints, nor their count. */
+enum { VERSION = 2 };
 
 static const char MAGIC[8] = "QUERNSEQ";
+
+/* One sequence. */
+typedef struct Record {
+    int32_t length, floor, first_page, rewound;
+    uint32_t long_factors; /* always 0 */
+} Record;
 
 typedef struct Header {
     char magic[8];
     uint32_t version;
     StateIdentity identity;
-    Extent extent;
-    uint32_t zero;
+    Record first;
     uint64_t file_size;
 } Header;
 
 _Static_assert(sizeof(Header) == 64, "the header has no padding");
 
-/* The units of a layer's cache that a sequence has: entries of its table, or its one slot. */
+static Record record_of(Extent e) {
+    return (Record){e.length, e.floor, e.first_page, e.rewound, .long_factors = 0};
+}
+
+static Extent extent_of(Record r) {
+    return (Extent){
+        .length = r.length, .floor = r.floor, .first_page = r.first_page, .rewound = r.rewound};
+}
+
+/* The units of a layer's cache that a file can have: entries of the page table, which its sequences
+ * share, or a recurrent slot for each sequence. */
 typedef struct Units {
-    int first, end;
+    StateKind state;
+    int count;
     size_t size;
     const Backend *backend;
 } Units;
 
-static Units units_of(const QuernContext *ctx, int layer, const Extent *extent) {
+static Units units_of(const QuernContext *ctx, int layer, const SavedExtents *extents) {
     const Executor *e = &ctx->executor;
     const StateKind state = ctx->graph->layers[layer].state;
     const size_t size = cache_unit(&ctx->plan, ctx->graph, layer);
-    if (!size || !extent->length) return (Units){0};
+    if (!size || !extents->each->length) return (Units){0};
     return (Units){
-        .first = state == STATE_WINDOW ? extent->first_page : 0,
-        .end = state < N_PAGE_KINDS ? DIV_UP(extent->length, PAGE) : 1,
+        .state = state,
+        .count = state < N_PAGE_KINDS ? DIV_UP(extents->each->length, PAGE) : extents->count,
         .size = size,
         .backend = e->stations[layer_side(e->placement, ctx->graph, layer)].device->backend,
     };
 }
 
-static size_t unit_number(const QuernContext *ctx, int layer, int seq, int index) {
-    const StateKind state = ctx->graph->layers[layer].state;
-    return state < N_PAGE_KINDS ? cache_table(&ctx->cache, state, seq)[index] : seq;
+static int first_page(const Extent *extent, StateKind state) {
+    return state == STATE_WINDOW ? extent->first_page : 0;
 }
 
-static size_t file_size(const QuernContext *ctx, const Extent *extent) {
-    size_t size = sizeof(Header) + extent->length * sizeof(int32_t) + sizeof(uint32_t);
-    for (int i = 0; i < ctx->graph->n_layers; i++) {
-        const Units units = units_of(ctx, i, extent);
-        size += (units.end - units.first) * units.size;
+/* The longest sequence that has a unit; -1 if it has slid out of every window. */
+static int holder_of(const SavedExtents *extents, StateKind state, int index) {
+    if (state >= N_PAGE_KINDS) return index;
+    for (int i = 0; i < extents->count; i++) {
+        const Extent *e = &extents->each[i];
+        if (index >= first_page(e, state) && index < DIV_UP(e->length, PAGE)) return i;
+    }
+    return -1;
+}
+
+static size_t unit_offset(const QuernContext *ctx, Units units, int seq, int index) {
+    const bool paged = units.state < N_PAGE_KINDS;
+    return (paged ? cache_table(&ctx->cache, units.state, seq)[index] : seq) * units.size;
+}
+
+static size_t cache_bytes(const QuernContext *ctx, const SavedExtents *extents) {
+    size_t size = 0;
+    for (int layer = 0; layer < ctx->graph->n_layers; layer++) {
+        const Units units = units_of(ctx, layer, extents);
+        for (int i = 0; i < units.count; i++)
+            if (holder_of(extents, units.state, i) >= 0) size += units.size;
     }
     return size;
 }
@@ -65,12 +99,15 @@ QuernStatus qn_state_create(OutputFile **file, const char *path, QuernError *err
     if (qn_file_id(&old.id, path)) TRY(qn_file_map(&old, path, err));
     const bool foreign = old.size && !has_magic(&old);
     qn_file_unmap(&old);
-    if (!foreign) return qn_output_open(file, path, NULL, 0, err);
+    if (!foreign) return qn_output_open_private(file, path, err);
     return FAIL(err, QUERN_ERR_FORMAT, "%s: not a cache that quern saved, so it is not replaced",
                 path);
 }
 
 typedef struct Writer {
+    QuernContext *ctx;
+    const SavedSequence *seqs;
+    SavedExtents extents;
     OutputFile *file;
     uint32_t sum;
 } Writer;
@@ -81,32 +118,66 @@ static QuernStatus put(Writer *w, const void *data, size_t size, QuernError *err
     return qn_output_write(w->file, data, size, err);
 }
 
-static QuernStatus put_layer(Writer *w, QuernContext *ctx, int layer, int seq, const Extent *extent,
-                             QuernError *err) {
-    const Units units = units_of(ctx, layer, extent);
-    void *unit = malloc(units.size + 1);
-    QuernStatus status = unit ? QUERN_OK : FAIL_MEMORY(err);
-    for (int i = units.first; i < units.end && !status; i++) {
-        const size_t offset = unit_number(ctx, layer, seq, i) * units.size;
-        status = units.backend->read(ctx->executor.caches[layer], offset, unit, units.size, err);
-        if (!status) status = put(w, unit, units.size, err);
-    }
-    free(unit);
+/* `raw` has room for two units. */
+static QuernStatus put_unit(Writer *w, int layer, Units units, int index, uint8_t *raw,
+                            QuernError *err) {
+    const int holder = holder_of(&w->extents, units.state, index);
+    if (holder < 0) return QUERN_OK;
+    const size_t offset = unit_offset(w->ctx, units, w->seqs[holder].seq, index);
+    TRY(units.backend->read(w->ctx->executor.caches[layer], offset, raw, units.size, err));
+
+    const Extent *extent = &w->extents.each[holder];
+    uint8_t *clean = raw + units.size;
+    if (units.state == STATE_RECURRENT)
+        TRY(qn_scrub_slot(w->ctx, layer, extent, clean, raw, err));
+    else if (index == extent->length / PAGE)
+        TRY(qn_scrub_page(w->ctx, layer, extent->length % PAGE, clean, raw, err));
+    else
+        clean = raw;
+    return put(w, clean, units.size, err);
+}
+
+static QuernStatus put_layer(Writer *w, int layer, QuernError *err) {
+    const Units units = units_of(w->ctx, layer, &w->extents);
+    uint8_t *raw = malloc(2 * units.size + 1);
+    QuernStatus status = raw ? QUERN_OK : FAIL_MEMORY(err);
+    for (int i = 0; i < units.count && !status; i++)
+        status = put_unit(w, layer, units, i, raw, err);
+    free(raw);
     return status;
 }
 
-QuernStatus qn_state_write(QuernContext *ctx, int32_t seq, const int32_t *tokens,
-                           const StateIdentity *identity, OutputFile *file, size_t *size,
-                           QuernError *err) {
-    Header h = {
-        .version = VERSION, .identity = *identity, .extent = qn_cache_extent(&ctx->cache, seq)};
+/* After a cut the latest recurrent state is that of other tokens. So that a file does not show
+ * whether there was one, every sequence that has a log goes on from that. */
+static Extent saved_extent(const Cache *cache, SavedSequence saved) {
+    Extent extent = saved.length ? qn_cache_extent(cache, saved.seq) : (Extent){0};
+    extent.length = saved.length;
+    extent.rewound = saved.length && cache->recurrent && cache->rollback;
+    return extent;
+}
+
+QuernStatus qn_state_write(QuernContext *ctx, const SavedSequence *seqs, int n_seqs,
+                           const int32_t *tokens, const StateIdentity *identity, OutputFile *file,
+                           size_t *size, QuernError *err) {
+    Writer w = {.ctx = ctx, .seqs = seqs, .extents.count = n_seqs, .file = file};
+    Record records[MAX_SAVED] = {0};
+    for (int i = 0; i < n_seqs; i++) {
+        w.extents.each[i] = saved_extent(&ctx->cache, seqs[i]);
+        records[i] = record_of(w.extents.each[i]);
+    }
+    const uint32_t n_checkpoints = n_seqs - 1;
+    const size_t token_bytes = seqs->length * sizeof(*tokens);
+    *size = sizeof(Header) + token_bytes + sizeof(n_checkpoints) + n_checkpoints * sizeof(Record) +
+            cache_bytes(ctx, &w.extents) + sizeof(w.sum);
+    Header h = {.version = VERSION, .identity = *identity, .first = *records, .file_size = *size};
     memcpy(h.magic, MAGIC, sizeof(MAGIC));
-    *size = h.file_size = file_size(ctx, &h.extent);
-    Writer w = {.file = file};
+
     TRY(qn_output_reserve(file, *size, err));
     TRY(put(&w, &h, sizeof(h), err));
-    TRY(put(&w, tokens, h.extent.length * sizeof(*tokens), err));
-    for (int i = 0; i < ctx->graph->n_layers; i++) TRY(put_layer(&w, ctx, i, seq, &h.extent, err));
+    TRY(put(&w, tokens, token_bytes, err));
+    TRY(put(&w, &n_checkpoints, sizeof(n_checkpoints), err));
+    TRY(put(&w, records + 1, n_checkpoints * sizeof(Record), err));
+    for (int layer = 0; layer < ctx->graph->n_layers; layer++) TRY(put_layer(&w, layer, err));
     return qn_output_write(file, &w.sum, sizeof(w.sum), err);
 }
 
@@ -120,10 +191,9 @@ static QuernStatus check_whole(const MappedFile *file, QuernError *err) {
     if (file->size < sizeof(*h) + sizeof(sum))
         return FAIL(err, QUERN_ERR_FORMAT, "incomplete: its %zu bytes end inside the header",
                     file->size);
-    if (h->version != VERSION)
-        return FAIL(err, QUERN_ERR_FORMAT,
-                    "a saved cache of version %u: this quern reads version %d", h->version,
-                    VERSION);
+    if (h->version < 1 || h->version > VERSION)
+        return FAIL(err, QUERN_ERR_FORMAT, "a saved cache of version %u: this quern reads 1 to %d",
+                    h->version, VERSION);
     if (h->file_size != file->size)
         return FAIL(err, QUERN_ERR_FORMAT, "%s: it has %zu bytes, and its header says %llu",
                     file->size < h->file_size ? "incomplete" : "damaged", file->size,
@@ -157,18 +227,49 @@ static QuernStatus check_identity(const StateIdentity *saved, const StateIdentit
     return QUERN_OK;
 }
 
+/* Gives the next bytes, or NULL if there are too few. */
+static const void *take(Text *rest, size_t size) {
+    if (size > rest->size) return NULL;
+    const char *start = rest->data;
+    *rest = (Text){start + size, rest->size - size};
+    return start;
+}
+
+static bool add_record(SavedExtents *extents, const Record *record, const Cache *cache) {
+    if (!record || record->long_factors || extents->count == MAX_SAVED) return false;
+    const Extent extent = extent_of(*record);
+    if (extents->count &&
+        (extent.length < 1 || extent.length > extents->each[extents->count - 1].length))
+        return false;
+    extents->each[extents->count++] = extent;
+    return qn_cache_allows(cache, &extent);
+}
+
+/* Returns false if the parts do not fit together. */
+static bool find_parts(StateFile *file, const QuernContext *ctx) {
+    const Header *h = (const Header *)file->mapped.data;
+    Text rest = text_at((const uint8_t *)(h + 1), h->file_size - sizeof(*h) - sizeof(uint32_t));
+    if (!add_record(&file->extents, &h->first, &ctx->cache)) return false;
+    file->n_tokens = h->first.length;
+    file->tokens = take(&rest, file->n_tokens * sizeof(int32_t));
+    const uint32_t *n_checkpoints = h->version > 1 ? take(&rest, sizeof(uint32_t)) : &(uint32_t){0};
+    if (!file->tokens || !n_checkpoints) return false;
+    for (uint32_t i = 0; i < *n_checkpoints; i++)
+        if (!add_record(&file->extents, take(&rest, sizeof(Record)), &ctx->cache)) return false;
+    file->cache = (const uint8_t *)rest.data;
+    return rest.size == cache_bytes(ctx, &file->extents);
+}
+
 static QuernStatus check_file(StateFile *file, const QuernContext *ctx,
                               const StateIdentity *identity, QuernError *err) {
     TRY(check_whole(&file->mapped, err));
     const Header *h = (const Header *)file->mapped.data;
     TRY(check_identity(&h->identity, identity, err));
-    if (h->extent.length > ctx->plan.capacity.positions)
-        return FAIL(err, QUERN_ERR_FULL, "its %d tokens exceed the context of %d", h->extent.length,
+    if (h->first.length > ctx->plan.capacity.positions)
+        return FAIL(err, QUERN_ERR_FULL, "its %d tokens exceed the context of %d", h->first.length,
                     ctx->plan.capacity.positions);
-    if (!qn_cache_allows(&ctx->cache, &h->extent) || file_size(ctx, &h->extent) != h->file_size)
+    if (!find_parts(file, ctx))
         return FAIL(err, QUERN_ERR_FORMAT, "damaged: its lengths do not agree");
-    file->tokens = (const int32_t *)(h + 1);
-    file->n_tokens = h->extent.length;
     return qn_check_ids(file->tokens, file->n_tokens, ctx->graph->vocab_size, "damaged", err)
                ? QUERN_ERR_FORMAT
                : QUERN_OK;
@@ -186,14 +287,42 @@ QuernStatus qn_state_open(StateFile *file, const char *path, const QuernContext 
     return status;
 }
 
-void qn_state_load(QuernContext *ctx, int32_t seq, const StateFile *file) {
-    const Extent *extent = &((const Header *)file->mapped.data)->extent;
-    const uint8_t *data = (const uint8_t *)(file->tokens + file->n_tokens);
-    qn_cache_fill(&ctx->cache, seq, extent);
+/* A checkpoint takes new pages only for the part of its window that no longer sequence has. */
+static void fill_checkpoint(Cache *cache, const int32_t *seqs, const SavedExtents *extents,
+                            int which) {
+    const Extent *e = &extents->each[which];
+    const int seq = seqs[which];
+    cache->lengths[seq] = e->length;
+    cache->floors[seq] = e->floor;
+    cache->rewound[seq] = e->rewound;
+    for (int kind = 0; kind < cache->n_kinds; kind++) {
+        Pages *p = &cache->pages[kind];
+        p->firsts[seq] = first_page(e, kind);
+        for (int i = p->firsts[seq]; i < DIV_UP(e->length, PAGE); i++) {
+            const int holder = seqs[holder_of(extents, kind, i)];
+            const int32_t page =
+                holder == seq ? p->spare[--p->n_spare] : cache_table(cache, kind, holder)[i];
+            cache_table(cache, kind, seq)[i] = page;
+            p->holders[page]++;
+        }
+    }
+}
+
+void qn_state_load(QuernContext *ctx, const int32_t *seqs, int n_seqs, const StateFile *file) {
+    const SavedExtents *extents = &file->extents;
+    qn_cache_fill(&ctx->cache, seqs[0], extents->each);
+    for (int i = 1; i < n_seqs; i++) fill_checkpoint(&ctx->cache, seqs, extents, i);
+
+    const uint8_t *data = file->cache;
     for (int layer = 0; layer < ctx->graph->n_layers; layer++) {
-        const Units units = units_of(ctx, layer, extent);
-        for (int i = units.first; i < units.end; i++, data += units.size)
-            units.backend->write(ctx->executor.caches[layer],
-                                 unit_number(ctx, layer, seq, i) * units.size, data, units.size);
+        const Units units = units_of(ctx, layer, extents);
+        for (int i = 0; i < units.count; i++) {
+            const int holder = holder_of(extents, units.state, i);
+            if (holder < 0) continue;
+            if (holder < n_seqs)
+                units.backend->write(ctx->executor.caches[layer],
+                                     unit_offset(ctx, units, seqs[holder], i), data, units.size);
+            data += units.size;
+        }
     }
 }

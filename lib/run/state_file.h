@@ -1,4 +1,4 @@
-/* A sequence's tokens and cache in a file, as described in docs/files.md. */
+/* A sequence's tokens and cache in a file, as described in docs/slots.md. */
 #pragma once
 
 #include "base/output.h"
@@ -16,20 +16,37 @@ QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *identity, 
 /* Starts an output, unless it would replace anything but a saved cache or an empty file. */
 QuernStatus qn_state_create(OutputFile **file, const char *path, QuernError *err);
 
+/* A file holds one text. Its first sequence has all of it. The others are checkpoints, which have
+ * ever shorter starts of it, for a model that cannot be cut back to there. */
+enum { MAX_SAVED = 16 };
+
+typedef struct SavedExtents {
+    Extent each[MAX_SAVED];
+    int count;
+} SavedExtents;
+
 typedef struct StateFile {
     MappedFile mapped; /* the caller unmaps it */
     const int32_t *tokens;
     int32_t n_tokens;
+    SavedExtents extents;
+    const uint8_t *cache;
 } StateFile;
 
 /* Checks all of a file, and that an empty context like this one could hold it. */
 QuernStatus qn_state_open(StateFile *file, const char *path, const QuernContext *ctx,
                           const StateIdentity *identity, QuernError *err);
 
-/* Fills an empty sequence. The cache must have the pages to spare. */
-void qn_state_load(QuernContext *ctx, int32_t seq, const StateFile *file);
+/* Fills empty sequences with the file's first `n_seqs`. They share their pages, of which the cache
+ * must have enough to spare for the first. */
+void qn_state_load(QuernContext *ctx, const int32_t *seqs, int n_seqs, const StateFile *file);
 
-/* The caller commits the file. */
-QuernStatus qn_state_write(QuernContext *ctx, int32_t seq, const int32_t *tokens,
-                           const StateIdentity *identity, OutputFile *file, size_t *size,
-                           QuernError *err);
+/* A sequence, and a length that it can be cut to. */
+typedef struct SavedSequence {
+    int32_t seq, length;
+} SavedSequence;
+
+/* Writes 1 to MAX_SAVED sequences, the longest first. The caller commits the file. */
+QuernStatus qn_state_write(QuernContext *ctx, const SavedSequence *seqs, int n_seqs,
+                           const int32_t *tokens, const StateIdentity *identity, OutputFile *file,
+                           size_t *size, QuernError *err);

@@ -1,8 +1,8 @@
-/* Who runs, and on which pages.
+/* Which pages a task runs on.
  *
  * A task is let in when its prompt fits beside those that are running. Nothing is set aside for
- * what it will predict, since most texts end long before their limit. If the pages do run out, the
- * youngest task goes back to the queue and later computes the same bits again. The oldest always
+ * what it will predict, since most texts end long before their limit. If the pages do run out, a
+ * younger task goes back to the queue and later computes the same bits again. The oldest always
  * fits once it is alone, so every task ends. */
 #include <stdlib.h>
 
@@ -12,6 +12,9 @@
 /* A shorter prefix is not worth waiting for, or keeping a copy of. */
 enum { LEAST_SHARED = PAGE };
 
+/* A prompt that has so many times more to read than another lends it the pages meanwhile. */
+enum { FAR_LONGER = 8 };
+
 static int32_t length_of(const Scheduler *s, const Task *task) {
     return quern_sequence_length(s->ctx, task->slot);
 }
@@ -19,8 +22,9 @@ static int32_t length_of(const Scheduler *s, const Task *task) {
 /* The earlier task that has yet to read the longest part of this one's text. */
 static Task *find_leader(const Scheduler *s, const Task *task, int32_t have, int32_t *n_shared) {
     Task *leader = NULL;
+    const uint64_t ticket = task->slot < 0 ? task->job->ticket : task->ticket;
     *n_shared = 0;
-    for (int i = 0; i < s->n_running && s->running[i]->ticket < task->ticket; i++) {
+    for (int i = 0; i < s->n_running && s->running[i]->ticket < ticket; i++) {
         Task *other = s->running[i];
         if (other->decoding) continue;
         const int32_t common = qn_common_length(other->text, reusable(task));
@@ -59,18 +63,24 @@ static int pages_to_read(const Task *task, int32_t have) {
     return DIV_UP(task->text.count, PAGE) - DIV_UP(have, PAGE) + 1;
 }
 
-static bool fits(Scheduler *s, const Task *task) {
-    if (!s->n_running) return true;
-    if (s->crowded) return false;
+/* Small tasks may pass one that waits for pages. It waits only for those that came before it,
+ * though, and then takes what it needs from the others. */
+bool qn_fits(Scheduler *s, const Task *task) {
+    const Job *job = task->job;
+    if (task->kind != TASK_PROMPT || !s->n_running) return true;
+    if (!job->n_running && job->ticket < s->running[0]->ticket) return true;
+    if (is_crowded(s, job)) return false;
     int32_t have = 0, n_shared = 0;
     if (!task->prompt.cold) {
         have = qn_prefixes_match(&s->prefixes, reusable(task), true).length;
         find_leader(s, task, have, &n_shared);
     }
-    int needed = pages_to_read(task, MAX(have, n_shared));
+    const int own = pages_to_read(task, MAX(have, n_shared));
+    int needed = own;
     for (int i = 0; i < s->n_running; i++) {
         const Task *other = s->running[i];
-        needed += pages_to_read(other, MAX(length_of(s, other), other->n_shared));
+        const int pages = pages_to_read(other, MAX(length_of(s, other), other->n_shared));
+        if (job->n_running || n_shared || pages < FAR_LONGER * own) needed += pages;
     }
     return needed <= qn_prefixes_room(&s->prefixes);
 }
@@ -81,7 +91,7 @@ static QuernStatus equip(Scheduler *s, Task *task) {
     return qn_sampler_new(&task->sampler, s->info.vocab_size, &task->prompt.sampling, &task->error);
 }
 
-static QuernStatus seat(Scheduler *s, Task *task, int slot) {
+QuernStatus qn_seat(Scheduler *s, Task *task, int slot) {
     TRY(equip(s, task));
     int32_t *ids = realloc(task->text.ids, task->max_tokens * sizeof(*ids));
     if (!ids) return FAIL_MEMORY(&task->error);
@@ -95,7 +105,13 @@ static QuernStatus seat(Scheduler *s, Task *task, int slot) {
     for (; at && s->running[at - 1]->ticket > task->ticket; at--)
         s->running[at] = s->running[at - 1];
     s->running[at] = task;
+    task->job->n_running++;
     plan_reading(s, task, match, 0);
+
+    /* A turn brings at least as much that is new as it has to compute again. */
+    const int32_t lost = MAX(task->reached - length_of(s, task), 0);
+    task->credit = lost + MAX(lost, TURN_ROWS);
+    task->n_read = 0;
     return QUERN_OK;
 }
 
@@ -109,6 +125,7 @@ static void leave(Scheduler *s, Task *task, int32_t *ids_to_keep) {
         if (other != task) s->running[n++] = other;
     }
     s->n_running = n;
+    task->job->n_running--;
     task->slot = -1;
     task->decoding = task->drafting = false;
 }
@@ -118,23 +135,12 @@ void qn_vacate(Scheduler *s, Task *task) {
     task->text.ids = NULL;
 }
 
-void qn_preempt(Scheduler *s) {
-    Task *task = s->running[s->n_running - 1];
-    const size_t size = task->text.count * sizeof(int32_t);
-    int32_t *ids = malloc(size);
-    if (ids)
-        memcpy(ids, task->text.ids, size);
-    else
-        quern_sequence_drop(s->ctx, task->slot);
+void qn_unseat(Scheduler *s, Task *task) {
+    task->reached = length_of(s, task);
+    int32_t *ids = qn_copy_ids(task->text.ids, task->text.count);
+    if (!ids) quern_sequence_drop(s->ctx, task->slot);
     leave(s, task, ids);
     if (!task->first_token) task->timings.n_cached = task->timings.n_prompt = 0;
-
-    Task **link = &s->queue;
-    while (*link && (*link)->ticket < task->ticket) link = &(*link)->next;
-    task->next = *link;
-    *link = task;
-    s->crowded = true;
-    s->stats.preemptions++;
 }
 
 bool qn_make_room(Scheduler *s) {
@@ -144,47 +150,4 @@ bool qn_make_room(Scheduler *s) {
     for (; !qn_cache_has_room(&s->ctx->cache, s->growth, n_sequences); s->stats.evictions++)
         if (!qn_prefixes_evict(&s->prefixes)) return false;
     return true;
-}
-
-/* Ends a prompt that is past its time limit and in this task's way, if there is one. */
-static bool clear_way(Scheduler *s, const Task *task) {
-    if (task->kind != TASK_PROMPT || !task->prompt.n_predict) return false;
-    for (int i = 0; i < s->n_running; i++) {
-        Task *other = s->running[i];
-        const double limit = other->prompt.max_prompt_seconds;
-        if (limit <= 0 || other->first_token || !other->timings.n_prompt ||
-            other->ticket > task->ticket ||
-            (task->prompt.pinned && task->prompt.slot != other->slot) ||
-            qn_seconds() - other->started <= limit)
-            continue;
-        qn_task_end(s, other, FINISH_TIME);
-        return true;
-    }
-    return false;
-}
-
-static int free_slot(const Scheduler *s, const Task *task) {
-    if (!task->prompt.pinned) return qn_prefixes_choose(&s->prefixes, task->text);
-    return s->prefixes.holdings[task->prompt.slot].busy ? -1 : task->prompt.slot;
-}
-
-/* A task may pass those that wait for a slot of their own, but not one that waits for pages: a long
- * prompt would never get them. */
-void qn_admit(Scheduler *s) {
-    for (Task **link = &s->queue, *task; (task = *link);) {
-        const int slot = free_slot(s, task);
-        if (slot >= 0 && (task->kind != TASK_PROMPT || fits(s, task))) {
-            *link = task->next;
-            if (task->kind != TASK_PROMPT)
-                qn_task_end(s, task, qn_slot_act(s, task) ? FINISH_FAILED : FINISH_EOS);
-            else if (seat(s, task, slot))
-                qn_task_end(s, task, FINISH_FAILED);
-        } else if (clear_way(s, task)) {
-            link = &s->queue;
-        } else if (slot < 0) {
-            link = &task->next;
-        } else {
-            break;
-        }
-    }
 }

@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/queue.h>
 
 #include "base/output.h"
 #include "run/state_file.h"
@@ -15,6 +16,10 @@
 #include "text/stream.h"
 
 typedef enum TaskKind { TASK_PROMPT, TASK_TEXT, TASK_SAVE, TASK_RESTORE, TASK_ERASE } TaskKind;
+
+/* A task that runs alone keeps the engine for at least this much work, counted in rows of a prompt.
+ * A predicted token takes about as long as TOKEN_ROWS of those. */
+enum { TURN_ROWS = 1024, TOKEN_ROWS = 8 };
 
 typedef struct Output {
     Buffer tokens, odds, text;
@@ -32,8 +37,8 @@ typedef struct Output {
 typedef struct Task Task;
 struct Task {
     Job *job;
-    Task *next;      /* in the inbox or the queue */
-    uint64_t ticket; /* counts tasks as they come */
+    Task *next;      /* of those that wait in its job */
+    uint64_t ticket; /* its job's, when it started; the lower, the older */
     TaskKind kind;
     Prompt prompt; /* what it points to is in `copies`, but for the ids */
     void *copies;
@@ -55,6 +60,10 @@ struct Task {
     int32_t n_rows, last_row; /* of the pass */
     bool halts;               /* the pass ends at a fork, or at the end of the prompt */
 
+    int64_t credit;  /* the work left in its turn; negative beyond that */
+    int32_t n_read;  /* rows of prompt since it took its slot */
+    int32_t reached; /* its slot's length when it last lost that */
+
     QuernSampler *sampler;
     TextStream stream;
     Timings timings;
@@ -70,6 +79,15 @@ struct Job {
     size_t n_tasks, n_live, n_unread;
     size_t cursor;             /* the task to look at first */
     Buffer tokens, odds, text; /* of the latest event */
+    LIST_ENTRY(Job) live;      /* while n_live is not 0 */
+
+    /* The engine's own. */
+    Job *next; /* in the inbox, or in the queue while it has tasks waiting */
+    Task *waiting;
+    uint64_t ticket; /* its place in the queue */
+    int n_running;
+    uint64_t crowded_until; /* it lost pages, and gets no more until n_ended reaches this */
+
     Task tasks[];
 };
 
@@ -87,23 +105,25 @@ struct Scheduler {
 
     pthread_mutex_t lock; /* guards these */
     pthread_cond_t wake;
-    Task *inbox, **inbox_end;
+    Job *inbox, **inbox_end;
+    LIST_HEAD(, Job) live;
     size_t n_live;
     int64_t n_refused;
     bool has_cancels, aborting, closing;
+    QuernError device_failure;
     SchedulerStats shown;
     SlotState shown_slots[MAX_SLOTS];
 
     /* The rest is the engine's own. */
     SchedulerStats stats;
-    uint64_t n_tickets;
-    Task *queue;              /* by ticket */
+    uint64_t n_tickets, n_ended;
+    Job *queue;               /* by ticket */
     Task *running[MAX_SLOTS]; /* likewise */
     int n_running;
-    bool crowded; /* a task was pre-empted, and none has ended since */
     Prefixes prefixes;
     Speculator *speculator;
-    double row_seconds; /* in recent prompts */
+    double row_seconds[2]; /* in recent pieces: without a long prompt, and with one */
+    double owed_seconds;   /* to the others, before a long prompt's next piece */
 
     /* Working space. */
     int32_t *tokens, *sequences, *growth;
@@ -112,6 +132,16 @@ struct Scheduler {
     Task *members[MAX_SLOTS]; /* of a pass */
     int n_members, n_embedded;
 };
+
+/* These two are for one token. */
+
+static inline size_t odds_bytes(const Task *task) {
+    return task->prompt.n_probs ? (task->prompt.n_probs + 1) * sizeof(TokenOdds) : 0;
+}
+
+static inline size_t unread_bytes(const Task *task) {
+    return sizeof(int32_t) + sizeof(size_t) + odds_bytes(task);
+}
 
 /* job.c */
 
@@ -136,10 +166,37 @@ QuernStatus qn_task_show(Scheduler *s, Task *task, const TokenOdds *odds);
  * FINISH_FAILED, its `error` says why. */
 void qn_task_end(Scheduler *s, Task *task, Finish finish);
 
-/* admit.c */
+/* After a pass that failed: aborts if that was the device, on which every later one would too. */
+void qn_check_device(Scheduler *s, const QuernError *failure);
+
+/* queue.c */
+
+/* Puts a job in line by its ticket. */
+void qn_queue_add(Scheduler *s, Job *job);
+
+/* Takes a job's next task, and sends the job to the back of the line. */
+Task *qn_queue_take(Scheduler *s, Job *job);
 
 /* Moves tasks from the queue into slots. */
 void qn_admit(Scheduler *s);
+
+/* Sends a running task back to the queue, for lack of pages. */
+void qn_preempt(Scheduler *s);
+
+static inline bool is_crowded(const Scheduler *s, const Job *job) {
+    return s->n_ended < job->crowded_until;
+}
+
+/* admit.c */
+
+/* Whether a task that waits has room in the cache. */
+bool qn_fits(Scheduler *s, const Task *task);
+
+/* Starts a task in an idle slot. */
+QuernStatus qn_seat(Scheduler *s, Task *task, int slot);
+
+/* Frees the slot of a task that will go on later. */
+void qn_unseat(Scheduler *s, Task *task);
 
 /* Frees a task's slot, which keeps its text. */
 void qn_vacate(Scheduler *s, Task *task);
@@ -150,12 +207,11 @@ void qn_catch_up(Scheduler *s);
 /* Evicts until each running task can grow by its n_rows; false if that is not enough. */
 bool qn_make_room(Scheduler *s);
 
-/* Sends the youngest running task back to the queue. */
-void qn_preempt(Scheduler *s);
-
 /* The start of a task's text that it could take from the cache: logits need a row to be run. */
 static inline Tokens reusable(const Task *task) {
-    return (Tokens){task->text.ids, task->text.count - (task->text.count < task->max_tokens)};
+    Tokens text = task->text;
+    text.count -= text.count < task->max_tokens;
+    return text;
 }
 
 /* passes.c: each runs one pass, if it has anything to do. */

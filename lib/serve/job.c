@@ -9,17 +9,25 @@
 
 enum { LONGEST_WAIT = 1 << 24 }; /* seconds */
 
-/* Needs the lock. */
+/* How full the queue is to a job of this size. No other counts for more than it, so that a large
+ * one cannot keep small ones out. This and the next need the lock. */
+static size_t queue_length(const Scheduler *s, size_t n_tasks) {
+    size_t length = 0;
+    for (const Job *job = LIST_FIRST(&s->live); job; job = LIST_NEXT(job, live))
+        length += MIN(job->n_live, n_tasks);
+    return length;
+}
+
 static QuernStatus check_queue(Scheduler *s, size_t n_tasks, QuernError *err) {
     const size_t limit = (size_t)s->info.slots + s->params.max_waiting;
     if (!n_tasks || n_tasks > limit)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%zu inputs in one request: the range is 1 to %zu",
                     n_tasks, limit);
-    if (!s->aborting && n_tasks <= limit - s->n_live) return QUERN_OK;
+    if (!s->aborting && queue_length(s, n_tasks) + n_tasks <= limit) return QUERN_OK;
     s->n_refused += (int64_t)n_tasks;
     if (s->aborting) return FAIL(err, QN_ERR_BUSY, "shutting down: no new request is taken");
-    return FAIL(err, QN_ERR_BUSY, "the queue is full: it holds %zu of %zu, and this adds %zu",
-                s->n_live, limit, n_tasks);
+    return FAIL(err, QN_ERR_BUSY, "the queue is full: it has no room for %zu more of %zu", n_tasks,
+                limit);
 }
 
 static bool init_monotonic(pthread_cond_t *cond) {
@@ -49,6 +57,7 @@ QuernStatus qn_job_new(Scheduler *s, Job **out, TaskKind kind, size_t n_tasks, Q
     }
     job->scheduler = s;
     job->n_tasks = job->n_unread = n_tasks;
+    job->waiting = job->tasks;
     for (size_t i = 0; i < n_tasks; i++)
         job->tasks[i] = (Task){.job = job,
                                .next = i + 1 < n_tasks ? &job->tasks[i + 1] : NULL,
@@ -65,8 +74,9 @@ QuernStatus qn_job_start(Job **job, QuernStatus status, QuernError *err) {
     pthread_mutex_lock(&s->lock);
     if (!status) status = check_queue(s, j->n_tasks, err);
     if (!status) {
-        *s->inbox_end = j->tasks;
-        s->inbox_end = &j->tasks[j->n_tasks - 1].next;
+        *s->inbox_end = j;
+        s->inbox_end = &j->next;
+        LIST_INSERT_HEAD(&s->live, j, live);
         s->n_live += j->n_live = j->n_tasks;
         pthread_cond_signal(&s->wake);
     }
@@ -146,8 +156,9 @@ static QuernStatus copy_prompt(Task *task, QuernError *err) {
     const size_t banned_size = sampling->base.n_banned * sizeof(int32_t);
     size_t size = p->n_stops * sizeof(Text) + biases_size + banned_size;
     for (size_t i = 0; i < p->n_stops; i++) size += p->stops[i].size;
+    TRY(qn_account_charge(p->account, sizeof(*task) + size + p->n_ids * sizeof(int32_t), err));
     uint8_t *at = task->copies = malloc(size + 1);
-    task->text = (Tokens){malloc(p->n_ids * sizeof(int32_t)), (int32_t)p->n_ids};
+    task->text = (Tokens){malloc(p->n_ids * sizeof(int32_t)), (int32_t)p->n_ids, p->owner};
     if (!at || !task->text.ids) return FAIL_MEMORY(err);
 
     memcpy(task->text.ids, p->ids, p->n_ids * sizeof(int32_t));
@@ -228,13 +239,28 @@ static void fail_event(Task *task, Event *event) {
     task->out.all_read = true;
 }
 
+/* A stream holds only what is unread. Moving that costs no more than reading did. */
+static void drop_read(Task *task) {
+    Output *out = &task->out;
+    if (2 * out->n_read < BUFFER_COUNT(out->tokens, int32_t)) return;
+    Buffer *const buffers[] = {&out->tokens, &out->text_ends, &out->odds};
+    const size_t sizes[] = {sizeof(int32_t), sizeof(size_t), odds_bytes(task)};
+    for (size_t i = 0; i < COUNT(buffers); i++) {
+        Buffer *b = buffers[i];
+        b->size -= out->n_read * sizes[i];
+        memmove(b->data, b->data + out->n_read * sizes[i], b->size);
+    }
+    qn_account_refund(task->prompt.account, out->n_read * unread_bytes(task));
+    out->n_read = 0;
+}
+
 static void read_event(Job *job, Task *task, Event *event) {
     Output *out = &task->out;
     const bool last = !has_token(task);
     const size_t n = last ? BUFFER_COUNT(out->tokens, int32_t) - out->n_read : 1;
     const size_t text_end = last ? out->text.size : ((size_t *)out->text_ends.data)[out->n_read];
     const size_t text_size = text_end - out->text_read;
-    const size_t odds = task->prompt.n_probs ? (task->prompt.n_probs + 1) * sizeof(TokenOdds) : 0;
+    const size_t odds = odds_bytes(task);
     *event = (Event){
         .index = task - job->tasks,
         .slot = out->slot,
@@ -252,6 +278,7 @@ static void read_event(Job *job, Task *task, Event *event) {
     out->n_read += n;
     out->text_read = text_end;
     out->all_read = last;
+    if (!last) drop_read(task);
     if (last) {
         event->finish = out->finish;
         event->stop = out->stop;

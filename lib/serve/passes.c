@@ -10,6 +10,11 @@
 static const double PIECE_SECONDS = 0.1;
 enum { LEAST_PIECE = 64 };
 
+/* Past so many rows a prompt is long. Its rows grow slow, so it leaves the others as much time as
+ * it takes, and even alone keeps its pieces short enough to notice a new request. */
+enum { LONG_PROMPT = 4096 };
+static const double LONG_PIECE_SECONDS = 1;
+
 static Finish limit_reached(const Task *task) {
     if (task->text.count < task->max_tokens) return FINISH_NOT_YET;
     return task->timings.n_predicted == task->prompt.n_predict ? FINISH_LIMIT : FINISH_CONTEXT;
@@ -40,6 +45,7 @@ static Finish take_token(Scheduler *s, Task *task, const float *logits) {
     task->timings.predict_seconds = now - task->first_token;
     task->timings.n_predicted++;
     task->text.count++;
+    task->credit -= TOKEN_ROWS;
     s->stats.predicted_tokens++;
 
     TokenOdds odds[MAX_PROBS + 1];
@@ -59,6 +65,7 @@ static Finish take_token(Scheduler *s, Task *task, const float *logits) {
 
 /* After a pass that failed, what its sequences hold cannot be trusted. */
 static void fail_members(Scheduler *s, const QuernError *err) {
+    qn_check_device(s, err);
     for (int i = 0; i < s->n_members; i++) {
         Task *task = s->members[i];
         task->error = *err;
@@ -84,34 +91,66 @@ static int32_t next_halt(const Scheduler *s, const Task *task) {
     return halt;
 }
 
-static int piece_rows(const Scheduler *s) {
-    const int most = s->ctx->plan.capacity.rows;
-    bool others_decode = false;
-    for (int i = 0; i < s->n_running; i++) others_decode |= s->running[i]->decoding;
-    if (!others_decode) return most;
-    const double rows = s->row_seconds > 0 ? PIECE_SECONDS / s->row_seconds : 0;
-    return (int)MIN(MAX(rows, LEAST_PIECE), most);
+static bool is_long(const Task *task) {
+    return is_reading(task) && task->n_read > LONG_PROMPT;
 }
 
-/* Short prompts may take up to half of a piece, so that they need not wait for a long one to end.
+typedef struct Piece {
+    int rows;
+    bool has_long; /* long prompts take part */
+} Piece;
+
+static Piece plan_piece(const Scheduler *s) {
+    bool any_decodes = false, any_long = false, any_other = false;
+    for (int i = 0; i < s->n_running; i++) {
+        const Task *task = s->running[i];
+        any_decodes |= task->decoding;
+        any_long |= is_long(task);
+        any_other |= !is_long(task) && !task->leader;
+    }
+    Piece piece = {s->ctx->plan.capacity.rows, any_long && !(any_other && s->owed_seconds > 0)};
+    if (!any_decodes && !piece.has_long) return piece;
+    const double seconds = any_other ? PIECE_SECONDS : LONG_PIECE_SECONDS;
+    const double row_seconds = s->row_seconds[piece.has_long];
+    const double rows = row_seconds > 0 ? seconds / row_seconds : 0;
+    piece.rows = (int)MIN(MAX(rows, LEAST_PIECE), piece.rows);
+    return piece;
+}
+
+/* The rows that a task could take beyond those that it has. */
+static int32_t rows_wanted(const Scheduler *s, const Task *task, Piece piece) {
+    if (!is_reading(task) || (is_long(task) && !piece.has_long)) return 0;
+    return next_halt(s, task) - quern_sequence_length(s->ctx, task->slot) - task->n_rows;
+}
+
+static Task *shortest_prompt(const Scheduler *s, Piece piece) {
+    Task *shortest = NULL;
+    int32_t least = INT32_MAX;
+    for (int i = 0; i < s->n_running; i++) {
+        const int32_t wanted = rows_wanted(s, s->running[i], piece);
+        if (!wanted || wanted >= least) continue;
+        shortest = s->running[i];
+        least = wanted;
+    }
+    return shortest;
+}
+
+static int give_rows(const Scheduler *s, Task *task, Piece piece, int most) {
+    const int32_t wanted = rows_wanted(s, task, piece), rows = MIN(wanted, most);
+    task->n_rows += rows;
+    return rows;
+}
+
+/* Half of a piece goes to the shortest prompts, so that they need not wait for a longer one to end.
  * The rest goes to the oldest. */
 static void share_piece(Scheduler *s) {
-    const int rows = piece_rows(s);
-    int left = rows / 2;
-    for (int i = 0; i < s->n_running; i++) {
-        Task *task = s->running[i];
-        const int32_t wanted =
-            is_reading(task) ? next_halt(s, task) - quern_sequence_length(s->ctx, task->slot) : 0;
-        task->n_rows = wanted <= left ? wanted : 0;
-        left -= task->n_rows;
-    }
-    left += rows - rows / 2;
-    for (int i = 0; i < s->n_running; i++) {
-        Task *task = s->running[i];
-        if (!is_reading(task) || task->n_rows) continue;
-        task->n_rows = MIN(left, next_halt(s, task) - quern_sequence_length(s->ctx, task->slot));
-        left -= task->n_rows;
-    }
+    const Piece piece = plan_piece(s);
+    for (int i = 0; i < s->n_running; i++) s->running[i]->n_rows = 0;
+    int left = piece.rows / 2;
+    for (Task *task; left && (task = shortest_prompt(s, piece));)
+        left -= give_rows(s, task, piece, left);
+    left += piece.rows - piece.rows / 2;
+    for (int i = 0; i < s->n_running; i++) left -= give_rows(s, s->running[i], piece, left);
 }
 
 static int fill_piece(Scheduler *s) {
@@ -145,7 +184,15 @@ static void run_piece(Scheduler *s) {
         return;
     }
     const double seconds = qn_seconds() - start;
-    if (batch.n_rows >= LEAST_PIECE / 2) s->row_seconds = seconds / batch.n_rows;
+    bool has_long = false;
+    for (int i = 0; i < s->n_members; i++) {
+        Task *task = s->members[i];
+        task->credit -= task->n_rows;
+        task->n_read += task->n_rows;
+        has_long |= is_long(task);
+    }
+    if (batch.n_rows >= LEAST_PIECE / 2) s->row_seconds[has_long] = seconds / batch.n_rows;
+    s->owed_seconds = has_long ? seconds : s->owed_seconds - seconds;
     s->stats.prompt_seconds += seconds;
     s->stats.prompt_tokens += batch.n_rows;
     s->stats.prompt_passes++;
@@ -243,7 +290,9 @@ void qn_decode_round(Scheduler *s) {
         fail_members(s, &err);
         return;
     }
-    s->stats.predict_seconds += qn_seconds() - start;
+    const double seconds = qn_seconds() - start;
+    s->owed_seconds -= seconds;
+    s->stats.predict_seconds += seconds;
     s->stats.decode_passes++;
     s->stats.decode_turns += s->n_members;
     for (int i = 0; i < s->n_members; i++) take_turn(s, s->members[i], &s->turns[i]);

@@ -26,14 +26,19 @@ void qn_prefixes_free(Prefixes *p) {
 }
 
 int32_t qn_common_length(Tokens a, Tokens b) {
-    const int32_t most = MIN(a.count, b.count);
+    const int32_t most = a.owner == b.owner ? MIN(a.count, b.count) : 0;
     int32_t n = 0;
     while (n < most && a.ids[n] == b.ids[n]) n++;
     return n;
 }
 
+int32_t *qn_copy_ids(const int32_t *ids, int32_t count) {
+    int32_t *copy = malloc((count + 1) * sizeof(*ids));
+    return copy ? memcpy(copy, ids, count * sizeof(*ids)) : NULL;
+}
+
 static Tokens held(const Prefixes *p, int seq) {
-    return (Tokens){p->holdings[seq].ids, p->ctx->cache.lengths[seq]};
+    return (Tokens){p->holdings[seq].ids, p->ctx->cache.lengths[seq], p->holdings[seq].owner};
 }
 
 static int32_t after_cut(const Prefixes *p, int seq, int32_t length) {
@@ -88,9 +93,9 @@ static void clear(Prefixes *p, int seq) {
 static void copy_to_spare(Prefixes *p, int spare, int slot, Holding holding) {
     const Tokens text = held(p, slot);
     holding.slot = slot;
-    holding.ids = malloc(text.count * sizeof(int32_t));
+    holding.owner = text.owner;
+    holding.ids = qn_copy_ids(text.ids, text.count);
     if (!holding.ids) return;
-    memcpy(holding.ids, text.ids, text.count * sizeof(int32_t));
     clear(p, spare);
     quern_sequence_copy(p->ctx, spare, slot, NULL);
     p->holdings[spare] = holding;
@@ -102,6 +107,19 @@ static void touch(Prefixes *p, Match match) {
         p->holdings[match.seq].used = ++p->clock;
 }
 
+void qn_prefixes_refresh(Prefixes *p, Tokens text) {
+    touch(p, qn_prefixes_match(p, text, false));
+}
+
+/* Moves a slot's text to the oldest spare, unless that is newer or is `needed`. */
+static void set_aside(Prefixes *p, int slot, int needed) {
+    if (p->forgets || !held(p, slot).count) return;
+    const int spare = oldest_idle(p, p->n_slots, p->n_sequences, true);
+    const uint64_t used = p->holdings[slot].used;
+    if (spare != needed && p->holdings[spare].used < used)
+        copy_to_spare(p, spare, slot, (Holding){.used = used});
+}
+
 void qn_prefixes_adopt(Prefixes *p, int slot, Match match) {
     touch(p, match);
     if (match.length) quern_sequence_copy(p->ctx, slot, match.seq, NULL);
@@ -111,14 +129,10 @@ void qn_prefixes_adopt(Prefixes *p, int slot, Match match) {
 void qn_prefixes_claim(Prefixes *p, int slot, Tokens text, Match match) {
     Holding *h = &p->holdings[slot];
     touch(p, match);
-    if (!p->forgets && held(p, slot).count && !continues(p, slot, text)) {
-        const int spare = oldest_idle(p, p->n_slots, p->n_sequences, true);
-        if (spare != match.seq && p->holdings[spare].used < h->used)
-            copy_to_spare(p, spare, slot, (Holding){.used = h->used});
-    }
+    if (!continues(p, slot, text)) set_aside(p, slot, match.seq);
     qn_prefixes_adopt(p, slot, match);
     free(h->ids);
-    *h = (Holding){.ids = text.ids, .busy = true};
+    *h = (Holding){.ids = text.ids, .owner = text.owner, .busy = true};
 }
 
 void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork) {
@@ -141,14 +155,85 @@ void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork) {
 }
 
 void qn_prefixes_release(Prefixes *p, int slot, int32_t *ids) {
-    p->holdings[slot] = (Holding){.ids = ids, .used = ++p->clock};
+    p->holdings[slot] = (Holding){.ids = ids, .owner = p->holdings[slot].owner, .used = ++p->clock};
     if (!held(p, slot).count) clear(p, slot);
 }
 
-void qn_prefixes_erase(Prefixes *p, int slot) {
-    clear(p, slot);
+static bool came_from(const Prefixes *p, int seq, int slot, int32_t owner) {
+    const Holding *h = &p->holdings[seq];
+    return held(p, seq).count && h->owner == owner && (seq < p->n_slots ? seq : h->slot) == slot;
+}
+
+int qn_prefixes_find(const Prefixes *p, int slot, int32_t owner) {
+    if (came_from(p, slot, slot, owner)) return slot;
+    int latest = -1;
     for (int seq = p->n_slots; seq < p->n_sequences; seq++)
-        if (p->holdings[seq].slot == slot) clear(p, seq);
+        if (came_from(p, seq, slot, owner) &&
+            (latest < 0 || p->holdings[seq].used > p->holdings[latest].used))
+            latest = seq;
+    return latest;
+}
+
+void qn_prefixes_erase(Prefixes *p, int slot, int32_t owner) {
+    for (int seq = 0; seq < p->n_sequences; seq++)
+        if (came_from(p, seq, slot, owner)) clear(p, seq);
+}
+
+/* How much of the text a spare is a checkpoint of. A template may have rewritten the end of an
+ * earlier prompt, but where another slot's text parts from this one is not this slot's business. */
+static int32_t checkpoint_length(const Prefixes *p, int spare, int slot, Tokens text) {
+    const int32_t common = qn_common_length(held(p, spare), text);
+    if (p->holdings[spare].slot != slot && common < held(p, spare).count) return 0;
+    return common < ROLLBACK ? 0 : after_cut(p, spare, common);
+}
+
+int qn_prefixes_gather(const Prefixes *p, int slot, int seq, SavedSequence list[MAX_SAVED]) {
+    const int32_t *floors = p->ctx->cache.floors;
+    const Tokens text = held(p, seq);
+    int n = 0;
+    for (SavedSequence next = {seq, text.count}; next.length && n < MAX_SAVED;) {
+        list[n++] = next;
+
+        /* The longest of those that can be cut back further. */
+        const int32_t floor = floors[next.seq];
+        next.length = 0;
+        for (int spare = p->n_slots; spare < p->n_sequences; spare++) {
+            if (floors[spare] >= floor) continue;
+            const int32_t length = checkpoint_length(p, spare, slot, text);
+            if (length > next.length || (length == next.length && floors[spare] < floors[next.seq]))
+                next = (SavedSequence){spare, length};
+        }
+    }
+    return n;
+}
+
+QuernStatus qn_prefixes_restore(Prefixes *p, int slot, int32_t owner, const StateFile *file,
+                                int64_t *n_evictions, QuernError *err) {
+    const int n = MIN(file->extents.count, 1 + p->n_sequences - p->n_slots);
+    int32_t seqs[MAX_SAVED] = {slot}, *ids[MAX_SAVED];
+    for (int i = 0; i < n; i++) {
+        ids[i] = qn_copy_ids(file->tokens, file->extents.each[i].length);
+        if (ids[i]) continue;
+        while (i--) free(ids[i]);
+        return FAIL_MEMORY(err);
+    }
+    qn_prefixes_erase(p, slot, owner);
+    set_aside(p, slot, -1);
+
+    /* Each is busy until it is filled, so that it is not chosen again. */
+    for (int i = 0; i < n; i++) {
+        if (i) seqs[i] = oldest_idle(p, p->n_slots, p->n_sequences, true);
+        clear(p, seqs[i]);
+        p->holdings[seqs[i]].busy = true;
+    }
+    const Pages *pages = &p->ctx->cache.pages[STATE_FULL];
+    while (pages->n_spare < DIV_UP(file->n_tokens, PAGE) && qn_prefixes_evict(p)) ++*n_evictions;
+    qn_state_load(p->ctx, seqs, n, file);
+    for (int i = n; i-- > 0;)
+        p->holdings[seqs[i]] =
+            (Holding){.ids = ids[i], .owner = owner, .used = ++p->clock, .slot = slot};
+    if (!file->n_tokens) clear(p, slot);
+    return QUERN_OK;
 }
 
 bool qn_prefixes_evict(Prefixes *p) {

@@ -5,15 +5,17 @@
  * copies made where prompts end and where they part. */
 #pragma once
 
-#include "run/context.h"
+#include "run/state_file.h"
 
 typedef struct Tokens {
     int32_t *ids;
     int32_t count;
+    int32_t owner;
 } Tokens;
 
 typedef struct Holding {
     int32_t *ids; /* at least as many as the sequence has; owned unless it is busy */
+    int32_t owner;
     uint64_t used;
     int slot; /* that it came from */
     bool busy, is_fork;
@@ -31,7 +33,11 @@ typedef struct Prefixes {
 QuernStatus qn_prefixes_init(Prefixes *p, QuernContext *ctx, int n_slots, QuernError *err);
 void qn_prefixes_free(Prefixes *p);
 
+/* Texts of different owners have nothing in common. All reuse goes through here. */
 int32_t qn_common_length(Tokens a, Tokens b);
+
+/* NULL if memory ran out. */
+int32_t *qn_copy_ids(const int32_t *ids, int32_t count);
 
 typedef struct Match {
     int seq;        /* that can give the most; -1 if none has anything to give */
@@ -40,6 +46,9 @@ typedef struct Match {
 } Match;
 
 Match qn_prefixes_match(const Prefixes *p, Tokens text, bool busy_only);
+
+/* Counts the cache that this text would start from as just used. */
+void qn_prefixes_refresh(Prefixes *p, Tokens text);
 
 /* The idle slot that has least to lose to this text; -1 if all are busy. */
 int qn_prefixes_choose(const Prefixes *p, Tokens text);
@@ -56,8 +65,21 @@ void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork);
 /* Makes a slot idle, and takes over its ids. */
 void qn_prefixes_release(Prefixes *p, int slot, int32_t *ids);
 
-/* Empties an idle slot, and the spares that came from it. */
-void qn_prefixes_erase(Prefixes *p, int slot);
+/* What is left of an owner's text in a slot: the slot, or else the latest spare that came from it.
+ * -1 if there is nothing. The owner may not be running there, here or in the next two. */
+int qn_prefixes_find(const Prefixes *p, int slot, int32_t owner);
+
+/* Drops what an owner has in a slot, and in the spares that came from it. */
+void qn_prefixes_erase(Prefixes *p, int slot, int32_t owner);
+
+/* Lists a sequence, and the spares from which a start of its text can go on where it cannot itself.
+ * Returns their number. */
+int qn_prefixes_gather(const Prefixes *p, int slot, int seq, SavedSequence list[MAX_SAVED]);
+
+/* Puts a file in an idle slot, and its checkpoints in as many spares as there are. The file must
+ * fit in qn_prefixes_room(). Only memory can fail, and then nothing has changed. */
+QuernStatus qn_prefixes_restore(Prefixes *p, int slot, int32_t owner, const StateFile *file,
+                                int64_t *n_evictions, QuernError *err);
 
 /* Cuts the end off the idle sequence that was used longest ago; false if all are empty. */
 bool qn_prefixes_evict(Prefixes *p);

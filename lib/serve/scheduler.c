@@ -10,6 +10,7 @@ enum {
     DEFAULT_WAITING = 1024,
     LEAST_SPARES = 2,
     DRAFT_READS = 512, /* of a prompt: the draft model reads it in one go, while streams wait */
+    TEXT_BYTES = 16,   /* a token's text is kept in up to three places until its job closes */
 };
 
 /* These two need the lock. */
@@ -19,7 +20,8 @@ static void show_stats(Scheduler *s) {
     if (s->ctx) s->stats.pages_used = s->stats.pages - s->ctx->cache.pages[STATE_FULL].n_spare;
     s->shown = s->stats;
     for (int slot = 0; s->ctx && slot < s->info.slots; slot++)
-        s->shown_slots[slot] = (SlotState){.n_cached = quern_sequence_length(s->ctx, slot)};
+        s->shown_slots[slot] = (SlotState){.owner = s->prefixes.holdings[slot].owner,
+                                           .n_cached = quern_sequence_length(s->ctx, slot)};
     for (int i = 0; i < s->n_running; i++) {
         const Task *task = s->running[i];
         SlotState *state = &s->shown_slots[task->slot];
@@ -39,7 +41,8 @@ static void show_text(Task *task, bool at_end) {
 
 QuernStatus qn_task_show(Scheduler *s, Task *task, const TokenOdds *odds) {
     Output *out = &task->out;
-    const size_t odds_size = task->prompt.n_probs ? (task->prompt.n_probs + 1) * sizeof(*odds) : 0;
+    const size_t odds_size = odds_bytes(task);
+    TRY(qn_account_charge(task->prompt.account, unread_bytes(task) + TEXT_BYTES, &task->error));
     pthread_mutex_lock(&s->lock);
     show_text(task, false);
     const bool fits = buffer_room(&out->tokens, sizeof(int32_t)) &&
@@ -71,7 +74,7 @@ void qn_task_end(Scheduler *s, Task *task, Finish finish) {
         if (!task->first_token) task->timings.prompt_seconds = qn_seconds() - task->started;
         qn_vacate(s, task);
     }
-    s->crowded = false;
+    s->n_ended++;
     quern_sampler_free(task->sampler);
 
     pthread_mutex_lock(&s->lock);
@@ -87,7 +90,7 @@ void qn_task_end(Scheduler *s, Task *task, Finish finish) {
     count_ending(s, task, finish);
     show_stats(s);
     s->n_live--;
-    task->job->n_live--;
+    if (!--task->job->n_live) LIST_REMOVE(task->job, live);
     pthread_cond_signal(&task->job->news);
     pthread_mutex_unlock(&s->lock);
 }
@@ -100,12 +103,15 @@ static void end_early(Scheduler *s, Task *task) {
 static void end_cancelled(Scheduler *s, bool all) {
     for (int i = s->n_running; i-- > 0;)
         if (all || s->running[i]->job->cancelled) end_early(s, s->running[i]);
-    for (Task **link = &s->queue, *task; (task = *link);) {
-        if (all || task->job->cancelled) {
-            *link = task->next;
+    for (Job **link = &s->queue, *job; (job = *link);) {
+        if (!all && !job->cancelled) {
+            link = &job->next;
+            continue;
+        }
+        *link = job->next;
+        for (Task *task = job->waiting, *next; task; task = next) {
+            next = task->next;
             end_early(s, task);
-        } else {
-            link = &task->next;
         }
     }
 }
@@ -115,17 +121,17 @@ static bool take_news(Scheduler *s) {
     pthread_mutex_lock(&s->lock);
     show_stats(s);
     while (!s->n_live && !s->closing) pthread_cond_wait(&s->wake, &s->lock);
-    Task *fresh = s->inbox;
+    Job *fresh = s->inbox;
     const bool has_cancels = s->has_cancels, aborting = s->aborting, has_work = s->n_live;
     s->inbox = NULL;
     s->inbox_end = &s->inbox;
     s->has_cancels = false;
     pthread_mutex_unlock(&s->lock);
 
-    if (fresh) {
-        Task **end = &s->queue;
-        while (*end) end = &(*end)->next;
-        for (*end = fresh; fresh; fresh = fresh->next) fresh->ticket = s->n_tickets++;
+    for (Job *next; fresh; fresh = next) {
+        next = fresh->next;
+        fresh->ticket = s->n_tickets++;
+        qn_queue_add(s, fresh);
     }
     if (has_cancels || aborting) end_cancelled(s, aborting);
     return has_work;
@@ -238,6 +244,33 @@ void qn_scheduler_abort(Scheduler *s) {
     raise_flag(s, &s->aborting);
 }
 
+/* A device that has failed fails every later read. */
+static bool devices_answer(const Executor *e) {
+    float value;
+    for (const Station *station = e->stations; station < e->stations + N_SIDES; station++)
+        if (station->device &&
+            station->device->backend->read(station->values, 0, &value, sizeof(value), NULL))
+            return false;
+    return !e->failure.status;
+}
+
+/* Memory may have run out on the host, which passes. */
+void qn_check_device(Scheduler *s, const QuernError *failure) {
+    if (failure->status != QUERN_ERR_IO && (!s->ctx || devices_answer(&s->ctx->executor))) return;
+    pthread_mutex_lock(&s->lock);
+    if (!s->device_failure.status) s->device_failure = *failure;
+    s->aborting = true;
+    pthread_mutex_unlock(&s->lock);
+}
+
+QuernStatus qn_scheduler_health(Scheduler *s, QuernError *err) {
+    pthread_mutex_lock(&s->lock);
+    const QuernStatus status = s->device_failure.status;
+    if (status && err) *err = s->device_failure;
+    pthread_mutex_unlock(&s->lock);
+    return status;
+}
+
 void qn_scheduler_free(Scheduler *s) {
     if (!s) return;
     raise_flag(s, &s->closing);
@@ -269,8 +302,12 @@ SchedulerStats qn_scheduler_stats(Scheduler *s) {
     return stats;
 }
 
-void qn_scheduler_slots(Scheduler *s, SlotState *slots) {
+void qn_scheduler_slots(Scheduler *s, int32_t owner, SlotState *slots) {
     pthread_mutex_lock(&s->lock);
-    memcpy(slots, s->shown_slots, s->info.slots * sizeof(*slots));
+    for (int i = 0; i < s->info.slots; i++) {
+        const SlotState *state = &s->shown_slots[i];
+        slots[i] =
+            state->owner == owner ? *state : (SlotState){.busy = state->busy, .owner = owner};
+    }
     pthread_mutex_unlock(&s->lock);
 }

@@ -2,12 +2,16 @@
  * the others submit jobs and read their events. The engine never waits for a reader.
  *
  * On the CPU a request's tokens depend on its own fields alone: not on the others, on what was
- * cached, or on speculation. Any thread may call these functions; a job serves one at a time. */
+ * cached, or on speculation. Any thread may call these functions; a job serves one at a time.
+ *
+ * Every text has an owner, which is any number. Nothing that was cached for one owner is reused for
+ * another, shown to it, saved by it or erased by it. */
 #pragma once
 
 #include "run/embed.h"
 #include "run/sampler.h"
 #include "run/speculate.h"
+#include "serve/budget.h"
 
 typedef struct Scheduler Scheduler;
 typedef struct Job Job;
@@ -68,22 +72,25 @@ typedef struct SchedulerStats {
 
 SchedulerStats qn_scheduler_stats(Scheduler *scheduler);
 
+/* Fails, with the cause, once a device has been lost. The scheduler has then aborted. */
+QuernStatus qn_scheduler_health(Scheduler *scheduler, QuernError *err);
+
 typedef struct SlotState {
     bool busy;
+    int32_t owner;
     int32_t n_cached;              /* tokens that it holds */
     int32_t n_prompt, n_predicted; /* of the request in it */
 } SlotState;
 
-/* Fills in one for each slot. */
-void qn_scheduler_slots(Scheduler *scheduler, SlotState *slots);
+/* Fills in one for each slot. Of another owner's it says only whether it is busy. */
+void qn_scheduler_slots(Scheduler *scheduler, int32_t owner, SlotState *slots);
 
 /* Submitting. A job is taken whole or not at all, and everything but a matcher is copied. Refusals:
  *
- *   QUERN_ERR_ARGUMENT     a bad field, or more prompts than the queue could ever hold
+ *   QUERN_ERR_ARGUMENT     a bad field, or more than the queue or the budget could ever hold
  *   QUERN_ERR_FULL         a prompt or text is too long
  *   QUERN_ERR_UNSUPPORTED  the job is for the other kind of model
- *   QN_ERR_BUSY            the queue is full, or the scheduler is shutting down */
-#define QN_ERR_BUSY ((QuernStatus)(QUERN_ERR_FULL + 1))
+ *   QN_ERR_BUSY            the queue or the budget is full, or the scheduler is shutting down */
 
 typedef struct Prompt {
     const int32_t *ids;
@@ -102,6 +109,12 @@ typedef struct Prompt {
     /* 0 for none. A prompt that has taken longer ends, keeping its cache, as soon as a request that
      * wants tokens is waiting behind it. Prediction ends only once the text has a newline. */
     double max_prompt_seconds, max_predict_seconds;
+
+    int32_t owner;
+
+    /* Is charged for the copy and for results until they are read, if not NULL. It must outlast the
+     * job, and closing that refunds nothing. */
+    Account *account;
 
     int32_t slot; /* taken modulo the number of slots */
     bool pinned;  /* to `slot`, which it then waits for */
@@ -177,7 +190,8 @@ Waited qn_job_wait(Job *job, double seconds, Event *event);
  * What was computed stays cached. Accepts NULL. */
 void qn_job_close(Job *job);
 
-/* A slot's cache. These wait until the slot is idle. Beside QN_ERR_BUSY and QUERN_ERR_IO they give
+/* A slot's cache. These wait while their owner has a request running in it, and restoring while
+ * anyone has. Beside QN_ERR_BUSY and QUERN_ERR_IO they give
  * QUERN_ERR_ARGUMENT for a slot that does not exist, QUERN_ERR_FORMAT for a file that is damaged or
  * of another model, and QUERN_ERR_FULL if running requests leave no room for it. After a failure
  * the slot and the file are as they were. */
@@ -188,15 +202,19 @@ typedef struct SlotReport {
     double seconds;
 } SlotReport;
 
-/* Asked now and then while a slot is busy, unless it is NULL. A failure calls the action off. */
-typedef struct Waiter {
+typedef struct SlotAction {
+    int32_t slot, owner;
+    const char *path; /* to save or restore */
+
+    /* Asked now and then while the slot is busy, unless it is NULL. A failure calls the action off.
+     */
     QuernStatus (*check)(void *arg, QuernError *err);
     void *arg;
-} Waiter;
+} SlotAction;
 
-QuernStatus qn_slot_save(Scheduler *scheduler, int32_t slot, const char *path, const Waiter *waiter,
-                         SlotReport *report, QuernError *err);
-QuernStatus qn_slot_restore(Scheduler *scheduler, int32_t slot, const char *path,
-                            const Waiter *waiter, SlotReport *report, QuernError *err);
-QuernStatus qn_slot_erase(Scheduler *scheduler, int32_t slot, const Waiter *waiter,
-                          SlotReport *report, QuernError *err);
+QuernStatus qn_slot_save(Scheduler *scheduler, const SlotAction *action, SlotReport *report,
+                         QuernError *err);
+QuernStatus qn_slot_restore(Scheduler *scheduler, const SlotAction *action, SlotReport *report,
+                            QuernError *err);
+QuernStatus qn_slot_erase(Scheduler *scheduler, const SlotAction *action, SlotReport *report,
+                          QuernError *err);

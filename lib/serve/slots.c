@@ -1,36 +1,36 @@
 /* Saving, restoring and erasing a slot. The caller's thread does what is slow and needs no context:
  * hashing the weights, checking a file, and waiting for the disk. */
-#include <stdlib.h>
-
 #include "base/clock.h"
 #include "base/output.h"
 #include "serve/engine.h"
 
-static QuernStatus restore(Scheduler *s, int slot, const StateFile *file, QuernError *err) {
-    const int needed = DIV_UP(file->n_tokens, PAGE), room = qn_prefixes_room(&s->prefixes);
-    if (needed > room)
-        return FAIL(err, QN_ERR_BUSY, "its %d tokens: running requests leave room for %d",
-                    file->n_tokens, room * PAGE);
-    int32_t *ids = malloc((file->n_tokens + 1) * sizeof(*ids));
-    if (!ids) return FAIL_MEMORY(err);
-    memcpy(ids, file->tokens, file->n_tokens * sizeof(*ids));
+static QuernStatus restore(Scheduler *s, Task *task) {
+    const StateFile *file = task->to_restore;
+    const int room = qn_prefixes_room(&s->prefixes);
+    if (DIV_UP(file->n_tokens, PAGE) > room)
+        return FAIL(&task->error, QN_ERR_BUSY, "its %d tokens: running requests leave no room",
+                    file->n_tokens);
+    task->report.n_tokens = file->n_tokens;
+    return qn_prefixes_restore(&s->prefixes, task->prompt.slot, task->text.owner, file,
+                               &s->stats.evictions, &task->error);
+}
 
-    qn_prefixes_erase(&s->prefixes, slot);
-    while (s->ctx->cache.pages[STATE_FULL].n_spare < needed && qn_prefixes_evict(&s->prefixes))
-        s->stats.evictions++;
-    qn_state_load(s->ctx, slot, file);
-    qn_prefixes_release(&s->prefixes, slot, ids);
-    return QUERN_OK;
+/* `seq` is -1 for an empty text. */
+static QuernStatus save(Scheduler *s, Task *task, int seq) {
+    SavedSequence list[MAX_SAVED] = {0};
+    const int count = seq < 0 ? 1 : qn_prefixes_gather(&s->prefixes, task->prompt.slot, seq, list);
+    const int32_t *ids = seq < 0 ? NULL : s->prefixes.holdings[seq].ids;
+    return qn_state_write(s->ctx, list, count, ids, &s->identity, task->to_save,
+                          &task->report.n_bytes, &task->error);
 }
 
 QuernStatus qn_slot_act(Scheduler *s, Task *task) {
-    const int slot = task->prompt.slot;
-    if (task->kind == TASK_RESTORE) TRY(restore(s, slot, task->to_restore, &task->error));
-    task->report.n_tokens = quern_sequence_length(s->ctx, slot);
-    if (task->kind == TASK_ERASE) qn_prefixes_erase(&s->prefixes, slot);
-    if (task->kind != TASK_SAVE) return QUERN_OK;
-    return qn_state_write(s->ctx, slot, s->prefixes.holdings[slot].ids, &s->identity, task->to_save,
-                          &task->report.n_bytes, &task->error);
+    if (task->kind == TASK_RESTORE) return restore(s, task);
+    const int seq = qn_prefixes_find(&s->prefixes, task->prompt.slot, task->text.owner);
+    task->report.n_tokens = quern_sequence_length(s->ctx, seq);
+    if (task->kind == TASK_SAVE) return save(s, task, seq);
+    qn_prefixes_erase(&s->prefixes, task->prompt.slot, task->text.owner);
+    return QUERN_OK;
 }
 
 static QuernStatus check_slot(const Scheduler *s, int32_t slot, QuernError *err) {
@@ -49,13 +49,14 @@ static QuernStatus identify(Scheduler *s, QuernError *err) {
     return status;
 }
 
-static QuernStatus ask_engine(Scheduler *s, TaskKind kind, int32_t slot, OutputFile *to_save,
-                              const StateFile *to_restore, const Waiter *waiter, SlotReport *report,
+static QuernStatus ask_engine(Scheduler *s, TaskKind kind, const SlotAction *action,
+                              OutputFile *to_save, const StateFile *to_restore, SlotReport *report,
                               QuernError *err) {
     Job *job;
     TRY(qn_job_new(s, &job, kind, 1, err));
     Task *task = job->tasks;
-    task->prompt = (Prompt){.pinned = true, .slot = slot};
+    task->prompt = (Prompt){.pinned = true, .slot = action->slot};
+    task->text.owner = action->owner;
     task->to_save = to_save;
     task->to_restore = to_restore;
     TRY(qn_job_start(&job, QUERN_OK, err));
@@ -63,7 +64,7 @@ static QuernStatus ask_engine(Scheduler *s, TaskKind kind, int32_t slot, OutputF
     Event event = {0};
     QuernStatus status = QUERN_OK;
     while (!status && qn_job_wait(job, 0.05, &event) == WAITED_TIMEOUT)
-        if (waiter) status = waiter->check(waiter->arg, err);
+        if (action->check) status = action->check(action->arg, err);
     if (!status) *report = task->report;
     if (event.error) status = event.error->status;
     if (event.error && err) *err = *event.error;
@@ -71,40 +72,40 @@ static QuernStatus ask_engine(Scheduler *s, TaskKind kind, int32_t slot, OutputF
     return status;
 }
 
-QuernStatus qn_slot_save(Scheduler *s, int32_t slot, const char *path, const Waiter *waiter,
-                         SlotReport *report, QuernError *err) {
+QuernStatus qn_slot_save(Scheduler *s, const SlotAction *action, SlotReport *report,
+                         QuernError *err) {
     const double start = qn_seconds();
     OutputFile *file = NULL;
-    TRY(check_slot(s, slot, err));
-    QuernStatus status = qn_state_create(&file, path, err);
+    TRY(check_slot(s, action->slot, err));
+    QuernStatus status = qn_state_create(&file, action->path, err);
     if (!status) status = identify(s, err);
-    if (!status) status = ask_engine(s, TASK_SAVE, slot, file, NULL, waiter, report, err);
+    if (!status) status = ask_engine(s, TASK_SAVE, action, file, NULL, report, err);
     if (!status) status = qn_output_commit(file, err);
     qn_output_close(file);
     report->seconds = qn_seconds() - start;
     return status;
 }
 
-QuernStatus qn_slot_restore(Scheduler *s, int32_t slot, const char *path, const Waiter *waiter,
-                            SlotReport *report, QuernError *err) {
+QuernStatus qn_slot_restore(Scheduler *s, const SlotAction *action, SlotReport *report,
+                            QuernError *err) {
     const double start = qn_seconds();
     StateFile file;
-    TRY(check_slot(s, slot, err));
+    TRY(check_slot(s, action->slot, err));
     TRY(identify(s, err));
-    TRY(qn_state_open(&file, path, s->ctx, &s->identity, err));
-    const QuernStatus status = ask_engine(s, TASK_RESTORE, slot, NULL, &file, waiter, report, err);
-    if (status == QN_ERR_BUSY) qn_error_prefix(err, path);
+    TRY(qn_state_open(&file, action->path, s->ctx, &s->identity, err));
+    const QuernStatus status = ask_engine(s, TASK_RESTORE, action, NULL, &file, report, err);
+    if (status == QN_ERR_BUSY) qn_error_prefix(err, action->path);
     report->n_bytes = file.mapped.size;
     report->seconds = qn_seconds() - start;
     qn_file_unmap(&file.mapped);
     return status;
 }
 
-QuernStatus qn_slot_erase(Scheduler *s, int32_t slot, const Waiter *waiter, SlotReport *report,
+QuernStatus qn_slot_erase(Scheduler *s, const SlotAction *action, SlotReport *report,
                           QuernError *err) {
     const double start = qn_seconds();
-    TRY(check_slot(s, slot, err));
-    TRY(ask_engine(s, TASK_ERASE, slot, NULL, NULL, waiter, report, err));
+    TRY(check_slot(s, action->slot, err));
+    TRY(ask_engine(s, TASK_ERASE, action, NULL, NULL, report, err));
     report->seconds = qn_seconds() - start;
     return QUERN_OK;
 }

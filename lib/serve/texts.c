@@ -1,4 +1,4 @@
-/* An encoder's work: texts from any jobs, in the order that they came, share a pass. */
+/* An encoder's work: the jobs take turns to put a text into each pass. */
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -51,8 +51,8 @@ QuernStatus qn_submit_texts(Scheduler *s, Job **job, const EmbedInput *texts, si
 
 void qn_embed_texts(Scheduler *s) {
     const double start = qn_seconds();
-    for (Task *task; (task = s->queue) && qn_embedder_put(s->embedder, &task->to_embed);) {
-        s->queue = task->next;
+    while (s->queue && qn_embedder_put(s->embedder, &s->queue->waiting->to_embed)) {
+        Task *task = qn_queue_take(s, s->queue);
         s->members[s->n_members++] = task;
         s->stats.prompt_tokens += task->to_embed.count;
     }
@@ -63,6 +63,7 @@ void qn_embed_texts(Scheduler *s) {
     QuernError err;
     s->n_embedded = 0;
     const QuernStatus status = qn_embedder_flush(s->embedder, &err);
+    if (status) qn_check_device(s, &err);
     const double seconds = qn_seconds() - start;
     s->stats.prompt_seconds += seconds;
     s->stats.prompt_passes++;

@@ -211,10 +211,13 @@ QuernStatus qn_chat_prompt(const Chat *chat, const ChatRequest *request, ChatPro
     if (!status) status = qn_chat_variables(&variables, &t, request, err);
     if (!status) status = render(&t, variables, &out, err);
     if (!status) status = end_prompt(&out, request->ending, &prompt->start, err);
-    if (!status) status = qn_chat_encode(chat, &out, prompt, err);
+    if (!status && !request->text_only)
+        status = qn_chat_encode(chat, &out, request->max_tokens, prompt, err);
     prompt->text = out.text;
     prompt->size = out.size;
+    const size_t n_ids = prompt->n_ids;
     if (status) qn_chat_prompt_free(prompt);
+    if (status == QUERN_ERR_FULL) prompt->n_ids = n_ids;
     if (t.compiled != chat->usual.compiled) qn_template_free(t.compiled);
     json_decref(variables);
     return status;

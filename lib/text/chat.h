@@ -39,6 +39,11 @@ typedef struct ChatRequest {
     const json_t *variables; /* chat_template_kwargs: an object of more names for the template */
     const char *variant;     /* a named template; otherwise "tool_use" for tools, or the default */
     ChatEnding ending;
+    bool text_only; /* leave the prompt without ids */
+
+    /* Unless it is 0, a large prompt that is sure to have more is not tokenized. That gives
+     * QUERN_ERR_FULL, with the least that it has in n_ids. */
+    size_t max_tokens;
 } ChatRequest;
 
 /* What a prompt leaves the model in the middle of. REPLY_REASONING + i is for the i-th kind of
@@ -54,7 +59,7 @@ typedef struct ChatPrompt {
 } ChatPrompt;
 
 /* QUERN_ERR_MEMORY aside, a failure is the request's: it is malformed, the template refuses it, or
- * it passes a limit. A failure leaves `prompt` zeroed, which may be freed. */
+ * it passes a limit. A failure leaves nothing in `prompt` to free. */
 QuernStatus qn_chat_prompt(const Chat *chat, const ChatRequest *request, ChatPrompt *prompt,
                            QuernError *err);
 void qn_chat_prompt_free(ChatPrompt *prompt);

@@ -63,8 +63,8 @@ void qn_chat_tolerances(const QuernVocab *vocab, uint8_t *tolerances);
 void qn_chat_guard_tags(const QuernVocab *vocab, Text source, uint8_t *tolerances);
 
 /* Sets the prompt's ids. It changes the origins. */
-QuernStatus qn_chat_encode(const Chat *chat, const Rendering *rendering, ChatPrompt *prompt,
-                           QuernError *err);
+QuernStatus qn_chat_encode(const Chat *chat, const Rendering *rendering, size_t max_tokens,
+                           ChatPrompt *prompt, QuernError *err);
 
 /* chat_calls.c */
 

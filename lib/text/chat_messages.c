@@ -1,6 +1,7 @@
 /* From messages as OpenAI's clients send them to messages as a template wants them. Templates
  * differ in that and do not say, so where it matters this one is tried on a small conversation. */
 #include <stdlib.h>
+#include <time.h>
 
 #include "text/chat_internal.h"
 
@@ -217,6 +218,11 @@ static const char *fault_of(const json_t *message) {
         if (!field_is(part, "type", "text") || !json_is_string(json_object_get(part, "text")))
             return ".content: has a part that is not text, and quern reads only text";
     }
+    if (!json_is_absent(json_object_get(message, "audio"))) return ".audio: quern reads only text";
+    if (json_array_size(json_object_get(message, "images")))
+        return ".images: quern reads only text";
+    if (!json_is_absent(json_object_get(message, "function_call")))
+        return ".function_call: is not supported: use tool_calls";
     const json_t *calls = json_object_get(message, "tool_calls");
     if (!json_is_absent(calls) && !json_is_array(calls)) return ".tool_calls: should be a list";
     for (size_t i = 0; i < json_array_size(calls); i++)
@@ -241,11 +247,53 @@ static QuernStatus check_request(const ChatRequest *request, QuernError *err) {
     for (size_t i = 0; i < COUNT(ours); i++)
         if (json_object_get(request->variables, ours[i]))
             return FAIL(err, QUERN_ERR_ARGUMENT, "chat_template_kwargs: cannot set '%s'", ours[i]);
+    /* To a template, "false" is true. */
+    if (json_is_string(json_object_get(request->variables, "enable_thinking")))
+        return FAIL(err, QUERN_ERR_ARGUMENT,
+                    "chat_template_kwargs: enable_thinking should be true or false, not a string");
     return qn_tools_check(request->tools, err);
 }
 
 static bool mentions(const ChatTemplate *t, const char *word) {
     return text_find(t->source, text_of(word));
+}
+
+static void set_default(Adapter *a, json_t *variables, const char *name, json_t *value) {
+    if (json_is_absent(json_object_get(variables, name)))
+        set(a, variables, name, value);
+    else
+        json_decref(value);
+}
+
+static json_t *today(const char *format) {
+    char text[32];
+    struct tm now;
+    const time_t seconds = time(NULL);
+    return json_stringn(
+        text, localtime_r(&seconds, &now) ? strftime(text, sizeof(text), format, &now) : 0);
+}
+
+/* Templates that are written for llama.cpp count on the variables that it always sets, and on its
+ * one switch for their several ways to keep earlier reasoning. */
+static void set_defaults(Adapter *a, json_t *variables) {
+    static const struct {
+        const char *name;
+        bool preserves;
+    } switches[] = {
+        {"preserve_thinking", true},
+        {"clear_thinking", false},
+        {"drop_thinking", false},
+        {"truncate_history_thinking", false},
+    };
+    set_default(a, variables, "documents", json_null());
+    /* Apertus deliberates only on request, in llama.cpp as in transformers. */
+    set_default(a, variables, "enable_thinking", json_boolean(!mentions(a->t, "<|inner_prefix|>")));
+    set_default(a, variables, "date_string", today("%d %b %Y"));
+    set_default(a, variables, "datetime", today("%b %d %Y"));
+    const json_t *preserve = json_object_get(variables, "preserve_reasoning");
+    for (size_t i = 0; json_is_boolean(preserve) && i < COUNT(switches); i++)
+        set_default(a, variables, switches[i].name,
+                    json_boolean(json_is_true(preserve) == switches[i].preserves));
 }
 
 QuernStatus qn_chat_variables(json_t **variables, const ChatTemplate *t, const ChatRequest *request,
@@ -271,6 +319,6 @@ QuernStatus qn_chat_variables(json_t **variables, const ChatTemplate *t, const C
     set(&a, *variables, "messages", messages);
     set(&a, *variables, "tools", a.has_tools ? json_deep_copy(request->tools) : json_null());
     set(&a, *variables, "add_generation_prompt", json_boolean(prompts));
-    if (!json_object_get(*variables, "documents")) set(&a, *variables, "documents", json_null());
+    set_defaults(&a, *variables);
     return a.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }

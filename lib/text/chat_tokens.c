@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "text/chat_internal.h"
-#include "text/encode.h"
+#include "text/length.h"
 #include "text/vocab.h"
 
 enum { MAX_TAG = 64 };
@@ -62,8 +62,25 @@ static void add_checked(Buffer *ids, const Encoder *e, int32_t id, Range range, 
     }
 }
 
-QuernStatus qn_chat_encode(const Chat *chat, const Rendering *rendering, ChatPrompt *prompt,
-                           QuernError *err) {
+static QuernStatus encode(Encoder *e, Text text, size_t max_tokens, ChatPrompt *prompt,
+                          QuernError *err) {
+    if (max_tokens) TRY(qn_encoder_least(e, text, max_tokens, &prompt->n_ids, err));
+    if (prompt->n_ids > max_tokens)
+        return FAIL(err, QUERN_ERR_FULL,
+                    "messages: their %zu or more tokens exceed the limit of %zu", prompt->n_ids,
+                    max_tokens);
+    Encoded result;
+    Buffer ids = {0};
+    TRY(qn_encode(e, (Chunk){text, true, true}, &result, err));
+    for (size_t i = 0; i < result.count; i++)
+        add_checked(&ids, e, result.ids[i], result.ranges[i], text.data);
+    prompt->ids = (int32_t *)ids.data;
+    prompt->n_ids = BUFFER_COUNT(ids, int32_t);
+    return ids.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+QuernStatus qn_chat_encode(const Chat *chat, const Rendering *rendering, size_t max_tokens,
+                           ChatPrompt *prompt, QuernError *err) {
     /* The template's tokens may take in the white space beside them, whoever wrote that. */
     const uint8_t *text = (const uint8_t *)rendering->text;
     for (size_t at = 0; at < rendering->size;) {
@@ -75,14 +92,8 @@ QuernStatus qn_chat_encode(const Chat *chat, const Rendering *rendering, ChatPro
     TRY(qn_encoder_new(&e, chat->vocab, NULL, QUERN_PARSE_SPECIAL | ENCODE_RANGES, err));
     e->origins = rendering->origins;
     e->tolerances = chat->tolerances;
-    Encoded result;
-    Buffer ids = {0};
-    const Chunk whole = {{rendering->text, rendering->size}, true, true};
-    const QuernStatus status = qn_encode(e, whole, &result, err);
-    for (size_t i = 0; !status && i < result.count; i++)
-        add_checked(&ids, e, result.ids[i], result.ranges[i], rendering->text);
+    const QuernStatus status =
+        encode(e, (Text){rendering->text, rendering->size}, max_tokens, prompt, err);
     qn_encoder_free(e);
-    prompt->ids = (int32_t *)ids.data;
-    prompt->n_ids = BUFFER_COUNT(ids, int32_t);
-    return ids.failed ? FAIL_MEMORY(err) : status;
+    return status;
 }

@@ -7,12 +7,17 @@
 
 #include <stdlib.h>
 
+#include "text/length.h"
 #include "text/vocab.h"
+
+/* Text is cut this far beyond the longest that could be kept, so that the cut changes no id. */
+enum { CUT_MARGIN = 64 << 10 };
 
 /* Each holds ids. */
 typedef struct Parts {
     Buffer project, chunks, file, before, after;
     Buffer starts; /* of size_t: where each chunk begins */
+    bool trimmed;  /* before it was tokenized */
 } Parts;
 
 static size_t count(Buffer ids) {
@@ -50,6 +55,44 @@ static QuernStatus add_heading(Buffer *out, const QuernVocab *v, InfillRole role
     if (v->infill[role] == NO_TOKEN) return QUERN_OK;
     add_role(out, v, role);
     return add_text(out, v, name, TEXT("\n"), err);
+}
+
+/* A chunk that cannot fit is not tokenized, and nor are those before it, which would go first. */
+static QuernStatus first_chunk(size_t *first, const QuernVocab *v, const Infill *in,
+                               QuernError *err) {
+    size_t total = 0;
+    for (*first = in->n_chunks; *first; --*first) {
+        const InfillChunk *chunk = &in->chunks[*first - 1];
+        size_t name = 0, text;
+        if (v->infill[INFILL_FILE] != NO_TOKEN)
+            TRY(qn_least_tokens(v, chunk->name, 0, in->room, &name, err));
+        TRY(qn_least_tokens(v, chunk->text, 0, in->room, &text, err));
+        total += name + text;
+        if (total > in->room) break;
+    }
+    return QUERN_OK;
+}
+
+/* Drops whole characters from one end, down to `most` bytes. */
+static bool shorten(Text *text, size_t most, bool keeps_end) {
+    if (text->size <= most) return false;
+    size_t cut = keeps_end ? text->size - most : most;
+    while (cut && is_continuation(text->data[cut])) cut--;
+    *text = keeps_end ? (Text){text->data + cut, text->size - cut} : (Text){text->data, cut};
+    return true;
+}
+
+static QuernStatus trim(Parts *p, const QuernVocab *v, Infill *in, QuernError *err) {
+    const size_t most = MIN(in->window, in->room) * v->max_spelling + CUT_MARGIN;
+    size_t first;
+    TRY(first_chunk(&first, v, in, err));
+    if (first) in->chunks += first;
+    in->n_chunks -= first;
+    p->trimmed = first;
+    p->trimmed |= shorten(&in->prefix, most, true);
+    p->trimmed |= shorten(&in->line, most, true);
+    p->trimmed |= shorten(&in->suffix, most, false);
+    return QUERN_OK;
 }
 
 static QuernStatus tokenize(Parts *p, const QuernVocab *v, const Infill *in, QuernError *err) {
@@ -93,7 +136,8 @@ static QuernStatus lay_out(Buffer *out, bool *trimmed, const Parts *p, const Que
     const size_t before = MIN(count(p->before), window - MIN(count(p->after), window / 4));
     const size_t after = MIN(count(p->after), window - before);
     const size_t extra = chunks_kept(p, in->room - fixed - before - after);
-    *trimmed = before + after + extra < count(p->before) + count(p->after) + count(p->chunks);
+    *trimmed = p->trimmed ||
+               before + after + extra < count(p->before) + count(p->after) + count(p->chunks);
 
     buffer_add(out, v->before.ids, v->before.count * sizeof(int32_t));
     add_ids(out, p->project, 0, count(p->project));
@@ -125,7 +169,9 @@ QuernStatus qn_infill_prompt(const QuernVocab *v, const Infill *infill, int32_t 
     TRY(qn_infill_check(v, err));
     Parts p = {0};
     Buffer out = {0};
-    QuernStatus status = tokenize(&p, v, infill, err);
+    Infill near = *infill;
+    QuernStatus status = trim(&p, v, &near, err);
+    if (!status) status = tokenize(&p, v, &near, err);
     if (!status) status = lay_out(&out, trimmed, &p, v, infill, err);
     Buffer *const parts[] = {&p.project, &p.chunks, &p.file, &p.before, &p.after, &p.starts};
     for (size_t i = 0; i < COUNT(parts); i++) free(parts[i]->data);

@@ -19,6 +19,7 @@ lib_sources += files(
   'encode.c',
   'forms.c',
   'infill.c',
+  'length.c',
   'load_ggml.c',
   'load_pipeline.c',
   'load_steps.c',

@@ -6,8 +6,10 @@
 #include "fuzz.h"
 #include "run/state_file.h"
 
-/* Places in the header: see docs/files.md. */
+/* Places in the header: see docs/slots.md. */
 enum { IDENTITY_AT = 12, SIZE_AT = 56, HEADER_BYTES = 64, MAX_FILE_BYTES = 1 << 20 };
+
+enum { SEQUENCES = 3 };
 
 typedef struct Subject {
     const char *path;
@@ -20,8 +22,11 @@ typedef struct Subject {
 static QuernError err;
 
 static void open_subject(Subject *s) {
-    const QuernContextParams params = {
-        .length = 256, .pass_rows = 8, .threads = 1, .rollback = s->rollback};
+    const QuernContextParams params = {.length = 256,
+                                       .sequences = SEQUENCES,
+                                       .pass_rows = 8,
+                                       .threads = 1,
+                                       .rollback = s->rollback};
     if (quern_model_open(&s->model, s->path, &(QuernModelParams){.threads = 1}, &err) ||
         quern_context_new(&s->ctx, s->model, &params, &err) ||
         qn_state_identify(s->ctx, &s->identity, &err))
@@ -43,14 +48,21 @@ static void put_sealed(Text input, const StateIdentity *identity) {
     free(bytes);
 }
 
-/* Whatever opens must bear a cut and a step. */
+/* Whatever opens must bear a cut and a step in each of its sequences, and give back every page. */
 static void restore(Subject *s) {
     StateFile file;
     if (!OK(qn_state_open(&file, "cache", s->ctx, &s->identity, &err))) return;
-    qn_state_load(s->ctx, 0, &file);
-    if (file.n_tokens) quern_sequence_cut(s->ctx, 0, MAX(0, file.n_tokens - file.tokens[0] % 64));
-    OK(quern_eval(s->ctx, &(QuernBatch){.n_rows = 1, .tokens = &(int32_t){1}}, &err));
-    quern_sequence_drop(s->ctx, 0);
+    const int32_t seqs[SEQUENCES] = {0, 1, 2}, n_seqs = MIN(file.extents.count, SEQUENCES);
+    qn_state_load(s->ctx, seqs, n_seqs, &file);
+    for (const int32_t *seq = seqs; seq < seqs + n_seqs; seq++) {
+        const int32_t length = quern_sequence_length(s->ctx, *seq);
+        if (length) quern_sequence_cut(s->ctx, *seq, MAX(0, length - file.tokens[0] % 64));
+        const QuernBatch batch = {.n_rows = 1, .tokens = &(int32_t){1}, .sequences = seq};
+        OK(quern_eval(s->ctx, &batch, &err));
+    }
+    for (int i = 0; i < n_seqs; i++) quern_sequence_drop(s->ctx, seqs[i]);
+    for (int kind = 0; kind < s->ctx->cache.n_kinds; kind++)
+        if (s->ctx->cache.pages[kind].n_spare != s->ctx->plan.capacity.pages[kind]) abort();
     qn_file_unmap(&file.mapped);
 }
 

@@ -133,13 +133,15 @@ def make_models(out):
 
 
 def saved_caches(out):
-    """Only the header and the tokens, since the target makes up the rest."""
+    """Only what comes before the cache, since the target makes up the rest."""
+    for path in TESTS.glob("released/*/*.slot"):
+        yield "cache", path.read_bytes()[:1024]
     for name in "windowed", "hybrid":
         with Server(out / f"{name}.gguf", "-np", 1, "--slot-save-path", out) as server:
             for length in 3, 70, 200:
-                server.complete([length] * length, 0)
+                server.complete([length] * length, 50)
                 server.call("/slots/0?action=save", {"filename": "saved"})
-                yield "cache", (out / "saved").read_bytes()[: 64 + 4 * length]
+                yield "cache", (out / "saved").read_bytes()[: 128 + 4 * (length + 50)]
 
 
 def likeness(target, data):

@@ -42,8 +42,8 @@ static int serve(Scheduler *s, const Prompt *prompts, const Result *plain) {
         assert_same(&results[i], &plain[i]);
         n_served += !results[i].status;
     }
-    const QuernStatus saved = qn_slot_save(s, 0, "slot", NULL, &report, NULL);
-    check_status(saved ? saved : qn_slot_restore(s, 1, "slot", NULL, &report, NULL));
+    const QuernStatus saved = qn_slot_save(s, AT(0, "slot"), &report, NULL);
+    check_status(saved ? saved : qn_slot_restore(s, AT(1, "slot"), &report, NULL));
     return n_served;
 }
 

@@ -68,9 +68,11 @@ typedef struct Client {
 static void run_job(Client *c, int index) {
     Prompt prompts[JOB_PROMPTS];
     const int n = 1 + (int)random_below(&c->seed, JOB_PROMPTS);
+    const int32_t owner = !random_below(&c->seed, 4);
     for (int i = 0; i < n; i++) {
         c->asked[index][i] = &c->stories[random_below(&c->seed, STORIES)];
         prompts[i] = c->asked[index][i]->prompt;
+        prompts[i].owner = owner;
         prompts[i].stream = random_below(&c->seed, 2);
         prompts[i].cold = !random_below(&c->seed, 8);
         prompts[i].pinned = !random_below(&c->seed, 4);
@@ -94,7 +96,7 @@ static void *run_client(void *arg) {
         run_job(c, i);
         c->failed |= qn_scheduler_stats(c->scheduler).waiting < 0;
         if (!random_below(&c->seed, 12))
-            c->failed |= qn_slot_erase(c->scheduler, 0, NULL, &report, NULL);
+            c->failed |= qn_slot_erase(c->scheduler, AT(0, NULL), &report, NULL);
     }
     return NULL;
 }
@@ -135,7 +137,8 @@ static SchedulerStats run_mix(QuernModel *model, SchedulerParams params, const S
 
     SlotReport report;
     for (int slot = 0; slot < params.context.sequences; slot++)
-        assert_ok(qn_slot_erase(s, slot, NULL, &report, &err));
+        for (int32_t owner = 0; owner < 2; owner++)
+            assert_ok(qn_slot_erase(s, &(SlotAction){.slot = slot, .owner = owner}, &report, &err));
     assert_int_equal(qn_scheduler_stats(s).pages_used, 0);
     qn_scheduler_free(s);
     free(clients);

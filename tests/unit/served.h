@@ -8,6 +8,8 @@
 
 enum { FULL = 0, LONGEST = 400, N_PROBS = 3, MOST_TEXT = 4 * LONGEST };
 
+#define AT(number, file) (&(SlotAction){.slot = (number), .path = (file)})
+
 static inline QuernModel *model_of_kind(int kinds) {
     return kinds ? stateful_model(kinds, NULL) : tiny_model(TINY_LLAMA(""), 1);
 }

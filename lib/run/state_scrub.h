@@ -1,0 +1,14 @@
+/* Pages and recurrent slots are reused without being cleared, so beside a sequence's own state they
+ * hold remains of other texts and of rejected drafts. These copy the part that the sequence can
+ * still read, and zero the rest. `out` and `in` are one cache_unit() each. */
+#pragma once
+
+#include "run/context.h"
+
+/* Keeps the first `n_positions` of a page. */
+QuernStatus qn_scrub_page(const QuernContext *ctx, int layer, int n_positions, uint8_t *out,
+                          const uint8_t *in, QuernError *err);
+
+/* Keeps what a recurrent layer needs to go on from any length that `extent` can be cut to. */
+QuernStatus qn_scrub_slot(const QuernContext *ctx, int layer, const Extent *extent, uint8_t *out,
+                          const uint8_t *in, QuernError *err);
