@@ -308,6 +308,10 @@ def test_fewer_embedding_rows_than_tokens(desk):
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor", "0.5"]),
         ("llama", {"hidden_act": "gelu"}, ["hidden_act", "'gelu'"]),
         ("llama", {"is_causal": False}, ["is_causal"]),
+        ("gpt2", {"is_causal": False}, ["is_causal"]),
+        ("llama", {"per_layer_config": {"0": {"rms_norm_eps": 0.5}}}, ["per_layer_config"]),
+        ("llama", {"transformers_weights": "b.safetensors"}, ["transformers_weights"]),
+        ("gpt2", {"configuration_files": ["config.4.0.0.json"]}, ["configuration_files"]),
         ("llama", {"quantization_config": {"bits": 4}}, ["quantization_config"]),
         ("llama", {"hidden_size": 2**40}, ["hidden_size", "1048576"]),
         ("llama", {"hidden_size": 64.5}, ["hidden_size", "whole number"]),
@@ -334,6 +338,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(desk, kind, settings, words)
     model = make(kind)
     model.config |= settings
     desk.refuse(model, *words)
+
+
+def test_an_adapter_beside_the_weights(desk):
+    folder = desk.folder(Checkpoint())
+    (folder / "adapter_config.json").write_text("{}")
+    write_safetensors(folder / "adapter_model.safetensors", {"a": np.ones(2)})
+    desk.refuse(folder, "adapter_config.json", "merge")
 
 
 def test_weights_that_are_not_floats(desk):

@@ -260,6 +260,8 @@ def pair(name="blk.0.attn_v.weight", a=(4, 64), b=(32, 4), kind="f32"):
         ({"adapter.lora.alpha": "8"}, pair(), "adapter.lora.alpha"),
         ({"adapter.lora.alpha": float("nan")}, pair(), "adapter.lora.alpha"),
         ({"adapter.alora.invocation_tokens": [1, 2]}, pair(), "invocation_tokens"),
+        ({"adapter.lora.use_rslora": True}, pair(), "adapter.lora.use_rslora"),
+        ({"prism.hadamard.block_size": 128}, pair(), "prism.hadamard.block_size"),
         ({}, [], "holds no .lora_a"),
         ({}, pair()[:1], "attn_v.weight.lora_a: its .lora_b is missing"),
         ({}, pair()[1:], "attn_v.weight.lora_b: its .lora_a is missing"),
@@ -291,6 +293,16 @@ def test_norms_in_an_adapter_are_skipped(base, tmp_path):
     keys, found = KEYS | {"general.architecture": "llama"}, []
     for more in [[], [tensor("blk.0.attn_norm.weight", np.ones(64))]]:
         path = gguf_file.write(tmp_path / "adapter.gguf", keys, pair() + more)
+        found.append(logits(base[1], tmp_path, "--lora", path))
+    assert np.array_equal(*found)
+
+
+def test_notes_in_an_adapter_change_nothing(base, tmp_path):
+    notes = {"adapter.lora.task_name": "a", "adapter.lora.prompt_prefix": "b", "maker.name": "c"}
+    notes |= {"llama.attention.head_count": 4, "adapter.alora.invocation_tokens": ("u32", [])}
+    keys, found = KEYS | {"general.architecture": "llama"}, []
+    for more in [{}, notes]:
+        path = gguf_file.write(tmp_path / "adapter.gguf", keys | more, pair())
         found.append(logits(base[1], tmp_path, "--lora", path))
     assert np.array_equal(*found)
 

@@ -13,7 +13,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from checkpoint import nmse, quern_logits
+from checkpoint import Checkpoint, nmse, quern_logits
 from conftest import FULL, ROOT, need_data, need_model, need_module, need_program, quern
 from quant_files import llama_plan, planned, read_imatrix
 
@@ -120,6 +120,32 @@ def in_floats(folder, scratch):
         return folder / "model.gguf"
     quern("quantize", "--allow-requantize", folder / "model.gguf", scratch / "wide.gguf", "F32")
     return scratch / "wide.gguf"
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+BY_TURNS = {"sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}
+
+
+@pytest.mark.parametrize(
+    "kind, settings",
+    [
+        ("mistral", BY_TURNS),
+        ("mixtral", BY_TURNS),
+        ("phi3", BY_TURNS | {"pad_token_id": 0}),
+        ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 64}),
+        ("gemma3_text", {"rope_scaling": YARN, "original_max_position_embeddings": 64}),
+        ("gemma3_text", {"rope_scaling": YARN | {"truncate": False}}),
+        ("gemma4_text", {"rope_local_base_freq": 33.0, "vocab_size_per_layer_input": 288}),
+        ("gemma4_text", {"num_experts_per_tok": 1, "vocab_size_per_layer_input": 288}),
+    ],
+)
+def test_keys_that_only_some_model_types_read(kind, settings, tmp_path):
+    torch, model = need_module("torch"), Checkpoint(kind)
+    model.config |= settings
+    folder, tokens = model.save(tmp_path / "model"), list(range(3, 280, 5))
+    oracle = need_module("transformers").AutoModelForCausalLM.from_pretrained(folder)
+    reference = oracle(torch.tensor([tokens])).logits[0].detach().numpy()
+    assert nmse(quern_logits(folder, tokens, tmp_path), reference) < 1e-6
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -199,6 +199,20 @@ static QuernStatus explain_absence(DIR *dir, const char *folder, QuernError *err
     return FAIL_ERRNO(err, "%s", folder);
 }
 
+static QuernStatus add_weights(Safetensors *set, DIR *dir, const char *folder, QuernError *err) {
+    const bool indexed = folder_has(dir, SAFE_INDEX_NAME);
+    if (!indexed && !folder_has(dir, SAFE_SINGLE_NAME)) return explain_absence(dir, folder, err);
+    if (folder_has(dir, "adapter_config.json") && folder_has(dir, "adapter_model.*")) {
+        qn_error_set(err, QUERN_ERR_UNSUPPORTED,
+                     "%s/adapter_config.json: transformers would add this adapter to the weights",
+                     folder);
+        qn_error_hint(err, "merge it first; if the weights include it already, remove that file");
+        return QUERN_ERR_UNSUPPORTED;
+    }
+    return indexed ? add_indexed(set, folder, err)
+                   : add_file(set, folder, SAFE_SINGLE_NAME, NULL, err);
+}
+
 static int compare_tensors(const void *a, const void *b) {
     return strcmp(((const SafeTensor *)a)->name, ((const SafeTensor *)b)->name);
 }
@@ -207,10 +221,7 @@ QuernStatus qn_safetensors_open(Safetensors *set, const char *folder, QuernError
     *set = (Safetensors){0};
     DIR *dir = opendir(folder);
     if (!dir) return FAIL_ERRNO(err, "%s", folder);
-    const QuernStatus status = folder_has(dir, SAFE_INDEX_NAME) ? add_indexed(set, folder, err)
-                               : folder_has(dir, SAFE_SINGLE_NAME)
-                                   ? add_file(set, folder, SAFE_SINGLE_NAME, NULL, err)
-                                   : explain_absence(dir, folder, err);
+    const QuernStatus status = add_weights(set, dir, folder, err);
     closedir(dir);
     if (status) qn_safetensors_close(set);
     if (set->n_tensors) qsort(set->tensors, set->n_tensors, sizeof(SafeTensor), compare_tensors);
@@ -254,7 +265,7 @@ bool qn_is_checkpoint_file(const char *name) {
         "additional_chat_templates/*.jinja",
         "modules.json",
         "*_Pooling/config.json",
-        "sentence_bert_config.json",
+        "sentence_*_config.json",
         "config_sentence_transformers.json",
     };
     for (size_t i = 0; i < COUNT(patterns); i++)

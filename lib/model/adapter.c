@@ -19,6 +19,18 @@ static QuernStatus expect_key(const Gguf *file, const char *name, Text wanted, Q
                 name, (int)MIN(found.size, 64), found.data, (int)MIN(wanted.size, 64), wanted.data);
 }
 
+/* Another key of an adapter could be another rule for its scale, or for where it applies. */
+static QuernStatus check_key(const GgufKey *key, QuernError *err) {
+    static const char *const known[] = {
+        "type",           "lora.alpha",         "lora.rank",
+        "lora.task_name", "lora.prompt_prefix", "alora.invocation_tokens"};
+    const Text prefix = TEXT("adapter.");
+    if (!text_starts(text_of(key->name), prefix)) return qn_check_foreign_key(key, err);
+    for (size_t i = 0; i < COUNT(known); i++)
+        if (!strcmp(key->name + prefix.size, known[i])) return QUERN_OK;
+    return qn_refuse_key(key, "the key is not supported in an adapter", err);
+}
+
 static QuernStatus read_keys(const Gguf *file, const Gguf *model, double *alpha, QuernError *err) {
     static const char trigger[] = "adapter.alora.invocation_tokens";
     Text family = TEXT("");
@@ -26,6 +38,12 @@ static QuernStatus read_keys(const Gguf *file, const Gguf *model, double *alpha,
     TRY(expect_key(file, "general.type", TEXT("adapter"), err));
     TRY(expect_key(file, "adapter.type", TEXT("lora"), err));
     TRY(expect_key(file, "general.architecture", family, err));
+    for (size_t i = 0; i < file->n_keys; i++) {
+        /* Some writers repeat the base model's settings, and it is the base's own that count. */
+        const Text name = text_of(file->keys[i].name);
+        const bool of_base = text_starts(name, family) && name.data[family.size] == '.';
+        if (!of_base) TRY(check_key(&file->keys[i], err));
+    }
     const GgufKey *key = qn_gguf_key(file, trigger);
     if (key && key->count)
         return FAIL(err, QUERN_ERR_UNSUPPORTED,

@@ -99,6 +99,8 @@ typedef struct Hyper {
     int n_spare_layers; /* that follow in a file, and predict further tokens; we do not run them */
 } Hyper;
 
+#define MTP_LAYERS_KEY "nextn_predict_layers"
+
 /* A member of Hyper, by its offset; 0 is none. */
 typedef unsigned Field;
 #define FIELD(member) offsetof(Hyper, member)
@@ -140,8 +142,9 @@ typedef enum ParamNeed {
 typedef struct Param {
     Field field;
     ParamKind kind;
-    /* Either may be NULL, or list spellings as "first|second". `key` follows the architecture's
-     * name in a GGUF, unless it starts with a slash. A dot in `config` steps into an object; with a
+    /* Either may be NULL, or list spellings as "first|second"; those in one GGUF must agree, but
+     * for a pattern of layers. `key` follows the architecture's name in a GGUF, unless it starts
+     * with a slash. A dot in `config` steps into an object; with a
      * '#' it names instead a tensor of one value in each layer of the checkpoint. */
     const char *key, *config;
     double fallback; /* if absent or null; it may be out of range, as a 0 to be worked out later */
@@ -160,6 +163,12 @@ typedef struct ClassDefault {
 /* Each gives a checked and complete Hyper, of whatever family the model names. */
 QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err);
 QuernStatus qn_hyper_from_config(Hyper *h, const json_t *config, QuernError *err);
+
+/* Refuses a key that no row reads, unless it is known to change nothing. The first is part of
+ * qn_hyper_from_gguf(); the second is its rule for keys outside the architecture's own. */
+QuernStatus qn_check_unread_keys(const Hyper *h, const Gguf *gguf, QuernError *err);
+QuernStatus qn_check_foreign_key(const GgufKey *key, QuernError *err);
+QuernStatus qn_refuse_key(const GgufKey *key, const char *why, QuernError *err);
 
 /* For one made by hand: start from the defaults, set some fields, then settle the rest. */
 void qn_hyper_init(Hyper *h, const struct Family *family);

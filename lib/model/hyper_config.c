@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "format/safetensors.h"
 #include "model/param.h"
 
 static bool config_name(char name[KEY_SIZE], const Param *p, int spelling) {
@@ -74,7 +75,8 @@ json_t *qn_config_get(const json_t *config, const char *name) {
 
 /* A model that also sees or hears keeps its text settings apart, but for these. */
 static json_t *copy_text_settings(const json_t *config) {
-    static const char *const outer[] = {"tie_word_embeddings", "quantization_config"};
+    static const char *const outer[] = {"tie_word_embeddings", "quantization_config", "is_causal",
+                                        "transformers_weights", "configuration_files"};
     const json_t *text = json_object_get(config, "text_config");
     json_t *copy = json_deep_copy(json_is_object(text) ? text : config);
     for (size_t i = 0; copy && json_is_object(text) && i < COUNT(outer); i++) {
@@ -109,8 +111,25 @@ static QuernStatus respell(json_t *config, const Family *family, const ModelType
     return QUERN_OK;
 }
 
+/* What transformers reads for a model of any type. */
+static QuernStatus check_common_settings(Hyper *h, const ModelType *type, json_t *config,
+                                         QuernError *err) {
+    static const Param params[] = {
+        {ONLY(GIVEN), NULL, "per_layer_config"},
+        {ONLY(GIVEN), NULL, "configuration_files"},
+        {ONLY(CHOICE), NULL, "transformers_weights",
+         .choices = SAFE_SINGLE_NAME "|" SAFE_INDEX_NAME},
+    };
+    const json_t *by_layer = json_object_get(config, "per_layer_config");
+    if (json_is_object(by_layer) && !json_object_size(by_layer))
+        json_object_del(config, "per_layer_config");
+    for (size_t i = 0; i < COUNT(params); i++) TRY(read_setting(h, &params[i], type, config, err));
+    return QUERN_OK;
+}
+
 static QuernStatus read_settings(Hyper *h, const ModelType *type, json_t *config, QuernError *err) {
     TRY(respell(config, h->family, type, err));
+    TRY(check_common_settings(h, type, config, err));
     for (ParamWalk w = {0}; qn_next_param(h, &w);) TRY(read_setting(h, w.param, type, config, err));
     if (type->adjust) type->adjust(h);
     for (const Trait *const *trait = h->family->traits; *trait; trait++)

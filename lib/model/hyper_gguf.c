@@ -3,14 +3,8 @@
 
 #include "model/param.h"
 
-static QuernStatus read_key(Hyper *h, const Param *p, const Gguf *gguf, QuernError *err) {
-    char name[KEY_SIZE];
-    const GgufKey *key = NULL;
-    for (int i = 0; !key && qn_param_key(name, h, p, i); i++) key = qn_gguf_key(gguf, name);
-    if (!key) {
-        if (p->need != KEY_REQUIRED || !qn_param_key(name, h, p, 0)) return QUERN_OK;
-        return FAIL(err, QUERN_ERR_FORMAT, "%s: the key is missing", name);
-    }
+static QuernStatus take_key(Hyper *h, const Param *p, const GgufKey *key, QuernError *err) {
+    const char *name = key->name;
     if (key->is_array) TRY(qn_param_take_length(h, p, name, key->count, err));
     for (size_t i = 0; i < key->count; i++) {
         const int index = key->is_array ? (int)i : WHOLE;
@@ -21,6 +15,32 @@ static QuernStatus read_key(Hyper *h, const Param *p, const Gguf *gguf, QuernErr
                                             : qn_param_refuse(h, p, name, err));
     }
     return QUERN_OK;
+}
+
+static QuernStatus check_agrees(const Hyper *h, const Param *p, const GgufKey *first,
+                                const GgufKey *other, QuernError *err) {
+    Hyper again = *h;
+    TRY(take_key(&again, p, other, err));
+    for (int i = 0; i < qn_param_count(h, p); i++)
+        if (qn_param_value(&again, p, i) != qn_param_value(h, p, i))
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: disagrees with %s", other->name, first->name);
+    return QUERN_OK;
+}
+
+static QuernStatus read_key(Hyper *h, const Param *p, const Gguf *gguf, QuernError *err) {
+    char name[KEY_SIZE];
+    const GgufKey *first = NULL;
+    for (int i = 0; qn_param_key(name, h, p, i); i++) {
+        const GgufKey *key = qn_gguf_key(gguf, name);
+        if (!key) continue;
+        /* As in llama.cpp, a list of layers overrides an interval. */
+        if (first && p->kind != PARAM_LAYERS) TRY(check_agrees(h, p, first, key, err));
+        if (first) continue;
+        TRY(take_key(h, p, key, err));
+        first = key;
+    }
+    if (first || p->need != KEY_REQUIRED || !qn_param_key(name, h, p, 0)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: the key is missing", name);
 }
 
 /* Most files leave the vocabulary's size to be seen from the embeddings. */
@@ -41,7 +61,7 @@ static QuernStatus find_vocab(Hyper *h, const Gguf *gguf, QuernError *err) {
 
 /* A file counts them among its blocks. */
 static QuernStatus drop_spare_layers(Hyper *h, const Gguf *gguf, QuernError *err) {
-    const Param spare = {PARAM(n_spare_layers), "nextn_predict_layers", .max = h->n_layers - 1};
+    const Param spare = {PARAM(n_spare_layers), MTP_LAYERS_KEY, .max = h->n_layers - 1};
     TRY(read_key(h, &spare, gguf, err));
     h->n_layers -= h->n_spare_layers;
     return QUERN_OK;
@@ -63,7 +83,8 @@ QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err) {
     TRY(find_vocab(h, gguf, err));
     for (const Trait *const *trait = family->traits; *trait; trait++)
         if ((*trait)->inspect) TRY((*trait)->inspect(h, gguf, err));
-    return qn_hyper_settle(h, err);
+    TRY(qn_hyper_settle(h, err));
+    return qn_check_unread_keys(h, gguf, err);
 }
 
 /* Whether this one number gives all of a row's values. */

@@ -18,6 +18,7 @@ lib_sources += files(
   'families/qwen3.c',
   'families/qwen35.c',
   'family.c',
+  'foreign_keys.c',
   'hyper.c',
   'hyper_config.c',
   'hyper_gguf.c',

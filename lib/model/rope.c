@@ -8,18 +8,23 @@
 
 #define SETTING(name) "rope_parameters." name
 #define ROPE_TYPES "default|linear|yarn|llama3|longrope|proportional"
+#define YARN_SCALE_KEY "rope.scaling.yarn_attn_factor"
 #define ROTARY_SHARE SETTING("partial_rotary_factor|partial_rotary_factor")
 
 static const Param rope_params[] = {
     {PARAM(rope.dims), "rope.dimension_count", NULL, 0, 2, MAX_HEAD_SIZE},
-    {PARAM(rope.base), "rope.freq_base", SETTING("rope_theta|rope_theta"), 1e4, 2, 1e30, KEY_USUAL},
+    {PARAM(rope.base), "rope.freq_base|rope.global.freq_base", SETTING("rope_theta|rope_theta"),
+     1e4, 2, 1e30, KEY_USUAL},
     {CHOICE(rope.scaling), "rope.scaling.type", NULL, ROPE_LINEAR, .choices = "none|linear|yarn"},
     {PARAM(rope.factor), "rope.scaling.factor|rope.scale_linear", NULL, 1, 0, 1e9},
     {PARAM(rope.original_context), "rope.scaling.original_context_length", NULL, 0, 0,
      MAX_TRAINED_CONTEXT},
     {PARAM(rope.attn_factor), "rope.scaling.attn_factor", NULL, 1, 1e-6, 1e6},
-    {PARAM(rope.beta_fast), "rope.scaling.yarn_beta_fast", SETTING("beta_fast"), 0, 0, 1e9},
-    {PARAM(rope.beta_slow), "rope.scaling.yarn_beta_slow", SETTING("beta_slow"), 0, 0, 1e9},
+    {ONLY(REAL), YARN_SCALE_KEY, NULL, 0, 1e-6, 1e6},
+    {PARAM(rope.beta_fast), "rope.scaling.yarn_beta_fast|rope.scaling.beta_fast",
+     SETTING("beta_fast"), 0, 0, 1e9},
+    {PARAM(rope.beta_slow), "rope.scaling.yarn_beta_slow|rope.scaling.beta_slow",
+     SETTING("beta_slow"), 0, 0, 1e9},
     {PARAM(rope.truncate), "rope.scaling.yarn_truncate", SETTING("truncate"), true},
 
     {CHOICE(config.rope_type), NULL, SETTING("rope_type|") SETTING("type"), ROPE_NONE,
@@ -41,7 +46,7 @@ static double yarn_scale(double factor, double weight) {
     return factor <= 1 ? 1 : 0.1 * weight * qn_log(factor) + 1;
 }
 
-/* A GGUF has no key that replaces YaRN's scale, but has one that multiplies it. */
+/* llama.cpp reads no key that replaces YaRN's scale, but reads one that multiplies it. */
 static void convert_yarn(Hyper *h) {
     const double factor = h->rope.factor;
     double scale = h->config.attention_factor;
@@ -50,6 +55,23 @@ static void convert_yarn(Hyper *h) {
     if (scale) h->rope.attn_factor = (float)(scale / yarn_scale(factor, 1));
     h->rope.scaling = ROPE_YARN;
     h->rope.original_context = h->config.original_context;
+}
+
+/* llama.cpp's converter writes this key for attention_factor, which replaces YaRN's scale. It also
+ * does for attn_factor, which transformers ignores, and which models give as 1 or as the inverse of
+ * that scale. */
+static QuernStatus inspect_yarn(Hyper *h, const Gguf *gguf, QuernError *err) {
+    char name[KEY_SIZE];
+    double scale;
+    qn_param_key(name, h, &(Param){.key = YARN_SCALE_KEY}, 0);
+    if (h->rope.scaling != ROPE_YARN || !qn_gguf_real(qn_gguf_key(gguf, name), 0, &scale))
+        return QUERN_OK;
+    const double usual = yarn_scale(h->rope.factor, 1);
+    if (scale == 1 || fabs(scale * usual - 1) < 1e-3) return QUERN_OK;
+    if (h->rope.attn_factor != 1 && fabs(h->rope.attn_factor * usual - scale) > 1e-5 * scale)
+        return FAIL(err, QUERN_ERR_FORMAT, "%s: disagrees with rope.scaling.attn_factor", name);
+    h->rope.attn_factor = (float)(scale / usual);
+    return QUERN_OK;
 }
 
 static bool has_trait(const Family *family, const Trait *trait) {
@@ -90,7 +112,8 @@ static QuernStatus settle_rope(Hyper *h, QuernError *err) {
     return QUERN_OK;
 }
 
-const Trait qn_rope = {.params = rope_params, .convert = convert_rope, .settle = settle_rope};
+const Trait qn_rope = {
+    .params = rope_params, .convert = convert_rope, .inspect = inspect_yarn, .settle = settle_rope};
 
 int64_t qn_rope_source_row(const Hyper *h, int64_t row) {
     if (!h->family->adjacent_rope) return row;
@@ -226,6 +249,9 @@ QuernStatus qn_split_rope(json_t *config, QuernError *err) {
         if (json_object_update(full, scaling)) return FAIL_MEMORY(err);
         json_object_del(config, "rope_scaling");
     }
+    /* transformers reads these two only where all layers have one rope. */
+    json_object_del(config, "original_max_position_embeddings");
+    json_object_del(full ? full : scaling, "truncate");
     return json_object_set(config, "rope_parameters", full ? full : json_null()) ? FAIL_MEMORY(err)
                                                                                  : QUERN_OK;
 }

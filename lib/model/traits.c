@@ -36,6 +36,7 @@ static const Param decoder_params[] = {
     {PARAM(head_size), "attention.key_length", "head_dim", 0, 2, MAX_HEAD_SIZE},
     {PARAM(value_size), "attention.value_length", NULL, 0, 2, MAX_HEAD_SIZE},
     {PARAM(epsilon), "attention.layer_norm_rms_epsilon", "rms_norm_eps", 0, 0, 1, KEY_REQUIRED},
+    {PARAM(attention_scale), "attention.scale", NULL, 0, 0, 1e3},
     {PARAM(config.tied), NULL, "tie_word_embeddings"},
     {ONLY(BOOL), "attention.causal", "is_causal", 1, 1, 1},
     {0},
@@ -114,10 +115,9 @@ const Trait qn_silu_ffn = {silu_params, qn_ffn_tensors, .presence = unless_exper
 
 static const Param mixture_params[] = {
     {PARAM(experts.count), "expert_count", "num_local_experts|num_experts", 0, 0, MAX_EXPERTS},
-    {PARAM(experts.n_chosen), "expert_used_count", "num_experts_per_tok|top_k_experts", 0, 0,
-     MAX_EXPERTS},
+    {PARAM(experts.n_chosen), "expert_used_count", "num_experts_per_tok", 0, 0, MAX_EXPERTS},
     {PARAM(experts.width), "expert_feed_forward_length", "moe_intermediate_size", 0, 0, MAX_WIDTH},
-    {PARAM(experts.normalized), "expert_weights_norm", NULL, true},
+    {PARAM(experts.normalized), "expert_weights_norm|norm_top_k_prob", NULL, true},
     {0},
 };
 
@@ -200,5 +200,6 @@ const Trait qn_windows = {.params = window_params, .convert = convert_windows};
 
 void qn_always_slide(Hyper *h) {
     h->config.use_window = true;
+    h->config.has_layer_types = false;
     h->config.n_full_layers = 0;
 }

@@ -62,7 +62,8 @@ static QuernStatus load_wordpiece(QuernVocab *v, const Gguf *gguf, QuernError *e
     v->added_space = SPACE_FIRST;
     v->max_word_chars = SIZE_MAX;
     v->before = one_if(true, v->bos);
-    v->after = one_if(true, qn_vocab_key_id(v, gguf, GGML_KEY("seperator_token_id"), 102));
+    const int32_t separator = qn_vocab_key_id(v, gguf, GGML_KEY("separator_token_id"), 102);
+    v->after = one_if(true, qn_vocab_key_id(v, gguf, GGML_KEY("seperator_token_id"), separator));
     const bool lower = qn_key_flag(gguf, GGML_KEY("normalizer.lowercase"), true);
     if (qn_key_flag(gguf, GGML_KEY("normalizer.strip_accents"), lower))
         ADD_STEP(.run = qn_step_map, .map = qn_map_ggml_accents);

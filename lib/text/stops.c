@@ -101,4 +101,6 @@ void qn_mark_stops(QuernVocab *v, const Gguf *gguf, bool retype) {
         (has(v, "<|return|>") || has(v, "<|flush|>")))
         give_role(v, spelled(v, "<|end|>"), TOKEN_USER, false, retype);
     if (has(v, "<|tool_response>")) give_role(v, spelled(v, "</s>"), TOKEN_NORMAL, false, retype);
+
+    qn_flag_listed(v, gguf, GGML_KEY("eos_token_ids"), TOKEN_STOPS); /* Ollama's list */
 }

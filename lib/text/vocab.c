@@ -15,6 +15,13 @@ int32_t qn_vocab_key_id(const QuernVocab *v, const Gguf *gguf, const char *key, 
     return otherwise < v->n_tokens ? otherwise : NO_TOKEN;
 }
 
+void qn_flag_listed(QuernVocab *v, const Gguf *gguf, const char *key, TokenFlags flag) {
+    const GgufKey *ids = qn_gguf_key(gguf, key);
+    int64_t id;
+    for (size_t i = 0; qn_gguf_int(ids, i, &id); i++)
+        if (id >= 0 && id < v->n_tokens) v->flags[id] |= flag;
+}
+
 bool qn_key_flag(const Gguf *gguf, const char *key, bool otherwise) {
     int64_t value;
     return qn_gguf_int(qn_gguf_key(gguf, key), 0, &value) ? value != 0 : otherwise;
@@ -123,13 +130,6 @@ static double unknown_score(const QuernVocab *v) {
     return v->pipeline ? lowest - 10 : (float)(lowest - 10);
 }
 
-static void mark_suppressed(QuernVocab *v, const Gguf *gguf) {
-    const GgufKey *key = qn_gguf_key(gguf, GGML_KEY("suppress_tokens"));
-    int64_t id;
-    for (size_t i = 0; qn_gguf_int(key, i, &id); i++)
-        if (id >= 0 && id < v->n_tokens) v->flags[id] |= TOKEN_SUPPRESSED;
-}
-
 static QuernStatus load(QuernVocab *v, const Gguf *gguf, QuernError *err) {
     const bool ours = qn_gguf_key(gguf, QUERN_KEY("version"));
     TRY(load_tokens(v, gguf, ours, err));
@@ -138,7 +138,7 @@ static QuernStatus load(QuernVocab *v, const Gguf *gguf, QuernError *err) {
     v->doubles_separator =
         v->model != qn_wordpiece && qn_key_flag(gguf, GGML_KEY("add_sep_token"), true);
     v->uncased = qn_key_flag(gguf, GGML_KEY("normalizer.lowercase"), false);
-    mark_suppressed(v, gguf);
+    qn_flag_listed(v, gguf, GGML_KEY("suppress_tokens"), TOKEN_SUPPRESSED);
     qn_added_finish(&v->added);
     qn_added_finish(&v->added_later);
     if (v->model == qn_unigram) v->unknown_score = unknown_score(v);

@@ -156,6 +156,7 @@ TextStep qn_mark_spaces(QuernVocab *v, Text mark);
 
 /* The token that a key names, or `otherwise`; NO_TOKEN if that is out of range. */
 int32_t qn_vocab_key_id(const QuernVocab *v, const Gguf *gguf, const char *key, int32_t otherwise);
+void qn_flag_listed(QuernVocab *v, const Gguf *gguf, const char *key, TokenFlags flag);
 bool qn_key_flag(const Gguf *gguf, const char *key, bool otherwise);
 Text qn_key_text(const Gguf *gguf, const char *key);
 QuernStatus qn_key_charsmap(const Gguf *gguf, Text *charsmap, QuernError *err);

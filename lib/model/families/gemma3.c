@@ -20,7 +20,7 @@ static ValueId forward(Builder *b) {
 
 static const Param layer_params[] = {
     {PARAM(window), "attention.sliding_window", "sliding_window", 0, 0, MAX_TRAINED_CONTEXT},
-    {PARAM(local.rope_base), "rope.freq_base_swa",
+    {PARAM(local.rope_base), "rope.freq_base_swa|rope.local.freq_base",
      "sliding_attention.rope_theta|rope_local_base_freq", 1e4, 2, 1e30, KEY_USUAL},
     {ONLY(CHOICE), NULL, "sliding_attention.rope_type|sliding_attention.type",
      .choices = "default"},
@@ -63,11 +63,21 @@ static const ClassDefault defaults[] = {
 static const Param params[] = {
     {PARAM(slides), "attention.sliding_window_pattern", "layer_types|sliding_window_pattern", 6,
      .choices = "full_attention|sliding_attention"},
-    {PARAM(attention_scale), "attention.scale", NULL, 0, 0, 1e3},
     {PARAM(config.query_scalar), NULL, "query_pre_attn_scalar", 256, 1e-3, 1e9},
     {ONLY(BOOL), NULL, "use_bidirectional_attention", 0, 0, 0},
     {0},
 };
+
+/* Ollama's files, known by their name for the local base, leave out the linear scaling of the 4B,
+ * 12B and 27B models, and it goes by their depths. */
+static QuernStatus inspect(Hyper *h, const Gguf *gguf, QuernError *err) {
+    (void)err;
+    const bool scaled = h->n_layers == 34 || h->n_layers == 48 || h->n_layers == 62;
+    if (scaled && qn_gguf_key(gguf, "gemma3.rope.local.freq_base") &&
+        !qn_gguf_key(gguf, "gemma3.rope.scaling.factor"))
+        h->rope.factor = 8;
+    return QUERN_OK;
+}
 
 static QuernStatus settle(Hyper *h, QuernError *err) {
     (void)err;
@@ -82,7 +92,7 @@ static QuernStatus settle(Hyper *h, QuernError *err) {
     return QUERN_OK;
 }
 
-static const Trait own = {.params = params, .settle = settle};
+static const Trait own = {.params = params, .inspect = inspect, .settle = settle};
 
 const Family qn_gemma3 = {
     .name = "gemma3",

@@ -93,6 +93,7 @@ static const Param params[] = {
     {PARAM(head_size), "attention.key_length", "global_head_dim", 0, 2, MAX_HEAD_SIZE},
     {PARAM(local.head_size), "attention.key_length_swa", "head_dim", 0, 2, MAX_HEAD_SIZE,
      KEY_REQUIRED},
+    {PARAM(attention_scale), "attention.scale", NULL, 1, 0, 1e3},
     {PARAM(local.value_size), "attention.value_length_swa", NULL, 0, 2, MAX_HEAD_SIZE},
     {PARAM(local.rope_dims), "rope.dimension_count_swa", NULL, 0, 2, MAX_HEAD_SIZE},
     {PARAM(window), "attention.sliding_window", "sliding_window", 0, 1, MAX_TRAINED_CONTEXT,
@@ -103,6 +104,8 @@ static const Param params[] = {
      KEY_USUAL},
     {PARAM(layer_input.width), "embedding_length_per_layer_input", "hidden_size_per_layer_input", 0,
      0, MAX_LAYER_INPUT, KEY_USUAL},
+    {PARAM(experts.n_chosen), "expert_used_count", "top_k_experts|num_experts_per_tok", 0, 0,
+     MAX_EXPERTS},
     {PARAM(config.global_kv_heads), NULL, "num_global_key_value_heads", 0, 1, MAX_WIDTH},
     {PARAM(config.keys_are_values), NULL, "attention_k_eq_v"},
     {PARAM(config.double_wide), NULL, "use_double_wide_mlp"},
@@ -160,6 +163,7 @@ static QuernStatus respell(json_t *config, QuernError *err) {
     json_t *listed = qn_config_get(config, "per_layer_config"), *last = NULL, *entry;
     if (!json_is_true(json_object_get(config, "attention_k_eq_v")))
         json_object_del(config, "num_global_key_value_heads");
+    json_object_del(config, "rope_local_base_freq"); /* which only Gemma 3 reads */
     if (!listed) return qn_split_rope(config, err);
     const char *key;
     long highest = -1;
@@ -175,7 +179,9 @@ static QuernStatus respell(json_t *config, QuernError *err) {
     json_t *older =
         json_pack("{sO? sO?}", "global_head_dim", json_object_get(last, "head_dim"),
                   "num_global_key_value_heads", json_object_get(last, "num_key_value_heads"));
-    return json_object_update_new(config, older) ? FAIL_MEMORY(err) : qn_split_rope(config, err);
+    if (json_object_update_new(config, older)) return FAIL_MEMORY(err);
+    json_object_del(config, "per_layer_config");
+    return qn_split_rope(config, err);
 }
 
 static void adjust(Hyper *h) {
@@ -192,7 +198,7 @@ static void adjust(Hyper *h) {
 }
 
 static QuernStatus settle(Hyper *h, QuernError *err) {
-    h->attention_scale = 1;
+    if (!h->attention_scale) h->attention_scale = 1;
     h->normed_values = true;
     h->layer_input.total = h->n_layers * h->layer_input.width;
     if (!h->local.value_size) h->local.value_size = h->local.head_size;

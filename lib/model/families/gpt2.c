@@ -36,6 +36,7 @@ static const Param params[] = {
     {PARAM(epsilon), "attention.layer_norm_epsilon", "layer_norm_epsilon", 0, 0, 1, KEY_REQUIRED},
     {PARAM(config.tied), NULL, "tie_word_embeddings"},
     {ONLY(CHOICE), NULL, "activation_function", .choices = "gelu_new|gelu_fast|gelu_pytorch_tanh"},
+    {ONLY(BOOL), "attention.causal", "is_causal", 1, 1, 1},
     {ONLY(BOOL), NULL, "scale_attn_weights", 1, 1, 1},
     {ONLY(BOOL), NULL, "scale_attn_by_inverse_layer_idx", 0, 0, 0},
     {0},

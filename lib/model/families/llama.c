@@ -37,8 +37,10 @@ static void adjust_llama(Hyper *h) {
     h->experts.count = 0;
 }
 
+/* Given layer_types, transformers runs it as a Ministral, which follows them. */
 static void adjust_mistral(Hyper *h) {
-    qn_always_slide(h);
+    h->config.use_window = true;
+    h->config.n_full_layers = 0;
     h->experts.count = 0;
 }
 

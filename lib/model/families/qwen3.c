@@ -35,7 +35,7 @@ static const ClassDefault moe_defaults[] = {
 };
 
 static const Param moe_params[] = {
-    {PARAM(experts.normalized), "expert_weights_norm", "norm_topk_prob", true},
+    {PARAM(experts.normalized), "expert_weights_norm|norm_top_k_prob", "norm_topk_prob", true},
     /* llama.cpp needs experts in every layer. */
     {ONLY(INT), NULL, "decoder_sparse_step", 1, 1, 1},
     {ONLY(GIVEN), NULL, "mlp_only_layers"},
