@@ -50,6 +50,7 @@ typedef struct Folder {
     Source *source;
     const json_t *config;
     json_t *modules, *pooling, *transformer, *tokenizer, *model; /* its other files; maybe NULL */
+    const char *transformer_file;
     Embedding found;
 } Folder;
 
@@ -133,13 +134,68 @@ static QuernStatus read_modules(Folder *f, QuernError *err) {
         if (i >= COUNT(order) || !names_class(type, order[i]))
             return refuse(f, "modules.json", "type", type, err);
     }
+    const Text path = field_text(json_array_get(f->modules, 0), "path");
+    if (path.size && !text_equal(path, TEXT(".")))
+        return refuse(f, "modules.json", "path", path, err);
     f->found.unit_length = count == 3;
     if (count < 2) return QUERN_OK;
     return read_pooling(f, field_text(json_array_get(f->modules, 1), "path"), err);
 }
 
+/* Early releases named the Transformer module's file after the model. */
+static QuernStatus load_transformer(Folder *f, QuernError *err) {
+    static const char *const names[] = {"sentence_bert_config.json", "sentence_roberta_config.json",
+                                        "sentence_xlm-roberta_config.json"};
+    for (size_t i = 0; !f->transformer && i < COUNT(names); i++) {
+        f->transformer_file = names[i];
+        TRY(qn_source_json(f->source, names[i], &f->transformer, err));
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus refuse_key(const Folder *f, const char *file, const char *key, QuernError *err) {
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s/%s: %.64s: the key is not supported",
+                f->source->name, file, key);
+}
+
+static json_t *tokenizer_overrides(const Folder *f) {
+    json_t *older = qn_config_get(f->transformer, "tokenizer_args");
+    return older ? older : qn_config_get(f->transformer, "processor_kwargs");
+}
+
+/* That file can override the model's and the tokenizer's own settings. */
+static QuernStatus check_overrides(const Folder *f, QuernError *err) {
+    static const char *const refused[] = {"config_args", "config_kwargs", "processing_kwargs",
+                                          "tokenizer_name_or_path"};
+    for (size_t i = 0; i < COUNT(refused); i++) {
+        const json_t *value = json_object_get(f->transformer, refused[i]);
+        const size_t harmless = json_object_get(value, "trust_remote_code") != NULL;
+        if (json_object_size(value) > harmless || json_string_length(value))
+            return refuse_key(f, f->transformer_file, refused[i], err);
+    }
+    const char *key;
+    json_t *value;
+    json_object_foreach(tokenizer_overrides(f), key, value) {
+        const bool known = !strcmp(key, "model_max_length") || !strcmp(key, "use_fast") ||
+                           !strcmp(key, "trust_remote_code");
+        if (!known && !json_equal(value, json_object_get(f->tokenizer, key)))
+            return refuse_key(f, f->transformer_file, key, err);
+    }
+    const Text task = field_text(f->transformer, "transformer_task");
+    const bool ranks = f->found.n_labels && text_equal(task, TEXT("sequence-classification"));
+    if (task.size && !ranks && !text_equal(task, TEXT("feature-extraction")))
+        return refuse(f, f->transformer_file, "transformer_task", task, err);
+
+    const json_t *kept = qn_config_get(f->model, "truncate_dim");
+    if (kept &&
+        json_number_value(kept) != json_number_value(qn_config_get(f->config, "hidden_size")))
+        return refuse_key(f, "config_sentence_transformers.json", "truncate_dim", err);
+    return QUERN_OK;
+}
+
 static QuernStatus read_text_settings(Folder *f, QuernError *err) {
-    const json_t *limit = qn_config_get(f->transformer, "max_seq_length");
+    const json_t *limit = qn_config_get(tokenizer_overrides(f), "model_max_length");
+    if (!limit) limit = qn_config_get(f->transformer, "max_seq_length");
     if (!limit) limit = qn_config_get(f->tokenizer, "model_max_length");
     const double tokens = json_number_value(limit);
     if (limit && tokens < 1)
@@ -197,12 +253,13 @@ static QuernStatus read_classifier(Folder *f, QuernError *err) {
 }
 
 static QuernStatus read_folder(Folder *f, json_t *config, QuernError *err) {
-    TRY(qn_source_json(f->source, "sentence_bert_config.json", &f->transformer, err));
+    TRY(load_transformer(f, err));
     TRY(qn_source_json(f->source, "config_sentence_transformers.json", &f->model, err));
     TRY(qn_source_json(f->source, "tokenizer_config.json", &f->tokenizer, err));
     TRY(read_classifier(f, err));
     f->found.pooling = f->found.n_labels ? POOLING_RANK : POOLING_MEAN;
     TRY(read_modules(f, err));
+    TRY(check_overrides(f, err));
     TRY(read_text_settings(f, err));
 
     const Embedding *e = &f->found;

@@ -35,6 +35,11 @@ static bool note_file(Conversion *c, const char *path) {
     return !lstat(path, &info);
 }
 
+static QuernStatus in_path(const char *path, QuernStatus status, QuernError *err) {
+    if (status) qn_error_prefix(err, path);
+    return status;
+}
+
 static QuernStatus read_tokenizer(Conversion *c, const char *path, QuernError *err) {
     QuernStatus status;
     TRY(qn_file_map(&c->model, path, err));
@@ -46,8 +51,7 @@ static QuernStatus read_tokenizer(Conversion *c, const char *path, QuernError *e
                            err));
         status = qn_draft_from_json(&c->draft, c->tokenizer, err);
     }
-    if (status) qn_error_prefix(err, path);
-    return status;
+    return in_path(path, status, err);
 }
 
 static QuernStatus read_folder(Conversion *c, QuernError *err) {
@@ -68,42 +72,6 @@ static QuernStatus read_folder(Conversion *c, QuernError *err) {
     qn_error_set(err, QUERN_ERR_FORMAT, "%s: has no tokenizer.json or tokenizer.model", c->folder);
     qn_error_hint(err, "transformers writes tokenizer.json when it saves a tokenizer");
     return QUERN_ERR_FORMAT;
-}
-
-/* Takes over an added token that a tokenizer.model has made already. */
-static QuernStatus add_configured(Draft *draft, int32_t id, Text text, const json_t *flags,
-                                  QuernError *err) {
-    json_t *added = json_object_get(draft->pipeline, "added_tokens");
-    if (!text.size) return QUERN_OK;
-    for (size_t i = json_array_size(added); id < draft_size(draft) && i--;)
-        if (json_as_id(json_object_get(json_array_get(added, i), "id"), MAX_TOKENS) == id)
-            json_array_remove(added, i);
-    return qn_draft_add(draft, id, text, flags, err);
-}
-
-/* A tokenizer.json has its added tokens inside. A tokenizer.model has them beside it. */
-static QuernStatus read_added_beside(Conversion *c, QuernError *err) {
-    json_t *described =
-        json_object_get(c->draft.settings[TOKENIZER_CONFIG], "added_tokens_decoder");
-    json_t *raw = json_pack("{sb}", "normalized", 0), *value;
-    const char *key;
-    QuernStatus status = raw ? QUERN_OK : FAIL_MEMORY(err);
-    json_object_foreach(c->draft.settings[ADDED_TOKENS], key, value) {
-        if (!status)
-            status =
-                add_configured(&c->draft, json_as_id(value, MAX_TOKENS), text_of(key), raw, err);
-    }
-    json_object_foreach(described, key, value) {
-        char *end;
-        const long id = strtol(key, &end, 10);
-        const bool valid = *key && !*end && id >= 0 && id < MAX_TOKENS;
-        if (!status)
-            status = add_configured(&c->draft, valid ? (int32_t)id : NO_TOKEN,
-                                    field_text(value, "content"), value, err);
-    }
-    json_decref(raw);
-    if (status) qn_error_prefix(err, c->folder);
-    return status;
 }
 
 static QuernStatus write_pipeline(Conversion *c, QuernError *err) {
@@ -250,7 +218,7 @@ static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, Quer
     if (!draft->pipeline) return FAIL_MEMORY(err);
     if (!c->folder) note_file(c, path);
     TRY(c->folder ? read_folder(c, err) : read_tokenizer(c, path, err));
-    if (c->folder && !c->tokenizer) TRY(read_added_beside(c, err));
+    TRY(in_path(path, qn_draft_apply_settings(draft, n_rows, err), err));
     if (n_rows) drop_image_token(draft, n_rows);
     adapt_to_gemma4(c);
 
@@ -265,11 +233,7 @@ static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, Quer
         TRY(qn_draft_set(draft, n_rows - 1, (DraftToken){.score = -1000, .type = TOKEN_UNUSED},
                          err));
     TRY(qn_draft_write(draft, c->gguf, err));
-    const QuernStatus status = qn_draft_write_ids(draft, c->gguf, err);
-    if (status) {
-        qn_error_prefix(err, path);
-        return status;
-    }
+    TRY(in_path(path, qn_draft_write_ids(draft, c->gguf, err), err));
     TRY(write_pipeline(c, err));
     return c->folder ? convert_templates(c, err) : QUERN_OK;
 }
@@ -300,11 +264,7 @@ QuernStatus qn_tokenizer_convert(Gguf *gguf, const char *path, int64_t n_rows,
                                  TokenizerFiles *files, QuernError *err) {
     TRY(qn_tokenizer_keys(gguf, path, n_rows, files, err));
     QuernVocab *v;
-    const QuernStatus status = qn_vocab_load(&v, gguf, err);
-    if (status) {
-        qn_error_prefix(err, path);
-        return status;
-    }
+    TRY(in_path(path, qn_vocab_load(&v, gguf, err), err));
     const Pre *pre = v->spells_bytes ? v->pre : NULL;
     quern_vocab_close(v);
     /* Without a name llama.cpp still loads the file, and warns that its splitting will be off. */

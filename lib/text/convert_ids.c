@@ -44,12 +44,10 @@ static QuernStatus check_settings(const Draft *draft, QuernError *err) {
 static int32_t configured_id(const Draft *draft, const char *role, int32_t otherwise) {
     char name[32];
     snprintf(name, sizeof(name), "%s_token", role);
-    for (int i = TOKENIZER_CONFIG; i <= SPECIAL_MAP; i++) {
-        const json_t *token = json_object_get(draft->settings[i], name);
-        const int32_t id = qn_draft_find(draft, json_is_object(token) ? field_text(token, "content")
-                                                                      : json_as_text(token));
-        if (id != NO_TOKEN) return id;
-    }
+    const json_t *token = qn_draft_named(draft, name);
+    const int32_t spelled = qn_draft_find(
+        draft, json_is_object(token) ? field_text(token, "content") : json_as_text(token));
+    if (spelled != NO_TOKEN) return spelled;
     snprintf(name, sizeof(name), "%s_token_id", role);
     for (int i = GENERATION; i >= MODEL_CONFIG; i--) {
         const int32_t id = id_at(draft, qn_model_setting(draft->settings[i], name), 0);

@@ -39,7 +39,7 @@ typedef struct Draft {
     Buffer charsmap;
     bool masks_nul; /* a noncharacter stands for a zero in the JSON's keys */
     Buffer unmasked;
-    bool has_merges, byte_level, space_prefix, squeezes_spaces;
+    bool from_sentencepiece, has_merges, byte_level, space_prefix, squeezes_spaces;
     bool doubles_separator;             /* between the two texts of a pair */
     int32_t bos, eos, unknown, padding; /* as far as the tokenizer's own file says */
     json_t *pipeline;                   /* with "model", "added_tokens", "before" and "after" */
@@ -70,6 +70,12 @@ QuernStatus qn_draft_parse(Draft *draft, json_t **tokenizer, Text text, const ch
 
 QuernStatus qn_draft_from_json(Draft *draft, json_t *tokenizer, QuernError *err);
 QuernStatus qn_draft_from_sentencepiece(Draft *draft, Text model, QuernError *err);
+
+/* Applies the settings that change the ids of a text. `n_rows` is as for qn_tokenizer_convert(). */
+QuernStatus qn_draft_apply_settings(Draft *draft, int64_t n_rows, QuernError *err);
+
+/* What the tokenizer's settings give for a name such as "eos_token"; may be NULL. */
+json_t *qn_draft_named(const Draft *draft, const char *name);
 
 /* Writes the tokens, their scores and types, the merges and the kind. */
 QuernStatus qn_draft_write(const Draft *draft, Gguf *gguf, QuernError *err);

@@ -138,6 +138,7 @@ static QuernStatus add_reserved(Draft *draft, QuernError *err) {
 
 QuernStatus qn_draft_from_sentencepiece(Draft *draft, Text model, QuernError *err) {
     Proto p = {.draft = draft, .type = TYPE_UNIGRAM};
+    draft->from_sentencepiece = true;
     draft->bos = 1;
     draft->eos = 2;
     draft->space_prefix = draft->squeezes_spaces = true;

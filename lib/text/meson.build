@@ -11,6 +11,7 @@ lib_sources += files(
   'chat_tokens.c',
   'convert.c',
   'convert_ids.c',
+  'convert_settings.c',
   'cuts.c',
   'decode.c',
   'draft.c',
