@@ -3,7 +3,6 @@
 
 #include "common/drafting.h"
 #include "common/flags.h"
-#include "key_folders.h"
 #include "server.h"
 #include "text/encode.h"
 
@@ -134,7 +133,6 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
 
 void server_unload(void) {
     qn_scheduler_free(server.scheduler);
-    key_folders_free();
     qn_lexicon_free(server.lexicon);
     qn_chat_close(server.chat);
     quern_vocab_close(server.vocab);

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "common/flags.h"
+#include "key_folders.h"
 #include "memory.h"
 #include "server.h"
 
@@ -140,6 +141,7 @@ static int run(int n_operands, char **operands) {
     if (!status && flags.draft_repo) status = fetch_model(&fetched, flags.draft_repo, false);
     if (!status && serve(path, fetched ? fetched : flags.draft, &err)) status = report_error(&err);
     free(fetched);
+    key_folders_free();
     access_free(&flags.access);
     json_decref(flags.template_variables);
     return status;

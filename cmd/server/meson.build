@@ -1,4 +1,4 @@
-# What needs no socket, which the fuzzer runs too.
+# What needs no socket and no Nettle, which the fuzzer runs too.
 route_sources = files(
   'access.c',
   'body.c',
@@ -6,7 +6,6 @@ route_sources = files(
   'embed.c',
   'flags.c',
   'jobs.c',
-  'key_folders.c',
   'load.c',
   'native.c',
   'openai.c',
@@ -19,4 +18,4 @@ route_sources = files(
   'task.c',
   'tokens.c',
 )
-server_sources = route_sources + files('daemon.c', 'main.c', 'memory.c', 'request.c')
+server_sources = route_sources + files('daemon.c', 'key_folders.c', 'main.c', 'memory.c', 'request.c')

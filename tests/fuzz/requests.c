@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "fuzz.h"
+#include "server/key_folders.h"
 #include "server/server.h"
 
 static QuernError err;
@@ -14,6 +15,12 @@ const char *query_value(const Request *r, const char *name) {
 QuernStatus check_wanted(Request *r, QuernError *error) {
     (void)r, (void)error;
     return QUERN_OK;
+}
+
+/* There are no keys. */
+QuernStatus key_folder(char *path, int32_t key, bool create, QuernError *error) {
+    (void)path, (void)key, (void)create, (void)error;
+    abort();
 }
 
 static int load(int n_operands, char **operands) {
