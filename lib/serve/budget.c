@@ -5,11 +5,14 @@ static size_t share_of(const Budget *budget) {
 }
 
 static QuernStatus charge(Account *a, size_t size) {
-    const size_t held = a->held += size, used = a->budget->used += size;
-    if (held <= ALLOWANCE || (held <= share_of(a->budget) && used <= a->budget->limit))
-        return QUERN_OK;
+    const size_t held = atomic_fetch_add(&a->held, size) + size;
+    const size_t used = atomic_fetch_add(&a->budget->used, size) + size;
+    const bool within_share = held <= share_of(a->budget);
+    if (held <= ALLOWANCE || (within_share && used <= a->budget->limit)) return QUERN_OK;
     qn_account_refund(a, size);
-    return a->refusal = held > share_of(a->budget) ? QUERN_ERR_ARGUMENT : QN_ERR_BUSY;
+    const QuernStatus refusal = within_share ? QN_ERR_BUSY : QUERN_ERR_ARGUMENT;
+    a->refusal = refusal;
+    return refusal;
 }
 
 QuernStatus qn_account_charge(Account *a, size_t size, QuernError *err) {
