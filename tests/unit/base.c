@@ -1,11 +1,14 @@
+#include <ftw.h>
 #include <math.h>
 #include <stdatomic.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/half.h"
 #include "base/pages.h"
 #include "base/pool.h"
-#include "check.h"
+#include "base/system.h"
+#include "scratch.h"
 
 TEST(every_half_survives_a_round_trip) {
     for (uint32_t h = 0; h < 0x10000; h++) {
@@ -75,6 +78,52 @@ TEST(a_pool_runs_each_task_once) {
     }
 }
 
+static void put_deep(const char *path, const char *text) {
+    char folder[PATH_MAX];
+    for (const char *end = path; (end = strchr(end + 1, '/'));) {
+        snprintf(folder, sizeof(folder), "%.*s", (int)(end - path), path);
+        mkdir(folder, 0700);
+    }
+    put_text(path, text);
+}
+
+static int remove_one(const char *path, const struct stat *info, int kind, struct FTW *walk) {
+    (void)info, (void)kind;
+    return walk->level ? remove(path) : 0;
+}
+
+TEST(the_tightest_cgroup_of_either_version_counts) {
+    assert_true(qn_cgroup_memory(".") == SIZE_MAX && qn_cgroup_cpus(".") == SIZE_MAX);
+
+    put_deep("proc/self/cgroup", "0::/a/b\n");
+    put_deep("sys/fs/cgroup/a/b/memory.max", "max\n");
+    put_deep("sys/fs/cgroup/a/b/cpu.max", "max 100000\n");
+    assert_true(qn_cgroup_memory(".") == SIZE_MAX && qn_cgroup_cpus(".") == SIZE_MAX);
+    put_deep("sys/fs/cgroup/a/memory.max", "9000\n");
+    put_deep("sys/fs/cgroup/a/memory.stat", "anon_thp 1\nanon 2000\nfile 5000\n");
+    put_deep("sys/fs/cgroup/a/cpu.max", "250000 100000\n");
+    assert_int_equal(qn_cgroup_memory("."), 7000);
+    assert_int_equal(qn_cgroup_cpus("."), 3);
+    put_deep("sys/fs/cgroup/a/b/memory.high", "6000\n");
+    assert_int_equal(qn_cgroup_memory("."), 6000);
+
+    /* As in a container, whose own group is mounted at the top. */
+    put_deep("proc/self/cgroup", "5:cpuset:/x\n4:memory:/docker/1\n2:cpu,cpuacct:/job\n0::/\n");
+    put_deep("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
+    put_deep("sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 500\ntotal_rss_huge 0\n");
+    put_deep("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+    put_deep("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+    assert_int_equal(qn_cgroup_memory("."), 3500);
+    assert_true(qn_cgroup_cpus(".") == SIZE_MAX);
+    put_deep("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "50000\n");
+    put_deep("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
+    assert_int_equal(qn_cgroup_cpus("."), 1);
+    put_deep("sys/fs/cgroup/memory/memory.stat", "total_rss 4001\n");
+    assert_int_equal(qn_cgroup_memory("."), 0);
+
+    assert_int_equal(nftw(".", remove_one, 8, FTW_DEPTH | FTW_PHYS), 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_half_survives_a_round_trip),
@@ -82,6 +131,7 @@ int main(void) {
         cmocka_unit_test(exp_and_log_agree_with_libm),
         cmocka_unit_test(pages_start_zeroed),
         cmocka_unit_test(a_pool_runs_each_task_once),
+        SCRATCH_TEST(the_tightest_cgroup_of_either_version_counts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
