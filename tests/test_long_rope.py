@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint
 from conftest import need_module, quern
+from serving import Server
 
 ORIGINAL = 40
 PROMPT = [3 + i * 7 % 23 for i in range(30)]
@@ -74,3 +75,30 @@ def test_the_length_of_a_chunk_picks_the_factors_of_its_perplexity(tmp_path):
 
     assert perplexity(ORIGINAL, 1, 3) == perplexity(ORIGINAL, 1, 9) != perplexity(ORIGINAL, 3, 3)
     assert perplexity(48, 1, 3) == perplexity(48, 9, 3) != perplexity(48, 1, 9)
+
+
+def served(server, prompt, n_predict, **fields):
+    return server.complete(prompt, n_predict, temperature=0, **fields)
+
+
+@pytest.mark.parametrize("flags", [[], ["-c", 100, "-np", 3], ["--draft-min", 5]], ids=str)
+def test_the_server_gives_the_same_tokens_whatever_it_has_cached(model, flags):
+    whole = greedy(model, PROMPT, "-n", 40)
+    with Server(model, *EXACT[2:], *flags) as server:
+        assert [r["tokens"] for r in served(server, PROMPT, 40, n=4)] == [whole] * 4
+        for cut in [30, 5, 10, 11, 9, 20, 0]:
+            assert served(server, PROMPT + whole[:cut], 10)["tokens"] == whole[cut : cut + 10]
+
+
+def test_a_saved_slot_keeps_its_factors_and_can_switch(model, tmp_path):
+    whole = greedy(model, PROMPT, "-n", 40)
+    flags = [*EXACT[2:], "--slot-save-path", tmp_path]
+    for length in [5, 20]:
+        with Server(model, *flags) as server:
+            served(server, PROMPT, length, id_slot=0)
+            server.call("/slots/0?action=save", {"filename": "saved"})
+        with Server(model, *flags, "-c", 100) as server:
+            server.call("/slots/0?action=restore", {"filename": "saved"})
+            reply = served(server, PROMPT + whole[:length], 40 - length)
+        assert reply["tokens_cached"] == len(PROMPT) + length - 1
+        assert reply["tokens"] == whole[length:]

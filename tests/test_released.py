@@ -30,14 +30,17 @@ def next_logprobs(server, prompt, **fields):
         ("gemma3.slot", "gemma3.gguf", SAVED),
         ("qwen35.slot", "qwen35.gguf", SAVED),
         ("phi3-long.slot", "phi3.gguf", SAVED + SAVED[:40]),
+        ("phi3-short.slot", "phi3.gguf", SAVED),
+        ("phi3-long-early.slot", "phi3.gguf", SAVED),  # long factors, on a text that is not yet
     ],
 )
 def test_a_saved_slot_continues_as_its_text_does(slot, model, tokens, tmp_path):
+    prompt = tokens + [5] * (40 if "early" in slot else 1)
     shutil.copy(FILES / slot, tmp_path)
     with Server(FILES / model, "-c", 256, "--slot-save-path", tmp_path) as server:
         restored = server.call("/slots/0?action=restore", {"filename": slot})
-        warm, n_reused = next_logprobs(server, [*tokens, 5], id_slot=0)
-        cold, _ = next_logprobs(server, [*tokens, 5], cache_prompt=False)
+        warm, n_reused = next_logprobs(server, prompt, id_slot=0)
+        cold, _ = next_logprobs(server, prompt, cache_prompt=False)
     assert restored["n_restored"] == n_reused == len(tokens)
     # Same bits is a promise within a release, so this allows for other rounding.
     both = warm.keys() & cold.keys()

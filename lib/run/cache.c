@@ -163,8 +163,9 @@ void qn_cache_cut(Cache *cache, int seq, int length) {
     cache->rewound[seq] = length > 0;
 }
 
-static void set_text(Cache *cache, int seq, const int32_t *tokens, bool is_long) {
+void qn_cache_set_text(Cache *cache, int seq, const int32_t *tokens, bool is_long) {
     LongRope *r = &cache->rope;
+    if (!r->short_context) return;
     memcpy(cache_tokens(cache, seq), tokens, MIN(cache->lengths[seq], r->n_kept) * sizeof(int32_t));
     r->expected[seq] = 0;
     r->is_long[seq] = is_long;
@@ -176,7 +177,7 @@ void qn_cache_share(Cache *cache, int to, int from) {
     cache->floors[to] = cache->floors[from];
     cache->rewound[to] = cache->rewound[from];
     if (cache->rope.short_context)
-        set_text(cache, to, cache_tokens(cache, from), cache->rope.is_long[from]);
+        qn_cache_set_text(cache, to, cache_tokens(cache, from), cache->rope.is_long[from]);
     for (int kind = 0; kind < cache->n_kinds; kind++) {
         Pages *p = &cache->pages[kind];
         p->firsts[to] = p->firsts[from];
@@ -190,14 +191,15 @@ void qn_cache_share(Cache *cache, int to, int from) {
 
 Extent qn_cache_extent(const Cache *cache, int seq) {
     return (Extent){cache->lengths[seq], cache->floors[seq],
-                    cache->window ? cache->pages[STATE_WINDOW].firsts[seq] : 0,
-                    cache->rewound[seq]};
+                    cache->window ? cache->pages[STATE_WINDOW].firsts[seq] : 0, cache->rewound[seq],
+                    is_long_sequence(cache, seq)};
 }
 
 bool qn_cache_allows(const Cache *cache, const Extent *e) {
     if (e->floor < 0 || e->floor > e->length || e->floor < recurrent_floor(cache, e->length))
         return false;
     if (e->rewound && cache->recurrent && !cache->rollback) return false; /* it has no log */
+    if (e->long_rope ? !cache->rope.short_context : is_long_text(cache, e->length)) return false;
     if (!cache->window) return !e->first_page;
     return e->first_page >= MAX(first_in_reach(cache, e->length), 0) &&
            (!e->first_page || (int64_t)e->first_page * PAGE + cache->window - 1 <= e->floor);
@@ -207,7 +209,6 @@ void qn_cache_fill(Cache *cache, int seq, const Extent *e) {
     cache->lengths[seq] = e->length;
     cache->floors[seq] = e->floor;
     cache->rewound[seq] = e->rewound;
-    if (cache->rope.short_context) cache->rope.is_long[seq] = is_long_text(cache, e->length);
     for (int kind = 0; kind < cache->n_kinds; kind++) {
         Pages *p = &cache->pages[kind];
         p->firsts[seq] = kind == STATE_WINDOW ? e->first_page : 0;

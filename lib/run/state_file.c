@@ -12,30 +12,15 @@ enum { VERSION = 2 };
 
 static const char MAGIC[8] = "QUERNSEQ";
 
-/* One sequence. */
-typedef struct Record {
-    int32_t length, floor, first_page, rewound;
-    uint32_t long_factors; /* always 0 */
-} Record;
-
 typedef struct Header {
     char magic[8];
     uint32_t version;
     StateIdentity identity;
-    Record first;
+    Extent first;
     uint64_t file_size;
 } Header;
 
 _Static_assert(sizeof(Header) == 64, "the header has no padding");
-
-static Record record_of(Extent e) {
-    return (Record){e.length, e.floor, e.first_page, e.rewound, .long_factors = 0};
-}
-
-static Extent extent_of(Record r) {
-    return (Extent){
-        .length = r.length, .floor = r.floor, .first_page = r.first_page, .rewound = r.rewound};
-}
 
 /* The units of a layer's cache that a file can have: entries of the page table, which its sequences
  * share, or a recurrent slot for each sequence. */
@@ -160,14 +145,11 @@ QuernStatus qn_state_write(QuernContext *ctx, const SavedSequence *seqs, int n_s
                            const int32_t *tokens, const StateIdentity *identity, OutputFile *file,
                            size_t *size, QuernError *err) {
     Writer w = {.ctx = ctx, .seqs = seqs, .extents.count = n_seqs, .file = file};
-    Record records[MAX_SAVED] = {0};
-    for (int i = 0; i < n_seqs; i++) {
-        w.extents.each[i] = saved_extent(&ctx->cache, seqs[i]);
-        records[i] = record_of(w.extents.each[i]);
-    }
+    Extent *records = w.extents.each;
+    for (int i = 0; i < n_seqs; i++) records[i] = saved_extent(&ctx->cache, seqs[i]);
     const uint32_t n_checkpoints = n_seqs - 1;
     const size_t token_bytes = seqs->length * sizeof(*tokens);
-    *size = sizeof(Header) + token_bytes + sizeof(n_checkpoints) + n_checkpoints * sizeof(Record) +
+    *size = sizeof(Header) + token_bytes + sizeof(n_checkpoints) + n_checkpoints * sizeof(Extent) +
             cache_bytes(ctx, &w.extents) + sizeof(w.sum);
     Header h = {.version = VERSION, .identity = *identity, .first = *records, .file_size = *size};
     memcpy(h.magic, MAGIC, sizeof(MAGIC));
@@ -176,7 +158,7 @@ QuernStatus qn_state_write(QuernContext *ctx, const SavedSequence *seqs, int n_s
     TRY(put(&w, &h, sizeof(h), err));
     TRY(put(&w, tokens, token_bytes, err));
     TRY(put(&w, &n_checkpoints, sizeof(n_checkpoints), err));
-    TRY(put(&w, records + 1, n_checkpoints * sizeof(Record), err));
+    TRY(put(&w, records + 1, n_checkpoints * sizeof(Extent), err));
     for (int layer = 0; layer < ctx->graph->n_layers; layer++) TRY(put_layer(&w, layer, err));
     return qn_output_write(file, &w.sum, sizeof(w.sum), err);
 }
@@ -219,9 +201,6 @@ static QuernStatus check_identity(const StateIdentity *saved, const StateIdentit
                     "saved with %s keys and %s values, but the cache has %s and %s",
                     type_name(saved->key_type), type_name(saved->value_type),
                     type_name(own->key_type), type_name(own->value_type));
-    if (saved->settings != own->settings)
-        return FAIL(err, QUERN_ERR_FORMAT,
-                    "saved with a context length that picks the model's other rope factors");
     if (saved->layout != own->layout)
         return FAIL(err, QUERN_ERR_FORMAT, "saved with its layers on other back ends");
     return QUERN_OK;
@@ -235,27 +214,41 @@ static const void *take(Text *rest, size_t size) {
     return start;
 }
 
-static bool add_record(SavedExtents *extents, const Record *record, const Cache *cache) {
-    if (!record || record->long_factors || extents->count == MAX_SAVED) return false;
-    const Extent extent = extent_of(*record);
-    if (extents->count &&
-        (extent.length < 1 || extent.length > extents->each[extents->count - 1].length))
-        return false;
-    extents->each[extents->count++] = extent;
-    return qn_cache_allows(cache, &extent);
+static bool add_record(SavedExtents *extents, const Extent *extent, const Cache *cache) {
+    if (!extent || extents->count == MAX_SAVED || (uint32_t)extent->long_rope > 1) return false;
+    if (extents->count) { /* a checkpoint shares the pages of the one before */
+        const Extent *longer = &extents->each[extents->count - 1];
+        if (extent->length < 1 || extent->length > longer->length) return false;
+        if (extent->long_rope != longer->long_rope) return false;
+    }
+    extents->each[extents->count++] = *extent;
+    return qn_cache_allows(cache, extent);
+}
+
+/* Version 1 tells LongRoPE's factors by a checksum of one 64-bit flag for each rope_store op. */
+static Extent first_record(const Header *h, const Graph *g) {
+    Extent extent = h->first;
+    if (h->version > 1) return extent;
+    uint32_t all_short = 0;
+    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++)
+        if (op->kind == OP_ROPE_STORE)
+            all_short = (uint32_t)crc32_z(all_short, (const uint8_t[8]){0}, 8);
+    extent.long_rope = h->identity.old_rope != all_short;
+    return extent;
 }
 
 /* Returns false if the parts do not fit together. */
 static bool find_parts(StateFile *file, const QuernContext *ctx) {
     const Header *h = (const Header *)file->mapped.data;
     Text rest = text_at((const uint8_t *)(h + 1), h->file_size - sizeof(*h) - sizeof(uint32_t));
-    if (!add_record(&file->extents, &h->first, &ctx->cache)) return false;
+    const Extent first = first_record(h, ctx->graph);
+    if (!add_record(&file->extents, &first, &ctx->cache)) return false;
     file->n_tokens = h->first.length;
     file->tokens = take(&rest, file->n_tokens * sizeof(int32_t));
     const uint32_t *n_checkpoints = h->version > 1 ? take(&rest, sizeof(uint32_t)) : &(uint32_t){0};
     if (!file->tokens || !n_checkpoints) return false;
     for (uint32_t i = 0; i < *n_checkpoints; i++)
-        if (!add_record(&file->extents, take(&rest, sizeof(Record)), &ctx->cache)) return false;
+        if (!add_record(&file->extents, take(&rest, sizeof(Extent)), &ctx->cache)) return false;
     file->cache = (const uint8_t *)rest.data;
     return rest.size == cache_bytes(ctx, &file->extents);
 }
@@ -312,6 +305,8 @@ void qn_state_load(QuernContext *ctx, const int32_t *seqs, int n_seqs, const Sta
     const SavedExtents *extents = &file->extents;
     qn_cache_fill(&ctx->cache, seqs[0], extents->each);
     for (int i = 1; i < n_seqs; i++) fill_checkpoint(&ctx->cache, seqs, extents, i);
+    for (int i = 0; i < n_seqs; i++)
+        qn_cache_set_text(&ctx->cache, seqs[i], file->tokens, extents->each[i].long_rope);
 
     const uint8_t *data = file->cache;
     for (int layer = 0; layer < ctx->graph->n_layers; layer++) {

@@ -4,9 +4,11 @@
 #include "base/output.h"
 #include "run/context.h"
 
-/* All that decides what a cache's bytes mean. The first four are checksums. */
+/* All that decides what a cache's bytes mean. */
 typedef struct StateIdentity {
-    uint32_t weights, adapters, settings, layout;
+    uint32_t weights, adapters; /* checksums */
+    uint32_t old_rope;          /* 0 since version 2 */
+    uint32_t layout;            /* a checksum */
     uint32_t key_type, value_type;
 } StateIdentity;
 

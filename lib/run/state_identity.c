@@ -81,11 +81,6 @@ QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *id, QuernE
     *id = (StateIdentity){.key_type = c->key_type->id, .value_type = c->value_type->id};
     if (source) add_keys(&id->weights, qn_source_gguf(source));
 
-    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
-        const Rope *rope = &op->rope_store.rope;
-        if (op->kind == OP_ROPE_STORE)
-            add_number(&id->settings, rope->long_frequencies && c->positions > rope->short_context);
-    }
     for (int i = 0; i < g->n_layers; i++) {
         const char *backend =
             layer_side(placement, g, i) == HOST ? "CPU" : placement->device.backend;

@@ -38,6 +38,7 @@ static Task *find_leader(const Scheduler *s, const Task *task, int32_t have, int
 /* After a slot has taken what the cache had for it. */
 static void plan_reading(Scheduler *s, Task *task, Match match, int32_t had) {
     const int32_t length = length_of(s, task);
+    qn_sequence_expect(s->ctx, task->slot, task->text.count);
     if (!task->first_token) {
         task->timings.n_cached += length - had;
         s->stats.cached_tokens += length - had;

@@ -183,6 +183,10 @@ void qn_admit(Scheduler *s);
 /* Sends a running task back to the queue, for lack of pages. */
 void qn_preempt(Scheduler *s);
 
+/* Likewise with each text that has grown into LongRoPE's long factors. It is then read as a prompt
+ * is: in pieces, between the passes of others, and from any cache that has those factors. */
+void qn_switch_factors(Scheduler *s);
+
 static inline bool is_crowded(const Scheduler *s, const Job *job) {
     return s->n_ended < job->crowded_until;
 }

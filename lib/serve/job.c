@@ -157,8 +157,10 @@ static QuernStatus copy_prompt(Task *task, QuernError *err) {
     size_t size = p->n_stops * sizeof(Text) + biases_size + banned_size;
     for (size_t i = 0; i < p->n_stops; i++) size += p->stops[i].size;
     TRY(qn_account_charge(p->account, sizeof(*task) + size + p->n_ids * sizeof(int32_t), err));
+    const bool is_long = is_long_text(&task->job->scheduler->ctx->cache, (int)p->n_ids);
     uint8_t *at = task->copies = malloc(size + 1);
-    task->text = (Tokens){malloc(p->n_ids * sizeof(int32_t)), (int32_t)p->n_ids, p->owner};
+    task->text = (Tokens){malloc(p->n_ids * sizeof(int32_t)), (int32_t)p->n_ids, p->owner,
+                          .long_rope = is_long};
     if (!at || !task->text.ids) return FAIL_MEMORY(err);
 
     memcpy(task->text.ids, p->ids, p->n_ids * sizeof(int32_t));

@@ -26,7 +26,8 @@ void qn_prefixes_free(Prefixes *p) {
 }
 
 int32_t qn_common_length(Tokens a, Tokens b) {
-    const int32_t most = a.owner == b.owner ? MIN(a.count, b.count) : 0;
+    if (a.owner != b.owner || a.long_rope != b.long_rope) return 0;
+    const int32_t most = MIN(a.count, b.count);
     int32_t n = 0;
     while (n < most && a.ids[n] == b.ids[n]) n++;
     return n;
@@ -38,7 +39,9 @@ int32_t *qn_copy_ids(const int32_t *ids, int32_t count) {
 }
 
 static Tokens held(const Prefixes *p, int seq) {
-    return (Tokens){p->holdings[seq].ids, p->ctx->cache.lengths[seq], p->holdings[seq].owner};
+    const Cache *cache = &p->ctx->cache;
+    const Holding *h = &p->holdings[seq];
+    return (Tokens){h->ids, cache->lengths[seq], h->owner, is_long_sequence(cache, seq)};
 }
 
 static int32_t after_cut(const Prefixes *p, int seq, int32_t length) {

@@ -11,6 +11,7 @@ typedef struct Tokens {
     int32_t *ids;
     int32_t count;
     int32_t owner;
+    bool long_rope; /* the whole text takes LongRoPE's long factors */
 } Tokens;
 
 typedef struct Holding {
@@ -33,7 +34,7 @@ typedef struct Prefixes {
 QuernStatus qn_prefixes_init(Prefixes *p, QuernContext *ctx, int n_slots, QuernError *err);
 void qn_prefixes_free(Prefixes *p);
 
-/* Texts of different owners have nothing in common. All reuse goes through here. */
+/* Texts of different owners or factors have nothing in common. All reuse goes through here. */
 int32_t qn_common_length(Tokens a, Tokens b);
 
 /* NULL if memory ran out. */

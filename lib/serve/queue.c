@@ -42,7 +42,6 @@ static void put_back(Scheduler *s, Task *task, uint64_t ticket) {
     job->waiting = task;
     job->ticket = ticket;
     qn_queue_add(s, job);
-    s->stats.preemptions++;
 }
 
 /* The youngest task of the job that has the most running. It is the oldest of all only if alone. */
@@ -57,6 +56,16 @@ void qn_preempt(Scheduler *s) {
     Task *task = greediest(s);
     task->job->crowded_until = s->n_ended + 1;
     put_back(s, task, task->ticket);
+    s->stats.preemptions++;
+}
+
+void qn_switch_factors(Scheduler *s) {
+    for (int i = s->n_running; i-- > 0;) {
+        Task *task = s->running[i];
+        if (task->text.long_rope || !is_long_text(&s->ctx->cache, task->text.count)) continue;
+        put_back(s, task, task->ticket);
+        task->text.long_rope = true;
+    }
 }
 
 /* Ends a prompt that is past its time limit and in this task's way, if there is one. */
@@ -151,6 +160,7 @@ static bool advance(Scheduler *s, Job *job) {
     if (!has_pages) rival->job->crowded_until = s->n_ended + 1;
     qn_prefixes_keep(&s->prefixes, rival->slot, false);
     put_back(s, rival, s->n_tickets++);
+    s->stats.preemptions++;
     if (has_pages || qn_fits(s, task)) start(s, job, free_slot(s, task));
     return true;
 }
