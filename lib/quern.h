@@ -100,10 +100,10 @@ int32_t quern_model_context_length(const QuernModel *model);
 typedef struct QuernContext QuernContext;
 
 struct QuernContextParams {
-    int32_t length;         /* tokens over all sequences; default: the model's context length */
-    int32_t sequences;      /* default 1 */
-    int32_t pass_rows;      /* rows computed at once; default 512 */
-    int threads;            /* default: the physical cores this process may use */
+    int32_t length;    /* tokens over all sequences; default: the model's, or what fits in memory */
+    int32_t sequences; /* default 1 */
+    int32_t pass_rows; /* rows computed at once; default 512 */
+    int threads;       /* default: the physical cores this process may use */
     const char *key_type;   /* "f32", "f16" (the default) or "q8_0" */
     const char *value_type; /* likewise */
     bool rollback;          /* let a recurrent model be cut back too; it takes more memory */
@@ -112,6 +112,9 @@ struct QuernContextParams {
 QuernStatus quern_context_new(QuernContext **ctx, QuernModel *model,
                               const QuernContextParams *params, QuernError *err);
 void quern_context_free(QuernContext *ctx);
+
+/* The most tokens that one of its sequences can hold. */
+int32_t quern_context_length(const QuernContext *ctx);
 
 /* Each row appends one token to its sequence. Rows of different sequences may come in any order. */
 typedef struct QuernBatch {
@@ -123,7 +126,9 @@ typedef struct QuernBatch {
 } QuernBatch;
 
 /* Runs a batch of any size. A refused batch changes nothing. On the CPU a row's logits depend only
- * on the model, the cache types and the tokens of its sequence. An encoder is refused. */
+ * on the model, the cache types and the tokens of its sequence up to that row. An encoder is
+ * refused. With LongRoPE a sequence is computed again as it passes the model's original length, and
+ * then shares no history. */
 QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *err);
 
 /* The logits of a row of the latest batch, valid until the next; NULL if they were not wanted.

@@ -24,9 +24,13 @@ struct QuernContext {
     size_t outputs_size, logits_size;
 };
 
-/* Fills in the defaults and checks the limits, without allocating anything. */
+/* Fills in the defaults and checks the limits. The default length is the model's, or as much of it
+ * as fits in the memory that was free when the model was loaded. The second also leaves room for a
+ * draft model with a context as long. */
 QuernStatus qn_context_capacity(Capacity *capacity, const QuernModel *model,
                                 const QuernContextParams *params, QuernError *err);
+QuernStatus qn_capacity_beside(Capacity *capacity, const QuernModel *model, const QuernModel *draft,
+                               const QuernContextParams *params, QuernError *err);
 
 /* Refuses an id outside the vocabulary, in a message that starts with `what`. */
 QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,

@@ -1,5 +1,6 @@
 lib_sources += files(
   'cache.c',
+  'capacity.c',
   'choose.c',
   'context.c',
   'draft_lookup.c',

@@ -7,13 +7,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/system.h"
+
 /* For the driver, and for rounding up small allocations. */
 #define RESERVED_SHARE 0.05
+
+/* Of the host's memory: what a default context leaves to all else, and the least that it may take.
+ */
+#define HOST_RESERVED_SHARE 0.15
+#define LEAST_SHARE 0.125
 
 typedef struct Placer {
     Placement *placement;
     const Graph *g;
-    const Backend *backend;
     Plan plan;
     const Weight *refused; /* the first of a type that the device lacks */
     int joined; /* the earliest layer that kept the readers of its cache on the host, or -1 */
@@ -35,7 +41,7 @@ static bool is_supported(Placer *p, int stage) {
     WeightId ids[MAX_OP_WEIGHTS];
     for (int i = stage_start(p->g, stage); i < stage_start(p->g, stage + 1); i++)
         for (int n = qn_op_tensors(&p->g->ops[i], ids); n--;) {
-            if (!ids[n] || p->backend->supports(&p->g->weights[ids[n]])) continue;
+            if (!ids[n] || p->placement->backend->supports(&p->g->weights[ids[n]])) continue;
             if (!p->refused) p->refused = &p->g->weights[ids[n]];
             return false;
         }
@@ -77,22 +83,51 @@ static void offload_from(Placer *p, int first_stage) {
     summarize(p->placement, p->g);
 }
 
-static size_t allocated(const Placer *p, size_t size) {
-    const size_t granule = p->placement->device.granule;
+static size_t allocated(size_t size, size_t granule) {
     return granule && size > granule / 2 ? DIV_UP(size, granule) * granule : size;
 }
 
-static bool fits(const Placer *p) {
-    const Graph *g = p->g;
-    size_t bytes = allocated(p, p->plan.value_bytes) + allocated(p, p->plan.step_bytes) +
-                   allocated(p, p->backend->program_bytes(g, &p->plan.capacity));
+static Footprint footprint(const Placement *placement, const Graph *g, const Plan *plan,
+                           Side side) {
+    if (!(placement->in_use >> side & 1)) return (Footprint){0};
+    const size_t granule = side == OFFLOAD ? placement->device.granule : 0;
+    Footprint f = {.fixed = allocated(plan->value_bytes, granule) +
+                            allocated(plan->step_bytes, granule)};
+    if (side == OFFLOAD)
+        f.fixed += allocated(placement->backend->program_bytes(g, &plan->capacity), granule);
     for (WeightId id = 1; id < g->n_weights; id++)
-        if (p->placement->users[id] >> OFFLOAD)
-            bytes += allocated(p, weight_bytes(&g->weights[id]));
-    for (int i = 0; i < g->n_layers; i++)
-        if (layer_side(p->placement, g, i) == OFFLOAD)
-            bytes += allocated(p, layer_cache_bytes(&p->plan, g, i));
-    return (double)bytes <= (double)p->placement->device.free_memory * (1 - RESERVED_SHARE);
+        if (placement->users[id] >> side & 1)
+            f.fixed += allocated(weight_bytes(&g->weights[id]), granule);
+    for (int i = 0; i < g->n_layers; i++) {
+        if (layer_side(placement, g, i) != side) continue;
+        size_t *total = g->layers[i].state == STATE_FULL ? &f.history : &f.fixed;
+        *total += allocated(layer_cache_bytes(plan, g, i), granule);
+    }
+    return f;
+}
+
+static double device_room(const Placement *placement) {
+    return (double)placement->device.free_memory * (1 - RESERVED_SHARE);
+}
+
+static bool fits_device(const Placement *placement, const Graph *g, const Plan *plan) {
+    const Footprint f = footprint(placement, g, plan, OFFLOAD);
+    return (double)(f.fixed + f.history) <= device_room(placement);
+}
+
+bool qn_placement_fits(const Placement *placement, const Graph *g, const Plan *plan,
+                       Footprint beside) {
+    const Footprint own = footprint(placement, g, plan, HOST);
+    const double fixed = (double)(own.fixed + beside.fixed);
+    double memory = (double)placement->host_memory;
+    if (!placement->is_placed && placement->device.is_discrete) memory += device_room(placement);
+
+    /* Weights that do not fit are read from their file on each use, so history always gets a share.
+     */
+    double room = MAX(memory * (1 - HOST_RESERVED_SHARE) - fixed, memory * LEAST_SHARE);
+    /* Threads and their heaps take much address space that nothing here counts. */
+    room = MIN(room, MAX((double)placement->host_mappable - fixed, 0) / 2);
+    return (double)(own.history + beside.history) <= room && fits_device(placement, g, plan);
 }
 
 static void explain(const Placer *p, bool short_of_memory) {
@@ -117,27 +152,37 @@ static QuernStatus offload(Placer *p, int n_layers, const Capacity *capacity, Qu
     int first_stage = n_layers && n_layers < all ? all + 1 - n_layers : 0;
     offload_from(p, first_stage);
     if (!n_layers) TRY(qn_plan_init(&p->plan, p->g, *capacity, err));
-    while (!n_layers && p->placement->in_use >> OFFLOAD && !fits(p)) offload_from(p, ++first_stage);
+    while (!n_layers && p->placement->in_use >> OFFLOAD &&
+           !fits_device(p->placement, p->g, &p->plan))
+        offload_from(p, ++first_stage);
     explain(p, !n_layers && first_stage);
     return QUERN_OK;
 }
 
-QuernStatus qn_place(Placement *placement, const Graph *g, const QuernModelParams *params,
-                     const Capacity *capacity, QuernError *err) {
+QuernStatus qn_placement_init(Placement *placement, const Graph *g, const QuernModelParams *params,
+                              QuernError *err) {
     *placement = (Placement){.sides = calloc(g->n_ops, 1), .users = calloc(g->n_weights, 1)};
     if (!placement->sides || !placement->users) return FAIL_MEMORY(err);
     if (params->gpu_layers < 0)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%d layers on the GPU: not a count",
                     params->gpu_layers);
     summarize(placement, g);
-    Placer p = {.placement = placement, .g = g};
     DeviceChoice choice;
     TRY(qn_choose_device(&choice, params, NULL, err));
     placement->device = choice.device;
+    placement->backend = choice.backend;
     memcpy(placement->notice, choice.notice, NOTICE_SIZE);
-    p.backend = choice.backend;
-    if (!p.backend->supports) return QUERN_OK;
-    const QuernStatus status = offload(&p, params->gpu_layers, capacity, err);
+    placement->host_memory = qn_memory_available();
+    placement->host_mappable = qn_memory_mappable();
+    return QUERN_OK;
+}
+
+QuernStatus qn_place(Placement *placement, const Graph *g, int gpu_layers, const Capacity *capacity,
+                     QuernError *err) {
+    placement->is_placed = true;
+    if (!placement->backend->supports) return QUERN_OK;
+    Placer p = {.placement = placement, .g = g};
+    const QuernStatus status = offload(&p, gpu_layers, capacity, err);
     qn_plan_free(&p.plan);
     return status;
 }
