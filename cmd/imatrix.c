@@ -110,7 +110,7 @@ static QuernStatus read_inputs(Job *job, QuernError *err) {
         add_model_files(&job->inputs, job->source);
     }
 
-    if (text_path || option_given("-c")) job->imatrix.chunk_size = chunk_length;
+    if (text_path || option_typed("-c")) job->imatrix.chunk_size = chunk_length;
     for (size_t i = 0; i < in_files.count; i++) {
         TRY(qn_imatrix_merge(&job->imatrix, in_files.items[i], err));
         FileId id;
@@ -162,7 +162,7 @@ static int check_usage(void) {
     if (cli.json && qn_is_stdout(output))
         return report_usage("--json: the matrix itself goes to standard output");
     for (size_t i = 0; !text_path && i < COUNT(for_engine); i++)
-        if (option_given(for_engine[i]))
+        if (option_typed(for_engine[i]))
             report_warning("%s: no effect, since no model runs without -f", for_engine[i]);
     return EXIT_OK;
 }
@@ -173,7 +173,7 @@ static int run(int n_operands, char **operands) {
     Job job = {0};
     QuernError err;
     int status = check_usage();
-    if (!status && (text_path || option_given("-m") || option_given("-hf")))
+    if (!status && (text_path || option_typed("-m") || option_typed("-hf")))
         status = find_model(&job.model_path, false);
     if (!status && make_imatrix(&job, &err)) status = report_error(&err);
     qn_output_close(job.trial);

@@ -96,10 +96,16 @@ def test_bad_input(model, args, said):
     assert said in failure(model, "-p", "a", *args)
 
 
-def test_a_text_that_is_cut_off_is_pointed_out(model):
-    args = ["-m", model, "-t", 1, "-p", "a", "--grammar", 'root ::= "xyz"']
-    assert b"cut off" in quern("generate", *args, "-n", 2).stderr
-    assert quern("generate", *args, "-n", 3).stderr == b""
+@pytest.mark.parametrize("tool", ["generate", "speculative"])
+@pytest.mark.parametrize("constraint", [["--grammar", 'root ::= "987"'], ["-j", '{"const": 987}']])
+def test_a_text_that_is_cut_off_is_a_failure(model, tool, constraint):
+    args = [tool, "-m", model, "-t", 1, "--prompt-ids", 5, *constraint]
+    for flags, cause in [(["-n", 2], b"-n"), (["-c", 3], b"context"), (["-c", 1], b"context")]:
+        said = quern(*args, *flags, status=1).stderr
+        assert b"cut off" in said and cause in said
+    quern(*args, "-n", -2, "-c", 3, "--json", status=1)
+    quern(*args, "--stop", "7", status=int("-j" in constraint))
+    assert quern(*args, "-n", 0).stderr == quern(*args, "-n", 3).stderr == b""
 
 
 def test_padding_rows_are_never_picked(tmp_path):

@@ -105,6 +105,14 @@ def test_suppressed_tokens_get_their_key(desk):
     assert keys["suppress_tokens"] == ("i32", [7, 9])
 
 
+def test_a_suppressed_token_is_never_sampled(desk, text):
+    folder = desk.folder(with_settings({"suppress_tokens": [text[3]]}))
+    desk.convert(folder)
+    for path in folder, desk.out:
+        tokens = greedy(path)
+        assert tokens[:3] == text[:3] and len(tokens) > 3 and text[3] not in tokens
+
+
 def test_sampling_settings_get_the_names_and_types_of_llama_cpp(desk):
     given = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0}
     given |= {"mirostat": 2, "xtc_threshold": 0.2, "sequence": "top_k;temperature"}

@@ -9,6 +9,7 @@
 
 static const char *model_path, *hub_spec;
 static char *fetched_path;
+static bool offline;
 int32_t flag_threads;
 
 const Option model_options[] = {
@@ -23,7 +24,7 @@ const Option model_options[] = {
      .help = "fetch the model from the Hugging Face hub into its standard cache"},
     {.names = "-hff --hf-file", OPT_REFUSED, .help = "choose a file with -hf REPO:TYPE"},
     {.names = "-hft --hf-token", OPT_REFUSED, .help = "put the token in HF_TOKEN"},
-    {.names = "--offline", OPT_REFUSED, .help = "set HF_HUB_OFFLINE=1"},
+    {.names = "--offline", OPT_SET(&offline), .help = "let -hf use only the cache"},
     {.names = "-mu --model-url -dr --docker-repo",
      OPT_REFUSED,
      .help = "only -hf downloads models"},
@@ -68,6 +69,7 @@ int fetch_model(char **path, const char *spec, bool vocab_only) {
 int fetch_model_as(char **path, const char *spec, HubParams params) {
     params.progress = show_download;
     params.warn = show_warning;
+    params.offline = offline;
     QuernError err;
     const QuernStatus status = qn_hub_fetch(path, spec, &params, &err);
     progress_clear();

@@ -181,7 +181,19 @@ QuernStatus generation_decode(Generation *g, GenerationLoop *loop, QuernError *e
     return status;
 }
 
+/* A stop string may end a grammar's text, but what it leaves of a JSON value is none. */
+static bool is_cut_short(const Generation *g) {
+    const GenerationFlags *flags = &generation_flags;
+    if (!g->matcher || !flags->predict) return false;
+    if (g->ending == ENDED_BY_STOP) return flags->schema || flags->schema_file;
+    return !qn_matcher_is_complete(g->matcher);
+}
+
 int generation_finish(const Generation *g) {
+    static const char *const causes[] = {[ENDED_BY_MODEL] = "an end token",
+                                         [ENDED_BY_STOP] = "--stop",
+                                         [ENDED_BY_LIMIT] = "-n",
+                                         [ENDED_FULL] = "a full context"};
     const int32_t n_new = g->n_tokens - g->n_prompt, wanted = generation_flags.predict;
     QuernError err;
     if (cli.json && print_result(g, &err)) return report_error(&err);
@@ -189,8 +201,10 @@ int generation_finish(const Generation *g) {
     report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64,
                 g->n_prompt - g->n_cached, prompt_rate(g), n_new,
                 generation_rate(g, g->generation_seconds), generation_flags.sampling.seed);
-    if (g->matcher && n_new && g->ending != ENDED_BY_STOP && !qn_matcher_is_complete(g->matcher))
-        report_warning("the text was cut off before its grammar or schema was complete");
+    if (is_cut_short(g))
+        return report_failure("the text was cut off after %d tokens by %s, before its grammar or "
+                              "schema was complete",
+                              n_new, causes[g->ending]);
     if (g->ending != ENDED_FULL || wanted == PREDICT_TO_FULL) return EXIT_OK;
     if (wanted != PREDICT_TO_END)
         return report_failure("context: full at %d tokens, after %d of the %d asked for",

@@ -21,7 +21,7 @@ typedef struct GenerationFlags {
     const char *system, *system_file, *template, *template_file, *template_variables;
     StringList stops;
     int32_t predict; /* or one of the two below */
-    bool escape, ignore_eos, chat, no_chat, single_turn;
+    bool escape, ignore_eos, chat, no_chat, single_turn, no_model_sampling;
     QuernSamplerParams sampling;
     float presence_penalty, frequency_penalty;
 } GenerationFlags;
@@ -30,6 +30,10 @@ enum { MAX_PROMPT_BYTES = 64 << 20 };
 enum { PREDICT_TO_END = -1, PREDICT_TO_FULL = -2 };
 
 extern GenerationFlags generation_flags;
+
+/* Gives the sampling flags that were not given the model's own values. Refuses a setting of the
+ * model's that quern lacks. */
+QuernStatus take_sampling_defaults(const Source *source, QuernError *err);
 
 typedef enum Ending { NOT_ENDED, ENDED_BY_MODEL, ENDED_BY_STOP, ENDED_BY_LIMIT, ENDED_FULL } Ending;
 

@@ -153,6 +153,10 @@ const Option sampling_options[] = {
      OPT_INT(FLAG(sampling.repeat_window), -1, INT32_MAX),
      .initial = "64",
      .help = "how many tokens count as recent; -1 means all"},
+    {.names = "--no-model-sampling",
+     OPT_SET(FLAG(no_model_sampling)),
+     .help = "keep the defaults above; otherwise the model's own, from generation_config.json or "
+             "general.sampling.* keys, take their place"},
     {0},
 };
 

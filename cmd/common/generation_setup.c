@@ -154,6 +154,7 @@ static QuernStatus read_inputs(Generation *g, QuernError *err) {
     TRY(generation_read_constraint(g, err));
     TRY(qn_source_open(&g->source, g->path, 0, err));
     TRY(qn_source_need_decoder(g->source, err));
+    if (flags->predict) TRY(take_sampling_defaults(g->source, err));
     TRY((flags->prompt_ids ? try_vocab : tokenize_prompt)(g, g->path, err));
     if (!g->n_prompt && !g->converses)
         return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");

@@ -1,6 +1,7 @@
 /* A tool's nested option tables as one flat list, and the things that are printed from it. */
 #pragma once
 
+#include "base/text.h"
 #include "common/tool.h"
 
 enum { MAX_ROWS = 192, MAX_NAMES = 512 };
@@ -12,7 +13,8 @@ typedef struct Row {
     const char *heading; /* set where a section starts */
     Name *names;         /* those that no earlier row took */
     int n_names;
-    bool given;
+    bool typed; /* on the command line */
+    bool given; /* there, or by a variable */
 } Row;
 
 typedef struct Table {
@@ -28,6 +30,18 @@ bool table_add(Table *table, const Option *options);
 
 /* The row with this name, or NULL. */
 Row *table_find(Table *table, const char *name, size_t length);
+
+/* A choice as the list spells it, whatever the case of `value`; or else `value`. */
+const char *as_listed(const char *value, const char *const *choices);
+
+/* Does what the option says with a value, which is NULL if it takes none. */
+QuernStatus store_option(const Row *row, const char *value, QuernError *err);
+
+/* Gives the flags that the command line left out the values of llama.cpp's variables. */
+QuernStatus read_environment(Table *table, QuernError *err);
+
+/* The variable that stands for a row, or NULL. It lasts until the next call. */
+const char *variable_of(const Table *table, const Row *row);
 
 /* An option's help with its choices and default. It lasts until the next call. */
 const char *option_help(const Option *option);

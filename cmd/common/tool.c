@@ -61,6 +61,16 @@ bool option_given(const char *name) {
     return row && row->given;
 }
 
+bool option_typed(const char *name) {
+    const Row *row = table_find(&table, name, strlen(name));
+    return row && row->typed;
+}
+
+QuernStatus option_default(const char *name, const char *value, QuernError *err) {
+    const Row *row = table_find(&table, name, strlen(name));
+    return row->given ? QUERN_OK : store_option(row, value, err);
+}
+
 static QuernStatus append(StringList *list, const char *value, QuernError *err) {
     const char **items = realloc(list->items, (list->count + 1) * sizeof(*items));
     if (!items) return FAIL_MEMORY(err);
@@ -70,13 +80,13 @@ static QuernStatus append(StringList *list, const char *value, QuernError *err) 
 }
 
 /* Presets are written Q8_0 and types q8_0, and nobody should have to remember which is which. */
-static const char *as_listed(const char *value, const char *const *choices) {
+const char *as_listed(const char *value, const char *const *choices) {
     for (; *choices; choices++)
         if (!strcasecmp(value, *choices)) return *choices;
     return value;
 }
 
-static QuernStatus store(const Row *row, const char *value, QuernError *err) {
+QuernStatus store_option(const Row *row, const char *value, QuernError *err) {
     const Option *o = row->option;
     if (o->kind == KIND_LIST) return append(o->to.list, value, err);
     if (o->kind == KIND_CALL) return o->call(o->to.any, value, err);
@@ -116,7 +126,7 @@ static QuernStatus store_defaults(QuernError *err) {
     for (const Row *row = table.rows; row < table.rows + table.n_rows; row++) {
         const Option *o = row->option;
         if (o->initial && o->kind != KIND_LIST && o->kind != KIND_CALL)
-            TRY(store(row, o->initial, err));
+            TRY(store_option(row, o->initial, err));
     }
     return QUERN_OK;
 }
@@ -206,8 +216,8 @@ static QuernStatus take_option(Parser *p, int got, const char *value, QuernError
     Row *row = got >= GOT_ROW ? &table.rows[got - GOT_ROW] : table_find(&table, p->typed, 2);
     if (!row || got == '?') return FAIL(err, QUERN_ERR_ARGUMENT, "unknown option");
     if (row->option->kind == KIND_REFUSED) return refuse(row, err);
-    TRY(store(row, value, err));
-    row->given = true;
+    TRY(store_option(row, value, err));
+    row->given = row->typed = true;
     if (row->option->kind == KIND_ACTION && !p->action) {
         p->action = row->option;
         p->action_value = value;
@@ -282,6 +292,8 @@ static int parse_and_run(const Tool *tool, int argc, char **argv) {
 
     int status = parse(&parser, argc, argv, &err) ? report_usage_error(&err) : EXIT_OK;
     cli.verbosity = quiet ? -1 : verbose;
+    if (!status && !parser.action && read_environment(&table, &err))
+        status = report_usage_error(&err);
     if (!status)
         status = parser.action ? parser.action->action(parser.action_value)
                                : check_and_run(tool, parser.n_operands, parser.operands);

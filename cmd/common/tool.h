@@ -130,8 +130,13 @@ typedef struct Tool {
 /* Parses the command line, runs the tool, and makes sure that its output was written. */
 int tool_main(const Tool *tool, int argc, char **argv);
 
-/* Whether the command line had this option, under any of its names. */
+/* Whether the command line or a variable gave this option, under any of its names; and whether the
+ * command line did. */
 bool option_given(const char *name);
+bool option_typed(const char *name);
+
+/* Gives a number's option, which the tool must have, another default. */
+QuernStatus option_default(const char *name, const char *value, QuernError *err);
 
 /* Strict readers of values, for operands and callbacks. Their messages hold only the "why". */
 QuernStatus parse_integer(const char *text, int64_t min, int64_t max, int64_t *value,

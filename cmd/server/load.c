@@ -2,7 +2,8 @@
 #include <stdlib.h>
 
 #include "common/drafting.h"
-#include "common/flags.h"
+#include "common/generation.h"
+#include "run/context.h"
 #include "server.h"
 #include "text/encode.h"
 
@@ -43,6 +44,7 @@ static QuernStatus prepare_decoder(const Source *source, const char *draft, Quer
         if (option_given(encoder_flags[i]))
             return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s is not an encoder, such as BERT",
                         encoder_flags[i], qn_source_name(source));
+    TRY(take_sampling_defaults(source, err));
     if (draft) TRY(check_draft_model(draft, server.vocab, err));
     return open_chat(err);
 }
@@ -103,7 +105,17 @@ static QuernStatus load_models(SchedulerParams *params, const char *draft, Quern
         return status;
     }
     TRY(load_model(&server.model, source, engine_flags().model, &expected, err));
-    return draft ? load_draft(draft, &expected, err) : QUERN_OK;
+    if (!draft) return QUERN_OK;
+
+    /* The draft model's context is as long, and the default has to hold both. */
+    Capacity capacity;
+    TRY(qn_context_capacity(&capacity, server.model, &expected, err));
+    QuernContextParams draft_context = expected;
+    draft_context.length = capacity.tokens;
+    TRY(load_draft(draft, &draft_context, err));
+    TRY(qn_capacity_beside(&capacity, server.model, server.draft, &expected, err));
+    params->context.length = capacity.tokens;
+    return QUERN_OK;
 }
 
 QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
@@ -128,6 +140,10 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
     if (server.info.max_tokens > trained)
         report_note("-c %d: the model was made for %d tokens in one request",
                     server.info.max_tokens, trained);
+    if (server.info.max_tokens < trained && !engine.context.length)
+        report_note(
+            "the context holds %d of the model's %d tokens, as many as fit; -c sets another",
+            server.info.max_tokens, trained);
     return qn_lexicon_new(&server.lexicon, server.vocab, server.info.vocab_size, err);
 }
 

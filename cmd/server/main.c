@@ -96,14 +96,13 @@ static QuernStatus serve(const char *path, const char *draft, QuernError *err) {
 
 static QuernStatus read_keys(QuernError *err) {
     static const char *const variables[] = {"QUERN_API_KEY", "LLAMA_API_KEY"};
-    if (flags.key_file) TRY(access_read_keys(&flags.access, flags.key_file, err));
     for (size_t i = 0; i < COUNT(variables) && !flags.access.keys.size; i++) {
-        const char *keys = getenv(variables[i]);
+        const char *keys = option_typed("--api-key-file") ? NULL : getenv(variables[i]);
         if (!keys || !access_add_keys(&flags.access, keys, err)) continue;
         qn_error_prefix(err, variables[i]);
         return err->status;
     }
-    return QUERN_OK;
+    return flags.key_file ? access_read_keys(&flags.access, flags.key_file, err) : QUERN_OK;
 }
 
 static QuernStatus check_folder(const char *path, QuernError *err) {

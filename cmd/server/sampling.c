@@ -6,37 +6,7 @@
 #include "settings.h"
 
 enum { MAX_BIASES = 1 << 16 };
-enum { STAGE_INFILL = 1 << 16, ALL_STAGES = 2 * STAGE_TEMPERATURE - 1 };
-
-/* In the one order in which they run. Those without a stage do nothing while their own fields are
- * neutral, and any other value of those is refused. */
-static const struct {
-    const char *names[3];
-    char letter;
-    unsigned stage;
-} samplers[] = {
-    {{"penalties"}, 'e', STAGE_PENALTIES},
-    {{"top_k", "top-k"}, 'k', STAGE_TOP_K},
-    {{"top_p", "top-p", "nucleus"}, 'p', STAGE_TOP_P},
-    {{"min_p", "min-p"}, 'm', STAGE_MIN_P},
-    {{"infill"}, 'i', STAGE_INFILL},
-    {{"temperature", "temp"}, 't', STAGE_TEMPERATURE},
-    {{"dry"}, 'd', 0},
-    {{"typ_p", "typical_p", "typical"}, 'y', 0},
-    {{"top_n_sigma", "top-n-sigma"}, 's', 0},
-    {{"xtc"}, 'x', 0},
-    {{"tfs_z"}, 'f', 0},
-    {{"adaptive_p"}, 'a', 0},
-};
-
-static int find_sampler(Text name) {
-    for (size_t i = 0; i < COUNT(samplers); i++) {
-        if (name.size == 1 && *name.data == samplers[i].letter) return (int)i;
-        for (size_t j = 0; j < COUNT(samplers[i].names) && samplers[i].names[j]; j++)
-            if (text_equal(name, text_of(samplers[i].names[j]))) return (int)i;
-    }
-    return -1;
-}
+enum { ALL_STAGES = 2 * STAGE_TEMPERATURE - 1 };
 
 /* A list of names, or a string of their letters. */
 static void read_samplers(Sampling *sampling, Fields *f) {
@@ -44,21 +14,13 @@ static void read_samplers(Sampling *sampling, Fields *f) {
     if (!list) return;
     if (!json_is_string(list)) get_typed(f, "samplers", JSON_ARRAY);
     unsigned stages = 0;
-    for (size_t i = 0, last = 0; i < json_array_size(list) + json_string_length(list); i++) {
+    for (size_t i = 0; i < json_array_size(list) + json_string_length(list); i++) {
         const Text name = json_is_string(list) ? (Text){json_string_value(list) + i, 1}
                                                : text_of_json(json_array_get(list, i));
-        const int found = find_sampler(name);
-        if (found < 0) {
-            field_fails(f, "samplers", "item %zu is not the name of a sampler", i);
-            return;
-        }
-        if (!samplers[found].stage) continue;
-        if ((size_t)found < last)
-            field_fails(f, "samplers",
-                        "the order is always penalties, top_k, top_p, min_p, "
-                        "infill, temperature");
-        last = found + 1;
-        stages |= samplers[found].stage;
+        QuernError err;
+        if (!qn_add_sampler(&stages, name, &err)) continue;
+        field_fails(f, "samplers", "item %zu: %s", i, err.message);
+        return;
     }
     sampling->skipped = ALL_STAGES & ~stages;
     sampling->infill = stages & STAGE_INFILL;
@@ -67,8 +29,8 @@ static void read_samplers(Sampling *sampling, Fields *f) {
 json_t *describe_samplers(const Sampling *sampling) {
     const unsigned stages = (ALL_STAGES & ~sampling->skipped) | sampling->infill * STAGE_INFILL;
     json_t *list = json_array();
-    for (size_t i = 0; i < COUNT(samplers); i++)
-        if (stages & samplers[i].stage) list_add(&list, json_string(samplers[i].names[0]));
+    for (unsigned stage = 1; stage <= ALL_STAGES; stage *= 2)
+        if (stages & stage) list_add(&list, json_string(qn_sampler_name(stage)));
     return list;
 }
 

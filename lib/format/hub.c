@@ -263,9 +263,10 @@ static QuernStatus fetch(Repo *repo, const char *spec, char *path, QuernError *e
     TRY(locate_cache(repo, err));
     TRY(qn_path(ref, err, "%s/refs/main", repo->folder));
     const char *variable;
-    if (qn_hub_told_offline(&variable)) {
+    const bool told_offline = qn_hub_told_offline(&variable);
+    if (told_offline || repo->params->offline) {
         const QuernStatus status = fetch_cached(repo, ref, path, err);
-        if (status) qn_error_hint(err, "unset %s to download it", variable);
+        if (status && told_offline) qn_error_hint(err, "unset %s to download it", variable);
         return status;
     }
 

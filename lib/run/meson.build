@@ -16,6 +16,7 @@ lib_sources += files(
   'pass.c',
   'placement.c',
   'sampler.c',
+  'sampler_names.c',
   'speculate.c',
   'state_file.c',
   'state_identity.c',

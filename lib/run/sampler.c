@@ -296,8 +296,10 @@ static QuernStatus set_up(QuernSampler *s, const Sampling *p, QuernError *err) {
 
     for (size_t i = 0; i < p->base.n_banned; i++) s->marks[p->base.banned[i]] = BANNED;
     s->params.banned = NULL;
-    for (int32_t id = 0; id < s->vocab_size && p->ignore_eos && s->vocab; id++)
-        if (quern_token_ends_text(s->vocab, id)) s->marks[id] = BANNED;
+    for (int32_t id = 0; id < s->vocab_size && s->vocab; id++) {
+        const bool ignored = p->ignore_eos && quern_token_ends_text(s->vocab, id);
+        if (ignored || qn_vocab_suppresses(s->vocab, id)) s->marks[id] = BANNED;
+    }
     if (p->n_biases) TRY(add_biases(s, p, err));
     if (last_resort(s) < 0) return FAIL(err, QUERN_ERR_ARGUMENT, "sampler: every token is banned");
     return QUERN_OK;

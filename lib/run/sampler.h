@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/text.h"
 
 typedef struct Matcher Matcher;
 
@@ -16,8 +17,13 @@ typedef enum SamplerStage {
     STAGE_TOP_K = 2,
     STAGE_TOP_P = 4,
     STAGE_MIN_P = 8,
-    STAGE_TEMPERATURE = 16, /* without it the draw is at a temperature of 1 */
+    STAGE_INFILL = 16,      /* only where it is asked for */
+    STAGE_TEMPERATURE = 32, /* without it the draw is at a temperature of 1 */
 } SamplerStage;
+
+/* Adds the next of a list of samplers, by llama.cpp's name or letter. Refuses another order. */
+QuernStatus qn_add_sampler(unsigned *stages, Text name, QuernError *err);
+const char *qn_sampler_name(SamplerStage stage);
 
 typedef struct Sampling {
     QuernSamplerParams base;
@@ -27,7 +33,7 @@ typedef struct Sampling {
     const LogitBias *biases; /* copied */
     size_t n_biases;
 
-    const QuernVocab *vocab; /* borrowed; the next two do nothing without it */
+    const QuernVocab *vocab; /* borrowed; bans what it suppresses, and the next two need it */
     bool ignore_eos;
     bool infill; /* a stage before the temperature, which ends the text rather than guess */
 

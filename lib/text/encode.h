@@ -46,6 +46,9 @@ int32_t qn_vocab_size(const QuernVocab *vocab);
 /* The token that ends a text, or -1. */
 int32_t qn_vocab_eos(const QuernVocab *vocab);
 
+/* Whether the model's makers ask that it is never sampled. Any id may be asked about. */
+bool qn_vocab_suppresses(const QuernVocab *vocab, int32_t id);
+
 /* The tokens that QUERN_ADD_SPECIAL puts before text, or after it. */
 const int32_t *qn_vocab_affix(const QuernVocab *vocab, bool after, size_t *count);
 

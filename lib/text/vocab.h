@@ -133,9 +133,6 @@ struct QuernVocab {
 /* Loads from keys that must outlast the vocabulary. */
 QuernStatus qn_vocab_load(QuernVocab **vocab, const Gguf *gguf, QuernError *err);
 
-/* Whether the model's makers ask that it is never sampled. Any id may be asked about. */
-bool qn_vocab_suppresses(const QuernVocab *v, int32_t id);
-
 /* The two loaders. Each hides tokens, calls qn_vocab_index(), and adds all steps but the model. */
 QuernStatus qn_load_ggml(QuernVocab *v, const Gguf *gguf, QuernError *err);
 QuernStatus qn_load_pipeline(QuernVocab *v, const Gguf *gguf, QuernError *err);
