@@ -240,6 +240,7 @@ def test_a_dry_run_and_a_bare_first_shard(model):
 
 def test_a_dry_run_checks_its_output(model):
     assert "No such file" in refusal("split", model, model.parent / "no/part", "--dry-run")
+    assert "same file" in refusal("merge", model, model, "--dry-run")
     assert quern("gguf", "merge", model, "-", "--dry-run").stdout == b""
 
 

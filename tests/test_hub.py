@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from checkpoint import Checkpoint
-from conftest import BUILD, missing, need_module, quern
+from conftest import BUILD, ROOT, missing, need_module, quern
 from encoder import Encoder, sentence_files
 from gguf_file import encode, random_tensor
 from hub_server import CHECKPOINT, UNSET, WEIGHTS, Hub, blob_name
@@ -63,6 +64,15 @@ def test_a_vocabulary_needs_no_weights(hub):
         "merges.txt",
     }
     assert "model.safetensors is not in the cache" in hub.refusal(HF_HUB_OFFLINE="1")
+
+
+def test_every_file_that_the_converter_names_is_fetched(hub):
+    sources = [*(ROOT / "lib/text").rglob("*.c"), *(ROOT / "lib/model").rglob("*.c")]
+    text = "".join(path.read_text() for path in sources)
+    names = set(re.findall(r'"(?:%s/)?(\w+\.(?:json|jinja|txt)|\w+(?:izer|piece)\.model)"', text))
+    assert {"generation_config.json", "chat_template.jinja", "spiece.model"} <= names
+    hub.files = dict.fromkeys(names, b"{}")
+    assert set(contents(hub.fetch("org/model", "--vocab-only"))) == names
 
 
 def test_only_the_index_chooses_weights(hub):

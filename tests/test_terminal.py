@@ -65,7 +65,7 @@ def shown(folder, line):
         "gguf show keys.gguf",
         "quantize --dry-run --save-recipe - tensor.gguf Q8_0",
         "gguf show keys.gguf --json",
-        f"gguf merge model.gguf {ODD} --dry-run",
+        f"gguf merge model.gguf new{ODD} --dry-run",
         f"tokenize -m model.gguf --count --json text text{CONTROLS}",
         f"perplexity -t1 -c16 -f text {ODD} model.gguf",
         f'generate -t1 -m model.gguf -p a --grammar root::="{CONTROLS}"',

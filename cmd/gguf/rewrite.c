@@ -5,6 +5,7 @@
 #include "base/output.h"
 #include "commands.h"
 #include "common/json_out.h"
+#include "common/outputs.h"
 #include "format/gguf_write.h"
 
 enum { COPY_BYTES = 16 << 20 };
@@ -49,7 +50,9 @@ static QuernStatus copy_tensors(GgufWriter *writer, const Gguf *gguf, const char
 }
 
 static QuernStatus write_files(const Gguf *gguf, const char *output, GgufWriteParams params,
-                               QuernError *err) {
+                               bool dry_run, QuernError *err) {
+    /* Opening sends the header, which a pipe or a device would not give back. */
+    if (dry_run && !params.n_shards && names_stream(output)) return QUERN_OK;
     FileId *inputs = calloc(gguf->n_files, sizeof(*inputs));
     if (!inputs) return FAIL_MEMORY(err);
     for (size_t i = 0; i < gguf->n_files; i++) inputs[i] = gguf->files[i].id;
@@ -57,7 +60,7 @@ static QuernStatus write_files(const Gguf *gguf, const char *output, GgufWritePa
     params.n_inputs = gguf->n_files;
     GgufWriter *writer;
     QuernStatus status = qn_gguf_writer_open(&writer, gguf, output, &params, err);
-    if (!status) status = copy_tensors(writer, gguf, output, err);
+    if (!status && !dry_run) status = copy_tensors(writer, gguf, output, err);
     qn_gguf_writer_close(writer);
     free(inputs);
     progress_clear();
@@ -102,7 +105,7 @@ int rewrite_file(const char *input, const char *output, const SplitLimits *limit
     QuernStatus status = counts ? QUERN_OK : FAIL_MEMORY(&err);
     GgufWriteParams params = {.shard_tensors = counts};
     if (!status && limits) params.n_shards = plan_shards(counts, &gguf, limits);
-    if (!status && !dry_run) status = write_files(&gguf, output, params, &err);
+    if (!status) status = write_files(&gguf, output, params, dry_run, &err);
     if (!status) status = report_files(&gguf, output, params, &err);
     free(counts);
     qn_gguf_close(&gguf);

@@ -167,17 +167,6 @@ QuernStatus qn_output_reserve(OutputFile *file, size_t size, QuernError *err) {
     return FAIL_ERRNO(err, "%s: writing %zu bytes", file->label, size);
 }
 
-bool qn_output_is_stream(const OutputFile *file) {
-    return file->is_stream;
-}
-
-QuernStatus qn_output_rewind(OutputFile *file, QuernError *err) {
-    const off_t written = lseek(file->fd, 0, SEEK_CUR);
-    if (written < 0 || lseek(file->fd, 0, SEEK_SET)) return FAIL_ERRNO(err, "%s", file->label);
-    file->room += written;
-    return QUERN_OK;
-}
-
 QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, QuernError *err) {
     if (file->is_stream && size && qn_garbles(file->fd) && memchr(data, 0, size)) {
         qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: binary output is not for a terminal",

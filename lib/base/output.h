@@ -22,11 +22,6 @@ QuernStatus qn_output_open_private(OutputFile **file, const char *path, QuernErr
 /* Claims room for the whole file, so that a full disk or a size limit shows before the work. */
 QuernStatus qn_output_reserve(OutputFile *file, size_t size, QuernError *err);
 
-/* Whether it is a pipe, a device or standard output. Any other output can go back to its start, to
- * write a header again. */
-bool qn_output_is_stream(const OutputFile *file);
-QuernStatus qn_output_rewind(OutputFile *file, QuernError *err);
-
 /* Not buffered. */
 QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, QuernError *err);
 QuernStatus qn_output_commit(OutputFile *file, QuernError *err);

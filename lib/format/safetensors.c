@@ -256,6 +256,7 @@ bool qn_is_checkpoint_file(const char *name) {
         "tokenizer.json",
         "tokenizer_config.json",
         "tokenizer.model",
+        "spiece.model",
         "special_tokens_map.json",
         "added_tokens.json",
         "vocab.json",

@@ -1,5 +1,5 @@
 fuzz_targets = static_library(
-  'fuzz', 'cache.c', 'main.c', 'numbers.c', 'requests.c', 'text.c', dependencies: cmd_dep,
+  'fuzz', 'cache.c', 'hub.c', 'main.c', 'numbers.c', 'requests.c', 'text.c', dependencies: cmd_dep,
 )
 if '-fsanitize=fuzzer-no-link' in get_option('c_args')
   executable(
