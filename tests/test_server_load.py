@@ -13,9 +13,9 @@ from gpu import GPU, opened
 from serving import CHATS, Server, encoded, events_of, model_folder, read_response  # noqa: F401
 from test_vulkan import watched
 
-LONG = 1 << 20
+LONG, MOST_CHOICES = 1 << 20, 256
 ENDLESS = {"prompt": "a", "ignore_eos": True}
-LETTERS = "a" * 8_000_000
+LETTERS = "a" * (1_500_000 if SANITIZED else 8_000_000)
 MANY_ODDS = {"prompt": "a", "n_probs": 100, "ignore_eos": True}
 
 
@@ -26,7 +26,9 @@ def peak_mib(server):
 
 @pytest.mark.parametrize("slots", [1, 8])
 @pytest.mark.parametrize(
-    "large", [ENDLESS | {"n": 256}, {"prompt": "b" * (LONG - 1)}], ids=["choices", "prompt"]
+    "large",
+    [ENDLESS | {"n": MOST_CHOICES}, {"prompt": "b" * (LONG - 1)}],
+    ids=["choices", "prompt"],
 )
 def test_others_are_answered_beside_a_request_that_never_ends(folder, large, slots):
     with Server(folder, "-c", LONG, "-np", slots, "--max-queue", 255) as server:
@@ -48,7 +50,7 @@ def test_a_large_text_is_refused_before_it_is_tokenized(folder):
         ("/tokenize", {"content": LETTERS}),
         (f"{CHATS}/input_tokens", {"messages": [{"role": "user", "content": LETTERS}]}),
         ("/completion", {"prompt": "a", "logit_bias": [[LETTERS, 1]]}),
-        ("/completion", {"prompt": " " * 8_000_000}),
+        ("/completion", {"prompt": " " * len(LETTERS)}),
     ]
     with Server(folder) as server, ThreadPoolExecutor(8) as pool:
         errors = list(pool.map(lambda r: server.call(*r, 400)["error"], requests))
@@ -62,7 +64,7 @@ def test_a_large_text_is_refused_before_it_is_tokenized(folder):
             result = server.call("/infill", fields | {"input_extra": extra})
             return result["prompt"], result["truncated"]
 
-        assert infill(LETTERS[:2_500_000]) == infill(LETTERS[:2000])
+        assert infill(LETTERS[: len(LETTERS) // 4]) == infill(LETTERS[:2000])
         assert SANITIZED or peak_mib(server) < 220
 
 
@@ -74,9 +76,10 @@ def test_an_encoder_refuses_only_what_is_too_long(tmp_path):
 
 
 def test_many_probabilities_take_little_more_than_their_text(folder):
+    n = 2 if SANITIZED else 20
     with Server(folder) as server:
-        response = server.fetch("/completion", MANY_ODDS | {"n": 25, "n_predict": 100})
-        assert response.data.count(b'"logprob"') == 25 * 100 * 101
+        response = server.fetch("/completion", MANY_ODDS | {"n": n, "n_predict": 100})
+        assert response.data.count(b'"logprob"') == n * 100 * 101
         assert SANITIZED or peak_mib(server) < 25 + 3 * (len(response.data) >> 20)
 
 

@@ -96,7 +96,7 @@ static QuernStatus restore(Request *r, int32_t slot, const char *name, SlotRepor
 
 static QuernStatus move_cache(Request *r, int32_t slot, bool saving, QuernError *err) {
     Text name = TEXT("");
-    SlotReport report;
+    SlotReport report = {0};
     TRY(read_name(&name, r, err));
     TRY(scheduled(r, (saving ? save : restore)(r, slot, name.data, &report, err)));
     /* clang-format off */

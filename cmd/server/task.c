@@ -109,6 +109,7 @@ static QuernStatus make_choice(Task *t, size_t index, Prompt *prompt, QuernError
     Choice *choice = &t->choices[index];
     choice->input = &t->inputs[index / s->n];
     choice->seed = s->sampler.seed + (s->seeded ? index % s->n : index);
+    if (index % s->n == 0) TRY(check_length(t, choice->input, err));
     if (t->grammar) TRY(qn_matcher_new(&choice->matcher, t->grammar, err));
 
     *prompt = s->prompt;
@@ -121,7 +122,6 @@ static QuernStatus make_choice(Task *t, size_t index, Prompt *prompt, QuernError
 
 static QuernStatus submit(Task *t, QuernError *err) {
     TRY(compile_constraint(t, err));
-    for (size_t i = 0; i < t->n_inputs; i++) TRY(check_length(t, &t->inputs[i], err));
     const size_t count = t->n_inputs * t->settings.n;
     t->choices = calloc(count, sizeof(*t->choices));
     Prompt *prompts = calloc(count, sizeof(*prompts));

@@ -96,6 +96,7 @@ typedef struct Prompt {
     const int32_t *ids;
     size_t n_ids;
     int32_t n_predict; /* negative: until the text ends; 0 only warms the cache */
+    int32_t owner;
 
     /* Its `vocab` is filled in. Each prompt needs a matcher of its own, if any, which the engine
      * uses until qn_job_close() returns. */
@@ -109,8 +110,6 @@ typedef struct Prompt {
     /* 0 for none. A prompt that has taken longer ends, keeping its cache, as soon as a request that
      * wants tokens is waiting behind it. Prediction ends only once the text has a newline. */
     double max_prompt_seconds, max_predict_seconds;
-
-    int32_t owner;
 
     /* Is charged for the copy and for results until they are read, if not NULL. It must outlast the
      * job, and closing that refunds nothing. */

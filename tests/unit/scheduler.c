@@ -319,6 +319,7 @@ static Race run_race(QuernModel *model, QuernContextParams context, Prompt *firs
     *at_end = qn_scheduler_stats(race.scheduler);
     qn_scheduler_free(race.scheduler);
     first->spell = second[n_second - 1].spell = NULL;
+    first->spell_arg = second[n_second - 1].spell_arg = NULL;
     return race;
 }
 

@@ -247,7 +247,7 @@ static void check_scrubbing(const char *device, const char *config, const char *
     random_ids(*ids, 3 * 64, &(uint64_t){2});
     Result cold;
     for (int i = 1; i < 3; i++) {
-        run(s, probe(ids[i], 64, 0));
+        run(s, probe(ids[i], 48, 0));
         erase_all(s);
         cold = run(s, probe(*ids, 39, 2));
         assert_ok(qn_slot_save(s, AT(0, i == 1 ? "first" : "second"), &report, &err));
