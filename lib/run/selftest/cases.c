@@ -46,7 +46,7 @@ static const Case checked[] = {
     {LINEAR = 2, .rows = 517, .cols = 64, .outputs = 40, .gated = true, .activation = ACT_SILU},
     {LINEAR = 1, .rows = 3, .cols = 32, .outputs = 128, .gated = true, .activation = ACT_GELU,
      .times = true, .bias = true, ONCE},
-    {LINEAR = 2, .rows = 1, .cols = 64, .outputs = 9, .gated = true, .mixed = true, ONCE},
+    {LINEAR = 2, .rows = 1, .cols = 64, .outputs = 9, .gated = true, .mixed = true, EACH},
     {LINEAR = 2, .rows = 18, .cols = 96, .outputs = 70, .gated = true, .mixed = true, ONCE},
     {LINEAR = 3, .rows = 17, .cols = 32, .outputs = 131, .mixed = true, .bias = true, ONCE},
     {LINEAR = 1, .rows = 1, .cols = 32800, .outputs = 3, ONCE}, /* too wide for shared memory */
