@@ -182,6 +182,10 @@ static ValueId build_attention(Maker *m, const Case *c) {
     store.query_norm = norm(m, c, h.size);
     store.key_norm = store.value_norm = norm(m, c, h.size);
     if (c->pairs) store.rope.frequencies = floats(m, c->pairs, 1);
+    if (c->long_rope) {
+        store.rope.long_frequencies = floats(m, c->pairs, 1);
+        store.rope.short_context = 1;
+    }
 
     qn_graph_begin_layer(&m->g, store.in);
     const Attend attend = {

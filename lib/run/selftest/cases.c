@@ -55,6 +55,7 @@ static const Case checked[] = {
     {STORE = {6, 2, 64}, .rows = 37, .pairs = 32, .adjacent = true, .history = 30, EACH},
     {STORE = {4, 4, 80}, .rows = 9, .pairs = 10, .norm = RMS_NORM, .sequences = 3, ONCE},
     {STORE = {2, 1, 100}, .rows = 3, .pairs = 50, .norm = LAYER_NORM, .history = 255, ONCE},
+    {STORE = {2, 1, 32}, .rows = 6, .pairs = 16, .long_rope = true, ONCE},
 
     {ATTEND = {1, 1, 2}, .rows = 1},
     {ATTEND = {2, 2, 32}, .rows = 1, .history = 256},
@@ -77,6 +78,8 @@ static const Case checked[] = {
      EACH},
     {ATTEND = {4, 2, 64}, .rows = 3, .history = 9, .sequences = 2, .pairs = 32, .adjacent = true,
      .whole = true, EACH},
+    {ATTEND = {2, 1, 32}, .rows = 6, .pairs = 16, .adjacent = true, .long_rope = true,
+     .whole = true, ONCE},
 
     {ROUTE(1, 1), .rows = 1},
     {ROUTE(8, 2), .rows = 9, ONCE},

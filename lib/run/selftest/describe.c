@@ -35,6 +35,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     FLAG(c->gated, "gated");
     FLAG(c->times, "times");
     FLAG(c->combined, "combined");
+    FLAG(c->long_rope, "long-rope");
     FLAG(c->sinks, "sinks");
     FLAG(c->bidirectional, "bidirectional");
     FLAG(c->rewound, "rewound");
