@@ -361,6 +361,11 @@ def test_stale_state_is_never_used(bench, finished, tmp_path):
     (tmp_path / "edited.gguf").write_bytes(edited)
     assert fitted("Q3_K_M") == 0
     assert fitted("Q3_K_M", model=tmp_path / "edited.gguf") == 15
+    keys, tensors = gguf_file.read(bench.model)[0], read_gguf(bench.model)[1]
+    turned = write_gguf(tmp_path / "turned.gguf", dict(reversed(keys.items())), tensors)
+    assert fitted("Q3_K_M", model=turned) == 0
+    other = write_gguf(tmp_path / "other.gguf", keys | {"llama.rope.freq_base": 500.0}, tensors)
+    assert fitted("Q3_K_M", model=other) == 15
     assert fitted("Q3_K_M", text=bench.other) == 15
     assert fitted("Q3_K_M", "--token-embedding-type", "q5_1") == 15
 
@@ -411,6 +416,14 @@ def test_released_state_of_a_checkpoint_outlasts_its_new_keys(tmp_path):
     for args, n_redone in [(["--keep-norms"], 0), ([], 0), (["--rescale-norms"], 15)]:
         shutil.copy(RELEASED / "llama-folder.calibration", tmp_path / "out.calibration")
         assert len(refitted(quern("quantize", *flags, "Q4_0", *args))) == n_redone
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_released_state_of_a_checkpoint_outlasts_the_order_of_its_keys(family, tmp_path):
+    state = shutil.copy(RELEASED / f"{family}-folder.calibration", tmp_path)
+    flags = ["-v", "-t", 1, *SHORT, "--calibrate", RELEASED / "text.txt", "--state", state]
+    types = ["COPY", "--tensor-type", "attn_q=q4_0"]
+    assert not refitted(quern("quantize", *flags, RELEASED / family, tmp_path / "out", *types))
 
 
 def test_state_never_replaces_another_file(bench, tmp_path):

@@ -76,12 +76,18 @@ static bool starts_with(const GgufKey *key, const char *prefix) {
     return !strncmp(key->name, prefix, strlen(prefix));
 }
 
-/* The tokens stand for the tokenizer, and nothing is sampled. */
+/* A sum, so that their order does not count. The tokens stand for the tokenizer, and nothing is
+ * sampled. */
 static Digest digest_keys(const Gguf *model) {
+    uint64_t sum = 0;
+    for (const GgufKey *key = model->keys; key < model->keys + model->n_keys; key++) {
+        if (starts_with(key, "tokenizer.") || starts_with(key, "general.sampling.")) continue;
+        Digest own = EMPTY_DIGEST;
+        digest_key(&own, key);
+        sum += (uint64_t)own.crc << 32 | own.adler;
+    }
     Digest d = EMPTY_DIGEST;
-    for (const GgufKey *key = model->keys; key < model->keys + model->n_keys; key++)
-        if (!starts_with(key, "tokenizer.") && !starts_with(key, "general.sampling."))
-            digest_key(&d, key);
+    digest(&d, &sum, sizeof(sum));
     return d;
 }
 
@@ -131,15 +137,33 @@ static QuernStatus digest_old_pipeline(Digest *d, const Calibration *c, const Gg
     return QUERN_OK;
 }
 
-/* A checkpoint's keys are made as it is opened, so this undoes what is new in them. */
+/* Keys that it wrote in another place. */
+static const struct {
+    const char *key, *after;
+} moved[] = {
+    {"gemma3.attention.scale", "gemma3.attention.sliding_window_pattern"},
+    {"gemma4.expert_used_count", "gemma4.expert_count"},
+};
+
+static bool is_new_or_moved(const GgufKey *key) {
+    for (size_t i = 0; i < COUNT(moved); i++)
+        if (!strcmp(key->name, moved[i].key)) return true;
+    return starts_with(key, "general.sampling.") || !strcmp(key->name, GGML_KEY("suppress_tokens"));
+}
+
+/* A checkpoint's keys are made as it is opened, so this undoes what has changed in them. */
 static QuernStatus digest_old_keys(Digest *d, const Calibration *c, QuernError *err) {
     const bool is_checkpoint = c->source->maker;
     for (const GgufKey *key = c->model->keys; key < c->model->keys + c->model->n_keys; key++) {
         if (is_checkpoint && !strcmp(key->name, QUERN_KEY("pipeline")))
             TRY(digest_old_pipeline(d, c, key, err));
-        else if (!is_checkpoint || !(starts_with(key, "general.sampling.") ||
-                                     !strcmp(key->name, GGML_KEY("suppress_tokens"))))
+        else if (!is_checkpoint || !is_new_or_moved(key))
             digest_key(d, key);
+        for (size_t i = 0; is_checkpoint && i < COUNT(moved); i++) {
+            if (strcmp(key->name, moved[i].after) != 0) continue;
+            const GgufKey *next = qn_gguf_key(c->model, moved[i].key);
+            if (next) digest_key(d, next);
+        }
     }
     return QUERN_OK;
 }
