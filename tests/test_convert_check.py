@@ -10,12 +10,14 @@ import shutil
 import subprocess
 import zipfile
 
+import damage
 import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, missing, need_model, need_module, need_program, peak_memory, quern
 from encoder import Encoder
+from quant_files import random_means, write_imatrix
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
@@ -42,6 +44,14 @@ def fails(stage, name, detail, *args):
     return report
 
 
+def is_unsure(stage, detail, *args):
+    report = json.loads(run("--json", *args, status=1).stdout)
+    assert (report["ok"], report["verdict"], report["first_failure"]) == (False, "unsure", None)
+    assert report["first_doubt"]["stage"] == stage and detail in report["first_doubt"]["detail"]
+    text = run(*args, status=1).stdout.decode()
+    assert "faithful" not in text and "UNSURE" in text and "cannot tell" in text.splitlines()[-1]
+
+
 def refusal(*args, status=1):
     done = run(*args, status=status)
     assert done.stdout == b""
@@ -55,9 +65,9 @@ def convert(model, folder, preset=None):
     return folder, quantize(path, preset) if preset else path
 
 
-def quantize(path, preset):
+def quantize(path, preset, *flags):
     small = path.with_name(f"{path.stem}-{preset}.gguf")
-    quern("quantize", "-q", "--pure", path, small, preset, 1)
+    quern("quantize", "-q", "--pure", *flags, path, small, preset, 1)
     return small
 
 
@@ -84,8 +94,8 @@ class Edited:
 
 
 class Pair:
-    def __init__(self, folder, model_type="qwen2", **settings):
-        self.model = Checkpoint(model_type, **settings)
+    def __init__(self, folder, model_type="qwen2", model=None, **settings):
+        self.model = model or Checkpoint(model_type, **settings)
         self.model.tokenizer_config["chat_template"] = TEMPLATE
         self.folder, self.file = convert(self.model, folder / "model")
         self.contents = Edited(self.file)
@@ -102,6 +112,18 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     return Pair(tmp_path_factory.mktemp("wide"), **WIDE, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """Its weights are more like real ones: normally distributed, with an outlier in ffn_down."""
+    model, rng = Checkpoint("qwen2", **WIDE, num_hidden_layers=3), np.random.default_rng(0)
+    for name, values in model.tensors.items():
+        if values.ndim == 2:
+            values[:] = rng.normal(0, 0.03 if "layers" in name else 0.1, values.shape)
+        if "down_proj" in name:
+            values[20, 30] = 0.5
+    return Pair(tmp_path_factory.mktemp("deep"), model=model)
 
 
 def swap(values, a, b):
@@ -156,14 +178,14 @@ def test_the_report_for_people(small):
 @pytest.mark.parametrize(
     "preset", "F16 BF16 Q8_0 Q6_K Q5_K_S Q5_1 Q4_K_S Q4_0 IQ4_XS Q3_K_S IQ3_S Q2_K".split()
 )
-def test_every_type_passes_and_shows_swapped_rows(wide, preset, tmp_path):
-    faithful = passes(wide.folder, quantize(wide.file, preset), "-c", 32)
+def test_every_type_passes_and_shows_swapped_rows(deep, preset, tmp_path):
+    faithful = passes(deep.folder, quantize(deep.file, preset), "-c", 32)
     assert faithful["nmse"] > 0 or "F16" in preset
-    edited = wide.edit()
+    edited = deep.edit()
     swap(edited.tensors["blk.0.ffn_up.weight"], 3, 200)
     faulty = quantize(edited.save(tmp_path / "m.gguf"), preset)
     detail = "row 3 holds what belongs in row 200; 2 of 256 rows differ"
-    fails("tensors", "blk.0.ffn_up.weight", detail, wide.folder, faulty, "-c", 32)
+    fails("tensors", "blk.0.ffn_up.weight", detail, deep.folder, faulty, "-c", 32)
 
 
 def test_harmless_differences_pass(tmp_path):
@@ -290,6 +312,56 @@ def test_faults_that_only_a_probe_shows(ours, tmp_path):
     fails("tokenizer", "tokenizer.ggml.token_type", '"<turn>"', folder, faithful.save(path))
 
 
+def test_end_tokens(tmp_path):
+    plain = Pair(tmp_path)
+    eos = plain.contents.keys["tokenizer.ggml.eos_token_id"][1]
+    folder = plain.model.save(tmp_path / "more")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [eos, 70]}))
+    more, path = tmp_path / "more.gguf", tmp_path / "m.gguf"
+    quern("convert", folder, "-o", more)
+    passes(folder, more)
+    missing, extra = (f'70 "f" ends a text in the {side}' for side in ["checkpoint", "file"])
+    fails("tokenizer", "end tokens", missing, folder, plain.file)
+    fails("tokenizer", "end tokens", extra, plain.folder, more)
+
+    # Other converters have only the standard keys, and any of them will do.
+    edited = plain.edit().as_llama_cpp_writes_it()
+    fails("tokenizer", "end tokens", missing, folder, edited.save(path))
+    edited.keys["tokenizer.ggml.eom_token_id"] = 70
+    passes(folder, edited.save(path))
+    fails("tokenizer", "end tokens", extra, plain.folder, path)
+    edited.keys |= {"tokenizer.ggml.eos_token_id": 70, "tokenizer.ggml.eom_token_id": eos}
+    passes(folder, edited.save(path))
+
+    # But a template that writes EOS needs the right one.
+    plain.model.tokenizer_config["chat_template"] += "{{ eos_token }}"
+    (folder / "tokenizer_config.json").write_text(json.dumps(plain.model.tokenizer_config))
+    edited.set("tokenizer.chat_template", plain.model.tokenizer_config["chat_template"])
+    fails("tokenizer", "tokenizer.ggml.eos_token_id", "it is 70", folder, edited.save(path))
+
+
+def test_an_end_token_that_llama_cpp_guesses_is_a_note(tmp_path):
+    model = Checkpoint()
+    model.tokenizer["model"]["vocab"]["[EOS]"] = 261
+    folder, path = convert(model, tmp_path / "m")
+    report = passes(folder, Edited(path).as_llama_cpp_writes_it().save(path))
+    assert "by its spelling" in report["stages"][1]["notes"][0]["detail"]
+
+
+def test_sampling_defaults(small, tmp_path):
+    folder, path = small.model.save(tmp_path / "m"), tmp_path / "m.gguf"
+    (folder / "generation_config.json").write_text('{"temperature": 0.6, "num_beams": 2}')
+    quern("convert", folder, "-o", path)
+    passes(folder, path)
+    name, edited = "general.sampling.temp", Edited(path)
+    fails("metadata", name, "not set in the file, but 0.6", folder, small.file)
+    fails("metadata", name, "0.6 in the file, but not set", small.folder, path)
+    del edited.keys["general.sampling.num_beams"]
+    assert passes(folder, edited.save(path))["stages"][0]["notes"]
+    edited.set(name, 0.7)
+    fails("metadata", name, "0.7 in the file, but 0.6", folder, edited.save(path))
+
+
 def test_a_file_that_lacks_merges_or_tokens(small, tmp_path):
     for key, detail in [("merges", "merges, the checkpoint"), ("tokens", "tokens, the checkpoint")]:
         edited, name = small.edit().as_llama_cpp_writes_it(), f"tokenizer.ggml.{key}"
@@ -364,16 +436,19 @@ def test_a_surplus_tensor(small, tmp_path):
 def test_a_large_weight_may_be_given_up(wide, tmp_path):
     """As an importance matrix has quantizers do, where its input is always small."""
     model = copy.deepcopy(wide.model)
+    model.tensors["model.layers.0.mlp.up_proj.weight"][9] *= 0.01
     weights = model.tensors["model.layers.0.mlp.down_proj.weight"]
     weights[5, 9] = 2
     _, path = convert(model, tmp_path / "file")
     weights[5, 9] = 4
     flags = [model.save(tmp_path / "model"), "-c", 32]
-    passes(*flags, quantize(path, "Q5_K_S"))
-    fails("tensors", "blk.0.ffn_down.weight", "first row 5", *flags, quantize(path, "Q8_0"))
+    imatrix = ["--imatrix", write_imatrix(tmp_path / "i.gguf", random_means(path))]
+    passes(*flags, quantize(path, "Q5_K_S", *imatrix))
+    for preset in [["Q5_K_S"], ["Q8_0", *imatrix]]:
+        fails("tensors", "blk.0.ffn_down.weight", "first row 5", *flags, quantize(path, *preset))
 
 
-def test_scale_that_calibration_traded(tmp_path):
+def test_scale_that_calibration_moved(tmp_path):
     pair = Pair(tmp_path, "gpt2")
     edited, path = pair.edit(), tmp_path / "m.gguf"
     edited.keys["quantize.calibration.chunks_count"] = 8
@@ -381,21 +456,97 @@ def test_scale_that_calibration_traded(tmp_path):
         edited.tensors[name][7] /= 3
     fails("tensors", "output_norm.weight", "differ", pair.folder, edited.save(path))
     edited.tensors["output.weight"] = edited.tensors["token_embd.weight"].copy()
-    edited.tensors["output.weight"][:, 7] = 3 * edited.tensors["output.weight"][:, 7] - 0.5
+    edited.tensors["output.weight"][:, 7] *= 3
     report = passes(pair.folder, edited.save(path))
     assert "from 1 of its channels" in report["stages"][2]["notes"][0]["detail"]
+    edited.tensors["output.weight"][:, 7] -= 0.5
+    fails("logits", "logits", "all logits are moved alike", pair.folder, edited.save(path))
     del edited.keys["quantize.calibration.chunks_count"]
     fails("tensors", "output_norm.weight", "differ", pair.folder, edited.save(path))
 
 
-@pytest.mark.parametrize("preset", ["Q4_K_M", "Q2_K"])
-def test_calibrated_files_pass(wide, preset, tmp_path):
+@pytest.mark.parametrize("preset", ["Q4_K_M", "Q2_K", "IQ2_XS"])
+def test_calibrated_files_pass(deep, preset, tmp_path):
     if "QN_HAVE_OPENBLAS 1" not in (BUILD / "config.h").read_text():
         missing("a build with OpenBLAS")
     text, path = tmp_path / "text", tmp_path / "m.gguf"
     text.write_text("".join(random.Random(1).choices("the mill grinds", k=600)))
-    quern("quantize", "-q", "--calibrate", text, "-c", 128, wide.file, path, preset, 1)
-    passes(wide.folder, path, "-c", 32)
+    quern("quantize", "-q", "--calibrate", text, "-c", 128, deep.file, path, preset, 1)
+    assert passes(deep.folder, path, "-c", 32)["method"] == "calibrated"
+    is_unsure("logits", "32 tokens or more", deep.folder, path, "-c", 31)
+
+    keys, tensors = gguf_file.read(path)
+    unmarked = {name: x for name, x in keys.items() if not name.startswith("quantize.")}
+    flags = [deep.folder, gguf_file.write(path, unmarked, tensors), "-c", 32]
+    assert "--calibrated" in json.dumps(json.loads(run("--json", *flags, status=3).stdout))
+    passes(*flags, "--calibrated")
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    "preset", "Q8_0 Q6_K Q5_0 Q4_1 Q4_K_S IQ4_NL Q3_K_S IQ3_S IQ3_XXS Q2_K IQ2_M IQ2_XXS".split()
+)
+def test_each_fault_shows_at_each_width(deep, preset, weighted, tmp_path):
+    imatrix = write_imatrix(tmp_path / "i.gguf", random_means(deep.file))
+    sound, path = quantize(deep.file, preset, *["--imatrix", imatrix] * weighted), tmp_path / "m"
+    passes(deep.folder, sound, "-c", 64)
+    planted = damage.plant(sound, {t.name: t for t in gguf_file.read(deep.file)[1]}, path)
+    report = json.loads(run("--json", deep.folder, path, "-c", 4, status=3).stdout)
+    assert damage.misjudged(report, planted) == {}
+
+
+@pytest.mark.parametrize("preset", ["Q4_K_S", "Q2_K", "IQ3_S"])
+def test_weights_that_differ_by_far_less_than_the_rounding(deep, preset, tmp_path):
+    edited, name = deep.edit(), "blk.0.ffn_up.weight"
+    values = edited.tensors[name]
+    edited.tensors[name] = values + np.random.default_rng(1).normal(
+        0, values.std() / 40, values.shape
+    )
+    path = quantize(edited.save(tmp_path / "m.gguf"), preset)
+    report = fails("tensors", name, "no rounding of the checkpoint's", deep.folder, path, "-c", 32)
+    (tensor,) = [t for t in report["tensors"] if not t["ok"]]
+    assert tensor["error"] < 1.2 * tensor["fresh_error"]
+
+
+@pytest.mark.parametrize("detour", ["F16", "BF16", "Q8_0"])
+def test_a_detour_through_a_fine_type_is_no_fault(deep, detour):
+    path = quantize(quantize(deep.file, detour), "Q4_K_S", "--allow-requantize")
+    passes(deep.folder, path, "-c", 32)
+
+
+def test_the_limits_are_those_of_a_fresh_rounding(wide, tmp_path):
+    """quern-quantize rounds as the check does, with the embeddings of either type."""
+    pair = Pair(tmp_path, "llama", **WIDE, tie_word_embeddings=True)
+    edited = pair.edit()
+    edited.tensors["output.weight"] = edited.tensors["token_embd.weight"]
+    spelled_out = quantize(edited.save(tmp_path / "m.gguf"), "Q4_0", "--output-tensor-type", "q8_0")
+    for folder, path in [(wide.folder, quantize(wide.file, "Q3_K_S")), (pair.folder, spelled_out)]:
+        report = passes(folder, path)
+        assert 0 < report["nmse"] == report["fresh_nmse"] < report["max_nmse"] < 1
+        assert 0 < report["kld_mean"] == report["fresh_kld"] < report["kld_limit"]
+        assert all(layer["nmse"] == layer["fresh_nmse"] for layer in report["layers"])
+        for t in [t for t in report["tensors"] if t["type"] != "f32"]:
+            assert t["error"] == pytest.approx(t["fresh_error"], rel=0.01)
+
+
+def test_a_type_that_quern_cannot_write(wide, tmp_path):
+    keys, tensors = gguf_file.read(wide.file)
+    (tensor,) = [t for t in tensors if t.name == "blk.0.ffn_up.weight"]
+    values = np.frombuffer(tensor.data, "<f4").reshape(-1, 128)
+    scales = np.abs(values).mean(1, keepdims=True).astype("<f2")
+    blocks = np.hstack([scales.view("u1"), np.packbits(values > 0, 1, bitorder="little")])
+    tensor.type, tensor.data = "q1_0", blocks.tobytes()
+    for each in tensors:
+        each.offset = None
+    path = gguf_file.write(tmp_path / "m.gguf", keys, tensors)
+    is_unsure("tensors", "cannot write q1_0", wide.folder, path)
+    tensor.data = blocks[::-1].tobytes()
+    fails("tensors", tensor.name, "differ", wide.folder, gguf_file.write(path, keys, tensors))
+
+
+def test_a_model_that_rounding_ruins(wide):
+    """Its attention is so sharp that two bits leave nothing, sound or not."""
+    is_unsure("logits", "that of a constant", wide.folder, quantize(wide.file, "Q2_K"), "-c", 32)
 
 
 def test_figures_match_numpy(small, tmp_path):
@@ -583,7 +734,8 @@ def test_families_against_pytorch(dump, name, tmp_path):
     flags = ["--reference", dump(folder, tmp_path / "r.npz", 140)]
     report = passes(folder, path, *flags)
     assert all(0 <= layer["checkpoint_nmse"] < 1e-8 for layer in report["layers"])
-    passes(folder, quantize(path, "Q4_0"), *flags)
+    report = json.loads(run("--json", folder, quantize(path, "Q4_0"), *flags, status=None).stdout)
+    assert report["verdict"] == ("faithful" if report["nmse"] <= 0.9 else "unsure")
 
 
 def test_a_reference_in_bfloat16(dump, small, tmp_path):

@@ -24,11 +24,13 @@ static json_t *stages_json(const CheckResult *r) {
     json_t *list = json_array();
     for (Stage stage = 0; stage < N_STAGES; stage++) {
         const StageResult *s = &r->stages[stage];
+        const bool known = s->ran && (s->faults.count || !s->doubts.count);
         list_add(&list,
-                 json_pack("{ss so sI sI so so}", "stage", stage_names[stage], "ok",
-                           s->ran ? json_boolean(!s->faults.count) : json_null(), "n_checked",
+                 json_pack("{ss so sI sI so so so}", "stage", stage_names[stage], "ok",
+                           known ? json_boolean(!s->faults.count) : json_null(), "n_checked",
                            (json_int_t)s->n_checked, "n_failures", (json_int_t)s->faults.count,
-                           "failures", findings_json(stage, &s->faults), "notes",
+                           "failures", findings_json(stage, &s->faults), "doubts",
+                           findings_json(stage, &s->doubts), "notes",
                            findings_json(stage, &s->notes)));
     }
     return list;
@@ -38,10 +40,13 @@ static json_t *tensors_json(const CheckResult *r) {
     json_t *list = json_array();
     for (const TensorResult *t = r->tensors; t < r->tensors + r->n_tensors; t++)
         list_add(&list,
-                 json_pack("{so ss so so so so so}", "name", json_text(t->name), "type",
-                           t->type->name, "error", number(t->error), "limit", number(t->limit),
+                 json_pack("{so ss sb so so so so so so sI so so so}", "name", json_text(t->name),
+                           "type", t->type->name, "ok", !t->failed, "error", number(t->error),
+                           "fresh_error", number(t->fresh_error), "limit", number(t->limit),
                            "stretch_error", number(t->worst), "stretch_limit",
-                           number(t->worst_limit), "scale", number(t->scale)));
+                           number(t->worst_limit), "value_loss", number(t->loss), "n_misplaced",
+                           (json_int_t)t->n_misplaced, "scale", number(t->scale), "min_scale",
+                           number(t->least_scale), "max_scale", number(t->most_scale)));
     return list;
 }
 
@@ -52,9 +57,10 @@ static json_t *own_nmse(const Agreement *a) {
 static json_t *layers_json(const CheckResult *r) {
     json_t *list = json_array();
     for (const LayerResult *l = r->layers; l < r->layers + r->n_layers; l++)
-        list_add(&list, json_pack("{ss so so so}", "name", l->name, "nmse",
-                                  number(l->agreement.nmse), "max_nmse", number(l->agreement.limit),
-                                  "checkpoint_nmse", own_nmse(&l->agreement)));
+        list_add(&list,
+                 json_pack("{ss so so so so}", "name", l->name, "nmse", number(l->agreement.nmse),
+                           "fresh_nmse", number(l->agreement.fresh_nmse), "max_nmse",
+                           number(l->agreement.limit), "checkpoint_nmse", own_nmse(&l->agreement)));
     return list;
 }
 
@@ -67,18 +73,25 @@ QuernStatus print_json_report(const CheckResult *r, QuernError *err) {
         bool known;
     } figures[] = {
         {"nmse", l->agreement.nmse, ran},
+        {"fresh_nmse", l->agreement.fresh_nmse, ran},
         {"max_nmse", l->agreement.limit, ran},
         {"worst_nmse", l->worst_nmse, ran},
         {"checkpoint_nmse", l->agreement.own_nmse, l->agreement.with_reference},
         {"kld_mean", l->divergence, l->are_distributions},
+        {"fresh_kld", l->fresh_divergence, l->are_distributions},
+        {"kld_limit", l->divergence_limit, l->are_distributions},
+        {"shift", l->shift, l->are_distributions},
         {"kld_max", l->max_divergence, l->are_distributions},
         {"same_top", l->same_top, l->are_distributions},
         {"top_10", l->shared_top_k, l->are_distributions},
     };
-    Stage stage;
-    const Finding *fault = first_fault(r, &stage);
-    json_t *report = json_pack("{sb so}", "ok", !fault, "first_failure",
-                               fault ? finding_json(stage, fault) : json_null());
+    Stage stage, unsure;
+    const Finding *fault = first_fault(r, &stage), *doubt = first_doubt(r, &unsure);
+    const char *verdict = fault ? "failed" : doubt ? "unsure" : "faithful";
+    json_t *report = json_pack("{sb ss so so ss}", "ok", !fault && !doubt, "verdict", verdict,
+                               "first_failure", fault ? finding_json(stage, fault) : json_null(),
+                               "first_doubt", doubt ? finding_json(unsure, doubt) : json_null(),
+                               "method", method_names[r->method]);
     int failed = 0;
     for (size_t i = 0; i < COUNT(figures); i++)
         failed |= json_object_set_new(report, figures[i].name,

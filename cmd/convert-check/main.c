@@ -21,7 +21,10 @@ static const Option options[] = {
     {.names = "--max-nmse",
      .value = "X",
      OPT_FLOAT(&max_nmse, 0, FLT_MAX),
-     .help = "the limit for the logits (default: one that suits the file's types)"},
+     .help = "the limit for the logits (default: from what a fresh rounding loses)"},
+    {.names = "--calibrated",
+     OPT_SET(&params.calibrated),
+     .help = "the file was rounded with error feedback, by a tool that left no key to say so"},
     {.names = "-hf -hfr --hf-repo",
      .value = "REPO",
      OPT_STRING(&hub_spec),
@@ -86,6 +89,7 @@ static int check(void) {
     Stage stage;
     const int status = check_and_print(&result, &err) ? report_error(&err)
                        : first_fault(&result, &stage) ? EXIT_CHECK
+                       : first_doubt(&result, &stage) ? EXIT_FAILED
                                                       : EXIT_OK;
     qn_check_free(&result);
     return status;
@@ -117,22 +121,28 @@ static int run(int n_operands, char **operands) {
 
 static const Section sections[] = {
     {"Stages",
-     "Every stage that can run does, and the last line names the first failure. The exit status is "
-     "3 if there is one, and 1 if the check could not be made. Notes are differences that are not "
-     "held against the file.\n\n"
-     "metadata: each setting, rope's among them, against config.json, with defaults filled in on "
-     "both sides.\n\n"
-     "tokenizer: the tokens, merges, special ids and chat templates, and the ids of texts in many "
-     "languages, both as quern reads the file and as llama.cpp would.\n\n"
-     "tensors: each one against its source, after the transforms that converting makes. It may "
-     "lose what its type loses, importance matrices and error feedback allowed for, as a whole and "
-     "in every 256 values of every row.\n\n"
+     "Every stage that can run does, and the last line gives the verdict. The exit status is 0 if "
+     "the "
+     "file is faithful and 3 if a stage fails. It is 1 if the check could not be made, or cannot "
+     "tell a sound file from a damaged one, as with a type that quern cannot write. Notes are "
+     "differences that are not held against the file.\n\n"
+     "The limits are multiples of what a fresh rounding loses: the checkpoint, rounded to the "
+     "file's types during the check. They are wider for a file whose keys say that it had an "
+     "importance matrix or was calibrated.\n\n"
+     "metadata: each setting against config.json, with defaults filled in on both sides, and the "
+     "sampling defaults against generation_config.json.\n\n"
+     "tokenizer: the tokens, merges, special ids, end tokens and chat templates, and the ids of "
+     "texts in many languages, both as quern reads the file and as llama.cpp would.\n\n"
+     "tensors: each one against its source, after the transforms that converting makes: as a "
+     "whole, by its scale, block by block and value by value. Unless the file is calibrated, its "
+     "values must also keep the order of the checkpoint's, as any rounding does.\n\n"
      "activations: the output of each layer, given the right input, so that a fault shows in its "
      "own layer.\n\n"
      "logits: the whole model at every position of a prompt that crosses its sliding windows. The "
-     "verdict goes by NMSE, the mean squared error over the variance of the right logits. KL "
-     "divergence and agreement on the likeliest 1 and 10 tokens are shown beside it. --max-nmse "
-     "replaces this stage's limit, and raises the others of the last two stages that are lower. An "
+     "verdict goes by KL divergence and by NMSE, the mean squared error over the variance of the "
+     "right logits. Agreement on the likeliest 1 and 10 tokens is shown beside them. --max-nmse "
+     "replaces this stage's limits, and raises the others of the last two stages that are lower. "
+     "An "
      "encoder's vectors or scores stand for its logits."},
     {"References",
      "Without --reference, quern reads the checkpoint with its own converter and runs both sides "
@@ -156,10 +166,13 @@ static const Section sections[] = {
      "limits."},
     {"Output",
      "-q prints the verdict alone, and -v adds every tensor and layer. With --json there is one "
-     "object. It has ok; first_failure, with stage, name and detail, or null; the logits' nmse, "
-     "max_nmse, worst_nmse, worst_position, checkpoint_nmse, kld_mean, kld_max, same_top and "
-     "top_10; and the lists stages, layers and tensors. A figure that is unknown or infinite is "
-     "null."},
+     "object. It has verdict, which is faithful, failed or unsure; ok, which is true for the "
+     "first; "
+     "first_failure and first_doubt, each with stage, name and detail, or null; method, which is "
+     "plain, imatrix or calibrated; the logits' nmse, fresh_nmse, max_nmse, worst_nmse, "
+     "worst_position, checkpoint_nmse, shift, kld_mean, fresh_kld, kld_limit, kld_max, same_top "
+     "and top_10; and the lists stages, layers and tensors. A figure that is unknown or infinite "
+     "is null."},
     {0},
 };
 

@@ -8,9 +8,17 @@ enum { FEW_FINDINGS = 5 };
 const char *const stage_names[N_STAGES] = {"metadata", "tokenizer", "tensors", "activations",
                                            "logits"};
 
+const char *const method_names[N_METHODS] = {"plain", "imatrix", "calibrated"};
+
 const Finding *first_fault(const CheckResult *result, Stage *stage) {
     for (*stage = 0; *stage < N_STAGES; ++*stage)
         if (result->stages[*stage].faults.count) return result->stages[*stage].faults.kept;
+    return NULL;
+}
+
+const Finding *first_doubt(const CheckResult *result, Stage *stage) {
+    for (*stage = 0; *stage < N_STAGES; ++*stage)
+        if (result->stages[*stage].doubts.count) return result->stages[*stage].doubts.kept;
     return NULL;
 }
 
@@ -36,14 +44,15 @@ static void describe_tensors(const CheckResult *r) {
         if (t->error > 0 && (!nearest || t->error / t->limit > nearest->error / nearest->limit))
             nearest = t;
     if (nearest) {
-        printf("; worst error %.2g (limit %.2g for %s) in ", nearest->error, nearest->limit,
-               nearest->type->name);
+        printf("; worst error %.2g (fresh %s %.2g, limit %.2g) in ", nearest->error,
+               nearest->type->name, nearest->fresh_error, nearest->limit);
         print_escaped(stdout, nearest->name, strlen(nearest->name));
     }
     putchar('\n');
     for (size_t i = 0; cli.verbosity > 0 && i < r->n_tensors; i++)
-        printf("    %-36s %-7s error %.2e, worst stretch %.2e\n", r->tensors[i].name,
-               r->tensors[i].type->name, r->tensors[i].error, r->tensors[i].worst);
+        printf("    %-36s %-7s error %.2e, fresh %.2e, worst block %.2e\n", r->tensors[i].name,
+               r->tensors[i].type->name, r->tensors[i].error, r->tensors[i].fresh_error,
+               r->tensors[i].worst);
 }
 
 static void describe_layers(const CheckResult *r) {
@@ -53,20 +62,24 @@ static void describe_layers(const CheckResult *r) {
             nearest->agreement.nmse / nearest->agreement.limit)
             nearest = l;
     if (r->n_layers)
-        printf("; worst NMSE %.2g (limit %.2g) in %s", nearest->agreement.nmse,
-               nearest->agreement.limit, nearest->name);
+        printf("; worst NMSE %.2g (fresh %.2g, limit %.2g) in %s", nearest->agreement.nmse,
+               nearest->agreement.fresh_nmse, nearest->agreement.limit, nearest->name);
     putchar('\n');
     for (size_t i = 0; cli.verbosity > 0 && i < r->n_layers; i++)
-        printf("    %-12s NMSE %.2e\n", r->layers[i].name, r->layers[i].agreement.nmse);
+        printf("    %-12s NMSE %.2e, fresh %.2e\n", r->layers[i].name, r->layers[i].agreement.nmse,
+               r->layers[i].agreement.fresh_nmse);
 }
 
 static void describe_logits(const CheckResult *r) {
     const LogitsResult *l = &r->logits;
-    printf("; NMSE %.2g (limit %.2g) from the %s\n", l->agreement.nmse, l->agreement.limit,
+    printf("; NMSE %.2g (fresh %.2g, limit %.2g) from the %s\n", l->agreement.nmse,
+           l->agreement.fresh_nmse, l->agreement.limit,
            l->agreement.with_reference ? "reference" : "checkpoint");
     if (l->are_distributions)
-        printf("%21sKL divergence %.2g; same top token %.1f%%; top %d shared %.1f%%\n", "",
-               l->divergence, 100 * l->same_top, TOP_K, 100 * l->shared_top_k);
+        printf("%21sKL divergence %.2g (fresh %.2g, limit %.2g)\n%21ssame top token %.1f%%; top %d "
+               "shared %.1f%%\n",
+               "", l->divergence, l->fresh_divergence, l->divergence_limit, "", 100 * l->same_top,
+               TOP_K, 100 * l->shared_top_k);
     if (l->agreement.with_reference)
         printf("%21sthe checkpoint itself, run by quern: NMSE %.2g (limit %.2g)\n", "",
                l->agreement.own_nmse, l->agreement.own_limit);
@@ -81,23 +94,25 @@ static void print_stage(const CheckResult *r, Stage stage) {
                           {"tensor", describe_tensors},
                           {"layer", describe_layers},
                           {"position", describe_logits}};
+    static const struct {
+        const char *word, *color;
+    } outcomes[] = {{"ok", "\033[32m"}, {"UNSURE", "\033[33m"}, {"FAILED", "\033[31m"}};
     const StageResult *s = &r->stages[stage];
     const bool color = use_color(stdout);
     if (!s->ran) {
         printf("%-12s not run\n", stage_names[stage]);
         return;
     }
-    printf("%-12s %s%-7s%s %zu %s%s", stage_names[stage],
-           !color            ? ""
-           : s->faults.count ? "\033[31m"
-                             : "\033[32m",
-           s->faults.count ? "FAILED" : "ok", color ? "\033[0m" : "", s->n_checked,
-           stages[stage].unit, s->n_checked == 1 ? "" : "s");
+    const int outcome = s->faults.count ? 2 : s->doubts.count ? 1 : 0;
+    printf("%-12s %s%-7s%s %zu %s%s", stage_names[stage], color ? outcomes[outcome].color : "",
+           outcomes[outcome].word, color ? "\033[0m" : "", s->n_checked, stages[stage].unit,
+           s->n_checked == 1 ? "" : "s");
     if (stages[stage].describe)
         stages[stage].describe(r);
     else
         putchar('\n');
     print_findings("    ", &s->faults);
+    print_findings("    unsure: ", &s->doubts);
     print_findings("    note: ", &s->notes);
 }
 
@@ -105,10 +120,14 @@ void print_text_report(const CheckResult *result) {
     Stage stage;
     for (stage = 0; cli.verbosity >= 0 && stage < N_STAGES; stage++) print_stage(result, stage);
     const Finding *fault = first_fault(result, &stage);
-    if (!fault) {
+    const Finding *doubt = fault ? NULL : first_doubt(result, &stage);
+    if (fault) {
+        printf("The file fails the check. First failure, in %s: ", stage_names[stage]);
+        print_finding("", fault);
+    } else if (doubt) {
+        printf("The check cannot tell whether the file is sound. In %s: ", stage_names[stage]);
+        print_finding("", doubt);
+    } else {
         puts("The file is faithful to the checkpoint.");
-        return;
     }
-    printf("The file fails the check. First failure, in %s: ", stage_names[stage]);
-    print_finding("", fault);
 }

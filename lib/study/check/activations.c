@@ -1,11 +1,13 @@
-/* Runs both models a layer at a time, so that only one layer of each is ever in memory. Each of the
- * file's layers runs twice: on the right input, to show the error that it alone makes, and on what
- * the file's earlier layers gave, to reach the logits that a user would get. */
+/* Runs the checkpoint, the file and a fresh rounding a layer at a time, so that only one layer of
+ * each is ever in memory. The layers of the last two run twice: on the right input, to show the
+ * error that each alone makes, and on what the earlier ones gave, to reach the logits that a user
+ * would get. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "run/context.h"
+#include "study/check/fresh.h"
 #include "study/check/outputs.h"
 #include "study/check/verdict.h"
 
@@ -14,12 +16,21 @@ enum { STEP = MAX_ENCODER_PROMPT, MAX_STALE_BYTES = 16 << 20 };
 /* Rows whose variance is under this are as good as zero, such as those of untrained tokens. */
 #define LEAST_VARIANCE 1e-8
 
-enum { RIGHT, ALONE, FREE, N_RUNS };
+enum { CHECKPOINT, GGUF_FILE, FRESH, N_MODELS };
+enum { RIGHT, ALONE, FREE, FRESH_ALONE, FRESH_FREE, N_RUNS };
+
+static const struct {
+    int model;
+    bool alone; /* it gets the right input, not its own */
+} run_kinds[N_RUNS] = {
+    [RIGHT] = {CHECKPOINT, false}, [ALONE] = {GGUF_FILE, true},   [FREE] = {GGUF_FILE, false},
+    [FRESH_ALONE] = {FRESH, true}, [FRESH_FREE] = {FRESH, false},
+};
 
 typedef struct Run {
     QuernModel *model;
     QuernContext *ctx;
-    float *stream; /* the input of the group for every position */
+    float *stream; /* the input of the group for every position; NULL if it runs alone */
     float *outs;   /* of each layer of the group, for the positions of a step */
     size_t cached; /* bytes that layers have stored in this context */
     int first_layer, width;
@@ -34,8 +45,8 @@ typedef struct FinalNorm {
 typedef struct Runner {
     Check *check;
     const Reference *reference;
-    QuernModel *models[2]; /* the checkpoint, and the file */
-    FinalNorm norm;        /* the checkpoint's */
+    QuernModel *models[N_MODELS];
+    FinalNorm norm; /* the checkpoint's */
     Run runs[N_RUNS];
     Outputs outputs;
     float *row;
@@ -60,13 +71,14 @@ static float *output_row(const Run *run, int layer, int row) {
 static QuernStatus run_step(Runner *r, int which, int32_t start, int32_t count, QuernError *err) {
     Run *run = &r->runs[which];
     const Graph *g = qn_model_graph(run->model);
-    const bool to_the_end = r->end == r->n_layers && which != ALONE;
+    const bool to_the_end = r->end == r->n_layers && !run_kinds[which].alone;
     bool wanted[STEP];
     memset(wanted, true, sizeof(wanted));
     const QuernBatch batch = {count, r->reference->tokens + start, .wanted = wanted};
+    const float *stream = r->runs[run_kinds[which].alone ? RIGHT : which].stream;
     const Probe probe = {
         .first_layer = MAX(r->first, 0),
-        .input = r->first < 0 ? NULL : run->stream + (size_t)start * r->width,
+        .input = r->first < 0 ? NULL : stream + (size_t)start * r->width,
         .end_op = to_the_end ? 0
                   : r->end   ? g->layers[r->end - 1].end_op
                              : g->layers[0].first_op,
@@ -88,24 +100,25 @@ static void normalize(const FinalNorm *f, float *row, int width) {
 /* Each position counts alike, or the few with huge activations would hide the rest. The right
  * output becomes the next layer's right input. */
 static void compare_row(Runner *r, int layer, int32_t position, int row) {
-    float *own = output_row(&r->runs[RIGHT], layer, row);
-    float *found = output_row(&r->runs[ALONE], layer, row);
+    float *rows[N_RUNS];
+    for (int i = 0; i < N_RUNS; i++) rows[i] = output_row(&r->runs[i], layer, row);
     Agreement *a = &r->check->result->layers[layer + 1].agreement;
     a->with_reference = qn_reference_state(r->reference, layer + 1, r->n_layers, position, r->row);
-    if (a->with_reference && layer == r->n_layers - 1) {
-        normalize(&r->norm, own, r->width);
-        normalize(&r->norm, found, r->width);
-    }
-    const float *wanted = a->with_reference ? r->row : own;
+    if (a->with_reference && layer == r->n_layers - 1)
+        for (int i = 0; i < N_RUNS; i++) normalize(&r->norm, rows[i], r->width);
+
+    const float *wanted = a->with_reference ? r->row : rows[RIGHT];
     const double variance = qn_spread(wanted, r->width).variance;
     const double whole = ((variance >= 0 ? variance : 0) + LEAST_VARIANCE) * r->reference->n_tokens;
-    a->nmse += qn_mean_square_error(wanted, found, 1, r->width) / whole;
-    if (a->with_reference) a->own_nmse += qn_mean_square_error(wanted, own, 1, r->width) / whole;
+    a->own_nmse += qn_mean_square_error(wanted, rows[RIGHT], 1, r->width) / whole;
+    a->nmse += qn_mean_square_error(wanted, rows[ALONE], 1, r->width) / whole;
+    a->fresh_nmse += qn_mean_square_error(wanted, rows[FRESH_ALONE], 1, r->width) / whole;
     if (layer < r->end - 1) return;
 
-    const size_t at = (size_t)position * r->width, size = r->width * sizeof(float);
-    memcpy(r->runs[RIGHT].stream + at, wanted, size);
-    memcpy(r->runs[FREE].stream + at, output_row(&r->runs[FREE], layer, row), size);
+    for (int i = 0; i < N_RUNS; i++)
+        if (!run_kinds[i].alone)
+            memcpy(r->runs[i].stream + (size_t)position * r->width, i == RIGHT ? wanted : rows[i],
+                   r->width * sizeof(float));
 }
 
 /* Only a new context gives back the cache of earlier layers, but making one visits every layer. */
@@ -134,23 +147,40 @@ static QuernStatus start_run(const Runner *r, Run *run, QuernError *err) {
     return run->outs ? QUERN_OK : FAIL_MEMORY(err);
 }
 
-/* Loads the matrices of some layers, and those outside the layers, and drops the rest. */
-static QuernStatus hold_layers(QuernModel *model, int first, int end, QuernError *err) {
+/* The type that the file gives a tensor of the checkpoint; NULL if it lacks it. Tied embeddings may
+ * be there twice, the second time as the output matrix. */
+static const WeightType *type_in_file(const CheckResult *result, const GgufTensor *source,
+                                      bool as_output) {
+    const WeightType *type = NULL;
+    for (const TensorResult *t = result->tensors; t < result->tensors + result->n_tensors; t++)
+        if (t->source == source && (!type || as_output)) type = t->type;
+    return type;
+}
+
+/* Loads the matrices of the group, and those outside the layers, and drops the rest. */
+static QuernStatus hold_layers(const Runner *r, int which, QuernError *err) {
+    QuernModel *model = r->models[which];
     const Graph *g = qn_model_graph(model);
+    const bool is_last = r->end == r->n_layers;
     for (WeightId id = 1; id < g->n_weights; id++) {
-        const int layer = qn_tensor_layer(g->weights[id].name);
-        if (!(g->weights[id].uses & (USE_LOOKUP | USE_MATRIX))) continue;
-        if (layer >= 0 && (layer < first || layer >= end))
+        const Weight *w = &g->weights[id];
+        const int layer = qn_tensor_layer(w->name);
+        if (!(w->uses & (USE_LOOKUP | USE_MATRIX))) continue;
+        if (layer >= 0 && (layer < r->first || layer >= r->end)) {
             qn_model_drop_weight(model, id);
-        else if (!qn_model_holds_weight(model, id))
-            TRY(qn_model_load_weight(model, id, err));
+            continue;
+        }
+        const WeightType *type =
+            which == FRESH ? type_in_file(r->check->result, w->origin, is_last) : NULL;
+        if (!qn_model_holds_weight(model, id) || (is_last && type && type != w->type))
+            TRY(qn_load_afresh(model, id, type, r->check->pool, err));
     }
     return QUERN_OK;
 }
 
 static QuernStatus run_group(Runner *r, QuernError *err) {
     const int32_t n = r->reference->n_tokens;
-    for (int i = 0; i < 2; i++) TRY(hold_layers(r->models[i], r->first, r->end, err));
+    for (int i = 0; i < N_MODELS; i++) TRY(hold_layers(r, i, err));
     for (int i = 0; i < N_RUNS; i++) TRY(start_run(r, &r->runs[i], err));
     for (int32_t start = 0; start < n; start += STEP) {
         const int32_t count = MIN(n - start, STEP);
@@ -158,7 +188,8 @@ static QuernStatus run_group(Runner *r, QuernError *err) {
         for (int layer = r->first; layer < r->end; layer++)
             for (int row = 0; row < count; row++) compare_row(r, layer, start + row, row);
         if (r->end == r->n_layers && r->same_outputs)
-            qn_outputs_add(&r->outputs, r->runs[RIGHT].ctx, r->runs[FREE].ctx, start, count);
+            qn_outputs_add(&r->outputs, r->runs[RIGHT].ctx, r->runs[FREE].ctx,
+                           r->runs[FRESH_FREE].ctx, start, count);
         qn_check_progress(r->check,
                           r->first + 1 + (r->end - r->first) * (double)(start + count) / n,
                           r->n_layers + 1);
@@ -170,7 +201,7 @@ static QuernStatus run_group(Runner *r, QuernError *err) {
 static int end_of_group(const Runner *r, int first) {
     int end = first + 1;
     for (int layer = end; layer < r->n_layers; layer++)
-        for (int i = 0; i < 2; i++)
+        for (int i = 0; i < N_MODELS; i++)
             if (qn_model_graph(r->models[i])->layers[layer].first_needed < end) end = layer + 1;
     return end;
 }
@@ -202,35 +233,36 @@ static int output_width(const Graph *g) {
 }
 
 static QuernStatus prepare(Runner *r, QuernError *err) {
-    const Graph *own = qn_model_graph(r->models[0]), *file = qn_model_graph(r->models[1]);
+    const Graph *own = qn_model_graph(r->models[CHECKPOINT]),
+                *file = qn_model_graph(r->models[GGUF_FILE]);
     CheckResult *result = r->check->result;
-    for (int i = 0; i < N_RUNS; i++) r->runs[i] = (Run){r->models[i != RIGHT], .width = r->width};
-    r->runs[RIGHT].stream = calloc(r->reference->n_tokens, r->width * sizeof(float));
-    r->runs[ALONE].stream = r->runs[RIGHT].stream;
-    r->runs[FREE].stream = calloc(r->reference->n_tokens, r->width * sizeof(float));
+    for (int i = 0; i < N_RUNS; i++) {
+        r->runs[i] = (Run){r->models[run_kinds[i].model], .width = r->width};
+        if (run_kinds[i].alone) continue;
+        r->runs[i].stream = calloc(r->reference->n_tokens, r->width * sizeof(float));
+        if (!r->runs[i].stream) return FAIL_MEMORY(err);
+    }
     r->row = calloc(r->width, sizeof(float));
     result->layers = calloc(r->n_layers + 1, sizeof(LayerResult));
-    if (!r->runs[RIGHT].stream || !r->runs[FREE].stream || !r->row || !result->layers)
-        return FAIL_MEMORY(err);
+    if (!r->row || !result->layers) return FAIL_MEMORY(err);
     result->n_layers = r->n_layers + 1;
-    TRY(read_final_norm(&r->norm, r->models[0], r->width, err));
+    TRY(read_final_norm(&r->norm, r->models[CHECKPOINT], r->width, err));
 
     /* Vocabularies may differ in their padding. */
     r->same_outputs = !own->bidirectional || output_width(own) == output_width(file);
     r->outputs = (Outputs){.reference = r->reference,
+                           .pool = r->check->pool,
                            .width = MIN(output_width(own), output_width(file)),
-                           .are_distributions = !own->bidirectional,
-                           .are_shifted = result->logits_are_shifted};
-    TRY(qn_pool_new(&r->outputs.pool, r->check->params->model.threads, err));
+                           .are_distributions = !own->bidirectional};
     return qn_outputs_start(&r->outputs, err);
 }
 
 static bool can_run_beside(const Runner *r) {
-    const Graph *g = qn_model_graph(r->models[1]);
+    const Graph *g = qn_model_graph(r->models[GGUF_FILE]);
     for (int32_t i = 0; i < r->reference->n_tokens; i++)
         if (r->reference->tokens[i] >= g->vocab_size) return false;
     return g->n_layers == r->n_layers && g->values[g->layers[0].in].width == r->width &&
-           g->bidirectional == qn_model_graph(r->models[0])->bidirectional &&
+           g->bidirectional == qn_model_graph(r->models[CHECKPOINT])->bidirectional &&
            (!g->max_positions || g->max_positions >= r->reference->n_tokens);
 }
 
@@ -245,11 +277,11 @@ static QuernStatus give_up(Check *c, const QuernError *cause, QuernError *err) {
 static QuernStatus run_all(Runner *r, QuernError *err) {
     Check *c = r->check;
     QuernError cause;
-    TRY(qn_model_bare(&r->models[0], c->checkpoint, &c->params->model, err));
-    const Graph *g = qn_model_graph(r->models[0]);
+    TRY(qn_model_bare(&r->models[CHECKPOINT], c->checkpoint, &c->params->model, err));
+    const Graph *g = qn_model_graph(r->models[CHECKPOINT]);
     r->n_layers = g->n_layers;
     r->width = g->values[g->layers[0].in].width;
-    if (qn_model_bare(&r->models[1], c->file, &c->params->model, &cause))
+    if (qn_model_bare(&r->models[GGUF_FILE], c->file, &c->params->model, &cause))
         return give_up(c, &cause, err);
     if (!can_run_beside(r)) {
         qn_error_set(&cause, QUERN_ERR_FORMAT, "the file cannot run the checkpoint's prompt");
@@ -257,6 +289,7 @@ static QuernStatus run_all(Runner *r, QuernError *err) {
     }
 
     qn_check_begin(c, STAGE_ACTIVATIONS);
+    TRY(qn_model_bare(&r->models[FRESH], c->checkpoint, &c->params->model, err));
     TRY(prepare(r, err));
     for (r->first = -1; r->first < r->n_layers; r->first = r->end) {
         r->end = end_of_group(r, r->first);
@@ -265,7 +298,10 @@ static QuernStatus run_all(Runner *r, QuernError *err) {
     bool routed = false;
     for (int i = 0; i < g->n_ops; i++) routed |= g->ops[i].kind == OP_ROUTE;
     qn_judge_layers(c, r->reference, routed);
-    if (!r->same_outputs) return QUERN_OK;
+    if (!r->same_outputs) {
+        qn_doubt(c, "output", "the file's is of another width, so the two cannot be compared");
+        return QUERN_OK;
+    }
     c->result->stages[STAGE_LOGITS].n_checked = qn_outputs_sum_up(&r->outputs, &c->result->logits);
     qn_judge_logits(c, r->reference, routed);
     return QUERN_OK;
@@ -277,13 +313,11 @@ QuernStatus qn_check_activations(Check *c, const Reference *reference, QuernErro
     for (int i = 0; i < N_RUNS; i++) {
         quern_context_free(r.runs[i].ctx);
         free(r.runs[i].outs);
+        free(r.runs[i].stream);
     }
-    for (int i = 0; i < 2; i++) quern_model_close(r.models[i]);
+    for (int i = 0; i < N_MODELS; i++) quern_model_close(r.models[i]);
     free(r.norm.gains);
     qn_outputs_close(&r.outputs);
-    qn_pool_free(r.outputs.pool);
-    free(r.runs[RIGHT].stream);
-    free(r.runs[FREE].stream);
     free(r.row);
     return status;
 }

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "study/check/reference.h"
+#include "text/tokens.h"
 
 void qn_check_begin(Check *c, Stage stage) {
     c->stage = stage;
@@ -27,6 +28,13 @@ void qn_fault(Check *c, const char *name, const char *format, ...) {
     va_list args;
     va_start(args, format);
     add_finding(&c->result->stages[c->stage].faults, name, format, args);
+    va_end(args);
+}
+
+void qn_doubt(Check *c, const char *name, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    add_finding(&c->result->stages[c->stage].doubts, name, format, args);
     va_end(args);
 }
 
@@ -78,8 +86,19 @@ static QuernStatus open_sources(Check *c, QuernError *err) {
     return qn_source_open(&c->checkpoint, p->checkpoint, SOURCE_VOCAB, err);
 }
 
+static Method method_of(const Check *c) {
+    const Gguf *file = qn_source_gguf(c->file);
+    if (c->params->calibrated || qn_gguf_key(file, "quantize.calibration.chunks_count"))
+        return METHOD_CALIBRATED;
+    for (const GgufKey *key = file->keys; key < file->keys + file->n_keys; key++)
+        if (text_starts(text_of(key->name), TEXT("quantize.imatrix."))) return METHOD_IMPORTANCE;
+    return METHOD_PLAIN;
+}
+
 static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
     TRY(open_sources(c, err));
+    c->result->method = method_of(c);
+    TRY(qn_pool_new(&c->pool, c->params->model.threads, err));
     TRY(qn_reference_open(reference, c, err));
     TRY(qn_check_metadata(c, err));
     TRY(qn_check_tokenizer(c, err));
@@ -93,6 +112,7 @@ QuernStatus qn_check(const CheckParams *params, CheckResult *result, QuernError 
     memset(result, 0, sizeof(*result));
     const QuernStatus status = run_stages(&c, &reference, err);
     qn_reference_close(&reference);
+    qn_pool_free(c.pool);
     qn_source_close(c.checkpoint);
     qn_source_close(c.file);
     return status;

@@ -13,6 +13,9 @@ typedef enum Stage {
     N_STAGES
 } Stage;
 
+/* How a file's weights were rounded, by its own account. */
+typedef enum Method { METHOD_PLAIN, METHOD_IMPORTANCE, METHOD_CALIBRATED, N_METHODS } Method;
+
 enum { MAX_FINDINGS = 20, TOP_K = 10, MAX_CHECK_PROMPT = 1 << 20 };
 
 typedef struct Finding {
@@ -29,29 +32,42 @@ typedef struct StageResult {
     bool ran;
     size_t n_checked; /* keys, tokens, tensors, layers or positions */
     Findings faults;
-    Findings notes; /* differences that change no result */
+    Findings doubts; /* where a sound file cannot be told from a damaged one */
+    Findings notes;  /* differences that change no result */
 } StageResult;
 
 /* Errors are sums of squared differences over the sum of the checkpoint's squares. */
 typedef struct TensorResult {
     char name[GGUF_MAX_NAME + 1];
-    const WeightType *type; /* in the file */
-    double error, limit;
-    double worst, worst_limit; /* of any stretch of a row */
+    const WeightType *type;   /* in the file */
+    const GgufTensor *source; /* the checkpoint's; only while the check runs */
+    double error, fresh_error, limit;
+    double worst, worst_limit; /* of any block */
+    double loss;               /* of any one value, over the most that is allowed */
+    int64_t n_misplaced;       /* groups that no rounding of the checkpoint gives */
     double scale; /* the factor that best turns the checkpoint's values into the file's */
-    bool source_is_quantized;
+    double least_scale, most_scale;
+    bool source_is_quantized, failed;
 } TensorResult;
+
+static inline bool is_scaled(const TensorResult *t) {
+    return t->error > 0 && (t->scale < t->least_scale || t->scale > t->most_scale);
+}
+
+static inline bool lacks_fresh_rounding(const TensorResult *t) {
+    return t->type->unpack && !t->type->encode && t->error > 0;
+}
 
 /* The file against the reference if that has the values, and otherwise against the checkpoint. */
 typedef struct Agreement {
-    double nmse, limit;
+    double nmse, fresh_nmse, limit;
     bool with_reference;
     double own_nmse, own_limit; /* if so, the checkpoint on our engine against the reference */
 } Agreement;
 
 typedef struct LayerResult {
-    char name[32]; /* "embeddings" or "blk.N" */
-    Agreement agreement;
+    char name[32];       /* "embeddings" or "blk.N" */
+    Agreement agreement; /* given the right input */
 } LayerResult;
 
 typedef struct LogitsResult {
@@ -60,7 +76,8 @@ typedef struct LogitsResult {
     int32_t worst_position;
 
     bool are_distributions; /* an encoder's outputs are not, and lack these: */
-    double divergence, max_divergence;
+    double divergence, fresh_divergence, divergence_limit, max_divergence;
+    double shift, shift_nmse; /* the rms of what a position's logits all move by, and its share */
     double same_top, shared_top_k; /* the second is the mean share of the TOP_K likeliest */
 } LogitsResult;
 
@@ -70,7 +87,8 @@ typedef struct CheckResult {
     LayerResult *layers;
     size_t n_tensors, n_layers;
     LogitsResult logits;
-    bool logits_are_shifted; /* by design, alike at each position, which their NMSE leaves out */
+    Method method;
+    bool is_rescaled; /* see rescale.h */
 } CheckResult;
 
 typedef struct CheckParams {
@@ -84,7 +102,8 @@ typedef struct CheckParams {
     Text text;
     int32_t length; /* of our own; 0 picks one that crosses every window */
 
-    double max_nmse; /* for the logits; negative picks one that suits the file's types */
+    double max_nmse; /* for the logits; negative goes by a fresh rounding */
+    bool calibrated; /* whatever the file's keys say */
     QuernModelParams model;
     void (*progress)(void *arg, Stage stage, double done, double total); /* may be NULL */
     void *arg;

@@ -4,11 +4,13 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "model/embedding.h"
 #include "model/family.h"
 #include "study/check/stages.h"
 #include "text/tokens.h"
 
 #define ARCHITECTURE "general.architecture"
+#define SAMPLING "general.sampling."
 
 enum { VALUE_SIZE = 72 };
 
@@ -97,6 +99,45 @@ static void compare_as_written(Check *c, const Hyper *wanted) {
             qn_fault(c, name, "%.7g in the file, but %.7g by the checkpoint's settings", b, a);
 }
 
+static const char *spell_key(char out[VALUE_SIZE], const GgufKey *key) {
+    double number;
+    Text text;
+    if (!key) return "not set";
+    if (qn_gguf_text(key, 0, &text)) return qn_quote(out, VALUE_SIZE, text);
+    if (!qn_gguf_real(key, 0, &number)) return "not a number";
+    snprintf(out, VALUE_SIZE, "%.7g", number);
+    return out;
+}
+
+/* Either key may be NULL. */
+static void compare_sampling_key(Check *c, const GgufKey *wanted, const GgufKey *found) {
+    const char *name = (wanted ? wanted : found)->name;
+    double a, b;
+    Text x, y;
+    c->result->stages[STAGE_METADATA].n_checked++;
+    if (qn_gguf_real(wanted, 0, &a) && qn_gguf_real(found, 0, &b) && same_number(a, b, true))
+        return;
+    const bool is_text = qn_gguf_text(wanted, 0, &x);
+    if (is_text && qn_gguf_text(found, 0, &y) && text_equal(x, y)) return;
+
+    /* But for the order of samplers, a string only records a setting that no sampler applies. */
+    const bool unused = is_text && strcmp(name, SAMPLING "sequence") != 0;
+    (unused ? qn_note : qn_fault)(c, name, "%s in the file, but %s by the checkpoint's settings",
+                                  spell_key((char[VALUE_SIZE]){0}, found),
+                                  spell_key((char[VALUE_SIZE]){0}, wanted));
+}
+
+/* These decide the text wherever no flag or field says otherwise. */
+static void compare_sampling(Check *c) {
+    const Gguf *wanted = qn_source_gguf(c->checkpoint), *found = qn_source_gguf(c->file);
+    for (const GgufKey *key = wanted->keys; key < wanted->keys + wanted->n_keys; key++)
+        if (text_starts(text_of(key->name), TEXT(SAMPLING)))
+            compare_sampling_key(c, key, qn_gguf_key(found, key->name));
+    for (const GgufKey *key = found->keys; key < found->keys + found->n_keys; key++)
+        if (text_starts(text_of(key->name), TEXT(SAMPLING)) && !qn_gguf_key(wanted, key->name))
+            compare_sampling_key(c, NULL, key);
+}
+
 QuernStatus qn_check_metadata(Check *c, QuernError *err) {
     Hyper wanted, found;
     Text architecture = TEXT("");
@@ -116,5 +157,6 @@ QuernStatus qn_check_metadata(Check *c, QuernError *err) {
     simplify(&wanted);
     simplify(&found);
     for (ParamWalk w = {0}; qn_next_param(&wanted, &w);) compare_param(c, &wanted, &found, w.param);
+    if (!qn_source_need_decoder(c->checkpoint, NULL)) compare_sampling(c);
     return QUERN_OK;
 }

@@ -8,7 +8,7 @@
 typedef struct Position {
     bool compared;
     Spread spread;
-    double error, own_error, divergence;
+    double error, own_error, fresh_error, shift, divergence, fresh_divergence;
     int same_top, shared;
 } Position;
 
@@ -46,24 +46,36 @@ static void find_likeliest(int32_t *top, int k, const float *logits, int32_t wid
     }
 }
 
+static double divergence_from(const Softmax *base, const float *logits, int32_t width) {
+    const Softmax tested = qn_softmax(logits, width);
+    const double divergence = qn_kl_divergence(base, &tested, -INFINITY);
+    return isnan(divergence) ? INFINITY : MAX(divergence, 0);
+}
+
 static void compare_distributions(Position *p, const float *wanted, const float *found,
-                                  int32_t width) {
-    const Softmax base = qn_softmax(wanted, width), tested = qn_softmax(found, width);
-    const double divergence = qn_kl_divergence(&base, &tested, -INFINITY);
+                                  const float *fresh, int32_t width) {
+    const Softmax base = qn_softmax(wanted, width);
     const int k = MIN(TOP_K, width);
     int32_t a[TOP_K] = {0}, b[TOP_K] = {0};
     find_likeliest(a, k, wanted, width);
     find_likeliest(b, k, found, width);
-    p->divergence = isnan(divergence) ? INFINITY : MAX(divergence, 0);
+    p->divergence = divergence_from(&base, found, width);
+    p->fresh_divergence = divergence_from(&base, fresh, width);
+    p->shift = qn_spread(found, width).mean - p->spread.mean;
     p->same_top = a[0] == b[0];
     for (int i = 0; i < k; i++)
         for (int j = 0; j < k; j++) p->shared += a[i] == b[j];
+}
+
+static double output_error(const float *wanted, const float *found, bool unit, int32_t width) {
+    return qn_mean_square_error(wanted, found, unit ? 1 / length_of(found, width) : 1, width);
 }
 
 static void compare_position(void *arg, int row, int thread) {
     const Outputs *o = arg;
     const Rows *stored = &o->reference->logits;
     const float *own = quern_logits(o->checkpoint, row), *found = quern_logits(o->file, row);
+    const float *fresh = quern_logits(o->fresh, row);
     float *reference = o->rows + (size_t)thread * stored->width;
     if (stored->data && !qn_reference_logits(o->reference, o->first + row, reference)) return;
     const float *wanted = stored->data ? reference : own;
@@ -74,14 +86,10 @@ static void compare_position(void *arg, int row, int thread) {
     Position *p = &o->positions[o->first + row];
     p->compared = true;
     p->spread = qn_spread(wanted, o->width);
-    p->error =
-        qn_mean_square_error(wanted, found, unit ? 1 / length_of(found, o->width) : 1, o->width);
-    const double shift = o->are_shifted ? qn_spread(found, o->width).mean - p->spread.mean : 0;
-    if (isfinite(shift)) p->error = MAX(p->error - shift * shift, 0);
-    if (stored->data)
-        p->own_error =
-            qn_mean_square_error(wanted, own, unit ? 1 / length_of(own, o->width) : 1, o->width);
-    if (o->are_distributions) compare_distributions(p, wanted, found, o->width);
+    p->error = output_error(wanted, found, unit, o->width);
+    p->fresh_error = output_error(wanted, fresh, unit, o->width);
+    if (stored->data) p->own_error = output_error(wanted, own, unit, o->width);
+    if (o->are_distributions) compare_distributions(p, wanted, found, fresh, o->width);
 }
 
 QuernStatus qn_outputs_start(Outputs *o, QuernError *err) {
@@ -96,9 +104,10 @@ void qn_outputs_close(Outputs *o) {
 }
 
 void qn_outputs_add(Outputs *o, const QuernContext *checkpoint, const QuernContext *file,
-                    int32_t first, int32_t count) {
+                    const QuernContext *fresh, int32_t first, int32_t count) {
     o->checkpoint = checkpoint;
     o->file = file;
+    o->fresh = fresh;
     o->first = first;
     qn_pool_run(o->pool, count, compare_position, o);
 }
@@ -127,6 +136,9 @@ size_t qn_outputs_sum_up(const Outputs *o, LogitsResult *r) {
     for (const Position *p = first; p < end; p++) {
         r->agreement.nmse += p->error / variance / count;
         r->agreement.own_nmse += p->own_error / variance / count;
+        r->agreement.fresh_nmse += p->fresh_error / variance / count;
+        r->shift_nmse += p->shift * p->shift / variance / count;
+        r->fresh_divergence += p->fresh_divergence / count;
         r->divergence += p->divergence / count;
         r->max_divergence = MAX(r->max_divergence, p->divergence);
         same_top += p->same_top;
@@ -135,6 +147,7 @@ size_t qn_outputs_sum_up(const Outputs *o, LogitsResult *r) {
         r->worst_nmse = p->error / variance;
         r->worst_position = (int32_t)(p - o->positions);
     }
+    r->shift = sqrt(r->shift_nmse * variance);
     r->same_top = (double)same_top / count;
     r->shared_top_k = (double)shared / count / MIN(TOP_K, o->width);
     return end - first;

@@ -9,21 +9,20 @@ typedef struct Outputs {
     Pool *pool;
     int32_t width; /* that both models have */
     bool are_distributions;
-    bool are_shifted; /* as in CheckResult */
     struct Position *positions;
     float *rows; /* one of the reference for each thread */
 
     /* Their latest batches, which start at this position. */
-    const QuernContext *checkpoint, *file;
+    const QuernContext *checkpoint, *file, *fresh;
     int32_t first;
 } Outputs;
 
-/* Takes a struct with its first five fields set. Close it even on failure. */
+/* Takes a struct with its first four fields set. Close it even on failure. */
 QuernStatus qn_outputs_start(Outputs *o, QuernError *err);
 void qn_outputs_close(Outputs *o);
 
 void qn_outputs_add(Outputs *o, const QuernContext *checkpoint, const QuernContext *file,
-                    int32_t first, int32_t count);
+                    const QuernContext *fresh, int32_t first, int32_t count);
 
 /* Fills in all but the limits, and returns the number of positions that were compared. */
 size_t qn_outputs_sum_up(const Outputs *o, LogitsResult *result);

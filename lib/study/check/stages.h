@@ -1,6 +1,7 @@
 /* What the stages of a check share. */
 #pragma once
 
+#include "base/pool.h"
 #include "model/source.h"
 #include "study/check/check.h"
 
@@ -8,12 +9,14 @@ typedef struct Check {
     const CheckParams *params;
     CheckResult *result;
     Source *checkpoint, *file;
+    Pool *pool;
     Stage stage; /* the one that findings go to */
 } Check;
 
 void qn_check_begin(Check *c, Stage stage);
 void qn_check_progress(const Check *c, double done, double total);
 void qn_fault(Check *c, const char *name, const char *format, ...) PRINTF_LIKE(3, 4);
+void qn_doubt(Check *c, const char *name, const char *format, ...) PRINTF_LIKE(3, 4);
 void qn_note(Check *c, const char *name, const char *format, ...) PRINTF_LIKE(3, 4);
 
 /* Takes a "what: why" message about the file as a fault, with `name` if it has no "what". Passes on

@@ -9,10 +9,9 @@
 
 typedef struct Matcher {
     Check *check;
-    Pool *pool;
     bool *claimed; /* for each of the file's tensors */
-    Trade trade;
-    double repairs; /* see qn_type_limits() */
+    NormRescale rescale;
+    double coarsest; /* the largest typical error among the file's types */
     double done, total;
 } Matcher;
 
@@ -52,9 +51,11 @@ static QuernStatus compare(Matcher *c, const GgufTensor *wanted, const GgufTenso
     const int n_dims = MAX(wanted->n_dims, found->n_dims);
     if (qn_check_shape(found->name, n_dims, found->dims, n_dims, dims, &cause))
         return qn_fault_from(check, found->name, &cause, err);
-    pair.limits = qn_type_limits(found->type, c->repairs);
-    pair.trade = &c->trade;
-    return qn_compare_values(check, c->pool, &pair, err);
+    /* Nothing comes before the embeddings, so they have no errors to make up for. */
+    const bool is_first = !strcmp(found->name, "token_embd.weight");
+    pair.limits = qn_type_limits(found->type, check->result->method, is_first ? 0 : c->coarsest);
+    pair.rescale = &c->rescale;
+    return qn_compare_values(check, &pair, err);
 }
 
 /* A file may spell out an output that the checkpoint ties to the embeddings. */
@@ -72,14 +73,15 @@ static QuernStatus check_surplus(Matcher *c, const GgufTensor *found, const Hype
 
 static QuernStatus allow_for_calibration(Matcher *c, QuernError *err) {
     const Gguf *file = qn_source_gguf(c->check->file);
-    for (size_t i = 0; qn_is_calibrated(file) && i < file->n_tensors; i++)
-        c->repairs = MAX(c->repairs, qn_type_limits(file->tensors[i].type, 0).typical);
-    TRY(qn_trade_find(&c->trade, c->check, err));
-    c->check->result->logits_are_shifted = c->trade.count;
-    if (c->trade.count)
-        qn_note(c->check, c->trade.norm->name,
-                "calibration has moved scale from %d of its channels to %s", c->trade.count,
-                c->trade.matrix->name);
+    for (size_t i = 0; i < file->n_tensors; i++)
+        c->coarsest = MAX(c->coarsest, qn_typical_error(file->tensors[i].type));
+    TRY(qn_rescale_find(&c->rescale, c->check, err));
+    c->check->result->is_rescaled = c->rescale.count;
+    if (c->rescale.count)
+        qn_note(c->check, c->rescale.norm->name,
+                "calibration has moved scale from %d of its channels to %s, so adapters of that no "
+                "longer fit",
+                c->rescale.count, c->rescale.matrix->name);
     return QUERN_OK;
 }
 
@@ -104,6 +106,18 @@ static QuernStatus compare_all(Matcher *c, QuernError *err) {
     return QUERN_OK;
 }
 
+/* Without a fresh rounding to compare with, only gross faults show. */
+static void doubt_unwritable_types(Check *c) {
+    bool named[N_TYPE_IDS] = {0};
+    for (size_t i = 0; i < c->result->n_tensors; i++) {
+        const TensorResult *t = &c->result->tensors[i];
+        if (!lacks_fresh_rounding(t) || named[t->type->id]) continue;
+        named[t->type->id] = true;
+        qn_doubt(c, t->name, "quern cannot write %s, so it does not know what a sound file loses",
+                 t->type->name);
+    }
+}
+
 QuernStatus qn_check_tensors(Check *check, QuernError *err) {
     CheckResult *result = check->result;
     Matcher c = {.check = check};
@@ -111,14 +125,12 @@ QuernStatus qn_check_tensors(Check *check, QuernError *err) {
     c.claimed = calloc(qn_source_gguf(check->file)->n_tensors + 1, sizeof(bool));
     result->tensors =
         calloc(qn_source_gguf(check->checkpoint)->n_tensors + 1, sizeof(TensorResult));
-    QuernStatus status = c.claimed && result->tensors
-                             ? qn_pool_new(&c.pool, check->params->model.threads, err)
-                             : FAIL_MEMORY(err);
+    QuernStatus status = c.claimed && result->tensors ? QUERN_OK : FAIL_MEMORY(err);
     if (!status) status = allow_for_calibration(&c, err);
     if (!status) status = compare_all(&c, err);
+    doubt_unwritable_types(check);
     result->stages[STAGE_TENSORS].n_checked = result->n_tensors;
-    qn_pool_free(c.pool);
-    free(c.trade.factors);
+    free(c.rescale.factors);
     free(c.claimed);
     return status;
 }

@@ -4,8 +4,10 @@
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/math.h"
+#include "model/embedding.h"
 #include "study/check/stages.h"
 #include "text/vocab.h"
 
@@ -23,6 +25,7 @@ typedef struct Side {
 typedef struct Sides {
     Check *check;
     Side wanted, found;
+    bool generates; /* an encoder has no use for end tokens */
 } Sides;
 
 static QuernStatus load_side(Side *side, const Source *source, QuernError *err) {
@@ -84,30 +87,64 @@ static void compare_merges(Sides *s) {
 
 /* Special ids and templates */
 
+static bool templates_use(const Gguf *gguf, const char *variable) {
+    Text text;
+    for (const GgufKey *key = gguf->keys; key < gguf->keys + gguf->n_keys; key++)
+        if (text_starts(text_of(key->name), TEXT(TEMPLATE_KEY)) && qn_gguf_text(key, 0, &text) &&
+            memmem(text.data, text.size, variable, strlen(variable)))
+            return true;
+    return false;
+}
+
+static void compare_id(Sides *s, const char *key, bool matters) {
+    int64_t wanted, found;
+    if (qn_gguf_int(qn_gguf_key(s->wanted.gguf, key), 0, &wanted) &&
+        qn_gguf_int(qn_gguf_key(s->found.gguf, key), 0, &found) && wanted != found)
+        (matters ? qn_fault : qn_note)(s->check, key,
+                                       "it is %lld in the file, but %lld in the checkpoint",
+                                       (long long)found, (long long)wanted);
+}
+
+/* A file may leave an id to a default or to the token's spelling, but a template needs it. */
+static void require_id(Sides *s, const char *key, const char *variable, int32_t wanted,
+                       int32_t found) {
+    if (wanted != NO_TOKEN && wanted != found && !qn_gguf_key(s->found.gguf, key) &&
+        templates_use(s->wanted.gguf, variable))
+        qn_fault(s->check, key, "the key is missing; it should be %d", wanted);
+}
+
 static void compare_special_ids(Sides *s) {
-    static const struct {
-        const char *key;
-        bool matters;
-    } roles[] = {
-        {GGML_KEY("bos_token_id"), true},      {GGML_KEY("eos_token_id"), true},
-        {GGML_KEY("eot_token_id"), true},      {GGML_KEY("eom_token_id"), true},
-        {GGML_KEY("unknown_token_id"), true},  {GGML_KEY("seperator_token_id"), true},
-        {GGML_KEY("padding_token_id"), false}, {GGML_KEY("mask_token_id"), false},
-    };
-    for (size_t i = 0; i < COUNT(roles); i++) {
-        int64_t wanted, found;
-        if (qn_gguf_int(qn_gguf_key(s->wanted.gguf, roles[i].key), 0, &wanted) &&
-            qn_gguf_int(qn_gguf_key(s->found.gguf, roles[i].key), 0, &found) && wanted != found)
-            (roles[i].matters ? qn_fault : qn_note)(
-                s->check, roles[i].key, "it is %lld in the file, but %lld in the checkpoint",
-                (long long)found, (long long)wanted);
+    const QuernVocab *wanted = s->wanted.full, *found = s->found.full;
+
+    /* Converters differ in which of several end tokens they call EOS. */
+    const bool any_end_serves = s->generates && quern_token_ends_text(wanted, found->eos) &&
+                                !templates_use(s->wanted.gguf, "eos_token");
+    compare_id(s, GGML_KEY("bos_token_id"), true);
+    compare_id(s, GGML_KEY("eos_token_id"), !any_end_serves);
+    compare_id(s, GGML_KEY("unknown_token_id"), true);
+    compare_id(s, GGML_KEY("seperator_token_id"), true);
+    compare_id(s, GGML_KEY("padding_token_id"), false);
+    compare_id(s, GGML_KEY("mask_token_id"), false);
+    require_id(s, GGML_KEY("bos_token_id"), "bos_token", wanted->bos, found->bos);
+    require_id(s, GGML_KEY("eos_token_id"), "eos_token", wanted->eos, found->eos);
+}
+
+/* What counts is which tokens end a text, whichever key or spelling makes them. */
+static void compare_ends(Sides *s) {
+    const QuernVocab *wanted = s->wanted.full, *found = s->found.full;
+    const QuernVocab *standard = found->pipeline ? NULL : s->wanted.standard;
+    for (int32_t id = 0; id < MIN(wanted->n_tokens, found->n_tokens); id++) {
+        const bool ends = quern_token_ends_text(found, id);
+        if (ends == quern_token_ends_text(wanted, id)) continue;
+        if (ends && standard && quern_token_ends_text(standard, id))
+            qn_note(s->check, "end tokens",
+                    "llama.cpp takes token %d %s for an end by its spelling, in any file", id,
+                    QUOTED(wanted->stored[id]));
+        else
+            qn_fault(s->check, "end tokens", "token %d %s ends a text in the %s, but not in the %s",
+                     id, QUOTED(wanted->stored[id]), ends ? "file" : "checkpoint",
+                     ends ? "checkpoint" : "file");
     }
-    /* A file may leave an id to a default or to the token's spelling. What counts is the effect. */
-    const QuernVocab *v = s->found.full;
-    const int32_t eos = s->wanted.full->eos;
-    if (eos != NO_TOKEN && !qn_gguf_key(s->found.gguf, GGML_KEY("eos_token_id")) &&
-        !quern_token_ends_text(v, eos) && !(v->after.count && v->after.ids[0] == eos))
-        qn_fault(s->check, GGML_KEY("eos_token_id"), "the key is missing; it should be %d", eos);
 }
 
 static void compare_affix(Sides *s, const char *key, const char *place, const TokenList *wanted,
@@ -250,6 +287,7 @@ static QuernStatus compare(Sides *s, QuernError *err) {
     compare_tokens(s);
     compare_merges(s);
     compare_special_ids(s);
+    if (s->generates) compare_ends(s);
     compare_affix(s, GGML_KEY("add_bos_token"), "before", &wanted->before, &found->before);
     compare_affix(s, GGML_KEY("add_eos_token"), "after", &wanted->after, &found->after);
     compare_templates(s);
@@ -277,7 +315,7 @@ static QuernStatus load_and_compare(Sides *s, QuernError *err) {
 }
 
 QuernStatus qn_check_tokenizer(Check *c, QuernError *err) {
-    Sides s = {.check = c};
+    Sides s = {.check = c, .generates = !qn_source_need_decoder(c->checkpoint, NULL)};
     qn_check_begin(c, STAGE_TOKENIZER);
     const QuernStatus status = load_and_compare(&s, err);
     close_side(&s.wanted);

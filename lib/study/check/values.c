@@ -1,39 +1,33 @@
-/* Both sides stream through a band of rows at a time. A tensor is judged whole, by its scale, and
- * by its worst stretch, so that two swapped rows show among a hundred thousand. */
+/* Both sides stream through a band of rows at a time, beside a fresh rounding of the checkpoint's.
+ * A tensor is judged whole, by its scale, block by block and value by value, so that one wrong
+ * weight shows among a hundred million. */
 #include "study/check/values.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "quant/lanes.h"
+#include "study/check/fresh.h"
 
-enum { BAND_VALUES = 1 << 18, STRETCH = 256 };
+enum { BAND_VALUES = 1 << 18 };
 
-typedef struct Sums {
-    double error, energy, shift, along; /* of d * d, w * w, d and d * w, where d is found - w */
-} Sums;
+/* A thread's bands. Stored values may be twice as wide as floats, so they come last. */
+enum { WANTED, FOUND, FRESH, STORED, N_BANDS = STORED + 2 };
 
-typedef struct Tally {
-    Sums sums;
-    double worst;
-    int64_t n_bad_rows, first_bad_row; /* counted through all the matrices */
-} Tally;
-
-typedef struct Comparer {
-    Check *check;
-    Pair pair;
-    int64_t band_rows, bands; /* in each matrix */
-    size_t band_values;
-    float *space; /* for each thread, a band of each side and one of stored bytes */
-    Tally *tallies;
-} Comparer;
+/* One row of each side. */
+typedef struct Row {
+    int64_t index;
+    const float *wanted, *found;
+    const float *fresh;         /* NULL if the type's typical error stands in */
+    double energy, fresh_error; /* for each value, on average */
+} Row;
 
 static void add_sums(Sums *to, Sums s) {
     *to = (Sums){to->error + s.error, to->energy + s.energy, to->shift + s.shift,
                  to->along + s.along};
 }
 
-static Sums sum_up(const float *wanted, const float *found, int64_t n) {
+Sums qn_sum_up(const float *wanted, const float *found, int64_t n) {
     Floats error = {0}, energy = {0}, shift = {0}, along = {0};
     for (int64_t i = 0; i < n; i += LANES) {
         Floats w = {0}, d = {0};
@@ -54,12 +48,6 @@ static Sums sum_up(const float *wanted, const float *found, int64_t n) {
     for (int l = 0; l < LANES; l++)
         add_sums(&sums, (Sums){error[l], energy[l], shift[l], along[l]});
     return sums;
-}
-
-/* Infinite where something is not a number. */
-static double relative_error(const Pair *p, double error, double energy, double count) {
-    const double counted = error - p->limits.floor * count;
-    return counted <= 0 ? 0 : counted > 0 && energy > 0 ? counted / energy : INFINITY;
 }
 
 /* Given importances, a quantizer will cut short a large weight whose input is never large, and the
@@ -84,41 +72,147 @@ static void forgive(Sums *s, const float *wanted, const float *found, int64_t n,
     s->error -= MIN(limits->spill * peak * peak, s->error);
 }
 
-/* A stretch is measured against the row's usual size if that is more than its own, since some
- * quantizers move error from the columns that matter to those that do not. */
-static double worst_stretch(const Pair *p, const float *wanted, const float *found, Sums *total) {
-    const int64_t cols = p->wanted->dims[0], n_stretches = MAX(cols / STRETCH, 1);
-    const double usual = sum_up(wanted, wanted, cols).energy / (double)cols;
-    double worst = 0;
-    for (int64_t i = 0; i < n_stretches; i++) {
-        const int64_t first = i * STRETCH, n = i + 1 < n_stretches ? STRETCH : cols - first;
-        Sums s = sum_up(wanted + first, found + first, n);
-        const double energy = MAX(s.energy, usual * (double)n);
-        const bool emptied = s.energy + 2 * s.along + s.error < s.energy / 100;
-        if (s.error > p->limits.tensor * energy && !emptied)
-            forgive(&s, wanted + first, found + first, n, &p->limits);
-        const double error = relative_error(p, s.error, energy, (double)n);
-        worst = MAX(worst, error);
-        add_sums(total, s);
+/* Whether a value that is far off may only have been clipped, or is left to the test of order. A
+ * group whose values are all of one size shows neither. */
+static bool is_excused(const TypeLimits *limits, const Row *row, int64_t at) {
+    const float *group = row->found + at / limits->group * limits->group;
+    float least = INFINITY, most = 0;
+    for (int i = 0; i < limits->group; i++) {
+        least = MIN(least, fabsf(group[i]));
+        most = MAX(most, fabsf(group[i]));
     }
-    return worst;
+    if (least == most) return false;
+    if (limits->keeps == KEEPS_ORDER) return true;
+    const float wanted = row->wanted[at], found = row->found[at];
+    const bool clipped = 2 * fabsf(found) >= most && fabsf(found) < fabsf(wanted);
+    return clipped && limits->n_forgiven && (found * wanted > 0 || limits->spill);
+}
+
+/* Whether another value of its run of eight is nearly as large. A codebook has few entries with two
+ * large levels, so one of them may have to go. */
+static bool has_rival(const float *wanted, int64_t at) {
+    for (int64_t i = at / 8 * 8; i < at / 8 * 8 + 8; i++)
+        if (i != at && fabsf(wanted[i]) > 0.45f * fabsf(wanted[at])) return true;
+    return false;
+}
+
+/* How many times the usual limit a value may be off by; infinite unless it is lost. It is lost if
+ * it was large in its block and is gone or has the wrong sign, or if it has far outgrown the block.
+ */
+static double room_for(const TypeLimits *limits, const Row *row, int64_t at, float peak) {
+    const float wanted = fabsf(row->wanted[at]), found = fabsf(row->found[at]);
+    const bool opposite = row->found[at] * row->wanted[at] < 0;
+    const bool gone = wanted > peak / 4 && found < wanted / 4;
+    const bool flipped = wanted > peak / 2 && opposite && !limits->spill;
+    const bool grown = found > MAX(4 * wanted, 2 * peak);
+    if (!(gone || flipped || grown) || is_excused(limits, row, at)) return INFINITY;
+
+    /* Calibration may need a large new weight, but not the loss of one. */
+    if (!gone) return limits->upstream > 0 ? 8 : 1;
+    if (limits->spill && has_rival(row->wanted, at)) return 4;
+
+    /* A search that has to flip one of eight signs takes the least important, and shrinks it. */
+    return opposite && limits->n_forgiven && limits->keeps == KEEPS_SEVEN_SIGNS ? 3 : 1;
+}
+
+static void find_lost_values(const TypeLimits *limits, const Row *row, int64_t first, int64_t n,
+                             double allowed, Tally *t) {
+    float peak = 0;
+    for (int64_t i = first; i < first + n; i++) peak = MAX(peak, fabsf(row->wanted[i]));
+    for (int64_t i = first; i < first + n; i++) {
+        const double error = row->found[i] - row->wanted[i];
+        if (error * error <= t->loss * allowed) continue;
+        const double fresh = row->fresh ? row->fresh[i] - row->wanted[i] : 0;
+        const double limit = MAX(allowed * room_for(limits, row, i, peak), 4 * fresh * fresh);
+        if (!(error * error > t->loss * limit)) continue;
+        t->loss = error * error / limit;
+        t->lost = (Spot){row->index, i, row->wanted[i], row->found[i]};
+    }
+}
+
+/* A block is measured against the row's average where that is more than its own, since some
+ * quantizers move error from the columns that matter to those that do not. Returns whether it
+ * passes. */
+static bool judge_block(const TypeLimits *limits, const Row *row, int64_t first, int64_t n,
+                        Tally *t) {
+    const float *wanted = row->wanted + first, *found = row->found + first;
+    Sums s = qn_sum_up(wanted, found, n);
+    const double own_fresh =
+        row->fresh ? qn_sum_up(wanted, row->fresh + first, n).error : limits->typical * s.energy;
+    const double energy = MAX(s.energy, row->energy * (double)n);
+    const double fresh = MAX(own_fresh, row->fresh_error * (double)n);
+    const double floor = limits->floor * (double)n;
+
+    /* Few blocks can hold a value that is anywhere near its limit. */
+    const double allowed = qn_value_limit(limits, row->fresh_error, row->energy);
+    if (s.error > MAX(t->loss, 0.1) * allowed) find_lost_values(limits, row, first, n, allowed, t);
+
+    /* A block of zeros is within what the coarsest types lose, so it has a limit of its own. */
+    double limit = qn_block_limit(limits, fresh, energy) + floor;
+    const bool emptied = s.energy + 2 * s.along + s.error < s.energy * 1e-4;
+    if (emptied)
+        limit = MIN(limit, 0.5 * s.energy + own_fresh + floor);
+    else if (limits->n_forgiven && s.error > MIN(limit, 4 * (fresh + limits->upstream * energy)))
+        forgive(&s, wanted, found, n, limits);
+    add_sums(&t->sums, s);
+    t->fresh_error += own_fresh;
+
+    /* Keep the block that is nearest to its limit, or furthest past it. */
+    if (s.error > 0 && s.error * t->block_limit >= t->block_error * limit) {
+        t->block_error = s.error / energy;
+        t->block_limit = limit / energy;
+    }
+    return s.error <= limit;
+}
+
+static void judge_row(const Pair *p, Row *row, Tally *t) {
+    const TypeLimits *limits = &p->limits;
+    const int64_t cols = p->wanted->dims[0], n_blocks = MAX(cols / limits->block_values, 1);
+    const Sums fresh = qn_sum_up(row->wanted, row->fresh ? row->fresh : row->wanted, cols);
+    row->energy = MAX(fresh.energy / (double)cols, row->energy);
+    row->fresh_error = row->fresh ? fresh.error / (double)cols : limits->typical * row->energy;
+
+    bool passes = true;
+    for (int64_t i = 0; i < n_blocks; i++) {
+        const int64_t first = i * limits->block_values;
+        const int64_t n = i + 1 < n_blocks ? limits->block_values : cols - first;
+        passes &= judge_block(limits, row, first, n, t);
+    }
+    if (!passes && !t->n_bad_rows++) t->first_bad_row = row->index;
+
+    if (limits->keeps == KEEPS_NOTHING) return;
+    int64_t at = 0;
+    const int64_t count = qn_count_misplaced(p->found->type, row->wanted, row->found, cols, &at);
+    if (count && !t->n_misplaced)
+        t->misplaced = (Spot){row->index, at, row->wanted[at], row->found[at]};
+    t->n_misplaced += count;
 }
 
 static float *band_of(const Comparer *c, int thread, int index) {
-    return c->space + (4 * (size_t)thread + index) * c->band_values;
+    return c->space + (N_BANDS * (size_t)thread + index) * c->band_values;
 }
 
-/* Rows are counted through the matrices, and must lie in one of them. */
-static const float *read_rows(const Comparer *c, int thread, bool of_file, int64_t first,
-                              int64_t count) {
+float *qn_read_rows(const Comparer *c, int thread, bool of_file, int64_t first, int64_t count) {
     const Pair *p = &c->pair;
     const GgufTensor *t = of_file ? p->found : p->wanted;
     const int64_t row = first / p->rows * t->dims[1] + first % p->rows + of_file * p->first_row;
-    float *values = band_of(c, thread, of_file), *stored = band_of(c, thread, 2);
+    float *values = band_of(c, thread, of_file ? FOUND : WANTED);
+    float *stored = band_of(c, thread, STORED);
     qn_source_read(of_file ? c->check->file : c->check->checkpoint, t, row, count, stored);
     qn_decode(t->type, values, stored, count * t->dims[0]);
-    if (!of_file) qn_trade_apply(p->trade, p->found, values, count);
+    if (!of_file) qn_rescale_apply(p->rescale, p->found, values, count);
     return values;
+}
+
+/* NULL for floats, whose error is known, and for types that we cannot write. */
+static const float *round_rows(const Comparer *c, int thread, const float *wanted, size_t n) {
+    const WeightType *type = c->pair.found->type;
+    if (!type->unpack || !type->encode) return NULL;
+    float *fresh = band_of(c, thread, FRESH), *stored = band_of(c, thread, STORED);
+    memcpy(fresh, wanted, n * sizeof(float));
+    qn_round_afresh(type, stored, fresh, n);
+    qn_decode(type, fresh, stored, n);
+    return fresh;
 }
 
 static void compare_band(void *arg, int task, int thread) {
@@ -127,114 +221,87 @@ static void compare_band(void *arg, int task, int thread) {
     const int64_t cols = p->wanted->dims[0], start = task % c->bands * c->band_rows;
     const int64_t first = task / c->bands * p->rows + start;
     const int64_t count = MIN(c->band_rows, p->rows - start);
-    const float *wanted = read_rows(c, thread, false, first, count);
-    const float *found = read_rows(c, thread, true, first, count);
+    const float *wanted = qn_read_rows(c, thread, false, first, count);
+    const float *found = qn_read_rows(c, thread, true, first, count);
+    const float *fresh = round_rows(c, thread, wanted, count * cols);
+
+    /* The repairs of calibration are no smaller in a row of small weights. */
+    const double least_energy =
+        p->limits.upstream > 0
+            ? qn_sum_up(wanted, wanted, count * cols).energy / (double)(count * cols)
+            : 0;
     Tally tally = {0};
     for (int64_t i = 0; i < count; i++) {
-        const double worst = worst_stretch(p, wanted + i * cols, found + i * cols, &tally.sums);
-        tally.worst = MAX(tally.worst, worst);
-        if (worst > p->limits.stretch && !tally.n_bad_rows++) tally.first_bad_row = first + i;
+        Row row = {first + i, wanted + i * cols, found + i * cols,
+                   .fresh = fresh ? fresh + i * cols : NULL, .energy = least_energy};
+        judge_row(p, &row, &tally);
     }
     c->tallies[task] = tally;
 }
 
-/* Saying what went wrong */
-
-/* The row of the same matrix of the checkpoint that a row of the file is nearest to, if it is near
- * enough to be that row; otherwise -1. */
-static int64_t find_row(const Comparer *c, int64_t row) {
-    const Pair *p = &c->pair;
-    const int64_t cols = p->wanted->dims[0], base = row - row % p->rows;
-    const float *found = read_rows(c, 0, true, row, 1);
-    double least = MIN(p->limits.stretch, 0.6);
-    int64_t nearest = -1;
-    for (int64_t start = 0; start < p->rows; start += c->band_rows) {
-        const int64_t count = MIN(c->band_rows, p->rows - start);
-        const float *wanted = read_rows(c, 0, false, base + start, count);
-        for (int64_t i = 0; i < count; i++) {
-            const Sums s = sum_up(wanted + i * cols, found, cols);
-            const double error = relative_error(p, s.error, s.energy, (double)cols);
-            if (error >= least) continue;
-            least = error;
-            nearest = base + start + i;
-        }
+static void add_tally(Tally *all, const Tally *t) {
+    add_sums(&all->sums, t->sums);
+    all->fresh_error += t->fresh_error;
+    if (t->block_error > 0 &&
+        !(t->block_error * all->block_limit < all->block_error * t->block_limit)) {
+        all->block_error = t->block_error;
+        all->block_limit = t->block_limit;
     }
-    return nearest == row ? -1 : nearest;
+    if (!all->n_bad_rows) all->first_bad_row = t->first_bad_row;
+    all->n_bad_rows += t->n_bad_rows;
+    if (t->loss > all->loss) all->lost = t->lost;
+    all->loss = MAX(all->loss, t->loss);
+    if (!all->n_misplaced) all->misplaced = t->misplaced;
+    all->n_misplaced += t->n_misplaced;
 }
 
-static void explain(const Comparer *c, const Tally *t, const TensorResult *r, double count) {
-    const Pair *p = &c->pair;
-    const Sums *s = &t->sums;
-    const long long n_rows = (long long)count / p->wanted->dims[0], row = t->first_bad_row;
-    /* One number explains a fault if it accounts for most of the error. */
-    const double unexplained = MAX(s->error / 4, p->limits.typical * 2 * s->energy);
-    if (!isfinite(s->error)) {
-        qn_fault(c->check, r->name, "row %lld has values that are not finite", row);
-        return;
-    }
-    if (s->shift * s->shift / count > 0.75 * s->error) {
-        qn_fault(c->check, r->name, "its values are the checkpoint's %s %.4g",
-                 s->shift < 0 ? "minus" : "plus", fabs(s->shift / count));
-        return;
-    }
-    if (fabs(r->scale - 1) > qn_scale_limit(&p->limits, count) &&
-        s->error - s->along * s->along / s->energy < unexplained) {
-        qn_fault(c->check, r->name, "its values are the checkpoint's times %.4g", r->scale);
-        return;
-    }
-    const long long source = t->n_bad_rows ? find_row(c, row) : -1;
-    if (source >= 0)
-        qn_fault(c->check, r->name,
-                 "row %lld holds what belongs in row %lld; %lld of %lld rows differ", row, source,
-                 (long long)t->n_bad_rows, n_rows);
-    else if (t->n_bad_rows)
-        qn_fault(c->check, r->name,
-                 "%lld of %lld rows differ, first row %lld; the worst error is %.2g, and %s allows "
-                 "%.2g",
-                 (long long)t->n_bad_rows, n_rows, row, r->worst, r->type->name, r->worst_limit);
-    else
-        qn_fault(c->check, r->name, "its error is %.2g, at %.4g times the scale; %s allows %.2g",
-                 r->error, r->scale, r->type->name, r->limit);
+/* Infinite where something is not a number. */
+static double relative(double error, double energy) {
+    return error <= 0 ? 0 : error > 0 && energy > 0 ? error / energy : INFINITY;
 }
 
 static void judge(const Comparer *c, size_t n_tasks) {
     const Pair *p = &c->pair;
     Tally all = {0};
-    for (const Tally *t = c->tallies; t < c->tallies + n_tasks; t++) {
-        add_sums(&all.sums, t->sums);
-        all.worst = MAX(all.worst, t->worst);
-        if (!all.n_bad_rows) all.first_bad_row = t->first_bad_row;
-        all.n_bad_rows += t->n_bad_rows;
-    }
-    const double count =
-        (double)(p->wanted->dims[0] * p->rows * p->wanted->dims[2] * p->wanted->dims[3]);
+    for (size_t i = 0; i < n_tasks; i++) add_tally(&all, &c->tallies[i]);
+    const int64_t *dims = p->wanted->dims;
+    const double count = (double)(dims[0] * p->rows * dims[2] * dims[3]);
+    const double energy = all.sums.energy, fresh = relative(all.fresh_error, energy);
+    const bool small = count < 16 * MAX_BLOCK_VALUES;
+
     CheckResult *result = c->check->result;
     TensorResult *r = &result->tensors[result->n_tensors++];
     *r = (TensorResult){
+        .source = p->wanted,
         .type = p->found->type,
-        .error = relative_error(p, all.sums.error, all.sums.energy, count),
-        .limit = count < 16 * STRETCH ? p->limits.stretch : p->limits.tensor,
-        .worst = all.worst,
-        .worst_limit = p->limits.stretch,
-        .scale = all.sums.energy > 0 ? 1 + all.sums.along / all.sums.energy : 1,
+        .error = relative(all.sums.error - p->limits.floor * count, energy),
+        .fresh_error = fresh,
+        .limit = (small ? qn_block_limit : qn_tensor_limit)(&p->limits, fresh, 1),
+        .worst = isnan(all.sums.error) ? INFINITY : all.block_error,
+        .worst_limit = all.block_limit,
+        .loss = all.loss,
+        .n_misplaced = all.n_misplaced,
+        .scale = energy > 0 ? 1 + all.sums.along / energy : 1,
         .source_is_quantized = p->wanted->type->unpack,
     };
     memcpy(r->name, p->found->name, sizeof(r->name));
-    const bool scaled = r->error > 0 && fabs(r->scale - 1) > qn_scale_limit(&p->limits, count);
-    if (r->error > r->limit || all.n_bad_rows || scaled) explain(c, &all, r, count);
+    qn_scale_limits(&p->limits, fresh, count, &r->least_scale, &r->most_scale);
+    r->failed =
+        r->error > r->limit || all.n_bad_rows || all.loss > 1 || all.n_misplaced || is_scaled(r);
+    if (r->failed) qn_diagnose(c, &all, r, count);
 }
 
-QuernStatus qn_compare_values(Check *check, Pool *pool, const Pair *pair, QuernError *err) {
+QuernStatus qn_compare_values(Check *check, const Pair *pair, QuernError *err) {
     const GgufTensor *t = pair->wanted;
     Comparer c = {check, *pair, .band_rows = MIN(MAX(BAND_VALUES / t->dims[0], 1), pair->rows)};
     c.bands = DIV_UP(pair->rows, c.band_rows);
     c.band_values = c.band_rows * t->dims[0];
     const size_t n_tasks = c.bands * t->dims[2] * t->dims[3];
-    c.space = malloc(4 * c.band_values * qn_pool_threads(pool) * sizeof(float));
+    c.space = malloc(N_BANDS * c.band_values * qn_pool_threads(check->pool) * sizeof(float));
     c.tallies = calloc(n_tasks, sizeof(Tally));
     const bool room = c.space && c.tallies && n_tasks <= INT32_MAX;
     if (room) {
-        qn_pool_run(pool, (int)n_tasks, compare_band, &c);
+        qn_pool_run(check->pool, (int)n_tasks, compare_band, &c);
         judge(&c, n_tasks);
     }
     free(c.space);

@@ -1,71 +1,140 @@
 #include "study/check/verdict.h"
 
+#include <math.h>
 #include <stdio.h>
 
 #include "study/check/tolerance.h"
 
-/* The file's, and the checkpoint's own as our engine runs it. */
-typedef struct Noise {
-    double file, own;
-} Noise;
+/* A calibrated file cannot pass with a KL divergence over the second; and over the first, only by
+ * being better than a fresh rounding. */
+#define LARGE_DIVERGENCE 0.5
+#define RUINOUS_DIVERGENCE 1.0
 
-/* That of the noisiest tensor in a layer or outside the layers, which feed every one. */
-static Noise layer_noise(const CheckResult *result, int layer) {
-    Noise noise = {0};
+enum { LEAST_CALIBRATED_PROMPT = 32 };
+
+/* What the limits rest on, besides the figures of the fresh rounding. */
+typedef struct Basis {
+    Noisy file, own; /* the second is for the checkpoint on our engine */
+    bool has_fresh;  /* every tensor could be rounded afresh */
+} Basis;
+
+static Basis find_basis(const Check *c, const Reference *reference, bool routed) {
+    const CheckResult *result = c->result;
+    const Noisy common = {result->method, reference->noise, routed, reference->n_tokens};
+    Basis basis = {common, common, true};
+    double vectors = 0;
     for (const TensorResult *t = result->tensors; t < result->tensors + result->n_tensors; t++) {
-        const int own_layer = qn_tensor_layer(t->name);
-        if (own_layer >= 0 && own_layer != layer) continue;
-        noise.file = MAX(noise.file, qn_tensor_noise(t));
-        if (t->source_is_quantized) noise.own = INPUT_NOISE;
+        if (t->source_is_quantized) basis.own.noise = reference->noise + INPUT_NOISE;
+        basis.has_fresh &= !lacks_fresh_rounding(t);
+
+        /* Float types differ by a detour through another, and vectors are not rounded afresh. */
+        if (!t->type->unpack && !t->failed) vectors = MAX(vectors, t->error);
     }
-    return noise;
+    basis.file.noise += vectors;
+    return basis;
 }
 
-static void set_limits(const Check *c, const Reference *reference, Agreement *a, Noise noise,
-                       double (*limit)(Noisy run), bool routed) {
-    const Noisy file = {noise.file + reference->noise, routed, reference->n_tokens};
-    const Noisy own = {noise.own + reference->noise, routed, reference->n_tokens};
-    a->limit = MAX(limit(file), c->params->max_nmse);
-    a->own_limit = MAX(limit(own), c->params->max_nmse);
+static const char *right_side(const Agreement *a) {
+    return a->with_reference ? "reference" : "checkpoint";
 }
 
-static void judge(Check *c, const char *name, const Agreement *a, const char *where) {
+/* Returns whether it passes. `limit` is what the fresh rounding allows, which may be too much. */
+static bool judge_nmse(Check *c, const char *name, Agreement *a, double limit, const char *where) {
+    a->limit = MAX(MIN(limit, MOST_NMSE), c->params->max_nmse);
     if (a->with_reference && a->own_nmse > a->own_limit)
         qn_fault(
             c, name,
             "the checkpoint itself, run by quern, has an NMSE of %.2g from the reference, over "
             "the limit of %.2g; the fault is in quern or the reference, not the file alone",
             a->own_nmse, a->own_limit);
-    else if (a->nmse > a->limit)
-        qn_fault(c, name, "the NMSE from the %s is %.2g, over the limit of %.2g%s",
-                 a->with_reference ? "reference" : "checkpoint", a->nmse, a->limit, where);
+    else if (a->nmse <= a->limit)
+        return true;
+    else if (a->nmse <= limit && isfinite(a->nmse))
+        qn_doubt(c, name,
+                 "the NMSE from the %s is %.2g, about that of a constant, but these types may lose "
+                 "as much",
+                 right_side(a), a->nmse);
+    else
+        qn_fault(c, name, "the NMSE from the %s is %.2g, over the limit of %.2g%s", right_side(a),
+                 a->nmse, a->limit, where);
+    return false;
+}
+
+static double own_limit(const Check *c, double limit) {
+    return MAX(MIN(limit, MOST_NMSE), c->params->max_nmse);
 }
 
 void qn_judge_layers(Check *c, const Reference *reference, bool routed) {
     CheckResult *result = c->result;
     qn_check_begin(c, STAGE_ACTIVATIONS);
     result->stages[STAGE_ACTIVATIONS].n_checked = result->n_layers - 1;
+    Basis basis = find_basis(c, reference, routed);
+    double fresh = 0;
     for (int i = 0; i < (int)result->n_layers; i++) {
         LayerResult *layer = &result->layers[i];
+        Agreement *a = &layer->agreement;
         snprintf(layer->name, sizeof(layer->name), i ? "blk.%d" : "embeddings", i - 1);
-        set_limits(c, reference, &layer->agreement, layer_noise(result, i - 1), qn_layer_limit,
-                   routed && i);
-        judge(c, layer->name, &layer->agreement, "");
+        basis.file.routed = basis.own.routed = routed && i;
+        a->own_limit = own_limit(c, qn_layer_limit(basis.own, 0));
+
+        /* A calibrated layer also makes up for earlier ones, which may be coarser. */
+        fresh = MAX(a->fresh_nmse, result->method == METHOD_CALIBRATED ? fresh : 0);
+
+        /* Rescaling changes tied embeddings on purpose, as the tensors' stage has made sure. */
+        const bool comparable = basis.has_fresh && (i || !result->is_rescaled);
+        const double limit = comparable ? qn_layer_limit(basis.file, fresh) : INFINITY;
+        judge_nmse(c, layer->name, a, limit, "");
     }
 }
 
+/* A calibrated file's weights keep no order, so only its outputs can show that it was made from
+ * this checkpoint. */
+static void doubt_calibrated(Check *c, const char *name, int32_t n_tokens) {
+    const LogitsResult *l = &c->result->logits;
+    const double most = MIN(MAX(l->fresh_divergence, LARGE_DIVERGENCE), RUINOUS_DIVERGENCE);
+    if (n_tokens < LEAST_CALIBRATED_PROMPT)
+        qn_doubt(c, name, "a calibrated file takes a prompt of %d tokens or more to judge",
+                 LEAST_CALIBRATED_PROMPT);
+    else if (l->divergence > most && c->params->max_nmse < 0)
+        qn_doubt(
+            c, name,
+            "the KL divergence is %.2g, and %.2g without calibration; a fault could hide in that",
+            l->divergence, l->fresh_divergence);
+}
+
 void qn_judge_logits(Check *c, const Reference *reference, bool routed) {
-    LogitsResult *logits = &c->result->logits;
-    const int n_layers = (int)c->result->n_layers - 1;
-    Noise noise = {0};
-    for (int i = 0; i < n_layers; i++) {
-        const Noise layer = layer_noise(c->result, i);
-        noise = (Noise){noise.file + layer.file / n_layers, MAX(noise.own, layer.own)};
-    }
-    char where[64];
-    snprintf(where, sizeof(where), "; it is worst at position %d", logits->worst_position);
+    LogitsResult *l = &c->result->logits;
+    Agreement *a = &l->agreement;
+    const char *name = l->are_distributions ? "logits" : "output";
+    const double given = c->params->max_nmse;
     qn_check_begin(c, STAGE_LOGITS);
-    set_limits(c, reference, &logits->agreement, noise, qn_logits_limit, routed);
-    if (c->params->max_nmse >= 0) logits->agreement.limit = c->params->max_nmse;
-    judge(c, logits->are_distributions ? "logits" : "output", &logits->agreement, where);
+    Basis basis = find_basis(c, reference, routed);
+    basis.file.n_positions = (int32_t)c->result->stages[STAGE_LOGITS].n_checked;
+
+    const double limit = given >= 0        ? given
+                         : basis.has_fresh ? qn_logits_limit(basis.file, a->fresh_nmse)
+                                           : INFINITY;
+    a->own_limit = own_limit(c, qn_logits_limit(basis.own, 0));
+    l->divergence_limit = given < 0 && basis.has_fresh
+                              ? qn_divergence_limit(basis.file, l->fresh_divergence)
+                              : INFINITY;
+    char where[192];
+    if (a->nmse - l->shift_nmse <= MIN(limit, MOST_NMSE) && l->shift_nmse > 0.9 * a->nmse &&
+        l->divergence <= l->divergence_limit)
+        snprintf(
+            where, sizeof(where),
+            "; all logits are moved alike, by about %.3g, which leaves the probabilities alone "
+            "but not a repeat penalty%s",
+            l->shift, c->result->is_rescaled ? "; calibrate again, without --rescale-norms" : "");
+    else
+        snprintf(where, sizeof(where), "; it is worst at position %d", l->worst_position);
+    if (!judge_nmse(c, name, a, limit, where)) return;
+
+    if (l->divergence > l->divergence_limit)
+        qn_fault(c, name,
+                 "the KL divergence from the %s is %.2g, but a fresh rounding has %.2g and the "
+                 "limit is %.2g",
+                 right_side(a), l->divergence, l->fresh_divergence, l->divergence_limit);
+    else if (c->result->method == METHOD_CALIBRATED)
+        doubt_calibrated(c, name, reference->n_tokens);
 }

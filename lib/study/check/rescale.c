@@ -1,4 +1,4 @@
-#include "study/check/trade.h"
+#include "study/check/rescale.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -11,10 +11,6 @@ enum { SAMPLE_ROWS = 2048 };
 typedef struct Column {
     double wanted, found, squares, products;
 } Column;
-
-bool qn_is_calibrated(const Gguf *file) {
-    return qn_gguf_key(file, "quantize.calibration.chunks_count");
-}
 
 static const GgufTensor *output_matrix(const Gguf *gguf) {
     const GgufTensor *own = qn_gguf_tensor(gguf, "output.weight");
@@ -31,8 +27,8 @@ static void read_both(const Check *c, const GgufTensor *wanted, const GgufTensor
     qn_decode(found->type, space + cols, space + 2 * cols, cols);
 }
 
-static void fit_columns(Trade *t, const Check *c, const GgufTensor *norm, const GgufTensor *matrix,
-                        Column *columns, float *space) {
+static void fit_columns(NormRescale *t, const Check *c, const GgufTensor *norm,
+                        const GgufTensor *matrix, Column *columns, float *space) {
     const int64_t cols = norm->dims[0], rows = MIN(matrix->dims[1], t->matrix->dims[1]);
     const int64_t n = MIN(rows, SAMPLE_ROWS);
     for (int64_t i = 0; i < n; i++) {
@@ -49,20 +45,21 @@ static void fit_columns(Trade *t, const Check *c, const GgufTensor *norm, const 
         const Column *s = &columns[j];
         const double mean = s->wanted / (double)n, factor = space[j] / space[cols + j];
         const double slope = (s->products - mean * s->found) / (s->squares - mean * s->wanted);
-        const bool traded = factor >= LEAST_FACTOR && fabs(slope - factor) < fabs(slope - 1);
-        t->factors[j] = traded ? (float)factor : 1;
-        t->offsets[j] = traded ? (float)(s->found / (double)n - factor * mean) : 0;
-        t->count += traded;
+        const bool rescaled = factor >= LEAST_FACTOR && fabs(slope - factor) < fabs(slope - 1);
+        t->factors[j] = rescaled ? (float)factor : 1;
+        t->offsets[j] = rescaled ? (float)(s->found / (double)n - factor * mean) : 0;
+        t->count += rescaled;
     }
 }
 
-QuernStatus qn_trade_find(Trade *t, const Check *c, QuernError *err) {
+QuernStatus qn_rescale_find(NormRescale *t, const Check *c, QuernError *err) {
     const Gguf *wanted = qn_source_gguf(c->checkpoint), *file = qn_source_gguf(c->file);
     const GgufTensor *norm = qn_gguf_tensor(wanted, "output_norm.weight");
     const GgufTensor *matrix = output_matrix(wanted);
-    *t = (Trade){qn_gguf_tensor(file, "output_norm.weight"),
-                 qn_gguf_tensor(file, "output_norm.bias"), .matrix = output_matrix(file)};
-    if (!qn_is_calibrated(file) || !norm || !matrix || !t->norm || !t->matrix) return QUERN_OK;
+    *t = (NormRescale){qn_gguf_tensor(file, "output_norm.weight"),
+                       qn_gguf_tensor(file, "output_norm.bias"), .matrix = output_matrix(file)};
+    if (c->result->method != METHOD_CALIBRATED || !norm || !matrix || !t->norm || !t->matrix)
+        return QUERN_OK;
     const int64_t cols = norm->dims[0];
     if (matrix->dims[0] != cols || t->matrix->dims[0] != cols || t->norm->dims[0] != cols ||
         !tensor_rows(t->norm) || !tensor_rows(t->matrix))
@@ -81,7 +78,7 @@ QuernStatus qn_trade_find(Trade *t, const Check *c, QuernError *err) {
     return room ? QUERN_OK : FAIL_MEMORY(err);
 }
 
-void qn_trade_apply(const Trade *t, const GgufTensor *tensor, float *rows, int64_t n_rows) {
+void qn_rescale_apply(const NormRescale *t, const GgufTensor *tensor, float *rows, int64_t n_rows) {
     if (!t->count || (tensor != t->norm && tensor != t->bias && tensor != t->matrix)) return;
     const int64_t cols = tensor->dims[0];
     for (int64_t i = 0; i < n_rows; i++, rows += cols)
