@@ -61,8 +61,10 @@ foreach name, sources : tool_sources
 endforeach
 
 microhttpd = dependency('libmicrohttpd', version: '>= 0.9.71', required: get_option('server'))
-if microhttpd.found()
-  executable('quern-server', server_sources, dependencies: [cmd_dep, microhttpd], install: true)
+# Nettle derives the name of each API key's folder.
+server_deps = [microhttpd, dependency('nettle', required: get_option('server'))]
+if server_deps[0].found() and server_deps[1].found()
+  executable('quern-server', server_sources, dependencies: [cmd_dep, server_deps], install: true)
 endif
 
 # scripts/generate-docs writes all of these but quern.7.
