@@ -177,13 +177,16 @@ def test_a_bench_loads_a_model_once_for_its_rows_on_a_card(passed):
 
 def test_the_other_tools_say_why_too(machine):
     (machine.folder / "text").write_text("the thin thing in the tin, " * 9)
+    machine.tool("convert", machine.model, "-o", "model.gguf")
     text = ["-m", machine.model, "-f", "text", "-c", 32]
     for tool, *args in [
         ["perplexity", *text],
         ["imatrix", *text, "-o", "imatrix.gguf"],
+        ["convert-check", machine.model, "model.gguf", "-dev", "auto"],
+        ["speculative", "-m", machine.model, "-md", machine.model, "--prompt-ids", "5,6", "-n", 2],
         ["ops", "-dev", "auto", "--op", "pool"],
     ]:
-        assert FAILED in machine.tool(tool, *args, **INEXACT).stderr
+        assert machine.tool(tool, *args, **INEXACT).stderr.count(FAILED) == 1
 
 
 def test_a_user_can_have_it_tested_again(passed):

@@ -40,7 +40,6 @@ static QuernModelParams model_params(const Row *row, const char *device) {
 
 /* An instruction set, or no layers to offload, rules out a GPU that was not named. */
 static QuernStatus choose_device(DeviceInfo *device, const Row *row, QuernError *err) {
-    static char last_notice[NOTICE_SIZE];
     DeviceInfo named;
     const char *name = device_named(&named, row_text(row, "devices"));
     const int layers = row_int(row, "n_gpu_layers");
@@ -48,16 +47,8 @@ static QuernStatus choose_device(DeviceInfo *device, const Row *row, QuernError 
         name = row_text(row, "devices");
     else if (!layers || (row_text(row, "isa") && !strcmp(name, "auto")))
         name = "cpu";
-
-    DeviceChoice choice;
-    const QuernModelParams params = {.device = name, .gpu_layers = MAX(layers, 0)};
-    TRY(qn_choose_device(&choice, &params, progress_show, err));
-    progress_clear();
-    *device = choice.device;
-    if (!*choice.notice || !strcmp(choice.notice, last_notice)) return QUERN_OK;
-    report_warning("%s", choice.notice);
-    memcpy(last_notice, choice.notice, NOTICE_SIZE);
-    return QUERN_OK;
+    QuernModelParams params = {.device = name, .gpu_layers = MAX(layers, 0)};
+    return settle_device(&params, device, err);
 }
 
 static bool is_cpu(const DeviceInfo *device) {

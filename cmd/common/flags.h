@@ -63,6 +63,10 @@ QuernStatus parse_gpu_layers(void *target, const char *value, QuernError *err);
 /* With no device named it takes a GPU if there is one, unless `params` name an instruction set. */
 void set_offload(QuernModelParams *params, const char *device, int32_t layers);
 
+/* Replaces the name in `params` with the device's own, which lies in `device`. For "auto" it shows
+ * a self-test's progress, and warns once of a GPU that was passed over. */
+QuernStatus settle_device(QuernModelParams *params, struct DeviceInfo *device, QuernError *err);
+
 /* qn_model_load(), leaving room for this context and telling the user what a GPU could not take. */
 QuernStatus load_model(QuernModel **model, struct Source *source, QuernModelParams params,
                        const QuernContextParams *context, QuernError *err);

@@ -67,8 +67,27 @@ const char *flag_device(void) {
     return flags.model.device;
 }
 
+QuernStatus settle_device(QuernModelParams *params, DeviceInfo *device, QuernError *err) {
+    static char last_notice[NOTICE_SIZE];
+    DeviceChoice choice;
+    TRY(qn_choose_device(&choice, params, progress_show, err));
+    progress_clear();
+    *device = choice.device;
+    params->device = device->name;
+    if (!*choice.notice || !strcmp(choice.notice, last_notice)) return QUERN_OK;
+    report_warning("%s", choice.notice);
+    memcpy(last_notice, choice.notice, NOTICE_SIZE);
+    return QUERN_OK;
+}
+
 QuernStatus load_model(QuernModel **model, Source *source, QuernModelParams params,
                        const QuernContextParams *context, QuernError *err) {
+    DeviceInfo device;
+    const QuernStatus status = settle_device(&params, &device, err);
+    if (status) {
+        qn_source_close(source);
+        return status;
+    }
     params.context = context;
     TRY(qn_model_load(model, source, &params, err));
     const Placement *placement = qn_model_placement(*model);
@@ -85,7 +104,7 @@ const Option device_options[] = {
      .value = "NAME",
      OPT_CALL(choose_device, &flags.model.device),
      .choices = CHOICES("auto", "cpu", "cuda0", "vulkan0"),
-     .help = "the device to run on; auto takes a GPU if there is one"},
+     .help = "the device to run on; auto takes a discrete GPU that passes its self-test"},
     {.names = "--list-devices", OPT_ACTION(list_devices), .help = "print the usable devices"},
     {.names = "-ngl --n-gpu-layers --gpu-layers",
      .value = "N",

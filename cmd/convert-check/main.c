@@ -5,6 +5,7 @@
 
 #include "common/corpus.h"
 #include "common/flags.h"
+#include "graph/devices.h"
 #include "print.h"
 
 static CheckParams params;
@@ -62,16 +63,19 @@ static void show_progress(void *arg, Stage stage, double done, double total) {
 }
 
 static QuernStatus check_and_print(CheckResult *result, QuernError *err) {
+    static DeviceInfo device;
+    params.model = engine_flags().model;
+    /* The limits were set for the CPU's arithmetic, and few layers are loaded at a time. */
+    if (!flag_device()) params.model.device = "cpu";
+    TRY(settle_device(&params.model, &device, err));
+    if (!params.model.gpu_layers) params.model.gpu_layers = INT32_MAX;
+
     Corpus corpus = {0};
     if (prompt_file) TRY(corpus_read(&corpus, prompt_file, err));
     params.text = prompt ? (Text){prompt, strlen(prompt)} : (Text){corpus.text, corpus.size};
     params.references = references.items;
     params.n_references = references.count;
     params.max_nmse = max_nmse;
-    params.model = engine_flags().model;
-    /* The limits were set for the CPU's arithmetic, and few layers are loaded at a time. */
-    if (!flag_device()) params.model.device = "cpu";
-    if (!params.model.gpu_layers) params.model.gpu_layers = INT32_MAX;
     params.progress = show_progress;
     const QuernStatus status = qn_check(&params, result, err);
     free(corpus.text);

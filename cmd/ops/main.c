@@ -136,13 +136,10 @@ static int run(int n_operands, char **operands) {
         return report_usage("--op, --type and --rows: no case matches");
 
     QuernError err;
-    DeviceChoice choice;
+    static DeviceInfo chosen;
     device = engine_flags().model;
     device.device = flag_device();
-    if (qn_choose_device(&choice, &device, progress_show, &err)) return report_error(&err);
-    progress_clear();
-    if (*choice.notice) report_warning("%s", choice.notice);
-    device.device = choice.device.name;
+    if (settle_device(&device, &chosen, &err)) return report_error(&err);
     device.gpu_layers = INT32_MAX;
     if (perf && qn_device_limits(&device, &limits, &err)) return report_error(&err);
     if (perf && !cli.json)
