@@ -72,9 +72,12 @@ typedef struct QuernAdapter {
 } QuernAdapter;
 
 typedef struct QuernModelParams {
-    const char *device; /* "cpu" (the default), "cuda0", "vulkan0"..., or "auto" for any GPU */
-    const char *isa;    /* "scalar", "avx2", "avx512" or "neon"; default: the best available */
-    int threads;        /* for loading; default: the physical cores this process may use */
+    /* "cpu" (the default), "cuda0", "vulkan0"..., or "auto": the first discrete GPU that passes a
+     * self-test, or else the CPU. The test runs on first use, and its verdict is kept under
+     * XDG_CACHE_HOME. */
+    const char *device;
+    const char *isa; /* "scalar", "avx2", "avx512" or "neon"; default: the best available */
+    int threads;     /* for loading; default: the physical cores this process may use */
 
     const QuernAdapter *adapters; /* their effects add up */
     size_t n_adapters;
@@ -95,15 +98,24 @@ void quern_model_close(QuernModel *model);
 int32_t quern_model_vocab_size(const QuernModel *model);
 int32_t quern_model_context_length(const QuernModel *model);
 
+/* The GPU that runs all or part of the model, such as "cuda0", or else "cpu". */
+const char *quern_model_device(const QuernModel *model);
+
+/* A line for the user that says why a GPU was passed over, or got only some layers; or "". */
+const char *quern_model_notice(const QuernModel *model);
+
 /* Contexts hold the history of one or more sequences, numbered from 0. */
 
 typedef struct QuernContext QuernContext;
 
 struct QuernContextParams {
-    int32_t length;    /* tokens over all sequences; default: the model's, or what fits in memory */
-    int32_t sequences; /* default 1 */
-    int32_t pass_rows; /* rows computed at once; default 512 */
-    int threads;       /* default: the physical cores this process may use */
+    /* Tokens over all sequences. The default is the model's context length, or as much of it as
+     * fits in memory. */
+    int32_t length;
+
+    int32_t sequences;      /* default 1 */
+    int32_t pass_rows;      /* rows computed at once; default 512 */
+    int threads;            /* default: the physical cores this process may use */
     const char *key_type;   /* "f32", "f16" (the default) or "q8_0" */
     const char *value_type; /* likewise */
     bool rollback;          /* let a recurrent model be cut back too; it takes more memory */

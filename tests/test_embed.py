@@ -464,7 +464,6 @@ def test_a_tab_parts_a_pair_as_in_llama_embedding(ranker):
     assert_close(results(ranker[1], [f"{QUERY}\t{text}" for text in TEXTS], *flags), expected)
     assert_close(results(ranker[1], b"", "-e", "-p", rf"{QUERY}\t{TEXTS[0]}", *flags), expected[:1])
     assert "line 1: has several tabs" in failure(ranker[1], ["ba\tde\tba"], *flags)
-    assert b"\\t is taken as two" in run_embed(ranker[1], b"", "-p", r"ba\tde", *flags).stderr
     assert "not vectors" in failure(ranker[1], TEXTS, "--query", QUERY, "--embd-normalize", 2)
 
 

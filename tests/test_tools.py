@@ -77,14 +77,13 @@ def test_one_tools_flags_are_never_silently_read_as_letters_by_another():
     known = {tool: {name for names, _ in options(tool) for name in names} for tool in TOOLS}
     words = {name for names in known.values() for name in names if re.fullmatch(r"-\w.+", name)}
     for word in sorted(words - known["convert-check"]):
-        said = quern("convert-check", word, "--version", status=None).stderr.decode()
-        assert re.search(f" {word}: (unknown option|is no flag)", said)
+        assert usage_error("convert-check", word, "--version") == f"{word}: unknown option"
     assert usage_error("generate", "-m", "a", "-md", "b") == "-md: unknown option"
 
 
 def test_a_long_name_with_one_dash_is_never_silently_read_as_letters():
     assert b"did you mean --help?" in quern("generate", "-help", status=2).stderr
-    assert b"is read as -o utput" in quern("embed", "-output", "--version").stderr
+    assert b"did you mean --output?" in quern("embed", "-output", "--version", status=2).stderr
     assert not quern("generate", "-pversion", "-vq", "-ub", 1, "--version").stderr
 
 

@@ -163,7 +163,8 @@ const Option engine_options[] = {
     {.names = "-c --ctx-size",
      .value = "N",
      OPT_INT(&flags.context.length, 0, INT32_MAX),
-     .help = "tokens that the context holds (default: up to the model's context length)"},
+     .help = "tokens that the context holds (default: the model's context length, or as much of it "
+             "as fits in memory)"},
     {.names = "-b --batch-size",
      .value = "N",
      OPT_INT(&flags.batch, 1, INT32_MAX),

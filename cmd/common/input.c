@@ -42,14 +42,6 @@ QuernStatus input_check(const char *path, QuernError *err) {
     return S_ISDIR(info.st_mode) ? FAIL_ERRNO(err, "%s", path) : QUERN_OK;
 }
 
-void doubt_escapes(const char *prompt) {
-    if (!prompt || option_given("--escape") || option_given("--no-escape")) return;
-    const char *at = strchr(prompt, '\\');
-    while (at && (!at[1] || !strchr("nrt", at[1]))) at = strchr(at + 1, '\\');
-    if (at)
-        report_warning("-p: %.2s is taken as two characters; give -e or --no-escape to choose", at);
-}
-
 QuernStatus input_open(TextInput *input, const char *path, QuernError *err) {
     return open_as(input, path, false, err);
 }

@@ -17,10 +17,6 @@ typedef struct TextInput {
  * touched. */
 QuernStatus input_check(const char *path, QuernError *err);
 
-/* Warns of an escape such as \n in the text of -p, which llama.cpp reads by default, unless a flag
- * has said what backslashes are. */
-void doubt_escapes(const char *prompt);
-
 /* `path` must outlast the input. */
 QuernStatus input_open(TextInput *input, const char *path, QuernError *err);
 

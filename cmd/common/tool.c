@@ -171,8 +171,8 @@ static bool lacks_a_dash(const char *text, size_t length) {
     return table_find(&table, name, strlen(name));
 }
 
-/* Whether a word that getopt reads as letters may be meant as one flag. It takes -md for the model
- * "d", and -output for the file "utput". */
+/* Whether a word that getopt reads as letters may be meant as one flag. It would take -md for the
+ * model "d", and -output for the file "utput". */
 static bool is_meant_whole(const char *text, size_t length) {
     static const char llama_flags[] =
         " -Cb -Cr -Crb -bf -bs -cb -cd -cl -cmoe -cnv -co -cram -ctk -ctkd -ctv -ctvd -dev -devd"
@@ -180,7 +180,6 @@ static bool is_meant_whole(const char *text, size_t length) {
         " -lcd -lcs -lm -lv -md -mg -mli -mm -mmp -mmu -mu -ncmoe -ndio -ngl -ngld -nkvo -no-cnv"
         " -nocb -nopo -np -npl -npp -nr -ns -ntg -oe -ofreq -ot -otd -pg -pps -ptc -rea -sm -sp"
         " -sps -st -sys -sysf -tb -tbd -td -tgs -to -ts -ub ";
-    if (text[0] != '-' || length <= 2 || table_find(&table, text, length)) return false;
     Name word;
     snprintf(word, sizeof(word), " %.*s ", (int)MIN(length, sizeof(word) - 3), text);
     return lacks_a_dash(text, length) || (!memchr(text, ' ', length) && strstr(llama_flags, word));
@@ -194,10 +193,14 @@ static QuernStatus preview(Parser *p, char **word, const char **attached, QuernE
     const size_t length = strcspn(text, "=");
     if (text[0] != '-' || length <= 2) return QUERN_OK;
     const Row *row = table_find(&table, text, length);
-    if (!row && text[1] != '-') return QUERN_OK;
+    if (!row && text[1] != '-' && !is_meant_whole(text, length)) return QUERN_OK;
 
     snprintf(p->typed, sizeof(p->typed), "%.*s", (int)MIN(length, sizeof(Name)), text);
-    if (!row) return FAIL(err, QUERN_ERR_ARGUMENT, "unknown option");
+    if (!row) {
+        qn_error_set(err, QUERN_ERR_ARGUMENT, "unknown option");
+        if (lacks_a_dash(text, length)) qn_error_hint(err, "did you mean -%s?", p->typed);
+        return QUERN_ERR_ARGUMENT;
+    }
     if (row->option->kind == KIND_REFUSED) return refuse(row, err);
     if (text[length] && !row->option->value) return FAIL(err, QUERN_ERR_ARGUMENT, "takes no value");
     if (text[1] == '-') return QUERN_OK;
@@ -225,20 +228,6 @@ static QuernStatus take_option(Parser *p, int got, const char *value, QuernError
     return QUERN_OK;
 }
 
-/* Such a word is blamed whole if its letters fail, and gets a warning if they do not. */
-static void doubt_letters(Parser *p, const char *word, QuernStatus status, QuernError *err) {
-    const size_t length = strcspn(word, "=");
-    if (status == QUERN_ERR_MEMORY || !is_meant_whole(word, length)) return;
-    if (!status) {
-        report_warning("%s: is no flag of this tool, so it is read as -%c %s", word, word[1],
-                       word + 2);
-        return;
-    }
-    snprintf(p->typed, sizeof(p->typed), "%.*s", (int)length, word);
-    qn_error_set(err, QUERN_ERR_ARGUMENT, "unknown option");
-    if (lacks_a_dash(word, length)) qn_error_hint(err, "did you mean -%s?", p->typed);
-}
-
 static QuernStatus parse(Parser *p, int argc, char **argv, QuernError *err) {
     describe_to_getopt(p);
     while (optind < argc) {
@@ -256,7 +245,6 @@ static QuernStatus parse(Parser *p, int argc, char **argv, QuernError *err) {
                 status = take_option(p, got, attached ? attached : optarg, err);
             /* More likely a flag that we do not know than a cluster of letters. */
             if (got == '?') snprintf(p->typed, sizeof(p->typed), "%s", word);
-            if (status || optind > at) doubt_letters(p, word, status, err);
         }
         if (status) {
             qn_error_prefix(err, p->typed);

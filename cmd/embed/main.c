@@ -176,7 +176,6 @@ static int run_job(Job *job, int n_operands, char **operands) {
 
 static int run(int n_operands, char **operands) {
     if (check_usage(n_operands)) return EXIT_USAGE;
-    doubt_escapes(flags->prompt);
     Job job = {.checks_first = !streams_results()};
     const int status = run_job(&job, n_operands, operands);
     results_free(&job.results);

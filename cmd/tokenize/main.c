@@ -148,7 +148,6 @@ static int run(int n_operands, char **operands) {
     if (job.prompt && n_operands) return report_usage("%s: a file cannot go with -p", operands[0]);
     QuernError err;
     if (decode && check_files(n_operands, operands, &err)) return report_error(&err);
-    if (!decode) doubt_escapes(job.prompt);
     const char **paths = calloc(files.count + n_operands + 1, sizeof(*paths));
     if (!paths) return report_failure("out of memory");
     for (size_t i = 0; i < files.count; i++) paths[job.n_files++] = files.items[i];

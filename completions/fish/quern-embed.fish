@@ -2,6 +2,7 @@
 complete -c quern-embed -F
 complete -c quern-embed -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the model: a GGUF file or a checkpoint folder'
 complete -c quern-embed -o hf -o hfr -l hf-repo -r -f -d 'fetch the model from the Hugging Face hub into its standard cache'
+complete -c quern-embed -l offline -d 'let -hf use only the cache'
 complete -c quern-embed -s f -l file -r -F -d 'read lines from a file, as an operand does'
 complete -c quern-embed -s p -l prompt -r -f -d 'take the lines of this text'
 complete -c quern-embed -l query -r -f -d 'score each line by how well it answers this'
@@ -26,7 +27,7 @@ complete -c quern-embed -s b -l batch-size -r -f -d 'no effect: a batch is one p
 complete -c quern-embed -l no-warmup -d 'no effect: there is no warm-up'
 complete -c quern-embed -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
 complete -c quern-embed -o ub -l ubatch-size -r -f -d 'the most rows in one pass'
-complete -c quern-embed -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a GPU if there is one'
+complete -c quern-embed -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a discrete GPU that passes its self-test'
 complete -c quern-embed -l list-devices -d 'print the usable devices'
 complete -c quern-embed -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all (default: auto, as many as fit)'
 complete -c quern-embed -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'the instruction set, if not the best that the CPU has'

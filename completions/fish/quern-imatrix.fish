@@ -2,6 +2,7 @@
 complete -c quern-imatrix -f
 complete -c quern-imatrix -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the model: a GGUF file or a checkpoint folder'
 complete -c quern-imatrix -o hf -o hfr -l hf-repo -r -f -d 'fetch the model from the Hugging Face hub into its standard cache'
+complete -c quern-imatrix -l offline -d 'let -hf use only the cache'
 complete -c quern-imatrix -s f -l file -r -F -d 'the text, plain or gzipped, or - for standard input'
 complete -c quern-imatrix -s c -l ctx-size -r -f -d 'tokens in a chunk'
 complete -c quern-imatrix -l chunks -r -f -d 'the most chunks to run; -1 for all'
@@ -17,7 +18,7 @@ complete -c quern-imatrix -s b -l batch-size -r -f -d 'the most tokens in one ba
 complete -c quern-imatrix -o ub -l ubatch-size -r -f -d 'the most rows in one pass'
 complete -c quern-imatrix -o ctk -l cache-type-k -r -f -a 'f32 f16 q8_0' -d 'the type of cached keys'
 complete -c quern-imatrix -o ctv -l cache-type-v -r -f -a 'f32 f16 q8_0' -d 'the type of cached values'
-complete -c quern-imatrix -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a GPU if there is one'
+complete -c quern-imatrix -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a discrete GPU that passes its self-test'
 complete -c quern-imatrix -l list-devices -d 'print the usable devices'
 complete -c quern-imatrix -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all (default: auto, as many as fit)'
 complete -c quern-imatrix -l isa -r -f -a 'scalar avx2 avx512 neon' -d 'the instruction set, if not the best that the CPU has'

@@ -2,6 +2,7 @@
 complete -c quern-tokenize -F
 complete -c quern-tokenize -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the model: a GGUF file or a checkpoint folder'
 complete -c quern-tokenize -o hf -o hfr -l hf-repo -r -f -d 'fetch the model from the Hugging Face hub into its standard cache'
+complete -c quern-tokenize -l offline -d 'let -hf use only the cache'
 complete -c quern-tokenize -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
 complete -c quern-tokenize -s p -l prompt -r -f -d 'the text itself'
 complete -c quern-tokenize -s f -l file -r -F -d 'read a file, as an operand does'

@@ -4,12 +4,6 @@
 #include "model/source.h"
 #include "run/placement.h"
 
-/* The GPU that runs all or part of the model, such as "cuda0", or else "cpu". */
-const char *quern_model_device(const QuernModel *model);
-
-/* A line for the user that says why a GPU was passed over, or got only some layers; or "". */
-const char *quern_model_notice(const QuernModel *model);
-
 /* Takes over `source`, even on failure. */
 QuernStatus qn_model_load(QuernModel **model, Source *source, const QuernModelParams *params,
                           QuernError *err);
