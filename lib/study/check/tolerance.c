@@ -93,7 +93,8 @@ double qn_block_limit(const TypeLimits *limits, double fresh, double energy) {
 
     /* A block with an outlier may happen to suit one way of rounding, and not another. */
     fresh = MAX(fresh, limits->typical * energy);
-    return MIN(gain * expected_error(limits, fresh, energy), 0.75 * energy + 2 * fresh);
+    const double most = limits->method == METHOD_CALIBRATED ? 0.6 : 0.75;
+    return MIN(gain * expected_error(limits, fresh, energy), most * energy + 2 * fresh);
 }
 
 double qn_value_limit(const TypeLimits *limits, double fresh, double energy) {

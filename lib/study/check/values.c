@@ -147,10 +147,14 @@ static bool judge_block(const TypeLimits *limits, const Row *row, int64_t first,
     const double allowed = qn_value_limit(limits, row->fresh_error, row->energy);
     if (s.error > MAX(t->loss, 0.1) * allowed) find_lost_values(limits, row, first, n, allowed, t);
 
-    /* A block of zeros is within what the coarsest types lose, so it has a limit of its own. */
+    /* Two faults have a shape that noise does not, and so tighter limits: a block of zeros, and one
+     * that is a larger copy of the checkpoint's. The second could pass for a repair. */
     double limit = qn_block_limit(limits, fresh, energy) + floor;
-    const bool emptied = s.energy + 2 * s.along + s.error < s.energy * 1e-4;
-    if (emptied)
+    const double product = s.energy + s.along, found_energy = product + s.along + s.error;
+    const bool enlarged = s.along > 0 && product * product > 0.9 * s.energy * found_energy;
+    if (enlarged && limits->upstream > 0)
+        limit = MIN(limit, s.energy + 2 * (fresh + limits->upstream * energy) + floor);
+    if (found_energy < s.energy * 1e-4)
         limit = MIN(limit, 0.5 * s.energy + own_fresh + floor);
     else if (limits->n_forgiven && s.error > MIN(limit, 4 * (fresh + limits->upstream * energy)))
         forgive(&s, wanted, found, n, limits);
