@@ -88,6 +88,16 @@ def test_what_asks_for_nothing_or_is_for_another_tool_is_silent(model):
     assert quern("generate", "--help", env=named(CTX_SIZE="x")).stderr == b""
 
 
+def test_an_empty_name_asks_for_nothing_but_for_that_of_the_keys(model):
+    empty = dict.fromkeys(["HF_REPO", "HF_FILE", "MODEL_URL", "CHAT_TEMPLATE"], "")
+    assert tokens("-n", 3, MODEL=model, **empty) == tokens("-n", 3, "-m", model)
+    need_server()
+    variables = named(SSL_KEY_FILE="", MMPROJ="", SPEC_DRAFT_MODEL="", STATIC_PATH="x")
+    said = quern("server", "-m", model, "--port", 0, env=variables, status=2).stderr
+    assert said.startswith(b"quern-server: LLAMA_ARG_STATIC_PATH: not supported")
+    quern("server", "-m", model, "--port", 0, env=named(API_KEY_FILE=""), status=1)
+
+
 def test_what_only_tunes_llama_cpp_is_named_in_one_line(model):
     variables = {"MLOCK": 1, "NO_MMAP": 1, "FLASH_ATTN": "off", "N_PARALLEL": 4, "NEW": 1}
     (line,) = generate("-m", model, "-n", 1, **variables).stderr.decode().splitlines()

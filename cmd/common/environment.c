@@ -41,12 +41,15 @@ typedef struct Variable {
 #define NOT_CHAT "--no-conversation", "--prompt-ids"
 #define HF_DRAFT "--hf-repo-draft"
 
+/* Compose files often pass on a name that is empty, which llama.cpp takes for none. That of the key
+ * file must stay an error. */
 static const Variable variables[] = {
-    {"MODEL", MODEL, "--model", .excluded = {"--hf-repo"}},
-    {"HF_REPO", MODEL, "--hf-repo", .excluded = {"--model"}},
-    {"HF_FILE", MODEL, "--hf-file", .matters = MATTERS, .excluded = {"--model", "--hf-repo"}},
-    {"MODEL_URL", MODEL, .matters = MATTERS, .excluded = {"--model", "--hf-repo"}},
-    {"DOCKER_REPO", MODEL, .matters = MATTERS, .excluded = {"--model", "--hf-repo"}},
+    {"MODEL", MODEL, "--model", .neutral = "", .excluded = {"--hf-repo"}},
+    {"HF_REPO", MODEL, "--hf-repo", .neutral = "", .excluded = {"--model"}},
+    {"HF_FILE", MODEL, "--hf-file", .matters = MATTERS, .neutral = "",
+     .excluded = {"--model", "--hf-repo"}},
+    {"MODEL_URL", MODEL, .matters = MATTERS, .neutral = "", .excluded = {"--model", "--hf-repo"}},
+    {"DOCKER_REPO", MODEL, .matters = MATTERS, .neutral = "", .excluded = {"--model", "--hf-repo"}},
     {"OFFLINE", MODEL, "--offline", "", .matters = ON_MATTERS},
 
     {"THREADS", ENGINE, .flag = "--threads"},
@@ -80,7 +83,8 @@ static const Variable variables[] = {
     {"GRP_ATTN_N", TEXT, .matters = MATTERS, .neutral = "1"},
     {"CONTEXT_SHIFT", TEXT, "--context-shift", "--no-context-shift", .matters = ON_MATTERS},
     {"JINJA", TEXT, "--jinja", "--no-jinja", .matters = OFF_MATTERS},
-    {"CHAT_TEMPLATE", TEXT, "--chat-template", .excluded = {"--chat-template-file", NOT_CHAT}},
+    {"CHAT_TEMPLATE", TEXT, "--chat-template", .neutral = "",
+     .excluded = {"--chat-template-file", NOT_CHAT}},
     {"CHAT_TEMPLATE_FILE", TEXT, "--chat-template-file", .excluded = {"--chat-template", NOT_CHAT}},
     {"CHAT_TEMPLATE_KWARGS", TEXT, "--chat-template-kwargs", .excluded = {NOT_CHAT}},
     {"REASONING", TEXT, "--reasoning", .matters = MATTERS, .neutral = "auto",
@@ -89,8 +93,8 @@ static const Variable variables[] = {
      .excluded = {"--reasoning", NOT_CHAT}},
     {"REASONING_PRESERVE", TEXT, .off = "", .matters = MATTERS, .excluded = {NOT_CHAT}},
 
-    {"SPEC_DRAFT_MODEL", DRAFT, "--model-draft", .excluded = {HF_DRAFT}},
-    {"SPEC_DRAFT_HF_REPO", DRAFT, HF_DRAFT, .excluded = {"--model-draft"}},
+    {"SPEC_DRAFT_MODEL", DRAFT, "--model-draft", .neutral = "", .excluded = {HF_DRAFT}},
+    {"SPEC_DRAFT_HF_REPO", DRAFT, HF_DRAFT, .neutral = "", .excluded = {"--model-draft"}},
     {"SPEC_DRAFT_N_MAX", DRAFT, .flag = "--draft-max"},
     {"SPEC_DRAFT_N_MIN", DRAFT, .flag = "--draft-min"},
     {"DRAFT_MAX", DRAFT, .flag = "--draft-max"},
@@ -103,8 +107,8 @@ static const Variable variables[] = {
     {"PORT", SERVER, .flag = "--port"},
     {"API_PREFIX", SERVER, .flag = "--api-prefix"},
     {"API_KEY_FILE", SERVER, .flag = "--api-key-file"},
-    {"SSL_KEY_FILE", SERVER, .matters = MATTERS},
-    {"SSL_CERT_FILE", SERVER, .matters = MATTERS},
+    {"SSL_KEY_FILE", SERVER, .matters = MATTERS, .neutral = ""},
+    {"SSL_CERT_FILE", SERVER, .matters = MATTERS, .neutral = ""},
     {"CORS_ORIGINS", SERVER, .flag = "--cors-origins"},
     {"CORS_METHODS", SERVER, .matters = MATTERS},
     {"CORS_HEADERS", SERVER, .matters = MATTERS, .neutral = "*"},
@@ -127,16 +131,16 @@ static const Variable variables[] = {
     {"THINK", SERVER, .flag = "--reasoning-format"},
     {"PREFILL_ASSISTANT", SERVER, "--prefill-assistant", .off = "--no-prefill-assistant"},
     {"SKIP_CHAT_PARSING", SERVER, .off = "", .matters = ON_MATTERS},
-    {"MMPROJ", SERVER, .matters = MATTERS},
-    {"MMPROJ_URL", SERVER, .matters = MATTERS},
+    {"MMPROJ", SERVER, .matters = MATTERS, .neutral = ""},
+    {"MMPROJ_URL", SERVER, .matters = MATTERS, .neutral = ""},
     {"MMPROJ_AUTO", SERVER, .off = "--no-mmproj"},
-    {"STATIC_PATH", SERVER, .matters = MATTERS},
-    {"TOOLS", SERVER, .matters = MATTERS},
+    {"STATIC_PATH", SERVER, .matters = MATTERS, .neutral = ""},
+    {"TOOLS", SERVER, .matters = MATTERS, .neutral = ""},
     {"AGENT", SERVER, .off = "", .matters = ON_MATTERS},
-    {"MCP_SERVERS_CONFIG", SERVER, .matters = MATTERS},
-    {"MCP_SERVERS_JSON", SERVER, .matters = MATTERS},
-    {"MODELS_DIR", SERVER, .matters = MATTERS},
-    {"MODELS_PRESET", SERVER, .matters = MATTERS},
+    {"MCP_SERVERS_CONFIG", SERVER, .matters = MATTERS, .neutral = ""},
+    {"MCP_SERVERS_JSON", SERVER, .matters = MATTERS, .neutral = ""},
+    {"MODELS_DIR", SERVER, .matters = MATTERS, .neutral = ""},
+    {"MODELS_PRESET", SERVER, .matters = MATTERS, .neutral = ""},
 };
 
 /* The others only tune llama.cpp. These do so in its server alone, and no other tool names them. */
