@@ -286,6 +286,10 @@ def test_side_files_are_never_the_model_unless_named_whole(hub):
         ("m-GGUF", "Smtp-Flora-Drafty-Q8_0", "mtp-Q8_0"),
         ("m-GGUF", "m-IQ2XXS-imatrix", "m-imatrix"),
         ("m-GGUF", "m-imatrix-Q8_0", "m-MTP-Q8_0"),
+        ("m-Imatrix-GGUF", "m-Imatrix-BF16", "m-BF16-imatrix"),
+        ("m-Imatrix-GGUF", "m-Imatrix-fp16", "m-imatrix"),
+        ("m-GGUF", "m-imatrix-TQ2_0", "m-imatrix"),
+        ("m-GGUF", "m-MXFP4-imatrix", "m-imatrix"),
     ],
 )
 def test_a_model_may_have_such_a_word_in_its_own_name(hub, repo, name, side):

@@ -53,11 +53,17 @@ static int count_side_words(const char *path) {
 }
 
 /* "m-IQ2_M-imatrix.gguf" was quantized with a matrix. "m-Q8_0-imatrix.gguf" is the matrix, since
- * types of 8 bits and more use none. */
+ * types of 8 bits and more use none. In "m-imatrix-BF16.gguf" the word is part of a name. */
 static bool names_matrix(const char *base) {
+    static const char *const models[] = {
+        "*[-._it]q[1-6]*",     "*[-._][mn][xv]fp4*",     "*imatrix*[-._][qf][0-9]*",
+        "*imatrix*[-._]bf16*", "*imatrix*[-._]fp[0-9]*",
+    };
     if (!matches("*imatrix*", base)) return false;
     if (matches("imatrix*", base) || matches("*.imatrix.gguf", base)) return true;
-    return !matches("*[-._i]q[1-6]*", base) && !matches("*imatrix*[-._][qf][0-9]*", base);
+    for (size_t i = 0; i < COUNT(models); i++)
+        if (matches(models[i], base)) return false;
+    return true;
 }
 
 static Standing standing_of(const Repo *repo, const char *name) {
