@@ -108,6 +108,17 @@ def test_a_text_that_is_cut_off_is_a_failure(model, tool, constraint):
     assert quern(*args, "-n", 0).stderr == quern(*args, "-n", 3).stderr == b""
 
 
+@pytest.mark.parametrize("tool", ["generate", "speculative"])
+def test_the_first_digits_of_a_number_are_no_value(model, tool):
+    def run(*flags, status):
+        return quern(tool, "-m", model, "-t", 1, "--prompt-ids", 5, *flags, status=status)
+
+    assert b"cut off" in run("-j", '{"enum": [98, 987]}', "-n", 2, status=1).stderr
+    assert b"cut off" in run("-j", '{"enum": [98, 987]}', "-n", -2, "-c", 3, status=1).stderr
+    assert run("-j", '{"enum": [98, 987]}', "-n", 3, status=0).stdout in (b"98", b"987")
+    assert run("--grammar", 'root ::= "98" "7"?', "-n", 2, status=0).stdout == b"98"
+
+
 def test_padding_rows_are_never_picked(tmp_path):
     padded = Checkpoint(vocab_size=400).save(tmp_path)
     assert max(result(padded, "-p", "a", "--grammar", "root ::= .{20}")["tokens"]) < 261

@@ -181,12 +181,22 @@ QuernStatus generation_decode(Generation *g, GenerationLoop *loop, QuernError *e
     return status;
 }
 
-/* A stop string may end a grammar's text, but what it leaves of a JSON value is none. */
+static bool can_go_on(const Generation *g) {
+    for (int32_t token = 0; token < quern_model_vocab_size(g->model); token++)
+        if (qn_matcher_allows(g->matcher, token) && !quern_token_ends_text(g->vocab, token))
+            return true;
+    return false;
+}
+
+/* A stop string or a limit may end a grammar's text wherever it is complete. But what a stop string
+ * leaves of a JSON value is none, and the first digits of a number are another number. */
 static bool is_cut_short(const Generation *g) {
     const GenerationFlags *flags = &generation_flags;
     if (!g->matcher || !flags->predict) return false;
-    if (g->ending == ENDED_BY_STOP) return flags->schema || flags->schema_file;
-    return !qn_matcher_is_complete(g->matcher);
+    const bool is_json = flags->schema || flags->schema_file;
+    if (g->ending == ENDED_BY_STOP) return is_json;
+    if (!qn_matcher_is_complete(g->matcher)) return true;
+    return is_json && g->ending != ENDED_BY_MODEL && can_go_on(g);
 }
 
 int generation_finish(const Generation *g) {
