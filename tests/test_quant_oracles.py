@@ -118,6 +118,30 @@ def test_presets_choose_as_llama_quantize_does(tmp_path, outline):
         assert planned(path, preset, *flag) == llama_plan(path, preset, *flag), preset
 
 
+# The weights in each matrix of quern-bench's qwen3-moe, which has 4 layers and 128 experts.
+MOE_WEIGHTS = {
+    **dict.fromkeys(["token_embd", "output"], 16384 * 2048),
+    **dict.fromkeys(["attn_q", "attn_output"], 4096 * 2048),
+    **dict.fromkeys(["attn_k", "attn_v"], 512 * 2048),
+    **dict.fromkeys(["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"], 128 * 768 * 2048),
+    "ffn_gate_inp": 128 * 2048,
+}
+MOE_NORM_BYTES = 4 * (2048 + 4 * 2 * (2048 + 128))
+
+
+# Q2_0 shares the ternary types' rules, and is newer than the llama-quantize that we test with.
+@pytest.mark.parametrize("preset", ["TQ2_0", "TQ1_0", "IQ1_M", "IQ1_S", "Q1_0"])
+def test_presets_that_only_a_bench_takes_have_llama_quantize_s_size(tmp_path, preset):
+    outline = ("qwen3moe", 4, 256, 8, 128, EXPERTS, ["token_embd", "output"])
+    size = MOE_NORM_BYTES
+    for name, kind in llama_plan(write_outline(tmp_path / "in.gguf", *outline), preset).items():
+        _, block_values, block_bytes = TYPES[kind]
+        size += MOE_WEIGHTS[name.split(".")[-2]] // block_values * block_bytes
+    flags = f"--shape qwen3-moe --type {preset} -p 0 -n 1 -r 1 --no-warmup -t 1 --json".split()
+    (row,) = json.loads(quern("bench", *flags).stdout)
+    assert row["model_size"] == size
+
+
 @pytest.mark.parametrize("outline", ["grouped", "4 experts"])
 @pytest.mark.parametrize(
     "options",
