@@ -128,7 +128,7 @@ double qn_vk_submissions(const Gpu *gpu, const ShaderWork *work);
 void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const ShaderWork *work);
 
 /* Queues one kernel, in as many submissions as its work needs, or a barrier between kernels. */
-void qn_vk_queue_kernel(Gpu *gpu, Kernel kernel, Push push, size_t n_groups, double work);
+void qn_vk_queue_kernel(Gpu *gpu, Kernel kernel, Push push, Grid grid);
 void qn_vk_queue_barrier(Gpu *gpu);
 
 /* What to wait for, to know that everything queued so far is done. */

@@ -10,7 +10,19 @@
 /* Multiply-adds or their like, by shader. Each shader has a speed of its own. */
 typedef struct ShaderWork {
     double of[N_SHADERS];
+    double certain[N_SHADERS]; /* the part of that which is sure to be done */
 } ShaderWork;
+
+/* A dispatch, whose workgroups share its work evenly. The host does not know how rows are routed to
+ * experts, so it provides for the worst, and workgroups after the certain ones may return at once.
+ */
+typedef struct Grid {
+    size_t n_groups, n_certain;
+    double work;
+} Grid;
+
+/* Adds that of `n` workgroups, from `first` on. */
+void qn_vk_count_groups(ShaderWork *work, int shader, Grid grid, size_t first, size_t n);
 
 typedef struct Pace {
     double seconds_each[N_SHADERS];

@@ -76,15 +76,15 @@ Gpu *qn_vk_program_gpu(const GpuProgram *p) {
 
 static void launch(Recorder *base, Kernel kernel, const void *args, size_t size, size_t n_groups) {
     CommandRecorder *r = (CommandRecorder *)base;
-    const double work = qn_vk_work(base, kernel, args, n_groups);
+    const Grid grid = qn_vk_grid(base, kernel, args, n_groups);
     memcpy(r->args + r->args_size, args, size);
     base->push.args = r->args_address + r->args_size;
     r->args_size += size;
-    r->work.of[kernel.id] += work;
+    qn_vk_count_groups(&r->work, kernel.id, grid, 0, n_groups);
     if (r->commands)
         qn_vk_dispatch(r->gpu, r->commands, kernel, base->push, n_groups);
     else
-        qn_vk_queue_kernel(r->gpu, kernel, base->push, n_groups, work);
+        qn_vk_queue_kernel(r->gpu, kernel, base->push, grid);
 }
 
 static void barrier(Recorder *base) {
@@ -126,6 +126,7 @@ static ShaderWork step_work(const GpuProgram *p, int index, Shape shape) {
     for (int i = shape.first_op; i < shape.end_op; i++)
         if (ops[i].kind == OP_ATTEND)
             work.of[SHADER_ATTEND] += qn_vk_attend_work(&p->bound, &ops[i], 0, shape.n_blocks);
+    work.certain[SHADER_ATTEND] = work.of[SHADER_ATTEND];
     return work;
 }
 

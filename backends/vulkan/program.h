@@ -21,7 +21,7 @@ void qn_vk_product(Recorder *r);
 void qn_vk_attend(Recorder *r);
 
 /* work.c. Attention's work follows the lengths in the current step, for a range of blocks. */
-double qn_vk_work(const Recorder *r, Kernel kernel, const void *args, size_t n_groups);
+Grid qn_vk_grid(const Recorder *r, Kernel kernel, const void *args, size_t n_groups);
 double qn_vk_attend_work(const Bindings *bound, const Op *op, int first_block, int end_block);
 
 /* Positions that one dispatch of attention covers. The software driver gives up on a shader

@@ -226,7 +226,10 @@ static void add_work(Gpu *gpu, const ShaderWork *work) {
     Slot *slot = current(gpu);
     if (!slot->has_work) write_timestamp(gpu, false);
     slot->has_work = true;
-    for (int id = 0; id < N_SHADERS; id++) slot->work.of[id] += work->of[id];
+    for (int id = 0; id < N_SHADERS; id++) {
+        slot->work.of[id] += work->of[id];
+        slot->work.certain[id] += work->certain[id];
+    }
 }
 
 void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const ShaderWork *work) {
@@ -236,14 +239,14 @@ void qn_vk_queue(Gpu *gpu, VkCommandBuffer run, const ShaderWork *work) {
 }
 
 /* Workgroups do not depend on each other, so where the grid is cut changes no result. */
-void qn_vk_queue_kernel(Gpu *gpu, Kernel kernel, Push push, size_t n_groups, double work) {
-    for (size_t done = 0, n; done < n_groups; done += n) {
-        ShaderWork part = {0};
-        part.of[kernel.id] = work / (double)n_groups;
-        const double each = qn_vk_submissions(gpu, &part);
+void qn_vk_queue_kernel(Gpu *gpu, Kernel kernel, Push push, Grid grid) {
+    for (size_t done = 0, n; done < grid.n_groups; done += n) {
+        ShaderWork one = {0}, part = {0};
+        qn_vk_count_groups(&one, kernel.id, grid, done, 1);
+        const double each = qn_vk_submissions(gpu, &one);
         const double fitting = each ? 1 / each : INFINITY;
-        n = (size_t)fmin(fmax(fitting, MIN_GROUPS), (double)(n_groups - done));
-        part.of[kernel.id] *= (double)n;
+        n = (size_t)fmin(fmax(fitting, MIN_GROUPS), (double)(grid.n_groups - done));
+        qn_vk_count_groups(&part, kernel.id, grid, done, n);
         add_work(gpu, &part);
 
         VkCommandBuffer commands = transfers(gpu);

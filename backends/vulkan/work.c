@@ -43,8 +43,22 @@ static double group_work(const Recorder *r, Kernel kernel) {
     }
 }
 
-double qn_vk_work(const Recorder *r, Kernel kernel, const void *args, size_t n_groups) {
-    if (kernel.id != SHADER_ATTEND) return group_work(r, kernel) * (double)n_groups;
+/* However rows are routed, their items need room, and a row's items are in different tiles. */
+static size_t certain_groups(const Recorder *r, Kernel kernel, const void *args, size_t n_groups) {
+    const bool coop = kernel.id == SHADER_COOP;
+    if ((!coop && kernel.id != SHADER_TILE) || r->op->kind != OP_EXPERTS) return n_groups;
+    const ProductArgs *product = args;
+    const size_t n_tiles =
+        MAX(DIV_UP(product->n_items, coop ? COOP_ITEMS : TILE_ITEMS), product->n_chosen);
+    return n_tiles * DIV_UP(product->n_pairs, coop ? COOP_PAIRS : TILE_PAIRS);
+}
+
+Grid qn_vk_grid(const Recorder *r, Kernel kernel, const void *args, size_t n_groups) {
+    Grid grid = {n_groups, certain_groups(r, kernel, args, n_groups),
+                 group_work(r, kernel) * (double)n_groups};
+    if (kernel.id != SHADER_ATTEND) return grid;
     const AttendArgs *attend = args;
-    return qn_vk_attend_work(r->bound, r->op, (int)attend->first_block, (int)attend->end_block);
+    grid.work =
+        qn_vk_attend_work(r->bound, r->op, (int)attend->first_block, (int)attend->end_block);
+    return grid;
 }
