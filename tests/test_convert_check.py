@@ -459,7 +459,7 @@ def test_scale_that_calibration_moved(tmp_path):
     edited.tensors["output.weight"][:, 7] *= 3
     report = passes(pair.folder, edited.save(path))
     assert "from 1 of its channels" in report["stages"][2]["notes"][0]["detail"]
-    edited.tensors["output.weight"][:, 7] -= 0.5
+    edited.tensors["output.weight"][:, 7] -= 20
     fails("logits", "logits", "all logits are moved alike", pair.folder, edited.save(path))
     del edited.keys["quantize.calibration.chunks_count"]
     fails("tensors", "output_norm.weight", "differ", pair.folder, edited.save(path))

@@ -70,7 +70,8 @@ class Files:
         elif maker == "quern":
             quern("quantize", "-q", source, path, preset)
         elif "QN_HAVE_OPENBLAS 1" in (BUILD / "config.h").read_text():
-            quern("quantize", "-q", "--calibrate", text, *chunks, source, path, preset)
+            flags = chunks + ["--rescale-norms"] * (maker == "rescaled")
+            quern("quantize", "-q", "--calibrate", text, *flags, source, path, preset)
         else:
             missing("a build with OpenBLAS")
 
@@ -133,6 +134,15 @@ def test_each_planted_fault_is_found(files, model, kind, scratch):
     closest = min(graded, key=damage.severity)
     margin = f"{planted[closest['name']]}, {damage.severity(closest):.2f} of its limit"
     print(model, kind, len(damage.blamed(report)), "of", len(planted), "found; closest:", margin)
+
+
+@pytest.mark.skipif(not FULL, reason="needs QUERN_TEST_FULL=1")
+@pytest.mark.parametrize("model, status", [(LARGE, 0), (GPT2, 3)])
+def test_rescaled_norms(files, model, status):
+    """They move SmolLM2's logits a little, and GPT-2's so far that a repeat penalty fails."""
+    report = check(checkpoint(model), files.get(model, "rescaled-Q4_K_M"), "-c", 128, status=status)
+    assert "moved scale" in report["stages"][2]["notes"][0]["detail"]
+    assert not status or "all logits are moved alike" in report["first_failure"]["detail"]
 
 
 def with_weights_of(base, model, folder):

@@ -55,6 +55,9 @@ static QuernStatus compare(Matcher *c, const GgufTensor *wanted, const GgufTenso
     const bool is_first = !strcmp(found->name, "token_embd.weight");
     pair.limits = qn_type_limits(found->type, check->result->method, is_first ? 0 : c->coarsest);
     pair.rescale = &c->rescale;
+    pair.undoes_rescale = c->rescale.count && found->type->unpack &&
+                          !strcmp(c->rescale.matrix->name, "token_embd.weight") &&
+                          qn_tensor_layer(found->name) == 0;
     return qn_compare_values(check, &pair, err);
 }
 

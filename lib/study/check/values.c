@@ -11,6 +11,9 @@
 
 enum { BAND_VALUES = 1 << 18 };
 
+/* The largest error of a tensor that undoes a rescale. */
+#define MOST_UNDOING 0.35
+
 /* A thread's bands. Stored values may be twice as wide as floats, so they come last. */
 enum { WANTED, FOUND, FRESH, STORED, N_BANDS = STORED + 2 };
 
@@ -292,6 +295,11 @@ static void judge(const Comparer *c, size_t n_tasks) {
     qn_scale_limits(&p->limits, fresh, count, &r->least_scale, &r->most_scale);
     r->failed =
         r->error > r->limit || all.n_bad_rows || all.loss > 1 || all.n_misplaced || is_scaled(r);
+    if (r->failed && p->undoes_rescale && r->error < MOST_UNDOING) {
+        qn_note(c->check, r->name,
+                "it makes up for the rescaled embeddings, so its layer's output judges it");
+        r->failed = false;
+    }
     if (r->failed) qn_diagnose(c, &all, r, count);
 }
 

@@ -11,6 +11,7 @@ typedef struct Pair {
     int64_t first_row; /* of them, in each of the file's */
     TypeLimits limits;
     const NormRescale *rescale;
+    bool undoes_rescale; /* it reads rescaled embeddings, and was fitted to make up for that */
 } Pair;
 
 /* Adds to the result's tensors, and to its faults if need be. */

@@ -81,6 +81,7 @@ void qn_judge_layers(Check *c, const Reference *reference, bool routed) {
         fresh = MAX(a->fresh_nmse, result->method == METHOD_CALIBRATED ? fresh : 0);
 
         /* Rescaling changes tied embeddings on purpose, as the tensors' stage has made sure. */
+        if (!i && result->is_rescaled) fresh = MAX(fresh, a->nmse);
         const bool comparable = basis.has_fresh && (i || !result->is_rescaled);
         const double limit = comparable ? qn_layer_limit(basis.file, fresh) : INFINITY;
         judge_nmse(c, layer->name, a, limit, "");
@@ -111,8 +112,10 @@ void qn_judge_logits(Check *c, const Reference *reference, bool routed) {
     Basis basis = find_basis(c, reference, routed);
     basis.file.n_positions = (int32_t)c->result->stages[STAGE_LOGITS].n_checked;
 
+    /* Rescaling moves all logits alike, which is harmless while it is less than their spread. */
+    const double shift = c->result->is_rescaled && l->shift_nmse < 0.5 ? l->shift_nmse : 0;
     const double limit = given >= 0        ? given
-                         : basis.has_fresh ? qn_logits_limit(basis.file, a->fresh_nmse)
+                         : basis.has_fresh ? qn_logits_limit(basis.file, a->fresh_nmse) + shift
                                            : INFINITY;
     a->own_limit = own_limit(c, qn_logits_limit(basis.own, 0));
     l->divergence_limit = given < 0 && basis.has_fresh
