@@ -116,6 +116,46 @@ def test_a_model_that_reasons_and_calls_tools(tmp_path):
         assert message["content"] == "<think>Hm.</think>Wait." and len(message["tool_calls"]) == 2
 
 
+def test_a_call_that_does_not_fit_a_strict_tool_is_content(tmp_path):
+    arguments = {"b": [1, {"c": None}], "a": 2.0}
+    call = json.dumps({"name": "f", "arguments": arguments})
+    tags = '<function=f><parameter=b>[1, {"c": null}]</parameter><parameter=a>2.0</parameter></function>'
+
+    def member(name, schema, **more):
+        return {"properties": {name: schema}} | more
+
+    both = {"properties": {"a": {}, "b": {}}, "required": ["a", "b"]}
+    defs = {"$defs": {"n": {"type": "number"}, "s": {"type": "string"}}}
+    pairs = [
+        (both | {"additionalProperties": False}, member("a", {}, additionalProperties=False)),
+        (both, {"required": ["c"]}),
+        (member("a", {"type": ["null", "integer"]}), member("a", {"type": ["null", "boolean"]})),
+        (member("a", {"enum": [1, 2]}), member("a", {"enum": [1, "2"]})),
+        (member("b", {"const": [1, {"c": None}]}), member("b", {"const": [1, {"d": None}]})),
+        (member("a", {"minimum": 2, "maximum": 2}), member("a", {"exclusiveMaximum": 2})),
+        (member("b", {"maxItems": 2}), member("b", {"minItems": 3})),
+        (
+            member("b", {"prefixItems": [True], "items": {"type": "object"}}),
+            member("b", {"items": {"type": "object"}}),
+        ),
+        (member("a", {"$ref": "#/$defs/n"}, **defs), member("a", {"$ref": "#/$defs/s"}, **defs)),
+        ({"anyOf": [False, both]}, {"allOf": [False, both]}),
+        ({}, {"anyOf": [{"$ref": "#"}] * 2}),
+    ]
+    for i, text in enumerate([call, tags]):
+        model = reciting("<tool_call>", text, "</tool_call>", "<|im_end|>")
+        with Server(model.save(tmp_path / str(i))) as server:
+            for fitting, unfitting in pairs:
+                for schema, strict in [(fitting, True), (unfitting, False), (unfitting, True)]:
+                    function = {"name": "f", "parameters": schema, "strict": strict}
+                    message, reason = chat_both_ways(server, tools=[{"function": function}])
+                    if strict and schema is unfitting:
+                        assert reason == "stop" and text in message["content"], schema
+                    else:
+                        (made,) = message["tool_calls"]
+                        assert json.loads(made["function"]["arguments"]) == arguments
+
+
 def test_tools_beside_a_format(server):
     fields = {"tools": [WEATHER], "json_schema": {"const": 7}}
     assert chat_both_ways(server, **fields, logit_bias=[["7", 100]])[0]["content"] == "7"

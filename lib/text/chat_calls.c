@@ -122,9 +122,18 @@ static json_t *read_json(Text text, size_t flags, size_t *size, Buffer *out) {
     return json;
 }
 
-static bool holds_json(Text text, bool only_object, Buffer *out) {
+static bool holds_json(Text text, Buffer *out) {
     json_t *json = read_json(text, 0, NULL, out);
-    const bool holds = only_object ? json_is_object(json) : json != NULL;
+    const bool holds = json;
+    json_decref(json);
+    return holds;
+}
+
+static bool holds_arguments(Text text, const json_t *function, Buffer *out) {
+    json_t *json = read_json(text, 0, NULL, out);
+    const json_t *schema =
+        field_flag(function, "strict", false) ? json_object_get(function, "parameters") : NULL;
+    const bool holds = json_is_object(json) && qn_arguments_fit(schema, json);
     json_decref(json);
     return holds;
 }
@@ -154,7 +163,7 @@ const json_t *qn_call_from_json(const json_t *tools, Text text, Buffer *out) {
     Text arguments = json_as_text(given);
     if (json_is_object(given)) arguments = member_text(text, key, out);
     if (!given && json_object_size(call) == 1) arguments = TEXT("{}");
-    if (!holds_json(arguments, true, out)) function = NULL;
+    if (!holds_arguments(arguments, function, out)) function = NULL;
     if (function) add_text(out, arguments);
     json_decref(call);
     return function;
@@ -192,7 +201,7 @@ static void add_value(Buffer *out, Text text, const json_t *schema) {
     for (size_t i = 0; i < COUNT(constants); i++)
         if (text_equal(json, text_of(constants[i][0]))) json = text_of(constants[i][1]);
     const bool is_null = text_equal(json, TEXT("null")) && allows_type(schema, "null");
-    if (is_null || (!allows_type(schema, "string") && holds_json(json, false, out)))
+    if (is_null || (!allows_type(schema, "string") && holds_json(json, out)))
         add_text(out, json);
     else
         add_string(out, text);
@@ -212,7 +221,7 @@ const json_t *qn_call_from_tags(const json_t *tools, const Text *parts, size_t n
         add_value(out, parts[i + 1], json_object_getn(schemas, key.data, key.size));
     }
     add_text(out, TEXT("}"));
-    return !out->failed && holds_json(text_at(out->data + start, out->size - start), true, out)
-               ? function
-               : NULL;
+    if (out->failed) return NULL;
+    const Text arguments = text_at(out->data + start, out->size - start);
+    return holds_arguments(arguments, function, out) ? function : NULL;
 }

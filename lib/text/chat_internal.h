@@ -73,10 +73,14 @@ const json_t *qn_tool_function(const json_t *tool);
 QuernStatus qn_tools_check(const json_t *tools, QuernError *err);
 
 /* Each returns the function that is called and appends its arguments as JSON, or returns NULL if
- * the call is malformed. The parts are the name, and then keys and values in turn. */
+ * the call is malformed or does not fit a strict tool. The parts are the name, and then keys and
+ * values in turn. */
 const json_t *qn_call_from_json(const json_t *tools, Text text, Buffer *out);
 const json_t *qn_call_from_tags(const json_t *tools, const Text *parts, size_t n_parts,
                                 Buffer *out);
+
+/* chat_strict.c */
+bool qn_arguments_fit(const json_t *schema, const json_t *arguments);
 
 /* chat_reply.c */
 bool qn_reply_looks_for(Text token);

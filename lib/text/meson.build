@@ -8,6 +8,7 @@ lib_sources += files(
   'chat_calls.c',
   'chat_messages.c',
   'chat_reply.c',
+  'chat_strict.c',
   'chat_tokens.c',
   'convert.c',
   'convert_ids.c',
