@@ -104,6 +104,24 @@ def test_a_request_past_its_share_fails_and_gives_all_back(folder):
             assert "--max-memory" in events_of(read_response(client).read())[-1]["error"]["message"]
 
 
+def test_grammars_and_their_matchers_count_against_the_budget(folder):
+    def wide(n):
+        calls = "|".join(f'r{i} "x"' for i in range(n))
+        return f"root ::= ({calls})+\n" + "".join(f"r{i} ::= [a-z]\n" for i in range(n))
+
+    with Server(folder, "--max-memory", 4, "-np", 2) as server:
+        # The matchers of all these choices would not fit at once.
+        assert len(server.complete("a", 1, grammar=wide(1000), n=64)) == 64
+        for grammar in [wide(10_000), f'root ::= "{"a" * 400_000}"']:
+            body = {"prompt": "a", "n_predict": 2, "grammar": grammar}
+            assert "one request may hold 3 MiB" in server.error("/completion", body)
+
+        # One that starts small, and remembers a mask for each new place.
+        growing = {"prompt": "a", "n": 2, "grammar": wide(1000).replace(")+", "){1000}")}
+        assert server.call("/completion", growing | {"n_predict": 1})
+        assert "one request may hold 3 MiB" in server.error("/completion", growing)
+
+
 def test_requests_together_stay_within_the_budget(folder):
     request = encoded("/tokenize", {"content": "a", "more": "b" * 3_000_000})
     modest = {"content": "a", "more": "b" * 400_000}

@@ -175,31 +175,10 @@ static QuernStatus render(Task **task, Request *r, Conversation *c, ChatPrompt *
     return f.status;
 }
 
-/* With tools and a format, the reply is a call or an answer in that format. */
-static QuernStatus allow_call_or_answer(Task *t, const json_t *call, QuernError *err) {
-    static const char root[] = "root ::= answer | \"<tool_call>\\n\" call \"\\n</tool_call>\"\n";
-    Buffer gbnf = {0};
-    buffer_add(&gbnf, root, strlen(root));
-    QuernStatus status = qn_gbnf_add_schema(&gbnf, "answer", t->settings.schema, err);
-    if (!status) status = qn_gbnf_add_schema(&gbnf, "call", call, err);
-    if (!status && gbnf.failed) status = FAIL_MEMORY(err);
-    if (!status)
-        status = qn_grammar_new(&t->grammar, server.lexicon, (char *)gbnf.data, gbnf.size, err);
-    free(gbnf.data);
-    return status;
-}
-
 static QuernStatus constrain_calls(Task *t, const Conversation *c, QuernError *err) {
-    const bool forced = c->tool_choice == CHOOSE_REQUIRED;
-    if (!forced && !(t->tools && t->settings.constraint)) return QUERN_OK;
-    json_t *call;
-    TRY(qn_chat_call_schema(&call, t->tools, c->tool_name, err));
-    const QuernStatus status =
-        forced ? qn_grammar_from_schema(&t->grammar, server.lexicon, call, NULL, NULL, err)
-               : allow_call_or_answer(t, call, err);
-    if (status) qn_error_prefix(err, forced ? "tools" : "tools or response_format");
-    json_decref(call);
-    return status;
+    t->must_call = c->tool_choice == CHOOSE_REQUIRED;
+    if (!t->must_call && !(t->tools && t->settings.constraint)) return QUERN_OK;
+    return qn_chat_call_schema(&t->call_schema, t->tools, c->tool_name, err);
 }
 
 static QuernStatus read_logprobs(Task *t, QuernError *err) {

@@ -2,10 +2,12 @@
 
 #include <malloc.h>
 #include <pthread.h>
+#include <semaphore.h>
 
 enum {
     SMALL_BODY = 16 << 10, /* it is read at once */
     LARGE_BLOCK = 1 << 20,
+    MAX_COMPILING = 2,
 };
 
 static Budget budget;
@@ -15,6 +17,8 @@ static struct {
     pthread_cond_t freed;
     size_t room;
 } reading = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
+
+static sem_t compilers;
 
 static json_malloc_t allocate; /* qn_json_guard_memory()'s */
 static _Thread_local Account *json_account;
@@ -39,6 +43,7 @@ static void free_json(void *block) {
 void memory_start(size_t limit, size_t max_body) {
     budget.limit = limit;
     reading.room = max_body + max_body / 4;
+    sem_init(&compilers, 0, MAX_COMPILING);
     json_get_alloc_funcs(&allocate, NULL);
     json_set_alloc_funcs(allocate_json, free_json);
     /* Otherwise each thread's heap would keep the largest blocks that it has ever had. */
@@ -72,6 +77,14 @@ void memory_end_reading(Request *r) {
     r->reading = 0;
     pthread_cond_broadcast(&reading.freed);
     pthread_mutex_unlock(&reading.lock);
+}
+
+void memory_begin_compiling(void) {
+    while (sem_wait(&compilers)) continue; /* a signal came */
+}
+
+void memory_end_compiling(void) {
+    sem_post(&compilers);
 }
 
 QuernStatus memory_outcome(Request *r, QuernStatus status, QuernError *err) {

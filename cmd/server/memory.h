@@ -1,6 +1,7 @@
-/* What requests hold, and the bound on it. Bodies, JSON values, prompts, results and replies are
- * charged to a request's account. What it takes to parse and tokenize a body is gone again before
- * the request waits for anything, so that is bounded by how many bytes are read at once. */
+/* What requests hold, and the bound on it. Bodies, JSON values, prompts, grammars, results and
+ * replies are charged to a request's account. What it takes to parse and tokenize a body is gone
+ * again before the request waits for anything, so that is bounded by how many bytes are read at
+ * once. */
 #pragma once
 
 #include "http.h"
@@ -17,6 +18,10 @@ void memory_charge_json(Request *r);
 /* Waits until a body of this size may be read. To end that again does nothing. */
 void memory_begin_reading(Request *r, size_t size);
 void memory_end_reading(Request *r);
+
+/* Waits until a grammar may be compiled. A short one can take far more space than its text. */
+void memory_begin_compiling(void);
+void memory_end_compiling(void);
 
 /* A route sees a refused charge only as a lack of memory. This puts the real cause in its place. */
 QuernStatus memory_outcome(Request *r, QuernStatus status, QuernError *err);

@@ -3,17 +3,16 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "memory.h"
 #include "text/infill.h"
 
 static void release(void *state) {
     Task *t = state;
-    qn_job_close(t->job); /* first, since the engine uses the matchers */
-    for (size_t i = 0; i < t->n_choices; i++) {
-        qn_matcher_free(t->choices[i].matcher);
-        qn_reply_free(t->choices[i].reply);
-    }
+    qn_job_close(t->job); /* first, since the engine uses the grammar */
+    for (size_t i = 0; i < t->n_choices; i++) qn_reply_free(t->choices[i].reply);
     for (size_t i = 0; i < t->n_inputs; i++) free(t->inputs[i].ids.data);
     qn_grammar_free(t->grammar);
+    json_decref(t->call_schema);
     free_settings(&t->settings);
     free(t->choices);
     free(t);
@@ -92,14 +91,54 @@ static QuernStatus check_length(Task *t, const Input *input, QuernError *err) {
     return qn_account_charge(&t->request->account, input->ids.size, err);
 }
 
+/* With tools and a format, the reply is a call or an answer in that format. */
+static QuernStatus allow_call_or_answer(Task *t, QuernError *err) {
+    static const char root[] = "root ::= answer | \"<tool_call>\\n\" call \"\\n</tool_call>\"\n";
+    Buffer gbnf = {0};
+    buffer_add(&gbnf, root, strlen(root));
+    QuernStatus status = qn_gbnf_add_schema(&gbnf, "answer", t->settings.schema, err);
+    if (!status) status = qn_gbnf_add_schema(&gbnf, "call", t->call_schema, err);
+    if (!status && gbnf.failed) status = FAIL_MEMORY(err);
+    if (!status)
+        status = qn_grammar_new(&t->grammar, server.lexicon, (char *)gbnf.data, gbnf.size, err);
+    free(gbnf.data);
+    return status;
+}
+
+static QuernStatus compile_call(Task *t, QuernError *err) {
+    const QuernStatus status =
+        t->must_call
+            ? qn_grammar_from_schema(&t->grammar, server.lexicon, t->call_schema, NULL, NULL, err)
+            : allow_call_or_answer(t, err);
+    if (status) qn_error_prefix(err, t->must_call ? "tools" : "tools or response_format");
+    return status;
+}
+
 static QuernStatus compile_constraint(Task *t, QuernError *err) {
     const Settings *s = &t->settings;
-    if (t->grammar || !s->constraint) return QUERN_OK;
     const QuernStatus status =
         s->gbnf.size
             ? qn_grammar_new(&t->grammar, server.lexicon, s->gbnf.data, s->gbnf.size, err)
             : qn_grammar_from_schema(&t->grammar, server.lexicon, s->schema, NULL, NULL, err);
     if (status) qn_error_prefix(err, s->constraint);
+    return status;
+}
+
+/* A trial matcher refuses a hopeless grammar before a stream has begun. */
+static QuernStatus make_grammar(Task *t, QuernError *err) {
+    TRY(t->call_schema ? compile_call(t, err) : compile_constraint(t, err));
+    TRY(qn_account_charge(&t->request->account, qn_grammar_bytes(t->grammar), err));
+    Matcher *trial;
+    TRY(qn_matcher_new(&trial, t->grammar, err));
+    qn_matcher_free(trial);
+    return QUERN_OK;
+}
+
+static QuernStatus constrain(Task *t, QuernError *err) {
+    if (!t->call_schema && !t->settings.constraint) return QUERN_OK;
+    memory_begin_compiling();
+    const QuernStatus status = make_grammar(t, err);
+    memory_end_compiling();
     return status;
 }
 
@@ -110,18 +149,17 @@ static QuernStatus make_choice(Task *t, size_t index, Prompt *prompt, QuernError
     choice->input = &t->inputs[index / s->n];
     choice->seed = s->sampler.seed + (s->seeded ? index % s->n : index);
     if (index % s->n == 0) TRY(check_length(t, choice->input, err));
-    if (t->grammar) TRY(qn_matcher_new(&choice->matcher, t->grammar, err));
 
     *prompt = s->prompt;
     prompt->ids = (const int32_t *)choice->input->ids.data;
     prompt->n_ids = BUFFER_COUNT(choice->input->ids, int32_t);
     prompt->sampling.base.seed = choice->seed;
-    prompt->sampling.matcher = choice->matcher;
+    prompt->grammar = t->grammar;
     return QUERN_OK;
 }
 
 static QuernStatus submit(Task *t, QuernError *err) {
-    TRY(compile_constraint(t, err));
+    TRY(constrain(t, err));
     const size_t count = t->n_inputs * t->settings.n;
     t->choices = calloc(count, sizeof(*t->choices));
     Prompt *prompts = calloc(count, sizeof(*prompts));

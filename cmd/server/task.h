@@ -16,7 +16,6 @@ typedef struct Input {
 typedef struct Choice {
     const Input *input;
     uint64_t seed;
-    Matcher *matcher;
     Reply *reply;
     Timings timings;
     bool begun;       /* it has had an event before this one */
@@ -46,7 +45,9 @@ struct Task {
     bool listed; /* the request had a list of prompts, if only of one */
     Choice *choices;
     size_t n_choices;
-    Grammar *grammar; /* made from the settings, unless the route has set it */
+    json_t *call_schema; /* if set, the grammar allows a tool call, or with must_call only that */
+    bool must_call;
+    Grammar *grammar;
     Job *job;
 
     /* For OpenAI's routes. */

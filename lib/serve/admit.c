@@ -86,10 +86,29 @@ bool qn_fits(Scheduler *s, const Task *task) {
     return needed <= qn_prefixes_room(&s->prefixes);
 }
 
+QuernStatus qn_charge_matcher(Task *task) {
+    const Matcher *matcher = task->prompt.sampling.matcher;
+    const size_t size = matcher ? qn_matcher_bytes(matcher) : 0;
+    if (size <= task->matcher_bytes) return QUERN_OK;
+    TRY(qn_account_charge(task->prompt.account, size - task->matcher_bytes, &task->error));
+    task->matcher_bytes = size;
+    return QUERN_OK;
+}
+
+/* A sampler and a matcher can be large, so a task has them only from its start to its end. */
 static QuernStatus equip(Scheduler *s, Task *task) {
     if (task->started) return QUERN_OK;
     task->started = qn_seconds();
-    return qn_sampler_new(&task->sampler, s->info.vocab_size, &task->prompt.sampling, &task->error);
+    Prompt *p = &task->prompt;
+    if (p->grammar) TRY(qn_matcher_new(&p->sampling.matcher, p->grammar, &task->error));
+    TRY(qn_charge_matcher(task));
+    return qn_sampler_new(&task->sampler, s->info.vocab_size, &p->sampling, &task->error);
+}
+
+void qn_unequip(Task *task) {
+    quern_sampler_free(task->sampler);
+    qn_matcher_free(task->prompt.sampling.matcher);
+    qn_account_refund(task->prompt.account, task->matcher_bytes);
 }
 
 QuernStatus qn_seat(Scheduler *s, Task *task, int slot) {

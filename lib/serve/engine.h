@@ -65,6 +65,7 @@ struct Task {
     int32_t reached; /* its slot's length when it last lost that */
 
     QuernSampler *sampler;
+    size_t matcher_bytes; /* that its account was charged */
     TextStream stream;
     Timings timings;
     double started, first_token; /* 0 until then */
@@ -195,6 +196,12 @@ static inline bool is_crowded(const Scheduler *s, const Job *job) {
 
 /* Whether a task that waits has room in the cache. */
 bool qn_fits(Scheduler *s, const Task *task);
+
+/* Charges a task's account for what its matcher has grown by. */
+QuernStatus qn_charge_matcher(Task *task);
+
+/* Frees the sampler and the matcher of a task that has ended. */
+void qn_unequip(Task *task);
 
 /* Starts a task in an idle slot. */
 QuernStatus qn_seat(Scheduler *s, Task *task, int slot);

@@ -183,6 +183,7 @@ static QuernStatus take_prompt(const Scheduler *s, Task *task, const Prompt *giv
     Prompt *p = &task->prompt;
     *p = *given;
     p->sampling.vocab = s->params.vocab;
+    p->sampling.matcher = NULL;
     TRY(check_prompt(s, p, err));
     p->n_probs = MIN(p->n_probs, s->info.vocab_size);
     p->slot = (int32_t)((uint32_t)p->slot % s->info.slots);

@@ -42,6 +42,7 @@ static void show_text(Task *task, bool at_end) {
 QuernStatus qn_task_show(Scheduler *s, Task *task, const TokenOdds *odds) {
     Output *out = &task->out;
     const size_t odds_size = odds_bytes(task);
+    TRY(qn_charge_matcher(task));
     TRY(qn_account_charge(task->prompt.account, unread_bytes(task) + TEXT_BYTES, &task->error));
     pthread_mutex_lock(&s->lock);
     show_text(task, false);
@@ -75,7 +76,7 @@ void qn_task_end(Scheduler *s, Task *task, Finish finish) {
         qn_vacate(s, task);
     }
     s->n_ended++;
-    quern_sampler_free(task->sampler);
+    qn_unequip(task);
 
     pthread_mutex_lock(&s->lock);
     show_text(task, true);

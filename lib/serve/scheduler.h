@@ -12,6 +12,7 @@
 #include "run/sampler.h"
 #include "run/speculate.h"
 #include "serve/budget.h"
+#include "text/grammar.h"
 
 typedef struct Scheduler Scheduler;
 typedef struct Job Job;
@@ -85,7 +86,7 @@ typedef struct SlotState {
 /* Fills in one for each slot. Of another owner's it says only whether it is busy. */
 void qn_scheduler_slots(Scheduler *scheduler, int32_t owner, SlotState *slots);
 
-/* Submitting. A job is taken whole or not at all, and everything but a matcher is copied. Refusals:
+/* Submitting. A job is taken whole or not at all, and everything but a grammar is copied. Refusals:
  *
  *   QUERN_ERR_ARGUMENT     a bad field, or more than the queue or the budget could ever hold
  *   QUERN_ERR_FULL         a prompt or text is too long
@@ -98,9 +99,8 @@ typedef struct Prompt {
     int32_t n_predict; /* negative: until the text ends; 0 only warms the cache */
     int32_t owner;
 
-    /* Its `vocab` is filled in. Each prompt needs a matcher of its own, if any, which the engine
-     * uses until qn_job_close() returns. */
-    Sampling sampling;
+    Sampling sampling;      /* its `vocab` and `matcher` are filled in */
+    const Grammar *grammar; /* or NULL; it must outlast the job */
 
     const Text *stops; /* empty ones are ignored */
     size_t n_stops;
@@ -111,8 +111,8 @@ typedef struct Prompt {
      * wants tokens is waiting behind it. Prediction ends only once the text has a newline. */
     double max_prompt_seconds, max_predict_seconds;
 
-    /* Is charged for the copy and for results until they are read, if not NULL. It must outlast the
-     * job, and closing that refunds nothing. */
+    /* Is charged for the copy, for a matcher while it is in use and for results until they are
+     * read, if not NULL. It must outlast the job, and closing that refunds nothing. */
     Account *account;
 
     int32_t slot; /* taken modulo the number of slots */

@@ -43,6 +43,9 @@ QuernStatus qn_grammar_from_schema(Grammar **grammar, const Lexicon *lexicon, co
                                    const char *before, const char *after, QuernError *err);
 void qn_grammar_free(Grammar *grammar);
 
+/* The memory that it holds. */
+size_t qn_grammar_bytes(const Grammar *grammar);
+
 /* For grammars with several schemas in them, such as a choice of tools. The first appends whole
  * lines that define the rule `name`, and others whose names start with `name` and a dash. The
  * second appends a quoted literal; check the buffer's `failed` afterwards. */
@@ -55,6 +58,9 @@ typedef struct Matcher Matcher;
 
 QuernStatus qn_matcher_new(Matcher **matcher, const Grammar *grammar, QuernError *err);
 void qn_matcher_free(Matcher *matcher);
+
+/* The memory that it holds, which grows as it is used. */
+size_t qn_matcher_bytes(const Matcher *matcher);
 
 /* Goes back to the start, and forgets any failure. */
 void qn_matcher_reset(Matcher *matcher);

@@ -582,7 +582,7 @@ TEST(a_grammar_holds_under_speculation_and_its_failure_is_its_own) {
         prompts[i] = probe(ZEROS, 5, -1);
         prompts[i].sampling.base.seed = i;
         prompts[i].sampling.base.top_k = 2 * i;
-        assert_ok(qn_matcher_new(&prompts[i].sampling.matcher, grammar, &err));
+        prompts[i].grammar = grammar;
     }
     prompts[0].sampling.biases = &(LogitBias){TINY_Y, -INFINITY};
     prompts[0].sampling.n_biases = 1;
@@ -594,14 +594,14 @@ TEST(a_grammar_holds_under_speculation_and_its_failure_is_its_own) {
     finish_job(submit(s, prompts, N), results, N);
     assert_true(results[0].status == QUERN_ERR_ARGUMENT && results[0].size == 75);
     for (int i = 1; i < N; i++) {
-        qn_matcher_reset(prompts[i].sampling.matcher);
+        assert_ok(qn_matcher_new(&prompts[i].sampling.matcher, grammar, &err));
         decode_plainly(&plain, model, vocab, prompts[i]);
+        qn_matcher_free(prompts[i].sampling.matcher);
         assert_same(&results[i], &plain);
         assert_true(plain.finish == FINISH_EOS && plain.size == 76 && plain.text[75] == 'y');
         assert_true(results[i].timings.n_accepted > 0);
     }
     qn_scheduler_free(s);
-    for (int i = 0; i < N; i++) qn_matcher_free(prompts[i].sampling.matcher);
     qn_grammar_free(grammar);
     qn_lexicon_free(lexicon);
     quern_model_close(model);

@@ -185,9 +185,9 @@ static QuernStatus prune(Node *nodes, uint32_t count, QuernError *err) {
     return QUERN_OK;
 }
 
-static void find_classes(Grammar *g, uint32_t count) {
+static void find_classes(Grammar *g) {
     bool starts[257] = {[256] = true};
-    for (const Node *node = g->nodes; node < g->nodes + count; node++)
+    for (const Node *node = g->nodes; node < g->nodes + g->n_nodes; node++)
         if (node->kind == NODE_BYTE) starts[node->low] = starts[node->high + 1] = true;
     for (int byte = 0; byte < 256; byte++) {
         g->classes[byte] = g->n_classes;
@@ -204,14 +204,15 @@ static QuernStatus build(Grammar *g, const Syntax *syntax, QuernError *err) {
         patch(&c, FIRST_RULE + i, compile(&c, BUFFER_AT(syntax->rules, Rule, i).body, NODE_RETURN));
     g->start = call(&c, ROOT_RULE, NODE_ACCEPT);
     g->nodes = (Node *)c.nodes.data;
+    g->n_nodes = BUFFER_COUNT(c.nodes, Node);
     if (c.nodes.failed) return FAIL_MEMORY(err);
     if (c.full)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "needs more than %d nodes, which is the limit",
                     GRAMMAR_MAX_NODES);
-    TRY(prune(g->nodes, BUFFER_COUNT(c.nodes, Node), err));
+    TRY(prune(g->nodes, g->n_nodes, err));
     if (g->nodes[g->start].kind == NODE_FAIL)
         return FAIL(err, QUERN_ERR_FORMAT, "no text can satisfy it");
-    find_classes(g, BUFFER_COUNT(c.nodes, Node));
+    find_classes(g);
     return QUERN_OK;
 }
 
@@ -230,6 +231,10 @@ QuernStatus qn_grammar_new(Grammar **grammar, const Lexicon *lexicon, const char
     else
         *grammar = g;
     return status;
+}
+
+size_t qn_grammar_bytes(const Grammar *grammar) {
+    return sizeof(*grammar) + grammar->n_nodes * sizeof(Node);
 }
 
 void qn_grammar_free(Grammar *grammar) {

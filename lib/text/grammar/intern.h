@@ -35,6 +35,11 @@ static inline size_t interner_bytes(const Interner *in) {
     return in->keys.size + in->places.size + in->n_slots * sizeof(*in->slots);
 }
 
+/* With the room that it keeps after it is cleared. */
+static inline size_t interner_capacity(const Interner *in) {
+    return in->keys.capacity + in->places.capacity + in->n_slots * sizeof(*in->slots);
+}
+
 #define BUFFER_PUSH(buffer, type, ...) buffer_add(buffer, (type[]){__VA_ARGS__}, sizeof(type))
 #define BUFFER_AT(buffer, type, i) (((type *)(buffer).data)[i])
 

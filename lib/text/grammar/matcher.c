@@ -273,6 +273,11 @@ bool qn_matcher_is_complete(const Matcher *m) {
     return m->state != STATE_DEAD && accepts(&m->states, m->state);
 }
 
+size_t qn_matcher_bytes(const Matcher *m) {
+    return sizeof(*m) + qn_states_capacity(&m->states) + interner_capacity(&m->masked) +
+           interner_capacity(&m->proof) + m->masks.capacity + m->last_sliced.capacity;
+}
+
 static void free_parts(Matcher *m) {
     qn_states_free(&m->states);
     qn_intern_free(&m->masked);

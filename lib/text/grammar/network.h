@@ -26,7 +26,7 @@ typedef struct Node {
 struct Grammar {
     const Lexicon *lexicon;
     Node *nodes;
-    uint32_t start, n_rules;
+    uint32_t start, n_nodes, n_rules;
 
     /* Runs of bytes that no node tells apart. */
     uint32_t n_classes;

@@ -139,6 +139,13 @@ size_t qn_states_bytes(const States *s) {
            interner_bytes(&s->agenda) + s->moves.size + s->closures.size + s->owner_bytes;
 }
 
+size_t qn_states_capacity(const States *s) {
+    return interner_capacity(&s->sets) + interner_capacity(&s->stacks) +
+           interner_capacity(&s->kernels) + interner_capacity(&s->agenda) + s->moves.capacity +
+           s->closures.capacity + s->seeds.capacity + s->calls.capacity + s->sorted.capacity +
+           s->found.capacity + s->queue.capacity + s->grammar->n_rules * sizeof(Prediction);
+}
+
 static bool is_well(States *s) {
     if (s->sets.failed || s->moves.failed || s->stacks.failed || s->kernels.failed ||
         s->closures.failed || s->seeds.failed || s->agenda.failed || s->calls.failed ||

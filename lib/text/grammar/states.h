@@ -41,7 +41,9 @@ void qn_states_init(States *s, const Grammar *grammar);
 State qn_states_forget(States *s, State state);
 void qn_states_free(States *s);
 
+/* What it remembers, and all that it has allocated. */
 size_t qn_states_bytes(const States *s);
+size_t qn_states_capacity(const States *s);
 
 /* The state of all that follows from the seeds, which it uses up. */
 State qn_states_close(States *s);
