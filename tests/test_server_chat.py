@@ -119,7 +119,8 @@ def test_a_model_that_reasons_and_calls_tools(tmp_path):
 def test_a_call_that_does_not_fit_a_strict_tool_is_content(tmp_path):
     arguments = {"b": [1, {"c": None}], "a": 2.0}
     call = json.dumps({"name": "f", "arguments": arguments})
-    tags = '<function=f><parameter=b>[1, {"c": null}]</parameter><parameter=a>2.0</parameter></function>'
+    values = '<parameter=b>[1, {"c": null}]</parameter><parameter=a>2.0</parameter>'
+    tags = f"<function=f>{values}</function>"
 
     def member(name, schema, **more):
         return {"properties": {name: schema}} | more

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from checkpoint import Checkpoint
 from conftest import SANITIZED
 from encoder import Encoder, words
 from gpu import GPU, opened
@@ -39,6 +40,23 @@ def test_others_are_answered_beside_a_request_that_never_ends(folder, large, slo
             server.await_load(min(n, slots), n - min(n, slots))
             assert [server.complete(p, cache_prompt=False)["tokens"] for p in prompts] == expected
             assert server.metric("finished_total") == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "cached"),
+    [("llama", True), ("llama", False), ("gemma3_text", True), ("qwen3_5_text", True)],
+)
+def test_a_paused_prompt_reads_no_token_twice(tmp_path, kind, cached):
+    model = Checkpoint(kind, max_position_embeddings=LONG).save(tmp_path)
+    length = 5000
+    with Server(model, "-c", 2 * length, "-np", 1) as server, ThreadPoolExecutor(1) as pool:
+        long = pool.submit(server.complete, "b" * length, 1, cache_prompt=cached)
+        others = []
+        while not long.done():  # each borrows a little from the cache of the one before
+            others.append(server.complete(f"hi {len(others) % 10}" * 20, 1))
+        assert (long.result()["tokens_cached"], long.result()["timings"]["prompt_n"]) == (0, length)
+        theirs = sum(other["timings"]["prompt_n"] for other in others)
+        assert server.metric("prompt_tokens_total") == length + theirs
 
 
 def test_a_large_text_is_refused_before_it_is_tokenized(folder):

@@ -36,12 +36,15 @@ static Task *find_leader(const Scheduler *s, const Task *task, int32_t have, int
 }
 
 /* After a slot has taken what the cache had for it. */
-static void plan_reading(Scheduler *s, Task *task, Match match, int32_t had) {
+static void plan_reading(Scheduler *s, Task *task, Match match) {
     const int32_t length = length_of(s, task);
     qn_sequence_expect(s->ctx, task->slot, task->text.count);
     if (!task->first_token) {
-        task->timings.n_cached += length - had;
-        s->stats.cached_tokens += length - had;
+        /* What it read itself before a pause does not count as cached. */
+        Timings *t = &task->timings;
+        t->n_prompt = MIN(t->n_prompt, length);
+        s->stats.cached_tokens += MAX(length - t->n_prompt - t->n_cached, 0);
+        t->n_cached = length - t->n_prompt;
     }
     task->leader = task->prompt.cold ? NULL : find_leader(s, task, length, &task->n_shared);
     task->fork = match.common >= LEAST_SHARED && length < match.common / 2 ? match.common : 0;
@@ -52,10 +55,9 @@ void qn_catch_up(Scheduler *s) {
         Task *task = s->running[i];
         if (!task->n_shared || (task->leader && length_of(s, task->leader) < task->n_shared))
             continue;
-        const int32_t had = length_of(s, task);
         const Match match = qn_prefixes_match(&s->prefixes, reusable(task), false);
-        if (match.length > had) qn_prefixes_adopt(&s->prefixes, task->slot, match);
-        plan_reading(s, task, match, had);
+        if (match.length > length_of(s, task)) qn_prefixes_adopt(&s->prefixes, task->slot, match);
+        plan_reading(s, task, match);
     }
 }
 
@@ -100,6 +102,7 @@ static QuernStatus equip(Scheduler *s, Task *task) {
     if (task->started) return QUERN_OK;
     task->started = qn_seconds();
     Prompt *p = &task->prompt;
+    TRY(qn_account_charge(p->account, 0, &task->error)); /* a refused job costs no more work */
     if (p->grammar) TRY(qn_matcher_new(&p->sampling.matcher, p->grammar, &task->error));
     TRY(qn_charge_matcher(task));
     return qn_sampler_new(&task->sampler, s->info.vocab_size, &p->sampling, &task->error);
@@ -117,8 +120,10 @@ QuernStatus qn_seat(Scheduler *s, Task *task, int slot) {
     if (!ids) return FAIL_MEMORY(&task->error);
     task->text.ids = ids;
 
-    const Match match = task->prompt.cold ? (Match){.seq = -1}
-                                          : qn_prefixes_match(&s->prefixes, reusable(task), false);
+    /* Even a cold task goes on from where it paused. */
+    Tokens sought = reusable(task);
+    if (task->prompt.cold) sought.count = MIN(sought.count, task->reached);
+    const Match match = qn_prefixes_match(&s->prefixes, sought, false);
     qn_prefixes_claim(&s->prefixes, slot, task->text, match);
     task->slot = slot;
     int at = s->n_running++;
@@ -126,7 +131,7 @@ QuernStatus qn_seat(Scheduler *s, Task *task, int slot) {
         s->running[at] = s->running[at - 1];
     s->running[at] = task;
     task->job->n_running++;
-    plan_reading(s, task, match, 0);
+    plan_reading(s, task, match);
 
     /* A turn brings at least as much that is new as it has to compute again. */
     const int32_t lost = MAX(task->reached - length_of(s, task), 0);
@@ -160,7 +165,6 @@ void qn_unseat(Scheduler *s, Task *task) {
     int32_t *ids = qn_copy_ids(task->text.ids, task->text.count);
     if (!ids) quern_sequence_drop(s->ctx, task->slot);
     leave(s, task, ids);
-    if (!task->first_token) task->timings.n_cached = task->timings.n_prompt = 0;
 }
 
 bool qn_make_room(Scheduler *s) {

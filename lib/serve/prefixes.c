@@ -114,13 +114,14 @@ void qn_prefixes_refresh(Prefixes *p, Tokens text) {
     touch(p, qn_prefixes_match(p, text, false));
 }
 
-/* Moves a slot's text to the oldest spare, unless that is newer or is `needed`. */
+/* Moves a slot's text to the oldest spare other than `needed`, unless that is newer. */
 static void set_aside(Prefixes *p, int slot, int needed) {
     if (p->forgets || !held(p, slot).count) return;
-    const int spare = oldest_idle(p, p->n_slots, p->n_sequences, true);
     const uint64_t used = p->holdings[slot].used;
-    if (spare != needed && p->holdings[spare].used < used)
-        copy_to_spare(p, spare, slot, (Holding){.used = used});
+    int oldest = slot;
+    for (int spare = p->n_slots; spare < p->n_sequences; spare++)
+        if (spare != needed && p->holdings[spare].used < p->holdings[oldest].used) oldest = spare;
+    if (oldest != slot) copy_to_spare(p, oldest, slot, (Holding){.used = used});
 }
 
 void qn_prefixes_adopt(Prefixes *p, int slot, Match match) {
