@@ -5,6 +5,7 @@ QUERN_TEST_DATA    outside test data
 QUERN_TEST_MODELS  set to 1 to let tests download real models
 QUERN_NO_SKIPS     set to 1 to fail, not skip, where an oracle, a model or the data is missing
 QUERN_TEST_FULL    set to 1 for the long forms of some tests
+QUERN_TEST_WORK    a folder in which to keep the quantized real models between runs
 """
 
 import fnmatch

@@ -87,6 +87,7 @@ static QuernStatus add_key_lines(Access *access, Text rest, QuernError *err) {
 }
 
 QuernStatus access_read_keys(Access *access, const char *path, QuernError *err) {
+    if (!*path) return FAIL(err, QUERN_ERR_ARGUMENT, "the name of the API key file is empty");
     TextInput input;
     TRY(input_open(&input, path, err));
     char *text = NULL;

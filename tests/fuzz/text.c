@@ -67,7 +67,11 @@ void fuzz_template(Text input) {
         "{\"messages\": [{\"role\": \"user\", \"content\": \" a<|endoftext|>\\u00e9\"},"
         "{\"role\": \"assistant\", \"content\": null, \"tool_calls\": [{\"function\":"
         "{\"name\": \"f\", \"arguments\": \"{\\\"x\\\": [1, 2.5]}\"}}]}],"
-        "\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"f\"}}]}";
+        "\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"f\", \"strict\": true,"
+        "\"parameters\": {\"required\": [\"x\"], \"additionalProperties\": false, \"properties\": "
+        "{\"x\":"
+        "{\"anyOf\": [{\"$ref\": \"#\"}, {\"enum\": [[1], {}]}, {\"items\": {\"minimum\": "
+        "1}}]}}}}}]}";
     Chat *chat = NULL;
     if (!OK(qn_chat_open(&chat, small_vocab(), take_part(&input), &err))) return;
     if (!input.size) input = (Text){usual, sizeof(usual) - 1};
