@@ -8,8 +8,8 @@
 #include "common/flags.h"
 #include "common/json_out.h"
 #include "common/outputs.h"
-#include "model/export.h"
-#include "model/recipe.h"
+#include "export/export.h"
+#include "recipe/recipe.h"
 
 static const char *pattern, *type_name, *model_name;
 static char output[PATH_MAX]; /* the pattern, filled in */

@@ -1,5 +1,8 @@
 lib_sources = []
-foreach part : ['base', 'format', 'quant', 'text', 'graph', 'model', 'run', 'serve', 'study']
+foreach part : [
+  'base', 'chat', 'export', 'format', 'generate', 'grammar', 'graph', 'hub', 'jinja', 'model', 'quant',
+  'recipe', 'run', 'sample', 'serve', 'study', 'tokenizer',
+]
   subdir(part)
 endforeach
 

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "text/chat_internal.h"
+#include "chat/internal.h"
 
 static json_t *failure(const QuernError *err) {
     return json_pack("{si ss}", "status", err->status, "error", err->message);

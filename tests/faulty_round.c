@@ -1,6 +1,6 @@
 /* Linked into a copy of quern-speculative, whose fourth new token it spoils for --verify to find.
  */
-#include "run/speculate.h"
+#include "generate/speculate.h"
 
 typedef QuernStatus Round(Speculator *speculator, Turn *turns, int n_turns, QuernError *err);
 

@@ -8,8 +8,8 @@
 #include <stdlib.h>
 
 #include "base/math.h"
-#include "text/encode.h"
-#include "text/grammar.h"
+#include "grammar/grammar.h"
+#include "tokenizer/encode.h"
 
 enum { MAX_WALK = 400 };
 

@@ -67,7 +67,7 @@ def test_a_vocabulary_needs_no_weights(hub):
 
 
 def test_every_file_that_the_converter_names_is_fetched(hub):
-    sources = [*(ROOT / "lib/text").rglob("*.c"), *(ROOT / "lib/model").rglob("*.c")]
+    sources = [*(ROOT / "lib/tokenizer").rglob("*.c"), *(ROOT / "lib/model").rglob("*.c")]
     text = "".join(path.read_text() for path in sources)
     names = set(re.findall(r'"(?:%s/)?(\w+\.(?:json|jinja|txt)|\w+(?:izer|piece)\.model)"', text))
     assert {"generation_config.json", "chat_template.jinja", "spiece.model"} <= names

@@ -1,23 +1,37 @@
-"""The shape of the source and of the binaries, as docs/architecture.md gives it."""
+"""The shape of the source and of the binaries."""
 
 import re
 import subprocess
-from itertools import pairwise
 
 import pytest
 from conftest import BUILD, ROOT, SANITIZED
 
-PAGE = (ROOT / "docs/architecture.md").read_text()
-LEVELS = [level.split(", ") for level in re.search(r"`(cmd →[^`]+)`", PAGE)[1].split(" → ")]
+# What each part may include, beside itself and all that those may.
+USES = {
+    "base": [],
+    "quant": ["base"],
+    "format": ["quant"],
+    "graph": ["quant"],
+    "backends": ["graph"],
+    "hub": ["format"],
+    "recipe": ["format"],
+    "tokenizer": ["format"],
+    "grammar": ["tokenizer"],
+    "jinja": ["tokenizer"],
+    "chat": ["jinja"],
+    "sample": ["grammar"],
+    "model": ["graph", "recipe", "tokenizer"],
+    "export": ["model"],
+    "run": ["model"],
+    "generate": ["run", "sample"],
+    "serve": ["generate"],
+    "study": ["export", "run"],
+    "cmd": ["chat", "hub", "serve", "study"],
+}
 
 
-def below():
-    """For each part, those that it may include."""
-    allowed = {part: {part} for level in LEVELS for part in level}
-    for upper, lower in reversed(list(pairwise(LEVELS))):
-        for part in upper:
-            allowed[part].update(*(allowed[other] for other in lower))
-    return allowed | {"backends": {"backends", "graph", "quant", "base"}}
+def below(part):
+    return {part}.union(*map(below, USES[part]))
 
 
 def part_of(path):
@@ -26,13 +40,13 @@ def part_of(path):
 
 
 def test_includes_point_one_way():
-    allowed, wrong, seen = below(), [], 0
+    wrong, seen = [], 0
     for path in (p for top in ["lib", "cmd", "backends"] for p in (ROOT / top).rglob("*.[ch]*")):
         for name in re.findall(r'^#include "(.+?)"', path.read_text(), re.M):
             places = [folder / name for folder in [path.parent, ROOT / "lib", ROOT / "cmd", ROOT]]
             for header in [place for place in places if place.exists()][:1]:
                 seen += 1
-                if part_of(header) not in allowed[part_of(path)]:
+                if part_of(header) not in below(part_of(path)):
                     wrong.append(f"{path.relative_to(ROOT)} includes {name}")
     assert seen > 500 and not wrong
 

@@ -162,7 +162,7 @@ def over_characters():
 
 
 def pre_names():
-    source = (ROOT / "lib/text/patterns.c").read_text()
+    source = (ROOT / "lib/tokenizer/patterns.c").read_text()
     rows = re.findall(r'\{((?:"[^"]+"\s*)+),\s*\{PATTERN', source[source.index("qn_pres[]") :])
     return sorted({name for row in rows for name in row.replace('"', " ").split()})
 

@@ -11,7 +11,7 @@
 #include "base/output.h"
 #include "common/flags.h"
 #include "common/outputs.h"
-#include "model/source.h"
+#include "model/source/source.h"
 #include "settings.h"
 
 /* The lock covers all output, which the thread that waits for signals may have to finish. */

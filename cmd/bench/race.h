@@ -3,7 +3,7 @@
 #pragma once
 
 #include "engine.h"
-#include "run/speculate.h"
+#include "generate/speculate.h"
 
 typedef struct Race {
     int64_t n_tokens; /* after the first, which the prompt's pass yields */

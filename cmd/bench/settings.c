@@ -5,7 +5,7 @@
 #include "base/pool.h"
 #include "cmd/bench/commit.h"
 #include "common/flags.h"
-#include "model/source.h"
+#include "model/source/source.h"
 #include "quant/presets.h"
 #include "sheet.h"
 

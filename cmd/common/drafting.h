@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 #include "common/input.h"
-#include "run/speculate.h"
+#include "generate/speculate.h"
 
 /* Refuses a draft model that lacks the target's vocabulary. */
 QuernStatus check_draft_model(const char *path, const QuernVocab *target, QuernError *err);

@@ -1,7 +1,7 @@
 /* -m and -hf, for a tool that wants something other than any model that can run. */
 #pragma once
 
-#include "format/hub.h"
+#include "hub/hub.h"
 
 /* As find_model() and fetch_model(). They fill in the progress and the warnings. */
 int find_model_as(const char **path, HubParams params);

@@ -5,7 +5,7 @@
 #include "base/pool.h"
 #include "common/fetch.h"
 #include "common/flags.h"
-#include "model/source.h"
+#include "model/source/source.h"
 
 static const char *model_path, *hub_spec;
 static char *fetched_path;

@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "format/npy.h"
 #include "run/context.h"
-#include "run/sampler.h"
+#include "sample/sampler.h"
 
 /* With --logits, batches shrink until one's logits fit in this. */
 enum { MAX_LOGIT_BYTES = 32 << 20, MAX_LOGIT_ROWS = 512 };

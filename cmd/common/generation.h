@@ -3,13 +3,13 @@
 #pragma once
 
 #include "base/output.h"
+#include "chat/chat.h"
 #include "common/flags.h"
 #include "common/input.h"
 #include "common/json_out.h"
-#include "model/source.h"
-#include "text/chat.h"
-#include "text/grammar.h"
-#include "text/stream.h"
+#include "generate/stream.h"
+#include "grammar/grammar.h"
+#include "model/source/source.h"
 
 /* The model, the prompt, the sampler and the engine. */
 extern const Option generation_options[];

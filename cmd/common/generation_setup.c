@@ -11,7 +11,7 @@
 #include "common/outputs.h"
 #include "model/embedding.h"
 #include "run/context.h"
-#include "run/sampler.h"
+#include "sample/sampler.h"
 
 static const GenerationFlags *const flags = &generation_flags;
 

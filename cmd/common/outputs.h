@@ -1,9 +1,9 @@
 /* Keeping a tool's output off the files that its model is read from. */
 #pragma once
 
+#include "base/buffer.h"
 #include "base/output.h"
-#include "model/source.h"
-#include "text/buffer.h"
+#include "model/source/source.h"
 
 /* Whether it is standard output, a pipe or a device, rather than a file that appears at the end. */
 bool names_stream(const char *path);

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "common/generation.h"
-#include "run/sampler.h"
+#include "sample/sampler.h"
 
 #define PREFIX "general.sampling."
 

@@ -1,8 +1,8 @@
 /* The lines of a text, as they arrive. */
 #pragma once
 
+#include "base/buffer.h"
 #include "common/input.h"
-#include "text/buffer.h"
 
 typedef struct Lines {
     TextInput input;

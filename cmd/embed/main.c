@@ -7,7 +7,7 @@
 #include "flags.h"
 #include "job.h"
 #include "run/model.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 static const EmbedFlags *const flags = &embed_flags;
 

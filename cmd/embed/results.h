@@ -1,9 +1,9 @@
 /* Where vectors and scores go: JSON lines, all or the best, or one array in a .npy file. */
 #pragma once
 
+#include "base/buffer.h"
 #include "base/output.h"
 #include "run/embed.h"
-#include "text/buffer.h"
 
 typedef struct Results {
     OutputFile *file;

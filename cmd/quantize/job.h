@@ -3,8 +3,8 @@
 
 #include "base/output.h"
 #include "common/flags.h"
-#include "model/export.h"
-#include "model/recipe.h"
+#include "export/export.h"
+#include "recipe/recipe.h"
 
 #define PRESETS                                                                                    \
     "Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q5_1, Q5_0, Q4_K_M, Q4_K_S, Q4_1, Q4_0, IQ4_NL, IQ4_XS, "         \

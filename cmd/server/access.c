@@ -6,7 +6,7 @@
 #include <strings.h>
 
 #include "common/input.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 enum { KEY_BYTES = MAX_KEY_SIZE + 1, MAX_KEY_FILE = 1 << 20, MAX_NAME = 256 };
 

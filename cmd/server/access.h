@@ -1,8 +1,8 @@
 /* Who may call: API keys, and the names that keep web pages out. */
 #pragma once
 
+#include "base/buffer.h"
 #include "common/tool.h"
-#include "text/buffer.h"
 
 enum { MAX_KEY_SIZE = 512, NO_KEY = -1 };
 

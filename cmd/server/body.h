@@ -3,7 +3,7 @@
 
 #include "common/json_out.h"
 #include "format/json.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 enum { MAX_NESTING = 64, MAX_VALUES = 1 << 20 };
 

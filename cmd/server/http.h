@@ -5,8 +5,8 @@
 #include <jansson.h>
 
 #include "access.h"
+#include "base/buffer.h"
 #include "serve/budget.h"
-#include "text/buffer.h"
 
 typedef struct Http Http;
 typedef struct Request Request;

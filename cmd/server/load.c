@@ -5,7 +5,7 @@
 #include "common/generation.h"
 #include "run/context.h"
 #include "server.h"
-#include "text/encode.h"
+#include "tokenizer/encode.h"
 
 enum { DEFAULT_SLOTS = 8, MAX_TEMPLATE_BYTES = 1 << 20 };
 

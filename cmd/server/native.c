@@ -1,8 +1,8 @@
 /* /completion and /infill, in llama.cpp's words. */
 #include <stdlib.h>
 
+#include "generate/infill.h"
 #include "task.h"
-#include "text/infill.h"
 
 static const char *stop_type(Finish finish) {
     return finish == FINISH_EOS ? "eos" : finish == FINISH_STOP ? "word" : "limit";

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
+#include "generate/infill.h"
 #include "task.h"
-#include "text/infill.h"
-#include "text/unicode.h"
+#include "tokenizer/unicode.h"
 
 enum { ID_LETTERS = 24 };
 

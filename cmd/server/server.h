@@ -4,11 +4,11 @@
 #include <time.h>
 
 #include "body.h"
+#include "chat/chat.h"
 #include "common/json_out.h"
+#include "grammar/grammar.h"
 #include "http.h"
 #include "serve/scheduler.h"
-#include "text/chat.h"
-#include "text/grammar.h"
 
 enum {
     MAX_CHOICES = 256,     /* prompts in a request, times n */

@@ -4,7 +4,7 @@
 #include "common/flags.h"
 #include "run/model.h"
 #include "settings.h"
-#include "text/encode.h"
+#include "tokenizer/encode.h"
 
 QuernStatus get_health(Request *r, QuernError *err) {
     if (qn_scheduler_health(server.scheduler, NULL))

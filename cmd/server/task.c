@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "generate/infill.h"
 #include "memory.h"
-#include "text/infill.h"
 
 static void release(void *state) {
     Task *t = state;

@@ -3,7 +3,7 @@
 
 #include "format/json.h"
 #include "server.h"
-#include "text/length.h"
+#include "tokenizer/length.h"
 
 bool is_prompt_list(const json_t *value) {
     for (size_t i = 0; i < json_array_size(value); i++)

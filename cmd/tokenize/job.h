@@ -1,11 +1,11 @@
 /* What quern-tokenize was asked to do, and the parts that do it. */
 #pragma once
 
+#include "base/buffer.h"
 #include "common/input.h"
 #include "common/report.h"
-#include "text/buffer.h"
-#include "text/encode.h"
-#include "text/tokens.h"
+#include "tokenizer/encode.h"
+#include "tokenizer/tokens.h"
 
 typedef enum Layout {
     LAYOUT_PIECES,

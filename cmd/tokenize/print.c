@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "common/json_out.h"
-#include "text/unicode.h"
 #include "tokenize/job.h"
+#include "tokenizer/unicode.h"
 
 static void put(Buffer *out, const char *text) {
     buffer_add(out, text, strlen(text));

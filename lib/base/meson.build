@@ -1,3 +1,11 @@
 lib_sources += files(
-  'error.c', 'file.c', 'math.c', 'output.c', 'pages.c', 'pool.c', 'system.c', 'version.c',
+  'buffer.c',
+  'error.c',
+  'file.c',
+  'math.c',
+  'output.c',
+  'pages.c',
+  'pool.c',
+  'system.c',
+  'version.c',
 )

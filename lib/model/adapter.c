@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "model/family.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 enum { MAX_RANK = 4096, SUFFIX = sizeof(".lora_a") - 1 };
 

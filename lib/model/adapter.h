@@ -1,7 +1,7 @@
 /* LoRA adapters, as llama.cpp's convert_lora_to_gguf.py writes them. */
 #pragma once
 
-#include "model/source.h"
+#include "model/source/source.h"
 
 /* Opens an adapter, checks it against the model, and adds it to a graph that has no ops yet. The
  * graph's new weights point into `file`; close that even on failure. */

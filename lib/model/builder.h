@@ -3,7 +3,7 @@
 #pragma once
 
 #include "model/family.h"
-#include "model/source.h"
+#include "model/source/source.h"
 
 struct Builder {
     Graph *g;

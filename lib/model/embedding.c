@@ -5,8 +5,8 @@
 #include <sys/stat.h>
 
 #include "model/family.h"
-#include "model/maker.h"
-#include "text/fields.h"
+#include "model/source/maker.h"
+#include "tokenizer/fields.h"
 
 const char *const qn_pooling_names[] = {"none", "mean", "cls", "last", "rank", NULL};
 

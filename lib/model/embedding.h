@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "model/source.h"
+#include "model/source/source.h"
 
 /* GGUF's numbering. */
 typedef enum PoolingType {

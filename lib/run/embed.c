@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/buffer.h"
 #include "base/math.h"
 #include "run/context.h"
-#include "text/buffer.h"
-#include "text/encode.h"
-#include "text/tokens.h"
+#include "tokenizer/encode.h"
+#include "tokenizer/tokens.h"
 
 enum { DEFAULT_ROWS = 512 };
 

@@ -1,7 +1,7 @@
 /* A model on its devices: what the tools and contexts need beyond quern.h. */
 #pragma once
 
-#include "model/source.h"
+#include "model/source/source.h"
 #include "run/placement.h"
 
 /* Takes over `source`, even on failure. */

@@ -2,10 +2,10 @@
 #include <stdlib.h>
 #include <zlib.h>
 
+#include "base/buffer.h"
 #include "base/math.h"
 #include "run/state_file.h"
-#include "text/buffer.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 enum { CHUNK_BYTES = 1 << 20 };
 

@@ -8,12 +8,12 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "base/buffer.h"
 #include "base/output.h"
+#include "generate/stream.h"
 #include "run/state_file.h"
 #include "serve/prefixes.h"
 #include "serve/scheduler.h"
-#include "text/buffer.h"
-#include "text/stream.h"
 
 typedef enum TaskKind { TASK_PROMPT, TASK_TEXT, TASK_SAVE, TASK_RESTORE, TASK_ERASE } TaskKind;
 

@@ -8,11 +8,11 @@
  * another, shown to it, saved by it or erased by it. */
 #pragma once
 
+#include "generate/speculate.h"
+#include "grammar/grammar.h"
 #include "run/embed.h"
-#include "run/sampler.h"
-#include "run/speculate.h"
+#include "sample/sampler.h"
 #include "serve/budget.h"
-#include "text/grammar.h"
 
 typedef struct Scheduler Scheduler;
 typedef struct Job Job;

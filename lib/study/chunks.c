@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "text/vocab.h"
+#include "tokenizer/vocab.h"
 
 int32_t qn_opening_token(const QuernVocab *vocab) {
     return vocab->before.count ? vocab->before.ids[0] : -1;

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "model/recipe.h"
+#include "recipe/recipe.h"
 #include "study/inputs.h"
 
 typedef struct Gathering {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/imatrix.h"
-#include "model/source.h"
+#include "model/source/source.h"
 #include "study/chunks.h"
 
 typedef struct ImportanceParams {

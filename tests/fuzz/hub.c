@@ -1,8 +1,8 @@
 /* What the hub client reads itself: a path from the environment, and a repository's names. */
 #include <stdlib.h>
 
-#include "format/hub_internal.h"
 #include "fuzz.h"
+#include "hub/internal.h"
 
 static QuernError err;
 

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "chat/chat.h"
 #include "fuzz.h"
-#include "text/chat.h"
-#include "text/grammar.h"
+#include "grammar/grammar.h"
 
 static QuernError err;
 

@@ -1,10 +1,10 @@
 /* What the JSON of test_chat.py cannot carry: threads, and text that is not UTF-8. */
 #include <pthread.h>
 
+#include "chat/chat.h"
+#include "grammar/grammar.h"
 #include "scratch.h"
-#include "text/chat.h"
-#include "text/fields.h"
-#include "text/grammar.h"
+#include "tokenizer/fields.h"
 
 static const char tokenizer[] =
     "{\"added_tokens\": [{\"id\": 2, \"content\": \"<s>\", \"special\": true}],"

@@ -6,7 +6,7 @@
 
 #include "check.h"
 #include "model/family.h"
-#include "model/source.h"
+#include "model/source/source.h"
 #include "quant/presets.h"
 
 static int64_t count_weights(const Gguf *gguf) {

@@ -1,9 +1,9 @@
 /* What the sampler does beyond quern.h, and the odds of a step. */
 #include <math.h>
 
-#include "run/sampler.h"
+#include "grammar/grammar.h"
+#include "sample/sampler.h"
 #include "scratch.h"
-#include "text/grammar.h"
 #include "tiny.h"
 
 enum { VOCAB = 700, HISTORY = 60, TINY_VOCAB = 20 };

@@ -2,9 +2,9 @@
 #include <sched.h>
 #include <semaphore.h>
 
+#include "grammar/grammar.h"
 #include "serve/engine.h"
 #include "served.h"
-#include "text/grammar.h"
 
 #define EACH_MODEL(model)                                                                          \
     for (int kinds = FULL; kinds <= MIXED && ((model) = model_of_kind(kinds));                     \

@@ -1,7 +1,7 @@
 /* Speculation on several sequences of one context, and the drafters on their own. */
 #include <string.h>
 
-#include "run/drafter.h"
+#include "generate/drafter.h"
 #include "stateful.h"
 
 enum { SEQUENCES = 3, LENGTH = 130, PROMPT = 9 };

@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "check.h"
-#include "text/convert.h"
-#include "text/encode.h"
-#include "text/vocab.h"
+#include "tokenizer/convert/convert.h"
+#include "tokenizer/encode.h"
+#include "tokenizer/vocab.h"
 
 static const char *const alphabet[] = {
     "a",

@@ -4,7 +4,7 @@
 
 #include "check.h"
 #include "model/family.h"
-#include "text/keys.h"
+#include "tokenizer/keys.h"
 
 /* The bytes make "é" and "中" only in the right order. */
 static const char *const TINY_TOKENS[] = {

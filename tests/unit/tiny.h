@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/gguf_write.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 enum { TINY_EOS = 2, TINY_A, TINY_B, TINY_C, TINY_AB, TINY_ABC, TINY_X = 10, TINY_Y };
 

@@ -1,5 +1,5 @@
 /* The choice of draft lengths, on a simulated machine whose costs and odds are known. */
-#include "run/tuner.h"
+#include "generate/tuner.h"
 
 #include <math.h>
 

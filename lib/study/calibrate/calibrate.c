@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "model/maker.h"
+#include "model/source/maker.h"
 #include "study/calibrate/balance.h"
 #include "study/calibrate/blas.h"
 #include "study/calibrate/internal.h"

@@ -6,11 +6,11 @@
 #include <zlib.h>
 
 #include "format/json.h"
-#include "model/maker.h"
+#include "model/source/maker.h"
 #include "study/calibrate/balance.h"
 #include "study/calibrate/internal.h"
-#include "text/fields.h"
-#include "text/keys.h"
+#include "tokenizer/fields.h"
+#include "tokenizer/keys.h"
 
 enum { READ_BYTES = 1 << 20 };
 

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 
 #include "study/check/reference.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 void qn_check_begin(Check *c, Stage stage) {
     c->stage = stage;

@@ -7,7 +7,7 @@
 #include "model/embedding.h"
 #include "model/family.h"
 #include "study/check/stages.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 #define ARCHITECTURE "general.architecture"
 #define SAMPLING "general.sampling."

@@ -1,7 +1,7 @@
 #include <stdlib.h>
 
 #include "study/check/reference.h"
-#include "text/vocab.h"
+#include "tokenizer/vocab.h"
 
 enum { USUAL_LENGTH = 512 };
 

@@ -8,7 +8,7 @@
 #include "base/half.h"
 #include "format/npz.h"
 #include "study/check/tolerance.h"
-#include "text/tokens.h"
+#include "tokenizer/tokens.h"
 
 typedef enum Kind { TOKENS, LOGITS, STATES } Kind;
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "model/source.h"
+#include "model/source/source.h"
 #include "study/check/check.h"
 
 typedef struct Check {

@@ -9,7 +9,7 @@
 #include "base/math.h"
 #include "model/embedding.h"
 #include "study/check/stages.h"
-#include "text/vocab.h"
+#include "tokenizer/vocab.h"
 
 #define TEMPLATE_KEY "tokenizer.chat_template"
 

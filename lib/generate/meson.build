@@ -1,0 +1,9 @@
+lib_sources += files(
+  'draft_lookup.c',
+  'draft_model.c',
+  'draft_vocab.c',
+  'infill.c',
+  'speculate.c',
+  'stream.c',
+  'tuner.c',
+)

@@ -1,0 +1,18 @@
+lib_sources += files(
+  'access.c',
+  'builtins.c',
+  'evaluate.c',
+  'execute.c',
+  'expression.c',
+  'filters.c',
+  'format.c',
+  'letters.c',
+  'lexer.c',
+  'lists.c',
+  'operators.c',
+  'print.c',
+  'run.c',
+  'statement.c',
+  'strings.c',
+  'value.c',
+)

@@ -1,0 +1,380 @@
+/* A Hugging Face folder, seen as the GGUF that it converts to. Opening it only matches tensors to
+ * the family's rows. */
+#include <fnmatch.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "format/json.h"
+#include "model/param.h"
+#include "model/source/maker.h"
+#include "model/source/origin.h"
+#include "quant/presets.h"
+#include "tokenizer/convert/convert.h"
+
+typedef struct Checkpoint {
+    Maker maker;
+    Hyper hyper;
+    Safetensors set;
+    bool *claimed; /* for each of the set's tensors */
+    Origin *origins;
+    size_t n_origins;
+} Checkpoint;
+
+static const uint8_t *mapped_tensor(const Maker *maker, const GgufTensor *t, size_t index) {
+    return qn_origin_mapped(&((const Checkpoint *)maker)->origins[index], t);
+}
+
+static void read_tensor(const Maker *maker, const GgufTensor *t, size_t index, int64_t first_row,
+                        int64_t n_rows, uint8_t *out) {
+    const Checkpoint *c = (const Checkpoint *)maker;
+    qn_origin_read(&c->origins[index], &c->hyper, t, first_row, n_rows, out);
+}
+
+static void free_checkpoint(Maker *maker) {
+    Checkpoint *c = (Checkpoint *)maker;
+    for (size_t i = 0; i < c->n_origins; i++) {
+        free(c->origins[i].pieces);
+        free(c->origins[i].computed);
+    }
+    qn_safetensors_close(&c->set);
+    free(c->claimed);
+    free(c->origins);
+    free(c);
+}
+
+/* Finding tensors by name */
+
+static const SafeTensor *claim_named(Checkpoint *c, const char *name) {
+    const SafeTensor *t = NULL;
+    Text prefix;
+    for (int i = 0; !t && (prefix = qn_spelling(c->hyper.family->prefix, i)).data; i++) {
+        char whole[2 * CHECKPOINT_NAME_SIZE];
+        snprintf(whole, sizeof(whole), "%.*s%s", (int)prefix.size, prefix.data, name);
+        t = qn_safetensors_find(&c->set, whole);
+    }
+    if (!t) t = qn_safetensors_find(&c->set, name);
+    if (t) c->claimed[t - c->set.tensors] = true;
+    return t;
+}
+
+/* What may follow a row's name: the usual ending, and then an older one. */
+typedef const char *const Endings[2][2];
+static Endings weight_endings = {{".weight", ""}, {".gamma", ".weight"}};
+static Endings bias_endings = {{".bias", "_bias"}, {".beta", ".bias"}};
+static Endings code_endings = {{"_blocks", "_blocks"}}, scale_endings = {{"_scales", "_scales"}};
+
+static const SafeTensor *claim(Checkpoint *c, Text pattern, int layer, int expert,
+                               Endings endings) {
+    const SafeTensor *t = NULL;
+    for (int i = 0; !t && i < 2 && endings[i][0]; i++) {
+        char name[CHECKPOINT_NAME_SIZE];
+        qn_spell_name(name, sizeof(name), pattern, layer, expert, endings[i]);
+        t = claim_named(c, name);
+    }
+    return t;
+}
+
+static QuernStatus refuse_missing(Text pattern, int layer, int expert, Endings endings,
+                                  QuernError *err) {
+    char name[CHECKPOINT_NAME_SIZE];
+    qn_spell_name(name, sizeof(name), pattern, layer, expert, endings[0]);
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: the tensor is missing", name);
+}
+
+static int n_experts_of(const Hyper *h, const TensorRow *row) {
+    return row->dims[2] ? hyper_int(h, row->dims[2]) : 1;
+}
+
+/* Fills in the pieces of the first spelling that the checkpoint has, if it has any. */
+static QuernStatus claim_pieces(Checkpoint *c, const Slot *slot, Origin *o, QuernError *err) {
+    const char *const(*endings)[2] = slot->is_bias ? bias_endings : weight_endings;
+    Text name;
+    for (int i = 0; (name = qn_spelling(slot->row->checkpoint_name, i)).data; i++) {
+        o->pieces[0] = claim(c, name, slot->layer, 0, endings);
+        if (!o->pieces[0] && slot->n_dims == 3 &&
+            (o->pieces[0] = claim(c, name, slot->layer, 0, code_endings)) &&
+            !(o->scales = claim(c, name, slot->layer, 0, scale_endings)))
+            return refuse_missing(name, slot->layer, 0, scale_endings, err);
+        if (!o->pieces[0]) continue;
+        o->n_pieces = 1;
+        if (!memchr(name.data, '@', name.size)) return QUERN_OK;
+        o->flags &= ~(FIRST_OF_TWO | SECOND_OF_TWO | BY_TURNS);
+        for (; o->n_pieces < n_experts_of(&c->hyper, slot->row); o->n_pieces++)
+            if (!(o->pieces[o->n_pieces] = claim(c, name, slot->layer, o->n_pieces, endings)))
+                return refuse_missing(name, slot->layer, o->n_pieces, endings, err);
+        return QUERN_OK;
+    }
+    return QUERN_OK;
+}
+
+static const SafeTensor *claim_weight(Checkpoint *c, Role role) {
+    for (Slot slot = {0}; qn_next_slot(&c->hyper, &slot) && slot.layer < 0;) {
+        if (slot.row->role != role) continue;
+        const SafeTensor *found = NULL;
+        (void)claim_pieces(c, &slot, &(Origin){.pieces = &found}, NULL); /* one piece cannot fail */
+        return found;
+    }
+    return NULL;
+}
+
+static bool same_tensor(const SafeTensor *a, const SafeTensor *b) {
+    if (a->type != b->type || a->size != b->size) return false;
+    for (size_t at = 0, step; at < a->size; at += step) {
+        step = MIN(a->size - at, (size_t)4 << 20);
+        const bool same = !memcmp(a->data + at, b->data + at, step);
+        qn_release_behind(a->data, at, step);
+        qn_release_behind(b->data, at, step);
+        if (!same) return false;
+    }
+    return true;
+}
+
+/* Tied weights may be saved under either name or both. Like transformers, we keep two that differ.
+ */
+static const SafeTensor *tie(Checkpoint *c, const Slot *slot, const SafeTensor *stored) {
+    if (slot->row->role == TOKEN_EMBD) return stored ? stored : claim_weight(c, OUTPUT);
+    const SafeTensor *embeddings = claim_weight(c, TOKEN_EMBD);
+    if (!slot->optional) return stored ? stored : embeddings;
+    return stored && embeddings && !same_tensor(embeddings, stored) ? stored : NULL;
+}
+
+static QuernStatus find_pieces(Checkpoint *c, const Slot *slot, Origin *o, QuernError *err) {
+    const bool is_output = slot->row->role == OUTPUT && !slot->is_bias;
+    TRY(claim_pieces(c, slot, o, err));
+    if (c->hyper.config.tied && (is_output || slot->row->role == TOKEN_EMBD)) {
+        o->pieces[0] = tie(c, slot, o->pieces[0]);
+        o->n_pieces = o->pieces[0] != NULL;
+    } else if (is_output && !o->n_pieces) {
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "%s: the tensor is missing, and tie_word_embeddings is not set",
+                    slot->checkpoint_name);
+    }
+    if (o->n_pieces || slot->optional) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: the tensor is missing", slot->checkpoint_name);
+}
+
+/* Checking their shapes */
+
+typedef struct Dims {
+    int count;
+    int64_t sizes[SAFE_MAX_DIMS];
+} Dims;
+
+static void add_dim(Dims *dims, int64_t size) {
+    dims->sizes[dims->count++] = size;
+}
+
+/* Dimensions of one, as a convolution has, do not count. */
+static QuernStatus check_dims(const SafeTensor *t, Dims wanted, QuernError *err) {
+    int i = 0, j = 0;
+    for (;; i++, j++) {
+        while (i < t->n_dims && t->shape[i] == 1) i++;
+        while (j < wanted.count && wanted.sizes[j] == 1) j++;
+        if (i == t->n_dims || j == wanted.count || t->shape[i] != wanted.sizes[j]) break;
+    }
+    if (i == t->n_dims && j == wanted.count) return QUERN_OK;
+    return qn_check_shape(t->name, t->n_dims, t->shape, wanted.count, wanted.sizes, err);
+}
+
+static QuernStatus check_bytes(const SafeTensor *t, Dims wanted, QuernError *err) {
+    TRY(check_dims(t, wanted, err));
+    size_t size = 1;
+    for (int i = 0; i < wanted.count; i++) size *= wanted.sizes[i];
+    if (!strcmp(t->dtype, "U8") && t->size == size) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: has %zu bytes of %s, but MXFP4 needs %zu of U8",
+                t->name, t->size, t->dtype, size);
+}
+
+static QuernStatus check_mxfp4(const Origin *o, Dims dims, QuernError *err) {
+    if (o->cols % SPAN || o->n_pieces > 1)
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "%s: MXFP4 needs stacked rows that divide into %d values", o->pieces[0]->name,
+                    SPAN);
+    add_dim(&dims, o->stored_rows);
+    add_dim(&dims, o->cols / SPAN);
+    TRY(check_bytes(o->scales, dims, err));
+    add_dim(&dims, SPAN / 2);
+    return check_bytes(o->pieces[0], dims, err);
+}
+
+static QuernStatus check_pieces(const Origin *o, bool is_vector, int n_experts, QuernError *err) {
+    Dims dims = {0};
+    if (o->n_pieces < n_experts) add_dim(&dims, n_experts);
+    if (o->scales) return check_mxfp4(o, dims, err);
+    add_dim(&dims, o->flags & TRANSPOSED ? o->cols : o->stored_rows);
+    if (!is_vector) add_dim(&dims, o->flags & TRANSPOSED ? o->stored_rows : o->cols);
+    for (int i = 0; i < o->n_pieces; i++) {
+        TRY(qn_safetensors_usable(o->pieces[i], err));
+        TRY(check_dims(o->pieces[i], dims, err));
+    }
+    return QUERN_OK;
+}
+
+static const WeightType *converted_type(const Origin *o, bool is_vector) {
+    if (o->scales) return qn_type(TYPE_MXFP4);
+    bool widened = is_vector || o->flags & KEEP_F32;
+    for (int i = 1; i < o->n_pieces; i++) widened |= o->pieces[i]->type != o->pieces[0]->type;
+    return widened ? qn_type(TYPE_F32) : o->pieces[0]->type;
+}
+
+/* Matching tensors to rows. An origin is counted as soon as it owns memory. */
+
+static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, QuernError *err) {
+    const TensorRow *row = slot->row;
+    const bool is_vector = slot->is_bias || !row->dims[1];
+    const int n_experts = n_experts_of(&c->hyper, row);
+    Origin *o = &c->origins[c->n_origins++];
+    *o = (Origin){.row = row, .pieces = calloc(n_experts, sizeof(*o->pieces)), .flags = row->flags};
+    if (!o->pieces) return FAIL_MEMORY(err);
+    if (is_vector) o->flags &= ~TRANSPOSED;
+    if (slot->is_bias || !c->hyper.family->gains_from_zero) o->flags &= ~GAIN;
+    TRY(find_pieces(c, slot, o, err));
+    if (!o->n_pieces) {
+        free(c->origins[--c->n_origins].pieces);
+        return QUERN_OK;
+    }
+    o->cols = is_vector ? 1 : slot->dims[0];
+    o->rows = slot->dims[!is_vector];
+    o->stored_rows = row->stored_rows ? hyper_int(&c->hyper, row->stored_rows) : o->rows;
+    if (o->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) o->stored_rows *= 2;
+    TRY(check_pieces(o, is_vector, n_experts, err));
+    return qn_gguf_add_tensor(gguf, slot->name, converted_type(o, is_vector), slot->n_dims,
+                              slot->dims, err);
+}
+
+static QuernStatus add_computed(Checkpoint *c, Gguf *gguf, const Slot *slot, QuernError *err) {
+    float *values = calloc(slot->dims[0], sizeof(float));
+    if (!values) return FAIL_MEMORY(err);
+    if (!slot->row->compute(&c->hyper, values)) {
+        free(values);
+        return QUERN_OK;
+    }
+    c->origins[c->n_origins++] = (Origin){.row = slot->row, .computed = values};
+    return qn_gguf_add_tensor(gguf, slot->name, qn_type(TYPE_F32), 1, slot->dims, err);
+}
+
+/* For a key that the checkpoint holds as a tensor in each layer. */
+static QuernStatus read_scalars(Checkpoint *c, const Param *p, QuernError *err) {
+    const Text name = qn_spelling(p->config, 0);
+    for (int layer = 0; layer < c->hyper.n_layers; layer++) {
+        const SafeTensor *t = claim(c, name, layer, 0, weight_endings);
+        if (!t) return refuse_missing(name, layer, 0, weight_endings, err);
+        TRY(qn_safetensors_usable(t, err));
+        TRY(check_dims(t, (Dims){1, {1}}, err));
+        float value;
+        qn_decode(t->type, &value, t->data, 1);
+        TRY(qn_param_take_number(&c->hyper, p, t->name, layer, value, err));
+    }
+    return QUERN_OK;
+}
+
+static bool is_ignored(const Family *family, const char *name) {
+    for (const char *const *ending = family->ignored; *ending; ending++) {
+        char pattern[CHECKPOINT_NAME_SIZE];
+        snprintf(pattern, sizeof(pattern), "*%s", *ending);
+        if (!fnmatch(pattern, name, 0)) return true;
+    }
+    return false;
+}
+
+static QuernStatus add_tensors(Checkpoint *c, Gguf *gguf, QuernError *err) {
+    const Hyper *h = &c->hyper;
+    size_t n_slots = 0;
+    for (Slot slot = {0}; qn_next_slot(h, &slot);) n_slots++;
+    c->origins = calloc(n_slots + 1, sizeof(Origin));
+    c->claimed = calloc(c->set.n_tensors + 1, sizeof(bool));
+    if (!c->origins || !c->claimed) return FAIL_MEMORY(err);
+
+    for (Slot slot = {0}; qn_next_slot(h, &slot);)
+        TRY((slot.row->compute ? add_computed : add_stored)(c, gguf, &slot, err));
+    for (ParamWalk w = {0}; qn_next_param(h, &w);)
+        if (w.param->config && strchr(w.param->config, '#')) TRY(read_scalars(c, w.param, err));
+    for (size_t i = 0; i < c->set.n_tensors; i++)
+        if (!c->claimed[i] && !is_ignored(h->family, c->set.tensors[i].name))
+            return qn_refuse_tensor(h, c->set.tensors[i].name, err);
+    return QUERN_OK;
+}
+
+/* The keys */
+
+/* Names the type that most of the weights have. */
+static QuernStatus set_file_type(Gguf *gguf, QuernError *err) {
+    size_t counts[N_TYPE_IDS] = {0};
+    const WeightType *most = qn_type(TYPE_F32);
+    for (const GgufTensor *t = gguf->tensors; t < gguf->tensors + gguf->n_tensors; t++) {
+        counts[t->type->id] += t->dims[0] * tensor_rows(t);
+        if (counts[t->type->id] > counts[most->id]) most = t->type;
+    }
+    const Preset *preset = qn_preset_named(counts[TYPE_MXFP4] ? "MXFP4_MOE" : most->name);
+    TRY(qn_gguf_set_u32(gguf, "general.quantization_version", 2, err));
+    return qn_gguf_set_u32(gguf, "general.file_type", preset->id, err);
+}
+
+QuernStatus qn_source_json(Source *source, const char *name, json_t **json, QuernError *err) {
+    char path[PATH_MAX];
+    FileId id;
+    *json = NULL;
+    TRY(qn_path(path, err, "%s/%s", source->name, name));
+    if (qn_file_id(&id, path)) TRY(qn_source_add_file(source, id, err));
+    return qn_json_load_optional(json, source->name, name, err);
+}
+
+static QuernStatus take_config(Source *source, Hyper *h, json_t *config, const char *path,
+                               QuernError *err) {
+    const Family *family;
+    const ModelType *type;
+    if (!qn_family_of_config(&family, &type, config, NULL) && family->gather)
+        TRY(family->gather(config, source, err));
+    const QuernStatus status = qn_hyper_from_config(h, config, err);
+    if (status) qn_error_prefix(err, path);
+    return status;
+}
+
+static QuernStatus read_config(Source *source, Hyper *h, QuernError *err) {
+    char path[PATH_MAX + 16];
+    struct stat info;
+    json_t *config;
+    snprintf(path, sizeof(path), "%s/config.json", source->name);
+    if (stat(path, &info)) {
+        qn_error_set_errno(err, "%s", path);
+        qn_error_hint(err, "a checkpoint folder holds config.json and *.safetensors");
+        return QUERN_ERR_IO;
+    }
+    TRY(qn_source_add_file(source, file_id_of(&info), err));
+    TRY(qn_json_load(&config, path, err));
+    const QuernStatus status = take_config(source, h, config, path, err);
+    json_decref(config);
+    return status;
+}
+
+static QuernStatus add_tokenizer(Source *source, const Hyper *h, QuernError *err) {
+    TokenizerFiles files = {0};
+    TRY(qn_tokenizer_convert(&source->gguf, source->name, h->vocab, &files, err));
+    for (size_t i = 0; i < files.count; i++) TRY(qn_source_add_file(source, files.ids[i], err));
+    return QUERN_OK;
+}
+
+QuernStatus qn_open_checkpoint(Source *source, unsigned flags, QuernError *err) {
+    Checkpoint *c = calloc(1, sizeof(Checkpoint));
+    if (!c) return FAIL_MEMORY(err);
+    c->maker = (Maker){mapped_tensor, read_tensor, free_checkpoint};
+    source->maker = &c->maker;
+
+    TRY(read_config(source, &c->hyper, err));
+    TRY(qn_safetensors_open(&c->set, source->name, err));
+    for (size_t i = 0; i < c->set.n_files; i++)
+        TRY(qn_source_add_file(source, c->set.files[i].id, err));
+    const QuernStatus status = add_tensors(c, &source->gguf, err);
+    if (status) {
+        qn_error_prefix(err, source->name);
+        return status;
+    }
+    TRY(qn_hyper_write(&c->hyper, &source->gguf, err));
+    TRY(set_file_type(&source->gguf, err));
+    const bool generates = !qn_source_need_decoder(source, NULL);
+    if (generates) TRY(qn_convert_sampling(source, c->hyper.context, err));
+    return flags & SOURCE_VOCAB ? add_tokenizer(source, &c->hyper, err) : QUERN_OK;
+}

@@ -1,0 +1,1 @@
+lib_sources += files('checkpoint.c', 'origin.c', 'sampling.c', 'shape.c', 'source.c')

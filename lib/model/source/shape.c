@@ -1,0 +1,225 @@
+/* Models of well-known shapes with seeded random weights. Speed depends on shapes and types, not on
+ * what the weights mean, so these stand in for large files in benchmarks.
+ *
+ * Each type gets one pool of random blocks, and a row is a copy of a stretch of it. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/math.h"
+#include "model/family.h"
+#include "model/source/maker.h"
+#include "quant/blocks.h"
+#include "recipe/recipe.h"
+
+typedef struct Shape {
+    const char *family;
+    int n_layers, width, ffn_width, n_heads, n_kv_heads, head_size, vocab;
+    bool tied;
+    int n_experts, n_chosen;
+} Shape;
+
+const char *const qn_shape_names[] = {"llama-1b",   "llama-7b",  "llama-8b",
+                                      "qwen3-0.6b", "qwen3-moe", NULL};
+
+static const Shape shapes[COUNT(qn_shape_names) - 1] = {
+    {"llama", 16, 2048, 8192, 32, 8, 64, 128256, true, 0, 0},    /* Llama 3.2 1B */
+    {"llama", 32, 4096, 11008, 32, 32, 128, 32000, false, 0, 0}, /* Llama 2 7B */
+    {"llama", 32, 4096, 14336, 32, 8, 128, 128256, false, 0, 0}, /* Llama 3.1 8B */
+    {"qwen3", 28, 1024, 3072, 16, 8, 128, 151936, true, 0, 0},
+    /* Four of the 48 layers of Qwen3-30B-A3B, with a vocabulary cut to match. */
+    {"qwen3moe", 4, 2048, 768, 32, 4, 128, 16384, false, 128, 8},
+};
+
+enum { POOL_VALUES = 1 << 20, SAMPLE_VALUES = 4096 };
+static const float WEIGHT_DEVIATION = 0.02f;
+
+/* Any bytes make a valid block but for its scales, so this says where those are. */
+typedef struct Scales {
+    int d, min; /* offsets of halves; -1 and 0 for none */
+    /* Small scales that would make weights too large under any normal d: each of these bytes keeps
+     * some bits and has others set. */
+    int first, count;
+    uint8_t keep, set;
+} Scales;
+
+#define D(Block) .d = offsetof(Block, d)
+#define LIMIT(Block, field) .first = offsetof(Block, field), sizeof(((Block *)0)->field)
+
+/* Blocks that are not listed start with d. */
+static const Scales type_scales[N_TYPE_IDS] = {
+    [TYPE_Q4_1] = {.min = offsetof(BlockQ4_1, m)},
+    [TYPE_Q5_1] = {.min = offsetof(BlockQ5_1, m)},
+    [TYPE_Q2_K] = {D(BlockQ2_K), offsetof(BlockQ2_K, dmin)},
+    [TYPE_Q3_K] = {D(BlockQ3_K)},
+    [TYPE_Q4_K] = {.min = offsetof(BlockQ4_K, dmin)},
+    [TYPE_Q5_K] = {.min = offsetof(BlockQ5_K, dmin)},
+    [TYPE_Q6_K] = {D(BlockQ6_K), LIMIT(BlockQ6_K, sc), 0x1e, 0x01},
+    [TYPE_TQ1_0] = {D(BlockTQ1_0)},
+    [TYPE_TQ2_0] = {D(BlockTQ2_0)},
+    [TYPE_IQ4_XS] = {LIMIT(BlockIQ4_XS, sh), 0x00, 0xaa},
+    [TYPE_IQ1_M] = {.d = -1, LIMIT(BlockIQ1_M, sc), 0x02, 0x20},
+    [TYPE_MXFP4] = {.d = -1, LIMIT(BlockMXFP4, e), 0x00, 120},
+    [TYPE_NVFP4] = {.d = -1, LIMIT(BlockNVFP4, sc), 0x00, 4},
+};
+
+typedef struct Random {
+    Maker maker;
+    uint8_t *pools[N_TYPE_IDS];
+} Random;
+
+/* Uniform, but on a grid that leaves out zero and what a half would hold as a subnormal. */
+static float random_weight(uint64_t seed) {
+    const float step = WEIGHT_DEVIATION * sqrtf(3) / 128;
+    return ((float)(hash64(seed) % 256) - 127.5f) * step;
+}
+
+static void fill_floats(uint8_t *pool, const WeightType *type) {
+    for (size_t i = 0; i < POOL_VALUES; i++) {
+        const float value = random_weight(i);
+        const uint16_t half = type->id == TYPE_F16 ? f32_to_f16(value) : f32_to_bf16(value);
+        memcpy(pool + i * type->block_bytes, type->id == TYPE_F32 ? (const void *)&value : &half,
+               type->block_bytes);
+    }
+}
+
+static void set_scales(uint8_t *pool, const WeightType *type, size_t n_values, float d, float min) {
+    const Scales *s = &type_scales[type->id];
+    const uint16_t halves[2] = {f32_to_f16(d), f32_to_f16(min)};
+    for (size_t at = 0; at < type_bytes(type, n_values); at += type->block_bytes) {
+        uint8_t *block = pool + at;
+        if (s->d >= 0) memcpy(block + s->d, &halves[0], sizeof(uint16_t));
+        if (s->min) memcpy(block + s->min, &halves[1], sizeof(uint16_t));
+        for (int i = s->first; i < s->first + s->count; i++)
+            block[i] = (block[i] & s->keep) | s->set;
+    }
+}
+
+typedef struct Moments {
+    float mean, deviation;
+} Moments;
+
+static Moments try_scales(uint8_t *pool, const WeightType *type, float d, float min) {
+    float values[SAMPLE_VALUES];
+    double sum = 0, squares = 0;
+    set_scales(pool, type, SAMPLE_VALUES, d, min);
+    qn_decode(type, values, pool, SAMPLE_VALUES);
+    for (size_t i = 0; i < SAMPLE_VALUES; i++) {
+        sum += values[i] / SAMPLE_VALUES;
+        squares += values[i] * values[i] / SAMPLE_VALUES;
+    }
+    return (Moments){(float)sum, (float)sqrt(MAX(squares - sum * sum, 0))};
+}
+
+/* Picks the d that gives the usual spread, and the min that centres the weights. */
+static void fill_blocks(uint8_t *pool, const WeightType *type) {
+    for (size_t at = 0; at < type_bytes(type, POOL_VALUES); at += sizeof(uint64_t)) {
+        const uint64_t bits = hash64(at);
+        memcpy(pool + at, &bits, sizeof(bits));
+    }
+    const Moments codes = try_scales(pool, type, 1, 0);
+    const float d = MAX(WEIGHT_DEVIATION / codes.deviation, 0x1p-14f);
+    const float min = type->has_min ? -d * codes.mean / try_scales(pool, type, 0, 1).mean : 0;
+    set_scales(pool, type, POOL_VALUES, d, min);
+}
+
+static QuernStatus make_pool(Random *random, const WeightType *type, QuernError *err) {
+    if (random->pools[type->id]) return QUERN_OK;
+    uint8_t *pool = random->pools[type->id] = malloc(type_bytes(type, POOL_VALUES));
+    if (!pool) return FAIL_MEMORY(err);
+    (type->unpack ? fill_blocks : fill_floats)(pool, type);
+    return QUERN_OK;
+}
+
+static void read_random(const Maker *maker, const GgufTensor *t, size_t index, int64_t first_row,
+                        int64_t n_rows, uint8_t *out) {
+    const uint64_t seed = (uint64_t)index << 32;
+    if (t->n_dims == 1) { /* a norm */
+        for (int64_t i = 0; i < n_rows * t->dims[0]; i++) {
+            const float value = 1 + 5 * random_weight(seed + i);
+            memcpy(out + i * sizeof(value), &value, sizeof(value));
+        }
+        return;
+    }
+    const uint8_t *pool = ((const Random *)maker)->pools[t->type->id];
+    const size_t row_size = type_bytes(t->type, t->dims[0]);
+    for (int64_t i = 0; i < n_rows; i++) {
+        const size_t start = hash64(seed + first_row + i) % (POOL_VALUES - t->dims[0]);
+        memcpy(out + i * row_size, pool + type_bytes(t->type, start), row_size);
+    }
+}
+
+static void free_random(Maker *maker) {
+    Random *random = (Random *)maker;
+    for (int i = 0; i < N_TYPE_IDS; i++) free(random->pools[i]);
+    free(random);
+}
+
+static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
+    const Family *family;
+    Hyper h;
+    TRY(qn_family_named(&family, (Text){shape->family, strlen(shape->family)}, err));
+    qn_hyper_init(&h, family);
+    h.n_layers = shape->n_layers;
+    h.width = shape->width;
+    h.ffn_width = shape->ffn_width;
+    h.n_heads = shape->n_heads;
+    h.n_kv_heads = shape->n_kv_heads;
+    h.head_size = shape->head_size;
+    h.vocab = shape->vocab;
+    h.experts.count = shape->n_experts;
+    h.experts.n_chosen = shape->n_chosen;
+    h.context = 32768;
+    h.epsilon = 1e-5f;
+    h.rope.base = 500000;
+    TRY(qn_hyper_settle(&h, err));
+    TRY(qn_hyper_write(&h, gguf, err));
+    for (Slot slot = {0}; qn_next_slot(&h, &slot);) {
+        const bool is_output = slot.row->role == OUTPUT && !slot.is_bias;
+        if (is_output ? shape->tied : slot.optional) continue;
+        TRY(qn_gguf_add_tensor(gguf, slot.name, qn_type(TYPE_F32), slot.n_dims, slot.dims, err));
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus apply_preset(Gguf *gguf, const Preset *preset, QuernError *err) {
+    const WeightType **types = calloc(gguf->n_tensors, sizeof(*types));
+    const QuernStatus status =
+        types ? qn_choose_types(gguf, &(Recipe){.preset = preset}, types, NULL, err)
+              : FAIL_MEMORY(err);
+    for (size_t i = 0; !status && i < gguf->n_tensors; i++) {
+        GgufTensor *t = &gguf->tensors[i];
+        t->type = types[i];
+        t->size = type_bytes(t->type, t->dims[0]) * tensor_rows(t);
+    }
+    free(types);
+    return status ? status : qn_gguf_set_u32(gguf, "general.file_type", preset->id, err);
+}
+
+static QuernStatus fill(Source *source, const Shape *shape, const Preset *preset, QuernError *err) {
+    Gguf *gguf = &source->gguf;
+    Random *random = calloc(1, sizeof(Random));
+    if (!random) return FAIL_MEMORY(err);
+    random->maker = (Maker){.read = read_random, .free = free_random};
+    source->maker = &random->maker;
+    TRY(describe(gguf, shape, err));
+    TRY(qn_gguf_set_string(gguf, "general.name", source->name, err));
+    TRY(apply_preset(gguf, preset, err));
+    for (size_t i = 0; i < gguf->n_tensors; i++)
+        if (gguf->tensors[i].n_dims > 1) TRY(make_pool(random, gguf->tensors[i].type, err));
+    return QUERN_OK;
+}
+
+QuernStatus qn_source_shape(Source **source, const char *shape, const char *preset,
+                            QuernError *err) {
+    *source = NULL;
+    const Preset *types = qn_preset_named(preset);
+    if (!types) return FAIL(err, QUERN_ERR_ARGUMENT, "type '%s': no such preset", preset);
+    char known[LIST_SIZE] = "";
+    for (size_t i = 0; i < COUNT(shapes); i++) {
+        qn_list_add(known, qn_shape_names[i]);
+        if (strcmp(qn_shape_names[i], shape) != 0) continue;
+        TRY(qn_source_new(source, shape, err));
+        return qn_source_finish(source, fill(*source, &shapes[i], types, err));
+    }
+    return FAIL(err, QUERN_ERR_ARGUMENT, "shape '%s' is unknown; quern has %s", shape, known);
+}

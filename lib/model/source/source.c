@@ -1,0 +1,90 @@
+#include "model/source/source.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "model/source/maker.h"
+
+QuernStatus qn_source_new(Source **source, const char *name, QuernError *err) {
+    *source = calloc(1, sizeof(Source));
+    if (*source) (*source)->name = strdup(name);
+    return qn_source_finish(source, *source && (*source)->name ? QUERN_OK : FAIL_MEMORY(err));
+}
+
+QuernStatus qn_source_add_file(Source *source, FileId id, QuernError *err) {
+    FileId *files = reallocarray(source->files, source->n_files + 1, sizeof(FileId));
+    if (!files) return FAIL_MEMORY(err);
+    files[source->n_files++] = id;
+    source->files = files;
+    return QUERN_OK;
+}
+
+QuernStatus qn_source_finish(Source **source, QuernStatus status) {
+    if (!status) return QUERN_OK;
+    qn_source_close(*source);
+    *source = NULL;
+    return status;
+}
+
+static QuernStatus open_gguf(Source *source, QuernError *err) {
+    TRY(qn_gguf_open(&source->gguf, source->name, err));
+    for (size_t i = 0; i < source->gguf.n_files; i++)
+        TRY(qn_source_add_file(source, source->gguf.files[i].id, err));
+    return QUERN_OK;
+}
+
+QuernStatus qn_source_open(Source **source, const char *path, unsigned flags, QuernError *err) {
+    struct stat info;
+    const bool is_folder = !stat(path, &info) && S_ISDIR(info.st_mode);
+    TRY(qn_source_new(source, path, err));
+    return qn_source_finish(source, is_folder ? qn_open_checkpoint(*source, flags, err)
+                                              : open_gguf(*source, err));
+}
+
+void qn_source_close(Source *source) {
+    if (!source) return;
+    if (source->maker) source->maker->free(source->maker);
+    qn_gguf_close(&source->gguf);
+    free(source->files);
+    free(source->name);
+    free(source);
+}
+
+const char *qn_source_name(const Source *source) {
+    return source->name;
+}
+
+const Gguf *qn_source_gguf(const Source *source) {
+    return &source->gguf;
+}
+
+const FileId *qn_source_files(const Source *source, size_t *n_files) {
+    *n_files = source->n_files;
+    return source->files;
+}
+
+const uint8_t *qn_source_mapped(const Source *source, const GgufTensor *tensor) {
+    const Maker *maker = source->maker;
+    if (!maker || tensor->data) return tensor->data; /* an adapter's tensors come this way too */
+    return maker->mapped ? maker->mapped(maker, tensor, tensor - source->gguf.tensors) : NULL;
+}
+
+/* Touching a page maps its neighbours too, among them ones that the last read gave up. */
+void qn_release_behind(const uint8_t *tensor, size_t offset, size_t size) {
+    const size_t behind = MIN(offset, (size_t)2 << 20);
+    qn_file_release(tensor + offset - behind, behind + size);
+}
+
+void qn_source_read(const Source *source, const GgufTensor *tensor, int64_t first_row,
+                    int64_t n_rows, void *out) {
+    const uint8_t *mapped = qn_source_mapped(source, tensor);
+    if (!mapped) {
+        source->maker->read(source->maker, tensor, tensor - source->gguf.tensors, first_row, n_rows,
+                            out);
+        return;
+    }
+    const size_t row_size = type_bytes(tensor->type, tensor->dims[0]);
+    memcpy(out, mapped + first_row * row_size, n_rows * row_size);
+    qn_release_behind(mapped, first_row * row_size, n_rows * row_size);
+}

@@ -1,0 +1,1 @@
+lib_sources += files('infill.c', 'logprobs.c', 'names.c', 'sampler.c')

@@ -1,0 +1,8 @@
+lib_sources += files(
+  'convert.c',
+  'from_json.c',
+  'from_sentencepiece.c',
+  'ids.c',
+  'settings.c',
+  'spec.c',
+)
