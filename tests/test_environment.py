@@ -119,7 +119,7 @@ def test_variables_are_no_flags_of_a_run_that_merges_matrices(model, tmp_path):
 
 
 def test_every_flag_that_a_variable_stands_for_exists():
-    source = (ROOT / "cmd/common/environment.c").read_text()
+    source = (ROOT / "cmd/cli/environment.c").read_text()
     need_server()
     pages = b"".join(quern(tool, "--man").stdout for tool in ["server", "generate"]).decode()
     known = set(re.findall(r"--[a-z-]+", pages.replace("\\-", "-")))

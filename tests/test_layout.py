@@ -54,7 +54,8 @@ def test_includes_point_one_way():
 def test_a_tool_includes_only_its_own_headers_and_the_common_ones():
     for path in (ROOT / "cmd").glob("*/*.[ch]"):
         for folder in re.findall(r'^#include "(?:cmd/)?([\w-]+)/', path.read_text(), re.M):
-            assert folder in ("common", path.parent.name) or (ROOT / "lib" / folder).is_dir(), path
+            shared = folder in ("cli", "common", "harness") or (ROOT / "lib" / folder).is_dir()
+            assert shared or folder == path.parent.name, path
 
 
 @pytest.mark.parametrize("tool", ["tokenize", "gguf"])

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "records.h"
-#include "stats.h"
+#include "harness/records.h"
+#include "harness/stats.h"
 
 /* Data frames write 512 back as 512.0. */
 static void restore_integers(Row *row) {

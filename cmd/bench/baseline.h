@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "row.h"
+#include "harness/row.h"
 
 /* Reads JSON or JSONL, or several such outputs one after another, into a new array of the rows
  * that hold a result. */

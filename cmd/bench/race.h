@@ -2,8 +2,8 @@
  * that a machine whose speed drifts slows both alike. */
 #pragma once
 
-#include "engine.h"
 #include "generate/speculate.h"
+#include "harness/engine.h"
 
 typedef struct Race {
     int64_t n_tokens; /* after the first, which the prompt's pass yields */

@@ -4,12 +4,12 @@
 #include <string.h>
 
 #include "common/drafting.h"
-#include "harness.h"
-#include "layouts.h"
+#include "harness/harness.h"
+#include "harness/layouts.h"
+#include "harness/records.h"
+#include "harness/settings.h"
+#include "harness/stats.h"
 #include "race.h"
-#include "records.h"
-#include "settings.h"
-#include "stats.h"
 
 static const char *const drafter_names[] = {"lookup", "model", "both", "corpus", NULL};
 

@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "common/tool.h"
+#include "cli/tool.h"
 
 extern const Option speculation_options[];
 

@@ -1,7 +1,7 @@
 /* The flags that tools share. Include a table in your own with {.group = TABLE}. */
 #pragma once
 
-#include "common/tool.h"
+#include "cli/tool.h"
 
 /* flags_model.c, which needs no back end */
 

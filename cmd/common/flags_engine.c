@@ -1,8 +1,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "cli/json_out.h"
 #include "common/flags.h"
-#include "common/json_out.h"
 #include "run/model.h"
 
 static EngineFlags flags;

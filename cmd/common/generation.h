@@ -4,9 +4,9 @@
 
 #include "base/output.h"
 #include "chat/chat.h"
+#include "cli/json_out.h"
 #include "common/flags.h"
 #include "common/input.h"
-#include "common/json_out.h"
 #include "generate/stream.h"
 #include "grammar/grammar.h"
 #include "model/source/source.h"

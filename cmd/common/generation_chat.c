@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/escape.h"
+#include "cli/escape.h"
 #include "common/generation.h"
 
 static const GenerationFlags *const flags = &generation_flags;

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/output.h"
-#include "common/escape.h"
+#include "cli/escape.h"
 #include "common/generation.h"
 #include "common/outputs.h"
 #include "model/embedding.h"

@@ -8,7 +8,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
-#include "common/tool.h"
+#include "cli/tool.h"
 #include "format/sniff.h"
 
 static QuernStatus open_as(TextInput *input, const char *path, bool raw, QuernError *err) {

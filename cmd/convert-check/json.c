@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "common/json_out.h"
+#include "cli/json_out.h"
 #include "print.h"
 
 /* JSON has no infinity. */

@@ -1,5 +1,1 @@
-convert_check_sources = files(
-  'json.c',
-  'main.c',
-  'text.c',
-)
+sources = files('json.c', 'main.c', 'text.c')

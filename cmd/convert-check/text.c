@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "common/report.h"
+#include "cli/report.h"
 #include "print.h"
 
 enum { FEW_FINDINGS = 5 };

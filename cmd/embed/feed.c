@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "common/escape.h"
+#include "cli/escape.h"
 #include "common/outputs.h"
 #include "flags.h"
 #include "job.h"

@@ -1,7 +1,1 @@
-embed_sources = files(
-  'feed.c',
-  'flags.c',
-  'lines.c',
-  'main.c',
-  'results.c',
-)
+sources = files('feed.c', 'flags.c', 'lines.c', 'main.c', 'results.c')

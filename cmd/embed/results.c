@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/json_out.h"
+#include "cli/json_out.h"
 #include "format/npy.h"
 
 /* Less than the numbers of a vector take in JSON, with their nine digits and their commas. */

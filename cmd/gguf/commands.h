@@ -1,7 +1,7 @@
 /* The commands of quern-gguf. Each returns an exit status, and has reported any failure. */
 #pragma once
 
-#include "common/report.h"
+#include "cli/report.h"
 #include "format/gguf.h"
 
 /* `all` lifts the limit on how much of a long value is listed. */

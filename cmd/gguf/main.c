@@ -2,10 +2,10 @@
 #include <string.h>
 
 #include "base/output.h"
+#include "cli/json_out.h"
 #include "commands.h"
 #include "common/fetch.h"
 #include "common/flags.h"
-#include "common/json_out.h"
 #include "common/outputs.h"
 
 enum { DEFAULT_SHARD_TENSORS = 128 };

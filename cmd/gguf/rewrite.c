@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/output.h"
+#include "cli/json_out.h"
 #include "commands.h"
-#include "common/json_out.h"
 #include "common/outputs.h"
 #include "format/gguf_write.h"
 

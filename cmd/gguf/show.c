@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cli/json_out.h"
 #include "commands.h"
-#include "common/json_out.h"
 
 enum { BRIEF_ELEMENTS = 5, BRIEF_BYTES = 60, MAX_NAME_COLUMN = 48 };
 

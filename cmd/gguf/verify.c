@@ -1,8 +1,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "cli/json_out.h"
 #include "commands.h"
-#include "common/json_out.h"
 
 enum { CHUNK_VALUES = 16 * MAX_BLOCK_VALUES, RELEASE_VALUES = 1 << 22, LONG_ZERO_RUN = 1 << 20 };
 

@@ -3,8 +3,8 @@
 #include <strings.h>
 
 #include "base/clock.h"
+#include "cli/json_out.h"
 #include "common/flags.h"
-#include "common/json_out.h"
 #include "ops/self_test.h"
 #include "run/selftest/case.h"
 

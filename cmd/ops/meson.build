@@ -1,1 +1,1 @@
-ops_sources = files('main.c', 'self_test.c')
+sources = files('main.c', 'self_test.c')

@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-#include "common/json_out.h"
-#include "common/report.h"
+#include "cli/json_out.h"
+#include "cli/report.h"
 #include "run/selftest/selftest.h"
 
 static QuernStatus print_verdict(const DeviceInfo *device, const TestVerdict *v, QuernError *err) {

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "base/math.h"
-#include "common/escape.h"
-#include "common/json_out.h"
-#include "common/report.h"
+#include "cli/escape.h"
+#include "cli/json_out.h"
+#include "cli/report.h"
 
 static double percentile_named(const Scores *s, double percent) {
     int i = 0;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/json_out.h"
+#include "cli/json_out.h"
 #include "format/imatrix.h"
 #include "quantize/job.h"
 #include "study/importance.h"

@@ -1,4 +1,4 @@
-quantize_sources = files(
+sources = files(
   'calibrate.c',
   'flags.c',
   'importance.c',

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/output.h"
-#include "common/json_out.h"
+#include "cli/json_out.h"
 #include "quantize/job.h"
 
 static const char *preset_name(const Job *job) {

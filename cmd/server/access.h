@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "common/tool.h"
+#include "cli/tool.h"
 
 enum { MAX_KEY_SIZE = 512, NO_KEY = -1 };
 

@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-#include "common/tool.h"
+#include "cli/tool.h"
 
 QuernStatus parse_body(json_t **json, const uint8_t *body, size_t size, QuernError *err) {
     const Text text = size ? without_bom(text_at(body, size)) : TEXT("{}");

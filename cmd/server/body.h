@@ -1,7 +1,7 @@
 /* Reading a request's JSON. */
 #pragma once
 
-#include "common/json_out.h"
+#include "cli/json_out.h"
 #include "format/json.h"
 #include "tokenizer/tokens.h"
 

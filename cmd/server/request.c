@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "body.h"
-#include "common/json_out.h"
+#include "cli/json_out.h"
 #include "daemon.h"
 #include "memory.h"
 

@@ -5,7 +5,7 @@
 
 #include "body.h"
 #include "chat/chat.h"
-#include "common/json_out.h"
+#include "cli/json_out.h"
 #include "grammar/grammar.h"
 #include "http.h"
 #include "serve/scheduler.h"

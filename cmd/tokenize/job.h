@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "cli/report.h"
 #include "common/input.h"
-#include "common/report.h"
 #include "tokenizer/encode.h"
 #include "tokenizer/tokens.h"
 

@@ -1,7 +1,7 @@
 /* The layouts of quern-tokenize's output. */
 #include <stdlib.h>
 
-#include "common/json_out.h"
+#include "cli/json_out.h"
 #include "tokenize/job.h"
 #include "tokenizer/unicode.h"
 

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bench/cost.h"
-#include "bench/stats.h"
-#include "bench/sweep.h"
+#include "harness/cost.h"
+#include "harness/stats.h"
+#include "harness/sweep.h"
 
 static void assert_near(double value, double expected, double tolerance) {
     if (!(fabs(value - expected) <= tolerance)) fail_msg("%.9g is not %.9g", value, expected);

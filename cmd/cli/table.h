@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/text.h"
-#include "common/tool.h"
+#include "cli/tool.h"
 
 enum { MAX_ROWS = 192, MAX_NAMES = 512 };
 

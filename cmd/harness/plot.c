@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "common/escape.h"
+#include "cli/escape.h"
 
 enum {
     WIDTH = 880,

@@ -1,7 +1,7 @@
 /* The options that both benchmarks take, and the sweep that they describe. */
 #pragma once
 
-#include "common/tool.h"
+#include "cli/tool.h"
 #include "sweep.h"
 
 enum { MAX_TEST_TOKENS = 1 << 24 };

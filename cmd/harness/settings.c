@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/pool.h"
-#include "cmd/bench/commit.h"
+#include "cmd/harness/commit.h"
 #include "common/flags.h"
 #include "model/source/source.h"
 #include "quant/presets.h"

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/tool.h"
+#include "cli/tool.h"
 
 /* strtod() and its kin skip leading space, and stop quietly at junk. */
 static bool read_whole(const char *text, const char *end) {

@@ -14,7 +14,7 @@
  */
 #pragma once
 
-#include "common/report.h"
+#include "cli/report.h"
 
 typedef struct StringList {
     const char **items; /* in the order given; tool_main() frees the array */

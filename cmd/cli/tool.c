@@ -6,7 +6,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-#include "common/table.h"
+#include "cli/table.h"
 #include "format/json.h"
 
 /* What getopt_long returns for an operand, and for the long name of row 0. */

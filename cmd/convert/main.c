@@ -4,9 +4,9 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "cli/json_out.h"
 #include "common/fetch.h"
 #include "common/flags.h"
-#include "common/json_out.h"
 #include "common/outputs.h"
 #include "export/export.h"
 #include "recipe/recipe.h"

@@ -2,10 +2,10 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "bench/harness.h"
-#include "bench/layouts.h"
-#include "bench/settings.h"
-#include "bench/stats.h"
+#include "harness/harness.h"
+#include "harness/layouts.h"
+#include "harness/settings.h"
+#include "harness/stats.h"
 
 enum { WARMUP_TOKENS = 16 };
 

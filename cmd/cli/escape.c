@@ -1,4 +1,4 @@
-#include "common/escape.h"
+#include "cli/escape.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "base/output.h"
+#include "cli/json_out.h"
 #include "common/corpus.h"
 #include "common/flags.h"
-#include "common/json_out.h"
 #include "common/outputs.h"
 #include "run/context.h"
 #include "study/importance.h"

@@ -1,4 +1,4 @@
-#include "common/table.h"
+#include "cli/table.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "common/report.h"
+#include "cli/report.h"
 
 enum { BAR_WIDTH = 24 };
 

@@ -1,7 +1,7 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "common/table.h"
+#include "cli/table.h"
 
 /* The date of the release, and not of the build: the pages are committed. */
 #define RELEASE_DATE "2026-12-25"

@@ -4,7 +4,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-#include "common/table.h"
+#include "cli/table.h"
 
 #define PREFIX "LLAMA_ARG_"
 

@@ -3,12 +3,12 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "bench/baseline.h"
-#include "bench/harness.h"
-#include "bench/layouts.h"
-#include "bench/settings.h"
-#include "bench/speculation.h"
-#include "bench/stats.h"
+#include "baseline.h"
+#include "harness/harness.h"
+#include "harness/layouts.h"
+#include "harness/settings.h"
+#include "harness/stats.h"
+#include "speculation.h"
 
 static Axis prompts = {.initial = "512", .max = MAX_TEST_TOKENS};
 static Axis gens = {.initial = "128", .max = MAX_TEST_TOKENS};

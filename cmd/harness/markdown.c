@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/escape.h"
+#include "cli/escape.h"
 #include "sweep.h"
 
 void size_cell(char *text, const Row *row, const char *field) {

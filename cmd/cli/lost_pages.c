@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/report.h"
+#include "cli/report.h"
 
 static const char *mapped_at(uintptr_t address) {
     static char line[PATH_MAX + 128];

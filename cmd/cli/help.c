@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "common/table.h"
+#include "cli/table.h"
 
 enum { WIDTH = 80, HELP_COLUMN = 30 };
 

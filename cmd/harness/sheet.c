@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/escape.h"
-#include "common/json_out.h"
+#include "cli/escape.h"
+#include "cli/json_out.h"
 #include "markdown.h"
 
 const char *const format_names[] = {"md", "csv", "json", "jsonl", "sql", "none", NULL};

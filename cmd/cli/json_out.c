@@ -1,4 +1,4 @@
-#include "common/json_out.h"
+#include "cli/json_out.h"
 
 #include <stdlib.h>
 #include <string.h>

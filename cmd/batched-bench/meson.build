@@ -1,0 +1,2 @@
+sources = files('main.c')
+sources += [harness_sources, bench_commit]

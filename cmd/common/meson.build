@@ -1,0 +1,15 @@
+common_sources = files(
+  'corpus.c',
+  'drafting.c',
+  'flags_adapter.c',
+  'flags_engine.c',
+  'flags_model.c',
+  'generation.c',
+  'generation_chat.c',
+  'generation_flags.c',
+  'generation_grammar.c',
+  'generation_setup.c',
+  'input.c',
+  'outputs.c',
+  'sampling_defaults.c',
+)

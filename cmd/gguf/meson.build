@@ -1,0 +1,1 @@
+sources = files('main.c', 'rewrite.c', 'show.c', 'verify.c')

@@ -1,0 +1,1 @@
+sources = files('job.c', 'main.c', 'results.c')

@@ -1,0 +1,1 @@
+sources = files('decode.c', 'encode.c', 'main.c', 'print.c', 'read.c')
