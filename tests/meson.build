@@ -1,5 +1,5 @@
 if not sanitized # it would take a minute, to check the same templates as AVX2
-  subdir('avx512')
+  subdir('support/avx512')
 endif
 
 # Tools that are linked with this look for /dev and /proc in their working folder.
@@ -10,24 +10,24 @@ executable(
 )
 
 if host_machine.cpu_family() == 'x86_64' and add_languages('cpp', native: false, required: get_option('tests'))
-  subdir('cuda')
+  subdir('gpu/cuda')
 endif
 if has_vulkan
-  subdir('vulkan')
+  subdir('gpu/vulkan')
 endif
 
 executable(
-  'faulty-speculative', tool_sources['speculative'], 'faulty_round.c',
+  'faulty-speculative', tool_sources['speculative'], 'support/faulty_round.c',
   dependencies: cmd_dep, link_args: '-Wl,--wrap=qn_speculate',
 )
 
-shared_module('failing', 'failing.c', dependencies: dl, override_options: ['b_sanitize=none'])
+shared_module('failing', 'support/failing.c', dependencies: dl, override_options: ['b_sanitize=none'])
 
 subdir('fuzz')
-executable('chat-driver', 'chat_driver.c', dependencies: quern_dep)
+executable('chat-driver', 'support/chat_driver.c', dependencies: quern_dep)
 
 executable(
-  'grammar-probe', 'grammar_probe.c',
+  'grammar-probe', 'support/grammar_probe.c',
   dependencies: quern_dep, link_args: '-Wl,--wrap=calloc,--wrap=realloc',
 )
 

@@ -1,4 +1,4 @@
-# tests/cuda builds the same sources for the host.
+# tests/gpu/cuda builds the same sources for the host.
 cuda_host_sources = files('card.c', 'limits.c', 'memory.c', 'products.c', 'program.c')
 cuda_kernels = [
   'attend', 'attend_halves', 'experts', 'limits', 'matvec', 'rows', 'states', 'store', 'tile',

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(TESTS))
+sys.path[:0] = [str(TESTS), str(TESTS / "support")]
 
 import gguf_file  # noqa: E402
 from checkpoint import Checkpoint  # noqa: E402
@@ -155,8 +155,8 @@ def main(files, out):
     seeds = {}
     for found in [
         *map(from_file, paths),
-        *map(from_source, TESTS.glob("*.py")),
-        *map(requests_in, TESTS.glob("test_server*.py")),
+        *map(from_source, TESTS.glob("*/*.py")),
+        *map(requests_in, TESTS.glob("*/test_server*.py")),
         saved_caches(out),
         [("hub", b"~/$HOME/${x}\0o/m-MTP\0Q8_0\0mtp-m-Q8_0.gguf\0Q8_0/m-00001-of-00002.gguf")],
     ]:

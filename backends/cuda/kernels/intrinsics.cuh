@@ -1,6 +1,6 @@
-/* All that the kernels use of CUDA, beside its mathematical functions. tests/cuda has a stand-in
- * for each, so that the same kernels run on the host. Every lane of a warp takes part in the
- * functions that exchange values. */
+/* All that the kernels use of CUDA, beside its mathematical functions. tests/gpu/cuda has a
+ * stand-in for each, so that the same kernels run on the host. Every lane of a warp takes part in
+ * the functions that exchange values. */
 #pragma once
 
 #include <stdint.h>

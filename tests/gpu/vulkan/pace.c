@@ -1,7 +1,7 @@
 /* The pace of submissions, on a simulated card whose speed is known. */
 #include "backends/vulkan/pace.h"
 
-#include "../unit/check.h"
+#include "tests/unit/check.h"
 
 #define GROUP_WORK 1e7
 

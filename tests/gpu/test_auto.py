@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from conftest import BUILD, FULL, OPTIONS, ROOT, STAND_INS, need_program, quern
-from gpu import CPU, generate, llama_model, opened, watched  # noqa: F401
+from devices import CPU, generate, llama_model, opened, watched  # noqa: F401
 
 INEXACT = {"EMULATED_FAULT": "inexact"}  # fails the first case, so it is quick to test
 FAILED = b"cuda0 (host emulation) failed its self-test: embed f32 rows=5 cols=100 differs from"

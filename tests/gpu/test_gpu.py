@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import FULL, need_data, need_model, quern
-from encoder import Encoder, words
-from gpu import (  # noqa: F401
+from devices import (  # noqa: F401
     CPU,
     EXACT,
     GPU,
@@ -29,6 +28,7 @@ from gpu import (  # noqa: F401
     ops,
     quantized,
 )
+from encoder import Encoder, words
 from layouts import CONFIGS
 from test_lora import LAYERS, TABLE, adapt
 

@@ -6,7 +6,7 @@ import re
 import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import quern
-from gpu import (  # noqa: F401
+from devices import (  # noqa: F401
     CPU,
     GPU,
     generate,

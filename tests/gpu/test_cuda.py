@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import BUILD, OPTIONS, STAND_INS, missing, need_program, quern
-from gpu import (  # noqa: F401
+from devices import (  # noqa: F401
     CPU,
     GPU,
     generate,

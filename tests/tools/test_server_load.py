@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from checkpoint import Checkpoint
 from conftest import SANITIZED
+from devices import GPU, opened
 from encoder import Encoder, words
-from gpu import GPU, opened
 from serving import CHATS, Server, encoded, events_of, model_folder, read_response  # noqa: F401
 from test_vulkan import watched
 

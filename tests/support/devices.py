@@ -43,7 +43,7 @@ def open_vulkan(patch, folder):
 
 
 def open_emulation(patch, _):
-    for program in (BUILD / "tests/cuda").glob("quern-*"):
+    for program in (BUILD / "tests/gpu/cuda").glob("quern-*"):
         if program.is_file():
             patch.setitem(STAND_INS, program.name.removeprefix("quern-"), program)
     return find("cuda0")[0] or missing("a C++ compiler for x86-64, to emulate CUDA")
@@ -73,7 +73,7 @@ def watched(**settings):
     """The environment that puts vulkan/loader.c in front of the driver."""
     paths = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
     real = re.search(r"libvulkan\.so\.1 .*=> (.*)", paths)[1]
-    return {"LD_LIBRARY_PATH": str(BUILD / "tests" / "vulkan"), "REAL_LOADER": real} | settings
+    return {"LD_LIBRARY_PATH": str(BUILD / "tests/gpu/vulkan"), "REAL_LOADER": real} | settings
 
 
 def ops(*args, env=None):

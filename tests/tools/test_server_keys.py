@@ -7,9 +7,10 @@ import stat
 from pathlib import Path
 
 import pytest
+from conftest import ROOT
 from serving import Server, encoded, model_folder  # noqa: F401
 
-RELEASED = Path(__file__).parent / "released" / "0.1.0"
+RELEASED = ROOT / "tests/released/0.1.0"
 SECRET = list(range(100, 200))
 
 
