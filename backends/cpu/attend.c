@@ -12,14 +12,14 @@ enum {
 
 /* For one key head, queries are numbered by row and then by the heads that share it. A bundle is a
  * range of them from one sequence. */
-typedef struct Job {
+typedef struct AttendJob {
     const CpuProgram *program;
     const Op *op;
     int group, padded_size;
     Range *bundles;
     int n_bundles, n_queries, n_segments;
     float *parts; /* when split: [key head][query][segment], a Softmax and its weighted values */
-} Job;
+} AttendJob;
 
 typedef struct Space {
     SegmentJob tile;
@@ -51,43 +51,43 @@ static ScratchSize scratch(const CpuProgram *p, const Op *op) {
     };
 }
 
-static const StepRow *token_of(const Job *job, int query) {
+static const StepRow *token_of(const AttendJob *job, int query) {
     return &job->program->step->rows[step_row(job->program, job->op, query / job->group)];
 }
 
-static int query_head(const Job *job, int head, int query) {
+static int query_head(const AttendJob *job, int head, int query) {
     return head * job->group + query % job->group;
 }
 
-static float *head_of(const Job *job, ValueId value, int head, int query) {
+static float *head_of(const AttendJob *job, ValueId value, int head, int query) {
     return value_row(job->program, job->op, value, query / job->group) +
            query_head(job, head, query) * job->op->attend.heads.size;
 }
 
-static Range seen_by(const Job *job, int query) {
+static Range seen_by(const AttendJob *job, int query) {
     const StepRow *token = token_of(job, query);
     const int end = job->op->attend.bidirectional ? token->length : token->position + 1;
     const int window = job->op->attend.window;
     return (Range){window ? MAX(end - window, 0) : 0, end};
 }
 
-static Range segments_of(const Job *job, Work w) {
+static Range segments_of(const AttendJob *job, Work w) {
     return (Range){seen_by(job, w.queries.first).first / SEGMENT,
                    DIV_UP(seen_by(job, w.queries.end - 1).end, SEGMENT)};
 }
 
-static float *part_of(const Job *job, int head, int query, int segment) {
+static float *part_of(const AttendJob *job, int head, int query, int segment) {
     const size_t index = ((size_t)head * job->n_queries + query) * job->n_segments + segment;
     return job->parts + index * (SOFTMAX_FLOATS + job->padded_size);
 }
 
 /* Later queries see more history, so they go first. */
-static Work work_of(const Job *job, int index) {
+static Work work_of(const AttendJob *job, int index) {
     return (Work){index / job->n_bundles,
                   job->bundles[job->n_bundles - 1 - index % job->n_bundles]};
 }
 
-static void load_queries(const Job *job, Work w, Space *space) {
+static void load_queries(const AttendJob *job, Work w, Space *space) {
     const Attend *op = &job->op->attend;
     for (int i = 0; i < w.queries.end - w.queries.first; i++) {
         const float *in = head_of(job, op->in, w.head, w.queries.first + i);
@@ -97,7 +97,7 @@ static void load_queries(const Job *job, Work w, Space *space) {
 }
 
 /* A sink starts the softmax off with one score. */
-static void clear_totals(const Job *job, Work w, Space *space) {
+static void clear_totals(const AttendJob *job, Work w, Space *space) {
     const float *sinks = vector_of(job->program, job->op->attend.sinks);
     for (int i = 0; i < w.queries.end - w.queries.first; i++) {
         const int head = query_head(job, w.head, w.queries.first + i);
@@ -106,7 +106,7 @@ static void clear_totals(const Job *job, Work w, Space *space) {
     }
 }
 
-static void apply_gate(const Job *job, int head, int query, float *restrict out) {
+static void apply_gate(const AttendJob *job, int head, int query, float *restrict out) {
     const Attend *op = &job->op->attend;
     const float *gates = value_row(job->program, job->op, op->gates, query / job->group);
     float gate[MAX_HEAD_SIZE] = {0};
@@ -116,7 +116,7 @@ static void apply_gate(const Job *job, int head, int query, float *restrict out)
     for (int d = 0; d < op->heads.size; d++) out[d] *= gate[d];
 }
 
-static void store_totals(const Job *job, Work w, const Space *space) {
+static void store_totals(const AttendJob *job, Work w, const Space *space) {
     for (int i = 0; i < w.queries.end - w.queries.first; i++) {
         float *restrict out = head_of(job, job->op->out, w.head, w.queries.first + i);
         const float scale = 1 / space->softmax[i].sum;
@@ -125,12 +125,13 @@ static void store_totals(const Job *job, Work w, const Space *space) {
     }
 }
 
-static void add_part(const Job *job, Space *space, int i, Softmax part, const float *weighted) {
+static void add_part(const AttendJob *job, Space *space, int i, Softmax part,
+                     const float *weighted) {
     job->program->kernels->merge(&space->softmax[i], space->totals[i], part, weighted,
                                  job->padded_size);
 }
 
-static void run_segment(const Job *job, Work w, int segment, Space *space) {
+static void run_segment(const AttendJob *job, Work w, int segment, Space *space) {
     const CpuProgram *p = job->program;
     const History history = qn_cpu_history(p, job->op->layer - job->op->attend.layers_back, w.head,
                                            token_of(job, w.queries.first));
@@ -156,7 +157,7 @@ static void run_segment(const Job *job, Work w, int segment, Space *space) {
 }
 
 static void whole_task(void *arg, int task, int thread) {
-    const Job *job = arg;
+    const AttendJob *job = arg;
     const Work w = work_of(job, task);
     const Range segments = segments_of(job, w);
     Space *space = thread_scratch(job->program, thread);
@@ -167,7 +168,7 @@ static void whole_task(void *arg, int task, int thread) {
 }
 
 static void segment_task(void *arg, int task, int thread) {
-    const Job *job = arg;
+    const AttendJob *job = arg;
     const Work w = work_of(job, task / job->n_segments);
     const Range segments = segments_of(job, w);
     const int segment = task % job->n_segments;
@@ -178,7 +179,7 @@ static void segment_task(void *arg, int task, int thread) {
 }
 
 static void merge_task(void *arg, int task, int thread) {
-    const Job *job = arg;
+    const AttendJob *job = arg;
     const Work w = work_of(job, task);
     const Range segments = segments_of(job, w);
     Space *space = thread_scratch(job->program, thread);
@@ -192,7 +193,7 @@ static void merge_task(void *arg, int task, int thread) {
     store_totals(job, w, space);
 }
 
-static void make_bundles(Job *job) {
+static void make_bundles(AttendJob *job) {
     for (int first = 0, end; first < job->n_queries; first = end) {
         const int limit = MIN(first + BUNDLE, job->n_queries);
         const int sequence = token_of(job, first)->sequence;
@@ -207,7 +208,7 @@ static void make_bundles(Job *job) {
 static void run(CpuProgram *p, const Op *op) {
     const Heads h = op->attend.heads;
     const int n_rows = op_rows(p, op), threads = qn_pool_threads(p->pool);
-    Job job = {
+    AttendJob job = {
         .program = p,
         .op = op,
         .group = h.n_query / h.n_kv,

@@ -5,15 +5,15 @@
 
 enum { BLOCK = 512 }; /* channels in a task */
 
-typedef struct Job {
+typedef struct ConvJob {
     const CpuProgram *program;
     const Op *op;
     int channels, ring, n_blocks;
-} Job;
+} ConvJob;
 
 /* Some channels of one sequence. */
 typedef struct Block {
-    const Job *job;
+    const ConvJob *job;
     float *ring;
     int first, n;
 } Block;
@@ -43,7 +43,7 @@ static void convolve(const Block *b, const float *const *inputs, int row) {
 }
 
 static void run_task(void *arg, int task, int thread) {
-    const Job *job = arg;
+    const ConvJob *job = arg;
     const StepRow *rows = job->program->step->rows;
     const int first_row = step_firsts(job->program->step)[task / job->n_blocks];
     const int first = task % job->n_blocks * BLOCK, last_tap = job->op->conv.n_taps - 1;
@@ -66,8 +66,8 @@ static void run_task(void *arg, int task, int thread) {
 
 static void run(CpuProgram *p, const Op *op) {
     const int channels = value_of(p, op->out)->width;
-    Job job = {p, op, channels, conv_ring(&p->bound.plan->capacity, &op->conv),
-               DIV_UP(channels, BLOCK)};
+    ConvJob job = {p, op, channels, conv_ring(&p->bound.plan->capacity, &op->conv),
+                   DIV_UP(channels, BLOCK)};
     qn_pool_run(p->pool, p->step->n_sequences * job.n_blocks, run_task, &job);
 }
 

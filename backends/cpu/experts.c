@@ -14,7 +14,7 @@ typedef struct Group {
     int64_t first_cost;
 } Group;
 
-typedef struct Job {
+typedef struct ExpertsJob {
     const CpuProgram *program;
     const Op *op;
     int first_row, n_rows;
@@ -25,7 +25,7 @@ typedef struct Job {
     int n_strips; /* the most that an expert has */
     int64_t cost;
     uint64_t first_number; /* each group has one, for thread_mark() */
-} Job;
+} ExpertsJob;
 
 static size_t max_choices(const CpuProgram *p, const Op *op) {
     return (size_t)MIN(op_max_rows(p, op), BAND) * op->experts.n_chosen;
@@ -41,15 +41,15 @@ static ScratchSize scratch(const CpuProgram *p, const Op *op) {
                          .thread = slab_space_bytes(p, op, MIN(op_max_rows(p, op), GROUP_ROWS))};
 }
 
-static const float *routes_of(const Job *job, int row) {
+static const float *routes_of(const ExpertsJob *job, int row) {
     return value_row(job->program, job->op, job->op->experts.routes, row);
 }
 
-static int expert_of(const Job *job, int row, int rank) {
+static int expert_of(const ExpertsJob *job, int row, int rank) {
     return (int)routes_of(job, row)[job->op->experts.n_chosen + rank];
 }
 
-static void add_groups(Job *job, int expert, int first, int count) {
+static void add_groups(ExpertsJob *job, int expert, int first, int count) {
     for (int left = DIV_UP(count, GROUP_ROWS), n; left; left--, first += n, count -= n) {
         n = MIN(ROUND_UP(DIV_UP(count, left), TILE_ROWS), count);
         job->groups[job->n_groups++] = (Group){expert, first, n, job->cost};
@@ -57,7 +57,7 @@ static void add_groups(Job *job, int expert, int first, int count) {
     }
 }
 
-static void sort_choices(Job *job) {
+static void sort_choices(ExpertsJob *job) {
     const Experts *op = &job->op->experts;
     const int end_row = job->first_row + job->n_rows;
     int next[MAX_EXPERTS];
@@ -76,12 +76,12 @@ static void sort_choices(Job *job) {
 }
 
 /* The first of a group's strips that starts at or after this much cost. */
-static int strip_at(const Job *job, const Group *group, int64_t cost) {
+static int strip_at(const ExpertsJob *job, const Group *group, int64_t cost) {
     const int64_t into = MAX(cost - group->first_cost, 0);
     return (int)MIN(DIV_UP(into, group->n_rows + READ_COST), job->n_strips);
 }
 
-static void run_group(const Job *job, int index, Range strips, int thread) {
+static void run_group(const ExpertsJob *job, int index, Range strips, int thread) {
     const CpuProgram *p = job->program;
     const Group *group = &job->groups[index];
     Products products = {p,
@@ -99,7 +99,7 @@ static void run_group(const Job *job, int index, Range strips, int thread) {
 }
 
 static void run_task(void *arg, int task, int thread) {
-    const Job *job = arg;
+    const ExpertsJob *job = arg;
     const int64_t first = task_start(job->cost, job->n_tasks, task);
     const int64_t end = task_start(job->cost, job->n_tasks, task + 1);
     for (int i = 0; i < job->n_groups && job->groups[i].first_cost < end; i++) {
@@ -110,7 +110,7 @@ static void run_task(void *arg, int task, int thread) {
 }
 
 static void combine_row(void *arg, int index, int thread) {
-    const Job *job = arg;
+    const ExpertsJob *job = arg;
     const Experts *op = &job->op->experts;
     const int row = job->first_row + index, width = value_of(job->program, job->op->out)->width;
     const float *weights = routes_of(job, row);
@@ -130,7 +130,7 @@ static void run(CpuProgram *p, const Op *op) {
     const int width =
         value_of(p, op->out)->width / (op->experts.combined ? 1 : op->experts.n_chosen);
     for (int first = 0; first < op_rows(p, op); first += BAND) {
-        Job job = {
+        ExpertsJob job = {
             .program = p,
             .op = op,
             .first_row = first,

@@ -1,11 +1,11 @@
 /* The linear op: prepares the input, then shares out strips of output. */
 #include "slab.h"
 
-typedef struct Job {
+typedef struct LinearJob {
     Products products;
     int n_tasks;
     uint64_t number;
-} Job;
+} LinearJob;
 
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {
     return (ScratchSize){.shared = inputs_bytes(p, op, MIN(op_max_rows(p, op), BAND)),
@@ -19,7 +19,7 @@ static void prepare_tile(void *arg, int tile, int thread) {
 }
 
 static void run_task(void *arg, int task, int thread) {
-    Job *job = arg;
+    LinearJob *job = arg;
     Products *products = &job->products;
     uint64_t *prepared = thread_mark(products->program, thread);
     if (!products->inputs && *prepared != job->number) {
@@ -37,7 +37,8 @@ static void run(CpuProgram *p, const Op *op) {
         const int n_rows = MIN(BAND, op_rows(p, op) - first);
         /* With a single tile of rows, each thread prepares its own input, which saves a barrier. */
         uint8_t *inputs = n_rows > TILE_ROWS ? p->scratch : NULL;
-        Job job = {.products = {p, op, first, n_rows, .inputs = inputs}, .number = ++p->n_jobs};
+        LinearJob job = {.products = {p, op, first, n_rows, .inputs = inputs},
+                         .number = ++p->n_jobs};
         qn_cpu_lay_out(&job.products, 0, 1);
         job.n_tasks = threads > 1 ? MIN(threads * TASKS_PER_THREAD, job.products.n_strips) : 1;
         if (inputs) qn_pool_run(p->pool, DIV_UP(n_rows, TILE_ROWS), prepare_tile, &job.products);

@@ -209,7 +209,7 @@ static const struct {
                          PACKED_TYPES(TYPE_ROW)};
 
 /* While few rows use a chunk, the next one has to be on its way already. */
-enum { FEW_ROWS = 32 };
+enum { MAX_PREFETCH_ROWS = 32 };
 
 static void multiply_chunk(const Product *p, int panel, int first_span) {
     const Matrix *m = p->matrix;
@@ -232,7 +232,7 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
     const int spans = l->block_values / SPAN;
     const size_t bytes = (size_t)l->block_bytes * PANEL;
     job.first_block = first_block(p, panel) + first_span / spans;
-    if (p->n_rows <= FEW_ROWS) {
+    if (p->n_rows <= MAX_PREFETCH_ROWS) {
         const size_t n_blocks = DIV_UP(job.n_values, l->block_values);
         const size_t n_calls = n_blocks * spans * DIV_UP(p->n_rows, TILE_ROWS);
         /* A single tile of floats reads this chunk as it goes; otherwise it has been read. */
@@ -253,7 +253,7 @@ static void multiply_ready(const Product *p) {
     }
     /* Few rows take the weights in the order of memory. Many keep a chunk of input in cache. */
     const int n_panels = p->n_strips * STRIP_PANELS;
-    const int together = p->n_rows <= FEW_ROWS ? 1 : n_panels;
+    const int together = p->n_rows <= MAX_PREFETCH_ROWS ? 1 : n_panels;
     for (int first = 0; first < n_panels; first += together)
         for (int span = 0; span * SPAN < p->matrix->cols; span += CHUNK)
             for (int panel = first; panel < first + together; panel++)

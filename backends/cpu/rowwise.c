@@ -5,14 +5,14 @@
 
 typedef void RowFunction(const CpuProgram *p, const Op *op, int row, float *out, float *space);
 
-typedef struct Job {
+typedef struct RowwiseJob {
     const CpuProgram *program;
     const Op *op;
     RowFunction *function;
-} Job;
+} RowwiseJob;
 
 static void run_tile(void *arg, int tile, int thread) {
-    const Job *job = arg;
+    const RowwiseJob *job = arg;
     const CpuProgram *p = job->program;
     for (int row = tile * TILE_ROWS; row < MIN((tile + 1) * TILE_ROWS, op_rows(p, job->op)); row++)
         job->function(p, job->op, row, value_row(p, job->op, job->op->out, row),
@@ -123,7 +123,7 @@ static void run(CpuProgram *p, const Op *op) {
     static RowFunction *const functions[N_OP_KINDS] = {
         [OP_EMBED] = embed_row, [OP_NORM] = norm_row, [OP_ROUTE] = route_row, [OP_POOL] = pool_row};
     qn_pool_run(p->pool, DIV_UP(op_rows(p, op), TILE_ROWS), run_tile,
-                &(Job){p, op, functions[op->kind]});
+                &(RowwiseJob){p, op, functions[op->kind]});
 }
 
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {

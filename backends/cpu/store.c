@@ -52,20 +52,20 @@ static void store_head(const Kernels *k, const History *h, int position, bool is
         store_span(k, tile, type, position % PAGE, is_key, head + d);
 }
 
-typedef struct Job {
+typedef struct RopeStoreJob {
     const CpuProgram *program;
     const Op *op;
     NormArgs query_norm, key_norm, value_norm;
     int n_groups;                /* of query heads: one for each key head, or one in all */
     const float *frequencies[2]; /* by a row's long_rope */
     int n_pairs;
-} Job;
+} RopeStoreJob;
 
 typedef struct Angles {
     float cosines[MAX_HEAD_SIZE / 2], sines[MAX_HEAD_SIZE / 2];
 } Angles;
 
-static void place_head(const Job *job, float *out, const float *in, const NormArgs *norm,
+static void place_head(const RopeStoreJob *job, float *out, const float *in, const NormArgs *norm,
                        const Angles *angles) {
     const Kernels *k = job->program->kernels;
     const RopeStore *op = &job->op->rope_store;
@@ -77,7 +77,7 @@ static void place_head(const Job *job, float *out, const float *in, const NormAr
 }
 
 /* A key head, its values and the query heads that share it. */
-static void store_group(const Job *job, int row, int head) {
+static void store_group(const RopeStoreJob *job, int row, int head) {
     const CpuProgram *p = job->program;
     const RopeStore *op = &job->op->rope_store;
     const int size = op->heads.size, group = op->heads.n_query / job->n_groups;
@@ -104,7 +104,7 @@ static void store_group(const Job *job, int row, int head) {
 
 /* A page's worth of rows, since their keys share cache lines. */
 static void run_task(void *arg, int task, int thread) {
-    const Job *job = arg;
+    const RopeStoreJob *job = arg;
     const int first = task / job->n_groups * PAGE;
     (void)thread;
     for (int row = first; row < MIN(first + PAGE, op_rows(job->program, job->op)); row++)
@@ -114,7 +114,7 @@ static void run_task(void *arg, int task, int thread) {
 static void run(CpuProgram *p, const Op *op) {
     const RopeStore *store = &op->rope_store;
     const Rope *rope = &store->rope;
-    Job job = {
+    RopeStoreJob job = {
         .program = p,
         .op = op,
         .query_norm = norm_args(p, store->query_norm),

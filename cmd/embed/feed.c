@@ -18,7 +18,7 @@ typedef struct Reading {
     Text line, query, text; /* the query's data is NULL if the text is read alone */
 } Reading;
 
-static void advise_on_length(const Job *job, QuernError *err) {
+static void advise_on_length(const EmbedJob *job, QuernError *err) {
     const int32_t most = quern_model_context_length(job->model);
     const int32_t given = flags->params.context.length;
     if ((given ? given : job->kind.max_tokens) < most)
@@ -27,7 +27,7 @@ static void advise_on_length(const Job *job, QuernError *err) {
         qn_error_hint(err, "--truncate cuts to fit");
 }
 
-static QuernStatus take_query(Job *job, QuernError *err) {
+static QuernStatus take_query(EmbedJob *job, QuernError *err) {
     char *text = strdup(flags->query);
     if (!text) return FAIL_MEMORY(err);
     job->query = (Text){text, flags->escape ? unescape(text, strlen(text)) : strlen(text)};
@@ -40,7 +40,8 @@ static QuernStatus take_query(Job *job, QuernError *err) {
 }
 
 /* With --pooling rank and no --query a line brings its own, before a tab, as in llama-embedding. */
-static QuernStatus read_line(const Job *job, Reading *r, char *line, size_t size, QuernError *err) {
+static QuernStatus read_line(const EmbedJob *job, Reading *r, char *line, size_t size,
+                             QuernError *err) {
     if (flags->escape) size = unescape(line, size);
     TRY(check_utf8(line, size, err));
     *r = (Reading){.line = {line, size}, .text = {line, size}};
@@ -58,7 +59,8 @@ static const Text *query_of(const Reading *r) {
     return r->query.data ? &r->query : NULL;
 }
 
-static QuernStatus blame(const Job *job, const Lines *lines, QuernStatus status, QuernError *err) {
+static QuernStatus blame(const EmbedJob *job, const Lines *lines, QuernStatus status,
+                         QuernError *err) {
     if (status == QUERN_ERR_FULL) advise_on_length(job, err);
     lines_blame(lines, err);
     return status;
@@ -84,7 +86,7 @@ static QuernStatus choose_copy_folder(char *folder, QuernError *err) {
     return qn_path(folder, err, "%s", dirname(output));
 }
 
-static QuernStatus check_lines(Job *job, Lines *lines, QuernError *err) {
+static QuernStatus check_lines(EmbedJob *job, Lines *lines, QuernError *err) {
     for (;;) {
         char *line;
         size_t size;
@@ -101,7 +103,7 @@ static QuernStatus check_lines(Job *job, Lines *lines, QuernError *err) {
     }
 }
 
-static QuernStatus check_input(Job *job, Input *input, const char *folder, QuernError *err) {
+static QuernStatus check_input(EmbedJob *job, Input *input, const char *folder, QuernError *err) {
     Lines lines;
     QuernStatus status = open_input(&lines, input, err);
     if (!status) status = lines_keep(&lines, folder, err);
@@ -115,7 +117,7 @@ static QuernStatus check_input(Job *job, Input *input, const char *folder, Quern
     return status;
 }
 
-static QuernStatus check_all(Job *job, QuernError *err) {
+static QuernStatus check_all(EmbedJob *job, QuernError *err) {
     char folder[PATH_MAX];
     TRY(choose_copy_folder(folder, err));
     for (size_t i = 0; i < job->n_inputs; i++) TRY(check_input(job, &job->inputs[i], folder, err));
@@ -124,7 +126,7 @@ static QuernStatus check_all(Job *job, QuernError *err) {
 
 /* Running */
 
-static QuernStatus run_line(Job *job, const Lines *lines, char *line, size_t size,
+static QuernStatus run_line(EmbedJob *job, const Lines *lines, char *line, size_t size,
                             QuernError *err) {
     Reading r;
     QuernStatus status = read_line(job, &r, line, size, err);
@@ -138,7 +140,7 @@ static QuernStatus run_line(Job *job, const Lines *lines, char *line, size_t siz
     return flags->line_buffered ? qn_embedder_flush(job->embedder, err) : QUERN_OK;
 }
 
-static void show_progress(const Job *job, const Lines *lines, const Input *input) {
+static void show_progress(const EmbedJob *job, const Lines *lines, const Input *input) {
     if (!flags->output && !flags->top && isatty(STDOUT_FILENO)) return;
     const double share =
         job->checks_first ? (double)lines->number / (double)input->n_lines : lines_progress(lines);
@@ -146,7 +148,7 @@ static void show_progress(const Job *job, const Lines *lines, const Input *input
 }
 
 /* Lines that were added to a file after its check are left out. */
-static QuernStatus run_input(Job *job, Input *input, QuernError *err) {
+static QuernStatus run_input(EmbedJob *job, Input *input, QuernError *err) {
     const size_t most = job->checks_first ? input->n_lines : SIZE_MAX;
     if (!most) return QUERN_OK;
     Lines lines;
@@ -163,7 +165,7 @@ static QuernStatus run_input(Job *job, Input *input, QuernError *err) {
     return status;
 }
 
-static QuernStatus run_all(Job *job, QuernError *err) {
+static QuernStatus run_all(EmbedJob *job, QuernError *err) {
     if (flags->query) TRY(take_query(job, err));
     if (job->checks_first) TRY(check_all(job, err));
     TRY(results_begin(&job->results, job->n_rows, err));
@@ -171,7 +173,7 @@ static QuernStatus run_all(Job *job, QuernError *err) {
     return QUERN_OK;
 }
 
-QuernStatus feed_lines(Job *job, QuernError *err) {
+QuernStatus feed_lines(EmbedJob *job, QuernError *err) {
     const Results *r = &job->results;
     const double start = qn_seconds();
     /* In a stream the lines before a bad one get their results, however they fell into batches. */

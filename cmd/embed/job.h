@@ -12,7 +12,7 @@ typedef struct Input {
     FILE *copy;       /* of a pipe, between the check and the run */
 } Input;
 
-typedef struct Job {
+typedef struct EmbedJob {
     Input *inputs;
     FileId *input_ids;
     size_t n_inputs;
@@ -27,7 +27,7 @@ typedef struct Job {
                         */
     int64_t n_rows;    /* of the results, as the check counted them */
     Results results;
-} Job;
+} EmbedJob;
 
 /* Runs every line, and completes the output. */
-QuernStatus feed_lines(Job *job, QuernError *err);
+QuernStatus feed_lines(EmbedJob *job, QuernError *err);

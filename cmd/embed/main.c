@@ -64,7 +64,7 @@ static int check_usage(int n_operands) {
     return EXIT_OK;
 }
 
-static QuernStatus add_input(Job *job, const char *path, QuernError *err) {
+static QuernStatus add_input(EmbedJob *job, const char *path, QuernError *err) {
     TRY(input_check(path, err));
     qn_file_id(&job->input_ids[job->n_inputs], strcmp(path, "-") ? path : "/dev/stdin");
     job->inputs[job->n_inputs++].path = path;
@@ -72,7 +72,7 @@ static QuernStatus add_input(Job *job, const char *path, QuernError *err) {
 }
 
 /* A file that cannot be read should not cost a download, or the work on those before it. */
-static QuernStatus list_inputs(Job *job, int n_operands, char **operands, QuernError *err) {
+static QuernStatus list_inputs(EmbedJob *job, int n_operands, char **operands, QuernError *err) {
     const size_t most = flags->files.count + n_operands + 1;
     job->inputs = calloc(most, sizeof(*job->inputs));
     job->input_ids = calloc(most, sizeof(*job->input_ids));
@@ -83,7 +83,7 @@ static QuernStatus list_inputs(Job *job, int n_operands, char **operands, QuernE
     return job->n_inputs ? QUERN_OK : add_input(job, "-", err);
 }
 
-static QuernStatus choose_output(Job *job, const Source *source, QuernError *err) {
+static QuernStatus choose_output(EmbedJob *job, const Source *source, QuernError *err) {
     const Embedding *kind = &job->kind;
     const char *name = qn_source_name(source);
     const bool ranks = kind->pooling == POOLING_RANK;
@@ -117,7 +117,7 @@ static QuernStatus choose_output(Job *job, const Source *source, QuernError *err
                              job->n_inputs, err);
 }
 
-static QuernStatus prepare(Job *job, Source *source, QuernError *err) {
+static QuernStatus prepare(EmbedJob *job, Source *source, QuernError *err) {
     TRY(qn_source_embedding(source, &job->kind, err));
     if (flags->pooling != POOLING_DECLARED) {
         TRY(qn_source_set_pooling(source, flags->pooling, err));
@@ -128,7 +128,7 @@ static QuernStatus prepare(Job *job, Source *source, QuernError *err) {
 }
 
 static QuernStatus take_result(void *arg, const Embedded *result, QuernError *err) {
-    Job *job = arg;
+    EmbedJob *job = arg;
     if (!job->awaits_query) return results_take(&job->results, result, err);
     job->awaits_query = false;
     if (result->n_cut) report_note("--query: cut to %d tokens", result->n_tokens);
@@ -138,7 +138,7 @@ static QuernStatus take_result(void *arg, const Embedded *result, QuernError *er
     return QUERN_OK;
 }
 
-static QuernStatus load(Job *job, const char *path, QuernError *err) {
+static QuernStatus load(EmbedJob *job, const char *path, QuernError *err) {
     const EngineFlags engine = engine_flags();
     Source *source;
     TRY(qn_source_open(&source, path, 0, err));
@@ -164,7 +164,7 @@ static QuernStatus load(Job *job, const char *path, QuernError *err) {
     return QUERN_OK;
 }
 
-static int run_job(Job *job, int n_operands, char **operands) {
+static int run_job(EmbedJob *job, int n_operands, char **operands) {
     QuernError err;
     const char *path;
     if (list_inputs(job, n_operands, operands, &err) || check_output(output_name(), &err))
@@ -176,7 +176,7 @@ static int run_job(Job *job, int n_operands, char **operands) {
 
 static int run(int n_operands, char **operands) {
     if (check_usage(n_operands)) return EXIT_USAGE;
-    Job job = {.checks_first = !streams_results()};
+    EmbedJob job = {.checks_first = !streams_results()};
     const int status = run_job(&job, n_operands, operands);
     results_free(&job.results);
     qn_embedder_free(job.embedder);

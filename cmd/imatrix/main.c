@@ -15,7 +15,7 @@ static int32_t chunk_length, max_chunks, format;
 static bool parse_special;
 static ImportanceParams params;
 
-typedef struct Job {
+typedef struct ImatrixJob {
     const char *model_path;
     Imatrix imatrix;
     Chunks chunks;
@@ -24,7 +24,7 @@ typedef struct Job {
     QuernContext *ctx;
     Buffer inputs;     /* of FileId */
     OutputFile *trial; /* shows before the work that the output can be written */
-} Job;
+} ImatrixJob;
 
 /* Results */
 
@@ -88,7 +88,7 @@ static void show_progress(void *arg, size_t done, size_t total) {
     progress_show("running", (double)done, (double)total);
 }
 
-static QuernStatus read_text(Job *job, QuernError *err) {
+static QuernStatus read_text(ImatrixJob *job, QuernError *err) {
     const int64_t limit = max_chunks > 0 ? (int64_t)params.first_chunk + max_chunks : 0;
     const ChunkParams cut = {chunk_length, (int32_t)MIN(limit, INT32_MAX), params.first_chunk + 1,
                              parse_special};
@@ -104,7 +104,7 @@ static QuernStatus read_text(Job *job, QuernError *err) {
     return status;
 }
 
-static QuernStatus read_inputs(Job *job, QuernError *err) {
+static QuernStatus read_inputs(ImatrixJob *job, QuernError *err) {
     if (job->model_path) {
         TRY(qn_source_open(&job->source, job->model_path, 0, err));
         add_model_files(&job->inputs, job->source);
@@ -120,7 +120,7 @@ static QuernStatus read_inputs(Job *job, QuernError *err) {
     return text_path ? read_text(job, err) : QUERN_OK;
 }
 
-static QuernStatus run_model(Job *job, QuernError *err) {
+static QuernStatus run_model(ImatrixJob *job, QuernError *err) {
     EngineFlags engine = engine_flags();
     Source *source = job->source;
     job->source = NULL;
@@ -138,7 +138,7 @@ static QuernStatus run_model(Job *job, QuernError *err) {
     return qn_gather_importance(&job->imatrix, job->ctx, &job->chunks, &params, err);
 }
 
-static QuernStatus make_imatrix(Job *job, QuernError *err) {
+static QuernStatus make_imatrix(ImatrixJob *job, QuernError *err) {
     TRY(read_inputs(job, err));
     if (job->inputs.failed) return FAIL_MEMORY(err);
     const FileId *inputs = (const FileId *)job->inputs.data;
@@ -170,7 +170,7 @@ static int check_usage(void) {
 static int run(int n_operands, char **operands) {
     (void)n_operands;
     (void)operands;
-    Job job = {0};
+    ImatrixJob job = {0};
     QuernError err;
     int status = check_usage();
     if (!status && (text_path || option_typed("-m") || option_typed("-hf")))

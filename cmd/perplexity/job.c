@@ -23,7 +23,7 @@ typedef struct Loaded {
 } Loaded;
 
 typedef struct Session {
-    const Job *job;
+    const PerplexityJob *job;
     Corpus corpus;
     Loaded base;
     LogitsReader recorded;
@@ -42,7 +42,7 @@ typedef struct Session {
     int status;
 } Session;
 
-static bool has_base(const Job *job) {
+static bool has_base(const PerplexityJob *job) {
     return job->base || job->recorded;
 }
 
@@ -171,7 +171,7 @@ static QuernStatus load(Session *s, Loaded *l, Source *source, const char *path,
 }
 
 static QuernStatus open_recorded(Session *s, QuernError *err) {
-    const Job *job = s->job;
+    const PerplexityJob *job = s->job;
     qn_logits_close(&s->recorded);
     TRY(qn_logits_open(&s->recorded, job->recorded, err));
     s->chunks = &s->recorded.chunks;
@@ -204,7 +204,7 @@ static void show_progress(void *arg, size_t done, size_t total) {
 }
 
 static QuernStatus score_round(Session *s, QuernError *err) {
-    const Job *job = s->job;
+    const PerplexityJob *job = s->job;
     const ScoreParams params = {
         .chunks = s->chunks,
         .tested = s->round,
@@ -275,7 +275,7 @@ static QuernStatus take_model(Session *s, const ModelName *name, QuernError *err
 }
 
 static QuernStatus score_all(Session *s, QuernError *err) {
-    const Job *job = s->job;
+    const PerplexityJob *job = s->job;
     s->round = calloc(job->n_models, sizeof(*s->round));
     s->results = calloc(job->n_models, sizeof(*s->results));
     s->scores = calloc(job->n_models, sizeof(*s->scores));
@@ -289,7 +289,7 @@ static QuernStatus score_all(Session *s, QuernError *err) {
 }
 
 static int report(const Session *s) {
-    const Job *job = s->job;
+    const PerplexityJob *job = s->job;
     QuernError err;
     progress_clear();
     if (s->n_results && job->saved && qn_is_stdout(job->saved))
@@ -307,7 +307,7 @@ static int report(const Session *s) {
     return status;
 }
 
-int run_job(const Job *job) {
+int run_job(const PerplexityJob *job) {
     Session s = {.job = job, .chunks = &s.own, .context = job->context};
     QuernError err;
     if (score_all(&s, &err)) s.status = report_error(&err);

@@ -9,7 +9,7 @@ typedef struct ModelName {
     const char *path;  /* NULL if it could not be fetched */
 } ModelName;
 
-typedef struct Job {
+typedef struct PerplexityJob {
     const ModelName *models;
     size_t n_models;
     const char *text, *base, *recorded, *saved; /* paths; each may be NULL */
@@ -18,7 +18,7 @@ typedef struct Job {
     int32_t max_chunks;
     double max_divergence; /* negative if there is no limit */
     EngineFlags engine;
-} Job;
+} PerplexityJob;
 
 /* Scores every model that it can, prints the results, and returns the exit status. */
-int run_job(const Job *job);
+int run_job(const PerplexityJob *job);

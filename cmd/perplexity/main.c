@@ -11,7 +11,7 @@
 
 enum { DEFAULT_CONTEXT = 512 };
 
-static Job job;
+static PerplexityJob job;
 static StringList paths, repos;
 static bool kl_asked;
 static int32_t format;

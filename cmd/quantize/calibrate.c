@@ -93,7 +93,7 @@ QuernStatus check_calibration_flags(QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus read_text(Job *job, QuernError *err) {
+static QuernStatus read_text(QuantizeJob *job, QuernError *err) {
     ChunkLimits limits;
     /* OpenBLAS would otherwise start threads that are never used. */
     setenv("OPENBLAS_NUM_THREADS", "1", 1);
@@ -111,7 +111,7 @@ static QuernStatus read_text(Job *job, QuernError *err) {
 }
 
 /* An output in its place would end the run by replacing the work that was to be kept. */
-static QuernStatus check_state(const Job *job, QuernError *err) {
+static QuernStatus check_state(const QuantizeJob *job, QuernError *err) {
     if (!strcmp(given.state, "-"))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--state: is read back, so it must be a named file");
     if (job->checks_output && same_place(given.state, job->output))
@@ -122,20 +122,20 @@ static QuernStatus check_state(const Job *job, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus check_work(const Job *job, QuernError *err) {
+static QuernStatus check_work(const QuantizeJob *job, QuernError *err) {
     for (size_t i = 0; i < job->model->n_tensors; i++)
         if (job->types[i] != job->model->tensors[i].type && job->types[i]->unpack) return QUERN_OK;
     return FAIL(err, QUERN_ERR_ARGUMENT, "--calibrate: no tensor gets a new quantized type");
 }
 
 /* A prediction block reads the output matrix through a norm of its own. */
-static QuernStatus check_rescaling(const Job *job, QuernError *err) {
+static QuernStatus check_rescaling(const QuantizeJob *job, QuernError *err) {
     if (qn_first_prediction_layer(job->model) == INT32_MAX) return QUERN_OK;
     return FAIL(err, QUERN_ERR_ARGUMENT, "--rescale-norms: would spoil the prediction block of %s",
                 job->input);
 }
 
-QuernStatus plan_calibration(Job *job, QuernError *err) {
+QuernStatus plan_calibration(QuantizeJob *job, QuernError *err) {
     const size_t n = job->model->n_tensors;
     if (given.state) TRY(check_state(job, err));
     if (given.rescale_norms) TRY(check_rescaling(job, err));
@@ -174,7 +174,7 @@ static size_t count_weights(const GgufTensor *t) {
 
 /* --bpw counts the tensors, as the report does; --size the whole file. The types are the smallest
  * so far. */
-static QuernStatus find_budget(const Job *job, Budget *budget, QuernError *err) {
+static QuernStatus find_budget(const QuantizeJob *job, Budget *budget, QuernError *err) {
     const Gguf *model = job->model;
     size_t n_weights = 0, least = 0;
     *budget = (Budget){.alignment = 1};
@@ -199,7 +199,7 @@ static QuernStatus find_budget(const Job *job, Budget *budget, QuernError *err) 
 }
 
 /* general.file_type has no number for a free mixture, so it names the commonest type. */
-static const Preset *nearest_preset(const Job *job) {
+static const Preset *nearest_preset(const QuantizeJob *job) {
     size_t counts[N_TYPE_IDS] = {0};
     for (size_t i = 0; i < job->model->n_tensors; i++)
         counts[job->types[i]->id] += count_weights(&job->model->tensors[i]);
@@ -209,7 +209,7 @@ static const Preset *nearest_preset(const Job *job) {
     return best;
 }
 
-static QuernStatus spend_budget(Job *job, Budget budget, QuernError *err) {
+static QuernStatus spend_budget(QuantizeJob *job, Budget budget, QuernError *err) {
     memcpy(job->types, work.fixed, job->model->n_tensors * sizeof(*job->types));
     TRY(qn_calibration_choose(work.calibration, job->types, budget, err));
     for (size_t i = 0; i < job->model->n_tensors; i++)
@@ -237,7 +237,7 @@ static void report_outcome(void *arg, const GgufTensor *tensor, const Outcome *o
 }
 
 /* Beside the output, if that is a file. */
-static QuernStatus name_state(const Job *job, const char **state, QuernError *err) {
+static QuernStatus name_state(const QuantizeJob *job, const char **state, QuernError *err) {
     struct stat info;
     *state = given.state;
     if (given.state || !job->checks_output || qn_is_stdout(job->output) ||
@@ -252,7 +252,7 @@ static QuernStatus name_state(const Job *job, const char **state, QuernError *er
 }
 
 /* The state stays until the output is whole, so the two have to fit together. */
-static QuernStatus check_room(const Job *job, const char *state, QuernError *err) {
+static QuernStatus check_room(const QuantizeJob *job, const char *state, QuernError *err) {
     OutputFile *room = NULL;
     const bool knows_disk = state || job->checks_output;
     TRY(check_export(job, err));
@@ -270,12 +270,12 @@ static QuernStatus check_room(const Job *job, const char *state, QuernError *err
 
 /* Has the export check a tensor's weights against its new type, without encoding them. */
 static bool skip_encoding(void *arg, size_t tensor, size_t offset, size_t size, void *out) {
-    const Job *job = arg;
+    const QuantizeJob *job = arg;
     (void)offset, (void)size, (void)out;
     return job->types[tensor] != job->model->tensors[tensor].type;
 }
 
-static QuernStatus check_weights(Job *job, QuernError *err) {
+static QuernStatus check_weights(QuantizeJob *job, QuernError *err) {
     ExportParams params = job->params;
     params.errors = NULL;
     params.progress = show_checking;
@@ -289,7 +289,8 @@ static QuernStatus check_weights(Job *job, QuernError *err) {
 }
 
 /* Whatever would stop the work should show now, and not in an hour. */
-static QuernStatus check_ahead(Job *job, Budget budget, const char *state, QuernError *err) {
+static QuernStatus check_ahead(QuantizeJob *job, Budget budget, const char *state,
+                               QuernError *err) {
     if (has_budget()) {
         memcpy(job->types, work.fixed, job->model->n_tensors * sizeof(*job->types));
         TRY(qn_calibration_guess(work.calibration, job->types, budget, err));
@@ -299,7 +300,7 @@ static QuernStatus check_ahead(Job *job, Budget budget, const char *state, Quern
     return reads_no_weights ? QUERN_OK : check_weights(job, err);
 }
 
-static void report_run(const Job *job) {
+static void report_run(const QuantizeJob *job) {
     if (work.n_unreached)
         report_warning("%s: never reached up to %d experts of a layer, which were rounded plainly",
                        given.text, work.n_unreached);
@@ -307,7 +308,7 @@ static void report_run(const Job *job) {
         report_warning("--rescale-norms: no effect without a quantized output matrix after a norm");
 }
 
-QuernStatus calibrate(Job *job, QuernError *err) {
+QuernStatus calibrate(QuantizeJob *job, QuernError *err) {
     if (!given.text) return QUERN_OK;
     Budget budget = {0};
     const char *state;

@@ -14,10 +14,10 @@ QuernStatus check_calibration_flags(QuernError *err);
 /* The rest do nothing without --calibrate. */
 
 /* Stands in for choose_types(), which it calls. */
-QuernStatus plan_calibration(Job *job, QuernError *err);
+QuernStatus plan_calibration(QuantizeJob *job, QuernError *err);
 
 /* Settles the types, and has job->params supply the tensors. */
-QuernStatus calibrate(Job *job, QuernError *err);
+QuernStatus calibrate(QuantizeJob *job, QuernError *err);
 
 /* What is finished stays on the disk unless the job is. */
 void close_calibration(bool finished);

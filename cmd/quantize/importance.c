@@ -32,12 +32,12 @@ static QuernStatus check_parts(const Gguf *model, const StringList *parts, const
     return QUERN_OK;
 }
 
-static bool is_encoded(const Job *job, size_t tensor) {
+static bool is_encoded(const QuantizeJob *job, size_t tensor) {
     return job->types[tensor] != job->model->tensors[tensor].type && job->types[tensor]->unpack;
 }
 
 /* Embeddings and the output seldom have an entry, and what no run reaches cannot have one. */
-static QuernStatus check_entries(const Job *job, const Imatrix *imatrix, const bool *needed,
+static QuernStatus check_entries(const QuantizeJob *job, const Imatrix *imatrix, const bool *needed,
                                  size_t *n_values, QuernError *err) {
     const char *lacking = NULL;
     size_t n_lacking = 0;
@@ -92,7 +92,7 @@ static QuernStatus record_count(const char *key, size_t count, QuernError *err) 
     return qn_gguf_set_u32(&flags.keys, key, (uint32_t)count, err);
 }
 
-static QuernStatus take_imatrix(Job *job, Imatrix *imatrix, bool *needed, QuernError *err) {
+static QuernStatus take_imatrix(QuantizeJob *job, Imatrix *imatrix, bool *needed, QuernError *err) {
     size_t n_values = 0, n_used = 0, n_encoded = 0;
     TRY(check_parts(job->model, &flags.included, "--include-weights", err));
     TRY(check_parts(job->model, &flags.excluded, "--exclude-weights", err));
@@ -123,7 +123,7 @@ static QuernStatus take_imatrix(Job *job, Imatrix *imatrix, bool *needed, QuernE
     return record_count("quantize.imatrix.chunks_count", qn_imatrix_chunks(imatrix), err);
 }
 
-QuernStatus load_importance(Job *job, QuernError *err) {
+QuernStatus load_importance(QuantizeJob *job, QuernError *err) {
     if (!flags.imatrix) return QUERN_OK;
     Imatrix imatrix = {0};
     bool *needed = calloc(job->model->n_tensors + 1, sizeof(bool));

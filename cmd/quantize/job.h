@@ -35,7 +35,7 @@ void free_flags(void);
 enum { MAX_JOB_INPUTS = 8 };
 
 /* The arrays have an entry for each of the model's tensors. */
-typedef struct Job {
+typedef struct QuantizeJob {
     const char *input, *output;
     bool checks_output; /* false in a dry run that names none */
     char default_output[PATH_MAX];
@@ -50,15 +50,15 @@ typedef struct Job {
     ExportParams params;           /* points to the above */
     OutputFile *recipe_file;
     size_t size; /* of the output */
-} Job;
+} QuantizeJob;
 
 /* Keeps the outputs from replacing a file. */
-static inline void protect_input(Job *job, const char *path) {
+static inline void protect_input(QuantizeJob *job, const char *path) {
     if (path && qn_file_id(&job->inputs[job->params.n_inputs], path)) job->params.n_inputs++;
 }
 
 /* Refuses what writing the model would refuse before its work. */
-static inline QuernStatus check_export(const Job *job, QuernError *err) {
+static inline QuernStatus check_export(const QuantizeJob *job, QuernError *err) {
     return qn_export_check(job->source, job->checks_output ? job->output : NULL, &job->params, err);
 }
 
@@ -67,7 +67,7 @@ static inline QuernStatus check_export(const Job *job, QuernError *err) {
 enum { MAX_OPERANDS = 4 };
 
 /* Reads IN [OUT] TYPE [THREADS], or IN OUT [THREADS] where a flag stands for TYPE. */
-QuernStatus take_operands(Job *job, int n_operands, char **operands, bool has_type,
+QuernStatus take_operands(QuantizeJob *job, int n_operands, char **operands, bool has_type,
                           QuernError *err);
 
 /* Whether operands, of which the first is IN, include OUT. */
@@ -76,23 +76,23 @@ bool names_output(int n_operands, char **operands, bool has_type);
 /* recipe.c */
 
 /* Reads --recipe, if given, and fills in the types. */
-QuernStatus choose_types(Job *job, QuernError *err);
+QuernStatus choose_types(QuantizeJob *job, QuernError *err);
 
 /* Whether two paths lead to one file, which need not exist yet. */
 bool same_place(const char *a, const char *b);
 
 /* These do nothing without --save-recipe. */
-QuernStatus open_recipe_file(Job *job, QuernError *err);
-QuernStatus write_recipe(Job *job, QuernError *err);
+QuernStatus open_recipe_file(QuantizeJob *job, QuernError *err);
+QuernStatus write_recipe(QuantizeJob *job, QuernError *err);
 
 /* importance.c */
 
 /* Reads --imatrix, if given, and matches it with the tensors that may be quantized. */
-QuernStatus load_importance(Job *job, QuernError *err);
+QuernStatus load_importance(QuantizeJob *job, QuernError *err);
 
 /* report.c */
 
-QuernStatus report_job(const Job *job, QuernError *err);
+QuernStatus report_job(const QuantizeJob *job, QuernError *err);
 
 /* Whether the report will have each tensor's error. */
-bool reports_errors(const Job *job);
+bool reports_errors(const QuantizeJob *job);

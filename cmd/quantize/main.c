@@ -14,7 +14,7 @@ static void show_progress(void *arg, uint64_t done, uint64_t total) {
     progress_show(flags.dry_run ? "measuring" : "quantizing", (double)done, (double)total);
 }
 
-static QuernStatus open_job(Job *job, QuernError *err) {
+static QuernStatus open_job(QuantizeJob *job, QuernError *err) {
     TRY(qn_source_open(&job->source, job->input, SOURCE_VOCAB, err));
     job->model = qn_source_gguf(job->source);
     const size_t n = job->model->n_tensors + 1;
@@ -39,7 +39,7 @@ static QuernStatus open_job(Job *job, QuernError *err) {
     return QUERN_OK;
 }
 
-static void close_job(Job *job) {
+static void close_job(QuantizeJob *job) {
     qn_output_close(job->recipe_file);
     free(job->errors);
     free(job->importance_values);
@@ -48,7 +48,7 @@ static void close_job(Job *job) {
     qn_source_close(job->source);
 }
 
-static QuernStatus check_changes(const Job *job, QuernError *err) {
+static QuernStatus check_changes(const QuantizeJob *job, QuernError *err) {
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         const GgufTensor *t = &job->model->tensors[i];
         if (job->types[i] == t->type) continue;
@@ -62,7 +62,7 @@ static QuernStatus check_changes(const Job *job, QuernError *err) {
 }
 
 /* Finds whatever can be found wrong before the work. */
-static QuernStatus plan(Job *job, QuernError *err) {
+static QuernStatus plan(QuantizeJob *job, QuernError *err) {
     TRY(plan_calibration(job, err));
     TRY(check_changes(job, err));
     TRY(load_importance(job, err));
@@ -71,7 +71,7 @@ static QuernStatus plan(Job *job, QuernError *err) {
     return open_recipe_file(job, err);
 }
 
-static QuernStatus quantize(Job *job, QuernError *err) {
+static QuernStatus quantize(QuantizeJob *job, QuernError *err) {
     TRY(open_job(job, err));
     TRY(plan(job, err));
     TRY(calibrate(job, err));
@@ -89,7 +89,7 @@ static QuernStatus quantize(Job *job, QuernError *err) {
 }
 
 static int run_operands(int n_operands, char **operands) {
-    Job job = {0};
+    QuantizeJob job = {0};
     QuernError err;
     int status = EXIT_OK;
     if (check_flags(&err) || check_calibration_flags(&err) ||

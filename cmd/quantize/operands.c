@@ -39,7 +39,7 @@ static QuernStatus take_threads(const char *text, QuernError *err) {
 }
 
 /* Beside the input's weights, under llama-quantize's name. */
-static QuernStatus name_output(Job *job, QuernError *err) {
+static QuernStatus name_output(QuantizeJob *job, QuernError *err) {
     struct stat info;
     const bool is_folder = !stat(job->input, &info) && S_ISDIR(info.st_mode);
     const char *slash = strrchr(job->input, '/');
@@ -76,7 +76,7 @@ static QuernStatus refuse_type(int n_operands, char **operands, QuernError *err)
 }
 
 /* Standard output can carry only one thing. */
-static QuernStatus check_stdout(const Job *job, QuernError *err) {
+static QuernStatus check_stdout(const QuantizeJob *job, QuernError *err) {
     const bool model = job->checks_output && qn_is_stdout(job->output);
     const bool recipe = flags.recipe_out && qn_is_stdout(flags.recipe_out);
     if (model + recipe + cli.json < 2) return QUERN_OK;
@@ -84,7 +84,7 @@ static QuernStatus check_stdout(const Job *job, QuernError *err) {
                 cli.json ? "--json" : "--save-recipe", model ? "model" : "recipe");
 }
 
-QuernStatus take_operands(Job *job, int n_operands, char **operands, bool has_type,
+QuernStatus take_operands(QuantizeJob *job, int n_operands, char **operands, bool has_type,
                           QuernError *err) {
     if (n_operands < 2 && (has_type || !flags.dry_run))
         return FAIL(err, QUERN_ERR_ARGUMENT, "missing operand: give IN %s",

@@ -13,7 +13,7 @@ enum { MAX_RECIPE_BYTES = 16 << 20 };
 /* Stands for the type of a tensor that the recipe omits. No quantizable one has it. */
 #define UNLISTED qn_type(TYPE_I8)
 
-static QuernStatus check_recipe(const Job *job, size_t n_foreign, QuernError *err) {
+static QuernStatus check_recipe(const QuantizeJob *job, size_t n_foreign, QuernError *err) {
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         const GgufTensor *t = &job->model->tensors[i];
         if (qn_tensor_role(t) == QUANT_NEVER && job->listed[i] != UNLISTED &&
@@ -42,7 +42,7 @@ static bool is_gguf(const char *path) {
     return found;
 }
 
-static QuernStatus read_recipe(Job *job, size_t *n_foreign, QuernError *err) {
+static QuernStatus read_recipe(QuantizeJob *job, size_t *n_foreign, QuernError *err) {
     TextInput input;
     char *text = NULL;
     size_t size = 0;
@@ -65,7 +65,7 @@ static bool has_role(const Gguf *model, QuantRole role) {
     return false;
 }
 
-static void warn_of_idle_options(const Job *job) {
+static void warn_of_idle_options(const QuantizeJob *job) {
     const Recipe *r = &flags.recipe;
     const bool has_output = has_role(job->model, QUANT_OUTPUT);
     const GgufTensor *table = qn_gguf_tensor(job->model, "token_embd.weight");
@@ -86,7 +86,7 @@ static void warn_of_idle_pattern(const char *pattern) {
         pattern);
 }
 
-QuernStatus choose_types(Job *job, QuernError *err) {
+QuernStatus choose_types(QuantizeJob *job, QuernError *err) {
     size_t n_foreign = 0;
     job->params.preset = flags.recipe.preset;
     flags.recipe.report_idle = warn_of_idle_pattern;
@@ -115,7 +115,7 @@ bool same_place(const char *a, const char *b) {
 }
 
 /* Opens an output that is none of the inputs. */
-static QuernStatus open_apart(OutputFile **file, const Job *job, const char *path,
+static QuernStatus open_apart(OutputFile **file, const QuantizeJob *job, const char *path,
                               QuernError *err) {
     size_t n_inputs;
     FileId *inputs = qn_export_inputs(job->source, &job->params, &n_inputs);
@@ -125,14 +125,14 @@ static QuernStatus open_apart(OutputFile **file, const Job *job, const char *pat
     return status;
 }
 
-QuernStatus open_recipe_file(Job *job, QuernError *err) {
+QuernStatus open_recipe_file(QuantizeJob *job, QuernError *err) {
     if (!flags.recipe_out) return QUERN_OK;
     if (job->checks_output && same_place(flags.recipe_out, job->output))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--save-recipe: %s is OUT too", flags.recipe_out);
     return open_apart(&job->recipe_file, job, flags.recipe_out, err);
 }
 
-QuernStatus write_recipe(Job *job, QuernError *err) {
+QuernStatus write_recipe(QuantizeJob *job, QuernError *err) {
     if (!job->recipe_file) return QUERN_OK;
     return qn_recipe_write(job->recipe_file, job->model, job->types, job->params.preset, err);
 }

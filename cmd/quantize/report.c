@@ -6,21 +6,21 @@
 #include "cli/json_out.h"
 #include "quantize/job.h"
 
-static const char *preset_name(const Job *job) {
+static const char *preset_name(const QuantizeJob *job) {
     if (job->params.preset) return job->params.preset->name;
     return flags.recipe_in ? "MIXED" : "COPY";
 }
 
-static bool stdout_is_taken(const Job *job) {
+static bool stdout_is_taken(const QuantizeJob *job) {
     return (!flags.dry_run && qn_is_stdout(job->output)) ||
            (flags.recipe_out && qn_is_stdout(flags.recipe_out));
 }
 
-static bool prints_table(const Job *job) {
+static bool prints_table(const QuantizeJob *job) {
     return !stdout_is_taken(job) && cli.verbosity >= 0;
 }
 
-bool reports_errors(const Job *job) {
+bool reports_errors(const QuantizeJob *job) {
     return !flags.skip_errors && (cli.json || prints_table(job));
 }
 
@@ -28,7 +28,7 @@ static size_t count_weights(const GgufTensor *t) {
     return tensor_rows(t) * t->dims[0];
 }
 
-static double bits_per_weight(const Job *job) {
+static double bits_per_weight(const QuantizeJob *job) {
     double bytes = 0, weights = 0;
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         const size_t n = count_weights(&job->model->tensors[i]);
@@ -39,7 +39,7 @@ static double bits_per_weight(const Job *job) {
 }
 
 /* The norm of a tensor's errors over that of its weights; NaN if that is not known. */
-static double relative_error(const Job *job, size_t i, bool weighted) {
+static double relative_error(const QuantizeJob *job, size_t i, bool weighted) {
     if (!job->params.errors || (weighted && !job->importance[i])) return NAN;
     const TensorError *e = &job->errors[i];
     const double errors = weighted ? e->important_errors : e->errors;
@@ -48,12 +48,12 @@ static double relative_error(const Job *job, size_t i, bool weighted) {
     return weights > 0 && isfinite(weights + errors) ? sqrt(errors / weights) : NAN;
 }
 
-static json_t *error_json(const Job *job, size_t i, bool weighted) {
+static json_t *error_json(const QuantizeJob *job, size_t i, bool weighted) {
     const double error = relative_error(job, i, weighted);
     return isnan(error) ? json_null() : json_real(error);
 }
 
-static json_t *tensor_json(const Job *job, size_t i) {
+static json_t *tensor_json(const QuantizeJob *job, size_t i) {
     const GgufTensor *t = &job->model->tensors[i];
     const WeightType *type = job->types[i], *wanted = job->wanted[i];
     json_t *shape = json_array();
@@ -65,7 +65,7 @@ static json_t *tensor_json(const Job *job, size_t i) {
                      error_json(job, i, false), "weighted_error", error_json(job, i, true));
 }
 
-static json_t *job_json(const Job *job) {
+static json_t *job_json(const QuantizeJob *job) {
     json_t *tensors = json_array();
     for (size_t i = 0; i < job->model->n_tensors; i++) list_add(&tensors, tensor_json(job, i));
     return json_pack("{so so ss sb sI sf so}", "input", json_text(job->input), "output",
@@ -81,7 +81,7 @@ static void print_error(double error) {
         printf(" %8.3f%%", 100 * error);
 }
 
-static void print_tensors(const Job *job) {
+static void print_tensors(const QuantizeJob *job) {
     int width = (int)strlen("tensor"), n_errors = job->params.errors != NULL;
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         width = MAX(width, (int)strlen(job->model->tensors[i].name));
@@ -100,7 +100,7 @@ static void print_tensors(const Job *job) {
 }
 
 /* Part of the result, unless the model has taken standard output. */
-static void report_fallbacks(const Job *job, bool as_warnings) {
+static void report_fallbacks(const QuantizeJob *job, bool as_warnings) {
     size_t counts[N_TYPE_IDS][N_TYPE_IDS] = {0};
     for (size_t i = 0; i < job->model->n_tensors; i++)
         counts[job->wanted[i]->id][job->types[i]->id]++;
@@ -121,7 +121,7 @@ static void report_fallbacks(const Job *job, bool as_warnings) {
     }
 }
 
-QuernStatus report_job(const Job *job, QuernError *err) {
+QuernStatus report_job(const QuantizeJob *job, QuernError *err) {
     if (cli.json) return print_json(job_json(job), err);
     if (stdout_is_taken(job)) {
         report_fallbacks(job, true);

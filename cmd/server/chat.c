@@ -54,7 +54,7 @@ static json_t *describe_choice(const Task *t, const Choice *choice, const Event 
     const bool stream = t->settings.prompt.stream;
     json_t *logprobs =
         t->settings.prompt.n_probs && (n_tokens || !stream)
-            ? json_pack("{so}", "content", describe_odds(event, n_tokens, t->n_alternatives))
+            ? json_pack("{so}", "content", describe_position(event, n_tokens, t->n_alternatives))
             : json_null();
     json_t *reason = choice->n_calls && event->finish == FINISH_EOS ? json_string("tool_calls")
                                                                     : openai_finish_reason(event);

@@ -47,7 +47,7 @@ static json_t *describe_news(const Task *t, const Choice *choice, const Event *e
         object_add(&json, "timings", describe_timings(&event->timings));
     if (s->prompt.n_probs && event->n_tokens)
         object_add(&json, "completion_probabilities",
-                   describe_odds(event, event->n_tokens, s->prompt.n_probs));
+                   describe_position(event, event->n_tokens, s->prompt.n_probs));
     return json;
 }
 

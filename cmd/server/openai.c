@@ -84,7 +84,7 @@ static size_t count_characters(Text text) {
 }
 
 /* Where several tokens read alike, the likeliest stands. */
-static json_t *odds_by_token(const json_t *alternatives) {
+static json_t *logprobs_by_token(const json_t *alternatives) {
     json_t *object = json_object();
     for (size_t i = 0; i < json_array_size(alternatives); i++) {
         const json_t *item = json_array_get(alternatives, i);
@@ -99,18 +99,19 @@ static json_t *odds_by_token(const json_t *alternatives) {
 static json_t *describe_logprobs(const Task *t, Choice *choice, const Event *event) {
     if (!t->settings.prompt.n_probs) return json_null();
     json_t *content = json_array();
-    json_t *tokens = json_array(), *odds = json_array(), *top = json_array(), *at = json_array();
+    json_t *tokens = json_array(), *logprobs = json_array(), *top = json_array(),
+           *at = json_array();
     for (int32_t i = 0; i < openai_shown_tokens(event) && content; i++) {
-        json_t *item = describe_token_odds(event, i, t->n_alternatives);
+        json_t *item = describe_token_logprobs(event, i, t->n_alternatives);
         list_add(&tokens, json_incref(json_object_get(item, "token")));
-        list_add(&odds, json_incref(json_object_get(item, "logprob")));
-        list_add(&top, frozen(odds_by_token(json_object_get(item, "top_logprobs"))));
+        list_add(&logprobs, json_incref(json_object_get(item, "logprob")));
+        list_add(&top, frozen(logprobs_by_token(json_object_get(item, "top_logprobs"))));
         list_add(&at, json_integer((json_int_t)choice->offset));
         choice->offset += count_characters(token_piece(event->tokens[i]));
         list_add(&content, frozen(item));
     }
-    return json_pack("{so so so so so}", "tokens", tokens, "token_logprobs", odds, "top_logprobs",
-                     top, "text_offset", at, "content", content);
+    return json_pack("{so so so so so}", "tokens", tokens, "token_logprobs", logprobs,
+                     "top_logprobs", top, "text_offset", at, "content", content);
 }
 
 static json_t *echo_before(const Input *input, Text text) {

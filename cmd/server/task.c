@@ -201,13 +201,13 @@ static QuernStatus stream_next(Request *r, bool *done, QuernError *err) {
 }
 
 static QuernStatus collect(Task *t, json_t *results, QuernError *err) {
-    for (size_t n_odds = 0;;) {
+    for (size_t n_logprobs = 0;;) {
         Event event;
         Waited waited;
         TRY(await_event(t->request, t->job, INFINITY, &event, &waited, err));
         if (waited == WAITED_ALL) return QUERN_OK;
-        n_odds += (size_t)event.n_tokens * event.n_probs;
-        if (n_odds > MAX_ITEMS)
+        n_logprobs += (size_t)event.n_tokens * event.n_probs;
+        if (n_logprobs > MAX_ITEMS)
             return FAIL(err, QUERN_ERR_ARGUMENT, "n_probs: a reply of over %d must be streamed",
                         MAX_ITEMS);
         json_t *result = t->dialect->result(t, note_event(t, &event), &event);
@@ -248,24 +248,25 @@ json_t *describe_timings(const Timings *t) {
     return json;
 }
 
-static json_t *describe_token(TokenOdds odds) {
-    const Text piece = token_piece(odds.id);
-    return json_pack("{si so so sf}", "id", odds.id, "token", json_bytes(piece.data, piece.size),
-                     "bytes", byte_list(piece), "logprob", odds.logprob);
+static json_t *describe_token(TokenLogprob logprobs) {
+    const Text piece = token_piece(logprobs.id);
+    return json_pack("{si so so sf}", "id", logprobs.id, "token",
+                     json_bytes(piece.data, piece.size), "bytes", byte_list(piece), "logprob",
+                     logprobs.logprob);
 }
 
-json_t *describe_token_odds(const Event *event, int32_t index, int32_t n_alternatives) {
-    const TokenOdds *odds = event->odds + (size_t)index * (1 + event->n_probs);
-    json_t *token = describe_token(*odds), *others = json_array();
+json_t *describe_token_logprobs(const Event *event, int32_t index, int32_t n_alternatives) {
+    const TokenLogprob *logprobs = event->logprobs + (size_t)index * (1 + event->n_probs);
+    json_t *token = describe_token(*logprobs), *others = json_array();
     for (int32_t i = 1; i <= MIN(n_alternatives, event->n_probs); i++)
-        list_add(&others, describe_token(odds[i]));
+        list_add(&others, describe_token(logprobs[i]));
     object_add(&token, "top_logprobs", others);
     return token;
 }
 
-json_t *describe_odds(const Event *event, int32_t n_tokens, int32_t n_alternatives) {
+json_t *describe_position(const Event *event, int32_t n_tokens, int32_t n_alternatives) {
     json_t *list = json_array();
     for (int32_t i = 0; i < n_tokens && list; i++)
-        list_add(&list, frozen(describe_token_odds(event, i, n_alternatives)));
+        list_add(&list, frozen(describe_token_logprobs(event, i, n_alternatives)));
     return list;
 }

@@ -78,8 +78,8 @@ json_t *describe_timings(const Timings *timings);
 
 /* The probabilities of one of an event's tokens and of so many alternatives; a frozen list of those
  * of its first tokens. */
-json_t *describe_token_odds(const Event *event, int32_t index, int32_t n_alternatives);
-json_t *describe_odds(const Event *event, int32_t n_tokens, int32_t n_alternatives);
+json_t *describe_token_logprobs(const Event *event, int32_t index, int32_t n_alternatives);
+json_t *describe_position(const Event *event, int32_t n_tokens, int32_t n_alternatives);
 
 /* openai.c, for chat.c too */
 

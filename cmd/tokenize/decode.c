@@ -8,7 +8,7 @@
 enum { MAX_HELD = 32, FLUSH_SIZE = 1 << 16 };
 
 typedef struct Decoder {
-    const Job *job;
+    const TokenizeJob *job;
     TextInput input;
     uint8_t block[1 << 16];
     const uint8_t *at, *end;
@@ -240,7 +240,7 @@ static void read_ids(Decoder *d) {
     if (!d->failed) end_record(d);
 }
 
-int decode_inputs(const Job *job) {
+int decode_inputs(const TokenizeJob *job) {
     Decoder d = {.job = job, .input.name = "-p"};
     d.n_before = affix(&d, false, d.before);
     d.n_after = affix(&d, true, d.after);

@@ -23,7 +23,7 @@ typedef struct Result {
 } Result;
 
 typedef struct Stream {
-    const Job *job;
+    const TokenizeJob *job;
     Printer printer;
     WordCache *cache;
     Worker *workers;
@@ -165,7 +165,7 @@ static void work(void *arg, int task, int thread) {
 }
 
 /* Parts are small enough for the queue to stay bounded when every byte is a token or a record. */
-static size_t part_size(const Job *job, size_t n_results) {
+static size_t part_size(const TokenizeJob *job, size_t n_results) {
     const bool wordy = job->offsets || job->layout == LAYOUT_PIECES || job->layout == LAYOUT_COLOR;
     size_t longest_name = 0, size = BEST_PART;
     for (size_t i = 0; i < job->n_files; i++)
@@ -177,7 +177,7 @@ static size_t part_size(const Job *job, size_t n_results) {
 }
 
 static QuernStatus run_stream(Stream *s, Pool **pool, QuernError *err) {
-    const Job *job = s->job;
+    const TokenizeJob *job = s->job;
     printer_init(&s->printer, job);
     const size_t n_results = job->threads == 1 ? 1 : job->threads + SPARE_RESULTS;
     s->results = calloc(n_results, sizeof(Result));
@@ -199,7 +199,7 @@ static QuernStatus run_stream(Stream *s, Pool **pool, QuernError *err) {
     return s->edge.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
-int encode_inputs(const Job *job) {
+int encode_inputs(const TokenizeJob *job) {
     Worker workers[MAX_THREADS];
     memset(workers, 0, job->threads * sizeof(Worker));
     Stream s = {

@@ -16,7 +16,7 @@ typedef enum Layout {
     LAYOUT_COUNT,
 } Layout;
 
-typedef struct Job {
+typedef struct TokenizeJob {
     const QuernVocab *vocab;
     const char *prompt; /* or else the files */
     const char *const *files;
@@ -28,21 +28,21 @@ typedef struct Job {
     Layout layout;
     int id_size; /* for LAYOUT_BINARY */
     bool lines, offsets, escape, show_count, append_eos, progress;
-} Job;
+} TokenizeJob;
 
 /* Each returns the exit status. */
-int encode_inputs(const Job *job);
-int decode_inputs(const Job *job);
+int encode_inputs(const TokenizeJob *job);
+int decode_inputs(const TokenizeJob *job);
 
 /* Writes records, each of which is a whole input or one line. */
 typedef struct Printer {
-    const Job *job;
+    const TokenizeJob *job;
     uint32_t digits[MAX_TOKENS / 1000 + 1]; /* a number's four digits, one in each byte */
     bool colors;
     int count_width;
 } Printer;
 
-void printer_init(Printer *printer, const Job *job);
+void printer_init(Printer *printer, const TokenizeJob *job);
 
 /* `name` is NULL for text that has none. */
 void print_opening(const Printer *printer, Buffer *out, const char *name);
@@ -57,7 +57,7 @@ void print_total(const Printer *printer, Buffer *out, uint64_t count);
 
 /* Divides the inputs into parts that can be tokenized apart. */
 typedef struct Reader {
-    const Job *job;
+    const TokenizeJob *job;
     size_t part_size; /* a power of two; a part grows if there is no place to end it */
     TextInput input;
     size_t next_file;

@@ -6,7 +6,7 @@
 #include "common/flags.h"
 #include "tokenize/job.h"
 
-static Job job;
+static TokenizeJob job;
 static StringList files;
 static bool from_stdin, ids, count, color, decode, no_bos, parse_special = true;
 static int32_t binary = -1;

@@ -44,7 +44,7 @@ static void put_escaped(Buffer *out, Text text) {
     out->size += to - start;
 }
 
-void printer_init(Printer *p, const Job *job) {
+void printer_init(Printer *p, const TokenizeJob *job) {
     const char *no_color = getenv("NO_COLOR");
     *p = (Printer){.job = job, .colors = !no_color || !*no_color};
     /* As in wc, the input's size bounds the counts. */
@@ -173,7 +173,7 @@ static void put_count(const Printer *p, Buffer *out, const char *name, uint64_t 
 }
 
 void print_closing(const Printer *p, Buffer *out, const char *name, uint64_t count) {
-    const Job *job = p->job;
+    const TokenizeJob *job = p->job;
     if (cli.json) {
         put(out, job->layout == LAYOUT_JSON ? "], \"count\": " : "\"count\": ");
         put_number(out, count, 0);
@@ -189,7 +189,7 @@ void print_closing(const Printer *p, Buffer *out, const char *name, uint64_t cou
 }
 
 void print_total(const Printer *p, Buffer *out, uint64_t count) {
-    const Job *job = p->job;
+    const TokenizeJob *job = p->job;
     if (job->show_count && !cli.json) {
         put(out, "Total number of tokens: ");
         put_number(out, count, 0);

@@ -39,7 +39,7 @@ size_t unescape(uint8_t *text, size_t size) {
 }
 
 static QuernStatus open_next(Reader *r, QuernError *err) {
-    const Job *job = r->job;
+    const TokenizeJob *job = r->job;
     const size_t index = r->next_file++;
     r->held.size = r->n_raw = r->offset = 0;
     r->in_record = false;
@@ -120,7 +120,7 @@ static QuernStatus take_part(Reader *r, Encoder *encoder, Buffer *text, Part *pa
 
 QuernStatus read_part(Reader *r, Encoder *encoder, Buffer *text, Part *part, bool *found,
                       QuernError *err) {
-    const Job *job = r->job;
+    const TokenizeJob *job = r->job;
     *found = r->open || r->next_file < (job->prompt ? 1 : job->n_files);
     if (!*found) return QUERN_OK;
     const QuernStatus opening = r->open ? QUERN_OK : open_next(r, err);

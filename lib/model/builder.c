@@ -96,7 +96,7 @@ static QuernStatus bind_tensors(Builder *b, const Gguf *gguf, bool *claimed, Que
         claimed[t - gguf->tensors] = true;
     }
     for (size_t i = 0; i < gguf->n_tensors; i++)
-        if (!claimed[i] && !qn_is_spare_tensor(b->h, gguf->tensors[i].name))
+        if (!claimed[i] && !qn_is_mtp_tensor(b->h, gguf->tensors[i].name))
             return qn_refuse_tensor(b->h, gguf->tensors[i].name, err);
     return QUERN_OK;
 }

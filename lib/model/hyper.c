@@ -114,9 +114,9 @@ const Hyper *qn_layer_hyper(const Hyper *h, int layer, Hyper *room) {
     return room;
 }
 
-bool qn_is_spare_tensor(const Hyper *h, const char *name) {
+bool qn_is_mtp_tensor(const Hyper *h, const char *name) {
     const int layer = qn_tensor_layer(name);
-    return layer >= h->n_layers && layer < h->n_layers + h->n_spare_layers;
+    return layer >= h->n_layers && layer < h->n_layers + h->n_mtp_layers;
 }
 
 /* Checking values, whichever file they come from. */

@@ -96,7 +96,7 @@ typedef struct Hyper {
         float rotary_share, long_factors[MAX_PAIRS], short_factors[MAX_PAIRS];
     } config;
 
-    int n_spare_layers; /* that follow in a file, and predict further tokens; we do not run them */
+    int n_mtp_layers; /* multi-token prediction: they follow in a file, and are not run */
 } Hyper;
 
 #define MTP_LAYERS_KEY "nextn_predict_layers"
@@ -181,7 +181,7 @@ QuernStatus qn_hyper_write(const Hyper *h, Gguf *gguf, QuernError *err);
 const Hyper *qn_layer_hyper(const Hyper *h, int layer, Hyper *room);
 
 /* Whether a file's tensor belongs to one of its spare layers. */
-bool qn_is_spare_tensor(const Hyper *h, const char *name);
+bool qn_is_mtp_tensor(const Hyper *h, const char *name);
 
 /* Steps through the rows that apply: for (ParamWalk w = {0}; qn_next_param(h, &w);) */
 typedef struct ParamWalk {

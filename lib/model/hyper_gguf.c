@@ -60,10 +60,10 @@ static QuernStatus find_vocab(Hyper *h, const Gguf *gguf, QuernError *err) {
 }
 
 /* A file counts them among its blocks. */
-static QuernStatus drop_spare_layers(Hyper *h, const Gguf *gguf, QuernError *err) {
-    const Param spare = {PARAM(n_spare_layers), MTP_LAYERS_KEY, .max = h->n_layers - 1};
-    TRY(read_key(h, &spare, gguf, err));
-    h->n_layers -= h->n_spare_layers;
+static QuernStatus drop_mtp_layers(Hyper *h, const Gguf *gguf, QuernError *err) {
+    const Param mtp_layers = {PARAM(n_mtp_layers), MTP_LAYERS_KEY, .max = h->n_layers - 1};
+    TRY(read_key(h, &mtp_layers, gguf, err));
+    h->n_layers -= h->n_mtp_layers;
     return QUERN_OK;
 }
 
@@ -79,7 +79,7 @@ QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err) {
     TRY(qn_family_named(&family, name, err));
     qn_hyper_init(h, family);
     for (ParamWalk w = {0}; qn_next_param(h, &w);) TRY(read_key(h, w.param, gguf, err));
-    TRY(drop_spare_layers(h, gguf, err));
+    TRY(drop_mtp_layers(h, gguf, err));
     TRY(find_vocab(h, gguf, err));
     for (const Trait *const *trait = family->traits; *trait; trait++)
         if ((*trait)->inspect) TRY((*trait)->inspect(h, gguf, err));

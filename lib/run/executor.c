@@ -3,12 +3,12 @@
 #include <stdlib.h>
 
 /* Loops with `s`. */
-#define EACH_STATION(e)                                                                            \
-    for (Station *s = (e)->stations; s < (e)->stations + N_SIDES; s++)                             \
+#define EACH_DEVICE(e)                                                                             \
+    for (DeviceState *s = (e)->devices; s < (e)->devices + N_SIDES; s++)                           \
         if (s->device)
 
 static Device *layer_device(const Executor *e, int layer) {
-    return e->stations[layer_side(e->placement, e->graph, layer)].device;
+    return e->devices[layer_side(e->placement, e->graph, layer)].device;
 }
 
 static QuernStatus make_caches(Executor *e, QuernError *err) {
@@ -22,8 +22,8 @@ static QuernStatus make_caches(Executor *e, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus make_station(Executor *e, Station *s, DeviceWeight *const *weights, int threads,
-                                QuernError *err) {
+static QuernStatus make_device_state(Executor *e, DeviceState *s, DeviceWeight *const *weights,
+                                     int threads, QuernError *err) {
     const Backend *backend = s->device->backend;
     const Plan *plan = e->plan;
     TRY(backend->buffer_new(s->device, &s->values, plan->value_bytes, plan->value_bytes, err));
@@ -40,18 +40,19 @@ QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *p
     e->caches = calloc(MAX(e->graph->n_layers, 1), sizeof(*e->caches));
     e->holders = calloc(e->graph->n_values, 1);
     for (Side side = 0; side < N_SIDES; side++)
-        e->stations[side].device = qn_model_device(model, side);
-    const bool is_split = e->stations[HOST].device && e->stations[OFFLOAD].device;
+        e->devices[side].device = qn_model_device(model, side);
+    const bool is_split = e->devices[HOST].device && e->devices[OFFLOAD].device;
     if (is_split) e->carried = malloc(plan->value_bytes);
     if (!e->caches || !e->holders || (is_split && !e->carried)) return FAIL_MEMORY(err);
 
     TRY(make_caches(e, err));
-    EACH_STATION(e) TRY(make_station(e, s, qn_model_weights(model, s - e->stations), threads, err));
+    EACH_DEVICE(e)
+    TRY(make_device_state(e, s, qn_model_weights(model, s - e->devices), threads, err));
     return QUERN_OK;
 }
 
 void qn_executor_free(Executor *e) {
-    EACH_STATION(e) {
+    EACH_DEVICE(e) {
         s->device->backend->program_free(s->program);
         s->device->backend->buffer_free(s->device, s->values);
         s->device->backend->buffer_free(s->device, s->step);
@@ -67,12 +68,12 @@ void qn_executor_free(Executor *e) {
 void qn_executor_start(Executor *e, const Step *step) {
     const size_t size = step_bytes(step->n_rows, step->n_wanted, step->n_sequences, step->n_pages);
     e->step = step;
-    EACH_STATION(e) s->device->backend->write(s->step, 0, step, size);
+    EACH_DEVICE(e) s->device->backend->write(s->step, 0, step, size);
 }
 
 QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *data, size_t size,
                              QuernError *err) {
-    const Station *s = &e->stations[e->holders[value] >> HOST & 1 ? HOST : OFFLOAD];
+    const DeviceState *s = &e->devices[e->holders[value] >> HOST & 1 ? HOST : OFFLOAD];
     if (e->failure.status) {
         if (err) *err = e->failure;
         return e->failure.status;
@@ -81,14 +82,14 @@ QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *da
 }
 
 void qn_executor_write(Executor *e, ValueId value, size_t offset, const void *data, size_t size) {
-    EACH_STATION(e)
+    EACH_DEVICE(e)
     s->device->backend->write(s->values, e->plan->offsets[value] + offset, data, size);
     e->holders[value] = e->placement->in_use;
 }
 
 static void carry(Executor *e, ValueId value, Side to) {
     const Value *v = &e->graph->values[value];
-    const Station *s = &e->stations[to];
+    const DeviceState *s = &e->devices[to];
     const size_t size =
         sizeof(float) * v->width * (v->wanted_only ? e->step->n_wanted : e->step->n_rows);
     if (e->holders[value] != 1 << !to ||
@@ -106,7 +107,7 @@ static void run_on(Executor *e, Side side, int first_op, int end_op) {
             carry(e, e->graph->values[inputs[n]].whole, side);
         e->holders[op->out] = 1 << side;
     }
-    const Station *s = &e->stations[side];
+    const DeviceState *s = &e->devices[side];
     if (!e->failure.status) s->device->backend->run(s->program, first_op, end_op);
 }
 

@@ -7,18 +7,18 @@
 #include "run/model.h"
 
 /* What a context has on one device. */
-typedef struct Station {
+typedef struct DeviceState {
     Device *device; /* NULL if it has no ops */
     DeviceBuffer *values, *step;
     Program *program;
-} Station;
+} DeviceState;
 
 typedef struct Executor {
     const Graph *graph;
     const Plan *plan;
     const Placement *placement;
     const Step *step;
-    Station stations[N_SIDES];
+    DeviceState devices[N_SIDES];
     DeviceBuffer **caches; /* by layer, each on that layer's device */
     uint8_t *holders;      /* by value: a bit for each side that has it */
     void *carried;         /* a value on its way */

@@ -40,7 +40,7 @@ static Units units_of(const QuernContext *ctx, int layer, const SavedExtents *ex
         .state = state,
         .count = state < N_PAGE_KINDS ? DIV_UP(extents->each->length, PAGE) : extents->count,
         .size = size,
-        .backend = e->stations[layer_side(e->placement, ctx->graph, layer)].device->backend,
+        .backend = e->devices[layer_side(e->placement, ctx->graph, layer)].device->backend,
     };
 }
 

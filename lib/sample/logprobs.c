@@ -60,25 +60,25 @@ static float finite_logit(float logit) {
 }
 
 /* Fills `best` with logits, in order; ties go to the lower id. */
-static void find_best(const float *logits, int32_t vocab_size, TokenOdds *best, int32_t n_best) {
+static void find_best(const float *logits, int32_t vocab_size, TokenLogprob *best, int32_t n_best) {
     float least = -INFINITY;
     for (int32_t id = 0; id < vocab_size; id++) {
         if (id >= n_best && !(logits[id] > least)) continue;
         const float logit = finite_logit(logits[id]);
         int32_t at = MIN(id, n_best - 1);
         for (; at && best[at - 1].logprob < logit; at--) best[at] = best[at - 1];
-        best[at] = (TokenOdds){id, logit};
+        best[at] = (TokenLogprob){id, logit};
         least = best[MIN(id, n_best - 1)].logprob;
     }
 }
 
-void qn_token_odds(const float *logits, int32_t vocab_size, int32_t token, TokenOdds *odds,
-                   int32_t n_best) {
-    TokenOdds *best = n_best ? odds + 1 : odds;
+void qn_token_logprobs(const float *logits, int32_t vocab_size, int32_t token,
+                       TokenLogprob *logprobs, int32_t n_best) {
+    TokenLogprob *best = n_best ? logprobs + 1 : logprobs;
     find_best(logits, vocab_size, best, MAX(n_best, 1));
     const float top = best->logprob;
     const double log_total = top + qn_log(sum_of_exps(logits, vocab_size, top));
-    odds[0] = (TokenOdds){token, finite_logit(logits[token])};
+    logprobs[0] = (TokenLogprob){token, finite_logit(logits[token])};
     for (int32_t i = 0; i <= n_best; i++)
-        odds[i].logprob = (float)MAX(MIN(odds[i].logprob - log_total, 0), -FLT_MAX);
+        logprobs[i].logprob = (float)MAX(MIN(logprobs[i].logprob - log_total, 0), -FLT_MAX);
 }

@@ -51,12 +51,12 @@ QuernStatus qn_sampler_new(QuernSampler **sampler, int32_t vocab_size, const Sam
 QuernStatus qn_sample_next(QuernSampler *sampler, const float *logits, const int32_t *history,
                            size_t n_history, int32_t *token, QuernError *err);
 
-typedef struct TokenOdds {
+typedef struct TokenLogprob {
     int32_t id;
     float logprob; /* finite */
-} TokenOdds;
+} TokenLogprob;
 
-/* Writes the odds of `token`, and then those of the n_best likeliest, which the vocabulary must
+/* Writes the logprobs of `token`, and then those of the n_best likeliest, which the vocabulary must
  * have. */
-void qn_token_odds(const float *logits, int32_t vocab_size, int32_t token, TokenOdds *odds,
-                   int32_t n_best);
+void qn_token_logprobs(const float *logits, int32_t vocab_size, int32_t token,
+                       TokenLogprob *logprobs, int32_t n_best);

@@ -22,7 +22,7 @@ typedef enum TaskKind { TASK_PROMPT, TASK_TEXT, TASK_SAVE, TASK_RESTORE, TASK_ER
 enum { TURN_ROWS = 1024, TOKEN_ROWS = 8 };
 
 typedef struct Output {
-    Buffer tokens, odds, text;
+    Buffer tokens, logprobs, text;
     Buffer text_ends; /* of size_t: how much text there was after each token */
     Embedded embedded;
     Timings timings;
@@ -78,9 +78,9 @@ struct Job {
     atomic_bool cancelled;
     pthread_cond_t news;
     size_t n_tasks, n_live, n_unread;
-    size_t cursor;             /* the task to look at first */
-    Buffer tokens, odds, text; /* of the latest event */
-    LIST_ENTRY(Job) live;      /* while n_live is not 0 */
+    size_t cursor;                 /* the task to look at first */
+    Buffer tokens, logprobs, text; /* of the latest event */
+    LIST_ENTRY(Job) live;          /* while n_live is not 0 */
 
     /* The engine's own. */
     Job *next; /* in the inbox, or in the queue while it has tasks waiting */
@@ -136,12 +136,12 @@ struct Scheduler {
 
 /* These two are for one token. */
 
-static inline size_t odds_bytes(const Task *task) {
-    return task->prompt.n_probs ? (task->prompt.n_probs + 1) * sizeof(TokenOdds) : 0;
+static inline size_t logprobs_bytes(const Task *task) {
+    return task->prompt.n_probs ? (task->prompt.n_probs + 1) * sizeof(TokenLogprob) : 0;
 }
 
 static inline size_t unread_bytes(const Task *task) {
-    return sizeof(int32_t) + sizeof(size_t) + odds_bytes(task);
+    return sizeof(int32_t) + sizeof(size_t) + logprobs_bytes(task);
 }
 
 /* job.c */
@@ -160,8 +160,8 @@ void qn_name_input(const Job *job, size_t index, QuernError *err);
 /* Brings what other threads see of the counters and slots up to date. */
 void qn_show_stats(Scheduler *s);
 
-/* Gives the newest token to the reader, with its odds and the text that is now safe. */
-QuernStatus qn_task_show(Scheduler *s, Task *task, const TokenOdds *odds);
+/* Gives the newest token to the reader, with its logprobs and the text that is now safe. */
+QuernStatus qn_task_show(Scheduler *s, Task *task, const TokenLogprob *logprobs);
 
 /* For a task that is running or has left the queue. Its job may be freed at once. With
  * FINISH_FAILED, its `error` says why. */

@@ -99,13 +99,13 @@ void qn_job_close(Job *job) {
     for (Task *task = job->tasks; task < job->tasks + job->n_tasks; task++) {
         const Output *out = &task->out;
         void *const blocks[] = {task->copies,     task->text.ids,     task->to_embed.ids,
-                                out->tokens.data, out->odds.data,     out->text.data,
+                                out->tokens.data, out->logprobs.data, out->text.data,
                                 task->values,     out->text_ends.data};
         for (size_t i = 0; i < COUNT(blocks); i++) free(blocks[i]);
     }
     pthread_cond_destroy(&job->news);
     free(job->tokens.data);
-    free(job->odds.data);
+    free(job->logprobs.data);
     free(job->text.data);
     free(job);
 }
@@ -246,8 +246,8 @@ static void fail_event(Task *task, Event *event) {
 static void drop_read(Task *task) {
     Output *out = &task->out;
     if (2 * out->n_read < BUFFER_COUNT(out->tokens, int32_t)) return;
-    Buffer *const buffers[] = {&out->tokens, &out->text_ends, &out->odds};
-    const size_t sizes[] = {sizeof(int32_t), sizeof(size_t), odds_bytes(task)};
+    Buffer *const buffers[] = {&out->tokens, &out->text_ends, &out->logprobs};
+    const size_t sizes[] = {sizeof(int32_t), sizeof(size_t), logprobs_bytes(task)};
     for (size_t i = 0; i < COUNT(buffers); i++) {
         Buffer *b = buffers[i];
         b->size -= out->n_read * sizes[i];
@@ -263,7 +263,7 @@ static void read_event(Job *job, Task *task, Event *event) {
     const size_t n = last ? BUFFER_COUNT(out->tokens, int32_t) - out->n_read : 1;
     const size_t text_end = last ? out->text.size : ((size_t *)out->text_ends.data)[out->n_read];
     const size_t text_size = text_end - out->text_read;
-    const size_t odds = odds_bytes(task);
+    const size_t logprobs = logprobs_bytes(task);
     *event = (Event){
         .index = task - job->tasks,
         .slot = out->slot,
@@ -276,8 +276,9 @@ static void read_event(Job *job, Task *task, Event *event) {
     if (n)
         event->tokens = part_of(&out->tokens, out->n_read * sizeof(int32_t), n * sizeof(int32_t),
                                 last ? NULL : &job->tokens);
-    if (n && odds)
-        event->odds = part_of(&out->odds, out->n_read * odds, n * odds, last ? NULL : &job->odds);
+    if (n && logprobs)
+        event->logprobs = part_of(&out->logprobs, out->n_read * logprobs, n * logprobs,
+                                  last ? NULL : &job->logprobs);
     out->n_read += n;
     out->text_read = text_end;
     out->all_read = last;
@@ -288,7 +289,7 @@ static void read_event(Job *job, Task *task, Event *event) {
         event->embedded = out->embedded;
         event->error = out->finish == FINISH_FAILED ? &task->error : NULL;
     }
-    if (!event->text.data || (n && !event->tokens) || (n && odds && !event->odds))
+    if (!event->text.data || (n && !event->tokens) || (n && logprobs && !event->logprobs))
         fail_event(task, event);
     job->n_unread -= out->all_read;
 }

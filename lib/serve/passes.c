@@ -48,12 +48,12 @@ static Finish take_token(Scheduler *s, Task *task, const float *logits) {
     task->credit -= TOKEN_ROWS;
     s->stats.predicted_tokens++;
 
-    TokenOdds odds[MAX_PROBS + 1];
+    TokenLogprob logprobs[MAX_PROBS + 1];
     const Prompt *p = &task->prompt;
-    if (p->n_probs) qn_token_odds(logits, s->info.vocab_size, token, odds, p->n_probs);
+    if (p->n_probs) qn_token_logprobs(logits, s->info.vocab_size, token, logprobs, p->n_probs);
     const bool ends = s->params.vocab && quern_token_ends_text(s->params.vocab, token);
     if ((!ends && qn_stream_add(&task->stream, spell(s, task, token), false, &task->error)) ||
-        qn_task_show(s, task, odds))
+        qn_task_show(s, task, logprobs))
         return FINISH_FAILED;
 
     if (ends) return FINISH_EOS;

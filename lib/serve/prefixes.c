@@ -10,18 +10,18 @@ QuernStatus qn_prefixes_init(Prefixes *p, QuernContext *ctx, int n_slots, QuernE
     const Capacity *c = &ctx->plan.capacity;
     *p = (Prefixes){
         .ctx = ctx,
-        .holdings = calloc(c->sequences, sizeof(Holding)),
+        .cached = calloc(c->sequences, sizeof(CachedPrefix)),
         .seen = calloc(c->pages[STATE_FULL], sizeof(bool)),
         .n_slots = n_slots,
         .n_sequences = c->sequences,
         .forgets = ctx->graph->window || ctx->graph->recurrent,
     };
-    return p->holdings && p->seen ? QUERN_OK : FAIL_MEMORY(err);
+    return p->cached && p->seen ? QUERN_OK : FAIL_MEMORY(err);
 }
 
 void qn_prefixes_free(Prefixes *p) {
-    for (int seq = 0; p->holdings && seq < p->n_sequences; seq++) free(p->holdings[seq].ids);
-    free(p->holdings);
+    for (int seq = 0; p->cached && seq < p->n_sequences; seq++) free(p->cached[seq].ids);
+    free(p->cached);
     free(p->seen);
 }
 
@@ -40,7 +40,7 @@ int32_t *qn_copy_ids(const int32_t *ids, int32_t count) {
 
 static Tokens held(const Prefixes *p, int seq) {
     const Cache *cache = &p->ctx->cache;
-    const Holding *h = &p->holdings[seq];
+    const CachedPrefix *h = &p->cached[seq];
     return (Tokens){h->ids, cache->lengths[seq], h->owner, is_long_sequence(cache, seq)};
 }
 
@@ -51,7 +51,7 @@ static int32_t after_cut(const Prefixes *p, int seq, int32_t length) {
 Match qn_prefixes_match(const Prefixes *p, Tokens text, bool busy_only) {
     Match best = {.seq = -1};
     for (int seq = 0; seq < p->n_sequences; seq++) {
-        if (busy_only && !p->holdings[seq].busy) continue;
+        if (busy_only && !p->cached[seq].busy) continue;
         const int32_t common = qn_common_length(held(p, seq), text);
         best.common = MAX(best.common, common);
         if (after_cut(p, seq, common) > best.length) best = (Match){seq, common, best.common};
@@ -70,9 +70,9 @@ static bool continues(const Prefixes *p, int seq, Tokens text) {
 static int oldest_idle(const Prefixes *p, int first, int end, bool with_empty) {
     int oldest = -1;
     for (int seq = first; seq < end; seq++) {
-        const Holding *h = &p->holdings[seq];
+        const CachedPrefix *h = &p->cached[seq];
         if (h->busy || (!with_empty && !held(p, seq).count)) continue;
-        if (oldest < 0 || h->used < p->holdings[oldest].used) oldest = seq;
+        if (oldest < 0 || h->used < p->cached[oldest].used) oldest = seq;
     }
     return oldest;
 }
@@ -80,7 +80,7 @@ static int oldest_idle(const Prefixes *p, int first, int end, bool with_empty) {
 int qn_prefixes_choose(const Prefixes *p, Tokens text) {
     int best = -1;
     for (int slot = 0; slot < p->n_slots; slot++)
-        if (!p->holdings[slot].busy && continues(p, slot, text) &&
+        if (!p->cached[slot].busy && continues(p, slot, text) &&
             (best < 0 || held(p, slot).count > held(p, best).count))
             best = slot;
     return best < 0 ? oldest_idle(p, 0, p->n_slots, true) : best;
@@ -88,26 +88,26 @@ int qn_prefixes_choose(const Prefixes *p, Tokens text) {
 
 static void clear(Prefixes *p, int seq) {
     quern_sequence_drop(p->ctx, seq);
-    free(p->holdings[seq].ids);
-    p->holdings[seq] = (Holding){0};
+    free(p->cached[seq].ids);
+    p->cached[seq] = (CachedPrefix){0};
 }
 
 /* Without memory for the ids, the copy is simply not made. */
-static void copy_to_spare(Prefixes *p, int spare, int slot, Holding holding) {
+static void copy_to_spare(Prefixes *p, int spare, int slot, CachedPrefix prefix) {
     const Tokens text = held(p, slot);
-    holding.slot = slot;
-    holding.owner = text.owner;
-    holding.ids = qn_copy_ids(text.ids, text.count);
-    if (!holding.ids) return;
+    prefix.slot = slot;
+    prefix.owner = text.owner;
+    prefix.ids = qn_copy_ids(text.ids, text.count);
+    if (!prefix.ids) return;
     clear(p, spare);
     quern_sequence_copy(p->ctx, spare, slot, NULL);
-    p->holdings[spare] = holding;
+    p->cached[spare] = prefix;
 }
 
 /* To borrow a few tokens, such as a BOS, is no reason to keep a long text. */
 static void touch(Prefixes *p, Match match) {
     if (match.length && match.length >= MIN(PAGE, held(p, match.seq).count / 2))
-        p->holdings[match.seq].used = ++p->clock;
+        p->cached[match.seq].used = ++p->clock;
 }
 
 void qn_prefixes_refresh(Prefixes *p, Tokens text) {
@@ -117,11 +117,11 @@ void qn_prefixes_refresh(Prefixes *p, Tokens text) {
 /* Moves a slot's text to the oldest spare other than `needed`, unless that is newer. */
 static void set_aside(Prefixes *p, int slot, int needed) {
     if (p->forgets || !held(p, slot).count) return;
-    const uint64_t used = p->holdings[slot].used;
+    const uint64_t used = p->cached[slot].used;
     int oldest = slot;
     for (int spare = p->n_slots; spare < p->n_sequences; spare++)
-        if (spare != needed && p->holdings[spare].used < p->holdings[oldest].used) oldest = spare;
-    if (oldest != slot) copy_to_spare(p, oldest, slot, (Holding){.used = used});
+        if (spare != needed && p->cached[spare].used < p->cached[oldest].used) oldest = spare;
+    if (oldest != slot) copy_to_spare(p, oldest, slot, (CachedPrefix){.used = used});
 }
 
 void qn_prefixes_adopt(Prefixes *p, int slot, Match match) {
@@ -131,12 +131,12 @@ void qn_prefixes_adopt(Prefixes *p, int slot, Match match) {
 }
 
 void qn_prefixes_claim(Prefixes *p, int slot, Tokens text, Match match) {
-    Holding *h = &p->holdings[slot];
+    CachedPrefix *h = &p->cached[slot];
     touch(p, match);
     if (!continues(p, slot, text)) set_aside(p, slot, match.seq);
     qn_prefixes_adopt(p, slot, match);
     free(h->ids);
-    *h = (Holding){.ids = text.ids, .owner = text.owner, .busy = true};
+    *h = (CachedPrefix){.ids = text.ids, .owner = text.owner, .busy = true};
 }
 
 void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork) {
@@ -145,7 +145,7 @@ void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork) {
     int spare = oldest_idle(p, p->n_slots, p->n_sequences, true);
     const bool all_taken = held(p, spare).count;
     for (int seq = p->n_slots; seq < p->n_sequences; seq++) {
-        Holding *h = &p->holdings[seq];
+        CachedPrefix *h = &p->cached[seq];
         const int32_t common = qn_common_length(held(p, seq), text);
         if (after_cut(p, seq, MIN(common, text.count - 1)) == text.count - 1) {
             h->used = ++p->clock;
@@ -155,16 +155,17 @@ void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork) {
         /* A conversation that grows gives up its own last turn, rather than another's. */
         if (all_taken && !h->is_fork && continues(p, seq, text)) spare = seq;
     }
-    copy_to_spare(p, spare, slot, (Holding){.used = ++p->clock, .is_fork = is_fork});
+    copy_to_spare(p, spare, slot, (CachedPrefix){.used = ++p->clock, .is_fork = is_fork});
 }
 
 void qn_prefixes_release(Prefixes *p, int slot, int32_t *ids) {
-    p->holdings[slot] = (Holding){.ids = ids, .owner = p->holdings[slot].owner, .used = ++p->clock};
+    p->cached[slot] =
+        (CachedPrefix){.ids = ids, .owner = p->cached[slot].owner, .used = ++p->clock};
     if (!held(p, slot).count) clear(p, slot);
 }
 
 static bool came_from(const Prefixes *p, int seq, int slot, int32_t owner) {
-    const Holding *h = &p->holdings[seq];
+    const CachedPrefix *h = &p->cached[seq];
     return held(p, seq).count && h->owner == owner && (seq < p->n_slots ? seq : h->slot) == slot;
 }
 
@@ -173,7 +174,7 @@ int qn_prefixes_find(const Prefixes *p, int slot, int32_t owner) {
     int latest = -1;
     for (int seq = p->n_slots; seq < p->n_sequences; seq++)
         if (came_from(p, seq, slot, owner) &&
-            (latest < 0 || p->holdings[seq].used > p->holdings[latest].used))
+            (latest < 0 || p->cached[seq].used > p->cached[latest].used))
             latest = seq;
     return latest;
 }
@@ -187,7 +188,7 @@ void qn_prefixes_erase(Prefixes *p, int slot, int32_t owner) {
  * earlier prompt, but where another slot's text parts from this one is not this slot's business. */
 static int32_t checkpoint_length(const Prefixes *p, int spare, int slot, Tokens text) {
     const int32_t common = qn_common_length(held(p, spare), text);
-    if (p->holdings[spare].slot != slot && common < held(p, spare).count) return 0;
+    if (p->cached[spare].slot != slot && common < held(p, spare).count) return 0;
     return common < ROLLBACK ? 0 : after_cut(p, spare, common);
 }
 
@@ -228,14 +229,14 @@ QuernStatus qn_prefixes_restore(Prefixes *p, int slot, int32_t owner, const Stat
     for (int i = 0; i < n; i++) {
         if (i) seqs[i] = oldest_idle(p, p->n_slots, p->n_sequences, true);
         clear(p, seqs[i]);
-        p->holdings[seqs[i]].busy = true;
+        p->cached[seqs[i]].busy = true;
     }
     const Pages *pages = &p->ctx->cache.pages[STATE_FULL];
     while (pages->n_spare < DIV_UP(file->n_tokens, PAGE) && qn_prefixes_evict(p)) ++*n_evictions;
     qn_state_load(p->ctx, seqs, n, file);
     for (int i = n; i-- > 0;)
-        p->holdings[seqs[i]] =
-            (Holding){.ids = ids[i], .owner = owner, .used = ++p->clock, .slot = slot};
+        p->cached[seqs[i]] =
+            (CachedPrefix){.ids = ids[i], .owner = owner, .used = ++p->clock, .slot = slot};
     if (!file->n_tokens) clear(p, slot);
     return QUERN_OK;
 }
@@ -253,7 +254,7 @@ int qn_prefixes_room(Prefixes *p) {
     memset(p->seen, 0, room * sizeof(bool));
     for (int slot = 0; slot < p->n_slots; slot++) {
         const int32_t *table = cache_table(&p->ctx->cache, STATE_FULL, slot);
-        for (int i = 0; p->holdings[slot].busy && i < DIV_UP(held(p, slot).count, PAGE); i++) {
+        for (int i = 0; p->cached[slot].busy && i < DIV_UP(held(p, slot).count, PAGE); i++) {
             room -= !p->seen[table[i]];
             p->seen[table[i]] = true;
         }

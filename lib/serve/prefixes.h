@@ -14,18 +14,18 @@ typedef struct Tokens {
     bool long_rope; /* the whole text takes LongRoPE's long factors */
 } Tokens;
 
-typedef struct Holding {
+typedef struct CachedPrefix {
     int32_t *ids; /* at least as many as the sequence has; owned unless it is busy */
     int32_t owner;
     uint64_t used;
     int slot; /* that it came from */
     bool busy, is_fork;
-} Holding;
+} CachedPrefix;
 
 typedef struct Prefixes {
     QuernContext *ctx;
-    Holding *holdings; /* by sequence */
-    bool *seen;        /* by page */
+    CachedPrefix *cached; /* by sequence */
+    bool *seen;           /* by page */
     int n_slots, n_sequences;
     bool forgets; /* a deep cut keeps nothing */
     uint64_t clock;

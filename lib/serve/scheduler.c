@@ -20,7 +20,7 @@ static void show_stats(Scheduler *s) {
     if (s->ctx) s->stats.pages_used = s->stats.pages - s->ctx->cache.pages[STATE_FULL].n_spare;
     s->shown = s->stats;
     for (int slot = 0; s->ctx && slot < s->info.slots; slot++)
-        s->shown_slots[slot] = (SlotState){.owner = s->prefixes.holdings[slot].owner,
+        s->shown_slots[slot] = (SlotState){.owner = s->prefixes.cached[slot].owner,
                                            .n_cached = quern_sequence_length(s->ctx, slot)};
     for (int i = 0; i < s->n_running; i++) {
         const Task *task = s->running[i];
@@ -39,19 +39,19 @@ static void show_text(Task *task, bool at_end) {
     if (task->slot >= 0) task->out.slot = task->slot;
 }
 
-QuernStatus qn_task_show(Scheduler *s, Task *task, const TokenOdds *odds) {
+QuernStatus qn_task_show(Scheduler *s, Task *task, const TokenLogprob *logprobs) {
     Output *out = &task->out;
-    const size_t odds_size = odds_bytes(task);
+    const size_t logprobs_size = logprobs_bytes(task);
     TRY(qn_charge_matcher(task));
     TRY(qn_account_charge(task->prompt.account, unread_bytes(task) + TEXT_BYTES, &task->error));
     pthread_mutex_lock(&s->lock);
     show_text(task, false);
     const bool fits = buffer_room(&out->tokens, sizeof(int32_t)) &&
-                      buffer_room(&out->odds, odds_size) &&
+                      buffer_room(&out->logprobs, logprobs_size) &&
                       buffer_room(&out->text_ends, sizeof(size_t)) && !out->text.failed;
     if (fits) {
         buffer_add(&out->tokens, &task->text.ids[task->text.count - 1], sizeof(int32_t));
-        buffer_add(&out->odds, odds, odds_size);
+        buffer_add(&out->logprobs, logprobs, logprobs_size);
         buffer_add(&out->text_ends, &out->text.size, sizeof(size_t));
     }
     if (task->prompt.stream) pthread_cond_signal(&task->job->news);
@@ -248,7 +248,7 @@ void qn_scheduler_abort(Scheduler *s) {
 /* A device that has failed fails every later read. */
 static bool devices_answer(const Executor *e) {
     float value;
-    for (const Station *station = e->stations; station < e->stations + N_SIDES; station++)
+    for (const DeviceState *station = e->devices; station < e->devices + N_SIDES; station++)
         if (station->device &&
             station->device->backend->read(station->values, 0, &value, sizeof(value), NULL))
             return false;

@@ -168,7 +168,7 @@ typedef struct Event {
 
     /* If n_probs was asked for, 1 + n_probs for each token: itself, then the likeliest in order.
      * They are the model's own, before any sampling. */
-    const TokenOdds *odds;
+    const TokenLogprob *logprobs;
     int32_t n_probs; /* no more than the vocabulary has */
 
     Text stop;               /* with FINISH_STOP, the string */

@@ -19,7 +19,7 @@ static QuernStatus restore(Scheduler *s, Task *task) {
 static QuernStatus save(Scheduler *s, Task *task, int seq) {
     SavedSequence list[MAX_SAVED] = {0};
     const int count = seq < 0 ? 1 : qn_prefixes_gather(&s->prefixes, task->prompt.slot, seq, list);
-    const int32_t *ids = seq < 0 ? NULL : s->prefixes.holdings[seq].ids;
+    const int32_t *ids = seq < 0 ? NULL : s->prefixes.cached[seq].ids;
     return qn_state_write(s->ctx, list, count, ids, &s->identity, task->to_save,
                           &task->report.n_bytes, &task->error);
 }

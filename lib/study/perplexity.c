@@ -18,7 +18,13 @@ typedef struct Score {
     bool same_top;
 } Score;
 
-typedef enum Mishap { NO_MISHAP, BASE_NOT_FINITE, SAVED_NOT_FINITE, DAMAGED, NO_MEMORY } Mishap;
+typedef enum ErrorKind {
+    NO_ERROR,
+    BASE_NOT_FINITE,
+    SAVED_NOT_FINITE,
+    DAMAGED,
+    NO_MEMORY
+} ErrorKind;
 
 /* The records of a step. */
 typedef struct Records {
@@ -38,39 +44,39 @@ typedef struct Scorer {
 
     /* The step being scored. */
     int32_t first_position, first_row;
-    Mishap mishaps[STEP];
+    ErrorKind errors[STEP];
 } Scorer;
 
 static Softmax softmax_at(const Scorer *s, const QuernContext *ctx, int index) {
     return qn_softmax(quern_logits(ctx, s->first_row + index), s->p->vocab_size);
 }
 
-static Mishap find_base(Scorer *s, int index, int thread, int32_t next, BaseRow *base) {
+static ErrorKind find_base(Scorer *s, int index, int thread, int32_t next, BaseRow *base) {
     if (s->p->recorded) {
         const uint8_t *record = s->read.bytes + index * s->read.limit;
         return qn_record_unpack(s->read.codec, thread, record, s->read.sizes[index], next, base)
-                   ? NO_MISHAP
+                   ? NO_ERROR
                    : DAMAGED;
     }
-    if (!s->p->base) return NO_MISHAP;
+    if (!s->p->base) return NO_ERROR;
     base->softmax = softmax_at(s, s->p->base, index);
     base->of_next = log_probability(&base->softmax, next);
-    return isfinite(base->of_next) ? NO_MISHAP : BASE_NOT_FINITE;
+    return isfinite(base->of_next) ? NO_ERROR : BASE_NOT_FINITE;
 }
 
-static Mishap save(Scorer *s, int index, int thread, int32_t next, const Softmax *softmax) {
+static ErrorKind save(Scorer *s, int index, int thread, int32_t next, const Softmax *softmax) {
     if (!isfinite(log_probability(softmax, next))) return SAVED_NOT_FINITE;
     Records *r = &s->written;
     r->sizes[index] = qn_record_pack(r->codec, thread, softmax, next, r->bytes + index * r->limit);
-    return r->sizes[index] ? NO_MISHAP : NO_MEMORY;
+    return r->sizes[index] ? NO_ERROR : NO_MEMORY;
 }
 
 static void score_position(void *arg, int index, int thread) {
     Scorer *s = arg;
     const int32_t next = s->tokens[s->first_position + index + 1];
     BaseRow base = {0};
-    Mishap mishap = find_base(s, index, thread, next, &base);
-    for (int m = 0; m < s->p->n_tested && !mishap; m++) {
+    ErrorKind error = find_base(s, index, thread, next, &base);
+    for (int m = 0; m < s->p->n_tested && !error; m++) {
         const Softmax tested = softmax_at(s, s->p->tested[m], index);
         Score score = {.of_next = (float)log_probability(&tested, next)};
         if (base.softmax.logits) {
@@ -80,18 +86,18 @@ static void score_position(void *arg, int index, int thread) {
             score.same_top = base.softmax.top == tested.top;
         }
         s->scores[m * s->total + s->done + index] = score;
-        if (!m && s->p->saved) mishap = save(s, index, thread, next, &tested);
+        if (!m && s->p->saved) error = save(s, index, thread, next, &tested);
     }
-    s->mishaps[index] = mishap;
+    s->errors[index] = error;
 }
 
-static QuernStatus describe_mishap(const Scorer *s, Mishap mishap, size_t at, QuernError *err) {
-    if (mishap == NO_MISHAP) return QUERN_OK;
-    if (mishap == NO_MEMORY) return FAIL_MEMORY(err);
-    if (mishap == DAMAGED)
+static QuernStatus describe_error(const Scorer *s, ErrorKind error, size_t at, QuernError *err) {
+    if (error == NO_ERROR) return QUERN_OK;
+    if (error == NO_MEMORY) return FAIL_MEMORY(err);
+    if (error == DAMAGED)
         return FAIL(err, QUERN_ERR_FORMAT, "%s: record %zu is damaged", s->p->recorded->name, at);
     return FAIL(err, QUERN_ERR_FORMAT, "the %s: its logits are not finite",
-                mishap == BASE_NOT_FINITE ? "base" : "model");
+                error == BASE_NOT_FINITE ? "base" : "model");
 }
 
 static QuernStatus score_step(Scorer *s, int count, QuernError *err) {
@@ -100,7 +106,7 @@ static QuernStatus score_step(Scorer *s, int count, QuernError *err) {
         TRY(qn_logits_read(p->recorded, s->read.bytes + i * s->read.limit, &s->read.sizes[i], err));
     qn_pool_run(s->pool, count, score_position, s);
     for (int i = 0; i < count; i++, s->done++) {
-        TRY(describe_mishap(s, s->mishaps[i], s->done, err));
+        TRY(describe_error(s, s->errors[i], s->done, err));
         if (p->saved)
             TRY(qn_logits_write(p->saved, p->saved_format, s->written.bytes + i * s->written.limit,
                                 s->written.sizes[i], err));

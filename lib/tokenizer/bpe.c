@@ -126,21 +126,22 @@ typedef struct Symbol {
     uint32_t start, previous, next;
 } Symbol;
 
-/* What two tokens made when they last met. It spares hashing and comparing their spelling. */
-typedef struct Meeting {
+/* The result of the latest merge of a pair of tokens. It spares hashing and comparing their
+ * spelling. */
+typedef struct MergeMemo {
     uint64_t key; /* plus one */
     uint32_t rank;
     int32_t result;
-} Meeting;
+} MergeMemo;
 
-enum { MEETING_BITS = 16 };
+enum { MEMO_BITS = 16 };
 
 typedef struct Word {
     const QuernVocab *vocab;
     const uint8_t *text;
     Symbol *symbols;
     uint32_t count;
-    Meeting *meetings; /* may be NULL */
+    MergeMemo *memos; /* may be NULL */
 } Word;
 
 /* Higher scores get lower ranks. */
@@ -154,15 +155,14 @@ static uint32_t score_rank(float score) {
 static void rank_by_score(const Word *w, Symbol *left, const Symbol *right) {
     const QuernVocab *v = w->vocab;
     const uint64_t key = pair_key(left->id, right->id) + 1;
-    Meeting once = {0}, *m = &once;
-    if (w->meetings && (left->id | right->id) >= 0)
-        m = &w->meetings[pair_hash(key) >> (64 - MEETING_BITS)];
+    MergeMemo once = {0}, *m = &once;
+    if (w->memos && (left->id | right->id) >= 0) m = &w->memos[pair_hash(key) >> (64 - MEMO_BITS)];
     if (m == &once || m->key != key) {
         const size_t size = w->symbols[right->next].start - left->start;
         const bool possible = left->next < w->count && size <= v->max_spelling;
         const int32_t id =
             possible ? model_token(v, text_at(w->text + left->start, size)) : NO_TOKEN;
-        *m = (Meeting){key, id == NO_TOKEN ? NO_RANK : score_rank((float)v->scores[id]), id};
+        *m = (MergeMemo){key, id == NO_TOKEN ? NO_RANK : score_rank((float)v->scores[id]), id};
     }
     left->rank = m->rank;
     left->result = m->result;
@@ -288,10 +288,10 @@ void qn_bpe(Encoder *e, const Slice *piece) {
         emit(e, whole, piece, 0, piece->size);
         return;
     }
-    if (!v->merges.slots && e->cache && !e->meetings)
-        e->meetings = calloc((size_t)1 << MEETING_BITS, sizeof(Meeting));
+    if (!v->merges.slots && e->cache && !e->memos)
+        e->memos = calloc((size_t)1 << MEMO_BITS, sizeof(MergeMemo));
     Word w = {v, piece->data, buffer_reuse(&e->model.other, (piece->size + 1) * sizeof(Symbol)), 0,
-              e->meetings};
+              e->memos};
     if (!w.symbols) return;
     read_symbols(e, piece, &w);
     if (w.count <= SHORT_PIECE)

@@ -31,7 +31,7 @@ void qn_encoder_free(Encoder *e) {
     if (!e) return;
     for (int i = 0; i < MAX_STEPS; i++) free_scratch(&e->scratch[i]);
     free_scratch(&e->model);
-    free(e->meetings);
+    free(e->memos);
     free(e->ids.data);
     free(e->ranges.data);
     qn_regex_scratch_free(e->regex);

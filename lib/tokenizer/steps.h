@@ -103,7 +103,7 @@ struct Encoder {
      * its id. That needs `wants_ranges`. */
     const uint8_t *origins, *tolerances;
     RegexScratch *regex;
-    struct Meeting *meetings; /* for BPE by scores */
+    struct MergeMemo *memos; /* for BPE by scores */
     StepScratch scratch[MAX_STEPS];
     StepScratch model;
 };

@@ -247,15 +247,15 @@ enum { LENGTH = 150, N_CHUNKS = 2 };
 
 static void check_tape(const char *path) {
     Source *source;
-    Deck deck;
+    OpRunner runner;
     Tape tape;
     uint64_t seed = 4;
     assert_ok(qn_source_open(&source, path, 0, &err));
-    assert_ok(qn_deck_open(&deck, source, LENGTH, 1, &err));
-    assert_ok(qn_tape_init(&tape, &deck, N_CHUNKS, LENGTH, &err));
+    assert_ok(qn_op_runner_open(&runner, source, LENGTH, 1, &err));
+    assert_ok(qn_tape_init(&tape, &runner, N_CHUNKS, LENGTH, &err));
     for (size_t i = 0; i < tape_rows(&tape); i++)
-        tape.tokens[i] = (int32_t)random_below(&seed, deck.graph->vocab_size);
-    assert_ok(qn_tape_play(&tape, 0, deck.graph->n_ops, &err));
+        tape.tokens[i] = (int32_t)random_below(&seed, runner.graph->vocab_size);
+    assert_ok(qn_tape_play(&tape, 0, runner.graph->n_ops, &err));
 
     QuernModel *model;
     QuernContext *ctx;
@@ -266,15 +266,15 @@ static void check_tape(const char *path) {
                                 &err));
     const QuernBatch last = {LENGTH, tape.tokens + (N_CHUNKS - 1) * LENGTH, .wanted = wanted};
     assert_ok(quern_eval(ctx, &last, &err));
-    const size_t n = (size_t)LENGTH * deck.graph->values[deck.graph->logits].width;
-    if (memcmp(quern_logits(ctx, 0), tape.values[deck.graph->logits] + (N_CHUNKS - 1) * n,
+    const size_t n = (size_t)LENGTH * runner.graph->values[runner.graph->logits].width;
+    if (memcmp(quern_logits(ctx, 0), tape.values[runner.graph->logits] + (N_CHUNKS - 1) * n,
                n * sizeof(float)) != 0)
         fail_msg("%s: the tape has other logits", path);
 
     quern_context_free(ctx);
     quern_model_close(model);
     qn_tape_free(&tape);
-    qn_deck_close(&deck);
+    qn_op_runner_close(&runner);
     qn_source_close(source);
 }
 

@@ -1,4 +1,4 @@
-/* What the sampler does beyond quern.h, and the odds of a step. */
+/* What the sampler does beyond quern.h, and the logprobs of a step. */
 #include <math.h>
 
 #include "grammar/grammar.h"
@@ -169,7 +169,7 @@ TEST(a_matcher_is_the_same_as_masking_first) {
     quern_vocab_close(vocab);
 }
 
-TEST(odds_are_the_log_softmax_in_order) {
+TEST(logprobs_are_the_log_softmax_in_order) {
     enum { BEST = 10 };
     for (uint64_t round = 0, seed = 2; round < 200; round++) {
         float logits[VOCAB];
@@ -180,17 +180,17 @@ TEST(odds_are_the_log_softmax_in_order) {
             if (id % 7 == 1) logits[id] = id % 2 ? -INFINITY : NAN;
             if (isfinite(logits[id])) total += exp(logits[id]);
         }
-        TokenOdds odds[BEST + 1];
-        qn_token_odds(logits, n, 3, odds, BEST);
-        assert_int_equal(odds[0].id, 3);
+        TokenLogprob logprobs[BEST + 1];
+        qn_token_logprobs(logits, n, 3, logprobs, BEST);
+        assert_int_equal(logprobs[0].id, 3);
         for (int i = 0; i <= BEST; i++) {
-            const float logit = logits[odds[i].id];
-            assert_true(isfinite(odds[i].logprob));
+            const float logit = logits[logprobs[i].id];
+            assert_true(isfinite(logprobs[i].logprob));
             if (!isfinite(logit)) continue;
-            assert_true(fabs(odds[i].logprob - (logit - log(total))) < 2e-5);
+            assert_true(fabs(logprobs[i].logprob - (logit - log(total))) < 2e-5);
             int rank = 1;
             for (int id = 0; id < n; id++)
-                rank += logits[id] > logit || (logits[id] == logit && id < odds[i].id);
+                rank += logits[id] > logit || (logits[id] == logit && id < logprobs[i].id);
             if (i) assert_int_equal(rank, i);
         }
     }
@@ -204,7 +204,7 @@ int main(void) {
         cmocka_unit_test(impossible_biases_and_penalties_are_refused),
         SCRATCH_TEST(infill_pools_prefixes_and_ends_the_text_when_unsure),
         SCRATCH_TEST(a_matcher_is_the_same_as_masking_first),
-        cmocka_unit_test(odds_are_the_log_softmax_in_order),
+        cmocka_unit_test(logprobs_are_the_log_softmax_in_order),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -287,13 +287,13 @@ static Text finisher(const void *arg, int32_t id) {
     return TEXT("");
 }
 
-/* Sums up the tokens and odds of all the results, in whatever order they come. */
+/* Sums up the tokens and logprobs of all the results, in whatever order they come. */
 static uint64_t digest(Job *job) {
     uint64_t sum = 0;
     for (Event e; qn_job_wait(job, 100, &e) == WAITED_EVENT;) {
         assert_int_equal(e.finish, FINISH_LIMIT);
         sum += qn_hash_text(
-            (Text){(const char *)e.odds, e.n_tokens * (N_PROBS + 1) * sizeof(*e.odds)});
+            (Text){(const char *)e.logprobs, e.n_tokens * (N_PROBS + 1) * sizeof(*e.logprobs)});
     }
     qn_job_close(job);
     return sum;

@@ -24,7 +24,7 @@ static inline Scheduler *scheduler_for(QuernModel *model, SchedulerParams params
 
 typedef struct Result {
     int32_t tokens[LONGEST], n_tokens;
-    TokenOdds odds[LONGEST * (N_PROBS + 1)];
+    TokenLogprob logprobs[LONGEST * (N_PROBS + 1)];
     char text[MOST_TEXT];
     size_t size;
     Finish finish;
@@ -47,8 +47,9 @@ static inline void add_event(Result *r, const Event *e) {
     const size_t width = e->n_probs + 1;
     r->split_character |= splits_character(r, e->text);
     if (e->n_tokens) memcpy(r->tokens + r->n_tokens, e->tokens, e->n_tokens * sizeof(int32_t));
-    if (e->odds)
-        memcpy(r->odds + r->n_tokens * width, e->odds, e->n_tokens * width * sizeof(*e->odds));
+    if (e->logprobs)
+        memcpy(r->logprobs + r->n_tokens * width, e->logprobs,
+               e->n_tokens * width * sizeof(*e->logprobs));
     memcpy(r->text + r->size, e->text.data, e->text.size);
     r->n_tokens += e->n_tokens;
     r->size += e->text.size;
@@ -115,8 +116,8 @@ static inline void decode_plainly(Result *r, QuernModel *model, const QuernVocab
         assert_ok(quern_eval(ctx, &(QuernBatch){.n_rows = n - have, .tokens = text + have}, &err));
         assert_ok(qn_sample_next(sampler, quern_logits(ctx, -1), text, n, &text[n], &err));
         if (p.n_probs)
-            qn_token_odds(quern_logits(ctx, -1), VOCAB, text[n],
-                          r->odds + r->n_tokens * (p.n_probs + 1), p.n_probs);
+            qn_token_logprobs(quern_logits(ctx, -1), VOCAB, text[n],
+                              r->logprobs + r->n_tokens * (p.n_probs + 1), p.n_probs);
         const int32_t token = r->tokens[r->n_tokens++] = text[n++];
         size_t size = 0;
         const char *piece = vocab ? quern_token_text(vocab, token, &size) : "";
@@ -138,7 +139,7 @@ static inline void assert_same(const Result *r, const Result *plain) {
     assert_memory_equal(r->text, plain->text, r->size);
     if (!r->finish) return;
     assert_int_equal(r->finish, plain->finish);
-    assert_memory_equal(r->odds, plain->odds, sizeof(r->odds));
+    assert_memory_equal(r->logprobs, plain->logprobs, sizeof(r->logprobs));
     assert_int_equal(r->timings.n_predicted, r->n_tokens);
 }
 
@@ -146,7 +147,7 @@ static inline void random_ids(int32_t *ids, int n, uint64_t *seed) {
     for (int i = 0; i < n; i++) ids[i] = (int32_t)random_below(seed, VOCAB);
 }
 
-/* Its odds show any bit of the cache that is wrong. */
+/* Its logprobs show any bit of the cache that is wrong. */
 static inline Prompt probe(const int32_t *ids, size_t n_ids, int32_t n_predict) {
     return (Prompt){.ids = ids,
                     .n_ids = n_ids,

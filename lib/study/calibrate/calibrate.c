@@ -45,10 +45,10 @@ static QuernStatus prepare(Calibration *c, QuernError *err) {
     const Chunks *text = c->params.text;
     c->n_chunks = MIN(c->params.n_chunks, text->count);
     c->length = text->length;
-    TRY(qn_deck_open(&c->deck, c->source, c->length, c->params.threads, err));
-    TRY(qn_blas_open(qn_pool_threads(c->deck.pool), err));
+    TRY(qn_op_runner_open(&c->runner, c->source, c->length, c->params.threads, err));
+    TRY(qn_blas_open(qn_pool_threads(c->runner.pool), err));
     c->tokens = calloc((size_t)c->n_chunks * c->length, sizeof(int32_t));
-    c->versions = calloc(c->deck.graph->n_weights, sizeof(Version));
+    c->versions = calloc(c->runner.graph->n_weights, sizeof(Version));
     c->supplies = calloc(c->model->n_tensors, sizeof(*c->supplies));
     if (!c->tokens || !c->versions || !c->supplies) return FAIL_MEMORY(err);
     for (int64_t i = 0; i < c->n_chunks; i++)
@@ -71,7 +71,7 @@ QuernStatus qn_calibration_open(Calibration **calibration, const Source *source,
 
 void qn_calibration_close(Calibration *c, bool remove_state) {
     if (!c) return;
-    qn_deck_close(&c->deck);
+    qn_op_runner_close(&c->runner);
     qn_journal_close(c->journal, remove_state);
     free(c->tokens);
     free(c->versions);
@@ -81,7 +81,7 @@ void qn_calibration_close(Calibration *c, bool remove_state) {
 
 QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,
                                 int length, QuernError *err) {
-    TRY(qn_tape_init(tape, &c->deck, MIN(DIV_UP(c->n_chunks - first, step), limit), length, err));
+    TRY(qn_tape_init(tape, &c->runner, MIN(DIV_UP(c->n_chunks - first, step), limit), length, err));
     for (size_t i = 0; i < (size_t)tape->n_chunks; i++)
         memcpy(tape->tokens + i * length, c->tokens + (first + i * step) * c->length,
                length * sizeof(int32_t));
@@ -246,8 +246,10 @@ static QuernStatus run(Run *r, QuernError *err) {
 }
 
 QuernStatus qn_calibration_run(Calibration *c, const WeightType *const *types, QuernError *err) {
-    Run r = {
-        .c = c, .graph = c->deck.graph, .types = types, .types_digest = qn_types_digest(c, types)};
+    Run r = {.c = c,
+             .graph = c->runner.graph,
+             .types = types,
+             .types_digest = qn_types_digest(c, types)};
     memset(c->versions, 0, r.graph->n_weights * sizeof(Version));
     memset(c->supplies, 0, c->model->n_tensors * sizeof(*c->supplies));
     const QuernStatus status = run(&r, err);
@@ -257,7 +259,7 @@ QuernStatus qn_calibration_run(Calibration *c, const WeightType *const *types, Q
 }
 
 bool qn_calibration_rescales(const Calibration *c, const WeightType *const *types) {
-    const Graph *g = c->deck.graph;
+    const Graph *g = c->runner.graph;
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++)
         if (qn_can_balance(g, op)) return is_fitted(c, types, op->linear.parts[0].weight);
     return false;

@@ -30,7 +30,7 @@ typedef struct Trial {
 
 typedef struct Fit {
     Fitting *job;
-    const Deck *deck;
+    const OpRunner *runner;
     const Op *op;
     Worker *workers;
     Moments moments; /* zero for a table */
@@ -56,7 +56,7 @@ static QuernStatus read_sample(Fit *f, int limit, QuernError *err) {
     const int apart = f->n_rows / f->n_sampled;
     for (int i = 0; i < f->n_sampled; i++) {
         f->sampled[i] = i * apart + (int)(hash64(i) % apart);
-        TRY(qn_weight_rows(f->deck->model, f->id, f->first_row + f->sampled[i], 1,
+        TRY(qn_weight_rows(f->runner->model, f->id, f->first_row + f->sampled[i], 1,
                            f->sample + (size_t)i * f->cols, err));
     }
     qn_balance_rows(&f->balance, f->sample, f->n_sampled, f->cols);
@@ -112,7 +112,7 @@ static void find_misses(const Fit *f, float *misses, const float *inputs, int fi
     const int width = f->n_sampled;
     memcpy(misses, f->wanted + (size_t)first * width, (size_t)n * width * sizeof(float));
     add_outputs(f, misses, -1, inputs, n, rows);
-    if (f->op->out != f->deck->graph->logits || f->deck->graph->bidirectional) return;
+    if (f->op->out != f->runner->graph->logits || f->runner->graph->bidirectional) return;
     /* What all logits miss alike costs nothing. */
     for (float *row = misses; row < misses + n * width; row += width) {
         float sum = 0;
@@ -204,7 +204,7 @@ static void try_sample(Fit *f) {
     f->trials[n++] = (Trial){part->type, usable, 0};
     for (int id = 0; f->job->survey && id < N_TYPE_IDS; id++)
         if (suits_rows(qn_type(id), f->cols)) f->trials[n++] = (Trial){qn_type(id), usable, 0};
-    qn_pool_run(f->deck->pool, n, run_trial, f);
+    qn_pool_run(f->runner->pool, n, run_trial, f);
 
     f->feedback =
         usable && (f->moments.n_held < LEAST_HELD || f->trials[1].error < f->trials[0].error);
@@ -217,7 +217,7 @@ static void quantize_tile(void *arg, int task, int thread) {
     const Fit *f = arg;
     Worker *w = &f->workers[thread];
     const int first = task * TILE_WIDTH, n = MIN(TILE_WIDTH, f->n_rows - first);
-    if (qn_weight_rows(f->deck->model, f->id, f->first_row + first, n, w->rows, &w->failure))
+    if (qn_weight_rows(f->runner->model, f->id, f->first_row + first, n, w->rows, &w->failure))
         return;
     qn_balance_rows(&f->balance, w->rows, n, f->cols);
     if (f->boldness > 0) find_shifts(f, w, w->rows, n, first, NULL);
@@ -246,14 +246,14 @@ static QuernStatus balance(Fit *f, QuernError *err) {
 
     float *values = f->job->norm = calloc(f->cols, 2 * sizeof(float));
     if (!values) return FAIL_MEMORY(err);
-    TRY(qn_weight_rows(f->deck->model, norm->weight, 0, 1, values, err));
-    if (norm->bias) TRY(qn_weight_rows(f->deck->model, norm->bias, 0, 1, values + f->cols, err));
+    TRY(qn_weight_rows(f->runner->model, norm->weight, 0, 1, values, err));
+    if (norm->bias) TRY(qn_weight_rows(f->runner->model, norm->bias, 0, 1, values + f->cols, err));
     for (int j = 0; j < 2 * f->cols; j++) values[j] /= f->balance.factors[j % f->cols];
     return QUERN_OK;
 }
 
 static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
-    const Graph *g = f->deck->graph;
+    const Graph *g = f->runner->graph;
     if (f->job->rescale_norms && qn_can_balance(g, f->op)) TRY(balance(f, err));
     TRY(read_sample(f, SAMPLE_ROWS, err));
     if (has_matrices(f->op)) {
@@ -268,8 +268,8 @@ static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
     f->part->outcome.n_plain += has_matrices(f->op) && !f->feedback;
     f->part->outcome.n_unreached += has_matrices(f->op) && !f->moments.n_rows;
 
-    qn_pool_run(f->deck->pool, DIV_UP(f->n_rows, TILE_WIDTH), quantize_tile, f);
-    for (int i = 0; i < qn_pool_threads(f->deck->pool); i++)
+    qn_pool_run(f->runner->pool, DIV_UP(f->n_rows, TILE_WIDTH), quantize_tile, f);
+    for (int i = 0; i < qn_pool_threads(f->runner->pool); i++)
         if (f->workers[i].failure.status) return FAIL_MEMORY(err);
     return QUERN_OK;
 }
@@ -289,7 +289,7 @@ static QuernStatus fit_expert(Fit *f, int expert, QuernError *err) {
     for (int i = 0, n = qn_op_weights(f->op, ids); i < n; i++) {
         f->part = &job->parts[i];
         f->id = ids[i];
-        f->n_rows = f->deck->graph->weights[f->id].rows / n_experts;
+        f->n_rows = f->runner->graph->weights[f->id].rows / n_experts;
         f->first_row = expert * f->n_rows;
         if (f->part->type) TRY(quantize_matrix(f, err));
     }
@@ -297,7 +297,7 @@ static QuernStatus fit_expert(Fit *f, int expert, QuernError *err) {
 }
 
 static QuernStatus allocate(Fit *f, QuernError *err) {
-    const Weight *weights = f->deck->graph->weights;
+    const Weight *weights = f->runner->graph->weights;
     WeightId ids[MAX_PARTS] = {0};
     const int n_parts = qn_op_weights(f->op, ids);
     f->cols = weights[ids[0]].cols;
@@ -311,9 +311,9 @@ static QuernStatus allocate(Fit *f, QuernError *err) {
     f->sample = calloc(BALANCE_ROWS, row_bytes);
     f->aimed = calloc(SAMPLE_ROWS, row_bytes);
     f->wanted = calloc(MAX_HELD, SAMPLE_ROWS * sizeof(float));
-    f->workers = calloc(qn_pool_threads(f->deck->pool), sizeof(Worker));
+    f->workers = calloc(qn_pool_threads(f->runner->pool), sizeof(Worker));
     if (!f->sample || !f->aimed || !f->wanted || !f->workers) return FAIL_MEMORY(err);
-    for (Worker *w = f->workers; w < f->workers + qn_pool_threads(f->deck->pool); w++) {
+    for (Worker *w = f->workers; w < f->workers + qn_pool_threads(f->runner->pool); w++) {
         w->rounder = qn_rounder_new(f->cols);
         w->rows = calloc(TILE_WIDTH, row_bytes);
         w->shifts = calloc(TILE_WIDTH, row_bytes);
@@ -323,13 +323,13 @@ static QuernStatus allocate(Fit *f, QuernError *err) {
 }
 
 QuernStatus qn_fit(Fitting *fitting, QuernError *err) {
-    const Deck *deck = fitting->tape->deck;
-    Fit f = {.job = fitting, .deck = deck, .op = &deck->graph->ops[fitting->op]};
+    const OpRunner *runner = fitting->tape->runner;
+    Fit f = {.job = fitting, .runner = runner, .op = &runner->graph->ops[fitting->op]};
     QuernStatus status = allocate(&f, err);
     for (int expert = 0; !status && expert < op_experts(f.op); expert++)
         status = fit_expert(&f, expert, err);
 
-    for (int i = 0; f.workers && i < qn_pool_threads(deck->pool); i++) {
+    for (int i = 0; f.workers && i < qn_pool_threads(runner->pool); i++) {
         qn_rounder_free(f.workers[i].rounder);
         free(f.workers[i].rows);
         free(f.workers[i].shifts);

@@ -10,7 +10,7 @@ struct Calibration {
     CalibrationParams params;
     int32_t *tokens; /* of the chunks that were taken */
     int n_chunks, length;
-    Deck deck;
+    OpRunner runner;
     Journal *journal;         /* NULL until qn_calibration_resume() */
     Version *versions;        /* by WeightId: those that are finished */
     const uint8_t **supplies; /* the same by tensor */
@@ -26,14 +26,14 @@ static inline uint64_t record_key(RecordKind kind, size_t tensor, uint32_t types
 
 /* The number of the tensor that a weight of an op comes from. */
 static inline size_t tensor_of(const Calibration *c, WeightId id) {
-    return (const GgufTensor *)c->deck.graph->weights[id].origin - c->model->tensors;
+    return (const GgufTensor *)c->runner.graph->weights[id].origin - c->model->tensors;
 }
 
 /* Whether a run with these types quantizes this table or matrix. */
 static inline bool is_fitted(const Calibration *c, const WeightType *const *types, WeightId id) {
     const size_t tensor = tensor_of(c, id);
     return types[tensor] != c->model->tensors[tensor].type &&
-           suits_rows(types[tensor], c->deck.graph->weights[id].cols);
+           suits_rows(types[tensor], c->runner.graph->weights[id].cols);
 }
 
 uint32_t qn_types_digest(const Calibration *c, const WeightType *const *types);

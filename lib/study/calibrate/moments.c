@@ -49,7 +49,7 @@ static void sum_tile(void *arg, int task, int thread) {
 
 static void sum_rows(Gatherer *g) {
     const int across = DIV_UP(g->m->cols, TILE), down = across + DIV_UP(g->m->targets, TILE);
-    if (g->n_rows) qn_pool_run(g->tape->deck->pool, across * down, sum_tile, g);
+    if (g->n_rows) qn_pool_run(g->tape->runner->pool, across * down, sum_tile, g);
     g->m->n_rows += g->n_rows;
     g->n_rows = 0;
 }
@@ -60,7 +60,7 @@ static QuernStatus pick(Gatherer *g, const Tape *tape, size_t first, int n, floa
     const float *routes = g->op->kind == OP_EXPERTS
                               ? qn_tape_read(g->tape, g->op->experts.routes, first, n, g->routes)
                               : NULL;
-    return qn_pick_inputs(tape->deck->model, g->op, g->expert, in, routes, n, rows, g->picks,
+    return qn_pick_inputs(tape->runner->model, g->op, g->expert, in, routes, n, rows, g->picks,
                           n_picked, err);
 }
 
@@ -68,7 +68,7 @@ static QuernStatus pick(Gatherer *g, const Tape *tape, size_t first, int n, floa
  * the few tokens with massive activations would rule the sums. */
 static void weigh_by_residual(Gatherer *g, size_t first, int n) {
     const Tape *tape = g->original ? g->original : g->tape;
-    const size_t width = tape->deck->graph->values[g->op->out].width;
+    const size_t width = tape->runner->graph->values[g->op->out].width;
     for (int i = 0; i < n; i++) {
         const float *out = tape->values[g->op->out] + (first + g->picks[i].token) * width;
         double squares = 0;
@@ -104,7 +104,7 @@ static QuernStatus take_tokens(Gatherer *g, size_t first, int n, float *rows, fl
             for (size_t k = 0; k < width; k++)
                 targets[at + k] = outs[at + k] - (residuals[at + k] + g->bias[k]);
     }
-    if (g->op->linear.residual && g->op->out != g->tape->deck->graph->logits)
+    if (g->op->linear.residual && g->op->out != g->tape->runner->graph->logits)
         weigh_by_residual(g, first, n_picked);
     scale_rows(rows, m->cols, g->picks, n_picked);
     scale_rows(targets, width, g->picks, n_picked);
@@ -116,7 +116,7 @@ static QuernStatus gather(Gatherer *g, size_t n_summed, QuernError *err) {
     Moments *m = g->m;
     const WeightId bias = g->op->linear.parts[0].bias;
     if (m->aim == AIM_OUTPUT && bias)
-        TRY(qn_weight_rows(g->tape->deck->model, bias, 0, 1, g->bias, err));
+        TRY(qn_weight_rows(g->tape->runner->model, bias, 0, 1, g->bias, err));
     for (size_t first = 0; first < n_summed; first += BATCH) {
         const int n = (int)MIN(BATCH, n_summed - first);
         TRY(take_tokens(g, first, n, g->rows, g->targets, &g->n_rows, err));
@@ -138,7 +138,7 @@ static float *new_floats(size_t rows, size_t cols, bool *failed) {
 
 QuernStatus qn_moments_gather(Moments *m, const Op *op, int expert, const Tape *tape,
                               const Tape *original, QuernError *err) {
-    const Graph *graph = tape->deck->graph;
+    const Graph *graph = tape->runner->graph;
     const Weight *w = &graph->weights[op->linear.parts[0].weight];
     const Aim aim = original ? aim_for(graph, op) : AIM_NONE;
     const int targets = aim == AIM_OUTPUT ? w->rows : aim == AIM_INPUT ? w->cols : 0;

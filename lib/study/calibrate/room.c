@@ -17,23 +17,23 @@ enum {
 };
 
 static size_t fitted_bytes(const Calibration *c, const WeightType *const *types, WeightId id) {
-    const Weight *w = &c->deck.graph->weights[id];
+    const Weight *w = &c->runner.graph->weights[id];
     return is_fitted(c, types, id) ? w->rows * type_bytes(types[tensor_of(c, id)], w->cols) : 0;
 }
 
 /* Both tapes hold what later ops need, and the original's has this op's output too. */
 static size_t tape_bytes(const Calibration *c, int index) {
-    const Graph *g = c->deck.graph;
+    const Graph *g = c->runner.graph;
     const ValueId out = g->ops[index].out;
     size_t width = out == g->logits ? 0 : g->values[out].width;
     for (const Op *op = g->ops; op < g->ops + index; op++)
-        if (c->deck.last_reads[op->out] >= index) width += 2 * (size_t)g->values[op->out].width;
+        if (c->runner.last_reads[op->out] >= index) width += 2 * (size_t)g->values[op->out].width;
     return width * c->n_chunks * c->length * sizeof(float);
 }
 
 /* An op is run with its weights loaded, and fitted without them. */
 static size_t op_bytes(const Calibration *c, const WeightType *const *types, const Op *op) {
-    const Graph *g = c->deck.graph;
+    const Graph *g = c->runner.graph;
     WeightId ids[MAX_PARTS];
     size_t running = 0, fitting = 0;
     for (int i = qn_op_weights(op, ids); i--;) {
@@ -47,7 +47,7 @@ static size_t op_bytes(const Calibration *c, const WeightType *const *types, con
             op->kind == OP_LINEAR && op->linear.residual ? (size_t)w->rows : cols;
         const size_t moments = cols * (2 * cols + targets); /* H, its factor, and the cross sums */
         const size_t rows =
-            GATHERED_ROWS * (cols + targets) + cols * THREAD_ROWS * qn_pool_threads(c->deck.pool);
+            GATHERED_ROWS * (cols + targets) + cols * THREAD_ROWS * qn_pool_threads(c->runner.pool);
         fitting += (moments + rows) * sizeof(float);
     }
     return op->out == g->logits ? fitting : MAX(running, fitting);
@@ -57,11 +57,11 @@ static size_t op_bytes(const Calibration *c, const WeightType *const *types, con
  * records are mapped too, but do not count as data. */
 static QuernStatus check_memory(const Calibration *c, const WeightType *const *types,
                                 size_t state_bytes, QuernError *err) {
-    const Graph *g = c->deck.graph;
+    const Graph *g = c->runner.graph;
     size_t peak = 0;
     for (int i = 0; i < g->n_ops; i++)
         peak = MAX(peak, tape_bytes(c, i) + op_bytes(c, types, &g->ops[i]));
-    peak += SPARE_BYTES + (size_t)THREAD_BYTES * (qn_pool_threads(c->deck.pool) - 1);
+    peak += SPARE_BYTES + (size_t)THREAD_BYTES * (qn_pool_threads(c->runner.pool) - 1);
 
     void *data = qn_pages_alloc(peak);
     void *state = mmap(NULL, state_bytes + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -78,7 +78,7 @@ static QuernStatus check_memory(const Calibration *c, const WeightType *const *t
 
 /* Of the records that the journal, if it is open, does not have yet. */
 static size_t unsaved_bytes(const Calibration *c, const WeightType *const *types) {
-    const Graph *g = c->deck.graph;
+    const Graph *g = c->runner.graph;
     const uint32_t types_digest = qn_types_digest(c, types);
     size_t total = 0;
     for (WeightId id = 1; id < g->n_weights; id++) {

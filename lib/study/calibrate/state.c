@@ -108,7 +108,7 @@ static QuernStatus list_old_stops(json_t *stops, const Calibration *c, QuernErro
         TRY(qn_json_load_optional(&settings, qn_source_name(c->source), files[f], err));
         const json_t *ids = qn_model_setting(settings, "eos_token_id");
         for (size_t i = 0; i < json_array_size(ids); i++) {
-            const int32_t id = json_as_id(json_array_get(ids, i), c->deck.graph->vocab_size);
+            const int32_t id = json_as_id(json_array_get(ids, i), c->runner.graph->vocab_size);
             if (id != NO_TOKEN) failed |= json_array_append_new(stops, json_integer(id));
         }
         json_decref(settings);
@@ -172,7 +172,7 @@ static QuernStatus digest_old_keys(Digest *d, const Calibration *c, QuernError *
 static bool was_rescaled(const Calibration *c, const Journal *journal, WeightId id,
                          uint32_t types_digest) {
     if (!id) return false;
-    const GgufTensor *t = c->deck.graph->weights[id].origin;
+    const GgufTensor *t = c->runner.graph->weights[id].origin;
     const uint64_t key = record_key(RECORD_BYTES, tensor_of(c, id), types_digest);
     const uint8_t *saved = qn_journal_find(journal, key, t->size);
     if (!saved) return false;
@@ -188,7 +188,7 @@ static bool was_rescaled(const Calibration *c, const Journal *journal, WeightId 
  * The layers were aimed at the original's outputs either way. */
 static bool is_still_valid(const void *arg, const Journal *journal, uint64_t key) {
     const Calibration *c = arg;
-    const Graph *g = c->deck.graph;
+    const Graph *g = c->runner.graph;
     const uint32_t types_digest = key >> 32;
     if (c->params.rescale_norms) return true;
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {

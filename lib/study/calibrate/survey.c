@@ -220,7 +220,7 @@ QuernStatus qn_calibration_guess(const Calibration *c, const WeightType **types,
 
 QuernStatus qn_calibration_choose(Calibration *c, const WeightType **types, Budget budget,
                                   QuernError *err) {
-    Survey s = {.c = c, .graph = c->deck.graph, .types = types};
+    Survey s = {.c = c, .graph = c->runner.graph, .types = types};
     QuernStatus status = survey(&s, err);
     qn_tape_free(&s.fitted);
     qn_tape_free(&s.judged);

@@ -17,53 +17,54 @@ static const Op *cache_filler(const Graph *g, const Op *op) {
     return NULL;
 }
 
-static void mark_reads(const Deck *deck, const Op *op, int index) {
+static void mark_reads(const OpRunner *runner, const Op *op, int index) {
     ValueId inputs[MAX_INPUTS];
     for (int i = op ? qn_op_inputs(op, inputs) : 0; i--;)
-        deck->last_reads[deck->graph->values[inputs[i]].whole] = index;
+        runner->last_reads[runner->graph->values[inputs[i]].whole] = index;
 }
 
-QuernStatus qn_deck_open(Deck *deck, const Source *source, int chunk_length, int threads,
-                         QuernError *err) {
-    *deck = (Deck){0};
-    TRY(qn_model_bare(&deck->model, source, &(QuernModelParams){.threads = threads}, err));
-    const Graph *g = deck->graph = qn_model_graph(deck->model);
+QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_length, int threads,
+                              QuernError *err) {
+    *runner = (OpRunner){0};
+    TRY(qn_model_bare(&runner->model, source, &(QuernModelParams){.threads = threads}, err));
+    const Graph *g = runner->graph = qn_model_graph(runner->model);
     const QuernContextParams params = {
         .length = chunk_length, .pass_rows = chunk_length, .threads = threads};
-    TRY(quern_context_new(&deck->ctx, deck->model, &params, err));
-    TRY(qn_pool_new(&deck->pool, MIN(threads ? threads : qn_default_threads(), MAX_BLAS_THREADS),
+    TRY(quern_context_new(&runner->ctx, runner->model, &params, err));
+    TRY(qn_pool_new(&runner->pool, MIN(threads ? threads : qn_default_threads(), MAX_BLAS_THREADS),
                     err));
-    deck->last_reads = calloc(g->n_values, sizeof(int));
-    if (!deck->last_reads) return FAIL_MEMORY(err);
+    runner->last_reads = calloc(g->n_values, sizeof(int));
+    if (!runner->last_reads) return FAIL_MEMORY(err);
     for (int i = 0; i < g->n_ops; i++) {
-        mark_reads(deck, &g->ops[i], i);
-        mark_reads(deck, cache_filler(g, &g->ops[i]), i);
+        mark_reads(runner, &g->ops[i], i);
+        mark_reads(runner, cache_filler(g, &g->ops[i]), i);
     }
-    deck->last_reads[g->logits] = g->n_ops;
+    runner->last_reads[g->logits] = g->n_ops;
     return QUERN_OK;
 }
 
-void qn_deck_close(Deck *deck) {
-    free(deck->last_reads);
-    qn_pool_free(deck->pool);
-    quern_context_free(deck->ctx);
-    quern_model_close(deck->model);
-    *deck = (Deck){0};
+void qn_op_runner_close(OpRunner *runner) {
+    free(runner->last_reads);
+    qn_pool_free(runner->pool);
+    quern_context_free(runner->ctx);
+    quern_model_close(runner->model);
+    *runner = (OpRunner){0};
 }
 
-QuernStatus qn_tape_init(Tape *tape, const Deck *deck, int n_chunks, int length, QuernError *err) {
+QuernStatus qn_tape_init(Tape *tape, const OpRunner *runner, int n_chunks, int length,
+                         QuernError *err) {
     *tape = (Tape){
-        .deck = deck,
+        .runner = runner,
         .tokens = calloc((size_t)n_chunks * length, sizeof(int32_t)),
         .n_chunks = n_chunks,
         .length = length,
-        .values = calloc(deck->graph->n_values, sizeof(float *)),
+        .values = calloc(runner->graph->n_values, sizeof(float *)),
     };
     return tape->tokens && tape->values ? QUERN_OK : FAIL_MEMORY(err);
 }
 
 static size_t width_of(const Tape *tape, ValueId value) {
-    return tape->deck->graph->values[value].width;
+    return tape->runner->graph->values[value].width;
 }
 
 static size_t value_bytes(const Tape *tape, ValueId value) {
@@ -71,15 +72,15 @@ static size_t value_bytes(const Tape *tape, ValueId value) {
 }
 
 void qn_tape_forget(Tape *tape, int op) {
-    for (ValueId value = 1; value < tape->deck->graph->n_values; value++) {
-        if (!tape->values[value] || tape->deck->last_reads[value] > op) continue;
+    for (ValueId value = 1; value < tape->runner->graph->n_values; value++) {
+        if (!tape->values[value] || tape->runner->last_reads[value] > op) continue;
         qn_pages_free(tape->values[value], value_bytes(tape, value));
         tape->values[value] = NULL;
     }
 }
 
 void qn_tape_free(Tape *tape) {
-    if (tape->values) qn_tape_forget(tape, tape->deck->graph->n_ops);
+    if (tape->values) qn_tape_forget(tape, tape->runner->graph->n_ops);
     free(tape->values);
     free(tape->tokens);
     *tape = (Tape){0};
@@ -100,7 +101,7 @@ QuernStatus qn_tape_copy(Tape *to, const Tape *from, ValueId value, QuernError *
 
 const float *qn_tape_read(const Tape *tape, ValueId id, size_t first_row, int n_rows,
                           float *space) {
-    const Value *value = &tape->deck->graph->values[id];
+    const Value *value = &tape->runner->graph->values[id];
     const size_t stride = width_of(tape, value->whole);
     const float *rows = tape->values[value->whole] + first_row * stride + value->first;
     if (value->whole == id) return rows;
@@ -123,9 +124,9 @@ int qn_op_weights(const Op *op, WeightId ids[MAX_PARTS]) {
 
 static QuernStatus load_weight(const Tape *tape, WeightId id, QuernError *err) {
     const Version *version = tape->versions ? &tape->versions[id] : NULL;
-    if (!version || !version->bytes) return qn_model_load_weight(tape->deck->model, id, err);
-    const Weight *w = &tape->deck->graph->weights[id];
-    TRY(qn_model_replace_weight(tape->deck->model, id, version->type, version->bytes, err));
+    if (!version || !version->bytes) return qn_model_load_weight(tape->runner->model, id, err);
+    const Weight *w = &tape->runner->graph->weights[id];
+    TRY(qn_model_replace_weight(tape->runner->model, id, version->type, version->bytes, err));
     if (version->mapped)
         qn_file_release(version->bytes, w->rows * type_bytes(version->type, w->cols));
     return QUERN_OK;
@@ -133,7 +134,7 @@ static QuernStatus load_weight(const Tape *tape, WeightId id, QuernError *err) {
 
 /* Vectors stay in memory, but a matrix's norm may differ from tape to tape. */
 static QuernStatus load_norm(const Tape *tape, const Op *op, QuernError *err) {
-    if (op->kind != OP_LINEAR || op->out != tape->deck->graph->logits) return QUERN_OK;
+    if (op->kind != OP_LINEAR || op->out != tape->runner->graph->logits) return QUERN_OK;
     if (op->linear.norm.weight) TRY(load_weight(tape, op->linear.norm.weight, err));
     return op->linear.norm.bias ? load_weight(tape, op->linear.norm.bias, err) : QUERN_OK;
 }
@@ -146,7 +147,7 @@ typedef struct Turn {
 
 static void run_op(const Turn *turn, const Op *op, size_t row) {
     const Tape *tape = turn->tape;
-    QuernContext *ctx = tape->deck->ctx;
+    QuernContext *ctx = tape->runner->ctx;
     ValueId inputs[MAX_INPUTS];
     for (int i = qn_op_inputs(op, inputs); i--;) {
         if (!inputs[i]) continue;
@@ -161,7 +162,7 @@ static void run_op(const Turn *turn, const Op *op, size_t row) {
 
 static QuernStatus run_pass(void *arg, int first_row, QuernError *err) {
     const Turn *turn = arg;
-    QuernContext *ctx = turn->tape->deck->ctx;
+    QuernContext *ctx = turn->tape->runner->ctx;
     const Op *filler = cache_filler(ctx->graph, turn->op);
     const ValueId out = turn->op->out;
     const size_t row = turn->first_row + first_row, width = width_of(turn->tape, out);
@@ -172,32 +173,32 @@ static QuernStatus run_pass(void *arg, int first_row, QuernError *err) {
 }
 
 static QuernStatus run_chunks(Tape *tape, const Op *op, QuernError *err) {
-    const Deck *deck = tape->deck;
+    const OpRunner *runner = tape->runner;
     bool *wanted = malloc(tape->length);
     if (!wanted) return FAIL_MEMORY(err);
-    memset(wanted, deck->graph->values[op->out].wanted_only, tape->length);
+    memset(wanted, runner->graph->values[op->out].wanted_only, tape->length);
     Turn turn = {tape, op, 0};
-    const Probe probe = {.end_op = deck->graph->n_ops, .run = run_pass, .arg = &turn};
+    const Probe probe = {.end_op = runner->graph->n_ops, .run = run_pass, .arg = &turn};
     QuernStatus status = QUERN_OK;
     for (; !status && turn.first_row < tape_rows(tape); turn.first_row += tape->length) {
         const QuernBatch batch = {
             .n_rows = tape->length, .tokens = tape->tokens + turn.first_row, .wanted = wanted};
-        quern_sequence_drop(deck->ctx, 0);
-        status = qn_eval_probe(deck->ctx, &batch, &probe, err);
+        quern_sequence_drop(runner->ctx, 0);
+        status = qn_eval_probe(runner->ctx, &batch, &probe, err);
     }
     free(wanted);
     return status;
 }
 
 QuernStatus qn_tape_run(Tape *tape, int index, QuernError *err) {
-    const Op *op = &tape->deck->graph->ops[index];
+    const Op *op = &tape->runner->graph->ops[index];
     WeightId ids[MAX_PARTS];
     const int n = qn_op_weights(op, ids);
     TRY(make_room(tape, op->out, err));
     TRY(load_norm(tape, op, err));
     for (int i = 0; i < n; i++) TRY(load_weight(tape, ids[i], err));
     TRY(run_chunks(tape, op, err));
-    for (int i = 0; i < n; i++) qn_model_drop_weight(tape->deck->model, ids[i]);
+    for (int i = 0; i < n; i++) qn_model_drop_weight(tape->runner->model, ids[i]);
     return QUERN_OK;
 }
 

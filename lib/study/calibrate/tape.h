@@ -6,18 +6,18 @@
 #include "run/context.h"
 
 /* What the tapes of one model share. */
-typedef struct Deck {
+typedef struct OpRunner {
     QuernModel *model;
     const Graph *graph;
     QuernContext *ctx;
     Pool *pool;      /* for the work between ops */
     int *last_reads; /* by ValueId: the last op that needs the value */
-} Deck;
+} OpRunner;
 
-/* `source` has to outlast the deck. Close it even on failure. */
-QuernStatus qn_deck_open(Deck *deck, const Source *source, int chunk_length, int threads,
-                         QuernError *err);
-void qn_deck_close(Deck *deck);
+/* `source` has to outlast the runner. Close it even on failure. */
+QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_length, int threads,
+                              QuernError *err);
+void qn_op_runner_close(OpRunner *runner);
 
 /* Other rows for a weight. */
 typedef struct Version {
@@ -27,7 +27,7 @@ typedef struct Version {
 } Version;
 
 typedef struct Tape {
-    const Deck *deck;
+    const OpRunner *runner;
     const Version *versions; /* by WeightId; NULL for the original model */
     int32_t *tokens;         /* the caller fills these in */
     int n_chunks, length;
@@ -35,7 +35,8 @@ typedef struct Tape {
 } Tape;
 
 /* Free the tape even on failure. */
-QuernStatus qn_tape_init(Tape *tape, const Deck *deck, int n_chunks, int length, QuernError *err);
+QuernStatus qn_tape_init(Tape *tape, const OpRunner *runner, int n_chunks, int length,
+                         QuernError *err);
 void qn_tape_free(Tape *tape);
 
 static inline size_t tape_rows(const Tape *tape) {

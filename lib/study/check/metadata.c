@@ -61,7 +61,7 @@ static bool uses_original_context(const Check *c, const Hyper *h) {
 static bool is_exempt(const Check *c, const Hyper *wanted, const Param *p) {
     if (p->field == FIELD(rope.original_context)) return !uses_original_context(c, wanted);
     if (p->field == FIELD(slides)) return !wanted->window && !wanted->local.rope_base;
-    return p->field == FIELD(vocab) || p->field == FIELD(n_spare_layers);
+    return p->field == FIELD(vocab) || p->field == FIELD(n_mtp_layers);
 }
 
 static void compare_param(Check *c, const Hyper *wanted, const Hyper *found, const Param *p) {

@@ -67,7 +67,7 @@ static QuernStatus check_surplus(Matcher *c, const GgufTensor *found, const Hype
     const GgufTensor *tied =
         qn_gguf_tensor(qn_source_gguf(c->check->checkpoint), "token_embd.weight");
     if (tied && !strcmp(found->name, "output.weight")) return compare(c, tied, found, -1, err);
-    if (h && qn_is_spare_tensor(h, found->name))
+    if (h && qn_is_mtp_tensor(h, found->name))
         qn_note(c->check, found->name, "the model does not use it, so it is not checked");
     else
         qn_fault(c->check, found->name, "the checkpoint has nothing that becomes this tensor");

@@ -23,7 +23,7 @@ typedef struct Conversion {
     TokenizerFiles *files;
     json_t *tokenizer;
     MappedFile model;
-    Draft draft;
+    TokenizerSpec spec;
 } Conversion;
 
 /* Notes a file as read, and returns whether it is there. */
@@ -45,11 +45,11 @@ static QuernStatus read_tokenizer(Conversion *c, const char *path, QuernError *e
     TRY(qn_file_map(&c->model, path, err));
     if (text_ends(text_of(path), TEXT(".model"))) {
         TRY(qn_refuse_other_kind(c->model.data, c->model.size, path, "a SentencePiece model", err));
-        status = qn_draft_from_sentencepiece(&c->draft, text_at(c->model.data, c->model.size), err);
+        status = qn_spec_from_sentencepiece(&c->spec, text_at(c->model.data, c->model.size), err);
     } else {
-        TRY(qn_draft_parse(&c->draft, &c->tokenizer, text_at(c->model.data, c->model.size), path,
-                           err));
-        status = qn_draft_from_json(&c->draft, c->tokenizer, err);
+        TRY(qn_spec_parse(&c->spec, &c->tokenizer, text_at(c->model.data, c->model.size), path,
+                          err));
+        status = qn_spec_from_json(&c->spec, c->tokenizer, err);
     }
     return in_path(path, status, err);
 }
@@ -59,7 +59,7 @@ static QuernStatus read_folder(Conversion *c, QuernError *err) {
     char path[PATH_MAX];
     for (int i = 0; i < N_SETTINGS; i++) {
         TRY(qn_path(path, err, "%s/%s", c->folder, qn_settings_files[i]));
-        if (note_file(c, path)) TRY(qn_json_load(&c->draft.settings[i], path, err));
+        if (note_file(c, path)) TRY(qn_json_load(&c->spec.settings[i], path, err));
     }
     bool found = false;
     for (size_t i = 0; i < COUNT(names); i++) {
@@ -75,7 +75,7 @@ static QuernStatus read_folder(Conversion *c, QuernError *err) {
 }
 
 static QuernStatus write_pipeline(Conversion *c, QuernError *err) {
-    char *text = json_dumps(c->draft.pipeline, JSON_COMPACT | JSON_SORT_KEYS);
+    char *text = json_dumps(c->spec.pipeline, JSON_COMPACT | JSON_SORT_KEYS);
     if (!text) return FAIL_MEMORY(err);
     const QuernStatus status = qn_gguf_set_string(c->gguf, QUERN_KEY("pipeline"), text, err);
     free(text);
@@ -130,8 +130,8 @@ static QuernStatus read_template_files(Conversion *c, json_t *templates, QuernEr
 
 /* Gathers them by name. Those in files of their own replace those in the settings. */
 static QuernStatus read_templates(Conversion *c, json_t *templates, QuernError *err) {
-    json_t *set = json_object_get(c->draft.settings[TOKENIZER_CONFIG], "chat_template");
-    if (json_is_absent(set)) set = json_object_get(c->draft.settings[CHAT_JSON], "chat_template");
+    json_t *set = json_object_get(c->spec.settings[TOKENIZER_CONFIG], "chat_template");
+    if (json_is_absent(set)) set = json_object_get(c->spec.settings[CHAT_JSON], "chat_template");
     if (json_array_size(set) > MAX_LISTED_TEMPLATES)
         return too_many_templates(c->folder, MAX_LISTED_TEMPLATES, err);
     int failed = json_is_string(set) && json_object_set(templates, "default", set);
@@ -183,17 +183,17 @@ static QuernStatus convert_templates(Conversion *c, QuernError *err) {
 }
 
 /* Gemma 3's text-only models share a tokenizer whose last token they have no row for. */
-static void drop_image_token(Draft *draft, int64_t n_rows) {
-    json_t *added = json_object_get(draft->pipeline, "added_tokens");
+static void drop_image_token(TokenizerSpec *spec, int64_t n_rows) {
+    json_t *added = json_object_get(spec->pipeline, "added_tokens");
     const size_t last = json_array_size(added) - 1;
-    const json_t *model = json_object_get(draft->pipeline, "model");
-    if (draft_size(draft) != n_rows + 1 ||
+    const json_t *model = json_object_get(spec->pipeline, "model");
+    if (spec_size(spec) != n_rows + 1 ||
         json_as_id(json_object_get(json_array_get(added, last), "id"), MAX_TOKENS) != n_rows ||
         json_as_id(json_object_get(model, "size"), MAX_TOKENS) > n_rows ||
-        !text_equal(draft_tokens(draft)[n_rows].text, TEXT("<image_soft_token>")))
+        !text_equal(spec_tokens(spec)[n_rows].text, TEXT("<image_soft_token>")))
         return;
     json_array_remove(added, last);
-    draft->tokens.size -= sizeof(DraftToken);
+    spec->tokens.size -= sizeof(SpecToken);
 }
 
 /* Programs that parse Gemma 4's thoughts and tool calls need their marks to be printed. */
@@ -201,39 +201,38 @@ static void adapt_to_gemma4(Conversion *c) {
     static const char *const marks[] = {"<|channel>",   "<channel|>",       "<|tool_call>",
                                         "<tool_call|>", "<|tool_response>", "<tool_response|>",
                                         "<|\"|>"};
-    Draft *draft = &c->draft;
-    if (draft->kind != DRAFT_SPM || !draft->has_merges || draft->space_prefix ||
-        !text_starts(field_text(c->draft.settings[MODEL_CONFIG], "model_type"), TEXT("gemma4")))
+    TokenizerSpec *spec = &c->spec;
+    if (spec->kind != SPEC_SPM || !spec->has_merges || spec->space_prefix ||
+        !text_starts(field_text(c->spec.settings[MODEL_CONFIG], "model_type"), TEXT("gemma4")))
         return;
-    draft->kind = DRAFT_GEMMA4;
+    spec->kind = SPEC_GEMMA4;
     for (size_t i = 0; i < COUNT(marks); i++) {
-        const int32_t id = qn_draft_find(draft, text_of(marks[i]));
-        if (id != NO_TOKEN) draft_tokens(draft)[id].type = TOKEN_USER;
+        const int32_t id = qn_spec_find(spec, text_of(marks[i]));
+        if (id != NO_TOKEN) spec_tokens(spec)[id].type = TOKEN_USER;
     }
 }
 
 static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, QuernError *err) {
-    Draft *draft = &c->draft;
-    draft->pipeline = json_pack("{s{} s[] s[] s[]}", "model", "added_tokens", "before", "after");
-    if (!draft->pipeline) return FAIL_MEMORY(err);
+    TokenizerSpec *spec = &c->spec;
+    spec->pipeline = json_pack("{s{} s[] s[] s[]}", "model", "added_tokens", "before", "after");
+    if (!spec->pipeline) return FAIL_MEMORY(err);
     if (!c->folder) note_file(c, path);
     TRY(c->folder ? read_folder(c, err) : read_tokenizer(c, path, err));
-    TRY(in_path(path, qn_draft_apply_settings(draft, n_rows, err), err));
-    if (n_rows) drop_image_token(draft, n_rows);
+    TRY(in_path(path, qn_spec_apply_settings(spec, n_rows, err), err));
+    if (n_rows) drop_image_token(spec, n_rows);
     adapt_to_gemma4(c);
 
-    if (n_rows && n_rows < draft_size(draft))
+    if (n_rows && n_rows < spec_size(spec))
         return FAIL(err, QUERN_ERR_FORMAT,
                     "%s: the tokenizer has %d tokens, but the embedding only %lld rows", path,
-                    draft_size(draft), (long long)n_rows);
+                    spec_size(spec), (long long)n_rows);
     if (n_rows > MAX_TOKENS)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: the embedding has %lld rows; the limit is %d",
                     path, (long long)n_rows, MAX_TOKENS);
-    if (n_rows > draft_size(draft))
-        TRY(qn_draft_set(draft, n_rows - 1, (DraftToken){.score = -1000, .type = TOKEN_UNUSED},
-                         err));
-    TRY(qn_draft_write(draft, c->gguf, err));
-    TRY(in_path(path, qn_draft_write_ids(draft, c->gguf, err), err));
+    if (n_rows > spec_size(spec))
+        TRY(qn_spec_set(spec, n_rows - 1, (SpecToken){.score = -1000, .type = TOKEN_UNUSED}, err));
+    TRY(qn_spec_write(spec, c->gguf, err));
+    TRY(in_path(path, qn_spec_write_ids(spec, c->gguf, err), err));
     TRY(write_pipeline(c, err));
     return c->folder ? convert_templates(c, err) : QUERN_OK;
 }
@@ -245,18 +244,18 @@ QuernStatus qn_tokenizer_keys(Gguf *gguf, const char *path, int64_t n_rows, Toke
         .gguf = gguf,
         .folder = !stat(path, &info) && S_ISDIR(info.st_mode) ? path : NULL,
         .files = files,
-        .draft = {.bos = NO_TOKEN, .eos = NO_TOKEN, .unknown = NO_TOKEN, .padding = NO_TOKEN},
+        .spec = {.bos = NO_TOKEN, .eos = NO_TOKEN, .unknown = NO_TOKEN, .padding = NO_TOKEN},
     };
     if (files) files->count = 0;
     const QuernStatus status = convert(&c, path, n_rows, err);
-    for (int i = 0; i < N_SETTINGS; i++) json_decref(c.draft.settings[i]);
+    for (int i = 0; i < N_SETTINGS; i++) json_decref(c.spec.settings[i]);
     json_decref(c.tokenizer);
-    json_decref(c.draft.pipeline);
+    json_decref(c.spec.pipeline);
     qn_file_unmap(&c.model);
-    free(c.draft.tokens.data);
-    free(c.draft.merges.data);
-    free(c.draft.charsmap.data);
-    free(c.draft.unmasked.data);
+    free(c.spec.tokens.data);
+    free(c.spec.merges.data);
+    free(c.spec.charsmap.data);
+    free(c.spec.unmasked.data);
     return status;
 }
 

@@ -8,7 +8,7 @@
 #include "tokenizer/unicode.h"
 
 typedef struct Reader {
-    Draft *draft;
+    TokenizerSpec *spec;
     json_t *tokenizer, *model;
     Text *spellings;
     TokenIndex index; /* of the model's own tokens */
@@ -36,29 +36,29 @@ static void mask_keys(char *json, size_t size) {
     }
 }
 
-QuernStatus qn_draft_parse(Draft *draft, json_t **tokenizer, Text text, const char *path,
-                           QuernError *err) {
-    draft->masks_nul = text.size <= JSON_MAX_BYTES && contains(text, TEXT(NUL_ESCAPE)) &&
-                       !contains(text, TEXT(MASK_ESCAPE)) && !contains(text, TEXT(NUL_MASK));
-    if (!draft->masks_nul) return qn_json_parse(tokenizer, text.data, text.size, path, err);
+QuernStatus qn_spec_parse(TokenizerSpec *spec, json_t **tokenizer, Text text, const char *path,
+                          QuernError *err) {
+    spec->masks_nul = text.size <= JSON_MAX_BYTES && contains(text, TEXT(NUL_ESCAPE)) &&
+                      !contains(text, TEXT(MASK_ESCAPE)) && !contains(text, TEXT(NUL_MASK));
+    if (!spec->masks_nul) return qn_json_parse(tokenizer, text.data, text.size, path, err);
     /* Once it has been parsed, the copy has room for every token that must be unmasked. */
-    buffer_add(&draft->unmasked, text.data, text.size);
-    if (draft->unmasked.failed) return FAIL_MEMORY(err);
-    mask_keys((char *)draft->unmasked.data, text.size);
-    draft->unmasked.size = 0;
-    return qn_json_parse(tokenizer, draft->unmasked.data, text.size, path, err);
+    buffer_add(&spec->unmasked, text.data, text.size);
+    if (spec->unmasked.failed) return FAIL_MEMORY(err);
+    mask_keys((char *)spec->unmasked.data, text.size);
+    spec->unmasked.size = 0;
+    return qn_json_parse(tokenizer, spec->unmasked.data, text.size, path, err);
 }
 
-static Text unmask(Draft *draft, Text key) {
-    if (!draft->masks_nul || !contains(key, TEXT(NUL_MASK))) return key;
-    uint8_t *out = draft->unmasked.data + draft->unmasked.size;
+static Text unmask(TokenizerSpec *spec, Text key) {
+    if (!spec->masks_nul || !contains(key, TEXT(NUL_MASK))) return key;
+    uint8_t *out = spec->unmasked.data + spec->unmasked.size;
     size_t size = 0;
     for (size_t at = 0; at < key.size;) {
         const bool masked = text_starts((Text){key.data + at, key.size - at}, TEXT(NUL_MASK));
         out[size++] = masked ? 0 : key.data[at];
         at += masked ? TEXT(NUL_MASK).size : 1;
     }
-    draft->unmasked.size += size;
+    spec->unmasked.size += size;
     return text_at(out, size);
 }
 
@@ -97,9 +97,9 @@ static QuernStatus read_scored_tokens(Reader *r, const json_t *vocab, QuernError
         if (!json_is_string(json_array_get(entry, 0)) || !json_is_number(score))
             return FAIL(err, QUERN_ERR_FORMAT, "token %zu: is not a string and a score", id);
         const Text text = json_as_text(json_array_get(entry, 0));
-        const DraftToken token = {text, as_parsed_there(json_number_value(score)),
-                                  plain_type(r, text)};
-        TRY(qn_draft_set(r->draft, (int64_t)id, token, err));
+        const SpecToken token = {text, as_parsed_there(json_number_value(score)),
+                                 plain_type(r, text)};
+        TRY(qn_spec_set(r->spec, (int64_t)id, token, err));
     }
     return QUERN_OK;
 }
@@ -107,27 +107,27 @@ static QuernStatus read_scored_tokens(Reader *r, const json_t *vocab, QuernError
 static QuernStatus read_numbered_tokens(Reader *r, json_t *vocab, QuernError *err) {
     for (void *it = json_object_iter(vocab); it; it = json_object_iter_next(vocab, it)) {
         const Text text =
-            unmask(r->draft, (Text){json_object_iter_key(it), json_object_iter_key_len(it)});
+            unmask(r->spec, (Text){json_object_iter_key(it), json_object_iter_key_len(it)});
         const int32_t id = json_as_id(json_object_iter_value(it), MAX_TOKENS);
-        if (id >= 0 && id < draft_size(r->draft) && draft_tokens(r->draft)[id].text.data)
+        if (id >= 0 && id < spec_size(r->spec) && spec_tokens(r->spec)[id].text.data)
             return FAIL(err, QUERN_ERR_FORMAT, "token '%.*s': shares the id %d", SHOWN(text), id);
-        TRY(qn_draft_set(r->draft, id, (DraftToken){text, -1e9, plain_type(r, text)}, err));
+        TRY(qn_spec_set(r->spec, id, (SpecToken){text, -1e9, plain_type(r, text)}, err));
     }
     return QUERN_OK;
 }
 
 static QuernStatus read_tokens(Reader *r, QuernError *err) {
     json_t *vocab = json_object_get(r->model, "vocab");
-    TRY(r->draft->kind == DRAFT_UNIGRAM ? read_scored_tokens(r, vocab, err)
-                                        : read_numbered_tokens(r, vocab, err));
-    const int32_t count = draft_size(r->draft);
+    TRY(r->spec->kind == SPEC_UNIGRAM ? read_scored_tokens(r, vocab, err)
+                                      : read_numbered_tokens(r, vocab, err));
+    const int32_t count = spec_size(r->spec);
     if (!count) return FAIL(err, QUERN_ERR_FORMAT, "model.vocab: is missing or empty");
     r->spellings = calloc(count, sizeof(Text));
     if (!r->spellings) return FAIL_MEMORY(err);
     TokenIndex index;
     TRY(qn_index_init(&index, r->spellings, count, err));
     for (int32_t id = count - 1; id >= 0; id--) {
-        r->spellings[id] = draft_tokens(r->draft)[id].text;
+        r->spellings[id] = spec_tokens(r->spec)[id].text;
         if (r->spellings[id].data) qn_index_add(&index, id);
     }
     r->index = index;
@@ -156,14 +156,14 @@ static QuernStatus read_merge(Reader *r, const json_t *merge, size_t rank, Buffe
     buffer_add(both, pair[0].data, pair[0].size);
     buffer_add(both, pair[1].data + skip, pair[1].size - skip);
     const int32_t ids[2] = {qn_index_find(&r->index, pair[0]), qn_index_find(&r->index, pair[1])};
-    buffer_add(&r->draft->merges, ids, sizeof(ids));
-    if (both->failed || r->draft->merges.failed) return FAIL_MEMORY(err);
+    buffer_add(&r->spec->merges, ids, sizeof(ids));
+    if (both->failed || r->spec->merges.failed) return FAIL_MEMORY(err);
     const int32_t result = qn_index_find(&r->index, text_at(both->data, both->size));
     if (ids[0] == NO_TOKEN || ids[1] == NO_TOKEN || result == NO_TOKEN)
         return FAIL(err, QUERN_ERR_FORMAT, "merge '%.*s %.*s': needs a token that is missing",
                     SHOWN(pair[0]), SHOWN(pair[1]));
     /* llama.cpp merges such vocabularies by score, so give it the same order. */
-    double *score = &draft_tokens(r->draft)[result].score;
+    double *score = &spec_tokens(r->spec)[result].score;
     *score = MAX(*score, -1.0 - (double)rank);
     return QUERN_OK;
 }
@@ -178,7 +178,7 @@ static QuernStatus read_merges(Reader *r, QuernError *err) {
     for (size_t rank = 0; !status && rank < json_array_size(merges); rank++)
         status = read_merge(r, json_array_get(merges, rank), rank, &both, err);
     free(both.data);
-    r->draft->has_merges = true;
+    r->spec->has_merges = true;
     return status;
 }
 
@@ -195,23 +195,23 @@ static QuernStatus decode_base64(Text text, Buffer *out, QuernError *err) {
 }
 
 /* Notes what the standard keys can say of a normalizer or a pre-tokenizer. */
-static QuernStatus survey(Draft *draft, json_t *step, QuernError *err) {
+static QuernStatus survey(TokenizerSpec *spec, json_t *step, QuernError *err) {
     json_t *list = json_object_get(step, "normalizers");
     if (!list) list = json_object_get(step, "pretokenizers");
     for (size_t i = 0; i < json_array_size(list); i++)
-        TRY(survey(draft, json_array_get(list, i), err));
-    if (field_is(step, "type", "BertNormalizer")) draft->bert = step;
-    draft->byte_level |= field_is(step, "type", "ByteLevel");
-    draft->space_prefix |=
+        TRY(survey(spec, json_array_get(list, i), err));
+    if (field_is(step, "type", "BertNormalizer")) spec->bert = step;
+    spec->byte_level |= field_is(step, "type", "ByteLevel");
+    spec->space_prefix |=
         field_is(step, "type", "Prepend") ||
         (field_is(step, "type", "Metaspace") && field_flag(step, "add_prefix_space", true) &&
          !field_is(step, "prepend_scheme", "never"));
-    draft->squeezes_spaces |= field_is(step, "type", "WhitespaceSplit") ||
-                              field_is(json_object_get(step, "pattern"), "Regex", " {2,}");
+    spec->squeezes_spaces |= field_is(step, "type", "WhitespaceSplit") ||
+                             field_is(json_object_get(step, "pattern"), "Regex", " {2,}");
     if (!field_is(step, "type", "Precompiled")) return QUERN_OK;
-    if (draft->charsmap.size)
+    if (spec->charsmap.size)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "normalizer 'Precompiled': appears twice");
-    TRY(decode_base64(field_text(step, "precompiled_charsmap"), &draft->charsmap, err));
+    TRY(decode_base64(field_text(step, "precompiled_charsmap"), &spec->charsmap, err));
     json_object_del(step, "precompiled_charsmap");
     return QUERN_OK;
 }
@@ -223,16 +223,16 @@ static QuernStatus read_kind(Reader *r, const char **type, QuernError *err) {
         return FAIL(err, QUERN_ERR_FORMAT, "is not a tokenizer: it has no model");
     if (name.size ? text_equal(name, TEXT("BPE")) : json_object_get(r->model, "merges") != NULL) {
         *type = "BPE";
-        const bool spm = !r->draft->byte_level && field_flag(r->model, "byte_fallback", false);
-        r->draft->kind = spm ? DRAFT_SPM : DRAFT_BPE;
+        const bool spm = !r->spec->byte_level && field_flag(r->model, "byte_fallback", false);
+        r->spec->kind = spm ? SPEC_SPM : SPEC_BPE;
     } else if (name.size ? text_equal(name, TEXT("Unigram"))
                          : json_is_array(json_object_get(r->model, "vocab"))) {
         *type = "Unigram";
-        r->draft->kind = DRAFT_UNIGRAM;
+        r->spec->kind = SPEC_UNIGRAM;
     } else if (name.size ? text_equal(name, TEXT("WordPiece"))
                          : json_object_get(r->model, "continuing_subword_prefix") != NULL) {
         *type = "WordPiece";
-        r->draft->kind = DRAFT_WORDPIECE;
+        r->spec->kind = SPEC_WORDPIECE;
     } else {
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "model '%.*s': is not BPE, WordPiece or Unigram",
                     SHOWN(name));
@@ -244,16 +244,16 @@ static QuernStatus describe_model(Reader *r, const char *type, QuernError *err) 
     static const char *const kept[] = {"byte_fallback",      "fuse_unk",
                                        "ignore_merges",      "continuing_subword_prefix",
                                        "end_of_word_suffix", "max_input_chars_per_word"};
-    Draft *draft = r->draft;
+    TokenizerSpec *spec = r->spec;
     const json_t *unknown = json_object_get(r->model, "unk_token");
-    draft->unknown = json_is_string(unknown)
-                         ? qn_index_find(&r->index, json_as_text(unknown))
-                         : json_as_id(json_object_get(r->model, "unk_id"), draft_size(draft));
-    json_t *model = json_object_get(draft->pipeline, "model");
+    spec->unknown = json_is_string(unknown)
+                        ? qn_index_find(&r->index, json_as_text(unknown))
+                        : json_as_id(json_object_get(r->model, "unk_id"), spec_size(spec));
+    json_t *model = json_object_get(spec->pipeline, "model");
     int failed = json_object_set_new(model, "type", json_string(type)) |
-                 json_object_set_new(model, "size", json_integer(draft_size(draft)));
-    if (draft->unknown != NO_TOKEN)
-        failed |= json_object_set_new(model, "unk_id", json_integer(draft->unknown));
+                 json_object_set_new(model, "size", json_integer(spec_size(spec)));
+    if (spec->unknown != NO_TOKEN)
+        failed |= json_object_set_new(model, "unk_id", json_integer(spec->unknown));
     for (size_t i = 0; i < COUNT(kept); i++) {
         json_t *value = json_object_get(r->model, kept[i]);
         if (json_is_true(value) || json_is_number(value) || json_string_length(value))
@@ -272,22 +272,22 @@ static QuernStatus read_added_tokens(Reader *r, QuernError *err) {
         const Text text = field_text(token, "content");
         if (!text.size || json_object_getn(seen, text.data, text.size)) continue;
         const int32_t id = qn_index_find(&r->index, text);
-        status = json_object_setn_new(seen, text.data, text.size, json_true())
-                     ? FAIL_MEMORY(err)
-                     : qn_draft_add(r->draft, id == NO_TOKEN ? draft_size(r->draft) : id, text,
-                                    token, err);
+        status =
+            json_object_setn_new(seen, text.data, text.size, json_true())
+                ? FAIL_MEMORY(err)
+                : qn_spec_add(r->spec, id == NO_TOKEN ? spec_size(r->spec) : id, text, token, err);
     }
     json_decref(seen);
     return status;
 }
 
 /* Puts a copy of `ids` at `index` in a list. */
-static QuernStatus insert_ids(const Draft *draft, json_t *list, size_t *index, const json_t *ids,
-                              size_t first, QuernError *err) {
+static QuernStatus insert_ids(const TokenizerSpec *spec, json_t *list, size_t *index,
+                              const json_t *ids, size_t first, QuernError *err) {
     if (json_array_size(ids) < first || !json_is_array(ids))
         return FAIL(err, QUERN_ERR_FORMAT, "post_processor: a special token has no id");
     for (size_t i = first; i < json_array_size(ids); i++) {
-        const int32_t id = json_as_id(json_array_get(ids, i), draft_size(draft));
+        const int32_t id = json_as_id(json_array_get(ids, i), spec_size(spec));
         if (id == NO_TOKEN)
             return FAIL(err, QUERN_ERR_FORMAT, "post_processor: an id is out of range");
         if (json_array_insert_new(list, (*index)++, json_integer(id))) return FAIL_MEMORY(err);
@@ -296,29 +296,29 @@ static QuernStatus insert_ids(const Draft *draft, json_t *list, size_t *index, c
 }
 
 /* Each post-processor wraps what the earlier ones made. */
-static QuernStatus read_post_processor(Draft *draft, const json_t *json, QuernError *err) {
-    json_t *before = json_object_get(draft->pipeline, "before");
-    json_t *after = json_object_get(draft->pipeline, "after");
+static QuernStatus read_post_processor(TokenizerSpec *spec, const json_t *json, QuernError *err) {
+    json_t *before = json_object_get(spec->pipeline, "before");
+    json_t *after = json_object_get(spec->pipeline, "after");
     size_t front = 0, back = json_array_size(after);
     const Text type = field_text(json, "type");
     if (json_is_absent(json) || text_equal(type, TEXT("ByteLevel"))) return QUERN_OK;
     if (text_equal(type, TEXT("Sequence"))) {
         const json_t *list = json_object_get(json, "processors");
         for (size_t i = 0; i < json_array_size(list); i++)
-            TRY(read_post_processor(draft, json_array_get(list, i), err));
+            TRY(read_post_processor(spec, json_array_get(list, i), err));
         return QUERN_OK;
     }
     if (text_equal(type, TEXT("BertProcessing")) || text_equal(type, TEXT("RobertaProcessing"))) {
-        draft->doubles_separator = text_equal(type, TEXT("RobertaProcessing"));
-        TRY(insert_ids(draft, before, &front, json_object_get(json, "cls"), 1, err));
-        return insert_ids(draft, after, &back, json_object_get(json, "sep"), 1, err);
+        spec->doubles_separator = text_equal(type, TEXT("RobertaProcessing"));
+        TRY(insert_ids(spec, before, &front, json_object_get(json, "cls"), 1, err));
+        return insert_ids(spec, after, &back, json_object_get(json, "sep"), 1, err);
     }
     if (!text_equal(type, TEXT("TemplateProcessing")))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "post-processor '%.*s': is not one that quern has",
                     SHOWN(type));
     const json_t *single = json_object_get(json, "single"), *pair = json_object_get(json, "pair");
-    draft->doubles_separator = json_object_get(json_array_get(pair, 2), "SpecialToken") &&
-                               json_object_get(json_array_get(pair, 3), "SpecialToken");
+    spec->doubles_separator = json_object_get(json_array_get(pair, 2), "SpecialToken") &&
+                              json_object_get(json_array_get(pair, 3), "SpecialToken");
     int n_texts = 0;
     for (size_t i = 0; i < json_array_size(single); i++) {
         const json_t *special = json_object_get(json_array_get(single, i), "SpecialToken");
@@ -327,7 +327,7 @@ static QuernStatus read_post_processor(Draft *draft, const json_t *json, QuernEr
             json_object_getn(json_object_get(json, "special_tokens"), name.data, name.size);
         n_texts += !special;
         if (special)
-            TRY(insert_ids(draft, n_texts ? after : before, n_texts ? &back : &front,
+            TRY(insert_ids(spec, n_texts ? after : before, n_texts ? &back : &front,
                            json_object_get(token, "ids"), 0, err));
     }
     return n_texts == 1
@@ -337,25 +337,24 @@ static QuernStatus read_post_processor(Draft *draft, const json_t *json, QuernEr
 
 static QuernStatus read_all(Reader *r, QuernError *err) {
     static const char *const parts[] = {"normalizer", "pre_tokenizer"};
-    Draft *draft = r->draft;
+    TokenizerSpec *spec = r->spec;
     for (size_t i = 0; i < COUNT(parts); i++) {
         json_t *part = json_object_get(r->tokenizer, parts[i]);
-        TRY(survey(draft, part, err));
-        if (!json_is_absent(part) && json_object_set(draft->pipeline, parts[i], part))
+        TRY(survey(spec, part, err));
+        if (!json_is_absent(part) && json_object_set(spec->pipeline, parts[i], part))
             return FAIL_MEMORY(err);
     }
     const char *type;
     TRY(read_kind(r, &type, err));
     TRY(read_tokens(r, err));
-    if (draft->kind == DRAFT_BPE || draft->kind == DRAFT_SPM) TRY(read_merges(r, err));
+    if (spec->kind == SPEC_BPE || spec->kind == SPEC_SPM) TRY(read_merges(r, err));
     TRY(describe_model(r, type, err));
     TRY(read_added_tokens(r, err));
-    return read_post_processor(draft, json_object_get(r->tokenizer, "post_processor"), err);
+    return read_post_processor(spec, json_object_get(r->tokenizer, "post_processor"), err);
 }
 
-QuernStatus qn_draft_from_json(Draft *draft, json_t *tokenizer, QuernError *err) {
-    Reader r = {
-        .draft = draft, .tokenizer = tokenizer, .model = json_object_get(tokenizer, "model")};
+QuernStatus qn_spec_from_json(TokenizerSpec *spec, json_t *tokenizer, QuernError *err) {
+    Reader r = {.spec = spec, .tokenizer = tokenizer, .model = json_object_get(tokenizer, "model")};
     const QuernStatus status = read_all(&r, err);
     free(r.spellings);
     free(r.index.slots);

@@ -21,7 +21,7 @@ typedef struct Field {
 } Field;
 
 typedef struct Proto {
-    Draft *draft;
+    TokenizerSpec *spec;
     uint64_t type;
     bool damaged, byte_fallback, odd_spaces, has_normalizer;
 } Proto;
@@ -59,7 +59,7 @@ static bool next_field(Proto *p, Text *rest, Field *field) {
 }
 
 static QuernStatus read_piece(Proto *p, Text message, QuernError *err) {
-    DraftToken token = {TEXT(""), 0, TOKEN_NORMAL};
+    SpecToken token = {TEXT(""), 0, TOKEN_NORMAL};
     float score = 0;
     for (Field f; next_field(p, &message, &f);) {
         if (f.number == PIECE_TEXT) token.text = f.bytes;
@@ -69,7 +69,7 @@ static QuernStatus read_piece(Proto *p, Text message, QuernError *err) {
     }
     token.score = score;
     p->damaged |= score != score;
-    return qn_draft_set(p->draft, draft_size(p->draft), token, err);
+    return qn_spec_set(p->spec, spec_size(p->spec), token, err);
 }
 
 static void read_trainer(Proto *p, Text message) {
@@ -78,9 +78,9 @@ static void read_trainer(Proto *p, Text message) {
         if (f.number == TRAINER_TYPE) p->type = f.value;
         if (f.number == TRAINER_SPACE_AS_SUFFIX) p->odd_spaces |= f.value;
         if (f.number == TRAINER_BYTE_FALLBACK) p->byte_fallback = f.value;
-        if (f.number == TRAINER_BOS) p->draft->bos = id;
-        if (f.number == TRAINER_EOS) p->draft->eos = id;
-        if (f.number == TRAINER_PADDING) p->draft->padding = id;
+        if (f.number == TRAINER_BOS) p->spec->bos = id;
+        if (f.number == TRAINER_EOS) p->spec->eos = id;
+        if (f.number == TRAINER_PADDING) p->spec->padding = id;
     }
 }
 
@@ -88,9 +88,9 @@ static void read_normalizer(Proto *p, Text message) {
     p->has_normalizer = true;
     for (Field f; next_field(p, &message, &f);) {
         if (f.number == NORMALIZER_CHARSMAP)
-            buffer_add(&p->draft->charsmap, f.bytes.data, f.bytes.size);
-        if (f.number == NORMALIZER_PREFIX) p->draft->space_prefix = f.value;
-        if (f.number == NORMALIZER_SQUEEZE) p->draft->squeezes_spaces = f.value;
+            buffer_add(&p->spec->charsmap, f.bytes.data, f.bytes.size);
+        if (f.number == NORMALIZER_PREFIX) p->spec->space_prefix = f.value;
+        if (f.number == NORMALIZER_SQUEEZE) p->spec->squeezes_spaces = f.value;
         if (f.number == NORMALIZER_ESCAPE) p->odd_spaces |= !f.value;
     }
 }
@@ -103,7 +103,7 @@ static QuernStatus read_fields(Proto *p, Text model, QuernError *err) {
         if (f.number == MODEL_NORMALIZER) read_normalizer(p, f.bytes);
     }
     /* The normalizer comes last, so a file that was cut between two pieces lacks it. */
-    if (p->damaged || !p->has_normalizer || !draft_size(p->draft))
+    if (p->damaged || !p->has_normalizer || !spec_size(p->spec))
         return FAIL(
             err, QUERN_ERR_FORMAT,
             "is incomplete or not a SentencePiece model: reading stopped at byte %zu of %zu",
@@ -113,52 +113,51 @@ static QuernStatus read_fields(Proto *p, Text model, QuernError *err) {
     if (p->odd_spaces)
         return FAIL(err, QUERN_ERR_UNSUPPORTED,
                     "treat_whitespace_as_suffix or escape_whitespaces: is not at its default");
-    return p->draft->charsmap.failed ? FAIL_MEMORY(err) : QUERN_OK;
+    return p->spec->charsmap.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
 /* SentencePiece's BPE matches user-defined pieces in normalized text, so no new space follows them.
  * Its Unigram only gives them a score that is hard to beat. */
-static QuernStatus add_reserved(Draft *draft, QuernError *err) {
+static QuernStatus add_reserved(TokenizerSpec *spec, QuernError *err) {
     json_t *special = json_pack("{sb}", "special", 1), *user = json_pack("{sb}", "verbatim", 1);
     QuernStatus status = special && user ? QUERN_OK : FAIL_MEMORY(err);
-    for (int32_t id = 0; !status && id < draft_size(draft); id++) {
-        DraftToken token = draft_tokens(draft)[id];
-        if (token.type == TOKEN_USER && draft->kind == DRAFT_UNIGRAM)
-            draft_tokens(draft)[id] = token = (DraftToken){token.text, -0.1f, TOKEN_NORMAL};
-        if (token.type == TOKEN_UNKNOWN) draft->unknown = id;
+    for (int32_t id = 0; !status && id < spec_size(spec); id++) {
+        SpecToken token = spec_tokens(spec)[id];
+        if (token.type == TOKEN_USER && spec->kind == SPEC_UNIGRAM)
+            spec_tokens(spec)[id] = token = (SpecToken){token.text, -0.1f, TOKEN_NORMAL};
+        if (token.type == TOKEN_UNKNOWN) spec->unknown = id;
         if (token.type != TOKEN_UNKNOWN && token.type != TOKEN_CONTROL && token.type != TOKEN_USER)
             continue;
-        status =
-            qn_draft_add(draft, id, token.text, token.type == TOKEN_USER ? user : special, err);
+        status = qn_spec_add(spec, id, token.text, token.type == TOKEN_USER ? user : special, err);
     }
     json_decref(special);
     json_decref(user);
     return status;
 }
 
-QuernStatus qn_draft_from_sentencepiece(Draft *draft, Text model, QuernError *err) {
-    Proto p = {.draft = draft, .type = TYPE_UNIGRAM};
-    draft->from_sentencepiece = true;
-    draft->bos = 1;
-    draft->eos = 2;
-    draft->space_prefix = draft->squeezes_spaces = true;
+QuernStatus qn_spec_from_sentencepiece(TokenizerSpec *spec, Text model, QuernError *err) {
+    Proto p = {.spec = spec, .type = TYPE_UNIGRAM};
+    spec->from_sentencepiece = true;
+    spec->bos = 1;
+    spec->eos = 2;
+    spec->space_prefix = spec->squeezes_spaces = true;
     TRY(read_fields(&p, model, err));
     const bool bpe = p.type == TYPE_BPE;
-    draft->kind = bpe ? DRAFT_SPM : DRAFT_UNIGRAM;
-    TRY(add_reserved(draft, err));
+    spec->kind = bpe ? SPEC_SPM : SPEC_UNIGRAM;
+    TRY(add_reserved(spec, err));
 
     /* The file does not say what surrounds text, so follow Llama and T5. */
-    const int32_t affix = bpe ? draft->bos : draft->eos;
+    const int32_t affix = bpe ? spec->bos : spec->eos;
     int failed = 0;
-    if (affix != NO_TOKEN && affix < draft_size(draft))
-        failed = json_array_append_new(json_object_get(draft->pipeline, bpe ? "before" : "after"),
+    if (affix != NO_TOKEN && affix < spec_size(spec))
+        failed = json_array_append_new(json_object_get(spec->pipeline, bpe ? "before" : "after"),
                                        json_integer(affix));
     failed |= json_object_update_new(
-        draft->pipeline,
+        spec->pipeline,
         json_pack("{s{ss sb sb} s{ss si si sb sb sb}}", "normalizer", "type", "SentencePiece",
-                  "add_dummy_prefix", draft->space_prefix, "remove_extra_whitespaces",
-                  draft->squeezes_spaces, "model", "type", bpe ? "ScoredBPE" : "Unigram", "size",
-                  draft_size(draft), "unk_id", draft->unknown, "byte_fallback", p.byte_fallback,
+                  "add_dummy_prefix", spec->space_prefix, "remove_extra_whitespaces",
+                  spec->squeezes_spaces, "model", "type", bpe ? "ScoredBPE" : "Unigram", "size",
+                  spec_size(spec), "unk_id", spec->unknown, "byte_fallback", p.byte_fallback,
                   "fuse_unk", 1, "hide_reserved", 1));
     return failed ? FAIL_MEMORY(err) : QUERN_OK;
 }

@@ -15,10 +15,10 @@ static const json_t *entry_of(const json_t *ids, size_t i) {
 }
 
 /* NO_TOKEN for an id outside the vocabulary, which no model can predict. -1 is a common one. */
-static int32_t id_at(const Draft *draft, const json_t *ids, size_t i) {
+static int32_t id_at(const TokenizerSpec *spec, const json_t *ids, size_t i) {
     int64_t id;
-    return qn_json_digits(entry_of(ids, i), &id) && id >= 0 && id < draft_size(draft) ? (int32_t)id
-                                                                                      : NO_TOKEN;
+    return qn_json_digits(entry_of(ids, i), &id) && id >= 0 && id < spec_size(spec) ? (int32_t)id
+                                                                                    : NO_TOKEN;
 }
 
 static QuernStatus check_ids(const json_t *ids, SettingsFile file, const char *name,
@@ -31,29 +31,29 @@ static QuernStatus check_ids(const json_t *ids, SettingsFile file, const char *n
     return QUERN_OK;
 }
 
-static QuernStatus check_settings(const Draft *draft, QuernError *err) {
+static QuernStatus check_settings(const TokenizerSpec *spec, QuernError *err) {
     static const char *const names[] = {"bos_token_id", "eos_token_id", "pad_token_id",
                                         "suppress_tokens"};
     for (SettingsFile file = MODEL_CONFIG; file <= GENERATION; file++)
         for (size_t i = 0; i < COUNT(names); i++)
-            TRY(check_ids(qn_model_setting(draft->settings[file], names[i]), file, names[i], err));
+            TRY(check_ids(qn_model_setting(spec->settings[file], names[i]), file, names[i], err));
     return QUERN_OK;
 }
 
 /* The token with a role, by its spelling in the tokenizer's settings or its id in the model's. */
-static int32_t configured_id(const Draft *draft, const char *role, int32_t otherwise) {
+static int32_t configured_id(const TokenizerSpec *spec, const char *role, int32_t otherwise) {
     char name[32];
     snprintf(name, sizeof(name), "%s_token", role);
-    const json_t *token = qn_draft_named(draft, name);
-    const int32_t spelled = qn_draft_find(
-        draft, json_is_object(token) ? field_text(token, "content") : json_as_text(token));
+    const json_t *token = qn_spec_named(spec, name);
+    const int32_t spelled = qn_spec_find(spec, json_is_object(token) ? field_text(token, "content")
+                                                                     : json_as_text(token));
     if (spelled != NO_TOKEN) return spelled;
     snprintf(name, sizeof(name), "%s_token_id", role);
     for (int i = GENERATION; i >= MODEL_CONFIG; i--) {
-        const int32_t id = id_at(draft, qn_model_setting(draft->settings[i], name), 0);
+        const int32_t id = id_at(spec, qn_model_setting(spec->settings[i], name), 0);
         if (id != NO_TOKEN) return id;
     }
-    return otherwise < draft_size(draft) ? otherwise : NO_TOKEN;
+    return otherwise < spec_size(spec) ? otherwise : NO_TOKEN;
 }
 
 static int32_t first_of(int32_t id, int32_t otherwise) {
@@ -62,17 +62,16 @@ static int32_t first_of(int32_t id, int32_t otherwise) {
 
 /* GGUF has a key for one end token; the pipeline lists the others. generation_config.json overrides
  * config.json, which may keep a class's default id that is ordinary text in this vocabulary. */
-static QuernStatus list_stops(Draft *draft, int32_t eos, QuernError *err) {
-    const bool overridden =
-        count_ids(qn_model_setting(draft->settings[GENERATION], "eos_token_id"));
+static QuernStatus list_stops(TokenizerSpec *spec, int32_t eos, QuernError *err) {
+    const bool overridden = count_ids(qn_model_setting(spec->settings[GENERATION], "eos_token_id"));
     json_t *stops = json_array();
-    int failed = json_object_set_new(draft->pipeline, "stops", stops);
+    int failed = json_object_set_new(spec->pipeline, "stops", stops);
     for (SettingsFile file = MODEL_CONFIG; !failed && file <= GENERATION; file++) {
-        const json_t *ids = qn_model_setting(draft->settings[file], "eos_token_id");
+        const json_t *ids = qn_model_setting(spec->settings[file], "eos_token_id");
         for (size_t i = 0; i < count_ids(ids); i++) {
-            const int32_t id = id_at(draft, ids, i);
+            const int32_t id = id_at(spec, ids, i);
             if (id == NO_TOKEN || id == eos) continue;
-            if (file == MODEL_CONFIG && overridden && draft_tokens(draft)[id].type != TOKEN_CONTROL)
+            if (file == MODEL_CONFIG && overridden && spec_tokens(spec)[id].type != TOKEN_CONTROL)
                 continue;
             failed |= json_array_append_new(stops, json_integer(id));
         }
@@ -80,15 +79,14 @@ static QuernStatus list_stops(Draft *draft, int32_t eos, QuernError *err) {
     return failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
-static QuernStatus write_suppressed(const Draft *draft, Gguf *gguf, QuernError *err) {
-    const json_t *settings =
-        draft->settings[draft->settings[GENERATION] ? GENERATION : MODEL_CONFIG];
+static QuernStatus write_suppressed(const TokenizerSpec *spec, Gguf *gguf, QuernError *err) {
+    const json_t *settings = spec->settings[spec->settings[GENERATION] ? GENERATION : MODEL_CONFIG];
     const json_t *ids = qn_model_setting(settings, "suppress_tokens");
     int32_t *kept = calloc(count_ids(ids) + 1, sizeof(*kept));
     if (!kept) return FAIL_MEMORY(err);
     GgufKey key = {GGML_KEY("suppress_tokens"), GGUF_I32, true, 0, kept};
     for (size_t i = 0; i < count_ids(ids); i++) {
-        const int32_t id = id_at(draft, ids, i);
+        const int32_t id = id_at(spec, ids, i);
         if (id != NO_TOKEN) kept[key.count++] = id;
     }
     const QuernStatus status = key.count ? qn_gguf_set(gguf, key, err) : QUERN_OK;
@@ -96,38 +94,38 @@ static QuernStatus write_suppressed(const Draft *draft, Gguf *gguf, QuernError *
     return status;
 }
 
-QuernStatus qn_draft_write_ids(Draft *draft, Gguf *gguf, QuernError *err) {
-    TRY(check_settings(draft, err));
-    const int32_t before = id_at(draft, json_object_get(draft->pipeline, "before"), 0);
-    const int32_t after = id_at(draft, json_object_get(draft->pipeline, "after"), 0);
-    const bool separates = draft->kind == DRAFT_WORDPIECE || draft->doubles_separator;
+QuernStatus qn_spec_write_ids(TokenizerSpec *spec, Gguf *gguf, QuernError *err) {
+    TRY(check_settings(spec, err));
+    const int32_t before = id_at(spec, json_object_get(spec->pipeline, "before"), 0);
+    const int32_t after = id_at(spec, json_object_get(spec->pipeline, "after"), 0);
+    const bool separates = spec->kind == SPEC_WORDPIECE || spec->doubles_separator;
     /* llama.cpp can put only BOS before text, so that is what the post-processor's token is. */
-    const int32_t bos = first_of(before, configured_id(draft, "bos", draft->bos));
-    const int32_t eos = configured_id(draft, "eos", first_of(draft->eos, after));
+    const int32_t bos = first_of(before, configured_id(spec, "bos", spec->bos));
+    const int32_t eos = configured_id(spec, "eos", first_of(spec->eos, after));
     const struct {
         const char *key;
         int32_t id;
     } roles[] = {
         {GGML_KEY("bos_token_id"), bos},
         {GGML_KEY("eos_token_id"), eos},
-        {GGML_KEY("eot_token_id"), configured_id(draft, "eot", NO_TOKEN)},
-        {GGML_KEY("eom_token_id"), configured_id(draft, "eom", NO_TOKEN)},
+        {GGML_KEY("eot_token_id"), configured_id(spec, "eot", NO_TOKEN)},
+        {GGML_KEY("eom_token_id"), configured_id(spec, "eom", NO_TOKEN)},
         {GGML_KEY("unknown_token_id"),
-         first_of(draft->unknown, configured_id(draft, "unk", NO_TOKEN))},
-        {GGML_KEY("seperator_token_id"), configured_id(draft, "sep", separates ? after : NO_TOKEN)},
-        {GGML_KEY("padding_token_id"), configured_id(draft, "pad", draft->padding)},
-        {GGML_KEY("mask_token_id"), configured_id(draft, "mask", NO_TOKEN)},
+         first_of(spec->unknown, configured_id(spec, "unk", NO_TOKEN))},
+        {GGML_KEY("seperator_token_id"), configured_id(spec, "sep", separates ? after : NO_TOKEN)},
+        {GGML_KEY("padding_token_id"), configured_id(spec, "pad", spec->padding)},
+        {GGML_KEY("mask_token_id"), configured_id(spec, "mask", NO_TOKEN)},
     };
     for (size_t i = 0; i < COUNT(roles); i++)
         if (roles[i].id != NO_TOKEN) TRY(qn_gguf_set_u32(gguf, roles[i].key, roles[i].id, err));
 
-    const json_t *config = draft->settings[TOKENIZER_CONFIG];
+    const json_t *config = spec->settings[TOKENIZER_CONFIG];
     const bool add_bos = bos != NO_TOKEN && field_flag(config, "add_bos_token", before != NO_TOKEN);
     const bool add_eos = eos != NO_TOKEN && field_flag(config, "add_eos_token", after != NO_TOKEN);
     if (before != NO_TOKEN && after != NO_TOKEN)
-        TRY(qn_gguf_set_bool(gguf, GGML_KEY("add_sep_token"), draft->doubles_separator, err));
+        TRY(qn_gguf_set_bool(gguf, GGML_KEY("add_sep_token"), spec->doubles_separator, err));
     TRY(qn_gguf_set_bool(gguf, GGML_KEY("add_bos_token"), add_bos, err));
     TRY(qn_gguf_set_bool(gguf, GGML_KEY("add_eos_token"), add_eos, err));
-    TRY(write_suppressed(draft, gguf, err));
-    return list_stops(draft, eos, err);
+    TRY(write_suppressed(spec, gguf, err));
+    return list_stops(spec, eos, err);
 }

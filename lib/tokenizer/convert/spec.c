@@ -6,22 +6,22 @@
 #include "tokenizer/keys.h"
 #include "tokenizer/unicode.h"
 
-QuernStatus qn_draft_set(Draft *draft, int64_t id, DraftToken token, QuernError *err) {
+QuernStatus qn_spec_set(TokenizerSpec *spec, int64_t id, SpecToken token, QuernError *err) {
     if (id < 0 || id >= MAX_TOKENS)
         return FAIL(err, QUERN_ERR_FORMAT, "token '%.*s': its id is not from 0 to %d",
                     SHOWN(token.text), MAX_TOKENS - 1);
-    const DraftToken gap = {.score = -1000, .type = TOKEN_UNUSED};
-    while (draft_size(draft) <= id) {
-        buffer_add(&draft->tokens, &gap, sizeof(gap));
-        if (draft->tokens.failed) return FAIL_MEMORY(err);
+    const SpecToken gap = {.score = -1000, .type = TOKEN_UNUSED};
+    while (spec_size(spec) <= id) {
+        buffer_add(&spec->tokens, &gap, sizeof(gap));
+        if (spec->tokens.failed) return FAIL_MEMORY(err);
     }
-    draft_tokens(draft)[id] = token;
+    spec_tokens(spec)[id] = token;
     return QUERN_OK;
 }
 
-int32_t qn_draft_find(const Draft *draft, Text text) {
-    for (int32_t id = draft_size(draft) - 1; text.size && id >= 0; id--)
-        if (text_equal(draft_tokens(draft)[id].text, text)) return id;
+int32_t qn_spec_find(const TokenizerSpec *spec, Text text) {
+    for (int32_t id = spec_size(spec) - 1; text.size && id >= 0; id--)
+        if (text_equal(spec_tokens(spec)[id].text, text)) return id;
     return NO_TOKEN;
 }
 
@@ -41,16 +41,16 @@ static bool looks_special(Text text) {
     return false;
 }
 
-QuernStatus qn_draft_add(Draft *draft, int32_t id, Text text, const json_t *flags,
-                         QuernError *err) {
+QuernStatus qn_spec_add(TokenizerSpec *spec, int32_t id, Text text, const json_t *flags,
+                        QuernError *err) {
     const bool special = field_flag(flags, "special", false);
-    DraftToken token = {text, -1000, special || looks_special(text) ? TOKEN_CONTROL : TOKEN_USER};
-    if (id >= 0 && id < draft_size(draft) && draft_tokens(draft)[id].text.data) {
-        const DraftToken old = draft_tokens(draft)[id];
+    SpecToken token = {text, -1000, special || looks_special(text) ? TOKEN_CONTROL : TOKEN_USER};
+    if (id >= 0 && id < spec_size(spec) && spec_tokens(spec)[id].text.data) {
+        const SpecToken old = spec_tokens(spec)[id];
         token.score = old.score;
         if (old.type == TOKEN_UNKNOWN) token.type = old.type;
     }
-    TRY(qn_draft_set(draft, id, token, err));
+    TRY(qn_spec_set(spec, id, token, err));
 
     json_error_t why;
     json_t *entry = json_pack_ex(&why, 0, "{si ss%}", "id", id, "content", text.data, text.size);
@@ -63,7 +63,7 @@ QuernStatus qn_draft_add(Draft *draft, int32_t id, Text text, const json_t *flag
     for (size_t i = 0; i < COUNT(names); i++)
         if (field_flag(flags, names[i], i == 1 && !special))
             failed |= json_object_set_new(entry, names[i], json_true());
-    failed |= json_array_append_new(json_object_get(draft->pipeline, "added_tokens"), entry);
+    failed |= json_array_append_new(json_object_get(spec->pipeline, "added_tokens"), entry);
     return failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
@@ -98,17 +98,17 @@ static QuernStatus set_array(Gguf *gguf, const char *name, GgufType type, const 
 }
 
 /* A token as llama.cpp wants it. */
-static void spell_for_ggml(const Draft *draft, const DraftToken *token, Strings *out) {
+static void spell_for_ggml(const TokenizerSpec *spec, const SpecToken *token, Strings *out) {
     Text text = token->text;
-    if (token->type == TOKEN_NORMAL && draft->kind == DRAFT_WORDPIECE) {
+    if (token->type == TOKEN_NORMAL && spec->kind == SPEC_WORDPIECE) {
         const Text inner =
-            field_text(json_object_get(draft->pipeline, "model"), "continuing_subword_prefix");
+            field_text(json_object_get(spec->pipeline, "model"), "continuing_subword_prefix");
         if (inner.size && text.size > inner.size && text_starts(text, inner))
             text = (Text){text.data + inner.size, text.size - inner.size};
         else
             add_text(out, TEXT(SPACE_MARK));
     }
-    while (token->type == TOKEN_USER && !draft->byte_level) {
+    while (token->type == TOKEN_USER && !spec->byte_level) {
         const char *mark = memmem(text.data, text.size, SPACE_MARK, 3);
         if (!mark) break;
         add_text(out, (Text){text.data, mark - text.data});
@@ -144,18 +144,18 @@ static QuernStatus fill_gaps(Lists *l, int32_t count, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus write_tokens(const Draft *draft, Lists *l, Gguf *gguf, QuernError *err) {
-    const DraftToken *tokens = draft_tokens(draft);
-    const int32_t count = draft_size(draft);
+static QuernStatus write_tokens(const TokenizerSpec *spec, Lists *l, Gguf *gguf, QuernError *err) {
+    const SpecToken *tokens = spec_tokens(spec);
+    const int32_t count = spec_size(spec);
     bool own_spellings = false, own_scores = false;
     for (int32_t id = 0; id < count; id++) {
-        if (tokens[id].text.data) spell_for_ggml(draft, &tokens[id], &l->stored);
+        if (tokens[id].text.data) spell_for_ggml(spec, &tokens[id], &l->stored);
         end_string(&l->stored);
     }
     TRY(finish_strings(&l->stored, err));
     TRY(fill_gaps(l, count, err));
     for (int32_t id = 0; id < count; id++) {
-        const DraftToken *token = &tokens[id];
+        const SpecToken *token = &tokens[id];
         const Text stored = ((const Text *)l->stored.texts.data)[id];
         const float score = (float)token->score;
         buffer_add(&l->own, token->text.data ? &token->text : &stored, sizeof(Text));
@@ -167,19 +167,19 @@ static QuernStatus write_tokens(const Draft *draft, Lists *l, Gguf *gguf, QuernE
     }
     TRY(set_array(gguf, GGML_KEY("tokens"), GGUF_STRING, &l->stored.texts, err));
     TRY(set_array(gguf, GGML_KEY("token_type"), GGUF_I32, &l->types, err));
-    if (draft->kind == DRAFT_SPM || draft->kind == DRAFT_UNIGRAM)
+    if (spec->kind == SPEC_SPM || spec->kind == SPEC_UNIGRAM)
         TRY(set_array(gguf, GGML_KEY("scores"), GGUF_F32, &l->scores, err));
     if (own_spellings) TRY(set_array(gguf, QUERN_KEY("tokens"), GGUF_STRING, &l->own, err));
     return own_scores ? set_array(gguf, QUERN_KEY("scores"), GGUF_F64, &l->exact_scores, err)
                       : QUERN_OK;
 }
 
-static QuernStatus write_merges(const Draft *draft, Lists *l, Gguf *gguf, QuernError *err) {
-    const int32_t *ids = (const int32_t *)draft->merges.data;
-    const bool spelled = draft->kind == DRAFT_BPE || draft->kind == DRAFT_GEMMA4;
+static QuernStatus write_merges(const TokenizerSpec *spec, Lists *l, Gguf *gguf, QuernError *err) {
+    const int32_t *ids = (const int32_t *)spec->merges.data;
+    const bool spelled = spec->kind == SPEC_BPE || spec->kind == SPEC_GEMMA4;
     bool own = !spelled;
-    for (size_t i = 0; spelled && i < BUFFER_COUNT(draft->merges, int32_t); i++) {
-        const Text part = draft_tokens(draft)[ids[i]].text;
+    for (size_t i = 0; spelled && i < BUFFER_COUNT(spec->merges, int32_t); i++) {
+        const Text part = spec_tokens(spec)[ids[i]].text;
         own |= !part.size || memchr(part.data, ' ', part.size);
         add_text(&l->merges, part);
         if (i % 2)
@@ -189,31 +189,31 @@ static QuernStatus write_merges(const Draft *draft, Lists *l, Gguf *gguf, QuernE
     }
     TRY(finish_strings(&l->merges, err));
     if (spelled) TRY(set_array(gguf, GGML_KEY("merges"), GGUF_STRING, &l->merges.texts, err));
-    return own ? set_array(gguf, QUERN_KEY("merges"), GGUF_I32, &draft->merges, err) : QUERN_OK;
+    return own ? set_array(gguf, QUERN_KEY("merges"), GGUF_I32, &spec->merges, err) : QUERN_OK;
 }
 
-static QuernStatus write_settings(const Draft *draft, Gguf *gguf, QuernError *err) {
-    if (draft->charsmap.size)
-        TRY(set_array(gguf, GGML_KEY("precompiled_charsmap"), GGUF_U8, &draft->charsmap, err));
-    if (draft->kind == DRAFT_WORDPIECE) {
-        const bool lower = field_flag(draft->bert, "lowercase", draft->bert);
+static QuernStatus write_settings(const TokenizerSpec *spec, Gguf *gguf, QuernError *err) {
+    if (spec->charsmap.size)
+        TRY(set_array(gguf, GGML_KEY("precompiled_charsmap"), GGUF_U8, &spec->charsmap, err));
+    if (spec->kind == SPEC_WORDPIECE) {
+        const bool lower = field_flag(spec->bert, "lowercase", spec->bert);
         TRY(qn_gguf_set_bool(gguf, GGML_KEY("normalizer.lowercase"), lower, err));
         return qn_gguf_set_bool(gguf, GGML_KEY("normalizer.strip_accents"),
-                                field_flag(draft->bert, "strip_accents", lower), err);
+                                field_flag(spec->bert, "strip_accents", lower), err);
     }
-    if (draft->kind == DRAFT_UNIGRAM)
-        TRY(qn_gguf_set_bool(gguf, GGML_KEY("remove_extra_whitespaces"), draft->squeezes_spaces,
+    if (spec->kind == SPEC_UNIGRAM)
+        TRY(qn_gguf_set_bool(gguf, GGML_KEY("remove_extra_whitespaces"), spec->squeezes_spaces,
                              err));
-    return qn_gguf_set_bool(gguf, GGML_KEY("add_space_prefix"), draft->space_prefix, err);
+    return qn_gguf_set_bool(gguf, GGML_KEY("add_space_prefix"), spec->space_prefix, err);
 }
 
-QuernStatus qn_draft_write(const Draft *draft, Gguf *gguf, QuernError *err) {
+QuernStatus qn_spec_write(const TokenizerSpec *spec, Gguf *gguf, QuernError *err) {
     static const char *const names[] = {"gpt2", "llama", "bert", "t5", "gemma4"};
     Lists l = {0};
-    QuernStatus status = qn_gguf_set_string(gguf, GGML_KEY("model"), names[draft->kind], err);
-    if (!status) status = write_tokens(draft, &l, gguf, err);
-    if (!status && draft->has_merges) status = write_merges(draft, &l, gguf, err);
-    if (!status) status = write_settings(draft, gguf, err);
+    QuernStatus status = qn_gguf_set_string(gguf, GGML_KEY("model"), names[spec->kind], err);
+    if (!status) status = write_tokens(spec, &l, gguf, err);
+    if (!status && spec->has_merges) status = write_merges(spec, &l, gguf, err);
+    if (!status) status = write_settings(spec, gguf, err);
     void *const blocks[] = {
         l.stored.bytes.data, l.stored.texts.data, l.merges.bytes.data, l.merges.texts.data,
         l.own.data,          l.types.data,        l.scores.data,       l.exact_scores.data,
