@@ -1,5 +1,6 @@
 #include "run/cache.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -109,7 +110,9 @@ static PageCopy make_room(Cache *cache, StateKind kind, int seq) {
     int32_t *entry = &cache_table(cache, kind, seq)[cache->lengths[seq] / PAGE];
     if (holders && *holders == 1) return (PageCopy){0};
 
+    assert(p->n_spare > 0); /* qn_cache_has_room() has said so */
     const int32_t fresh = p->spare[--p->n_spare];
+    assert(!p->holders[fresh]);
     const PageCopy copy = {.to = fresh, .from = holders ? *entry : fresh};
     if (holders) --*holders;
     p->holders[fresh] = 1;
@@ -126,8 +129,10 @@ void qn_cache_append(Cache *cache, int seq, int32_t token, PageCopy copies[N_PAG
 static void release(Cache *cache, StateKind kind, int seq, int first, int end) {
     Pages *p = &cache->pages[kind];
     const int32_t *table = cache_table(cache, kind, seq);
-    for (int i = end; i-- > MAX(first, p->firsts[seq]);)
+    for (int i = end; i-- > MAX(first, p->firsts[seq]);) {
+        assert(p->holders[table[i]] > 0);
         if (!--p->holders[table[i]]) p->spare[p->n_spare++] = table[i];
+    }
 }
 
 static int recurrent_floor(const Cache *cache, int length) {
@@ -154,6 +159,7 @@ void qn_cache_settle(Cache *cache, int seq) {
 }
 
 void qn_cache_cut(Cache *cache, int seq, int length) {
+    assert(length >= 0 && length <= cache->lengths[seq]);
     if (length < cache->floors[seq]) length = cache->floors[seq] = 0;
     for (int kind = 0; kind < cache->n_kinds; kind++) {
         release(cache, kind, seq, DIV_UP(length, PAGE), DIV_UP(cache->lengths[seq], PAGE));
@@ -206,6 +212,7 @@ bool qn_cache_allows(const Cache *cache, const Extent *e) {
 }
 
 void qn_cache_fill(Cache *cache, int seq, const Extent *e) {
+    assert(!cache->lengths[seq]);
     cache->lengths[seq] = e->length;
     cache->floors[seq] = e->floor;
     cache->rewound[seq] = e->rewound;

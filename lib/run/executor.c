@@ -92,9 +92,10 @@ static void carry(Executor *e, ValueId value, Side to) {
     const DeviceState *s = &e->devices[to];
     const size_t size =
         sizeof(float) * v->width * (v->wanted_only ? e->step->n_wanted : e->step->n_rows);
-    if (e->holders[value] != 1 << !to ||
-        qn_executor_read(e, value, 0, e->carried, size, &e->failure))
-        return;
+    const Side from = to == HOST ? OFFLOAD : HOST;
+    const bool is_only_elsewhere = e->holders[value] == 1 << from;
+    if (!is_only_elsewhere) return;
+    if (qn_executor_read(e, value, 0, e->carried, size, &e->failure)) return;
     s->device->backend->write(s->values, e->plan->offsets[value], e->carried, size);
     e->holders[value] |= 1 << to;
 }

@@ -1,5 +1,7 @@
 /* Switching a sequence between LongRoPE's two sets of frequencies, as transformers does when it
  * generates. A row's logits are then those of the text up to that row, however it was batched. */
+#include <assert.h>
+
 #include "run/pass.h"
 
 enum { REREAD_ROWS = 512 };
@@ -23,6 +25,7 @@ void qn_switch_rope(QuernContext *ctx, int seq) {
     Cache *cache = &ctx->cache;
     const int length = cache->lengths[seq];
     if (!switches_rope(cache, seq, length)) return;
+    assert(length <= cache->rope.n_kept);
     cache->rope.is_long[seq] = !cache->rope.is_long[seq];
     cache->rope.expected[seq] = MAX(cache->rope.expected[seq], length + 1);
     qn_cache_cut(cache, seq, 0);

@@ -280,7 +280,7 @@ static void take_turn(Scheduler *s, Task *task, const Turn *turn) {
 void qn_decode_round(Scheduler *s) {
     qn_switch_factors(s);
 
-    /* Drafts are worth an idle cache, but not another's place. */
+    /* Evict idle caches to make room for drafts, but never a running request. */
     if (!has_room_to_decode(s, s->params.drafting.most))
         while (!has_room_to_decode(s, 0)) qn_preempt(s);
     const double start = qn_seconds();

@@ -138,7 +138,9 @@ static const TensorRow tensors[] = {
 };
 
 static Presence presence(const Hyper *h, int layer, Role role) {
-    return role == FFN_NORM || h->recurrent[layer] != (role == ATTN_Q) ? NEEDED : ABSENT;
+    if (role == FFN_NORM) return NEEDED;
+    if (role == ATTN_Q) return h->recurrent[layer] ? ABSENT : NEEDED;
+    return h->recurrent[layer] ? NEEDED : ABSENT; /* the tensors of the delta net */
 }
 
 static QuernStatus convert(Hyper *h, QuernError *err) {
