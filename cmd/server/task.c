@@ -248,11 +248,10 @@ json_t *describe_timings(const Timings *t) {
     return json;
 }
 
-static json_t *describe_token(TokenLogprob logprobs) {
-    const Text piece = token_piece(logprobs.id);
-    return json_pack("{si so so sf}", "id", logprobs.id, "token",
-                     json_bytes(piece.data, piece.size), "bytes", byte_list(piece), "logprob",
-                     logprobs.logprob);
+static json_t *describe_token(TokenLogprob token) {
+    const Text piece = token_piece(token.id);
+    return json_pack("{si so so sf}", "id", token.id, "token", json_bytes(piece.data, piece.size),
+                     "bytes", byte_list(piece), "logprob", token.logprob);
 }
 
 json_t *describe_token_logprobs(const Event *event, int32_t index, int32_t n_alternatives) {

@@ -40,8 +40,8 @@ int32_t *qn_copy_ids(const int32_t *ids, int32_t count) {
 
 static Tokens held(const Prefixes *p, int seq) {
     const Cache *cache = &p->ctx->cache;
-    const CachedPrefix *h = &p->cached[seq];
-    return (Tokens){h->ids, cache->lengths[seq], h->owner, is_long_sequence(cache, seq)};
+    const CachedPrefix *prefix = &p->cached[seq];
+    return (Tokens){prefix->ids, cache->lengths[seq], prefix->owner, is_long_sequence(cache, seq)};
 }
 
 static int32_t after_cut(const Prefixes *p, int seq, int32_t length) {
@@ -70,9 +70,9 @@ static bool continues(const Prefixes *p, int seq, Tokens text) {
 static int oldest_idle(const Prefixes *p, int first, int end, bool with_empty) {
     int oldest = -1;
     for (int seq = first; seq < end; seq++) {
-        const CachedPrefix *h = &p->cached[seq];
-        if (h->busy || (!with_empty && !held(p, seq).count)) continue;
-        if (oldest < 0 || h->used < p->cached[oldest].used) oldest = seq;
+        const CachedPrefix *prefix = &p->cached[seq];
+        if (prefix->busy || (!with_empty && !held(p, seq).count)) continue;
+        if (oldest < 0 || prefix->used < p->cached[oldest].used) oldest = seq;
     }
     return oldest;
 }
@@ -131,12 +131,12 @@ void qn_prefixes_adopt(Prefixes *p, int slot, Match match) {
 }
 
 void qn_prefixes_claim(Prefixes *p, int slot, Tokens text, Match match) {
-    CachedPrefix *h = &p->cached[slot];
+    CachedPrefix *prefix = &p->cached[slot];
     touch(p, match);
     if (!continues(p, slot, text)) set_aside(p, slot, match.seq);
     qn_prefixes_adopt(p, slot, match);
-    free(h->ids);
-    *h = (CachedPrefix){.ids = text.ids, .owner = text.owner, .busy = true};
+    free(prefix->ids);
+    *prefix = (CachedPrefix){.ids = text.ids, .owner = text.owner, .busy = true};
 }
 
 void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork) {
@@ -145,15 +145,15 @@ void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork) {
     int spare = oldest_idle(p, p->n_slots, p->n_sequences, true);
     const bool all_taken = held(p, spare).count;
     for (int seq = p->n_slots; seq < p->n_sequences; seq++) {
-        CachedPrefix *h = &p->cached[seq];
+        CachedPrefix *prefix = &p->cached[seq];
         const int32_t common = qn_common_length(held(p, seq), text);
         if (after_cut(p, seq, MIN(common, text.count - 1)) == text.count - 1) {
-            h->used = ++p->clock;
-            h->is_fork |= is_fork;
+            prefix->used = ++p->clock;
+            prefix->is_fork |= is_fork;
             return;
         }
         /* A conversation that grows gives up its own last turn, rather than another's. */
-        if (all_taken && !h->is_fork && continues(p, seq, text)) spare = seq;
+        if (all_taken && !prefix->is_fork && continues(p, seq, text)) spare = seq;
     }
     copy_to_spare(p, spare, slot, (CachedPrefix){.used = ++p->clock, .is_fork = is_fork});
 }
@@ -165,8 +165,9 @@ void qn_prefixes_release(Prefixes *p, int slot, int32_t *ids) {
 }
 
 static bool came_from(const Prefixes *p, int seq, int slot, int32_t owner) {
-    const CachedPrefix *h = &p->cached[seq];
-    return held(p, seq).count && h->owner == owner && (seq < p->n_slots ? seq : h->slot) == slot;
+    const CachedPrefix *prefix = &p->cached[seq];
+    return held(p, seq).count && prefix->owner == owner &&
+           (seq < p->n_slots ? seq : prefix->slot) == slot;
 }
 
 int qn_prefixes_find(const Prefixes *p, int slot, int32_t owner) {
