@@ -1,11 +1,12 @@
-"""scripts/compare, run on stand-ins for the programs that report known speeds."""
+"""scripts/compare, run on stand-ins that report known speeds, and scripts/compare-grammar."""
 
 import json
 import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from checkpoint import Checkpoint
+from conftest import BUILD, ROOT
 
 MODEL = "llama-1b-Q4_K_M"
 
@@ -20,7 +21,7 @@ case "$0 $*" in
     *-rtr*) pp=150 tg=32 ;;
     *) pp=200 tg=31 ;;
 esac
-own='"peak_memory": 1e8, "cache_size": 1e7, "bytes_per_token": 1e9, "limit_bytes_per_second": 5e10'
+own='"peak_memory": 1e8, "bytes_per_token": 1e9, "limit_bytes_per_second": 5e10'
 cat <<END
 [
 ============ Repacked 113 tensors
@@ -55,13 +56,17 @@ def compare(tmp_path):
     return run
 
 
-def test_each_peer_counts_at_its_best_flags_for_each_test(compare):
+def test_each_peer_counts_at_its_best_flags_for_each_test(compare, tmp_path):
     tables, _ = compare(f"*-{MODEL} --rounds 3")
-    assert f"| Prompt 512 | {MODEL} | 400.0 | 110.0 | 200.0 | 2.00× | 1.5× | yes |" in tables
-    assert f"| Decoding | {MODEL} | 40.0 | 30.0 | 32.0 | 1.25× | 1.15× | yes |" in tables
-    assert f"| {MODEL} | 50.0 | 80% | 85% | **no** |" in tables
-    assert "| 160 | yes |" in tables
-    assert f"| Decoding | {MODEL} | 3 | 3, `-fa 0` | 3, `-fa 1 -rtr 1` |" in tables
+    lines = tables.splitlines()
+    assert f"| Prompt 512 | {MODEL} | 400.0 | 110.0 | 200.0 | 2.00× |" in lines
+    assert f"| Decoding | {MODEL} | 40.0 | 30.0 | 32.0 | 1.25× |" in lines
+    assert f"| {MODEL} | 50.0 | 80% |" in lines
+    assert f"| Prompt 512 | {MODEL} | 100 |" in tables
+    samples = json.loads((tmp_path / "compare.json").read_text())["samples"]
+    assert samples[f"short/{MODEL}/quern"]["decode"] == [40] * 3
+    assert samples[f"short/{MODEL}/llama.cpp"]["decode"] == [30] * 3
+    assert samples[f"short/{MODEL}/ik_llama.cpp"]["decode"] == [32] * 3
 
 
 def test_a_run_continues_from_its_saved_samples(compare, tmp_path):
@@ -83,3 +88,13 @@ def test_failures_spoil_only_their_own_rows(compare, tmp_path):
     assert compare("prompt-* -t 3", status=1)[1] == []
     compare("no-such-row", status=2)
     compare("--rounds 0", status=2)
+
+
+def test_constraints_are_timed_on_texts_that_the_limit_cuts_off(tmp_path):
+    model = Checkpoint(max_position_embeddings=256)
+    model.tokenizer_config["chat_template"] = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    command = [sys.executable, ROOT / "scripts/compare-grammar", "--quern", BUILD, "-t1", "-n4"]
+    table = subprocess.check_output([*command, "-r1", model.save(tmp_path / "model")], text=True)
+    ratios = [float(line.split("|")[-2]) for line in table.splitlines()[2:]]
+    assert len(ratios) == 6 and min(ratios) > 0
+    assert subprocess.run([*command, tmp_path / "absent"], capture_output=True).returncode == 1
