@@ -71,8 +71,8 @@ static QuernStatus save(Request *r, int32_t slot, const char *name, SlotReport *
     return qn_slot_save(server.scheduler, &action, report, err);
 }
 
-/* Nothing says whose a file outside the keys' folders is, but only its user should know its name.
- * So it goes to the first key that restores it. In a folder that cannot be written it stays. */
+/* Moves a file to its key's folder, where it stays that key's when others are added. In a folder
+ * that cannot be written it is left. */
 static void claim(const char *path, const char *name, int32_t key) {
     char own[PATH_MAX], target[PATH_MAX];
     if (key_folder(own, key, true, NULL) || qn_path(target, NULL, "%s/%s", own, name)) return;
@@ -82,15 +82,19 @@ static void claim(const char *path, const char *name, int32_t key) {
 static QuernStatus restore(Request *r, int32_t slot, const char *name, SlotReport *report,
                            QuernError *err) {
     char own[PATH_MAX] = "", path[PATH_MAX];
-    const bool keyed = access_key_count(&flags.access);
-    bool is_own = false, exists = true;
-    if (keyed) TRY(key_folder(own, r->key, false, err));
+    const size_t n_keys = access_key_count(&flags.access);
+    bool is_own = false, is_shared = false;
+    if (n_keys) TRY(key_folder(own, r->key, false, err));
     if (*own) TRY(look_in(own, name, path, &is_own, err));
-    if (!is_own) TRY(look_in(flags.slot_folder, name, path, &exists, err));
-    if (!exists) return REFUSE(r, 404, err, "%s: there is no such file", name);
+
+    /* Nothing says whose a file outside the keys' folders is, unless there is only one user. */
+    if (!is_own && n_keys <= 1) TRY(look_in(flags.slot_folder, name, path, &is_shared, err));
+    if (!is_own && !is_shared)
+        return REFUSE(r, 404, err, "%s: there is no such file%s", name,
+                      n_keys > 1 ? " in this key's folder" : "");
     const SlotAction action = action_on(slot, r, path);
     TRY(qn_slot_restore(server.scheduler, &action, report, err));
-    if (keyed && !is_own) claim(path, name, r->key);
+    if (n_keys && is_shared) claim(path, name, r->key);
     return QUERN_OK;
 }
 

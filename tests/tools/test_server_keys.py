@@ -75,19 +75,23 @@ def test_a_running_request_shows_another_key_only_that_its_slot_is_busy(folder):
         assert bob.act("erase")["n_erased"] == bob.reused(SECRET, id_slot=0) == 0
 
 
-def test_a_file_of_no_key_goes_to_the_first_that_restores_it(tmp_path):
+def test_a_file_of_no_key_goes_only_to_a_sole_key(tmp_path):
     old = Path(shutil.copy(RELEASED / "qwen35.slot", tmp_path / "chat"))
     content = old.read_bytes()
     (tmp_path / "notes").write_text("mine")
-    flags = ["-c", 256, "--api-key", "ann,bob", "--slot-save-path", tmp_path]
-    with Server(RELEASED / "qwen35.gguf", *flags) as server:
-        ann, bob = Caller(server, "ann"), Caller(server, "bob")
+    flags = [RELEASED / "qwen35.gguf", "-c", 256, "--slot-save-path", tmp_path, "--api-key"]
+    with Server(*flags, "ann,bob") as server:
+        refusal = Caller(server, "bob").act("restore", status=404)
+    assert old.read_bytes() == content
+    with Server(*flags, "ann") as server:
+        ann = Caller(server, "ann")
         ann.act("restore", "notes", status=400)
         n_tokens = ann.act("restore")["n_restored"]
         tokens = memoryview(content[64 : 64 + 4 * n_tokens]).cast("i").tolist()
         assert ann.reused([*tokens, 5]) == n_tokens > 0
-        bob.act("restore", status=404)
-        assert ann.act("restore")["n_restored"] == n_tokens
+    with Server(*flags, "bob,ann") as server:
+        assert Caller(server, "bob").act("restore", status=404) == refusal
+        assert Caller(server, "ann").act("restore")["n_restored"] == n_tokens
     (moved,) = tmp_path.glob(".keys/*/chat")
     assert moved.read_bytes() == content and mode_of(moved) == 0o600
     assert (tmp_path / "notes").read_text() == "mine" and not old.exists()
