@@ -228,4 +228,4 @@ static void run(CpuProgram *p, const Op *op) {
     qn_pool_run(p->pool, n_tasks, merge_task, &job);
 }
 
-const CpuOp qn_cpu_attend = {scratch, run};
+const CpuOp qn_cpu_attend = {.scratch = scratch, .run = run};

@@ -1,6 +1,8 @@
 /* The CPU back end's own types. */
 #pragma once
 
+#include <assert.h>
+
 #include "base/pool.h"
 #include "graph/backend.h"
 #include "graph/step.h"
@@ -43,14 +45,21 @@ typedef struct ScratchSize {
     size_t shared, thread;
 } ScratchSize;
 
-/* Each op says how much working space it needs at most, if any, and runs on one row or more. */
+/* Computes one row of an op into `out`. `space` is the thread's scratch. */
+typedef void RowFunction(const CpuProgram *p, const Op *op, int row, float *out, float *space);
+
+/* Each op says how much working space it needs at most, if any. It has either `run`, which gets one
+ * row or more and divides the work itself, or `row`, which the threads call for each. */
 typedef struct CpuOp {
     ScratchSize (*scratch)(const CpuProgram *p, const Op *op);
     void (*run)(CpuProgram *p, const Op *op);
+    RowFunction *row;
 } CpuOp;
 
-extern const CpuOp qn_cpu_rowwise, qn_cpu_linear, qn_cpu_experts, qn_cpu_rope_store, qn_cpu_attend,
-    qn_cpu_conv, qn_cpu_recur;
+#define AS_CPU_OP(kind, name, Type) extern const CpuOp qn_cpu_##name;
+EACH_OP(AS_CPU_OP)
+
+void qn_cpu_run_rows(CpuProgram *p, const Op *op, RowFunction *function);
 
 QuernStatus qn_cpu_weight_new(Device *device, DeviceWeight **out, const Weight *weight,
                               const WeightData *data, QuernError *err);
@@ -113,8 +122,17 @@ static inline float *stored_row(const CpuProgram *p, ValueId id, int row) {
     return (float *)rows + (size_t)row * value_of(p, value->whole)->width + value->first;
 }
 
+/* The plan keeps a value only for the ops whose rows in the table of ops list it. */
+static inline bool is_operand(const Op *op, ValueId id) {
+    ValueId inputs[MAX_INPUTS];
+    for (int i = qn_op_inputs(op, inputs); i--;)
+        if (inputs[i] == id) return true;
+    return id == op->out;
+}
+
 /* The row of a value that goes with an op's row. */
 static inline float *value_row(const CpuProgram *p, const Op *op, ValueId id, int row) {
+    assert(is_operand(op, id));
     return stored_row(p, id, value_of(p, id)->wanted_only ? row : step_row(p, op, row));
 }
 

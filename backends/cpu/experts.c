@@ -149,4 +149,4 @@ static void run(CpuProgram *p, const Op *op) {
     }
 }
 
-const CpuOp qn_cpu_experts = {scratch, run};
+const CpuOp qn_cpu_experts = {.scratch = scratch, .run = run};

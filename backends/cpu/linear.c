@@ -46,4 +46,4 @@ static void run(CpuProgram *p, const Op *op) {
     }
 }
 
-const CpuOp qn_cpu_linear = {scratch, run};
+const CpuOp qn_cpu_linear = {.scratch = scratch, .run = run};

@@ -5,14 +5,8 @@
 
 enum { SCRATCH_ALIGNMENT = 4096 };
 
-static const CpuOp *const ops[N_OP_KINDS] = {
-    [OP_EMBED] = &qn_cpu_rowwise,   [OP_NORM] = &qn_cpu_rowwise,
-    [OP_LINEAR] = &qn_cpu_linear,   [OP_ROPE_STORE] = &qn_cpu_rope_store,
-    [OP_ATTEND] = &qn_cpu_attend,   [OP_ROUTE] = &qn_cpu_rowwise,
-    [OP_EXPERTS] = &qn_cpu_experts, [OP_CONV] = &qn_cpu_conv,
-    [OP_SCAN] = &qn_cpu_recur,      [OP_DELTA] = &qn_cpu_recur,
-    [OP_POOL] = &qn_cpu_rowwise,
-};
+#define ENTRY(kind, name, Type) [kind] = &qn_cpu_##name,
+static const CpuOp *const ops[N_OP_KINDS] = {EACH_OP(ENTRY)};
 
 static size_t scratch_bytes(const CpuProgram *p) {
     return p->shared_bytes + qn_pool_threads(p->pool) * p->thread_bytes;
@@ -59,6 +53,12 @@ void qn_cpu_run(Program *program, int first_op, int end_op) {
     CpuProgram *p = (CpuProgram *)program;
     for (int i = first_op; i < end_op; i++) {
         const Op *op = &p->bound.graph->ops[i];
-        if (op_rows(p, op)) ops[op->kind]->run(p, op);
+        const CpuOp *code = ops[op->kind];
+        assert(!code->run != !code->row);
+        if (!op_rows(p, op)) continue;
+        if (code->run)
+            code->run(p, op);
+        else
+            qn_cpu_run_rows(p, op, code->row);
     }
 }

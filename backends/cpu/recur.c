@@ -173,4 +173,5 @@ static ScratchSize scratch(const CpuProgram *p, const Op *op) {
     return (ScratchSize){.thread = floats * sizeof(float)};
 }
 
-const CpuOp qn_cpu_recur = {scratch, run};
+const CpuOp qn_cpu_scan = {.scratch = scratch, .run = run};
+const CpuOp qn_cpu_delta = {.scratch = scratch, .run = run};

@@ -1,9 +1,7 @@
-/* The ops whose tasks are single rows: embed, norm, route and pool. */
+/* The ops whose tasks are single rows. */
 #include <string.h>
 
 #include "cpu.h"
-
-typedef void RowFunction(const CpuProgram *p, const Op *op, int row, float *out, float *space);
 
 typedef struct RowwiseJob {
     const CpuProgram *program;
@@ -17,6 +15,11 @@ static void run_tile(void *arg, int tile, int thread) {
     for (int row = tile * TILE_ROWS; row < MIN((tile + 1) * TILE_ROWS, op_rows(p, job->op)); row++)
         job->function(p, job->op, row, value_row(p, job->op, job->op->out, row),
                       thread_scratch(p, thread));
+}
+
+void qn_cpu_run_rows(CpuProgram *p, const Op *op, RowFunction *function) {
+    qn_pool_run(p->pool, DIV_UP(op_rows(p, op), TILE_ROWS), run_tile,
+                &(RowwiseJob){p, op, function});
 }
 
 static int out_width(const CpuProgram *p, const Op *op) {
@@ -119,16 +122,16 @@ static void pool_row(const CpuProgram *p, const Op *op, int row, float *out, flo
     scale_by(out, 1 / (float)token->length, width);
 }
 
-static void run(CpuProgram *p, const Op *op) {
-    static RowFunction *const functions[N_OP_KINDS] = {
-        [OP_EMBED] = embed_row, [OP_NORM] = norm_row, [OP_ROUTE] = route_row, [OP_POOL] = pool_row};
-    qn_pool_run(p->pool, DIV_UP(op_rows(p, op), TILE_ROWS), run_tile,
-                &(RowwiseJob){p, op, functions[op->kind]});
+static ScratchSize one_row(const CpuProgram *p, const Op *op) {
+    return (ScratchSize){.thread = sizeof(float) * ROUND_UP(out_width(p, op), SPAN)};
 }
 
-static ScratchSize scratch(const CpuProgram *p, const Op *op) {
-    const int floats = op->kind == OP_ROUTE ? MAX_EXPERTS : ROUND_UP(out_width(p, op), SPAN);
-    return (ScratchSize){.thread = sizeof(float) * floats};
+static ScratchSize all_scores(const CpuProgram *p, const Op *op) {
+    (void)p, (void)op;
+    return (ScratchSize){.thread = sizeof(float) * MAX_EXPERTS};
 }
 
-const CpuOp qn_cpu_rowwise = {scratch, run};
+const CpuOp qn_cpu_embed = {.scratch = one_row, .row = embed_row};
+const CpuOp qn_cpu_norm = {.scratch = one_row, .row = norm_row};
+const CpuOp qn_cpu_route = {.scratch = all_scores, .row = route_row};
+const CpuOp qn_cpu_pool = {.row = pool_row};

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "backends/gpu/ops.h"
 #include "backends/gpu/uuid.h"
 
 /* Of the CUDA that the driver supports; 0 if its library is missing. */

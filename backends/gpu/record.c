@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "ops.h"
+
 int qn_gpu_blocks(int length) {
     int n = 1;
     while (n * THREADS < length) n *= 2;
@@ -56,19 +58,13 @@ static void point_at_step(Push *push, const GpuBuffer *buffer) {
 }
 
 void qn_gpu_record(Recorder *r) {
-    void (*const ops[N_OP_KINDS])(Recorder *) = {
-        [OP_EMBED] = qn_gpu_embed,      [OP_NORM] = qn_gpu_norm, [OP_LINEAR] = r->product,
-        [OP_ROPE_STORE] = qn_gpu_store, [OP_ATTEND] = r->attend, [OP_ROUTE] = qn_gpu_route,
-        [OP_EXPERTS] = r->product,      [OP_CONV] = qn_gpu_conv, [OP_SCAN] = qn_gpu_scan,
-        [OP_DELTA] = qn_gpu_delta,      [OP_POOL] = qn_gpu_pool,
-    };
     const Graph *g = r->bound->graph;
     point_at_step(&r->push, (const GpuBuffer *)r->bound->step);
     for (r->op = g->ops + r->shape.first_op; r->op < g->ops + r->shape.end_op; r->op++) {
         r->push.wanted_only = g->values[r->op->out].wanted_only;
         r->n_rows = r->push.wanted_only ? r->shape.n_wanted : r->shape.n_rows;
         if (!r->n_rows) continue;
-        ops[r->op->kind](r);
+        qn_gpu_record_op(r);
         r->barrier(r);
     }
 }

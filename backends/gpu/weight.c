@@ -31,7 +31,7 @@ static const Field fields[N_TYPE_IDS][MAX_FIELDS + 1] = {
     [TYPE_IQ4_XS] = {{8, 128, 0}, {0, 8, 0}},
 };
 
-bool qn_gpu_supports(const Weight *w) {
+bool qn_gpu_has_type(const Weight *w) {
     return w->uses == USE_VECTOR || fields[w->type->id][0].size ||
            (multiplies(w->type) && !w->type->unpack);
 }
@@ -114,7 +114,7 @@ static QuernStatus upload_vector(const Uploader *to, GpuBuffer *buffer, const We
 
 QuernStatus qn_gpu_weight_size(const Uploader *to, const Weight *w, size_t *size, size_t *unit,
                                QuernError *err) {
-    if (!qn_gpu_supports(w))
+    if (!qn_gpu_has_type(w))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s cannot run the type %s", to->device,
                     w->type->name);
     const bool is_vector = w->uses == USE_VECTOR;

@@ -15,7 +15,7 @@ typedef struct Uploader {
     Pool *pool;
 } Uploader;
 
-bool qn_gpu_supports(const Weight *weight);
+bool qn_gpu_has_type(const Weight *weight);
 
 /* The size of a weight's buffer and its unit, or why the device cannot have it. */
 QuernStatus qn_gpu_weight_size(const Uploader *uploader, const Weight *weight, size_t *size,

@@ -3,6 +3,7 @@
  */
 #include <stdlib.h>
 
+#include "backends/gpu/ops.h"
 #include "backends/gpu/weight.h"
 #include "program.h"
 

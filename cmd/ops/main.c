@@ -12,6 +12,8 @@ static bool perf, self_test;
 static const char *only_op, *only_type;
 static int32_t only_rows;
 
+static const char *op_choices[N_OP_KINDS + 1]; /* the ops that have cases, and then NULL */
+
 static QuernModelParams device;
 static DeviceLimits limits;
 static int n_run, n_failed, n_skipped, exit_status;
@@ -40,7 +42,7 @@ static bool print_result(const Case *c, json_t *fields, const char *text) {
     return print_json(line, &err) ? stop(&err) : flush_output();
 }
 
-/* For a type that the device leaves to the CPU. */
+/* For an op or a type that the device leaves to the CPU. */
 static bool skip(void) {
     n_skipped++;
     return true;
@@ -155,7 +157,8 @@ static int run(int n_operands, char **operands) {
     if (exit_status) return exit_status;
     n_run -= n_skipped;
     if (!perf && !cli.json) printf("%d of %d cases agree\n", n_run - n_failed, n_run);
-    if (n_skipped && !cli.json) printf("%d more have types that the CPU would run\n", n_skipped);
+    if (n_skipped && !cli.json)
+        printf("%d more have ops or types that the CPU would run\n", n_skipped);
     return n_failed ? EXIT_CHECK : EXIT_OK;
 }
 
@@ -167,7 +170,7 @@ static const Option options[] = {
     {.names = "-o --op",
      .value = "NAME",
      OPT_STRING(&only_op),
-     .choices = qn_op_names,
+     .choices = op_choices,
      .help = "only this op"},
     {.names = "--type",
      .value = "TYPE",
@@ -211,6 +214,15 @@ static const Tool tool = {
     .run = run,
 };
 
+static bool offer_op(const Case *c, void *arg) {
+    const char **choice = op_choices;
+    (void)arg;
+    while (*choice && *choice != qn_op_names[c->kind]) choice++;
+    *choice = qn_op_names[c->kind];
+    return true;
+}
+
 int main(int argc, char **argv) {
+    qn_each_case(CASES_CHECKED, offer_op, NULL);
     return tool_main(&tool, argc, argv);
 }

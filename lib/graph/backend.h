@@ -35,9 +35,11 @@ struct Backend {
     bool (*describe)(int index, DeviceInfo *info);
     const char *(*why_none)(void); /* if it describes no device; optional */
 
-    /* For placing layers; the CPU, which takes what is left, has neither. The bytes are those that
+    /* For placing layers; the CPU, which runs any op and takes what is left, has neither.
+     * supports() judges an op's kind, its fields and its weights' types, and run() gets no op that
+     * it refused. `why` may be NULL, and reads "it cannot run ...". The bytes are those that
      * program_new() takes beside its bindings. */
-    bool (*supports)(const Weight *weight);
+    bool (*supports)(const Graph *graph, const Op *op, QuernError *why);
     size_t (*program_bytes)(const Graph *graph, const Capacity *capacity);
 
     /* `weight_bytes` is the size of all the weights that will be placed on the device. */

@@ -8,6 +8,7 @@
     (!(g)->failure.status &&                                                                       \
      ((condition) || (qn_error_set(&(g)->failure, QUERN_ERR_FORMAT, __VA_ARGS__), false)))
 
+/* Appends an op whose output has `width` values in a row, and gives its layer the op's state. */
 ValueId qn_graph_add_op(Graph *g, const char *name, Op op, int64_t width);
 
 /* These pass a weight of 0. A vector's `n` counts the values of all its rows. */
@@ -16,9 +17,6 @@ void qn_use_vector(Graph *g, WeightId id, int64_t n);
 void qn_use_norm(Graph *g, Norm norm, int width);
 
 bool qn_check_width(Graph *g, const char *name, ValueId value, int64_t width);
-
-/* Makes the layer being built keep this kind of state. */
-bool qn_keep_state(Graph *g, const char *name, StateKind kind);
 
 static inline float scale_or_one(float scale) {
     return scale ? scale : 1;

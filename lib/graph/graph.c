@@ -1,9 +1,12 @@
 /* The graph's lists, and what is worked out from them once they are whole. */
 #include "graph/checks.h"
 
+#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "graph/op_table.h"
 
 /* Returns `items` with room for entry `count`. Capacity is implied: the next power of two. */
 static void *grow(Graph *g, void *items, int count, size_t size) {
@@ -84,6 +87,22 @@ ValueId qn_slice(Graph *g, ValueId value, int first, int width) {
     return add_value(g, (Value){.width = width, .whole = of.whole, .first = of.first + first});
 }
 
+static OpState state_of(const Graph *g, const Op *op) {
+    return qn_op_state(g, op, &(Capacity){0});
+}
+
+/* Makes the layer being built keep this kind of state. */
+static bool keep_state(Graph *g, const char *name, StateKind kind) {
+    if (kind == STATE_NONE) return true;
+    if (!REQUIRE(g, g->in_layer, "%s: state outside a layer", name)) return false;
+    StateKind *state = &g->layers[g->n_layers - 1].state;
+    if (!REQUIRE(g, *state == STATE_NONE || *state == kind, "%s: a second kind of state", name))
+        return false;
+    *state = kind;
+    g->recurrent |= kind == STATE_RECURRENT;
+    return true;
+}
+
 ValueId qn_graph_add_op(Graph *g, const char *name, Op op, int64_t width) {
     if (!REQUIRE(g, width <= MAX_VALUE_WIDTH, "%s: %lld outputs are more than %d", name,
                  (long long)width, MAX_VALUE_WIDTH))
@@ -91,7 +110,7 @@ ValueId qn_graph_add_op(Graph *g, const char *name, Op op, int64_t width) {
     op.layer = g->in_layer ? g->n_layers - 1 : -1;
     g->ops = grow(g, g->ops, g->n_ops, sizeof(Op));
     op.out = add_value(g, (Value){.width = (int)width});
-    if (!op.out) return 0;
+    if (!op.out || !keep_state(g, name, state_of(g, &op).kind)) return 0;
     if (g->in_layer)
         snprintf(op.name, sizeof(op.name), "blk.%d.%s", op.layer, name);
     else
@@ -130,16 +149,6 @@ bool qn_check_width(Graph *g, const char *name, ValueId value, int64_t width) {
                    g->values[value].width, (long long)width);
 }
 
-bool qn_keep_state(Graph *g, const char *name, StateKind kind) {
-    if (!REQUIRE(g, g->in_layer, "%s: state outside a layer", name)) return false;
-    StateKind *state = &g->layers[g->n_layers - 1].state;
-    if (!REQUIRE(g, *state == STATE_NONE || *state == kind, "%s: a second kind of state", name))
-        return false;
-    *state = kind;
-    g->recurrent |= kind == STATE_RECURRENT;
-    return true;
-}
-
 /* A layer may let go of old pages if every op that reads them has a window. */
 static void settle_windows(Graph *g) {
     for (int windowed = 1; windowed >= 0; windowed--)
@@ -151,26 +160,44 @@ static void settle_windows(Graph *g) {
         }
 }
 
-static bool keeps_state(const Op *op) {
-    if (op->kind == OP_ROPE_STORE) return op->rope_store.heads.n_kv;
-    return op->kind == OP_CONV || op->kind == OP_SCAN || op->kind == OP_DELTA;
+static bool keeps_state(const Graph *g, const Op *op) {
+    return state_of(g, op).kind != STATE_NONE;
 }
 
 /* The first op after which no row matters to another; 0 if none ever does. */
 static int tail_start(const Graph *g) {
     for (int i = g->n_ops; i--;) {
-        if (g->ops[i].kind == OP_POOL) return i;
-        if (keeps_state(&g->ops[i])) return i + 1;
+        if (state_of(g, &g->ops[i]).reads_all_rows) return i;
+        if (keeps_state(g, &g->ops[i])) return i + 1;
     }
     return 0;
 }
 
+#ifndef NDEBUG
+/* Whether the ops' rows in the table list values that exist by then, and every weight that the ops
+ * use. A weight that no row lists would reach no device. */
+static bool operands_are_listed(const Graph *g) {
+    bool *listed = calloc(g->n_weights + 1, sizeof(bool)), ok = true;
+    if (!listed) return true;
+    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
+        ValueId inputs[MAX_INPUTS];
+        WeightId weights[MAX_OP_WEIGHTS];
+        for (int i = qn_op_inputs(op, inputs); i--;) ok &= inputs[i] >= 0 && inputs[i] < op->out;
+        for (int i = qn_op_tensors(op, weights); i--;) listed[weights[i]] = true;
+    }
+    for (WeightId id = 1; id < g->n_weights; id++) ok &= listed[id] || !g->weights[id].uses;
+    free(listed);
+    return ok;
+}
+#endif
+
 QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err) {
     if (!REQUIRE(g, logits && g->values[logits].whole == logits, "the model has no output") ||
-        !REQUIRE(g, !keeps_state(&g->ops[g->n_ops - 1]), "the model's output keeps state")) {
+        !REQUIRE(g, !keeps_state(g, &g->ops[g->n_ops - 1]), "the model's output keeps state")) {
         if (err) *err = g->failure;
         return g->failure.status;
     }
+    assert(operands_are_listed(g));
     g->logits = logits;
     g->values[logits].wanted_only = true;
     for (int i = tail_start(g); i && i < g->n_ops; i++) g->values[g->ops[i].out].wanted_only = true;

@@ -209,38 +209,33 @@ typedef struct Pooler {
     Pooling pooling;
 } Pooler;
 
-typedef enum OpKind {
-    OP_EMBED,
-    OP_NORM,
-    OP_LINEAR,
-    OP_ROPE_STORE,
-    OP_ATTEND,
-    OP_ROUTE,
-    OP_EXPERTS,
-    OP_CONV,
-    OP_SCAN,
-    OP_DELTA,
-    OP_POOL,
-    N_OP_KINDS
-} OpKind;
+/* Every op: its kind, its name, which is also its member of Op, and its fields. For each, the build
+ * wants a NAME_row in op_table.c and a qn_cpu_NAME in backends/cpu. A GPU's kernel is optional. */
+#define EACH_OP(X)                                                                                 \
+    X(OP_EMBED, embed, Embed)                                                                      \
+    X(OP_NORM, norm, Normalize)                                                                    \
+    X(OP_LINEAR, linear, Linear)                                                                   \
+    X(OP_ROPE_STORE, rope_store, RopeStore)                                                        \
+    X(OP_ATTEND, attend, Attend)                                                                   \
+    X(OP_ROUTE, route, Route)                                                                      \
+    X(OP_EXPERTS, experts, Experts)                                                                \
+    X(OP_CONV, conv, Conv)                                                                         \
+    X(OP_SCAN, scan, Scan)                                                                         \
+    X(OP_DELTA, delta, Delta)                                                                      \
+    X(OP_POOL, pool, Pooler)
+
+#define AS_KIND(kind, name, Type) kind,
+#define AS_MEMBER(kind, name, Type) Type name;
+
+typedef enum OpKind { EACH_OP(AS_KIND) N_OP_KINDS } OpKind;
 
 typedef struct Op {
     OpKind kind;
     char name[MAX_NAME]; /* "blk.3.ffn_out" in a layer, "logits" outside */
     int layer;           /* -1 outside the layers */
     ValueId out;
-    union {
-        Embed embed;
-        Normalize norm;
-        Linear linear; /* of an experts op too */
-        RopeStore rope_store;
-        Attend attend;
-        Route route;
-        Experts experts;
-        Conv conv;
-        Scan scan;
-        Delta delta;
-        Pooler pool;
+    union { /* `linear` is valid in an experts op too */
+        EACH_OP(AS_MEMBER)
     };
 } Op;
 

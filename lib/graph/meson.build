@@ -1,1 +1,1 @@
-lib_sources += files('graph.c', 'operands.c', 'ops.c', 'plan.c', 'products.c')
+lib_sources += files('graph.c', 'op_table.c', 'ops.c', 'plan.c', 'products.c')

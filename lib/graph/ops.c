@@ -42,7 +42,7 @@ ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
     qn_use_norm(g, op.query_norm, h.size);
     qn_use_norm(g, op.key_norm, h.size);
     qn_use_norm(g, op.value_norm, h.size);
-    if (h.n_kv && qn_keep_state(g, name, STATE_FULL)) g->layers[g->n_layers - 1].heads = h;
+    if (h.n_kv) g->layers[g->n_layers - 1].heads = h;
     op.rope.scale = scale_or_one(op.rope.scale);
     return qn_graph_add_op(g, name, (Op){.kind = OP_ROPE_STORE, .rope_store = op},
                            (int64_t)h.n_query * h.size);
@@ -90,7 +90,7 @@ static bool use_table(Graph *g, const char *name, ValueId in, WeightId table, in
         return false;
     *n = (int)count;
     qn_use_vector(g, table, count * width_of(g, in));
-    return qn_keep_state(g, name, STATE_RECURRENT);
+    return true;
 }
 
 ValueId qn_conv(Graph *g, const char *name, Conv op) {
@@ -115,8 +115,7 @@ ValueId qn_delta(Graph *g, const char *name, Delta op) {
     if (!REQUIRE(g, op.a && op.alpha_bias, "%s: no weight", name) ||
         !REQUIRE(g, op.n_keys > 0 && op.n_values > 0 && op.size > 0 && op.size <= MAX_HEAD_SIZE,
                  "%s: %d key heads and %d value heads of size %d; the largest size is %d", name,
-                 op.n_keys, op.n_values, op.size, MAX_HEAD_SIZE) ||
-        !qn_keep_state(g, name, STATE_RECURRENT))
+                 op.n_keys, op.n_values, op.size, MAX_HEAD_SIZE))
         return 0;
     qn_check_width(g, name, op.in, (2 * (int64_t)op.n_keys + op.n_values) * op.size);
     qn_check_width(g, name, op.alpha, op.n_values);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "graph/op_table.h"
 #include "graph/step.h"
 
 enum { VALUE_ALIGNMENT = 256 };
@@ -51,21 +52,8 @@ static void place_values(Plan *plan, const Graph *g, Lifetime *lives) {
     }
 }
 
-Recurrence qn_recurrence(const Graph *g, const Op *op) {
-    if (op->kind == OP_SCAN) /* a span of channels; x and step, then b and c */
-        return (Recurrence){DIV_UP(g->values[op->out].width, SPAN), (size_t)op->scan.size * SPAN,
-                            2 * SPAN + ROUND_UP(2 * op->scan.size, SPAN)};
-    /* A value head; its value, then the query, the key, alpha and beta. */
-    const size_t size = op->delta.size, padded = ROUND_UP(size, SPAN);
-    return (Recurrence){op->delta.n_values, size * padded, padded + ROUND_UP(2 * size + 2, SPAN)};
-}
-
 static size_t op_state_bytes(const Graph *g, const Capacity *c, const Op *op) {
-    if (op->kind == OP_CONV)
-        return sizeof(float) * conv_ring(c, &op->conv) * ROUND_UP(g->values[op->out].width, SPAN);
-    if (op->kind != OP_SCAN && op->kind != OP_DELTA) return 0;
-    const Recurrence r = qn_recurrence(g, op);
-    return sizeof(float) * r.units * unit_floats(c, r);
+    return sizeof(float) * qn_op_state(g, op, c).slot_floats;
 }
 
 size_t qn_layer_state_bytes(const Graph *g, const Capacity *c, int layer, int tokens,

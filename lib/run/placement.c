@@ -1,6 +1,6 @@
 /* A model is placed in stages: the ops before the layers, each layer, and the ops after them.
  * Stages are offloaded from the last backwards, since the output matrix gains the most and the
- * table of tokens the least. */
+ * table of tokens the least. A stage stays on the host if the device refuses any of its ops. */
 #include "run/placement.h"
 
 #include <stdio.h>
@@ -21,7 +21,7 @@ typedef struct Placer {
     Placement *placement;
     const Graph *g;
     Plan plan;
-    const Weight *refused; /* the first of a type that the device lacks */
+    QuernError refusal; /* of the first op that the device does not support */
     int joined; /* the earliest layer that kept the readers of its cache on the host, or -1 */
 } Placer;
 
@@ -38,13 +38,9 @@ static void set_side(Placer *p, int stage, Side side) {
 }
 
 static bool is_supported(Placer *p, int stage) {
-    WeightId ids[MAX_OP_WEIGHTS];
+    QuernError *why = p->refusal.status ? NULL : &p->refusal;
     for (int i = stage_start(p->g, stage); i < stage_start(p->g, stage + 1); i++)
-        for (int n = qn_op_tensors(&p->g->ops[i], ids); n--;) {
-            if (!ids[n] || p->placement->backend->supports(&p->g->weights[ids[n]])) continue;
-            if (!p->refused) p->refused = &p->g->weights[ids[n]];
-            return false;
-        }
+        if (!p->placement->backend->supports(p->g, &p->g->ops[i], why)) return false;
     return true;
 }
 
@@ -75,7 +71,7 @@ static void summarize(Placement *placement, const Graph *g) {
 }
 
 static void offload_from(Placer *p, int first_stage) {
-    p->refused = NULL;
+    p->refusal.status = QUERN_OK;
     p->joined = -1;
     for (int stage = 0; stage < p->g->n_layers + 2; stage++)
         set_side(p, stage, stage >= first_stage && is_supported(p, stage) ? OFFLOAD : HOST);
@@ -136,9 +132,7 @@ static void explain(const Placer *p, bool short_of_memory) {
     if (p->joined >= 0)
         snprintf(why, sizeof(why), "later layers read the cache of layer %d, which takes -ngl %d",
                  p->joined, p->g->n_layers - p->joined);
-    if (p->refused)
-        snprintf(why, sizeof(why), "it cannot run the type %s of %s", p->refused->type->name,
-                 p->refused->name);
+    if (p->refusal.status) snprintf(why, sizeof(why), "%.159s", p->refusal.message);
     if (short_of_memory)
         snprintf(why, sizeof(why), "its %zu MiB hold no more with a context of %d tokens",
                  placement->device.free_memory >> 20, p->plan.capacity.tokens);

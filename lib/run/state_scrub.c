@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "graph/op_table.h"
+
 /* What lies where in a back end's cache. A head's keys or values are a row of tiles. A tile has
  * stripes of numbers, then with q8_0 stripes of scales, and a stripe has some dimensions of each of
  * the page's positions in turn. Sizes count dimensions, and 0 stands for the whole head. */
@@ -144,9 +146,13 @@ QuernStatus qn_scrub_slot(const QuernContext *ctx, int layer, const Extent *exte
     for (int i = g->layers[layer].first_op; i < g->layers[layer].end_op; i++) {
         const Op *op = &g->ops[i];
         const Copy c = {out, in, ctx->plan.state_offsets[i]};
-        if (op->kind == OP_CONV) keep_conv(&c, ctx, layout, op, extent);
-        if (op->kind == OP_SCAN || op->kind == OP_DELTA)
+        if (op->kind == OP_CONV)
+            keep_conv(&c, ctx, layout, op, extent);
+        else if (op->kind == OP_SCAN || op->kind == OP_DELTA)
             keep_recurrence(&c, ctx, layout, op, extent);
+        else if (qn_op_state(g, op, &ctx->plan.capacity).slot_floats)
+            return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: the state of a %s op cannot be saved",
+                        op->name, qn_op_names[op->kind]);
     }
     return QUERN_OK;
 }

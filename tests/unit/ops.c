@@ -2,7 +2,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/gpu/ops.h"
 #include "graphs.h"
+#include "run/selftest/case.h"
 
 enum { ROWS = 24 };
 
@@ -239,6 +241,108 @@ TEST(an_encoder_takes_whole_sequences) {
     quern_context_free(ctx);
 }
 
+/* A bit for each id in a list, none of which may come twice. */
+static unsigned id_set(const int *ids, int n) {
+    unsigned set = 0;
+    for (int i = 0; i < n; i++) {
+        assert_false(ids[i] && set >> ids[i] & 1);
+        set |= 1u << ids[i];
+    }
+    return set & ~1u;
+}
+
+/* Of an op whose inputs and weights are both numbered from 1. */
+static void assert_operands(Op op, int n_inputs, int n_weights) {
+    ValueId inputs[MAX_INPUTS];
+    WeightId weights[MAX_OP_WEIGHTS];
+    assert_int_equal(id_set(inputs, qn_op_inputs(&op, inputs)), (2u << n_inputs) - 2);
+    assert_int_equal(id_set(weights, qn_op_tensors(&op, weights)), (2u << n_weights) - 2);
+}
+
+TEST(the_table_lists_each_operand_once) {
+    const Norm norm = {.weight = 1, .bias = 2};
+    const Linear linear = {.in = 1,
+                           .norm = norm,
+                           .parts = {{3, 4, 2}, {5, 6, 3}, {7, 8, 4}},
+                           .times = 5,
+                           .residual = 6};
+    const RopeStore store = {.in = 1,
+                             .query_norm = norm,
+                             .key_norm = {.weight = 3, .bias = 4},
+                             .value_norm = {.weight = 5, .bias = 6},
+                             .rope = {.frequencies = 7, .long_frequencies = 8}};
+    assert_operands((Op){OP_EMBED, .embed = {.tokens = 1, .positions = 2, .segments = 3}}, 0, 3);
+    assert_operands((Op){OP_NORM, .norm = {1, norm, .gate = 2, .residual = 3}}, 3, 2);
+    assert_operands((Op){OP_LINEAR, .linear = linear}, 6, 8);
+    assert_operands((Op){OP_EXPERTS, .experts = {linear, .routes = 7}}, 7, 8);
+    assert_operands((Op){OP_ROPE_STORE, .rope_store = store}, 1, 8);
+    assert_operands((Op){OP_ATTEND, .attend = {1, .gates = 2, .sinks = 1}}, 2, 1);
+    assert_operands((Op){OP_ROUTE, .route = {1, .selection_bias = 1, .expert_scales = 2}}, 1, 2);
+    assert_operands((Op){OP_CONV, .conv = {1, .taps = 1, .bias = 2}}, 1, 2);
+    assert_operands((Op){OP_SCAN, .scan = {1, 2, 3, 4, 5, .a = 1, .d = 2}}, 5, 2);
+    assert_operands((Op){OP_DELTA, .delta = {1, 2, 3, .a = 1, .alpha_bias = 2}}, 3, 2);
+    assert_operands((Op){OP_POOL, .pool = {.in = 1}}, 1, 0);
+}
+
+TEST(a_layer_keeps_the_state_that_the_table_gives_its_op) {
+    for (int in_layer = 0; in_layer < 2; in_layer++) {
+        Maker m = {0};
+        const ValueId in = qn_embed(&m.g, "in", (Embed){.tokens = weight(&m, TYPE_F32, 33, ROWS)});
+        if (in_layer) qn_graph_begin_layer(&m.g, in);
+        const Conv conv = {.in = in, .taps = weight(&m, TYPE_F32, 4 * 33, 1)};
+        const ValueId out = qn_conv(&m.g, "conv", conv);
+        if (in_layer) {
+            qn_graph_end_layer(&m.g, out);
+            assert_int_equal(m.g.layers[0].state, STATE_RECURRENT);
+            /* Four taps of 33 channels, padded to whole spans. */
+            assert_int_equal(qn_layer_state_bytes(&m.g, &(Capacity){0}, 0, 100, 1),
+                             sizeof(float[4][64]));
+        } else {
+            assert_string_equal(m.g.failure.message, "conv: state outside a layer");
+        }
+        qn_graph_free(&m.g);
+        for (int i = 0; i < m.n_data; i++) free(m.data[i]);
+    }
+}
+
+/* `why` is empty for an op that a GPU runs. */
+static void assert_gpu_says(Op op, const char *why) {
+    Weight weights[] = {{.uses = 0},
+                        {"common", qn_type(TYPE_Q8_0), .uses = USE_MATRIX},
+                        {"rare", qn_type(TYPE_IQ1_S), .uses = USE_MATRIX}};
+    QuernError err = {0};
+    strcpy(op.name, "tested");
+    assert_int_equal(qn_gpu_supports(&(Graph){.weights = weights}, &op, &err), !*why);
+    assert_string_equal(err.message, why);
+}
+
+/* Each N_ or + 1 stands for a value that is added after the kernels were written. */
+TEST(a_gpu_refuses_a_field_or_a_type_that_its_kernels_lack) {
+    assert_gpu_says((Op){OP_LINEAR, .linear.parts = {{.weight = 1}}}, "");
+    assert_gpu_says((Op){OP_LINEAR, .linear.parts = {{.weight = 1}, {.weight = 2}}},
+                    "it cannot run the type iq1_s of rare");
+    assert_gpu_says((Op){OP_LINEAR, .linear.activation = ACT_CLAMPED_SILU}, "");
+    assert_gpu_says((Op){OP_EXPERTS, .linear.activation = N_ACTIVATIONS},
+                    "it cannot run the activation of tested");
+    assert_gpu_says((Op){OP_ROUTE, .route.scoring = SCORE_SOFTMAX_CHOSEN + 1},
+                    "it cannot run the scoring of tested");
+    assert_gpu_says((Op){OP_POOL, .pool.pooling = POOL_LAST + 1},
+                    "it cannot run the pooling of tested");
+}
+
+static bool note_kind(const Case *c, void *has_case) {
+    ((bool *)has_case)[c->kind] = true;
+    return true;
+}
+
+TEST(the_self_test_reaches_every_op_that_a_gpu_runs) {
+    bool has_case[N_OP_KINDS] = {0};
+    qn_each_case(CASES_BRIEF, note_kind, has_case);
+    for (OpKind kind = 0; kind < N_OP_KINDS; kind++)
+        if (!has_case[kind] && qn_gpu_supports(&(Graph){0}, &(Op){.kind = kind}, NULL))
+            fail_msg("%s has no case in the self-test", qn_op_names[kind]);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(activations_are_accurate_from_tiny_to_huge_inputs),
@@ -247,6 +351,10 @@ int main(void) {
         cmocka_unit_test(adapters_add_to_their_weight),
         cmocka_unit_test(adapted_experts_combine_by_their_weights),
         cmocka_unit_test(an_encoder_takes_whole_sequences),
+        cmocka_unit_test(the_table_lists_each_operand_once),
+        cmocka_unit_test(a_layer_keeps_the_state_that_the_table_gives_its_op),
+        cmocka_unit_test(a_gpu_refuses_a_field_or_a_type_that_its_kernels_lack),
+        cmocka_unit_test(the_self_test_reaches_every_op_that_a_gpu_runs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

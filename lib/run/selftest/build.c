@@ -1,4 +1,5 @@
 /* Builds a case's model from seeded random numbers. */
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -261,6 +262,7 @@ QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelPar
         [OP_SCAN] = build_recurrent,   [OP_DELTA] = build_recurrent,
         [OP_POOL] = build_attention,
     };
+    assert(builders[c->kind]);
     Maker m = {0};
     QuernStatus status = qn_graph_finish(&m.g, builders[c->kind](&m, c), err);
     if (!status) status = qn_model_from_graph(model, &m.g, params, err);

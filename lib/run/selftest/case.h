@@ -1,6 +1,7 @@
 /* One op at one size, inside the smallest model that can feed it. */
 #pragma once
 
+#include "graph/op_table.h"
 #include "run/context.h"
 
 typedef struct Case {
@@ -32,8 +33,6 @@ typedef struct Case {
 
 enum { CASE_VOCAB = 61 };
 
-extern const char *const qn_op_names[N_OP_KINDS + 1]; /* ends with NULL */
-
 typedef enum CaseSet {
     CASES_CHECKED,
     CASES_BRIEF, /* the fewest of those that reach each of a GPU's kernels with each type */
@@ -48,7 +47,8 @@ bool qn_each_case(CaseSet set, CaseVisit *visit, void *arg);
 /* Such as "rows=5 cols=512 outputs=2x33 gated". */
 void qn_case_describe(const Case *c, char *text, size_t size);
 
-/* What an op cannot avoid: reading its weights or history once, and its multiply-adds. */
+/* What a timed case cannot avoid: reading its weights or history once, and its multiply-adds. An op
+ * that runs alone also has to read its rows, which qn_op_add_cost() neglects. */
 typedef struct CaseCost {
     double bytes, macs;
 } CaseCost;
@@ -67,13 +67,13 @@ typedef struct CaseRun {
 } CaseRun;
 
 /* Runs the history and then the rows, keeping the op's output. The op can then be run again. If the
- * device lacks the case's type, it leaves no context. */
+ * device does not support one of the case's ops, it leaves no context. */
 QuernStatus qn_case_run(CaseRun *run, const Case *c, const QuernModelParams *params,
                         QuernError *err);
 void qn_case_run_free(CaseRun *run);
 
 typedef struct CaseResult {
-    bool skipped; /* the device leaves the case's type to the CPU */
+    bool skipped; /* the device leaves the case's op, or its type, to the CPU */
     bool ok;
     size_t n_values, different, not_finite;
     double error; /* squared, over the reference's square; at most 1 */

@@ -1,12 +1,6 @@
-/* Which cases there are. Checked sizes sit on both sides of every tile, strip, page and segment. */
+/* Which cases there are. Checked sizes sit on both sides of every tile, strip, page and segment.
+ * An op needs cases once it has a kernel for a GPU, or one of its own for an instruction set. */
 #include "run/selftest/case.h"
-
-const char *const qn_op_names[N_OP_KINDS + 1] = {
-    [OP_EMBED] = "embed",           [OP_NORM] = "norm",     [OP_LINEAR] = "linear",
-    [OP_ROPE_STORE] = "rope_store", [OP_ATTEND] = "attend", [OP_ROUTE] = "route",
-    [OP_EXPERTS] = "experts",       [OP_CONV] = "conv",     [OP_SCAN] = "scan",
-    [OP_DELTA] = "delta",           [OP_POOL] = "pool",
-};
 
 #define EMBED .kind = OP_EMBED
 #define LINEAR .kind = OP_LINEAR, .n_parts

@@ -1,4 +1,5 @@
 /* A case in words, and its least cost. */
+#include <assert.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -67,6 +68,8 @@ CaseCost qn_case_cost(const Case *c) {
         return (CaseCost){(c->sequences * h.size + rows) * head_values * sizeof(float),
                           3 * rows * head_values * h.size};
     case OP_POOL: return (CaseCost){row_of_floats * head_values, 0};
-    default: return (CaseCost){row_of_floats * c->cols, 0};
+    case OP_EMBED:
+    case OP_NORM: return (CaseCost){row_of_floats * c->cols, 0};
+    default: assert(!"a timed case needs a cost"); return (CaseCost){0};
     }
 }

@@ -190,10 +190,19 @@ static QuernStatus run_chunks(Tape *tape, const Op *op, QuernError *err) {
     return status;
 }
 
+/* The weights of an op that a bare model does not hold. */
+static int list_matrices(const Graph *g, const Op *op, WeightId ids[MAX_OP_WEIGHTS]) {
+    const int n_weights = qn_op_tensors(op, ids);
+    int n = 0;
+    for (int i = 0; i < n_weights; i++)
+        if (ids[i] && g->weights[ids[i]].uses != USE_VECTOR) ids[n++] = ids[i];
+    return n;
+}
+
 QuernStatus qn_tape_run(Tape *tape, int index, QuernError *err) {
     const Op *op = &tape->runner->graph->ops[index];
-    WeightId ids[MAX_PARTS];
-    const int n = qn_op_weights(op, ids);
+    WeightId ids[MAX_OP_WEIGHTS];
+    const int n = list_matrices(tape->runner->graph, op, ids);
     TRY(make_room(tape, op->out, err));
     TRY(load_norm(tape, op, err));
     for (int i = 0; i < n; i++) TRY(load_weight(tape, ids[i], err));
