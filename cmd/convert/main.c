@@ -108,7 +108,7 @@ static QuernStatus report_result(const Gguf *model, const WeightType *const *typ
                 (int)family.size, family.data, preset->name, (double)weights / 1e6,
                 (double)bytes / 0x1p20);
     if (!cli.json) return QUERN_OK;
-    const WeightType *type = qn_type(strcmp(preset->name, "MXFP4_MOE") ? preset->base : TYPE_MXFP4);
+    const WeightType *type = qn_preset_namesake(preset);
     return print_json(json_pack("{so ss% ss sI sI sI}", "output", json_text(output), "architecture",
                                 family.data, family.size, "type", type->name, "n_tensors",
                                 (json_int_t)model->n_tensors, "n_params", weights, "tensor_bytes",

@@ -3,45 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* By general.file_type. */
-static const char *const file_types[] = {
-    [0] = "all F32",
-    [1] = "F16",
-    [2] = "Q4_0",
-    [3] = "Q4_1",
-    [7] = "Q8_0",
-    [8] = "Q5_0",
-    [9] = "Q5_1",
-    [10] = "Q2_K - Medium",
-    [11] = "Q3_K - Small",
-    [12] = "Q3_K - Medium",
-    [13] = "Q3_K - Large",
-    [14] = "Q4_K - Small",
-    [15] = "Q4_K - Medium",
-    [16] = "Q5_K - Small",
-    [17] = "Q5_K - Medium",
-    [18] = "Q6_K",
-    [19] = "IQ2_XXS - 2.0625 bpw",
-    [20] = "IQ2_XS - 2.3125 bpw",
-    [21] = "Q2_K - Small",
-    [22] = "IQ3_XS - 3.3 bpw",
-    [23] = "IQ3_XXS - 3.0625 bpw",
-    [24] = "IQ1_S - 1.5625 bpw",
-    [25] = "IQ4_NL - 4.5 bpw",
-    [26] = "IQ3_S - 3.4375 bpw",
-    [27] = "IQ3_S mix - 3.66 bpw",
-    [28] = "IQ2_S - 2.5 bpw",
-    [29] = "IQ2_M - 2.7 bpw",
-    [30] = "IQ4_XS - 4.25 bpw",
-    [31] = "IQ1_M - 1.75 bpw",
-    [32] = "BF16",
-    [36] = "TQ1_0 - 1.69 bpw ternary",
-    [37] = "TQ2_0 - 2.06 bpw ternary",
-    [38] = "MXFP4 MoE",
-    [39] = "NVFP4",
-    [40] = "Q1_0",
-    [41] = "Q2_0",
-};
+#include "quant/presets.h"
 
 /* The size names that llama.cpp knows, which go by layers and not by parameters. The first row
  * that fits wins, and a limit of 0 is none. */
@@ -97,7 +59,7 @@ void describe_model(Row *row, const Gguf *gguf) {
 
     int64_t id = -1;
     qn_gguf_int(qn_gguf_key(gguf, "general.file_type"), 0, &id);
-    const char *type = (uint64_t)id < COUNT(file_types) ? file_types[id] : NULL;
+    const char *type = qn_file_type_label(id);
     snprintf(text, sizeof(text), "%s %s %s%s", family, size_name(gguf, family),
              type ? "" : "(guessed) ", type ? type : commonest->name);
     row_set_text(row, "model_type", text);

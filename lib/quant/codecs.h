@@ -1,43 +1,27 @@
-/* The functions that fill the weight-type table, and what the unpackers share. */
+/* The functions of the plain types, and what the unpackers share. */
 #pragma once
 
 #include "quant/blocks.h"
 
-typedef void Unpacker(Span *out, const void *blocks, size_t n_values);
-typedef void Decoder(float *out, const void *blocks, size_t n_values);
-typedef void Encoder(void *blocks, const float *values, size_t n_values);
+WeightEncoder qn_encode_F32, qn_encode_F16, qn_encode_BF16;
+WeightDecoder qn_decode_F32, qn_decode_F16, qn_decode_BF16, qn_decode_F64, qn_decode_I8,
+    qn_decode_I16, qn_decode_I32, qn_decode_I64;
 
-Encoder qn_encode_f32, qn_encode_f16, qn_encode_bf16, qn_encode_q4_0, qn_encode_q4_1,
-    qn_encode_q5_0, qn_encode_q5_1, qn_encode_q8_0, qn_encode_q4_k, qn_encode_q5_k, qn_encode_q6_k,
-    qn_encode_q2_k, qn_encode_q3_k, qn_encode_iq4_nl, qn_encode_iq4_xs, qn_encode_mxfp4,
-    qn_encode_iq3_s, qn_encode_iq3_xxs, qn_encode_iq2_s, qn_encode_iq2_xs, qn_encode_iq2_xxs;
-
-Decoder qn_decode_f32, qn_decode_f16, qn_decode_bf16, qn_decode_f64, qn_decode_i8, qn_decode_i16,
-    qn_decode_i32, qn_decode_i64;
-
-Unpacker qn_unpack_q4_0, qn_unpack_q4_1, qn_unpack_q5_0, qn_unpack_q5_1, qn_unpack_q8_0,
-    qn_unpack_iq4_nl, qn_unpack_mxfp4, qn_unpack_nvfp4, qn_unpack_q1_0, qn_unpack_q2_0,
-    qn_unpack_q2_k, qn_unpack_q3_k, qn_unpack_q4_k, qn_unpack_q5_k, qn_unpack_q6_k,
-    qn_unpack_iq4_xs, qn_unpack_tq1_0, qn_unpack_tq2_0;
-
-Unpacker qn_unpack_iq2_xxs, qn_unpack_iq2_xs, qn_unpack_iq2_s, qn_unpack_iq3_xxs, qn_unpack_iq3_s,
-    qn_unpack_iq1_s, qn_unpack_iq1_m;
-
-/* Defines qn_unpack_NAME from the function body that follows, which fills `out` with span `j` of
+/* Defines qn_unpack_ID from the function body that follows, which fills `out` with span `j` of
  * block `b`. Spans are unrolled, so whatever depends on j alone is a constant. */
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define UNPACKER(name, Block, block_values)                                                        \
-    static ALWAYS_INLINE void span_##name(Span *restrict out, const Block *restrict b,             \
-                                          int j __attribute__((unused)));                          \
-    void qn_unpack_##name(Span *out, const void *blocks, size_t n_values) {                        \
-        const Block *b = blocks;                                                                   \
+#define UNPACKER(ID, block_values)                                                                 \
+    static ALWAYS_INLINE void span_##ID(Span *restrict out, const Block##ID *restrict b,           \
+                                        int j __attribute__((unused)));                            \
+    void qn_unpack_##ID(Span *out, const void *blocks, size_t n_values) {                          \
+        const Block##ID *b = blocks;                                                               \
         for (size_t i = 0; i < n_values / (block_values); i++) {                                   \
             _Pragma("GCC unroll 8") for (int j = 0; j < (block_values) / SPAN; j++)                \
-                span_##name(out++, &b[i], j);                                                      \
+                span_##ID(out++, &b[i], j);                                                        \
         }                                                                                          \
     }                                                                                              \
-    static ALWAYS_INLINE void span_##name(Span *restrict out, const Block *restrict b,             \
-                                          int j __attribute__((unused)))
+    static ALWAYS_INLINE void span_##ID(Span *restrict out, const Block##ID *restrict b,           \
+                                        int j __attribute__((unused)))
 // NOLINTEND(bugprone-macro-parentheses)
 
 /* For half h of a span. */

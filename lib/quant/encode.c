@@ -58,6 +58,10 @@ void qn_round_codes(const WeightType *type, int8_t *codes, const float *steps,
         round_unit(book, codes + i, steps + i, importance ? importance + i : NULL, allowed.unit);
 }
 
+void qn_pack_block(const WeightType *type, void *block, const Found *found, int index) {
+    qn_schemes[type->id].pack(block, found, index);
+}
+
 /* Least squares shrinks weights by about their relative squared error, which under four bits is 2
  * to 10%. Unlike noise, that adds up through a model's layers, so a block of 256 is stretched back.
  * With importance it gains nothing. */

@@ -2,7 +2,6 @@ lib_sources += files(
   'codebook.c',
   'encode.c',
   'grids.c',
-  'pack.c',
   'plain.c',
   'presets.c',
   'runs.c',

@@ -2,8 +2,8 @@
 #include "quant/codecs.h"
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define DECODER(name, Stored, widen)                                                               \
-    void qn_decode_##name(float *out, const void *blocks, size_t n_values) {                       \
+#define DECODER(ID, Stored, widen)                                                                 \
+    void qn_decode_##ID(float *out, const void *blocks, size_t n_values) {                         \
         for (size_t i = 0; i < n_values; i++) {                                                    \
             Stored value;                                                                          \
             memcpy(&value, (const uint8_t *)blocks + i * sizeof(value), sizeof(value));            \
@@ -20,14 +20,14 @@ static inline float widen_f16(uint16_t half) {
     return f32_from_bits((uint32_t)(half & 0x8000) << 16 | bits);
 }
 
-DECODER(f32, float, (float))
-DECODER(f16, uint16_t, widen_f16)
-DECODER(bf16, uint16_t, bf16_to_f32)
-DECODER(f64, double, (float))
-DECODER(i8, int8_t, (float))
-DECODER(i16, int16_t, (float))
-DECODER(i32, int32_t, (float))
-DECODER(i64, int64_t, (float))
+DECODER(F32, float, (float))
+DECODER(F16, uint16_t, widen_f16)
+DECODER(BF16, uint16_t, bf16_to_f32)
+DECODER(F64, double, (float))
+DECODER(I8, int8_t, (float))
+DECODER(I16, int16_t, (float))
+DECODER(I32, int32_t, (float))
+DECODER(I64, int64_t, (float))
 
 /* Equals f32_to_f16() for numbers that stay finite, and has no branch either. */
 static inline uint16_t narrow_f16(float value) {
@@ -38,14 +38,14 @@ static inline uint16_t narrow_f16(float value) {
     return (uint16_t)((bits >> 16 & 0x8000) | (tiny & subnormal) | (~tiny & normal));
 }
 
-#define ENCODER(name, Stored, narrow)                                                              \
-    void qn_encode_##name(void *blocks, const float *values, size_t n_values) {                    \
+#define ENCODER(ID, Stored, narrow)                                                                \
+    void qn_encode_##ID(void *blocks, const float *values, size_t n_values) {                      \
         for (size_t i = 0; i < n_values; i++) {                                                    \
             const Stored value = narrow(values[i]);                                                \
             memcpy((uint8_t *)blocks + i * sizeof(value), &value, sizeof(value));                  \
         }                                                                                          \
     }
 
-ENCODER(f32, float, (float))
-ENCODER(f16, uint16_t, narrow_f16)
-ENCODER(bf16, uint16_t, f32_to_bf16)
+ENCODER(F32, float, (float))
+ENCODER(F16, uint16_t, narrow_f16)
+ENCODER(BF16, uint16_t, f32_to_bf16)

@@ -113,42 +113,43 @@ static const Rule mxfp4_moe[] = {
     RULE(OTHER, STACKED, MXFP4), RULE(VALUE, STACKED, MXFP4), RULE(GATE_UP, STACKED, MXFP4),
     RULE(DOWN, STACKED, MXFP4), END};
 
+/* Help texts list presets, and their types, in this order. */
 const Preset qn_presets[] = {
-    {"F32",        0, TYPE_F32,     NULL},
-    {"F16",        1, TYPE_F16,     NULL},
-    {"BF16",      32, TYPE_BF16,    NULL},
-    {"Q8_0",       7, TYPE_Q8_0,    NULL},
-    {"Q6_K",      18, TYPE_Q6_K,    any_quant},
-    {"Q5_K_M",    17, TYPE_Q5_K,    q5_k_m},
-    {"Q5_K_S",    16, TYPE_Q5_K,    any_quant},
-    {"Q5_1",       9, TYPE_Q5_1,    any_quant},
-    {"Q5_0",       8, TYPE_Q5_0,    q5_0},
-    {"Q4_K_M",    15, TYPE_Q4_K,    q4_k_m},
-    {"Q4_K_S",    14, TYPE_Q4_K,    q4_k_s},
-    {"Q4_1",       3, TYPE_Q4_1,    any_quant},
-    {"Q4_0",       2, TYPE_Q4_0,    q4_0},
-    {"IQ4_NL",    25, TYPE_IQ4_NL,  iq4},
-    {"IQ4_XS",    30, TYPE_IQ4_XS,  iq4},
-    {"MXFP4_MOE", 38, TYPE_Q8_0,    mxfp4_moe},
-    {"Q3_K_L",    13, TYPE_Q3_K,    q3_k_l},
-    {"Q3_K_M",    12, TYPE_Q3_K,    q3_k_m},
-    {"Q3_K_S",    11, TYPE_Q3_K,    q3_k_s},
-    {"IQ3_M",     27, TYPE_IQ3_S,   iq3_m},
-    {"IQ3_S",     26, TYPE_IQ3_S,   iq3_s},
-    {"IQ3_XS",    22, TYPE_IQ3_S,   iq3_xs},
-    {"IQ3_XXS",   23, TYPE_IQ3_XXS, iq3_xxs},
-    {"Q2_K",      10, TYPE_Q2_K,    q2_k},
-    {"Q2_K_S",    21, TYPE_Q2_K,    q2_k_s},
-    {"IQ2_M",     29, TYPE_IQ2_S,   iq2_s},
-    {"IQ2_S",     28, TYPE_IQ2_XS,  iq2_s},
-    {"IQ2_XS",    20, TYPE_IQ2_XS,  iq2_xs},
-    {"IQ2_XXS",   19, TYPE_IQ2_XXS, iq2_xs},
-    {"Q2_0",      41, TYPE_Q2_0,    ternary},
-    {"TQ2_0",     37, TYPE_TQ2_0,   ternary},
-    {"TQ1_0",     36, TYPE_TQ1_0,   ternary},
-    {"IQ1_M",     31, TYPE_IQ1_M,   iq1},
-    {"IQ1_S",     24, TYPE_IQ1_S,   iq1},
-    {"Q1_0",      40, TYPE_Q1_0,    any_quant},
+    {"F32",        0, TYPE_F32,     NULL,      .label = "all F32"},
+    {"F16",        1, TYPE_F16,     NULL,      .label = "F16"},
+    {"BF16",      32, TYPE_BF16,    NULL,      .label = "BF16"},
+    {"Q8_0",       7, TYPE_Q8_0,    NULL,      .label = "Q8_0"},
+    {"Q6_K",      18, TYPE_Q6_K,    any_quant, .label = "Q6_K"},
+    {"Q5_K_M",    17, TYPE_Q5_K,    q5_k_m,    .label = "Q5_K - Medium"},
+    {"Q5_K_S",    16, TYPE_Q5_K,    any_quant, .label = "Q5_K - Small"},
+    {"Q5_1",       9, TYPE_Q5_1,    any_quant, .label = "Q5_1"},
+    {"Q5_0",       8, TYPE_Q5_0,    q5_0,      .label = "Q5_0"},
+    {"Q4_K_M",    15, TYPE_Q4_K,    q4_k_m,    .label = "Q4_K - Medium"},
+    {"Q4_K_S",    14, TYPE_Q4_K,    q4_k_s,    .label = "Q4_K - Small"},
+    {"Q4_1",       3, TYPE_Q4_1,    any_quant, .label = "Q4_1"},
+    {"Q4_0",       2, TYPE_Q4_0,    q4_0,      .label = "Q4_0"},
+    {"IQ4_NL",    25, TYPE_IQ4_NL,  iq4,       .label = "IQ4_NL - 4.5 bpw"},
+    {"IQ4_XS",    30, TYPE_IQ4_XS,  iq4,       .label = "IQ4_XS - 4.25 bpw"},
+    {"MXFP4_MOE", 38, TYPE_Q8_0,    mxfp4_moe, .label = "MXFP4 MoE", .namesake = TYPE_MXFP4},
+    {"Q3_K_L",    13, TYPE_Q3_K,    q3_k_l,    .label = "Q3_K - Large"},
+    {"Q3_K_M",    12, TYPE_Q3_K,    q3_k_m,    .label = "Q3_K - Medium"},
+    {"Q3_K_S",    11, TYPE_Q3_K,    q3_k_s,    .label = "Q3_K - Small"},
+    {"IQ3_M",     27, TYPE_IQ3_S,   iq3_m,     .label = "IQ3_S mix - 3.66 bpw"},
+    {"IQ3_S",     26, TYPE_IQ3_S,   iq3_s,     .label = "IQ3_S - 3.4375 bpw"},
+    {"IQ3_XS",    22, TYPE_IQ3_S,   iq3_xs,    .label = "IQ3_XS - 3.3 bpw"},
+    {"IQ3_XXS",   23, TYPE_IQ3_XXS, iq3_xxs,   .label = "IQ3_XXS - 3.0625 bpw"},
+    {"Q2_K",      10, TYPE_Q2_K,    q2_k,      .label = "Q2_K - Medium"},
+    {"Q2_K_S",    21, TYPE_Q2_K,    q2_k_s,    .label = "Q2_K - Small"},
+    {"IQ2_M",     29, TYPE_IQ2_S,   iq2_s,     .label = "IQ2_M - 2.7 bpw"},
+    {"IQ2_S",     28, TYPE_IQ2_XS,  iq2_s,     .label = "IQ2_S - 2.5 bpw"},
+    {"IQ2_XS",    20, TYPE_IQ2_XS,  iq2_xs,    .label = "IQ2_XS - 2.3125 bpw"},
+    {"IQ2_XXS",   19, TYPE_IQ2_XXS, iq2_xs,    .label = "IQ2_XXS - 2.0625 bpw"},
+    {"Q2_0",      41, TYPE_Q2_0,    ternary,   .label = "Q2_0"},
+    {"TQ2_0",     37, TYPE_TQ2_0,   ternary,   .label = "TQ2_0 - 2.06 bpw ternary"},
+    {"TQ1_0",     36, TYPE_TQ1_0,   ternary,   .label = "TQ1_0 - 1.69 bpw ternary"},
+    {"IQ1_M",     31, TYPE_IQ1_M,   iq1,       .label = "IQ1_M - 1.75 bpw"},
+    {"IQ1_S",     24, TYPE_IQ1_S,   iq1,       .label = "IQ1_S - 1.5625 bpw"},
+    {"Q1_0",      40, TYPE_Q1_0,    any_quant, .label = "Q1_0"},
     {0},
 };
 
@@ -193,16 +194,6 @@ static const struct { const char *pattern; QuantRole role; } roles[] = {
     {"*ffn_down*weight",             QUANT_DOWN},
     {"*weight",                      QUANT_OTHER},
 };
-
-/* Types with blocks of 32 that are at least as precise. */
-static const TypeId fallbacks[N_TYPE_IDS] = {
-    [TYPE_Q6_K] = TYPE_Q8_0, [TYPE_Q5_K] = TYPE_Q5_1, [TYPE_Q4_K] = TYPE_Q5_0,
-    [TYPE_Q3_K] = TYPE_Q4_0, [TYPE_Q2_K] = TYPE_Q4_0, [TYPE_Q2_0] = TYPE_Q4_0,
-    [TYPE_Q1_0] = TYPE_Q4_0, [TYPE_TQ1_0] = TYPE_Q4_0, [TYPE_TQ2_0] = TYPE_Q4_0,
-    [TYPE_IQ1_S] = TYPE_IQ4_NL, [TYPE_IQ1_M] = TYPE_IQ4_NL, [TYPE_IQ2_XXS] = TYPE_IQ4_NL,
-    [TYPE_IQ2_XS] = TYPE_IQ4_NL, [TYPE_IQ2_S] = TYPE_IQ4_NL, [TYPE_IQ3_XXS] = TYPE_IQ4_NL,
-    [TYPE_IQ3_S] = TYPE_IQ4_NL, [TYPE_IQ4_XS] = TYPE_IQ4_NL,
-};
 // clang-format on
 
 const Preset *qn_preset(int id) {
@@ -221,6 +212,17 @@ const Preset *qn_preset_named(const char *name) {
         if (p->name[0] == 'Q' && !strcasecmp(medium, p->name)) return p;
     }
     return NULL;
+}
+
+const WeightType *qn_preset_namesake(const Preset *preset) {
+    return qn_type(preset->namesake ? preset->namesake : preset->base);
+}
+
+const char *qn_file_type_label(int64_t id) {
+    enum { FILE_TYPE_NVFP4 = 39 }; /* only converters write it, so it has no preset */
+    for (const Preset *p = qn_presets; p->name; p++)
+        if (p->id == id) return p->label;
+    return id == FILE_TYPE_NVFP4 ? "NVFP4" : NULL;
 }
 
 QuantRole qn_quant_role(const char *name, const int64_t *dims) {
@@ -250,7 +252,6 @@ const WeightType *qn_preset_type(const Preset *preset, const TensorFacts *tensor
 }
 
 const WeightType *qn_fit_type(const WeightType *type, int64_t row_length) {
-    while (row_length % type->block_values)
-        type = qn_type(fallbacks[type->id] ? fallbacks[type->id] : TYPE_F16);
+    while (row_length % type->block_values) type = qn_type(type->fallback);
     return type;
 }

@@ -9,6 +9,8 @@ typedef struct Preset {
     int id;      /* the value of general.file_type */
     TypeId base; /* for tensors that no rule covers */
     const struct PresetRule *rules;
+    const char *label; /* as llama-bench prints it */
+    TypeId namesake;   /* the type that it is known by; 0 if that is its base */
 } Preset;
 
 extern const Preset qn_presets[]; /* ends with a NULL name */
@@ -17,6 +19,11 @@ extern const Preset qn_presets[]; /* ends with a NULL name */
  * as Q4_K, or an id in decimal. */
 const Preset *qn_preset(int id);
 const Preset *qn_preset_named(const char *name);
+
+const WeightType *qn_preset_namesake(const Preset *preset);
+
+/* For a value of general.file_type; NULL if we do not know it. */
+const char *qn_file_type_label(int64_t id);
 
 typedef enum QuantRole {
     QUANT_NEVER, /* small or sensitive: it keeps its type */

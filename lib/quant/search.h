@@ -29,6 +29,7 @@ typedef enum Scaling {
 } Scaling;
 
 typedef struct Scheme {
+    void (*pack)(void *block, const Found *found, int index);
     Codes codes;
     Scaling scaling;
     int lowest_factor, highest_factor;

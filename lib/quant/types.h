@@ -58,20 +58,49 @@ typedef struct Span {
     float scale[2], min[2];
 } Span;
 
+/* Counts are multiples of block_values, and blocks need no alignment. */
+typedef void WeightUnpacker(Span *out, const void *blocks, size_t n_values);
+typedef void WeightDecoder(float *out, const void *blocks, size_t n_values);
+typedef void WeightEncoder(void *blocks, const float *values, size_t n_values);
+
+/* What every rounding to a type keeps, however its scales were chosen: the order of the weights
+ * that share a scale, their signs, or seven signs of eight where the parity gives the last. */
+typedef enum Keeps { KEEPS_ORDER, KEEPS_SIGNS, KEEPS_SEVEN_SIGNS, KEEPS_NOTHING } Keeps;
+
+/* What rounding to a type loses, by which a conversion is judged. */
+typedef struct TypeLoss {
+    double error;    /* squared, as a share of the weights' squares, on usual weights */
+    double smallest; /* the magnitude under which the type, or its scale, runs out of precision */
+    /* In a type that has no zero, a weight that towers over its group lifts all the others. This is
+     * the most error that they get, over its square. */
+    float spill;
+    Keeps keeps;
+} TypeLoss;
+
+/* Any bytes make a valid block but for its scales, so random weights need to know where those are.
+ * All zeros describe a block that starts with its only half. */
+typedef struct ScaleBytes {
+    int16_t d, min; /* offsets of halves; -1 and 0 for none */
+    /* Small scales that would make weights too large under any normal d: each of these bytes keeps
+     * some bits and has others set. */
+    uint8_t first, count, keep, set;
+} ScaleBytes;
+
 typedef struct WeightType {
     const char *name; /* as llama.cpp prints it: "f16", "q4_0", "q4_K", "iq4_xs" */
     TypeId id;
     int block_values, block_bytes;
     float limit; /* `encode` takes finite values up to this magnitude */
+    TypeLoss loss;
+    WeightDecoder *decode; /* NULL if unpack serves */
+    WeightEncoder *encode; /* NULL if we lack one */
 
     /* Quantized types only. */
-    int group; /* weights that share a scale: 16 or 32 */
+    WeightUnpacker *unpack;
+    int group;       /* weights that share a scale: 16 or 32 */
+    TypeId fallback; /* for rows that its blocks do not fit: shorter, and at least as precise */
+    ScaleBytes scales;
     bool has_min;
-    void (*unpack)(Span *out, const void *blocks, size_t n_values);
-
-    /* Counts are multiples of block_values, and blocks need no alignment. */
-    void (*decode)(float *out, const void *blocks, size_t n_values);    /* NULL if unpack serves */
-    void (*encode)(void *blocks, const float *values, size_t n_values); /* NULL if we lack one */
 } WeightType;
 
 /* Each returns NULL for a type that we do not know. Names match in either case. */

@@ -34,38 +34,38 @@ static inline void look_up_nibbles(int8_t *restrict codes, const uint8_t *qs, in
 
 /* Small blocks */
 
-UNPACKER(q4_0, BlockQ4_0, 32) {
+UNPACKER(Q4_0, 32) {
     for (int h = 0; h < 2; h++) set_codes(out, h, fields(b->qs, 4 * h, 4) - 8);
     set_scale(out, f16_to_f32(b->d), 0);
 }
 
-UNPACKER(q4_1, BlockQ4_1, 32) {
+UNPACKER(Q4_1, 32) {
     for (int h = 0; h < 2; h++) set_codes(out, h, fields(b->qs, 4 * h, 4));
     set_scale(out, f16_to_f32(b->d), f16_to_f32(b->m));
 }
 
-UNPACKER(q5_0, BlockQ5_0, 32) {
+UNPACKER(Q5_0, 32) {
     for (int h = 0; h < 2; h++)
         set_codes(out, h, (fields(b->qs, 4 * h, 4) | bit_plane(b->qh, h, 4)) - 16);
     set_scale(out, f16_to_f32(b->d), 0);
 }
 
-UNPACKER(q5_1, BlockQ5_1, 32) {
+UNPACKER(Q5_1, 32) {
     for (int h = 0; h < 2; h++) set_codes(out, h, fields(b->qs, 4 * h, 4) | bit_plane(b->qh, h, 4));
     set_scale(out, f16_to_f32(b->d), f16_to_f32(b->m));
 }
 
-UNPACKER(q8_0, BlockQ8_0, 32) {
+UNPACKER(Q8_0, 32) {
     memcpy(out->code, b->qs, SPAN);
     set_scale(out, f16_to_f32(b->d), 0);
 }
 
-UNPACKER(iq4_nl, BlockQ4_0, 32) {
+UNPACKER(IQ4_NL, 32) {
     look_up_nibbles(out->code, b->qs, 16, qn_iq4_codes);
     set_scale(out, f16_to_f32(b->d), 0);
 }
 
-UNPACKER(mxfp4, BlockMXFP4, 32) {
+UNPACKER(MXFP4, 32) {
     look_up_nibbles(out->code, b->qs, 16, qn_fp4_codes);
     /* 2^(e - 128), the first two of which are subnormal. */
     set_scale(out, f32_from_bits(b->e < 2 ? 0x200000u << b->e : (b->e - 1u) << 23), 0);
@@ -78,14 +78,14 @@ static inline float nvfp4_scale(uint8_t stored) {
     return bits < 8 ? (float)bits * 0x1p-10f : f32_from_bits((bits << 20) + ((127 - 8) << 23));
 }
 
-UNPACKER(nvfp4, BlockNVFP4, 64) {
+UNPACKER(NVFP4, 64) {
     for (int h = 0; h < 2; h++) {
         look_up_nibbles(out->code + 16 * h, b->qs + 16 * j + 8 * h, 8, qn_fp4_codes);
         set_half_scale(out, h, nvfp4_scale(b->sc[2 * j + h]), 0);
     }
 }
 
-UNPACKER(q1_0, BlockQ1_0, 128) {
+UNPACKER(Q1_0, 128) {
     for (int h = 0; h < 2; h++) set_codes(out, h, bit_plane(b->qs[j], h, 1) - 1);
     set_scale(out, f16_to_f32(b->d), 0);
 }
@@ -97,7 +97,7 @@ static inline Bytes spread_pairs(const uint8_t *qs) {
     return (Bytes)(nibbles | nibbles << 6) & 3;
 }
 
-UNPACKER(q2_0, BlockQ2_0, 64) {
+UNPACKER(Q2_0, 64) {
     for (int h = 0; h < 2; h++) set_codes(out, h, spread_pairs(b->qs + 8 * j + 4 * h) - 1);
     set_scale(out, f16_to_f32(b->d), 0);
 }
@@ -116,7 +116,7 @@ static inline Bytes four_bits(const uint8_t *from, int j, int h) {
     return fields(from + 32 * (j / 2) + 16 * h, 4 * (j % 2), 4);
 }
 
-UNPACKER(q2_k, BlockQ2_K, 256) {
+UNPACKER(Q2_K, 256) {
     for (int h = 0; h < 2; h++) {
         const int sc = b->sc[2 * j + h];
         set_codes(out, h, two_bits(b->qs, j, h));
@@ -124,7 +124,7 @@ UNPACKER(q2_k, BlockQ2_K, 256) {
     }
 }
 
-UNPACKER(q3_k, BlockQ3_K, 256) {
+UNPACKER(Q3_K, 256) {
     for (int h = 0; h < 2; h++) {
         const int g = 2 * j + h, low = bit_field(b->sc[g % 8], 4 * (g / 8), 4);
         const int high = bit_field(b->sc[8 + g % 4], 2 * (g / 4), 2);
@@ -140,18 +140,18 @@ static inline void set_k_scale(Span *out, uint16_t d, uint16_t dmin, const uint8
     set_scale(out, f16_to_f32(d) * scale, -(f16_to_f32(dmin) * min));
 }
 
-UNPACKER(q4_k, BlockQ4_K, 256) {
+UNPACKER(Q4_K, 256) {
     for (int h = 0; h < 2; h++) set_codes(out, h, four_bits(b->qs, j, h));
     set_k_scale(out, b->d, b->dmin, b->sc, j);
 }
 
-UNPACKER(q5_k, BlockQ5_K, 256) {
+UNPACKER(Q5_K, 256) {
     for (int h = 0; h < 2; h++)
         set_codes(out, h, four_bits(b->qs, j, h) | one_bit(b->qh, j, h) << 4);
     set_k_scale(out, b->d, b->dmin, b->sc, j);
 }
 
-UNPACKER(q6_k, BlockQ6_K, 256) {
+UNPACKER(Q6_K, 256) {
     for (int h = 0; h < 2; h++) {
         const Bytes low = fields(b->ql + 64 * (j / 4) + 32 * (j % 2) + 16 * h, 4 * (j / 2 % 2), 4);
         set_codes(out, h, (low | two_bits(b->qh, j, h) << 4) - 32);
@@ -159,7 +159,7 @@ UNPACKER(q6_k, BlockQ6_K, 256) {
     }
 }
 
-UNPACKER(iq4_xs, BlockIQ4_XS, 256) {
+UNPACKER(IQ4_XS, 256) {
     const int scale = bit_field(b->sc[j / 2], 4 * (j % 2), 4) + 16 * bit_field(b->sh, 2 * j, 2);
     look_up_nibbles(out->code, b->qs + 16 * j, 16, qn_iq4_codes);
     set_scale(out, f16_to_f32(b->d) * (scale - 32), 0);
@@ -176,7 +176,7 @@ static inline Bytes tq1_fractions(const BlockTQ1_0 *b, int g) {
     return load_bytes(last) * last_powers;
 }
 
-UNPACKER(tq1_0, BlockTQ1_0, 256) {
+UNPACKER(TQ1_0, 256) {
     for (int h = 0; h < 2; h++) {
         const Bytes fractions = tq1_fractions(b, 2 * j + h);
         /* A true comparison is -1. */
@@ -185,7 +185,7 @@ UNPACKER(tq1_0, BlockTQ1_0, 256) {
     set_scale(out, f16_to_f32(b->d), 0);
 }
 
-UNPACKER(tq2_0, BlockTQ2_0, 256) {
+UNPACKER(TQ2_0, 256) {
     for (int h = 0; h < 2; h++) set_codes(out, h, two_bits(b->qs, j, h) - 1);
     set_scale(out, f16_to_f32(b->d), 0);
 }

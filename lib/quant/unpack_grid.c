@@ -53,7 +53,7 @@ static inline void set_iq2_scales(Span *out, uint16_t d, uint8_t both) {
         set_half_scale(out, h, odd_scale(d, bit_field(both, 4 * h, 4), 0.125f), 0);
 }
 
-UNPACKER(iq2_xxs, BlockIQ2_XXS, 256) {
+UNPACKER(IQ2_XXS, 256) {
     const uint32_t w = b->span[j].w;
     for (int l = 0; l < 4; l++)
         set_signed(out, l, iq2_magnitudes(qn_grid_iq2_xxs[b->span[j].q[l]]),
@@ -61,7 +61,7 @@ UNPACKER(iq2_xxs, BlockIQ2_XXS, 256) {
     set_scale(out, odd_scale(b->d, bit_field(w, 28, 4), 0.125f), 0);
 }
 
-UNPACKER(iq2_xs, BlockIQ2_XS, 256) {
+UNPACKER(IQ2_XS, 256) {
     for (int l = 0; l < 4; l++) {
         const int q = b->q[4 * j + l];
         set_signed(out, l, iq2_magnitudes(qn_grid_iq2_xs[q & 511]), even_signs(q >> 9));
@@ -69,7 +69,7 @@ UNPACKER(iq2_xs, BlockIQ2_XS, 256) {
     set_iq2_scales(out, b->d, b->sc[j]);
 }
 
-UNPACKER(iq2_s, BlockIQ2_S, 256) {
+UNPACKER(IQ2_S, 256) {
     for (int l = 0; l < 4; l++) {
         const int index = b->q[4 * j + l] | bit_field(b->qh[j], 2 * l, 2) << 8;
         set_signed(out, l, iq2_magnitudes(qn_grid_iq2_s[index]), b->signs[4 * j + l]);
@@ -77,7 +77,7 @@ UNPACKER(iq2_s, BlockIQ2_S, 256) {
     set_iq2_scales(out, b->d, b->sc[j]);
 }
 
-UNPACKER(iq3_xxs, BlockIQ3_XXS, 256) {
+UNPACKER(IQ3_XXS, 256) {
     for (int l = 0; l < 4; l++) {
         const uint8_t *q = b->q + 8 * j + 2 * l;
         const uint64_t levels = levels_of_3(qn_grid_iq3_xxs[q[0]], qn_grid_iq3_xxs[q[1]]);
@@ -88,7 +88,7 @@ UNPACKER(iq3_xxs, BlockIQ3_XXS, 256) {
     set_scale(out, odd_scale(b->d, bit_field(b->w[j], 28, 4), 0.25f), 0);
 }
 
-UNPACKER(iq3_s, BlockIQ3_S, 256) {
+UNPACKER(IQ3_S, 256) {
     for (int l = 0; l < 4; l++) {
         const int first = b->q[8 * j + 2 * l] | bit_field(b->qh[j], 2 * l, 1) << 8;
         const int second = b->q[8 * j + 2 * l + 1] | bit_field(b->qh[j], 2 * l + 1, 1) << 8;
@@ -98,14 +98,14 @@ UNPACKER(iq3_s, BlockIQ3_S, 256) {
     set_scale(out, odd_scale(b->d, bit_field(b->sc[j / 2], 4 * (j % 2), 4), 1), 0);
 }
 
-UNPACKER(iq1_s, BlockIQ1_S, 256) {
+UNPACKER(IQ1_S, 256) {
     const int high = b->qh[j];
     for (int l = 0; l < 4; l++)
         set_shifted(out, l, b->q[4 * j + l] | bit_field(high, 3 * l, 3) << 8, high >> 15);
     set_scale(out, odd_scale(b->d, bit_field(high, 12, 3), 0.125f), 0);
 }
 
-UNPACKER(iq1_m, BlockIQ1_M, 256) {
+UNPACKER(IQ1_M, 256) {
     uint16_t d = 0;
     for (int i = 0; i < 4; i++) d |= b->sc[i] >> 12 << 4 * i;
     for (int l = 0; l < 4; l++) {

@@ -5,10 +5,10 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/half.h"
 #include "base/math.h"
 #include "model/family.h"
 #include "model/source/maker.h"
-#include "quant/blocks.h"
 #include "recipe/recipe.h"
 
 typedef struct Shape {
@@ -33,35 +33,6 @@ static const Shape shapes[COUNT(qn_shape_names) - 1] = {
 enum { POOL_VALUES = 1 << 20, SAMPLE_VALUES = 4096 };
 static const float WEIGHT_DEVIATION = 0.02f;
 
-/* Any bytes make a valid block but for its scales, so this says where those are. */
-typedef struct Scales {
-    int d, min; /* offsets of halves; -1 and 0 for none */
-    /* Small scales that would make weights too large under any normal d: each of these bytes keeps
-     * some bits and has others set. */
-    int first, count;
-    uint8_t keep, set;
-} Scales;
-
-#define D(Block) .d = offsetof(Block, d)
-#define LIMIT(Block, field) .first = offsetof(Block, field), sizeof(((Block *)0)->field)
-
-/* Blocks that are not listed start with d. */
-static const Scales type_scales[N_TYPE_IDS] = {
-    [TYPE_Q4_1] = {.min = offsetof(BlockQ4_1, m)},
-    [TYPE_Q5_1] = {.min = offsetof(BlockQ5_1, m)},
-    [TYPE_Q2_K] = {D(BlockQ2_K), offsetof(BlockQ2_K, dmin)},
-    [TYPE_Q3_K] = {D(BlockQ3_K)},
-    [TYPE_Q4_K] = {.min = offsetof(BlockQ4_K, dmin)},
-    [TYPE_Q5_K] = {.min = offsetof(BlockQ5_K, dmin)},
-    [TYPE_Q6_K] = {D(BlockQ6_K), LIMIT(BlockQ6_K, sc), 0x1e, 0x01},
-    [TYPE_TQ1_0] = {D(BlockTQ1_0)},
-    [TYPE_TQ2_0] = {D(BlockTQ2_0)},
-    [TYPE_IQ4_XS] = {LIMIT(BlockIQ4_XS, sh), 0x00, 0xaa},
-    [TYPE_IQ1_M] = {.d = -1, LIMIT(BlockIQ1_M, sc), 0x02, 0x20},
-    [TYPE_MXFP4] = {.d = -1, LIMIT(BlockMXFP4, e), 0x00, 120},
-    [TYPE_NVFP4] = {.d = -1, LIMIT(BlockNVFP4, sc), 0x00, 4},
-};
-
 typedef struct Random {
     Maker maker;
     uint8_t *pools[N_TYPE_IDS];
@@ -83,7 +54,7 @@ static void fill_floats(uint8_t *pool, const WeightType *type) {
 }
 
 static void set_scales(uint8_t *pool, const WeightType *type, size_t n_values, float d, float min) {
-    const Scales *s = &type_scales[type->id];
+    const ScaleBytes *s = &type->scales;
     const uint16_t halves[2] = {f32_to_f16(d), f32_to_f16(min)};
     for (size_t at = 0; at < type_bytes(type, n_values); at += type->block_bytes) {
         uint8_t *block = pool + at;

@@ -9,18 +9,6 @@ enum { SIGN_RUN = 8 };
 /* Converters may work a weight out in 16 bits, so two that are this close can change places. */
 #define SLACK 0x1p-7f
 
-/* Some types store seven signs of eight, and the parity gives the last. */
-static const Keeps keeps[N_TYPE_IDS] = {
-    [TYPE_IQ3_S] = KEEPS_SIGNS,         [TYPE_IQ2_S] = KEEPS_SIGNS,
-    [TYPE_IQ3_XXS] = KEEPS_SEVEN_SIGNS, [TYPE_IQ2_XS] = KEEPS_SEVEN_SIGNS,
-    [TYPE_IQ2_XXS] = KEEPS_SEVEN_SIGNS, [TYPE_IQ1_S] = KEEPS_NOTHING,
-    [TYPE_IQ1_M] = KEEPS_NOTHING,
-};
-
-Keeps qn_rounding_keeps(const WeightType *type) {
-    return type->unpack ? keeps[type->id] : KEEPS_NOTHING;
-}
-
 /* Compares each value with the next n / 2, going round, which covers every pair. */
 static ALWAYS_INLINE bool has_inversion(const float *wanted, const float *found, int n) {
     float w[2 * SPAN], f[2 * SPAN];
@@ -81,7 +69,7 @@ static int find_flipped(const float *wanted, const float *found, int n_allowed) 
 
 int64_t qn_count_misplaced(const WeightType *type, const float *wanted, const float *found,
                            int64_t n, int64_t *first) {
-    const Keeps kept = qn_rounding_keeps(type);
+    const Keeps kept = type->loss.keeps;
     const int run = kept == KEEPS_ORDER ? type->group : SIGN_RUN;
     int64_t count = 0;
     for (int64_t at = 0; kept != KEEPS_NOTHING && at < n; at += run) {

@@ -9,10 +9,6 @@
 
 #include "quant/types.h"
 
-typedef enum Keeps { KEEPS_ORDER, KEEPS_SIGNS, KEEPS_SEVEN_SIGNS, KEEPS_NOTHING } Keeps;
-
-Keeps qn_rounding_keeps(const WeightType *type);
-
 /* Counts the groups in `n` values, a whole number of blocks, that no rounding of `wanted` to a
  * quantized type can have given. *first is set to a misplaced value of the first of them. */
 int64_t qn_count_misplaced(const WeightType *type, const float *wanted, const float *found,

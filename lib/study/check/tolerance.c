@@ -2,28 +2,6 @@
 
 #include <math.h>
 
-/* `smallest` is the magnitude under which the type, or its 16-bit scale, runs out of precision. */
-static const struct {
-    double typical, smallest;
-} losses[N_TYPE_IDS] = {
-    [TYPE_F16] = {4.3e-8, 6e-8},    [TYPE_BF16] = {2.8e-6, 0},       [TYPE_Q8_0] = {2.9e-5, 4e-6},
-    [TYPE_Q6_K] = {3.2e-4, 1e-4},   [TYPE_Q5_K] = {1.3e-3, 1e-4},    [TYPE_Q5_1] = {1.4e-3, 4e-6},
-    [TYPE_Q5_0] = {1.8e-3, 4e-6},   [TYPE_Q4_K] = {5.1e-3, 1e-4},    [TYPE_IQ4_NL] = {5.9e-3, 4e-6},
-    [TYPE_IQ4_XS] = {5.9e-3, 1e-4}, [TYPE_Q4_1] = {6.1e-3, 4e-6},    [TYPE_Q4_0] = {7.4e-3, 4e-6},
-    [TYPE_NVFP4] = {1e-2, 3e-3},    [TYPE_MXFP4] = {1.3e-2, 0},      [TYPE_Q3_K] = {2.3e-2, 1e-4},
-    [TYPE_IQ3_S] = {2.8e-2, 1e-4},  [TYPE_IQ3_XXS] = {4.5e-2, 1e-4}, [TYPE_IQ2_S] = {7e-2, 1e-4},
-    [TYPE_Q2_K] = {8.8e-2, 1e-4},   [TYPE_IQ2_XS] = {9e-2, 1e-4},    [TYPE_IQ2_XXS] = {0.12, 1e-4},
-    [TYPE_IQ1_M] = {0.2, 1e-4},     [TYPE_IQ1_S] = {0.25, 1e-4},     [TYPE_Q1_0] = {0.37, 4e-6},
-    [TYPE_Q2_0] = {0.7, 4e-6},      [TYPE_TQ1_0] = {0.7, 4e-6},      [TYPE_TQ2_0] = {0.7, 4e-6},
-};
-
-/* These have no zero, so a weight that towers over its group lifts all the others. This is the most
- * error that they get, over its square. */
-static const float spills[N_TYPE_IDS] = {
-    [TYPE_IQ3_XXS] = 0.3f, [TYPE_IQ2_S] = 1.3f, [TYPE_IQ2_XS] = 1.3f, [TYPE_IQ2_XXS] = 2.5f,
-    [TYPE_IQ1_M] = 0.5f,   [TYPE_IQ1_S] = 0.5f, [TYPE_Q1_0] = 1,
-};
-
 /* F32 loses nothing, but converters work out some tensors in different ways. */
 #define EXACT 1e-12
 
@@ -41,11 +19,11 @@ static const struct {
 #define REPAIRS 3
 
 double qn_typical_error(const WeightType *type) {
-    return MAX(losses[type->id].typical, EXACT);
+    return MAX(type->loss.error, EXACT);
 }
 
 TypeLimits qn_type_limits(const WeightType *type, Method method, double upstream) {
-    const double smallest = losses[type->id].smallest;
+    const double smallest = type->loss.smallest;
     const bool is_estimate = type->unpack && !type->encode;
     if (!type->unpack) method = METHOD_PLAIN;
     if (is_estimate && method == METHOD_PLAIN) method = METHOD_IMPORTANCE;
@@ -59,9 +37,9 @@ TypeLimits qn_type_limits(const WeightType *type, Method method, double upstream
         .floor = smallest * smallest,
         .block_values = type->unpack && !is_estimate ? type->block_values : MAX_BLOCK_VALUES,
         .n_forgiven = searched ? n_forgiven : 0,
-        .spill = spills[type->id],
+        .spill = type->loss.spill,
         .group = type->group,
-        .keeps = calibrated ? KEEPS_NOTHING : qn_rounding_keeps(type),
+        .keeps = calibrated ? KEEPS_NOTHING : type->loss.keeps,
         .is_float = !type->unpack,
         .is_estimate = is_estimate,
     };
@@ -69,7 +47,7 @@ TypeLimits qn_type_limits(const WeightType *type, Method method, double upstream
 
 /* A file may have been quantized from BF16, which matters where the type happens to be exact. */
 static double expected_error(const TypeLimits *limits, double fresh, double energy) {
-    const double detour = limits->is_float ? 0 : losses[TYPE_BF16].typical;
+    const double detour = limits->is_float ? 0 : qn_type(TYPE_BF16)->loss.error;
     return fresh + (REPAIRS * limits->upstream + detour) * energy;
 }
 
@@ -99,7 +77,7 @@ double qn_block_limit(const TypeLimits *limits, double fresh, double energy) {
 
 double qn_value_limit(const TypeLimits *limits, double fresh, double energy) {
     if (limits->is_float || limits->is_estimate) return INFINITY;
-    const double others = limits->upstream + losses[TYPE_BF16].typical;
+    const double others = limits->upstream + qn_type(TYPE_BF16)->loss.error;
     const double limit = gains[limits->method].value * (fresh + others * energy + limits->floor);
 
     /* Now and then a repair cancels a weight of ordinary size, but not an outlier. */
