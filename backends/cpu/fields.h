@@ -82,6 +82,40 @@ SIMD vword step_of(int n_bits, Lanes l, size_t at, int s) {
     }
 }
 
+/* The ways that formats spread codes over bytes, for step s of span j. Packing reads them so from
+ * a block that is transposed but not yet regrouped. */
+
+SIMD vword wide_nibbles(Lanes l, int at, int j, int s) {
+    return bits(word(l, at + j / 2 * 32 + 4 * s), j % 2 * 4, 4, 0);
+}
+
+SIMD vword two_bits(Lanes l, int at, int j, int s, int to) {
+    return bits(word(l, at + j / 4 * 32 + 4 * s), j % 4 * 2, 2, to);
+}
+
+SIMD vword one_bit(Lanes l, int at, int j, int s, int to) {
+    return bits(word(l, at + 4 * s), j, 1, to);
+}
+
+SIMD vword five_bits(Lanes l, int at, int s) {
+    const vword four = word(l, at) >> 4 * s & 15;
+    return step_of(4, l, at + 4, s) |
+           ((four << 4 | four << 11 | four << 18 | four << 25) & 0x10101010);
+}
+
+SIMD vword file_step(TypeId type, Lanes l, int j, int s) {
+    switch (type) {
+    case TYPE_Q2_K: return two_bits(l, 16, j, s, 0);
+    case TYPE_Q3_K: return two_bits(l, 32, j, s, 0) | one_bit(l, 0, j, s, 2);
+    case TYPE_Q4_K: return wide_nibbles(l, 16, j, s);
+    case TYPE_Q5_K: return wide_nibbles(l, 48, j, s) | one_bit(l, 16, j, s, 4);
+    case TYPE_Q6_K:
+        return bits(word(l, j / 4 * 64 + j % 2 * 32 + 4 * s), j / 2 % 2 * 4, 4, 0) |
+               two_bits(l, 128, j, s, 4);
+    default: return five_bits(l, layouts[type].codes_at, s);
+    }
+}
+
 SIMD vword offset_wide(vword codes) {
     return codes ^ WIDE_OFFSET * 0x01010101u;
 }

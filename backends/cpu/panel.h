@@ -32,28 +32,38 @@ typedef struct Layout {
     Reach reach;
 } Layout;
 
+/* The quantized types that have panels. A row has the fields of a Layout, and says whether packing
+ * regroups the codes. fields.h reads each type's codes and scales. */
+// clang-format off
+#define PACKED_TYPES(X)                                                                            \
+    /*        group min    reach   regroup  offset block     words   codes */                      \
+    X(Q4_0,   32,   false, NARROW, false,   8,     32,  18,  2, 4,   2,  4)                        \
+    X(Q4_1,   32,   true,  NARROW, false,   0,     32,  20,  4, 4,   4,  4)                        \
+    X(Q5_0,   32,   false, NARROW, true,    16,    32,  22,  2, 5,   2,  5)                        \
+    X(Q5_1,   32,   true,  MEDIUM, true,    0,     32,  24,  4, 5,   4,  5)                        \
+    X(Q8_0,   32,   false, WIDE,   false,   0,     32,  34,  2, 8,   2,  8)                        \
+    X(IQ4_NL, 32,   false, WIDE,   false,   0,     32,  18,  2, 4,   2,  4)                        \
+    X(MXFP4,  32,   false, NARROW, false,   16,    32,  17,  1, 4,   1,  4)                        \
+    X(Q2_K,   16,   true,  NARROW, true,    0,     256, 84,  0, 20,  16, 2)                        \
+    X(Q3_K,   16,   false, NARROW, true,    4,     256, 110, 0, 27,  0,  3)                        \
+    X(Q4_K,   32,   true,  NARROW, true,    0,     256, 144, 4, 35,  16, 4)                        \
+    X(Q5_K,   32,   true,  MEDIUM, true,    0,     256, 176, 4, 43,  16, 5)                        \
+    X(Q6_K,   16,   false, NARROW, true,    32,    256, 210, 0, 52,  0,  6)                        \
+    X(IQ4_XS, 32,   false, WIDE,   false,   0,     256, 136, 4, 33,  8,  4)
+
+#define LAYOUT(ID, group, has_min, reach, regroup, offset, ...)                                    \
+    [TYPE_##ID] = {__VA_ARGS__, group, offset, has_min, reach},
+
 /* Kernels index this with constants, so it has to be visible to them. */
 static const Layout layouts[N_TYPE_IDS] = {
-    // clang-format off
-    /*               block     words   codes   group offset min    reach */
-    [TYPE_F32]    = {32,  128, 0, 32,  0,  0,  0,    0,     false, NARROW},
-    [TYPE_F16]    = {32,  64,  0, 0,   0,  0,  0,    0,     false, NARROW},
-    [TYPE_BF16]   = {32,  64,  0, 16,  0,  0,  0,    0,     false, NARROW},
-    [TYPE_Q4_0]   = {32,  18,  2, 4,   2,  4,  32,   8,     false, NARROW},
-    [TYPE_Q4_1]   = {32,  20,  4, 4,   4,  4,  32,   0,     true,  NARROW},
-    [TYPE_Q5_0]   = {32,  22,  2, 5,   2,  5,  32,   16,    false, NARROW},
-    [TYPE_Q5_1]   = {32,  24,  4, 5,   4,  5,  32,   0,     true,  MEDIUM},
-    [TYPE_Q8_0]   = {32,  34,  2, 8,   2,  8,  32,   0,     false, WIDE},
-    [TYPE_IQ4_NL] = {32,  18,  2, 4,   2,  4,  32,   0,     false, WIDE},
-    [TYPE_MXFP4]  = {32,  17,  1, 4,   1,  4,  32,   16,    false, NARROW},
-    [TYPE_Q2_K]   = {256, 84,  0, 20,  16, 2,  16,   0,     true,  NARROW},
-    [TYPE_Q3_K]   = {256, 110, 0, 27,  0,  3,  16,   4,     false, NARROW},
-    [TYPE_Q4_K]   = {256, 144, 4, 35,  16, 4,  32,   0,     true,  NARROW},
-    [TYPE_Q5_K]   = {256, 176, 4, 43,  16, 5,  32,   0,     true,  MEDIUM},
-    [TYPE_Q6_K]   = {256, 210, 0, 52,  0,  6,  16,   32,    false, NARROW},
-    [TYPE_IQ4_XS] = {256, 136, 4, 33,  8,  4,  32,   0,     false, WIDE},
-    // clang-format on
+    [TYPE_F32]  = {.block_values = SPAN, .block_bytes = 128, .n_words = 32},
+    [TYPE_F16]  = {.block_values = SPAN, .block_bytes = 64},
+    [TYPE_BF16] = {.block_values = SPAN, .block_bytes = 64, .n_words = 16},
+    PACKED_TYPES(LAYOUT)
 };
+// clang-format on
+
+#undef LAYOUT
 
 /* Other types stay as they are in the file, and are unpacked on each use. */
 static inline bool has_layout(const WeightType *type) {

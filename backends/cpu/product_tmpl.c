@@ -162,30 +162,19 @@ typedef void ChunkKernel(const ChunkJob *job);
 DEFINE_CHUNK(chunk_f32, float_tile, TYPE_F32)
 DEFINE_CHUNK(chunk_f16, float_tile, TYPE_F16)
 DEFINE_CHUNK(chunk_bf16, float_tile, TYPE_BF16)
-DEFINE_CHUNK(chunk_16, expanded_tile, (Form){16, false, NARROW})
-DEFINE_CHUNK(chunk_16_min, expanded_tile, (Form){16, true, NARROW})
-DEFINE_CHUNK(chunk_16_wide, expanded_tile, (Form){16, false, WIDE})
-DEFINE_CHUNK(chunk_32, expanded_tile, (Form){32, false, NARROW})
-DEFINE_CHUNK(chunk_32_min, expanded_tile, (Form){32, true, NARROW})
-DEFINE_CHUNK(chunk_32_min_medium, expanded_tile, (Form){32, true, MEDIUM})
-DEFINE_CHUNK(chunk_32_wide, expanded_tile, (Form){32, false, WIDE})
 
-#define PACKED_TYPES(X)                                                                            \
-    X(Q4_0, chunk_32)                                                                              \
-    X(Q4_1, chunk_32_min)                                                                          \
-    X(Q5_0, chunk_32)                                                                              \
-    X(Q5_1, chunk_32_min_medium)                                                                   \
-    X(Q8_0, chunk_32_wide)                                                                         \
-    X(IQ4_NL, chunk_32_wide)                                                                       \
-    X(MXFP4, chunk_32)                                                                             \
-    X(Q2_K, chunk_16_min)                                                                          \
-    X(Q3_K, chunk_16)                                                                              \
-    X(Q4_K, chunk_32_min)                                                                          \
-    X(Q5_K, chunk_32_min_medium)                                                                   \
-    X(Q6_K, chunk_16)                                                                              \
-    X(IQ4_XS, chunk_32_wide)
+/* Once expanded, all types of one form share a kernel. */
+#define DEFINE_FORM(group, has_min, reach)                                                         \
+    DEFINE_CHUNK(chunk_##group##_##has_min##_##reach, expanded_tile, (Form){group, has_min, reach})
+DEFINE_FORM(16, false, NARROW)
+DEFINE_FORM(16, true, NARROW)
+DEFINE_FORM(16, false, WIDE)
+DEFINE_FORM(32, false, NARROW)
+DEFINE_FORM(32, true, NARROW)
+DEFINE_FORM(32, true, MEDIUM)
+DEFINE_FORM(32, false, WIDE)
 
-#define DEFINE_TYPE(name, chunk)                                                                   \
+#define DEFINE_TYPE(name, ...)                                                                     \
     static inline void scales_##name(Scales *out, const uint8_t *block) {                          \
         block_scales(out, TYPE_##name, block);                                                     \
     }                                                                                              \
@@ -197,7 +186,8 @@ DEFINE_CHUNK(chunk_32_wide, expanded_tile, (Form){32, false, WIDE})
     }
 PACKED_TYPES(DEFINE_TYPE)
 
-#define TYPE_ROW(name, chunk) [TYPE_##name] = {chunk, direct_##name, expand_##name},
+#define TYPE_ROW(name, group, has_min, reach, ...)                                                 \
+    [TYPE_##name] = {chunk_##group##_##has_min##_##reach, direct_##name, expand_##name},
 
 static const struct {
     ChunkKernel *chunk;
@@ -226,7 +216,7 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
     };
     if (m->plain) {
         expand_plain(&expanded, p, panel, first_span, job.n_values / SPAN);
-        (m->type->group == SPAN ? chunk_32_wide : chunk_16_wide)(&job);
+        (m->type->group == SPAN ? chunk_32_false_WIDE : chunk_16_false_WIDE)(&job);
         return;
     }
     const int spans = l->block_values / SPAN;
