@@ -15,27 +15,11 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse, quern_logits
 from conftest import FULL, ROOT, need_data, need_model, need_module, need_program, quern
+from families import DEFAULTS, IMATRIX, QUANTIZED, VARIANTS, variants_for
 from quant_files import llama_plan, planned, read_imatrix
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PRESETS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
-
-# llama.cpp runs the files of these too, but ignores their windows, or finer settings.
-BEYOND_LLAMA_CPP = [
-    *["llama-yarn-betas", "mistral-window", "qwen2-window", "qwen3-window"],
-    *["qwen3-moe-raw", "gpt-oss", "phi3", "gemma3-scales"],
-]
-TINY = [
-    *["llama", "llama-tied", "llama-biases", "llama-linear", "llama-llama3", "llama-yarn"],
-    *["llama-yarn-factor", "llama-yarn-mscale", "mistral", "qwen2", "qwen2-yarn", "qwen3"],
-    *["mixtral", "qwen3-moe", "gpt-oss-mxfp4", "phi3-long", "phi3-short", "apertus", "gemma3"],
-    *["gemma4", "gemma4-moe", "gemma4-unified", "mamba", "falcon-mamba", "qwen35", "qwen35-moe"],
-    *["gpt2", "gpt2-untied", *BEYOND_LLAMA_CPP],
-]
-QUANTIZED = [
-    *["mixtral", "qwen3-moe", "gpt-oss-mxfp4", "phi3-long", "apertus", "gemma3", "gemma4"],
-    *["gemma4-moe", "mamba", "qwen35", "qwen35-moe"],
-]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +28,6 @@ def tiny(tmp_path_factory):
     need_module("torch").set_num_threads(1)
     need_module("transformers")
     script = runpy.run_path(ROOT / "scripts" / "tiny-model")
-    assert set(script["VARIANTS"]) == set(TINY)
 
     @functools.cache
     def make(name):
@@ -148,7 +131,7 @@ def test_keys_that_only_some_model_types_read(kind, settings, tmp_path):
     assert nmse(quern_logits(folder, tokens, tmp_path), reference) < 1e-6
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_tiny_models_match_transformers(tiny, name, tmp_path):
     reference = np.load(tiny(name) / "reference.npz")
     assert len(reference["tokens"]) == 600
@@ -158,7 +141,7 @@ def test_tiny_models_match_transformers(tiny, name, tmp_path):
     assert error < 1e-6
 
 
-@pytest.mark.parametrize("name", [*QUANTIZED, "falcon-mamba", "gemma4-unified", "qwen3-moe-raw"])
+@pytest.mark.parametrize("name", variants_for(DEFAULTS))
 def test_keys_left_out_get_the_defaults_of_transformers(tiny, name, tmp_path):
     folder = shutil.copytree(tiny(name), tmp_path / "sparse", copy_function=os.symlink)
     config = json.loads((folder / "config.json").read_text())
@@ -195,11 +178,11 @@ def distance_from_llama_cpp(model, scratch, length):
     return divergence(scored_logits(model, chunks, scratch, "f32"), theirs)
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_llama_cpp_runs_our_tiny_files(tiny, name, tmp_path):
     distance = distance_from_llama_cpp(in_floats(tiny(name), tmp_path), tmp_path, 256)
     print(f"{name}: KL divergence {distance:.1e}")
-    assert np.isfinite(distance) if name in BEYOND_LLAMA_CPP else distance < 1e-5
+    assert np.isfinite(distance) if VARIANTS[name].beyond_llama_cpp else distance < 1e-5
 
 
 @pytest.mark.parametrize("repo", [SMOL, GPT2])
@@ -253,7 +236,7 @@ def test_llama_cpp_runs_every_converted_type(tiny, name, type_name, tmp_path):
     assert distance < 0.1
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", variants_for(QUANTIZED))
 def test_llama_cpp_agrees_on_each_family_quantized(tiny, name, tmp_path):
     """The programs round activations differently, but far less than quantizing rounds weights."""
     small = tiny(name) / "model.gguf"
@@ -277,10 +260,7 @@ def test_gemma_tokenizers_agree_in_all_three_programs(tiny, name, tmp_path):
     assert json.loads(llama_cpp("llama-tokenize", *flags)) == reference.encode(text).ids
 
 
-@pytest.mark.parametrize(
-    "name",
-    "mixtral qwen3-moe gpt-oss phi3-short apertus gemma4 gemma4-moe mamba qwen35-moe".split(),
-)
+@pytest.mark.parametrize("name", variants_for(IMATRIX))
 def test_families_are_quantized_as_by_llama_cpp(tiny, name, tmp_path):
     model, text = tiny(name) / "model.gguf", tmp_path / "text"
     text.write_text(" ".join(f"the {i**5:x} thing" for i in range(20)))
@@ -293,7 +273,7 @@ def test_families_are_quantized_as_by_llama_cpp(tiny, name, tmp_path):
     assert sorted(a) == sorted(b)
     for entry, (sums, counts) in b.items():
         # Routers are never quantized, and quern may scale their outputs instead of their inputs.
-        if name not in BEYOND_LLAMA_CPP and "gate_inp" not in entry:
+        if not VARIANTS[name].beyond_llama_cpp and "gate_inp" not in entry:
             # llama.cpp's GELU is in half precision, so a near tie may send one row elsewhere.
             moved, same = a[entry][1] - counts, (a[entry][1] == counts)[:, 0]
             assert moved.sum() == 0 and abs(moved).sum() <= 2 * ("gemma" in name), entry

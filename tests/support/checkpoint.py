@@ -4,7 +4,7 @@
     model.save(tmp_path / "model")
 
 Its config, tensors, tokenizer, tokenizer_config and generation_config may be edited before saving.
-layouts.py has the model types.
+families.py has the model types.
 """
 
 import json
@@ -12,7 +12,7 @@ import struct
 
 import numpy as np
 from conftest import quern
-from layouts import CONFIGS, tensor_shapes
+from families import FAMILIES
 
 END = "<|endoftext|>"
 MERGES = [["t", "h"], ["th", "e"], ["\u0120", "the"], ["i", "n"]]
@@ -79,13 +79,14 @@ class Checkpoint:
 
     def __init__(self, model_type="llama", seed=1, **settings):
         self.is_gpt2 = model_type == "gpt2"
-        self.config = {"model_type": model_type, **CONFIGS[model_type], **settings}
+        family = FAMILIES[model_type]
+        self.config = {"model_type": model_type, **family.config, **settings}
         self.tokenizer = byte_level_tokenizer()
         self.tokenizer_config = {"bos_token": END, "eos_token": END}
         self.generation_config = None
         self.tensors = {}
         rng = np.random.default_rng(seed)
-        for name, shape in tensor_shapes(self.config).items():
+        for name, shape in family.tensor_shapes(self.config).items():
             is_gain = len(shape) == 1 and name.endswith(("weight", "scale", "scalar"))
             self.tensors[name] = rng.integers(-40, 41, shape, np.int8) / np.float32(128) + is_gain
 

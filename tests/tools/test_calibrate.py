@@ -21,6 +21,7 @@ import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, SANITIZED, missing, need_program, quern
 from encoder import Encoder, results, unit
+from families import CALIBRATION, families_for
 from quant_files import dequantized, llama, planned, read_gguf, with_prediction_block, write_gguf
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -565,10 +566,7 @@ def test_bad_usage(bench, args, message, tmp_path):
 # Every family
 
 
-KINDS = ["gpt2", "gpt_oss", "phi3", "apertus", "gemma4_text", "mamba", "qwen3_5_moe_text"]
-
-
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=families_for(CALIBRATION))
 def family(request, tmp_path_factory):
     """A model, with a plain file and a calibrated one that is no larger."""
     folder = tmp_path_factory.mktemp(request.param)

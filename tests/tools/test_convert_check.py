@@ -17,6 +17,7 @@ import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, missing, need_model, need_module, need_program, peak_memory, quern
 from encoder import Encoder
+from families import FAMILIES, LAYERS, variants_for
 from quant_files import random_means, write_imatrix
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -133,11 +134,7 @@ def swap(values, a, b):
 # Faithful files
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    "llama qwen3 gpt2 mixtral qwen3_moe gpt_oss phi3 apertus gemma3_text gemma4_text mamba "
-    "qwen3_5_text qwen3_5_moe_text".split(),
-)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_an_exact_file_has_no_error(model_type, tmp_path):
     report = passes(*convert(Checkpoint(model_type), tmp_path / "m"))
     assert report["nmse"] == report["kld_max"] == 0 and report["same_top"] == report["top_10"] == 1
@@ -710,9 +707,6 @@ def test_memory_does_not_grow_with_the_layers(tmp_path):
 # Other programs' files
 
 
-FAMILIES = "gemma3 gemma4 mixtral qwen35-moe mamba phi3-long apertus gpt-oss".split()
-
-
 @pytest.fixture(scope="module")
 def dump():
     need_module("torch").set_num_threads(1)
@@ -726,7 +720,7 @@ def dump():
     return save
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", variants_for(LAYERS))
 def test_families_against_pytorch(dump, name, tmp_path):
     folder, path = tmp_path / name, tmp_path / "m.gguf"
     runpy.run_path(ROOT / "scripts" / "tiny-model")["save"](folder, name)

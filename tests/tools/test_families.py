@@ -11,9 +11,8 @@ import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import quern
 from desk import Desk
-from layouts import CONFIGS
+from families import FAMILIES
 
-NEWER = sorted(set(CONFIGS) - {"llama", "mistral", "qwen2", "qwen3", "gpt2"})
 LONG = {"short_factor": [1.5] * 8, "long_factor": [*range(2, 10)]}
 
 
@@ -37,7 +36,18 @@ def edit_file(desk, model, edit):
     return before
 
 
-@pytest.mark.parametrize("kind", NEWER)
+def test_no_architecture_is_missing_from_the_list_of_families(desk):
+    listed = {"bert"}  # encoder.py has it
+    for kind in FAMILIES:
+        desk.convert(Checkpoint(kind))
+        keys, tensors = gguf_file.read(desk.out)
+        listed.add(keys["general.architecture"][1].decode())
+    gguf_file.write(desk.out, keys | {"general.architecture": "unknown"}, tensors)
+    said = quern("generate", "-m", desk.out, "-p", "a", status=1).stderr.decode()
+    assert set(said.split("quern has ")[1].strip().split(", ")) == listed
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_each_saved_type_gives_one_model_as_a_folder_or_a_file(desk, kind):
     desk.convert(Checkpoint(kind))
     expected = desk.logits()

@@ -11,7 +11,7 @@ from checkpoint import Checkpoint, nmse, quern_logits
 from conftest import need_module, quern
 from desk import TOKENS
 from encoder import Encoder, results, words
-from layouts import CONFIGS
+from families import FAMILIES
 
 YARN = {"~rope.scaling.type": "yarn", "~rope.scaling.factor": 4.0}
 YARN |= {"~rope.scaling.original_context_length": 64}
@@ -51,7 +51,7 @@ def files(tmp_path_factory):
     return Files(tmp_path_factory.mktemp("files"))
 
 
-@pytest.mark.parametrize("kind", [*CONFIGS, "bert"])
+@pytest.mark.parametrize("kind", [*FAMILIES, "bert"])
 def test_an_unknown_key_of_the_architecture_is_refused(files, kind):
     assert ".novelty: the key is not supported" in files.refusal(kind, {"~novelty": 0})
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint
 from conftest import quern
-from layouts import CONFIGS
+from families import FAMILIES
 from quant_files import (
     llama,
     planned,
@@ -221,7 +221,7 @@ def test_flags_for_a_run_are_named_when_nothing_runs(out, tmp_path):
 # What no run reaches
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_quantizes_with_its_own_matrix(family, out, tmp_path):
     model = Checkpoint(family).save(tmp_path / "model")
     run(model, out, "--chunks", 1)

@@ -11,8 +11,8 @@ import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import isas_present, quern
 from encoder import Encoder, results, words
+from families import FAMILIES
 from gguf_file import Tensor
-from layouts import CONFIGS
 from test_models import divergence, llama_logits
 
 TOKENS = list(np.random.default_rng(0).integers(0, 288, 70))
@@ -191,7 +191,7 @@ def adapt_file(model, scratch):
     return paths
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_every_family_takes_adapters(kind, tmp_path):
     plain, adapter, merged = adapt_file(Checkpoint(kind), tmp_path)
     expected = logits(merged, tmp_path)

@@ -3,6 +3,7 @@
 import pytest
 from checkpoint import Checkpoint
 from conftest import isas_present, need_model, quern
+from families import SAME_BITS, families_for
 
 
 def logits(model, scratch, n_tokens, *flags, env=None):
@@ -31,10 +32,7 @@ def test_each_family_has_the_scalar_bits_packed_or_left_in_the_file(tmp_path, fa
                 assert logits(model, tmp_path, 60, *flags, env=env) == expected
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["mixtral", "qwen3_5_moe_text", "gpt_oss", "gemma4_text", "falcon_mamba", "phi3", "apertus"],
-)
+@pytest.mark.parametrize("family", families_for(SAME_BITS))
 def test_experts_recurrence_and_windows_have_the_scalar_bits(tmp_path, family):
     model = quantized(Checkpoint(family).save(tmp_path / "folder"), tmp_path, "Q4_K_M")
     expected = logits(model, tmp_path, 80, "--isa", "scalar", "-t", 1)

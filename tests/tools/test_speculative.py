@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, need_model, quern
+from families import DRAFTS, families_for
 from test_bench import FORMATS, parse
 from test_generate import END, RECITED, byte_id, reciter, reciting_model  # noqa: F401
 
@@ -127,9 +128,7 @@ def test_a_draft_with_a_shorter_context_goes_on(model, tmp_path, positions):
     assert result["n_drafted"] > 8 * result["n_rounds"] and result["n_accept"] > 0
 
 
-@pytest.mark.parametrize(
-    "family", ["mamba", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "gpt_oss"]
-)
+@pytest.mark.parametrize("family", families_for(DRAFTS))
 def test_recurrent_and_windowed_families_as_target_and_as_draft(family, tmp_path):
     exact = Checkpoint(family).save(tmp_path / "exact")
     rough = noisy(Checkpoint(family), 0.003).save(tmp_path / "rough")

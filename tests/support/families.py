@@ -1,0 +1,440 @@
+"""The one list of the families that generate text, from which the tests take their cases.
+
+Each model type has a checkpoint that numpy alone writes (checkpoint.py), and variants that
+transformers saves with its logits (scripts/tiny-model). Quick tests run on all of them, and each
+slow test on those that ask for it. encoder.py has the encoders.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensors
+
+# The slow tests of a checkpoint
+SAME_BITS = 1 << 0  # it has the scalar bits with every instruction set and size of pass
+CALIBRATION = 1 << 1  # calibration improves it
+DRAFTS = 1 << 2  # it works as a target and as a draft
+# and of a variant.
+QUANTIZED = 1 << 3  # llama.cpp agrees on its quantized file
+DEFAULTS = 1 << 4  # keys that are left out get the defaults of transformers
+IMATRIX = 1 << 5  # llama.cpp finds the same importance, and chooses the same types
+LAYERS = 1 << 6  # quern-convert-check agrees with PyTorch on each layer
+ALL = -1
+
+
+class Variant(NamedTuple):
+    config: dict  # for transformers, over COMMON
+    slow_tests: int = 0
+    beyond_llama_cpp: bool = False  # it runs the file, but ignores its window or a finer setting
+
+
+class Family(NamedTuple):
+    config: dict  # of the checkpoint that numpy writes
+    tensor_shapes: Callable  # of such a config
+    variants: dict[str, Variant]  # one for each setting that changes the result
+    slow_tests: int = 0
+
+
+# Checkpoints that numpy writes
+
+DECODER = {
+    "vocab_size": 288,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WINDOW = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 24,
+}
+MAMBA = {
+    "vocab_size": 288,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "state_size": 16,
+    "conv_kernel": 4,
+    "time_step_rank": 4,
+}
+GEMMA4 = DECODER | {
+    "num_hidden_layers": 4,
+    "layer_types": WINDOW["layer_types"] * 2,
+    "sliding_window": 12,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "final_logit_softcapping": 30.0,
+}
+GPT2 = {
+    "vocab_size": 288,
+    "n_embd": 64,
+    "n_layer": 2,
+    "n_head": 4,
+    "n_positions": 256,
+    "layer_norm_epsilon": 1e-5,
+}
+
+
+def stack(layer, **options):
+    """A decoder's tensors, with those of `layer` in each layer."""
+    return functools.partial(tensors.decoder, layer=layer, **options)
+
+
+# Variants that transformers saves
+
+VOCAB, CONTEXT = 320, 1024
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.2,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": VOCAB - 1,
+}
+
+
+def decoder(model_type, **settings):
+    return {"model_type": model_type, "intermediate_size": 512, "num_key_value_heads": 2} | settings
+
+
+def rope(rope_type, **settings):
+    return {"rope_type": rope_type, "rope_theta": 20000.0} | settings
+
+
+def scaled(rope_type, **settings):
+    return rope(rope_type, factor=16.0, original_max_position_embeddings=64) | settings
+
+
+def llama(rope_parameters):
+    return decoder("llama", rope_parameters=rope_parameters)
+
+
+def layers(pattern):
+    names = {"f": "full_attention", "s": "sliding_attention", "l": "linear_attention"}
+    return {"num_hidden_layers": len(pattern), "layer_types": [names[c] for c in pattern]}
+
+
+def experts(model_type, count, chosen, **settings):
+    sizes = {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": 32}
+    return decoder(model_type, **sizes | settings)
+
+
+def gemma(model_type, pattern, **settings):
+    sizes = {"head_dim": 64, "sliding_window": 40, "intermediate_size": 256}
+    return decoder(model_type, **sizes | layers(pattern) | settings)
+
+
+def gemma4(pattern, **settings):
+    sizes = {"global_head_dim": 128, "vocab_size_per_layer_input": VOCAB}
+    return gemma("gemma4_text", pattern, **sizes | settings)
+
+
+def phi3_long(original, share):
+    pairs = range(int(32 * share))
+    short, long = ([1 + step * i for i in pairs] for step in (0.03, 0.7))
+    settings = rope("longrope", short_factor=short, long_factor=long, partial_rotary_factor=share)
+    return decoder(
+        "phi3",
+        rope_parameters=settings,
+        original_max_position_embeddings=original,
+        max_position_embeddings=4096,
+    )
+
+
+def gpt_oss(count, **settings):
+    sizes = {"intermediate_size": 64, "head_dim": 64, "sliding_window": 40}
+    return decoder("gpt_oss", num_local_experts=count, **sizes | settings)
+
+
+def delta(pattern, keys, values):
+    return layers(pattern) | {
+        "head_dim": 128,
+        "linear_num_key_heads": keys,
+        "linear_num_value_heads": values,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    }
+
+
+def seeing(model_type, text, **vision):
+    """A text model inside one with a vision tower."""
+    tower = {"hidden_size": 32, "intermediate_size": 32} | vision
+    return {"model_type": model_type, "text_config": COMMON | text, "vision_config": tower}
+
+
+LLAMA3 = {"low_freq_factor": 1.5, "high_freq_factor": 5.0}
+TOWER = {"num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+# By model_type.
+FAMILIES = {
+    "llama": Family(
+        DECODER,
+        stack(tensors.llama_layer),
+        {
+            "llama": Variant(decoder("llama")),
+            "llama-tied": Variant(
+                decoder("llama", tie_word_embeddings=True, head_dim=128, num_key_value_heads=1)
+            ),
+            "llama-biases": Variant(
+                decoder("llama", attention_bias=True, mlp_bias=True, rms_norm_eps=1e-2)
+            ),
+            "llama-linear": Variant(llama(rope("linear", factor=3.0))),
+            "llama-llama3": Variant(llama(scaled("llama3", **LLAMA3))),
+            "llama-yarn": Variant(llama(scaled("yarn"))),
+            "llama-yarn-factor": Variant(llama(scaled("yarn", attention_factor=0.9))),
+            "llama-yarn-mscale": Variant(llama(scaled("yarn", mscale=0.7, mscale_all_dim=1.3))),
+            "llama-yarn-betas": Variant(
+                llama(scaled("yarn", beta_fast=6.0, beta_slow=0.5, truncate=False)),
+                beyond_llama_cpp=True,
+            ),
+        },
+    ),
+    "mistral": Family(
+        DECODER,
+        stack(tensors.llama_layer),
+        {
+            "mistral": Variant(decoder("mistral", sliding_window=None)),
+            "mistral-window": Variant(decoder("mistral", sliding_window=50), beyond_llama_cpp=True),
+        },
+    ),
+    "mixtral": Family(
+        DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        stack(tensors.llama_layer, ffn=tensors.mixtral_experts),
+        {"mixtral": Variant(decoder("mixtral", intermediate_size=256, num_local_experts=8), ALL)},
+        SAME_BITS,
+    ),
+    "qwen2": Family(
+        DECODER,
+        stack(tensors.llama_layer, biased="qkv"),
+        {
+            "qwen2": Variant(decoder("qwen2")),
+            "qwen2-yarn": Variant(
+                decoder("qwen2", rope_parameters=scaled("yarn"), tie_word_embeddings=True)
+            ),
+            "qwen2-window": Variant(
+                decoder("qwen2", use_sliding_window=True, sliding_window=70, max_window_layers=1),
+                beyond_llama_cpp=True,
+            ),
+        },
+    ),
+    "qwen3": Family(
+        DECODER,
+        stack(tensors.llama_layer, normed=True),
+        {
+            "qwen3": Variant(decoder("qwen3", head_dim=128)),
+            "qwen3-window": Variant(
+                decoder(
+                    "qwen3",
+                    head_dim=64,
+                    use_sliding_window=True,
+                    sliding_window=33,
+                    layer_types=["sliding_attention", "full_attention"],
+                ),
+                beyond_llama_cpp=True,
+            ),
+        },
+    ),
+    "qwen3_moe": Family(
+        DECODER | EXPERTS | {"norm_topk_prob": True},
+        stack(tensors.llama_layer, normed=True, ffn=tensors.qwen_experts),
+        {
+            "qwen3-moe": Variant(
+                experts("qwen3_moe", 128, 8, norm_topk_prob=True), QUANTIZED | DEFAULTS | IMATRIX
+            ),
+            "qwen3-moe-raw": Variant(
+                experts("qwen3_moe", 31, 3, use_sliding_window=True, sliding_window=45),
+                DEFAULTS,
+                beyond_llama_cpp=True,
+            ),
+        },
+    ),
+    "qwen3_5_text": Family(
+        DECODER | DELTA,
+        stack(tensors.qwen35_layer),
+        {
+            "qwen35": Variant(
+                seeing(
+                    "qwen3_5", decoder("qwen3_5_text", **delta("lllf", 2, 8)), depth=1, num_heads=2
+                ),
+                QUANTIZED | DEFAULTS,
+            ),
+        },
+    ),
+    "qwen3_5_moe_text": Family(
+        DECODER | DELTA | EXPERTS | {"shared_expert_intermediate_size": 64},
+        stack(tensors.qwen35_layer, ffn=tensors.qwen_experts),
+        {
+            "qwen35-moe": Variant(
+                experts(
+                    "qwen3_5_moe_text",
+                    129,
+                    6,
+                    shared_expert_intermediate_size=256,
+                    **delta("lf", 8, 8),
+                ),
+                ALL,
+            ),
+        },
+        ALL,
+    ),
+    "phi3": Family(
+        DECODER,
+        stack(tensors.phi3_layer),
+        {
+            "phi3": Variant(decoder("phi3", sliding_window=47), beyond_llama_cpp=True),
+            "phi3-long": Variant(phi3_long(100, 0.75), QUANTIZED | DEFAULTS | LAYERS),
+            "phi3-short": Variant(phi3_long(CONTEXT, 1.0), IMATRIX),
+        },
+        SAME_BITS | CALIBRATION,
+    ),
+    "apertus": Family(
+        DECODER,
+        stack(tensors.apertus_layer),
+        {"apertus": Variant(decoder("apertus", rope_parameters=scaled("llama3", **LLAMA3)), ALL)},
+        SAME_BITS | CALIBRATION,
+    ),
+    "gpt_oss": Family(
+        DECODER | WINDOW | {"num_local_experts": 5, "num_experts_per_tok": 2},
+        stack(tensors.gpt_oss_layer),
+        {
+            "gpt-oss": Variant(
+                gpt_oss(40, rope_parameters=scaled("yarn", truncate=False)),
+                IMATRIX | LAYERS,
+                beyond_llama_cpp=True,
+            ),
+            "gpt-oss-mxfp4": Variant(
+                gpt_oss(8, rope_parameters=rope("default"), tie_word_embeddings=True),
+                QUANTIZED | DEFAULTS,
+            ),
+        },
+        ALL,
+    ),
+    "gemma3_text": Family(
+        DECODER | WINDOW | {"query_pre_attn_scalar": 16},
+        stack(tensors.gemma_layer),
+        {
+            "gemma3": Variant(
+                seeing(
+                    "gemma3",
+                    gemma(
+                        "gemma3_text",
+                        "ssf",
+                        query_pre_attn_scalar=64,
+                        rope_parameters={
+                            "full_attention": rope("linear", factor=8.0),
+                            "sliding_attention": rope("default", rope_theta=500.0),
+                        },
+                    ),
+                    **TOWER,
+                ),
+                QUANTIZED | DEFAULTS | LAYERS,
+            ),
+            "gemma3-scales": Variant(
+                gemma(
+                    "gemma3_text", "fsssfs", query_pre_attn_scalar=40, final_logit_softcapping=6.0
+                ),
+                beyond_llama_cpp=True,
+            ),
+        },
+        DRAFTS,
+    ),
+    "gemma4_text": Family(
+        GEMMA4,
+        stack(tensors.gemma4_layer),
+        {
+            "gemma4": Variant(
+                seeing(
+                    "gemma4",
+                    gemma4("sfsf", num_kv_shared_layers=2, use_double_wide_mlp=True),
+                    **TOWER,
+                ),
+                ALL,
+            ),
+            "gemma4-moe": Variant(
+                gemma4(
+                    "sf",
+                    hidden_size_per_layer_input=0,
+                    attention_k_eq_v=True,
+                    num_global_key_value_heads=1,
+                    enable_moe_block=True,
+                    num_experts=71,
+                    top_k_experts=4,
+                    moe_intermediate_size=32,
+                    final_logit_softcapping=9.0,
+                ),
+                QUANTIZED | DEFAULTS | IMATRIX,
+            ),
+            "gemma4-unified": Variant(
+                gemma("gemma4_unified_text", "sf", global_head_dim=128), DEFAULTS
+            ),
+        },
+        ALL,
+    ),
+    "mamba": Family(
+        MAMBA,
+        tensors.mamba,
+        {"mamba": Variant({"model_type": "mamba"}, ALL)},
+        CALIBRATION | DRAFTS,
+    ),
+    "falcon_mamba": Family(
+        MAMBA,
+        tensors.mamba,
+        {
+            "falcon-mamba": Variant(
+                {
+                    "model_type": "falcon_mamba",
+                    "tie_word_embeddings": False,
+                    "conv_kernel": 3,
+                    "time_step_rank": 32,
+                },
+                DEFAULTS,
+            ),
+        },
+        SAME_BITS,
+    ),
+    "gpt2": Family(
+        GPT2,
+        tensors.gpt2,
+        {
+            "gpt2": Variant({"model_type": "gpt2"}),
+            "gpt2-untied": Variant(
+                {"model_type": "gpt2", "n_inner": 512, "tie_word_embeddings": False}
+            ),
+        },
+        CALIBRATION,
+    ),
+}
+
+VARIANTS = {name: v for family in FAMILIES.values() for name, v in family.variants.items()}
+
+
+def families_for(test):
+    return [name for name, family in FAMILIES.items() if family.slow_tests & test]
+
+
+def variants_for(test):
+    return [name for name, variant in VARIANTS.items() if variant.slow_tests & test]
