@@ -9,6 +9,10 @@ project(
 cc = meson.get_compiler('c')
 fs = import('fs')
 
+# Which file of lib/base talks to the system.
+on_linux = host_machine.system() == 'linux'
+os = on_linux and get_option('os') == 'auto' ? 'linux' : 'posix'
+
 # The same-bits contract needs every fused multiply-add to be one that the source spells out.
 add_project_arguments(
   '-D_GNU_SOURCE', '-ffp-contract=off', '-fno-math-errno', '-Wshadow', '-Wvla',
@@ -78,4 +82,7 @@ foreach folder, destination : {
   install_subdir(folder, install_dir: destination, strip_directory: true, exclude_files: 'quern.7')
 endforeach
 
-subdir('tests')
+# They need GNU's linker and glibc, to stand in for the system's calls.
+if on_linux
+  subdir('tests')
+endif

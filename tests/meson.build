@@ -48,6 +48,7 @@ unit_tests = [
   'gguf',
   'model',
   'ops',
+  'os',
   'output',
   'quant',
   'sampler',
@@ -64,6 +65,7 @@ tiny = static_library('tiny', 'unit/tiny.c', dependencies: [quern_dep, cmocka])
 foreach name : unit_tests
   exe = executable(
     'test-' + name, 'unit' / name + '.c', link_with: tiny, dependencies: [quern_dep, cmocka],
+    c_args: name in ['os', 'output'] and os == 'linux' ? '-DOS_LINUX' : [],
   )
   test(name, exe, protocol: 'tap', env: unit_env, timeout: 300)
 endforeach

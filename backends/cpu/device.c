@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "base/pages.h"
-#include "base/system.h"
 #include "cpu.h"
 
 extern const Backend qn_cpu_backend;
@@ -13,8 +13,7 @@ static bool describe(int index, DeviceInfo *info) {
     if (index || qn_cpu_kernels(&best, NULL, NULL)) return false;
     *info = (DeviceInfo){
         .name = "cpu", .backend = "CPU", .isa = best.isa, .free_memory = qn_memory_available()};
-    if (!qn_system_field("/proc/cpuinfo", "model name\t: ", info->description,
-                         sizeof(info->description)))
+    if (!qn_os_cpu_name(info->description, sizeof(info->description)))
         strcpy(info->description, "CPU");
     return true;
 }

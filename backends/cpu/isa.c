@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "base/os.h"
 #include "kernels.h"
 
 #if defined(__x86_64__)
@@ -17,10 +18,8 @@ static bool has_avx512(void) {
            __builtin_cpu_supports("avx512vnni");
 }
 #elif defined(__aarch64__)
-#include <sys/auxv.h>
-
 static bool has_neon(void) {
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    return qn_os_has_arm_dotprod();
 }
 #endif
 

@@ -26,7 +26,8 @@ if host_machine.cpu_family() == 'x86_64'
     'avx512': avx2_flags + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni'],
   }
 elif host_machine.cpu_family() == 'aarch64'
-  instruction_sets += {'neon': ['-march=armv8.2-a+dotprod']}
+  # Compilers for Apple's chips take the dot product for granted.
+  instruction_sets += {'neon': host_machine.system() == 'darwin' ? [] : ['-march=armv8.2-a+dotprod']}
 endif
 
 foreach isa, flags : instruction_sets

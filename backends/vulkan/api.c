@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "base/os.h"
+
 Vulkan qn_vk;
 
 static bool create_instance(void) {
@@ -23,7 +25,7 @@ static bool create_instance(void) {
 }
 
 bool qn_vk_load(void) {
-    void *loader = dlopen("libvulkan.so.1", RTLD_NOW);
+    void *loader = qn_os_open_library("vulkan", 1);
     void *entry = loader ? dlsym(loader, "vkGetInstanceProcAddr") : NULL;
     memcpy(&qn_vk.GetInstanceProcAddr, &entry, sizeof(entry));
     if (!entry || !create_instance()) return false;

@@ -45,7 +45,7 @@ QuernStatus baseline_read(json_t **rows, FileId *id, const char *path, QuernErro
 
 static bool same_file_name(const Row *a, const Row *b) {
     const char *x = row_text(a, "model_filename"), *y = row_text(b, "model_filename");
-    return x && y && !strcmp(basename(x), basename(y));
+    return x && y && !strcmp(file_name_of(x), file_name_of(y));
 }
 
 /* How well an old row stands for a new one; 0 if it does not. */

@@ -202,7 +202,7 @@ static void place(Panel *panels, Row *row) {
     json_array_append(rows, row);
     if (isnan(row_real(row, "baseline_ts"))) return;
     Row *old = json_copy(row);
-    const char *name = strcmp(baseline_path, "-") ? basename(baseline_path) : "baseline";
+    const char *name = strcmp(baseline_path, "-") ? file_name_of(baseline_path) : "baseline";
     const char *suffix = strstr(name, ".json");
     json_object_set_new(
         old, "origin", json_stringn_nocheck(name, suffix ? (size_t)(suffix - name) : strlen(name)));

@@ -8,6 +8,8 @@
 
 #define PREFIX "LLAMA_ARG_"
 
+extern char **environ;
+
 /* A tool reads the variables that the one it replaces does. Many of llama.cpp's read none. */
 enum { MODEL = 1, ENGINE = 2, TEXT = 4, DRAFT = 8, POOLING = 16, SERVER = 32 };
 

@@ -5,26 +5,12 @@
 #include <strings.h>
 
 #include "base/math.h"
-#include "base/system.h"
+#include "base/os.h"
 #include "common/flags.h"
 #include "describe.h"
 #include "run/context.h"
 #include "run/model.h"
 #include "settings.h"
-
-/* Linux keeps a process's highest resident size, and lets it be reset. */
-static void reset_peak_memory(void) {
-    FILE *file = fopen("/proc/self/clear_refs", "w");
-    if (!file) return;
-    fputs("5", file);
-    fclose(file);
-}
-
-static int64_t peak_memory(void) {
-    char kib[64];
-    if (!qn_system_field("/proc/self/status", "VmHWM:", kib, sizeof(kib))) return 0;
-    return strtoll(kib, NULL, 10) * 1024;
-}
 
 static QuernModelParams model_params(const Row *row, const char *device) {
     const int layers = row_int(row, "n_gpu_layers");
@@ -94,7 +80,7 @@ static void describe_adapters(Row *row) {
 static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
     TRY(choose_device(&engine->device, row, err));
     report_detail("loading %s", row_text(row, "model_filename"));
-    reset_peak_memory();
+    qn_os_reset_peak_memory();
     Source *source;
     if (row_text(row, "shape"))
         TRY(qn_source_shape(&source, row_text(row, "shape"), row_text(row, "preset"), err));
@@ -123,7 +109,7 @@ QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
         engine->model_row =
             json_copy(row); /* as it was planned, with no instruction set filled in */
         engine->load_failure.status = load(engine, row, &engine->load_failure);
-        engine->load_peak = peak_memory();
+        engine->load_peak = (int64_t)qn_os_peak_memory();
     }
     describe_device(row, &engine->device);
     describe_adapters(row);
@@ -162,7 +148,7 @@ QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int seq
                     (long long)length, most);
     TRY(check_memory(engine, row, length, sequences, err));
     engine->n_sequences = sequences;
-    reset_peak_memory();
+    qn_os_reset_peak_memory();
 
     engine->batch_rows = (int)MIN(row_int(row, "n_batch"), length);
     engine->tokens = calloc((size_t)engine->batch_rows, sizeof(int32_t));
@@ -207,7 +193,7 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
 }
 
 void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {
-    const int64_t peak = peak_memory();
+    const int64_t peak = (int64_t)qn_os_peak_memory();
     if (peak) row_set_int(row, "peak_memory", MAX(peak, engine->load_peak));
     row_set_int(row, "cache_size", (int64_t)cache_bytes(engine, row, tokens, engine->n_sequences));
 }

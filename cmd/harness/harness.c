@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/output.h"
+#include "base/thread.h"
 #include "common/flags.h"
 #include "common/outputs.h"
 #include "model/source/source.h"
@@ -63,7 +64,7 @@ static QuernStatus watch_signals(QuernError *err) {
     }
     pthread_sigmask(SIG_BLOCK, &run.signals, NULL);
     pthread_t thread;
-    if (pthread_create(&thread, NULL, await_signal, NULL))
+    if (qn_thread_start(&thread, await_signal, NULL))
         return FAIL(err, QUERN_ERR_MEMORY, "cannot start a thread");
     pthread_detach(thread);
     return QUERN_OK;

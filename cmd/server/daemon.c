@@ -2,6 +2,7 @@
 #include "daemon.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <netdb.h>
 #include <netinet/in.h>
@@ -9,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/os.h"
 
 enum {
     MAX_HEADER_BYTES = 64 << 10,
@@ -74,9 +76,10 @@ int http_patrol(Http *http) {
 }
 
 static int listen_on(const struct addrinfo *address) {
-    const int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    const int fd = socket(address->ai_family, SOCK_STREAM, 0);
     if (fd < 0) return -1;
-    if (!setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) &&
+    if (!fcntl(fd, F_SETFD, FD_CLOEXEC) && !fcntl(fd, F_SETFL, O_NONBLOCK) &&
+        !setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) &&
         !bind(fd, address->ai_addr, address->ai_addrlen) && !listen(fd, SOMAXCONN))
         return fd;
     const int cause = errno;
@@ -135,6 +138,7 @@ static QuernStatus start_daemon(Http *http, int fd, QuernError *err) {
                                     MHD_OPTION_LISTEN_SOCKET, fd,
                                     MHD_OPTION_CONNECTION_LIMIT, most,
                                     MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)MAX_HEADER_BYTES,
+                                    MHD_OPTION_THREAD_STACK_SIZE, qn_os_thread_stack(),
                                     MHD_OPTION_NOTIFY_CONNECTION, on_connection, http,
                                     MHD_OPTION_NOTIFY_COMPLETED, on_request_end, http,
                                     MHD_OPTION_END);

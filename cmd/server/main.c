@@ -1,6 +1,7 @@
 /* quern-server: the life of the process. */
 #include <errno.h>
-#include <semaphore.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -13,30 +14,27 @@
 
 enum { DEFAULT_MEMORY_MIB = 512, BODIES_IN_MEMORY = 64 };
 
-static sem_t signals;
+/* A pipe that gets a byte for each signal, whichever thread takes it. */
+static int signals[2];
 
 static void on_signal(int number) {
     (void)number;
     const int saved = errno;
-    sem_post(&signals);
+    (void)!write(signals[1], "", 1);
     errno = saved;
 }
 
 static void catch_signals(void) {
     const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
-    sem_init(&signals, 0, 0);
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGINT, &action, NULL);
 }
 
 /* Waits a moment, and says whether a signal has come. */
-static bool is_signalled(long milliseconds) {
-    struct timespec end;
-    clock_gettime(CLOCK_REALTIME, &end);
-    end.tv_nsec += milliseconds * 1000000;
-    end.tv_sec += end.tv_nsec / 1000000000;
-    end.tv_nsec %= 1000000000;
-    return sem_timedwait(&signals, &end) == 0;
+static bool is_signalled(int milliseconds) {
+    struct pollfd pending = {.fd = signals[0], .events = POLLIN};
+    char byte;
+    return poll(&pending, 1, milliseconds) > 0 && read(signals[0], &byte, 1) == 1;
 }
 
 /* Lets the requests finish, until time runs out or another signal comes. */
@@ -72,6 +70,8 @@ static QuernStatus serve(const char *path, const char *draft, QuernError *err) {
         flags.max_memory_mib = MAX(DEFAULT_MEMORY_MIB, BODIES_IN_MEMORY * flags.max_body_mib);
     memory_start((size_t)flags.max_memory_mib << 20, flags.http.max_body);
     signal(SIGPIPE, SIG_IGN);
+    if (pipe(signals) || fcntl(signals[1], F_SETFL, O_NONBLOCK))
+        return FAIL_ERRNO(err, "a pipe for signals");
     Http *http;
     QuernStatus status = http_start(&http, &flags.http, err);
     if (!status && !http_is_local(http) && !flags.access.keys.size)

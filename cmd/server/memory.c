@@ -1,8 +1,9 @@
 #include "memory.h"
 
-#include <malloc.h>
-#include <pthread.h>
-#include <semaphore.h>
+#include <stdlib.h>
+
+#include "base/os.h"
+#include "base/thread.h"
 
 enum {
     SMALL_BODY = 16 << 10, /* it is read at once */
@@ -18,14 +19,14 @@ static struct {
     size_t room;
 } reading = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
 
-static sem_t compilers;
+static Semaphore compilers = SEMAPHORE_INIT(MAX_COMPILING);
 
 static json_malloc_t allocate; /* qn_json_guard_memory()'s */
 static _Thread_local Account *json_account;
 
-/* malloc() keeps a word beside each block, and Jansson's are mostly a few words long. */
+/* The allocator's overhead counts, since Jansson's blocks are mostly a few words long. */
 static size_t block_size(void *block) {
-    return block ? malloc_usable_size(block) + sizeof(size_t) : 0;
+    return block ? qn_os_block_size(block) : 0;
 }
 
 static void *allocate_json(size_t size) {
@@ -43,11 +44,10 @@ static void free_json(void *block) {
 void memory_start(size_t limit, size_t max_body) {
     budget.limit = limit;
     reading.room = max_body + max_body / 4;
-    sem_init(&compilers, 0, MAX_COMPILING);
     json_get_alloc_funcs(&allocate, NULL);
     json_set_alloc_funcs(allocate_json, free_json);
     /* Otherwise each thread's heap would keep the largest blocks that it has ever had. */
-    mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK);
+    qn_os_return_large_blocks(LARGE_BLOCK);
 }
 
 void memory_open(Request *r) {
@@ -80,11 +80,11 @@ void memory_end_reading(Request *r) {
 }
 
 void memory_begin_compiling(void) {
-    while (sem_wait(&compilers)) continue; /* a signal came */
+    qn_semaphore_wait(&compilers);
 }
 
 void memory_end_compiling(void) {
-    sem_post(&compilers);
+    qn_semaphore_post(&compilers);
 }
 
 QuernStatus memory_outcome(Request *r, QuernStatus status, QuernError *err) {

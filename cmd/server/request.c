@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/os.h"
 #include "body.h"
 #include "cli/json_out.h"
 #include "daemon.h"
@@ -22,8 +23,8 @@ QuernStatus check_wanted(Request *r, QuernError *err) {
     memory_end_reading(r);
     if (r->client->http->phase == HTTP_STOPPING)
         return REFUSE(r, 503, err, "the server is shutting down");
-    struct pollfd peer = {.fd = r->client->socket, .events = POLLRDHUP};
-    return poll(&peer, 1, 0) > 0 ? REFUSE(r, 499, err, "the client has left") : QUERN_OK;
+    return qn_os_peer_has_left(r->client->socket) ? REFUSE(r, 499, err, "the client has left")
+                                                  : QUERN_OK;
 }
 
 /* Replies */

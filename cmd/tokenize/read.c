@@ -79,7 +79,7 @@ static QuernStatus choose_end(const Reader *r, Encoder *encoder, Part *part, siz
     Text *text = &part->chunk.text;
     const char *newline = !r->job->lines ? NULL
                           : r->in_record ? memchr(text->data, '\n', text->size)
-                                         : memrchr(text->data, '\n', text->size);
+                                         : text_find_last(*text, '\n');
     if (newline || r->ended) {
         part->chunk.last = true;
         part->whole_lines = r->job->lines && !r->in_record;

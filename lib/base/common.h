@@ -29,3 +29,12 @@ static inline bool checked_mul(size_t a, size_t b, size_t *product) {
 static inline bool checked_add(size_t a, size_t b, size_t *sum) {
     return !__builtin_add_overflow(a, b, sum);
 }
+
+/* POSIX has this call, but macOS does not declare it. */
+#ifdef __APPLE__
+#include <stdlib.h>
+#define reallocarray qn_reallocarray
+static inline void *reallocarray(void *items, size_t count, size_t size) {
+    return realloc(items, checked_mul(count, size, &size) ? size : SIZE_MAX);
+}
+#endif

@@ -9,6 +9,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/os.h"
+
 QuernStatus qn_path(char *path, QuernError *err, const char *format, ...) {
     va_list args;
     va_start(args, format);
@@ -88,6 +90,5 @@ void qn_file_unmap(MappedFile *file) {
 
 void qn_file_release(const void *mapped, size_t size) {
     const size_t page = sysconf(_SC_PAGESIZE), skip = -(uintptr_t)mapped % page;
-    if (size >= skip + page)
-        madvise((char *)mapped + skip, (size - skip) / page * page, MADV_DONTNEED);
+    if (size >= skip + page) qn_os_drop_pages((char *)mapped + skip, (size - skip) / page * page);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #include "base/error.h"
@@ -11,6 +12,12 @@ QuernStatus qn_path(char *path, QuernError *err, const char *format, ...) PRINTF
 
 /* Whether a path from a file or a server is relative, and has no empty, "." or ".." part. */
 bool qn_path_stays_inside(const char *path);
+
+/* What follows a path's last slash. */
+static inline const char *file_name_of(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
 
 /* Names a file whatever path, symbolic link or hard link leads to it. */
 typedef struct FileId {

@@ -6,6 +6,7 @@ lib_sources += files(
   'output.c',
   'pages.c',
   'pool.c',
-  'system.c',
+  'thread.c',
   'version.c',
 )
+lib_sources += files('os_' + os + '.c')

@@ -11,6 +11,8 @@
 #include <termios.h>
 #include <unistd.h>
 
+#include "base/os.h"
+
 bool qn_is_stdout(const char *path) {
     FileId id;
     struct stat out;
@@ -49,12 +51,6 @@ static QuernStatus follow_links(OutputFile *file, const char *path, QuernError *
     return FAIL_ERRNO(err, "%s", path);
 }
 
-static bool link_descriptor(int fd, const char *path) {
-    char self[32];
-    snprintf(self, sizeof(self), "/proc/self/fd/%d", fd);
-    return !linkat(AT_FDCWD, self, AT_FDCWD, path, AT_SYMLINK_FOLLOW);
-}
-
 static mode_t first_mode(const OutputFile *file) {
     return file->is_private ? 0600 : 0666;
 }
@@ -65,7 +61,7 @@ static QuernStatus name_temporary(OutputFile *file, QuernError *err) {
         char path[PATH_MAX];
         TRY(qn_path(path, err, "%s/quern-%d-%u.part", file->folder, (int)getpid(), n));
         const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
-        if (file->fd >= 0 ? link_descriptor(file->fd, path)
+        if (file->fd >= 0 ? !qn_os_name_file(file->fd, path)
                           : (file->fd = open(path, flags, first_mode(file))) >= 0)
             return qn_path(file->temporary, err, "%s", path);
         if (errno != EEXIST) return FAIL_ERRNO(err, "%s", file->label);
@@ -81,9 +77,8 @@ static QuernStatus open_replacement(OutputFile *file, const struct stat *old, Qu
         qn_error_hint(err, "make the folder %s first", file->folder);
         return QUERN_ERR_IO;
     }
-    if (!access("/proc/self/fd", X_OK))
-        file->fd = open(file->folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, first_mode(file));
-    if (file->fd < 0) TRY(name_temporary(file, err)); /* NFS and FAT have no unnamed files */
+    file->fd = qn_os_open_unnamed(file->folder, first_mode(file));
+    if (file->fd < 0) TRY(name_temporary(file, err)); /* as on NFS, FAT and macOS */
     if (old && !file->is_private) {
         /* Best effort: only root may give a file away, and some file systems have no modes. */
         if (fchown(file->fd, old->st_uid, old->st_gid)) (void)!fchown(file->fd, -1, old->st_gid);
@@ -161,7 +156,7 @@ static QuernStatus check_room(const OutputFile *file, size_t size, QuernError *e
 
 QuernStatus qn_output_reserve(OutputFile *file, size_t size, QuernError *err) {
     TRY(check_room(file, size, err));
-    if (file->is_stream || !fallocate(file->fd, FALLOC_FL_KEEP_SIZE, 0, size)) return QUERN_OK;
+    if (file->is_stream || !qn_os_reserve(file->fd, size)) return QUERN_OK;
     /* Any other cause means that the file system cannot say in advance. */
     if (errno != ENOSPC && errno != EDQUOT && errno != EFBIG) return QUERN_OK;
     return FAIL_ERRNO(err, "%s: writing %zu bytes", file->label, size);
@@ -184,14 +179,14 @@ QuernStatus qn_output_write(OutputFile *file, const void *data, size_t size, Que
         if (n > 0) done += n;
     }
     /* The disk can work meanwhile, which leaves little for the commit to wait for. */
-    if (!file->is_stream && size >= 1 << 20) sync_file_range(file->fd, 0, 0, SYNC_FILE_RANGE_WRITE);
+    if (!file->is_stream && size >= 1 << 20) qn_os_start_sync(file->fd);
     return QUERN_OK;
 }
 
 static QuernStatus publish(OutputFile *file, QuernError *err) {
     if (!file->temporary[0]) {
         /* A new name takes one step. No call links over an old one, so that takes two. */
-        if (link_descriptor(file->fd, file->target)) return QUERN_OK;
+        if (!qn_os_name_file(file->fd, file->target)) return QUERN_OK;
         TRY(name_temporary(file, err));
     }
     if (rename(file->temporary, file->target)) return FAIL_ERRNO(err, "%s", file->label);
@@ -203,13 +198,13 @@ static QuernStatus publish(OutputFile *file, QuernError *err) {
 static void sync_folder(const OutputFile *file) {
     const int fd = open(file->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0) return;
-    fsync(fd);
+    qn_os_sync(fd);
     close(fd);
 }
 
 QuernStatus qn_output_commit_all(OutputFile *const *files, size_t n_files, QuernError *err) {
     for (size_t i = 0; i < n_files; i++)
-        if (!files[i]->is_stream && fsync(files[i]->fd))
+        if (!files[i]->is_stream && qn_os_sync(files[i]->fd))
             return FAIL_ERRNO(err, "%s", files[i]->label);
 
     /* An interrupt waits until all the names are in place. */

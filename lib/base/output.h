@@ -11,7 +11,8 @@ bool qn_garbles(int fd);
 
 typedef struct OutputFile OutputFile;
 
-/* Starts a file that replaces `path` when committed, and leaves no trace if the process dies first.
+/* Starts a file that replaces `path` when committed. If the process dies first, it leaves no trace
+ * where the system has unnamed files, and elsewhere a quern-*.part beside `path`.
  * Fails at once if it could not be written, or if it is one of `inputs`. "-" is standard output. */
 QuernStatus qn_output_open(OutputFile **file, const char *path, const FileId *inputs,
                            size_t n_inputs, QuernError *err);

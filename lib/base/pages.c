@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/common.h"
+#include "base/os.h"
 
 static const size_t HUGE_PAGE = 2 << 20;
 
@@ -15,15 +15,14 @@ static size_t whole_pages(size_t size) {
 void *qn_pages_alloc(size_t size) {
     if (size > SIZE_MAX / 2) return NULL;
     size = whole_pages(size);
-    char *wide = mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (wide == MAP_FAILED) return NULL;
+    char *wide = qn_os_map_pages(size + HUGE_PAGE);
+    if (!wide) return NULL;
 
     /* Only aligned stretches can become huge pages, so trim the mapping to start on one. */
     const size_t lead = -(uintptr_t)wide % HUGE_PAGE;
     if (lead) munmap(wide, lead);
     munmap(wide + lead + size, HUGE_PAGE - lead);
-    madvise(wide + lead, size, MADV_HUGEPAGE);
+    qn_os_prefer_huge_pages(wide + lead, size);
     return wide + lead;
 }
 

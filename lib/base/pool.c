@@ -4,11 +4,12 @@
 #include "base/pool.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+
+#include "base/thread.h"
 
 /* A waiting thread spins first, since the stages of a step follow within microseconds. It then
  * offers its core to others for about a millisecond, and at last sleeps. */
@@ -116,7 +117,7 @@ QuernStatus qn_pool_new(Pool **out, int threads, QuernError *err) {
     for (; pool->n_threads < threads; pool->n_threads++) {
         Worker *worker = &pool->workers[pool->n_threads];
         worker->pool = pool;
-        const int cause = pthread_create(&worker->id, NULL, work, worker);
+        const int cause = qn_thread_start(&worker->id, work, worker);
         if (cause) {
             qn_pool_free(pool);
             errno = cause;

@@ -34,6 +34,13 @@ static inline bool text_equal(Text a, Text b) {
     return a.size == b.size && text_starts(a, b);
 }
 
+/* The last such byte, or NULL. */
+static inline const char *text_find_last(Text text, char byte) {
+    for (size_t i = text.size; i--;)
+        if (text.data[i] == byte) return text.data + i;
+    return NULL;
+}
+
 /* Less the byte-order mark that some editors put at the start of UTF-8. */
 static inline Text without_bom(Text text) {
     return text_starts(text, TEXT("\xef\xbb\xbf")) ? (Text){text.data + 3, text.size - 3} : text;

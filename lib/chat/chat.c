@@ -160,7 +160,8 @@ static QuernStatus append(Rendering *out, Text more, QuernError *err) {
     const size_t size = out->size + more.size;
     char *text = calloc(size + 1, 2);
     if (!text) return FAIL_MEMORY(err);
-    memcpy(mempcpy(text, out->text, out->size), more.data, more.size);
+    memcpy(text, out->text, out->size);
+    memcpy(text + out->size, more.data, more.size);
     uint8_t *origins = memcpy(text + size + 1, out->origins, out->size);
     free(out->text);
     *out = (Rendering){text, origins, size};

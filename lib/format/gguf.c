@@ -193,7 +193,8 @@ QuernStatus qn_gguf_adopt(Gguf *gguf, GgufKey key, QuernError *err) {
 }
 
 static char *append(char *to, const void *data, size_t size) {
-    return size ? mempcpy(to, data, size) : to;
+    if (size) memcpy(to, data, size);
+    return to + size;
 }
 
 QuernStatus qn_gguf_set(Gguf *gguf, GgufKey key, QuernError *err) {

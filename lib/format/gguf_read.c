@@ -119,7 +119,8 @@ static QuernStatus read_key(Reader *r, Gguf *gguf) {
     TRY(read_name(r, "key", GGUF_MAX_KEY_NAME, &text));
     char *name = qn_gguf_alloc(gguf, text.size + 1);
     if (!name) return FAIL_MEMORY(r->err);
-    *(char *)mempcpy(name, text.data, text.size) = '\0';
+    memcpy(name, text.data, text.size);
+    name[text.size] = '\0';
     r->name = name;
     if (qn_gguf_key(gguf, name))
         return FAIL(r->err, QUERN_ERR_FORMAT, "key '%.200s' appears twice", name);
@@ -194,7 +195,8 @@ static QuernStatus unknown_type(const Reader *r, uint32_t id) {
 static QuernStatus read_record(Reader *r, Gguf *gguf, char *name, size_t expected) {
     Text text;
     TRY(read_name(r, "tensor", GGUF_MAX_NAME, &text));
-    *(char *)mempcpy(name, text.data, text.size) = '\0';
+    memcpy(name, text.data, text.size);
+    name[text.size] = '\0';
     r->name = name;
 
     uint32_t n_dims, id;

@@ -50,7 +50,7 @@ static QuernStatus read_entry(SafeTensor *t, const json_t *entry, Payload payloa
     if ((size_t)end > payload.size) {
         qn_error_set(err, QUERN_ERR_FORMAT,
                      "incomplete: it has %zu bytes, but tensor '%.200s' needs at least %zu",
-                     payload.file_size, t->name, payload.file_size - payload.size + end);
+                     payload.file_size, t->name, (size_t)(payload.file_size - payload.size + end));
         qn_error_hint(err, "download or copy it again");
         return QUERN_ERR_FORMAT;
     }

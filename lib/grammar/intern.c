@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/os.h"
 #include "tokenizer/tokens.h"
 
 enum { FIRST_SLOTS = 256 };
@@ -72,7 +73,7 @@ void qn_sort_rows(Buffer *rows, size_t start, size_t width) {
     const size_t size = width * sizeof(uint32_t);
     if (rows->size - start <= size) return;
     uint8_t *last = rows->data + start;
-    qsort_r(last, (rows->size - start) / size, size, compare_rows, &width);
+    qn_os_sort(last, (rows->size - start) / size, size, compare_rows, &width);
     for (const uint8_t *row = last + size; row < rows->data + rows->size; row += size)
         if (memcmp(row, last, size) != 0) memmove(last += size, row, size);
     rows->size = last + size - rows->data;

@@ -14,6 +14,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/os.h"
 #include "hub/internal.h"
 
 /* The hub's file store answers 400 when asked for hundreds of gigabytes at once. Each range costs a
@@ -180,7 +181,8 @@ static QuernStatus complete_partial(Download *d, QuernError *err) {
     if (ftruncate(d->fd, (off_t)d->done)) return FAIL_ERRNO(err, "%s", d->partial);
     TRY(transfer(d, err));
     TRY(check_hash(d, err));
-    return fsync(d->fd) || rename(d->partial, d->blob) ? FAIL_ERRNO(err, "%s", d->blob) : QUERN_OK;
+    return qn_os_sync(d->fd) || rename(d->partial, d->blob) ? FAIL_ERRNO(err, "%s", d->blob)
+                                                            : QUERN_OK;
 }
 
 static QuernStatus fetch_blob(Download *d, QuernError *err) {

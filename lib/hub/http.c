@@ -9,6 +9,7 @@
 #include <time.h>
 
 #include "base/file.h"
+#include "base/os.h"
 #include "config.h"
 
 // clang-format off
@@ -35,8 +36,8 @@ typedef struct Transfer {
 
 static bool load_curl(Http *http) {
     /* Never closed: the TLS libraries behind it leave exit handlers. */
-    void *library = dlopen("libcurl.so.4", RTLD_NOW);
-    if (!library) library = dlopen("libcurl-gnutls.so.4", RTLD_NOW);
+    void *library = qn_os_open_library("curl", 4);
+    if (!library) library = qn_os_open_library("curl-gnutls", 4);
 #define LOAD(name) &&(http->name = dlsym(library, "curl_" #name))
     return library CURL_FUNCTIONS(LOAD);
 }

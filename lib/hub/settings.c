@@ -168,7 +168,7 @@ static QuernStatus read_endpoint(HubAccess *a, QuernError *err) {
     if (strncasecmp(url, "https://", 8) != 0 && strncasecmp(url, "http://", 7) != 0)
         return FAIL(err, QUERN_ERR_IO, "HF_ENDPOINT: does not start with https:// or http://");
     const char *authority = strstr(url, "//") + 2;
-    const char *at_sign = memrchr(authority, '@', strcspn(authority, "/"));
+    const char *at_sign = text_find_last((Text){authority, strcspn(authority, "/")}, '@');
     const char *host = at_sign ? at_sign + 1 : authority;
     size_t length = strlen(host);
     while (length && host[length - 1] == '/') length--;

@@ -62,7 +62,7 @@ static QuernStatus refuse(const Folder *f, const char *file, const char *what, T
 
 /* Python's dotted names change from one release to the next, but not their last parts. */
 static bool names_class(Text dotted, const char *name) {
-    const char *dot = memrchr(dotted.data, '.', dotted.size);
+    const char *dot = text_find_last(dotted, '.');
     const size_t start = dot ? (size_t)(dot + 1 - dotted.data) : 0;
     return text_equal((Text){dotted.data + start, dotted.size - start}, text_of(name));
 }

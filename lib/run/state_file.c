@@ -10,7 +10,7 @@
  * Version 1 has no checkpoints, nor their count. */
 enum { VERSION = 2 };
 
-static const char MAGIC[8] = "QUERNSEQ";
+static const char MAGIC[8] = {'Q', 'U', 'E', 'R', 'N', 'S', 'E', 'Q'};
 
 typedef struct Header {
     char magic[8];

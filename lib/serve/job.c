@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "base/clock.h"
+#include "base/os.h"
 #include "serve/engine.h"
 
 enum { LONGEST_WAIT = 1 << 24 }; /* seconds */
@@ -30,15 +30,6 @@ static QuernStatus check_queue(Scheduler *s, size_t n_tasks, QuernError *err) {
                 limit);
 }
 
-static bool init_monotonic(pthread_cond_t *cond) {
-    pthread_condattr_t attributes;
-    if (pthread_condattr_init(&attributes)) return false;
-    const bool done = !pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC) &&
-                      !pthread_cond_init(cond, &attributes);
-    pthread_condattr_destroy(&attributes);
-    return done;
-}
-
 QuernStatus qn_job_new(Scheduler *s, Job **out, TaskKind kind, size_t n_tasks, QuernError *err) {
     *out = NULL;
     if (s->info.encoder != (kind == TASK_TEXT))
@@ -51,7 +42,7 @@ QuernStatus qn_job_new(Scheduler *s, Job **out, TaskKind kind, size_t n_tasks, Q
     TRY(status);
 
     Job *job = calloc(1, sizeof(*job) + n_tasks * sizeof(Task));
-    if (!job || !init_monotonic(&job->news)) {
+    if (!job || pthread_cond_init(&job->news, NULL)) {
         free(job);
         return FAIL_MEMORY(err);
     }
@@ -297,13 +288,11 @@ static void read_event(Job *job, Task *task, Event *event) {
 Waited qn_job_wait(Job *job, double seconds, Event *event) {
     if (!job->n_unread) return WAITED_ALL;
     const double end = qn_seconds() + (seconds > 0 ? MIN(seconds, LONGEST_WAIT) : 0);
-    const struct timespec deadline = {(time_t)end, (long)((end - floor(end)) * 1e9)};
     pthread_mutex_t *lock = &job->scheduler->lock;
     pthread_mutex_lock(lock);
     Task *task;
     bool late = false;
-    while (!(task = find_news(job)) && !late)
-        late = pthread_cond_timedwait(&job->news, lock, &deadline);
+    while (!(task = find_news(job)) && !late) late = !qn_os_wait_until(&job->news, lock, end);
     if (task) read_event(job, task, event);
     pthread_mutex_unlock(lock);
     return task ? WAITED_EVENT : WAITED_TIMEOUT;

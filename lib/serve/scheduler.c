@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/thread.h"
 #include "serve/engine.h"
 
 enum {
@@ -211,7 +212,7 @@ static QuernStatus set_up(Scheduler *s, QuernModel *model, QuernError *err) {
     TRY((s->info.encoder ? qn_texts_init : set_up_decoder)(s, model, err));
 
     show_stats(s);
-    errno = pthread_create(&s->thread, NULL, run_engine, s);
+    errno = qn_thread_start(&s->thread, run_engine, s);
     s->has_thread = !errno;
     return s->has_thread ? QUERN_OK : FAIL_ERRNO(err, "starting the engine");
 }

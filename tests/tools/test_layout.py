@@ -58,6 +58,32 @@ def test_a_tool_includes_only_its_own_headers_and_the_common_ones():
             assert shared or folder == path.parent.name, path
 
 
+# What compiles for macOS, so that no build objects, but fails there or means something else.
+NOT_PORTABLE = [
+    r'"/(proc|sys)\b',
+    r'"/dev/(?!(null|stdin|stdout)\b)',
+    r'\.so[."]',
+    r"\b(dlopen|sem_\w+|fsync|fdatasync|madvise|pthread_create|pthread_cond_timedwait)\(",
+    r"\b(si_code|ru_maxrss|__linux__|__GLIBC__)\b",
+]
+
+
+def test_only_the_systems_own_files_know_the_system():
+    pattern = re.compile("|".join(NOT_PORTABLE))
+    knowing = {
+        str(path.relative_to(ROOT))
+        for top in ["lib", "cmd", "backends"]
+        for path in (ROOT / top).rglob("*.[ch]")
+        if pattern.search(re.sub(r"(?<!\S)/\*.*?\*/", "", path.read_text(), flags=re.S))
+    }
+    assert knowing == {
+        "lib/base/os_linux.c",
+        "lib/base/os_posix.c",
+        "lib/base/thread.c",
+        "backends/cuda/card.c",  # CUDA is built on Linux alone
+    }
+
+
 @pytest.mark.parametrize("tool", ["tokenize", "gguf"])
 def test_the_small_tools_link_no_back_end(tool, tmp_path):
     program, stripped = BUILD / f"quern-{tool}", tmp_path / "stripped"

@@ -1,13 +1,11 @@
-#include <ftw.h>
 #include <math.h>
 #include <stdatomic.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/half.h"
 #include "base/pages.h"
 #include "base/pool.h"
-#include "base/system.h"
+#include "base/thread.h"
 #include "scratch.h"
 
 TEST(every_half_survives_a_round_trip) {
@@ -78,50 +76,22 @@ TEST(a_pool_runs_each_task_once) {
     }
 }
 
-static void put_deep(const char *path, const char *text) {
-    char folder[PATH_MAX];
-    for (const char *end = path; (end = strchr(end + 1, '/'));) {
-        snprintf(folder, sizeof(folder), "%.*s", (int)(end - path), path);
-        mkdir(folder, 0700);
+static void *post_often(void *semaphore) {
+    for (int i = 0; i < 1000; i++) qn_semaphore_post(semaphore);
+    return NULL;
+}
+
+TEST(a_semaphore_counts_every_post) {
+    Semaphore s = SEMAPHORE_INIT(1);
+    pthread_t thread;
+    assert_int_equal(qn_thread_start(&thread, post_often, &s), 0);
+    for (int i = 0; i < 500; i++) {
+        qn_semaphore_wait(&s);
+        assert_true(qn_semaphore_wait_for(&s, 100));
     }
-    put_text(path, text);
-}
-
-static int remove_one(const char *path, const struct stat *info, int kind, struct FTW *walk) {
-    (void)info, (void)kind;
-    return walk->level ? remove(path) : 0;
-}
-
-TEST(the_tightest_cgroup_of_either_version_counts) {
-    assert_true(qn_cgroup_memory(".") == SIZE_MAX && qn_cgroup_cpus(".") == SIZE_MAX);
-
-    put_deep("proc/self/cgroup", "0::/a/b\n");
-    put_deep("sys/fs/cgroup/a/b/memory.max", "max\n");
-    put_deep("sys/fs/cgroup/a/b/cpu.max", "max 100000\n");
-    assert_true(qn_cgroup_memory(".") == SIZE_MAX && qn_cgroup_cpus(".") == SIZE_MAX);
-    put_deep("sys/fs/cgroup/a/memory.max", "9000\n");
-    put_deep("sys/fs/cgroup/a/memory.stat", "anon_thp 1\nanon 2000\nfile 5000\n");
-    put_deep("sys/fs/cgroup/a/cpu.max", "250000 100000\n");
-    assert_int_equal(qn_cgroup_memory("."), 7000);
-    assert_int_equal(qn_cgroup_cpus("."), 3);
-    put_deep("sys/fs/cgroup/a/b/memory.high", "6000\n");
-    assert_int_equal(qn_cgroup_memory("."), 6000);
-
-    /* As in a container, whose own group is mounted at the top. */
-    put_deep("proc/self/cgroup", "5:cpuset:/x\n4:memory:/docker/1\n2:cpu,cpuacct:/job\n0::/\n");
-    put_deep("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
-    put_deep("sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 500\ntotal_rss_huge 0\n");
-    put_deep("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
-    put_deep("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
-    assert_int_equal(qn_cgroup_memory("."), 3500);
-    assert_true(qn_cgroup_cpus(".") == SIZE_MAX);
-    put_deep("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "50000\n");
-    put_deep("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
-    assert_int_equal(qn_cgroup_cpus("."), 1);
-    put_deep("sys/fs/cgroup/memory/memory.stat", "total_rss 4001\n");
-    assert_int_equal(qn_cgroup_memory("."), 0);
-
-    assert_int_equal(nftw(".", remove_one, 8, FTW_DEPTH | FTW_PHYS), 0);
+    pthread_join(thread, NULL);
+    assert_true(qn_semaphore_wait_for(&s, 0));
+    assert_false(qn_semaphore_wait_for(&s, 0.001));
 }
 
 int main(void) {
@@ -131,7 +101,7 @@ int main(void) {
         cmocka_unit_test(exp_and_log_agree_with_libm),
         cmocka_unit_test(pages_start_zeroed),
         cmocka_unit_test(a_pool_runs_each_task_once),
-        SCRATCH_TEST(the_tightest_cgroup_of_either_version_counts),
+        cmocka_unit_test(a_semaphore_counts_every_post),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -87,6 +87,11 @@ TEST(a_killed_writer_leaves_the_old_file_and_nothing_else) {
         int status;
         assert_int_equal(waitpid(child, &status, 0), child);
         assert_true(WIFSIGNALED(status) && WTERMSIG(status) == signals[i]);
+#ifndef OS_LINUX /* the only system with unnamed files */
+        char part[64];
+        snprintf(part, sizeof(part), "quern-%d-0.part", (int)child);
+        assert_int_equal(unlink(part), 0);
+#endif
         assert_int_equal(visit_files(false), 1);
         assert_file_holds("out", "old");
     }

@@ -3,14 +3,11 @@
  * work after a bare fork(). */
 #include "run/selftest/trial.h"
 
-#include <errno.h>
-#include <pthread.h>
-#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
 
+#include "base/thread.h"
 #include "run/selftest/case.h"
 
 /* For one case, whose shaders a busy machine may have to compile. */
@@ -20,9 +17,9 @@ enum { PATIENCE_SECONDS = 60 };
 static struct {
     DeviceInfo device;
     TestVerdict verdict;
-    sem_t progress; /* posted after each case, and at the end */
+    Semaphore progress; /* posted after each case, and at the end */
     atomic_bool ended, hung;
-} trial;
+} trial = {.progress = SEMAPHORE_INIT(0)};
 
 static QuernModelParams device_params(void) {
     return (QuernModelParams){.device = trial.device.name, .threads = 1, .gpu_layers = INT32_MAX};
@@ -38,7 +35,7 @@ static bool check_case(const Case *c, void *arg) {
     CaseResult result;
     QuernError err;
     if (qn_case_check(&result, c, arg, &err)) return note_trouble(&err);
-    sem_post(&trial.progress);
+    qn_semaphore_post(&trial.progress);
     if (result.skipped || result.ok) return !trial.hung;
 
     char shape[160];
@@ -62,18 +59,14 @@ static void *check_cases(void *unused) {
         held->backend->close(held);
     }
     trial.ended = true;
-    sem_post(&trial.progress);
+    qn_semaphore_post(&trial.progress);
     return unused;
 }
 
 /* Waits a second at a time, so that time spent suspended does not count. */
 static bool await_progress(void) {
-    for (int waited = 0; waited < PATIENCE_SECONDS; waited += errno != EINTR) {
-        struct timespec until;
-        clock_gettime(CLOCK_MONOTONIC, &until);
-        until.tv_sec++;
-        if (!sem_clockwait(&trial.progress, CLOCK_MONOTONIC, &until)) return true;
-    }
+    for (int waited = 0; waited < PATIENCE_SECONDS; waited++)
+        if (qn_semaphore_wait_for(&trial.progress, 1)) return true;
     return false;
 }
 
@@ -100,10 +93,10 @@ TestVerdict qn_trial_run(const DeviceInfo *device, TestProgress *show) {
     trial.device = *device;
     trial.verdict = (TestVerdict){0};
     trial.ended = false;
-    sem_init(&trial.progress, 0, 0);
+    trial.progress.count = 0;
 
     pthread_t thread;
-    if (pthread_create(&thread, NULL, check_cases, NULL))
+    if (qn_thread_start(&thread, check_cases, NULL))
         return (TestVerdict){UNTESTED, .why = "no thread could be started"};
     if (!await_end(show)) {
         trial.hung = true;
@@ -111,7 +104,6 @@ TestVerdict qn_trial_run(const DeviceInfo *device, TestProgress *show) {
         return (TestVerdict){UNFINISHED, .why = "the device stopped answering"};
     }
     pthread_join(thread, NULL);
-    sem_destroy(&trial.progress);
     return trial.verdict;
 }
 

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
+#include "base/os.h"
 #include "base/pages.h"
 #include "config.h"
 
@@ -27,7 +28,7 @@ static struct {
 } blas;
 
 static void load(void) {
-    void *library = dlopen("libopenblas.so.0", RTLD_NOW);
+    void *library = qn_os_open_library("openblas", 0);
 #define LOAD(name) (blas.name = dlsym(library, #name))
     if (library && LOAD(cblas_sgemm) && LOAD(cblas_ssyrk) && LOAD(cblas_strsm) && LOAD(spotrf_) &&
         LOAD(openblas_set_num_threads) && LOAD(blas_memory_alloc) && LOAD(blas_memory_free))

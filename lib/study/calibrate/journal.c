@@ -10,6 +10,8 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include "base/os.h"
+
 enum { VERSION = 1, CHECK_STEP = 8 << 20 };
 
 #define MAGIC "quern calibration\n"
@@ -164,7 +166,7 @@ static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint,
     if (current) TRY(read_records(j, size, err));
     if (migrates) TRY(migrate(j, migration, err));
     /* Old records go first, so that they never stand under the new fingerprint. */
-    if (ftruncate(j->fd, current ? (off_t)j->end : 0) || (size && fdatasync(j->fd)))
+    if (ftruncate(j->fd, current ? (off_t)j->end : 0) || (size && qn_os_sync_data(j->fd)))
         return FAIL_ERRNO(err, "%s", j->path);
     return write_at(j, 0, &wanted, sizeof(wanted), err);
 }

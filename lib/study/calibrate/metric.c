@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "study/calibrate/blas.h"
 
 enum { MAX_ATTEMPTS = 4, DAMPING_GROWTH = 8 };
@@ -61,8 +62,8 @@ static int compare_runs(const void *a, const void *b, void *arg) {
 /* Sorts the runs of `length` places inside each stretch of places. */
 static void sort_runs(Metric *m, int length, int stretch) {
     for (int first = 0; first < m->cols; first += stretch)
-        qsort_r(m->columns + first, stretch / length, length * sizeof(int), compare_runs,
-                &(Runs){m->importance, length});
+        qn_os_sort(m->columns + first, stretch / length, length * sizeof(int), compare_runs,
+                   &(Runs){m->importance, length});
 }
 
 static void order_columns(Metric *m) {

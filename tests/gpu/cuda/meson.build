@@ -15,7 +15,7 @@ foreach name : [
     'quern-' + name, 'patience.c',
     objects: tools[name].extract_all_objects(recursive: false),
     link_whole: [emulation, rooted],
-    link_args: '-Wl,--wrap=sem_clockwait',
+    link_args: '-Wl,--wrap=qn_semaphore_wait_for',
     dependencies: cmd_dep,
   )
 endforeach

@@ -1,17 +1,12 @@
 /* Makes time fly for whoever waits on a device that hangs. */
-#include <errno.h>
-#include <semaphore.h>
-#include <stdbool.h>
-#include <time.h>
+#include "base/thread.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
-int __real_sem_clockwait(sem_t *semaphore, clockid_t clock, const struct timespec *until);
-int __wrap_sem_clockwait(sem_t *semaphore, clockid_t clock, const struct timespec *until);
+bool __real_qn_semaphore_wait_for(Semaphore *s, double seconds);
+bool __wrap_qn_semaphore_wait_for(Semaphore *s, double seconds);
 bool emulation_hangs(void);
 
-int __wrap_sem_clockwait(sem_t *semaphore, clockid_t clock, const struct timespec *until) {
-    if (!emulation_hangs()) return __real_sem_clockwait(semaphore, clock, until);
-    errno = ETIMEDOUT;
-    return -1;
+bool __wrap_qn_semaphore_wait_for(Semaphore *s, double seconds) {
+    return !emulation_hangs() && __real_qn_semaphore_wait_for(s, seconds);
 }
 // NOLINTEND(bugprone-reserved-identifier)

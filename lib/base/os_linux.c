@@ -1,15 +1,27 @@
-#include "base/system.h"
+/* os.h for Linux with glibc. */
+#include "base/os_linux.h"
 
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <inttypes.h>
 #include <limits.h>
+#include <malloc.h>
+#include <poll.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/clock.h"
 
 #define UNLIMITED SIZE_MAX
 
-bool qn_system_field(const char *path, const char *label, char *value, size_t size) {
+/* Copies what follows `label` on the first line that starts with it. */
+static bool read_field(const char *path, const char *label, char *value, size_t size) {
     FILE *file = fopen(path, "re");
     if (!file) return false;
     char line[1024];
@@ -25,12 +37,14 @@ bool qn_system_field(const char *path, const char *label, char *value, size_t si
 static size_t read_number(const char *folder, const char *name, const char *label, size_t unit) {
     char path[PATH_MAX], value[64], *end;
     if ((size_t)snprintf(path, sizeof(path), "%s/%s", folder, name) >= sizeof(path) ||
-        !qn_system_field(path, label, value, sizeof(value)))
+        !read_field(path, label, value, sizeof(value)))
         return UNLIMITED;
     const long long number = strtoll(value, &end, 10), period = strtoll(end, NULL, 10);
     if (end == value || number < 0) return UNLIMITED;
     return period > 0 ? (size_t)DIV_UP(number, period) : (size_t)number * unit;
 }
+
+/* What this process is allowed */
 
 static size_t left_of(size_t limit, size_t used) {
     if (limit == UNLIMITED || used == UNLIMITED) return limit;
@@ -142,7 +156,7 @@ static int core_of(int cpu) {
     char path[96], list[32];
     snprintf(path, sizeof(path), "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list",
              cpu);
-    return qn_system_field(path, "", list, sizeof(list)) ? (int)strtol(list, NULL, 10) : cpu;
+    return read_field(path, "", list, sizeof(list)) ? (int)strtol(list, NULL, 10) : cpu;
 }
 
 int qn_default_threads(void) {
@@ -153,4 +167,164 @@ int qn_default_threads(void) {
         if (CPU_ISSET(cpu, &allowed)) CPU_SET(core_of(cpu), &cores);
     const size_t count = CPU_COUNT(&cores), quota = qn_cgroup_cpus("");
     return (int)MIN(count, quota);
+}
+
+/* The machine */
+
+bool qn_os_cpu_name(char *name, size_t size) {
+    return read_field("/proc/cpuinfo", "model name\t: ", name, size);
+}
+
+bool qn_os_has_arm_dotprod(void) {
+#ifdef __aarch64__
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+}
+
+static bool exists(const char *root, const char *name) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof(path), "%s%s", root, name);
+    return !access(path, F_OK);
+}
+
+/* Finds a card that has no driver. A line is a device's address, its vendor and id, its resources
+ * and its driver. NVIDIA also makes bridges, and a card may be set aside for a virtual machine. */
+static bool nvidia_on_the_bus(const char *root) {
+    char line[512];
+    snprintf(line, sizeof(line), "%s/proc/bus/pci/devices", root);
+    FILE *file = fopen(line, "re");
+    if (!file) return false;
+    bool found = false;
+    while (!found && fgets(line, sizeof(line), file))
+        found = strstr(line, "\t10de") == line + 4 && !strstr(line, "\tpcieport") &&
+                !strstr(line, "\tvfio");
+    fclose(file);
+    return found;
+}
+
+/* On a machine with no display, NVIDIA's device node may appear only on first use. Under WSL every
+ * card is behind one node, and Windows provides the driver's library. */
+OsGpus qn_os_gpus(const char *root) {
+    if (exists(root, "/dev/dxg"))
+        return (OsGpus){.any = true, .nvidia = exists(root, "/usr/lib/wsl/lib/libcuda.so.1")};
+    const bool nvidia = exists(root, "/proc/driver/nvidia") || exists(root, "/dev/nvidiactl") ||
+                        nvidia_on_the_bus(root);
+    return (OsGpus){.any = nvidia || exists(root, "/dev/dri"), .nvidia = nvidia};
+}
+
+/* Memory */
+
+void *qn_os_map_pages(size_t size) {
+    void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return pages == MAP_FAILED ? NULL : pages;
+}
+
+void qn_os_prefer_huge_pages(void *pages, size_t size) {
+    madvise(pages, size, MADV_HUGEPAGE);
+}
+
+void qn_os_drop_pages(void *pages, size_t size) {
+    madvise(pages, size, MADV_DONTNEED);
+}
+
+/* malloc() keeps a word beside each block. */
+size_t qn_os_block_size(void *block) {
+    return malloc_usable_size(block) + sizeof(size_t);
+}
+
+void qn_os_return_large_blocks(int size) {
+    mallopt(M_MMAP_THRESHOLD, size);
+}
+
+void qn_os_reset_peak_memory(void) {
+    FILE *file = fopen("/proc/self/clear_refs", "w");
+    if (!file) return;
+    fputs("5", file);
+    fclose(file);
+}
+
+size_t qn_os_peak_memory(void) {
+    const size_t peak = read_number("/proc/self", "status", "VmHWM:", 1024);
+    return peak == UNLIMITED ? 0 : peak;
+}
+
+bool qn_os_is_lost_page(const siginfo_t *info) {
+    return info->si_code == BUS_ADRERR;
+}
+
+const char *qn_os_mapped_file(const void *address) {
+    static char line[PATH_MAX + 128];
+    const uintptr_t at = (uintptr_t)address;
+    const char *path = NULL;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps) return NULL;
+    while (!path && fgets(line, sizeof(line), maps)) {
+        char *rest;
+        line[strcspn(line, "\n")] = '\0';
+        if (strtoumax(line, &rest, 16) <= at && at < strtoumax(rest + 1, &rest, 16))
+            path = strchr(rest, '/');
+    }
+    fclose(maps);
+    return path;
+}
+
+/* Files */
+
+/* Without /proc it could never be named. */
+int qn_os_open_unnamed(const char *folder, mode_t mode) {
+    if (access("/proc/self/fd", X_OK)) return -1;
+    return open(folder, O_WRONLY | O_TMPFILE | O_CLOEXEC, mode);
+}
+
+int qn_os_name_file(int fd, const char *path) {
+    char self[32];
+    snprintf(self, sizeof(self), "/proc/self/fd/%d", fd);
+    return linkat(AT_FDCWD, self, AT_FDCWD, path, AT_SYMLINK_FOLLOW);
+}
+
+int qn_os_reserve(int fd, size_t size) {
+    return fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)size);
+}
+
+void qn_os_start_sync(int fd) {
+    sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
+int qn_os_sync(int fd) {
+    return fsync(fd);
+}
+
+int qn_os_sync_data(int fd) {
+    return fdatasync(fd);
+}
+
+/* Threads */
+
+size_t qn_os_thread_stack(void) {
+    return 0;
+}
+
+bool qn_os_wait_until(pthread_cond_t *cond, pthread_mutex_t *lock, double deadline) {
+    const struct timespec end = timespec_of(deadline);
+    return !pthread_cond_clockwait(cond, lock, CLOCK_MONOTONIC, &end);
+}
+
+/* The rest */
+
+bool qn_os_peer_has_left(int socket) {
+    struct pollfd peer = {.fd = socket, .events = POLLRDHUP};
+    return poll(&peer, 1, 0) > 0;
+}
+
+void *qn_os_open_library(const char *name, int version) {
+    char file[PATH_MAX];
+    snprintf(file, sizeof(file), "lib%s.so.%d", name, version);
+    return dlopen(file, RTLD_NOW);
+}
+
+void qn_os_sort(void *items, size_t count, size_t size, OsCompare *compare, void *arg) {
+    qsort_r(items, count, size, compare, arg);
 }
