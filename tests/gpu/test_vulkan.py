@@ -57,6 +57,11 @@ def test_software_is_used_only_by_name(llama, device):
     assert logits(llama, *GPU, "-ngl", 0).tobytes() == on_cpu
 
 
+def test_a_portability_driver_is_found_and_opened(llama):
+    portable = logits(llama, *GPU, notice=b"submitted", env=watched(PORTABLE="1"))
+    assert portable.tobytes() == logits(llama, *GPU).tobytes()
+
+
 # The stream
 
 

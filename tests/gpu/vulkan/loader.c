@@ -7,8 +7,10 @@
  * DEVICE_TYPE     the VkPhysicalDeviceType to claim
  * VENDOR          the vendor's id
  * DRIVER_VERSION  the driver's version
+ * PORTABLE        1 acts as MoltenVK does: hidden, and not to be opened, without the extensions
  * IDLE            1 drops every dispatch, so that all results are wrong */
 #include <dlfcn.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +19,8 @@
 // clang-format off
 #define WATCHED(X) \
     X(BeginCommandBuffer) X(CmdDispatch) X(CmdWriteTimestamp) X(GetPhysicalDeviceProperties2) \
-    X(GetPhysicalDeviceQueueFamilyProperties) X(GetQueryPoolResults) X(QueueSubmit)
+    X(GetPhysicalDeviceQueueFamilyProperties) X(GetQueryPoolResults) X(QueueSubmit) \
+    X(CreateInstance) X(EnumerateDeviceExtensionProperties) X(CreateDevice)
 // clang-format on
 
 #define MEMBER(name) PFN_vk##name name;
@@ -104,6 +107,38 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice device,
     p->vendorID = setting("VENDOR", p->vendorID);
     p->driverVersion = setting("DRIVER_VERSION", p->driverVersion);
     p->limits.timestampPeriod = 1;
+}
+
+static bool ends_with(const char *const *extensions, uint32_t n, const char *name) {
+    return n && strcmp(extensions[n - 1], name) == 0;
+}
+
+static VkResult CreateInstance(const VkInstanceCreateInfo *info,
+                               const VkAllocationCallbacks *allocator, VkInstance *instance) {
+    const bool asks = info->flags & VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR &&
+                      ends_with(info->ppEnabledExtensionNames, info->enabledExtensionCount,
+                                "VK_KHR_portability_enumeration");
+    if (setting("PORTABLE", 0) && !asks) return VK_ERROR_INCOMPATIBLE_DRIVER;
+    return real.CreateInstance(info, allocator, instance);
+}
+
+static VkResult EnumerateDeviceExtensionProperties(VkPhysicalDevice device, const char *layer,
+                                                   uint32_t *n, VkExtensionProperties *all) {
+    const VkResult result = real.EnumerateDeviceExtensionProperties(device, layer, n, all);
+    if (!setting("PORTABLE", 0)) return result;
+    if (all) all[*n] = (VkExtensionProperties){"VK_KHR_portability_subset", 1};
+    ++*n;
+    return result;
+}
+
+static VkResult CreateDevice(VkPhysicalDevice physical, const VkDeviceCreateInfo *info,
+                             const VkAllocationCallbacks *allocator, VkDevice *device) {
+    VkDeviceCreateInfo passed = *info;
+    if (setting("PORTABLE", 0) &&
+        !ends_with(passed.ppEnabledExtensionNames, passed.enabledExtensionCount--,
+                   "VK_KHR_portability_subset"))
+        return VK_ERROR_INITIALIZATION_FAILED;
+    return real.CreateDevice(physical, &passed, allocator, device);
 }
 
 __attribute__((destructor)) static void report(void) {
