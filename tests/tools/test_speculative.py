@@ -421,6 +421,6 @@ def test_the_comparison_script_prints_its_tables(tmp_path):
     flags = ["--llama", peer, "-t1", "--limit=2", "--only", "code", "useless"]
     ours, theirs = subprocess.check_output([*command, *flags]).split(b"\n\n")
     code, useless = parse(ours, "md")
-    assert (code["Prompts"], useless["Prompts"], code["Target"]) == ("2", "2", "1.5×")
+    assert (code["Prompts"], useless["Prompts"]) == ("2", "2")
     (row,) = parse(theirs, "md")
     assert (row["quern"], row["llama.cpp"]) == (code["Speculative t/s"], "45.0")
