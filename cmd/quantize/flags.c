@@ -10,11 +10,6 @@ enum { MAX_OVERRIDES_BYTES = 1 << 20 };
 Flags flags;
 static TypeOverride *overrides;
 
-static const char *const type_names[] = {
-    "f32",     "f16",  "bf16",  "q8_0",   "q6_K",    "q5_K",  "q5_1", "q5_0",
-    "q4_K",    "q4_1", "q4_0",  "iq4_nl", "iq4_xs",  "mxfp4", "q3_K", "iq3_s",
-    "iq3_xxs", "q2_K", "iq2_s", "iq2_xs", "iq2_xxs", NULL};
-
 static QuernStatus take_type(void *target, const char *name, QuernError *err) {
     const WeightType *type = qn_type_named(name);
     if (type && !type->encode)
@@ -140,12 +135,12 @@ const Option type_options[] = {
     {.names = "--output-tensor-type",
      .value = "TYPE",
      OPT_CALL(take_type, &flags.recipe.output),
-     .choices = type_names,
+     .choices = names.types,
      .help = "the type of output.weight, or of embeddings tied to it"},
     {.names = "--token-embedding-type",
      .value = "TYPE",
      OPT_CALL(take_type, &flags.recipe.embedding),
-     .choices = type_names,
+     .choices = names.types,
      .help = "the type of token_embd.weight"},
     {.names = "--leave-output-tensor",
      OPT_SET(&flags.recipe.leave_output),

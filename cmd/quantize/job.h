@@ -6,10 +6,21 @@
 #include "export/export.h"
 #include "recipe/recipe.h"
 
-#define PRESETS                                                                                    \
-    "Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q5_1, Q5_0, Q4_K_M, Q4_K_S, Q4_1, Q4_0, IQ4_NL, IQ4_XS, "         \
-    "MXFP4_MOE, Q3_K_L, Q3_K_M, Q3_K_S, IQ3_M, IQ3_S, IQ3_XS, IQ3_XXS, Q2_K, Q2_K_S, IQ2_M, "      \
-    "IQ2_S, IQ2_XS, IQ2_XXS, F32, F16, BF16 or COPY"
+/* names.c */
+
+enum { MAX_PRESETS = 64 };
+
+/* Of what quern can write. Each list ends with NULL. */
+typedef struct Names {
+    const char *types[N_TYPE_IDS + 1];
+    const char *presets[MAX_PRESETS + 2]; /* and COPY */
+    char phrase[MAX_PRESETS * 16];        /* those, as "Q8_0, Q6_K, ... or COPY" */
+} Names;
+
+extern Names names;
+
+/* Fills `names`, before the command line is parsed. */
+void list_names(void);
 
 /* flags.c */
 

@@ -1,3 +1,4 @@
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -185,29 +186,31 @@ static const Example examples[] = {
     {0},
 };
 
+static char description[sizeof(names.phrase) + 256];
+
 static const Tool tool = {
     .name = "quantize",
     .summary = "make a smaller model file",
     .usage = "[options] IN [OUT] TYPE [THREADS]\n"
              "[options] --recipe FILE IN OUT [THREADS]\n"
              "[options] --calibrate TEXT --bpw X|--size BYTES IN OUT [THREADS]",
-    .description =
-        "IN is a GGUF file, split or not, or a Hugging Face checkpoint folder. OUT defaults "
-        "to ggml-model-TYPE.gguf beside the input's weights, and - is standard output.\n\n"
-        "TYPE is " PRESETS ".",
+    .description = description,
     .sections = sections,
     .examples = examples,
     .options = options,
     .max_operands = MAX_OPERANDS,
     .operand_files = COMPLETE_GGUF,
-    .operand_words = CHOICES("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S",
-                             "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "MXFP4_MOE", "Q3_K_L", "Q3_K_M",
-                             "Q3_K_S", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K", "Q2_K_S",
-                             "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "F32", "F16", "BF16", "COPY"),
+    .operand_words = names.presets,
     .run = run,
 };
 
 int main(int argc, char **argv) {
+    list_names();
+    snprintf(description, sizeof(description),
+             "IN is a GGUF file, split or not, or a Hugging Face checkpoint folder. OUT defaults "
+             "to ggml-model-TYPE.gguf beside the input's weights, and - is standard output.\n\n"
+             "TYPE is %s.",
+             names.phrase);
     const int status = tool_main(&tool, argc, argv);
     free_flags();
     return status;

@@ -3,6 +3,7 @@ sources = files(
   'flags.c',
   'importance.c',
   'main.c',
+  'names.c',
   'operands.c',
   'recipe.c',
   'report.c',

@@ -21,7 +21,7 @@ static QuernStatus take_preset(const char *name, QuernError *err) {
                  preset                  ? "quern runs this type but cannot write it"
                  : strstr(name, ".gguf") ? "TYPE must follow the files"
                                          : "no such type");
-    qn_error_hint(err, "use " PRESETS);
+    qn_error_hint(err, "use %s", names.phrase);
     return QUERN_ERR_ARGUMENT;
 }
 

@@ -29,7 +29,7 @@ from devices import (  # noqa: F401
     quantized,
 )
 from encoder import Encoder, words
-from layouts import CONFIGS
+from families import FAMILIES
 from test_lora import LAYERS, TABLE, adapt
 
 KINDS = os.environ.get("QUERN_TEST_DEVICES", "vulkan emulated").split()
@@ -96,7 +96,7 @@ def test_the_limits_can_be_measured():
 # Models
 
 
-@pytest.mark.parametrize("kind", sorted(CONFIGS))
+@pytest.mark.parametrize("kind", sorted(FAMILIES))
 def test_each_family_agrees_with_the_cpu(kind, tmp_path):
     model = Checkpoint(kind).save(tmp_path / "model")
     expected = logits(model, *CPU)
