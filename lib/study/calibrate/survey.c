@@ -25,6 +25,9 @@ typedef struct Survey {
     Version *versions;
 } Survey;
 
+_Static_assert(N_TYPE_IDS == 43,
+               "saved state has a cost for each id: keep reading shorter records");
+
 static const uint8_t *find_costs(const Calibration *c, size_t tensor) {
     return qn_journal_find(c->journal, record_key(RECORD_COSTS, tensor, 0),
                            sizeof(double[N_TYPE_IDS]));
