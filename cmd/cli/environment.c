@@ -30,6 +30,7 @@ static const struct {
 /* Which of a variable's flags change results or access, so that a tool that lacks them refuses. */
 enum { ON_MATTERS = 1, OFF_MATTERS = 2, MATTERS = ON_MATTERS | OFF_MATTERS };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the rows below need this order
 typedef struct Variable {
     const char *name; /* after the prefix */
     unsigned topic;
