@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "base/output.h"
-#include "base/system.h"
 #include "common/corpus.h"
 #include "common/outputs.h"
 #include "model/embedding.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os.h"
 
 enum { MAX_THREADS = 1024 };
 

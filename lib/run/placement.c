@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/system.h"
+#include "base/os.h"
 
 /* For the driver, and for rounding up small allocations. */
 #define RESERVED_SHARE 0.05
