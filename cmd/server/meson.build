@@ -7,6 +7,7 @@ route_sources = files(
   'flags.c',
   'jobs.c',
   'load.c',
+  'memory.c',
   'native.c',
   'openai.c',
   'reply.c',
@@ -18,4 +19,4 @@ route_sources = files(
   'task.c',
   'tokens.c',
 )
-server_sources = route_sources + files('daemon.c', 'key_folders.c', 'main.c', 'memory.c', 'request.c')
+server_sources = route_sources + files('daemon.c', 'key_folders.c', 'main.c', 'request.c')

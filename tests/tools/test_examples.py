@@ -19,7 +19,7 @@ TEXTS = "notes.txt prompt.txt text.txt wiki.test.raw sample.txt src/a.c docs/a.m
 BRIEF = """
 quern-bench() { command quern-bench "$@" -r 1 $([[ $* == *--prompts* ]] || echo -p 2) -n 2; }
 quern-batched-bench() { command quern-batched-bench "$@" -r 1; }
-quern-ops() { command quern-ops "$@" $([[ $* == *--type* ]] || echo --op norm); }
+quern-ops() { command quern-ops "$@" $([[ $* =~ --type|--self-test ]] || echo --op norm); }
 quern-server() { exec 3< <(exec quern-server "$@" --port 0) && read -r -u 3 && kill $!; }
 """
 
@@ -94,6 +94,9 @@ def test_examples(page, files, tmp_path):
             need_program("jq")
         command = ["bash", "-e", "-o", "pipefail", "-c", BRIEF + example]
         done = subprocess.run(command, cwd=folder, env=env, input=b"", capture_output=True)
+        if "--self-test" in example:  # the tests hide every GPU; test_auto.py has stand-ins
+            assert done.returncode == 1 and b"found no discrete GPU" in done.stderr
+            continue
         # Whether a speed has fallen is for the clock to say.
         allowed = (0, 3) if "--max-regression" in example else (0,)
         assert done.returncode in allowed, f"{example}{done.stderr.decode()}"

@@ -162,14 +162,10 @@ def test_decoding_refuses_at_once_what_it_cannot_do(model, tmp_path):
     assert b"No such file" in done.stderr and not done.stdout
 
 
-def test_an_escape_that_llama_tokenize_would_read_is_pointed_out(model):
-    for flags, ids, warns in (
-        ([], b"92, 110", 1),
-        (["--no-escape"], b"92, 110", 0),
-        (["-e"], b"10", 0),
-    ):
+def test_a_backslash_in_a_prompt_is_text_unless_escapes_are_asked_for(model):
+    for flags, ids in ([], b"92, 110"), (["--no-escape"], b"92, 110"), (["-e"], b"10"):
         done = quern("tokenize", "-m", model, "--ids", "-p", r"\n", *flags)
-        assert done.stdout == b"[%s]\n" % ids and done.stderr.count(b"--no-escape") == warns
+        assert (done.stdout, done.stderr) == (b"[%s]\n" % ids, b"")
 
 
 def test_bad_streams(model, tmp_path):
