@@ -14,7 +14,8 @@ static void take_string(char *string, size_t capacity, Text *input) {
 /* The parts are a path, a repository, a type, and then files. */
 void fuzz_hub(Text input) {
     static Repo repo;
-    char text[2 * PATH_MAX], path[PATH_MAX], type[64];
+    static char type[64];
+    char text[2 * PATH_MAX], path[PATH_MAX];
     take_string(text, sizeof(text), &input);
     if (OK(qn_hub_expand(path, text, &err)) && !strpbrk(text, "~$") && strcmp(path, text) != 0)
         abort();

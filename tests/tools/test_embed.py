@@ -438,12 +438,12 @@ def test_the_check_of_a_pipe_takes_bounded_memory(plain, tmp_path):
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
     peaks = []
-    for count in 1, 400:
+    for count in 400, 800:  # the first fills the sanitizer's own pools
         data = (b"ba" + b" " * 50000 + b"\n") * count
         threading.Thread(target=pipe.write_bytes, args=(data,), daemon=True).start()
         peaks.append(peak_memory("embed", "-m", plain[1], "-t1", pipe, "-o", tmp_path / "o.npy")[1])
         assert np.load(tmp_path / "o.npy").shape == (count, 64)
-    assert peaks[1] - peaks[0] < len(data) / 2
+    assert peaks[1] - peaks[0] < len(data) / 8
 
 
 def test_a_name_is_not_taken_for_another_format(plain, tmp_path):
