@@ -186,7 +186,7 @@ static QuernStatus make_context(Generation *g, QuernError *err) {
     QuernContextParams *params = &g->engine.context;
     const int32_t trained = quern_model_context_length(g->model);
     Capacity capacity; /* a model with learned positions may allow fewer than -c */
-    TRY(qn_context_capacity(&capacity, g->model, params, err));
+    TRY(qn_capacity_for(&capacity, g->model, params, err));
     g->length = capacity.positions;
     TRY(generation_fit_prompt(g, err));
     const int32_t usable = g->converses ? g->length : g->max_tokens;

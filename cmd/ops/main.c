@@ -75,9 +75,8 @@ static QuernStatus best_seconds(const CaseRun *run, double *best, QuernError *er
     *best = INFINITY;
     for (int i = 0; i < 3 || qn_seconds() - begin < 1.0 / 3; i++) {
         const double start = qn_seconds();
-        qn_execute(&ctx->executor, run->op, run->op + 1);
-        TRY(qn_executor_read(&ctx->executor, ctx->graph->ops[run->op].out, 0, run->output,
-                             sizeof(float), err));
+        qn_pass_run(ctx, run->op);
+        TRY(qn_pass_read(ctx, qn_context_graph(ctx)->ops[run->op].out, run->output, 1, err));
         *best = fmin(*best, qn_seconds() - start);
     }
     return QUERN_OK;

@@ -109,7 +109,7 @@ static QuernStatus load_models(SchedulerParams *params, const char *draft, Quern
 
     /* The draft model's context is as long, and the default has to hold both. */
     Capacity capacity;
-    TRY(qn_context_capacity(&capacity, server.model, &expected, err));
+    TRY(qn_capacity_for(&capacity, server.model, &expected, err));
     QuernContextParams draft_context = expected;
     draft_context.length = capacity.tokens;
     TRY(load_draft(draft, &draft_context, err));

@@ -122,7 +122,7 @@ QuernStatus qn_model_drafter(Drafter **out, const QuernContext *target, const Sp
                              QuernError *err) {
     QuernModel *model = p->model;
     QuernContextParams params = p->context;
-    const Capacity *capacity = &target->plan.capacity;
+    const Capacity *capacity = qn_context_capacity(target);
     ModelDrafter *m = calloc(1, sizeof(*m) + capacity->sequences * sizeof(Place));
     if (!m) return FAIL_MEMORY(err);
     m->base = (Drafter){.priors = PRIORS,
@@ -134,7 +134,7 @@ QuernStatus qn_model_drafter(Drafter **out, const QuernContext *target, const Sp
     m->most_read = p->most_read ? p->most_read : MAX_CONTEXT;
     *out = &m->base;
 
-    const int32_t n_logits = target->graph->vocab_size;
+    const int32_t n_logits = qn_context_graph(target)->vocab_size;
     m->n_ids = MIN(n_logits, quern_model_vocab_size(model));
     m->logits = malloc(n_logits * sizeof(float));
     if (!m->logits) return FAIL_MEMORY(err);
@@ -146,6 +146,6 @@ QuernStatus qn_model_drafter(Drafter **out, const QuernContext *target, const Sp
     params.sequences = capacity->sequences;
     params.rollback = true;
     TRY(quern_context_new(&m->ctx, model, &params, err));
-    m->room = MIN(m->room, m->ctx->plan.capacity.positions);
+    m->room = MIN(m->room, qn_context_capacity(m->ctx)->positions);
     return QUERN_OK;
 }

@@ -50,7 +50,7 @@ static QuernStatus ask(Speculator *s, int d, const Turn *turn, Forecast *f, Gues
     Drafter *drafter = s->drafters[d];
     const double start = qn_seconds();
     TRY(drafter->guess(drafter, turn, f->length, guess, err));
-    if (guess->token >= s->ctx->graph->vocab_size) guess->token = -1;
+    if (guess->token >= qn_context_graph(s->ctx)->vocab_size) guess->token = -1;
     if (!guess->rows) return QUERN_OK;
     if (guess->rows <= STEP_ROWS) qn_note_step(&s->prices, qn_seconds() - start);
     f->seconds += qn_step_price(&s->prices);
@@ -85,7 +85,7 @@ static QuernStatus guess_one(Speculator *s, const Turn *turn, Forecast *f, int m
 static int longest_draft(const Speculator *s, const Turn *turn) {
     const int most = MIN(s->params.most, turn->max_tokens - turn->n_tokens - 1);
     /* A wrong guess across LongRoPE's switch would have the whole text computed twice more. */
-    const int to_switch = s->ctx->graph->short_context - turn->n_tokens;
+    const int to_switch = qn_context_graph(s->ctx)->short_context - turn->n_tokens;
     return to_switch >= 0 ? MIN(most, to_switch) : most;
 }
 
@@ -147,12 +147,12 @@ static void learn(Speculator *s, const Turn *turn) {
             guessed = true;
         }
         if (s->drafters[d]->costly && !guessed)
-            qn_note_rest(&lane->records[d], &s->prices, s->ctx->n_rows);
+            qn_note_rest(&lane->records[d], &s->prices, qn_context_batch_rows(s->ctx));
     }
 }
 
 static QuernStatus check_turn(const Speculator *s, const Turn *turn, QuernError *err) {
-    const int n_sequences = s->ctx->plan.capacity.sequences;
+    const int n_sequences = qn_context_capacity(s->ctx)->sequences;
     if (turn->seq < 0 || turn->seq >= n_sequences)
         return FAIL(err, QUERN_ERR_ARGUMENT, "sequence %d: the context has 0 to %d", turn->seq,
                     n_sequences - 1);
@@ -237,12 +237,12 @@ QuernStatus qn_speculator_new(Speculator **out, QuernContext *ctx, const Specula
     if (params->least < 0 || params->least > params->most || params->most > MAX_DRAFT)
         return FAIL(err, QUERN_ERR_ARGUMENT, "drafts of %d to %d tokens: the range is 0 to %d",
                     params->least, params->most, MAX_DRAFT);
-    if (ctx->graph->bidirectional ||
+    if (qn_context_graph(ctx)->bidirectional ||
         (params->model && qn_model_graph(params->model)->bidirectional))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "speculation: an encoder predicts no next token");
-    if (ctx->graph->recurrent && !ctx->plan.capacity.rollback)
+    if (qn_context_graph(ctx)->recurrent && !qn_context_capacity(ctx)->rollback)
         return FAIL(err, QUERN_ERR_ARGUMENT, "speculation: the context was made without rollback");
-    const int n_sequences = ctx->plan.capacity.sequences;
+    const int n_sequences = qn_context_capacity(ctx)->sequences;
     Speculator *s = calloc(1, sizeof(*s) + n_sequences * sizeof(Lane));
     if (!s) return FAIL_MEMORY(err);
     s->ctx = ctx;

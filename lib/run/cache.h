@@ -3,6 +3,7 @@
 #pragma once
 
 #include "graph/plan.h"
+#include "run/extent.h"
 
 /* Layers of one kind number their pages alike. */
 typedef struct Pages {
@@ -80,14 +81,6 @@ void qn_cache_share(Cache *cache, int to, int from);
 
 /* For a sequence that got its pages from elsewhere: tells LongRoPE what they were computed from. */
 void qn_cache_set_text(Cache *cache, int seq, const int32_t *tokens, bool is_long);
-
-/* A sequence, apart from which pages it has. */
-typedef struct Extent {
-    int32_t length, floor;
-    int32_t first_page; /* of the windowed ones, that it still holds */
-    int32_t rewound;
-    int32_t long_rope;
-} Extent;
 
 Extent qn_cache_extent(const Cache *cache, int seq);
 

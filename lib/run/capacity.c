@@ -104,8 +104,8 @@ QuernStatus qn_capacity_beside(Capacity *c, const QuernModel *model, const Quern
     return params && params->length ? QUERN_OK : shorten(c, model, draft, params, err);
 }
 
-QuernStatus qn_context_capacity(Capacity *c, const QuernModel *model,
-                                const QuernContextParams *params, QuernError *err) {
+QuernStatus qn_capacity_for(Capacity *c, const QuernModel *model, const QuernContextParams *params,
+                            QuernError *err) {
     return qn_capacity_beside(c, model, NULL, params, err);
 }
 

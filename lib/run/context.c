@@ -1,10 +1,11 @@
-#include "run/context.h"
+#include "run/context_internal.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 static QuernStatus build(QuernContext *ctx, const QuernContextParams *params, QuernError *err) {
     Capacity capacity;
-    TRY(qn_context_capacity(&capacity, ctx->model, params, err));
+    TRY(qn_capacity_for(&capacity, ctx->model, params, err));
     TRY(qn_plan_init(&ctx->plan, ctx->graph, capacity, err));
     TRY(qn_cache_init(&ctx->cache, ctx->graph, &capacity, err));
     ctx->step = malloc(ctx->plan.step_bytes);
@@ -51,12 +52,65 @@ int32_t quern_context_length(const QuernContext *ctx) {
     return ctx->plan.capacity.positions;
 }
 
+QuernModel *qn_context_model(const QuernContext *ctx) {
+    return ctx->model;
+}
+
+const Graph *qn_context_graph(const QuernContext *ctx) {
+    return ctx->graph;
+}
+
+const Capacity *qn_context_capacity(const QuernContext *ctx) {
+    return &ctx->plan.capacity;
+}
+
+size_t qn_context_cache_bytes(const QuernContext *ctx, int layer) {
+    return layer_cache_bytes(&ctx->plan, ctx->graph, layer);
+}
+
+int32_t qn_context_batch_rows(const QuernContext *ctx) {
+    return ctx->n_rows;
+}
+
+bool qn_context_is_healthy(QuernContext *ctx) {
+    return qn_executor_is_healthy(&ctx->executor);
+}
+
+int qn_context_spare_pages(const QuernContext *ctx) {
+    return ctx->cache.pages[STATE_FULL].n_spare;
+}
+
+bool qn_context_has_room(QuernContext *ctx, const int32_t *growth) {
+    return qn_cache_has_room(&ctx->cache, growth, ctx->plan.capacity.sequences);
+}
+
+bool qn_text_is_long(const QuernContext *ctx, int32_t length) {
+    return is_long_text(&ctx->cache, length);
+}
+
+/* Sequences */
+
 static bool has_sequence(const QuernContext *ctx, int32_t seq) {
     return seq >= 0 && seq < ctx->plan.capacity.sequences;
 }
 
 int32_t quern_sequence_length(const QuernContext *ctx, int32_t seq) {
     return has_sequence(ctx, seq) ? ctx->cache.lengths[seq] : 0;
+}
+
+const int32_t *qn_sequence_pages(const QuernContext *ctx, int32_t seq) {
+    assert(has_sequence(ctx, seq));
+    return cache_table(&ctx->cache, STATE_FULL, seq);
+}
+
+int32_t qn_sequence_floor(const QuernContext *ctx, int32_t seq) {
+    assert(has_sequence(ctx, seq));
+    return ctx->cache.floors[seq];
+}
+
+bool qn_sequence_is_long(const QuernContext *ctx, int32_t seq) {
+    assert(has_sequence(ctx, seq));
+    return is_long_sequence(&ctx->cache, seq);
 }
 
 QuernStatus quern_sequence_copy(QuernContext *ctx, int32_t to, int32_t from, QuernError *err) {

@@ -1,40 +1,45 @@
-/* The inside of a context, and a way to watch a model run. */
+/* What the library needs of a context beyond quern.h, and a way to watch a model run. */
 #pragma once
 
-#include "run/cache.h"
-#include "run/executor.h"
+#include "run/model.h"
 
 /* Rope reduces its angles exactly only up to about 6.5 million radians. */
 enum { MAX_CONTEXT = 1 << 22, MAX_SEQUENCES = 4096, MAX_PASS_ROWS = 1 << 16 };
 
-struct QuernContext {
-    QuernModel *model;
-    const Graph *graph;
-    Plan plan;
-    Cache cache;
-    Executor executor;
-
-    Step *step;
-    int32_t *per_sequence; /* working space */
-
-    /* The latest batch. */
-    int32_t n_rows;
-    int32_t *outputs; /* for each row, which row of `logits` it has, or -1 */
-    float *logits;
-    size_t outputs_size, logits_size;
-};
-
 /* Fills in the defaults and checks the limits. The default length is the model's, or as much of it
  * as fits in the memory that was free when the model was loaded. The second also leaves room for a
  * draft model with a context as long. */
-QuernStatus qn_context_capacity(Capacity *capacity, const QuernModel *model,
-                                const QuernContextParams *params, QuernError *err);
+QuernStatus qn_capacity_for(Capacity *capacity, const QuernModel *model,
+                            const QuernContextParams *params, QuernError *err);
 QuernStatus qn_capacity_beside(Capacity *capacity, const QuernModel *model, const QuernModel *draft,
                                const QuernContextParams *params, QuernError *err);
 
 /* Refuses an id outside the vocabulary, in a message that starts with `what`. */
 QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,
                          QuernError *err);
+
+QuernModel *qn_context_model(const QuernContext *ctx);
+const Graph *qn_context_graph(const QuernContext *ctx);
+const Capacity *qn_context_capacity(const QuernContext *ctx);
+size_t qn_context_cache_bytes(const QuernContext *ctx, int layer);
+int32_t qn_context_batch_rows(const QuernContext *ctx); /* of the latest batch */
+
+/* False once a device has failed, after which it fails every batch. */
+bool qn_context_is_healthy(QuernContext *ctx);
+
+/* Pages here are those of STATE_FULL, which are the first to run out. */
+int qn_context_spare_pages(const QuernContext *ctx);
+const int32_t *qn_sequence_pages(const QuernContext *ctx, int32_t seq);
+
+/* Whether each sequence can grow by growth[seq] tokens. */
+bool qn_context_has_room(QuernContext *ctx, const int32_t *growth);
+
+/* The least length, other than 0, that a sequence can be cut to. */
+int32_t qn_sequence_floor(const QuernContext *ctx, int32_t seq);
+
+/* Whether a text of this length takes LongRoPE's long frequencies, and whether a sequence has. */
+bool qn_text_is_long(const QuernContext *ctx, int32_t length);
+bool qn_sequence_is_long(const QuernContext *ctx, int32_t seq);
 
 /* Says that a sequence is being given a text of this length, until it is next cut or replaced. With
  * LongRoPE all its rows then get the factors of the whole text, as in one call of transformers, and
@@ -68,3 +73,11 @@ QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Prob
 /* For an observer: reads a value that its op took or gave, a row for each of the op's rows. */
 QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, float *rows,
                             QuernError *err);
+
+/* For a probe's `run`, or to repeat an op of the latest pass. Values are ops' whole outputs. A
+ * write takes a row for each of the pass's, and a read gives the first `n_floats` or, with 0, all.
+ */
+void qn_pass_write(QuernContext *ctx, ValueId value, const float *rows);
+void qn_pass_run(QuernContext *ctx, int op);
+QuernStatus qn_pass_read(QuernContext *ctx, ValueId value, float *rows, size_t n_floats,
+                         QuernError *err);

@@ -215,7 +215,8 @@ static QuernStatus read_parts(EmbedReader *r, const EmbedInput *in, Encoded part
                               QuernError *err) {
     if (in->ids) {
         parts[1] = (Encoded){.ids = in->ids, .count = in->n_ids};
-        return qn_check_ids(in->ids, in->n_ids, r->embedder->ctx->graph->vocab_size, "ids", err);
+        return qn_check_ids(in->ids, in->n_ids, qn_context_graph(r->embedder->ctx)->vocab_size,
+                            "ids", err);
     }
     if (in->query) TRY(encode(r, 0, *in->query, &parts[0], err));
     return encode(r, 1, in->text, &parts[1], err);

@@ -119,9 +119,14 @@ static int value_rows(const QuernContext *ctx, ValueId value) {
     return ctx->graph->values[value].wanted_only ? ctx->step->n_wanted : ctx->step->n_rows;
 }
 
-static QuernStatus read_value(QuernContext *ctx, ValueId value, float *rows, QuernError *err) {
-    return qn_executor_read(&ctx->executor, value, 0, rows,
-                            value_rows(ctx, value) * row_bytes(ctx->graph, value), err);
+QuernStatus qn_pass_read(QuernContext *ctx, ValueId value, float *rows, size_t n_floats,
+                         QuernError *err) {
+    if (!n_floats) n_floats = (size_t)value_rows(ctx, value) * ctx->graph->values[value].width;
+    return qn_executor_read(&ctx->executor, value, 0, rows, n_floats * sizeof(float), err);
+}
+
+void qn_pass_run(QuernContext *ctx, int op) {
+    qn_execute(&ctx->executor, op, op + 1);
 }
 
 QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, float *rows,
@@ -129,7 +134,7 @@ QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, floa
     const Graph *g = ctx->graph;
     const Value *v = &g->values[value];
     const bool picked = g->values[op->out].wanted_only && !v->wanted_only;
-    if (!picked && v->whole == value) return read_value(ctx, value, rows, err);
+    if (!picked && v->whole == value) return qn_pass_read(ctx, value, rows, 0, err);
     const size_t start = v->first * sizeof(float);
     for (int i = 0; i < value_rows(ctx, op->out); i++) {
         const int row = picked ? step_wanted(ctx->step)[i] : i;
@@ -139,8 +144,7 @@ QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, floa
     return QUERN_OK;
 }
 
-/* `rows` has one for each row of the pass. */
-static void write_value(QuernContext *ctx, ValueId value, const float *rows) {
+void qn_pass_write(QuernContext *ctx, ValueId value, const float *rows) {
     const size_t size = row_bytes(ctx->graph, value);
     if (value_rows(ctx, value) == ctx->step->n_rows) {
         qn_executor_write(&ctx->executor, value, 0, rows, ctx->step->n_rows * size);
@@ -158,7 +162,7 @@ static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index
     if (!n_rows) return QUERN_OK;
     float *rows = malloc(n_rows * row_bytes(ctx->graph, op->out));
     if (!rows) return FAIL_MEMORY(err);
-    const QuernStatus status = read_value(ctx, op->out, rows, err);
+    const QuernStatus status = qn_pass_read(ctx, op->out, rows, 0, err);
     if (!status) probe->observe(probe->arg, op, rows, n_rows);
     free(rows);
     return status;
@@ -171,7 +175,7 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
     if (probe->input) {
         const ValueId in = g->layers[probe->first_layer].in;
         qn_execute(&ctx->executor, 0, g->layers[0].first_op);
-        write_value(ctx, in, probe->input + (size_t)first_row * g->values[in].width);
+        qn_pass_write(ctx, in, probe->input + (size_t)first_row * g->values[in].width);
     }
     if (probe->observe)
         for (int i = first_op; i < end_op; i++) TRY(run_observed(ctx, probe, i, err));
@@ -180,7 +184,8 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
 
     if (probe->end_op || !ctx->step->n_wanted) return QUERN_OK;
     const size_t first_output = ctx->outputs[first_row + step_wanted(ctx->step)[0]];
-    return read_value(ctx, g->logits, ctx->logits + first_output * g->values[g->logits].width, err);
+    return qn_pass_read(ctx, g->logits, ctx->logits + first_output * g->values[g->logits].width, 0,
+                        err);
 }
 
 static QuernStatus run_batch(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,

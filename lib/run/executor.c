@@ -81,6 +81,15 @@ QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *da
     return s->device->backend->read(s->values, e->plan->offsets[value] + offset, data, size, err);
 }
 
+/* A device that has failed fails every later read. */
+bool qn_executor_is_healthy(Executor *e) {
+    float value;
+    EACH_DEVICE(e) {
+        if (s->device->backend->read(s->values, 0, &value, sizeof(value), NULL)) return false;
+    }
+    return !e->failure.status;
+}
+
 void qn_executor_write(Executor *e, ValueId value, size_t offset, const void *data, size_t size) {
     EACH_DEVICE(e)
     s->device->backend->write(s->values, e->plan->offsets[value] + offset, data, size);

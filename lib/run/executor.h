@@ -39,5 +39,7 @@ void qn_executor_write(Executor *e, ValueId value, size_t offset, const void *da
 QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *data, size_t size,
                              QuernError *err);
 
+bool qn_executor_is_healthy(Executor *e);
+
 /* Copies one page or slot of a layer's cache to another. */
 void qn_executor_copy(Executor *e, int layer, int to, int from);

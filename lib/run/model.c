@@ -101,7 +101,7 @@ static QuernStatus place_on_devices(QuernModel *model, const QuernModelParams *g
     Capacity capacity;
     const QuernContextParams least = {.length = 1}; /* a bare graph has no length of its own */
     const bool has_length = params.context || model->source;
-    TRY(qn_context_capacity(&capacity, model, has_length ? params.context : &least, err));
+    TRY(qn_capacity_for(&capacity, model, has_length ? params.context : &least, err));
     TRY(qn_place(&model->placement, g, params.gpu_layers, &capacity, err));
     for (Side side = 0; side < N_SIDES; side++)
         if (model->placement.in_use >> side & 1) TRY(open_side(model, side, params, err));

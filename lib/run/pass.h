@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "run/context.h"
+#include "run/context_internal.h"
 
 /* Appends as many rows as a pass takes, from `first` on, to their sequences, and gives the devices
  * their step. A row is wanted unless its place in `outputs` is negative, or that is NULL. The pass

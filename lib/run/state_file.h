@@ -3,6 +3,7 @@
 
 #include "base/output.h"
 #include "run/context.h"
+#include "run/extent.h"
 
 /* All that decides what a cache's bytes mean. */
 typedef struct StateIdentity {

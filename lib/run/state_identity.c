@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/math.h"
+#include "run/context_internal.h"
 #include "run/state_file.h"
 #include "tokenizer/tokens.h"
 

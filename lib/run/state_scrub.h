@@ -3,7 +3,7 @@
  * still read, and zero the rest. `out` and `in` are one cache_unit() each. */
 #pragma once
 
-#include "run/context.h"
+#include "run/context_internal.h"
 
 /* Keeps the first `n_positions` of a page. */
 QuernStatus qn_scrub_page(const QuernContext *ctx, int layer, int n_positions, uint8_t *out,

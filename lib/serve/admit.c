@@ -171,7 +171,7 @@ bool qn_make_room(Scheduler *s) {
     const int n_sequences = s->prefixes.n_sequences;
     memset(s->growth, 0, n_sequences * sizeof(*s->growth));
     for (int i = 0; i < s->n_running; i++) s->growth[s->running[i]->slot] = s->running[i]->n_rows;
-    for (; !qn_cache_has_room(&s->ctx->cache, s->growth, n_sequences); s->stats.evictions++)
+    for (; !qn_context_has_room(s->ctx, s->growth); s->stats.evictions++)
         if (!qn_prefixes_evict(&s->prefixes)) return false;
     return true;
 }

@@ -148,7 +148,7 @@ static QuernStatus copy_prompt(Task *task, QuernError *err) {
     size_t size = p->n_stops * sizeof(Text) + biases_size + banned_size;
     for (size_t i = 0; i < p->n_stops; i++) size += p->stops[i].size;
     TRY(qn_account_charge(p->account, sizeof(*task) + size + p->n_ids * sizeof(int32_t), err));
-    const bool is_long = is_long_text(&task->job->scheduler->ctx->cache, (int)p->n_ids);
+    const bool is_long = qn_text_is_long(task->job->scheduler->ctx, (int)p->n_ids);
     uint8_t *at = task->copies = malloc(size + 1);
     task->text = (Tokens){malloc(p->n_ids * sizeof(int32_t)), (int32_t)p->n_ids, p->owner,
                           .long_rope = is_long};

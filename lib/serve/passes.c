@@ -108,7 +108,8 @@ static Piece plan_piece(const Scheduler *s) {
         any_long |= is_long(task);
         any_other |= !is_long(task) && !task->leader;
     }
-    Piece piece = {s->ctx->plan.capacity.rows, any_long && !(any_other && s->owed_seconds > 0)};
+    Piece piece = {qn_context_capacity(s->ctx)->rows,
+                   any_long && !(any_other && s->owed_seconds > 0)};
     if (!any_decodes && !piece.has_long) return piece;
     const double seconds = any_other ? PIECE_SECONDS : LONG_PIECE_SECONDS;
     const double row_seconds = s->row_seconds[piece.has_long];

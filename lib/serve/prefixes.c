@@ -7,14 +7,14 @@
 enum { EVICTED_TOKENS = 4 * PAGE };
 
 QuernStatus qn_prefixes_init(Prefixes *p, QuernContext *ctx, int n_slots, QuernError *err) {
-    const Capacity *c = &ctx->plan.capacity;
+    const Capacity *c = qn_context_capacity(ctx);
     *p = (Prefixes){
         .ctx = ctx,
         .cached = calloc(c->sequences, sizeof(CachedPrefix)),
         .seen = calloc(c->pages[STATE_FULL], sizeof(bool)),
         .n_slots = n_slots,
         .n_sequences = c->sequences,
-        .forgets = ctx->graph->window || ctx->graph->recurrent,
+        .forgets = qn_context_graph(ctx)->window || qn_context_graph(ctx)->recurrent,
     };
     return p->cached && p->seen ? QUERN_OK : FAIL_MEMORY(err);
 }
@@ -39,13 +39,13 @@ int32_t *qn_copy_ids(const int32_t *ids, int32_t count) {
 }
 
 static Tokens held(const Prefixes *p, int seq) {
-    const Cache *cache = &p->ctx->cache;
     const CachedPrefix *prefix = &p->cached[seq];
-    return (Tokens){prefix->ids, cache->lengths[seq], prefix->owner, is_long_sequence(cache, seq)};
+    return (Tokens){prefix->ids, quern_sequence_length(p->ctx, seq), prefix->owner,
+                    qn_sequence_is_long(p->ctx, seq)};
 }
 
 static int32_t after_cut(const Prefixes *p, int seq, int32_t length) {
-    return length >= p->ctx->cache.floors[seq] ? length : 0;
+    return length >= qn_sequence_floor(p->ctx, seq) ? length : 0;
 }
 
 Match qn_prefixes_match(const Prefixes *p, Tokens text, bool busy_only) {
@@ -194,19 +194,20 @@ static int32_t checkpoint_length(const Prefixes *p, int spare, int slot, Tokens 
 }
 
 int qn_prefixes_gather(const Prefixes *p, int slot, int seq, SavedSequence list[MAX_SAVED]) {
-    const int32_t *floors = p->ctx->cache.floors;
     const Tokens text = held(p, seq);
     int n = 0;
     for (SavedSequence next = {seq, text.count}; next.length && n < MAX_SAVED;) {
         list[n++] = next;
 
         /* The longest of those that can be cut back further. */
-        const int32_t floor = floors[next.seq];
+        const int32_t floor = qn_sequence_floor(p->ctx, next.seq);
         next.length = 0;
         for (int spare = p->n_slots; spare < p->n_sequences; spare++) {
-            if (floors[spare] >= floor) continue;
+            const int32_t own_floor = qn_sequence_floor(p->ctx, spare);
+            if (own_floor >= floor) continue;
             const int32_t length = checkpoint_length(p, spare, slot, text);
-            if (length > next.length || (length == next.length && floors[spare] < floors[next.seq]))
+            const bool goes_further = own_floor < qn_sequence_floor(p->ctx, next.seq);
+            if (length > next.length || (length == next.length && goes_further))
                 next = (SavedSequence){spare, length};
         }
     }
@@ -232,8 +233,8 @@ QuernStatus qn_prefixes_restore(Prefixes *p, int slot, int32_t owner, const Stat
         clear(p, seqs[i]);
         p->cached[seqs[i]].busy = true;
     }
-    const Pages *pages = &p->ctx->cache.pages[STATE_FULL];
-    while (pages->n_spare < DIV_UP(file->n_tokens, PAGE) && qn_prefixes_evict(p)) ++*n_evictions;
+    const int n_pages = DIV_UP(file->n_tokens, PAGE);
+    while (qn_context_spare_pages(p->ctx) < n_pages && qn_prefixes_evict(p)) ++*n_evictions;
     qn_state_load(p->ctx, seqs, n, file);
     for (int i = n; i-- > 0;)
         p->cached[seqs[i]] =
@@ -251,10 +252,10 @@ bool qn_prefixes_evict(Prefixes *p) {
 }
 
 int qn_prefixes_room(Prefixes *p) {
-    int room = p->ctx->plan.capacity.pages[STATE_FULL];
+    int room = qn_context_capacity(p->ctx)->pages[STATE_FULL];
     memset(p->seen, 0, room * sizeof(bool));
     for (int slot = 0; slot < p->n_slots; slot++) {
-        const int32_t *table = cache_table(&p->ctx->cache, STATE_FULL, slot);
+        const int32_t *table = qn_sequence_pages(p->ctx, slot);
         for (int i = 0; p->cached[slot].busy && i < DIV_UP(held(p, slot).count, PAGE); i++) {
             room -= !p->seen[table[i]];
             p->seen[table[i]] = true;

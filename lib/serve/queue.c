@@ -62,7 +62,7 @@ void qn_preempt(Scheduler *s) {
 void qn_switch_factors(Scheduler *s) {
     for (int i = s->n_running; i-- > 0;) {
         Task *task = s->running[i];
-        if (task->text.long_rope || !is_long_text(&s->ctx->cache, task->text.count)) continue;
+        if (task->text.long_rope || !qn_text_is_long(s->ctx, task->text.count)) continue;
         put_back(s, task, task->ticket);
         task->text.long_rope = true;
     }

@@ -18,7 +18,7 @@ enum {
 
 static void show_stats(Scheduler *s) {
     s->stats.running = s->ctx ? s->n_running : s->n_members;
-    if (s->ctx) s->stats.pages_used = s->stats.pages - s->ctx->cache.pages[STATE_FULL].n_spare;
+    if (s->ctx) s->stats.pages_used = s->stats.pages - qn_context_spare_pages(s->ctx);
     s->shown = s->stats;
     for (int slot = 0; s->ctx && slot < s->info.slots; slot++)
         s->shown_slots[slot] = (SlotState){.owner = s->prefixes.cached[slot].owner,
@@ -177,7 +177,7 @@ static QuernStatus set_up_decoder(Scheduler *s, QuernModel *model, QuernError *e
     const QuernContextParams context = qn_scheduler_context(&s->params);
     TRY(quern_context_new(&s->ctx, model, &context, err));
     TRY(qn_prefixes_init(&s->prefixes, s->ctx, s->info.slots, err));
-    const Capacity *c = &s->ctx->plan.capacity;
+    const Capacity *c = qn_context_capacity(s->ctx);
     s->info.max_tokens = c->positions;
     s->stats.pages = c->pages[STATE_FULL];
 
@@ -246,19 +246,9 @@ void qn_scheduler_abort(Scheduler *s) {
     raise_flag(s, &s->aborting);
 }
 
-/* A device that has failed fails every later read. */
-static bool devices_answer(const Executor *e) {
-    float value;
-    for (const DeviceState *station = e->devices; station < e->devices + N_SIDES; station++)
-        if (station->device &&
-            station->device->backend->read(station->values, 0, &value, sizeof(value), NULL))
-            return false;
-    return !e->failure.status;
-}
-
 /* Memory may have run out on the host, which passes. */
 void qn_check_device(Scheduler *s, const QuernError *failure) {
-    if (failure->status != QUERN_ERR_IO && (!s->ctx || devices_answer(&s->ctx->executor))) return;
+    if (failure->status != QUERN_ERR_IO && (!s->ctx || qn_context_is_healthy(s->ctx))) return;
     pthread_mutex_lock(&s->lock);
     if (!s->device_failure.status) s->device_failure = *failure;
     s->aborting = true;

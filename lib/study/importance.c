@@ -63,11 +63,11 @@ QuernStatus qn_needed_importance(const Source *source, bool *needed, QuernError 
 }
 
 static QuernStatus add_entries(Gathering *g, const Op *op, QuernError *err) {
-    const Gguf *model = qn_source_gguf(qn_model_source(g->ctx->model));
+    const Gguf *model = qn_source_gguf(qn_model_source(qn_context_model(g->ctx)));
     if (!has_matrices(op) || (op->layer < 0 && !g->params->with_output)) return QUERN_OK;
     for (int part = 0; part < linear_parts(&op->linear); part++) {
         const WeightId id = op->linear.parts[part].weight;
-        const GgufTensor *t = tensor_of(model, op, &g->ctx->graph->weights[id]);
+        const GgufTensor *t = tensor_of(model, op, &qn_context_graph(g->ctx)->weights[id]);
         ImatrixEntry *e;
         if (!t) continue;
         TRY(qn_imatrix_entry(g->imatrix, t->name, t->dims[0] * t->dims[2], t->dims[2], &e, err));
@@ -100,13 +100,13 @@ static QuernStatus check_finite(const Gathering *g, int32_t chunk, QuernError *e
         for (size_t i = 0; i < e->n_sums; i++) finite &= e->sums[i] < INFINITY;
         if (!finite)
             return FAIL(err, QUERN_ERR_FORMAT, "%s: in chunk %d the input of %s is not finite",
-                        qn_source_name(qn_model_source(g->ctx->model)), chunk, e->name);
+                        qn_source_name(qn_model_source(qn_context_model(g->ctx))), chunk, e->name);
     }
     return QUERN_OK;
 }
 
 static QuernStatus run_chunk(Gathering *g, int32_t chunk, QuernError *err) {
-    const Graph *graph = g->ctx->graph;
+    const Graph *graph = qn_context_graph(g->ctx);
     InputWatch watch = {.ctx = g->ctx, .take = add_squares, .arg = g};
     const bool to_end = g->params->with_output || !graph->n_layers;
     const Probe probe = {.end_op =
@@ -126,8 +126,8 @@ static QuernStatus run_chunk(Gathering *g, int32_t chunk, QuernError *err) {
 
 static QuernStatus gather(Gathering *g, QuernError *err) {
     const ImportanceParams *p = g->params;
-    const Graph *graph = g->ctx->graph;
-    TRY(qn_check_importance(g->imatrix, qn_model_source(g->ctx->model), err));
+    const Graph *graph = qn_context_graph(g->ctx);
+    TRY(qn_check_importance(g->imatrix, qn_model_source(qn_context_model(g->ctx)), err));
     for (int i = 0; i < graph->n_ops; i++) TRY(add_entries(g, &graph->ops[i], err));
     for (int32_t i = 0; i < g->chunks->length; i++) g->wanted[i] = true;
     for (int32_t chunk = p->first_chunk; chunk < g->chunks->count; chunk++) {
@@ -144,7 +144,7 @@ QuernStatus qn_gather_importance(Imatrix *imatrix, QuernContext *ctx, const Chun
                    .ctx = ctx,
                    .chunks = chunks,
                    .params = params,
-                   .entries = calloc(ctx->graph->n_weights + 1, sizeof(size_t)),
+                   .entries = calloc(qn_context_graph(ctx)->n_weights + 1, sizeof(size_t)),
                    .tokens = calloc(chunks->length, sizeof(int32_t)),
                    .wanted = calloc(chunks->length, sizeof(bool))};
     const QuernStatus status =

@@ -70,7 +70,7 @@ QuernStatus qn_pick_inputs(const QuernModel *model, const Op *op, int expert, co
 
 static QuernStatus hand_over(InputWatch *watch, const Op *op, int n_tokens, float *in, Pick *picks,
                              QuernError *err) {
-    const Graph *g = watch->ctx->graph;
+    const Graph *g = qn_context_graph(watch->ctx);
     float *rows = in + (size_t)n_tokens * g->values[op->linear.in].width;
     Inputs inputs = {op, 0, rows, 0, g->weights[op->linear.parts[0].weight].cols};
     float *routes = rows + (size_t)n_tokens * inputs.cols;
@@ -78,8 +78,8 @@ static QuernStatus hand_over(InputWatch *watch, const Op *op, int n_tokens, floa
     if (op->kind == OP_EXPERTS)
         TRY(qn_read_operand(watch->ctx, op, op->experts.routes, routes, err));
     for (; inputs.expert < op_experts(op); inputs.expert++) {
-        TRY(qn_pick_inputs(watch->ctx->model, op, inputs.expert, in, routes, n_tokens, rows, picks,
-                           &inputs.n_rows, err));
+        TRY(qn_pick_inputs(qn_context_model(watch->ctx), op, inputs.expert, in, routes, n_tokens,
+                           rows, picks, &inputs.n_rows, err));
         if (inputs.n_rows) watch->take(watch->arg, &inputs);
     }
     return QUERN_OK;
@@ -89,7 +89,7 @@ void qn_watch_inputs(void *arg, const Op *op, const float *rows, int n_rows) {
     InputWatch *watch = arg;
     (void)rows;
     if (!has_matrices(op) || watch->failure.status) return;
-    const size_t width = watch->ctx->graph->values[op->linear.in].width;
+    const size_t width = qn_context_graph(watch->ctx)->values[op->linear.in].width;
     const size_t n_chosen = op->kind == OP_EXPERTS ? op->experts.n_chosen : 0;
     float *space = reallocarray(NULL, n_rows, 2 * (width + n_chosen) * sizeof(float));
     Pick *picks = reallocarray(NULL, n_rows, sizeof(Pick));

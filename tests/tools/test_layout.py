@@ -51,6 +51,19 @@ def test_includes_point_one_way():
     assert seen > 500 and not wrong
 
 
+def test_a_context_is_opaque_outside_its_folder():
+    inside = re.compile(
+        r'^#include "run/(context_internal|cache|executor|pass|state_scrub)\.h"', re.M
+    )
+    knowing = [
+        path
+        for top in ["lib", "cmd", "backends"]
+        for path in (ROOT / top).rglob("*.[ch]")
+        if inside.search(path.read_text())
+    ]
+    assert {path.parent for path in knowing} == {ROOT / "lib/run"}
+
+
 def test_a_tool_includes_only_its_own_headers_and_the_common_ones():
     for path in (ROOT / "cmd").glob("*/*.[ch]"):
         for folder in re.findall(r'^#include "(?:cmd/)?([\w-]+)/', path.read_text(), re.M):

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "check.h"
-#include "run/context.h"
+#include "run/context_internal.h"
 
 enum { MAX_WEIGHTS = 64 };
 

@@ -51,22 +51,21 @@ QuernStatus qn_case_run(CaseRun *run, const Case *c, const QuernModelParams *par
     TRY(open_context(run, c, params, err));
     const QuernContext *ctx = run->ctx;
     if (!ctx) return QUERN_OK;
-    while (ctx->graph->ops[run->op].kind != c->kind) run->op++;
+    while (qn_context_graph(ctx)->ops[run->op].kind != c->kind) run->op++;
     /* Stopping short of the op spares a long history the attention over itself. */
     const int fed = c->history + c->rewound * CUT_OFF;
-    if (fed) TRY(feed(run, c, fed * c->sequences, run->op + ctx->graph->recurrent, err));
+    if (fed) TRY(feed(run, c, fed * c->sequences, run->op + qn_context_graph(ctx)->recurrent, err));
     for (int seq = 0; seq < c->sequences; seq++) quern_sequence_cut(run->ctx, seq, c->history);
     if (c->copied) TRY(quern_sequence_copy(run->ctx, 1, 0, err));
-    if (c->whole) run->op = ctx->graph->n_ops - 1;
+    if (c->whole) run->op = qn_context_graph(ctx)->n_ops - 1;
     TRY(feed(run, c, c->rows, run->op + 1, err));
 
-    const ValueId out = ctx->graph->ops[run->op].out;
+    const ValueId out = qn_context_graph(ctx)->ops[run->op].out;
     const int n_rows = c->kind == OP_POOL || c->whole ? c->sequences : c->rows;
-    run->n_outputs = (size_t)n_rows * ctx->graph->values[out].width;
+    run->n_outputs = (size_t)n_rows * qn_context_graph(ctx)->values[out].width;
     run->output = malloc(run->n_outputs * sizeof(float));
     if (!run->output) return FAIL_MEMORY(err);
-    return qn_executor_read(&run->ctx->executor, out, 0, run->output,
-                            run->n_outputs * sizeof(float), err);
+    return qn_pass_read(run->ctx, out, run->output, run->n_outputs, err);
 }
 
 void qn_case_run_free(CaseRun *run) {

@@ -151,25 +151,21 @@ static void run_op(const Turn *turn, const Op *op, size_t row) {
     ValueId inputs[MAX_INPUTS];
     for (int i = qn_op_inputs(op, inputs); i--;) {
         if (!inputs[i]) continue;
-        const ValueId whole = ctx->graph->values[inputs[i]].whole;
-        const size_t width = width_of(tape, whole);
-        qn_executor_write(&ctx->executor, whole, 0, tape->values[whole] + row * width,
-                          ctx->step->n_rows * width * sizeof(float));
+        const ValueId whole = tape->runner->graph->values[inputs[i]].whole;
+        qn_pass_write(ctx, whole, tape->values[whole] + row * width_of(tape, whole));
     }
-    const int index = (int)(op - ctx->graph->ops);
-    qn_execute(&ctx->executor, index, index + 1);
+    qn_pass_run(ctx, (int)(op - tape->runner->graph->ops));
 }
 
 static QuernStatus run_pass(void *arg, int first_row, QuernError *err) {
     const Turn *turn = arg;
     QuernContext *ctx = turn->tape->runner->ctx;
-    const Op *filler = cache_filler(ctx->graph, turn->op);
+    const Op *filler = cache_filler(turn->tape->runner->graph, turn->op);
     const ValueId out = turn->op->out;
     const size_t row = turn->first_row + first_row, width = width_of(turn->tape, out);
     if (filler) run_op(turn, filler, row);
     run_op(turn, turn->op, row);
-    return qn_executor_read(&ctx->executor, out, 0, turn->tape->values[out] + row * width,
-                            ctx->step->n_rows * width * sizeof(float), err);
+    return qn_pass_read(ctx, out, turn->tape->values[out] + row * width, 0, err);
 }
 
 static QuernStatus run_chunks(Tape *tape, const Op *op, QuernError *err) {

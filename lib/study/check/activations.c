@@ -140,7 +140,7 @@ static QuernStatus refresh_context(const Runner *r, Run *run, QuernError *err) {
 static QuernStatus start_run(const Runner *r, Run *run, QuernError *err) {
     TRY(refresh_context(r, run, err));
     for (int layer = MAX(r->first, 0); layer < r->end; layer++)
-        run->cached += layer_cache_bytes(&run->ctx->plan, run->ctx->graph, layer);
+        run->cached += qn_context_cache_bytes(run->ctx, layer);
     free(run->outs);
     run->first_layer = r->first;
     run->outs = calloc((size_t)(r->end - r->first) * STEP, r->width * sizeof(float));
