@@ -4,6 +4,7 @@
 #include <zlib.h>
 
 #include "fuzz.h"
+#include "run/context_internal.h"
 #include "run/state_file.h"
 
 /* Places in the header: see docs/slots.md. */
