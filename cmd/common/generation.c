@@ -1,7 +1,6 @@
 #include "common/generation.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,16 +8,15 @@
 #include "base/clock.h"
 #include "format/npy.h"
 #include "run/context.h"
-#include "sample/sampler.h"
 
 /* With --logits, batches shrink until one's logits fit in this. */
 enum { MAX_LOGIT_BYTES = 32 << 20, MAX_LOGIT_ROWS = 512 };
 
-static QuernStatus eval_batch(Generation *g, int32_t first, int32_t n_rows, QuernError *err) {
+static QuernStatus eval_batch(Generator *g, int32_t first, int32_t n_rows, QuernError *err) {
     bool all[MAX_LOGIT_ROWS];
     memset(all, true, sizeof(all));
     const QuernBatch batch = {
-        .n_rows = n_rows, .tokens = g->tokens + first, .wanted = g->logits_file ? all : NULL};
+        .n_rows = n_rows, .tokens = g->prompt.ids + first, .wanted = g->logits_file ? all : NULL};
     const double start = qn_seconds();
     TRY(quern_eval(g->ctx, &batch, err));
     g->prompt_seconds += qn_seconds() - start;
@@ -29,18 +27,18 @@ static QuernStatus eval_batch(Generation *g, int32_t first, int32_t n_rows, Quer
     return QUERN_OK;
 }
 
-QuernStatus generation_read_prompt(Generation *g, QuernError *err) {
+QuernStatus generator_read_prompt(Generator *g, QuernError *err) {
     int32_t step = g->engine.batch;
     if (g->logits_file) {
-        const int64_t shape[] = {g->n_prompt, quern_model_vocab_size(g->model)};
+        const int64_t shape[] = {g->prompt.length, quern_model_vocab_size(g->model)};
         const int64_t fit = MAX_LOGIT_BYTES / (int64_t)sizeof(float) / shape[1];
         step = MIN(MIN(step, MAX_LOGIT_ROWS), MAX(fit, 1));
         TRY(qn_npy_begin(g->logits_file, 2, shape, err));
     }
-    qn_sequence_expect(g->ctx, 0, g->n_prompt);
-    for (int32_t done = g->n_cached; done < g->n_prompt; done += step) {
-        step = MIN(step, g->n_prompt - done);
-        if (step < g->n_prompt) progress_show("prompt", done, g->n_prompt);
+    qn_sequence_expect(g->ctx, 0, g->prompt.length);
+    for (int32_t done = g->n_cached; done < g->prompt.length; done += step) {
+        step = MIN(step, g->prompt.length - done);
+        if (step < g->prompt.length) progress_show("prompt", done, g->prompt.length);
         TRY(eval_batch(g, done, step, err));
     }
     progress_clear();
@@ -67,9 +65,9 @@ static void show(const char *text, size_t size, bool marked) {
     if (marked) fputs("\033[0m", stdout);
 }
 
-static QuernStatus show_text(Generation *g, bool at_end, QuernError *err) {
+static QuernStatus show_text(Generator *g, bool at_end, QuernError *err) {
     bool marked;
-    for (Text text; (text = qn_stream_take(&g->stream, at_end, &marked)).size;) {
+    for (Text text; (text = qn_stream_take(&g->gen.stream, at_end, &marked)).size;) {
         if (cli.json) continue;
         char *valid = valid_utf8(text.data, text.size, &text.size);
         if (!valid) return FAIL_MEMORY(err);
@@ -79,80 +77,56 @@ static QuernStatus show_text(Generation *g, bool at_end, QuernError *err) {
     return QUERN_OK;
 }
 
-static void check_room(Generation *g) {
-    if (g->ending || g->n_tokens < g->max_tokens) return;
-    g->ending = g->n_tokens - g->n_prompt == generation_flags.predict ? ENDED_BY_LIMIT : ENDED_FULL;
+/* Without a vocabulary, the output is the ids. */
+static void show_id(const Generation *gen, bool marked) {
+    char id[16];
+    const char *comma = gen->n_predicted > 1 ? "," : "";
+    show(id, sprintf(id, "%s%d", comma, qn_generation_last(gen)), marked);
 }
 
-static QuernStatus show_token(Generation *g, int32_t token, bool marked, QuernError *err) {
-    if (!g->vocab) {
-        char id[16];
-        const int size = sprintf(id, "%s%d", g->n_tokens > g->n_prompt + 1 ? "," : "", token);
-        if (!cli.json) show(id, size, marked);
-        return QUERN_OK;
-    }
-    if (quern_token_ends_text(g->vocab, token)) {
-        g->ending = ENDED_BY_MODEL;
-        return QUERN_OK;
-    }
-    Text text;
-    text.data = quern_token_text(g->vocab, token, &text.size);
-    if (g->chat) text = qn_chat_token_text(g->chat, token);
-    TRY(qn_stream_add(&g->stream, text, marked, err));
-    if (g->stream.stopped) g->ending = ENDED_BY_STOP;
-    return show_text(g, false, err);
-}
-
-QuernStatus generation_take(Generation *g, int32_t token, const float *logits, bool marked,
-                            QuernError *err) {
-    if (!isfinite(logits[token])) {
-        qn_error_set(err, QUERN_ERR_FORMAT, "position %d: the logits are not finite",
-                     g->n_tokens - 1);
-        qn_error_hint(err, "the weights may be damaged; quern-gguf verify checks them");
-        return QUERN_ERR_FORMAT;
-    }
-    g->tokens[g->n_tokens++] = token;
-    TRY(show_token(g, token, marked && g->color, err));
-    if (!flush_output()) g->ending = ENDED_BY_LIMIT; /* tool_main() reports it */
-    check_room(g);
+QuernStatus generator_show(Generator *g, bool marked, QuernError *err) {
+    Generation *gen = &g->gen;
+    if (!g->vocab && !cli.json) show_id(gen, marked);
+    TRY(show_text(g, false, err));
+    if (!flush_output()) gen->finish = FINISH_LIMIT; /* tool_main() reports it */
     if (cli.json && generation_flags.predict > 0)
-        progress_show("generating", g->n_tokens - g->n_prompt, g->max_tokens - g->n_prompt);
+        progress_show("generating", gen->n_predicted, gen->max_length - gen->n_prompt);
     return QUERN_OK;
 }
 
-QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err) {
-    int32_t token;
-    TRY(qn_sample_next(g->sampler, logits, g->tokens, g->n_tokens, &token, err));
-    return generation_take(g, token, logits, false, err);
+QuernStatus generator_emit(Generator *g, const float *logits, QuernError *err) {
+    TRY(qn_generation_sample(&g->gen, logits, err));
+    TRY(qn_generation_take(&g->gen, logits, false, NULL, err));
+    return generator_show(g, false, err);
 }
 
 static double rate(int32_t tokens, double seconds) {
     return tokens > 0 && seconds > 0 ? tokens / seconds : 0;
 }
 
-static double prompt_rate(const Generation *g) {
-    return rate(g->n_prompt - g->n_cached, g->prompt_seconds);
+static double prompt_rate(const Generator *g) {
+    return rate(g->prompt.length - g->n_cached, g->prompt_seconds);
 }
 
 /* The prompt's pass yields the first new token, so that one is not counted here. */
-double generation_rate(const Generation *g, double seconds) {
-    return rate(g->n_tokens - g->n_prompt - 1, seconds);
+double generator_rate(const Generator *g, double seconds) {
+    return rate(g->gen.n_predicted - 1, seconds);
 }
 
-static QuernStatus print_result(const Generation *g, QuernError *err) {
-    static const char *const endings[] = {[ENDED_BY_MODEL] = "eos",
-                                          [ENDED_BY_STOP] = "stop",
-                                          [ENDED_BY_LIMIT] = "limit",
-                                          [ENDED_FULL] = "context"};
+static QuernStatus print_result(const Generator *g, QuernError *err) {
+    static const char *const endings[] = {[FINISH_EOS] = "eos",
+                                          [FINISH_STOP] = "stop",
+                                          [FINISH_LIMIT] = "limit",
+                                          [FINISH_CONTEXT] = "context"};
     json_t *tokens = json_array();
     bool whole = true;
-    for (int32_t i = g->n_prompt; i < g->n_tokens; i++)
-        whole &= json_array_append_new(tokens, json_integer(g->tokens[i])) == 0;
-    json_t *result =
-        json_pack("{so so si ss sI sf sf}", "text", json_bytes(g->stream.text, g->stream.size),
-                  "tokens", tokens, "n_prompt", g->n_prompt, "ending", endings[g->ending], "seed",
-                  (json_int_t)generation_flags.sampling.seed, "prompt_ts", prompt_rate(g), "gen_ts",
-                  generation_rate(g, g->generation_seconds));
+    for (int32_t i = g->prompt.length; i < g->gen.sequence.length; i++)
+        whole &= json_array_append_new(tokens, json_integer(g->gen.sequence.ids[i])) == 0;
+    json_t *result = json_pack("{so so si ss sI sf sf}", "text",
+                               json_bytes(g->gen.stream.text, g->gen.stream.size), "tokens", tokens,
+                               "n_prompt", g->prompt.length, "ending", endings[g->gen.finish],
+                               "seed", (json_int_t)generation_flags.sampling.seed, "prompt_ts",
+                               prompt_rate(g), "gen_ts", generator_rate(g, g->generation_seconds));
     if (whole && !(g->extra && json_object_update(result, g->extra)))
         return print_json(result, err);
     json_decref(result);
@@ -161,17 +135,16 @@ static QuernStatus print_result(const Generation *g, QuernError *err) {
 
 /* Text gains a newline only for a terminal or a next turn, whose prompt would otherwise follow on
  * its line. */
-static void end_line(const Generation *g) {
-    const TextStream *s = &g->stream;
-    const bool needed = g->vocab ? s->size && s->text[s->size - 1] != '\n' &&
-                                       (g->converses || isatty(STDOUT_FILENO))
-                                 : g->n_tokens > g->n_prompt;
+static void end_line(const Generator *g) {
+    const TextStream *s = &g->gen.stream;
+    const bool is_open = s->size && s->text[s->size - 1] != '\n';
+    const bool text_needs_one = is_open && (g->converses || isatty(STDOUT_FILENO));
+    const bool needed = g->vocab ? text_needs_one : g->gen.n_predicted > 0;
     if (needed && !cli.json) putchar('\n');
     flush_output();
 }
 
-QuernStatus generation_decode(Generation *g, GenerationLoop *loop, QuernError *err) {
-    check_room(g);
+QuernStatus generator_decode(Generator *g, GeneratorLoop *loop, QuernError *err) {
     const double start = qn_seconds();
     QuernStatus status = loop(g, err);
     g->generation_seconds = qn_seconds() - start;
@@ -181,44 +154,44 @@ QuernStatus generation_decode(Generation *g, GenerationLoop *loop, QuernError *e
     return status;
 }
 
-static bool can_go_on(const Generation *g) {
+static bool can_go_on(const Generator *g) {
     for (int32_t token = 0; token < quern_model_vocab_size(g->model); token++)
-        if (qn_matcher_allows(g->matcher, token) && !quern_token_ends_text(g->vocab, token))
+        if (qn_matcher_allows(g->gen.matcher, token) && !quern_token_ends_text(g->vocab, token))
             return true;
     return false;
 }
 
 /* A stop string or a limit may end a grammar's text wherever it is complete. But what a stop string
  * leaves of a JSON value is none, and the first digits of a number are another number. */
-static bool is_cut_short(const Generation *g) {
+static bool is_cut_short(const Generator *g) {
     const GenerationFlags *flags = &generation_flags;
-    if (!g->matcher || !flags->predict) return false;
+    if (!g->gen.matcher || !flags->predict) return false;
     const bool is_json = flags->schema || flags->schema_file;
-    if (g->ending == ENDED_BY_STOP) return is_json;
-    if (!qn_matcher_is_complete(g->matcher)) return true;
-    return is_json && g->ending != ENDED_BY_MODEL && can_go_on(g);
+    if (g->gen.finish == FINISH_STOP) return is_json;
+    if (!qn_matcher_is_complete(g->gen.matcher)) return true;
+    return is_json && g->gen.finish != FINISH_EOS && can_go_on(g);
 }
 
-int generation_finish(const Generation *g) {
-    static const char *const causes[] = {[ENDED_BY_MODEL] = "an end token",
-                                         [ENDED_BY_STOP] = "--stop",
-                                         [ENDED_BY_LIMIT] = "-n",
-                                         [ENDED_FULL] = "a full context"};
-    const int32_t n_new = g->n_tokens - g->n_prompt, wanted = generation_flags.predict;
+int generator_finish(const Generator *g) {
+    static const char *const causes[] = {[FINISH_EOS] = "an end token",
+                                         [FINISH_STOP] = "--stop",
+                                         [FINISH_LIMIT] = "-n",
+                                         [FINISH_CONTEXT] = "a full context"};
+    const int32_t n_new = g->gen.n_predicted, wanted = generation_flags.predict;
     QuernError err;
     if (cli.json && print_result(g, &err)) return report_error(&err);
     if (!flush_output()) return EXIT_FAILED;
     report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64,
-                g->n_prompt - g->n_cached, prompt_rate(g), n_new,
-                generation_rate(g, g->generation_seconds), generation_flags.sampling.seed);
+                g->prompt.length - g->n_cached, prompt_rate(g), n_new,
+                generator_rate(g, g->generation_seconds), generation_flags.sampling.seed);
     if (is_cut_short(g))
         return report_failure("the text was cut off after %d tokens by %s, before its grammar or "
                               "schema was complete",
-                              n_new, causes[g->ending]);
-    if (g->ending != ENDED_FULL || wanted == PREDICT_TO_FULL) return EXIT_OK;
+                              n_new, causes[g->gen.finish]);
+    if (g->gen.finish != FINISH_CONTEXT || wanted == PREDICT_TO_FULL) return EXIT_OK;
     if (wanted != PREDICT_TO_END)
         return report_failure("context: full at %d tokens, after %d of the %d asked for",
-                              g->max_tokens, n_new, wanted);
-    report_warning("context: full at %d tokens, after %d new ones", g->max_tokens, n_new);
+                              g->gen.max_length, n_new, wanted);
+    report_warning("context: full at %d tokens, after %d new ones", g->gen.max_length, n_new);
     return EXIT_OK;
 }

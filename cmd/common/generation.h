@@ -1,5 +1,6 @@
 /* What the tools that continue a prompt share: their flags, the set-up, and the output. A tool
- * brings the loop that finds the next tokens, and takes the steps below in their order. */
+ * brings the loop that finds the next tokens, and takes the steps below in their order. The tokens,
+ * the text and the finish reason are the library's Generation. */
 #pragma once
 
 #include "base/output.h"
@@ -7,8 +8,7 @@
 #include "cli/json_out.h"
 #include "common/flags.h"
 #include "common/input.h"
-#include "generate/stream.h"
-#include "grammar/grammar.h"
+#include "generate/generation.h"
 #include "model/source/source.h"
 
 /* The model, the prompt, the sampler and the engine. */
@@ -35,25 +35,21 @@ extern GenerationFlags generation_flags;
  * model's that quern lacks. */
 QuernStatus take_sampling_defaults(const Source *source, QuernError *err);
 
-typedef enum Ending { NOT_ENDED, ENDED_BY_MODEL, ENDED_BY_STOP, ENDED_BY_LIMIT, ENDED_FULL } Ending;
-
 typedef struct Bytes {
     char *bytes;
     size_t size;
 } Bytes;
 
-typedef struct Generation {
+typedef struct Generator {
     EngineFlags engine;
     const char *path;
     Source *source; /* until the model takes it */
     QuernModel *model;
     QuernVocab *vocab; /* NULL if the prompt is ids and the model has no usable vocabulary */
     QuernContext *ctx;
-    QuernSampler *sampler;
 
-    Lexicon *lexicon; /* these three are NULL without a constraint */
+    Lexicon *lexicon; /* these two are NULL without a constraint */
     Grammar *grammar;
-    Matcher *matcher;
 
     Chat *chat;                   /* NULL without --chat */
     json_t *messages, *variables; /* for its template */
@@ -61,84 +57,82 @@ typedef struct Generation {
     bool converses;   /* takes turns with a terminal */
     int32_t n_cached; /* of the prompt's tokens, those that the context holds already */
 
-    int32_t *tokens; /* the prompt, then what has been generated */
-    int32_t n_prompt, n_tokens;
-    int32_t length;     /* of the context */
-    int32_t max_tokens; /* where -n or the context ends the run */
-    Ending ending;
+    Prompt prompt;       /* owned; in a conversation, all of it so far */
+    Generation gen;      /* that continues it; zeroed until the first message of a conversation */
+    int32_t length;      /* the most tokens that the context may hold */
+    bool default_length; /* -c did not set it */
 
-    Bytes prompt, constraint;
+    Bytes prompt_text, constraint;
     FileId *inputs; /* that --logits may not replace */
     size_t n_inputs;
     Text *stops;
-    TextStream stream;
+    size_t n_stops;
     OutputFile *logits_file;
     double prompt_seconds, generation_seconds;
-    bool color;    /* show marked tokens in colour */
     json_t *extra; /* an object that the tool may set, to add fields to --json */
-} Generation;
+} Generator;
 
 /* Checks the flags and reads the prompt, but no weights. Returns an exit status. Whatever it is,
- * call generation_close() in the end. */
-int generation_open(Generation *g);
+ * call generator_close() in the end. */
+int generator_open(Generator *g);
 
 /* How many of the flags above want standard input. */
 int generation_stdin_readers(void);
 
 /* Names more of the run's inputs: files, or all that belong to a model. */
-QuernStatus generation_protect(Generation *g, const FileId *files, size_t n_files, QuernError *err);
-QuernStatus generation_protect_model(Generation *g, const Source *source, QuernError *err);
+QuernStatus generator_protect(Generator *g, const FileId *files, size_t n_files, QuernError *err);
+QuernStatus generator_protect_model(Generator *g, const Source *source, QuernError *err);
 
-/* Makes the model, the sampler and the context, whose parameters end up in `engine`. */
-QuernStatus generation_load(Generation *g, QuernError *err);
+/* Makes the model, the generation and the context, whose parameters end up in `engine`. */
+QuernStatus generator_load(Generator *g, QuernError *err);
 
 /* Leaves the prompt's last logits in quern_logits(ctx, -1). */
-QuernStatus generation_read_prompt(Generation *g, QuernError *err);
+QuernStatus generator_read_prompt(Generator *g, QuernError *err);
 
-/* Calls generation_emit() or generation_take() until `ending` is set. */
-typedef QuernStatus GenerationLoop(Generation *g, QuernError *err);
+/* Calls generator_emit(), or generator_show() after each token that it takes, until `gen.finish`
+ * is set. */
+typedef QuernStatus GeneratorLoop(Generator *g, QuernError *err);
 
 /* Times the loop, and writes the rest of the text. */
-QuernStatus generation_decode(Generation *g, GenerationLoop *loop, QuernError *err);
+QuernStatus generator_decode(Generator *g, GeneratorLoop *loop, QuernError *err);
 
 /* Writes the JSON and the closing messages, and returns the exit status. */
-int generation_finish(const Generation *g);
+int generator_finish(const Generator *g);
 
 /* Reads the prompt, decodes and finishes, and returns the exit status. */
-typedef int GenerationTurn(Generation *g);
+typedef int GeneratorTurn(Generator *g);
 
 /* Takes one turn, or in a conversation one for each message. Returns the exit status. */
-int generation_take_turns(Generation *g, GenerationTurn *turn);
+int generator_take_turns(Generator *g, GeneratorTurn *turn);
 
-void generation_close(Generation *g);
+void generator_close(Generator *g);
 
-/* Appends a token that was sampled from these logits, and shows its text. */
-QuernStatus generation_take(Generation *g, int32_t token, const float *logits, bool marked,
-                            QuernError *err);
+/* Writes what the token that was just taken adds to the output. */
+QuernStatus generator_show(Generator *g, bool marked, QuernError *err);
 
-/* Samples the token that follows `tokens`, and takes it. */
-QuernStatus generation_emit(Generation *g, const float *logits, QuernError *err);
+/* Samples the next token, takes it and shows it. */
+QuernStatus generator_emit(Generator *g, const float *logits, QuernError *err);
 
 /* New tokens per second, had they taken so long. */
-double generation_rate(const Generation *g, double seconds);
+double generator_rate(const Generator *g, double seconds);
 
 /* The rest is for the files that share this header's name. */
 
 /* Reads a whole text, and protects its file. Release it with free(). */
-QuernStatus generation_read_file(Generation *g, ReadWhole *reader, const char *path, size_t limit,
-                                 Bytes *text, QuernError *err);
+QuernStatus generator_read_file(Generator *g, ReadWhole *reader, const char *path, size_t limit,
+                                Bytes *text, QuernError *err);
 
 /* Copies a flag's text, with -e applied. */
 QuernStatus generation_copy_text(Bytes *copy, const char *text, QuernError *err);
 
-/* Checks that the prompt fits, and makes room for the new tokens. */
-QuernStatus generation_fit_prompt(Generation *g, QuernError *err);
+/* Checks that the prompt fits, and starts a new generation from it. */
+QuernStatus generator_restart(Generator *g, QuernError *err);
 
 /* The first reads the grammar or the schema, if there is one. The second needs the vocabulary. */
-QuernStatus generation_read_constraint(Generation *g, QuernError *err);
-QuernStatus generation_compile_constraint(Generation *g, QuernError *err);
+QuernStatus generator_read_constraint(Generator *g, QuernError *err);
+QuernStatus generator_compile_constraint(Generator *g, QuernError *err);
 
-/* The first reads the template and the system message. The second makes `prompt` the user's next
- * message, and `tokens` the whole conversation. */
-QuernStatus generation_open_chat(Generation *g, QuernError *err);
-QuernStatus generation_ask(Generation *g, QuernError *err);
+/* The first reads the template and the system message. The second makes `prompt_text` the user's
+ * next message, and `prompt` the whole conversation. */
+QuernStatus generator_open_chat(Generator *g, QuernError *err);
+QuernStatus generator_ask(Generator *g, QuernError *err);

@@ -7,7 +7,7 @@
 
 static const GenerationFlags *const flags = &generation_flags;
 
-static QuernStatus open_template(Generation *g, QuernError *err) {
+static QuernStatus open_template(Generator *g, QuernError *err) {
     const char *given = flags->template;
     if (given && strcmp(given, "chatml") == 0) given = CHATML_TEMPLATE;
     if (given && !strchr(given, '{')) {
@@ -18,8 +18,8 @@ static QuernStatus open_template(Generation *g, QuernError *err) {
     }
     Bytes file = {0};
     if (flags->template_file)
-        TRY(generation_read_file(g, input_read_settings, flags->template_file, MAX_PROMPT_BYTES,
-                                 &file, err));
+        TRY(generator_read_file(g, input_read_settings, flags->template_file, MAX_PROMPT_BYTES,
+                                &file, err));
     const Text source = given ? (Text){given, strlen(given)} : (Text){file.bytes, file.size};
     const QuernStatus status = qn_chat_open(&g->chat, g->vocab, source, err);
     if (status && flags->template_file) qn_error_prefix(err, flags->template_file);
@@ -29,7 +29,7 @@ static QuernStatus open_template(Generation *g, QuernError *err) {
 }
 
 /* A constraint holds from the first token, so the template must not leave a thought open. */
-static QuernStatus read_variables(Generation *g, QuernError *err) {
+static QuernStatus read_variables(Generator *g, QuernError *err) {
     json_error_t error;
     g->variables = json_loads(flags->template_variables ? flags->template_variables : "{}",
                               JSON_REJECT_DUPLICATES, &error);
@@ -41,20 +41,20 @@ static QuernStatus read_variables(Generation *g, QuernError *err) {
                                                                               : QUERN_OK;
 }
 
-static QuernStatus add_message(Generation *g, const char *role, Bytes text, QuernError *err) {
+static QuernStatus add_message(Generator *g, const char *role, Bytes text, QuernError *err) {
     json_t *content = json_stringn(text.size ? text.bytes : "", text.size);
     if (!content) return FAIL(err, QUERN_ERR_FORMAT, "%s message: not valid UTF-8", role);
     json_t *message = json_pack("{ss so}", "role", role, "content", content);
     return json_array_append_new(g->messages, message) ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
-static QuernStatus add_system(Generation *g, QuernError *err) {
+static QuernStatus add_system(Generator *g, QuernError *err) {
     Bytes text;
     if (flags->system) {
         TRY(generation_copy_text(&text, flags->system, err));
     } else {
-        TRY(generation_read_file(g, input_read_text, flags->system_file, MAX_PROMPT_BYTES, &text,
-                                 err));
+        TRY(generator_read_file(g, input_read_text, flags->system_file, MAX_PROMPT_BYTES, &text,
+                                err));
         if (flags->escape) text.size = unescape(text.bytes, text.size);
     }
     const QuernStatus status = add_message(g, "system", text, err);
@@ -62,7 +62,7 @@ static QuernStatus add_system(Generation *g, QuernError *err) {
     return status;
 }
 
-QuernStatus generation_open_chat(Generation *g, QuernError *err) {
+QuernStatus generator_open_chat(Generator *g, QuernError *err) {
     TRY(open_template(g, err));
     TRY(read_variables(g, err));
     g->messages = json_array();
@@ -72,34 +72,32 @@ QuernStatus generation_open_chat(Generation *g, QuernError *err) {
 
 /* A template may rewrite earlier turns, so the cache is cut to where the tokens still agree. The
  * prompt's last token is always run, for its logits. */
-static void reuse_cache(Generation *g, const ChatPrompt *prompt) {
-    const size_t most = MIN((size_t)g->n_tokens, prompt->n_ids - 1);
-    size_t same = 0;
-    while (same < most && g->tokens[same] == prompt->ids[same]) same++;
-    g->n_cached = quern_sequence_cut(g->ctx, 0, (int32_t)same);
+static void reuse_cache(Generator *g) {
+    const Prompt reusable = qn_prompt_prefix(g->prompt, g->prompt.length - 1);
+    g->n_cached = quern_sequence_cut(g->ctx, 0, qn_prompt_common(g->gen.sequence, reusable));
 }
 
-QuernStatus generation_ask(Generation *g, QuernError *err) {
-    TRY(add_message(g, "user", g->prompt, err));
+QuernStatus generator_ask(Generator *g, QuernError *err) {
+    TRY(add_message(g, "user", g->prompt_text, err));
     const ChatRequest request = {.messages = g->messages, .variables = g->variables};
     ChatPrompt prompt;
     TRY(qn_chat_prompt(g->chat, &request, &prompt, err));
-    if (g->ctx && prompt.n_ids) reuse_cache(g, &prompt);
-    free(g->tokens);
-    g->tokens = prompt.ids;
-    g->n_prompt = (int32_t)MIN(prompt.n_ids, INT32_MAX);
-    g->reply_start = g->matcher ? REPLY_CONTENT : prompt.start;
+    qn_prompt_free(&g->prompt);
+    g->prompt = (Prompt){prompt.ids, (int32_t)MIN(prompt.n_ids, INT32_MAX)};
+    g->reply_start = g->grammar ? REPLY_CONTENT : prompt.start;
     prompt.ids = NULL;
     qn_chat_prompt_free(&prompt);
-    return g->n_prompt ? QUERN_OK : FAIL(err, QUERN_ERR_FORMAT, "chat template: it wrote nothing");
+    if (!g->prompt.length) return FAIL(err, QUERN_ERR_FORMAT, "chat template: it wrote nothing");
+    return QUERN_OK;
 }
 
 /* The template decides what to keep of the reasoning. */
-static QuernStatus remember_answer(Generation *g, QuernError *err) {
+static QuernStatus remember_answer(Generator *g, QuernError *err) {
     Reply *reply;
     ReplyParts parts;
     TRY(qn_reply_new(&reply, g->reply_start, NULL, err));
-    const Text text = {g->stream.size ? g->stream.text : "", g->stream.size};
+    const TextStream *answer = &g->gen.stream;
+    const Text text = {answer->size ? answer->text : "", answer->size};
     QuernStatus status = qn_reply_feed(reply, text, true, &parts, err);
     if (!status) {
         json_t *message = json_pack("{ss so}", "role", "assistant", "content",
@@ -120,7 +118,7 @@ static void invite(const char *prompt) {
 }
 
 /* Skips empty lines. The message is empty only at the end of the input. */
-static QuernStatus read_message(Generation *g, QuernError *err) {
+static QuernStatus read_message(Generator *g, QuernError *err) {
     Buffer text = {0};
     invite("> ");
     for (int c; (c = getchar()) != EOF && text.size <= MAX_PROMPT_BYTES;) {
@@ -131,35 +129,30 @@ static QuernStatus read_message(Generation *g, QuernError *err) {
         if (c != '\n' || goes_on) buffer_add(&text, &(char){(char)c}, 1);
     }
     if (feof(stdin)) fputc('\n', stderr);
-    free(g->prompt.bytes);
-    g->prompt = (Bytes){(char *)text.data, text.size};
-    if (flags->escape && text.size) g->prompt.size = unescape(g->prompt.bytes, text.size);
+    free(g->prompt_text.bytes);
+    g->prompt_text = (Bytes){(char *)text.data, text.size};
+    if (flags->escape && text.size) g->prompt_text.size = unescape(g->prompt_text.bytes, text.size);
     if (text.failed) return FAIL_MEMORY(err);
     return ferror(stdin) ? FAIL_ERRNO(err, "standard input") : QUERN_OK;
 }
 
-static QuernStatus start_turn(Generation *g, QuernError *err) {
-    if (g->ending) TRY(remember_answer(g, err));
-    TRY(generation_ask(g, err));
-    TRY(generation_fit_prompt(g, err));
-    const TextStream fresh = {.stops = g->stream.stops, .n_stops = g->stream.n_stops};
-    qn_stream_free(&g->stream);
-    g->stream = fresh;
-    g->ending = NOT_ENDED;
+static QuernStatus start_turn(Generator *g, QuernError *err) {
+    if (g->gen.finish) TRY(remember_answer(g, err));
+    TRY(generator_ask(g, err));
+    reuse_cache(g);
     g->prompt_seconds = 0;
-    if (g->matcher) qn_matcher_reset(g->matcher);
-    return QUERN_OK;
+    return generator_restart(g, err);
 }
 
-int generation_take_turns(Generation *g, GenerationTurn *turn) {
+int generator_take_turns(Generator *g, GeneratorTurn *turn) {
     if (!g->converses) return turn(g);
     report_note("each line is a message; Ctrl-D ends the conversation");
     for (;;) {
         QuernError err;
         if (read_message(g, &err)) return report_error(&err);
-        if (!g->prompt.size) return EXIT_OK;
+        if (!g->prompt_text.size) return EXIT_OK;
         if (start_turn(g, &err)) return report_error(&err);
         const int status = turn(g);
-        if (status || flags->single_turn || g->ending == ENDED_FULL) return status;
+        if (status || flags->single_turn || g->gen.finish == FINISH_CONTEXT) return status;
     }
 }

@@ -155,7 +155,7 @@ const Option sampling_options[] = {
      .help = "how many tokens count as recent; -1 means all"},
     {.names = "--no-model-sampling",
      OPT_SET(FLAG(no_model_sampling)),
-     .help = "keep the defaults above; otherwise the model's own, from generation_config.json or "
+     .help = "keep the defaults above; otherwise the model's own, from generator_config.json or "
              "general.sampling.* keys, take their place"},
     {0},
 };

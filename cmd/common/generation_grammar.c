@@ -10,10 +10,10 @@ static const char *constraint_file(void) {
     return flags->grammar_file ? flags->grammar_file : flags->schema_file;
 }
 
-QuernStatus generation_read_constraint(Generation *g, QuernError *err) {
+QuernStatus generator_read_constraint(Generator *g, QuernError *err) {
     if (constraint_file())
-        return generation_read_file(g, input_read_settings, constraint_file(), GRAMMAR_MAX_BYTES,
-                                    &g->constraint, err);
+        return generator_read_file(g, input_read_settings, constraint_file(), GRAMMAR_MAX_BYTES,
+                                   &g->constraint, err);
     const char *text = flags->grammar ? flags->grammar : flags->schema;
     if (!text) return QUERN_OK;
     g->constraint = (Bytes){strdup(text), strlen(text)};
@@ -35,7 +35,7 @@ static QuernStatus parse_schema(json_t **schema, Bytes text, const char *name, Q
 
 /* The number of logits comes from the graph, so that a bad grammar need not wait for the weights.
  */
-static QuernStatus make_lexicon(Generation *g, QuernError *err) {
+static QuernStatus make_lexicon(Generator *g, QuernError *err) {
     Graph graph = {0};
     ModelInfo info;
     QuernStatus status = qn_source_graph(g->source, &graph, &info, err);
@@ -44,7 +44,7 @@ static QuernStatus make_lexicon(Generation *g, QuernError *err) {
     return status;
 }
 
-QuernStatus generation_compile_constraint(Generation *g, QuernError *err) {
+QuernStatus generator_compile_constraint(Generator *g, QuernError *err) {
     const char *name = constraint_file() ? constraint_file()
                        : flags->grammar  ? "--grammar"
                                          : "--json-schema";
@@ -59,5 +59,11 @@ QuernStatus generation_compile_constraint(Generation *g, QuernError *err) {
     if (status) qn_error_prefix(err, name);
     if (status && flags->grammar && !strchr(flags->grammar, '='))
         qn_error_hint(err, "--grammar-file reads a file");
-    return status ? status : qn_matcher_new(&g->matcher, g->grammar, err);
+    TRY(status);
+
+    /* A trial matcher refuses a hopeless grammar before the weights are read. */
+    Matcher *trial;
+    TRY(qn_matcher_new(&trial, g->grammar, err));
+    qn_matcher_free(trial);
+    return QUERN_OK;
 }

@@ -11,7 +11,6 @@
 #include "common/outputs.h"
 #include "model/embedding.h"
 #include "run/context.h"
-#include "sample/sampler.h"
 
 static const GenerationFlags *const flags = &generation_flags;
 
@@ -29,7 +28,7 @@ int generation_stdin_readers(void) {
            is_dash(flags->system_file) + is_dash(flags->template_file);
 }
 
-static int check_chat_usage(Generation *g) {
+static int check_chat_usage(Generator *g) {
     generation_flags.chat |= flags->system || flags->system_file || flags->template ||
                              flags->template_file || flags->template_variables;
     if (flags->system && flags->system_file)
@@ -45,7 +44,7 @@ static int check_chat_usage(Generation *g) {
     return EXIT_OK;
 }
 
-static int check_usage(Generation *g) {
+static int check_usage(Generator *g) {
     if (!!flags->prompt + !!flags->prompt_file + !!flags->prompt_ids > 1)
         return report_usage("-p, -f and --prompt-ids: give only one of them");
     const int n_constraints =
@@ -65,8 +64,8 @@ static int check_usage(Generation *g) {
 
     QuernError err;
     size_t count;
-    const QuernStatus status = parse_ids(flags->prompt_ids, &g->tokens, &count, &err);
-    g->n_prompt = (int32_t)count;
+    const QuernStatus status = parse_ids(flags->prompt_ids, &g->prompt.ids, &count, &err);
+    g->prompt.length = (int32_t)count;
     return status ? report_usage("--prompt-ids: %s", err.message) : EXIT_OK;
 }
 
@@ -77,19 +76,18 @@ QuernStatus generation_copy_text(Bytes *copy, const char *text, QuernError *err)
     return QUERN_OK;
 }
 
-static QuernStatus read_stops(Generation *g, QuernError *err) {
-    g->stream.stops = g->stops = calloc(flags->stops.count + 1, sizeof(*g->stops));
+static QuernStatus read_stops(Generator *g, QuernError *err) {
+    g->stops = calloc(flags->stops.count + 1, sizeof(*g->stops));
     if (!g->stops) return FAIL_MEMORY(err);
     for (size_t i = 0; i < flags->stops.count; i++) {
         Bytes stop;
         TRY(generation_copy_text(&stop, flags->stops.items[i], err));
-        g->stops[g->stream.n_stops++] = (Text){stop.bytes, stop.size};
+        g->stops[g->n_stops++] = (Text){stop.bytes, stop.size};
     }
     return QUERN_OK;
 }
 
-QuernStatus generation_protect(Generation *g, const FileId *files, size_t n_files,
-                               QuernError *err) {
+QuernStatus generator_protect(Generator *g, const FileId *files, size_t n_files, QuernError *err) {
     FileId *inputs = realloc(g->inputs, (g->n_inputs + n_files + 1) * sizeof(*inputs));
     if (!inputs) return FAIL_MEMORY(err);
     g->inputs = inputs;
@@ -97,39 +95,39 @@ QuernStatus generation_protect(Generation *g, const FileId *files, size_t n_file
     return QUERN_OK;
 }
 
-QuernStatus generation_read_file(Generation *g, ReadWhole *reader, const char *path, size_t limit,
-                                 Bytes *text, QuernError *err) {
+QuernStatus generator_read_file(Generator *g, ReadWhole *reader, const char *path, size_t limit,
+                                Bytes *text, QuernError *err) {
     TextInput input;
     TRY(input_open(&input, path, err));
-    QuernStatus status = generation_protect(g, &input.id, 1, err);
+    QuernStatus status = generator_protect(g, &input.id, 1, err);
     if (!status) status = reader(&input, limit, &text->bytes, &text->size, err);
     input_close(&input);
     return status;
 }
 
-static QuernStatus read_prompt(Generation *g, QuernError *err) {
-    if (flags->prompt) return generation_copy_text(&g->prompt, flags->prompt, err);
+static QuernStatus read_prompt(Generator *g, QuernError *err) {
+    if (flags->prompt) return generation_copy_text(&g->prompt_text, flags->prompt, err);
     const char *path = flags->prompt_file ? flags->prompt_file : "-";
-    TRY(generation_read_file(g, input_read_text, path, MAX_PROMPT_BYTES, &g->prompt, err));
-    if (flags->escape) g->prompt.size = unescape(g->prompt.bytes, g->prompt.size);
+    TRY(generator_read_file(g, input_read_text, path, MAX_PROMPT_BYTES, &g->prompt_text, err));
+    if (flags->escape) g->prompt_text.size = unescape(g->prompt_text.bytes, g->prompt_text.size);
     return QUERN_OK;
 }
 
-static QuernStatus tokenize_prompt(Generation *g, const char *path, QuernError *err) {
+static QuernStatus tokenize_prompt(Generator *g, const char *path, QuernError *err) {
     TRY(quern_vocab_open(&g->vocab, path, err));
-    if (flags->chat) TRY(generation_open_chat(g, err));
+    if (flags->chat) TRY(generator_open_chat(g, err));
     if (g->converses) return QUERN_OK;
     TRY(read_prompt(g, err));
-    if (flags->chat) return generation_ask(g, err);
+    if (flags->chat) return generator_ask(g, err);
     size_t count;
-    TRY(quern_tokenize(g->vocab, g->prompt.bytes, g->prompt.size,
-                       QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, &g->tokens, &count, err));
-    g->n_prompt = (int32_t)MIN(count, INT32_MAX);
+    TRY(quern_tokenize(g->vocab, g->prompt_text.bytes, g->prompt_text.size,
+                       QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, &g->prompt.ids, &count, err));
+    g->prompt.length = (int32_t)MIN(count, INT32_MAX);
     return QUERN_OK;
 }
 
 /* Ids need no vocabulary, though text is better than none. */
-static QuernStatus try_vocab(Generation *g, const char *path, QuernError *err) {
+static QuernStatus try_vocab(Generator *g, const char *path, QuernError *err) {
     const QuernStatus status = quern_vocab_open(&g->vocab, path, err);
     if (!status) return QUERN_OK;
     g->vocab = NULL;
@@ -138,91 +136,94 @@ static QuernStatus try_vocab(Generation *g, const char *path, QuernError *err) {
     return QUERN_OK;
 }
 
-QuernStatus generation_protect_model(Generation *g, const Source *source, QuernError *err) {
+QuernStatus generator_protect_model(Generator *g, const Source *source, QuernError *err) {
     if (!flags->logits_file) return QUERN_OK; /* the only output, and this walks a folder */
     Buffer ids = {0};
     add_model_files(&ids, source);
     const QuernStatus status =
         ids.failed ? FAIL_MEMORY(err)
-                   : generation_protect(g, (FileId *)ids.data, BUFFER_COUNT(ids, FileId), err);
+                   : generator_protect(g, (FileId *)ids.data, BUFFER_COUNT(ids, FileId), err);
     free(ids.data);
     return status;
 }
 
-static QuernStatus read_inputs(Generation *g, QuernError *err) {
+static QuernStatus read_inputs(Generator *g, QuernError *err) {
     TRY(read_stops(g, err));
-    TRY(generation_read_constraint(g, err));
+    TRY(generator_read_constraint(g, err));
     TRY(qn_source_open(&g->source, g->path, 0, err));
     TRY(qn_source_need_decoder(g->source, err));
     if (flags->predict) TRY(take_sampling_defaults(g->source, err));
-    TRY((flags->prompt_ids ? try_vocab : tokenize_prompt)(g, g->path, err));
-    if (!g->n_prompt && !g->converses)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
-    if (g->constraint.bytes) TRY(generation_compile_constraint(g, err));
-    return generation_protect_model(g, g->source, err);
+    if (flags->prompt_ids)
+        TRY(try_vocab(g, g->path, err));
+    else
+        TRY(tokenize_prompt(g, g->path, err));
+    if (!g->converses) TRY(qn_prompt_check_not_empty(g->prompt, err));
+    if (g->constraint.bytes) TRY(generator_compile_constraint(g, err));
+    return generator_protect_model(g, g->source, err);
 }
 
-static QuernStatus check_prompt(const Generation *g, int32_t length, QuernError *err) {
-    TRY(qn_check_ids(g->tokens, g->n_prompt, quern_model_vocab_size(g->model), "prompt", err));
-    if (g->n_prompt <= length) return QUERN_OK;
-    qn_error_set(err, QUERN_ERR_FULL, "prompt: its %d tokens exceed the context of %d", g->n_prompt,
-                 length);
-    if (g->n_prompt <= quern_model_context_length(g->model)) qn_error_hint(err, "raise -c");
-    return QUERN_ERR_FULL;
-}
-
-QuernStatus generation_fit_prompt(Generation *g, QuernError *err) {
-    TRY(check_prompt(g, g->length, err));
-    g->n_tokens = g->n_prompt;
-    g->max_tokens =
-        flags->predict < 0 ? g->length : g->n_prompt + MIN(flags->predict, g->length - g->n_prompt);
-    int32_t *tokens = realloc(g->tokens, ((size_t)g->max_tokens + 1) * sizeof(*tokens));
-    if (!tokens) return FAIL_MEMORY(err);
-    g->tokens = tokens;
+static QuernStatus choose_seed(QuernError *err) {
+    if (option_given("--seed") && flags->sampling.seed != UINT64_MAX) return QUERN_OK;
+    uint32_t seed; /* small enough for any reader of JSON */
+    if (getentropy(&seed, sizeof(seed)) != 0) return FAIL_ERRNO(err, "random seed");
+    generation_flags.sampling.seed = seed;
     return QUERN_OK;
 }
 
-static QuernStatus make_context(Generation *g, QuernError *err) {
-    QuernContextParams *params = &g->engine.context;
-    const int32_t trained = quern_model_context_length(g->model);
-    Capacity capacity; /* a model with learned positions may allow fewer than -c */
-    TRY(qn_capacity_for(&capacity, g->model, params, err));
-    g->length = capacity.positions;
-    TRY(generation_fit_prompt(g, err));
-    const int32_t usable = g->converses ? g->length : g->max_tokens;
-    if (!params->length) params->length = usable;
-    TRY(quern_context_new(&g->ctx, g->model, params, err));
-    if (usable > trained)
-        report_warning("-c %d: the model was made for %d tokens", g->length, trained);
-    return QUERN_OK;
+static Sampling sampling_from_flags(const Generator *g) {
+    Sampling sampling = {.base = flags->sampling,
+                         .presence_penalty = flags->presence_penalty,
+                         .frequency_penalty = flags->frequency_penalty,
+                         .vocab = g->vocab,
+                         .ignore_eos = flags->ignore_eos};
+
+    /* llama.cpp's flags and quern.h give 0 different meanings. */
+    if (flags->sampling.top_p == 0) sampling.base.top_k = 1;
+    if (flags->sampling.repeat_window == 0) sampling.skipped = STAGE_PENALTIES;
+    if (flags->sampling.repeat_window < 0) sampling.base.repeat_window = 0;
+    return sampling;
 }
 
-/* llama.cpp's flags and quern.h give 0 different meanings. */
-static QuernSamplerParams sampler_params(void) {
-    QuernSamplerParams params = flags->sampling;
-    if (params.top_p == 0) params.top_k = 1;
-    if (params.repeat_window < 0) params.repeat_window = 0;
-    return params;
+static Text spell_for_chat(const void *chat, int32_t id) {
+    return qn_chat_token_text(chat, id);
 }
 
-static QuernStatus make_sampler(Generation *g, QuernError *err) {
-    if (!option_given("--seed") || flags->sampling.seed == UINT64_MAX) {
-        uint32_t seed; /* small enough for any reader of JSON */
-        if (getentropy(&seed, sizeof(seed)) != 0) return FAIL_ERRNO(err, "random seed");
-        generation_flags.sampling.seed = seed;
-    }
-    const Sampling sampling = {.base = sampler_params(),
-                               .presence_penalty = flags->presence_penalty,
-                               .frequency_penalty = flags->frequency_penalty,
-                               .skipped = flags->sampling.repeat_window ? 0 : STAGE_PENALTIES,
-                               .vocab = g->vocab,
-                               .ignore_eos = flags->ignore_eos,
-                               .matcher = g->matcher};
-    return qn_sampler_new(&g->sampler, quern_model_vocab_size(g->model), &sampling, err);
+QuernStatus generator_restart(Generator *g, QuernError *err) {
+    const int32_t vocab_size = quern_model_vocab_size(g->model);
+    const QuernStatus status = qn_prompt_check(g->prompt, vocab_size, g->length, err);
+    if (status == QUERN_ERR_FULL && g->prompt.length <= quern_model_context_length(g->model))
+        qn_error_hint(err, "raise -c");
+    TRY(status);
+
+    const GenerationParams params = {.n_predict = flags->predict,
+                                     .sampling = sampling_from_flags(g),
+                                     .grammar = g->grammar,
+                                     .stops = g->stops,
+                                     .n_stops = g->n_stops,
+                                     .spell = g->chat ? spell_for_chat : NULL,
+                                     .spell_arg = g->chat};
+    qn_generation_free(&g->gen);
+    TRY(qn_generation_init(&g->gen, g->prompt, &params, vocab_size, g->length, err));
+    return qn_generation_start(&g->gen, err);
 }
 
-int generation_open(Generation *g) {
-    *g = (Generation){.engine = engine_flags()};
+/* The most tokens that the run can come to. */
+static int32_t usable_length(const Generator *g) {
+    return g->converses ? g->length : g->gen.max_length;
+}
+
+/* Makes the context, and the generation unless that has to wait for a first message. Without -c the
+ * context is only as long as the run can use of `length`. */
+static QuernStatus make_context(Generator *g, int32_t length, QuernError *err) {
+    g->length = length;
+    if (!g->converses) TRY(generator_restart(g, err));
+    if (g->default_length) g->engine.context.length = usable_length(g);
+    return quern_context_new(&g->ctx, g->model, &g->engine.context, err);
+}
+
+int generator_open(Generator *g) {
+    *g = (Generator){.engine = engine_flags()};
+    g->default_length = !g->engine.context.length;
     int status = check_usage(g);
     if (!status) status = find_model(&g->path, false);
     if (status) return status;
@@ -230,31 +231,38 @@ int generation_open(Generation *g) {
     return read_inputs(g, &err) ? report_error(&err) : EXIT_OK;
 }
 
-QuernStatus generation_load(Generation *g, QuernError *err) {
+QuernStatus generator_load(Generator *g, QuernError *err) {
     if (flags->logits_file)
         TRY(qn_output_open(&g->logits_file, flags->logits_file, g->inputs, g->n_inputs, err));
     Source *source = g->source;
     g->source = NULL;
     QuernContextParams expected = g->engine.context;
     if (!expected.length && flags->predict >= 0 && !g->converses)
-        expected.length = (int32_t)MIN((int64_t)g->n_prompt + flags->predict, MAX_CONTEXT);
+        expected.length = (int32_t)MIN((int64_t)g->prompt.length + flags->predict, MAX_CONTEXT);
     TRY(load_model(&g->model, source, g->engine.model, &expected, err));
-    TRY(make_context(g, err));
-    return make_sampler(g, err);
+    TRY(choose_seed(err));
+
+    Capacity capacity; /* a model with learned positions may allow fewer than -c */
+    TRY(qn_capacity_for(&capacity, g->model, &g->engine.context, err));
+    TRY(make_context(g, capacity.positions, err));
+    const int32_t trained = quern_model_context_length(g->model);
+    if (usable_length(g) > trained)
+        report_warning("-c %d: the model was made for %d tokens", g->length, trained);
+    if (!g->converses) return QUERN_OK;
+    const Sampling sampling = sampling_from_flags(g);
+    return qn_generation_check_sampling(&sampling, quern_model_vocab_size(g->model), err);
 }
 
-void generation_close(Generation *g) {
+void generator_close(Generator *g) {
     json_decref(g->extra);
     qn_output_close(g->logits_file);
-    for (size_t i = 0; i < g->stream.n_stops; i++) free((char *)g->stops[i].data);
+    for (size_t i = 0; i < g->n_stops; i++) free((char *)g->stops[i].data);
     free(g->stops);
-    qn_stream_free(&g->stream);
-    free(g->prompt.bytes);
+    free(g->prompt_text.bytes);
     free(g->constraint.bytes);
     free(g->inputs);
-    free(g->tokens);
-    quern_sampler_free(g->sampler);
-    qn_matcher_free(g->matcher);
+    qn_prompt_free(&g->prompt);
+    qn_generation_free(&g->gen);
     qn_grammar_free(g->grammar);
     qn_lexicon_free(g->lexicon);
     json_decref(g->messages);

@@ -1,31 +1,31 @@
 #include "common/generation.h"
 
-static QuernStatus decode(Generation *g, QuernError *err) {
-    while (!g->ending) {
-        if (g->n_tokens > g->n_prompt) {
-            const QuernBatch batch = {.n_rows = 1, .tokens = &g->tokens[g->n_tokens - 1]};
-            TRY(quern_eval(g->ctx, &batch, err));
+static QuernStatus decode(Generator *g, QuernError *err) {
+    while (!g->gen.finish) {
+        if (g->gen.n_predicted) {
+            const int32_t token = qn_generation_last(&g->gen);
+            TRY(quern_eval(g->ctx, &(QuernBatch){.n_rows = 1, .tokens = &token}, err));
         }
-        TRY(generation_emit(g, quern_logits(g->ctx, -1), err));
+        TRY(generator_emit(g, quern_logits(g->ctx, -1), err));
     }
     return QUERN_OK;
 }
 
-static int take_turn(Generation *g) {
+static int take_turn(Generator *g) {
     QuernError err;
-    if (generation_read_prompt(g, &err) || generation_decode(g, decode, &err))
+    if (generator_read_prompt(g, &err) || generator_decode(g, decode, &err))
         return report_error(&err);
-    return generation_finish(g);
+    return generator_finish(g);
 }
 
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
-    Generation g;
+    Generator g;
     QuernError err;
-    int status = generation_open(&g);
-    if (!status && generation_load(&g, &err)) status = report_error(&err);
-    if (!status) status = generation_take_turns(&g, take_turn);
-    generation_close(&g);
+    int status = generator_open(&g);
+    if (!status && generator_load(&g, &err)) status = report_error(&err);
+    if (!status) status = generator_take_turns(&g, take_turn);
+    generator_close(&g);
     return status;
 }
 

@@ -23,7 +23,7 @@ static json_t *describe_calls(const Task *t, Choice *choice, const ReplyParts *p
                            : json_pack("{ss ss s{so so}}", "id", id, "type", "function", "function",
                                        "name", json_text(parts->calls[i].name), "arguments",
                                        json_text(parts->calls[i].arguments));
-        if (t->settings.prompt.stream)
+        if (t->settings.completion.stream)
             object_add(&call, "index", json_integer((json_int_t)choice->n_calls));
         choice->n_calls++;
         list_add(&calls, call);
@@ -51,9 +51,9 @@ static json_t *describe_message(const Task *t, Choice *choice, const Event *even
 static json_t *describe_choice(const Task *t, const Choice *choice, const Event *event,
                                json_t *message) {
     const int32_t n_tokens = openai_shown_tokens(event);
-    const bool stream = t->settings.prompt.stream;
+    const bool stream = t->settings.completion.stream;
     json_t *logprobs =
-        t->settings.prompt.n_probs && (n_tokens || !stream)
+        t->settings.completion.params.n_probs && (n_tokens || !stream)
             ? json_pack("{so}", "content", describe_position(event, n_tokens, t->n_alternatives))
             : json_null();
     json_t *reason = choice->n_calls && event->finish == FINISH_EOS ? json_string("tool_calls")
@@ -74,7 +74,8 @@ static QuernStatus stream_event(Task *t, Choice *choice, const Event *event, Que
     if (!delta) return FAIL_MEMORY(err);
     Event part = *event;
     part.finish = FINISH_NOT_YET;
-    if (json_object_size(delta) || (t->settings.prompt.n_probs && openai_shown_tokens(event)))
+    if (json_object_size(delta) ||
+        (t->settings.completion.params.n_probs && openai_shown_tokens(event)))
         TRY(openai_send(t, describe_choice(t, choice, &part, delta), &part, err));
     else
         json_decref(delta);
@@ -183,7 +184,7 @@ static QuernStatus constrain_calls(Task *t, const Conversation *c, QuernError *e
 
 static QuernStatus read_logprobs(Task *t, QuernError *err) {
     Fields f = {.json = t->request->json, .err = err};
-    int32_t *n_probs = &t->settings.prompt.n_probs;
+    int32_t *n_probs = &t->settings.completion.params.n_probs;
     bool wanted = *n_probs;
     t->n_alternatives = *n_probs;
     get_flag(&f, "logprobs", &wanted);
@@ -211,9 +212,9 @@ QuernStatus post_chat(Request *r, QuernError *err) {
     qn_chat_prompt_free(&prompt);
     if (ids->failed) return FAIL_MEMORY(err);
 
-    t->settings.prompt.spell = spell;
-    t->settings.prompt.spell_arg = server.chat;
-    const bool stream = t->settings.prompt.stream;
+    t->settings.completion.params.spell = spell;
+    t->settings.completion.params.spell_arg = server.chat;
+    const bool stream = t->settings.completion.stream;
     TRY(openai_begin(t, "chatcmpl-", stream ? "chat.completion.chunk" : "chat.completion", err));
     TRY(read_logprobs(t, err));
     TRY(constrain_calls(t, &c, err));

@@ -32,7 +32,7 @@ static json_t *pick_fields(json_t *whole, const json_t *paths) {
 /* The fields of every event. */
 static json_t *describe_news(const Task *t, const Choice *choice, const Event *event, bool stop) {
     const Settings *s = &t->settings;
-    const int32_t n_ids = s->return_tokens || s->prompt.stream ? event->n_tokens : 0;
+    const int32_t n_ids = s->return_tokens || s->completion.stream ? event->n_tokens : 0;
     /* clang-format off */
     json_t *json = json_pack("{sI so so si sb si sI}",
         "index", (json_int_t)event->index,
@@ -45,9 +45,9 @@ static json_t *describe_news(const Task *t, const Choice *choice, const Event *e
     /* clang-format on */
     if (stop || s->timings_per_token)
         object_add(&json, "timings", describe_timings(&event->timings));
-    if (s->prompt.n_probs && event->n_tokens)
+    if (s->completion.params.n_probs && event->n_tokens)
         object_add(&json, "completion_probabilities",
-                   describe_position(event, event->n_tokens, s->prompt.n_probs));
+                   describe_position(event, event->n_tokens, s->completion.params.n_probs));
     return json;
 }
 
@@ -90,7 +90,7 @@ static QuernStatus open_native(Task **task, Request *r, QuernError *err) {
     TRY(task_open(task, r, &native, err));
     Fields f = {.json = r->json, .err = err};
     if (!get_any(&f, "n_probs") && !json_is_false(get_any(&f, "logprobs")))
-        get_int(&f, "logprobs", 0, MAX_PROBS, &(*task)->settings.prompt.n_probs);
+        get_int(&f, "logprobs", 0, MAX_PROBS, &(*task)->settings.completion.params.n_probs);
     return f.status;
 }
 

@@ -97,7 +97,7 @@ static json_t *logprobs_by_token(const json_t *alternatives) {
 
 /* OpenAI's four lists, and llama.cpp's one. */
 static json_t *describe_logprobs(const Task *t, Choice *choice, const Event *event) {
-    if (!t->settings.prompt.n_probs) return json_null();
+    if (!t->settings.completion.params.n_probs) return json_null();
     json_t *content = json_array();
     json_t *tokens = json_array(), *logprobs = json_array(), *top = json_array(),
            *at = json_array();
@@ -146,12 +146,12 @@ QuernStatus post_openai_completion(Request *r, QuernError *err) {
     TRY(task_open(&t, r, &completions, err));
     TRY(openai_begin(t, "cmpl-", "text_completion", err));
     Fields f = {.json = r->json, .err = err};
-    Prompt *prompt = &t->settings.prompt;
-    t->n_alternatives = prompt->n_probs;
+    GenerationParams *params = &t->settings.completion.params;
+    t->n_alternatives = params->n_probs;
     if (!json_is_false(get_any(&f, "logprobs")) &&
         get_int(&f, "logprobs", 0, MAX_PROBS, &t->n_alternatives))
-        prompt->n_probs = MAX(t->n_alternatives, 1);
-    if (get_flag(&f, "echo", &t->echo) && t->echo && prompt->n_probs)
+        params->n_probs = MAX(t->n_alternatives, 1);
+    if (get_flag(&f, "echo", &t->echo) && t->echo && params->n_probs)
         field_fails(&f, "echo", "is not supported with logprobs: a prompt's are not computed");
 
     Infill infill = {0};

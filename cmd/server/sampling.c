@@ -95,7 +95,7 @@ static void read_seed(Settings *s, Fields *f) {
 
 void read_sampling(Settings *s, Fields *f) {
     QuernSamplerParams *p = &s->sampler;
-    Sampling *sampling = &s->prompt.sampling;
+    Sampling *sampling = &s->completion.params.sampling;
     read_seed(s, f);
     get_real(f, "temperature", -1e6, 1e6, &p->temperature);
     get_int(f, "top_k", -1, INT32_MAX, &p->top_k);

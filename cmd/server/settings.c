@@ -62,13 +62,13 @@ static void refuse_lacking(Fields *f) {
 }
 
 Settings default_settings(void) {
+    const Sampling sampling = {.presence_penalty = generation_flags.presence_penalty,
+                               .frequency_penalty = generation_flags.frequency_penalty,
+                               .ignore_eos = flags.ignore_eos};
     return (Settings){
         .sampler = generation_flags.sampling,
-        .prompt = {.n_predict = flags.predict,
-                   .cold = flags.cold,
-                   .sampling = {.presence_penalty = generation_flags.presence_penalty,
-                                .frequency_penalty = generation_flags.frequency_penalty,
-                                .ignore_eos = flags.ignore_eos}},
+        .completion = {.params = {.n_predict = flags.predict, .sampling = sampling},
+                       .cold = flags.cold},
         .n = 1,
         .ping_seconds = flags.ping_seconds,
     };
@@ -82,10 +82,10 @@ static double get_seconds(Fields *f, const char *name) {
 
 static void read_endings(Settings *s, Fields *f) {
     static const char *const limits[] = {"max_tokens", "max_completion_tokens", "n_predict"};
-    Prompt *p = &s->prompt;
+    GenerationParams *p = &s->completion.params;
     for (size_t i = 0; i < COUNT(limits); i++) get_int(f, limits[i], -2, INT32_MAX, &p->n_predict);
     get_int(f, "n_indent", 0, INT32_MAX, &p->n_indent);
-    p->max_prompt_seconds = get_seconds(f, "t_max_prompt_ms");
+    s->completion.max_prompt_seconds = get_seconds(f, "t_max_prompt_ms");
     p->max_predict_seconds = get_seconds(f, "t_max_predict_ms");
     p->stops = s->stops = get_texts(f, "stop", MAX_STOPS, &p->n_stops);
     for (size_t i = 0; i < p->n_stops; i++)
@@ -93,11 +93,11 @@ static void read_endings(Settings *s, Fields *f) {
             field_fails(f, "stop", "a string has over %d bytes", MAX_STOP_BYTES);
 }
 
-static void read_placement(Prompt *p, Fields *f) {
-    bool reuse = !p->cold;
+static void read_placement(CompletionRequest *c, Fields *f) {
+    bool reuse = !c->cold;
     get_flag(f, "cache_prompt", &reuse);
-    p->cold = !reuse;
-    p->pinned = get_int(f, "id_slot", -1, INT32_MAX, &p->slot) && p->slot >= 0;
+    c->cold = !reuse;
+    c->pinned = get_int(f, "id_slot", -1, INT32_MAX, &c->slot) && c->slot >= 0;
 }
 
 static void read_output(Settings *s, Fields *f) {
@@ -106,8 +106,8 @@ static void read_output(Settings *s, Fields *f) {
     get_int(f, "n_cmpl", 1, MAX_CHOICES, &s->n);
     if (get_int(f, "best_of", 1, INT32_MAX, &best_of) && best_of > s->n)
         field_fails(f, "best_of", "is not supported: choices are not ranked");
-    get_int(f, "n_probs", 0, MAX_PROBS, &s->prompt.n_probs);
-    get_flag(f, "stream", &s->prompt.stream);
+    get_int(f, "n_probs", 0, MAX_PROBS, &s->completion.params.n_probs);
+    get_flag(f, "stream", &s->completion.stream);
     get_int(f, "sse_ping_interval", -1, INT32_MAX, &s->ping_seconds);
     get_flag(f, "return_tokens", &s->return_tokens);
     get_flag(f, "timings_per_token", &s->timings_per_token);
@@ -161,7 +161,7 @@ QuernStatus read_settings(Settings *s, const json_t *request, QuernError *err) {
     Fields f = {.json = request, .err = err};
     refuse_lacking(&f);
     read_endings(s, &f);
-    read_placement(&s->prompt, &f);
+    read_placement(&s->completion, &f);
     read_output(s, &f);
     read_constraint(s, &f);
     read_sampling(s, &f);
@@ -175,7 +175,7 @@ void free_settings(Settings *s) {
 
 json_t *describe_settings(const Settings *s, uint64_t seed) {
     const QuernSamplerParams *sampler = &s->sampler;
-    const Prompt *p = &s->prompt;
+    const GenerationParams *p = &s->completion.params;
     json_t *stops = json_array();
     for (size_t i = 0; i < p->n_stops; i++)
         list_add(&stops, json_bytes(p->stops[i].data, p->stops[i].size));
@@ -194,7 +194,7 @@ json_t *describe_settings(const Settings *s, uint64_t seed) {
                      "max_tokens", p->n_predict,
                      "n_predict", p->n_predict,
                      "ignore_eos", p->sampling.ignore_eos,
-                     "stream", p->stream,
+                     "stream", s->completion.stream,
                      "n_probs", p->n_probs,
                      "samplers", describe_samplers(&p->sampling),
                      "timings_per_token", s->timings_per_token);

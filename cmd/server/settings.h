@@ -7,8 +7,8 @@
 typedef struct Settings {
     QuernSamplerParams sampler; /* with llama.cpp's meanings, as in the flags */
     bool seeded;
-    Prompt prompt; /* all but the ids, the seed and the matcher */
-    int32_t n;     /* choices for each prompt */
+    CompletionRequest completion; /* all but the prompt, the seed and the grammar */
+    int32_t n;                    /* choices for each prompt */
     int32_t ping_seconds;
     bool return_tokens, timings_per_token, include_usage;
     const json_t *response_fields;

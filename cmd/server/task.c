@@ -26,8 +26,8 @@ QuernStatus task_open(Task **task, Request *r, const Dialect *dialect, QuernErro
     t->request = r;
     t->dialect = dialect;
     TRY(read_settings(&t->settings, r->json, err));
-    t->settings.prompt.owner = r->key;
-    t->settings.prompt.account = &r->account;
+    t->settings.completion.owner = r->key;
+    t->settings.completion.account = &r->account;
     return QUERN_OK;
 }
 
@@ -69,7 +69,7 @@ QuernStatus task_add_infill(Task *t, Infill *infill, QuernError *err) {
         t->request->code = 501;
         return QUERN_ERR_UNSUPPORTED;
     }
-    const int32_t length = server.info.max_tokens, wanted = t->settings.prompt.n_predict;
+    const int32_t length = server.info.max_tokens, wanted = t->settings.completion.params.n_predict;
     infill->room = length - (wanted < 0 ? length / 4 : MIN(wanted, length / 2));
     infill->window = server.batch;
     infill->suffix_first = flags.suffix_first;
@@ -83,11 +83,15 @@ QuernStatus task_add_infill(Task *t, Infill *infill, QuernError *err) {
 
 /* Starting */
 
+/* The length must have been checked. */
+static Prompt prompt_of(const Input *input) {
+    return (Prompt){(int32_t *)input->ids.data, (int32_t)BUFFER_COUNT(input->ids, int32_t)};
+}
+
 static QuernStatus check_length(Task *t, const Input *input, QuernError *err) {
     const size_t count = BUFFER_COUNT(input->ids, int32_t);
-    if (!count)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
     if (count > (size_t)server.info.max_tokens) return task_refuse_length(t, count, true, err);
+    TRY(qn_prompt_check_not_empty(prompt_of(input), err));
     return qn_account_charge(&t->request->account, input->ids.size, err);
 }
 
@@ -143,18 +147,18 @@ static QuernStatus constrain(Task *t, QuernError *err) {
 }
 
 /* With a seed, a prompt gives the same choices wherever it stands in a list. */
-static QuernStatus make_choice(Task *t, size_t index, Prompt *prompt, QuernError *err) {
+static QuernStatus make_choice(Task *t, size_t index, CompletionRequest *completion,
+                               QuernError *err) {
     const Settings *s = &t->settings;
     Choice *choice = &t->choices[index];
     choice->input = &t->inputs[index / s->n];
     choice->seed = s->sampler.seed + (s->seeded ? index % s->n : index);
     if (index % s->n == 0) TRY(check_length(t, choice->input, err));
 
-    *prompt = s->prompt;
-    prompt->ids = (const int32_t *)choice->input->ids.data;
-    prompt->n_ids = BUFFER_COUNT(choice->input->ids, int32_t);
-    prompt->sampling.base.seed = choice->seed;
-    prompt->grammar = t->grammar;
+    *completion = s->completion;
+    completion->prompt = prompt_of(choice->input);
+    completion->params.sampling.base.seed = choice->seed;
+    completion->params.grammar = t->grammar;
     return QUERN_OK;
 }
 
@@ -162,14 +166,14 @@ static QuernStatus submit(Task *t, QuernError *err) {
     TRY(constrain(t, err));
     const size_t count = t->n_inputs * t->settings.n;
     t->choices = calloc(count, sizeof(*t->choices));
-    Prompt *prompts = calloc(count, sizeof(*prompts));
-    QuernStatus status = t->choices && prompts ? QUERN_OK : FAIL_MEMORY(err);
+    CompletionRequest *completions = calloc(count, sizeof(*completions));
+    QuernStatus status = t->choices && completions ? QUERN_OK : FAIL_MEMORY(err);
     while (!status && t->n_choices < count) {
         const size_t index = t->n_choices++;
-        status = make_choice(t, index, &prompts[index], err);
+        status = make_choice(t, index, &completions[index], err);
     }
-    if (!status) status = qn_submit_prompts(server.scheduler, &t->job, prompts, count, err);
-    free(prompts);
+    if (!status) status = qn_submit_completions(server.scheduler, &t->job, completions, count, err);
+    free(completions);
     return scheduled(t->request, status);
 }
 
@@ -217,7 +221,7 @@ static QuernStatus collect(Task *t, json_t *results, QuernError *err) {
 
 QuernStatus task_run(Task *t, QuernError *err) {
     TRY(submit(t, err));
-    if (t->settings.prompt.stream) {
+    if (t->settings.completion.stream) {
         reply_stream(t->request, stream_next);
         return QUERN_OK;
     }

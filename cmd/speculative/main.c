@@ -20,7 +20,7 @@ static struct {
     QuernModel *model;
     DraftCorpus corpus;
     Speculator *speculator;
-    Turn turn;
+    bool color; /* show accepted drafts in colour */
     int64_t n_drafted, n_accept, n_rounds;
 } spec;
 
@@ -39,25 +39,25 @@ static int check_usage(void) {
     return EXIT_OK;
 }
 
-static QuernStatus open_draft(Generation *g, const char *path, QuernError *err) {
+static QuernStatus open_draft(Generator *g, const char *path, QuernError *err) {
     TRY(qn_source_open(&spec.source, path, 0, err));
     TRY(qn_source_need_decoder(spec.source, err));
     if (g->vocab)
         TRY(check_draft_model(path, g->vocab, err));
     else
         report_note("%s: not checked, since the target has no vocabulary", path);
-    return generation_protect_model(g, spec.source, err);
+    return generator_protect_model(g, spec.source, err);
 }
 
-static QuernStatus open_corpus(Generation *g, QuernError *err) {
+static QuernStatus open_corpus(Generator *g, QuernError *err) {
     if (!g->vocab)
         return FAIL(err, QUERN_ERR_ARGUMENT, "--corpus: the model has no vocabulary to read it");
     TRY(draft_corpus_read(&spec.corpus, flags.corpus, err));
     TRY(draft_corpus_tokenize(&spec.corpus, g->vocab, err));
-    return generation_protect(g, &spec.corpus.id, 1, err);
+    return generator_protect(g, &spec.corpus.id, 1, err);
 }
 
-static QuernStatus load_draft(const Generation *g, QuernError *err) {
+static QuernStatus load_draft(const Generator *g, QuernError *err) {
     Source *source = spec.source;
     spec.source = NULL;
     QuernModelParams params = g->engine.model;
@@ -66,12 +66,12 @@ static QuernStatus load_draft(const Generation *g, QuernError *err) {
     return load_model(&spec.model, source, params, &g->engine.context, err);
 }
 
-static QuernStatus load(Generation *g, QuernError *err) {
+static QuernStatus load(Generator *g, QuernError *err) {
     const char *draft = spec.fetched ? spec.fetched : flags.draft;
     if (draft) TRY(open_draft(g, draft, err));
     if (flags.corpus) TRY(open_corpus(g, err));
     g->engine.context.rollback = true;
-    TRY(generation_load(g, err));
+    TRY(generator_load(g, err));
     if (draft) TRY(load_draft(g, err));
     const SpeculatorParams params = {
         .lookup = flags.lookup,
@@ -86,82 +86,85 @@ static QuernStatus load(Generation *g, QuernError *err) {
     return qn_speculator_new(&spec.speculator, g->ctx, &params, err);
 }
 
-static QuernStatus read_prompt(Generation *g, QuernError *err) {
-    TRY(generation_read_prompt(g, err));
+static QuernStatus read_prompt(Generator *g, QuernError *err) {
+    TRY(generator_read_prompt(g, err));
     spec.n_drafted = spec.n_accept = spec.n_rounds = 0;
-    spec.turn = (Turn){.sampler = g->sampler,
-                       .tokens = g->tokens,
-                       .n_tokens = g->n_prompt,
-                       .max_tokens = g->max_tokens};
-    if (g->max_tokens - g->n_prompt < 2) return QUERN_OK; /* there will be no round */
+    if (g->gen.max_length - g->gen.n_prompt < 2) return QUERN_OK; /* there will be no round */
+    const Turn turn = qn_generation_turn(&g->gen, 0);
     const double start = qn_seconds();
-    TRY(qn_speculator_start(spec.speculator, &spec.turn, err));
+    TRY(qn_speculator_start(spec.speculator, &turn, err));
     g->prompt_seconds += qn_seconds() - start;
     return QUERN_OK;
 }
 
-static QuernStatus decode(Generation *g, QuernError *err) {
-    Turn *turn = &spec.turn;
-    if (!g->ending) TRY(generation_emit(g, quern_logits(g->ctx, -1), err));
-    while (!g->ending) {
-        turn->n_tokens = g->n_tokens;
-        TRY(qn_speculate(spec.speculator, turn, 1, err));
+static QuernStatus decode(Generator *g, QuernError *err) {
+    Generation *gen = &g->gen;
+    if (!gen->finish) TRY(generator_emit(g, quern_logits(g->ctx, -1), err));
+    while (!gen->finish) {
+        Turn turn = qn_generation_turn(gen, 0);
+        TRY(qn_speculate(spec.speculator, &turn, 1, err));
         spec.n_rounds++;
-        spec.n_drafted += turn->n_drafted;
-        for (int i = 0; i <= turn->n_accept && !g->ending; i++) {
-            const float *logits = quern_logits(g->ctx, turn->first_row + i);
-            TRY(generation_take(g, g->tokens[g->n_tokens], logits, i < turn->n_accept, err));
-            spec.n_accept += i < turn->n_accept;
+        spec.n_drafted += turn.n_drafted;
+        for (int i = 0; i <= turn.n_accept && !gen->finish; i++) {
+            const float *logits = quern_logits(g->ctx, turn.first_row + i);
+            const bool was_drafted = i < turn.n_accept;
+            const bool marked = was_drafted && spec.color;
+            TRY(qn_generation_take(gen, logits, marked, NULL, err));
+            TRY(generator_show(g, marked, err));
+            spec.n_accept += was_drafted;
         }
     }
     return QUERN_OK;
 }
 
 typedef struct Verdict {
-    int32_t n_same; /* tokens from the start of the text */
+    int32_t n_same; /* of the new tokens, from the first */
     int32_t plain;  /* the one that plain decoding has after those */
     double plain_ts, speedup;
 } Verdict;
 
 /* Decodes as quern-generate does, in a context of its own. The same tokens end the same way. */
-static QuernStatus verify(Generation *g, Verdict *v, QuernError *err) {
+static QuernStatus verify(Generator *g, Verdict *v, QuernError *err) {
     qn_speculator_free(spec.speculator);
     spec.speculator = NULL;
     quern_context_free(g->ctx);
     g->engine.context.rollback = false;
     TRY(quern_context_new(&g->ctx, g->model, &g->engine.context, err));
-    TRY(quern_eval(g->ctx, &(QuernBatch){.n_rows = g->n_prompt, .tokens = g->tokens}, err));
-    if (g->matcher) qn_matcher_reset(g->matcher);
+    const Generation *gen = &g->gen;
+    const int32_t *ids = gen->sequence.ids;
+    TRY(quern_eval(g->ctx, &(QuernBatch){.n_rows = gen->n_prompt, .tokens = ids}, err));
+    if (gen->matcher) qn_matcher_reset(gen->matcher);
 
     const double start = qn_seconds();
-    for (v->n_same = g->n_prompt; v->n_same < g->n_tokens; v->n_same++) {
-        const QuernBatch batch = {.n_rows = 1, .tokens = &g->tokens[v->n_same - 1]};
-        if (v->n_same > g->n_prompt) TRY(quern_eval(g->ctx, &batch, err));
+    for (v->n_same = 0; v->n_same < gen->n_predicted; v->n_same++) {
+        const int32_t position = gen->n_prompt + v->n_same;
+        const QuernBatch batch = {.n_rows = 1, .tokens = &ids[position - 1]};
+        if (v->n_same) TRY(quern_eval(g->ctx, &batch, err));
         const float *logits = quern_logits(g->ctx, -1);
-        TRY(qn_sample_next(g->sampler, logits, g->tokens, v->n_same, &v->plain, err));
-        if (v->plain != g->tokens[v->n_same]) return QUERN_OK;
-        progress_show("verifying", v->n_same - g->n_prompt, g->n_tokens - g->n_prompt);
+        TRY(qn_sample_next(gen->sampler, logits, ids, position, &v->plain, err));
+        if (v->plain != ids[position]) return QUERN_OK;
+        progress_show("verifying", v->n_same, gen->n_predicted);
     }
-    v->plain_ts = generation_rate(g, qn_seconds() - start);
-    if (v->plain_ts > 0) v->speedup = generation_rate(g, g->generation_seconds) / v->plain_ts;
+    v->plain_ts = generator_rate(g, qn_seconds() - start);
+    if (v->plain_ts > 0) v->speedup = generator_rate(g, g->generation_seconds) / v->plain_ts;
     return QUERN_OK;
 }
 
-static QuernStatus add_fields(Generation *g, const Verdict *v, QuernError *err) {
+static QuernStatus add_fields(Generator *g, const Verdict *v, QuernError *err) {
     json_decref(g->extra);
     g->extra = json_pack("{sI sI sI}", "n_drafted", (json_int_t)spec.n_drafted, "n_accept",
                          (json_int_t)spec.n_accept, "n_rounds", (json_int_t)spec.n_rounds);
     if (!g->extra) return FAIL_MEMORY(err);
     if (!flags.verify) return QUERN_OK;
-    json_t *more = json_pack("{sb sf sf}", "verified", v->n_same == g->n_tokens, "plain_ts",
+    json_t *more = json_pack("{sb sf sf}", "verified", v->n_same == g->gen.n_predicted, "plain_ts",
                              v->plain_ts, "speedup", v->speedup);
     return json_object_update_new(g->extra, more) ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
-static int report_verdict(const Generation *g, const Verdict *v, int status) {
-    if (v->n_same < g->n_tokens) {
-        report_failure("--verify: new token %d is %d, but plain decoding gives %d",
-                       v->n_same - g->n_prompt + 1, g->tokens[v->n_same], v->plain);
+static int report_verdict(const Generator *g, const Verdict *v, int status) {
+    if (v->n_same < g->gen.n_predicted) {
+        report_failure("--verify: new token %d is %d, but plain decoding gives %d", v->n_same + 1,
+                       g->gen.sequence.ids[g->gen.n_prompt + v->n_same], v->plain);
         return EXIT_CHECK;
     }
     /* This was asked for, so it is said in a pipe too. */
@@ -169,26 +172,26 @@ static int report_verdict(const Generation *g, const Verdict *v, int status) {
         fprintf(stderr,
                 "quern-%s: the same %d tokens as plain decoding; speed-up %.2f (%.1f t/s "
                 "against %.1f)\n",
-                cli.name, g->n_tokens - g->n_prompt, v->speedup,
-                generation_rate(g, g->generation_seconds), v->plain_ts);
+                cli.name, g->gen.n_predicted, v->speedup, generator_rate(g, g->generation_seconds),
+                v->plain_ts);
     return status;
 }
 
-static int take_turn(Generation *g) {
+static int take_turn(Generator *g) {
     QuernError err;
     Verdict verdict = {0};
-    if (read_prompt(g, &err) || generation_decode(g, decode, &err)) return report_error(&err);
+    if (read_prompt(g, &err) || generator_decode(g, decode, &err)) return report_error(&err);
     if (!flush_output()) return EXIT_FAILED;
     if ((flags.verify && verify(g, &verdict, &err)) || add_fields(g, &verdict, &err))
         return report_error(&err);
     progress_clear();
-    const int status = generation_finish(g);
+    const int status = generator_finish(g);
     report_note("%lld drafted, %lld accepted, in %lld rounds", (long long)spec.n_drafted,
                 (long long)spec.n_accept, (long long)spec.n_rounds);
     return flags.verify ? report_verdict(g, &verdict, status) : status;
 }
 
-static int speculate(Generation *g) {
+static int speculate(Generator *g) {
     if (flags.verify && g->converses)
         return report_usage("--verify: needs a prompt, not a conversation");
     if (flags.draft_repo) {
@@ -196,24 +199,24 @@ static int speculate(Generation *g) {
         if (status) return status;
     }
     const char *no_color = getenv("NO_COLOR");
-    g->color = flags.color && !(no_color && *no_color);
+    spec.color = flags.color && !(no_color && *no_color);
     QuernError err;
-    return load(g, &err) ? report_error(&err) : generation_take_turns(g, take_turn);
+    return load(g, &err) ? report_error(&err) : generator_take_turns(g, take_turn);
 }
 
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
     int status = check_usage();
     if (status) return status;
-    Generation g;
-    status = generation_open(&g);
+    Generator g;
+    status = generator_open(&g);
     if (!status) status = speculate(&g);
     qn_speculator_free(spec.speculator);
     draft_corpus_free(&spec.corpus);
     quern_model_close(spec.model);
     qn_source_close(spec.source);
     free(spec.fetched);
-    generation_close(&g);
+    generator_close(&g);
     return status;
 }
 

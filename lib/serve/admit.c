@@ -4,7 +4,7 @@
  * what it will predict, since most texts end long before their limit. If the pages do run out, a
  * younger task goes back to the queue and later computes the same bits again. The oldest always
  * fits once it is alone, so every task ends. */
-#include <stdlib.h>
+#include <assert.h>
 
 #include "base/clock.h"
 #include "serve/engine.h"
@@ -12,14 +12,12 @@
 /* A shorter prefix is not worth waiting for, or keeping a copy of. */
 enum { LEAST_SHARED = PAGE };
 
-/* A prompt that has so many times more to read than another lends it the pages meanwhile. */
+/* A newcomer may use the pages that a running prefill has yet to fill, if that needs this many
+ * times more of them, since the newcomer should be done by then. */
 enum { FAR_LONGER = 8 };
 
-static int32_t length_of(const Scheduler *s, const Task *task) {
-    return quern_sequence_length(s->ctx, task->slot);
-}
-
-/* The earlier task that has yet to read the longest part of this one's text. */
+/* The earlier task whose prefill will compute the longest prefix of this one, beyond the `have`
+ * tokens that are cached. This one then waits and shares those pages. */
 static Task *find_leader(const Scheduler *s, const Task *task, int32_t have, int32_t *n_shared) {
     Task *leader = NULL;
     const uint64_t ticket = task->slot < 0 ? task->job->ticket : task->ticket;
@@ -27,8 +25,10 @@ static Task *find_leader(const Scheduler *s, const Task *task, int32_t have, int
     for (int i = 0; i < s->n_running && s->running[i]->ticket < ticket; i++) {
         Task *other = s->running[i];
         if (other->decoding) continue;
-        const int32_t common = qn_common_length(other->text, reusable(task));
-        if (common < have + LEAST_SHARED || common <= MAX(*n_shared, length_of(s, other))) continue;
+        const int32_t common = qn_common_length(cache_key(other), reusable(task));
+        const bool is_worth_waiting = common >= have + LEAST_SHARED;
+        const bool is_still_to_come = common > cached_length(s, other);
+        if (!is_worth_waiting || !is_still_to_come || common <= *n_shared) continue;
         leader = other;
         *n_shared = common;
     }
@@ -37,33 +37,38 @@ static Task *find_leader(const Scheduler *s, const Task *task, int32_t have, int
 
 /* After a slot has taken what the cache had for it. */
 static void plan_reading(Scheduler *s, Task *task, Match match) {
-    const int32_t length = length_of(s, task);
-    qn_sequence_expect(s->ctx, task->slot, task->text.count);
-    if (!task->first_token) {
+    const int32_t length = cached_length(s, task);
+    qn_sequence_expect(s->ctx, task->slot, task->gen.sequence.length);
+    if (!task->gen.n_predicted) {
         /* What it read itself before a pause does not count as cached. */
         Timings *t = &task->timings;
         t->n_prompt = MIN(t->n_prompt, length);
         s->stats.cached_tokens += MAX(length - t->n_prompt - t->n_cached, 0);
         t->n_cached = length - t->n_prompt;
     }
-    task->leader = task->prompt.cold ? NULL : find_leader(s, task, length, &task->n_shared);
-    task->fork = match.common >= LEAST_SHARED && length < match.common / 2 ? match.common : 0;
+    task->leader = task->request.cold ? NULL : find_leader(s, task, length, &task->n_shared);
+
+    /* Another text shared much with this one, but could not be cut back to there. A copy at that
+     * place will serve the next prompt with the same start. */
+    const bool missed_much = match.common >= LEAST_SHARED && length < match.common / 2;
+    task->fork = missed_much ? match.common : 0;
 }
 
 void qn_catch_up(Scheduler *s) {
     for (int i = 0; i < s->n_running; i++) {
         Task *task = s->running[i];
-        if (!task->n_shared || (task->leader && length_of(s, task->leader) < task->n_shared))
-            continue;
+        if (!task->n_shared) continue;
+        if (task->leader && cached_length(s, task->leader) < task->n_shared) continue;
         const Match match = qn_prefixes_match(&s->prefixes, reusable(task), false);
-        if (match.length > length_of(s, task)) qn_prefixes_adopt(&s->prefixes, task->slot, match);
+        if (match.length > cached_length(s, task))
+            qn_prefixes_adopt(&s->prefixes, task->slot, match);
         plan_reading(s, task, match);
     }
 }
 
 /* With one to spare, for a shared page that has to be copied or for the first new tokens. */
 static int pages_to_read(const Task *task, int32_t have) {
-    return DIV_UP(task->text.count, PAGE) - DIV_UP(have, PAGE) + 1;
+    return DIV_UP(task->gen.sequence.length, PAGE) - DIV_UP(have, PAGE) + 1;
 }
 
 /* Small tasks may pass one that waits for pages. It waits only for those that came before it,
@@ -74,7 +79,7 @@ bool qn_fits(Scheduler *s, const Task *task) {
     if (!job->n_running && job->ticket < s->running[0]->ticket) return true;
     if (is_crowded(s, job)) return false;
     int32_t have = 0, n_shared = 0;
-    if (!task->prompt.cold) {
+    if (!task->request.cold) {
         have = qn_prefixes_match(&s->prefixes, reusable(task), true).length;
         find_leader(s, task, have, &n_shared);
     }
@@ -82,49 +87,42 @@ bool qn_fits(Scheduler *s, const Task *task) {
     int needed = own;
     for (int i = 0; i < s->n_running; i++) {
         const Task *other = s->running[i];
-        const int pages = pages_to_read(other, MAX(length_of(s, other), other->n_shared));
-        if (job->n_running || n_shared || pages < FAR_LONGER * own) needed += pages;
+        const int pages = pages_to_read(other, MAX(cached_length(s, other), other->n_shared));
+        const bool lends_pages = !job->n_running && !n_shared && pages >= FAR_LONGER * own;
+        if (!lends_pages) needed += pages;
     }
     return needed <= qn_prefixes_room(&s->prefixes);
 }
 
 QuernStatus qn_charge_matcher(Task *task) {
-    const Matcher *matcher = task->prompt.sampling.matcher;
+    const Matcher *matcher = task->gen.matcher;
     const size_t size = matcher ? qn_matcher_bytes(matcher) : 0;
     if (size <= task->matcher_bytes) return QUERN_OK;
-    TRY(qn_account_charge(task->prompt.account, size - task->matcher_bytes, &task->error));
+    TRY(qn_account_charge(task->request.account, size - task->matcher_bytes, &task->error));
     task->matcher_bytes = size;
     return QUERN_OK;
 }
 
-/* A sampler and a matcher can be large, so a task has them only from its start to its end. */
-static QuernStatus equip(Scheduler *s, Task *task) {
+/* A task that was preempted has started already. */
+static QuernStatus start_generation(Task *task) {
     if (task->started) return QUERN_OK;
     task->started = qn_seconds();
-    Prompt *p = &task->prompt;
-    TRY(qn_account_charge(p->account, 0, &task->error)); /* a refused job costs no more work */
-    if (p->grammar) TRY(qn_matcher_new(&p->sampling.matcher, p->grammar, &task->error));
-    TRY(qn_charge_matcher(task));
-    return qn_sampler_new(&task->sampler, s->info.vocab_size, &p->sampling, &task->error);
-}
-
-void qn_unequip(Task *task) {
-    quern_sampler_free(task->sampler);
-    qn_matcher_free(task->prompt.sampling.matcher);
-    qn_account_refund(task->prompt.account, task->matcher_bytes);
+    /* This fails if the account has been refused before, and then no more work is spent on it. */
+    TRY(qn_account_charge(task->request.account, 0, &task->error));
+    TRY(qn_generation_start(&task->gen, &task->error));
+    return qn_charge_matcher(task);
 }
 
 QuernStatus qn_seat(Scheduler *s, Task *task, int slot) {
-    TRY(equip(s, task));
-    int32_t *ids = realloc(task->text.ids, task->max_tokens * sizeof(*ids));
-    if (!ids) return FAIL_MEMORY(&task->error);
-    task->text.ids = ids;
+    assert(task->slot < 0 && s->n_running < s->info.slots);
+    TRY(start_generation(task));
 
     /* Even a cold task goes on from where it paused. */
-    Tokens sought = reusable(task);
-    if (task->prompt.cold) sought.count = MIN(sought.count, task->reached);
+    CacheKey sought = reusable(task);
+    if (task->request.cold && task->reached < sought.prompt.length)
+        sought.prompt = qn_prompt_prefix(sought.prompt, task->reached);
     const Match match = qn_prefixes_match(&s->prefixes, sought, false);
-    qn_prefixes_claim(&s->prefixes, slot, task->text, match);
+    qn_prefixes_claim(&s->prefixes, slot, cache_key(task), &task->gen.sequence, match);
     task->slot = slot;
     int at = s->n_running++;
     for (; at && s->running[at - 1]->ticket > task->ticket; at--)
@@ -133,16 +131,17 @@ QuernStatus qn_seat(Scheduler *s, Task *task, int slot) {
     task->job->n_running++;
     plan_reading(s, task, match);
 
-    /* A turn brings at least as much that is new as it has to compute again. */
-    const int32_t lost = MAX(task->reached - length_of(s, task), 0);
+    /* Its turn covers what it has to compute again and as much new work, so that tasks that preempt
+     * each other still make progress. */
+    const int32_t lost = MAX(task->reached - cached_length(s, task), 0);
     task->credit = lost + MAX(lost, TURN_ROWS);
     task->n_read = 0;
     return QUERN_OK;
 }
 
-static void leave(Scheduler *s, Task *task, int32_t *ids_to_keep) {
+static void leave(Scheduler *s, Task *task, Prompt kept) {
     qn_speculator_stop(s->speculator, task->slot);
-    qn_prefixes_release(&s->prefixes, task->slot, ids_to_keep);
+    qn_prefixes_release(&s->prefixes, task->slot, kept);
     int n = 0;
     for (int i = 0; i < s->n_running; i++) {
         Task *other = s->running[i];
@@ -156,15 +155,15 @@ static void leave(Scheduler *s, Task *task, int32_t *ids_to_keep) {
 }
 
 void qn_vacate(Scheduler *s, Task *task) {
-    leave(s, task, task->text.ids);
-    task->text.ids = NULL;
+    leave(s, task, task->gen.sequence);
+    task->gen.sequence = (Prompt){0};
 }
 
 void qn_unseat(Scheduler *s, Task *task) {
-    task->reached = length_of(s, task);
-    int32_t *ids = qn_copy_ids(task->text.ids, task->text.count);
-    if (!ids) quern_sequence_drop(s->ctx, task->slot);
-    leave(s, task, ids);
+    task->reached = cached_length(s, task);
+    Prompt copy;
+    if (qn_prompt_copy(&copy, task->gen.sequence, NULL)) quern_sequence_drop(s->ctx, task->slot);
+    leave(s, task, copy);
 }
 
 bool qn_make_room(Scheduler *s) {

@@ -10,7 +10,6 @@
 
 #include "base/buffer.h"
 #include "base/output.h"
-#include "generate/stream.h"
 #include "run/state_file.h"
 #include "serve/prefixes.h"
 #include "serve/scheduler.h"
@@ -40,11 +39,14 @@ struct Task {
     Task *next;      /* of those that wait in its job */
     uint64_t ticket; /* its job's, when it started; the lower, the older */
     TaskKind kind;
-    Prompt prompt; /* what it points to is in `copies`, but for the ids */
-    void *copies;
 
-    Tokens text; /* the prompt, then what was predicted */
-    int32_t max_tokens;
+    /* Of a slot's action, only the slot and the owner are set. The prompt and the parameters have
+     * moved to `gen`, and what those point to lies in `copies`. */
+    CompletionRequest request;
+    Generation gen;
+    void *copies;
+    bool long_rope; /* the sequence takes LongRoPE's long factors */
+
     EmbedTokens to_embed;
     float *values; /* that it was embedded as */
     OutputFile *to_save;
@@ -62,13 +64,11 @@ struct Task {
 
     int64_t credit;  /* the work left in its turn; negative beyond that */
     int32_t n_read;  /* rows of prompt since it took its slot */
-    int32_t reached; /* its slot's length when it last lost that */
+    int32_t reached; /* what its slot held when it was last preempted */
 
-    QuernSampler *sampler;
     size_t matcher_bytes; /* that its account was charged */
-    TextStream stream;
     Timings timings;
-    double started, first_token; /* 0 until then */
+    double started; /* when it first took a slot; 0 until then */
     QuernError error;
     Output out;
 };
@@ -123,10 +123,10 @@ struct Scheduler {
     int n_running;
     Prefixes prefixes;
     Speculator *speculator;
-    double row_seconds[2]; /* in recent pieces: without a long prompt, and with one */
-    double owed_seconds;   /* to the others, before a long prompt's next piece */
+    double row_seconds[2]; /* per row of recent prefill: without a long prompt, and with one */
+    double owed_seconds;   /* that the others may run before a long prompt's next chunk */
 
-    /* Working space. */
+    /* Working space: the rows of a batch, and by how many each sequence is to grow. */
     int32_t *tokens, *sequences, *growth;
     bool *wanted;
     Turn turns[MAX_SLOTS];
@@ -134,10 +134,11 @@ struct Scheduler {
     int n_members, n_embedded;
 };
 
-/* These two are for one token. */
+/* The bytes that one token takes in an Output: its logprobs, and all but its text. */
 
 static inline size_t logprobs_bytes(const Task *task) {
-    return task->prompt.n_probs ? (task->prompt.n_probs + 1) * sizeof(TokenLogprob) : 0;
+    const int32_t n_probs = task->gen.params.n_probs;
+    return n_probs ? (n_probs + 1) * sizeof(TokenLogprob) : 0;
 }
 
 static inline size_t unread_bytes(const Task *task) {
@@ -200,16 +201,13 @@ bool qn_fits(Scheduler *s, const Task *task);
 /* Charges a task's account for what its matcher has grown by. */
 QuernStatus qn_charge_matcher(Task *task);
 
-/* Frees the sampler and the matcher of a task that has ended. */
-void qn_unequip(Task *task);
-
 /* Starts a task in an idle slot. */
 QuernStatus qn_seat(Scheduler *s, Task *task, int slot);
 
-/* Frees the slot of a task that will go on later. */
+/* Frees the slot of a task that is preempted, and will go on later. */
 void qn_unseat(Scheduler *s, Task *task);
 
-/* Frees a task's slot, which keeps its text. */
+/* Frees the slot of a task that has ended. The slot takes over its sequence. */
 void qn_vacate(Scheduler *s, Task *task);
 
 /* Starts each task that waits for a leader that has got far enough, or has gone. */
@@ -218,11 +216,21 @@ void qn_catch_up(Scheduler *s);
 /* Evicts until each running task can grow by its n_rows; false if that is not enough. */
 bool qn_make_room(Scheduler *s);
 
-/* The start of a task's text that it could take from the cache: logits need a row to be run. */
-static inline Tokens reusable(const Task *task) {
-    Tokens text = task->text;
-    text.count -= text.count < task->max_tokens;
-    return text;
+static inline CacheKey cache_key(const Task *task) {
+    return (CacheKey){task->gen.sequence, task->request.owner, task->long_rope};
+}
+
+/* The part of a task's sequence that it could take from the cache. If it is to predict, its last
+ * token has to be run, for the logits. */
+static inline CacheKey reusable(const Task *task) {
+    CacheKey key = cache_key(task);
+    if (!task->gen.finish) key.prompt = qn_prompt_prefix(key.prompt, key.prompt.length - 1);
+    return key;
+}
+
+/* The tokens that a running task's slot holds. */
+static inline int32_t cached_length(const Scheduler *s, const Task *task) {
+    return quern_sequence_length(s->ctx, task->slot);
 }
 
 /* passes.c: each runs one pass, if it has anything to do. */

@@ -1,5 +1,4 @@
 /* A request thread's side: checking and copying a job, reading its events, and closing it. */
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -89,10 +88,11 @@ void qn_job_close(Job *job) {
 
     for (Task *task = job->tasks; task < job->tasks + job->n_tasks; task++) {
         const Output *out = &task->out;
-        void *const blocks[] = {task->copies,     task->text.ids,     task->to_embed.ids,
-                                out->tokens.data, out->logprobs.data, out->text.data,
-                                task->values,     out->text_ends.data};
+        void *const blocks[] = {task->copies,       task->to_embed.ids, out->tokens.data,
+                                out->logprobs.data, out->text.data,     task->values,
+                                out->text_ends.data};
         for (size_t i = 0; i < COUNT(blocks); i++) free(blocks[i]);
+        qn_generation_free(&task->gen);
     }
     pthread_cond_destroy(&job->news);
     free(job->tokens.data);
@@ -101,19 +101,9 @@ void qn_job_close(Job *job) {
     free(job);
 }
 
-/* Prompts */
+/* Completions */
 
-static QuernStatus check_ids(const SchedulerInfo *info, const Prompt *p, QuernError *err) {
-    if (!p->n_ids)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "prompt: it has 0 tokens, and needs at least 1");
-    if (p->n_ids > (size_t)info->max_tokens)
-        return FAIL(err, QUERN_ERR_FULL, "prompt: its %zu tokens exceed the context of %d",
-                    p->n_ids, info->max_tokens);
-    return qn_check_ids(p->ids, p->n_ids, info->vocab_size, "prompt", err);
-}
-
-static QuernStatus check_prompt(const Scheduler *s, const Prompt *p, QuernError *err) {
-    TRY(check_ids(&s->info, p, err));
+static QuernStatus check_params(const Scheduler *s, const GenerationParams *p, QuernError *err) {
     if (p->n_probs < 0 || p->n_probs > MAX_PROBS)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%d probabilities for a token: the range is 0 to %d",
                     p->n_probs, MAX_PROBS);
@@ -124,12 +114,7 @@ static QuernStatus check_prompt(const Scheduler *s, const Prompt *p, QuernError 
         if (p->stops[i].size > MAX_STOP_BYTES)
             return FAIL(err, QUERN_ERR_ARGUMENT, "a stop string of %zu bytes: the limit is %d",
                         p->stops[i].size, MAX_STOP_BYTES);
-
-    /* A sampler is as large as the vocabulary, so a task that waits does not keep one. */
-    QuernSampler *sampler;
-    TRY(qn_sampler_new(&sampler, s->info.vocab_size, &p->sampling, err));
-    quern_sampler_free(sampler);
-    return QUERN_OK;
+    return qn_generation_check_sampling(&p->sampling, s->info.vocab_size, err);
 }
 
 static void *put(uint8_t **at, const void *data, size_t size) {
@@ -139,56 +124,62 @@ static void *put(uint8_t **at, const void *data, size_t size) {
     return start;
 }
 
-/* Moves what the task's prompt points to into blocks of its own. */
-static QuernStatus copy_prompt(Task *task, QuernError *err) {
-    Prompt *p = &task->prompt;
-    Sampling *sampling = &p->sampling;
-    const size_t biases_size = sampling->n_biases * sizeof(LogitBias);
-    const size_t banned_size = sampling->base.n_banned * sizeof(int32_t);
-    size_t size = p->n_stops * sizeof(Text) + biases_size + banned_size;
+static size_t copied_bytes(const GenerationParams *p) {
+    size_t size = p->n_stops * sizeof(Text);
+    size += p->sampling.n_biases * sizeof(LogitBias);
+    size += p->sampling.base.n_banned * sizeof(int32_t);
     for (size_t i = 0; i < p->n_stops; i++) size += p->stops[i].size;
-    TRY(qn_account_charge(p->account, sizeof(*task) + size + p->n_ids * sizeof(int32_t), err));
-    const bool is_long = qn_text_is_long(task->job->scheduler->ctx, (int)p->n_ids);
-    uint8_t *at = task->copies = malloc(size + 1);
-    task->text = (Tokens){malloc(p->n_ids * sizeof(int32_t)), (int32_t)p->n_ids, p->owner,
-                          .long_rope = is_long};
-    if (!at || !task->text.ids) return FAIL_MEMORY(err);
+    return size;
+}
 
-    memcpy(task->text.ids, p->ids, p->n_ids * sizeof(int32_t));
+/* Moves what the parameters point to into a block of copied_bytes(), in falling order of alignment.
+ * Empty stop strings are left out. */
+static void copy_arrays(GenerationParams *p, uint8_t *at) {
+    Sampling *sampling = &p->sampling;
     Text *stops = put(&at, p->stops, p->n_stops * sizeof(Text));
-    sampling->biases = put(&at, sampling->biases, biases_size);
-    sampling->base.banned = put(&at, sampling->base.banned, banned_size);
-    task->stream = (TextStream){.stops = stops, .min_indent = MAX(p->n_indent, 0)};
+    sampling->biases = put(&at, sampling->biases, sampling->n_biases * sizeof(LogitBias));
+    sampling->base.banned =
+        put(&at, sampling->base.banned, sampling->base.n_banned * sizeof(int32_t));
+    size_t n_stops = 0;
     for (size_t i = 0; i < p->n_stops; i++) {
         const Text stop = p->stops[i];
-        if (stop.size)
-            stops[task->stream.n_stops++] = (Text){put(&at, stop.data, stop.size), stop.size};
+        if (stop.size) stops[n_stops++] = (Text){put(&at, stop.data, stop.size), stop.size};
     }
-    p->ids = NULL;
-    p->stops = NULL;
-    return QUERN_OK;
+    p->stops = stops;
+    p->n_stops = n_stops;
 }
 
-static QuernStatus take_prompt(const Scheduler *s, Task *task, const Prompt *given,
-                               QuernError *err) {
-    Prompt *p = &task->prompt;
-    *p = *given;
-    p->sampling.vocab = s->params.vocab;
-    p->sampling.matcher = NULL;
-    TRY(check_prompt(s, p, err));
-    p->n_probs = MIN(p->n_probs, s->info.vocab_size);
-    p->slot = (int32_t)((uint32_t)p->slot % s->info.slots);
-    const int32_t room = s->info.max_tokens - (int32_t)p->n_ids;
-    task->max_tokens = (int32_t)p->n_ids + (p->n_predict < 0 ? room : MIN(p->n_predict, room));
-    return copy_prompt(task, err);
+static QuernStatus take_completion(const Scheduler *s, Task *task, const CompletionRequest *given,
+                                   QuernError *err) {
+    const SchedulerInfo *info = &s->info;
+    const Prompt prompt = given->prompt;
+    GenerationParams params = given->params;
+    params.sampling.vocab = s->params.vocab;
+    params.sampling.matcher = NULL;
+    TRY(qn_prompt_check(prompt, info->vocab_size, info->max_tokens, err));
+    TRY(check_params(s, &params, err));
+    params.n_probs = MIN(params.n_probs, info->vocab_size);
+
+    task->request = *given;
+    task->request.prompt = (Prompt){0};
+    task->request.params = (GenerationParams){0};
+    task->request.slot = (int32_t)((uint32_t)given->slot % info->slots);
+    task->long_rope = qn_text_is_long(s->ctx, prompt.length);
+
+    const size_t size = copied_bytes(&params);
+    TRY(qn_account_charge(given->account, sizeof(*task) + size + qn_prompt_bytes(prompt), err));
+    task->copies = malloc(size + 1);
+    if (!task->copies) return FAIL_MEMORY(err);
+    copy_arrays(&params, task->copies);
+    return qn_generation_init(&task->gen, prompt, &params, info->vocab_size, info->max_tokens, err);
 }
 
-QuernStatus qn_submit_prompts(Scheduler *s, Job **job, const Prompt *prompts, size_t n_prompts,
-                              QuernError *err) {
-    TRY(qn_job_new(s, job, TASK_PROMPT, n_prompts, err));
+QuernStatus qn_submit_completions(Scheduler *s, Job **job, const CompletionRequest *completions,
+                                  size_t n_completions, QuernError *err) {
+    TRY(qn_job_new(s, job, TASK_PROMPT, n_completions, err));
     QuernStatus status = QUERN_OK;
-    for (size_t i = 0; i < n_prompts && !status; i++) {
-        status = take_prompt(s, &(*job)->tasks[i], &prompts[i], err);
+    for (size_t i = 0; i < n_completions && !status; i++) {
+        status = take_completion(s, &(*job)->tasks[i], &completions[i], err);
         if (status) qn_name_input(*job, i, err);
     }
     return qn_job_start(job, status, err);
@@ -203,7 +194,7 @@ void qn_name_input(const Job *job, size_t index, QuernError *err) {
 /* Events */
 
 static bool has_token(const Task *task) {
-    return task->prompt.stream && task->out.n_read < BUFFER_COUNT(task->out.tokens, int32_t);
+    return task->request.stream && task->out.n_read < BUFFER_COUNT(task->out.tokens, int32_t);
 }
 
 /* Takes the tasks in turn, so that none holds up the others. */
@@ -233,7 +224,8 @@ static void fail_event(Task *task, Event *event) {
     task->out.all_read = true;
 }
 
-/* A stream holds only what is unread. Moving that costs no more than reading did. */
+/* Frees what a stream has read, once that is half of its buffers, so that moving the rest to the
+ * front takes linear time over the whole stream. */
 static void drop_read(Task *task) {
     Output *out = &task->out;
     if (2 * out->n_read < BUFFER_COUNT(out->tokens, int32_t)) return;
@@ -244,7 +236,7 @@ static void drop_read(Task *task) {
         b->size -= out->n_read * sizes[i];
         memmove(b->data, b->data + out->n_read * sizes[i], b->size);
     }
-    qn_account_refund(task->prompt.account, out->n_read * unread_bytes(task));
+    qn_account_refund(task->request.account, out->n_read * unread_bytes(task));
     out->n_read = 0;
 }
 
@@ -262,7 +254,7 @@ static void read_event(Job *job, Task *task, Event *event) {
         .text = {part_of(&out->text, out->text_read, text_size, last ? NULL : &job->text),
                  text_size},
         .n_tokens = (int32_t)n,
-        .n_probs = task->prompt.n_probs,
+        .n_probs = task->gen.params.n_probs,
     };
     if (n)
         event->tokens = part_of(&out->tokens, out->n_read * sizeof(int32_t), n * sizeof(int32_t),

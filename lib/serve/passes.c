@@ -1,12 +1,13 @@
-/* The engine takes turns at two kinds of pass: a piece of the prompts, and a round of decoding.
- * Keeping them apart lets the speculator price its rounds, and keeps decoding within the few rows
- * for which a GPU gives the same bits. */
-#include <math.h>
+/* The engine alternates two kinds of pass: a piece of the prompts (chunked prefill), and a round of
+ * decoding. Keeping them apart lets the speculator time its rounds, and keeps decoding within the
+ * few rows for which a GPU gives the same bits. */
+#include <assert.h>
 
 #include "base/clock.h"
 #include "serve/engine.h"
 
-/* While others decode, a piece should take about this long; but a short one wastes the weights. */
+/* While others decode, a piece should take about this long, so that their streams do not stall. It
+ * has a least size, since every pass reads all the weights however few its rows. */
 static const double PIECE_SECONDS = 0.1;
 enum { LEAST_PIECE = 64 };
 
@@ -15,52 +16,18 @@ enum { LEAST_PIECE = 64 };
 enum { LONG_PROMPT = 4096 };
 static const double LONG_PIECE_SECONDS = 1;
 
-static Finish limit_reached(const Task *task) {
-    if (task->text.count < task->max_tokens) return FINISH_NOT_YET;
-    return task->timings.n_predicted == task->prompt.n_predict ? FINISH_LIMIT : FINISH_CONTEXT;
-}
+/* Takes the token that was sampled from these logits, and hands it to the reader. */
+static Finish publish_token(Scheduler *s, Task *task, const float *logits) {
+    Generation *gen = &task->gen;
+    TokenLogprob logprobs[MAX_PROBS + 1];
+    if (qn_generation_take(gen, logits, false, logprobs, &task->error)) return FINISH_FAILED;
 
-static Text spell(const Scheduler *s, const Task *task, int32_t token) {
-    if (task->prompt.spell) return task->prompt.spell(task->prompt.spell_arg, token);
-    Text text = {0};
-    if (s->params.vocab) text.data = quern_token_text(s->params.vocab, token, &text.size);
-    return text;
-}
-
-/* Takes the token that lies after the text, and says whether that ends it. */
-static Finish take_token(Scheduler *s, Task *task, const float *logits) {
-    const int32_t token = task->text.ids[task->text.count];
-    if (!isfinite(logits[token])) {
-        /* Not QUERN_ERR_FORMAT, which would blame the request. */
-        qn_error_set(&task->error, QUERN_ERR_IO, "position %d: the logits are not finite",
-                     task->text.count - 1);
-        qn_error_hint(&task->error, "the weights may be damaged; quern-gguf verify checks them");
-        return FINISH_FAILED;
-    }
-    const double now = qn_seconds();
-    if (!task->first_token) {
-        task->first_token = now;
-        task->timings.prompt_seconds = now - task->started;
-    }
-    task->timings.predict_seconds = now - task->first_token;
-    task->timings.n_predicted++;
-    task->text.count++;
+    task->timings.n_predicted = gen->n_predicted;
+    task->timings.prompt_seconds = gen->first_token - task->started;
+    task->timings.predict_seconds = gen->predict_seconds;
     task->credit -= TOKEN_ROWS;
     s->stats.predicted_tokens++;
-
-    TokenLogprob logprobs[MAX_PROBS + 1];
-    const Prompt *p = &task->prompt;
-    if (p->n_probs) qn_token_logprobs(logits, s->info.vocab_size, token, logprobs, p->n_probs);
-    const bool ends = s->params.vocab && quern_token_ends_text(s->params.vocab, token);
-    if ((!ends && qn_stream_add(&task->stream, spell(s, task, token), false, &task->error)) ||
-        qn_task_show(s, task, logprobs))
-        return FINISH_FAILED;
-
-    if (ends) return FINISH_EOS;
-    if (task->stream.stopped) return task->stream.stop ? FINISH_STOP : FINISH_INDENT;
-    const bool late = p->max_predict_seconds > 0 && task->stream.has_newline &&
-                      task->timings.predict_seconds > p->max_predict_seconds;
-    return limit_reached(task) ? limit_reached(task) : late ? FINISH_TIME : FINISH_NOT_YET;
+    return qn_task_show(s, task, logprobs) ? FINISH_FAILED : gen->finish;
 }
 
 /* After a pass that failed, what its sequences hold cannot be trusted. */
@@ -74,16 +41,17 @@ static void fail_members(Scheduler *s, const QuernError *err) {
     }
 }
 
-/* Prompts */
+/* Prefill */
 
-static bool is_reading(const Task *task) {
+static bool is_prefilling(const Task *task) {
     return !task->decoding && !task->leader;
 }
 
-/* A model that cannot be cut back has to halt wherever another text will want to start from. */
+/* Where a task's prefill has to end a pass. The cache of a windowed or recurrent model cannot be
+ * cut back, so it is copied at each place that another prompt will start from. */
 static int32_t next_halt(const Scheduler *s, const Task *task) {
-    const int32_t length = quern_sequence_length(s->ctx, task->slot);
-    int32_t halt = task->text.count;
+    const int32_t length = cached_length(s, task);
+    int32_t halt = task->gen.sequence.length;
     if (!s->prefixes.forgets) return halt;
     if (task->fork > length) halt = task->fork;
     for (int i = 0; i < s->n_running; i++)
@@ -92,7 +60,7 @@ static int32_t next_halt(const Scheduler *s, const Task *task) {
 }
 
 static bool is_long(const Task *task) {
-    return is_reading(task) && task->n_read > LONG_PROMPT;
+    return is_prefilling(task) && task->n_read > LONG_PROMPT;
 }
 
 typedef struct Piece {
@@ -108,9 +76,12 @@ static Piece plan_piece(const Scheduler *s) {
         any_long |= is_long(task);
         any_other |= !is_long(task) && !task->leader;
     }
-    Piece piece = {qn_context_capacity(s->ctx)->rows,
-                   any_long && !(any_other && s->owed_seconds > 0)};
+    const bool long_must_wait = any_other && s->owed_seconds > 0;
+    Piece piece = {.rows = qn_context_capacity(s->ctx)->rows,
+                   .has_long = any_long && !long_must_wait};
     if (!any_decodes && !piece.has_long) return piece;
+
+    /* As many rows as should fit in the time, at the speed of the last such piece. */
     const double seconds = any_other ? PIECE_SECONDS : LONG_PIECE_SECONDS;
     const double row_seconds = s->row_seconds[piece.has_long];
     const double rows = row_seconds > 0 ? seconds / row_seconds : 0;
@@ -120,8 +91,8 @@ static Piece plan_piece(const Scheduler *s) {
 
 /* The rows that a task could take beyond those that it has. */
 static int32_t rows_wanted(const Scheduler *s, const Task *task, Piece piece) {
-    if (!is_reading(task) || (is_long(task) && !piece.has_long)) return 0;
-    return next_halt(s, task) - quern_sequence_length(s->ctx, task->slot) - task->n_rows;
+    if (!is_prefilling(task) || (is_long(task) && !piece.has_long)) return 0;
+    return next_halt(s, task) - cached_length(s, task) - task->n_rows;
 }
 
 static Task *shortest_prompt(const Scheduler *s, Piece piece) {
@@ -159,11 +130,11 @@ static int fill_piece(Scheduler *s) {
     for (int i = 0; i < s->n_running; i++) {
         Task *task = s->running[i];
         if (!task->n_rows) continue;
-        const int32_t first = quern_sequence_length(s->ctx, task->slot);
+        const int32_t first = cached_length(s, task);
         for (int32_t at = first; at < first + task->n_rows; at++, n++) {
-            s->tokens[n] = task->text.ids[at];
+            s->tokens[n] = task->gen.sequence.ids[at];
             s->sequences[n] = task->slot;
-            s->wanted[n] = at == reusable(task).count;
+            s->wanted[n] = at == reusable(task).prompt.length;
         }
         task->last_row = n - 1;
         task->halts = first + task->n_rows == next_halt(s, task);
@@ -200,34 +171,35 @@ static void run_piece(Scheduler *s) {
 
     for (int i = 0; i < s->n_members; i++) {
         Task *task = s->members[i];
-        if (task->first_token) continue;
+        if (task->gen.n_predicted) continue;
         task->timings.n_prompt += task->n_rows;
-        const bool is_fork = quern_sequence_length(s->ctx, task->slot) < reusable(task).count;
+        const bool is_fork = cached_length(s, task) < reusable(task).prompt.length;
         if (task->halts) qn_prefixes_keep(&s->prefixes, task->slot, is_fork);
     }
 }
 
-static Finish end_prompt(Scheduler *s, Task *task) {
-    if (limit_reached(task)) return limit_reached(task);
+/* Samples the token that follows a prefill, unless the task was only to warm the cache. */
+static Finish end_prefill(Scheduler *s, Task *task) {
+    if (task->gen.finish) return task->gen.finish;
     const float *logits = quern_logits(s->ctx, task->last_row);
-    const Tokens text = task->text;
     task->decoding = true;
-    if (qn_sample_next(task->sampler, logits, text.ids, text.count, &text.ids[text.count],
-                       &task->error))
-        return FINISH_FAILED;
-    return take_token(s, task, logits);
+    if (qn_generation_sample(&task->gen, logits, &task->error)) return FINISH_FAILED;
+    return publish_token(s, task, logits);
 }
 
 void qn_read_prompts(Scheduler *s) {
     qn_catch_up(s);
-    for (share_piece(s); !qn_make_room(s); share_piece(s)) qn_preempt(s);
+    share_piece(s);
+    while (!qn_make_room(s)) {
+        qn_preempt(s);
+        share_piece(s);
+    }
     run_piece(s);
-    qn_catch_up(s); /* before a leader moves on */
+    qn_catch_up(s); /* followers copy a leader's cache before it starts to decode */
     for (int i = s->n_running; i-- > 0;) {
         Task *task = s->running[i];
-        if (task->decoding || quern_sequence_length(s->ctx, task->slot) < task->text.count)
-            continue;
-        const Finish finish = end_prompt(s, task);
+        if (task->decoding || cached_length(s, task) < task->gen.sequence.length) continue;
+        const Finish finish = end_prefill(s, task);
         if (finish) qn_task_end(s, task, finish);
     }
 }
@@ -237,7 +209,8 @@ void qn_read_prompts(Scheduler *s) {
 static bool has_room_to_decode(Scheduler *s, int n_drafted) {
     for (int i = 0; i < s->n_running; i++) {
         Task *task = s->running[i];
-        task->n_rows = task->decoding ? MIN(1 + n_drafted, task->max_tokens - task->text.count) : 0;
+        const int32_t room = task->gen.max_length - task->gen.sequence.length;
+        task->n_rows = task->decoding ? MIN(1 + n_drafted, room) : 0;
     }
     return qn_make_room(s);
 }
@@ -248,12 +221,9 @@ static void gather_turns(Scheduler *s) {
         Task *task = s->running[i];
         if (!task->decoding) continue;
         Turn *turn = &s->turns[s->n_members];
-        *turn = (Turn){.sampler = task->sampler,
-                       .tokens = task->text.ids,
-                       .n_tokens = task->text.count,
-                       .max_tokens = task->max_tokens,
-                       .seq = task->slot,
-                       .failure = &task->error};
+        assert(cached_length(s, task) == task->gen.sequence.length - 1);
+        *turn = qn_generation_turn(&task->gen, task->slot);
+        turn->failure = &task->error;
         if (!task->drafting && qn_speculator_start(s->speculator, turn, &task->error)) {
             qn_task_end(s, task, FINISH_FAILED);
             i--;
@@ -269,12 +239,15 @@ static void take_turn(Scheduler *s, Task *task, const Turn *turn) {
     task->timings.n_drafted += turn->n_drafted;
     s->stats.drafted_tokens += turn->n_drafted;
     for (int i = 0; i <= turn->n_accept && !finish; i++) {
-        task->timings.n_accepted += i < turn->n_accept;
-        s->stats.accepted_tokens += i < turn->n_accept;
-        finish = take_token(s, task, quern_logits(s->ctx, turn->first_row + i));
+        const bool was_drafted = i < turn->n_accept;
+        task->timings.n_accepted += was_drafted;
+        s->stats.accepted_tokens += was_drafted;
+        finish = publish_token(s, task, quern_logits(s->ctx, turn->first_row + i));
     }
     if (!finish) return;
-    quern_sequence_cut(s->ctx, task->slot, task->text.count - 1);
+
+    /* The round may have run drafts beyond the end of the text. */
+    quern_sequence_cut(s->ctx, task->slot, task->gen.sequence.length - 1);
     qn_task_end(s, task, finish);
 }
 

@@ -5,21 +5,26 @@
  * copies made where prompts end and where they part. */
 #pragma once
 
+#include "generate/prompt.h"
 #include "run/state_file.h"
 
-typedef struct Tokens {
-    int32_t *ids;
-    int32_t count;
+/* All that the KV cache of a text depends on, or may be shared by. */
+typedef struct CacheKey {
+    Prompt prompt;
     int32_t owner;
     bool long_rope; /* the whole text takes LongRoPE's long factors */
-} Tokens;
+} CacheKey;
 
+/* The sequence holds a prefix of one of its two prompts: `live` while a task runs in it, and else
+ * `kept`. */
 typedef struct CachedPrefix {
-    int32_t *ids; /* at least as many as the sequence has; owned unless it is busy */
+    const Prompt *live; /* the task's, which grows */
+    Prompt kept;        /* owned */
     int32_t owner;
-    uint64_t used;
-    int slot; /* that it came from */
-    bool busy, is_fork;
+    uint64_t used; /* the clock at its last use, for evicting the least recently used */
+    int slot;      /* that a spare came from */
+    bool busy;
+    bool is_fork; /* a spare that was made where two prompts part */
 } CachedPrefix;
 
 typedef struct Prefixes {
@@ -27,7 +32,7 @@ typedef struct Prefixes {
     CachedPrefix *cached; /* by sequence */
     bool *seen;           /* by page */
     int n_slots, n_sequences;
-    bool forgets; /* a deep cut keeps nothing */
+    bool forgets; /* the model is windowed or recurrent, so a deep cut keeps nothing */
     uint64_t clock;
 } Prefixes;
 
@@ -35,10 +40,10 @@ QuernStatus qn_prefixes_init(Prefixes *p, QuernContext *ctx, int n_slots, QuernE
 void qn_prefixes_free(Prefixes *p);
 
 /* Texts of different owners or factors have nothing in common. All reuse goes through here. */
-int32_t qn_common_length(Tokens a, Tokens b);
+int32_t qn_common_length(CacheKey a, CacheKey b);
 
-/* NULL if memory ran out. */
-int32_t *qn_copy_ids(const int32_t *ids, int32_t count);
+/* What a sequence holds. */
+CacheKey qn_prefixes_held(const Prefixes *p, int seq);
 
 typedef struct Match {
     int seq;        /* that can give the most; -1 if none has anything to give */
@@ -46,16 +51,17 @@ typedef struct Match {
     int32_t common; /* the most that any sequence has in common, even if it cannot be cut there */
 } Match;
 
-Match qn_prefixes_match(const Prefixes *p, Tokens text, bool busy_only);
+Match qn_prefixes_match(const Prefixes *p, CacheKey key, bool busy_only);
 
 /* Counts the cache that this text would start from as just used. */
-void qn_prefixes_refresh(Prefixes *p, Tokens text);
+void qn_prefixes_refresh(Prefixes *p, CacheKey key);
 
 /* The idle slot that has least to lose to this text; -1 if all are busy. */
-int qn_prefixes_choose(const Prefixes *p, Tokens text);
+int qn_prefixes_choose(const Prefixes *p, CacheKey key);
 
-/* Makes a slot busy, holding the start of `text` that was matched. It borrows the ids. */
-void qn_prefixes_claim(Prefixes *p, int slot, Tokens text, Match match);
+/* Makes a slot busy, holding the part of `live` that was matched. The slot borrows `live`, which is
+ * the prompt of `key`, until it is released. */
+void qn_prefixes_claim(Prefixes *p, int slot, CacheKey key, const Prompt *live, Match match);
 
 /* Moves a busy slot on to a longer match. */
 void qn_prefixes_adopt(Prefixes *p, int slot, Match match);
@@ -63,8 +69,8 @@ void qn_prefixes_adopt(Prefixes *p, int slot, Match match);
 /* Copies a busy slot to a spare, if the model needs that and no spare does the job already. */
 void qn_prefixes_keep(Prefixes *p, int slot, bool is_fork);
 
-/* Makes a slot idle, and takes over its ids. */
-void qn_prefixes_release(Prefixes *p, int slot, int32_t *ids);
+/* Makes a slot idle, and takes over `kept`, which starts with what the slot holds. */
+void qn_prefixes_release(Prefixes *p, int slot, Prompt kept);
 
 /* What is left of an owner's text in a slot: the slot, or else the latest spare that came from it.
  * -1 if there is nothing. The owner may not be running there, here or in the next two. */

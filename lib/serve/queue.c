@@ -4,11 +4,13 @@
  * A job with nothing running need not wait for a large one to end. It takes a slot or pages from a
  * job that has several tasks running, or from a task that has had the engine to itself for a turn.
  * That task keeps its cache where there is room, and later goes on with the same bits. */
+#include <assert.h>
+
 #include "base/clock.h"
 #include "serve/engine.h"
 
-/* To take pages from a task costs it as many rows again, so its turn is longer by so many times
- * that. */
+/* A task that loses pages has to compute them again. So it keeps them until it has overrun its turn
+ * by this many times the rows that it would lose. */
 enum { TURNS_PER_LOSS = 4 };
 
 void qn_queue_add(Scheduler *s, Job *job) {
@@ -26,6 +28,7 @@ static void leave_line(Scheduler *s, const Job *job) {
 
 Task *qn_queue_take(Scheduler *s, Job *job) {
     Task *task = job->waiting;
+    assert(task);
     leave_line(s, job);
     job->waiting = task->next;
     task->ticket = job->ticket;
@@ -46,6 +49,7 @@ static void put_back(Scheduler *s, Task *task, uint64_t ticket) {
 
 /* The youngest task of the job that has the most running. It is the oldest of all only if alone. */
 static Task *greediest(const Scheduler *s) {
+    assert(s->n_running > 0);
     Task *found = s->running[s->n_running - 1];
     for (int i = s->n_running - 1; i-- > 0;)
         if (s->running[i]->job->n_running > found->job->n_running) found = s->running[i];
@@ -62,23 +66,27 @@ void qn_preempt(Scheduler *s) {
 void qn_switch_factors(Scheduler *s) {
     for (int i = s->n_running; i-- > 0;) {
         Task *task = s->running[i];
-        if (task->text.long_rope || !qn_text_is_long(s->ctx, task->text.count)) continue;
+        if (task->long_rope || !qn_text_is_long(s->ctx, task->gen.sequence.length)) continue;
         put_back(s, task, task->ticket);
-        task->text.long_rope = true;
+        task->long_rope = true;
     }
 }
 
-/* Ends a prompt that is past its time limit and in this task's way, if there is one. */
+/* A prefill has to have done some work before its time limit counts. */
+static bool is_late(const Task *task) {
+    const double limit = task->request.max_prompt_seconds;
+    if (limit <= 0 || task->gen.n_predicted || !task->timings.n_prompt) return false;
+    return qn_seconds() - task->started > limit;
+}
+
+/* Ends a prefill that is past its time limit and in this task's way, if there is one. */
 static bool clear_way(Scheduler *s, const Task *task) {
-    if (task->kind != TASK_PROMPT || !task->prompt.n_predict) return false;
+    if (task->kind != TASK_PROMPT || !task->gen.params.n_predict) return false;
     for (int i = 0; i < s->n_running; i++) {
         Task *other = s->running[i];
-        const double limit = other->prompt.max_prompt_seconds;
-        if (limit <= 0 || other->first_token || !other->timings.n_prompt ||
-            other->ticket > task->job->ticket ||
-            (task->prompt.pinned && task->prompt.slot != other->slot) ||
-            qn_seconds() - other->started <= limit)
-            continue;
+        const bool came_first = other->ticket <= task->job->ticket;
+        const bool slot_would_do = !task->request.pinned || task->request.slot == other->slot;
+        if (!came_first || !slot_would_do || !is_late(other)) continue;
         qn_task_end(s, other, FINISH_TIME);
         return true;
     }
@@ -87,9 +95,9 @@ static bool clear_way(Scheduler *s, const Task *task) {
 
 /* One owner's requests for one slot run in order, each to its end. */
 static bool must_follow(const Task *task, const Task *other) {
-    if (!task->prompt.pinned || task->text.owner != other->text.owner) return false;
-    if (other->prompt.pinned) return other->prompt.slot == task->prompt.slot;
-    return task->kind != TASK_PROMPT && other->slot == task->prompt.slot;
+    if (!task->request.pinned || task->request.owner != other->request.owner) return false;
+    if (other->request.pinned) return other->request.slot == task->request.slot;
+    return task->kind != TASK_PROMPT && other->slot == task->request.slot;
 }
 
 static Task *occupant(const Scheduler *s, int slot) {
@@ -98,23 +106,27 @@ static Task *occupant(const Scheduler *s, int slot) {
     return NULL;
 }
 
+/* Whether a new task has to let a preempted one go on first. */
 static bool follows_paused(const Scheduler *s, const Task *task) {
-    for (const Job *job = s->queue; job && task->prompt.pinned && !task->started; job = job->next)
+    if (!task->request.pinned || task->started) return false;
+    for (const Job *job = s->queue; job; job = job->next)
         if (job->waiting->started && must_follow(task, job->waiting)) return true;
     return false;
 }
 
+/* The slot that a task could start in now, or -1. */
 static int free_slot(const Scheduler *s, const Task *task) {
-    if (!task->prompt.pinned) return qn_prefixes_choose(&s->prefixes, task->text);
-    const Task *other = occupant(s, task->prompt.slot);
+    if (!task->request.pinned) return qn_prefixes_choose(&s->prefixes, cache_key(task));
+    const Task *other = occupant(s, task->request.slot);
     const bool needs_slot = task->kind == TASK_PROMPT || task->kind == TASK_RESTORE;
-    return other && (needs_slot || must_follow(task, other)) ? -1 : task->prompt.slot;
+    return other && (needs_slot || must_follow(task, other)) ? -1 : task->request.slot;
 }
 
 /* The running task that may have to give way to this one, or NULL. */
 static Task *find_rival(const Scheduler *s, const Task *task, bool has_slot) {
     if (task->job->n_running) return NULL;
-    Task *rival = task->prompt.pinned && !has_slot ? occupant(s, task->prompt.slot) : greediest(s);
+    Task *rival =
+        task->request.pinned && !has_slot ? occupant(s, task->request.slot) : greediest(s);
     if (must_follow(task, rival)) return NULL;
     if (rival->job->n_running > 1) return is_crowded(s, task->job) ? NULL : rival;
     if (s->n_running > 1 || rival->credit > 0) return NULL;
@@ -125,13 +137,14 @@ static Task *find_rival(const Scheduler *s, const Task *task, bool has_slot) {
     return rival;
 }
 
+/* Whether the rival has had enough, of time or of the cache, that the task may take its pages. */
 static bool owes_pages(const Scheduler *s, const Task *rival, const Task *task) {
     if (rival->job->n_running == 1)
-        return -rival->credit >= (int64_t)TURNS_PER_LOSS * task->text.count;
+        return -rival->credit >= (int64_t)TURNS_PER_LOSS * task->gen.sequence.length;
     int64_t held = 0;
     for (int i = 0; i < s->n_running; i++)
-        if (s->running[i]->job == rival->job) held += s->running[i]->text.count;
-    return held > task->text.count;
+        if (s->running[i]->job == rival->job) held += s->running[i]->gen.sequence.length;
+    return held > task->gen.sequence.length;
 }
 
 static void start(Scheduler *s, Job *job, int slot) {

@@ -1,4 +1,5 @@
 /* A scheduler's life, its engine's loop, and what the engine tells the other threads. */
+#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 
@@ -27,14 +28,14 @@ static void show_stats(Scheduler *s) {
         const Task *task = s->running[i];
         SlotState *state = &s->shown_slots[task->slot];
         state->busy = true;
-        state->n_prompt = (int32_t)task->prompt.n_ids;
+        state->n_prompt = task->gen.n_prompt;
         state->n_predicted = task->timings.n_predicted;
     }
 }
 
 static void show_text(Task *task, bool at_end) {
     bool marked;
-    const Text text = qn_stream_take(&task->stream, at_end, &marked);
+    const Text text = qn_stream_take(&task->gen.stream, at_end, &marked);
     if (text.size) buffer_add(&task->out.text, text.data, text.size);
     task->out.timings = task->timings;
     if (task->slot >= 0) task->out.slot = task->slot;
@@ -42,20 +43,21 @@ static void show_text(Task *task, bool at_end) {
 
 QuernStatus qn_task_show(Scheduler *s, Task *task, const TokenLogprob *logprobs) {
     Output *out = &task->out;
+    const int32_t token = qn_generation_last(&task->gen);
     const size_t logprobs_size = logprobs_bytes(task);
     TRY(qn_charge_matcher(task));
-    TRY(qn_account_charge(task->prompt.account, unread_bytes(task) + TEXT_BYTES, &task->error));
+    TRY(qn_account_charge(task->request.account, unread_bytes(task) + TEXT_BYTES, &task->error));
     pthread_mutex_lock(&s->lock);
     show_text(task, false);
     const bool fits = buffer_room(&out->tokens, sizeof(int32_t)) &&
                       buffer_room(&out->logprobs, logprobs_size) &&
                       buffer_room(&out->text_ends, sizeof(size_t)) && !out->text.failed;
     if (fits) {
-        buffer_add(&out->tokens, &task->text.ids[task->text.count - 1], sizeof(int32_t));
+        buffer_add(&out->tokens, &token, sizeof(int32_t));
         buffer_add(&out->logprobs, logprobs, logprobs_size);
         buffer_add(&out->text_ends, &out->text.size, sizeof(size_t));
     }
-    if (task->prompt.stream) pthread_cond_signal(&task->job->news);
+    if (task->request.stream) pthread_cond_signal(&task->job->news);
     pthread_mutex_unlock(&s->lock);
     return fits ? QUERN_OK : FAIL_MEMORY(&task->error);
 }
@@ -71,23 +73,25 @@ static void count_ending(Scheduler *s, const Task *task, Finish finish) {
 }
 
 void qn_task_end(Scheduler *s, Task *task, Finish finish) {
+    assert(finish && !task->out.finish);
     const int slot = task->slot;
     if (slot >= 0) {
-        if (!task->first_token) task->timings.prompt_seconds = qn_seconds() - task->started;
+        if (!task->gen.n_predicted) task->timings.prompt_seconds = qn_seconds() - task->started;
         qn_vacate(s, task);
     }
     s->n_ended++;
-    qn_unequip(task);
+    qn_generation_stop(&task->gen);
+    qn_account_refund(task->request.account, task->matcher_bytes);
 
     pthread_mutex_lock(&s->lock);
     show_text(task, true);
-    qn_stream_free(&task->stream);
     if (task->out.text.failed) {
         qn_error_set(&task->error, QUERN_ERR_MEMORY, "out of memory");
         finish = FINISH_FAILED;
     }
     if (slot >= 0) task->out.slot = slot;
-    if (finish == FINISH_STOP) task->out.stop = *task->stream.stop;
+    if (finish == FINISH_STOP) task->out.stop = *task->gen.stream.stop;
+    qn_generation_free(&task->gen);
     task->out.finish = finish;
     count_ending(s, task, finish);
     show_stats(s);
@@ -246,7 +250,7 @@ void qn_scheduler_abort(Scheduler *s) {
     raise_flag(s, &s->aborting);
 }
 
-/* Memory may have run out on the host, which passes. */
+/* A failure may also be a lack of memory on the host, from which the scheduler can recover. */
 void qn_check_device(Scheduler *s, const QuernError *failure) {
     if (failure->status != QUERN_ERR_IO && (!s->ctx || qn_context_is_healthy(s->ctx))) return;
     pthread_mutex_lock(&s->lock);

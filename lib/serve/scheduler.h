@@ -8,10 +8,8 @@
  * another, shown to it, saved by it or erased by it. */
 #pragma once
 
-#include "generate/speculate.h"
-#include "grammar/grammar.h"
+#include "generate/generation.h"
 #include "run/embed.h"
-#include "sample/sampler.h"
 #include "serve/budget.h"
 
 typedef struct Scheduler Scheduler;
@@ -93,23 +91,17 @@ void qn_scheduler_slots(Scheduler *scheduler, int32_t owner, SlotState *slots);
  *   QUERN_ERR_UNSUPPORTED  the job is for the other kind of model
  *   QN_ERR_BUSY            the queue or the budget is full, or the scheduler is shutting down */
 
-typedef struct Prompt {
-    const int32_t *ids;
-    size_t n_ids;
-    int32_t n_predict; /* negative: until the text ends; 0 only warms the cache */
+typedef struct CompletionRequest {
+    Prompt prompt;
+
+    /* An n_predict of 0 only warms the cache. The sampling's `vocab` is filled in, and empty stop
+     * strings are ignored. The grammar must outlast the job. The engine's thread calls `spell`. */
+    GenerationParams params;
     int32_t owner;
 
-    Sampling sampling;      /* its `vocab` and `matcher` are filled in */
-    const Grammar *grammar; /* or NULL; it must outlast the job */
-
-    const Text *stops; /* empty ones are ignored */
-    size_t n_stops;
-    int32_t n_indent; /* a line after the first that is indented by less ends the text */
-    int32_t n_probs;
-
-    /* 0 for none. A prompt that has taken longer ends, keeping its cache, as soon as a request that
-     * wants tokens is waiting behind it. Prediction ends only once the text has a newline. */
-    double max_prompt_seconds, max_predict_seconds;
+    /* 0 for none. A prefill that has taken longer ends with FINISH_TIME, keeping its cache, as soon
+     * as a request that wants tokens is waiting behind it. */
+    double max_prompt_seconds;
 
     /* Is charged for the copy, for a matcher while it is in use and for results until they are
      * read, if not NULL. It must outlast the job, and closing that refunds nothing. */
@@ -119,31 +111,17 @@ typedef struct Prompt {
     bool pinned;  /* to `slot`, which it then waits for */
     bool cold;    /* reuse nothing from the cache */
     bool stream;  /* an event for each token, rather than one for all */
+} CompletionRequest;
 
-    /* If set, it stands in for quern_token_text(). The engine calls it. */
-    Text (*spell)(const void *arg, int32_t id);
-    const void *spell_arg;
-} Prompt;
-
-QuernStatus qn_submit_prompts(Scheduler *scheduler, Job **job, const Prompt *prompts,
-                              size_t n_prompts, QuernError *err);
+QuernStatus qn_submit_completions(Scheduler *scheduler, Job **job,
+                                  const CompletionRequest *completions, size_t n_completions,
+                                  QuernError *err);
 
 /* Tokenizes on the calling thread. */
 QuernStatus qn_submit_texts(Scheduler *scheduler, Job **job, const EmbedInput *texts,
                             size_t n_texts, QuernError *err);
 
 /* Events */
-
-typedef enum Finish {
-    FINISH_NOT_YET,
-    FINISH_EOS,     /* the model ended the text; or a text was embedded */
-    FINISH_STOP,    /* at a stop string */
-    FINISH_LIMIT,   /* n_predict */
-    FINISH_INDENT,  /* n_indent */
-    FINISH_TIME,    /* either limit */
-    FINISH_CONTEXT, /* it holds max_tokens */
-    FINISH_FAILED,
-} Finish;
 
 typedef struct Timings {
     int32_t n_cached, n_prompt; /* of the prompt: reused, and computed */
@@ -155,9 +133,9 @@ typedef struct Timings {
 /* What is new for one prompt or text; its events add up to its whole result. Pointers last until
  * the next call on the job. */
 typedef struct Event {
-    size_t index; /* in the job */
-    int32_t slot; /* -1 if it has had none */
-    Finish finish;
+    size_t index;    /* in the job */
+    int32_t slot;    /* -1 if it has had none */
+    Finish finish;   /* FINISH_EOS for a text that was embedded */
     Timings timings; /* so far */
 
     /* Without the stop string. It never ends inside a character that a later token completes, but a

@@ -11,25 +11,25 @@ static QuernStatus restore(Scheduler *s, Task *task) {
         return FAIL(&task->error, QN_ERR_BUSY, "its %d tokens: running requests leave no room",
                     file->n_tokens);
     task->report.n_tokens = file->n_tokens;
-    return qn_prefixes_restore(&s->prefixes, task->prompt.slot, task->text.owner, file,
+    return qn_prefixes_restore(&s->prefixes, task->request.slot, task->request.owner, file,
                                &s->stats.evictions, &task->error);
 }
 
 /* `seq` is -1 for an empty text. */
 static QuernStatus save(Scheduler *s, Task *task, int seq) {
     SavedSequence list[MAX_SAVED] = {0};
-    const int count = seq < 0 ? 1 : qn_prefixes_gather(&s->prefixes, task->prompt.slot, seq, list);
-    const int32_t *ids = seq < 0 ? NULL : s->prefixes.cached[seq].ids;
+    const int count = seq < 0 ? 1 : qn_prefixes_gather(&s->prefixes, task->request.slot, seq, list);
+    const int32_t *ids = seq < 0 ? NULL : qn_prefixes_held(&s->prefixes, seq).prompt.ids;
     return qn_state_write(s->ctx, list, count, ids, &s->identity, task->to_save,
                           &task->report.n_bytes, &task->error);
 }
 
 QuernStatus qn_slot_act(Scheduler *s, Task *task) {
     if (task->kind == TASK_RESTORE) return restore(s, task);
-    const int seq = qn_prefixes_find(&s->prefixes, task->prompt.slot, task->text.owner);
+    const int seq = qn_prefixes_find(&s->prefixes, task->request.slot, task->request.owner);
     task->report.n_tokens = quern_sequence_length(s->ctx, seq);
     if (task->kind == TASK_SAVE) return save(s, task, seq);
-    qn_prefixes_erase(&s->prefixes, task->prompt.slot, task->text.owner);
+    qn_prefixes_erase(&s->prefixes, task->request.slot, task->request.owner);
     return QUERN_OK;
 }
 
@@ -55,8 +55,8 @@ static QuernStatus ask_engine(Scheduler *s, TaskKind kind, const SlotAction *act
     Job *job;
     TRY(qn_job_new(s, &job, kind, 1, err));
     Task *task = job->tasks;
-    task->prompt = (Prompt){.pinned = true, .slot = action->slot};
-    task->text.owner = action->owner;
+    task->request =
+        (CompletionRequest){.owner = action->owner, .slot = action->slot, .pinned = true};
     task->to_save = to_save;
     task->to_restore = to_restore;
     TRY(qn_job_start(&job, QUERN_OK, err));

@@ -28,12 +28,12 @@ static void check_status(QuernStatus status) {
     assert_true(status == QUERN_OK || status == QUERN_ERR_MEMORY);
 }
 
-static int serve(Scheduler *s, const Prompt *prompts, const Result *plain) {
+static int serve(Scheduler *s, const CompletionRequest *prompts, const Result *plain) {
     Result results[N];
     Job *job;
     SlotReport report;
     int n_served = 0;
-    check_status(qn_submit_prompts(s, &job, prompts, N, NULL));
+    check_status(qn_submit_completions(s, &job, prompts, N, NULL));
     if (!job) return 0;
     finish_job(job, results, N);
     for (int i = 0; i < N; i++) {
@@ -52,12 +52,12 @@ TEST(any_allocation_may_fail) {
     QuernModel *model = model_of_kind(SLIDING);
     int32_t ids[60];
     random_ids(ids, COUNT(ids), &(uint64_t){1});
-    Prompt prompts[N];
+    CompletionRequest prompts[N];
     Result plain[N];
     for (int i = 0; i < N; i++) {
         prompts[i] = probe(ids, COUNT(ids) - 10 * i, 8);
         prompts[i].stream = i;
-        prompts[i].sampling.presence_penalty = 1;
+        prompts[i].params.sampling.presence_penalty = 1;
         decode_plainly(&plain[i], model, vocab, prompts[i]);
     }
     const SchedulerParams params = {.context = {.length = 128, .sequences = 2, .threads = 1},

@@ -11,7 +11,7 @@ static const LogitBias BIASES[] = {{TINY_EOS, -3}, {TINY_A, 2}, {TINY_X, -INFINI
 
 typedef struct Story {
     int32_t ids[LONGEST];
-    Prompt prompt;
+    CompletionRequest request;
     Result plain;
 } Story;
 
@@ -34,7 +34,7 @@ static void make_story(Story *stories, int index, uint64_t *seed) {
     int n = 0;
     if (index >= STEMS) {
         const Story *earlier = &stories[random_below(seed, index)];
-        n = (int)earlier->prompt.n_ids;
+        n = earlier->request.prompt.length;
         memcpy(t->ids, earlier->ids, n * sizeof(int32_t));
         memcpy(t->ids + n, earlier->plain.tokens, earlier->plain.n_tokens * sizeof(int32_t));
         const int choices[] = {n, n + earlier->plain.n_tokens, 1 + (int)random_below(seed, n)};
@@ -46,12 +46,12 @@ static void make_story(Story *stories, int index, uint64_t *seed) {
     random_ids(t->ids + n, more, seed);
 
     const int32_t lengths[] = {0, 1, 5, 40, 90, 150, -1};
-    t->prompt = (Prompt){.ids = t->ids, .n_ids = n + more, .stops = STOPS};
-    t->prompt.n_predict = lengths[random_below(seed, COUNT(lengths))];
-    t->prompt.sampling = random_sampling(seed);
-    t->prompt.n_stops = random_below(seed, 2) ? 0 : random_below(seed, COUNT(STOPS) + 1);
-    t->prompt.n_indent = random_below(seed, 5) ? 0 : 1;
-    t->prompt.n_probs = N_PROBS;
+    t->request = (CompletionRequest){.prompt = {t->ids, n + more}, .params.stops = STOPS};
+    t->request.params.n_predict = lengths[random_below(seed, COUNT(lengths))];
+    t->request.params.sampling = random_sampling(seed);
+    t->request.params.n_stops = random_below(seed, 2) ? 0 : random_below(seed, COUNT(STOPS) + 1);
+    t->request.params.n_indent = random_below(seed, 5) ? 0 : 1;
+    t->request.params.n_probs = N_PROBS;
 }
 
 typedef struct Client {
@@ -66,12 +66,12 @@ typedef struct Client {
 } Client;
 
 static void run_job(Client *c, int index) {
-    Prompt prompts[JOB_PROMPTS];
+    CompletionRequest prompts[JOB_PROMPTS];
     const int n = 1 + (int)random_below(&c->seed, JOB_PROMPTS);
     const int32_t owner = !random_below(&c->seed, 4);
     for (int i = 0; i < n; i++) {
         c->asked[index][i] = &c->stories[random_below(&c->seed, STORIES)];
-        prompts[i] = c->asked[index][i]->prompt;
+        prompts[i] = c->asked[index][i]->request;
         prompts[i].owner = owner;
         prompts[i].stream = random_below(&c->seed, 2);
         prompts[i].cold = !random_below(&c->seed, 8);
@@ -79,7 +79,7 @@ static void run_job(Client *c, int index) {
         prompts[i].slot = (int32_t)random_below(&c->seed, 100);
     }
     Job *job;
-    c->failed |= qn_submit_prompts(c->scheduler, &job, prompts, n, NULL) != QUERN_OK;
+    c->failed |= qn_submit_completions(c->scheduler, &job, prompts, n, NULL) != QUERN_OK;
     c->n_prompts += n;
     c->left[index] = !random_below(&c->seed, 4);
     Event event;
@@ -110,7 +110,7 @@ static void check_client(const Client *c) {
             assert_same(r, &c->asked[job][i]->plain);
             if (r->finish)
                 assert_int_equal(r->timings.n_cached + r->timings.n_prompt,
-                                 c->asked[job][i]->prompt.n_ids);
+                                 c->asked[job][i]->request.prompt.length);
         }
 }
 
@@ -161,7 +161,7 @@ static void check_kind(int kinds) {
     for (int round = getenv("QUERN_TEST_FULL") ? 40 : 1; round--;) {
         for (int i = 0; i < STORIES; i++) {
             make_story(stories, i, &seed);
-            decode_plainly(&stories[i].plain, model, vocab, stories[i].prompt);
+            decode_plainly(&stories[i].plain, model, vocab, stories[i].request);
         }
         for (size_t i = 0; i < COUNT(settings); i++) {
             SchedulerParams params = settings[i];

@@ -59,9 +59,9 @@ static inline void add_event(Result *r, const Event *e) {
     r->slot = e->slot;
 }
 
-static inline Job *submit(Scheduler *s, const Prompt *prompts, size_t n) {
+static inline Job *submit(Scheduler *s, const CompletionRequest *requests, size_t n) {
     Job *job;
-    assert_ok(qn_submit_prompts(s, &job, prompts, n, &err));
+    assert_ok(qn_submit_completions(s, &job, requests, n, &err));
     return job;
 }
 
@@ -75,25 +75,25 @@ static inline void finish_job(Job *job, Result *results, size_t n) {
     qn_job_close(job);
 }
 
-static inline Result run(Scheduler *s, Prompt prompt) {
+static inline Result run(Scheduler *s, CompletionRequest request) {
     Result result;
-    finish_job(submit(s, &prompt, 1), &result, 1);
+    finish_job(submit(s, &request, 1), &result, 1);
     return result;
 }
 
 /* Cuts the text at the first place where a stop string or a shallow line is complete. */
-static inline Finish find_stop(Result *r, const Prompt *p) {
+static inline Finish find_stop(Result *r, const CompletionRequest *p) {
     for (size_t end = 1, line = 0; end <= r->size; end++) {
         const size_t indent = strspn(r->text + line, " ");
-        if (line && end == line + indent + 1 && indent < (size_t)p->n_indent) {
+        if (line && end == line + indent + 1 && indent < (size_t)p->params.n_indent) {
             r->size = end - 1;
             return FINISH_INDENT;
         }
         if (r->text[end - 1] == '\n') line = end;
         size_t longest = 0;
-        for (size_t i = 0; i < p->n_stops; i++)
-            if (text_ends((Text){r->text, end}, p->stops[i]))
-                longest = MAX(longest, p->stops[i].size);
+        for (size_t i = 0; i < p->params.n_stops; i++)
+            if (text_ends((Text){r->text, end}, p->params.stops[i]))
+                longest = MAX(longest, p->params.stops[i].size);
         if (!longest) continue;
         r->size = end - longest;
         return FINISH_STOP;
@@ -102,22 +102,23 @@ static inline Finish find_stop(Result *r, const Prompt *p) {
 }
 
 /* One token at a time, in a context of its own. */
-static inline void decode_plainly(Result *r, QuernModel *model, const QuernVocab *vocab, Prompt p) {
+static inline void decode_plainly(Result *r, QuernModel *model, const QuernVocab *vocab,
+                                  CompletionRequest p) {
     const QuernContextParams params = {.length = LONGEST, .threads = 1};
     QuernContext *ctx = context_for(qn_model_retain(model), params);
     QuernSampler *sampler;
-    p.sampling.vocab = vocab;
-    assert_ok(qn_sampler_new(&sampler, VOCAB, &p.sampling, &err));
-    int32_t text[LONGEST], n = (int32_t)p.n_ids;
-    memcpy(text, p.ids, n * sizeof(int32_t));
+    p.params.sampling.vocab = vocab;
+    assert_ok(qn_sampler_new(&sampler, VOCAB, &p.params.sampling, &err));
+    int32_t text[LONGEST], n = p.prompt.length;
+    memcpy(text, p.prompt.ids, n * sizeof(int32_t));
     memset(r, 0, sizeof(*r));
-    while (!r->finish && r->n_tokens != p.n_predict && n < LONGEST) {
+    while (!r->finish && r->n_tokens != p.params.n_predict && n < LONGEST) {
         const int32_t have = quern_sequence_length(ctx, 0);
         assert_ok(quern_eval(ctx, &(QuernBatch){.n_rows = n - have, .tokens = text + have}, &err));
         assert_ok(qn_sample_next(sampler, quern_logits(ctx, -1), text, n, &text[n], &err));
-        if (p.n_probs)
+        if (p.params.n_probs)
             qn_token_logprobs(quern_logits(ctx, -1), VOCAB, text[n],
-                              r->logprobs + r->n_tokens * (p.n_probs + 1), p.n_probs);
+                              r->logprobs + r->n_tokens * (p.params.n_probs + 1), p.params.n_probs);
         const int32_t token = r->tokens[r->n_tokens++] = text[n++];
         size_t size = 0;
         const char *piece = vocab ? quern_token_text(vocab, token, &size) : "";
@@ -125,7 +126,7 @@ static inline void decode_plainly(Result *r, QuernModel *model, const QuernVocab
         r->size += size;
         r->finish = vocab && token == TINY_EOS ? FINISH_EOS : find_stop(r, &p);
     }
-    if (!r->finish) r->finish = r->n_tokens == p.n_predict ? FINISH_LIMIT : FINISH_CONTEXT;
+    if (!r->finish) r->finish = r->n_tokens == p.params.n_predict ? FINISH_LIMIT : FINISH_CONTEXT;
     quern_sampler_free(sampler);
     quern_context_free(ctx);
 }
@@ -148,20 +149,23 @@ static inline void random_ids(int32_t *ids, int n, uint64_t *seed) {
 }
 
 /* Its logprobs show any bit of the cache that is wrong. */
-static inline Prompt probe(const int32_t *ids, size_t n_ids, int32_t n_predict) {
-    return (Prompt){.ids = ids,
-                    .n_ids = n_ids,
-                    .n_predict = n_predict,
-                    .n_probs = N_PROBS,
-                    .sampling = {.base.temperature = 1, .ignore_eos = true}};
+static inline CompletionRequest probe(const int32_t *ids, size_t n_ids, int32_t n_predict) {
+    return (CompletionRequest){.prompt = {(int32_t *)ids, (int32_t)n_ids},
+                               .params = {.n_predict = n_predict,
+                                          .n_probs = N_PROBS,
+                                          .sampling = {.base.temperature = 1, .ignore_eos = true}}};
 }
 
 /* Returns how much of the prompt was cached. */
-static inline int32_t run_checked(Scheduler *s, QuernModel *model, Prompt prompt, Result *result) {
+static inline int32_t run_checked(Scheduler *s, QuernModel *model, CompletionRequest request,
+                                  Result *result) {
     Result plain;
-    decode_plainly(&plain, model, NULL, prompt);
-    *result = run(s, prompt);
+    decode_plainly(&plain, model, NULL, request);
+    *result = run(s, request);
     assert_same(result, &plain);
-    assert_int_equal(result->timings.n_cached + result->timings.n_prompt, prompt.n_ids);
+    assert_int_equal(result->timings.n_cached + result->timings.n_prompt, request.prompt.length);
     return result->timings.n_cached;
 }
+
+/* slot_files.c calls a request by this name. */
+#define Prompt CompletionRequest

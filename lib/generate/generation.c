@@ -1,0 +1,138 @@
+#include "generate/generation.h"
+
+#include <assert.h>
+#include <math.h>
+
+#include "base/clock.h"
+
+QuernStatus qn_generation_check_sampling(const Sampling *sampling, int32_t vocab_size,
+                                         QuernError *err) {
+    QuernSampler *trial;
+    TRY(qn_sampler_new(&trial, vocab_size, sampling, err));
+    quern_sampler_free(trial);
+    return QUERN_OK;
+}
+
+/* A text that fills the context with the last token that was asked for has lost nothing. */
+static Finish finish_by_length(const Generation *g) {
+    if (g->sequence.length < g->max_length) return FINISH_NOT_YET;
+    return g->n_predicted == g->params.n_predict ? FINISH_LIMIT : FINISH_CONTEXT;
+}
+
+QuernStatus qn_generation_init(Generation *g, Prompt prompt, const GenerationParams *params,
+                               int32_t vocab_size, int32_t context_length, QuernError *err) {
+    assert(prompt.length > 0 && prompt.length <= context_length);
+    assert(params->n_probs <= vocab_size && !params->sampling.matcher);
+    const int32_t room = context_length - prompt.length;
+    const int32_t most_new = params->n_predict < 0 ? room : MIN(params->n_predict, room);
+    *g = (Generation){
+        .params = *params,
+        .vocab_size = vocab_size,
+        .n_prompt = prompt.length,
+        .max_length = prompt.length + most_new,
+        .stream = {.stops = params->stops,
+                   .n_stops = params->n_stops,
+                   .min_indent = MAX(params->n_indent, 0)},
+    };
+    TRY(qn_prompt_copy(&g->sequence, prompt, err));
+    g->finish = finish_by_length(g);
+    return QUERN_OK;
+}
+
+QuernStatus qn_generation_start(Generation *g, QuernError *err) {
+    assert(!g->sampler && !g->matcher);
+    TRY(qn_prompt_reserve(&g->sequence, g->max_length, err));
+    if (g->params.grammar) TRY(qn_matcher_new(&g->matcher, g->params.grammar, err));
+    Sampling sampling = g->params.sampling;
+    sampling.matcher = g->matcher;
+    return qn_sampler_new(&g->sampler, g->vocab_size, &sampling, err);
+}
+
+QuernStatus qn_generation_sample(Generation *g, const float *logits, QuernError *err) {
+    assert(g->sampler && !g->finish);
+    int32_t *ids = g->sequence.ids;
+    const int32_t length = g->sequence.length;
+    return qn_sample_next(g->sampler, logits, ids, length, &ids[length], err);
+}
+
+Turn qn_generation_turn(const Generation *g, int32_t seq) {
+    assert(g->sampler && !g->finish);
+    return (Turn){.sampler = g->sampler,
+                  .tokens = g->sequence.ids,
+                  .n_tokens = g->sequence.length,
+                  .max_tokens = g->max_length,
+                  .seq = seq};
+}
+
+static bool is_end_token(const Generation *g, int32_t token) {
+    const QuernVocab *vocab = g->params.sampling.vocab;
+    return vocab && quern_token_ends_text(vocab, token);
+}
+
+static Text piece_of(const Generation *g, int32_t token) {
+    const GenerationParams *p = &g->params;
+    if (p->spell) return p->spell(p->spell_arg, token);
+    Text piece = {0};
+    if (p->sampling.vocab) piece.data = quern_token_text(p->sampling.vocab, token, &piece.size);
+    return piece;
+}
+
+static bool is_out_of_time(const Generation *g) {
+    const double limit = g->params.max_predict_seconds;
+    return limit > 0 && g->stream.has_newline && g->predict_seconds > limit;
+}
+
+static Finish finish_after_text(const Generation *g) {
+    if (g->stream.stopped) return g->stream.stop ? FINISH_STOP : FINISH_INDENT;
+    const Finish by_length = finish_by_length(g);
+    if (by_length) return by_length;
+    return is_out_of_time(g) ? FINISH_TIME : FINISH_NOT_YET;
+}
+
+QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked,
+                               TokenLogprob *logprobs, QuernError *err) {
+    assert(!g->finish && g->sequence.length < g->max_length);
+    const int32_t token = g->sequence.ids[g->sequence.length];
+    if (!isfinite(logits[token])) {
+        /* Not QUERN_ERR_FORMAT, with which a server would blame the request. */
+        qn_error_set(err, QUERN_ERR_IO, "position %d: the logits are not finite",
+                     g->sequence.length - 1);
+        qn_error_hint(err, "the weights may be damaged; quern-gguf verify checks them");
+        return QUERN_ERR_IO;
+    }
+    g->sequence.length++;
+    g->n_predicted++;
+
+    const double now = qn_seconds();
+    if (!g->first_token) g->first_token = now;
+    g->predict_seconds = now - g->first_token;
+    if (g->params.n_probs)
+        qn_token_logprobs(logits, g->vocab_size, token, logprobs, g->params.n_probs);
+
+    if (is_end_token(g, token)) {
+        g->finish = FINISH_EOS;
+        return QUERN_OK;
+    }
+    TRY(qn_stream_add(&g->stream, piece_of(g, token), marked, err));
+    g->finish = finish_after_text(g);
+    return QUERN_OK;
+}
+
+int32_t qn_generation_last(const Generation *g) {
+    assert(g->n_predicted > 0);
+    return g->sequence.ids[g->sequence.length - 1];
+}
+
+void qn_generation_stop(Generation *g) {
+    quern_sampler_free(g->sampler);
+    qn_matcher_free(g->matcher);
+    g->sampler = NULL;
+    g->matcher = NULL;
+}
+
+void qn_generation_free(Generation *g) {
+    qn_generation_stop(g);
+    qn_prompt_free(&g->sequence);
+    qn_stream_free(&g->stream);
+    g->stream = (TextStream){0};
+}

@@ -1,0 +1,35 @@
+/* What a model is given to continue. Whatever checks, copies or compares prompts does it here, and
+ * so need not know what one is made of. */
+#pragma once
+
+#include "base/error.h"
+
+/* It is passed by value, and borrows its ids unless it says otherwise. */
+typedef struct Prompt {
+    int32_t *ids;
+    int32_t length; /* the positions that it takes in a context */
+} Prompt;
+
+/* The first refuses an empty prompt, and needs no model. The second refuses that too, an id outside
+ * the vocabulary, and with QUERN_ERR_FULL a prompt that is longer than the context. */
+QuernStatus qn_prompt_check_not_empty(Prompt prompt, QuernError *err);
+QuernStatus qn_prompt_check(Prompt prompt, int32_t vocab_size, int32_t context_length,
+                            QuernError *err);
+
+/* Its first `length` positions, which it must have. Nothing is copied. */
+Prompt qn_prompt_prefix(Prompt prompt, int32_t length);
+
+/* The length of the longest common prefix: as much of the KV cache as one can reuse for the other.
+ */
+int32_t qn_prompt_common(Prompt a, Prompt b);
+
+/* The memory that a copy takes. */
+size_t qn_prompt_bytes(Prompt prompt);
+
+/* The copy owns its ids. After a failure it is empty. */
+QuernStatus qn_prompt_copy(Prompt *copy, Prompt prompt, QuernError *err);
+
+/* These two are for a prompt that owns its ids. The first makes room for it to grow to `length`
+ * positions, and the second leaves it empty. */
+QuernStatus qn_prompt_reserve(Prompt *prompt, int32_t length, QuernError *err);
+void qn_prompt_free(Prompt *prompt);
