@@ -86,6 +86,9 @@ QuernStatus generator_protect_model(Generator *g, const Source *source, QuernErr
 /* Makes the model, the generation and the context, whose parameters end up in `engine`. */
 QuernStatus generator_load(Generator *g, QuernError *err);
 
+/* Shortens a context of the default length, if a draft model's would not fit beside it. */
+QuernStatus generator_leave_room(Generator *g, const QuernModel *draft, QuernError *err);
+
 /* Leaves the prompt's last logits in quern_logits(ctx, -1). */
 QuernStatus generator_read_prompt(Generator *g, QuernError *err);
 

@@ -253,6 +253,20 @@ QuernStatus generator_load(Generator *g, QuernError *err) {
     return qn_generation_check_sampling(&sampling, quern_model_vocab_size(g->model), err);
 }
 
+/* The target's context is made before the draft model loads, so that on a GPU the draft model gets
+ * only the memory that is left. That is why it may have to be made again here. */
+QuernStatus generator_leave_room(Generator *g, const QuernModel *draft, QuernError *err) {
+    if (!g->default_length) return QUERN_OK;
+    QuernContextParams params = g->engine.context;
+    params.length = 0;
+    Capacity capacity;
+    TRY(qn_capacity_beside(&capacity, g->model, draft, &params, err));
+    if (capacity.positions >= usable_length(g)) return QUERN_OK;
+    quern_context_free(g->ctx);
+    g->ctx = NULL;
+    return make_context(g, capacity.positions, err);
+}
+
 void generator_close(Generator *g) {
     json_decref(g->extra);
     qn_output_close(g->logits_file);

@@ -72,7 +72,10 @@ static QuernStatus load(Generator *g, QuernError *err) {
     if (flags.corpus) TRY(open_corpus(g, err));
     g->engine.context.rollback = true;
     TRY(generator_load(g, err));
-    if (draft) TRY(load_draft(g, err));
+    if (draft) {
+        TRY(load_draft(g, err));
+        TRY(generator_leave_room(g, spec.model, err));
+    }
     const SpeculatorParams params = {
         .lookup = flags.lookup,
         .corpus = spec.corpus.tokens,
