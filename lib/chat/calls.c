@@ -62,8 +62,9 @@ static bool move_references(json_t *schema, const char *home) {
     }
     const Text target = field_text(schema, "$ref");
     if (!text_starts(target, TEXT("#"))) return moved;
-    return !json_object_set_new(schema, "$ref", json_sprintf("%s%s", home, target.data + 1)) &&
-           moved;
+    json_t *new_target = json_sprintf("%s%s", home, target.data + 1);
+    if (json_object_set_new(schema, "$ref", new_target)) return false;
+    return moved;
 }
 
 static json_t *schema_of_call(const json_t *function, size_t place) {
@@ -138,7 +139,8 @@ static bool holds_arguments(Text text, const json_t *function, Buffer *out) {
     return holds;
 }
 
-/* The text of a member of a sound object. One mark comes before each key and each value. */
+/* The text of a member of a valid JSON object, where a '{', ':' or ',' comes before each key and
+ * each value. */
 static Text member_text(Text object, const char *name, Buffer *out) {
     bool is_next = false;
     for (int i = 0; object.size > 1; i++) {
@@ -196,7 +198,7 @@ static void add_value(Buffer *out, Text text, const json_t *schema) {
     static const char *const constants[][2] = {
         {"True", "true"}, {"False", "false"}, {"None", "null"}};
     if (text_starts(text, TEXT("\n"))) text = (Text){text.data + 1, text.size - 1};
-    text.size -= text_ends(text, TEXT("\n"));
+    if (text_ends(text, TEXT("\n"))) text.size--;
     Text json = trimmed(text);
     for (size_t i = 0; i < COUNT(constants); i++)
         if (text_equal(json, text_of(constants[i][0]))) json = text_of(constants[i][1]);

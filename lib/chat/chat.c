@@ -32,7 +32,8 @@ static QuernStatus name_tokens(Chat *chat, QuernError *err) {
         {"sep_token", GGML_KEY("seperator_token_id"), NO_TOKEN},
         {"mask_token", GGML_KEY("mask_token_id"), NO_TOKEN},
     };
-    chat->usual.tokens = chat->tokens = json_object();
+    chat->tokens = json_object();
+    chat->usual.tokens = chat->tokens;
     if (!chat->tokens) return FAIL_MEMORY(err);
     for (size_t i = 0; i < COUNT(roles); i++) {
         const int32_t id = qn_vocab_key_id(v, &v->gguf, roles[i].key, roles[i].otherwise);
@@ -146,9 +147,9 @@ static ReplyStart find_start(const Rendering *out, bool continues) {
     size_t start = out->size;
     while (continues && start && out->origins[start - 1] == FROM_ASSISTANT) start--;
     const Text begun = {out->text + start, out->size - start};
-    for (int i = 0; i < N_THOUGHT_MARKS; i++) {
-        const Text open = text_of(qn_thought_marks[i].open),
-                   close = text_of(qn_thought_marks[i].close);
+    for (int i = 0; i < N_REASONING_TAGS; i++) {
+        const Text open = text_of(qn_reasoning_tags[i].open),
+                   close = text_of(qn_reasoning_tags[i].close);
         if ((text_ends(text, open) && out->origins[text.size - 1] != FROM_DATA) ||
             after_last(begun, open) > after_last(begun, close))
             return (ReplyStart)(REPLY_REASONING + i);
@@ -175,7 +176,7 @@ static QuernStatus end_prompt(Rendering *out, ChatEnding ending, ReplyStart *sta
     if (ending != CHAT_CALL) return QUERN_OK;
     if (*start == REPLY_REASONING) TRY(append(out, TEXT("\n" THINK_CLOSE "\n\n"), err));
     if (*start > REPLY_REASONING)
-        TRY(append(out, text_of(qn_thought_marks[*start - REPLY_REASONING].close), err));
+        TRY(append(out, text_of(qn_reasoning_tags[*start - REPLY_REASONING].close), err));
     *start = REPLY_CALL;
     return append(out, TEXT(CALL_OPEN "\n"), err);
 }

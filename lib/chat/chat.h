@@ -9,11 +9,11 @@
 
 #include "format/gguf.h"
 
-/* Any number of threads may use one at once. */
 #define CHATML_TEMPLATE                                                                            \
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"     \
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
+/* A model's compiled templates. Any number of threads may use one at once. */
 typedef struct Chat Chat;
 
 /* Compiles `source`, or if its data is NULL the templates that came with a vocabulary from

@@ -10,13 +10,13 @@
 #define THINK_CLOSE "</think>"
 
 /* How reasoning starts and ends. */
-typedef struct ThoughtMarks {
+typedef struct ReasoningTags {
     const char *open, *close;
     bool ends_message; /* so the next one has a header too */
-} ThoughtMarks;
+} ReasoningTags;
 
-enum { N_THOUGHT_MARKS = 7 };
-extern const ThoughtMarks qn_thought_marks[N_THOUGHT_MARKS];
+enum { N_REASONING_TAGS = 7 };
+extern const ReasoningTags qn_reasoning_tags[N_REASONING_TAGS];
 
 #define CALL_OPEN "<tool_call>"
 #define CALL_CLOSE "</tool_call>"
@@ -43,7 +43,7 @@ static inline bool is_blank(uint8_t byte) {
     return byte == ' ' || (byte >= '\t' && byte <= '\r');
 }
 
-/* chat_messages.c */
+/* messages.c */
 
 /* Checks a request, and makes the variables that the template wants for it. */
 QuernStatus qn_chat_variables(json_t **variables, const ChatTemplate *t, const ChatRequest *request,
@@ -54,7 +54,7 @@ OriginRule qn_chat_origin;
  * survives tells whether the template trims. */
 #define CONTINUE_MARK "QUERN_CONTINUES_HERE "
 
-/* chat_tokens.c */
+/* tokens.c */
 
 /* `tolerances` has room for every id. */
 void qn_chat_tolerances(const QuernVocab *vocab, uint8_t *tolerances);
@@ -66,7 +66,7 @@ void qn_chat_guard_tags(const QuernVocab *vocab, Text source, uint8_t *tolerance
 QuernStatus qn_chat_encode(const Chat *chat, const Rendering *rendering, size_t max_tokens,
                            ChatPrompt *prompt, QuernError *err);
 
-/* chat_calls.c */
+/* calls.c */
 
 /* A tool's name, description and parameters, with or without OpenAI's wrapping. */
 const json_t *qn_tool_function(const json_t *tool);
@@ -79,8 +79,8 @@ const json_t *qn_call_from_json(const json_t *tools, Text text, Buffer *out);
 const json_t *qn_call_from_tags(const json_t *tools, const Text *parts, size_t n_parts,
                                 Buffer *out);
 
-/* chat_strict.c */
+/* strict.c */
 bool qn_arguments_fit(const json_t *schema, const json_t *arguments);
 
-/* chat_reply.c */
+/* reply.c */
 bool qn_reply_looks_for(Text token);

@@ -46,21 +46,21 @@ TextOrigin qn_chat_origin(const JsonPlace *place) {
 
 enum { CALL_NULL_CONTENT = 1, CALL_TEXT_ARGUMENTS = 2, N_CALL_STYLES = 4, UNTRIED = -1 };
 
-typedef struct Adapter {
+typedef struct TemplateProbe {
     const ChatTemplate *t;
     bool has_tools;
     bool knows_developer, wants_thinking;
     int takes_parts[N_SPEAKERS], call_style;
     bool failed; /* for lack of memory */
-} Adapter;
+} TemplateProbe;
 
-static void set(Adapter *a, json_t *object, const char *key, json_t *value) {
+static void set(TemplateProbe *a, json_t *object, const char *key, json_t *value) {
     a->failed |= json_object_set_new_nocheck(object, key, value) != 0;
 }
 
 /* Whether what the template makes of some messages has "q1x" and then "q2x", but not the JSON or
  * Python of a list of parts between them. */
-static bool shows(Adapter *a, json_t *messages) {
+static bool shows(TemplateProbe *a, json_t *messages) {
     json_t *tools = a->has_tools ? json_pack("[{ss s{ss ss s{ss s{s{ss ss}} s[s]}}}]", "type",
                                              "function", "function", "name", "f", "description",
                                              "f", "parameters", "type", "object", "properties", "a",
@@ -99,13 +99,14 @@ static json_t *trial_call(int style, const char *argument, json_t *result) {
 }
 
 /* The first way of writing a call that the template shows. */
-static int call_style(Adapter *a) {
+static int call_style(TemplateProbe *a) {
     for (int style = 0; a->call_style == UNTRIED && style < N_CALL_STYLES; style++)
         if (shows(a, trial_call(style, "q1x q2x", json_string("a")))) a->call_style = style;
-    return a->call_style = MAX(a->call_style, 0);
+    if (a->call_style == UNTRIED) a->call_style = 0;
+    return a->call_style;
 }
 
-static json_t *trial_parts(Adapter *a, Speaker speaker) {
+static json_t *trial_parts(TemplateProbe *a, Speaker speaker) {
     json_t *parts = json_pack("[{ss ss} {ss ss}]", "type", "text", "text", "q1x", "type", "text",
                               "text", "q2x");
     if (speaker == BY_SYSTEM)
@@ -116,7 +117,7 @@ static json_t *trial_parts(Adapter *a, Speaker speaker) {
                      trial_question());
 }
 
-static bool takes_parts(Adapter *a, Speaker speaker) {
+static bool takes_parts(TemplateProbe *a, Speaker speaker) {
     if (speaker == N_SPEAKERS) return false;
     if (a->takes_parts[speaker] == UNTRIED)
         a->takes_parts[speaker] = shows(a, trial_parts(a, speaker));
@@ -144,8 +145,9 @@ static json_t *join_parts(const json_t *parts) {
     return string;
 }
 
-/* Text that is not an object's stays text, and no text is no arguments. */
-static void parse_arguments(Adapter *a, json_t *function) {
+/* Turns arguments that came as a string into an object. An empty string gives {}, and one that is
+ * no JSON object stays a string. */
+static void parse_arguments(TemplateProbe *a, json_t *function) {
     const json_t *given = json_object_get(function, "arguments");
     if (!json_is_absent(given) && !json_is_string(given)) return;
     const Text text = json_as_text(given).size ? json_as_text(given) : TEXT("{}");
@@ -156,7 +158,7 @@ static void parse_arguments(Adapter *a, json_t *function) {
         json_decref(parsed);
 }
 
-static void adapt_content(Adapter *a, json_t *message, bool has_calls) {
+static void adapt_content(TemplateProbe *a, json_t *message, bool has_calls) {
     const json_t *content = json_object_get(message, "content");
     if (json_is_array(content) &&
         (!json_array_size(content) || !takes_parts(a, speaker_of(message))))
@@ -167,7 +169,7 @@ static void adapt_content(Adapter *a, json_t *message, bool has_calls) {
     set(a, message, "content", as_null ? json_null() : json_string(""));
 }
 
-static void adapt_reasoning(Adapter *a, json_t *message, bool has_calls) {
+static void adapt_reasoning(TemplateProbe *a, json_t *message, bool has_calls) {
     json_t *reasoning = json_object_get(message, "reasoning_content");
     if (!reasoning) reasoning = json_object_get(message, "reasoning");
     if (!json_is_string(reasoning)) return;
@@ -179,7 +181,7 @@ static void adapt_reasoning(Adapter *a, json_t *message, bool has_calls) {
 }
 
 /* Clients send fields that are null, and templates ask whether a field is there. */
-static void adapt_message(Adapter *a, json_t *message) {
+static void adapt_message(TemplateProbe *a, json_t *message) {
     const char *key;
     size_t size;
     json_t *value;
@@ -199,7 +201,7 @@ static void adapt_message(Adapter *a, json_t *message) {
     adapt_reasoning(a, message, n_calls);
 }
 
-static void mark_end(Adapter *a, json_t *message) {
+static void mark_end(TemplateProbe *a, json_t *message) {
     const json_t *parts = json_object_get(message, "content");
     json_t *holder =
         json_is_array(parts) ? json_array_get(parts, json_array_size(parts) - 1) : message;
@@ -258,7 +260,7 @@ static bool mentions(const ChatTemplate *t, const char *word) {
     return text_find(t->source, text_of(word));
 }
 
-static void set_default(Adapter *a, json_t *variables, const char *name, json_t *value) {
+static void set_default(TemplateProbe *a, json_t *variables, const char *name, json_t *value) {
     if (json_is_absent(json_object_get(variables, name)))
         set(a, variables, name, value);
     else
@@ -275,7 +277,7 @@ static json_t *today(const char *format) {
 
 /* Templates that are written for llama.cpp count on the variables that it always sets, and on its
  * one switch for their several ways to keep earlier reasoning. */
-static void set_defaults(Adapter *a, json_t *variables) {
+static void set_defaults(TemplateProbe *a, json_t *variables) {
     static const struct {
         const char *name;
         bool preserves;
@@ -299,7 +301,7 @@ static void set_defaults(Adapter *a, json_t *variables) {
 QuernStatus qn_chat_variables(json_t **variables, const ChatTemplate *t, const ChatRequest *request,
                               QuernError *err) {
     TRY(check_request(request, err));
-    Adapter a = {
+    TemplateProbe a = {
         .t = t,
         .has_tools = json_array_size(request->tools),
         .knows_developer = mentions(t, "'developer'") || mentions(t, "\"developer\""),

@@ -1,11 +1,12 @@
 /* Dividing a reply as it streams. Each stage decides nothing until the text that it depends on has
  * come, and the cursor never goes back, so cuts do not matter and the time is linear. */
+#include <assert.h>
 #include <stdlib.h>
 
 #include "chat/internal.h"
 #include "tokenizer/regex.h"
 
-const ThoughtMarks qn_thought_marks[] = {
+const ReasoningTags qn_reasoning_tags[] = {
     {THINK_OPEN, THINK_CLOSE, false},
     {"[THINK]", "[/THINK]", false},
     {"<|inner_prefix|>", "<|inner_suffix|>", false},
@@ -23,7 +24,7 @@ struct Reply {
     Stage *stage;
     Buffer text;
     size_t done, at; /* what lies between these two is read but held back */
-    const ThoughtMarks *marks;
+    const ReasoningTags *marks;
     bool skips_blanks; /* until something else has been given out */
     bool drops_held;   /* if the reply ends here */
     bool ended, failed;
@@ -56,10 +57,12 @@ static void pass_blanks(Reply *r) {
     while (r->at < r->text.size && is_blank(r->text.data[r->at])) r->at++;
 }
 
+/* Gives out the text that was held back. */
 static void release(Reply *r, Buffer *out) {
+    assert(r->done <= r->at && r->at <= r->text.size);
     while (r->skips_blanks && r->done < r->at && is_blank(r->text.data[r->done])) r->done++;
     buffer_add(out, r->text.data + r->done, r->at - r->done);
-    r->skips_blanks &= r->done == r->at;
+    if (r->done < r->at) r->skips_blanks = false;
     r->drops_held = false;
     r->done = r->at;
 }
@@ -78,8 +81,8 @@ static bool start_section(Reply *r, Stage *stage) {
 
 static bool at_start(Reply *r) {
     pass_blanks(r);
-    for (size_t i = 0; i < N_THOUGHT_MARKS; i++) {
-        r->marks = &qn_thought_marks[i];
+    for (size_t i = 0; i < N_REASONING_TAGS; i++) {
+        r->marks = &qn_reasoning_tags[i];
         const Match match = take(r, r->marks->open);
         if (match == MATCH_NOT_YET) return false;
         if (match == MATCH_YES) return start_section(r, in_reasoning);
@@ -129,7 +132,8 @@ static bool at_call(Reply *r) {
     r->has_tags = r->at == r->text.size || r->text.data[r->at] != '{';
     if (!r->has_tags) return start_part(r, in_json);
     const Match match = take(r, "<function=");
-    return match == MATCH_YES ? start_part(r, in_name) : match == MATCH_NO && give_up_call(r);
+    if (match == MATCH_NOT_YET) return false;
+    return match == MATCH_YES ? start_part(r, in_name) : give_up_call(r);
 }
 
 /* Only finds where the object ends. A tag outside its strings shows early that it never will. */
@@ -138,10 +142,11 @@ static bool in_json(Reply *r) {
         const uint8_t c = r->text.data[r->at];
         if (c == (r->quoted ? '\n' : '<')) return give_up_call(r);
         r->at++;
-        r->quoted ^= c == '"' && !r->escaped;
+        if (c == '"' && !r->escaped) r->quoted = !r->quoted;
         r->escaped = r->quoted && c == '\\' && !r->escaped;
         if (r->quoted) continue;
-        r->depth += (c == '{') - (c == '}');
+        if (c == '{') r->depth++;
+        if (c == '}') r->depth--;
         if (r->depth) continue;
         end_part(r, r->at);
         return go_to(r, at_call_end);
@@ -165,9 +170,10 @@ static bool in_name(Reply *r) {
 static bool in_function(Reply *r) {
     pass_blanks(r);
     Match match = take(r, "<parameter=");
-    if (match != MATCH_NO) return match == MATCH_YES && start_part(r, in_name);
-    match = take(r, "</function>");
-    return match == MATCH_YES ? go_to(r, at_call_end) : match == MATCH_NO && give_up_call(r);
+    if (match == MATCH_YES) return start_part(r, in_name);
+    if (match == MATCH_NO) match = take(r, "</function>");
+    if (match == MATCH_NOT_YET) return false;
+    return match == MATCH_YES ? go_to(r, at_call_end) : give_up_call(r);
 }
 
 static bool in_value(Reply *r) {
@@ -200,7 +206,8 @@ static const json_t *read_call(const Reply *r, Buffer *arguments) {
 static bool at_call_end(Reply *r) {
     pass_blanks(r);
     const Match match = r->ended && r->at == r->text.size ? MATCH_YES : take(r, CALL_CLOSE);
-    if (match != MATCH_YES) return match == MATCH_NO && give_up_call(r);
+    if (match == MATCH_NOT_YET) return false;
+    if (match == MATCH_NO) return give_up_call(r);
     Buffer arguments = {0};
     const json_t *function = read_call(r, &arguments);
     buffer_add(&arguments, "", 1);
@@ -226,7 +233,7 @@ QuernStatus qn_reply_new(Reply **reply, ReplyStart start, const json_t *tools, Q
     if (!r) return FAIL_MEMORY(err);
     r->stage = stages[MIN(start, REPLY_REASONING)];
     r->skips_blanks = start >= REPLY_REASONING;
-    if (r->skips_blanks) r->marks = &qn_thought_marks[start - REPLY_REASONING];
+    if (r->skips_blanks) r->marks = &qn_reasoning_tags[start - REPLY_REASONING];
     if (json_array_size(tools)) r->tools = json_deep_copy(tools);
     if (buffer_room(&r->text, 1) && (r->tools || !json_array_size(tools))) return QUERN_OK;
     qn_reply_free(r);
@@ -274,7 +281,7 @@ bool qn_reply_looks_for(Text token) {
     static const char calls[] = CALL_OPEN CALL_CLOSE "<function=</function><parameter=</parameter>";
     if (!text_starts(token, TEXT("<")) && !text_starts(token, TEXT("["))) return false;
     bool found = text_find(TEXT(calls), token);
-    for (const ThoughtMarks *m = qn_thought_marks; m < qn_thought_marks + N_THOUGHT_MARKS; m++)
+    for (const ReasoningTags *m = qn_reasoning_tags; m < qn_reasoning_tags + N_REASONING_TAGS; m++)
         found = found || text_find(text_of(m->open), token) || text_find(text_of(m->close), token);
     return found;
 }

@@ -2,6 +2,7 @@
  * in the file. While the threads encode one batch, one of them first writes the batch before it. */
 #include "export/export.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <float.h>
 #include <math.h>
@@ -126,6 +127,7 @@ static void measure(Piece *p, const uint8_t *blocks, const float *values, const 
                     size_t n) {
     float stored[STEP_VALUES];
     TensorError *sums = &p->error;
+    assert(n <= STEP_VALUES);
     qn_decode(p->type, stored, blocks, n);
     add_squares(&sums->weights, &sums->errors, values, stored, NULL, n);
     if (importance)
@@ -179,6 +181,7 @@ static void make_piece(const Export *e, Piece *p, uint8_t *input) {
     }
 }
 
+/* Task 0 writes the batch before, and each of the others encodes a piece. */
 static void run_task(void *arg, int task, int thread) {
     Export *e = arg;
     if (task)
@@ -233,6 +236,7 @@ static size_t plan_batch(Export *e, uint8_t *out) {
         const WeightType *type = new_type(model, e->params, e->next_tensor);
         const int64_t n_rows = MIN(rows_per_piece(t), tensor_rows(t) - e->next_row);
         const size_t piece_size = type_bytes(type, n_rows * t->dims[0]);
+        assert(piece_size <= e->batch_capacity); /* or an empty batch would end the file early */
         if (size + piece_size > e->batch_capacity) break;
         e->pieces[e->n_pieces++] =
             (Piece){t, type, e->next_row, n_rows, out + size, .bad_index = -1};

@@ -1,4 +1,5 @@
 /* The in-memory form: storage, lookups and editing. */
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -80,6 +81,7 @@ void qn_gguf_close(Gguf *gguf) {
 
 /* The slot that holds `name`, or else the empty one where it belongs. */
 static uint32_t *find_slot(const Gguf *gguf, const Index *index, const char *name) {
+    assert(index->capacity && !(index->capacity & (index->capacity - 1)));
     uint64_t hash = 0;
     for (const char *c = name; *c; c++) hash = hash64(hash ^ (uint8_t)*c);
     for (;; hash++) {
@@ -99,10 +101,14 @@ static void *make_room(const Gguf *gguf, Index *index, void *list, size_t count,
     Index grown = {.capacity = MAX(2 * count, 32), .name = index->name};
     if (!(grown.slots = malloc(2 * grown.capacity * sizeof(*grown.slots)))) return NULL;
     fill_index(gguf, &grown, count);
-    list = realloc(list, grown.capacity * size);
-    free(list ? index->slots : grown.slots);
-    if (list) *index = grown;
-    return list;
+    void *larger = realloc(list, grown.capacity * size);
+    if (!larger) {
+        free(grown.slots);
+        return NULL;
+    }
+    free(index->slots);
+    *index = grown;
+    return larger;
 }
 
 const GgufKey *qn_gguf_key(const Gguf *gguf, const char *name) {
@@ -155,10 +161,14 @@ bool qn_gguf_real(const GgufKey *key, size_t i, double *value) {
     Number n;
     int64_t whole;
     if (!load_number(key, i, &n)) return false;
-    *value = qn_gguf_int(key, i, &whole) ? (double)whole
-             : key->type == GGUF_F32     ? n.f32
-             : key->type == GGUF_F64     ? n.f64
-                                         : (double)n.u64;
+    if (qn_gguf_int(key, i, &whole))
+        *value = (double)whole;
+    else if (key->type == GGUF_F32)
+        *value = n.f32;
+    else if (key->type == GGUF_F64)
+        *value = n.f64;
+    else
+        *value = (double)n.u64; /* too large for an int64_t */
     return true;
 }
 
@@ -305,6 +315,7 @@ QuernStatus qn_gguf_add_tensor(Gguf *gguf, const char *name, const WeightType *t
 }
 
 int qn_tensor_layer(const char *name) {
-    const long layer = strncmp(name, "blk.", 4) ? -1 : strtol(name + 4, NULL, 10);
+    if (strncmp(name, "blk.", 4) != 0) return -1;
+    const long layer = strtol(name + 4, NULL, 10);
     return layer >= 0 && layer <= INT_MAX ? (int)layer : -1;
 }

@@ -1,4 +1,5 @@
 /* Parsing and validating GGUF files, and gathering the shards of split ones. */
+#include <assert.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -35,6 +36,7 @@ static QuernStatus incomplete(const Reader *r, size_t needed) {
 /* Whether the last byte read and all that follow are zeros, judging a long run by its two ends. A
  * downloader that sets the size first leaves them where it stopped. */
 static bool in_zero_tail(const Reader *r) {
+    assert(r->at > 0 && r->at <= r->size);
     const size_t start = r->at - 1;
     for (size_t i = 0; i < MIN(r->size - start, 1 << 20); i++)
         if (r->data[start + i] || r->data[r->size - 1 - i]) return false;
@@ -234,7 +236,8 @@ static QuernStatus read_tensors(Reader *r, Gguf *gguf, size_t alignment) {
 
     size_t at = ROUND_UP(r->at, alignment);
     const size_t end = at + data_size;
-    /* Zeros can also parse, as empty strings or a scalar, but they leave bytes over. */
+    /* A tail of zeros may parse, as empty strings or a scalar, but the file is then longer than its
+     * header says. */
     if (end < r->size && in_zero_tail(r))
         return blame_zeros(r, FAIL(r->err, QUERN_ERR_FORMAT, "its header accounts for %zu", end));
     for (size_t i = first; i < gguf->n_tensors; i++) {
@@ -316,7 +319,10 @@ QuernStatus qn_gguf_shard_path(char *shard_path, const char *path, size_t shard,
                                QuernError *err) {
     size_t length = strlen(path), unused;
     const size_t suffix = qn_gguf_shard_suffix(path, &unused, &unused);
-    length -= suffix ? suffix : length >= 5 && !strcmp(path + length - 5, ".gguf") ? 5 : 0;
+    if (suffix)
+        length -= suffix;
+    else if (text_ends(text_of(path), TEXT(".gguf")))
+        length -= strlen(".gguf");
     return qn_path(shard_path, err, "%.*s-%05zu-of-%05zu.gguf", (int)length, path, shard + 1,
                    n_shards);
 }

@@ -1,5 +1,7 @@
+/* Laying out a GGUF file's header and shards, and padding its tensors as they come. */
 #include "format/gguf_write.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -138,8 +140,10 @@ static QuernStatus plan_shards(GgufWriter *w, const char *path, const GgufWriteP
     if (!w->ends || !w->files) return FAIL_MEMORY(err);
 
     size_t end = 0;
-    for (size_t i = 0; i < w->n_shards; i++)
-        w->ends[i] = end += params->n_shards ? params->shard_tensors[i] : w->gguf->n_tensors;
+    for (size_t i = 0; i < w->n_shards; i++) {
+        end += params->n_shards ? params->shard_tensors[i] : w->gguf->n_tensors;
+        w->ends[i] = end;
+    }
     if (end != w->gguf->n_tensors)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: the shards take %zu of %zu tensors", path, end,
                     w->gguf->n_tensors);
@@ -187,6 +191,7 @@ QuernStatus qn_gguf_writer_append(GgufWriter *w, const void *data, size_t size, 
             return FAIL(err, QUERN_ERR_ARGUMENT, "GGUF output: %zu bytes follow the last tensor",
                         size - done);
         while (w->tensor == w->ends[w->shard]) w->shard++;
+        assert(w->shard < w->n_shards);
         const size_t whole = w->gguf->tensors[w->tensor].size;
         const size_t piece = MIN(size - done, whole - w->filled);
         TRY(qn_output_write(w->files[w->shard], (const char *)data + done, piece, err));

@@ -1,3 +1,4 @@
+/* An importance matrix in memory. imatrix_file.c reads and writes its files. */
 #include "format/imatrix.h"
 
 #include <math.h>

@@ -193,8 +193,8 @@ static QuernStatus add_record(Writing *w, const ImatrixEntry *e, const char *suf
     char name[sizeof(e->name) + sizeof(sums_suffix)];
     snprintf(name, sizeof(name), "%s%s", e->name, suffix);
     const int64_t dims[] = {(int64_t)(n / e->n_counts), (int64_t)e->n_counts};
-    return qn_gguf_add_tensor(&w->header, name, qn_type(TYPE_F32), 1 + (e->n_counts > 1), dims,
-                              w->err);
+    const int n_dims = e->n_counts > 1 ? 2 : 1;
+    return qn_gguf_add_tensor(&w->header, name, qn_type(TYPE_F32), n_dims, dims, w->err);
 }
 
 static QuernStatus append(Writing *w, const ImatrixEntry *e, const double *values, size_t n) {
@@ -270,9 +270,13 @@ QuernStatus qn_imatrix_write(Imatrix *imatrix, const char *path, ImatrixFormat f
         w.datasets[i] = (Text){imatrix->datasets[i], strlen(imatrix->datasets[i])};
 
     const GgufWriteParams params = {.inputs = inputs, .n_inputs = n_inputs};
-    const QuernStatus status = !w.floats || !w.datasets ? FAIL_MEMORY(err)
-                               : format == IMATRIX_DAT  ? write_old(&w, path, &params)
-                                                        : write_gguf(&w, path, &params);
+    QuernStatus status;
+    if (!w.floats || !w.datasets)
+        status = FAIL_MEMORY(err);
+    else if (format == IMATRIX_DAT)
+        status = write_old(&w, path, &params);
+    else
+        status = write_gguf(&w, path, &params);
     qn_output_close(w.file);
     qn_gguf_writer_close(w.writer);
     qn_gguf_close(&w.header);

@@ -1,3 +1,4 @@
+/* Parsing JSON with Jansson, within limits on its size, its depth and its number of values. */
 #include "format/json.h"
 
 #include <errno.h>
@@ -27,12 +28,18 @@ QuernStatus qn_json_check_shape(Text text, size_t max_values, size_t max_depth, 
     bool quoted = false;
     for (size_t i = 0; i < text.size; i++) {
         const char c = text.data[i];
-        quoted ^= c == '"';
-        i += quoted && c == '\\';
-        if (quoted) continue;
-        depth += c == '[' || c == '{';
-        depth -= depth && (c == ']' || c == '}');
-        values += c == '[' || c == '{' || c == ',';
+        if (c == '"') {
+            quoted = !quoted;
+        } else if (quoted) {
+            if (c == '\\') i++;
+        } else if (c == '[' || c == '{') {
+            depth++;
+            values++;
+        } else if (c == ']' || c == '}') {
+            if (depth) depth--;
+        } else if (c == ',') {
+            values++;
+        }
         if (depth > max_depth)
             return FAIL(err, QUERN_ERR_FORMAT, "%s: is nested over %zu deep", what, max_depth);
         if (values > max_values)
@@ -60,11 +67,9 @@ static QuernStatus parse(json_t **json, const void *text, size_t size, size_t fl
         ran_out = false;
         return FAIL(err, QUERN_ERR_MEMORY, "%s: out of memory", what);
     }
+    const bool cut_short = json_error_code(&error) == json_error_premature_end_of_input;
     return FAIL(err, QUERN_ERR_FORMAT, "%s: line %d, column %d: %s JSON: %s", what, error.line,
-                error.column,
-                json_error_code(&error) == json_error_premature_end_of_input ? "incomplete"
-                                                                             : "invalid",
-                error.text);
+                error.column, cut_short ? "incomplete" : "invalid", error.text);
 }
 
 QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const char *what,

@@ -1,3 +1,4 @@
+/* A .npy file is a magic, a version, a header in Python's syntax, and the array's values. */
 #include "format/npy.h"
 
 #include <inttypes.h>
@@ -78,9 +79,10 @@ static QuernStatus parse_shape(NpyArray *array, const char *header, QuernError *
             !checked_mul(array->count, size, &array->count))
             return FAIL(err, QUERN_ERR_FORMAT, "the shape is damaged");
         array->shape[array->n_dims++] = size;
-        n_long += size > 1;
+        if (size > 1) n_long++;
         at = end;
     }
+    /* With one dimension above 1 at most, both orders are the same. */
     if (*value_of(header, "fortran_order") == 'F' || n_long < 2) return QUERN_OK;
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "it is in Fortran order; use numpy.ascontiguousarray");
 }

@@ -1,5 +1,7 @@
+/* As much of the zip format as NumPy writes, with Zip64. Offsets are those of PKWARE's records. */
 #include "format/npz.h"
 
+#include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,15 +29,16 @@ static bool holds(Zip zip, uint64_t offset, uint64_t size) {
     return offset <= zip.size && size <= zip.size - offset;
 }
 
-/* 0 outside the file, which no signature matches. */
-static uint64_t number(Zip zip, uint64_t offset, size_t size) {
+/* A little-endian integer of `size` bytes; 0 outside the file, which no signature matches. */
+static uint64_t read_le(Zip zip, uint64_t offset, size_t size) {
     uint64_t value = 0;
+    assert(size <= sizeof(value));
     if (holds(zip, offset, size)) memcpy(&value, zip.bytes + offset, size);
     return value;
 }
 
 bool qn_is_npz(const uint8_t *bytes, size_t size) {
-    const uint64_t signature = number((Zip){bytes, size}, 0, 4);
+    const uint64_t signature = read_le((Zip){bytes, size}, 0, 4);
     return signature == LOCAL || signature == END;
 }
 
@@ -43,10 +46,12 @@ bool qn_is_npz(const uint8_t *bytes, size_t size) {
 static bool find_directory(Zip zip, uint64_t *offset) {
     for (size_t back = END_SIZE; back <= MIN(zip.size, END_SIZE + UINT16_MAX); back++) {
         const size_t end = zip.size - back;
-        if (number(zip, end, 4) != END || number(zip, end + 20, 2) != back - END_SIZE) continue;
-        *offset = number(zip, end + 16, 4);
-        if (number(zip, end - LOCATOR_SIZE, 4) == LOCATOR)
-            *offset = number(zip, number(zip, end - LOCATOR_SIZE + 8, 8) + 48, 8);
+        if (read_le(zip, end, 4) != END || read_le(zip, end + 20, 2) != back - END_SIZE) continue;
+        *offset = read_le(zip, end + 16, 4);
+        if (read_le(zip, end - LOCATOR_SIZE, 4) == LOCATOR) {
+            const uint64_t zip64_end = read_le(zip, end - LOCATOR_SIZE + 8, 8);
+            *offset = read_le(zip, zip64_end + 48, 8);
+        }
         return true;
     }
     return false;
@@ -54,28 +59,31 @@ static bool find_directory(Zip zip, uint64_t *offset) {
 
 /* Fields of all ones have their values in an extra field, in this order. */
 static Member read_member(Zip zip, uint64_t at) {
-    Member m = {number(zip, at + 10, 2), number(zip, at + 16, 4), number(zip, at + 24, 4),
-                number(zip, at + 20, 4), number(zip, at + 42, 4)};
+    Member m = {.method = read_le(zip, at + 10, 2),
+                .crc = read_le(zip, at + 16, 4),
+                .packed_size = read_le(zip, at + 20, 4),
+                .size = read_le(zip, at + 24, 4),
+                .offset = read_le(zip, at + 42, 4)};
     uint64_t *const wide[] = {&m.size, &m.packed_size, &m.offset};
-    uint64_t extra = at + CENTRAL_SIZE + number(zip, at + 28, 2);
-    const uint64_t end = extra + number(zip, at + 30, 2);
-    while (extra < end && number(zip, extra, 2) != ZIP64_FIELD)
-        extra += 4 + number(zip, extra + 2, 2);
+    uint64_t extra = at + CENTRAL_SIZE + read_le(zip, at + 28, 2);
+    const uint64_t end = extra + read_le(zip, at + 30, 2);
+    while (extra < end && read_le(zip, extra, 2) != ZIP64_FIELD)
+        extra += 4 + read_le(zip, extra + 2, 2);
     for (size_t i = 0, used = 0; extra < end && i < COUNT(wide); i++)
-        if (*wide[i] == UINT32_MAX) *wide[i] = number(zip, extra + 4 + 8 * used++, 8);
+        if (*wide[i] == UINT32_MAX) *wide[i] = read_le(zip, extra + 4 + 8 * used++, 8);
     return m;
 }
 
 static bool find_member(Zip zip, uint64_t at, const char *key, Member *member) {
     const size_t size = strlen(key);
-    while (number(zip, at, 4) == CENTRAL) {
-        const uint64_t name = at + CENTRAL_SIZE, name_size = number(zip, at + 28, 2);
+    while (read_le(zip, at, 4) == CENTRAL) {
+        const uint64_t name = at + CENTRAL_SIZE, name_size = read_le(zip, at + 28, 2);
         if (name_size == size + 4 && holds(zip, name, name_size) &&
             !memcmp(zip.bytes + name, key, size) && !memcmp(zip.bytes + name + size, ".npy", 4)) {
             *member = read_member(zip, at);
             return true;
         }
-        at = name + name_size + number(zip, at + 30, 2) + number(zip, at + 32, 2);
+        at = name + name_size + read_le(zip, at + 30, 2) + read_le(zip, at + 32, 2);
     }
     return false;
 }
@@ -100,11 +108,11 @@ static QuernStatus damaged(const char *name, QuernError *err) {
 static QuernStatus unpack(Zip zip, const Member *m, const uint8_t **data, void **inflated,
                           const char *name, QuernError *err) {
     const uint64_t start =
-        m->offset + LOCAL_SIZE + number(zip, m->offset + 26, 2) + number(zip, m->offset + 28, 2);
+        m->offset + LOCAL_SIZE + read_le(zip, m->offset + 26, 2) + read_le(zip, m->offset + 28, 2);
     if (m->method != STORED && m->method != DEFLATED)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: compression method %u is not supported", name,
                     m->method);
-    if (number(zip, m->offset, 4) != LOCAL || !holds(zip, start, m->packed_size) ||
+    if (read_le(zip, m->offset, 4) != LOCAL || !holds(zip, start, m->packed_size) ||
         m->size > m->packed_size * (m->method == STORED ? 1 : MAX_RATIO))
         return damaged(name, err);
     *data = zip.bytes + start;

@@ -1,3 +1,4 @@
+/* Recognizing kinds of file by their magic numbers. */
 #include "format/sniff.h"
 
 #include <string.h>

@@ -29,7 +29,7 @@ static void find_steps(Terms *t, Place place, Buffer *steps) {
     steps->size = 0;
     for (CodeRange codes = {0}; codes.low <= MAX_CODE; codes.low = codes.high + 1) {
         codes.high = MAX_CODE;
-        const Term to = qn_term_after(t, place.term, place.at_start, &codes);
+        const Term to = qn_term_derivative(t, place.term, place.at_start, &codes);
         if (TERM_KIND(t, to) == TERM_OR)
             for (size_t i = 0; i < TERM_COUNT(t, to); i++)
                 BUFFER_PUSH(steps, Transition, {TERM_PART(t, to, i), codes});
@@ -52,7 +52,7 @@ static void add_edges(Converter *c, Place place) {
     BUFFER_PUSH(&c->edge_ends, uint32_t, BUFFER_COUNT(c->edges, Edge));
 }
 
-/* They last until the next call. */
+/* The edges out of a place, worked out on first use. They last until the next call. */
 static const Edge *find_edges(Converter *c, Place place, size_t *count) {
     const uint32_t id = qn_intern(&c->places, &place, sizeof(place));
     if (id == BUFFER_COUNT(c->edge_ends, uint32_t)) add_edges(c, place);
@@ -123,8 +123,8 @@ static void put_edges(Converter *c, TermState state) {
     size_t count;
     const Edge *edges = find_edges(c, state.place, &count);
     for (size_t i = 0; i < count && left.high; i++) {
-        const TermState next = {{edges[i].to, false},
-                                {left.low - !!left.low, left.high - (left.high != UNBOUNDED)}};
+        const CodeRange rest = {left.low ? left.low - 1 : 0, maximum_after(left.high, 1)};
+        const TermState next = {{edges[i].to, false}, rest};
         qn_put(c, " | @c%u @t%u", set_rule(c, edges[i].set), state_rule(c, next));
     }
 }

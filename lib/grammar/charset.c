@@ -1,3 +1,5 @@
+/* Joining and negating ranges of characters, cutting them into ranges of UTF-8 bytes, and reading
+ * the numbers in escapes. */
 #include "grammar/charset.h"
 
 #include <utf8proc.h>
@@ -18,7 +20,8 @@ void qn_charset_finish(Buffer *set, size_t start, bool negate) {
     }
     if (negate) {
         const size_t n_joined = n;
-        uint32_t low = n = 0;
+        uint32_t low = 0;
+        n = 0;
         for (size_t i = 0; i < n_joined; i++) {
             const CodeRange range = ranges[i];
             if (range.low > low) ranges[n++] = (CodeRange){low, range.low - 1};

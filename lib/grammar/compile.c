@@ -79,7 +79,8 @@ static uint32_t compile_trie(Compiler *c, const Branch *branches, size_t count, 
     for (size_t i = 0, n; i < count; i += n) {
         const Branch *b = &branches[i];
         const bool shares = depth < MIN(b->text.size, MAX_SHARED);
-        for (n = 1; shares && i + n < count && b[n].text.data[depth] == b->text.data[depth];) n++;
+        n = 1;
+        while (shares && i + n < count && b[n].text.data[depth] == b->text.data[depth]) n++;
         const uint32_t node = n == 1 ? compile_text(c, b->text, depth, b->next)
                                      : byte_range(c, b->text.data[depth], b->text.data[depth],
                                                   compile_trie(c, b, n, depth + 1));
@@ -162,8 +163,9 @@ static void link_edges(const Node *nodes, Liveness *live, uint32_t count) {
     for (uint32_t i = FIRST_RULE; i < count; i++) {
         const bool calls = nodes[i].kind == NODE_CALL;
         const uint32_t targets[] = {nodes[i].next, nodes[i].other + (calls ? FIRST_RULE : 0)};
-        live[i].needs = 1 + calls;
-        for (int k = 0; k <= (calls || nodes[i].kind == NODE_FORK); k++) {
+        const int n_edges = calls || nodes[i].kind == NODE_FORK ? 2 : 1;
+        live[i].needs = calls ? 2 : 1; /* a call needs both its rule and what follows */
+        for (int k = 0; k < n_edges; k++) {
             live[i].next_edges[k] = live[targets[k]].first_edge;
             live[targets[k]].first_edge = 2 * i + k;
         }
@@ -175,10 +177,17 @@ static QuernStatus prune(Node *nodes, uint32_t count, QuernError *err) {
     Liveness *live = calloc(count, sizeof(*live));
     if (!live) return FAIL_MEMORY(err);
     link_edges(nodes, live, count);
-    live[NODE_RETURN].next_found = NODE_ACCEPT;
-    for (uint32_t at = NODE_RETURN, last = NODE_ACCEPT; at; at = live[at].next_found)
-        for (uint32_t e = live[at].first_edge; e; e = live[e / 2].next_edges[e % 2])
-            if (--live[e / 2].needs == 0) last = live[last].next_found = e / 2;
+    /* A breadth-first search back from the two ends. next_found links its queue. */
+    uint32_t last = NODE_ACCEPT;
+    live[NODE_RETURN].next_found = last;
+    for (uint32_t at = NODE_RETURN; at; at = live[at].next_found) {
+        for (uint32_t e = live[at].first_edge; e; e = live[e / 2].next_edges[e % 2]) {
+            const uint32_t from = e / 2;
+            if (--live[from].needs != 0) continue;
+            live[last].next_found = from;
+            last = from;
+        }
+    }
     for (uint32_t i = 0; i < count; i++)
         if (live[i].needs > 0) nodes[i].kind = NODE_FAIL;
     free(live);

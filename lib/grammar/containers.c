@@ -1,4 +1,4 @@
-/* Arrays and objects. */
+/* The rules that JSON Schema gives for arrays and objects. */
 #include "grammar/schema.h"
 
 enum {
@@ -39,7 +39,7 @@ QuernStatus qn_write_array(Converter *c, const Demand *d, uint32_t id) {
         qn_put_demand(c, &element);
         if (i == n_leading) {
             qn_put(c, ")");
-            qn_put_bounds(c, MAX(sizes.low, i + 1) - i, sizes.high - (sizes.high != UNBOUNDED) * i);
+            qn_put_bounds(c, MAX(sizes.low, i + 1) - i, maximum_after(sizes.high, i));
             qn_put(c, " @ws \"]\"");
             break;
         }
@@ -124,7 +124,8 @@ json_t *qn_demand_keys(Converter *c, const Demand *d) {
     return NULL;
 }
 
-/* Who lists keys wants no others, unless the schema says so. */
+/* A schema that lists its keys gets no others written, unless additionalProperties asks for them.
+ */
 static bool takes_any_key(const Demand *d) {
     bool listed = false, asked = false;
     EACH_PART(part, d) {
@@ -179,7 +180,9 @@ static QuernStatus write_others(Converter *c, const Demand *d, uint32_t id, json
     names = qn_term_pair(t, TERM_AND, names, qn_term_not(t, qn_term_list(t, TERM_OR, start)));
 
     qn_put(c, "@x%u ::= []", id);
-    for (int i = 0; i < count + takes_any_key(d); i++) {
+    /* One alternative for each pattern, and perhaps a last one for keys that match none. */
+    const int n_alternatives = takes_any_key(d) ? count + 1 : count;
+    for (int i = 0; i < n_alternatives; i++) {
         Demand member = {0};
         EACH_PART(part, d) {
             const json_t *others = json_object_get(*part, "additionalProperties");

@@ -11,7 +11,7 @@ typedef struct Keyword {
     const char *name;
     unsigned shape;    /* the types that its own value may have */
     unsigned bears_on; /* the types that it constrains; none if it only leads elsewhere */
-    bool lacking;
+    bool unsupported;
 } Keyword;
 
 /* Any other keyword is an annotation. */
@@ -256,7 +256,7 @@ QuernStatus qn_demand_branch(Converter *c, const Demand *d, const json_t *choice
     return qn_demand_add(c, branch, json_array_get(choice, i));
 }
 
-/* Who gives properties but no type still means an object. */
+/* A schema with no type but with, say, `properties` is taken to mean an object. */
 unsigned qn_demand_types(const Demand *d, bool written) {
     unsigned types = d->impossible ? 0 : TYPE_ANY, implied = 0;
     EACH_PART(part, d) {
@@ -282,7 +282,7 @@ static bool says_nothing(const Demand *d, const char *name, const json_t *value)
 QuernStatus qn_demand_refuse(Converter *c, const Demand *d, unsigned types) {
     EACH_PART(part, d) {
         EACH_KEYWORD(k) {
-            if (!k->lacking || !(k->bears_on & types)) continue;
+            if (!k->unsupported || !(k->bears_on & types)) continue;
             const json_t *value = json_object_get(*part, k->name);
             if (value && !says_nothing(d, k->name, value))
                 return REFUSE(c, *part, k->name, QUERN_ERR_UNSUPPORTED, "not supported");

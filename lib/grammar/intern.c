@@ -1,5 +1,7 @@
+/* An open-addressed hash table over keys that lie one after another in a buffer. */
 #include "grammar/intern.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "base/os.h"
@@ -71,6 +73,7 @@ static int compare_rows(const void *a, const void *b, void *width) {
 
 void qn_sort_rows(Buffer *rows, size_t start, size_t width) {
     const size_t size = width * sizeof(uint32_t);
+    assert(start <= rows->size);
     if (rows->size - start <= size) return;
     uint8_t *last = rows->data + start;
     qn_os_sort(last, (rows->size - start) / size, size, compare_rows, &width);

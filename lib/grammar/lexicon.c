@@ -1,3 +1,4 @@
+/* Sorting a vocabulary's tokens into slices, and building a trie for each slice. */
 #include "grammar/lexicon.h"
 
 #include <stdlib.h>
@@ -41,9 +42,12 @@ static int find_tail(Text text) {
     for (size_t i = 0; i < text.size && tail != TAIL_INVALID; i++) {
         const uint8_t byte = text.data[i];
         const Tail *t = &qn_tails[tail];
-        tail = !tail                               ? tail_after(byte)
-               : byte >= t->low && byte <= t->high ? t->then
-                                                   : TAIL_INVALID;
+        if (tail == TAIL_NONE)
+            tail = tail_after(byte);
+        else if (byte >= t->low && byte <= t->high)
+            tail = t->then;
+        else
+            tail = TAIL_INVALID;
     }
     return tail;
 }
@@ -83,7 +87,7 @@ static size_t list_entries(Lexicon *l, Entry *entries) {
         Text text;
         text.data = quern_token_text(l->vocab, id, &text.size);
         const bool ends = quern_token_ends_text(l->vocab, id);
-        if (ends) BUFFER_PUSH(&l->enders, int32_t, id);
+        if (ends) BUFFER_PUSH(&l->end_tokens, int32_t, id);
         l->tails[id] = ends || !text.size ? TAIL_INVALID : find_tail(text);
         if (ends || !text.size) continue;
         if (l->tails[id] != TAIL_INVALID) mask_add(l->valid, id);
@@ -117,9 +121,13 @@ static void link_trie(TrieNode *nodes, uint32_t count) {
 }
 
 static bool build(Lexicon *l, Entry *entries) {
-    bool whole = (l->valid = calloc(1, l->mask_size)) && (l->tails = malloc(l->n_tokens));
-    for (int i = 0; i < N_ALPHABETS; i++) whole &= !!(l->sliced[i] = calloc(1, l->mask_size));
-    if (!whole || !entries) return false;
+    l->valid = calloc(1, l->mask_size);
+    l->tails = malloc(l->n_tokens);
+    if (!l->valid || !l->tails || !entries) return false;
+    for (int i = 0; i < N_ALPHABETS; i++) {
+        l->sliced[i] = calloc(1, l->mask_size);
+        if (!l->sliced[i]) return false;
+    }
 
     const size_t count = list_entries(l, entries);
     qsort(entries, count, sizeof(*entries), compare_entries);
@@ -129,9 +137,9 @@ static bool build(Lexicon *l, Entry *entries) {
     }
     for (Buffer *trie = l->tries; trie < l->tries + N_SLICES; trie++) {
         link_trie((TrieNode *)trie->data, BUFFER_COUNT(*trie, TrieNode));
-        whole &= !trie->failed;
+        if (trie->failed) return false;
     }
-    return whole && !l->enders.failed;
+    return !l->end_tokens.failed;
 }
 
 QuernStatus qn_lexicon_new(Lexicon **lexicon, const QuernVocab *vocab, int32_t n_logits,
@@ -157,6 +165,6 @@ void qn_lexicon_free(Lexicon *l) {
     for (int i = 0; i < N_ALPHABETS; i++) free(l->sliced[i]);
     free(l->valid);
     free(l->tails);
-    free(l->enders.data);
+    free(l->end_tokens.data);
     free(l);
 }

@@ -43,7 +43,7 @@ struct Lexicon {
     uint64_t *sliced[N_ALPHABETS]; /* masks of a slice and those before it */
     uint64_t *valid;               /* the tokens of text whose tail is not invalid */
     uint8_t *tails;                /* by token */
-    Buffer enders;                 /* of int32_t: the tokens that end the text */
+    Buffer end_tokens;             /* of int32_t: the tokens that end the text */
 };
 
 static inline int compare_texts(Text x, Text y) {

@@ -1,4 +1,5 @@
 /* From the automaton's bytes to tokens and their masks. */
+#include <assert.h>
 #include <stdlib.h>
 
 #include "grammar/states.h"
@@ -9,6 +10,7 @@ enum {
     MAX_PROOF_STATES = 48,               /* past this, a trie is the quicker way */
 };
 
+/* Stands for a state that takes any text, to compare real ones with. */
 #define TAKES_ALL STATE_UNKNOWN
 
 typedef struct Pair {
@@ -186,8 +188,10 @@ static void add_whole_tokens(const Matcher *m, uint64_t *mask) {
             if (id < l->n_tokens && !quern_token_ends_text(l->vocab, id)) mask_add(mask, id);
         } else if (node->kind == NODE_OTHER_TOKEN && excluded == NO_TOKEN) {
             excluded = id;
-            for (size_t i = 0; i < l->mask_size / sizeof(*mask); i++)
-                mask[i] |= l->valid[i] & ~((uint64_t)(i == (size_t)id / 64) << id % 64);
+            for (size_t i = 0; i < l->mask_size / sizeof(*mask); i++) {
+                const uint64_t own_bit = i == (size_t)id / 64 ? UINT64_C(1) << id % 64 : 0;
+                mask[i] |= l->valid[i] & ~own_bit;
+            }
         } else if (node->kind == NODE_OTHER_TOKEN && excluded != id) {
             if (excluded < l->n_tokens && mask_has(l->valid, excluded)) mask_add(mask, excluded);
         }
@@ -216,8 +220,8 @@ static QuernStatus fill_mask(Matcher *m, uint64_t *mask, QuernError *err) {
     memcpy(mask, sliced, l->mask_size);
     walk_trie(m, &l->tries[N_ALPHABETS], mask);
     add_whole_tokens(m, mask);
-    for (size_t i = 0; i < BUFFER_COUNT(l->enders, int32_t); i++) {
-        const int32_t id = BUFFER_AT(l->enders, int32_t, i);
+    for (size_t i = 0; i < BUFFER_COUNT(l->end_tokens, int32_t); i++) {
+        const int32_t id = BUFFER_AT(l->end_tokens, int32_t, i);
         if (read_token(&m->states, m->state, id) != STATE_DEAD) mask_add(mask, id);
     }
     TRY(check(m, err));
@@ -238,8 +242,10 @@ QuernStatus qn_matcher_mask(Matcher *m, const uint64_t **mask, QuernError *err) 
         const QuernStatus status = fresh ? fill_mask(m, fresh, err) : FAIL_MEMORY(err);
         if (status) forget_masks(m);
         TRY(status);
-        m->states.owner_bytes = m->masks.size += size;
+        m->masks.size += size;
+        m->states.owner_bytes = m->masks.size;
     }
+    assert(place + size <= m->masks.size);
     *mask = (const uint64_t *)(m->masks.data + place);
     return QUERN_OK;
 }

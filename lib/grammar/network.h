@@ -11,7 +11,7 @@ typedef enum NodeKind {
     NODE_CALL,        /* runs the rule `other`, then goes to `next` */
     NODE_BYTE,        /* takes one from `low` to `high` */
     NODE_TOKEN,       /* takes the token `other` */
-    NODE_OTHER_TOKEN, /* takes any text but that; the node t later reads the tail t */
+    NODE_OTHER_TOKEN, /* any token but `other`; the node t places on finishes qn_tails[t] */
 } NodeKind;
 
 /* The first three kinds have one node each, with the kind's number. Then come the rules' starts. */

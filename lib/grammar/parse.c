@@ -27,8 +27,12 @@ static PRINTF_LIKE(4, 5) void describe(const Parser *p, const char *place, Quern
     int line = 1, column = 1;
     for (const char *c = p->start; c < place; c++) {
         const bool ends_line = *c == '\n' || (*c == '\r' && (c + 1 == p->end || c[1] != '\n'));
-        line += ends_line;
-        column = ends_line ? 1 : column + !is_continuation(*c);
+        if (ends_line) {
+            line++;
+            column = 1;
+        } else if (!is_continuation(*c)) {
+            column++;
+        }
     }
     char why[256];
     va_list args;
@@ -65,7 +69,8 @@ static void skip_space(Parser *p, bool lines) {
 }
 
 static bool in_name(int c) {
-    return (unsigned)(c | 32) - 'a' < 26 || (unsigned)c - '0' < 10 || c == '-' || c == '_';
+    const bool is_letter = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+    return is_letter || (c >= '0' && c <= '9') || c == '-' || c == '_';
 }
 
 /* These go on harmlessly once memory has run out, until check_size() sees it. */
@@ -133,7 +138,13 @@ static QuernStatus check_size(const Parser *p) {
 static QuernStatus read_escape(Parser *p, uint32_t *code) {
     static const char letters[] = "nrt\\\"[]-^/'", meanings[] = "\n\r\t\\\"[]-^/'";
     const char *start = p->at - 1;
-    const int n_digits = take(p, "x") ? 2 : take(p, "u") ? 4 : take(p, "U") ? 8 : 0;
+    int n_digits = 0;
+    if (take(p, "x"))
+        n_digits = 2;
+    else if (take(p, "u"))
+        n_digits = 4;
+    else if (take(p, "U"))
+        n_digits = 8;
     if (n_digits) {
         if (!qn_read_hex(&p->at, p->end, n_digits, code))
             return WRONG(p, start, "\\%c needs %d hexadecimal digits", start[1], n_digits);

@@ -12,7 +12,7 @@ typedef struct Reader {
 } Reader;
 
 #define WRONG(r, why) FAIL((r)->err, QUERN_ERR_FORMAT, why)
-#define LACKING(r, what) FAIL((r)->err, QUERN_ERR_UNSUPPORTED, what " is not supported")
+#define UNSUPPORTED(r, what) FAIL((r)->err, QUERN_ERR_UNSUPPORTED, what " is not supported")
 
 /* In the place of a character, for an escape that stands for many. */
 #define MANY UINT32_MAX
@@ -82,7 +82,7 @@ static QuernStatus add_category(Reader *r, bool negate) {
         if (was_inside && !inside) charset_add(set, low, code - 1);
     }
     if (set->size == start && !set->failed)
-        return LACKING(r, "a property other than a general category, such as \\p{Lu},");
+        return UNSUPPORTED(r, "a property other than a general category, such as \\p{Lu},");
     qn_charset_finish(set, start, negate);
     return QUERN_OK;
 }
@@ -96,8 +96,10 @@ static bool read_unicode(Reader *r, uint32_t *code) {
     if (!qn_read_hex(&r->at, r->end, 4, code)) return false;
     const char *start = r->at;
     uint32_t low;
-    if (*code >> 10 == 0x36 && take(r, "\\u") && qn_read_hex(&r->at, r->end, 4, &low) &&
-        low >> 10 == 0x37)
+    /* Two escapes may be a surrogate pair. */
+    const bool is_high = *code >= 0xd800 && *code < 0xdc00;
+    if (is_high && take(r, "\\u") && qn_read_hex(&r->at, r->end, 4, &low) && low >= 0xdc00 &&
+        low <= LAST_SURROGATE)
         *code = 0x10000 + ((*code & 0x3ff) << 10 | (low & 0x3ff));
     else
         r->at = start;
@@ -126,7 +128,7 @@ static QuernStatus read_member(Reader *r, bool in_class, uint32_t *code) {
 static QuernStatus read_class(Reader *r) {
     Buffer *set = &r->terms->stack;
     while (!take(r, "]")) {
-        if (sees(r, "[:")) return LACKING(r, "a POSIX class");
+        if (sees(r, "[:")) return UNSUPPORTED(r, "a POSIX class");
         uint32_t low, high;
         TRY(read_member(r, true, &low));
         high = low;
@@ -173,19 +175,24 @@ static QuernStatus read_group(Reader *r, Term after, Term *term) {
 }
 
 static QuernStatus read_atom(Reader *r, Term *term) {
-    *term = take(r, "^") || take(r, "\\A")                     ? TERM_START
-            : take(r, "$") || take(r, "\\Z") || take(r, "\\z") ? TERM_END
-                                                               : TERM_NONE;
-    if (*term) return QUERN_OK;
+    if (take(r, "^") || take(r, "\\A")) {
+        *term = TERM_START;
+        return QUERN_OK;
+    }
+    if (take(r, "$") || take(r, "\\Z") || take(r, "\\z")) {
+        *term = TERM_END;
+        return QUERN_OK;
+    }
+    *term = TERM_NONE;
     if (sees(r, "*") || sees(r, "+") || sees(r, "?")) return WRONG(r, "nothing to repeat");
-    if (sees(r, "{,")) return LACKING(r, "{,n}");
+    if (sees(r, "{,")) return UNSUPPORTED(r, "{,n}");
     if (!take(r, "(")) return read_set(r, term);
-    if (sees(r, "?=") || sees(r, "?!")) return LACKING(r, "a lookahead inside a group");
-    if (sees(r, "?<=") || sees(r, "?<!")) return LACKING(r, "a lookbehind");
+    if (sees(r, "?=") || sees(r, "?!")) return UNSUPPORTED(r, "a lookahead inside a group");
+    if (sees(r, "?<=") || sees(r, "?<!")) return UNSUPPORTED(r, "a lookbehind");
     if (take(r, "?<") || take(r, "?P<")) {
         while (r->at < r->end && *r->at++ != '>') continue;
     } else if (!take(r, "?:") && sees(r, "?")) {
-        return LACKING(r, "a group with flags");
+        return UNSUPPORTED(r, "a group with flags");
     }
     return read_group(r, TERM_EMPTY, term);
 }
@@ -213,7 +220,7 @@ static QuernStatus read_item(Reader *r, Term *term) {
     else if (!take(r, "*") && !take_bounds(r, &least, &most))
         return QUERN_OK;
     if (least > most) return WRONG(r, "the bounds of a repetition run backwards");
-    take(r, "?"); /* laziness changes no text's fate */
+    take(r, "?"); /* a lazy repetition matches the same texts */
     *term = qn_term_repeat(r->terms, *term, least, most);
     return QUERN_OK;
 }

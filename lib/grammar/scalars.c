@@ -19,15 +19,19 @@
 #define IPV4 OCTET "(\\." OCTET "){3}"
 #define H16 HEX "{1,4}"
 #define UP_TO(n) "((" H16 ":){0," #n "}" H16 ")?"
-#define IPV6                                                                                                   \
-    "((" H16 ":){7}" H16                                                                                       \
-    "|::" UP_TO(6) "|" UP_TO(0) "::" UP_TO(5) "|" UP_TO(1) "::" UP_TO(4) "|" UP_TO(2) "::" UP_TO(3) "|" UP_TO( \
-        3) "::" UP_TO(2) "|" UP_TO(4) "::" UP_TO(1) "|" UP_TO(5) "::" UP_TO(0) "|" UP_TO(6) "::|:"             \
-                                                                                            ":("               \
-                                                                                            "ffff"             \
-                                                                                            ":)"               \
-                                                                                            "?" IPV4           \
-                                                                                            ")"
+// clang-format off
+#define IPV6 \
+    "((" H16 ":){7}" H16 \
+    "|::" UP_TO(6) \
+    "|" UP_TO(0) "::" UP_TO(5) \
+    "|" UP_TO(1) "::" UP_TO(4) \
+    "|" UP_TO(2) "::" UP_TO(3) \
+    "|" UP_TO(3) "::" UP_TO(2) \
+    "|" UP_TO(4) "::" UP_TO(1) \
+    "|" UP_TO(5) "::" UP_TO(0) \
+    "|" UP_TO(6) "::" \
+    "|::(ffff:)?" IPV4 ")"
+// clang-format on
 #define LABEL "[a-zA-Z0-9]([-a-zA-Z0-9]{0,46}[a-zA-Z0-9])?"
 #define ATOM "[-\\w!#$%&'*+/=?^`{|}~]+"
 #define EMAIL ATOM "(\\." ATOM ")*@([a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*\\.)+[a-zA-Z]{2,}"
@@ -121,7 +125,8 @@ const json_t *qn_demand_values(const Demand *d) {
 
 const json_t *qn_listed_value(const json_t *owner, size_t i) {
     const json_t *one = json_object_get(owner, "const");
-    return !one ? json_array_get(json_object_get(owner, "enum"), i) : i ? NULL : one;
+    if (one) return i == 0 ? one : NULL;
+    return json_array_get(json_object_get(owner, "enum"), i);
 }
 
 /* Unlike json_equal(), this takes 1 and 1.0 for the same. */
@@ -156,8 +161,9 @@ QuernStatus qn_demand_admits(Converter *c, const Demand *d, const json_t *owner,
     c->terms.steps -= d->count;
     EACH_PART(part, d) {
         const json_t *one = json_object_get(*part, "const"), *all = json_object_get(*part, "enum");
-        *admits = *admits && (!one || same_value(c, one, value)) &&
-                  (!all || (*part == owner && !one) || is_listed(c, all, value));
+        const bool from_this_enum = *part == owner && !one;
+        if (*admits && one) *admits = same_value(c, one, value);
+        if (*admits && all && !from_this_enum) *admits = is_listed(c, all, value);
     }
     Term term;
     if (*admits && json_is_string(value)) {

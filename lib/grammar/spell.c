@@ -68,7 +68,7 @@ void qn_put_bounds(Converter *c, uint32_t least, uint32_t most) {
 
 static bool set_has(Terms *t, Term set, CodeRange codes) {
     const uint32_t high = codes.high;
-    return qn_term_after(t, set, false, &codes) != TERM_NONE && codes.high == high;
+    return qn_term_derivative(t, set, false, &codes) != TERM_NONE && codes.high == high;
 }
 
 static void put_unescaped(Converter *c, Term set) {

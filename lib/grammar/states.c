@@ -1,3 +1,4 @@
+/* Earley's predict, scan and complete steps, with each set cached as a state of an automaton. */
 #include "grammar/states.h"
 
 #include <stdlib.h>
@@ -146,7 +147,8 @@ size_t qn_states_capacity(const States *s) {
            s->found.capacity + s->queue.capacity + s->grammar->n_rules * sizeof(Prediction);
 }
 
-static bool is_well(States *s) {
+/* Records in `status` that memory or steps have run out, and returns true if neither has. */
+static bool check_limits(States *s) {
     if (s->sets.failed || s->moves.failed || s->stacks.failed || s->kernels.failed ||
         s->closures.failed || s->seeds.failed || s->agenda.failed || s->calls.failed ||
         s->sorted.failed || s->found.failed || s->queue.failed)
@@ -161,7 +163,7 @@ static State add_state(States *s) {
     const Grammar *g = s->grammar;
     const size_t row_size = g->n_classes * sizeof(State);
     State *row = buffer_room(&s->moves, row_size);
-    if (!row || !is_well(s)) return STATE_DEAD;
+    if (!row || !check_limits(s)) return STATE_DEAD;
     const uint32_t n_known = s->sets.count;
     const State state = qn_intern(&s->sets, s->seeds.data, s->seeds.size);
     if (s->sets.count == n_known) return state;
@@ -184,8 +186,11 @@ static State find_closure(States *s) {
     for (size_t i = 0; i < BUFFER_COUNT(s->seeds, Item); i++)
         schedule(s, BUFFER_AT(s->seeds, Item, i));
     s->seeds.size = 0;
-    for (uint32_t i = 0; i < s->agenda.count && (i % 1024 || is_well(s)) && s->steps >= 0; i++)
+    for (uint32_t i = 0; i < s->agenda.count; i++) {
+        if (i % 1024 == 0 && !check_limits(s)) break;
+        if (s->steps < 0) break;
         process(s, *(const Item *)interned(&s->agenda, i));
+    }
     settle_stacks(s);
     qn_sort_rows(&s->seeds, 0, WIDTH(Item));
     return add_state(s);
@@ -196,10 +201,10 @@ State qn_states_close(States *s) {
     qn_sort_rows(&s->seeds, 0, WIDTH(Item));
     s->steps -= BUFFER_COUNT(s->seeds, Item);
     const uint32_t kernel = qn_intern(&s->kernels, s->seeds.data, s->seeds.size);
-    if (is_well(s)) {
+    if (check_limits(s)) {
         if (kernel == BUFFER_COUNT(s->closures, State))
             BUFFER_PUSH(&s->closures, State, find_closure(s));
-        if (is_well(s)) state = BUFFER_AT(s->closures, State, kernel);
+        if (check_limits(s)) state = BUFFER_AT(s->closures, State, kernel);
     }
     s->seeds.size = 0;
     return state;
@@ -216,10 +221,15 @@ State qn_states_find_move(States *s, State from, uint8_t byte) {
     for (const Item *item = items; item < items + count; item++) {
         const Node *node = &g->nodes[item->node];
         if (node->kind != NODE_BYTE) continue;
-        low = MAX(low, byte > node->high ? node->high + 1 : byte >= node->low ? node->low : 0);
-        high = MIN(high, byte < node->low ? node->low - 1 : byte <= node->high ? node->high : 255);
-        if (byte >= node->low && byte <= node->high)
+        if (byte < node->low) {
+            high = MIN(high, node->low - 1);
+        } else if (byte > node->high) {
+            low = MAX(low, node->high + 1);
+        } else {
+            low = MAX(low, node->low);
+            high = MIN(high, node->high);
             BUFFER_PUSH(&s->seeds, Item, {node->next, item->stack, item->rule});
+        }
     }
     const State to = qn_states_close(s);
     for (int c = g->classes[low]; c <= g->classes[high]; c++)
@@ -243,7 +253,7 @@ State qn_states_forget(States *s, State state) {
 void qn_states_init(States *s, const Grammar *grammar) {
     *s = (States){grammar, .predictions = calloc(grammar->n_rules, sizeof(*s->predictions))};
     add_state(s); /* STATE_DEAD */
-    if (!s->predictions || !is_well(s)) s->status = QUERN_ERR_MEMORY;
+    if (!s->predictions || !check_limits(s)) s->status = QUERN_ERR_MEMORY;
 }
 
 void qn_states_free(States *s) {

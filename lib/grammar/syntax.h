@@ -6,6 +6,11 @@
 
 #define UNBOUNDED UINT32_MAX
 
+/* What is left of a repetition's maximum once `count` have been taken. */
+static inline uint32_t maximum_after(uint32_t most, uint32_t count) {
+    return most == UNBOUNDED ? UNBOUNDED : most - count;
+}
+
 typedef enum ExprKind {
     EXPR_TEXT,        /* `value` is one of the leaves: UTF-8 */
     EXPR_SET,         /* or CodeRanges */

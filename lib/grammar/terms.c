@@ -1,13 +1,16 @@
+/* Building terms in a normal form, and taking their derivatives. */
 #include "grammar/terms.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "tokenizer/unicode.h"
 
-/* Sets of places, with a bit for each at_start + 2 * at_end. */
+/* Where a term is nullable, that is, matches the empty text: a bit for each at_start + 2 * at_end.
+ */
 enum { NOWHERE = 0, AT_START = 0xa, AT_END = 0xc, ANYWHERE = 0xf };
 
-#define PLACES(t, term) term_word(t, term, 1)
+#define NULLABLE(t, term) term_word(t, term, 1)
 
 static bool is_spent(const Terms *t) {
     return t->steps < 0 || interner_bytes(&t->pool) > MAX_TERM_BYTES;
@@ -49,7 +52,7 @@ void qn_terms_free(Terms *t) {
 static Term then(Terms *t, Term a, Term b) {
     if (a == TERM_NONE || b == TERM_NONE) return TERM_NONE;
     if (a == TERM_EMPTY || (a == TERM_ALL && b == TERM_ALL)) return b;
-    return b == TERM_EMPTY ? a : MAKE(t, TERM_THEN, PLACES(t, a) & PLACES(t, b), a, b);
+    return b == TERM_EMPTY ? a : MAKE(t, TERM_THEN, NULLABLE(t, a) & NULLABLE(t, b), a, b);
 }
 
 /* Flat, sorted and without repeats, which is what keeps a term's derivatives finite. */
@@ -57,11 +60,11 @@ static Term join(Terms *t, TermKind kind, size_t start) {
     const Term neutral = kind == TERM_OR ? TERM_NONE : TERM_ALL;
     const Term absorbing = kind == TERM_OR ? TERM_ALL : TERM_NONE;
     const size_t end = t->stack.size;
-    uint32_t places = PLACES(t, neutral);
+    uint32_t places = NULLABLE(t, neutral);
     for (size_t i = start / sizeof(Term); i < end / sizeof(Term); i++) {
         const Term part = BUFFER_AT(t->stack, Term, i);
         if (part == absorbing) return part;
-        places = kind == TERM_OR ? places | PLACES(t, part) : places & PLACES(t, part);
+        places = kind == TERM_OR ? places | NULLABLE(t, part) : places & NULLABLE(t, part);
         if (TERM_KIND(t, part) == kind)
             for (size_t j = 0; j < TERM_COUNT(t, part); j++) terms_push(t, TERM_PART(t, part, j));
         else if (part != neutral)
@@ -71,10 +74,12 @@ static Term join(Terms *t, TermKind kind, size_t start) {
     qn_sort_rows(&t->stack, end, 1);
     const Term *parts = (const Term *)(t->stack.data + end);
     const size_t size = t->stack.size - end;
-    return size > sizeof(Term) ? make(t, kind, places, parts, size) : size ? *parts : neutral;
+    if (!size) return neutral;
+    return size == sizeof(Term) ? *parts : make(t, kind, places, parts, size);
 }
 
 Term qn_term_list(Terms *t, TermKind kind, size_t start) {
+    assert(kind == TERM_THEN || kind == TERM_OR || kind == TERM_AND);
     Term term = TERM_EMPTY;
     if (kind != TERM_THEN)
         term = join(t, kind, start);
@@ -115,14 +120,14 @@ Term qn_term_text(Terms *t, Text text) {
 
 Term qn_term_not(Terms *t, Term term) {
     if (term == TERM_NONE || term == TERM_ALL) return term == TERM_NONE ? TERM_ALL : TERM_NONE;
-    return MAKE(t, TERM_NOT, ANYWHERE ^ PLACES(t, term), term);
+    return MAKE(t, TERM_NOT, ANYWHERE ^ NULLABLE(t, term), term);
 }
 
 Term qn_term_repeat(Terms *t, Term term, uint32_t least, uint32_t most) {
     if (least > most) return TERM_NONE;
     if (!most || term == TERM_NONE) return least ? TERM_NONE : TERM_EMPTY;
     if (least == 1 && most == 1) return term;
-    return MAKE(t, TERM_REPEAT, least ? PLACES(t, term) : ANYWHERE, term, least, most);
+    return MAKE(t, TERM_REPEAT, least ? NULLABLE(t, term) : ANYWHERE, term, least, most);
 }
 
 static Term multiple(Terms *t, uint32_t modulus, uint32_t rest, uint32_t places, bool in_fraction) {
@@ -135,7 +140,7 @@ Term qn_term_multiple(Terms *t, uint32_t modulus, uint32_t places) {
     return multiple(t, modulus, 0, places, false);
 }
 
-static Term after_multiple(Terms *t, Term term, CodeRange *codes) {
+static Term derive_multiple(Terms *t, Term term, CodeRange *codes) {
     const uint32_t modulus = TERM_PART(t, term, 0), rest = TERM_PART(t, term, 1);
     const uint32_t places = TERM_PART(t, term, 2), in_fraction = TERM_PART(t, term, 3);
     const uint32_t code = codes->low, digit = code - '0';
@@ -144,10 +149,11 @@ static Term after_multiple(Terms *t, Term term, CodeRange *codes) {
     if (code == '-') return term;
     if (digit > 9) return TERM_NONE;
     if (in_fraction && !places) return digit ? TERM_NONE : term;
-    return multiple(t, modulus, (rest * 10 + digit) % modulus, places - in_fraction, in_fraction);
+    const uint32_t places_left = in_fraction ? places - 1 : places;
+    return multiple(t, modulus, (rest * 10 + digit) % modulus, places_left, in_fraction);
 }
 
-static Term after_set(const Terms *t, Term term, CodeRange *codes) {
+static Term derive_set(const Terms *t, Term term, CodeRange *codes) {
     size_t low = 0, high = TERM_COUNT(t, term) / 2;
     while (low < high) {
         const size_t middle = (low + high) / 2;
@@ -162,39 +168,40 @@ static Term after_set(const Terms *t, Term term, CodeRange *codes) {
     return codes->low < first ? TERM_NONE : TERM_EMPTY;
 }
 
-static Term after_then(Terms *t, Term term, bool at_start, CodeRange *codes) {
+static Term derive_then(Terms *t, Term term, bool at_start, CodeRange *codes) {
     const size_t start = t->stack.size;
     while (TERM_KIND(t, term) == TERM_THEN) {
         const Term head = TERM_PART(t, term, 0), rest = TERM_PART(t, term, 1);
-        terms_push(t, then(t, qn_term_after(t, head, at_start, codes), rest));
+        terms_push(t, then(t, qn_term_derivative(t, head, at_start, codes), rest));
         term = term_can_be_empty(t, head, at_start, false) ? rest : TERM_NONE;
     }
-    terms_push(t, qn_term_after(t, term, at_start, codes));
+    terms_push(t, qn_term_derivative(t, term, at_start, codes));
     return qn_term_list(t, TERM_OR, start);
 }
 
-static Term after_repeat(Terms *t, Term term, bool at_start, CodeRange *codes) {
-    const Term body = TERM_PART(t, term, 0), head = qn_term_after(t, body, at_start, codes);
+static Term derive_repeat(Terms *t, Term term, bool at_start, CodeRange *codes) {
+    const Term body = TERM_PART(t, term, 0), head = qn_term_derivative(t, body, at_start, codes);
     if (head == TERM_NONE) return head;
     const uint32_t least = TERM_PART(t, term, 1), most = TERM_PART(t, term, 2);
     const bool owed = least && !term_can_be_empty(t, body, at_start, false);
-    return then(t, head, qn_term_repeat(t, body, owed ? least - 1 : 0, most - (most != UNBOUNDED)));
+    return then(t, head, qn_term_repeat(t, body, owed ? least - 1 : 0, maximum_after(most, 1)));
 }
 
-Term qn_term_after(Terms *t, Term term, bool at_start, CodeRange *codes) {
+Term qn_term_derivative(Terms *t, Term term, bool at_start, CodeRange *codes) {
     const size_t start = t->stack.size;
     if (--t->steps < 0) return TERM_NONE;
     switch (TERM_KIND(t, term)) {
     case TERM_ALL: return term;
-    case TERM_SET: return after_set(t, term, codes);
-    case TERM_THEN: return after_then(t, term, at_start, codes);
-    case TERM_REPEAT: return after_repeat(t, term, at_start, codes);
-    case TERM_MULTIPLE: return after_multiple(t, term, codes);
-    case TERM_NOT: return qn_term_not(t, qn_term_after(t, TERM_PART(t, term, 0), at_start, codes));
+    case TERM_SET: return derive_set(t, term, codes);
+    case TERM_THEN: return derive_then(t, term, at_start, codes);
+    case TERM_REPEAT: return derive_repeat(t, term, at_start, codes);
+    case TERM_MULTIPLE: return derive_multiple(t, term, codes);
+    case TERM_NOT:
+        return qn_term_not(t, qn_term_derivative(t, TERM_PART(t, term, 0), at_start, codes));
     case TERM_OR:
     case TERM_AND:
         for (size_t i = 0; i < TERM_COUNT(t, term); i++)
-            terms_push(t, qn_term_after(t, TERM_PART(t, term, i), at_start, codes));
+            terms_push(t, qn_term_derivative(t, TERM_PART(t, term, i), at_start, codes));
         return qn_term_list(t, TERM_KIND(t, term), start);
     default: return TERM_NONE;
     }
@@ -203,7 +210,7 @@ Term qn_term_after(Terms *t, Term term, bool at_start, CodeRange *codes) {
 bool qn_term_matches(Terms *t, Term term, Text text) {
     for (size_t at = 0; at < text.size && term != TERM_NONE && term != TERM_ALL;) {
         const Char c = read_char((const uint8_t *)text.data + at, text.size - at);
-        term = qn_term_after(t, term, at == 0, &(CodeRange){c.code, c.code});
+        term = qn_term_derivative(t, term, at == 0, &(CodeRange){c.code, c.code});
         at += c.size;
     }
     return term_can_be_empty(t, term, !text.size, true);

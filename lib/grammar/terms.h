@@ -72,7 +72,7 @@ Term qn_term_multiple(Terms *t, uint32_t modulus, uint32_t places);
 
 /* What may follow the character `codes->low`. It lowers `codes->high` until all of the range would
  * give the same. */
-Term qn_term_after(Terms *t, Term term, bool at_start, CodeRange *codes);
+Term qn_term_derivative(Terms *t, Term term, bool at_start, CodeRange *codes);
 
 bool qn_term_matches(Terms *t, Term term, Text text);
 

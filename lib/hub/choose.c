@@ -10,7 +10,13 @@
 #include "format/gguf_internal.h"
 #include "hub/internal.h"
 
-typedef enum Standing { PLAIN, DOUBTFUL, SIDE_FILE, NOT_A_START } Standing;
+/* What a file's name suggests, from the likeliest to be a model to the least. */
+typedef enum NameClass {
+    NAME_MODEL,
+    NAME_DOUBTFUL,  /* has one of the side_words */
+    NAME_SIDE_FILE, /* a projector or an importance matrix */
+    NAME_OTHER,     /* no GGUF file, or a shard after the first */
+} NameClass;
 
 static const char *const side_words[] = {
     "mtp",       "nextn",     "eagle",   "eagle3", "dflash",  "dspark",  "draft", "drafter",
@@ -24,16 +30,12 @@ static bool matches(const char *pattern, const char *name) {
     return !fnmatch(pattern, name, FNM_CASEFOLD);
 }
 
-static const char *base_name(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
 static bool starts_with_word(const char *text, const char *word) {
     return !strncasecmp(text, word, strlen(word)) && !isalnum((uint8_t)text[strlen(word)]);
 }
 
-/* The most times that it stands in one part of a path, since folders repeat their files' names. */
+/* The largest count of `word` in any one part of a path, since folders repeat their files' names.
+ */
 static int count_word(const char *path, const char *word) {
     int count = 0, most = 0;
     for (const char *at = path; *at; at++) {
@@ -48,7 +50,8 @@ static int count_word(const char *path, const char *word) {
 static int count_side_words(const char *path) {
     int count = 0;
     for (size_t i = 0; i < COUNT(side_words); i++)
-        count += count_word(path, side_words[i]) + starts_with_word(base_name(path), side_words[i]);
+        count +=
+            count_word(path, side_words[i]) + starts_with_word(file_name_of(path), side_words[i]);
     return count;
 }
 
@@ -66,43 +69,43 @@ static bool names_matrix(const char *base) {
     return true;
 }
 
-static Standing standing_of(const Repo *repo, const char *name) {
+static NameClass classify_name(const Repo *repo, const char *name) {
     size_t shard = 0, n_shards;
     qn_gguf_shard_suffix(name, &shard, &n_shards);
-    if (shard || !matches("*.gguf", name)) return NOT_A_START;
+    if (shard || !matches("*.gguf", name)) return NAME_OTHER;
 
     /* What the repository is called belongs to the model's own name. */
-    const char *base = base_name(name), *own = base_name(repo->id);
+    const char *base = file_name_of(name), *own = file_name_of(repo->id);
     if (matches("*mmproj*", base) || count_word(name, "mmproj") > count_word(own, "mmproj") ||
         names_matrix(base))
-        return SIDE_FILE;
-    Standing standing = PLAIN;
+        return NAME_SIDE_FILE;
+    NameClass class = NAME_MODEL;
     for (size_t i = 0; i < COUNT(side_words); i++) {
         const char *word = side_words[i];
         /* Converters put the word first, as in "mtp-m-Q8_0.gguf". */
         const bool leads = starts_with_word(base, word) && !starts_with_word(own, word);
-        if (leads || count_word(name, word) > count_word(own, word)) standing = DOUBTFUL;
+        if (leads || count_word(name, word) > count_word(own, word)) class = NAME_DOUBTFUL;
     }
-    return standing;
+    return class;
 }
 
-static bool has_standing(const Repo *repo, Standing standing) {
+static bool has_class(const Repo *repo, NameClass class) {
     const char *name;
     json_t *unused;
     json_object_foreach(repo->files, name, unused) {
-        if (standing_of(repo, name) == standing) return true;
+        if (classify_name(repo, name) == class) return true;
     }
     return false;
 }
 
-/* A doubtful name counts where there is no plain one, or where the type spells its word. */
-static Standing worst_allowed(const Repo *repo) {
+/* Doubtful names are accepted if there are no others, or if the user's type has a side word. */
+static NameClass worst_allowed(const Repo *repo) {
     const bool spelled = repo->type && count_side_words(repo->type);
-    return spelled || !has_standing(repo, PLAIN) ? DOUBTFUL : PLAIN;
+    return spelled || !has_class(repo, NAME_MODEL) ? NAME_DOUBTFUL : NAME_MODEL;
 }
 
 bool qn_hub_has_gguf(const Repo *repo) {
-    return has_standing(repo, PLAIN) || has_standing(repo, DOUBTFUL);
+    return has_class(repo, NAME_MODEL) || has_class(repo, NAME_DOUBTFUL);
 }
 
 /* The type must be a whole word: F16 is not in "BF16", nor Q4_K in "Q4_K_M". */
@@ -117,7 +120,7 @@ static bool names_type(const char *name, const char *type) {
 static bool names_whole(const char *name, const char *type) {
     const size_t length = strlen(type);
     if (!matches("*.gguf", name)) return false;
-    if (!strcasecmp(base_name(name), type)) return true;
+    if (!strcasecmp(file_name_of(name), type)) return true;
     return !strncasecmp(name, type, length) && (!name[length] || matches(".gguf", name + length));
 }
 
@@ -142,11 +145,11 @@ static const char *find_whole(const Repo *repo) {
 }
 
 static const char *find_type(const Repo *repo, const char *type) {
-    const Standing worst = worst_allowed(repo);
+    const NameClass worst = worst_allowed(repo);
     const char *name, *best = NULL;
     json_t *unused;
     json_object_foreach(repo->files, name, unused) {
-        if (standing_of(repo, name) <= worst && names_type(name, type) && is_plainer(name, best))
+        if (classify_name(repo, name) <= worst && names_type(name, type) && is_plainer(name, best))
             best = name;
     }
     return best;
@@ -162,14 +165,14 @@ const char *qn_hub_choose_gguf(const Repo *repo, bool *named_whole) {
 }
 
 void qn_hub_name_ggufs(const Repo *repo, bool side_files, char *list, size_t capacity) {
-    const Standing worst = worst_allowed(repo);
+    const NameClass worst = worst_allowed(repo);
     const char *name;
     json_t *unused;
     size_t length = 0;
     *list = '\0';
     json_object_foreach(repo->files, name, unused) {
-        const Standing standing = standing_of(repo, name);
-        if (standing == NOT_A_START || side_files != (standing > worst)) continue;
+        const NameClass class = classify_name(repo, name);
+        if (class == NAME_OTHER || side_files != (class > worst)) continue;
         if (side_files && repo->type && !names_type(name, repo->type)) continue;
         if (length < capacity) length += snprintf(list + length, capacity - length, " %s", name);
     }

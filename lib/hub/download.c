@@ -181,8 +181,8 @@ static QuernStatus complete_partial(Download *d, QuernError *err) {
     if (ftruncate(d->fd, (off_t)d->done)) return FAIL_ERRNO(err, "%s", d->partial);
     TRY(transfer(d, err));
     TRY(check_hash(d, err));
-    return qn_os_sync(d->fd) || rename(d->partial, d->blob) ? FAIL_ERRNO(err, "%s", d->blob)
-                                                            : QUERN_OK;
+    if (qn_os_sync(d->fd) || rename(d->partial, d->blob)) return FAIL_ERRNO(err, "%s", d->blob);
+    return QUERN_OK;
 }
 
 static QuernStatus fetch_blob(Download *d, QuernError *err) {

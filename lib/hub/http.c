@@ -1,3 +1,4 @@
+/* Loading libcurl, making one request with it, and reading the headers that ask for a wait. */
 #include "hub/http.h"
 
 #include <curl/curl.h>

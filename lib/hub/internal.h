@@ -45,7 +45,7 @@ QuernStatus qn_make_parents(const char *path, QuernError *err);
 
 void qn_hub_warn(const Repo *repo, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* hub_settings.c. Paths have PATH_MAX bytes. */
+/* settings.c. Paths have PATH_MAX bytes. */
 
 bool qn_hub_told_offline(const char **variable);
 bool qn_hub_flag(const char *variable);
@@ -56,7 +56,7 @@ QuernStatus qn_hub_expand(char *path, const char *text, QuernError *err);
 QuernStatus qn_hub_cache(char *path, QuernError *err);
 QuernStatus qn_hub_read_access(Repo *repo, QuernError *err);
 
-/* hub_choose.c */
+/* choose.c */
 
 /* Whether any of the files may be a GGUF model. */
 bool qn_hub_has_gguf(const Repo *repo);
@@ -70,7 +70,7 @@ void qn_hub_name_ggufs(const Repo *repo, bool side_files, char *list, size_t cap
 /* What the header shows a file to be, such as "an adapter"; NULL for a model. */
 const char *qn_hub_side_kind(const char *path, bool vocab_only);
 
-/* hub_remote.c */
+/* remote.c */
 
 /* Asks the hub for the newest commit and its files. */
 QuernStatus qn_hub_list(Repo *repo, QuernError *err);
@@ -80,7 +80,7 @@ QuernStatus qn_hub_ask(Repo *repo, HttpRequest request, const char *what, QuernE
 
 void qn_hub_disconnect(Repo *repo);
 
-/* hub_download.c */
+/* download.c */
 
 /* Puts a set of listed files in the snapshot, once it is sure that all can be had and will fit. */
 QuernStatus qn_hub_download(Repo *repo, json_t *names, QuernError *err);

@@ -30,7 +30,7 @@ size_t qn_tpl_length(Run *r, Value v) {
     if (v.kind == V_STRING) return qn_tpl_count_chars(r, *v.string);
     if (v.kind == V_DICT) return v.dict->count;
     if (!is_array(v) && v.kind != V_RANGE && v.kind != V_VIEW)
-        qn_tpl_wrong(r, v, "something with a length");
+        qn_tpl_type_error(r, v, "something with a length");
     return v.list->count;
 }
 
@@ -71,7 +71,7 @@ List qn_tpl_items(Run *r, Value v) {
         list.capacity = 0;
         if (v.kind == V_GENERATOR) v.list->count = 0;
         return list;
-    default: qn_tpl_wrong(r, v, "something to loop over");
+    default: qn_tpl_type_error(r, v, "something to loop over");
     }
 }
 
@@ -86,7 +86,7 @@ Value qn_tpl_range(Run *r, int64_t start, int64_t stop, int64_t step) {
     if (!step) RAISE(r, "the step of a range is zero");
     const uint64_t count = count_steps(start, stop, step);
     if (count > SANDBOX_MAX_RANGE) PAST_LIMIT(r, "%d numbers in a range", SANDBOX_MAX_RANGE);
-    if (__builtin_sub_overflow(stop, start, &span)) LACK(r, "integers of over 64 bits");
+    if (__builtin_sub_overflow(stop, start, &span)) UNSUPPORTED(r, "integers of over 64 bits");
     const List range = {.count = count, .start = start, .stop = stop, .step = step};
     return list_value(r, V_RANGE, range);
 }
@@ -103,7 +103,7 @@ static Value entry(Run *r, const Dict *dict, Value key) {
 /* For a.b Jinja tries Python's attribute and then the item, and for a['b'] the other way round. */
 Value qn_tpl_attribute(Run *r, Value v, Value name) {
     Value method;
-    if (v.kind == V_UNDEFINED) qn_tpl_wrong(r, v, "something with attributes");
+    if (v.kind == V_UNDEFINED) qn_tpl_type_error(r, v, "something with attributes");
     if (qn_tpl_method(r, v, name, &method)) return method;
     if (v.kind == V_LOOP) return qn_tpl_loop_field(r, v.loop, name);
     const bool is_private = text_starts(string_text(*name.string), TEXT("_"));
@@ -112,11 +112,11 @@ Value qn_tpl_attribute(Run *r, Value v, Value name) {
 }
 
 Value qn_tpl_item(Run *r, Value v, Value key) {
-    if (v.kind == V_UNDEFINED) qn_tpl_wrong(r, v, "something with items");
+    if (v.kind == V_UNDEFINED) qn_tpl_type_error(r, v, "something with items");
     const Value *found = v.kind == V_DICT ? qn_tpl_find(r, v.dict, key) : NULL;
     if (found) return *found;
     if (key.kind == V_STRING) return qn_tpl_attribute(r, v, key);
-    if (!is_whole(key)) return UNDEFINED;
+    if (!is_integer(key)) return UNDEFINED;
     if (is_array(v) || v.kind == V_RANGE) {
         const uint64_t i = (uint64_t)key.integer + (key.integer < 0 ? v.list->count : 0);
         return i < v.list->count ? list_at(v.list, i) : UNDEFINED;
@@ -148,7 +148,7 @@ static List slice_list(Run *r, List all, Value start, Value stop, int64_t step) 
 
 Value qn_tpl_slice(Run *r, Value v, Value start, Value stop, Value step) {
     if (!is_array(v) && v.kind != V_STRING && v.kind != V_RANGE)
-        qn_tpl_wrong(r, v, "something to slice");
+        qn_tpl_type_error(r, v, "something to slice");
     const int64_t stride = is_given(step) ? qn_tpl_integer(r, step, 1) : 1;
     if (!stride) RAISE(r, "the step of a slice is zero");
     if (v.kind == V_STRING && stride == 1) {

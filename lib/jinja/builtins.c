@@ -86,7 +86,7 @@ static Value range(Run *r, const Call *c) {
 }
 
 static void put_all(Run *r, Dict *dict, Value from) {
-    if (from.kind == V_UNDEFINED) qn_tpl_wrong(r, from, "a dict");
+    if (from.kind == V_UNDEFINED) qn_tpl_type_error(r, from, "a dict");
     const List pairs =
         from.kind == V_DICT ? qn_tpl_view(r, from.dict, VIEW_ITEMS) : qn_tpl_items(r, from);
     for (size_t i = 0; i < pairs.count; i++) {
@@ -142,7 +142,8 @@ static const Builtin globals[] = {
 static Value get(Run *r, const Call *c) {
     qn_tpl_need_hashable(r, c->args[0]);
     const Value *found = qn_tpl_find(r, c->self.dict, c->args[0]);
-    return found ? *found : c->args[1].kind == V_ABSENT ? NONE : c->args[1];
+    if (found) return *found;
+    return c->args[1].kind == V_ABSENT ? NONE : c->args[1];
 }
 
 static Value view(Run *r, const Call *c) {
@@ -155,7 +156,7 @@ static Value copy(Run *r, const Call *c) {
     return c->self;
 }
 
-static Value look_for(Run *r, const Call *c) {
+static Value index_or_count(Run *r, const Call *c) {
     int64_t count = 0;
     for (size_t i = 0; i < c->self.list->count; i++) {
         if (!qn_tpl_equal(r, list_at(c->self.list, i), c->args[0])) continue;
@@ -191,8 +192,8 @@ static const Builtin dict_methods[] = {
 };
 
 static const Builtin list_methods[] = {
-    {"index", look_for, true, 1, {"value"}},
-    {"count", look_for, false, 1, {"value"}},
+    {"index", index_or_count, true, 1, {"value"}},
+    {"count", index_or_count, false, 1, {"value"}},
     {"copy", .run = copy},
     {0},
 };
@@ -239,7 +240,7 @@ static size_t place_of(Run *r, const Builtin *builtin, String name) {
 }
 
 Value qn_tpl_call(Run *r, const Builtin *builtin, Value self, Args args) {
-    if (!builtin->run) LACK(r, "the function '%s'", builtin->name);
+    if (!builtin->run) UNSUPPORTED(r, "the function '%s'", builtin->name);
     Call call = {.self = self, .all = args, .option = builtin->option};
     const bool takes_any = builtin->params[0] && *builtin->params[0] == '*';
     for (size_t i = 0; !takes_any && i < args.count; i++) {

@@ -5,7 +5,7 @@ static Value look_up(Run *r, const Scope *scope, Value name) {
     for (int n = 1; scope; scope = scope->outer, n++) {
         const Value *found = qn_tpl_find(r, &scope->names, name);
         if (found) return *found;
-        spend(r, n % 4 == 0);
+        if (n % 4 == 0) spend(r, 1);
     }
     const Builtin *global = qn_tpl_global(*name.string);
     if (global) return (Value){.kind = V_FUNCTION, .function = NEW(r, Function, global, NONE)};
@@ -41,7 +41,7 @@ static Value call_macro(Run *r, const Macro *macro, Args args) {
         const Value *given = argument(r, args, i++, param);
         const Value missing = {.kind = V_UNDEFINED, .string = param->value.string};
         qn_tpl_put(r, &scope->names, param->value, given ? *given : missing);
-        used += given != NULL;
+        if (given) used++;
     }
     if (used < args.count)
         RAISE(r, "%.*s has arguments that it does not take", SHOWN(*macro->node->value.string));
@@ -62,14 +62,14 @@ static __attribute__((noinline)) Value call(Run *r, const Scope *scope, const No
         pairs = qn_tpl_grow(r, pairs, args.count, &capacity, sizeof(*pairs));
         pairs[args.count++] = (Pair){named ? arg->value : (Value){0},
                                      qn_tpl_evaluate(r, scope, named ? arg->a : arg)};
-        args.n_positional += !named;
+        if (!named) args.n_positional++;
     }
     args.pairs = pairs;
     r->line = node->line;
     if (node->builtin) return qn_tpl_call(r, node->builtin, a, args);
-    if (node->kind != EXPR_CALL) qn_tpl_lack_builtin(r, node);
+    if (node->kind != EXPR_CALL) qn_tpl_unknown_builtin(r, node);
     if (a.kind == V_MACRO) return call_macro(r, a.macro, args);
-    if (a.kind != V_FUNCTION) qn_tpl_wrong(r, a, "something to call");
+    if (a.kind != V_FUNCTION) qn_tpl_type_error(r, a, "something to call");
     return qn_tpl_call(r, a.function->builtin, a.function->self, args);
 }
 
@@ -93,7 +93,7 @@ static Value compare(Run *r, const Scope *scope, const Node *link, Value left) {
 
 static Value apply_sign(Run *r, Operator op, Value v) {
     if (op == DO_SUBTRACT) return qn_tpl_negate(r, v);
-    return is_whole(v) ? int_value(v.integer) : float_value(qn_tpl_real(r, v));
+    return is_integer(v) ? int_value(v.integer) : float_value(qn_tpl_real(r, v));
 }
 
 /* `a` is the value of the node's first operand. */
@@ -113,7 +113,7 @@ static Value finish(Run *r, const Scope *scope, const Node *node, Value a) {
     case EXPR_COMPARE: return compare(r, scope, node->b, a);
     case EXPR_AND: return qn_tpl_truth(a) ? qn_tpl_evaluate(r, scope, node->b) : a;
     case EXPR_OR: return qn_tpl_truth(a) ? a : qn_tpl_evaluate(r, scope, node->b);
-    case EXPR_CHOICE: return optional(r, scope, qn_tpl_truth(a) ? node->b : node->c, UNDEFINED);
+    case EXPR_TERNARY: return optional(r, scope, qn_tpl_truth(a) ? node->b : node->c, UNDEFINED);
     case EXPR_CAPTURE: return qn_tpl_capture(r, scope, node->b);
     default: return call(r, scope, node, a);
     }

@@ -21,7 +21,7 @@ static void assign(Run *r, Scope *scope, const Node *target, Value value) {
         qn_tpl_put(r, &scope->names, target->value, value);
     } else if (target->kind == EXPR_ATTRIBUTE) {
         const Value owner = qn_tpl_evaluate(r, scope, target->a);
-        if (owner.kind != V_NAMESPACE) qn_tpl_wrong(r, owner, "a namespace");
+        if (owner.kind != V_NAMESPACE) qn_tpl_type_error(r, owner, "a namespace");
         qn_tpl_put(r, owner.dict, target->value, value);
     } else {
         const List items = qn_tpl_items(r, value);
@@ -34,7 +34,8 @@ static void assign(Run *r, Scope *scope, const Node *target, Value value) {
     ascend(r);
 }
 
-/* The condition is tried no sooner than it must be, since the body may change what it reads. */
+/* Whether the loop has an item `index`. Its condition is tried no sooner than it must be, since the
+ * body may change what it reads. */
 static bool reaches(Run *r, Loop *loop, size_t index) {
     while (index >= loop->kept.count && loop->n_tried < loop->all.count) {
         const Value item = list_at(&loop->all, loop->n_tried++);
@@ -59,7 +60,9 @@ Value qn_tpl_loop_field(Run *r, Loop *loop, Value name) {
     if (!is_length && !from_one && !string_is(s, "revindex0"))
         return (Value){.kind = V_UNDEFINED, .string = name.string};
     reaches(r, loop, SIZE_MAX);
-    return int_value((int64_t)loop->kept.count - (is_length ? 0 : i + !from_one));
+    const int64_t length = loop->kept.count;
+    if (is_length) return int_value(length);
+    return int_value(from_one ? length - i : length - i - 1);
 }
 
 static Flow run_for(Run *r, const Scope *outer, const Node *node, String *out) {
@@ -81,8 +84,8 @@ static Flow run_for(Run *r, const Scope *outer, const Node *node, String *out) {
         flow = execute(r, scope, node->b, out);
         completed |= flow == FLOW_ON;
     }
-    return completed || !node->c ? FLOW_ON
-                                 : execute(r, NEW(r, Scope, .outer = outer), node->c, out);
+    if (completed || !node->c) return FLOW_ON;
+    return execute(r, NEW(r, Scope, .outer = outer), node->c, out);
 }
 
 static Flow run_if(Run *r, Scope *scope, const Node *node, String *out) {

@@ -62,7 +62,7 @@ Node *qn_tpl_parse_primary(Parser *p) {
         return with_value(p, EXPR_CONSTANT, NULL, bool_value(0));
     if (take(p, "none") || take(p, "None")) return with_value(p, EXPR_CONSTANT, NULL, NONE);
     if (p->in_macro && (take(p, "varargs") || take(p, "kwargs") || take(p, "caller")))
-        LACK(p->r, "'%.*s' in macros", SHOWN(p->at[-1].text));
+        UNSUPPORTED(p->r, "'%.*s' in macros", SHOWN(p->at[-1].text));
     if (p->at->kind == LEX_NAME) return with_value(p, EXPR_NAME, NULL, qn_tpl_parse_name(p));
     if (take(p, "[")) return parse_container(p, EXPR_LIST, "]");
     if (take(p, "{")) return parse_container(p, EXPR_DICT, "}");
@@ -78,7 +78,7 @@ static Node *parse_arguments(Parser *p) {
     Node *first = NULL;
     bool named = false;
     for (Node **tail = &first; has_more(p, first, ")"); tail = &(*tail)->next) {
-        if (take(p, "*") || take(p, "**")) LACK(p->r, "arguments with * or **");
+        if (take(p, "*") || take(p, "**")) UNSUPPORTED(p->r, "arguments with * or **");
         if (p->at->kind == LEX_NAME && is_word(p->at + 1, "=")) {
             const Value name = qn_tpl_parse_name(p);
             advance(p);
@@ -105,7 +105,7 @@ static Node *parse_subscript(Parser *p, Node *whole) {
     } else if (!node->b) {
         qn_tpl_unexpected(p, "an index");
     }
-    if (take(p, ",")) LACK(p->r, "several indexes in one bracket");
+    if (take(p, ",")) UNSUPPORTED(p->r, "several indexes in one bracket");
     qn_tpl_expect(p, "]");
     return node;
 }
@@ -131,9 +131,9 @@ static Node *parse_postfix(Parser *p, Node *node) {
     }
 }
 
-void qn_tpl_lack_builtin(Run *r, const Node *node) {
-    LACK(r, "the %s '%.*s'", node->kind == EXPR_TEST ? "test" : "filter",
-         SHOWN(*node->value.string));
+void qn_tpl_unknown_builtin(Run *r, const Node *node) {
+    UNSUPPORTED(r, "the %s '%.*s'", node->kind == EXPR_TEST ? "test" : "filter",
+                SHOWN(*node->value.string));
 }
 
 static Node *parse_builtin(Parser *p, NodeKind kind, Node *input) {
@@ -200,8 +200,10 @@ static Node *take_operator(Parser *p, Operator first, Operator last, Node *left)
 
 /* Unlike Python's, Jinja's power groups to the left. */
 static Node *parse_arithmetic(Parser *p, size_t level) {
-    static const Operator levels[][2] = {
-        {DO_ADD, DO_SUBTRACT}, {DO_JOIN, DO_JOIN}, {DO_MULTIPLY, DO_MODULO}, {DO_POWER, DO_POWER}};
+    static const Operator levels[][2] = {{DO_ADD, DO_SUBTRACT},
+                                         {DO_CONCAT, DO_CONCAT},
+                                         {DO_MULTIPLY, DO_MODULO},
+                                         {DO_POWER, DO_POWER}};
     if (level == COUNT(levels)) return parse_filtered(p);
     Node *left = parse_arithmetic(p, level + 1);
     for (Node *node; (node = take_operator(p, levels[level][0], levels[level][1], left));
@@ -243,7 +245,7 @@ Node *qn_tpl_parse_expression(Parser *p) {
     descend(p->r);
     Node *node = qn_tpl_parse_or(p);
     while (take(p, "if")) {
-        node = new_node(p, EXPR_CHOICE, qn_tpl_parse_or(p), node);
+        node = new_node(p, EXPR_TERNARY, qn_tpl_parse_or(p), node);
         if (take(p, "else")) node->c = qn_tpl_parse_expression(p);
         p->unknown = unknown;
     }

@@ -34,11 +34,12 @@ static Value indent(Run *r, const Call *c) {
         qn_tpl_add_copies(r, &margin, OWN(" "), qn_tpl_integer(r, c->args[0], 4));
     qn_tpl_add(r, &text, OWN("\n"));
     const List lines = qn_tpl_lines(r, text, false);
+    const bool indents_first = qn_tpl_truth(c->args[1]), indents_blank = qn_tpl_truth(c->args[2]);
     for (size_t i = 0; i < lines.count; i++) {
         const String line = *lines.values[i].string;
         if (i) qn_tpl_add(r, &out, OWN("\n"));
-        if (i ? line.size || qn_tpl_truth(c->args[2]) : qn_tpl_truth(c->args[1]))
-            qn_tpl_add(r, &out, margin);
+        const bool indents = i == 0 ? indents_first : line.size || indents_blank;
+        if (indents) qn_tpl_add(r, &out, margin);
         qn_tpl_add(r, &out, line);
     }
     return string_like(r, out, c->self);
@@ -88,25 +89,25 @@ static Value to_float(Run *r, const Call *c) {
 }
 
 static Value to_int(Run *r, const Call *c) {
-    if (is_whole(c->self)) return int_value(c->self.integer);
+    if (is_integer(c->self)) return int_value(c->self.integer);
     const int64_t base = qn_tpl_integer(r, c->args[1], 10);
     const char *text = c->self.kind == V_STRING ? numeral(r, c->self) : NULL;
     if (text && base >= 2 && base <= 36) {
         char *end;
         errno = 0;
         const int64_t integer = strtoll(text, &end, (int)base);
-        if (!*end && errno) LACK(r, "integers of over 64 bits");
+        if (!*end && errno) UNSUPPORTED(r, "integers of over 64 bits");
         if (!*end) return int_value(integer);
     }
     double real;
     if (!read_real(r, c->self, &real) || !isfinite(real))
         return c->args[0].kind == V_ABSENT ? int_value(0) : c->args[0];
-    if (fabs(real) >= 0x1p63) LACK(r, "integers of over 64 bits");
+    if (fabs(real) >= 0x1p63) UNSUPPORTED(r, "integers of over 64 bits");
     return int_value((int64_t)real);
 }
 
 static Value absolute(Run *r, const Call *c) {
-    if (!is_whole(c->self)) return float_value(fabs(qn_tpl_real(r, c->self)));
+    if (!is_integer(c->self)) return float_value(fabs(qn_tpl_real(r, c->self)));
     return c->self.integer < 0 ? qn_tpl_negate(r, c->self) : int_value(c->self.integer);
 }
 
@@ -114,14 +115,15 @@ static Value to_digits(Run *r, const Call *c) {
     const double x = qn_tpl_real(r, c->self);
     const int64_t digits = qn_tpl_integer(r, c->args[0], 0);
     const String method = is_given(c->args[1]) ? qn_tpl_string(r, c->args[1]) : OWN("common");
-    if (digits < 0 || digits > 18) LACK(r, "rounding to %lld digits", (long long)digits);
+    if (digits < 0 || digits > 18) UNSUPPORTED(r, "rounding to %lld digits", (long long)digits);
     if (string_is(method, "ceil") || string_is(method, "floor")) {
         const double scale = pow(10, (double)digits);
+        const double whole = string_is(method, "ceil") ? ceil(x * scale) : floor(x * scale);
         /* Python goes through an integer, which has no negative zero. */
-        return float_value(((*method.data == 'c' ? ceil : floor)(x * scale) + 0.0) / scale);
+        return float_value((whole + 0.0) / scale);
     }
     if (!string_is(method, "common")) RAISE(r, "round has no method '%.*s'", SHOWN(method));
-    if (is_whole(c->self)) return int_value(c->self.integer);
+    if (is_integer(c->self)) return int_value(c->self.integer);
     char text[400];
     spend(r, 100 + snprintf(text, sizeof(text), "%.*f", (int)digits, x));
     return float_value(strtod(text, NULL));

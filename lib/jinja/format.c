@@ -41,14 +41,14 @@ static Field read_field(Run *r, String s, size_t *at, char left_flag) {
 
 static void add_digits(Run *r, String *out, Field f, Value v) {
     if (f.type == 'f' || f.type == 'e' || f.type == 'g') {
-        const char *format = f.type == 'f' ? "%.*f" : f.type == 'e' ? "%.*e" : "%.*g";
+        const char format[] = {'%', '.', '*', f.type, '\0'};
         qn_tpl_addf(r, out, FROM_TEMPLATE, format, f.precision, fabs(qn_tpl_real(r, v)));
     } else if (f.type == 'd' || f.type == 'i' || f.type == 'x') {
         const int64_t n = qn_tpl_integer(r, v, 0);
         qn_tpl_addf(r, out, FROM_TEMPLATE, f.type == 'x' ? "%.*" PRIx64 : "%.*" PRIu64,
                     MAX(f.precision, 1), n < 0 ? -(uint64_t)n : (uint64_t)n);
     } else {
-        LACK(r, "formats with '%c'", f.type ? f.type : ' ');
+        UNSUPPORTED(r, "formats with '%c'", f.type ? f.type : ' ');
     }
 }
 
@@ -61,7 +61,10 @@ static void add_field(Run *r, String *out, Field f, Value v) {
         f.zeros = false;
     } else {
         add_digits(r, &body, f, v);
-        sign = signbit(qn_tpl_real(r, v)) ? OWN("-") : f.plus ? OWN("+") : sign;
+        if (signbit(qn_tpl_real(r, v)))
+            sign = OWN("-");
+        else if (f.plus)
+            sign = OWN("+");
     }
     const int64_t gap = f.width ? f.width - (int64_t)(sign.size + qn_tpl_count_chars(r, body)) : 0;
     qn_tpl_add_copies(r, out, OWN(" "), f.left || f.zeros ? 0 : gap);
@@ -115,7 +118,7 @@ Value qn_tpl_percent(Run *r, String format, Value values) {
 static Value argument_for(Run *r, Args args, String name, size_t *next) {
     spend(r, name.size);
     for (size_t i = 0; i < name.size; i++)
-        if (strchr(".[{", name.data[i])) LACK(r, "the format field '%.*s'", SHOWN(name));
+        if (strchr(".[{", name.data[i])) UNSUPPORTED(r, "the format field '%.*s'", SHOWN(name));
     size_t at = 0;
     const size_t index = name.size ? (size_t)read_number(r, name, &at) : (*next)++;
     if (at < name.size) return by_name(r, &(Dict){(Pair *)args.pairs, args.count, 0}, name);
@@ -137,8 +140,8 @@ static void add_braced(Run *r, String *out, String inside, Args args, size_t *ne
     const bool right = skip(inside, &at, '>');
     Field f = read_field(r, inside, &at, '<');
     if (at < inside.size || (has_spec && !f.type && v.kind == V_FLOAT))
-        LACK(r, "the format '{%.*s}'", SHOWN(inside));
-    if (!f.type) f.type = has_spec && is_whole(v) ? 'd' : 's';
+        UNSUPPORTED(r, "the format '{%.*s}'", SHOWN(inside));
+    if (!f.type) f.type = has_spec && is_integer(v) ? 'd' : 's';
     f.left |= f.type == 's' && !right;
     add_field(r, out, f, v);
 }

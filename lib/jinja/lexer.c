@@ -21,9 +21,9 @@ static String clean_source(Run *r, Text source) {
     for (size_t i = 0; i < source.size; i++) {
         const bool is_return = source.data[i] == '\r';
         text[n++] = is_return ? '\n' : source.data[i];
-        i += is_return && i + 1 < source.size && source.data[i + 1] == '\n';
+        if (is_return && i + 1 < source.size && source.data[i + 1] == '\n') i++;
     }
-    n -= n && text[n - 1] == '\n';
+    if (n && text[n - 1] == '\n') n--;
     text[n] = 0;
     return own((Text){text, n});
 }
@@ -92,7 +92,7 @@ static int32_t read_code(Lexer *l, size_t *at, int base, int most) {
     }
     const long code = strtol(digits, NULL, base);
     if ((base == 16 && n < most) || code > 0x10ffff) BAD_SYNTAX(l->r, "a string has a bad escape");
-    if (code >= 0xd800 && code < 0xe000) LACK(l->r, "surrogates in strings");
+    if (code >= 0xd800 && code < 0xe000) UNSUPPORTED(l->r, "surrogates in strings");
     *at += n;
     return (int32_t)code;
 }
@@ -103,13 +103,14 @@ static size_t lex_escape(Lexer *l, String *out, size_t at) {
     const char c = l->source.data[at], *known = c ? strchr(letters, c) : NULL;
     int32_t code = '\\';
     if (c == '\n') return at + 1;
-    if (c == 'N') LACK(l->r, "the escape \\N");
+    if (c == 'N') UNSUPPORTED(l->r, "the escape \\N");
     if (known) {
         code = (uint8_t)codes[known - letters];
         at++;
     } else if (c == 'x' || c == 'u' || c == 'U') {
         at++;
-        code = read_code(l, &at, 16, c == 'x' ? 2 : c == 'u' ? 4 : 8);
+        const int unicode_digits = c == 'u' ? 4 : 8;
+        code = read_code(l, &at, 16, c == 'x' ? 2 : unicode_digits);
     } else if (c >= '0' && c <= '7') {
         code = read_code(l, &at, 8, 3);
     }
@@ -144,10 +145,22 @@ static size_t after_real(const char *s, size_t at) {
     return isdigit((uint8_t)s[digits]) ? after_digits(s, digits, isdigit) : at;
 }
 
+static int base_of(const char *number) {
+    if (*number != '0') return 10;
+    switch (number[1]) {
+    case 'x':
+    case 'X': return 16;
+    case 'o':
+    case 'O': return 8;
+    case 'b':
+    case 'B': return 2;
+    default: return 10;
+    }
+}
+
 static void lex_number(Lexer *l) {
     const char *s = here(l);
-    const int mark = *s == '0' ? s[1] | 32 : 0;
-    const int base = mark == 'x' ? 16 : mark == 'o' ? 8 : mark == 'b' ? 2 : 10;
+    const int base = base_of(s);
     const size_t start = base == 10 ? 0 : 2;
     const size_t whole = after_digits(s, start, base == 16 ? isxdigit : isdigit);
     /* After a dot it is an index, as in a.0.1. */
@@ -160,7 +173,7 @@ static void lex_number(Lexer *l) {
     const Value number =
         size > whole ? float_value(strtod(digits, &end)) : int_value(strtoll(digits, &end, base));
     if (*end || !*digits) BAD_SYNTAX(l->r, "'%.*s' is not a number", (int)MIN(size, 80), s);
-    if (errno && size == whole) LACK(l->r, "integers of over 64 bits");
+    if (errno && size == whole) UNSUPPORTED(l->r, "integers of over 64 bits");
     add(l, LEX_LITERAL, l->at + size, number);
 }
 
@@ -176,9 +189,11 @@ static int lex_symbol(Lexer *l) {
     const char *s = here(l);
     if (!*s || !strchr("+-*/%~[](){}=<>.:|,!", *s))
         BAD_SYNTAX(l->r, "'%.*s' has no meaning here", (int)char_at(l->source, l->at).size, s);
-    const bool is_long = strchr("*/", *s) ? s[1] == *s : strchr("=<>!", *s) && s[1] == '=';
-    add(l, LEX_SYMBOL, l->at + 1 + is_long, NONE);
-    return !!strchr("([{", *s) - !!strchr(")]}", *s);
+    const bool is_doubled = strchr("*/", *s) && s[1] == *s;
+    const bool is_comparison = strchr("=<>!", *s) && s[1] == '=';
+    add(l, LEX_SYMBOL, l->at + (is_doubled || is_comparison ? 2 : 1), NONE);
+    if (strchr("([{", *s)) return 1;
+    return strchr(")]}", *s) ? -1 : 0;
 }
 
 static void lex_code(Lexer *l, const char *end) {
@@ -207,7 +222,8 @@ static void lex_code(Lexer *l, const char *end) {
 }
 
 static size_t after_opening(const Lexer *l, size_t tag) {
-    return tag + 2 + (l->source.data[tag + 2] == '-' || l->source.data[tag + 2] == '+');
+    const char sign = l->source.data[tag + 2];
+    return tag + (sign == '-' || sign == '+' ? 3 : 2);
 }
 
 /* If the tag at `tag` holds just `word`, where its closing starts; otherwise 0. */
@@ -216,7 +232,8 @@ static size_t bare_tag(const Lexer *l, size_t tag, const char *word) {
     if (strncmp(l->source.data + at, word, strlen(word)) != 0) return 0;
     at = after_space(l, at + strlen(word));
     const char *s = l->source.data + at;
-    return strncmp(s + (*s == '-' || *s == '+'), "%}", 2) ? 0 : at;
+    if (*s == '-' || *s == '+') s++;
+    return strncmp(s, "%}", 2) ? 0 : at;
 }
 
 static void lex_raw(Lexer *l) {

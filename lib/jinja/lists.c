@@ -49,8 +49,8 @@ static Value to_list(Run *r, const Call *c) {
 
 static Value first_or_last(Run *r, const Call *c) {
     const bool last = c->option;
-    if (c->self.kind == V_STRING) return qn_tpl_item(r, c->self, int_value(-last));
-    if (c->self.kind == V_GENERATOR && last) qn_tpl_wrong(r, c->self, "a list");
+    if (c->self.kind == V_STRING) return qn_tpl_item(r, c->self, int_value(last ? -1 : 0));
+    if (c->self.kind == V_GENERATOR && last) qn_tpl_type_error(r, c->self, "a list");
     const List items = qn_tpl_items(r, c->self);
     if (!items.count) return UNDEFINED;
     if (c->self.kind == V_GENERATOR)
@@ -77,7 +77,7 @@ static Value join(Run *r, const Call *c) {
 }
 
 static List pairs_of(Run *r, Value v) {
-    if (v.kind != V_DICT) qn_tpl_wrong(r, v, "a dict");
+    if (v.kind != V_DICT) qn_tpl_type_error(r, v, "a dict");
     return qn_tpl_view(r, v.dict, VIEW_ITEMS);
 }
 
@@ -96,7 +96,7 @@ static Value sorted(Run *r, Pair *pairs, size_t count, Value backwards) {
 static Value sort(Run *r, const Call *c) {
     const Value path = c->args[2];
     if (path.kind == V_STRING && qn_tpl_search(r, *path.string, 0, OWN(",")) != SIZE_MAX)
-        LACK(r, "sorting by several attributes");
+        UNSUPPORTED(r, "sorting by several attributes");
     const List items = qn_tpl_items(r, c->self);
     Pair *pairs = keyed(r, &items, c->args[1], path);
     /* Jinja's keys are lists, so those that are equal need have no order. */
@@ -167,7 +167,7 @@ static Value shift(Run *r, Args *args) {
 static Value apply(Run *r, Value item, Args args, bool is_test) {
     const String name = qn_tpl_string(r, shift(r, &args));
     const Builtin *builtin = (is_test ? qn_tpl_test : qn_tpl_filter)(name);
-    if (!builtin) LACK(r, "the %s '%.*s'", is_test ? "test" : "filter", SHOWN(name));
+    if (!builtin) UNSUPPORTED(r, "the %s '%.*s'", is_test ? "test" : "filter", SHOWN(name));
     spend(r, 8);
     return qn_tpl_call(r, builtin, item, args);
 }

@@ -26,10 +26,12 @@ static Value on_integers(Run *r, Operator op, int64_t a, int64_t b) {
     default:
         if (!b) RAISE(r, "divides by zero");
         if (b == -1) return op == DO_MODULO ? int_value(0) : on_integers(r, DO_SUBTRACT, 0, a);
+        /* C rounds a quotient towards zero, and Python rounds it down. */
         const bool rounded_up = a % b && (a < 0) != (b < 0);
-        return int_value(op == DO_MODULO ? a % b + rounded_up * b : a / b - rounded_up);
+        if (op == DO_MODULO) return int_value(rounded_up ? a % b + b : a % b);
+        return int_value(rounded_up ? a / b - 1 : a / b);
     }
-    if (overflow) LACK(r, "integers of over 64 bits");
+    if (overflow) UNSUPPORTED(r, "integers of over 64 bits");
     return int_value(result);
 }
 
@@ -46,12 +48,16 @@ static double on_reals(Run *r, Operator op, double a, double b) {
     if (op == DO_POWER) return real_power(r, a, b);
     if (b == 0) RAISE(r, "divides by zero");
     if (op == DO_DIVIDE) return a / b;
-    spend(r, 256); /* it may take a turn for each power of two between them */
+    spend(r, 256); /* fmod() may loop once for each power of two between a and b */
     const double rest = fmod(a, b);
     const bool rounded_up = rest != 0 && (rest < 0) != (b < 0);
-    if (op == DO_MODULO) return rest == 0 ? copysign(0, b) : rounded_up ? rest + b : rest;
-    const double quotient = (a - rest) / b - rounded_up, whole = floor(quotient);
-    return quotient == 0 ? copysign(0, a / b) : whole + (quotient - whole > 0.5);
+    if (op == DO_MODULO && rest == 0) return copysign(0, b);
+    if (op == DO_MODULO) return rounded_up ? rest + b : rest;
+
+    /* The quotient is whole but for rounding error, so take the nearest whole number. */
+    const double quotient = (a - rest) / b - (rounded_up ? 1 : 0), whole = floor(quotient);
+    if (quotient == 0) return copysign(0, a / b);
+    return quotient - whole > 0.5 ? whole + 1 : whole;
 }
 
 /* The sum takes over the room after its left part, so building a string bit by bit is linear. */
@@ -93,19 +99,19 @@ static Value repeat(Run *r, Value v, int64_t times) {
 }
 
 static Value arithmetic(Run *r, Operator op, Value a, Value b) {
-    if (is_whole(a) && is_whole(b) && op != DO_DIVIDE && (op != DO_POWER || b.integer >= 0))
+    if (is_integer(a) && is_integer(b) && op != DO_DIVIDE && (op != DO_POWER || b.integer >= 0))
         return on_integers(r, op, a.integer, b.integer);
     if (is_numeric(a) && is_numeric(b))
         return float_value(on_reals(r, op, qn_tpl_real(r, a), qn_tpl_real(r, b)));
     if (op == DO_ADD && a.kind == b.kind && a.kind == V_STRING) return add_strings(r, a, b);
     if (op == DO_ADD && a.kind == b.kind && is_array(a)) return add_lists(r, a, b);
-    if (op == DO_MULTIPLY && (is_whole(a) || is_whole(b))) {
-        const Value what = is_whole(a) ? b : a, times = is_whole(a) ? a : b;
+    if (op == DO_MULTIPLY && (is_integer(a) || is_integer(b))) {
+        const Value what = is_integer(a) ? b : a, times = is_integer(a) ? a : b;
         if (what.kind == V_STRING || is_array(what)) return repeat(r, what, times.integer);
     }
     if (op == DO_MODULO && a.kind == V_STRING) return qn_tpl_percent(r, *a.string, b);
     if (a.kind == V_UNDEFINED || b.kind == V_UNDEFINED)
-        qn_tpl_wrong(r, a.kind == V_UNDEFINED ? a : b, "an operand");
+        qn_tpl_type_error(r, a.kind == V_UNDEFINED ? a : b, "an operand");
     RAISE(r, "cannot apply %s to %s and %s", qn_tpl_operators[op], qn_tpl_type(a), qn_tpl_type(b));
 }
 
@@ -130,7 +136,7 @@ static bool is_ordered(Run *r, Operator op, Value a, Value b) {
 
 Value qn_tpl_operate(Run *r, Operator op, Value a, Value b) {
     switch (op) {
-    case DO_JOIN: return join_strings(r, a, qn_tpl_str(r, b));
+    case DO_CONCAT: return join_strings(r, a, qn_tpl_str(r, b));
     case DO_EQUAL:
     case DO_UNEQUAL: return bool_value(qn_tpl_equal(r, a, b) == (op == DO_EQUAL));
     case DO_LESS:
@@ -144,6 +150,6 @@ Value qn_tpl_operate(Run *r, Operator op, Value a, Value b) {
 }
 
 Value qn_tpl_negate(Run *r, Value v) {
-    return is_whole(v) ? on_integers(r, DO_SUBTRACT, 0, v.integer)
-                       : float_value(-qn_tpl_real(r, v));
+    return is_integer(v) ? on_integers(r, DO_SUBTRACT, 0, v.integer)
+                         : float_value(-qn_tpl_real(r, v));
 }

@@ -81,11 +81,8 @@ static bool is_printable(int32_t code) {
 static bool escape_for_python(int32_t code, int quote, char out[16]) {
     if (is_printable(code) && code != '\\' && code != quote) return false;
     if (escape_by_letter(code, "\\'\n\r\t", "\\'nrt", out)) return true;
-    return snprintf(out, 16,
-                    code < 0x100     ? "\\x%02x"
-                    : code < 0x10000 ? "\\u%04x"
-                                     : "\\U%08x",
-                    code);
+    if (code < 0x100) return snprintf(out, 16, "\\x%02x", code);
+    return snprintf(out, 16, code < 0x10000 ? "\\u%04x" : "\\U%08x", code);
 }
 
 static bool escape_for_json(int32_t code, int ascii, char out[16]) {
@@ -165,7 +162,7 @@ void qn_tpl_repr(Run *r, String *out, Value v) {
     case V_RANGE: repr_range(r, out, v.list); break;
     case V_DICT:
     case V_NAMESPACE: repr_dict(r, out, v); break;
-    default: LACK(r, "printing %s", qn_tpl_type(v));
+    default: UNSUPPORTED(r, "printing %s", qn_tpl_type(v));
     }
     ascend(r);
 }
@@ -195,7 +192,7 @@ static void new_line(Dumper *d) {
 static void dump_member(Dumper *d, Pair pair) {
     const bool bare = pair.key.kind != V_STRING;
     if (bare && !is_numeric(pair.key) && pair.key.kind != V_NONE)
-        qn_tpl_wrong(d->r, pair.key, "a key that JSON can hold");
+        qn_tpl_type_error(d->r, pair.key, "a key that JSON can hold");
     if (bare) qn_tpl_add(d->r, &d->out, OWN("\""));
     dump(d, pair.key);
     if (bare) qn_tpl_add(d->r, &d->out, OWN("\""));
@@ -242,7 +239,7 @@ static void dump(Dumper *d, Value v) {
     case V_LIST:
     case V_TUPLE:
     case V_DICT: dump_container(d, v); break;
-    default: qn_tpl_wrong(r, v, "a value that JSON can hold");
+    default: qn_tpl_type_error(r, v, "a value that JSON can hold");
     }
     ascend(r);
 }

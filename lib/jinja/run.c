@@ -1,4 +1,5 @@
 /* A run's memory and failures, and the strings and lists that grow in it. */
+#include <assert.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -85,6 +86,7 @@ void qn_tpl_push(Run *r, List *list, Value value) {
 
 /* Writes at a place inside the capacity. `origin` stands in for origins that `s` has none of. */
 static void write_at(const String *out, size_t at, String s, TextOrigin origin) {
+    assert(at + s.size <= out->capacity);
     memcpy((char *)out->data + at, s.data, s.size);
     if (s.origins)
         memcpy((uint8_t *)out->origins + at, s.origins, s.size);

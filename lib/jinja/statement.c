@@ -71,7 +71,7 @@ static void parse_for(Parser *p, Node *node) {
     qn_tpl_expect(p, "in");
     node->a = qn_tpl_parse_tuple(p, qn_tpl_parse_or);
     if (take(p, "if")) node->d = qn_tpl_parse_expression(p);
-    if (take(p, "recursive")) LACK(p->r, "recursive loops");
+    if (take(p, "recursive")) UNSUPPORTED(p->r, "recursive loops");
     const bool outer = p->in_loop;
     p->in_loop = true;
     node->b = parse_block(p);
@@ -143,8 +143,8 @@ static void parse_macro(Parser *p, Node *node) {
 
 static void parse_jump(Parser *p, Node *node) {
     if (!p->in_loop)
-        LACK(p->r, "'%s' outside a loop's own body",
-             node->kind == STMT_BREAK ? "break" : "continue");
+        UNSUPPORTED(p->r, "'%s' outside a loop's own body",
+                    node->kind == STMT_BREAK ? "break" : "continue");
 }
 
 static const struct {
@@ -172,7 +172,7 @@ static void parse_tag(Parser *p, Node *node) {
         return;
     }
     const Value name = qn_tpl_parse_name(p);
-    LACK(p->r, "the tag '%.*s'", SHOWN(*name.string));
+    UNSUPPORTED(p->r, "the tag '%.*s'", SHOWN(*name.string));
 }
 
 static Node *parse_statement(Parser *p) {
@@ -206,7 +206,7 @@ static void compile(Run *r, void *arg) {
     }
     if (p.unknown) {
         r->line = p.unknown->line;
-        qn_tpl_lack_builtin(r, p.unknown);
+        qn_tpl_unknown_builtin(r, p.unknown);
     }
     c->result = NEW(r, Template, .body = body);
     c->result->blocks = r->blocks;

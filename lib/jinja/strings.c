@@ -122,7 +122,7 @@ List qn_tpl_lines(Run *r, String s, bool keep_ends) {
         const Char c = char_at(s, at);
         next = at + c.size;
         if (!ends_line(c.code)) continue;
-        next += c.code == '\r' && next < s.size && s.data[next] == '\n';
+        if (c.code == '\r' && next < s.size && s.data[next] == '\n') next++;
         qn_tpl_push(r, &lines, string_value(r, substring(s, start, keep_ends ? next : at)));
         start = next;
     }
@@ -190,7 +190,8 @@ Value qn_tpl_replace(Run *r, const Call *c) {
     for (size_t at = 0; left && (at = qn_tpl_search(r, s, at, old)) != SIZE_MAX; left--) {
         qn_tpl_add(r, &out, substring(s, done, at));
         qn_tpl_add(r, &out, with);
-        done = at += old.size;
+        at += old.size;
+        done = at;
         if (at == s.size) break;
         if (!old.size) at += char_at(s, at).size;
     }
@@ -218,9 +219,9 @@ Value qn_tpl_pad(Run *r, const Call *c) {
     if (qn_tpl_count_chars(r, fill) != 1) RAISE(r, "the filling is not one character");
     const int64_t width = qn_tpl_integer(r, c->args[0], 80), size = qn_tpl_count_chars(r, s);
     const int64_t gap = MAX(width, size) - size;
-    const int64_t before = c->option == PAD_CENTER  ? gap / 2 + (gap & width & 1)
-                           : c->option == PAD_RIGHT ? 0
-                                                    : gap;
+    int64_t before = c->option == PAD_RIGHT ? 0 : gap;
+    /* As in Python, an odd gap's extra character goes first only if the width is odd too. */
+    if (c->option == PAD_CENTER) before = gap / 2 + (gap & width & 1);
     const size_t sign = zeros && s.size && (*s.data == '-' || *s.data == '+');
     String out = substring(s, 0, sign);
     qn_tpl_add_copies(r, &out, fill, before);

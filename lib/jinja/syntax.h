@@ -44,7 +44,7 @@ typedef enum NodeKind {
     EXPR_COMPARE,   /* a b..., where each is an EXPR_BINARY without its a */
     EXPR_AND,       /* a and b */
     EXPR_OR,        /* a or b */
-    EXPR_CHOICE,    /* b if a else c */
+    EXPR_TERNARY,   /* b if a else c */
     EXPR_CAPTURE,   /* what the statements b... write, in a scope of their own */
     STMT_PRINT,     /* {{ a }}, and plain text */
     STMT_IF,        /* if a: b... else: c... */
@@ -99,7 +99,7 @@ typedef Node *NodeParser(Parser *p);
 NodeParser qn_tpl_parse_expression, qn_tpl_parse_or, qn_tpl_parse_primary;
 Node *qn_tpl_parse_tuple(Parser *p, NodeParser *element);
 Node *qn_tpl_parse_filter(Parser *p, Node *input);
-_Noreturn void qn_tpl_lack_builtin(Run *r, const Node *node);
+_Noreturn void qn_tpl_unknown_builtin(Run *r, const Node *node);
 
 struct Template {
     ArenaBlock *blocks;

@@ -24,24 +24,24 @@ const char *qn_tpl_type(Value v) {
     return names[v.kind];
 }
 
-void qn_tpl_wrong(Run *r, Value v, const char *wanted) {
+void qn_tpl_type_error(Run *r, Value v, const char *wanted) {
     if (v.kind == V_UNDEFINED && v.string) RAISE(r, "'%.*s' is undefined", SHOWN(*v.string));
     RAISE(r, "needs %s, not %s", wanted, qn_tpl_type(v));
 }
 
 String qn_tpl_string(Run *r, Value v) {
-    if (v.kind != V_STRING) qn_tpl_wrong(r, v, "a string");
+    if (v.kind != V_STRING) qn_tpl_type_error(r, v, "a string");
     return substring(*v.string, 0, v.string->size);
 }
 
 int64_t qn_tpl_integer(Run *r, Value v, int64_t if_absent) {
     if (v.kind == V_ABSENT) return if_absent;
-    if (!is_whole(v)) qn_tpl_wrong(r, v, "an integer");
+    if (!is_integer(v)) qn_tpl_type_error(r, v, "an integer");
     return v.integer;
 }
 
 double qn_tpl_real(Run *r, Value v) {
-    if (!is_numeric(v)) qn_tpl_wrong(r, v, "a number");
+    if (!is_numeric(v)) qn_tpl_type_error(r, v, "a number");
     return v.kind == V_FLOAT ? v.real : (double)v.integer;
 }
 
@@ -67,7 +67,9 @@ bool qn_tpl_truth(Value v) {
 static int order_numbers(Value a, Value b) {
     const long double x = a.kind == V_FLOAT ? a.real : (long double)a.integer;
     const long double y = b.kind == V_FLOAT ? b.real : (long double)b.integer;
-    return x < y ? -1 : x > y ? 1 : x == y ? 0 : UNORDERED;
+    if (x < y) return -1;
+    if (x > y) return 1;
+    return x == y ? 0 : UNORDERED;
 }
 
 /* How many elements two lists start with alike. */
@@ -104,7 +106,7 @@ bool qn_tpl_equal(Run *r, Value a, Value b) {
     case V_TUPLE:
     case V_RANGE:
         return a.list->count == b.list->count && common_start(r, a.list, b.list) == a.list->count;
-    case V_VIEW: LACK(r, "comparing views of dicts");
+    case V_VIEW: UNSUPPORTED(r, "comparing views of dicts");
     case V_DICT: return equal_dicts(r, a.dict, b.dict);
     default: return a.list == b.list;
     }
@@ -121,7 +123,8 @@ int qn_tpl_order(Run *r, Value a, Value b) {
         const size_t size = MIN(a.string->size, b.string->size);
         spend(r, size / BYTES_COPIED);
         const int order = memcmp(a.string->data, b.string->data, size);
-        return order < 0 ? -1 : order > 0 ? 1 : order_sizes(a.string->size, b.string->size);
+        if (order) return order < 0 ? -1 : 1;
+        return order_sizes(a.string->size, b.string->size);
     }
     if (!is_array(a) || a.kind != b.kind)
         RAISE(r, "cannot compare %s with %s", qn_tpl_type(a), qn_tpl_type(b));
@@ -166,7 +169,7 @@ Value *qn_tpl_find(Run *r, const Dict *dict, Value key) {
 }
 
 void qn_tpl_need_hashable(Run *r, Value key) {
-    if (key.kind == V_LIST || key.kind == V_DICT) qn_tpl_wrong(r, key, "a key");
+    if (key.kind == V_LIST || key.kind == V_DICT) qn_tpl_type_error(r, key, "a key");
     if (key.kind != V_TUPLE) return;
     descend(r);
     spend(r, key.list->count);

@@ -4,6 +4,7 @@
  * Anything that loops pays in steps, and anything that recurses counts its depth. */
 #pragma once
 
+#include <assert.h>
 #include <setjmp.h>
 
 #include "jinja/template.h"
@@ -29,7 +30,7 @@ void qn_tpl_free_blocks(ArenaBlock *blocks);
 _Noreturn void qn_tpl_fail(Run *r, QuernStatus status, const char *format, ...) PRINTF_LIKE(3, 4);
 #define RAISE(r, ...) qn_tpl_fail(r, QUERN_ERR_ARGUMENT, __VA_ARGS__)
 #define BAD_SYNTAX(r, ...) qn_tpl_fail(r, QUERN_ERR_FORMAT, __VA_ARGS__)
-#define LACK(r, ...) qn_tpl_fail(r, QUERN_ERR_UNSUPPORTED, "quern lacks " __VA_ARGS__)
+#define UNSUPPORTED(r, ...) qn_tpl_fail(r, QUERN_ERR_UNSUPPORTED, "quern lacks " __VA_ARGS__)
 #define PAST_LIMIT(r, ...) qn_tpl_fail(r, QUERN_ERR_UNSUPPORTED, "passes the limit of " __VA_ARGS__)
 
 /* The memory is not zeroed. */
@@ -40,7 +41,7 @@ void *qn_tpl_copy(Run *r, const void *data, size_t size);
 /* Returns an array with room for one more than `count`. */
 void *qn_tpl_grow(Run *r, void *array, size_t count, size_t *capacity, size_t size);
 
-/* What a step pays for. */
+/* How many bytes one step of the run's budget pays for. */
 enum { BYTES_COPIED = 64, BYTES_SEARCHED = 16, BYTES_DECODED = 4 };
 
 static inline void spend(Run *r, size_t steps) {
@@ -54,6 +55,7 @@ static inline void descend(Run *r) {
 }
 
 static inline void ascend(Run *r) {
+    assert(r->depth > 0);
     r->depth--;
 }
 
@@ -147,12 +149,12 @@ static inline Value list_value(Run *r, ValueKind kind, List list) {
     return (Value){.kind = kind, .list = qn_tpl_copy(r, &list, sizeof(list))};
 }
 
-static inline bool is_whole(Value v) {
+static inline bool is_integer(Value v) {
     return v.kind == V_INT || v.kind == V_BOOL;
 }
 
 static inline bool is_numeric(Value v) {
-    return is_whole(v) || v.kind == V_FLOAT;
+    return is_integer(v) || v.kind == V_FLOAT;
 }
 
 static inline bool is_array(Value v) {
@@ -168,6 +170,7 @@ static inline Value list_at(const List *list, size_t i) {
     return list->values ? list->values[i] : int_value(list->start + (int64_t)i * list->step);
 }
 
+/* Text that counts as the template's own. It is borrowed, not copied. */
 static inline String own(Text text) {
     return (String){.data = text.data, .size = text.size};
 }
@@ -212,7 +215,7 @@ void qn_tpl_push(Run *r, List *list, Value value);
 
 /* value.c */
 const char *qn_tpl_type(Value v);
-_Noreturn void qn_tpl_wrong(Run *r, Value v, const char *wanted);
+_Noreturn void qn_tpl_type_error(Run *r, Value v, const char *wanted);
 String qn_tpl_string(Run *r, Value v);
 int64_t qn_tpl_integer(Run *r, Value v, int64_t if_absent);
 double qn_tpl_real(Run *r, Value v);
@@ -247,7 +250,7 @@ typedef enum Operator {
     DO_FLOOR_DIVIDE,
     DO_MODULO,
     DO_POWER,
-    DO_JOIN,
+    DO_CONCAT,
     DO_EQUAL,
     DO_UNEQUAL,
     DO_LESS,
@@ -298,7 +301,7 @@ typedef struct Call {
     Value self; /* what is filtered or tested, or owns the method */
     Value args[MAX_PARAMS];
     Args all;
-    int option;
+    int option; /* from the Builtin's row, where several share one function */
 } Call;
 
 typedef Value Native(Run *r, const Call *c);

@@ -1,4 +1,5 @@
-/* {"recipe_version": 1, "preset": "Q4_K_M", "tensors": {"blk.0.attn_q.weight": "q4_K", ...}} */
+/* Reading and writing recipe files:
+ * {"recipe_version": 1, "preset": "Q4_K_M", "tensors": {"blk.0.attn_q.weight": "q4_K", ...}} */
 #include <stdlib.h>
 #include <string.h>
 

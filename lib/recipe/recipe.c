@@ -1,3 +1,4 @@
+/* Ranks a model's tensors by role and layer, then applies the user's options and the preset. */
 #include "recipe/recipe.h"
 
 #include <stdio.h>
@@ -22,8 +23,8 @@ typedef struct Chooser {
     TensorFacts facts; /* those that all tensors share */
     int64_t n_layers;
     bool tied;
-    int64_t *places;  /* each tensor's among those of its role */
-    int64_t n_values; /* QUANT_VALUE tensors */
+    int64_t *places;         /* each tensor's among those of its role */
+    int64_t n_value_tensors; /* QUANT_VALUE tensors */
 } Chooser;
 
 /* A key that varies by layer gives its first value. */
@@ -46,8 +47,8 @@ int32_t qn_first_prediction_layer(const Gguf *model) {
     char family[FAMILY_SIZE];
     read_family(model, family);
     const int64_t n_layers = hyper(model, family, "block_count", 0);
-    const int64_t n_predicting = hyper(model, family, "nextn_predict_layers", 0);
-    return n_predicting && n_predicting <= n_layers ? (int32_t)(n_layers - n_predicting)
+    const int64_t n_mtp_layers = hyper(model, family, "nextn_predict_layers", 0);
+    return n_mtp_layers && n_mtp_layers <= n_layers ? (int32_t)(n_layers - n_mtp_layers)
                                                     : INT32_MAX;
 }
 
@@ -94,7 +95,7 @@ static void find_places(Chooser *c, Ranked *ranked) {
     for (size_t i = 0, first = 0; i < c->model->n_tensors; i++) {
         if (ranked[i].role != ranked[first].role) first = i;
         c->places[ranked[i].tensor - tensors] = (int64_t)(i - first);
-        c->n_values += ranked[i].role == QUANT_VALUE;
+        if (ranked[i].role == QUANT_VALUE) c->n_value_tensors++;
     }
 }
 
@@ -106,7 +107,7 @@ static const WeightType *preset_choice(const Chooser *c, const GgufTensor *t, Qu
     facts.dims = t->dims;
     facts.place = c->places[t - c->model->tensors];
     facts.index = by_place ? facts.place : layer_of(t);
-    facts.count = role == QUANT_VALUE ? c->n_values : c->n_layers;
+    facts.count = role == QUANT_VALUE ? c->n_value_tensors : c->n_layers;
     return qn_preset_type(c->recipe->preset, &facts);
 }
 
@@ -157,7 +158,7 @@ static QuernStatus apply_override(const Gguf *model, const Recipe *recipe,
         if (problem < 0) continue;
         if (!matched[i]) matched[i] = override->type;
         n_covered++;
-        n_met += matched[i] == override->type;
+        if (matched[i] == override->type) n_met++;
     }
     pcre2_code_free(code);
     pcre2_match_data_free(match);

@@ -38,7 +38,7 @@ QuantRole qn_tensor_role(const GgufTensor *tensor);
  * there are none. Only keys are read, so it serves for any architecture. */
 int32_t qn_first_prediction_layer(const Gguf *model);
 
-/* recipe_file.c: the choices for one model, as JSON. */
+/* file.c: the choices for one model, as JSON. */
 
 /* Reads the text of such a file, or if json.data is NULL, the tensor types of the GGUF at `path`.
  * `listed` gets an entry for each of the model's tensors, NULL if the file does not name it, and

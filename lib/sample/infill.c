@@ -1,6 +1,9 @@
 /* The stage that llama.cpp's clients ask for as "infill". A wrong suggestion in an editor is worse
  * than a short one, so it ends the text wherever the model is unsure. */
 #include "base/math.h"
+
+#include <assert.h>
+
 #include "sample/candidates.h"
 #include "tokenizer/tokens.h"
 
@@ -40,6 +43,7 @@ static int32_t drop_text(Choice *choices, int32_t n, double least) {
 }
 
 int32_t qn_infill_stage(Candidate *list, int32_t n, const QuernVocab *vocab, int32_t end) {
+    assert(n > 0);
     sort_best_first(list, n);
     n = MIN(n, MAX_CHOICES);
     Choice choices[MAX_CHOICES];
@@ -52,7 +56,10 @@ int32_t qn_infill_stage(Candidate *list, int32_t n, const QuernVocab *vocab, int
             end = list[i].id;
         else
             c->text.data = quern_token_text(vocab, list[i].id, &c->text.size);
-        *(c->ends ? &end_share : &text_share) += c->share;
+        if (c->ends)
+            end_share += c->share;
+        else
+            text_share += c->share;
     }
 
     merge_prefixes(choices, n);

@@ -1,5 +1,6 @@
 /* Probabilities over a whole vocabulary. They are wanted between passes, so the sums are written to
  * become vector code. */
+#include <assert.h>
 #include <float.h>
 #include <math.h>
 #include <string.h>
@@ -74,6 +75,7 @@ static void find_best(const float *logits, int32_t vocab_size, TokenLogprob *bes
 
 void qn_token_logprobs(const float *logits, int32_t vocab_size, int32_t token,
                        TokenLogprob *logprobs, int32_t n_best) {
+    assert(token >= 0 && token < vocab_size && n_best <= vocab_size);
     TokenLogprob *best = n_best ? logprobs + 1 : logprobs;
     find_best(logits, vocab_size, best, MAX(n_best, 1));
     const float top = best->logprob;
