@@ -1,6 +1,5 @@
 #include "lines.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -35,10 +34,8 @@ QuernStatus lines_keep(Lines *lines, const char *folder, QuernError *err) {
     if (lines->input.file_size || lines->ended) return QUERN_OK;
     char path[PATH_MAX];
     lines->copy_folder = folder;
-    TRY(qn_path(path, err, "%s/quern-XXXXXX", folder));
-    const int fd = mkostemp(path, O_CLOEXEC);
-    if (fd < 0) return copy_failed(lines, err);
-    unlink(path);
+    int fd;
+    if (qn_open_temporary(&fd, path, folder, NULL)) return copy_failed(lines, err);
     lines->copy = fdopen(fd, "w+b");
     if (lines->copy) return QUERN_OK;
     close(fd);

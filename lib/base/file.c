@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -28,6 +29,14 @@ bool qn_path_stays_inside(const char *path) {
         path += length;
         if (!*path) return true;
     }
+}
+
+QuernStatus qn_open_temporary(int *fd, char *path, const char *folder, QuernError *err) {
+    TRY(qn_path(path, err, "%s/quern-XXXXXX", folder));
+    *fd = mkostemp(path, O_CLOEXEC);
+    if (*fd < 0) return FAIL_ERRNO(err, "%s", path);
+    unlink(path);
+    return QUERN_OK;
 }
 
 bool qn_file_id(FileId *id, const char *path) {

@@ -43,6 +43,10 @@ typedef bool FileVisit(void *arg, const char *path, const char *name);
  * passed over. Returns false if memory ran out, where glibc's fts would crash. */
 bool qn_visit_files(const char *folder, int depth, FileVisit *visit, void *arg);
 
+/* Opens a new file in `folder` for reading and writing, and removes its name, so that it goes when
+ * it is closed. `path` has PATH_MAX bytes, and gets the name for messages. A failure sets errno. */
+QuernStatus qn_open_temporary(int *fd, char *path, const char *folder, QuernError *err);
+
 typedef struct MappedFile {
     const uint8_t *data; /* NULL for an empty file */
     size_t size;

@@ -122,15 +122,9 @@ static QuernStatus open_named(Journal *j, const char *path, int flags, QuernErro
     return QUERN_OK;
 }
 
-static QuernStatus name_temporary(char *path, QuernError *err) {
+static const char *temporary_folder(void) {
     const char *folder = getenv("TMPDIR");
-    return qn_path(path, err, "%s/quern-XXXXXX", folder && *folder ? folder : "/tmp");
-}
-
-static QuernStatus open_temporary(Journal *j, QuernError *err) {
-    TRY(name_temporary(j->path, err));
-    j->fd = mkostemp(j->path, O_CLOEXEC);
-    return j->fd < 0 || unlink(j->path) ? FAIL_ERRNO(err, "%s", j->path) : QUERN_OK;
+    return folder && *folder ? folder : "/tmp";
 }
 
 /* An empty file passes, with a header of zeros. */
@@ -153,7 +147,8 @@ static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint,
     const Header wanted = {MAGIC, VERSION, fingerprint};
     Header found;
     size_t size;
-    TRY(path ? open_named(j, path, O_CREAT, err) : open_temporary(j, err));
+    TRY(path ? open_named(j, path, O_CREAT, err)
+             : qn_open_temporary(&j->fd, j->path, temporary_folder(), err));
     TRY(read_header(j, &found, &size, err));
     j->removable = path;
 
@@ -200,7 +195,7 @@ QuernStatus qn_journal_hold_room(OutputFile **room, const char *path, size_t siz
                                  QuernError *err) {
     char temporary[PATH_MAX];
     *room = NULL;
-    if (!path) TRY(name_temporary(temporary, err));
+    if (!path) TRY(qn_path(temporary, err, "%s/quern-XXXXXX", temporary_folder()));
     const QuernStatus status = qn_output_open(room, path ? path : temporary, NULL, 0, err);
     /* A journal that exists can grow in a folder that takes no new file. */
     if (status) return path && !access(path, W_OK) ? QUERN_OK : status;
