@@ -186,27 +186,27 @@ static QuernStatus parse_switch(const char *value, bool *on, QuernError *err) {
     return QUERN_OK;
 }
 
-typedef struct Reading {
+typedef struct EnvReader {
     Table *table;
     unsigned topics;
     char ignored[512], refused[512]; /* lists of names */
-} Reading;
+} EnvReader;
 
-static void list_name(Reading *r, bool matters, Text name) {
+static void list_name(EnvReader *r, bool matters, Text name) {
     char *list = matters ? r->refused : r->ignored;
     const size_t used = strlen(list);
     snprintf(list + used, sizeof(r->ignored) - used, "%s" PREFIX "%.*s", used ? ", " : "",
              (int)name.size, name.data);
 }
 
-static void note_unknown(Reading *r, Text name) {
+static void note_unknown(EnvReader *r, Text name) {
     for (size_t i = 0; i < COUNT(server_tuning) && !(r->topics & SERVER); i++)
         if (text_starts(name, text_of(server_tuning[i]))) return;
     if (r->topics & ENGINE) list_name(r, false, name);
 }
 
 /* `name` has no prefix. With NO_ before a switch's name, any value turns it off. */
-static QuernStatus read_variable(Reading *r, Text name, const char *value, QuernError *err) {
+static QuernStatus read_variable(EnvReader *r, Text name, const char *value, QuernError *err) {
     const Variable *v = find_variable(name);
     if (!v && text_starts(name, TEXT("NO_"))) {
         v = find_variable((Text){name.data + 3, name.size - 3});
@@ -224,16 +224,18 @@ static QuernStatus read_variable(Reading *r, Text name, const char *value, Quern
 
     Row *row = row_of(r->table, on ? v->flag : v->off);
     const OptionKind kind = row ? row->option->kind : KIND_REFUSED;
-    const QuernStatus status = kind == KIND_REFUSED ? QUERN_ERR_UNSUPPORTED
-                                                    : store_option(row, v->off ? NULL : value, err);
-    if (!status) row->given = true;
-    if (!status || (kind != KIND_REFUSED && kind != KIND_ACCEPTED)) return status;
+    if (kind != KIND_REFUSED) {
+        const QuernStatus status = store_option(row, v->off ? NULL : value, err);
+        if (!status) row->given = true;
+        /* A flag that is only accepted fails on a value that quern lacks, which is listed below. */
+        if (!status || kind != KIND_ACCEPTED) return status;
+    }
     list_name(r, matters, name);
     return QUERN_OK;
 }
 
 QuernStatus read_environment(Table *table, QuernError *err) {
-    Reading r = {table, .topics = topics_of(table->tool)};
+    EnvReader r = {table, .topics = topics_of(table->tool)};
     for (char **entry = environ; *entry && r.topics; entry++) {
         const char *equals = strchr(*entry, '=');
         if (!equals || !text_starts(text_of(*entry), TEXT(PREFIX))) continue;
@@ -260,7 +262,8 @@ const char *variable_of(const Table *table, const Row *row) {
     for (const Variable *v = variables; v < variables + COUNT(variables); v++) {
         const bool is_off = row_of(table, v->off) == row;
         if (!(v->topic & topics) || (!is_off && row_of(table, v->flag) != row)) continue;
-        snprintf(name, sizeof(name), PREFIX "%s%s", v->name, !v->off ? "" : is_off ? "=0" : "=1");
+        const char *setting = is_off ? "=0" : "=1";
+        snprintf(name, sizeof(name), PREFIX "%s%s", v->name, v->off ? setting : "");
         return name;
     }
     return NULL;

@@ -1,3 +1,4 @@
+/* Backslash escapes in arguments, and the escapes of CSV, SQL, Markdown and XML. */
 #include "cli/escape.h"
 
 #include <ctype.h>
@@ -37,11 +38,10 @@ static const char *substitute(const char *text, const char *at, int32_t c, Synta
     case SYNTAX_CSV: return c == '"' ? "\"\"" : NULL;
     case SYNTAX_SQL: return c == '\'' ? "''" : NULL;
     case SYNTAX_XML:
-        return control    ? REPLACEMENT
-               : c == '&' ? "&amp;"
-               : c == '<' ? "&lt;"
-               : c == '>' ? "&gt;"
-                          : NULL;
+        if (control) return REPLACEMENT;
+        if (c == '&') return "&amp;";
+        if (c == '<') return "&lt;";
+        return c == '>' ? "&gt;" : NULL;
     case SYNTAX_MARKDOWN:
         if (control) return REPLACEMENT;
         /* Inside a word, as in Q4_K, an underscore means nothing. */
@@ -63,7 +63,7 @@ int write_escaped(FILE *out, const char *text, Syntax syntax) {
         const bool prefix = instead && *instead == '\\';
         if (out && instead) fputs(instead, out);
         if (out && (!instead || prefix)) fwrite(at, 1, (size_t)size, out);
-        count += prefix;
+        if (prefix) count++;
         at += size < 0 ? 1 : size;
     }
     return count;

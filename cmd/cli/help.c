@@ -1,3 +1,4 @@
+/* Printing --help from a tool's table of options. */
 #include <string.h>
 
 #include "cli/table.h"

@@ -1,3 +1,4 @@
+/* Making and printing JSON that is valid, and safe for a terminal, whatever bytes it is given. */
 #include "cli/json_out.h"
 
 #include <stdlib.h>
@@ -30,8 +31,10 @@ json_t *json_text(const char *text) {
     return json_bytes(text, strlen(text));
 }
 
+/* The bytes of a DEL or a C1 control in UTF-8; 0 for any other character. */
 static size_t control_length(const uint8_t *at) {
-    return at[0] == 0x7f ? 1 : at[0] == 0xc2 && at[1] < 0xa0 ? 2 : 0;
+    if (at[0] == 0x7f) return 1;
+    return at[0] == 0xc2 && at[1] < 0xa0 ? 2 : 0;
 }
 
 char *dump_json(const json_t *value, size_t flags) {

@@ -1,3 +1,4 @@
+/* Printing a tool's manual page, as roff, from its table of options. */
 #include <ctype.h>
 #include <string.h>
 
@@ -62,7 +63,10 @@ static void print_section(const char *title, const char *prose) {
     for (const char *text = prose; *text;) {
         const char *end = paragraph_end(text);
         if (text != prose) puts(".PP");
-        (*text == ' ' ? print_verbatim : print_filled)(text, end);
+        if (*text == ' ')
+            print_verbatim(text, end);
+        else
+            print_filled(text, end);
         text = end + strspn(end, "\n");
     }
 }

@@ -1,3 +1,4 @@
+/* The progress bar on standard error. */
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>

@@ -1,3 +1,4 @@
+/* Errors, warnings and notes on standard error, and the check that standard output was written. */
 #include "cli/report.h"
 
 #include <errno.h>
@@ -101,7 +102,7 @@ void report_warning(const char *format, ...) {
 }
 
 void report_note(const char *format, ...) {
-    if (cli.verbosity + isatty(STDERR_FILENO) < 1) return;
+    if (cli.verbosity < 0 || (cli.verbosity == 0 && !isatty(STDERR_FILENO))) return;
     QuernError err;
     FORMAT_MESSAGE(err);
     say("\033[2m", "", err.message);
@@ -115,7 +116,7 @@ void report_detail(const char *format, ...) {
 }
 
 bool flush_output(void) {
-    /* After an earlier failure inside printf, errno is the best witness that is left. */
+    /* After an earlier failure inside printf, errno most likely still holds its cause. */
     if ((fflush(stdout) != 0 || ferror(stdout)) && !output_errno)
         output_errno = errno ? errno : EIO;
     return !output_errno;

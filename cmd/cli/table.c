@@ -1,3 +1,4 @@
+/* Flattening a tool's option tables, and the text that --help and the man page share. */
 #include "cli/table.h"
 
 #include <string.h>

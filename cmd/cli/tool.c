@@ -1,3 +1,5 @@
+/* Parsing the command line with getopt_long, and running a tool. */
+#include <assert.h>
 #include <fcntl.h>
 #include <getopt.h>
 #include <signal.h>
@@ -33,7 +35,12 @@ static int show_version(const char *value) {
 }
 
 static int show_completion(const char *shell) {
-    (*shell == 'b' ? print_bash : *shell == 'z' ? print_zsh : print_fish)(&table);
+    if (!strcmp(shell, "bash"))
+        print_bash(&table);
+    else if (!strcmp(shell, "zsh"))
+        print_zsh(&table);
+    else
+        print_fish(&table);
     return EXIT_OK;
 }
 
@@ -68,6 +75,7 @@ bool option_typed(const char *name) {
 
 QuernStatus option_default(const char *name, const char *value, QuernError *err) {
     const Row *row = table_find(&table, name, strlen(name));
+    assert(row);
     return row->given ? QUERN_OK : store_option(row, value, err);
 }
 

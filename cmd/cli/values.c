@@ -1,3 +1,4 @@
+/* Reading numbers, choices, sizes and lists of ids from the command line. */
 #include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>

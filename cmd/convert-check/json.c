@@ -1,3 +1,4 @@
+/* The report of quern-convert-check, as JSON. */
 #include <math.h>
 
 #include "cli/json_out.h"
@@ -87,7 +88,11 @@ QuernStatus print_json_report(const CheckResult *r, QuernError *err) {
     };
     Stage stage, unsure;
     const Finding *fault = first_fault(r, &stage), *doubt = first_doubt(r, &unsure);
-    const char *verdict = fault ? "failed" : doubt ? "unsure" : "faithful";
+    const char *verdict = "faithful";
+    if (fault)
+        verdict = "failed";
+    else if (doubt)
+        verdict = "unsure";
     json_t *report = json_pack("{sb ss so so ss}", "ok", !fault && !doubt, "verdict", verdict,
                                "first_failure", fault ? finding_json(stage, fault) : json_null(),
                                "first_doubt", doubt ? finding_json(unsure, doubt) : json_null(),

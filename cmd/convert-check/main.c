@@ -91,10 +91,13 @@ static int check(void) {
     static CheckResult result;
     QuernError err;
     Stage stage;
-    const int status = check_and_print(&result, &err) ? report_error(&err)
-                       : first_fault(&result, &stage) ? EXIT_CHECK
-                       : first_doubt(&result, &stage) ? EXIT_FAILED
-                                                      : EXIT_OK;
+    int status = EXIT_OK;
+    if (check_and_print(&result, &err))
+        status = report_error(&err);
+    else if (first_fault(&result, &stage))
+        status = EXIT_CHECK;
+    else if (first_doubt(&result, &stage))
+        status = EXIT_FAILED;
     qn_check_free(&result);
     return status;
 }

@@ -1,3 +1,4 @@
+/* The report of quern-convert-check, for people. */
 #include <string.h>
 
 #include "cli/report.h"
@@ -94,6 +95,7 @@ static void print_stage(const CheckResult *r, Stage stage) {
                           {"tensor", describe_tensors},
                           {"layer", describe_layers},
                           {"position", describe_logits}};
+    enum { PASSED, UNSURE, FAILED };
     static const struct {
         const char *word, *color;
     } outcomes[] = {{"ok", "\033[32m"}, {"UNSURE", "\033[33m"}, {"FAILED", "\033[31m"}};
@@ -103,7 +105,11 @@ static void print_stage(const CheckResult *r, Stage stage) {
         printf("%-12s not run\n", stage_names[stage]);
         return;
     }
-    const int outcome = s->faults.count ? 2 : s->doubts.count ? 1 : 0;
+    int outcome = PASSED;
+    if (s->faults.count)
+        outcome = FAILED;
+    else if (s->doubts.count)
+        outcome = UNSURE;
     printf("%-12s %s%-7s%s %zu %s%s", stage_names[stage], color ? outcomes[outcome].color : "",
            outcomes[outcome].word, color ? "\033[0m" : "", s->n_checked, stages[stage].unit,
            s->n_checked == 1 ? "" : "s");

@@ -50,7 +50,7 @@ static QuernStatus name_output(const char *type, QuernError *err) {
         {"{{", "{"},        {"}}", "}"},          {"{}", lower},      {"{0}", lower},
         {"{ftype}", lower}, {"{outtype}", lower}, {"{FTYPE}", upper}, {"{OUTTYPE}", upper},
     };
-    const char *slash = strrchr(pattern, '/'), *name = slash ? slash + 1 : pattern;
+    const char *name = file_name_of(pattern);
     size_t length = 0;
     for (const char *at = pattern; *at;) {
         Text from = {at, 1}, to = from;
@@ -87,7 +87,9 @@ static void report_fallbacks(const Gguf *model, const WeightType *const *types,
     for (size_t i = 0; i < model->n_tensors; i++) {
         report_detail("%s: %s to %s", model->tensors[i].name, model->tensors[i].type->name,
                       types[i]->name);
-        if (types[i] != wanted[i] && !count++) first = i;
+        if (types[i] == wanted[i]) continue;
+        if (!count) first = i;
+        count++;
     }
     if (count)
         report_warning("rows do not fit %s in %zu of the tensors, which get %s; the first is %s",

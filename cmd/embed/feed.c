@@ -14,9 +14,9 @@
 static const EmbedFlags *const flags = &embed_flags;
 
 /* What the model reads of a line. */
-typedef struct Reading {
+typedef struct ParsedLine {
     Text line, query, text; /* the query's data is NULL if the text is read alone */
-} Reading;
+} ParsedLine;
 
 static void advise_on_length(const EmbedJob *job, QuernError *err) {
     const int32_t most = quern_model_context_length(job->model);
@@ -40,11 +40,11 @@ static QuernStatus take_query(EmbedJob *job, QuernError *err) {
 }
 
 /* With --pooling rank and no --query a line brings its own, before a tab, as in llama-embedding. */
-static QuernStatus read_line(const EmbedJob *job, Reading *r, char *line, size_t size,
+static QuernStatus read_line(const EmbedJob *job, ParsedLine *r, char *line, size_t size,
                              QuernError *err) {
     if (flags->escape) size = unescape(line, size);
     TRY(check_utf8(line, size, err));
-    *r = (Reading){.line = {line, size}, .text = {line, size}};
+    *r = (ParsedLine){.line = {line, size}, .text = {line, size}};
     if (job->kind.pooling == POOLING_RANK) r->query = job->query;
     const char *tab =
         flags->pooling == POOLING_RANK && !flags->query ? memchr(line, '\t', size) : NULL;
@@ -55,7 +55,7 @@ static QuernStatus read_line(const EmbedJob *job, Reading *r, char *line, size_t
     return FAIL(err, QUERN_ERR_ARGUMENT, "has several tabs, and one parts a query from its text");
 }
 
-static const Text *query_of(const Reading *r) {
+static const Text *query_of(const ParsedLine *r) {
     return r->query.data ? &r->query : NULL;
 }
 
@@ -92,7 +92,7 @@ static QuernStatus check_lines(EmbedJob *job, Lines *lines, QuernError *err) {
         size_t size;
         TRY(lines_next(lines, &line, &size, err));
         if (!line) return QUERN_OK;
-        Reading r;
+        ParsedLine r;
         int n_rows;
         QuernStatus status = read_line(job, &r, line, size, err);
         if (!status) status = qn_embedder_check(job->embedder, query_of(&r), r.text, &n_rows, err);
@@ -128,7 +128,7 @@ static QuernStatus check_all(EmbedJob *job, QuernError *err) {
 
 static QuernStatus run_line(EmbedJob *job, const Lines *lines, char *line, size_t size,
                             QuernError *err) {
-    Reading r;
+    ParsedLine r;
     QuernStatus status = read_line(job, &r, line, size, err);
     if (status) return blame(job, lines, status, err);
     /* Other failures come from the earlier lines that this one pushes out. */

@@ -1,3 +1,4 @@
+/* The options of quern-embed. */
 #include "flags.h"
 
 EmbedFlags embed_flags = {.format = FORMAT_BY_NAME, .pooling = POOLING_DECLARED};
@@ -5,6 +6,7 @@ EmbedFlags embed_flags = {.format = FORMAT_BY_NAME, .pooling = POOLING_DECLARED}
 static int32_t unused_batch;
 static const char *const norms[] = {"2", "-1", NULL};
 
+/* A `target` that is not NULL marks --no-normalize. A value comes from --embd-normalize. */
 static QuernStatus set_normalizing(void *target, const char *value, QuernError *err) {
     int32_t off = target != NULL;
     if (value) TRY(parse_choice(value, norms, &off, err));

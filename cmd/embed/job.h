@@ -23,9 +23,9 @@ typedef struct EmbedJob {
     QuernVocab *vocab;
     Embedder *embedder;
     bool awaits_query; /* the next result is the query's own vector */
-    bool checks_first; /* the results count only when they are whole, so one bad line would cost all
-                        */
-    int64_t n_rows;    /* of the results, as the check counted them */
+    /* Set where a bad line would lose all the results, so every line is checked before any runs. */
+    bool checks_first;
+    int64_t n_rows; /* of the results, as the check counted them */
     Results results;
 } EmbedJob;
 

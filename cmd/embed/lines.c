@@ -1,5 +1,7 @@
+/* Cutting a file or a pipe into lines, and keeping a copy of a pipe that must be read twice. */
 #include "lines.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -90,7 +92,9 @@ QuernStatus lines_next(Lines *lines, char **text, size_t *size, QuernError *err)
                     lines->input.name, lines->number, MAX_LINE);
 
     *text = (char *)b->data + lines->start;
-    lines->searched = lines->start += *size + (feed != NULL);
+    lines->start += feed ? *size + 1 : *size;
+    lines->searched = lines->start;
+    assert(lines->start <= b->size);
     if (*size && (*text)[*size - 1] == '\r') --*size;
     if (!feed && lines->number == 1 && memchr(*text, '\r', *size)) {
         *text = NULL;

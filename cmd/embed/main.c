@@ -1,3 +1,4 @@
+/* quern-embed: a vector or a score for each line of text. */
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -50,11 +51,11 @@ static int check_usage(int n_operands) {
         return report_usage(
             "%s: the formats are jsonl and npy; name it so, or give --output-format",
             flags->output);
-    if (flags->line_buffered && !streams_results())
+    if (flags->line_buffered && !streams_results()) {
+        const char *output = writes_npy() ? "npy output" : "a file";
         return report_usage("--line-buffered: does not go with %s, which is written at the end",
-                            flags->top     ? "--top"
-                            : writes_npy() ? "npy output"
-                                           : "a file");
+                            flags->top ? "--top" : output);
+    }
     if (writes_npy() && (cli.json || flags->top))
         return report_usage("%s: does not go with npy output", flags->top ? "--top" : "--json");
     if (writes_npy() && qn_is_stdout(output_name()) && isatty(STDOUT_FILENO))

@@ -1,3 +1,4 @@
+/* Writing vectors and scores, and keeping the best ones for --top. */
 #include "results.h"
 
 #include <math.h>
@@ -9,11 +10,11 @@
 /* Less than the numbers of a vector take in JSON, with their nine digits and their commas. */
 enum { JSON_BYTES_PER_VALUE = 10 };
 
-typedef struct Ranked {
+typedef struct ScoredLine {
     float score;
     size_t index;
     json_t *record;
-} Ranked;
+} ScoredLine;
 
 QuernStatus results_begin(Results *r, int64_t n_rows, QuernError *err) {
     r->texts = json_array();
@@ -75,24 +76,24 @@ static QuernStatus write_record(Results *r, const json_t *record, QuernError *er
 /* Ranking */
 
 static int better_first(const void *x, const void *y) {
-    const Ranked *a = x, *b = y;
+    const ScoredLine *a = x, *b = y;
     if (a->score != b->score) return a->score > b->score ? -1 : 1;
     return (a->index > b->index) - (a->index < b->index);
 }
 
 static void keep_best(Results *r, size_t count) {
-    Ranked *all = (Ranked *)r->best.data;
-    const size_t n = BUFFER_COUNT(r->best, Ranked);
+    ScoredLine *all = (ScoredLine *)r->best.data;
+    const size_t n = BUFFER_COUNT(r->best, ScoredLine);
     if (n) qsort(all, n, sizeof(*all), better_first);
     for (size_t i = count; i < n; i++) json_decref(all[i].record);
     r->best.size = MIN(n, count) * sizeof(*all);
 }
 
-static QuernStatus rank(Results *r, Ranked entry, QuernError *err) {
+static QuernStatus rank(Results *r, ScoredLine entry, QuernError *err) {
     buffer_add(&r->best, &entry, sizeof(entry));
     if (r->best.failed) return FAIL_MEMORY(err);
     json_incref(entry.record);
-    if (BUFFER_COUNT(r->best, Ranked) >= 2 * r->top) keep_best(r, r->top);
+    if (BUFFER_COUNT(r->best, ScoredLine) >= 2 * r->top) keep_best(r, r->top);
     return QUERN_OK;
 }
 
@@ -113,7 +114,7 @@ QuernStatus results_take(Results *r, const Embedded *result, QuernError *err) {
     }
     x.index = r->n_texts++;
     r->n_tokens += x.n_tokens;
-    r->n_cut += x.n_cut > 0;
+    if (x.n_cut) r->n_cut++;
     r->n_rows += x.n_rows;
     const size_t n_values = (size_t)x.n_rows * x.width;
     for (size_t i = 0; i < n_values; i++)
@@ -123,14 +124,14 @@ QuernStatus results_take(Results *r, const Embedded *result, QuernError *err) {
     if (r->npy) return qn_output_write(r->file, x.values, n_values * sizeof(float), err);
     json_auto_t *record = record_of(r, &x);
     if (!record) return FAIL_MEMORY(err);
-    return r->top ? rank(r, (Ranked){x.values[0], x.index, record}, err)
+    return r->top ? rank(r, (ScoredLine){x.values[0], x.index, record}, err)
                   : write_record(r, record, err);
 }
 
 QuernStatus results_end(Results *r, QuernError *err) {
     keep_best(r, r->top);
-    for (size_t i = 0; i < BUFFER_COUNT(r->best, Ranked); i++)
-        TRY(write_record(r, ((const Ranked *)r->best.data)[i].record, err));
+    for (size_t i = 0; i < BUFFER_COUNT(r->best, ScoredLine); i++)
+        TRY(write_record(r, ((const ScoredLine *)r->best.data)[i].record, err));
     return qn_output_commit(r->file, err);
 }
 

@@ -15,7 +15,7 @@ typedef struct Results {
     float *query; /* if set, a text's score is the cosine of its vector with this one */
 
     json_t *texts; /* of the scores that are still to come */
-    Buffer best;   /* of Ranked */
+    Buffer best;   /* of ScoredLine */
     Buffer bytes;  /* a line that is being put together */
     int64_t n_rows;
     size_t n_texts, n_tokens, n_cut;

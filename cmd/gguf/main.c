@@ -1,3 +1,4 @@
+/* quern-gguf: its options, and the table of its commands. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,10 +58,9 @@ static int run_verify(const char *const *words) {
 }
 
 static int run_split(const char *const *words) {
+    const size_t default_tensors = max_bytes ? SIZE_MAX : DEFAULT_SHARD_TENSORS;
     const SplitLimits limits = {
-        .tensors = max_tensors ? (size_t)max_tensors
-                   : max_bytes ? SIZE_MAX
-                               : DEFAULT_SHARD_TENSORS,
+        .tensors = max_tensors ? (size_t)max_tensors : default_tensors,
         .bytes = max_bytes ? max_bytes : SIZE_MAX,
         .bare_first = bare_first,
     };
@@ -85,9 +85,9 @@ static int run_fetch(const char *const *words) {
 }
 
 static int check_split(const char *prefix) {
-    const char *slash = strrchr(prefix, '/');
+
     if (qn_is_stdout(prefix)) return report_usage("split: shards cannot go to standard output");
-    if (!qn_path_stays_inside(slash ? slash + 1 : prefix))
+    if (!qn_path_stays_inside(file_name_of(prefix)))
         return report_usage("split: OUT is the start of the shards' names, as in parts/model, and "
                             "'%s' has none",
                             prefix);
@@ -151,7 +151,7 @@ static int run(int n_operands, char **operands) {
     if (!words) return report_failure("out of memory");
     memcpy(words, operands, n_operands * sizeof(*words));
     if (by_flag) status = find_model_as(&words[0], (HubParams){.kind = HUB_GGUF});
-    if (!status) status = command->run(words + !by_flag);
+    if (!status) status = command->run(by_flag ? words : words + 1);
     free(words);
     return status;
 }

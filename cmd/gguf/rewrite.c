@@ -28,7 +28,8 @@ static size_t plan_shards(size_t *counts, const Gguf *gguf, const SplitLimits *l
         if (size > limits->bytes)
             report_warning("shard %zu: has %zu bytes, since %s cannot be divided", n_shards + 1,
                            size, low ? gguf->tensors[first].name : "the keys");
-        first += counts[n_shards++] = low;
+        counts[n_shards++] = low;
+        first += low;
     }
     return n_shards;
 }
@@ -43,7 +44,8 @@ static QuernStatus copy_tensors(GgufWriter *writer, const Gguf *gguf, const char
             const size_t size = MIN(t->size - at, COPY_BYTES);
             TRY(qn_gguf_writer_append(writer, t->data + at, size, err));
             qn_file_release(t->data + at, size);
-            progress_show(label, (double)(done += size), (double)total);
+            done += size;
+            progress_show(label, (double)done, (double)total);
         }
     }
     return qn_gguf_writer_commit(writer, err);

@@ -1,3 +1,4 @@
+/* quern-gguf show: a file's keys and tensors, as a listing or as JSON. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* quern-gguf verify: whether a file is whole, and its weights finite. */
 #include <math.h>
 #include <string.h>
 
@@ -34,7 +35,8 @@ static QuernStatus check_finite(const Gguf *gguf, const char *path, QuernError *
             const size_t size = type_bytes(t->type, end - at);
             TRY(check_values(t, at, end, path, err));
             qn_file_release(t->data + type_bytes(t->type, at), size);
-            progress_show(path, (double)(done += size), (double)total);
+            done += size;
+            progress_show(path, (double)done, (double)total);
         }
     }
     return QUERN_OK;
@@ -46,7 +48,8 @@ static QuernStatus check_tails(const Gguf *gguf, const char *path, QuernError *e
     size_t end = 0;
     for (size_t shard = 0; shard < gguf->n_files; shard++) {
         if (!gguf->shard_tensors[shard]) continue;
-        const GgufTensor *last = &gguf->tensors[(end += gguf->shard_tensors[shard]) - 1];
+        end += gguf->shard_tensors[shard];
+        const GgufTensor *last = &gguf->tensors[end - 1];
         const uint8_t *stop = last->data + last->size, *start = stop;
         while (!start[-1]) start--; /* the magic ends this at the latest */
         const size_t run = stop - start;
@@ -80,5 +83,6 @@ int verify_file(const char *path) {
         puts(status ? ": FAILED" : ": OK");
     }
     flush_output();
-    return !status ? EXIT_OK : status == QUERN_ERR_FORMAT ? EXIT_CHECK : EXIT_FAILED;
+    if (!status) return EXIT_OK;
+    return status == QUERN_ERR_FORMAT ? EXIT_CHECK : EXIT_FAILED;
 }

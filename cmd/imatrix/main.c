@@ -1,3 +1,4 @@
+/* quern-imatrix: an importance matrix from a text, or from merging others. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -95,7 +96,7 @@ static QuernStatus read_text(ImatrixJob *job, QuernError *err) {
     FileId id;
     TRY(read_chunks(&job->chunks, &id, text_path, job->model_path, &cut, err));
     buffer_add(&job->inputs, &id, sizeof(id));
-    const char *slash = strrchr(text_path, '/'), *name = slash ? slash + 1 : text_path;
+    const char *name = file_name_of(text_path);
     size_t size;
     char *valid = valid_utf8(name, strlen(name), &size);
     const QuernStatus status =

@@ -1,3 +1,4 @@
+/* The options of calibration, and the steps that it adds to a run of quern-quantize. */
 #include "quantize/calibrate.h"
 
 #include <math.h>
@@ -107,7 +108,9 @@ static QuernStatus read_text(QuantizeJob *job, QuernError *err) {
     FileId *id = &job->inputs[job->params.n_inputs++];
     const QuernStatus status = read_chunks(&work.chunks, id, given.text, job->input, &params, err);
     /* A text that is too short is no mistake in the command. */
-    return status == QUERN_ERR_ARGUMENT ? (err->status = QUERN_ERR_FORMAT) : status;
+    if (status != QUERN_ERR_ARGUMENT) return status;
+    err->status = QUERN_ERR_FORMAT;
+    return QUERN_ERR_FORMAT;
 }
 
 /* An output in its place would end the run by replacing the work that was to be kept. */

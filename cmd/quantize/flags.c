@@ -1,3 +1,4 @@
+/* The options of quern-quantize, apart from those of calibration. */
 #include <float.h>
 #include <stdlib.h>
 #include <string.h>

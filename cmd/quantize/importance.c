@@ -54,8 +54,12 @@ static QuernStatus check_entries(const QuantizeJob *job, const Imatrix *imatrix,
         }
         if (e) *n_values += columns;
         if (e || !is_encoded(job, i)) continue;
-        if (needed[i] && !n_lacking++) lacking = t->name;
-        if (!needed[i]) report_detail("%s: is quantized without importance", t->name);
+        if (!needed[i]) {
+            report_detail("%s: is quantized without importance", t->name);
+            continue;
+        }
+        if (!lacking) lacking = t->name;
+        n_lacking++;
     }
     if (!lacking) return QUERN_OK;
     if (n_lacking == 1)
@@ -78,7 +82,7 @@ static void fill_columns(float *columns, const ImatrixEntry *e) {
 /* Without its folder, so that the output is the same wherever it is made. */
 static QuernStatus record_name(const char *key, const char *path, QuernError *err) {
     if (qn_gguf_key(&flags.keys, key)) return QUERN_OK;
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    const char *name = file_name_of(path);
     size_t size;
     char *valid = valid_utf8(name, strlen(name), &size);
     const QuernStatus status =
@@ -110,7 +114,7 @@ static QuernStatus take_imatrix(QuantizeJob *job, Imatrix *imatrix, bool *needed
         job->importance[i] = columns;
         columns += e->n_sums;
         n_used++;
-        n_encoded += is_encoded(job, i);
+        if (is_encoded(job, i)) n_encoded++;
     }
     if (!n_encoded)
         report_warning(

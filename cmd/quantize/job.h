@@ -2,6 +2,9 @@
 #pragma once
 
 #include "base/output.h"
+
+#include <assert.h>
+
 #include "common/flags.h"
 #include "export/export.h"
 #include "recipe/recipe.h"
@@ -65,6 +68,7 @@ typedef struct QuantizeJob {
 
 /* Keeps the outputs from replacing a file. */
 static inline void protect_input(QuantizeJob *job, const char *path) {
+    assert(job->params.n_inputs < MAX_JOB_INPUTS);
     if (path && qn_file_id(&job->inputs[job->params.n_inputs], path)) job->params.n_inputs++;
 }
 

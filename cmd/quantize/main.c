@@ -1,3 +1,4 @@
+/* quern-quantize: a model with its weights in smaller types. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

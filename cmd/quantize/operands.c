@@ -1,3 +1,4 @@
+/* The operands, in llama-quantize's order: IN [OUT] TYPE [THREADS]. */
 #include <ctype.h>
 #include <string.h>
 #include <strings.h>
@@ -17,10 +18,12 @@ static QuernStatus take_preset(const char *name, QuernError *err) {
                                  : QUERN_OK;
     const Preset *preset = flags.recipe.preset = qn_preset_named(name);
     if (preset && qn_type(preset->base)->encode) return QUERN_OK;
-    qn_error_set(err, QUERN_ERR_ARGUMENT, "%.200s: %s", name,
-                 preset                  ? "quern runs this type but cannot write it"
-                 : strstr(name, ".gguf") ? "TYPE must follow the files"
-                                         : "no such type");
+    const char *why = "no such type";
+    if (preset)
+        why = "quern runs this type but cannot write it";
+    else if (strstr(name, ".gguf"))
+        why = "TYPE must follow the files";
+    qn_error_set(err, QUERN_ERR_ARGUMENT, "%.200s: %s", name, why);
     qn_error_hint(err, "use %s", names.phrase);
     return QUERN_ERR_ARGUMENT;
 }
@@ -42,10 +45,8 @@ static QuernStatus take_threads(const char *text, QuernError *err) {
 static QuernStatus name_output(QuantizeJob *job, QuernError *err) {
     struct stat info;
     const bool is_folder = !stat(job->input, &info) && S_ISDIR(info.st_mode);
-    const char *slash = strrchr(job->input, '/');
-    const int length = is_folder ? (int)strlen(job->input)
-                       : slash   ? (int)(slash + 1 - job->input)
-                                 : 0;
+    const char *folder_end = is_folder ? strchr(job->input, '\0') : file_name_of(job->input);
+    const int length = (int)(folder_end - job->input);
     job->output = job->default_output;
     return qn_path(job->default_output, err, "%.*s%sggml-model-%s.gguf", length, job->input,
                    length && job->input[length - 1] != '/' ? "/" : "",
@@ -64,8 +65,8 @@ bool names_output(int n_operands, char **operands, bool has_type) {
 /* A number can only be THREADS here. */
 static QuernStatus refuse_type(int n_operands, char **operands, QuernError *err) {
     for (int i = 1; i < n_operands; i++) {
-        if (i < 3 && (!is_type(operands[i]) || (i == 2 && isdigit((unsigned char)operands[i][0]))))
-            continue;
+        const bool is_threads = i == 2 && isdigit((unsigned char)operands[i][0]);
+        if (i < 3 && (is_threads || !is_type(operands[i]))) continue;
         qn_error_set(err, QUERN_ERR_ARGUMENT,
                      "%.200s: an option chooses the types, so the operands are IN OUT [THREADS]",
                      operands[i]);
@@ -90,12 +91,12 @@ QuernStatus take_operands(QuantizeJob *job, int n_operands, char **operands, boo
         return FAIL(err, QUERN_ERR_ARGUMENT, "missing operand: give IN %s",
                     has_type ? "[OUT] TYPE" : "OUT");
     const bool has_output = names_output(n_operands, operands, has_type);
-    const int threads_at = 1 + has_output + has_type;
+    const int type_at = has_output ? 2 : 1;
+    const int threads_at = has_type ? type_at + 1 : type_at;
     job->input = operands[0];
     job->output = has_output ? operands[1] : "-";
     job->checks_output = has_output || !flags.dry_run;
-    TRY(has_type ? take_preset(operands[1 + has_output], err)
-                 : refuse_type(n_operands, operands, err));
+    TRY(has_type ? take_preset(operands[type_at], err) : refuse_type(n_operands, operands, err));
     if (threads_at < n_operands) TRY(take_threads(operands[threads_at], err));
     if (has_type && !has_output) TRY(name_output(job, err));
     return check_stdout(job, err);

@@ -104,7 +104,8 @@ QuernStatus choose_types(QuantizeJob *job, QuernError *err) {
 bool same_place(const char *a, const char *b) {
     FileId x, y;
     if (!qn_file_id(&x, a) || !qn_file_id(&y, b)) {
-        char copies[4][PATH_MAX];
+        char copies[4]
+                   [PATH_MAX]; /* a, b, a, b: basename() and dirname() may change their argument */
         for (int i = 0; i < 4; i++)
             if (qn_path(copies[i], NULL, "%s", i % 2 ? b : a)) return false;
         if (strcmp(basename(copies[0]), basename(copies[1])) != 0) return false;

@@ -171,7 +171,7 @@ QuernStatus qn_imatrix_merge(Imatrix *imatrix, const char *path, QuernError *err
 
 /* Writing */
 
-typedef struct Writing {
+typedef struct ImatrixWriter {
     const Imatrix *imatrix;
     float *floats; /* room for the largest entry */
     Text *datasets;
@@ -179,9 +179,9 @@ typedef struct Writing {
     GgufWriter *writer;
     OutputFile *file;
     QuernError *err;
-} Writing;
+} ImatrixWriter;
 
-static QuernStatus narrow(Writing *w, const ImatrixEntry *e, size_t i, double value) {
+static QuernStatus narrow(ImatrixWriter *w, const ImatrixEntry *e, size_t i, double value) {
     if (!(value <= FLT_MAX))
         return FAIL(w->err, QUERN_ERR_FORMAT, "entry %s: value %zu is %g, which f32 cannot hold",
                     e->name, i, value);
@@ -189,7 +189,8 @@ static QuernStatus narrow(Writing *w, const ImatrixEntry *e, size_t i, double va
     return QUERN_OK;
 }
 
-static QuernStatus add_record(Writing *w, const ImatrixEntry *e, const char *suffix, size_t n) {
+static QuernStatus add_record(ImatrixWriter *w, const ImatrixEntry *e, const char *suffix,
+                              size_t n) {
     char name[sizeof(e->name) + sizeof(sums_suffix)];
     snprintf(name, sizeof(name), "%s%s", e->name, suffix);
     const int64_t dims[] = {(int64_t)(n / e->n_counts), (int64_t)e->n_counts};
@@ -197,12 +198,12 @@ static QuernStatus add_record(Writing *w, const ImatrixEntry *e, const char *suf
     return qn_gguf_add_tensor(&w->header, name, qn_type(TYPE_F32), n_dims, dims, w->err);
 }
 
-static QuernStatus append(Writing *w, const ImatrixEntry *e, const double *values, size_t n) {
+static QuernStatus append(ImatrixWriter *w, const ImatrixEntry *e, const double *values, size_t n) {
     for (size_t i = 0; i < n; i++) TRY(narrow(w, e, i, values[i]));
     return qn_gguf_writer_append(w->writer, w->floats, n * sizeof(float), w->err);
 }
 
-static QuernStatus write_gguf(Writing *w, const char *path, const GgufWriteParams *params) {
+static QuernStatus write_gguf(ImatrixWriter *w, const char *path, const GgufWriteParams *params) {
     const Imatrix *m = w->imatrix;
     const GgufKey datasets = {datasets_key, GGUF_STRING, true, m->n_datasets, w->datasets};
     TRY(qn_gguf_set_string(&w->header, "general.type", "imatrix", w->err));
@@ -222,16 +223,16 @@ static QuernStatus write_gguf(Writing *w, const char *path, const GgufWriteParam
     return qn_gguf_writer_commit(w->writer, w->err);
 }
 
-static QuernStatus put_count(Writing *w, size_t count) {
+static QuernStatus put_count(ImatrixWriter *w, size_t count) {
     return qn_output_write(w->file, &(uint32_t){(uint32_t)count}, sizeof(uint32_t), w->err);
 }
 
-static QuernStatus put_string(Writing *w, const char *text) {
+static QuernStatus put_string(ImatrixWriter *w, const char *text) {
     TRY(put_count(w, strlen(text)));
     return qn_output_write(w->file, text, strlen(text), w->err);
 }
 
-static QuernStatus write_old(Writing *w, const char *path, const GgufWriteParams *params) {
+static QuernStatus write_old(ImatrixWriter *w, const char *path, const GgufWriteParams *params) {
     const Imatrix *m = w->imatrix;
     TRY(qn_output_open(&w->file, path, params->inputs, params->n_inputs, w->err));
     TRY(put_count(w, m->n_entries));
@@ -262,10 +263,10 @@ QuernStatus qn_imatrix_write(Imatrix *imatrix, const char *path, ImatrixFormat f
     size_t largest = 1;
     for (size_t i = 0; i < imatrix->n_entries; i++)
         largest = MAX(largest, imatrix->entries[i].n_sums);
-    Writing w = {.imatrix = imatrix,
-                 .floats = calloc(largest, sizeof(float)),
-                 .datasets = calloc(imatrix->n_datasets + 1, sizeof(Text)),
-                 .err = err};
+    ImatrixWriter w = {.imatrix = imatrix,
+                       .floats = calloc(largest, sizeof(float)),
+                       .datasets = calloc(imatrix->n_datasets + 1, sizeof(Text)),
+                       .err = err};
     for (size_t i = 0; w.datasets && i < imatrix->n_datasets; i++)
         w.datasets[i] = (Text){imatrix->datasets[i], strlen(imatrix->datasets[i])};
 

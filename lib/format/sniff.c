@@ -3,16 +3,16 @@
 
 #include <string.h>
 
-typedef struct Kind {
+typedef struct FileKind {
     const char *magic, *name, *hint;
-} Kind;
+} FileKind;
 
 static const char download_hint[] = "download the file itself, not the page about it";
 static const char unpack_hint[] = "unpack it first";
 static const char ggml_hint[] = "convert the model again from its checkpoint";
 static const char utf16_hint[] = "save it as UTF-8";
 
-static const Kind kinds[] = {
+static const FileKind kinds[] = {
     {"GGUF", "a GGUF file", ""},
     {"version https://git-lfs", "a Git LFS pointer", "fetch the real file with 'git lfs pull'"},
     {"<!", "an HTML page", download_hint},
@@ -32,17 +32,17 @@ static const Kind kinds[] = {
     {"{", "JSON text", ""},
 };
 
-static const Kind *identify(const char *data, size_t size) {
-    static const Kind empty = {"", "an empty file", ""};
-    static const Kind safetensors = {"", "a safetensors file",
-                                     "name the checkpoint's folder instead"};
+static const FileKind *identify(const char *data, size_t size) {
+    static const FileKind empty = {"", "an empty file", ""};
+    static const FileKind safetensors = {"", "a safetensors file",
+                                         "name the checkpoint's folder instead"};
     if (!size) return &empty;
     /* This comes first because it starts with a length, which can spell any short magic. */
     if (size > 8 && !memcmp(data + 4, "\0\0\0\0{", 5)) return &safetensors;
 
     size_t start = size - without_bom((Text){data, size}).size;
     while (start < MIN(size, 256) && data[start] && strchr(" \t\r\n", data[start])) start++;
-    for (const Kind *kind = kinds; kind < kinds + COUNT(kinds); kind++) {
+    for (const FileKind *kind = kinds; kind < kinds + COUNT(kinds); kind++) {
         const size_t length = strlen(kind->magic);
         if (length <= size - start && !memcmp(data + start, kind->magic, length)) return kind;
     }
@@ -51,7 +51,7 @@ static const Kind *identify(const char *data, size_t size) {
 
 QuernStatus qn_refuse_other_kind(const void *data, size_t size, const char *path,
                                  const char *wanted, QuernError *err) {
-    const Kind *kind = identify(data, size);
+    const FileKind *kind = identify(data, size);
     if (!kind || !strcmp(kind->name, wanted)) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_FORMAT, "%s: is %s, not %s", path, kind->name, wanted);
     qn_error_hint(err, "%s", kind->hint);
@@ -59,7 +59,7 @@ QuernStatus qn_refuse_other_kind(const void *data, size_t size, const char *path
 }
 
 QuernStatus qn_refuse_encoded(Text text, const char *path, QuernError *err) {
-    const Kind *kind = identify(text.data, text.size);
+    const FileKind *kind = identify(text.data, text.size);
     if (!kind || (kind->hint != unpack_hint && kind->hint != utf16_hint)) return QUERN_OK;
     return qn_refuse_other_kind(text.data, text.size, path, "UTF-8 text", err);
 }

@@ -69,19 +69,19 @@ static int find_slice(Text text) {
     return slice;
 }
 
-typedef struct Entry {
+typedef struct SortedToken {
     uint64_t key; /* the slice and the first 7 bytes, which settle most comparisons */
     Text text;
     int32_t token;
-} Entry;
+} SortedToken;
 
 static int compare_entries(const void *a, const void *b) {
-    const Entry *x = a, *y = b;
+    const SortedToken *x = a, *y = b;
     if (x->key != y->key) return x->key < y->key ? -1 : 1;
     return compare_texts(x->text, y->text);
 }
 
-static size_t list_entries(Lexicon *l, Entry *entries) {
+static size_t list_entries(Lexicon *l, SortedToken *entries) {
     size_t count = 0;
     for (int32_t id = 0; id < l->n_tokens; id++) {
         Text text;
@@ -96,13 +96,13 @@ static size_t list_entries(Lexicon *l, Entry *entries) {
         uint64_t key = find_slice(text);
         for (uint64_t i = key; i < N_ALPHABETS; i++) mask_add(l->sliced[i], id);
         for (size_t i = 0; i < 7; i++) key = key << 8 | (i < text.size ? (uint8_t)text.data[i] : 0);
-        entries[count++] = (Entry){key, text, id};
+        entries[count++] = (SortedToken){key, text, id};
     }
     return count;
 }
 
 /* A token that is spelled like the one before it gets a last node of its own. */
-static void add_to_trie(Buffer *trie, const Entry *entry, Text before) {
+static void add_to_trie(Buffer *trie, const SortedToken *entry, Text before) {
     const Text text = entry->text;
     size_t depth = 0;
     while (depth < MIN(before.size, text.size - 1) && text.data[depth] == before.data[depth])
@@ -120,7 +120,7 @@ static void link_trie(TrieNode *nodes, uint32_t count) {
     }
 }
 
-static bool build(Lexicon *l, Entry *entries) {
+static bool build(Lexicon *l, SortedToken *entries) {
     l->valid = calloc(1, l->mask_size);
     l->tails = malloc(l->n_tokens);
     if (!l->valid || !l->tails || !entries) return false;
@@ -150,7 +150,7 @@ QuernStatus qn_lexicon_new(Lexicon **lexicon, const QuernVocab *vocab, int32_t n
     Lexicon *l = malloc(sizeof(*l));
     if (!l) return FAIL_MEMORY(err);
     *l = (Lexicon){vocab, n_tokens, .mask_size = DIV_UP((size_t)n_logits, 64) * sizeof(uint64_t)};
-    Entry *entries = calloc(n_tokens, sizeof(*entries));
+    SortedToken *entries = calloc(n_tokens, sizeof(*entries));
     if (build(l, entries))
         *lexicon = l;
     else

@@ -22,16 +22,16 @@
 enum { RANGE_BYTES = 1 << 30 };
 
 /* What the hub says of a file. */
-typedef struct Entry {
+typedef struct RemoteFile {
     const char *name;
     char hash[2 * SHA256_DIGEST_SIZE + 1]; /* names its blob */
     uint64_t size;
     bool linked_hash, linked_size; /* the hub gave them itself, before it redirected */
-} Entry;
+} RemoteFile;
 
 typedef struct Download {
     Repo *repo;
-    const Entry *entry;
+    const RemoteFile *entry;
     char url[PATH_MAX], blob[PATH_MAX], partial[PATH_MAX];
     uint64_t done;
     int fd;
@@ -39,7 +39,7 @@ typedef struct Download {
 
 /* This sees every reply of a redirect, and no later server may overrule the hub. */
 static void take_header(void *user, const char *name, const char *value) {
-    Entry *e = user;
+    RemoteFile *e = user;
     const bool hash = !strcasecmp(name, "x-linked-etag"), size = !strcasecmp(name, "x-linked-size");
     if (!e->linked_hash && (hash || !strcasecmp(name, "etag"))) {
         value += strspn(value, "W/\"");
@@ -58,9 +58,9 @@ static QuernStatus file_url(char *url, const Repo *repo, const char *name, Quern
                    escaped);
 }
 
-static QuernStatus describe(Repo *repo, Entry *e, const char *name, QuernError *err) {
+static QuernStatus describe(Repo *repo, RemoteFile *e, const char *name, QuernError *err) {
     char url[PATH_MAX], what[PATH_MAX];
-    *e = (Entry){name, .size = UINT64_MAX};
+    *e = (RemoteFile){name, .size = UINT64_MAX};
     TRY(file_url(url, repo, name, err));
     TRY(qn_path(what, err, "%s/%s", repo->id, name));
     const HttpRequest request = {url, .timeout = repo->access.metadata_timeout,
@@ -72,7 +72,7 @@ static QuernStatus describe(Repo *repo, Entry *e, const char *name, QuernError *
     return QUERN_OK;
 }
 
-static QuernStatus prepare(Download *d, Repo *repo, const Entry *e, QuernError *err) {
+static QuernStatus prepare(Download *d, Repo *repo, const RemoteFile *e, QuernError *err) {
     *d = (Download){.repo = repo, .entry = e};
     TRY(file_url(d->url, repo, e->name, err));
     TRY(qn_path(d->blob, err, "%s/blobs/%s", repo->folder, e->hash));
@@ -85,7 +85,8 @@ static bool has_blob(const Download *d) {
     return !stat(d->blob, &info) && (uint64_t)info.st_size == d->entry->size;
 }
 
-static QuernStatus check_space(Repo *repo, const Entry *entries, size_t count, QuernError *err) {
+static QuernStatus check_space(Repo *repo, const RemoteFile *entries, size_t count,
+                               QuernError *err) {
     double needed = 0;
     for (size_t i = 0; i < count; i++) {
         Download d;
@@ -221,7 +222,7 @@ static QuernStatus link_blob(const Download *d, bool is_new, QuernError *err) {
     return rename(d->blob, path) ? FAIL_ERRNO(err, "%s", path) : QUERN_OK;
 }
 
-static QuernStatus download(Repo *repo, const Entry *entry, QuernError *err) {
+static QuernStatus download(Repo *repo, const RemoteFile *entry, QuernError *err) {
     Download d;
     char lock_path[PATH_MAX];
     TRY(prepare(&d, repo, entry, err));
@@ -237,7 +238,7 @@ static QuernStatus download(Repo *repo, const Entry *entry, QuernError *err) {
     return status;
 }
 
-static QuernStatus download_all(Repo *repo, json_t *names, Entry *entries, QuernError *err) {
+static QuernStatus download_all(Repo *repo, json_t *names, RemoteFile *entries, QuernError *err) {
     size_t count = 0;
     const char *name;
     json_t *unused;
@@ -250,7 +251,7 @@ static QuernStatus download_all(Repo *repo, json_t *names, Entry *entries, Quern
 }
 
 QuernStatus qn_hub_download(Repo *repo, json_t *names, QuernError *err) {
-    Entry *entries = calloc(json_object_size(names), sizeof(*entries));
+    RemoteFile *entries = calloc(json_object_size(names), sizeof(*entries));
     const QuernStatus status = entries ? download_all(repo, names, entries, err) : FAIL_MEMORY(err);
     free(entries);
     return status;

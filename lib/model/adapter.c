@@ -1,3 +1,5 @@
+/* Checking a LoRA adapter's keys and shapes against its model, and adding its pairs to the graph.
+ */
 #include "model/adapter.h"
 
 #include <math.h>
@@ -113,7 +115,7 @@ static QuernStatus add_pairs(const Gguf *file, const Gguf *model, float scale, G
         n_pairs++;
 
         const float share = (float)(alpha ? scale * alpha / (double)b->dims[0] : scale);
-        if (share == 0) continue; /* which an op would take for 1 */
+        if (share == 0) continue; /* it adds nothing, and to an op a scale of 0 means 1 */
         Adapter adapter = {.base = add_weight(g, base), .scale = share};
         adapter.a = add_weight(g, a);
         adapter.b = add_weight(g, b);

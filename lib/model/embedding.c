@@ -1,3 +1,4 @@
+/* An encoder's pooling and normalizing, and reading them from sentence-transformers' files. */
 #include "model/embedding.h"
 
 #include <stdio.h>

@@ -25,7 +25,7 @@ typedef struct Embedding {
     int n_labels, n_segments;
     bool has_pooler;
 
-    /* The family's own business. */
+    /* Read only by families/bert.c. */
     bool causal;
     int gelu; /* 0 for the exact one */
     int padding, first_position, stored_positions;

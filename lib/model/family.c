@@ -1,3 +1,4 @@
+/* The list of families, and the walk through the tensors that a model of one may have. */
 #include "model/family.h"
 
 #include <inttypes.h>
@@ -29,9 +30,7 @@ QuernStatus qn_family_named(const Family **family, Text name, QuernError *err) {
     char known[LIST_SIZE] = "";
     for (size_t i = 0; i < COUNT(families); i++) {
         *family = families[i];
-        if (strlen(families[i]->name) == name.size &&
-            !memcmp(families[i]->name, name.data, name.size))
-            return QUERN_OK;
+        if (text_equal(name, text_of(families[i]->name))) return QUERN_OK;
         qn_list_add(known, families[i]->name);
     }
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "architecture '%.*s' is not supported; quern has %s",
@@ -90,7 +89,8 @@ void qn_spell_name(char *out, size_t size, Text pattern, int layer, int expert,
                    const char *const endings[2]) {
     const bool bare = pattern.size && pattern.data[pattern.size - 1] == '$';
     size_t used = 0;
-    for (size_t i = 0; i < pattern.size - bare && used + 1 < size; i++) {
+    if (bare) pattern.size--;
+    for (size_t i = 0; i < pattern.size && used + 1 < size; i++) {
         const char c = pattern.data[i];
         if (c == '#' || c == '@')
             used += snprintf(out + used, size - used, "%d", c == '#' ? layer : expert);
@@ -102,9 +102,13 @@ void qn_spell_name(char *out, size_t size, Text pattern, int layer, int expert,
 
 bool qn_next_slot(const Hyper *h, Slot *slot) {
     static const char *const endings[2][2] = {{".weight", ""}, {".bias", "_bias"}};
+    /* A weight's bias comes right after it. Otherwise move on to a row that this model has. */
     slot->is_bias = slot->row && !slot->is_bias && slot->row->flags & (BIAS | MAYBE_BIAS);
-    for (bool found = slot->is_bias; !found; found = presence_of(h, slot) != ABSENT)
-        if (!next_row(h, slot)) return false;
+    if (!slot->is_bias) {
+        do {
+            if (!next_row(h, slot)) return false;
+        } while (presence_of(h, slot) == ABSENT);
+    }
 
     const TensorRow *row = slot->row;
     slot->optional = row->flags & OPTIONAL || (slot->is_bias && row->flags & MAYBE_BIAS) ||
@@ -118,7 +122,9 @@ bool qn_next_slot(const Hyper *h, Slot *slot) {
     Hyper room;
     const Hyper *sizes = qn_layer_hyper(h, slot->layer, &room);
     slot->n_dims = 0;
-    for (int i = slot->is_bias && row->dims[1]; i < GGUF_MAX_DIMS && row->dims[i]; i++)
+    const int first_dim =
+        slot->is_bias && row->dims[1] ? 1 : 0; /* a matrix's bias has no columns */
+    for (int i = first_dim; i < GGUF_MAX_DIMS && row->dims[i]; i++)
         slot->dims[slot->n_dims++] = hyper_int(sizes, row->dims[i]);
     for (int i = slot->n_dims; i < GGUF_MAX_DIMS; i++) slot->dims[i] = 1;
     return true;

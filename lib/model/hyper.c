@@ -1,6 +1,7 @@
 /* Walks a family's rows of hyper-parameters, and checks their values. */
 #include "model/hyper.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -50,8 +51,14 @@ bool qn_param_key(char name[KEY_SIZE], const Hyper *h, const Param *p, int spell
 
 /* Fields */
 
+static int count_for(const Param *p, int n_layers) {
+    if (!is_list(p)) return 1;
+    return p->length ? p->length : n_layers;
+}
+
 static void store(Hyper *h, const Param *p, int index, double value) {
     void *field = (char *)h + p->field;
+    assert(index >= 0 && index < count_for(p, MAX_LAYERS));
     if (!p->field) return;
     switch (p->kind) {
     case PARAM_INT:
@@ -73,17 +80,13 @@ double qn_param_value(const Hyper *h, const Param *p, int index) {
     return ((const bool *)field)[index];
 }
 
-static int count_for(const Param *p, int n_layers) {
-    return !is_list(p) ? 1 : p->length ? p->length : n_layers;
-}
-
 int qn_param_count(const Hyper *h, const Param *p) {
     return count_for(p, h->n_layers);
 }
 
 void qn_param_fill(Hyper *h, const Param *p, double value) {
     for (int i = 0; i < count_for(p, MAX_LAYERS); i++)
-        store(h, p, i, p->kind != PARAM_LAYERS ? value : !value || (i + 1) % (int)value);
+        store(h, p, i, value_from_number(p, value, i));
 }
 
 void qn_hyper_init(Hyper *h, const Family *family) {
@@ -96,7 +99,8 @@ void qn_hyper_init(Hyper *h, const Family *family) {
 QuernStatus qn_hyper_settle(Hyper *h, QuernError *err) {
     for (const Trait *const *trait = h->family->traits; *trait; trait++)
         if ((*trait)->settle) TRY((*trait)->settle(h, err));
-    /* One model gives one Hyper, however its lists were spelled. */
+    /* Zero the lists past the last layer, so that one model gives one Hyper however they were
+     * spelled. */
     for (ParamWalk w = {0}; qn_next_param(h, &w);)
         for (int i = qn_param_count(h, w.param); i < count_for(w.param, MAX_LAYERS); i++)
             store(h, w.param, i, 0);
@@ -143,10 +147,10 @@ QuernStatus qn_param_take_length(const Hyper *h, const Param *p, const char *nam
 
 static QuernStatus check_range(const Param *p, const char *name, double value, QuernError *err) {
     if (value >= p->min && value <= p->max) return QUERN_OK;
+    if (p->kind == PARAM_BOOL && p->field) return QUERN_OK;
     if (p->kind == PARAM_BOOL)
-        return p->field ? QUERN_OK
-                        : FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s is not supported", name,
-                               value ? "true" : "false");
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s is not supported", name,
+                    value ? "true" : "false");
     if (p->min == p->max)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %.10g is not supported, only %.10g", name,
                     value, p->min);
@@ -154,13 +158,20 @@ static QuernStatus check_range(const Param *p, const char *name, double value, Q
                 p->min, p->max);
 }
 
+static bool kind_takes(const Param *p, double value) {
+    switch (p->kind) {
+    case PARAM_CHOICE: return false;
+    case PARAM_REAL:
+    case PARAM_REALS: return true;
+    case PARAM_BOOL: return value == 0 || value == 1;
+    case PARAM_LAYERS: return value == floor(value) && value >= 0 && value <= MAX_TRAINED_CONTEXT;
+    default: return value == floor(value);
+    }
+}
+
 QuernStatus qn_param_take_number(Hyper *h, const Param *p, const char *name, int index,
                                  double value, QuernError *err) {
-    const bool is_real = p->kind == PARAM_REAL || p->kind == PARAM_REALS;
-    if (p->kind == PARAM_CHOICE || (!is_real && value != floor(value)) ||
-        (p->kind == PARAM_BOOL && value != 0 && value != 1) ||
-        (p->kind == PARAM_LAYERS && (value < 0 || value > MAX_TRAINED_CONTEXT)) ||
-        (p->length && index == WHOLE))
+    if (!kind_takes(p, value) || (p->length && index == WHOLE))
         return qn_param_refuse(h, p, name, err);
     if (p->kind != PARAM_LAYERS) TRY(check_range(p, name, value, err));
     if (index == WHOLE)
@@ -176,7 +187,7 @@ QuernStatus qn_param_take_choice(Hyper *h, const Param *p, const char *name, int
         return qn_param_refuse(h, p, name, err);
     Text choice;
     for (int i = 0; (choice = qn_spelling(p->choices, i)).data; i++) {
-        if (choice.size != value.size || memcmp(choice.data, value.data, value.size) != 0) continue;
+        if (!text_equal(choice, value)) continue;
         store(h, p, MAX(index, 0), i);
         return QUERN_OK;
     }

@@ -35,7 +35,7 @@ typedef struct Hyper {
     int q_width, kv_width, qkv_width, gated_q_width;
     float attention_scale; /* 0 for one over the root of the head size */
     bool gated_queries, normed_values;
-    int n_borrowing; /* last layers, which read the cache of an earlier one */
+    int n_kv_shared; /* last layers, which read the cache of an earlier one */
     int layers_back; /* to that one, in a layer's Hyper */
 
     int window;
@@ -180,7 +180,7 @@ QuernStatus qn_hyper_write(const Hyper *h, Gguf *gguf, QuernError *err);
 /* A settled Hyper with the sizes of one layer: `h` itself where they never vary, or else `room`. */
 const Hyper *qn_layer_hyper(const Hyper *h, int layer, Hyper *room);
 
-/* Whether a file's tensor belongs to one of its spare layers. */
+/* Whether a file's tensor belongs to one of its multi-token prediction layers. */
 bool qn_is_mtp_tensor(const Hyper *h, const char *name);
 
 /* Steps through the rows that apply: for (ParamWalk w = {0}; qn_next_param(h, &w);) */

@@ -10,9 +10,12 @@ static QuernStatus take_key(Hyper *h, const Param *p, const GgufKey *key, QuernE
         const int index = key->is_array ? (int)i : WHOLE;
         Text text;
         double number;
-        TRY(qn_gguf_text(key, i, &text)     ? qn_param_take_choice(h, p, name, index, text, err)
-            : qn_gguf_real(key, i, &number) ? qn_param_take_number(h, p, name, index, number, err)
-                                            : qn_param_refuse(h, p, name, err));
+        if (qn_gguf_text(key, i, &text))
+            TRY(qn_param_take_choice(h, p, name, index, text, err));
+        else if (qn_gguf_real(key, i, &number))
+            TRY(qn_param_take_number(h, p, name, index, number, err));
+        else
+            return qn_param_refuse(h, p, name, err);
     }
     return QUERN_OK;
 }
@@ -59,7 +62,7 @@ static QuernStatus find_vocab(Hyper *h, const Gguf *gguf, QuernError *err) {
     return QUERN_OK;
 }
 
-/* A file counts them among its blocks. */
+/* A file's block_count includes its multi-token prediction layers. */
 static QuernStatus drop_mtp_layers(Hyper *h, const Gguf *gguf, QuernError *err) {
     const Param mtp_layers = {PARAM(n_mtp_layers), MTP_LAYERS_KEY, .max = h->n_layers - 1};
     TRY(read_key(h, &mtp_layers, gguf, err));
@@ -71,7 +74,7 @@ QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err) {
     Text name;
     const Family *family;
     if (qn_gguf_text(qn_gguf_key(gguf, "general.type"), 0, &name) &&
-        (name.size != 5 || memcmp(name.data, "model", 5) != 0))
+        !text_equal(name, TEXT("model")))
         return FAIL(err, QUERN_ERR_FORMAT, "general.type is '%.*s', not a model",
                     (int)MIN(name.size, 64), name.data);
     if (!qn_gguf_text(qn_gguf_key(gguf, "general.architecture"), 0, &name))
@@ -90,7 +93,7 @@ QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err) {
 /* Whether this one number gives all of a row's values. */
 static bool stands_for(const Hyper *h, const Param *p, double number) {
     for (int i = 0; i < qn_param_count(h, p); i++) {
-        const double value = p->kind != PARAM_LAYERS ? number : !number || (i + 1) % (int)number;
+        const double value = value_from_number(p, number, i);
         if ((float)qn_param_value(h, p, i) != (float)value) return false;
     }
     return true;
@@ -99,12 +102,15 @@ static bool stands_for(const Hyper *h, const Param *p, double number) {
 /* Finds the one number that llama.cpp wants in place of a list, if there is one. Where it requires
  * a pattern of layers, it wants the list. */
 static bool shorten(const Hyper *h, const Param *p, int *number) {
-    if (p->kind == PARAM_INTS && !p->length)
+    if (p->kind == PARAM_INTS && !p->length) {
         *number = hyper_int(h, p->field);
-    else if (p->kind == PARAM_LAYERS && p->need != KEY_REQUIRED)
-        for (*number = 1; *number <= h->n_layers && qn_param_value(h, p, *number - 1);) ++*number;
-    else
+    } else if (p->kind == PARAM_LAYERS && p->need != KEY_REQUIRED) {
+        int first_false = 0;
+        while (first_false < h->n_layers && qn_param_value(h, p, first_false)) first_false++;
+        *number = first_false + 1;
+    } else {
         return false;
+    }
     return stands_for(h, p, *number);
 }
 

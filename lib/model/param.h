@@ -8,6 +8,13 @@ static inline bool is_list(const Param *p) {
     return p->kind == PARAM_LAYERS || p->kind == PARAM_INTS || p->kind == PARAM_REALS;
 }
 
+/* Value i of a row that is given as one number. For PARAM_LAYERS that is an interval: every n-th
+ * layer is false, and with 0 none is. */
+static inline double value_from_number(const Param *p, double number, int i) {
+    if (p->kind != PARAM_LAYERS) return number;
+    return number == 0 || (i + 1) % (int)number != 0;
+}
+
 /* As for a fallback or a class's default, which are not checked. */
 void qn_param_fill(Hyper *h, const Param *p, double value);
 

@@ -1,5 +1,6 @@
 /* Rotary position embeddings. Frequencies are rounded to float where transformers rounds them,
  * since an error in one grows with the position. */
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
@@ -118,7 +119,8 @@ const Trait qn_rope = {
 int64_t qn_rope_source_row(const Hyper *h, int64_t row) {
     if (!h->family->adjacent_rope) return row;
     const int64_t i = row % h->head_size;
-    return row - i + i / 2 + i % 2 * (h->head_size / 2);
+    const int64_t head_start = row - i, pair = i / 2;
+    return head_start + (i % 2 ? pair + h->head_size / 2 : pair);
 }
 
 /* Positions per radian, before any scaling. */
@@ -204,11 +206,15 @@ static QuernStatus convert_long(Hyper *h, QuernError *err) {
 }
 
 static QuernStatus settle_long(Hyper *h, QuernError *err) {
-    for (int i = 0; h->config.rope_type == ROPE_LONG && i < MAX_PAIRS; i++)
-        if (!h->config.short_factors[i] == (i < h->rope.pairs) ||
-            !h->config.long_factors[i] == (i < h->rope.pairs))
+    if (h->config.rope_type != ROPE_LONG) return QUERN_OK;
+    for (int i = 0; i < MAX_PAIRS; i++) {
+        const bool wanted = i < h->rope.pairs;
+        const bool has_short = h->config.short_factors[i] != 0,
+                   has_long = h->config.long_factors[i] != 0;
+        if (has_short != wanted || has_long != wanted)
             return FAIL(err, QUERN_ERR_FORMAT,
                         "short_factor and long_factor: each needs %d numbers", h->rope.pairs);
+    }
     return QUERN_OK;
 }
 
@@ -223,8 +229,12 @@ static bool proportional_divisors(const Hyper *h, float *divisors) {
     const bool applies = h->config.rope_type == ROPE_PROPORTIONAL;
     const int turning = (int)((float)h->rope.dims * h->config.rotary_share) / 2;
     const float factor = h->config.rope_factor ? h->config.rope_factor : 1;
-    for (int i = 0; i < h->rope.pairs; i++)
-        divisors[i] = !applies ? 1 : i < turning ? factor : NEVER_TURNS;
+    for (int i = 0; i < h->rope.pairs; i++) {
+        if (applies)
+            divisors[i] = i < turning ? factor : NEVER_TURNS;
+        else
+            divisors[i] = 1;
+    }
     return true;
 }
 
@@ -276,6 +286,7 @@ static float yarn_frequency(const Hyper *h, int pair) {
 /* `divisors` is 0 for none. */
 static WeightId build_frequencies(Builder *b, const Hyper *h, const char *name, Role divisors) {
     float frequencies[MAX_PAIRS], by[MAX_PAIRS];
+    assert(h->rope.pairs <= MAX_PAIRS);
     const bool divided = qn_read_vector(b, divisors, by, h->rope.pairs);
     for (int i = 0; i < h->rope.pairs; i++) {
         frequencies[i] =

@@ -155,7 +155,8 @@ static QuernStatus inspect_mixture(Hyper *h, const Gguf *gguf, QuernError *err) 
 
 static QuernStatus settle_mixture(Hyper *h, QuernError *err) {
     if (!h->experts.count) {
-        h->experts.n_chosen = h->experts.width = h->experts.fused = 0;
+        h->experts.n_chosen = h->experts.width = 0;
+        h->experts.fused = false;
         return QUERN_OK;
     }
     if (h->experts.n_chosen < 1 || h->experts.n_chosen > h->experts.count)
@@ -183,7 +184,8 @@ static const Param window_params[] = {
     {0},
 };
 
-/* Leaves one way to say that no layer slides. */
+/* A model in which no layer slides always ends up with a window of 0, and `slides` at its default,
+ * all true. */
 static QuernStatus convert_windows(Hyper *h, QuernError *err) {
     (void)err;
     bool any = false;
@@ -192,7 +194,8 @@ static QuernStatus convert_windows(Hyper *h, QuernError *err) {
         any |= h->slides[i];
     }
     if (!any || !h->config.use_window) h->window = 0;
-    for (int i = 0; i < h->n_layers; i++) h->slides[i] |= !h->window;
+    if (h->window) return QUERN_OK;
+    for (int i = 0; i < h->n_layers; i++) h->slides[i] = true;
     return QUERN_OK;
 }
 

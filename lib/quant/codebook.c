@@ -1,5 +1,7 @@
+/* Building the tables of neighbours that codebook.h describes. */
 #include "quant/codebook.h"
 
+#include <assert.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -86,6 +88,7 @@ const Codebook *qn_codebook(TypeId id) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     size_t i = 0;
     while (i + 1 < COUNT(grids) && grids[i].id != id) i++;
+    assert(grids[i].id == id);
     if (!tables[i].ready) {
         pthread_mutex_lock(&lock);
         if (!tables[i].ready) fill_tables(&tables[i], &grids[i]);

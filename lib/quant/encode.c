@@ -1,5 +1,8 @@
+/* The steps of encode.h: picks the search for this CPU, and takes weights through it 256 at a time.
+ */
 #include "quant/encode.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "base/half.h"
@@ -33,12 +36,14 @@ static int8_t nearest_code(const Codes *allowed, float steps) {
         return allowed->levels[below];
     }
     const float within = MIN(MAX(steps, (float)allowed->lowest), (float)allowed->highest);
+    /* Floats next to this constant are whole numbers, so adding it rounds to the nearest. */
     return (int8_t)((within + 0x1.8p23f) - 0x1.8p23f);
 }
 
 static void round_unit(const Codebook *book, int8_t *codes, const float *steps,
                        const float *importance, int n) {
     float shares[8], rounded[8], top = 0;
+    assert(n <= (int)COUNT(shares));
     for (int i = 0; importance && i < n; i++) top = MAX(top, importance[i]);
     for (int i = 0; i < n; i++)
         shares[i] = importance && top > 0 ? MAX(importance[i] / top, LEAST_IMPORTANCE) : 1;
@@ -97,6 +102,7 @@ void qn_encode_weighted(const WeightType *type, void *blocks, const float *weigh
         type->encode(blocks, weights, n);
         return;
     }
+    assert(n % type->block_values == 0);
     uint8_t *out = blocks;
     for (size_t first = 0; first < n; first += MAX_BLOCK_VALUES) {
         const size_t count = MIN(n - first, MAX_BLOCK_VALUES);

@@ -1,3 +1,4 @@
+/* Each preset as a list of rules, and the patterns that give a tensor its role. */
 #include "quant/presets.h"
 
 #include <fnmatch.h>
@@ -235,12 +236,22 @@ QuantRole qn_quant_role(const char *name, const int64_t *dims) {
 static unsigned conditions(const TensorFacts *t, const WeightType *base) {
     const int64_t i = t->index, n = t->count;
     const bool middle = i >= n / 8 && i < 7 * n / 8;
-    return FIRST_TWO * (i < 2) | FIRST_FOUR * (i < 4) | FIRST_16TH * (i < n / 16) |
-           FIRST_8TH * (i < n / 8) | EARLY_PLACE * (t->place < n / 8) | MIDDLE * middle |
-           FAVOURED * (!middle || (i - n / 8) % 3 == 2) | GROUPED * (t->heads_per_kv >= 4) |
-           EXPERTS * (t->n_experts >= 4) | EIGHT_EXPERTS * (t->n_experts == 8) |
-           STACKED * (t->dims[2] > 1) | RAGGED * (t->dims[0] % base->block_values != 0) |
-           IS_70B * t->is_70b | FALCON * t->is_falcon | (t->has_imatrix ? WEIGHTED : UNWEIGHTED);
+    unsigned holds = t->has_imatrix ? WEIGHTED : UNWEIGHTED;
+    if (i < 2) holds |= FIRST_TWO;
+    if (i < 4) holds |= FIRST_FOUR;
+    if (i < n / 16) holds |= FIRST_16TH;
+    if (i < n / 8) holds |= FIRST_8TH;
+    if (t->place < n / 8) holds |= EARLY_PLACE;
+    if (middle) holds |= MIDDLE;
+    if (!middle || (i - n / 8) % 3 == 2) holds |= FAVOURED;
+    if (t->heads_per_kv >= 4) holds |= GROUPED;
+    if (t->n_experts >= 4) holds |= EXPERTS;
+    if (t->n_experts == 8) holds |= EIGHT_EXPERTS;
+    if (t->dims[2] > 1) holds |= STACKED;
+    if (t->dims[0] % base->block_values) holds |= RAGGED;
+    if (t->is_70b) holds |= IS_70B;
+    if (t->is_falcon) holds |= FALCON;
+    return holds;
 }
 
 const WeightType *qn_preset_type(const Preset *preset, const TensorFacts *tensor) {

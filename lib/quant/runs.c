@@ -37,6 +37,7 @@ static ALWAYS_INLINE void make_signs_even(float *signs, float *targets, int *lev
         negative += signs[i] < 0;
         cheapest = losses[i] < losses[cheapest] ? i : cheapest;
     }
+    /* -1 if the count is odd, and else 1. A branch here would be mispredicted half the time. */
     const float flip = (float)(1 - negative % 2 * 2);
     signs[cheapest] *= flip;
     targets[cheapest] *= flip;

@@ -1,4 +1,4 @@
-/* Compiled once for each instruction set.
+/* The search of search.h, compiled once for each instruction set.
  *
  * First each group finds its best line as if any float could be stored: a sweep of candidates
  * assigns codes, and least squares refits each. Then the line moves to the best one nearby that the
@@ -209,10 +209,13 @@ static ALWAYS_INLINE void search(Kind kind, const WeightType *type, Found *found
     const Units units = as_factors ? choose_units(found, scheme, kind, tiles, lines) : (Units){0};
     for (int k = 0, first = 0; k < n_tiles; k++, first += LANES) {
         const Tile *t = &tiles[k];
-        const Line line = as_factors
-                              ? store_factors(found, first, t, kind, lines[k], &units, effort)
-                          : as_power ? store_power(found, first, t, kind)
-                                     : store_halves(found, first, t, kind, lines[k]);
+        Line line;
+        if (as_factors)
+            line = store_factors(found, first, t, kind, lines[k], &units, effort);
+        else if (as_power)
+            line = store_power(found, first, t, kind);
+        else
+            line = store_halves(found, first, t, kind, lines[k]);
         store_floats(found->scale + first, line.scale);
         store_floats(found->min + first, line.min);
         store_codes(found->code + k * tile_values, t, kind, line);

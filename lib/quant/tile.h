@@ -160,6 +160,7 @@ static ALWAYS_INLINE Line refit(const Tile *t, Kind kind, Floats scale, Floats m
     start_coder(&c, t, kind, scale, min + scale * centre);
     c.lowest -= centre;
     c.highest -= centre;
+    /* Weighted sums of products, where e is a residual and u a code less the centre. */
     Floats ee = {0}, eu = {0}, uu = {0}, sum_u = {0};
     for (int i = 0; i < kind.group; i++) {
         const Floats u = code_of(&c, t, kind, i), wu = t->w[i] * u;

@@ -9,14 +9,14 @@
 
 enum { RECIPE_VERSION = 1 };
 
-typedef struct Reading {
+typedef struct RecipeReader {
     const Gguf *model;
     const WeightType **listed;
     const Preset *preset;
     size_t n_foreign;
-} Reading;
+} RecipeReader;
 
-static void list_type(Reading *r, const char *name, const WeightType *type) {
+static void list_type(RecipeReader *r, const char *name, const WeightType *type) {
     const GgufTensor *ours = qn_gguf_tensor(r->model, name);
     if (ours)
         r->listed[ours - r->model->tensors] = type;
@@ -24,7 +24,7 @@ static void list_type(Reading *r, const char *name, const WeightType *type) {
         r->n_foreign++;
 }
 
-static QuernStatus read_gguf(Reading *r, const char *path, QuernError *err) {
+static QuernStatus read_gguf(RecipeReader *r, const char *path, QuernError *err) {
     Gguf other;
     int64_t id;
     TRY(qn_gguf_open(&other, path, err));
@@ -44,7 +44,8 @@ static const char *word(const json_t *json) {
     return text && strlen(text) == json_string_length(json) ? text : "";
 }
 
-static QuernStatus take_json(Reading *r, const json_t *json, const char *path, QuernError *err) {
+static QuernStatus take_json(RecipeReader *r, const json_t *json, const char *path,
+                             QuernError *err) {
     int64_t version;
     json_t *tensors = json_object_get(json, "tensors");
     const json_t *preset = json_object_get(json, "preset");
@@ -74,7 +75,7 @@ static QuernStatus take_json(Reading *r, const json_t *json, const char *path, Q
     return QUERN_OK;
 }
 
-static QuernStatus read_json(Reading *r, Text text, const char *path, QuernError *err) {
+static QuernStatus read_json(RecipeReader *r, Text text, const char *path, QuernError *err) {
     json_t *json;
     TRY(qn_json_parse(&json, text.data, text.size, path, err));
     const QuernStatus status = take_json(r, json, path, err);
@@ -86,7 +87,7 @@ QuernStatus qn_recipe_read(const char *path, Text json, const Gguf *model,
                            const WeightType **listed, const Preset **preset, size_t *n_foreign,
                            QuernError *err) {
     for (size_t i = 0; i < model->n_tensors; i++) listed[i] = NULL;
-    Reading r = {.model = model, .listed = listed};
+    RecipeReader r = {.model = model, .listed = listed};
     const QuernStatus status =
         json.data ? read_json(&r, json, path, err) : read_gguf(&r, path, err);
     *preset = r.preset;

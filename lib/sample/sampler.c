@@ -2,6 +2,7 @@
  * order. The draw is the Gumbel-max trick, with noise fixed by (seed, position, token). */
 #include "sample/sampler.h"
 
+#include <assert.h>
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -95,9 +96,11 @@ static void offer_penalized(QuernSampler *s, const float *logits, const int32_t 
     }
 }
 
+/* Fills `kept` with the top_k allowed tokens, after biases and penalties. */
 static void collect(QuernSampler *s, const float *logits, const int32_t *history, size_t end) {
     const size_t window = s->params.repeat_window;
-    const size_t first = !s->penalizes ? end : window && window < end ? end - window : 0;
+    size_t first = window && window < end ? end - window : 0;
+    if (!s->penalizes) first = end;
     s->n_kept = 0;
     if (first < end) offer_penalized(s, logits, history + first, end - first);
     for (int32_t i = 0; i < s->n_biased; i++) {
@@ -137,6 +140,7 @@ static void cut_tail(QuernSampler *s, double top) {
 }
 
 static Candidate draw(const QuernSampler *s, double top, size_t position) {
+    assert(s->n_kept > 0);
     const uint64_t key = hash64(hash64(s->params.seed) ^ position);
     double best_score = -INFINITY;
     Candidate best = s->kept[0];
@@ -202,8 +206,8 @@ static int32_t sample(QuernSampler *s, const float *logits, const int32_t *histo
         const int32_t end = is_allowed(s, qn_vocab_eos(s->vocab)) ? qn_vocab_eos(s->vocab) : -1;
         s->n_kept = qn_infill_stage(s->kept, s->n_kept, s->vocab, end);
     }
-    return s->n_kept == 1 || s->params.temperature == 0 ? s->kept[0].id
-                                                        : draw(s, top_logit(s), n).id;
+    if (s->n_kept == 1 || s->params.temperature == 0) return s->kept[0].id;
+    return draw(s, top_logit(s), n).id;
 }
 
 int32_t quern_sample(QuernSampler *s, const float *logits, const int32_t *history,

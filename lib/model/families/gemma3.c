@@ -87,7 +87,10 @@ static QuernStatus settle(Hyper *h, QuernError *err) {
     if (!h->attention_scale) h->attention_scale = (float)(1 / sqrt(scalar));
 
     bool any = false;
-    for (int i = 0; i < h->n_layers; i++) any |= h->slides[i] &= h->window > 0;
+    for (int i = 0; i < h->n_layers; i++) {
+        if (!h->window) h->slides[i] = false;
+        any |= h->slides[i];
+    }
     if (!any) h->window = 0;
     return QUERN_OK;
 }

@@ -100,7 +100,7 @@ static const Param params[] = {
      KEY_REQUIRED},
     {PARAM(slides), "attention.sliding_window_pattern", "layer_types", 6, .need = KEY_REQUIRED,
      .choices = "full_attention|sliding_attention"},
-    {PARAM(n_borrowing), "attention.shared_kv_layers", "num_kv_shared_layers", 0, 0, MAX_LAYERS,
+    {PARAM(n_kv_shared), "attention.shared_kv_layers", "num_kv_shared_layers", 0, 0, MAX_LAYERS,
      KEY_USUAL},
     {PARAM(layer_input.width), "embedding_length_per_layer_input", "hidden_size_per_layer_input", 0,
      0, MAX_LAYER_INPUT, KEY_USUAL},
@@ -142,19 +142,20 @@ static const TensorRow tensors[] = {
     {0},
 };
 
-static int first_borrower(const Hyper *h) {
-    return h->n_layers - h->n_borrowing;
+static int first_kv_shared(const Hyper *h) {
+    return h->n_layers - h->n_kv_shared;
 }
 
-/* Layers that borrow may still have been saved with keys and values. A GGUF says that keys serve as
- * values only by lacking the latter. */
+/* Layers that share a KV cache may still have been saved with keys and values. A GGUF says that
+ * keys serve as values only by lacking the latter. */
 static Presence presence(const Hyper *h, int layer, Role role) {
     if (role >= ROUTER && role <= SHARED_POST_NORM) return h->experts.count ? NEEDED : ABSENT;
     if (role >= LAYER_EMBD && role <= LAYER_INPUT_NORM)
         return h->layer_input.width ? NEEDED : ABSENT;
-    if (role == LAYER_SCALE || layer >= first_borrower(h)) return ALLOWED;
+    if (role == LAYER_SCALE || layer >= first_kv_shared(h)) return ALLOWED;
     if (role != ATTN_V || h->slides[layer]) return NEEDED;
-    return !h->config.given ? ALLOWED : h->config.keys_are_values ? ABSENT : NEEDED;
+    if (!h->config.given) return ALLOWED;
+    return h->config.keys_are_values ? ABSENT : NEEDED;
 }
 
 /* Newer configs list the heads of each layer that differs. The last layer sees everything, so its
@@ -191,7 +192,7 @@ static void adjust(Hyper *h) {
     h->experts.fused = true;
     h->slides[h->n_layers - 1] = false;
     for (int i = 0; i < h->n_layers; i++) {
-        if (h->config.double_wide && i >= first_borrower(h)) h->each.ffn_width[i] *= 2;
+        if (h->config.double_wide && i >= first_kv_shared(h)) h->each.ffn_width[i] *= 2;
         if (h->config.global_kv_heads && !h->slides[i])
             h->each.kv_heads[i] = h->config.global_kv_heads;
     }
@@ -215,13 +216,13 @@ static QuernStatus vary(Hyper *h, int layer, QuernError *err) {
         h->head_size = h->local.head_size;
         h->value_size = h->local.value_size;
     }
-    if (layer >= first_borrower(h)) {
-        int lender = first_borrower(h) - 1;
-        while (lender >= 0 && h->slides[lender] != h->slides[layer]) lender--;
-        if (lender < 0)
+    if (layer >= first_kv_shared(h)) {
+        int owner = first_kv_shared(h) - 1;
+        while (owner >= 0 && h->slides[owner] != h->slides[layer]) owner--;
+        if (owner < 0)
             return FAIL(err, QUERN_ERR_FORMAT, "layer %d has no earlier one to share a cache with",
                         layer);
-        h->layers_back = layer - lender;
+        h->layers_back = layer - owner;
     }
     return qn_settle_heads(h, err);
 }

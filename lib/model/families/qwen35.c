@@ -147,7 +147,11 @@ static QuernStatus convert(Hyper *h, QuernError *err) {
     (void)err;
     h->ssm.inner = h->ssm.n_values * h->config.value_size;
     int *sections = h->rope.sections;
-    if (!sections[0]) sections[0] = sections[1] = 11, sections[2] = 10;
+    if (!sections[0]) {
+        sections[0] = 11;
+        sections[1] = 11;
+        sections[2] = 10;
+    }
     return QUERN_OK;
 }
 

@@ -1,5 +1,6 @@
 /* A Hugging Face folder, seen as the GGUF that it converts to. Opening it only matches tensors to
  * the family's rows. */
+#include <assert.h>
 #include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
@@ -94,10 +95,12 @@ static QuernStatus claim_pieces(Checkpoint *c, const Slot *slot, Origin *o, Quer
     Text name;
     for (int i = 0; (name = qn_spelling(slot->row->checkpoint_name, i)).data; i++) {
         o->pieces[0] = claim(c, name, slot->layer, 0, endings);
-        if (!o->pieces[0] && slot->n_dims == 3 &&
-            (o->pieces[0] = claim(c, name, slot->layer, 0, code_endings)) &&
-            !(o->scales = claim(c, name, slot->layer, 0, scale_endings)))
-            return refuse_missing(name, slot->layer, 0, scale_endings, err);
+        if (!o->pieces[0] && slot->n_dims == 3) { /* MXFP4 experts have codes and scales apart */
+            o->pieces[0] = claim(c, name, slot->layer, 0, code_endings);
+            if (!o->pieces[0]) continue;
+            o->scales = claim(c, name, slot->layer, 0, scale_endings);
+            if (!o->scales) return refuse_missing(name, slot->layer, 0, scale_endings, err);
+        }
         if (!o->pieces[0]) continue;
         o->n_pieces = 1;
         if (!memchr(name.data, '@', name.size)) return QUERN_OK;
@@ -164,6 +167,7 @@ typedef struct Dims {
 } Dims;
 
 static void add_dim(Dims *dims, int64_t size) {
+    assert(dims->count < SAFE_MAX_DIMS);
     dims->sizes[dims->count++] = size;
 }
 
@@ -237,7 +241,7 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
         return QUERN_OK;
     }
     o->cols = is_vector ? 1 : slot->dims[0];
-    o->rows = slot->dims[!is_vector];
+    o->rows = slot->dims[is_vector ? 0 : 1];
     o->stored_rows = row->stored_rows ? hyper_int(&c->hyper, row->stored_rows) : o->rows;
     if (o->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) o->stored_rows *= 2;
     TRY(check_pieces(o, is_vector, n_experts, err));

@@ -1,4 +1,5 @@
-/* Each transform happens as rows are read, so nothing is held in memory. */
+/* Reading a checkpoint's tensor in its GGUF's layout. Each transform happens as rows are read, so
+ * nothing is held in memory. */
 #include "model/source/origin.h"
 
 #include <string.h>
@@ -10,14 +11,14 @@
 enum { CHANGES_VALUES = GAIN | LOG_RATE | COLUMNS_MOVE };
 
 /* Some rows of one expert. */
-typedef struct Run {
+typedef struct RowRange {
     const Origin *o;
     const Hyper *h;
     const WeightType *from, *to;
     const uint8_t *data; /* the piece's */
     int64_t rows_before; /* this expert's, in the piece */
     int64_t first, count;
-} Run;
+} RowRange;
 
 const uint8_t *qn_origin_mapped(const Origin *o, const GgufTensor *t) {
     if (o->n_pieces != 1 || o->row->source_row || o->rows != o->stored_rows ||
@@ -28,18 +29,20 @@ const uint8_t *qn_origin_mapped(const Origin *o, const GgufTensor *t) {
     return as_is && (uintptr_t)stored->data % t->type->block_bytes == 0 ? stored->data : NULL;
 }
 
+/* Where a row is stored, if the checkpoint joins two tensors in one. */
 static int64_t unpair(const Origin *o, int64_t row) {
     const bool second = o->flags & SECOND_OF_TWO;
-    return o->flags & BY_TURNS ? 2 * row + second : row + second * o->rows;
+    if (o->flags & BY_TURNS) return second ? 2 * row + 1 : 2 * row;
+    return second ? row + o->rows : row;
 }
 
-static int64_t stored_row(const Run *r, int64_t i) {
+static int64_t stored_row(const RowRange *r, int64_t i) {
     const bool moves = r->o->row->source_row && !(r->o->flags & COLUMNS_MOVE);
     return unpair(r->o, moves ? r->o->row->source_row(r->h, r->first + i) : r->first + i);
 }
 
 /* A value either keeps its type or is widened to F32, as all are that change. */
-static void copy_value(const Run *r, uint8_t *out, const uint8_t *in) {
+static void copy_value(const RowRange *r, uint8_t *out, const uint8_t *in) {
     float value;
     if (r->to->id != TYPE_F32) {
         memcpy(out, in, sizeof(uint16_t));
@@ -55,12 +58,12 @@ static void copy_value(const Run *r, uint8_t *out, const uint8_t *in) {
 }
 
 /* source_row never moves rows far, so these are the pages that the run has read. */
-static void release_rows(const Run *r, const uint8_t *data, size_t row_size) {
+static void release_rows(const RowRange *r, const uint8_t *data, size_t row_size) {
     const int64_t first = unpair(r->o, r->first), last = unpair(r->o, r->first + r->count - 1);
     qn_release_behind(data, (r->rows_before + first) * row_size, (last - first + 1) * row_size);
 }
 
-static void read_rows(const Run *r, uint8_t *out) {
+static void read_rows(const RowRange *r, uint8_t *out) {
     const Origin *o = r->o;
     const size_t in_size = type_bytes(r->from, o->cols), out_size = type_bytes(r->to, o->cols);
     for (int64_t i = 0; i < r->count; i++, out += out_size) {
@@ -78,7 +81,7 @@ static void read_rows(const Run *r, uint8_t *out) {
 }
 
 /* Takes a band of rows at a time, so that each cache line is fetched once. */
-static void read_transposed(const Run *r, uint8_t *out) {
+static void read_transposed(const RowRange *r, uint8_t *out) {
     enum { BAND = 32 };
     const Origin *o = r->o;
     const uint8_t *in = r->data + type_bytes(r->from, r->rows_before * o->cols);
@@ -93,7 +96,7 @@ static void read_transposed(const Run *r, uint8_t *out) {
 }
 
 /* A checkpoint's byte holds neighbouring codes; a block's holds codes that are 16 apart. */
-static void read_mxfp4(const Run *r, uint8_t *out) {
+static void read_mxfp4(const RowRange *r, uint8_t *out) {
     enum { HALF = SPAN / 2 };
     const int64_t n_blocks = r->o->cols / SPAN;
     BlockMXFP4 *block = (BlockMXFP4 *)out;
@@ -123,15 +126,20 @@ void qn_origin_read(const Origin *o, const Hyper *h, const GgufTensor *t, int64_
     for (int64_t row = first_row * per_row; row < end;) {
         const int64_t expert = row / o->rows;
         const SafeTensor *piece = o->pieces[expert % o->n_pieces];
-        const Run run = {.o = o,
-                         .h = h,
-                         .from = piece->type,
-                         .to = t->type,
-                         .data = piece->data,
-                         .rows_before = expert / o->n_pieces * o->stored_rows,
-                         .first = row % o->rows,
-                         .count = MIN(end - row, o->rows - row % o->rows)};
-        (o->scales ? read_mxfp4 : o->flags & TRANSPOSED ? read_transposed : read_rows)(&run, out);
+        const RowRange run = {.o = o,
+                              .h = h,
+                              .from = piece->type,
+                              .to = t->type,
+                              .data = piece->data,
+                              .rows_before = expert / o->n_pieces * o->stored_rows,
+                              .first = row % o->rows,
+                              .count = MIN(end - row, o->rows - row % o->rows)};
+        if (o->scales)
+            read_mxfp4(&run, out);
+        else if (o->flags & TRANSPOSED)
+            read_transposed(&run, out);
+        else
+            read_rows(&run, out);
         out += run.count * type_bytes(t->type, o->cols);
         row += run.count;
     }

@@ -38,7 +38,7 @@ static const Setting settings[] = {
 static const struct {
     const char *name;
     double low, high;
-} lacking[] = {
+} unsupported[] = {
     {"num_beams", 0, 1},
     {"penalty_alpha", 0, 0},
     {"dola_layers", NAN, NAN},
@@ -124,10 +124,10 @@ static QuernStatus convert(Gguf *gguf, const json_t *json, bool dumped, int cont
         return FAIL(err, QUERN_ERR_FORMAT, "do_sample: not true or false");
     if (json_is_false(samples) && !dumped) TRY(qn_gguf_set_f32(gguf, SAMPLING_KEY("temp"), 0, err));
 
-    for (size_t i = 0; i < COUNT(lacking); i++) {
-        const json_t *value = qn_model_setting(json, lacking[i].name);
-        if (!asks_for_nothing(value, lacking[i].low, lacking[i].high))
-            TRY(keep_as_json(gguf, lacking[i].name, value, err));
+    for (size_t i = 0; i < COUNT(unsupported); i++) {
+        const json_t *value = qn_model_setting(json, unsupported[i].name);
+        if (!asks_for_nothing(value, unsupported[i].low, unsupported[i].high))
+            TRY(keep_as_json(gguf, unsupported[i].name, value, err));
     }
     return QUERN_OK;
 }

@@ -1,5 +1,7 @@
+/* Opening and closing a source, and reading its rows from a mapped file or through its Maker. */
 #include "model/source/source.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -78,6 +80,7 @@ void qn_release_behind(const uint8_t *tensor, size_t offset, size_t size) {
 
 void qn_source_read(const Source *source, const GgufTensor *tensor, int64_t first_row,
                     int64_t n_rows, void *out) {
+    assert(first_row >= 0 && n_rows >= 0 && first_row + n_rows <= tensor_rows(tensor));
     const uint8_t *mapped = qn_source_mapped(source, tensor);
     if (!mapped) {
         source->maker->read(source->maker, tensor, tensor - source->gguf.tensors, first_row, n_rows,
