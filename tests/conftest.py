@@ -20,6 +20,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("calibrating", "checking")
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("QUERN_BUILD", ROOT / "build")).resolve()
 FULL = bool(os.environ.get("QUERN_TEST_FULL"))

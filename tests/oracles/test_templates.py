@@ -1,4 +1,4 @@
-"""The Jinja interpreter, against Jinja2. test_chat.py has the published templates."""
+"""The Jinja interpreter, against Jinja2. test_chat_templates.py has the published ones."""
 
 # ruff: noqa: E501
 # A template is one line here, however long.

@@ -1,4 +1,4 @@
-/* What the JSON of test_chat.py cannot carry: threads, and text that is not UTF-8. */
+/* What the JSON of test_chat*.py cannot carry: threads, and text that is not UTF-8. */
 #include <pthread.h>
 
 #include "chat/chat.h"
