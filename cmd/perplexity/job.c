@@ -22,7 +22,7 @@ typedef struct Loaded {
     QuernContext *ctx;
 } Loaded;
 
-typedef struct Session {
+typedef struct ScoringRun {
     const PerplexityJob *job;
     Corpus corpus;
     Loaded base;
@@ -40,7 +40,7 @@ typedef struct Session {
     size_t n_round, n_results, round_bytes, budget;
     int32_t vocab_size;
     int status;
-} Session;
+} ScoringRun;
 
 static bool has_base(const PerplexityJob *job) {
     return job->base || job->recorded;
@@ -60,13 +60,14 @@ static void unload(Loaded *l) {
     *l = (Loaded){0};
 }
 
-static QuernContextParams context_params(const Session *s) {
+static QuernContextParams context_params(const ScoringRun *s) {
     QuernContextParams params = s->job->engine.context;
     params.length = s->context;
     return params;
 }
 
-static QuernStatus start_context(const Session *s, Loaded *l, const char *path, QuernError *err) {
+static QuernStatus start_context(const ScoringRun *s, Loaded *l, const char *path,
+                                 QuernError *err) {
     const Graph *g = qn_model_graph(l->model);
     if (g->bidirectional)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: an encoder does not predict tokens", path);
@@ -83,7 +84,7 @@ static QuernStatus start_context(const Session *s, Loaded *l, const char *path, 
     return quern_context_new(&l->ctx, l->model, &params, err);
 }
 
-static QuernStatus cut_text(const Session *s, Chunks *chunks, const QuernVocab *vocab,
+static QuernStatus cut_text(const ScoringRun *s, Chunks *chunks, const QuernVocab *vocab,
                             QuernError *err) {
     const ChunkParams params = {s->context, s->job->max_chunks, .minimum = 2};
     const Text text = {s->corpus.text, s->corpus.size};
@@ -92,7 +93,7 @@ static QuernStatus cut_text(const Session *s, Chunks *chunks, const QuernVocab *
 }
 
 /* Two models can be compared if the text's tokens mean the same to both. */
-static QuernStatus check_spellings(const Session *s, const QuernVocab *vocab, const char *path,
+static QuernStatus check_spellings(const ScoringRun *s, const QuernVocab *vocab, const char *path,
                                    QuernError *err) {
     for (size_t i = 0; i < (size_t)s->chunks->count * s->context; i++) {
         const int32_t id = s->chunks->tokens[i];
@@ -106,7 +107,7 @@ static QuernStatus check_spellings(const Session *s, const QuernVocab *vocab, co
     return QUERN_OK;
 }
 
-static QuernStatus check_recorded_text(Session *s, const QuernVocab *vocab, const char *path,
+static QuernStatus check_recorded_text(ScoringRun *s, const QuernVocab *vocab, const char *path,
                                        QuernError *err) {
     TRY(cut_text(s, &s->own, vocab, err));
     const size_t size = (size_t)s->chunks->count * s->context * sizeof(int32_t);
@@ -119,7 +120,7 @@ static QuernStatus check_recorded_text(Session *s, const QuernVocab *vocab, cons
 }
 
 /* Settles the tokens that a model will be scored on, before the time that loading takes. */
-static QuernStatus choose_tokens(Session *s, const QuernVocab *vocab, const char *path,
+static QuernStatus choose_tokens(ScoringRun *s, const QuernVocab *vocab, const char *path,
                                  QuernError *err) {
     if (s->job->base) return check_spellings(s, vocab, path, err);
     if (!s->job->recorded) return cut_text(s, &s->own, vocab, err);
@@ -130,7 +131,7 @@ static QuernStatus choose_tokens(Session *s, const QuernVocab *vocab, const char
     return s->job->text ? check_recorded_text(s, vocab, path, err) : QUERN_OK;
 }
 
-static QuernStatus open_saved(Session *s, const Source *source, const QuernVocab *vocab,
+static QuernStatus open_saved(ScoringRun *s, const Source *source, const QuernVocab *vocab,
                               QuernError *err) {
     s->spelling = qn_logits_spelling(s->chunks, vocab);
     Buffer ids = {0};
@@ -152,7 +153,8 @@ static QuernStatus open_source(Source **source, const char *path, QuernError *er
 }
 
 /* Takes over the source. */
-static QuernStatus load(Session *s, Loaded *l, Source *source, const char *path, QuernError *err) {
+static QuernStatus load(ScoringRun *s, Loaded *l, Source *source, const char *path,
+                        QuernError *err) {
     QuernStatus status = quern_vocab_open(&l->vocab, path, err);
     if (!status) status = choose_tokens(s, l->vocab, path, err);
     if (!status && s->job->saved) status = open_saved(s, source, l->vocab, err);
@@ -170,7 +172,7 @@ static QuernStatus load(Session *s, Loaded *l, Source *source, const char *path,
                 s->job->base ? s->job->base : s->recorded.name, s->vocab_size);
 }
 
-static QuernStatus open_recorded(Session *s, QuernError *err) {
+static QuernStatus open_recorded(ScoringRun *s, QuernError *err) {
     const PerplexityJob *job = s->job;
     qn_logits_close(&s->recorded);
     TRY(qn_logits_open(&s->recorded, job->recorded, err));
@@ -183,7 +185,7 @@ static QuernStatus open_recorded(Session *s, QuernError *err) {
                 s->recorded.name, s->chunks->length, s->context);
 }
 
-static QuernStatus open_base(Session *s, QuernError *err) {
+static QuernStatus open_base(ScoringRun *s, QuernError *err) {
     const char *path = s->job->base;
     Source *source;
     TRY(quern_vocab_open(&s->base.vocab, path, err));
@@ -198,12 +200,12 @@ static QuernStatus open_base(Session *s, QuernError *err) {
 }
 
 static void show_progress(void *arg, size_t done, size_t total) {
-    const Session *s = arg;
+    const ScoringRun *s = arg;
     progress_show(s->n_round > 1 ? "scoring" : s->results[s->n_results].model, (double)done,
                   (double)total);
 }
 
-static QuernStatus score_round(Session *s, QuernError *err) {
+static QuernStatus score_round(ScoringRun *s, QuernError *err) {
     const PerplexityJob *job = s->job;
     const ScoreParams params = {
         .chunks = s->chunks,
@@ -238,13 +240,13 @@ static QuernStatus score_round(Session *s, QuernError *err) {
     return QUERN_OK;
 }
 
-static bool round_is_full(const Session *s, size_t bytes) {
+static bool round_is_full(const ScoringRun *s, size_t bytes) {
     if (!s->n_round || (s->job->recorded && !s->recorded.is_regular)) return false;
     return !has_base(s->job) || s->round_bytes + bytes > s->budget;
 }
 
 /* A model that cannot be scored is reported, and does not stop the others. */
-static QuernStatus take_model(Session *s, const ModelName *name, QuernError *err) {
+static QuernStatus take_model(ScoringRun *s, const ModelName *name, QuernError *err) {
     Source *source;
     if (!name->path || open_source(&source, name->path, err)) {
         s->status = name->path ? report_error(err) : EXIT_FAILED;
@@ -274,7 +276,7 @@ static QuernStatus take_model(Session *s, const ModelName *name, QuernError *err
     return QUERN_OK;
 }
 
-static QuernStatus score_all(Session *s, QuernError *err) {
+static QuernStatus score_all(ScoringRun *s, QuernError *err) {
     const PerplexityJob *job = s->job;
     s->round = calloc(job->n_models, sizeof(*s->round));
     s->results = calloc(job->n_models, sizeof(*s->results));
@@ -288,7 +290,7 @@ static QuernStatus score_all(Session *s, QuernError *err) {
     return score_round(s, err);
 }
 
-static int report(const Session *s) {
+static int report(const ScoringRun *s) {
     const PerplexityJob *job = s->job;
     QuernError err;
     progress_clear();
@@ -308,7 +310,7 @@ static int report(const Session *s) {
 }
 
 int run_job(const PerplexityJob *job) {
-    Session s = {.job = job, .chunks = &s.own, .context = job->context};
+    ScoringRun s = {.job = job, .chunks = &s.own, .context = job->context};
     QuernError err;
     if (score_all(&s, &err)) s.status = report_error(&err);
     const int status = report(&s);

@@ -1,3 +1,4 @@
+/* The results of quern-perplexity: llama-perplexity's closing lines, a table, or JSON. */
 #include "results.h"
 
 #include <string.h>
@@ -55,14 +56,13 @@ static void print_comparison(const Scores *s) {
     print_estimate("Mean    KLD", s->divergence);
     for (int i = 0; i < N_PERCENTILES; i++) {
         const double percent = qn_percentiles[i];
-        char label[16];
-        snprintf(label, sizeof(label), "%4.1f%%", percent);
-        printf("%-7s KLD: %10.6f\n",
-               percent == 100  ? "Maximum"
-               : percent == 50 ? "Median"
-               : percent == 0  ? "Minimum"
-                               : label,
-               s->percentiles[i]);
+        char number[16];
+        snprintf(number, sizeof(number), "%4.1f%%", percent);
+        const char *label = number;
+        if (percent == 100) label = "Maximum";
+        if (percent == 50) label = "Median";
+        if (percent == 0) label = "Minimum";
+        printf("%-7s KLD: %10.6f\n", label, s->percentiles[i]);
     }
     printf("Mean    Δp: %6.3f ± %5.3f %%\n", 100 * s->change.value, 100 * s->change.error);
     printf("RMS Δp    : %6.3f %%\n", 100 * s->rms_change);

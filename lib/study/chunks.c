@@ -1,5 +1,7 @@
+/* Tokenizing a text and cutting it into chunks. */
 #include "study/chunks.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -43,6 +45,7 @@ void qn_chunks_free(Chunks *chunks) {
 }
 
 void qn_chunk_tokens(const Chunks *chunks, int32_t index, int32_t *tokens) {
+    assert(index >= 0 && index < chunks->count);
     const size_t length = chunks->length;
     memcpy(tokens, chunks->tokens + index * length, length * sizeof(*tokens));
     if (chunks->bos >= 0) tokens[0] = chunks->bos;

@@ -1,3 +1,5 @@
+/* Softmax and KL divergence in vector code, with an exponential of our own so that no libm changes
+ * a bit. */
 #include "study/divergence.h"
 
 #include <math.h>
@@ -46,7 +48,8 @@ static int32_t find_top(const Softmax *s) {
             most = greater(load(s, i), most);
         if (greatest_lane(most) == best) continue;
         best = greatest_lane(most);
-        for (top = first; s->logits[top] != best;) top++;
+        top = first;
+        while (s->logits[top] != best) top++;
     }
     return top;
 }

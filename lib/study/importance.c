@@ -1,3 +1,4 @@
+/* Sums the squares of each matrix's inputs as the chunks run. */
 #include "study/importance.h"
 
 #include <math.h>
@@ -7,7 +8,7 @@
 #include "recipe/recipe.h"
 #include "study/inputs.h"
 
-typedef struct Gathering {
+typedef struct ImatrixRun {
     Imatrix *imatrix;
     QuernContext *ctx;
     const Chunks *chunks;
@@ -15,7 +16,7 @@ typedef struct Gathering {
     size_t *entries; /* for each weight, the number of its entry plus one, or zero */
     int32_t *tokens;
     bool *wanted;
-} Gathering;
+} ImatrixRun;
 
 QuernStatus qn_check_importance(const Imatrix *imatrix, const Source *source, QuernError *err) {
     for (size_t i = 0; i < imatrix->n_entries; i++) {
@@ -62,7 +63,7 @@ QuernStatus qn_needed_importance(const Source *source, bool *needed, QuernError 
     return status == QUERN_ERR_MEMORY ? status : QUERN_OK;
 }
 
-static QuernStatus add_entries(Gathering *g, const Op *op, QuernError *err) {
+static QuernStatus add_entries(ImatrixRun *g, const Op *op, QuernError *err) {
     const Gguf *model = qn_source_gguf(qn_model_source(qn_context_model(g->ctx)));
     if (!has_matrices(op) || (op->layer < 0 && !g->params->with_output)) return QUERN_OK;
     for (int part = 0; part < linear_parts(&op->linear); part++) {
@@ -77,7 +78,7 @@ static QuernStatus add_entries(Gathering *g, const Op *op, QuernError *err) {
 }
 
 static void add_squares(void *arg, const Inputs *in) {
-    const Gathering *g = arg;
+    const ImatrixRun *g = arg;
     for (int part = 0; part < linear_parts(&in->op->linear); part++) {
         const struct LinearPart *p = &in->op->linear.parts[part];
         const size_t number = g->entries[p->weight];
@@ -93,7 +94,7 @@ static void add_squares(void *arg, const Inputs *in) {
     }
 }
 
-static QuernStatus check_finite(const Gathering *g, int32_t chunk, QuernError *err) {
+static QuernStatus check_finite(const ImatrixRun *g, int32_t chunk, QuernError *err) {
     for (size_t k = 0; k < g->imatrix->n_entries; k++) {
         const ImatrixEntry *e = &g->imatrix->entries[k];
         bool finite = true;
@@ -105,7 +106,7 @@ static QuernStatus check_finite(const Gathering *g, int32_t chunk, QuernError *e
     return QUERN_OK;
 }
 
-static QuernStatus run_chunk(Gathering *g, int32_t chunk, QuernError *err) {
+static QuernStatus run_chunk(ImatrixRun *g, int32_t chunk, QuernError *err) {
     const Graph *graph = qn_context_graph(g->ctx);
     InputWatch watch = {.ctx = g->ctx, .take = add_squares, .arg = g};
     const bool to_end = g->params->with_output || !graph->n_layers;
@@ -124,7 +125,7 @@ static QuernStatus run_chunk(Gathering *g, int32_t chunk, QuernError *err) {
     return check_finite(g, chunk, err);
 }
 
-static QuernStatus gather(Gathering *g, QuernError *err) {
+static QuernStatus gather(ImatrixRun *g, QuernError *err) {
     const ImportanceParams *p = g->params;
     const Graph *graph = qn_context_graph(g->ctx);
     TRY(qn_check_importance(g->imatrix, qn_model_source(qn_context_model(g->ctx)), err));
@@ -140,13 +141,13 @@ static QuernStatus gather(Gathering *g, QuernError *err) {
 
 QuernStatus qn_gather_importance(Imatrix *imatrix, QuernContext *ctx, const Chunks *chunks,
                                  const ImportanceParams *params, QuernError *err) {
-    Gathering g = {.imatrix = imatrix,
-                   .ctx = ctx,
-                   .chunks = chunks,
-                   .params = params,
-                   .entries = calloc(qn_context_graph(ctx)->n_weights + 1, sizeof(size_t)),
-                   .tokens = calloc(chunks->length, sizeof(int32_t)),
-                   .wanted = calloc(chunks->length, sizeof(bool))};
+    ImatrixRun g = {.imatrix = imatrix,
+                    .ctx = ctx,
+                    .chunks = chunks,
+                    .params = params,
+                    .entries = calloc(qn_context_graph(ctx)->n_weights + 1, sizeof(size_t)),
+                    .tokens = calloc(chunks->length, sizeof(int32_t)),
+                    .wanted = calloc(chunks->length, sizeof(bool))};
     const QuernStatus status =
         g.entries && g.tokens && g.wanted ? gather(&g, err) : FAIL_MEMORY(err);
     free(g.entries);

@@ -1,3 +1,4 @@
+/* Reading an op's inputs from a context, routing them to experts and normalizing them. */
 #include "study/inputs.h"
 
 #include <math.h>
@@ -60,8 +61,9 @@ QuernStatus qn_pick_inputs(const QuernModel *model, const Op *op, int expert, co
         int slot = 0;
         while (slot < n_chosen && route[n_chosen + slot] != (float)expert) slot++;
         if (route && slot == n_chosen) continue;
-        memcpy(rows + n * cols, in + token * width + (width > cols ? slot * cols : 0),
-               cols * sizeof(float));
+        /* After the first experts op, a row has an input for each chosen expert. */
+        const size_t offset = width > cols ? slot * cols : 0;
+        memcpy(rows + n * cols, in + token * width + offset, cols * sizeof(float));
         picks[n++] = (Pick){token, route ? route[slot] : 1};
     }
     *n_picked = n;

@@ -1,3 +1,4 @@
+/* The header of a logits file and the framing of its records. record.c codes the records. */
 #include "study/logits_file.h"
 
 #include <stdlib.h>

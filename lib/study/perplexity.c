@@ -1,5 +1,7 @@
+/* Runs the models over each chunk a step at a time, scores each position, and sums up. */
 #include "study/perplexity.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -14,7 +16,7 @@ const double qn_percentiles[N_PERCENTILES] = {100, 99.9, 99, 95, 90, 50, 10, 5, 
 
 /* One model at one position. */
 typedef struct Score {
-    float of_next, base_of_next, divergence;
+    float next_logprob, base_next_logprob, divergence;
     bool same_top;
 } Score;
 
@@ -60,8 +62,8 @@ static ErrorKind find_base(Scorer *s, int index, int thread, int32_t next, BaseR
     }
     if (!s->p->base) return NO_ERROR;
     base->softmax = softmax_at(s, s->p->base, index);
-    base->of_next = log_probability(&base->softmax, next);
-    return isfinite(base->of_next) ? NO_ERROR : BASE_NOT_FINITE;
+    base->next_logprob = log_probability(&base->softmax, next);
+    return isfinite(base->next_logprob) ? NO_ERROR : BASE_NOT_FINITE;
 }
 
 static ErrorKind save(Scorer *s, int index, int thread, int32_t next, const Softmax *softmax) {
@@ -78,9 +80,9 @@ static void score_position(void *arg, int index, int thread) {
     ErrorKind error = find_base(s, index, thread, next, &base);
     for (int m = 0; m < s->p->n_tested && !error; m++) {
         const Softmax tested = softmax_at(s, s->p->tested[m], index);
-        Score score = {.of_next = (float)log_probability(&tested, next)};
+        Score score = {.next_logprob = (float)log_probability(&tested, next)};
         if (base.softmax.logits) {
-            score.base_of_next = (float)base.of_next;
+            score.base_next_logprob = (float)base.next_logprob;
             score.divergence =
                 (float)(qn_kl_divergence(&base.softmax, &tested, KL_CUTOFF) - base.offset);
             score.same_top = base.softmax.top == tested.top;
@@ -102,6 +104,7 @@ static QuernStatus describe_error(const Scorer *s, ErrorKind error, size_t at, Q
 
 static QuernStatus score_step(Scorer *s, int count, QuernError *err) {
     const ScoreParams *p = s->p;
+    assert(count <= STEP && s->done + count <= s->total);
     for (int i = 0; p->recorded && i < count; i++)
         TRY(qn_logits_read(p->recorded, s->read.bytes + i * s->read.limit, &s->read.sizes[i], err));
     qn_pool_run(s->pool, count, score_position, s);
@@ -145,16 +148,16 @@ static QuernStatus score_chunk(Scorer *s, int32_t index, QuernError *err) {
 
 /* Summing up */
 
-typedef struct Moments {
+typedef struct RunningSums {
     double sum, squares;
-} Moments;
+} RunningSums;
 
-static void add(Moments *m, double value) {
+static void add(RunningSums *m, double value) {
     m->sum += value;
     m->squares += value * value;
 }
 
-static Estimate estimate(Moments m, size_t count) {
+static Estimate estimate(RunningSums m, size_t count) {
     const double n = (double)count, mean = m.sum / n, variance = m.squares / n - mean * mean;
     return (Estimate){mean, variance > 0 && count > 1 ? sqrt(variance / (n - 1)) : 0};
 }
@@ -176,14 +179,15 @@ static double percentile(const Score *sorted, size_t count, double percent) {
 }
 
 static Scores sum_up(Score *scores, size_t count) {
-    Moments loss = {0}, base_loss = {0}, ratio = {0}, divergence = {0}, same = {0}, change = {0};
+    RunningSums loss = {0}, base_loss = {0}, ratio = {0}, divergence = {0}, same = {0},
+                change = {0};
     for (const Score *s = scores; s < scores + count; s++) {
-        add(&loss, -s->of_next);
-        add(&base_loss, -s->base_of_next);
-        add(&ratio, (double)s->base_of_next - s->of_next);
+        add(&loss, -s->next_logprob);
+        add(&base_loss, -s->base_next_logprob);
+        add(&ratio, (double)s->base_next_logprob - s->next_logprob);
         add(&divergence, s->divergence);
         add(&same, s->same_top);
-        add(&change, qn_exp(s->of_next) - qn_exp(s->base_of_next));
+        add(&change, qn_exp(s->next_logprob) - qn_exp(s->base_next_logprob));
     }
     Scores result = {
         .count = count,

@@ -1,3 +1,4 @@
+/* Packing a distribution into a record of a logits file, and unpacking it. */
 #include "study/record.h"
 
 #include <math.h>
@@ -13,7 +14,7 @@ enum { ROOT_SCALE = 16384, LONG_CODE = 128 };
 /* What one of our records starts with, before it is deflated. The codes follow. */
 typedef struct RecordHead {
     double offset;
-    float of_next;
+    float next_logprob;
     int32_t top;
 } RecordHead;
 
@@ -93,7 +94,7 @@ static bool unpack_llama(const uint8_t *record, int32_t next, float *logs, BaseR
         most = code;
         row->softmax.top = i;
     }
-    row->of_next = logs[next];
+    row->next_logprob = logs[next];
     /* There is no checksum, but these hold for any distribution, and not for a run of zeros. */
     return head.scale >= 0 && head.floor < 0 && head.floor > -64 && logs[row->softmax.top] < 1e-3f;
 }
@@ -137,15 +138,18 @@ static bool unpack_ours(const RecordCodec *codec, const uint8_t *record, size_t 
     for (int32_t i = 0; i < codec->vocab_size; i++) {
         if (at == end) return false;
         int code = *at++;
-        if (code >= LONG_CODE) code = at < end ? (code - LONG_CODE) << 8 | *at++ : INT32_MAX;
+        if (code >= LONG_CODE) {
+            if (at == end) return false;
+            code = (code - LONG_CODE) << 8 | *at++;
+        }
         if (code > ROOT_SCALE) return false;
         logs[i] = codec->logs[code];
     }
     row->softmax.top = head.top;
     row->offset = head.offset;
-    row->of_next = head.of_next;
+    row->next_logprob = head.next_logprob;
     return at == end && head.top >= 0 && head.top < codec->vocab_size &&
-           isfinite(head.offset + head.of_next + logs[head.top]);
+           isfinite(head.offset + head.next_logprob + logs[head.top]);
 }
 
 static float *row_of(const RecordCodec *codec, int thread) {

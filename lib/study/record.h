@@ -10,8 +10,8 @@ typedef enum LogitsFormat { LOGITS_QUERN, LOGITS_LLAMA } LogitsFormat;
 /* The distribution that a model is compared with. */
 typedef struct BaseRow {
     Softmax softmax;
-    double offset;  /* what rounding adds to a divergence from it */
-    double of_next; /* ln P of the token that follows in the text */
+    double offset;       /* what rounding adds to a divergence from it */
+    double next_logprob; /* ln P of the token that follows in the text */
 } BaseRow;
 
 typedef struct RecordCodec RecordCodec;

@@ -1,5 +1,7 @@
+/* Dynamic programming over the tensors, with the bytes to spend divided into cells. */
 #include "study/calibrate/allot.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -37,6 +39,7 @@ static void extend(Cell *after, Move *moves, const Cell *before, const Offers *o
                 continue;
             const Cell cell = {before[from].bytes + o->bytes[id] - least, cheapest + o->costs[id]};
             const size_t to = DIV_UP(cell.bytes, width);
+            assert(to < N_CELLS);
             if (cell.cost >= after[to].cost) continue;
             after[to] = cell;
             moves[to] = (Move){from, id};
@@ -46,9 +49,10 @@ static void extend(Cell *after, Move *moves, const Cell *before, const Offers *o
 
 static void solve(Offers *offers, size_t n, size_t room, Cell *cells, Move *moves) {
     for (int i = 0; i < N_CELLS; i++) cells[i] = (Cell){0, i ? INFINITY : 0};
-    for (size_t i = 0; i < n; i++)
-        extend(cells + (i + 1) % 2 * N_CELLS, moves + i * N_CELLS, cells + i % 2 * N_CELLS,
-               &offers[i], room);
+    for (size_t i = 0; i < n; i++) { /* the two rows of cells take turns */
+        Cell *before = cells + i % 2 * N_CELLS, *after = cells + (i + 1) % 2 * N_CELLS;
+        extend(after, moves + i * N_CELLS, before, &offers[i], room);
+    }
     const Cell *last = cells + n % 2 * N_CELLS;
     int at = 0;
     for (int i = 1; i < N_CELLS; i++)

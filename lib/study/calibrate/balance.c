@@ -1,3 +1,4 @@
+/* Choosing the factor by which each channel of the last norm shrinks. */
 #include "study/calibrate/balance.h"
 
 #include <math.h>
@@ -17,9 +18,11 @@ static bool is_private(const Graph *g, const Op *op, WeightId id) {
     const GgufTensor *tensor = g->weights[id].origin;
     if (!tensor || g->weights[id].constant || tensor->type->id != TYPE_F32) return false;
     for (const Op *other = g->ops; other < g->ops + g->n_ops; other++) {
-        const Norm *norm = has_matrices(other)      ? &other->linear.norm
-                           : other->kind == OP_NORM ? &other->norm.norm
-                                                    : NULL;
+        const Norm *norm = NULL;
+        if (has_matrices(other))
+            norm = &other->linear.norm;
+        else if (other->kind == OP_NORM)
+            norm = &other->norm.norm;
         if (other != op && norm && (norm->weight == id || norm->bias == id)) return false;
     }
     return true;

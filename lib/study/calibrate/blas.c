@@ -1,3 +1,4 @@
+/* Loading OpenBLAS at run time, and calling it. */
 #include "study/calibrate/blas.h"
 
 #include <dlfcn.h>

@@ -48,9 +48,9 @@ static QuernStatus prepare(Calibration *c, QuernError *err) {
     TRY(qn_op_runner_open(&c->runner, c->source, c->length, c->params.threads, err));
     TRY(qn_blas_open(qn_pool_threads(c->runner.pool), err));
     c->tokens = calloc((size_t)c->n_chunks * c->length, sizeof(int32_t));
-    c->versions = calloc(c->runner.graph->n_weights, sizeof(Version));
+    c->overrides = calloc(c->runner.graph->n_weights, sizeof(WeightOverride));
     c->supplies = calloc(c->model->n_tensors, sizeof(*c->supplies));
-    if (!c->tokens || !c->versions || !c->supplies) return FAIL_MEMORY(err);
+    if (!c->tokens || !c->overrides || !c->supplies) return FAIL_MEMORY(err);
     for (int64_t i = 0; i < c->n_chunks; i++)
         qn_chunk_tokens(text, (int32_t)(i * text->count / c->n_chunks), c->tokens + i * c->length);
     return QUERN_OK;
@@ -74,7 +74,7 @@ void qn_calibration_close(Calibration *c, bool remove_state) {
     qn_op_runner_close(&c->runner);
     qn_journal_close(c->journal, remove_state);
     free(c->tokens);
-    free(c->versions);
+    free(c->overrides);
     free(c->supplies);
     free(c);
 }
@@ -105,57 +105,57 @@ void qn_calibration_progress(const Calibration *c, const char *stage, double don
     if (c->params.progress) c->params.progress(c->params.arg, stage, done, total);
 }
 
-typedef struct Run {
+typedef struct CalibrationRun {
     Calibration *c;
     const Graph *graph;
     const WeightType *const *types;
     uint32_t types_digest;
     Tape original, quantized;
-} Run;
+} CalibrationRun;
 
-static bool is_pending(const Run *r, WeightId id) {
-    return is_fitted(r->c, r->types, id) && !r->c->versions[id].bytes;
+static bool is_pending(const CalibrationRun *r, WeightId id) {
+    return is_fitted(r->c, r->types, id) && !r->c->overrides[id].bytes;
 }
 
-static bool has_pending(const Run *r, int op) {
+static bool has_pending(const CalibrationRun *r, int op) {
     WeightId ids[MAX_PARTS];
     for (int i = qn_op_weights(&r->graph->ops[op], ids); i--;)
         if (is_pending(r, ids[i])) return true;
     return false;
 }
 
-static size_t new_size(const Run *r, WeightId id) {
+static size_t new_size(const CalibrationRun *r, WeightId id) {
     const Weight *w = &r->graph->weights[id];
     return w->rows * type_bytes(r->types[tensor_of(r->c, id)], w->cols);
 }
 
-static uint64_t key_of(const Run *r, WeightId id) {
+static uint64_t key_of(const CalibrationRun *r, WeightId id) {
     return record_key(RECORD_BYTES, tensor_of(r->c, id), r->types_digest);
 }
 
-static void adopt_weight(const Run *r, WeightId id) {
+static void adopt_weight(const CalibrationRun *r, WeightId id) {
     const size_t tensor = tensor_of(r->c, id);
     r->c->supplies[tensor] = qn_journal_find(r->c->journal, key_of(r, id), new_size(r, id));
-    r->c->versions[id] = (Version){r->types[tensor], r->c->supplies[tensor], true};
+    r->c->overrides[id] = (WeightOverride){r->types[tensor], r->c->supplies[tensor], true};
 }
 
 /* Takes what the journal has of an op. A norm counts only with the matrix that it was made for. */
-static void adopt(const Run *r, int index) {
+static void adopt(const CalibrationRun *r, int index) {
     const Op *op = &r->graph->ops[index];
     WeightId ids[MAX_PARTS] = {0};
     for (int i = qn_op_weights(op, ids); i--;)
         if (is_pending(r, ids[i])) adopt_weight(r, ids[i]);
     if (!r->c->params.rescale_norms || !qn_can_balance(r->graph, op)) return;
-    if (!r->c->versions[ids[0]].bytes) return;
+    if (!r->c->overrides[ids[0]].bytes) return;
     adopt_weight(r, op->linear.norm.weight);
     if (op->linear.norm.bias) adopt_weight(r, op->linear.norm.bias);
 }
 
-static QuernStatus save(const Run *r, WeightId id, const void *bytes, QuernError *err) {
+static QuernStatus save(const CalibrationRun *r, WeightId id, const void *bytes, QuernError *err) {
     return qn_journal_add(r->c->journal, key_of(r, id), bytes, new_size(r, id), err);
 }
 
-static QuernStatus save_fitting(const Run *r, const Fitting *f, QuernError *err) {
+static QuernStatus save_fitting(const CalibrationRun *r, const Fitting *f, QuernError *err) {
     const Op *op = &r->graph->ops[f->op];
     const CalibrationParams *params = &r->c->params;
     if (f->norm) {
@@ -175,7 +175,8 @@ static QuernStatus save_fitting(const Run *r, const Fitting *f, QuernError *err)
     return QUERN_OK;
 }
 
-static QuernStatus fit_op(const Run *r, int op, Tape *tape, Tape *original, QuernError *err) {
+static QuernStatus fit_op(const CalibrationRun *r, int op, Tape *tape, Tape *original,
+                          QuernError *err) {
     Fitting f = {
         .op = op, .tape = tape, .original = original, .rescale_norms = r->c->params.rescale_norms};
     WeightId ids[MAX_PARTS];
@@ -189,7 +190,7 @@ static QuernStatus fit_op(const Run *r, int op, Tape *tape, Tape *original, Quer
 
 /* A table of tokens that is also the output matrix is needed first, but its inputs come last. Part
  * of the text goes ahead to find them, so that the layers can then make up for its errors. */
-static QuernStatus fit_tied(const Run *r, QuernError *err) {
+static QuernStatus fit_tied(const CalibrationRun *r, QuernError *err) {
     const Calibration *c = r->c;
     const int last = r->graph->n_ops - 1;
     const Op *op = &r->graph->ops[last];
@@ -212,7 +213,7 @@ static QuernStatus fit_tied(const Run *r, QuernError *err) {
     return status;
 }
 
-static QuernStatus advance(Run *r, int index, bool is_last, QuernError *err) {
+static QuernStatus advance(CalibrationRun *r, int index, bool is_last, QuernError *err) {
     const Op *op = &r->graph->ops[index];
     if (op->out != r->graph->logits) TRY(qn_tape_run(&r->original, index, err));
     if (has_pending(r, index)) TRY(fit_op(r, index, &r->quantized, &r->original, err));
@@ -225,7 +226,7 @@ static QuernStatus advance(Run *r, int index, bool is_last, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus run(Run *r, QuernError *err) {
+static QuernStatus run(CalibrationRun *r, QuernError *err) {
     const Calibration *c = r->c;
     for (int op = 0; op < r->graph->n_ops; op++) adopt(r, op);
     TRY(fit_tied(r, err));
@@ -234,7 +235,7 @@ static QuernStatus run(Run *r, QuernError *err) {
 
     TRY(qn_calibration_tape(c, &r->original, 0, 1, c->n_chunks, c->length, err));
     TRY(qn_calibration_tape(c, &r->quantized, 0, 1, c->n_chunks, c->length, err));
-    r->quantized.versions = c->versions;
+    r->quantized.overrides = c->overrides;
     int resumed = 0;
     while (resumed < end && !has_pending(r, resumed)) resumed++;
     for (int op = 0; op < end; op++) {
@@ -246,11 +247,11 @@ static QuernStatus run(Run *r, QuernError *err) {
 }
 
 QuernStatus qn_calibration_run(Calibration *c, const WeightType *const *types, QuernError *err) {
-    Run r = {.c = c,
-             .graph = c->runner.graph,
-             .types = types,
-             .types_digest = qn_types_digest(c, types)};
-    memset(c->versions, 0, r.graph->n_weights * sizeof(Version));
+    CalibrationRun r = {.c = c,
+                        .graph = c->runner.graph,
+                        .types = types,
+                        .types_digest = qn_types_digest(c, types)};
+    memset(c->overrides, 0, r.graph->n_weights * sizeof(WeightOverride));
     memset(c->supplies, 0, c->model->n_tensors * sizeof(*c->supplies));
     const QuernStatus status = run(&r, err);
     qn_tape_free(&r.original);

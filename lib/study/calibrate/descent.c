@@ -1,4 +1,4 @@
-/* Compiled once for each instruction set, with a row in each lane.
+/* The search of descent.h, compiled once for each instruction set, with a row in each lane.
  *
  * Which scale suits a group is largely luck: its weights happen to lie near the steps. Feedback
  * moves the weights, so a scale found beforehand loses that luck. Here each candidate is instead
@@ -154,7 +154,10 @@ void FOR_THIS_ISA(qn_descend)(Descent *d) {
     for (int row = 0; row < d->n_rows; row += LANES) {
         Floats cost;
         load_lanes(&l, row);
-        (d->type->has_min ? search_scales_and_mins : search_scales)(&l);
+        if (d->type->has_min)
+            search_scales_and_mins(&l);
+        else
+            search_scales(&l);
         descend(&l, &l.best, 1, &cost, d->codes[0] + row);
         store_floats(d->scale + row, l.best.scale);
         store_floats(d->min + row, l.best.min);

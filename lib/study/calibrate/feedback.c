@@ -1,7 +1,9 @@
-/* Groups are rounded from the metric's last place to its first. In the tile, each finished place
- * holds its errors, and their pull on the places still to come is a matrix product. */
+/* Error feedback, as in GPTQ. Groups are rounded from the metric's last place to its first. In the
+ * tile, each finished place holds its errors, and their pull on the places still to come is a
+ * matrix product. */
 #include "study/calibrate/feedback.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -67,7 +69,7 @@ static void fix_scales(const Rounder *r, Found *found, const float *row, int fir
 /* Subnormal halves are coarse, so this rounds up. */
 static uint16_t half_above(float value) {
     const uint16_t half = f32_to_f16(MIN(value, F16_MAX));
-    return half + (f16_to_f32(half) < MIN(value, F16_MAX));
+    return f16_to_f32(half) < MIN(value, F16_MAX) ? half + 1 : half;
 }
 
 /* A block's two halves, whose multiples have to reach its widest group, and a little further,
@@ -200,7 +202,10 @@ static void round_group(Rounder *r, int first, float (*pull)[TILE_WIDTH]) {
         for (int row = 0; row < TILE_WIDTH; row++)
             d->aims[j][row] = weights[j * TILE_WIDTH + row] + pull[j][row];
 
-    (scales_are_fixed(r->scheme) ? round_to_fixed_scales : search_group)(r, columns[0]);
+    if (scales_are_fixed(r->scheme))
+        round_to_fixed_scales(r, columns[0]);
+    else
+        search_group(r, columns[0]);
 
     for (int row = 0; row < d->n_rows; row++) {
         int8_t *codes = found_at(r, row, columns[0])->code;
@@ -213,6 +218,7 @@ static void round_group(Rounder *r, int first, float (*pull)[TILE_WIDTH]) {
 
 void qn_round_rows(Rounder *r, const Metric *m, const WeightType *type, const float *rows,
                    int n_rows, uint8_t *blocks) {
+    assert(m->usable && n_rows <= TILE_WIDTH);
     r->metric = m;
     r->scheme = &qn_schemes[type->id];
     r->d.type = type;

@@ -42,7 +42,7 @@ typedef struct Fit {
     WeightId id;
     int first_row, n_rows, cols;
     double lookup_cost; /* of an error in a weight, as if of that in one token's output */
-    float boldness;     /* the share of its shift that a weight gets */
+    float shift_share;  /* the share of its shift that a weight gets */
     bool feedback;
 
     int n_sampled, sampled[BALANCE_ROWS];
@@ -84,8 +84,8 @@ static void find_shifts(const Fit *f, Worker *w, const float *rows, int n, int f
 }
 
 static void shift_rows(const Fit *f, float *rows, const float *shifts, int n) {
-    for (size_t i = 0; f->boldness > 0 && i < (size_t)n * f->cols; i++)
-        if (isfinite(shifts[i])) rows[i] += f->boldness * shifts[i];
+    for (size_t i = 0; f->shift_share > 0 && i < (size_t)n * f->cols; i++)
+        if (isfinite(shifts[i])) rows[i] += f->shift_share * shifts[i];
 }
 
 static void encode(const Fit *f, Worker *w, const WeightType *type, bool feedback, int n,
@@ -143,7 +143,7 @@ static void run_trial(void *arg, int task, int thread) {
     double error = 0;
     for (size_t i = 0; i < n_values; i++)
         error += (double)(w->rows[i] - f->sample[i]) * (w->rows[i] - f->sample[i]);
-    /* The trace of a cost ranks the types where no held token can. */
+    /* With no held tokens, a tiny multiple of the weights' own error still ranks the types. */
     trial->error = error * MAX(f->lookup_cost * f->moments.n_held, 1e-30);
     for (int first = 0; first < f->moments.n_held; first += TILE_WIDTH) {
         const int n = MIN(TILE_WIDTH, f->moments.n_held - first);
@@ -168,7 +168,7 @@ static void find_wanted(Fit *f) {
 
 /* The shifts partly fit chance in the text. This is the share of them that suits the held tokens.
  */
-static float best_boldness(const Fit *f, const float *shifts) {
+static float best_shift_share(const Fit *f, const float *shifts) {
     double along = 0, squares = 0;
     for (int first = 0; first < f->moments.n_held; first += TILE_WIDTH) {
         const int n = MIN(TILE_WIDTH, f->moments.n_held - first);
@@ -187,10 +187,10 @@ static float best_boldness(const Fit *f, const float *shifts) {
 static void aim_sample(Fit *f) {
     Worker *w = &f->workers[0];
     memcpy(f->aimed, f->sample, (size_t)f->n_sampled * f->cols * sizeof(float));
-    f->boldness = 0;
+    f->shift_share = 0;
     if (!f->moments.aim || !f->metric.usable || f->moments.n_held < LEAST_HELD) return;
     find_shifts(f, w, f->sample, f->n_sampled, 0, f->sampled);
-    f->boldness = best_boldness(f, w->shifts);
+    f->shift_share = best_shift_share(f, w->shifts);
     shift_rows(f, f->aimed, w->shifts, f->n_sampled);
 }
 
@@ -200,6 +200,7 @@ static void try_sample(Fit *f) {
     int n = 0;
     find_wanted(f);
     aim_sample(f);
+    /* Trial 0 is plain rounding, trial 1 has feedback, and a survey adds one for each type. */
     f->trials[n++] = (Trial){part->type, false, 0};
     f->trials[n++] = (Trial){part->type, usable, 0};
     for (int id = 0; f->job->survey && id < N_TYPE_IDS; id++)
@@ -209,7 +210,7 @@ static void try_sample(Fit *f) {
     f->feedback =
         usable && (f->moments.n_held < LEAST_HELD || f->trials[1].error < f->trials[0].error);
     part->outcome.plain_error += f->trials[0].error;
-    part->outcome.error += f->trials[f->feedback].error;
+    part->outcome.error += f->trials[f->feedback ? 1 : 0].error;
     for (int i = 2; i < n; i++) part->errors[f->trials[i].type->id] += f->trials[i].error;
 }
 
@@ -220,7 +221,7 @@ static void quantize_tile(void *arg, int task, int thread) {
     if (qn_weight_rows(f->runner->model, f->id, f->first_row + first, n, w->rows, &w->failure))
         return;
     qn_balance_rows(&f->balance, w->rows, n, f->cols);
-    if (f->boldness > 0) find_shifts(f, w, w->rows, n, first, NULL);
+    if (f->shift_share > 0) find_shifts(f, w, w->rows, n, first, NULL);
     shift_rows(f, w->rows, w->shifts, n);
     encode(f, w, f->part->type, f->feedback, n,
            f->part->bytes + type_bytes(f->part->type, (size_t)(f->first_row + first) * f->cols));
@@ -231,8 +232,8 @@ static void prepare_metric(Fit *f) {
     const Moments *m = &f->moments;
     const Grain grain = f->job->survey ? COARSEST_GRAIN : qn_grain(f->part->type);
     if (!memcmp(&grain, &f->metric.grain, sizeof(grain))) return;
-    const float doubt = (float)f->cols / (float)MAX(m->n_rows, 1);
-    const Damping damping = {0.002f + 0.03f * doubt, 0.02f + 0.5f * doubt,
+    const float cols_per_row = (float)f->cols / (float)MAX(m->n_rows, 1);
+    const Damping damping = {0.002f + 0.03f * cols_per_row, 0.02f + 0.5f * cols_per_row,
                              (float)(f->lookup_cost * (double)m->n_rows)};
     qn_metric_factor(&f->metric, m->square, damping, grain);
 }
@@ -264,9 +265,12 @@ static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
         prepare_metric(f);
     }
     try_sample(f);
-    f->part->outcome.n_matrices += has_matrices(f->op);
-    f->part->outcome.n_plain += has_matrices(f->op) && !f->feedback;
-    f->part->outcome.n_unreached += has_matrices(f->op) && !f->moments.n_rows;
+    if (has_matrices(f->op)) {
+        Outcome *outcome = &f->part->outcome;
+        outcome->n_matrices++;
+        if (!f->feedback) outcome->n_plain++;
+        if (!f->moments.n_rows) outcome->n_unreached++;
+    }
 
     qn_pool_run(f->runner->pool, DIV_UP(f->n_rows, TILE_WIDTH), quantize_tile, f);
     for (int i = 0; i < qn_pool_threads(f->runner->pool); i++)

@@ -11,9 +11,9 @@ struct Calibration {
     int32_t *tokens; /* of the chunks that were taken */
     int n_chunks, length;
     OpRunner runner;
-    Journal *journal;         /* NULL until qn_calibration_resume() */
-    Version *versions;        /* by WeightId: those that are finished */
-    const uint8_t **supplies; /* the same by tensor */
+    Journal *journal;          /* NULL until qn_calibration_resume() */
+    WeightOverride *overrides; /* by WeightId: those that are finished */
+    const uint8_t **supplies;  /* the same by tensor */
 };
 
 /* The journal has a record for each tensor's bytes, keyed by the types of all tensors too, and one

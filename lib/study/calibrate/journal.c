@@ -1,3 +1,4 @@
+/* Appending records to the journal's file, and mapping those that are sound. */
 #include "study/calibrate/journal.h"
 
 #include <errno.h>

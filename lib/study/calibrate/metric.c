@@ -1,3 +1,4 @@
+/* Damping the Hessian H, ordering its columns, and its Cholesky factorization. */
 #include "study/calibrate/metric.h"
 
 #include <math.h>
@@ -39,7 +40,10 @@ static int compare_floats(const void *a, const void *b) {
 /* A few outlying channels would rule a mean. Returns 0 if the diagonal is of no use. */
 static float typical_entry(Metric *m, const float *square) {
     float *sorted = m->pivots, sum = 0;
-    for (size_t j = 0; j < (size_t)m->cols; j++) sum += sorted[j] = square[j * m->cols + j];
+    for (size_t j = 0; j < (size_t)m->cols; j++) {
+        sorted[j] = square[j * m->cols + j];
+        sum += sorted[j];
+    }
     if (!(sum > 0x1p-80f && sum < 0x1p100f)) return 0;
     qsort(sorted, m->cols, sizeof(float), compare_floats);
     return MAX(sorted[m->cols / 2], 1e-4f * sum / (float)m->cols);
@@ -56,7 +60,8 @@ static int compare_runs(const void *a, const void *b, void *arg) {
     float difference = 0;
     for (int i = 0; i < runs->length; i++)
         difference += runs->importance[x[i]] - runs->importance[y[i]];
-    return difference != 0 ? (difference > 0) - (difference < 0) : *x - *y;
+    if (difference == 0) return *x - *y;
+    return (difference > 0) - (difference < 0);
 }
 
 /* Sorts the runs of `length` places inside each stretch of places. */

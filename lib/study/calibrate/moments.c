@@ -29,6 +29,7 @@ static Aim aim_for(const Graph *g, const Op *op) {
     return adds && op->out != g->logits ? AIM_OUTPUT : AIM_INPUT;
 }
 
+/* Tasks number the tiles row by row: first those of `square`, and below them those of `cross`. */
 static void sum_tile(void *arg, int task, int thread) {
     const Gatherer *g = arg;
     const Moments *m = g->m;
@@ -141,7 +142,9 @@ QuernStatus qn_moments_gather(Moments *m, const Op *op, int expert, const Tape *
     const Graph *graph = tape->runner->graph;
     const Weight *w = &graph->weights[op->linear.parts[0].weight];
     const Aim aim = original ? aim_for(graph, op) : AIM_NONE;
-    const int targets = aim == AIM_OUTPUT ? w->rows : aim == AIM_INPUT ? w->cols : 0;
+    int targets = 0;
+    if (aim == AIM_OUTPUT) targets = w->rows;
+    if (aim == AIM_INPUT) targets = w->cols;
     const size_t n_held = MIN(MAX_HELD, tape_rows(tape) / HELD_ONE_IN);
     bool failed = false;
     *m = (Moments){

@@ -22,7 +22,7 @@ typedef struct Survey {
     const WeightType *const *types;
     Tape fitted;          /* the even chunks, on which tensors are quantized */
     Tape judged, outputs; /* a few odd ones: as far as the same op, and at the model's end */
-    Version *versions;
+    WeightOverride *overrides;
 } Survey;
 
 _Static_assert(N_TYPE_IDS == 43,
@@ -45,7 +45,8 @@ static bool is_pending(const Survey *s, int op, WeightId id) {
 static int count_pending(const Survey *s, int op) {
     WeightId ids[MAX_PARTS];
     int count = 0;
-    for (int i = qn_op_weights(&s->graph->ops[op], ids); i--;) count += is_pending(s, op, ids[i]);
+    for (int i = qn_op_weights(&s->graph->ops[op], ids); i--;)
+        if (is_pending(s, op, ids[i])) count++;
     return count;
 }
 
@@ -75,7 +76,7 @@ static double divergence(const Survey *s, const Tape *trial) {
 static QuernStatus play_trial(Survey *s, Tape *trial, int op, WeightId id, QuernError *err) {
     const int first = s->graph->weights[id].uses & USE_LOOKUP ? 0 : op;
     TRY(start_judged(s, trial, err));
-    trial->versions = s->versions;
+    trial->overrides = s->overrides;
     for (ValueId value = 1; first && value < s->graph->n_values; value++)
         if (s->judged.values[value]) TRY(qn_tape_copy(trial, &s->judged, value, err));
     return qn_tape_play(trial, first, s->graph->n_ops, err);
@@ -84,13 +85,13 @@ static QuernStatus play_trial(Survey *s, Tape *trial, int op, WeightId id, Quern
 static QuernStatus measure(Survey *s, const Fitting *f, const FitPart *part, WeightId id,
                            QuernError *err) {
     const Weight *w = &s->graph->weights[id];
-    memset(s->versions, 0, s->graph->n_weights * sizeof(Version));
-    s->versions[id] = (Version){part->type, part->bytes, false};
+    memset(s->overrides, 0, s->graph->n_weights * sizeof(WeightOverride));
+    s->overrides[id] = (WeightOverride){part->type, part->bytes, false};
     if (f->norm) {
         const Norm *norm = &s->graph->ops[f->op].linear.norm;
-        s->versions[norm->weight] = (Version){qn_type(TYPE_F32), (uint8_t *)f->norm, false};
-        s->versions[norm->bias] =
-            (Version){qn_type(TYPE_F32), (uint8_t *)(f->norm + w->cols), false};
+        s->overrides[norm->weight] = (WeightOverride){qn_type(TYPE_F32), (uint8_t *)f->norm, false};
+        s->overrides[norm->bias] =
+            (WeightOverride){qn_type(TYPE_F32), (uint8_t *)(f->norm + w->cols), false};
     }
     Tape trial;
     const QuernStatus status = play_trial(s, &trial, f->op, id, err);
@@ -134,8 +135,8 @@ static QuernStatus survey(Survey *s, QuernError *err) {
     int end = s->graph->n_ops;
     while (end && !count_pending(s, end - 1)) end--;
     if (!end) return QUERN_OK;
-    s->versions = calloc(s->graph->n_weights, sizeof(Version));
-    if (!s->versions) return FAIL_MEMORY(err);
+    s->overrides = calloc(s->graph->n_weights, sizeof(WeightOverride));
+    if (!s->overrides) return FAIL_MEMORY(err);
     TRY(qn_calibration_tape(c, &s->fitted, 0, 2, c->n_chunks, c->length, err));
     TRY(start_judged(s, &s->judged, err));
     TRY(start_judged(s, &s->outputs, err));
@@ -228,7 +229,7 @@ QuernStatus qn_calibration_choose(Calibration *c, const WeightType **types, Budg
     qn_tape_free(&s.fitted);
     qn_tape_free(&s.judged);
     qn_tape_free(&s.outputs);
-    free(s.versions);
+    free(s.overrides);
     TRY(status);
 
     Offers mean = {0};

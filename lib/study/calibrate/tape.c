@@ -1,5 +1,7 @@
+/* Running one op over every chunk of a tape, with only its weights loaded. */
 #include "study/calibrate/tape.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -102,6 +104,7 @@ QuernStatus qn_tape_copy(Tape *to, const Tape *from, ValueId value, QuernError *
 const float *qn_tape_read(const Tape *tape, ValueId id, size_t first_row, int n_rows,
                           float *space) {
     const Value *value = &tape->runner->graph->values[id];
+    assert(tape->values[value->whole] && first_row + n_rows <= tape_rows(tape));
     const size_t stride = width_of(tape, value->whole);
     const float *rows = tape->values[value->whole] + first_row * stride + value->first;
     if (value->whole == id) return rows;
@@ -123,12 +126,12 @@ int qn_op_weights(const Op *op, WeightId ids[MAX_PARTS]) {
 }
 
 static QuernStatus load_weight(const Tape *tape, WeightId id, QuernError *err) {
-    const Version *version = tape->versions ? &tape->versions[id] : NULL;
-    if (!version || !version->bytes) return qn_model_load_weight(tape->runner->model, id, err);
+    const WeightOverride *override = tape->overrides ? &tape->overrides[id] : NULL;
+    if (!override || !override->bytes) return qn_model_load_weight(tape->runner->model, id, err);
     const Weight *w = &tape->runner->graph->weights[id];
-    TRY(qn_model_replace_weight(tape->runner->model, id, version->type, version->bytes, err));
-    if (version->mapped)
-        qn_file_release(version->bytes, w->rows * type_bytes(version->type, w->cols));
+    TRY(qn_model_replace_weight(tape->runner->model, id, override->type, override->bytes, err));
+    if (override->mapped)
+        qn_file_release(override->bytes, w->rows * type_bytes(override->type, w->cols));
     return QUERN_OK;
 }
 
@@ -139,13 +142,13 @@ static QuernStatus load_norm(const Tape *tape, const Op *op, QuernError *err) {
     return op->linear.norm.bias ? load_weight(tape, op->linear.norm.bias, err) : QUERN_OK;
 }
 
-typedef struct Turn {
+typedef struct ChunkRun {
     Tape *tape;
     const Op *op;
     size_t first_row; /* of the chunk */
-} Turn;
+} ChunkRun;
 
-static void run_op(const Turn *turn, const Op *op, size_t row) {
+static void run_op(const ChunkRun *turn, const Op *op, size_t row) {
     const Tape *tape = turn->tape;
     QuernContext *ctx = tape->runner->ctx;
     ValueId inputs[MAX_INPUTS];
@@ -158,7 +161,7 @@ static void run_op(const Turn *turn, const Op *op, size_t row) {
 }
 
 static QuernStatus run_pass(void *arg, int first_row, QuernError *err) {
-    const Turn *turn = arg;
+    const ChunkRun *turn = arg;
     QuernContext *ctx = turn->tape->runner->ctx;
     const Op *filler = cache_filler(turn->tape->runner->graph, turn->op);
     const ValueId out = turn->op->out;
@@ -173,7 +176,7 @@ static QuernStatus run_chunks(Tape *tape, const Op *op, QuernError *err) {
     bool *wanted = malloc(tape->length);
     if (!wanted) return FAIL_MEMORY(err);
     memset(wanted, runner->graph->values[op->out].wanted_only, tape->length);
-    Turn turn = {tape, op, 0};
+    ChunkRun turn = {tape, op, 0};
     const Probe probe = {.end_op = runner->graph->n_ops, .run = run_pass, .arg = &turn};
     QuernStatus status = QUERN_OK;
     for (; !status && turn.first_row < tape_rows(tape); turn.first_row += tape->length) {

@@ -19,17 +19,18 @@ QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_
                               QuernError *err);
 void qn_op_runner_close(OpRunner *runner);
 
-/* Other rows for a weight. */
-typedef struct Version {
+/* Rows that stand in for a weight's own, such as those that it was quantized to. */
+typedef struct WeightOverride {
     const WeightType *type;
     const uint8_t *bytes; /* NULL for the source's */
     bool mapped;          /* from a file */
-} Version;
+} WeightOverride;
 
+/* The activations of some chunks of text at one point in the model. */
 typedef struct Tape {
     const OpRunner *runner;
-    const Version *versions; /* by WeightId; NULL for the original model */
-    int32_t *tokens;         /* the caller fills these in */
+    const WeightOverride *overrides; /* by WeightId; NULL for the original model */
+    int32_t *tokens;                 /* the caller fills these in */
     int n_chunks, length;
     float **values; /* by ValueId: a row for each token, or NULL */
 } Tape;

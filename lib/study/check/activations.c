@@ -17,24 +17,25 @@ enum { STEP = MAX_ENCODER_PROMPT, MAX_STALE_BYTES = 16 << 20 };
 #define LEAST_VARIANCE 1e-8
 
 enum { CHECKPOINT, GGUF_FILE, FRESH, N_MODELS };
-enum { RIGHT, ALONE, FREE, FRESH_ALONE, FRESH_FREE, N_RUNS };
+enum { BASELINE, ISOLATED, CHAINED, FRESH_ISOLATED, FRESH_CHAINED, N_RUNS };
 
 static const struct {
     int model;
-    bool alone; /* it gets the right input, not its own */
+    bool isolated; /* it gets the right input, not its own */
 } run_kinds[N_RUNS] = {
-    [RIGHT] = {CHECKPOINT, false}, [ALONE] = {GGUF_FILE, true},   [FREE] = {GGUF_FILE, false},
-    [FRESH_ALONE] = {FRESH, true}, [FRESH_FREE] = {FRESH, false},
+    [BASELINE] = {CHECKPOINT, false}, [ISOLATED] = {GGUF_FILE, true},
+    [CHAINED] = {GGUF_FILE, false},   [FRESH_ISOLATED] = {FRESH, true},
+    [FRESH_CHAINED] = {FRESH, false},
 };
 
-typedef struct Run {
+typedef struct ModelRun {
     QuernModel *model;
     QuernContext *ctx;
     float *stream; /* the input of the group for every position; NULL if it runs alone */
     float *outs;   /* of each layer of the group, for the positions of a step */
     size_t cached; /* bytes that layers have stored in this context */
     int first_layer, width;
-} Run;
+} ModelRun;
 
 /* The norm between the last layer and the logits. */
 typedef struct FinalNorm {
@@ -47,7 +48,7 @@ typedef struct Runner {
     const Reference *reference;
     QuernModel *models[N_MODELS];
     FinalNorm norm; /* the checkpoint's */
-    Run runs[N_RUNS];
+    ModelRun runs[N_RUNS];
     Outputs outputs;
     float *row;
     int n_layers, width;
@@ -56,7 +57,7 @@ typedef struct Runner {
 } Runner;
 
 static void keep_output(void *arg, const Op *op, const float *rows, int n_rows) {
-    const Run *run = arg;
+    const ModelRun *run = arg;
     const Graph *g = qn_model_graph(run->model);
     if (op->layer < run->first_layer) return;
     if (op->out != (op->layer < 0 ? g->layers[0].in : g->layers[op->layer].out)) return;
@@ -64,24 +65,24 @@ static void keep_output(void *arg, const Op *op, const float *rows, int n_rows) 
            (size_t)n_rows * run->width * sizeof(float));
 }
 
-static float *output_row(const Run *run, int layer, int row) {
+static float *output_row(const ModelRun *run, int layer, int row) {
     return run->outs + ((size_t)(layer - run->first_layer) * STEP + row) * run->width;
 }
 
 static QuernStatus run_step(Runner *r, int which, int32_t start, int32_t count, QuernError *err) {
-    Run *run = &r->runs[which];
+    ModelRun *run = &r->runs[which];
     const Graph *g = qn_model_graph(run->model);
-    const bool to_the_end = r->end == r->n_layers && !run_kinds[which].alone;
+    const bool to_the_end = r->end == r->n_layers && !run_kinds[which].isolated;
     bool wanted[STEP];
     memset(wanted, true, sizeof(wanted));
     const QuernBatch batch = {count, r->reference->tokens + start, .wanted = wanted};
-    const float *stream = r->runs[run_kinds[which].alone ? RIGHT : which].stream;
+    const float *stream = r->runs[run_kinds[which].isolated ? BASELINE : which].stream;
+    int end_op = 0; /* all of them */
+    if (!to_the_end) end_op = r->end ? g->layers[r->end - 1].end_op : g->layers[0].first_op;
     const Probe probe = {
         .first_layer = MAX(r->first, 0),
         .input = r->first < 0 ? NULL : stream + (size_t)start * r->width,
-        .end_op = to_the_end ? 0
-                  : r->end   ? g->layers[r->end - 1].end_op
-                             : g->layers[0].first_op,
+        .end_op = end_op,
         .observe = keep_output,
         .arg = run,
     };
@@ -107,22 +108,22 @@ static void compare_row(Runner *r, int layer, int32_t position, int row) {
     if (a->with_reference && layer == r->n_layers - 1)
         for (int i = 0; i < N_RUNS; i++) normalize(&r->norm, rows[i], r->width);
 
-    const float *wanted = a->with_reference ? r->row : rows[RIGHT];
+    const float *wanted = a->with_reference ? r->row : rows[BASELINE];
     const double variance = qn_spread(wanted, r->width).variance;
     const double whole = ((variance >= 0 ? variance : 0) + LEAST_VARIANCE) * r->reference->n_tokens;
-    a->own_nmse += qn_mean_square_error(wanted, rows[RIGHT], 1, r->width) / whole;
-    a->nmse += qn_mean_square_error(wanted, rows[ALONE], 1, r->width) / whole;
-    a->fresh_nmse += qn_mean_square_error(wanted, rows[FRESH_ALONE], 1, r->width) / whole;
+    a->own_nmse += qn_mean_square_error(wanted, rows[BASELINE], 1, r->width) / whole;
+    a->nmse += qn_mean_square_error(wanted, rows[ISOLATED], 1, r->width) / whole;
+    a->fresh_nmse += qn_mean_square_error(wanted, rows[FRESH_ISOLATED], 1, r->width) / whole;
     if (layer < r->end - 1) return;
 
     for (int i = 0; i < N_RUNS; i++)
-        if (!run_kinds[i].alone)
-            memcpy(r->runs[i].stream + (size_t)position * r->width, i == RIGHT ? wanted : rows[i],
-                   r->width * sizeof(float));
+        if (!run_kinds[i].isolated)
+            memcpy(r->runs[i].stream + (size_t)position * r->width,
+                   i == BASELINE ? wanted : rows[i], r->width * sizeof(float));
 }
 
 /* Only a new context gives back the cache of earlier layers, but making one visits every layer. */
-static QuernStatus refresh_context(const Runner *r, Run *run, QuernError *err) {
+static QuernStatus refresh_context(const Runner *r, ModelRun *run, QuernError *err) {
     if (run->ctx && run->cached < MAX_STALE_BYTES) {
         quern_sequence_drop(run->ctx, 0);
         return QUERN_OK;
@@ -137,7 +138,7 @@ static QuernStatus refresh_context(const Runner *r, Run *run, QuernError *err) {
     return quern_context_new(&run->ctx, run->model, &params, err);
 }
 
-static QuernStatus start_run(const Runner *r, Run *run, QuernError *err) {
+static QuernStatus start_run(const Runner *r, ModelRun *run, QuernError *err) {
     TRY(refresh_context(r, run, err));
     for (int layer = MAX(r->first, 0); layer < r->end; layer++)
         run->cached += qn_context_cache_bytes(run->ctx, layer);
@@ -188,8 +189,8 @@ static QuernStatus run_group(Runner *r, QuernError *err) {
         for (int layer = r->first; layer < r->end; layer++)
             for (int row = 0; row < count; row++) compare_row(r, layer, start + row, row);
         if (r->end == r->n_layers && r->same_outputs)
-            qn_outputs_add(&r->outputs, r->runs[RIGHT].ctx, r->runs[FREE].ctx,
-                           r->runs[FRESH_FREE].ctx, start, count);
+            qn_outputs_add(&r->outputs, r->runs[BASELINE].ctx, r->runs[CHAINED].ctx,
+                           r->runs[FRESH_CHAINED].ctx, start, count);
         qn_check_progress(r->check,
                           r->first + 1 + (r->end - r->first) * (double)(start + count) / n,
                           r->n_layers + 1);
@@ -237,8 +238,8 @@ static QuernStatus prepare(Runner *r, QuernError *err) {
                 *file = qn_model_graph(r->models[GGUF_FILE]);
     CheckResult *result = r->check->result;
     for (int i = 0; i < N_RUNS; i++) {
-        r->runs[i] = (Run){r->models[run_kinds[i].model], .width = r->width};
-        if (run_kinds[i].alone) continue;
+        r->runs[i] = (ModelRun){r->models[run_kinds[i].model], .width = r->width};
+        if (run_kinds[i].isolated) continue;
         r->runs[i].stream = calloc(r->reference->n_tokens, r->width * sizeof(float));
         if (!r->runs[i].stream) return FAIL_MEMORY(err);
     }

@@ -1,3 +1,4 @@
+/* Runs the stages in order, and collects their findings. */
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>

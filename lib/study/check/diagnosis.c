@@ -6,7 +6,7 @@
 /* The row of the same matrix of the checkpoint that a row of the file is nearest to, if it is near
  * enough to be that row; otherwise -1. */
 static int64_t find_row(const Comparer *c, int64_t row, double limit) {
-    const Pair *p = &c->pair;
+    const TensorPair *p = &c->pair;
     const int64_t cols = p->wanted->dims[0], base = row - row % p->rows;
     const float *found = qn_read_rows(c, 0, true, row, 1);
     double least = MIN(limit, 0.6);

@@ -1,3 +1,4 @@
+/* FreshRounding a checkpoint's weights to the file's types, a band of rows to a thread. */
 #include "study/check/fresh.h"
 
 #include <stdlib.h>
@@ -13,17 +14,17 @@ void qn_round_afresh(const WeightType *type, void *blocks, float *values, size_t
     type->encode(blocks, values, n);
 }
 
-typedef struct Rounding {
+typedef struct FreshRounding {
     const Source *source;
     const Weight *weight;
     const WeightType *type;
     int band_rows;
     float *space; /* for each thread, a band of floats and room for it as it is stored */
     uint8_t *blocks;
-} Rounding;
+} FreshRounding;
 
 static void round_band(void *arg, int task, int thread) {
-    const Rounding *r = arg;
+    const FreshRounding *r = arg;
     const GgufTensor *origin = r->weight->origin;
     const size_t cols = r->weight->cols, band_values = r->band_rows * cols;
     const int first = task * r->band_rows, count = MIN(r->band_rows, r->weight->rows - first);
@@ -40,7 +41,7 @@ QuernStatus qn_load_afresh(QuernModel *model, WeightId id, const WeightType *typ
     if (w->constant || !type || type == origin->type || !type->encode)
         return qn_model_load_weight(model, id, err);
 
-    Rounding r = {qn_model_source(model), w, type, .band_rows = MAX(BAND_VALUES / w->cols, 1)};
+    FreshRounding r = {qn_model_source(model), w, type, .band_rows = MAX(BAND_VALUES / w->cols, 1)};
     r.space = calloc((size_t)r.band_rows * w->cols * qn_pool_threads(pool), 3 * sizeof(float));
     r.blocks = malloc(w->rows * type_bytes(type, w->cols));
     QuernStatus status = r.space && r.blocks ? QUERN_OK : FAIL_MEMORY(err);

@@ -1,3 +1,4 @@
+/* Finding values that are out of order, or of the wrong sign, within their group. */
 #include "study/check/order.h"
 
 #include <math.h>
@@ -76,7 +77,9 @@ int64_t qn_count_misplaced(const WeightType *type, const float *wanted, const fl
         const int place = kept == KEEPS_ORDER
                               ? find_out_of_order(wanted + at, found + at, run)
                               : find_flipped(wanted + at, found + at, kept == KEEPS_SEVEN_SIGNS);
-        if (place >= 0 && !count++) *first = at + place;
+        if (place < 0) continue;
+        if (!count) *first = at + place;
+        count++;
     }
     return count;
 }

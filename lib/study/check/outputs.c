@@ -1,3 +1,4 @@
+/* Compares the outputs of the file and of a fresh rounding with the right ones at each position. */
 #include "study/check/outputs.h"
 
 #include <math.h>

@@ -1,3 +1,4 @@
+/* The prompt of a check, where no reference brings its own tokens. */
 #include <stdlib.h>
 
 #include "study/check/reference.h"
@@ -29,10 +30,14 @@ static QuernStatus stretch(Reference *r, const QuernVocab *vocab, int32_t length
     if (body < 1) return FAIL(err, QUERN_ERR_FORMAT, "the tokenizer gives no tokens for a text");
     int32_t *tokens = calloc(length, sizeof(*tokens));
     if (!tokens) return FAIL_MEMORY(err);
-    for (int32_t i = 0; i < length; i++)
-        tokens[i] = i < before            ? r->tokens[i]
-                    : i >= length - after ? r->tokens[r->n_tokens - (length - i)]
-                                          : r->tokens[before + (i - before) % body];
+    for (int32_t i = 0; i < length; i++) {
+        if (i < before)
+            tokens[i] = r->tokens[i];
+        else if (i >= length - after)
+            tokens[i] = r->tokens[r->n_tokens - (length - i)];
+        else
+            tokens[i] = r->tokens[before + (i - before) % body];
+    }
     free(r->tokens);
     r->tokens = tokens;
     r->n_tokens = length;

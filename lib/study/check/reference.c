@@ -1,3 +1,4 @@
+/* Finding a reference's tokens, logits and hidden states in .npz, .npy and raw files. */
 #include "study/check/reference.h"
 
 #include <math.h>
@@ -10,12 +11,12 @@
 #include "study/check/tolerance.h"
 #include "tokenizer/tokens.h"
 
-typedef enum Kind { TOKENS, LOGITS, STATES } Kind;
+typedef enum ArrayKind { TOKENS, LOGITS, STATES } ArrayKind;
 
 static const char *const kind_names[N_REFERENCE_KINDS] = {"tokens", "logits", "hidden_states"};
 
 /* The arrays, as they are found in the files. */
-typedef struct Gathering {
+typedef struct ReferenceReader {
     Reference *reference;
     const Check *check;
     Graph graph; /* the checkpoint's */
@@ -24,9 +25,9 @@ typedef struct Gathering {
     NpyArray arrays[N_REFERENCE_KINDS];
     const char *paths[N_REFERENCE_KINDS];
     char beside[PATH_MAX];
-} Gathering;
+} ReferenceReader;
 
-static QuernStatus keep(Gathering *g, Kind kind, NpyArray array, const char *path,
+static QuernStatus keep(ReferenceReader *g, ArrayKind kind, NpyArray array, const char *path,
                         QuernError *err) {
     if (g->paths[kind])
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: %s has given the %s already", path,
@@ -39,16 +40,17 @@ static QuernStatus keep(Gathering *g, Kind kind, NpyArray array, const char *pat
     return QUERN_OK;
 }
 
-static QuernStatus take_archive(Gathering *g, size_t index, const char *path, QuernError *err) {
+static QuernStatus take_archive(ReferenceReader *g, size_t index, const char *path,
+                                QuernError *err) {
     static const struct {
         const char *name;
-        Kind kind;
+        ArrayKind kind;
     } members[] = {{"tokens", TOKENS}, {"input_ids", TOKENS}, {"token_ids", TOKENS},
                    {"ids", TOKENS},    {"logits", LOGITS},    {"hidden_states", STATES}};
     const MappedFile *file = &g->reference->files[index];
     bool taken[N_REFERENCE_KINDS] = {0};
     for (size_t i = 0; i < COUNT(members); i++) {
-        const Kind kind = members[i].kind;
+        const ArrayKind kind = members[i].kind;
         NpyArray array;
         if (taken[kind]) continue;
         TRY(qn_npz_find(&array, &g->reference->inflated[index][kind], file->data, file->size,
@@ -61,7 +63,7 @@ static QuernStatus take_archive(Gathering *g, size_t index, const char *path, Qu
 }
 
 /* A lone array is known by its shape. */
-static QuernStatus take_array(Gathering *g, const MappedFile *file, const char *path,
+static QuernStatus take_array(ReferenceReader *g, const MappedFile *file, const char *path,
                               QuernError *err) {
     NpyArray a;
     TRY(qn_npy_parse(&a, file->data, file->size, path, err));
@@ -75,16 +77,18 @@ static QuernStatus take_array(Gathering *g, const MappedFile *file, const char *
 }
 
 /* llama.cpp's scripts write bare values, and say what they are in the file's name. */
-static QuernStatus take_raw(Gathering *g, const MappedFile *file, const char *path,
+static QuernStatus take_raw(ReferenceReader *g, const MappedFile *file, const char *path,
                             QuernError *err) {
     const size_t count = file->size / sizeof(float);
     const bool many = count > (size_t)g->logits_width;
     const bool states =
         g->graph.bidirectional ? many : text_ends(text_of(path), TEXT("-embeddings.bin"));
-    const Kind kind = text_ends(text_of(path), TEXT("-tokens.bin")) ? TOKENS
-                      : states                                      ? STATES
-                                                                    : LOGITS;
-    const int32_t width = kind == TOKENS ? 1 : kind == STATES ? g->state_width : g->logits_width;
+    ArrayKind kind = states ? STATES : LOGITS;
+    int32_t width = states ? g->state_width : g->logits_width;
+    if (text_ends(text_of(path), TEXT("-tokens.bin"))) {
+        kind = TOKENS;
+        width = 1;
+    }
     if (!count || file->size % (width * sizeof(float)))
         return FAIL(err, QUERN_ERR_FORMAT,
                     "%s: not .npz or .npy, and its %zu bytes are not rows of %d 32-bit values",
@@ -98,7 +102,7 @@ static QuernStatus take_raw(Gathering *g, const MappedFile *file, const char *pa
     return keep(g, kind, array, path, err);
 }
 
-static QuernStatus take_file(Gathering *g, size_t index, const char *path, QuernError *err) {
+static QuernStatus take_file(ReferenceReader *g, size_t index, const char *path, QuernError *err) {
     MappedFile *file = &g->reference->files[index];
     if (!strcmp(path, "-"))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "-: a reference must be a named file");
@@ -110,7 +114,7 @@ static QuernStatus take_file(Gathering *g, size_t index, const char *path, Quern
 }
 
 /* NAME.bin and NAME.npy may have their tokens in NAME-tokens.bin or NAME-tokens.npy. */
-static QuernStatus take_tokens_beside(Gathering *g, const char *path, QuernError *err) {
+static QuernStatus take_tokens_beside(ReferenceReader *g, const char *path, QuernError *err) {
     const char *dot = strrchr(path, '.');
     const int stem = (int)(dot && !strchr(dot, '/') ? dot - path : (ptrdiff_t)strlen(path));
     for (int i = 0; i < 2; i++) {
@@ -138,7 +142,7 @@ static QuernStatus copy_tokens(Reference *r, const NpyArray *array, QuernError *
     return QUERN_OK;
 }
 
-static QuernStatus settle_prompt(Gathering *g, QuernError *err) {
+static QuernStatus settle_prompt(ReferenceReader *g, QuernError *err) {
     const CheckParams *p = g->check->params;
     Reference *r = g->reference;
     const bool given = p->tokens || p->text.data;
@@ -187,7 +191,7 @@ static QuernStatus survey(Reference *r, const NpyArray *a, const char *path, Que
     return QUERN_OK;
 }
 
-static QuernStatus settle_rows(Gathering *g, Kind kind, Rows *rows, QuernError *err) {
+static QuernStatus settle_rows(ReferenceReader *g, ArrayKind kind, Rows *rows, QuernError *err) {
     const NpyArray *a = &g->arrays[kind];
     Reference *r = g->reference;
     if (!a->data) return QUERN_OK;
@@ -209,7 +213,7 @@ static QuernStatus settle_rows(Gathering *g, Kind kind, Rows *rows, QuernError *
     return survey(r, a, g->paths[kind], err);
 }
 
-static QuernStatus gather(Gathering *g, QuernError *err) {
+static QuernStatus gather(ReferenceReader *g, QuernError *err) {
     const CheckParams *p = g->check->params;
     if (p->n_references > MAX_REFERENCE_FILES)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%zu reference files: the limit is %d",
@@ -226,7 +230,7 @@ static QuernStatus gather(Gathering *g, QuernError *err) {
 }
 
 QuernStatus qn_reference_open(Reference *reference, const Check *c, QuernError *err) {
-    Gathering g = {.reference = reference, .check = c};
+    ReferenceReader g = {.reference = reference, .check = c};
     const QuernStatus status = gather(&g, err);
     qn_graph_free(&g.graph);
     return status;

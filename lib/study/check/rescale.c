@@ -1,3 +1,4 @@
+/* Finds which channels calibration rescaled, by fitting the file's columns to the checkpoint's. */
 #include "study/check/rescale.h"
 
 #include <math.h>
@@ -48,7 +49,7 @@ static void fit_columns(NormRescale *t, const Check *c, const GgufTensor *norm,
         const bool rescaled = factor >= LEAST_FACTOR && fabs(slope - factor) < fabs(slope - 1);
         t->factors[j] = rescaled ? (float)factor : 1;
         t->offsets[j] = rescaled ? (float)(s->found / (double)n - factor * mean) : 0;
-        t->count += rescaled;
+        if (rescaled) t->count++;
     }
 }
 

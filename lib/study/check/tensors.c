@@ -7,13 +7,13 @@
 #include "model/family.h"
 #include "study/check/values.h"
 
-typedef struct Matcher {
+typedef struct TensorMatcher {
     Check *check;
     bool *claimed; /* for each of the file's tensors */
     NormRescale rescale;
     double coarsest; /* the largest typical error among the file's types */
     double done, total;
-} Matcher;
+} TensorMatcher;
 
 /* Some converters join two tensors of experts, so that each matrix has the rows of both. */
 static const GgufTensor *find_joined(const Gguf *file, const char *name, int *part) {
@@ -30,10 +30,10 @@ static const GgufTensor *find_joined(const Gguf *file, const char *name, int *pa
 }
 
 /* `part` is -1 unless `found` is two joined. */
-static QuernStatus compare(Matcher *c, const GgufTensor *wanted, const GgufTensor *found, int part,
-                           QuernError *err) {
+static QuernStatus compare(TensorMatcher *c, const GgufTensor *wanted, const GgufTensor *found,
+                           int part, QuernError *err) {
     Check *check = c->check;
-    Pair pair = {wanted, found, wanted->dims[1], .first_row = MAX(part, 0) * wanted->dims[1]};
+    TensorPair pair = {wanted, found, wanted->dims[1], .first_row = MAX(part, 0) * wanted->dims[1]};
     int64_t dims[GGUF_MAX_DIMS];
     memcpy(dims, wanted->dims, sizeof(dims));
     if (part >= 0) dims[1] *= 2;
@@ -62,7 +62,7 @@ static QuernStatus compare(Matcher *c, const GgufTensor *wanted, const GgufTenso
 }
 
 /* A file may spell out an output that the checkpoint ties to the embeddings. */
-static QuernStatus check_surplus(Matcher *c, const GgufTensor *found, const Hyper *h,
+static QuernStatus check_surplus(TensorMatcher *c, const GgufTensor *found, const Hyper *h,
                                  QuernError *err) {
     const GgufTensor *tied =
         qn_gguf_tensor(qn_source_gguf(c->check->checkpoint), "token_embd.weight");
@@ -74,7 +74,7 @@ static QuernStatus check_surplus(Matcher *c, const GgufTensor *found, const Hype
     return QUERN_OK;
 }
 
-static QuernStatus allow_for_calibration(Matcher *c, QuernError *err) {
+static QuernStatus allow_for_calibration(TensorMatcher *c, QuernError *err) {
     const Gguf *file = qn_source_gguf(c->check->file);
     for (size_t i = 0; i < file->n_tensors; i++)
         c->coarsest = MAX(c->coarsest, qn_typical_error(file->tensors[i].type));
@@ -88,7 +88,7 @@ static QuernStatus allow_for_calibration(Matcher *c, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus compare_all(Matcher *c, QuernError *err) {
+static QuernStatus compare_all(TensorMatcher *c, QuernError *err) {
     const Gguf *wanted = qn_source_gguf(c->check->checkpoint),
                *file = qn_source_gguf(c->check->file);
     for (size_t i = 0; i < wanted->n_tensors; i++) c->total += (double)wanted->tensors[i].size;
@@ -100,7 +100,8 @@ static QuernStatus compare_all(Matcher *c, QuernError *err) {
             TRY(compare(c, t, found, part, err));
         else
             qn_fault(c->check, t->name, "the checkpoint has this tensor, and the file lacks it");
-        qn_check_progress(c->check, c->done += (double)t->size, c->total);
+        c->done += (double)t->size;
+        qn_check_progress(c->check, c->done, c->total);
     }
     Hyper h;
     const bool understood = !qn_hyper_from_gguf(&h, file, NULL);
@@ -123,7 +124,7 @@ static void doubt_unwritable_types(Check *c) {
 
 QuernStatus qn_check_tensors(Check *check, QuernError *err) {
     CheckResult *result = check->result;
-    Matcher c = {.check = check};
+    TensorMatcher c = {.check = check};
     qn_check_begin(check, STAGE_TENSORS);
     c.claimed = calloc(qn_source_gguf(check->file)->n_tensors + 1, sizeof(bool));
     result->tensors =

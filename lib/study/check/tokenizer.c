@@ -272,7 +272,7 @@ static QuernStatus probe_words(Sides *s, bool *passed, QuernError *err) {
         add_letters(&words, s->wanted.full, 2 * i);
         add_letters(&words, s->wanted.full, 2 * i + 1);
         if (words.failed) break;
-        words.size -= words.size == start;
+        if (words.size == start) words.size--; /* no letters, so take the space back */
     }
     const QuernStatus status = words.failed
                                    ? FAIL_MEMORY(err)

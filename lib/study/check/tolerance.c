@@ -1,3 +1,4 @@
+/* The limits for tensors, blocks, single values, layers and logits. */
 #include "study/check/tolerance.h"
 
 #include <math.h>
@@ -105,26 +106,26 @@ double qn_precision_noise(const WeightType *type) {
 /* What noise may become, in a model that magnifies it `gain` times. The share of choices that it
  * tips grows with its amplitude, not its square; and by chance it may tip a few, each of which can
  * spoil a position. */
-static double from_noise(Noisy run, double fresh, double gain, double tipping) {
+static double from_noise(NoiseModel run, double fresh, double gain, double tipping) {
     const double few = run.noise + fresh > 1e-9 ? 3.0 / run.n_positions : 0;
     const double tipped = run.routed ? tipping * sqrt(run.noise) + few : 0;
     return FLOAT_NMSE + gain * run.noise + tipped;
 }
 
 /* Over few positions, either rounding may be lucky. */
-static double from_rounding(Noisy run, double fresh, double gain) {
+static double from_rounding(NoiseModel run, double fresh, double gain) {
     return gain * (1 + 32.0 / run.n_positions) * fresh;
 }
 
-double qn_layer_limit(Noisy run, double fresh) {
+double qn_layer_limit(NoiseModel run, double fresh) {
     return from_rounding(run, fresh, gains[run.method].layer) + from_noise(run, fresh, 400, 10);
 }
 
-double qn_logits_limit(Noisy run, double fresh) {
+double qn_logits_limit(NoiseModel run, double fresh) {
     return from_rounding(run, fresh, gains[run.method].logits) + from_noise(run, fresh, 2000, 30);
 }
 
-double qn_divergence_limit(Noisy run, double fresh) {
+double qn_divergence_limit(NoiseModel run, double fresh) {
     return from_rounding(run, fresh, gains[run.method].logits) +
            10 * from_noise(run, fresh, 2000, 30);
 }

@@ -46,17 +46,17 @@ double qn_precision_noise(const WeightType *type);
 /* And what a float32 program differs from another by, in one product. */
 #define FLOAT_NOISE 1e-11
 
-typedef struct Noisy {
+typedef struct NoiseModel {
     Method method;
     double noise; /* in each product, that a fresh rounding does not share */
     bool routed;  /* the model chooses among experts, and noise tips some of its choices */
     int32_t n_positions;
-} Noisy;
+} NoiseModel;
 
 /* The limits of the last two stages, given the same figure for a fresh rounding. */
-double qn_layer_limit(Noisy run, double fresh);
-double qn_logits_limit(Noisy run, double fresh);
-double qn_divergence_limit(Noisy run, double fresh);
+double qn_layer_limit(NoiseModel run, double fresh);
+double qn_logits_limit(NoiseModel run, double fresh);
+double qn_divergence_limit(NoiseModel run, double fresh);
 
 /* A constant has an NMSE of 1 or more, so no output that is further off than this passes. */
 #define MOST_NMSE 0.9

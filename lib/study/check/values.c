@@ -3,6 +3,7 @@
  * weight shows among a hundred million. */
 #include "study/check/values.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -172,7 +173,7 @@ static bool judge_block(const TypeLimits *limits, const Row *row, int64_t first,
     return s.error <= limit;
 }
 
-static void judge_row(const Pair *p, Row *row, Tally *t) {
+static void judge_row(const TensorPair *p, Row *row, Tally *t) {
     const TypeLimits *limits = &p->limits;
     const int64_t cols = p->wanted->dims[0], n_blocks = MAX(cols / limits->block_values, 1);
     const Sums fresh = qn_sum_up(row->wanted, row->fresh ? row->fresh : row->wanted, cols);
@@ -185,7 +186,10 @@ static void judge_row(const Pair *p, Row *row, Tally *t) {
         const int64_t n = i + 1 < n_blocks ? limits->block_values : cols - first;
         passes &= judge_block(limits, row, first, n, t);
     }
-    if (!passes && !t->n_bad_rows++) t->first_bad_row = row->index;
+    if (!passes) {
+        if (!t->n_bad_rows) t->first_bad_row = row->index;
+        t->n_bad_rows++;
+    }
 
     if (limits->keeps == KEEPS_NOTHING) return;
     int64_t at = 0;
@@ -200,9 +204,11 @@ static float *band_of(const Comparer *c, int thread, int index) {
 }
 
 float *qn_read_rows(const Comparer *c, int thread, bool of_file, int64_t first, int64_t count) {
-    const Pair *p = &c->pair;
+    const TensorPair *p = &c->pair;
     const GgufTensor *t = of_file ? p->found : p->wanted;
-    const int64_t row = first / p->rows * t->dims[1] + first % p->rows + of_file * p->first_row;
+    const int64_t matrix = first / p->rows, within = first % p->rows;
+    const int64_t row = matrix * t->dims[1] + within + (of_file ? p->first_row : 0);
+    assert(count <= c->band_rows && within + count <= p->rows);
     float *values = band_of(c, thread, of_file ? FOUND : WANTED);
     float *stored = band_of(c, thread, STORED);
     qn_source_read(of_file ? c->check->file : c->check->checkpoint, t, row, count, stored);
@@ -224,7 +230,7 @@ static const float *round_rows(const Comparer *c, int thread, const float *wante
 
 static void compare_band(void *arg, int task, int thread) {
     const Comparer *c = arg;
-    const Pair *p = &c->pair;
+    const TensorPair *p = &c->pair;
     const int64_t cols = p->wanted->dims[0], start = task % c->bands * c->band_rows;
     const int64_t first = task / c->bands * p->rows + start;
     const int64_t count = MIN(c->band_rows, p->rows - start);
@@ -264,11 +270,12 @@ static void add_tally(Tally *all, const Tally *t) {
 
 /* Infinite where something is not a number. */
 static double relative(double error, double energy) {
-    return error <= 0 ? 0 : error > 0 && energy > 0 ? error / energy : INFINITY;
+    if (error <= 0) return 0;
+    return error > 0 && energy > 0 ? error / energy : INFINITY;
 }
 
 static void judge(const Comparer *c, size_t n_tasks) {
-    const Pair *p = &c->pair;
+    const TensorPair *p = &c->pair;
     Tally all = {0};
     for (size_t i = 0; i < n_tasks; i++) add_tally(&all, &c->tallies[i]);
     const int64_t *dims = p->wanted->dims;
@@ -303,7 +310,7 @@ static void judge(const Comparer *c, size_t n_tasks) {
     if (r->failed) qn_diagnose(c, &all, r, count);
 }
 
-QuernStatus qn_compare_values(Check *check, const Pair *pair, QuernError *err) {
+QuernStatus qn_compare_values(Check *check, const TensorPair *pair, QuernError *err) {
     const GgufTensor *t = pair->wanted;
     Comparer c = {check, *pair, .band_rows = MIN(MAX(BAND_VALUES / t->dims[0], 1), pair->rows)};
     c.bands = DIV_UP(pair->rows, c.band_rows);

@@ -5,17 +5,17 @@
 #include "study/check/tolerance.h"
 
 /* A tensor of the checkpoint, and where the file has it. Their shapes are known to fit. */
-typedef struct Pair {
+typedef struct TensorPair {
     const GgufTensor *wanted, *found;
     int64_t rows;      /* to compare in each matrix */
     int64_t first_row; /* of them, in each of the file's */
     TypeLimits limits;
     const NormRescale *rescale;
     bool undoes_rescale; /* it reads rescaled embeddings, and was fitted to make up for that */
-} Pair;
+} TensorPair;
 
 /* Adds to the result's tensors, and to its faults if need be. */
-QuernStatus qn_compare_values(Check *check, const Pair *pair, QuernError *err);
+QuernStatus qn_compare_values(Check *check, const TensorPair *pair, QuernError *err);
 
 /* The rest is shared by values.c and diagnosis.c. Rows are counted through all the matrices. */
 
@@ -48,7 +48,7 @@ typedef struct Tally {
 
 typedef struct Comparer {
     Check *check;
-    Pair pair;
+    TensorPair pair;
     int64_t band_rows, bands; /* in each matrix */
     size_t band_values;
     float *space; /* for each thread, some bands */

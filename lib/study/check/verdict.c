@@ -1,3 +1,4 @@
+/* Turning the errors of layers and logits into faults and doubts. */
 #include "study/check/verdict.h"
 
 #include <math.h>
@@ -14,13 +15,13 @@ enum { LEAST_CALIBRATED_PROMPT = 32 };
 
 /* What the limits rest on, besides the figures of the fresh rounding. */
 typedef struct Basis {
-    Noisy file, own; /* the second is for the checkpoint on our engine */
-    bool has_fresh;  /* every tensor could be rounded afresh */
+    NoiseModel file, own; /* the second is for the checkpoint on our engine */
+    bool has_fresh;       /* every tensor could be rounded afresh */
 } Basis;
 
 static Basis find_basis(const Check *c, const Reference *reference, bool routed) {
     const CheckResult *result = c->result;
-    const Noisy common = {result->method, reference->noise, routed, reference->n_tokens};
+    const NoiseModel common = {result->method, reference->noise, routed, reference->n_tokens};
     Basis basis = {common, common, true};
     double vectors = 0;
     for (const TensorResult *t = result->tensors; t < result->tensors + result->n_tensors; t++) {
@@ -114,9 +115,11 @@ void qn_judge_logits(Check *c, const Reference *reference, bool routed) {
 
     /* Rescaling moves all logits alike, which is harmless while it is less than their spread. */
     const double shift = c->result->is_rescaled && l->shift_nmse < 0.5 ? l->shift_nmse : 0;
-    const double limit = given >= 0        ? given
-                         : basis.has_fresh ? qn_logits_limit(basis.file, a->fresh_nmse) + shift
-                                           : INFINITY;
+    double limit = INFINITY;
+    if (given >= 0)
+        limit = given;
+    else if (basis.has_fresh)
+        limit = qn_logits_limit(basis.file, a->fresh_nmse) + shift;
     a->own_limit = own_limit(c, qn_logits_limit(basis.own, 0));
     l->divergence_limit = given < 0 && basis.has_fresh
                               ? qn_divergence_limit(basis.file, l->fresh_divergence)
