@@ -15,7 +15,7 @@ enum {
 typedef struct AttendJob {
     const CpuProgram *program;
     const Op *op;
-    int group, padded_size;
+    int group, padded_size; /* query heads for each key head; a value's floats, in whole spans */
     Range *bundles;
     int n_bundles, n_queries, n_segments;
     float *parts; /* when split: [key head][query][segment], a Softmax and its weighted values */
@@ -46,7 +46,7 @@ static ScratchSize scratch(const CpuProgram *p, const Op *op) {
                          DIV_UP(p->bound.plan->capacity.positions, SEGMENT);
     return (ScratchSize){
         .shared = bundles_bytes(p, op) +
-                  parts * (SOFTMAX_FLOATS + ROUND_UP(h.size, SPAN)) * sizeof(float),
+                  parts * (SOFTMAX_FLOATS + ROUND_UP(h.value_size, SPAN)) * sizeof(float),
         .thread = sizeof(Space),
     };
 }
@@ -60,8 +60,10 @@ static int query_head(const AttendJob *job, int head, int query) {
 }
 
 static float *head_of(const AttendJob *job, ValueId value, int head, int query) {
+    const Heads h = job->op->attend.heads;
+    const int size = value == job->op->out ? h.value_size : h.size;
     return value_row(job->program, job->op, value, query / job->group) +
-           query_head(job, head, query) * job->op->attend.heads.size;
+           query_head(job, head, query) * size;
 }
 
 static Range seen_by(const AttendJob *job, int query) {
@@ -120,7 +122,8 @@ static void store_totals(const AttendJob *job, Work w, const Space *space) {
     for (int i = 0; i < w.queries.end - w.queries.first; i++) {
         float *restrict out = head_of(job, job->op->out, w.head, w.queries.first + i);
         const float scale = 1 / space->softmax[i].sum;
-        for (int d = 0; d < job->op->attend.heads.size; d++) out[d] = space->totals[i][d] * scale;
+        for (int d = 0; d < job->op->attend.heads.value_size; d++)
+            out[d] = space->totals[i][d] * scale;
         if (job->op->attend.gates) apply_gate(job, w.head, w.queries.first + i, out);
     }
 }
@@ -133,8 +136,8 @@ static void add_part(const AttendJob *job, Space *space, int i, Softmax part,
 
 static void run_segment(const AttendJob *job, Work w, int segment, Space *space) {
     const CpuProgram *p = job->program;
-    const History history = qn_cpu_history(p, job->op->layer - job->op->attend.layers_back, w.head,
-                                           token_of(job, w.queries.first));
+    const History history =
+        qn_cpu_history(p, job->op->cache, w.head, token_of(job, w.queries.first));
     const int n = w.queries.end - w.queries.first;
     SegmentJob *tile = &space->tile;
     tile->history = &history;
@@ -212,7 +215,7 @@ static void run(CpuProgram *p, const Op *op) {
         .program = p,
         .op = op,
         .group = h.n_query / h.n_kv,
-        .padded_size = ROUND_UP(h.size, SPAN),
+        .padded_size = ROUND_UP(h.value_size, SPAN),
         .bundles = (Range *)p->scratch,
         .n_queries = n_rows * (h.n_query / h.n_kv),
     };

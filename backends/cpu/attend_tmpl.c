@@ -112,12 +112,12 @@ static const uint8_t *tile_for(Tiles t, int dimension) {
 static void score_page(SegmentJob *job, int at, Tiles ahead) {
     const History *h = job->history;
     const Tiles keys = tiles_at(h, true, job->segment * SEGMENT + at);
-    for (int d = 0; d < h->head_size; d += SPAN) {
+    for (int d = 0; d < h->key_size; d += SPAN) {
         const TileStep step = {
             .out = job->scores[0] + at,
             .in = job->queries + d,
             .tile = tile_for(keys, d),
-            .k = {0, MIN(SPAN, h->head_size - d)},
+            .k = {0, MIN(SPAN, h->key_size - d)},
             .fresh = !d,
             .ahead = tile_for(ahead, d),
         };
@@ -138,7 +138,7 @@ static Softmax soften(float *scores, Range seen) {
 static void weigh(SegmentJob *job, int at, int first_query, int n_queries, Range k, Tiles ahead) {
     const History *h = job->history;
     const Tiles values = tiles_at(h, false, job->segment * SEGMENT + at);
-    for (int d = 0; k.first < k.end && d < h->head_size; d += SPAN) {
+    for (int d = 0; k.first < k.end && d < h->value_size; d += SPAN) {
         const TileStep step = {
             .out = job->weighted[first_query] + d,
             .in = job->scores[first_query] + at,
@@ -186,7 +186,7 @@ static void attend(SegmentJob *job) {
     }
     for (int q = 0; q < job->n_queries; q++) {
         job->softmax[q] = soften(job->scores[q], within(job->seen[q], start, SEGMENT));
-        memset(job->weighted[q], 0, ROUND_UP(h->head_size, SPAN) * sizeof(float));
+        memset(job->weighted[q], 0, ROUND_UP(h->value_size, SPAN) * sizeof(float));
     }
     for (int at = first; at < here.end; at += PAGE) {
         const int next = MIN(start + at + PAGE, by_any.end - 1);

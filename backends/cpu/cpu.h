@@ -73,8 +73,8 @@ void qn_cpu_run(Program *program, int first_op, int end_op);
 
 QuernStatus qn_cpu_measure(Device *device, DeviceLimits *limits, QuernError *err);
 
-/* One key head's part of a layer's cache, for the sequence of a row. */
-History qn_cpu_history(const CpuProgram *p, int layer, int head, const StepRow *row);
+/* One key head's part of a KV cache, for the sequence of a row. */
+History qn_cpu_history(const CpuProgram *p, CacheId id, int head, const StepRow *row);
 
 /* A thread's own word, which outlasts ops. Its scratch starts a cache line later. */
 static inline uint64_t *thread_mark(const CpuProgram *p, int thread) {
@@ -139,7 +139,7 @@ static inline float *value_row(const CpuProgram *p, const Op *op, ValueId id, in
 /* A recurrent op's part of the slot of a row's sequence. */
 static inline float *state_of(const CpuProgram *p, const Op *op, const StepRow *row) {
     const Plan *plan = p->bound.plan;
-    uint8_t *slots = ((CpuBuffer *)p->bound.caches[op->layer])->data;
-    return (float *)(slots + row->sequence * plan->slot_bytes[op->layer] +
+    uint8_t *slots = ((CpuBuffer *)p->bound.caches[op->cache])->data;
+    return (float *)(slots + row->sequence * plan->slot_bytes[op->cache] +
                      plan->state_offsets[op - p->bound.graph->ops]);
 }

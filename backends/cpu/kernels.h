@@ -105,7 +105,7 @@ typedef struct History {
     TypeId key_type, value_type;
     size_t page_bytes;
     const int32_t *pages;
-    int head_size;
+    int key_size, value_size;
 } History;
 
 static inline size_t tile_bytes(TypeId type) {

@@ -3,19 +3,20 @@
 
 #include "cpu.h"
 
-History qn_cpu_history(const CpuProgram *p, int layer, int head, const StepRow *row) {
+History qn_cpu_history(const CpuProgram *p, CacheId id, int head, const StepRow *row) {
     const Capacity *c = &p->bound.plan->capacity;
-    const Layer *l = &p->bound.graph->layers[layer];
-    const size_t page = page_bytes(c, l);
-    uint8_t *keys = ((CpuBuffer *)p->bound.caches[layer])->data + head * (page / l->heads.n_kv);
+    const GraphCache *cache = &p->bound.graph->caches[id];
+    const size_t page = page_bytes(c, cache);
+    uint8_t *keys = ((CpuBuffer *)p->bound.caches[id])->data + head * (page / cache->heads.n_kv);
     return (History){
         .keys = keys,
-        .values = keys + page_head_bytes(c->key_type, l->heads.size),
+        .values = keys + page_head_bytes(c->key_type, cache->heads.size),
         .key_type = c->key_type->id,
         .value_type = c->value_type->id,
         .page_bytes = page,
-        .pages = step_pages(p->step) + row->tables[l->state],
-        .head_size = l->heads.size,
+        .pages = step_pages(p->step) + row->tables[cache->kind],
+        .key_size = cache->heads.size,
+        .value_size = cache->heads.value_size,
     };
 }
 
@@ -47,8 +48,9 @@ static void store_span(const Kernels *k, uint8_t *tile, TypeId type, int slot, b
 static void store_head(const Kernels *k, const History *h, int position, bool is_key, float *head) {
     const TypeId type = is_key ? h->key_type : h->value_type;
     uint8_t *tile = (is_key ? h->keys : h->values) + h->pages[position / PAGE] * h->page_bytes;
-    for (int i = h->head_size; i % SPAN; i++) head[i] = 0;
-    for (int d = 0; d < h->head_size; d += SPAN, tile += tile_bytes(type))
+    const int size = is_key ? h->key_size : h->value_size;
+    for (int i = size; i % SPAN; i++) head[i] = 0;
+    for (int d = 0; d < size; d += SPAN, tile += tile_bytes(type))
         store_span(k, tile, type, position % PAGE, is_key, head + d);
 }
 
@@ -65,14 +67,14 @@ typedef struct Angles {
     float cosines[MAX_HEAD_SIZE / 2], sines[MAX_HEAD_SIZE / 2];
 } Angles;
 
-static void place_head(const RopeStoreJob *job, float *out, const float *in, const NormArgs *norm,
-                       const Angles *angles) {
+static void place_head(const RopeStoreJob *job, float *out, const float *in, int size,
+                       const NormArgs *norm, const Angles *angles) {
     const Kernels *k = job->program->kernels;
     const RopeStore *op = &job->op->rope_store;
     if (norm->weight)
-        k->norm(out, in, op->heads.size, norm);
+        k->norm(out, in, size, norm);
     else
-        memcpy(out, in, op->heads.size * sizeof(float));
+        memcpy(out, in, size * sizeof(float));
     if (angles) k->rotate(out, angles->cosines, angles->sines, job->n_pairs, op->rope.adjacent);
 }
 
@@ -90,15 +92,17 @@ static void store_group(const RopeStoreJob *job, int row, int head) {
     p->kernels->angles(angles.cosines, angles.sines, job->frequencies[token->long_rope],
                        job->n_pairs, token->position, op->rope.scale);
     for (int q = head * group; q < (head + 1) * group; q++)
-        place_head(job, out + q * size, in + q * query_stride, &job->query_norm, &angles);
+        place_head(job, out + q * size, in + q * query_stride, size, &job->query_norm, &angles);
     if (!op->heads.n_kv) return;
 
-    const History history = qn_cpu_history(p, job->op->layer, head, token);
-    const float *key = in + op->heads.n_query * query_stride + head * size;
+    const History history = qn_cpu_history(p, job->op->cache, head, token);
+    const float *keys = in + op->heads.n_query * query_stride;
+    const float *values = keys + op->heads.n_kv * size;
+    const int value_size = op->heads.value_size;
     float staged[MAX_HEAD_SIZE];
-    place_head(job, staged, key, &job->key_norm, &angles);
+    place_head(job, staged, keys + head * size, size, &job->key_norm, &angles);
     store_head(p->kernels, &history, token->position, true, staged);
-    place_head(job, staged, key + op->heads.n_kv * size, &job->value_norm, NULL);
+    place_head(job, staged, values + head * value_size, value_size, &job->value_norm, NULL);
     store_head(p->kernels, &history, token->position, false, staged);
 }
 

@@ -1,12 +1,12 @@
 /* The rope_store op, and what the attend op needs on any device. */
 #include "record.h"
 
-static CacheArgs cache_args(const Recorder *r, int index) {
+static CacheArgs cache_args(const Recorder *r, CacheId id) {
     const Capacity *c = &r->bound->plan->capacity;
-    const Layer *layer = &r->bound->graph->layers[index];
-    return (CacheArgs){cache_of(r, index), page_head_bytes(c->key_type, layer->heads.size),
-                       page_head_bytes(c->value_type, layer->heads.size), layer->state,
-                       layer->heads.n_kv};
+    const GraphCache *cache = &r->bound->graph->caches[id];
+    return (CacheArgs){cache_of(r, id), page_head_bytes(c->key_type, cache->heads.size),
+                       page_head_bytes(c->value_type, cache->heads.value_size), cache->kind,
+                       cache->heads.n_kv};
 }
 
 Kernel qn_gpu_cache_kernel(const Recorder *r, uint32_t id, Heads heads) {
@@ -20,7 +20,7 @@ StoreArgs qn_gpu_store_args(const Recorder *r, const Op *store) {
     return (StoreArgs){
         .source = rows_of(r, op->in),
         .result = rows_of(r, store->out),
-        .cache = h.n_kv ? cache_args(r, store->layer) : (CacheArgs){.n_heads = 0},
+        .cache = h.n_kv ? cache_args(r, store->cache) : (CacheArgs){.n_heads = 0},
         .query_norm = norm_of(r, op->query_norm),
         .key_norm = norm_of(r, op->key_norm),
         .value_norm = norm_of(r, op->value_norm),
@@ -59,7 +59,7 @@ AttendArgs qn_gpu_attend_args(const Recorder *r) {
         .source = rows_of(r, op->in),
         .gates = rows_of(r, op->gates),
         .result = rows_of(r, r->op->out),
-        .cache = cache_args(r, r->op->layer - op->layers_back),
+        .cache = cache_args(r, r->op->cache),
         .parts = r->scratch,
         .sinks = vector_of(r, op->sinks),
         .n_rows = r->n_rows,

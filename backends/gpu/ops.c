@@ -18,8 +18,8 @@ static const char *any_norm_lacks(Norm n) {
 }
 
 static const char *heads_lack(Heads h) {
-    FIELDS(Heads, h.n_query, h.n_kv, h.size);
-    return NULL;
+    FIELDS(Heads, h.n_query, h.n_kv, h.size, h.value_size);
+    return h.value_size != h.size ? "value size" : NULL;
 }
 
 static const char *embed_lacks(const Op *op) {
@@ -58,8 +58,7 @@ static const char *rope_store_lacks(const Op *op) {
 
 static const char *attend_lacks(const Op *op) {
     const Attend *a = &op->attend;
-    FIELDS(Attend, a->in, a->heads, a->scale, a->window, a->bidirectional, a->layers_back, a->sinks,
-           a->gates);
+    FIELDS(Attend, a->in, a->heads, a->scale, a->window, a->bidirectional, a->sinks, a->gates);
     return heads_lack(a->heads);
 }
 

@@ -165,6 +165,6 @@ static inline NormRecord norm_of(const Recorder *r, Norm norm) {
                         norm.epsilon};
 }
 
-static inline Spread cache_of(const Recorder *r, int layer) {
-    return ((const GpuBuffer *)r->bound->caches[layer])->spread;
+static inline Spread cache_of(const Recorder *r, CacheId id) {
+    return ((const GpuBuffer *)r->bound->caches[id])->spread;
 }

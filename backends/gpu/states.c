@@ -3,7 +3,7 @@
 
 static StateArgs state_args(const Recorder *r) {
     const Plan *plan = r->bound->plan;
-    StateArgs args = {cache_of(r, r->op->layer), plan->state_offsets[r->op - r->bound->graph->ops],
+    StateArgs args = {cache_of(r, r->op->cache), plan->state_offsets[r->op - r->bound->graph->ops],
                       .rollback = plan->capacity.rollback};
     if (r->op->kind == OP_CONV) return args;
     const Recurrence sizes = qn_recurrence(r->bound->graph, r->op);

@@ -7,7 +7,9 @@ void cost_add_pass(Cost *cost, const CostModel *model, int depth, int rows, bool
     OpCost pass = {0};
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
         const int n = g->values[op->out].wanted_only ? wanted : rows;
-        if (n) qn_op_add_cost(&pass, g, op, (Workload){n, depth + rows, model->pair_bytes});
+        if (n)
+            qn_op_add_cost(&pass, g, op,
+                           (Workload){n, depth + rows, model->key_bytes, model->value_bytes});
     }
 
     const DeviceLimits *limits = &model->limits;

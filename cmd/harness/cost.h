@@ -11,7 +11,7 @@ typedef struct Cost {
 
 typedef struct CostModel {
     const Graph *graph;
-    double pair_bytes; /* of one dimension of a cached key and its value */
+    double key_bytes, value_bytes; /* of one dimension in the KV cache */
     DeviceLimits limits;
 } CostModel;
 

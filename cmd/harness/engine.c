@@ -121,7 +121,7 @@ QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
     return QUERN_OK;
 }
 
-static size_t cache_bytes(const Engine *engine, const Row *row, int64_t tokens, int sequences) {
+static size_t history_bytes(const Engine *engine, const Row *row, int64_t tokens, int sequences) {
     QuernContextParams params = engine_context_params(row);
     params.sequences = sequences;
     return qn_model_cache_bytes(engine->model, &params, (int)tokens);
@@ -130,7 +130,7 @@ static size_t cache_bytes(const Engine *engine, const Row *row, int64_t tokens, 
 /* A cache takes memory only as it fills, so one that is too large would get the sweep killed. */
 static QuernStatus check_memory(const Engine *engine, const Row *row, int64_t length, int sequences,
                                 QuernError *err) {
-    const size_t needed = cache_bytes(engine, row, length, sequences);
+    const size_t needed = history_bytes(engine, row, length, sequences);
     DeviceInfo device;
     /* A GPU allocates it at once, and reports a lack itself. */
     if (!is_cpu(&engine->device) || !qn_device_info(0, &device) || needed <= device.free_memory)
@@ -195,7 +195,8 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
 void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {
     const int64_t peak = (int64_t)qn_os_peak_memory();
     if (peak) row_set_int(row, "peak_memory", MAX(peak, engine->load_peak));
-    row_set_int(row, "cache_size", (int64_t)cache_bytes(engine, row, tokens, engine->n_sequences));
+    row_set_int(row, "cache_size",
+                (int64_t)history_bytes(engine, row, tokens, engine->n_sequences));
 }
 
 QuernStatus engine_limits(const Engine *engine, const Row *row, DeviceLimits *limits,
@@ -206,9 +207,9 @@ QuernStatus engine_limits(const Engine *engine, const Row *row, DeviceLimits *li
 
 CostModel engine_cost_model(const Engine *engine, const Row *row, DeviceLimits limits) {
     const QuernContextParams params = engine_context_params(row);
-    const size_t span_bytes = type_bytes(qn_type_named(params.key_type), SPAN) +
-                              type_bytes(qn_type_named(params.value_type), SPAN);
-    return (CostModel){qn_model_graph(engine->model), (double)span_bytes / SPAN, limits};
+    const double key_bytes = (double)type_bytes(qn_type_named(params.key_type), SPAN) / SPAN;
+    const double value_bytes = (double)type_bytes(qn_type_named(params.value_type), SPAN) / SPAN;
+    return (CostModel){qn_model_graph(engine->model), key_bytes, value_bytes, limits};
 }
 
 void engine_free(Engine *engine) {

@@ -26,7 +26,7 @@ typedef struct Bindings {
     const Graph *graph;
     const Plan *plan;
     DeviceWeight *const *weights; /* by WeightId; only those of the ops that it will run */
-    DeviceBuffer *const *caches;  /* by layer; likewise */
+    DeviceBuffer *const *caches;  /* by CacheId; likewise */
     DeviceBuffer *values, *step;
     int threads;
 } Bindings;

@@ -8,7 +8,7 @@
     (!(g)->failure.status &&                                                                       \
      ((condition) || (qn_error_set(&(g)->failure, QUERN_ERR_FORMAT, __VA_ARGS__), false)))
 
-/* Appends an op whose output has `width` values in a row, and gives its layer the op's state. */
+/* Appends an op whose output has `width` values in a row, and a cache if it keeps state. */
 ValueId qn_graph_add_op(Graph *g, const char *name, Op op, int64_t width);
 
 /* These pass a weight of 0. A vector's `n` counts the values of all its rows. */

@@ -55,8 +55,9 @@ void qn_graph_adapt(Graph *g, Adapter adapter) {
 void qn_graph_begin_layer(Graph *g, ValueId in) {
     g->layers = grow(g, g->layers, g->n_layers, sizeof(Layer));
     if (g->failure.status) return;
+    const CacheId next = MAX(g->n_caches, 1);
     g->layers[g->n_layers] =
-        (Layer){.first_op = g->n_ops, .in = in, .state = STATE_NONE, .first_needed = g->n_layers};
+        (Layer){.first_op = g->n_ops, .first_cache = next, .end_cache = next, .in = in};
     g->n_layers++;
     g->in_layer = true;
 }
@@ -83,24 +84,38 @@ ValueId qn_slice(Graph *g, ValueId value, int first, int width) {
     if (!REQUIRE(g, value && first >= 0 && width > 0 && width <= g->values[value].width - first,
                  "a slice lies outside its value"))
         return 0;
-    const Value of = g->values[value];
-    return add_value(g, (Value){.width = width, .whole = of.whole, .first = of.first + first});
+    Value slice = g->values[value];
+    slice.width = width;
+    slice.first += first;
+    return add_value(g, slice);
 }
 
 static OpState state_of(const Graph *g, const Op *op) {
     return qn_op_state(g, op, &(Capacity){0});
 }
 
-/* Makes the layer being built keep this kind of state. */
-static bool keep_state(Graph *g, const char *name, StateKind kind) {
-    if (kind == STATE_NONE) return true;
-    if (!REQUIRE(g, g->in_layer, "%s: state outside a layer", name)) return false;
-    StateKind *state = &g->layers[g->n_layers - 1].state;
-    if (!REQUIRE(g, *state == STATE_NONE || *state == kind, "%s: a second kind of state", name))
-        return false;
-    *state = kind;
-    g->recurrent |= kind == STATE_RECURRENT;
-    return true;
+/* The cache that the op being added will write; 0 on failure. */
+static CacheId cache_for(Graph *g, const char *name, StateKind kind) {
+    if (!REQUIRE(g, g->in_layer, "%s: state outside a layer", name)) return 0;
+    Layer *layer = &g->layers[g->n_layers - 1];
+    if (kind == STATE_RECURRENT) {
+        g->recurrent = true;
+        for (CacheId id = layer->first_cache; id < layer->end_cache; id++)
+            if (g->caches[id].kind == STATE_RECURRENT) return id;
+    }
+    const CacheId id = layer->end_cache;
+    g->caches = grow(g, g->caches, id, sizeof(GraphCache));
+    if (g->failure.status) return 0;
+    g->caches[0] = (GraphCache){.kind = STATE_NONE};
+    g->caches[id] = (GraphCache){.kind = kind, .writer = g->n_ops};
+    g->n_caches = layer->end_cache = id + 1;
+    return id;
+}
+
+CacheId qn_cache_of(const Graph *g, ValueId value) {
+    for (int i = g->n_ops; i--;)
+        if (g->ops[i].out == value) return g->ops[i].cache;
+    return 0;
 }
 
 ValueId qn_graph_add_op(Graph *g, const char *name, Op op, int64_t width) {
@@ -109,8 +124,11 @@ ValueId qn_graph_add_op(Graph *g, const char *name, Op op, int64_t width) {
         return 0;
     op.layer = g->in_layer ? g->n_layers - 1 : -1;
     g->ops = grow(g, g->ops, g->n_ops, sizeof(Op));
-    op.out = add_value(g, (Value){.width = (int)width});
-    if (!op.out || !keep_state(g, name, state_of(g, &op).kind)) return 0;
+    op.out = add_value(g, (Value){.width = (int)width, .layer = op.layer});
+    if (!op.out) return 0;
+    const StateKind state = state_of(g, &op).kind;
+    if (state != STATE_NONE) op.cache = cache_for(g, name, state);
+    if (g->failure.status) return 0;
     if (g->in_layer)
         snprintf(op.name, sizeof(op.name), "blk.%d.%s", op.layer, name);
     else
@@ -149,15 +167,19 @@ bool qn_check_width(Graph *g, const char *name, ValueId value, int64_t width) {
                    g->values[value].width, (long long)width);
 }
 
-/* A layer may let go of old pages if every op that reads them has a window. */
-static void settle_windows(Graph *g) {
-    for (int windowed = 1; windowed >= 0; windowed--)
-        for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
-            if (op->kind != OP_ATTEND || (op->attend.window > 0) != windowed) continue;
-            g->layers[op->layer - op->attend.layers_back].state =
-                windowed ? STATE_WINDOW : STATE_FULL;
-            g->window = MAX(g->window, op->attend.window);
+int qn_first_source(const Graph *g, int layer, int end_op) {
+    const Layer *start = &g->layers[layer];
+    int first = layer;
+    for (const Op *op = g->ops + start->first_op; op < g->ops + end_op; op++) {
+        if (op->cache) first = MIN(first, g->ops[g->caches[op->cache].writer].layer);
+        ValueId inputs[MAX_INPUTS];
+        for (int i = qn_op_inputs(op, inputs); i--;) {
+            const Value *value = &g->values[inputs[i]];
+            if (inputs[i] && value->layer >= 0 && value->whole != start->in)
+                first = MIN(first, value->layer);
         }
+    }
+    return first;
 }
 
 static bool keeps_state(const Graph *g, const Op *op) {
@@ -203,7 +225,6 @@ QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err) {
     for (int i = tail_start(g); i && i < g->n_ops; i++) g->values[g->ops[i].out].wanted_only = true;
     for (Value *v = g->values; v < g->values + g->n_values; v++)
         v->wanted_only = g->values[v->whole].wanted_only;
-    settle_windows(g);
     return QUERN_OK;
 }
 
@@ -213,6 +234,7 @@ void qn_graph_free(Graph *g) {
     free(g->layers);
     free(g->values);
     free(g->weights);
+    free(g->caches);
     free(g->adapters);
     *g = (Graph){0};
 }

@@ -1,7 +1,8 @@
 /* A model as a flat list of coarse ops, built once and run with any number of rows on any back end.
  *
- * Ops read and write values, which hold one row of floats per token. Values and weights are named
- * by number, and 0 means none, so an op's optional parts can be left out of its initializer. */
+ * Ops read and write values, which hold one row of floats per token. Values, weights and caches are
+ * named by number, and 0 means none, so an op's optional parts can be left out of its initializer.
+ */
 #pragma once
 
 #include "base/error.h"
@@ -9,6 +10,7 @@
 
 typedef int ValueId;
 typedef int WeightId;
+typedef int CacheId;
 
 enum {
     MAX_PARTS = 3,       /* weights in one linear op */
@@ -40,6 +42,7 @@ typedef struct Value {
     bool wanted_only; /* has rows only for the tokens whose logits are wanted */
     ValueId whole;    /* the op's output that this is a slice of; otherwise itself */
     int first;        /* where it starts in a row of that */
+    int layer;        /* of the op that gives it; -1 outside the layers */
 } Value;
 
 /* Ops. A scale of 0 stands for 1, so that it too can be left out. */
@@ -102,7 +105,9 @@ typedef struct Linear {
 } Linear;
 
 typedef struct Heads {
-    int n_query, n_kv, size;
+    int n_query, n_kv;
+    int size;       /* of a query or a key */
+    int value_size; /* 0 stands for the same */
 } Heads;
 
 typedef struct Rope {
@@ -120,8 +125,8 @@ static inline WeightId rope_frequencies(const Rope *rope, bool is_long) {
 }
 
 /* Takes queries, keys and values side by side. Normalizes each head, rotates queries and keys, and
- * stores the keys and values in the layer's cache. The output is the queries. With no key heads
- * there are only queries, and nothing is stored. */
+ * stores the keys and values in a new cache, which qn_cache_of() names. The output is the queries.
+ * With no key heads there are only queries, and nothing is stored. */
 typedef struct RopeStore {
     ValueId in;
     Heads heads;
@@ -131,14 +136,13 @@ typedef struct RopeStore {
     bool gated; /* each query head is followed by a gate as wide, which is skipped */
 } RopeStore;
 
-/* Attention of the queries over a layer's cache. */
+/* Attention of the queries over a KV cache, of this layer or an earlier one. */
 typedef struct Attend {
     ValueId in;
     Heads heads;
     float scale;        /* multiplies the scores */
     int window;         /* the most positions that a query sees, its own included; 0: all */
     bool bidirectional; /* a query sees its whole sequence, which then has to run in one pass */
-    int layers_back;    /* to the layer whose cache it reads */
     WeightId sinks;     /* for each query head, one more score, whose value is zero */
     ValueId gates;      /* the input of a gated rope_store; their sigmoids multiply the output */
 } Attend;
@@ -234,23 +238,31 @@ typedef struct Op {
     char name[MAX_NAME]; /* "blk.3.ffn_out" in a layer, "logits" outside */
     int layer;           /* -1 outside the layers */
     ValueId out;
-    union { /* `linear` is valid in an experts op too */
+    CacheId cache; /* that it writes or reads */
+    union {        /* `linear` is valid in an experts op too */
         EACH_OP(AS_MEMBER)
     };
 } Op;
 
-/* What a sequence keeps in a layer between steps. The first two are kinds of pages. */
+/* What a sequence keeps between steps. The first two are kinds of pages. */
 typedef enum StateKind { STATE_FULL, STATE_WINDOW, STATE_RECURRENT, STATE_NONE } StateKind;
 #define N_PAGE_KINDS STATE_RECURRENT
 
-/* A run of ops that reads one value from the layer before, and perhaps some from the ops before the
- * first layer. So any range of layers can run alone, if it holds the caches that it reads. */
+/* The keys and values of one rope_store op, or the states of all the recurrent ops of a layer. A KV
+ * cache is STATE_WINDOW, and lets go of old pages, if every op that reads it has a window. */
+typedef struct GraphCache {
+    StateKind kind;
+    int writer;  /* the first op that writes it */
+    Heads heads; /* of a KV cache */
+    bool is_read;
+} GraphCache;
+
+/* A run of ops. Most read only the layer's input, its own caches and values from before the first
+ * layer, and such a layer can run alone; qn_first_source() tells. */
 typedef struct Layer {
     int first_op, end_op;
+    CacheId first_cache, end_cache; /* those that it writes */
     ValueId in, out;
-    StateKind state;
-    Heads heads;
-    int first_needed; /* the earliest layer whose cache it reads; usually itself */
 } Layer;
 
 /* A low-rank addition to a weight: scale * b(a x). For a table of tokens `a` has a row for each. */
@@ -262,15 +274,16 @@ typedef struct Adapter {
 typedef struct Graph {
     Op *ops;
     Layer *layers;
-    Value *values;   /* entry 0 is unused */
-    Weight *weights; /* likewise */
+    Value *values;      /* entry 0 is unused */
+    Weight *weights;    /* likewise */
+    GraphCache *caches; /* likewise */
     Adapter *adapters;
-    int n_ops, n_layers, n_values, n_weights, n_adapters;
+    int n_ops, n_layers, n_values, n_weights, n_caches, n_adapters;
     ValueId logits; /* the output, which for an encoder is its vectors or scores */
     int vocab_size;
     int max_positions; /* rows in the table of positions; 0 if there is none */
     int n_segments;    /* likewise */
-    int window;        /* the widest of the STATE_WINDOW layers' */
+    int window;        /* the widest of the attend ops' */
     int short_context; /* of the ropes that have long frequencies; 0 if none has */
     bool bidirectional, recurrent;
 
@@ -300,13 +313,16 @@ ValueId qn_embed(Graph *g, const char *name, Embed op);
 ValueId qn_normalize(Graph *g, const char *name, Normalize op);
 ValueId qn_linear(Graph *g, const char *name, Linear op);
 ValueId qn_rope_store(Graph *g, const char *name, RopeStore op);
-ValueId qn_attend(Graph *g, const char *name, Attend op);
+ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op);
 ValueId qn_route(Graph *g, const char *name, Route op);
 ValueId qn_experts(Graph *g, const char *name, Experts op);
 ValueId qn_conv(Graph *g, const char *name, Conv op);
 ValueId qn_scan(Graph *g, const char *name, Scan op);
 ValueId qn_delta(Graph *g, const char *name, Delta op);
 ValueId qn_pool(Graph *g, const char *name, Pooler op);
+
+/* The cache of the op that gave this value. */
+CacheId qn_cache_of(const Graph *g, ValueId value);
 
 /* Ops after the last one that stores state are marked to run for the wanted rows only. */
 QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err);
@@ -317,6 +333,10 @@ void qn_graph_free(Graph *g);
 enum { MAX_INPUTS = 8, MAX_OP_WEIGHTS = 8 };
 int qn_op_inputs(const Op *op, ValueId ids[MAX_INPUTS]);
 int qn_op_tensors(const Op *op, WeightId ids[MAX_OP_WEIGHTS]);
+
+/* The earliest layer that the ops from the start of `layer` up to `end_op` depend on, through a
+ * cache or any value but that layer's input. It is `layer` itself if they can run alone. */
+int qn_first_source(const Graph *g, int layer, int end_op);
 
 static inline size_t weight_bytes(const Weight *w) {
     return w->rows * type_bytes(w->type, w->cols);

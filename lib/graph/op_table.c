@@ -79,14 +79,15 @@ static double positions_seen(double n, double window) {
 /* The queries share one read of the cache. */
 static void attend_cost(OpCost *sum, const Graph *g, const Op *op, Workload load) {
     const Attend *a = &op->attend;
+    const Heads h = a->heads;
     const int rows = load.rows, length = load.length;
     const double causal_pairs =
         positions_seen(length, a->window) - positions_seen(length - rows, a->window);
     const double pairs = a->bidirectional ? (double)rows * length : causal_pairs;
     const double positions = a->window ? MIN(length, a->window - 1.0 + rows) : length;
     (void)g;
-    sum->f32_macs += 2 * pairs * a->heads.n_query * a->heads.size;
-    sum->bytes += load.pair_bytes * a->heads.n_kv * a->heads.size * positions;
+    sum->f32_macs += pairs * h.n_query * (h.size + h.value_size);
+    sum->bytes += positions * h.n_kv * (load.key_bytes * h.size + load.value_bytes * h.value_size);
 }
 
 static void add_recurrence(OpCost *sum, Recurrence r, int rows, int macs_each) {

@@ -7,7 +7,7 @@ extern const char *const qn_op_names[N_OP_KINDS];
 
 /* What ties an op's rows to other rows. */
 typedef struct OpState {
-    StateKind kind;      /* what it writes to its layer's cache */
+    StateKind kind;      /* what it writes to its cache */
     size_t slot_floats;  /* its part of a sequence's slot, if STATE_RECURRENT */
     bool reads_all_rows; /* of its input, even if it runs only for the wanted ones */
 } OpState;
@@ -23,7 +23,7 @@ typedef struct OpCost {
 /* The last `rows` of one sequence's `length` positions. */
 typedef struct Workload {
     int rows, length;
-    double pair_bytes; /* of one dimension of a cached key and its value */
+    double key_bytes, value_bytes; /* of one dimension in the KV cache */
 } Workload;
 
 void qn_op_add_cost(OpCost *sum, const Graph *graph, const Op *op, Workload load);

@@ -20,19 +20,26 @@ ValueId qn_normalize(Graph *g, const char *name, Normalize op) {
     return qn_graph_add_op(g, name, (Op){.kind = OP_NORM, .norm = op}, width);
 }
 
-static bool check_heads(Graph *g, const char *name, Heads h) {
-    return REQUIRE(g, g->in_layer, "%s: attention outside a layer", name) &&
-           REQUIRE(g, h.n_kv >= 0 && h.n_query > 0 && h.n_query % MAX(h.n_kv, 1) == 0,
-                   "%s: %d heads cannot share %d key heads", name, h.n_query, h.n_kv) &&
-           REQUIRE(g, h.size > 0 && h.size <= MAX_HEAD_SIZE && h.size % 2 == 0,
-                   "%s: the head size is %d, not an even number up to %d", name, h.size,
+static bool check_head_size(Graph *g, const char *name, int size) {
+    return REQUIRE(g, size > 0 && size <= MAX_HEAD_SIZE && size % 2 == 0,
+                   "%s: the head size is %d, not an even number up to %d", name, size,
                    MAX_HEAD_SIZE);
 }
 
+static bool settle_heads(Graph *g, const char *name, Heads *h) {
+    if (!h->value_size) h->value_size = h->size;
+    return REQUIRE(g, g->in_layer, "%s: attention outside a layer", name) &&
+           REQUIRE(g, h->n_kv >= 0 && h->n_query > 0 && h->n_query % MAX(h->n_kv, 1) == 0,
+                   "%s: %d heads cannot share %d key heads", name, h->n_query, h->n_kv) &&
+           check_head_size(g, name, h->size) && check_head_size(g, name, h->value_size);
+}
+
 ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
+    if (!settle_heads(g, name, &op.heads)) return 0;
     const Heads h = op.heads;
-    const int64_t n_heads = (int64_t)h.n_query * (1 + op.gated) + 2 * (int64_t)h.n_kv;
-    if (!check_heads(g, name, h) || !qn_check_width(g, name, op.in, n_heads * h.size)) return 0;
+    const int64_t queries = (int64_t)h.n_query * h.size, gates = op.gated ? queries : 0;
+    const int64_t stored = (int64_t)h.n_kv * (h.size + h.value_size);
+    if (!qn_check_width(g, name, op.in, queries + gates + stored)) return 0;
     const int64_t pairs = size_of(g, op.rope.frequencies);
     (void)REQUIRE(g, 2 * pairs <= h.size, "%s: %lld rotated pairs in a head of %d", name,
                   (long long)pairs, h.size);
@@ -41,32 +48,42 @@ ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
     if (op.rope.long_frequencies) g->short_context = op.rope.short_context;
     qn_use_norm(g, op.query_norm, h.size);
     qn_use_norm(g, op.key_norm, h.size);
-    qn_use_norm(g, op.value_norm, h.size);
-    if (h.n_kv) g->layers[g->n_layers - 1].heads = h;
+    qn_use_norm(g, op.value_norm, h.value_size);
     op.rope.scale = scale_or_one(op.rope.scale);
-    return qn_graph_add_op(g, name, (Op){.kind = OP_ROPE_STORE, .rope_store = op},
-                           (int64_t)h.n_query * h.size);
+    const ValueId out =
+        qn_graph_add_op(g, name, (Op){.kind = OP_ROPE_STORE, .rope_store = op}, queries);
+    if (out && h.n_kv) g->caches[qn_cache_of(g, out)].heads = h;
+    return out;
 }
 
-ValueId qn_attend(Graph *g, const char *name, Attend op) {
+static bool holds_heads(const Graph *g, CacheId id, Heads h) {
+    if (id < 1 || id >= g->n_caches || g->caches[id].kind >= N_PAGE_KINDS) return false;
+    const Heads held = g->caches[id].heads;
+    return held.n_kv == h.n_kv && held.size == h.size && held.value_size == h.value_size;
+}
+
+ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op) {
+    if (!settle_heads(g, name, &op.heads)) return 0;
     const Heads h = op.heads;
-    const int64_t width = (int64_t)h.n_query * h.size;
-    const int from = g->n_layers - 1 - op.layers_back;
-    if (!check_heads(g, name, h) || !qn_check_width(g, name, op.in, width) ||
-        !REQUIRE(g,
-                 op.layers_back >= 0 && from >= 0 && h.n_kv &&
-                     g->layers[from].heads.n_kv == h.n_kv && g->layers[from].heads.size == h.size,
-                 "%s: layer %d stores no such heads", name, from))
+    const int64_t queries = (int64_t)h.n_query * h.size;
+    if (!qn_check_width(g, name, op.in, queries) ||
+        !REQUIRE(g, holds_heads(g, cache, h), "%s: its cache stores no such heads", name))
         return 0;
     (void)REQUIRE(g, op.window >= 0 && !(op.window && op.bidirectional), "%s: the window is %d",
                   name, op.window);
-    (void)REQUIRE(g, !op.gates || width_of(g, op.gates) >= 2 * width, "%s: too few gates", name);
+    (void)REQUIRE(g, !op.gates || (width_of(g, op.gates) >= 2 * queries && h.value_size == h.size),
+                  "%s: the gates do not match the heads", name);
     qn_use_vector(g, op.sinks, h.n_query);
-    Layer *layer = &g->layers[g->n_layers - 1];
-    layer->first_needed = MIN(layer->first_needed, from);
+
+    GraphCache *read = &g->caches[cache];
+    const bool others_have_windows = !read->is_read || read->kind == STATE_WINDOW;
+    read->kind = op.window && others_have_windows ? STATE_WINDOW : STATE_FULL;
+    read->is_read = true;
+    g->window = MAX(g->window, op.window);
     g->bidirectional |= op.bidirectional;
     op.scale = scale_or_one(op.scale);
-    return qn_graph_add_op(g, name, (Op){.kind = OP_ATTEND, .attend = op}, width);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_ATTEND, .cache = cache, .attend = op},
+                           (int64_t)h.n_query * h.value_size);
 }
 
 ValueId qn_route(Graph *g, const char *name, Route op) {

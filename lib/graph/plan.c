@@ -56,21 +56,22 @@ static size_t op_state_bytes(const Graph *g, const Capacity *c, const Op *op) {
     return sizeof(float) * qn_op_state(g, op, c).slot_floats;
 }
 
-size_t qn_layer_state_bytes(const Graph *g, const Capacity *c, int layer, int tokens,
-                            int sequences) {
-    const Layer *l = &g->layers[layer];
-    size_t slot = 0, kept = tokens;
-    for (int i = l->first_op; i < l->end_op; i++) slot += op_state_bytes(g, c, &g->ops[i]);
-    if (l->state == STATE_WINDOW) kept = MIN(kept, (size_t)sequences * g->window);
-    return sequences * slot + kept * page_bytes(c, l) / PAGE;
+size_t qn_state_bytes(const Graph *g, const Capacity *c, int tokens, int sequences) {
+    size_t bytes = 0;
+    for (int i = 0; i < g->n_ops; i++) bytes += sequences * op_state_bytes(g, c, &g->ops[i]);
+    for (CacheId id = 1; id < g->n_caches; id++) {
+        size_t kept = tokens;
+        if (g->caches[id].kind == STATE_WINDOW) kept = MIN(kept, (size_t)sequences * g->window);
+        bytes += kept * page_bytes(c, &g->caches[id]) / PAGE;
+    }
+    return bytes;
 }
 
 static void place_states(Plan *plan, const Graph *g) {
     for (int i = 0; i < g->n_ops; i++) {
         const Op *op = &g->ops[i];
-        if (op->layer < 0) continue;
-        plan->state_offsets[i] = plan->slot_bytes[op->layer];
-        plan->slot_bytes[op->layer] += op_state_bytes(g, &plan->capacity, op);
+        plan->state_offsets[i] = plan->slot_bytes[op->cache];
+        plan->slot_bytes[op->cache] += op_state_bytes(g, &plan->capacity, op);
     }
 }
 
@@ -82,7 +83,7 @@ QuernStatus qn_plan_init(Plan *plan, const Graph *g, Capacity c, QuernError *err
         .offsets = calloc(g->n_values, sizeof(size_t)),
         .step_bytes = step_bytes(c.rows, c.wanted, sequences, table_pages),
         .state_offsets = calloc(g->n_ops, sizeof(size_t)),
-        .slot_bytes = calloc(g->n_layers + 1, sizeof(size_t)),
+        .slot_bytes = calloc(g->n_caches + 1, sizeof(size_t)),
     };
     Lifetime *lives = calloc(g->n_values, sizeof(Lifetime));
     const bool allocated = plan->offsets && plan->state_offsets && plan->slot_bytes && lives;

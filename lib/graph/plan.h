@@ -3,7 +3,7 @@
 
 #include "graph/graph.h"
 
-/* A layer's cache is an array of pages. A page holds PAGE positions of one sequence, starting at a
+/* A KV cache is an array of pages. A page holds PAGE positions of one sequence, starting at a
  * multiple of PAGE; what lies where inside it is the back end's affair. Attention takes one softmax
  * for each SEGMENT positions and merges them from left to right, however the rows are batched. */
 enum { PAGE = 32, SEGMENT = 256 };
@@ -19,7 +19,7 @@ typedef struct Capacity {
     int positions;    /* in a sequence */
     int tokens;       /* over all sequences */
     int sequences;
-    int pages[N_PAGE_KINDS]; /* in a layer's cache, by its StateKind */
+    int pages[N_PAGE_KINDS]; /* in a KV cache, by its StateKind */
     bool rollback;
     const WeightType *key_type, *value_type;
 } Capacity;
@@ -28,8 +28,8 @@ typedef struct Plan {
     Capacity capacity;
     size_t *offsets; /* of each value, in one buffer of value_bytes */
     size_t value_bytes, step_bytes;
-    size_t *state_offsets; /* of each recurrent op, in a sequence's slot in its layer's cache */
-    size_t *slot_bytes;    /* by layer */
+    size_t *state_offsets; /* of each recurrent op, in a sequence's slot in its cache */
+    size_t *slot_bytes;    /* by cache */
 } Plan;
 
 QuernStatus qn_plan_init(Plan *plan, const Graph *graph, Capacity capacity, QuernError *err);
@@ -41,21 +41,21 @@ static inline size_t page_head_bytes(const WeightType *type, int head_size) {
     return type_bytes(type, (size_t)PAGE * ROUND_UP(head_size, SPAN));
 }
 
-static inline size_t page_bytes(const Capacity *capacity, const Layer *layer) {
-    if (layer->state >= N_PAGE_KINDS) return 0;
-    return layer->heads.n_kv * (page_head_bytes(capacity->key_type, layer->heads.size) +
-                                page_head_bytes(capacity->value_type, layer->heads.size));
+static inline size_t page_bytes(const Capacity *capacity, const GraphCache *cache) {
+    if (cache->kind >= N_PAGE_KINDS) return 0;
+    return cache->heads.n_kv * (page_head_bytes(capacity->key_type, cache->heads.size) +
+                                page_head_bytes(capacity->value_type, cache->heads.value_size));
 }
 
-/* A layer's cache is an array of pages, or of a slot for each sequence. */
-static inline size_t cache_unit(const Plan *plan, const Graph *g, int layer) {
-    return page_bytes(&plan->capacity, &g->layers[layer]) + plan->slot_bytes[layer];
+/* A cache is an array of units: pages, or a slot for each sequence. */
+static inline size_t cache_unit(const Plan *plan, const Graph *g, CacheId id) {
+    return page_bytes(&plan->capacity, &g->caches[id]) + plan->slot_bytes[id];
 }
 
-static inline size_t layer_cache_bytes(const Plan *plan, const Graph *g, int layer) {
-    const StateKind state = g->layers[layer].state;
-    const int count = state < N_PAGE_KINDS ? plan->capacity.pages[state] : plan->capacity.sequences;
-    return count * cache_unit(plan, g, layer);
+static inline size_t cache_bytes(const Plan *plan, const Graph *g, CacheId id) {
+    const StateKind kind = g->caches[id].kind;
+    const int count = kind < N_PAGE_KINDS ? plan->capacity.pages[kind] : plan->capacity.sequences;
+    return count * cache_unit(plan, g, id);
 }
 
 /* A scan or delta op is so many independent units, each with a state and, for each token, an input.
@@ -76,6 +76,5 @@ static inline int conv_ring(const Capacity *capacity, const Conv *op) {
     return op->n_taps + (capacity->rollback ? LOGGED : 0);
 }
 
-/* What a layer's cache takes for this many tokens, over this many sequences of equal length. */
-size_t qn_layer_state_bytes(const Graph *graph, const Capacity *capacity, int layer, int tokens,
-                            int sequences);
+/* What the caches take for this many tokens, over this many sequences of equal length. */
+size_t qn_state_bytes(const Graph *graph, const Capacity *capacity, int tokens, int sequences);

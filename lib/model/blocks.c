@@ -5,7 +5,7 @@
 
 ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
     const Hyper *h = b->h;
-    const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size};
+    const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size, h->value_size};
     RopeStore store = {.in = qkv,
                        .heads = heads,
                        .query_norm = qn_norm(b, ATTN_Q_NORM),
@@ -15,18 +15,21 @@ ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
         store.heads.n_kv = 0;
     } else {
         store.key_norm = qn_norm(b, ATTN_K_NORM);
-        if (h->normed_values) store.value_norm = qn_plain_norm(b, h->head_size, h->epsilon);
+        if (h->normed_values) store.value_norm = qn_plain_norm(b, h->value_size, h->epsilon);
     }
+    const ValueId queries = qn_rope_store(b->g, "attn_query", store);
+    if (!queries) return 0;
+    const CacheId cache = h->layers_back ? b->g->layers[b->layer - h->layers_back].first_cache
+                                         : qn_cache_of(b->g, queries);
     const Attend attend = {
-        .in = qn_rope_store(b->g, "attn_query", store),
+        .in = queries,
         .heads = heads,
         .scale = h->attention_scale ? h->attention_scale : (float)(1 / sqrt(h->head_size)),
         .window = h->slides[b->layer] ? h->window : 0,
-        .layers_back = h->layers_back,
         .sinks = qn_weight(b, ATTN_SINKS),
         .gates = h->gated_queries ? qkv : 0,
     };
-    return qn_attend(b->g, "attn_heads", attend);
+    return qn_attend(b->g, "attn_heads", cache, attend);
 }
 
 ValueId qn_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual) {

@@ -211,7 +211,16 @@ bool qn_cache_allows(const Cache *cache, const Extent *e) {
            (!e->first_page || (int64_t)e->first_page * PAGE + cache->window - 1 <= e->floor);
 }
 
-void qn_cache_fill(Cache *cache, int seq, const Extent *e) {
+static int32_t shared_or_fresh_page(Cache *cache, StateKind kind, int index, const int32_t *longer,
+                                    int n_longer) {
+    Pages *p = &cache->pages[kind];
+    for (int i = 0; i < n_longer; i++)
+        if (index >= p->firsts[longer[i]]) return cache_table(cache, kind, longer[i])[index];
+    assert(p->n_spare > 0);
+    return p->spare[--p->n_spare];
+}
+
+void qn_cache_fill(Cache *cache, int seq, const Extent *e, const int32_t *longer, int n_longer) {
     assert(!cache->lengths[seq]);
     cache->lengths[seq] = e->length;
     cache->floors[seq] = e->floor;
@@ -220,9 +229,9 @@ void qn_cache_fill(Cache *cache, int seq, const Extent *e) {
         Pages *p = &cache->pages[kind];
         p->firsts[seq] = kind == STATE_WINDOW ? e->first_page : 0;
         for (int i = p->firsts[seq]; i < DIV_UP(e->length, PAGE); i++) {
-            const int32_t page = p->spare[--p->n_spare];
+            const int32_t page = shared_or_fresh_page(cache, kind, i, longer, n_longer);
             cache_table(cache, kind, seq)[i] = page;
-            p->holders[page] = 1;
+            p->holders[page]++;
         }
     }
 }

@@ -5,7 +5,7 @@
 #include "graph/plan.h"
 #include "run/extent.h"
 
-/* Layers of one kind number their pages alike. */
+/* Caches of one kind number their pages alike. */
 typedef struct Pages {
     int32_t *tables;  /* by sequence, table_size page numbers each */
     int32_t *firsts;  /* by sequence, the first entry of its table that it still holds */
@@ -87,5 +87,7 @@ Extent qn_cache_extent(const Cache *cache, int seq);
 /* Whether passes and cuts could have left a sequence like this. */
 bool qn_cache_allows(const Cache *cache, const Extent *extent);
 
-/* Gives an empty sequence fresh pages, of which enough must be spare. The caller writes them. */
-void qn_cache_fill(Cache *cache, int seq, const Extent *extent);
+/* Gives an empty sequence pages. It shares each with the first of the `longer` sequences of its
+ * text that has it. The rest are fresh: enough must be spare, and the caller writes them. */
+void qn_cache_fill(Cache *cache, int seq, const Extent *extent, const int32_t *longer,
+                   int n_longer);

@@ -74,7 +74,7 @@ static QuernStatus shorten(Capacity *c, const QuernModel *model, const QuernMode
                            const QuernContextParams *params, QuernError *err) {
     const Graph *g = qn_model_graph(model);
     bool grows = false;
-    for (int i = 0; i < g->n_layers; i++) grows |= g->layers[i].state == STATE_FULL;
+    for (CacheId id = 1; id < g->n_caches; id++) grows |= g->caches[id].kind == STATE_FULL;
     if (!grows || g->bidirectional || c->tokens <= LENGTH_STEP) return QUERN_OK;
 
     Plan plan = {0};
@@ -110,11 +110,7 @@ QuernStatus qn_capacity_for(Capacity *c, const QuernModel *model, const QuernCon
 }
 
 size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params, int tokens) {
-    const Graph *g = qn_model_graph(model);
     Capacity c;
-    size_t bytes = 0;
     if (read_params(&c, model, params, NULL)) return 0;
-    for (int i = 0; i < g->n_layers; i++)
-        bytes += qn_layer_state_bytes(g, &c, i, tokens, c.sequences);
-    return bytes;
+    return qn_state_bytes(qn_model_graph(model), &c, tokens, c.sequences);
 }

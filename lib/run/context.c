@@ -65,7 +65,11 @@ const Capacity *qn_context_capacity(const QuernContext *ctx) {
 }
 
 size_t qn_context_cache_bytes(const QuernContext *ctx, int layer) {
-    return layer_cache_bytes(&ctx->plan, ctx->graph, layer);
+    const Layer *l = &ctx->graph->layers[layer];
+    size_t bytes = 0;
+    for (CacheId id = l->first_cache; id < l->end_cache; id++)
+        bytes += cache_bytes(&ctx->plan, ctx->graph, id);
+    return bytes;
 }
 
 int32_t qn_context_batch_rows(const QuernContext *ctx) {
@@ -119,8 +123,7 @@ QuernStatus quern_sequence_copy(QuernContext *ctx, int32_t to, int32_t from, Que
                     from, to, ctx->plan.capacity.sequences - 1);
     if (to == from) return QUERN_OK;
     qn_cache_share(&ctx->cache, to, from);
-    for (int i = 0; i < ctx->graph->n_layers && ctx->cache.lengths[from]; i++)
-        if (ctx->plan.slot_bytes[i]) qn_executor_copy(&ctx->executor, i, to, from);
+    if (ctx->cache.lengths[from]) qn_executor_copy(&ctx->executor, STATE_RECURRENT, to, from);
     return QUERN_OK;
 }
 

@@ -47,8 +47,8 @@ bool qn_sequence_is_long(const QuernContext *ctx, int32_t seq);
 void qn_sequence_expect(QuernContext *ctx, int32_t seq, int32_t length);
 
 /* A run of part of a model, such as a range of layers. Layers that it leaves out keep nothing of
- * these tokens. The ops before the first layer always run. LongRoPE takes the context's length for
- * that of the text.
+ * these tokens, and those that it runs may not depend on them (qn_first_source). The ops before the
+ * first layer always run. LongRoPE takes the context's length for that of the text.
  *
  * With a bidirectional model a batch holds whole sequences, one after another, each from position 0
  * and no longer than a pass. */

@@ -203,6 +203,12 @@ static QuernStatus run_batch(QuernContext *ctx, const QuernBatch *batch, const P
 
 QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
                           QuernError *err) {
+    const Graph *g = ctx->graph;
+    const int first = probe->first_layer, end_op = probe->end_op ? probe->end_op : g->n_ops;
+    const int source = probe->input ? qn_first_source(g, first, end_op) : first;
+    if (source < first)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "starting at layer %d: layer %d has to run too", first,
+                    source);
     for (int row = 0; row < batch->n_rows; row++)
         qn_sequence_expect(ctx, sequence_of(batch, row), ctx->plan.capacity.positions);
     return run_batch(ctx, batch, probe, err);

@@ -7,17 +7,11 @@
     for (DeviceState *s = (e)->devices; s < (e)->devices + N_SIDES; s++)                           \
         if (s->device)
 
-static Device *layer_device(const Executor *e, int layer) {
-    return e->devices[layer_side(e->placement, e->graph, layer)].device;
-}
-
 static QuernStatus make_caches(Executor *e, QuernError *err) {
-    for (int i = 0; i < e->graph->n_layers; i++) {
-        Device *device = layer_device(e, i);
-        const size_t size = layer_cache_bytes(e->plan, e->graph, i);
-        if (size)
-            TRY(device->backend->buffer_new(device, &e->caches[i], size,
-                                            cache_unit(e->plan, e->graph, i), err));
+    for (CacheId id = 1; id < e->graph->n_caches; id++) {
+        Device *device = cache_device(e, id);
+        TRY(device->backend->buffer_new(device, &e->caches[id], cache_bytes(e->plan, e->graph, id),
+                                        cache_unit(e->plan, e->graph, id), err));
     }
     return QUERN_OK;
 }
@@ -37,7 +31,7 @@ QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *p
     e->graph = qn_model_graph(model);
     e->plan = plan;
     e->placement = qn_model_placement(model);
-    e->caches = calloc(MAX(e->graph->n_layers, 1), sizeof(*e->caches));
+    e->caches = calloc(MAX(e->graph->n_caches, 1), sizeof(*e->caches));
     e->holders = calloc(e->graph->n_values, 1);
     for (Side side = 0; side < N_SIDES; side++)
         e->devices[side].device = qn_model_device(model, side);
@@ -57,9 +51,10 @@ void qn_executor_free(Executor *e) {
         s->device->backend->buffer_free(s->device, s->values);
         s->device->backend->buffer_free(s->device, s->step);
     }
-    for (int i = 0; e->caches && i < e->graph->n_layers; i++)
-        if (e->caches[i])
-            layer_device(e, i)->backend->buffer_free(layer_device(e, i), e->caches[i]);
+    for (CacheId id = 1; e->caches && id < e->graph->n_caches; id++) {
+        Device *device = cache_device(e, id);
+        if (e->caches[id]) device->backend->buffer_free(device, e->caches[id]);
+    }
     free(e->caches);
     free(e->holders);
     free(e->carried);
@@ -129,7 +124,10 @@ void qn_execute(Executor *e, int first_op, int end_op) {
     }
 }
 
-void qn_executor_copy(Executor *e, int layer, int to, int from) {
-    const size_t size = cache_unit(e->plan, e->graph, layer);
-    layer_device(e, layer)->backend->copy(e->caches[layer], to * size, from * size, size);
+void qn_executor_copy(Executor *e, StateKind kind, int to, int from) {
+    for (CacheId id = 1; id < e->graph->n_caches; id++) {
+        if (e->graph->caches[id].kind != kind) continue;
+        const size_t size = cache_unit(e->plan, e->graph, id);
+        cache_device(e, id)->backend->copy(e->caches[id], to * size, from * size, size);
+    }
 }

@@ -19,7 +19,7 @@ typedef struct Executor {
     const Placement *placement;
     const Step *step;
     DeviceState devices[N_SIDES];
-    DeviceBuffer **caches; /* by layer, each on that layer's device */
+    DeviceBuffer **caches; /* by CacheId, each on the device of its ops */
     uint8_t *holders;      /* by value: a bit for each side that has it */
     void *carried;         /* a value on its way */
     QuernError failure;
@@ -41,5 +41,9 @@ QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *da
 
 bool qn_executor_is_healthy(Executor *e);
 
-/* Copies one page or slot of a layer's cache to another. */
-void qn_executor_copy(Executor *e, int layer, int to, int from);
+/* Copies one page or slot to another, in every cache of a kind. */
+void qn_executor_copy(Executor *e, StateKind kind, int to, int from);
+
+static inline Device *cache_device(const Executor *e, CacheId id) {
+    return e->devices[cache_side(e->placement, e->graph, id)].device;
+}

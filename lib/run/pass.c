@@ -22,9 +22,7 @@ static void append_token(QuernContext *ctx, int seq, int32_t token) {
     qn_cache_append(&ctx->cache, seq, token, copies);
     for (int kind = 0; kind < ctx->cache.n_kinds; kind++) {
         const PageCopy copy = copies[kind];
-        for (int i = 0; copy.to != copy.from && i < ctx->graph->n_layers; i++)
-            if (ctx->graph->layers[i].state == (StateKind)kind)
-                qn_executor_copy(&ctx->executor, i, copy.to, copy.from);
+        if (copy.to != copy.from) qn_executor_copy(&ctx->executor, kind, copy.to, copy.from);
     }
 }
 

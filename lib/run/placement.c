@@ -48,8 +48,8 @@ static bool is_supported(Placer *p, int stage) {
 static void join_caches(Placer *p) {
     for (int round = 0; round < 2; round++)
         for (const Op *op = p->g->ops; op < p->g->ops + p->g->n_ops; op++) {
-            if (op->kind != OP_ATTEND) continue;
-            const int source = op->layer - op->attend.layers_back;
+            if (!op->cache) continue;
+            const int source = p->g->ops[p->g->caches[op->cache].writer].layer;
             if (layer_side(p->placement, p->g, source) == layer_side(p->placement, p->g, op->layer))
                 continue;
             if (p->joined < 0 || source < p->joined) p->joined = source;
@@ -94,10 +94,10 @@ static Footprint footprint(const Placement *placement, const Graph *g, const Pla
     for (WeightId id = 1; id < g->n_weights; id++)
         if (placement->users[id] >> side & 1)
             f.fixed += allocated(weight_bytes(&g->weights[id]), granule);
-    for (int i = 0; i < g->n_layers; i++) {
-        if (layer_side(placement, g, i) != side) continue;
-        size_t *total = g->layers[i].state == STATE_FULL ? &f.history : &f.fixed;
-        *total += allocated(layer_cache_bytes(plan, g, i), granule);
+    for (CacheId id = 1; id < g->n_caches; id++) {
+        if (cache_side(placement, g, id) != side) continue;
+        size_t *total = g->caches[id].kind == STATE_FULL ? &f.history : &f.fixed;
+        *total += allocated(cache_bytes(plan, g, id), granule);
     }
     return f;
 }

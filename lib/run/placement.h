@@ -40,3 +40,11 @@ bool qn_placement_fits(const Placement *placement, const Graph *graph, const Pla
 static inline Side layer_side(const Placement *placement, const Graph *g, int layer) {
     return placement->sides[g->layers[layer].first_op];
 }
+
+static inline Side cache_side(const Placement *placement, const Graph *g, CacheId id) {
+    return placement->sides[g->caches[id].writer];
+}
+
+static inline const char *op_backend_name(const Placement *placement, int op) {
+    return placement->sides[op] == HOST ? "CPU" : placement->device.backend;
+}

@@ -22,7 +22,7 @@ typedef struct Header {
 
 _Static_assert(sizeof(Header) == 64, "the header has no padding");
 
-/* The units of a layer's cache that a file can have: entries of the page table, which its sequences
+/* The units of a cache that a file can have: entries of the page table, which its sequences
  * share, or a recurrent slot for each sequence. */
 typedef struct Units {
     StateKind state;
@@ -31,16 +31,14 @@ typedef struct Units {
     const Backend *backend;
 } Units;
 
-static Units units_of(const QuernContext *ctx, int layer, const SavedExtents *extents) {
-    const Executor *e = &ctx->executor;
-    const StateKind state = ctx->graph->layers[layer].state;
-    const size_t size = cache_unit(&ctx->plan, ctx->graph, layer);
-    if (!size || !extents->each->length) return (Units){0};
+static Units units_of(const QuernContext *ctx, CacheId id, const SavedExtents *extents) {
+    const StateKind state = ctx->graph->caches[id].kind;
+    if (!extents->each->length) return (Units){0};
     return (Units){
         .state = state,
         .count = state < N_PAGE_KINDS ? DIV_UP(extents->each->length, PAGE) : extents->count,
-        .size = size,
-        .backend = e->devices[layer_side(e->placement, ctx->graph, layer)].device->backend,
+        .size = cache_unit(&ctx->plan, ctx->graph, id),
+        .backend = cache_device(&ctx->executor, id)->backend,
     };
 }
 
@@ -63,10 +61,10 @@ static size_t unit_offset(const QuernContext *ctx, Units units, int seq, int ind
     return (paged ? cache_table(&ctx->cache, units.state, seq)[index] : seq) * units.size;
 }
 
-static size_t cache_bytes(const QuernContext *ctx, const SavedExtents *extents) {
+static size_t saved_bytes(const QuernContext *ctx, const SavedExtents *extents) {
     size_t size = 0;
-    for (int layer = 0; layer < ctx->graph->n_layers; layer++) {
-        const Units units = units_of(ctx, layer, extents);
+    for (CacheId id = 1; id < ctx->graph->n_caches; id++) {
+        const Units units = units_of(ctx, id, extents);
         for (int i = 0; i < units.count; i++)
             if (holder_of(extents, units.state, i) >= 0) size += units.size;
     }
@@ -104,30 +102,29 @@ static QuernStatus put(Writer *w, const void *data, size_t size, QuernError *err
 }
 
 /* `raw` has room for two units. */
-static QuernStatus put_unit(Writer *w, int layer, Units units, int index, uint8_t *raw,
+static QuernStatus put_unit(Writer *w, CacheId id, Units units, int index, uint8_t *raw,
                             QuernError *err) {
     const int holder = holder_of(&w->extents, units.state, index);
     if (holder < 0) return QUERN_OK;
     const size_t offset = unit_offset(w->ctx, units, w->seqs[holder].seq, index);
-    TRY(units.backend->read(w->ctx->executor.caches[layer], offset, raw, units.size, err));
+    TRY(units.backend->read(w->ctx->executor.caches[id], offset, raw, units.size, err));
 
     const Extent *extent = &w->extents.each[holder];
     uint8_t *clean = raw + units.size;
     if (units.state == STATE_RECURRENT)
-        TRY(qn_scrub_slot(w->ctx, layer, extent, clean, raw, err));
+        TRY(qn_scrub_slot(w->ctx, id, extent, clean, raw, err));
     else if (index == extent->length / PAGE)
-        TRY(qn_scrub_page(w->ctx, layer, extent->length % PAGE, clean, raw, err));
+        TRY(qn_scrub_page(w->ctx, id, extent->length % PAGE, clean, raw, err));
     else
         clean = raw;
     return put(w, clean, units.size, err);
 }
 
-static QuernStatus put_layer(Writer *w, int layer, QuernError *err) {
-    const Units units = units_of(w->ctx, layer, &w->extents);
+static QuernStatus put_cache(Writer *w, CacheId id, QuernError *err) {
+    const Units units = units_of(w->ctx, id, &w->extents);
     uint8_t *raw = malloc(2 * units.size + 1);
     QuernStatus status = raw ? QUERN_OK : FAIL_MEMORY(err);
-    for (int i = 0; i < units.count && !status; i++)
-        status = put_unit(w, layer, units, i, raw, err);
+    for (int i = 0; i < units.count && !status; i++) status = put_unit(w, id, units, i, raw, err);
     free(raw);
     return status;
 }
@@ -150,7 +147,7 @@ QuernStatus qn_state_write(QuernContext *ctx, const SavedSequence *seqs, int n_s
     const uint32_t n_checkpoints = n_seqs - 1;
     const size_t token_bytes = seqs->length * sizeof(*tokens);
     *size = sizeof(Header) + token_bytes + sizeof(n_checkpoints) + n_checkpoints * sizeof(Extent) +
-            cache_bytes(ctx, &w.extents) + sizeof(w.sum);
+            saved_bytes(ctx, &w.extents) + sizeof(w.sum);
     Header h = {.version = VERSION, .identity = *identity, .first = *records, .file_size = *size};
     memcpy(h.magic, MAGIC, sizeof(MAGIC));
 
@@ -159,7 +156,7 @@ QuernStatus qn_state_write(QuernContext *ctx, const SavedSequence *seqs, int n_s
     TRY(put(&w, tokens, token_bytes, err));
     TRY(put(&w, &n_checkpoints, sizeof(n_checkpoints), err));
     TRY(put(&w, records + 1, n_checkpoints * sizeof(Extent), err));
-    for (int layer = 0; layer < ctx->graph->n_layers; layer++) TRY(put_layer(&w, layer, err));
+    for (CacheId id = 1; id < ctx->graph->n_caches; id++) TRY(put_cache(&w, id, err));
     return qn_output_write(file, &w.sum, sizeof(w.sum), err);
 }
 
@@ -250,7 +247,7 @@ static bool find_parts(StateFile *file, const QuernContext *ctx) {
     for (uint32_t i = 0; i < *n_checkpoints; i++)
         if (!add_record(&file->extents, take(&rest, sizeof(Extent)), &ctx->cache)) return false;
     file->cache = (const uint8_t *)rest.data;
-    return rest.size == cache_bytes(ctx, &file->extents);
+    return rest.size == saved_bytes(ctx, &file->extents);
 }
 
 static QuernStatus check_file(StateFile *file, const QuernContext *ctx,
@@ -280,42 +277,21 @@ QuernStatus qn_state_open(StateFile *file, const char *path, const QuernContext 
     return status;
 }
 
-/* A checkpoint takes new pages only for the part of its window that no longer sequence has. */
-static void fill_checkpoint(Cache *cache, const int32_t *seqs, const SavedExtents *extents,
-                            int which) {
-    const Extent *e = &extents->each[which];
-    const int seq = seqs[which];
-    cache->lengths[seq] = e->length;
-    cache->floors[seq] = e->floor;
-    cache->rewound[seq] = e->rewound;
-    for (int kind = 0; kind < cache->n_kinds; kind++) {
-        Pages *p = &cache->pages[kind];
-        p->firsts[seq] = first_page(e, kind);
-        for (int i = p->firsts[seq]; i < DIV_UP(e->length, PAGE); i++) {
-            const int holder = seqs[holder_of(extents, kind, i)];
-            const int32_t page =
-                holder == seq ? p->spare[--p->n_spare] : cache_table(cache, kind, holder)[i];
-            cache_table(cache, kind, seq)[i] = page;
-            p->holders[page]++;
-        }
-    }
-}
-
 void qn_state_load(QuernContext *ctx, const int32_t *seqs, int n_seqs, const StateFile *file) {
     const SavedExtents *extents = &file->extents;
-    qn_cache_fill(&ctx->cache, seqs[0], extents->each);
-    for (int i = 1; i < n_seqs; i++) fill_checkpoint(&ctx->cache, seqs, extents, i);
-    for (int i = 0; i < n_seqs; i++)
+    for (int i = 0; i < n_seqs; i++) {
+        qn_cache_fill(&ctx->cache, seqs[i], &extents->each[i], seqs, i);
         qn_cache_set_text(&ctx->cache, seqs[i], file->tokens, extents->each[i].long_rope);
+    }
 
     const uint8_t *data = file->cache;
-    for (int layer = 0; layer < ctx->graph->n_layers; layer++) {
-        const Units units = units_of(ctx, layer, extents);
+    for (CacheId id = 1; id < ctx->graph->n_caches; id++) {
+        const Units units = units_of(ctx, id, extents);
         for (int i = 0; i < units.count; i++) {
             const int holder = holder_of(extents, units.state, i);
             if (holder < 0) continue;
             if (holder < n_seqs)
-                units.backend->write(ctx->executor.caches[layer],
+                units.backend->write(ctx->executor.caches[id],
                                      unit_offset(ctx, units, seqs[holder], i), data, units.size);
             data += units.size;
         }

@@ -74,21 +74,30 @@ static void add_keys(uint32_t *total, const Gguf *gguf) {
     }
 }
 
-QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *id, QuernError *err) {
+static void add_cache(uint32_t *sum, const char *backend, StateKind kind, size_t unit) {
+    add(sum, backend, strlen(backend));
+    add_number(sum, kind);
+    add_number(sum, (int64_t)unit);
+}
+
+/* A layer without a cache counts as having an empty one. */
+static void add_layer(uint32_t *sum, const QuernContext *ctx, int index) {
     const Graph *g = ctx->graph;
-    const Capacity *c = &ctx->plan.capacity;
     const Placement *placement = qn_model_placement(ctx->model);
+    const Layer *layer = &g->layers[index];
+    if (layer->first_cache == layer->end_cache)
+        add_cache(sum, op_backend_name(placement, layer->first_op), STATE_NONE, 0);
+    for (CacheId id = layer->first_cache; id < layer->end_cache; id++)
+        add_cache(sum, op_backend_name(placement, g->caches[id].writer), g->caches[id].kind,
+                  cache_unit(&ctx->plan, g, id));
+}
+
+QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *id, QuernError *err) {
+    const Capacity *c = &ctx->plan.capacity;
     const Source *source = qn_model_source(ctx->model);
     *id = (StateIdentity){.key_type = c->key_type->id, .value_type = c->value_type->id};
     if (source) add_keys(&id->weights, qn_source_gguf(source));
-
-    for (int i = 0; i < g->n_layers; i++) {
-        const char *backend =
-            layer_side(placement, g, i) == HOST ? "CPU" : placement->device.backend;
-        add(&id->layout, backend, strlen(backend));
-        add_number(&id->layout, g->layers[i].state);
-        add_number(&id->layout, (int64_t)cache_unit(&ctx->plan, g, i));
-    }
+    for (int i = 0; i < ctx->graph->n_layers; i++) add_layer(&id->layout, ctx, i);
 
     Buffer chunk = {0};
     const QuernStatus status = add_weights(id, ctx->model, &chunk, err);

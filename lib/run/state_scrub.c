@@ -19,11 +19,10 @@ static const CacheLayout layouts[] = {
     {.backend = "CUDA"},
 };
 
-static QuernStatus find_layout(const CacheLayout **layout, const QuernContext *ctx, int layer,
+static QuernStatus find_layout(const CacheLayout **layout, const QuernContext *ctx, CacheId id,
                                QuernError *err) {
-    const Placement *placement = qn_model_placement(ctx->model);
     const char *backend =
-        layer_side(placement, ctx->graph, layer) == HOST ? "CPU" : placement->device.backend;
+        op_backend_name(qn_model_placement(ctx->model), ctx->graph->caches[id].writer);
     for (*layout = layouts; *layout < layouts + COUNT(layouts); ++*layout)
         if (!strcmp((*layout)->backend, backend)) return QUERN_OK;
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: its cache cannot be saved", backend);
@@ -57,17 +56,17 @@ static void keep_head(Copy *c, const CacheLayout *layout, const WeightType *type
     }
 }
 
-QuernStatus qn_scrub_page(const QuernContext *ctx, int layer, int n_positions, uint8_t *out,
+QuernStatus qn_scrub_page(const QuernContext *ctx, CacheId id, int n_positions, uint8_t *out,
                           const uint8_t *in, QuernError *err) {
     const CacheLayout *layout;
-    TRY(find_layout(&layout, ctx, layer, err));
+    TRY(find_layout(&layout, ctx, id, err));
     const Capacity *capacity = &ctx->plan.capacity;
-    const Heads heads = ctx->graph->layers[layer].heads;
-    const int size = ROUND_UP(heads.size, SPAN);
-    Copy c = {memset(out, 0, cache_unit(&ctx->plan, ctx->graph, layer)), in, 0};
+    const Heads heads = ctx->graph->caches[id].heads;
+    const int key_size = ROUND_UP(heads.size, SPAN), value_size = ROUND_UP(heads.value_size, SPAN);
+    Copy c = {memset(out, 0, cache_unit(&ctx->plan, ctx->graph, id)), in, 0};
     for (int head = 0; head < heads.n_kv; head++) {
-        keep_head(&c, layout, capacity->key_type, size, true, n_positions);
-        keep_head(&c, layout, capacity->value_type, size, false, n_positions);
+        keep_head(&c, layout, capacity->key_type, key_size, true, n_positions);
+        keep_head(&c, layout, capacity->value_type, value_size, false, n_positions);
     }
     return QUERN_OK;
 }
@@ -137,20 +136,21 @@ static void keep_recurrence(const Copy *c, const QuernContext *ctx, const CacheL
     }
 }
 
-QuernStatus qn_scrub_slot(const QuernContext *ctx, int layer, const Extent *extent, uint8_t *out,
+QuernStatus qn_scrub_slot(const QuernContext *ctx, CacheId id, const Extent *extent, uint8_t *out,
                           const uint8_t *in, QuernError *err) {
     const CacheLayout *layout;
-    TRY(find_layout(&layout, ctx, layer, err));
+    TRY(find_layout(&layout, ctx, id, err));
     const Graph *g = ctx->graph;
-    memset(out, 0, cache_unit(&ctx->plan, g, layer));
-    for (int i = g->layers[layer].first_op; i < g->layers[layer].end_op; i++) {
+    memset(out, 0, cache_unit(&ctx->plan, g, id));
+    for (int i = g->caches[id].writer; i < g->n_ops; i++) {
         const Op *op = &g->ops[i];
+        if (op->cache != id) continue;
         const Copy c = {out, in, ctx->plan.state_offsets[i]};
         if (op->kind == OP_CONV)
             keep_conv(&c, ctx, layout, op, extent);
         else if (op->kind == OP_SCAN || op->kind == OP_DELTA)
             keep_recurrence(&c, ctx, layout, op, extent);
-        else if (qn_op_state(g, op, &ctx->plan.capacity).slot_floats)
+        else
             return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: the state of a %s op cannot be saved",
                         op->name, qn_op_names[op->kind]);
     }

@@ -6,9 +6,9 @@
 #include "run/context_internal.h"
 
 /* Keeps the first `n_positions` of a page. */
-QuernStatus qn_scrub_page(const QuernContext *ctx, int layer, int n_positions, uint8_t *out,
+QuernStatus qn_scrub_page(const QuernContext *ctx, CacheId id, int n_positions, uint8_t *out,
                           const uint8_t *in, QuernError *err);
 
-/* Keeps what a recurrent layer needs to go on from any length that `extent` can be cut to. */
-QuernStatus qn_scrub_slot(const QuernContext *ctx, int layer, const Extent *extent, uint8_t *out,
+/* Keeps what recurrent ops need to go on from any length that `extent` can be cut to. */
+QuernStatus qn_scrub_slot(const QuernContext *ctx, CacheId id, const Extent *extent, uint8_t *out,
                           const uint8_t *in, QuernError *err);

@@ -104,7 +104,8 @@ static void build_graph(Graph *g, int window) {
         const WeightId out = qn_graph_weight(g, "out", q8, 64, 64, &origins[2]);
         ValueId v = qn_linear(g, "qkv", (Linear){.in = x, .parts = {{.weight = qkv}}});
         v = qn_rope_store(g, "store", (RopeStore){.in = v, .heads = heads});
-        v = qn_attend(g, "attend", (Attend){.in = v, .heads = heads, .scale = 1, .window = window});
+        v = qn_attend(g, "attend", qn_cache_of(g, v),
+                      (Attend){.in = v, .heads = heads, .scale = 1, .window = window});
         x = qn_linear(g, "out", (Linear){.in = v, .parts = {{.weight = out}}, .residual = x});
         qn_graph_end_layer(g, x);
     }
@@ -116,7 +117,7 @@ static Cost pass_cost(int window, int depth, int rows, bool wanted) {
     Graph g = {0};
     build_graph(&g, window);
     Cost cost = {0};
-    cost_add_pass(&cost, &(CostModel){&g, 4, {1e3, 4e3, 2e3}}, depth, rows, wanted);
+    cost_add_pass(&cost, &(CostModel){&g, 2, 2, {1e3, 4e3, 2e3}}, depth, rows, wanted);
     qn_graph_free(&g);
     return cost;
 }

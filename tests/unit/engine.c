@@ -23,7 +23,7 @@ static ValueId layer(Maker *m, ValueId x, int window) {
     const RopeStore store = {.in = qn_linear(g, "qkv", qkv), .heads = HEADS, .rope = rope};
     const Attend attend = {
         .in = qn_rope_store(g, "queries", store), .heads = HEADS, .scale = 0.1f, .window = window};
-    Linear out = {.in = qn_attend(g, "heads", attend), .residual = x};
+    Linear out = {.in = qn_attend(g, "heads", qn_cache_of(g, attend.in), attend), .residual = x};
     out.parts[0].weight = weight(m, TYPE_Q5_K, WIDTH, WIDTH);
     x = qn_linear(g, "attention", out);
 
@@ -168,9 +168,9 @@ TEST(stale_slots_add_nothing_even_as_nans) {
     QuernContext *ctx = open_context(NULL, (QuernContextParams){0});
     uint8_t nans[1024];
     memset(nans, 0xff, sizeof(nans));
-    for (int i = 0; i < LAYERS; i++) {
-        for (size_t at = 0; at < layer_cache_bytes(&ctx->plan, ctx->graph, i); at += sizeof(nans))
-            qn_model_device(ctx->model, HOST)
+    for (CacheId i = 1; i <= LAYERS; i++) {
+        for (size_t at = 0; at < cache_bytes(&ctx->plan, ctx->graph, i); at += sizeof(nans))
+            cache_device(&ctx->executor, i)
                 ->backend->write(ctx->executor.caches[i], at, nans, sizeof(nans));
     }
     for (int n = 1; n < 30; n++) continue_text(ctx, 0, n);

@@ -210,15 +210,15 @@ TEST(adapted_experts_combine_by_their_weights) {
 }
 
 static QuernContext *open_encoder(QuernContextParams params) {
-    const Heads heads = {2, 2, 4};
+    const Heads heads = {2, 2, 4, 4};
     Maker m = {0};
     Embed embed = {.tokens = weight(&m, TYPE_F32, 24, ROWS)};
     embed.positions = weight(&m, TYPE_F32, 24, 8);
     const ValueId x = qn_embed(&m.g, "input", embed);
     qn_graph_begin_layer(&m.g, x);
     const ValueId queries = qn_rope_store(&m.g, "queries", (RopeStore){.in = x, .heads = heads});
-    const ValueId out =
-        qn_attend(&m.g, "out", (Attend){.in = queries, .heads = heads, .bidirectional = true});
+    const ValueId out = qn_attend(&m.g, "out", qn_cache_of(&m.g, queries),
+                                  (Attend){.in = queries, .heads = heads, .bidirectional = true});
     qn_graph_end_layer(&m.g, out);
     return context_for(finish_model(&m, qn_pool(&m.g, "pooled", (Pooler){out, POOL_FIRST}), NULL),
                        params);
@@ -293,10 +293,9 @@ TEST(a_layer_keeps_the_state_that_the_table_gives_its_op) {
         const ValueId out = qn_conv(&m.g, "conv", conv);
         if (in_layer) {
             qn_graph_end_layer(&m.g, out);
-            assert_int_equal(m.g.layers[0].state, STATE_RECURRENT);
+            assert_int_equal(m.g.caches[1].kind, STATE_RECURRENT);
             /* Four taps of 33 channels, padded to whole spans. */
-            assert_int_equal(qn_layer_state_bytes(&m.g, &(Capacity){0}, 0, 100, 1),
-                             sizeof(float[4][64]));
+            assert_int_equal(qn_state_bytes(&m.g, &(Capacity){0}, 100, 1), sizeof(float[4][64]));
         } else {
             assert_string_equal(m.g.failure.message, "conv: state outside a layer");
         }

@@ -171,9 +171,9 @@ TEST(windows_free_their_pages) {
         open_context(SLIDING, NULL, (QuernContextParams){.length = 100000, .pass_rows = 64});
     const int n_pages = ctx->plan.capacity.pages[STATE_WINDOW];
     assert_true(n_pages * PAGE < TOKENS / 2);
-    assert_int_equal(ctx->graph->layers[0].state, STATE_WINDOW);
-    assert_int_equal(ctx->graph->layers[1].state, STATE_FULL);
-    assert_int_equal(ctx->graph->layers[2].state, STATE_NONE);
+    assert_int_equal(ctx->graph->caches[1].kind, STATE_WINDOW);
+    assert_int_equal(ctx->graph->caches[2].kind, STATE_FULL);
+    assert_int_equal(ctx->graph->n_caches, 3);
     continue_text(ctx, SLIDING, TOKENS);
     quern_sequence_drop(ctx, 0);
     assert_int_equal(ctx->cache.pages[STATE_WINDOW].n_spare, n_pages);

@@ -36,23 +36,23 @@ static ValueId end_layer(Maker *m, ValueId branch, ValueId x) {
     return x;
 }
 
-static ValueId attention_layer(Maker *m, ValueId x, int kinds, int window, int layers_back) {
+static ValueId attention_layer(Maker *m, ValueId x, int kinds, int window, CacheId shared) {
     qn_graph_begin_layer(&m->g, x);
     RopeStore store = {.in = x, .heads = HEADS, .rope = {.frequencies = vector(m, 4)}};
     if (kinds & LONG_ROPE) {
         store.rope.long_frequencies = vector(m, 4);
         store.rope.short_context = SHORT_CONTEXT;
     }
-    if (layers_back) {
+    if (shared) {
         store.in = qn_slice(&m->g, x, 3, HEADS.size);
         store.heads.n_kv = 0;
     }
     const Attend attend = {.in = qn_rope_store(&m->g, "queries", store),
                            .heads = HEADS,
                            .scale = 0.1f,
-                           .window = window,
-                           .layers_back = layers_back};
-    return end_layer(m, qn_attend(&m->g, "heads", attend), x);
+                           .window = window};
+    const CacheId cache = shared ? shared : qn_cache_of(&m->g, attend.in);
+    return end_layer(m, qn_attend(&m->g, "heads", cache, attend), x);
 }
 
 static ValueId delta_layer(Maker *m, ValueId x) {
@@ -86,8 +86,9 @@ static QuernModel *stateful_model(int kinds, const char *isa) {
     if (kinds & RECURRENT) x = scan_layer(&m, delta_layer(&m, x));
     if (kinds & SLIDING) {
         x = attention_layer(&m, x, kinds, WINDOW, 0);
+        const CacheId windowed = m.g.n_caches - 1;
         x = attention_layer(&m, x, kinds, 0, 0);
-        x = attention_layer(&m, x, kinds, WINDOW, 2);
+        x = attention_layer(&m, x, kinds, WINDOW, windowed);
     }
     return finish_model(&m, qn_linear(&m.g, "logits", product(&m, x, VOCAB)), isa);
 }

@@ -27,7 +27,7 @@ static ValueId add_and_norm(Builder *b, const char *name, const char *norm_name,
 static ValueId forward(Builder *b) {
     Graph *g = b->g;
     const Hyper *h = b->h;
-    const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size};
+    const Heads heads = {.n_query = h->n_heads, .n_kv = h->n_kv_heads, .size = h->head_size};
     const Embed tables = {.tokens = qn_weight(b, TOKEN_EMBD),
                           .positions = qn_weight(b, POSITION_EMBD),
                           .segments = qn_weight(b, SEGMENT_EMBD)};
@@ -41,7 +41,7 @@ static ValueId forward(Builder *b) {
                                .heads = heads,
                                .scale = (float)(1 / sqrt(h->head_size)),
                                .bidirectional = true};
-        const ValueId joined = qn_attend(g, "attn_heads", attend);
+        const ValueId joined = qn_attend(g, "attn_heads", qn_cache_of(g, attend.in), attend);
         x = add_and_norm(b, "attn_sum", "attn_out",
                          (Linear){.in = joined, .parts = {qn_part(b, ATTN_OUTPUT)}, .residual = x},
                          ATTN_POST_NORM);

@@ -198,7 +198,9 @@ static ValueId build_attention(Maker *m, const Case *c) {
         .sinks = c->sinks ? floats(m, h.n_query, 1) : 0,
         .gates = c->gated ? store.in : 0,
     };
-    ValueId out = c->kind == OP_ROPE_STORE ? attend.in : qn_attend(&m->g, "attention", attend);
+    ValueId out = c->kind == OP_ROPE_STORE
+                      ? attend.in
+                      : qn_attend(&m->g, "attention", qn_cache_of(&m->g, attend.in), attend);
     if (!c->whole) qn_rope_store(&m->g, "again", store);
     qn_graph_end_layer(&m->g, out);
     if (c->whole) return head(m, out, floats(m, h.n_query * h.size, CASE_VOCAB));

@@ -12,11 +12,9 @@
 /* The op that fills the cache that `op` reads, or NULL. The cache holds one chunk, so that op runs
  * again for each. */
 static const Op *cache_filler(const Graph *g, const Op *op) {
-    if (op->kind != OP_ATTEND) return NULL;
-    const Layer *layer = &g->layers[op->layer - op->attend.layers_back];
-    for (const Op *other = g->ops + layer->first_op; other < g->ops + layer->end_op; other++)
-        if (other->kind == OP_ROPE_STORE) return other;
-    return NULL;
+    if (!op->cache || g->caches[op->cache].kind >= N_PAGE_KINDS) return NULL;
+    const Op *writer = &g->ops[g->caches[op->cache].writer];
+    return writer == op ? NULL : writer;
 }
 
 static void mark_reads(const OpRunner *runner, const Op *op, int index) {

@@ -198,12 +198,14 @@ static QuernStatus run_group(Runner *r, QuernError *err) {
     return QUERN_OK;
 }
 
-/* A layer that reads another's cache has to run with it, and with all between. */
+/* A layer that reads another's cache or values has to run with it, and with all between. */
 static int end_of_group(const Runner *r, int first) {
     int end = first + 1;
     for (int layer = end; layer < r->n_layers; layer++)
-        for (int i = 0; i < N_MODELS; i++)
-            if (qn_model_graph(r->models[i])->layers[layer].first_needed < end) end = layer + 1;
+        for (int i = 0; i < N_MODELS; i++) {
+            const Graph *g = qn_model_graph(r->models[i]);
+            if (qn_first_source(g, layer, g->layers[layer].end_op) < end) end = layer + 1;
+        }
     return end;
 }
 
