@@ -52,6 +52,7 @@ unit_tests = [
   'engine',
   'generation',
   'gguf',
+  'graph',
   'model',
   'ops',
   'os',

@@ -68,7 +68,7 @@ static float *head_of(const AttendJob *job, ValueId value, int head, int query) 
 
 static Range seen_by(const AttendJob *job, int query) {
     const StepRow *token = token_of(job, query);
-    const int end = job->op->attend.bidirectional ? token->length : token->position + 1;
+    const int end = seen_end(token, &job->op->attend);
     const int window = job->op->attend.window;
     return (Range){window ? MAX(end - window, 0) : 0, end};
 }

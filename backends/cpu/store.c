@@ -90,7 +90,7 @@ static void store_group(const RopeStoreJob *job, int row, int head) {
 
     Angles angles;
     p->kernels->angles(angles.cosines, angles.sines, job->frequencies[token->long_rope],
-                       job->n_pairs, token->position, op->rope.scale);
+                       job->n_pairs, token->rope_position, op->rope.scale);
     for (int q = head * group; q < (head + 1) * group; q++)
         place_head(job, out + q * size, in + q * query_stride, size, &job->query_norm, &angles);
     if (!op->heads.n_kv) return;

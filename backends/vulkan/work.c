@@ -15,7 +15,7 @@ double qn_vk_attend_work(const Bindings *bound, const Op *op, int first_block, i
     double positions = 0;
     for (int i = 0; i < n_rows; i++) {
         const StepRow *row = &step->rows[wanted_only ? step_wanted(step)[i] : i];
-        const int end = attend->bidirectional ? row->length : row->position + 1;
+        const int end = seen_end(row, attend);
         const int first = attend->window ? end - attend->window : 0;
         positions += MAX(MIN(end, end_block * THREADS) - MAX(first, first_block * THREADS), 0);
     }

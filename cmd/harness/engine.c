@@ -171,9 +171,9 @@ void engine_stop(Engine *engine) {
 
 QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *err) {
     const uint64_t vocab_size = (uint64_t)quern_model_vocab_size(engine->model);
-    QuernBatch batch = {.tokens = engine->tokens, .sequences = engine->sequences};
+    Batch batch = {.tokens = engine->tokens, .sequences = engine->sequences};
     int most_rows = engine->batch_rows;
-    if (count && qn_model_graph(engine->model)->bidirectional) {
+    if (count && qn_model_graph(engine->model)->kind == MODEL_ENCODER) {
         if (count > most_rows || quern_sequence_length(engine->ctx, 0))
             return FAIL(
                 err, QUERN_ERR_UNSUPPORTED,

@@ -69,7 +69,7 @@ static QuernContextParams context_params(const ScoringRun *s) {
 static QuernStatus start_context(const ScoringRun *s, Loaded *l, const char *path,
                                  QuernError *err) {
     const Graph *g = qn_model_graph(l->model);
-    if (g->bidirectional)
+    if (g->kind == MODEL_ENCODER)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: an encoder does not predict tokens", path);
     if (g->max_positions && s->context > g->max_positions) {
         qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: a context of %d, but it has only %d positions",

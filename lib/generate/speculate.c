@@ -237,8 +237,8 @@ QuernStatus qn_speculator_new(Speculator **out, QuernContext *ctx, const Specula
     if (params->least < 0 || params->least > params->most || params->most > MAX_DRAFT)
         return FAIL(err, QUERN_ERR_ARGUMENT, "drafts of %d to %d tokens: the range is 0 to %d",
                     params->least, params->most, MAX_DRAFT);
-    if (qn_context_graph(ctx)->bidirectional ||
-        (params->model && qn_model_graph(params->model)->bidirectional))
+    if (qn_context_graph(ctx)->kind == MODEL_ENCODER ||
+        (params->model && qn_model_graph(params->model)->kind == MODEL_ENCODER))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "speculation: an encoder predicts no next token");
     if (qn_context_graph(ctx)->recurrent && !qn_context_capacity(ctx)->rollback)
         return FAIL(err, QUERN_ERR_ARGUMENT, "speculation: the context was made without rollback");

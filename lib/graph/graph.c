@@ -90,6 +90,22 @@ ValueId qn_slice(Graph *g, ValueId value, int first, int width) {
     return add_value(g, slice);
 }
 
+ValueId qn_graph_input(Graph *g, int width) {
+    if (!REQUIRE(g, g->n_inputs < MAX_PORTS, "the model has more than %d inputs", MAX_PORTS) ||
+        !REQUIRE(g, width > 0 && width <= MAX_VALUE_WIDTH, "an input of %d values", width))
+        return 0;
+    return g->inputs[g->n_inputs++] = add_value(g, (Value){.width = width, .layer = -1});
+}
+
+void qn_graph_output(Graph *g, ValueId value) {
+    const int index = MAX(g->n_outputs, 1);
+    if (!REQUIRE(g, value, "an output is missing") ||
+        !REQUIRE(g, index < MAX_PORTS, "the model has more than %d outputs", MAX_PORTS))
+        return;
+    g->outputs[index] = value;
+    g->n_outputs = index + 1;
+}
+
 static OpState state_of(const Graph *g, const Op *op) {
     return qn_op_state(g, op, &(Capacity){0});
 }
@@ -213,15 +229,17 @@ static bool operands_are_listed(const Graph *g) {
 }
 #endif
 
-QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err) {
-    if (!REQUIRE(g, logits && g->values[logits].whole == logits, "the model has no output") ||
+QuernStatus qn_graph_finish(Graph *g, ValueId output, QuernError *err) {
+    if (!REQUIRE(g, g->n_ops && output == g->ops[g->n_ops - 1].out,
+                 "the model's output is not its last op's") ||
         !REQUIRE(g, !keeps_state(g, &g->ops[g->n_ops - 1]), "the model's output keeps state")) {
         if (err) *err = g->failure;
         return g->failure.status;
     }
     assert(operands_are_listed(g));
-    g->logits = logits;
-    g->values[logits].wanted_only = true;
+    g->outputs[0] = output;
+    g->n_outputs = MAX(g->n_outputs, 1);
+    g->values[output].wanted_only = true;
     for (int i = tail_start(g); i && i < g->n_ops; i++) g->values[g->ops[i].out].wanted_only = true;
     for (Value *v = g->values; v < g->values + g->n_values; v++)
         v->wanted_only = g->values[v->whole].wanted_only;

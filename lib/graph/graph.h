@@ -15,6 +15,7 @@ typedef int CacheId;
 enum {
     MAX_PARTS = 3,       /* weights in one linear op */
     MAX_HEAD_SIZE = 512, /* any even size up to this */
+    MAX_PORTS = 8,       /* inputs of a model, and outputs */
     MAX_NAME = 64,
     MAX_EXPERTS = 1024,
     MAX_TAPS = 16,
@@ -40,7 +41,7 @@ typedef struct Weight {
 typedef struct Value {
     int width;
     bool wanted_only; /* has rows only for the tokens whose logits are wanted */
-    ValueId whole;    /* the op's output that this is a slice of; otherwise itself */
+    ValueId whole;    /* the input or op's output that this is a slice of; otherwise itself */
     int first;        /* where it starts in a row of that */
     int layer;        /* of the op that gives it; -1 outside the layers */
 } Value;
@@ -142,7 +143,7 @@ typedef struct Attend {
     Heads heads;
     float scale;        /* multiplies the scores */
     int window;         /* the most positions that a query sees, its own included; 0: all */
-    bool bidirectional; /* a query sees its whole sequence, which then has to run in one pass */
+    bool bidirectional; /* a query also sees the later rows that it is joined to (StepRow) */
     WeightId sinks;     /* for each query head, one more score, whose value is zero */
     ValueId gates;      /* the input of a gated rope_store; their sigmoids multiply the output */
 } Attend;
@@ -207,7 +208,7 @@ typedef struct Delta {
 
 typedef enum Pooling { POOL_MEAN, POOL_FIRST, POOL_LAST } Pooling;
 
-/* For each wanted row, sums up the rows of its sequence. It needs bidirectional attention. */
+/* For each wanted row, sums up the rows of its sequence. Only an encoder has it. */
 typedef struct Pooler {
     ValueId in;
     Pooling pooling;
@@ -271,7 +272,13 @@ typedef struct Adapter {
     float scale;
 } Adapter;
 
+typedef enum ModelKind {
+    MODEL_DECODER, /* gives logits for the next token of a sequence that grows */
+    MODEL_ENCODER, /* takes each sequence whole, in one pass, and gives vectors or scores */
+} ModelKind;
+
 typedef struct Graph {
+    ModelKind kind; /* a forward pass sets it before its first op */
     Op *ops;
     Layer *layers;
     Value *values;      /* entry 0 is unused */
@@ -279,13 +286,15 @@ typedef struct Graph {
     GraphCache *caches; /* likewise */
     Adapter *adapters;
     int n_ops, n_layers, n_values, n_weights, n_caches, n_adapters;
-    ValueId logits; /* the output, which for an encoder is its vectors or scores */
-    int vocab_size;
+    ValueId inputs[MAX_PORTS];  /* rows of floats that a batch brings, beside any tokens */
+    ValueId outputs[MAX_PORTS]; /* kept for the wanted rows; the first is the main one */
+    int n_inputs, n_outputs;
+    int vocab_size;    /* 0 if it takes no tokens */
     int max_positions; /* rows in the table of positions; 0 if there is none */
     int n_segments;    /* likewise */
     int window;        /* the widest of the attend ops' */
     int short_context; /* of the ropes that have long frequencies; 0 if none has */
-    bool bidirectional, recurrent;
+    bool recurrent;
 
     bool in_layer;
     QuernError failure;
@@ -306,6 +315,10 @@ void qn_graph_end_layer(Graph *g, ValueId out);
 /* Applies to the ops added after it. A weight may have several. */
 void qn_graph_adapt(Graph *g, Adapter adapter);
 
+/* Inputs and further outputs are numbered in the order of these calls, from 0 and from 1. */
+ValueId qn_graph_input(Graph *g, int width);
+void qn_graph_output(Graph *g, ValueId value);
+
 /* Part of each row, at no cost. Any op can read one, but it cannot be a layer's output. */
 ValueId qn_slice(Graph *g, ValueId value, int first, int width);
 
@@ -325,7 +338,7 @@ ValueId qn_pool(Graph *g, const char *name, Pooler op);
 CacheId qn_cache_of(const Graph *g, ValueId value);
 
 /* Ops after the last one that stores state are marked to run for the wanted rows only. */
-QuernStatus qn_graph_finish(Graph *g, ValueId logits, QuernError *err);
+QuernStatus qn_graph_finish(Graph *g, ValueId output, QuernError *err);
 void qn_graph_free(Graph *g);
 
 /* These list the values and the weights that an op reads, and return their number. Some may be 0.
@@ -337,6 +350,15 @@ int qn_op_tensors(const Op *op, WeightId ids[MAX_OP_WEIGHTS]);
 /* The earliest layer that the ops from the start of `layer` up to `end_op` depend on, through a
  * cache or any value but that layer's input. It is `layer` itself if they can run alone. */
 int qn_first_source(const Graph *g, int layer, int end_op);
+
+/* A decoder's logits, or an encoder's vectors or scores. */
+static inline ValueId main_output(const Graph *g) {
+    return g->outputs[0];
+}
+
+static inline int output_width(const Graph *g) {
+    return g->values[main_output(g)].width;
+}
 
 static inline size_t weight_bytes(const Weight *w) {
     return w->rows * type_bytes(w->type, w->cols);

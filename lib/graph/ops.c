@@ -80,7 +80,6 @@ ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op) {
     read->kind = op.window && others_have_windows ? STATE_WINDOW : STATE_FULL;
     read->is_read = true;
     g->window = MAX(g->window, op.window);
-    g->bidirectional |= op.bidirectional;
     op.scale = scale_or_one(op.scale);
     return qn_graph_add_op(g, name, (Op){.kind = OP_ATTEND, .cache = cache, .attend = op},
                            (int64_t)h.n_query * h.value_size);
@@ -144,6 +143,7 @@ ValueId qn_delta(Graph *g, const char *name, Delta op) {
 }
 
 ValueId qn_pool(Graph *g, const char *name, Pooler op) {
-    if (!REQUIRE(g, op.in && g->bidirectional, "%s: only an encoder can be pooled", name)) return 0;
+    if (!REQUIRE(g, op.in && g->kind == MODEL_ENCODER, "%s: only an encoder can be pooled", name))
+        return 0;
     return qn_graph_add_op(g, name, (Op){.kind = OP_POOL, .pool = op}, width_of(g, op.in));
 }

@@ -19,8 +19,8 @@ static void mark_inputs(Lifetime *lives, const Graph *g, int index) {
         lives[g->values[inputs[i]].whole].last_reader = index;
 }
 
-/* Puts the output of op `index` at the lowest offset where it touches no value still needed. */
-static void place_output(Plan *plan, Lifetime *lives, ValueId out, int index) {
+/* Puts a value at the lowest offset where it touches none that op `index` or a later one needs. */
+static void place_value(Plan *plan, Lifetime *lives, ValueId out, int index) {
     ValueId *link = &lives[0].next;
     size_t offset = 0;
     while (*link) {
@@ -36,20 +36,21 @@ static void place_output(Plan *plan, Lifetime *lives, ValueId out, int index) {
     plan->offsets[out] = offset;
     lives[out].next = *link;
     *link = out;
+    plan->value_bytes = MAX(plan->value_bytes, offset + lives[out].size);
 }
 
 static void place_values(Plan *plan, const Graph *g, Lifetime *lives) {
-    for (int i = 0; i < g->n_ops; i++) {
-        const Value *value = &g->values[g->ops[i].out];
+    for (ValueId id = 1; id < g->n_values; id++) {
+        const Value *value = &g->values[id];
         const size_t rows = value->wanted_only ? plan->capacity.wanted : plan->capacity.rows;
-        lives[g->ops[i].out].size = ROUND_UP(rows * value->width * sizeof(float), VALUE_ALIGNMENT);
-        mark_inputs(lives, g, i);
+        lives[id].size = ROUND_UP(rows * value->width * sizeof(float), VALUE_ALIGNMENT);
     }
-    for (int i = 0; i < g->n_ops; i++) {
-        const ValueId out = g->ops[i].out;
-        place_output(plan, lives, out, i);
-        plan->value_bytes = MAX(plan->value_bytes, plan->offsets[out] + lives[out].size);
-    }
+    for (int i = 0; i < g->n_ops; i++) mark_inputs(lives, g, i);
+    for (int i = 0; i < g->n_outputs; i++)
+        lives[g->values[g->outputs[i]].whole].last_reader = g->n_ops;
+
+    for (int i = 0; i < g->n_inputs; i++) place_value(plan, lives, g->inputs[i], 0);
+    for (int i = 0; i < g->n_ops; i++) place_value(plan, lives, g->ops[i].out, i);
 }
 
 static size_t op_state_bytes(const Graph *g, const Capacity *c, const Op *op) {

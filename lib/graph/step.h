@@ -5,7 +5,10 @@
 #include "graph/graph.h"
 
 typedef struct StepRow {
-    int32_t token, position, segment, sequence;
+    int32_t token, segment, sequence;
+    int32_t position;             /* in its sequence, and so in the cache */
+    int32_t rope_position;        /* that its queries and keys are rotated for */
+    int32_t joined_end;           /* bidirectional attention sees the positions below this */
     int32_t length;               /* of its sequence, after this pass */
     int32_t next;                 /* its sequence's next row, or -1 */
     int32_t rewound;              /* the sequence was cut since it last ran */
@@ -19,6 +22,11 @@ typedef struct Step {
     int32_t n_rows, n_wanted, n_sequences, n_pages;
     StepRow rows[];
 } Step;
+
+/* The position after the last that a row's queries see. */
+static inline int seen_end(const StepRow *row, const Attend *op) {
+    return op->bidirectional ? row->joined_end : row->position + 1;
+}
 
 static inline int32_t *step_wanted(const Step *step) {
     return (int32_t *)(step->rows + step->n_rows);

@@ -49,7 +49,7 @@ static QuernStatus read_params(Capacity *c, const QuernModel *model,
     c->rows = MIN(c->rows, tokens);
     c->wanted = MIN(c->rows, MAX_PASS_WANTED);
     set_length(c, g, tokens);
-    if (g->bidirectional) { /* a sequence is one pass, and its outputs are narrow */
+    if (g->kind == MODEL_ENCODER) { /* a sequence is one pass, and its outputs are narrow */
         c->positions = MIN(c->positions, MAX_PASS_ROWS);
         c->wanted = c->rows = MAX(c->rows, c->positions);
     }
@@ -75,7 +75,7 @@ static QuernStatus shorten(Capacity *c, const QuernModel *model, const QuernMode
     const Graph *g = qn_model_graph(model);
     bool grows = false;
     for (CacheId id = 1; id < g->n_caches; id++) grows |= g->caches[id].kind == STATE_FULL;
-    if (!grows || g->bidirectional || c->tokens <= LENGTH_STEP) return QUERN_OK;
+    if (!grows || g->kind == MODEL_ENCODER || c->tokens <= LENGTH_STEP) return QUERN_OK;
 
     Plan plan = {0};
     const QuernStatus status = qn_plan_init(&plan, g, *c, err);

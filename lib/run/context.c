@@ -42,8 +42,8 @@ void quern_context_free(QuernContext *ctx) {
     qn_plan_free(&ctx->plan);
     free(ctx->step);
     free(ctx->per_sequence);
-    free(ctx->outputs);
-    free(ctx->logits);
+    free(ctx->output_rows.data);
+    for (int i = 0; i < MAX_PORTS; i++) free(ctx->outputs[i].data);
     quern_model_close(ctx->model);
     free(ctx);
 }

@@ -46,18 +46,35 @@ bool qn_sequence_is_long(const QuernContext *ctx, int32_t seq);
  * none is computed twice. */
 void qn_sequence_expect(QuernContext *ctx, int32_t seq, int32_t length);
 
+/* A QuernBatch, and what only some models take. Each array has an entry for each row.
+ *
+ * An encoder's batch holds whole sequences, one after another, and each is joined throughout. */
+typedef struct Batch {
+    int32_t n_rows;
+    const int32_t *tokens; /* NULL for a model without a vocabulary */
+    const int32_t *sequences, *positions;
+    const bool *wanted;
+
+    const float *inputs[MAX_PORTS]; /* one for each of the graph's */
+
+    /* These are optional. LongRoPE, which computes a text again from its tokens, takes none. */
+    const uint8_t *segments;       /* rows of the model's table of segments */
+    const int32_t *rope_positions; /* in place of the positions, for rotating */
+    const bool *joined; /* to the next row, of the same sequence. Joined rows go in one pass, and
+                         * see each other where attention is bidirectional. */
+} Batch;
+
+/* quern_eval() and quern_logits(), for any kind of model and any of its outputs. */
+QuernStatus qn_eval(QuernContext *ctx, const Batch *batch, QuernError *err);
+const float *qn_output(const QuernContext *ctx, int index, int32_t row);
+
 /* A run of part of a model, such as a range of layers. Layers that it leaves out keep nothing of
  * these tokens, and those that it runs may not depend on them (qn_first_source). The ops before the
- * first layer always run. LongRoPE takes the context's length for that of the text.
- *
- * With a bidirectional model a batch holds whole sequences, one after another, each from position 0
- * and no longer than a pass. */
+ * first layer always run. LongRoPE takes the context's length for that of the text. */
 typedef struct Probe {
     int first_layer;
     const float *input; /* a row of that layer's input per token; NULL starts from the tokens */
-    int end_op;         /* such as a layer's; 0 runs to the end and keeps the logits */
-
-    const uint8_t *segments; /* for each row, its row in the model's table of segments; or NULL */
+    int end_op;         /* such as a layer's; 0 runs to the end and keeps the outputs */
 
     /* Sees each op's output, a pass at a time; only wanted rows where the value says so. */
     void (*observe)(void *arg, const Op *op, const float *rows, int n_rows);
@@ -67,7 +84,7 @@ typedef struct Probe {
     void *arg;
 } Probe;
 
-QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+QuernStatus qn_eval_probe(QuernContext *ctx, const Batch *batch, const Probe *probe,
                           QuernError *err);
 
 /* For an observer: reads a value that its op took or gave, a row for each of the op's rows. */

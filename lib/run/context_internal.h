@@ -5,6 +5,12 @@
 #include "run/context.h"
 #include "run/executor.h"
 
+/* Memory that only grows. */
+typedef struct Allocation {
+    void *data;
+    size_t size;
+} Allocation;
+
 struct QuernContext {
     QuernModel *model;
     const Graph *graph;
@@ -17,7 +23,6 @@ struct QuernContext {
 
     /* The latest batch. */
     int32_t n_rows;
-    int32_t *outputs; /* for each row, which row of `logits` it has, or -1 */
-    float *logits;
-    size_t outputs_size, logits_size;
+    Allocation output_rows; /* an int32_t for each row: which row of the outputs it has, or -1 */
+    Allocation outputs[MAX_PORTS]; /* floats */
 };

@@ -71,7 +71,7 @@ static QuernStatus prepare(Embedder *e, QuernModel *model, QuernError *err) {
     e->before.ids = qn_vocab_affix(e->vocab, false, &e->before.count);
     e->after.ids = qn_vocab_affix(e->vocab, true, &e->after.count);
     TRY(choose_limits(e, model, err));
-    e->width = g->values[g->logits].width;
+    e->width = output_width(g);
     const bool declared =
         e->model.pooling == POOLING_RANK ? e->model.sigmoid : e->model.unit_length;
     e->normalizes = e->params.normalizing ? e->params.normalizing == NORMALIZE_ON : declared;
@@ -149,10 +149,12 @@ static QuernStatus deliver(Embedder *e, Embedded result, int end_row, QuernError
 
 QuernStatus qn_embedder_flush(Embedder *e, QuernError *err) {
     if (!e->n_waiting) return QUERN_OK;
-    const QuernBatch batch = {
-        .n_rows = e->n_rows, .tokens = e->tokens, .sequences = e->sequences, .wanted = e->wanted};
-    const Probe probe = {.segments = e->model.n_segments > 1 ? e->segments : NULL};
-    QuernStatus status = qn_eval_probe(e->ctx, &batch, &probe, err);
+    const Batch batch = {.n_rows = e->n_rows,
+                         .tokens = e->tokens,
+                         .sequences = e->sequences,
+                         .wanted = e->wanted,
+                         .segments = e->model.n_segments > 1 ? e->segments : NULL};
+    QuernStatus status = qn_eval(e->ctx, &batch, err);
     for (int i = 0, end_row = 0; i < e->n_waiting; i++) {
         end_row += e->waiting[i].n_tokens;
         if (!status) status = deliver(e, e->waiting[i], end_row, err);

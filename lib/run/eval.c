@@ -1,84 +1,12 @@
-/* Checks a batch, runs its passes and keeps their outputs. */
+/* Runs the passes of a batch and keeps their outputs. */
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "run/pass.h"
 
-QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,
-                         QuernError *err) {
-    for (size_t i = 0; i < n_ids; i++)
-        if (ids[i] < 0 || ids[i] >= vocab_size)
-            return FAIL(err, QUERN_ERR_ARGUMENT,
-                        "%s: id %d at position %zu is outside the vocabulary of %d tokens", what,
-                        ids[i], i, vocab_size);
-    return QUERN_OK;
-}
-
-static QuernStatus check_rows(const QuernContext *ctx, const QuernBatch *batch, int32_t *growth,
-                              QuernError *err) {
-    const int n_sequences = ctx->plan.capacity.sequences, vocab_size = ctx->graph->vocab_size;
-    for (int row = 0; row < batch->n_rows; row++) {
-        const int token = batch->tokens[row], seq = sequence_of(batch, row);
-        if (token < 0 || token >= vocab_size)
-            return FAIL(err, QUERN_ERR_ARGUMENT, "token %d: the vocabulary has ids 0 to %d", token,
-                        vocab_size - 1);
-        if (seq < 0 || seq >= n_sequences)
-            return FAIL(err, QUERN_ERR_ARGUMENT, "sequence %d: the context has 0 to %d", seq,
-                        n_sequences - 1);
-        const int64_t next = (int64_t)ctx->cache.lengths[seq] + growth[seq]++;
-        if (batch->positions && batch->positions[row] != next)
-            return FAIL(err, QUERN_ERR_ARGUMENT, "position %d: the next of sequence %d is %lld",
-                        batch->positions[row], seq, (long long)next);
-    }
-    return QUERN_OK;
-}
-
-static QuernStatus check_room(QuernContext *ctx, const int32_t *growth, int n_rows,
-                              QuernError *err) {
-    const Capacity *c = &ctx->plan.capacity;
-    for (int seq = 0; seq < c->sequences; seq++) {
-        const long long length = (long long)ctx->cache.lengths[seq] + growth[seq];
-        if (length > c->positions)
-            return FAIL(err, QUERN_ERR_FULL, "a sequence of %lld tokens: the %s only %d", length,
-                        c->positions < c->tokens ? "model has positions for" : "context holds",
-                        c->positions);
-    }
-    if (!qn_cache_has_room(&ctx->cache, growth, c->sequences))
-        return FAIL(err, QUERN_ERR_FULL, "%d more tokens: the context of %d has no room for them",
-                    n_rows, c->tokens);
-    return QUERN_OK;
-}
-
-static QuernStatus check_encoding(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
-                                  QuernError *err) {
-    int32_t *started = cleared_per_sequence(ctx);
-    for (int row = 0; row < batch->n_rows; row++) {
-        const int seq = sequence_of(batch, row), n_segments = MAX(ctx->graph->n_segments, 1);
-        if (probe->segments && probe->segments[row] >= n_segments)
-            return FAIL(err, QUERN_ERR_ARGUMENT, "segment %d: the model has 0 to %d",
-                        probe->segments[row], n_segments - 1);
-        if (!ctx->graph->bidirectional || (row && seq == sequence_of(batch, row - 1))) continue;
-        if (ctx->cache.lengths[seq] || started[seq]++)
-            return FAIL(err, QUERN_ERR_ARGUMENT,
-                        "sequence %d: an encoder takes each sequence whole, in one run of rows",
-                        seq);
-    }
-    return QUERN_OK;
-}
-
-static QuernStatus check_batch(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
-                               QuernError *err) {
-    if (batch->n_rows <= 0 || !batch->tokens)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "a batch of %d rows: at least 1 token is needed",
-                    batch->n_rows);
-    int32_t *growth = cleared_per_sequence(ctx);
-    TRY(check_rows(ctx, batch, growth, err));
-    TRY(check_room(ctx, growth, batch->n_rows, err));
-    return check_encoding(ctx, batch, probe, err);
-}
-
 /* Numbers the wanted rows in `outputs`, if given, and returns their count. */
-static int number_outputs(QuernContext *ctx, const QuernBatch *batch, int32_t *outputs) {
+static int number_outputs(QuernContext *ctx, const Batch *batch, int32_t *outputs) {
     int32_t *last_row = ctx->per_sequence;
     for (int row = 0; row < batch->n_rows; row++) last_row[sequence_of(batch, row)] = row;
     int count = 0;
@@ -91,27 +19,27 @@ static int number_outputs(QuernContext *ctx, const QuernBatch *batch, int32_t *o
     return count;
 }
 
-/* Returns `block`, grown if it can be; *size says whether it was. */
-static void *reserve(void *block, size_t *size, size_t needed) {
-    void *grown = needed > *size ? realloc(block, needed) : NULL;
-    if (grown) *size = needed;
-    return grown ? grown : block;
+static bool reserve(Allocation *a, size_t size) {
+    if (size <= a->size) return true;
+    void *grown = realloc(a->data, size);
+    if (grown) *a = (Allocation){grown, size};
+    return grown;
 }
 
 static size_t row_bytes(const Graph *g, ValueId value) {
     return g->values[value].width * sizeof(float);
 }
 
-static QuernStatus reserve_outputs(QuernContext *ctx, const QuernBatch *batch, bool with_logits,
+static QuernStatus reserve_outputs(QuernContext *ctx, const Batch *batch, bool keeps_outputs,
                                    QuernError *err) {
-    const size_t n_logits = with_logits ? number_outputs(ctx, batch, NULL) : 0;
-    const size_t outputs_size = batch->n_rows * sizeof(int32_t);
-    const size_t logits_size = n_logits * row_bytes(ctx->graph, ctx->graph->logits);
-    ctx->outputs = reserve(ctx->outputs, &ctx->outputs_size, outputs_size);
-    ctx->logits = reserve(ctx->logits, &ctx->logits_size, logits_size);
-    if (ctx->outputs_size < outputs_size || ctx->logits_size < logits_size) return FAIL_MEMORY(err);
-    number_outputs(ctx, batch, ctx->outputs);
-    ctx->n_rows = with_logits ? batch->n_rows : 0;
+    const Graph *g = ctx->graph;
+    const size_t n_kept = keeps_outputs ? number_outputs(ctx, batch, NULL) : 0;
+    if (!reserve(&ctx->output_rows, batch->n_rows * sizeof(int32_t))) return FAIL_MEMORY(err);
+    for (int i = 0; i < g->n_outputs; i++)
+        if (!reserve(&ctx->outputs[i], n_kept * row_bytes(g, g->outputs[i])))
+            return FAIL_MEMORY(err);
+    number_outputs(ctx, batch, output_rows(ctx));
+    ctx->n_rows = keeps_outputs ? batch->n_rows : 0;
     return QUERN_OK;
 }
 
@@ -129,19 +57,26 @@ void qn_pass_run(QuernContext *ctx, int op) {
     qn_execute(&ctx->executor, op, op + 1);
 }
 
-QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, float *rows,
-                            QuernError *err) {
+/* Reads a value or a slice, for all the rows of the pass or only the wanted ones. */
+static QuernStatus read_rows(QuernContext *ctx, ValueId value, bool wanted_only, float *rows,
+                             QuernError *err) {
     const Graph *g = ctx->graph;
     const Value *v = &g->values[value];
-    const bool picked = g->values[op->out].wanted_only && !v->wanted_only;
+    const bool picked = wanted_only && !v->wanted_only;
     if (!picked && v->whole == value) return qn_pass_read(ctx, value, rows, 0, err);
     const size_t start = v->first * sizeof(float);
-    for (int i = 0; i < value_rows(ctx, op->out); i++) {
+    const int n_rows = wanted_only ? ctx->step->n_wanted : ctx->step->n_rows;
+    for (int i = 0; i < n_rows; i++) {
         const int row = picked ? step_wanted(ctx->step)[i] : i;
         TRY(qn_executor_read(&ctx->executor, v->whole, start + row * row_bytes(g, v->whole),
                              rows + (size_t)i * v->width, row_bytes(g, value), err));
     }
     return QUERN_OK;
+}
+
+QuernStatus qn_read_operand(QuernContext *ctx, const Op *op, ValueId value, float *rows,
+                            QuernError *err) {
+    return read_rows(ctx, value, ctx->graph->values[op->out].wanted_only, rows, err);
 }
 
 void qn_pass_write(QuernContext *ctx, ValueId value, const float *rows) {
@@ -183,25 +118,28 @@ static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row
         qn_execute(&ctx->executor, first_op, end_op);
 
     if (probe->end_op || !ctx->step->n_wanted) return QUERN_OK;
-    const size_t first_output = ctx->outputs[first_row + step_wanted(ctx->step)[0]];
-    return qn_pass_read(ctx, g->logits, ctx->logits + first_output * g->values[g->logits].width, 0,
-                        err);
+    const size_t first_output = output_rows(ctx)[first_row + step_wanted(ctx->step)[0]];
+    for (int i = 0; i < g->n_outputs; i++) {
+        float *rows = (float *)ctx->outputs[i].data + first_output * g->values[g->outputs[i]].width;
+        TRY(read_rows(ctx, g->outputs[i], true, rows, err));
+    }
+    return QUERN_OK;
 }
 
-static QuernStatus run_batch(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+static QuernStatus run_batch(QuernContext *ctx, const Batch *batch, const Probe *probe,
                              QuernError *err) {
-    TRY(check_batch(ctx, batch, probe, err));
+    TRY(qn_check_batch(ctx, batch, err));
     TRY(reserve_outputs(ctx, batch, !probe->end_op, err));
     qn_expect_batch(ctx, batch);
     for (int row = 0; row < batch->n_rows; row += ctx->step->n_rows) {
         qn_switch_rope(ctx, sequence_of(batch, row));
-        qn_start_pass(ctx, batch, ctx->outputs, probe->segments, row);
+        qn_start_pass(ctx, batch, output_rows(ctx), row);
         TRY(probe->run ? probe->run(probe->arg, row, err) : run_pass(ctx, probe, row, err));
     }
     return QUERN_OK;
 }
 
-QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Probe *probe,
+QuernStatus qn_eval_probe(QuernContext *ctx, const Batch *batch, const Probe *probe,
                           QuernError *err) {
     const Graph *g = ctx->graph;
     const int first = probe->first_layer, end_op = probe->end_op ? probe->end_op : g->n_ops;
@@ -214,15 +152,28 @@ QuernStatus qn_eval_probe(QuernContext *ctx, const QuernBatch *batch, const Prob
     return run_batch(ctx, batch, probe, err);
 }
 
-QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *err) {
-    /* Callers read a vocabulary's worth of logits, and an encoder's rows are narrower. */
-    if (ctx->graph->bidirectional)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "the model is an encoder, which has no logits");
+QuernStatus qn_eval(QuernContext *ctx, const Batch *batch, QuernError *err) {
     return run_batch(ctx, batch, &(Probe){0}, err);
 }
 
-const float *quern_logits(const QuernContext *ctx, int32_t row) {
+QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *err) {
+    /* Callers read a vocabulary's worth of logits, and an encoder's rows are narrower. */
+    if (ctx->graph->kind != MODEL_DECODER)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "the model is an encoder, which has no logits");
+    const Batch whole = {batch->n_rows, batch->tokens, batch->sequences, batch->positions,
+                         .wanted = batch->wanted};
+    return qn_eval(ctx, &whole, err);
+}
+
+const float *qn_output(const QuernContext *ctx, int index, int32_t row) {
+    const Graph *g = ctx->graph;
+    assert(index >= 0 && index < g->n_outputs);
     if (row < 0) row += ctx->n_rows;
-    if (row < 0 || row >= ctx->n_rows || ctx->outputs[row] < 0) return NULL;
-    return ctx->logits + (size_t)ctx->outputs[row] * ctx->graph->values[ctx->graph->logits].width;
+    if (row < 0 || row >= ctx->n_rows || output_rows(ctx)[row] < 0) return NULL;
+    const size_t width = g->values[g->outputs[index]].width;
+    return (const float *)ctx->outputs[index].data + output_rows(ctx)[row] * width;
+}
+
+const float *quern_logits(const QuernContext *ctx, int32_t row) {
+    return qn_output(ctx, 0, row);
 }

@@ -34,7 +34,7 @@ void qn_executor_free(Executor *e);
 void qn_executor_start(Executor *e, const Step *step);
 void qn_execute(Executor *e, int first_op, int end_op);
 
-/* These take an op's output, and count bytes from its start. */
+/* These take an input or an op's output, and count bytes from its start. */
 void qn_executor_write(Executor *e, ValueId value, size_t offset, const void *data, size_t size);
 QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *data, size_t size,
                              QuernError *err);

@@ -6,7 +6,7 @@
 
 enum { REREAD_ROWS = 512 };
 
-void qn_expect_batch(QuernContext *ctx, const QuernBatch *batch) {
+void qn_expect_batch(QuernContext *ctx, const Batch *batch) {
     LongRope *rope = &ctx->cache.rope;
     if (!rope->short_context) return;
 
@@ -17,7 +17,7 @@ void qn_expect_batch(QuernContext *ctx, const QuernBatch *batch) {
         if (growth[seq] < 0) continue;
         growth[seq]++;
         rope->expected[seq] = MAX(rope->expected[seq], ctx->cache.lengths[seq] + growth[seq]);
-        if (ctx->outputs[row] >= 0) growth[seq] = -1;
+        if (output_rows(ctx)[row] >= 0) growth[seq] = -1;
     }
 }
 
@@ -33,10 +33,10 @@ void qn_switch_rope(QuernContext *ctx, int seq) {
     int32_t sequences[REREAD_ROWS];
     for (int i = 0; i < REREAD_ROWS; i++) sequences[i] = seq;
     for (int done = 0; done < length; done += ctx->step->n_rows) {
-        const QuernBatch batch = {.n_rows = MIN(length - done, REREAD_ROWS),
-                                  .tokens = cache_tokens(cache, seq) + done,
-                                  .sequences = sequences};
-        qn_start_pass(ctx, &batch, NULL, NULL, 0);
+        const Batch batch = {.n_rows = MIN(length - done, REREAD_ROWS),
+                             .tokens = cache_tokens(cache, seq) + done,
+                             .sequences = sequences};
+        qn_start_pass(ctx, &batch, NULL, 0);
         qn_execute(&ctx->executor, 0, ctx->graph->n_ops);
     }
 }

@@ -1,4 +1,5 @@
 lib_sources += files(
+  'batch.c',
   'cache.c',
   'capacity.c',
   'choose.c',

@@ -1,6 +1,8 @@
 #include "run/pass.h"
 
-static int pass_end(QuernContext *ctx, const QuernBatch *batch, const int32_t *outputs, int first) {
+#include <assert.h>
+
+static int pass_end(QuernContext *ctx, const Batch *batch, const int32_t *outputs, int first) {
     const Capacity *c = &ctx->plan.capacity;
     int32_t *growth = cleared_per_sequence(ctx);
     int end = first;
@@ -11,9 +13,8 @@ static int pass_end(QuernContext *ctx, const QuernBatch *batch, const int32_t *o
             break;
         growth[seq]++;
     }
-    while (ctx->graph->bidirectional && end < batch->n_rows &&
-           sequence_of(batch, end) == sequence_of(batch, end - 1))
-        end--;
+    while (is_joined(ctx->graph, batch, end - 1)) end--;
+    assert(end > first); /* qn_check_batch() has seen that joined rows fit a pass */
     return end;
 }
 
@@ -60,23 +61,32 @@ static void describe_sequence(QuernContext *ctx, int first_row) {
     qn_cache_settle(cache, seq);
 }
 
-void qn_start_pass(QuernContext *ctx, const QuernBatch *batch, const int32_t *outputs,
-                   const uint8_t *segments, int first) {
+void qn_start_pass(QuernContext *ctx, const Batch *batch, const int32_t *outputs, int first) {
+    const Graph *g = ctx->graph;
     Step *step = ctx->step;
     *step = (Step){.n_rows = pass_end(ctx, batch, outputs, first) - first};
     for (int i = 0; i < step->n_rows; i++) {
-        const int seq = sequence_of(batch, first + i);
+        const int row = first + i, seq = sequence_of(batch, row);
+        const int position = ctx->cache.lengths[seq];
         step->rows[i] = (StepRow){
-            .token = batch->tokens[first + i],
-            .position = ctx->cache.lengths[seq],
-            .segment = segments ? segments[first + i] : 0,
+            .token = batch->tokens ? batch->tokens[row] : 0,
+            .segment = batch->segments ? batch->segments[row] : 0,
             .sequence = seq,
+            .position = position,
+            .rope_position = batch->rope_positions ? batch->rope_positions[row] : position,
+            .joined_end = position + 1,
             .next = -1,
         };
-        if (outputs && outputs[first + i] >= 0) step_wanted(step)[step->n_wanted++] = i;
+        if (outputs && outputs[row] >= 0) step_wanted(step)[step->n_wanted++] = i;
         append_token(ctx, seq, step->rows[i].token);
     }
+    for (int i = step->n_rows - 2; i >= 0; i--)
+        if (is_joined(g, batch, first + i)) step->rows[i].joined_end = step->rows[i + 1].joined_end;
     link_rows(ctx);
     for (int i = 0; i < step->n_sequences; i++) describe_sequence(ctx, step_firsts(step)[i]);
     qn_executor_start(&ctx->executor, step);
+    for (int i = 0; i < g->n_inputs; i++) {
+        const size_t width = g->values[g->inputs[i]].width;
+        qn_pass_write(ctx, g->inputs[i], batch->inputs[i] + first * width);
+    }
 }

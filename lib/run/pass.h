@@ -6,21 +6,33 @@
 #include "run/context_internal.h"
 
 /* Appends as many rows as a pass takes, from `first` on, to their sequences, and gives the devices
- * their step. A row is wanted unless its place in `outputs` is negative, or that is NULL. The pass
- * ends before any later row at which LongRoPE switches. */
-void qn_start_pass(QuernContext *ctx, const QuernBatch *batch, const int32_t *outputs,
-                   const uint8_t *segments, int first);
+ * their step and their inputs. A row is wanted unless its place in `outputs` is negative, or that
+ * is NULL. The pass ends before any later row at which LongRoPE switches. */
+void qn_start_pass(QuernContext *ctx, const Batch *batch, const int32_t *outputs, int first);
+
+/* batch.c. It changes nothing. */
+QuernStatus qn_check_batch(QuernContext *ctx, const Batch *batch, QuernError *err);
 
 /* long_rope.c */
 
 /* Spares the short frequencies where none of a batch's logits would come from them. */
-void qn_expect_batch(QuernContext *ctx, const QuernBatch *batch);
+void qn_expect_batch(QuernContext *ctx, const Batch *batch);
 
 /* If a sequence's next token needs the other frequencies, computes its tokens again with those. */
 void qn_switch_rope(QuernContext *ctx, int seq);
 
-static inline int sequence_of(const QuernBatch *batch, int row) {
+static inline int sequence_of(const Batch *batch, int row) {
     return batch->sequences ? batch->sequences[row] : 0;
+}
+
+/* Whether a row and the next must go in one pass. */
+static inline bool is_joined(const Graph *g, const Batch *batch, int row) {
+    if (g->kind != MODEL_ENCODER) return batch->joined && batch->joined[row];
+    return row + 1 < batch->n_rows && sequence_of(batch, row + 1) == sequence_of(batch, row);
+}
+
+static inline int32_t *output_rows(const QuernContext *ctx) {
+    return ctx->output_rows.data;
 }
 
 static inline int32_t *cleared_per_sequence(QuernContext *ctx) {

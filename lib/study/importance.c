@@ -114,8 +114,7 @@ static QuernStatus run_chunk(ImatrixRun *g, int32_t chunk, QuernError *err) {
                              to_end ? graph->n_ops : graph->layers[graph->n_layers - 1].end_op,
                          .observe = qn_watch_inputs,
                          .arg = &watch};
-    const QuernBatch batch = {
-        .n_rows = g->chunks->length, .tokens = g->tokens, .wanted = g->wanted};
+    const Batch batch = {.n_rows = g->chunks->length, .tokens = g->tokens, .wanted = g->wanted};
     qn_chunk_tokens(g->chunks, chunk, g->tokens);
     quern_sequence_drop(g->ctx, 0);
     TRY(qn_eval_probe(g->ctx, &batch, &probe, err));

@@ -24,11 +24,10 @@ static void step(const char *path, const char *adapter) {
         OK(quern_context_new(&ctx, model, &params, &err))) {
         const int32_t n = quern_model_vocab_size(model), tokens[] = {0, n - 1};
         const QuernBatch batch = {.n_rows = 2, .tokens = tokens};
-        const Probe whole = {.end_op = qn_context_graph(ctx)->n_ops};
         if (OK(quern_eval(ctx, &batch, &err)))
             touch(quern_logits(ctx, -1), n * sizeof(float));
         else /* as an encoder runs */
-            OK(qn_eval_probe(ctx, &batch, &whole, &err));
+            OK(qn_eval(ctx, &(Batch){.n_rows = 2, .tokens = tokens}, &err));
     }
     quern_context_free(ctx);
     quern_model_close(model);

@@ -266,8 +266,8 @@ static void check_tape(const char *path) {
                                 &err));
     const QuernBatch last = {LENGTH, tape.tokens + (N_CHUNKS - 1) * LENGTH, .wanted = wanted};
     assert_ok(quern_eval(ctx, &last, &err));
-    const size_t n = (size_t)LENGTH * runner.graph->values[runner.graph->logits].width;
-    if (memcmp(quern_logits(ctx, 0), tape.values[runner.graph->logits] + (N_CHUNKS - 1) * n,
+    const size_t n = (size_t)LENGTH * output_width(runner.graph);
+    if (memcmp(quern_logits(ctx, 0), tape.values[main_output(runner.graph)] + (N_CHUNKS - 1) * n,
                n * sizeof(float)) != 0)
         fail_msg("%s: the tape has other logits", path);
 
@@ -285,7 +285,7 @@ TEST(a_tape_gives_the_bits_of_a_plain_run) {
 static int32_t usual_tokens(int rows, int cols) {
     Weight matrices[] = {[1] = {.rows = rows, .cols = cols}};
     Op op = {.kind = OP_LINEAR, .out = 1, .linear.parts[0].weight = 1};
-    return qn_usual_tokens(&(Graph){.ops = &op, .n_ops = 1, .weights = matrices, .logits = 2});
+    return qn_usual_tokens(&(Graph){.ops = &op, .n_ops = 1, .weights = matrices, .outputs = {2}});
 }
 
 TEST(only_very_wide_models_get_less_text) {

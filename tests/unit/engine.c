@@ -272,7 +272,7 @@ static void watch(void *arg, const Op *op, const float *rows, int n_rows) {
 TEST(layers_can_run_one_at_a_time) {
     static Watch between = {.name = "blk.0.out"};
     QuernContext *ctx = open_context(NULL, (QuernContextParams){.pass_rows = 100});
-    const QuernBatch batch = {.n_rows = TOKENS, .tokens = text, .wanted = all_wanted};
+    const Batch batch = {.n_rows = TOKENS, .tokens = text, .wanted = all_wanted};
     const Probe first = {.end_op = ctx->graph->layers[0].end_op, .observe = watch, .arg = &between};
     assert_ok(qn_eval_probe(ctx, &batch, &first, &err));
     assert_int_equal(between.n_rows, TOKENS);
@@ -301,7 +301,7 @@ TEST(a_replaced_weight_takes_effect) {
         for (Watch **w = (Watch *[]){&in, &heads, &out, NULL}; *w; w++) {
             (*w)->n_rows = 0;
             quern_sequence_drop(ctx, 0);
-            const QuernBatch batch = {.n_rows = 1, .tokens = text};
+            const Batch batch = {.n_rows = 1, .tokens = text};
             assert_ok(qn_eval_probe(ctx, &batch, &(Probe){.observe = watch, .arg = *w}, &err));
         }
         double error = 0, power = 0;

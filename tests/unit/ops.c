@@ -211,7 +211,7 @@ TEST(adapted_experts_combine_by_their_weights) {
 
 static QuernContext *open_encoder(QuernContextParams params) {
     const Heads heads = {2, 2, 4, 4};
-    Maker m = {0};
+    Maker m = {.g.kind = MODEL_ENCODER};
     Embed embed = {.tokens = weight(&m, TYPE_F32, 24, ROWS)};
     embed.positions = weight(&m, TYPE_F32, 24, 8);
     const ValueId x = qn_embed(&m.g, "input", embed);
@@ -228,15 +228,15 @@ TEST(an_encoder_takes_whole_sequences) {
     const int32_t tokens[] = {1, 2, 3, 4, 5, 1, 2, 3, 4, 6, 1, 2, 3, 4, 5};
     const int32_t sequences[] = {0, 0, 0, 0, 0, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1};
     QuernContext *ctx = open_encoder((QuernContextParams){100, 3, .pass_rows = 2});
-    const QuernBatch mixed = {3, tokens, .sequences = (int32_t[]){0, 1, 0}};
-    const QuernBatch whole = {15, tokens, .sequences = sequences};
-    const Probe plain = {0};
-    assert_int_equal(quern_eval(ctx, &whole, NULL), QUERN_ERR_UNSUPPORTED);
-    assert_int_equal(qn_eval_probe(ctx, &mixed, &plain, NULL), QUERN_ERR_ARGUMENT);
-    assert_ok(qn_eval_probe(ctx, &whole, &plain, &err));
+    const Batch mixed = {3, tokens, .sequences = (int32_t[]){0, 1, 0}};
+    const Batch whole = {15, tokens, .sequences = sequences};
+    assert_int_equal(quern_eval(ctx, &(QuernBatch){15, tokens, .sequences = sequences}, NULL),
+                     QUERN_ERR_UNSUPPORTED);
+    assert_int_equal(qn_eval(ctx, &mixed, NULL), QUERN_ERR_ARGUMENT);
+    assert_ok(qn_eval(ctx, &whole, &err));
     assert_memory_equal(quern_logits(ctx, 4), quern_logits(ctx, 14), sizeof(float[8]));
     assert_memory_not_equal(quern_logits(ctx, 4), quern_logits(ctx, 9), sizeof(float[8]));
-    assert_int_equal(qn_eval_probe(ctx, &(QuernBatch){.n_rows = 1, .tokens = tokens}, &plain, NULL),
+    assert_int_equal(qn_eval(ctx, &(Batch){.n_rows = 1, .tokens = tokens}, NULL),
                      QUERN_ERR_ARGUMENT);
     quern_context_free(ctx);
 }

@@ -11,7 +11,7 @@ struct alignas(16) View {
 /* How a history is shared out depends on its own length alone, which keeps a row's bits its own. */
 DEVICE View view_of(const Push &push, const AttendArgs &args, uint32_t row, int part) {
     const StepRow &token = token_of(push, row);
-    const int end = args.bidirectional ? token.length : token.position + 1;
+    const int end = args.bidirectional ? token.joined_end : token.position + 1;
     View view = {args.window ? MAX(end - (int)args.window, 0) : 0, end,
                  table_of(args.cache, token)};
     if (args.n_parts == 1) return view;

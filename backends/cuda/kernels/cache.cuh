@@ -24,7 +24,7 @@ DEVICE uint16_t *scale_at(uint8_t *head, uint32_t size, uint32_t index) {
 DEVICE float2 rotate(float2 x, const StoreArgs &args, uint32_t pair, const StepRow &token) {
     const float high = 0.159154937f, low = 6.42063824e-9f; /* 1 / 2 pi */
     const uint64_t frequencies = token.long_rope ? args.long_frequencies : args.frequencies;
-    const float angle = token.position * at<float>(frequencies)[pair], turns = angle * high;
+    const float angle = token.rope_position * at<float>(frequencies)[pair], turns = angle * high;
     float sine, cosine;
     sincospif(2 * (turns - rintf(turns) + fmaf(angle, low, fmaf(angle, high, -turns))), &sine,
               &cosine);

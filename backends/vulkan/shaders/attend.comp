@@ -41,7 +41,7 @@ uint query_index(uint q) {
 // How a history is shared out depends on its own length alone, which keeps a row's bits its own.
 ivec4 view_of(uint row, uint part) {
     const StepRow token = token_of(row);
-    const int end = args.bidirectional != 0 ? token.end : token.position + 1;
+    const int end = args.bidirectional != 0 ? token.joined_end : token.position + 1;
     const int first = args.window != 0 ? max(end - int(args.window), 0) : 0;
     uvec2 blocks = uvec2(args.first_block, args.end_block);
     if (args.n_parts > 1) {

@@ -77,7 +77,7 @@ void main() {
     // With ?: here, the optimizer of shaderc 2026 never ends.
     uint64_t frequencies = args.frequencies;
     if (token.long_rope != 0) frequencies = args.long_frequencies;
-    if (!is_value) rotate(token.position, Floats(frequencies));
+    if (!is_value) rotate(token.rope_position, Floats(frequencies));
     barrier();
 
     if (is_query) {

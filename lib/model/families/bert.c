@@ -31,6 +31,7 @@ static ValueId forward(Builder *b) {
     const Embed tables = {.tokens = qn_weight(b, TOKEN_EMBD),
                           .positions = qn_weight(b, POSITION_EMBD),
                           .segments = qn_weight(b, SEGMENT_EMBD)};
+    g->kind = MODEL_ENCODER;
     ValueId x = qn_embed(g, "embedding_sum", tables);
     x = qn_normalize(g, "embeddings", (Normalize){.in = x, .norm = qn_norm(b, EMBD_NORM)});
     while (qn_next_layer(b, x)) {

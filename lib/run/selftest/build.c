@@ -188,6 +188,7 @@ static ValueId build_attention(Maker *m, const Case *c) {
         store.rope.short_context = 1;
     }
 
+    if (c->bidirectional) m->g.kind = MODEL_ENCODER;
     qn_graph_begin_layer(&m->g, store.in);
     const Attend attend = {
         .in = qn_rope_store(&m->g, "queries", store),

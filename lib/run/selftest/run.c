@@ -40,7 +40,7 @@ static QuernStatus feed(CaseRun *run, const Case *c, int n_rows, int end_op, Que
         tokens[i] = (i + i / CASE_VOCAB) % CASE_VOCAB;
         sequences[i] = c->bidirectional ? i * c->sequences / n_rows : i % c->sequences;
     }
-    const QuernBatch batch = {.n_rows = n_rows, .tokens = tokens, .sequences = sequences};
+    const Batch batch = {.n_rows = n_rows, .tokens = tokens, .sequences = sequences};
     const QuernStatus status = qn_eval_probe(run->ctx, &batch, &(Probe){.end_op = end_op}, err);
     free(tokens);
     return status;

@@ -30,7 +30,7 @@ static bool is_private(const Graph *g, const Op *op, WeightId id) {
 
 bool qn_can_balance(const Graph *g, const Op *op) {
     const Linear *l = &op->linear;
-    return op->kind == OP_LINEAR && op->out == g->logits && !g->bidirectional &&
+    return op->kind == OP_LINEAR && op->out == main_output(g) && g->kind == MODEL_DECODER &&
            linear_parts(l) == 1 && l->norm.weight && is_private(g, op, l->norm.weight) &&
            is_private(g, op, l->norm.bias);
 }

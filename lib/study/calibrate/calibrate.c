@@ -20,7 +20,7 @@ enum { FEWEST_USUAL_TOKENS = 1 << 14, MOST_USUAL_TOKENS = 1 << 15 };
 int32_t qn_usual_tokens(const Graph *g) {
     double tokens = MOST_USUAL_TOKENS;
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
-        if (!has_matrices(op) || op->kind == OP_EXPERTS || op->out == g->logits) continue;
+        if (!has_matrices(op) || op->kind == OP_EXPERTS || op->out == main_output(g)) continue;
         const Weight *w = &g->weights[op->linear.parts[0].weight];
         const double wide = MAX(w->cols, w->rows), narrow = MIN(w->cols, w->rows);
         const double floats = USUAL_MEMORY / sizeof(float) - wide * (wide + narrow);
@@ -194,7 +194,7 @@ static QuernStatus fit_tied(const CalibrationRun *r, QuernError *err) {
     const Calibration *c = r->c;
     const int last = r->graph->n_ops - 1;
     const Op *op = &r->graph->ops[last];
-    if (op->kind != OP_LINEAR || op->out != r->graph->logits || !has_pending(r, last))
+    if (op->kind != OP_LINEAR || op->out != main_output(r->graph) || !has_pending(r, last))
         return QUERN_OK;
     const Weight *table = &r->graph->weights[op->linear.parts[0].weight];
     if (!(table->uses & USE_LOOKUP)) return QUERN_OK;
@@ -215,7 +215,7 @@ static QuernStatus fit_tied(const CalibrationRun *r, QuernError *err) {
 
 static QuernStatus advance(CalibrationRun *r, int index, bool is_last, QuernError *err) {
     const Op *op = &r->graph->ops[index];
-    if (op->out != r->graph->logits) TRY(qn_tape_run(&r->original, index, err));
+    if (op->out != main_output(r->graph)) TRY(qn_tape_run(&r->original, index, err));
     if (has_pending(r, index)) TRY(fit_op(r, index, &r->quantized, &r->original, err));
     if (is_last) return QUERN_OK;
     /* With the same experts on both tapes, each of their inputs has its original. */

@@ -112,7 +112,8 @@ static void find_misses(const Fit *f, float *misses, const float *inputs, int fi
     const int width = f->n_sampled;
     memcpy(misses, f->wanted + (size_t)first * width, (size_t)n * width * sizeof(float));
     add_outputs(f, misses, -1, inputs, n, rows);
-    if (f->op->out != f->runner->graph->logits || f->runner->graph->bidirectional) return;
+    if (f->op->out != main_output(f->runner->graph) || f->runner->graph->kind == MODEL_ENCODER)
+        return;
     /* What all logits miss alike costs nothing. */
     for (float *row = misses; row < misses + n * width; row += width) {
         float sum = 0;

@@ -26,7 +26,7 @@ static Aim aim_for(const Graph *g, const Op *op) {
     const Linear *l = &op->linear;
     const bool adds = op->kind == OP_LINEAR && l->residual && linear_parts(l) == 1 && !l->gated &&
                       !l->activation && !l->times && (l->scale == 0 || l->scale == 1);
-    return adds && op->out != g->logits ? AIM_OUTPUT : AIM_INPUT;
+    return adds && op->out != main_output(g) ? AIM_OUTPUT : AIM_INPUT;
 }
 
 /* Tasks number the tiles row by row: first those of `square`, and below them those of `cross`. */
@@ -105,7 +105,7 @@ static QuernStatus take_tokens(Gatherer *g, size_t first, int n, float *rows, fl
             for (size_t k = 0; k < width; k++)
                 targets[at + k] = outs[at + k] - (residuals[at + k] + g->bias[k]);
     }
-    if (g->op->linear.residual && g->op->out != g->tape->runner->graph->logits)
+    if (g->op->linear.residual && g->op->out != main_output(g->tape->runner->graph))
         weigh_by_residual(g, first, n_picked);
     scale_rows(rows, m->cols, g->picks, n_picked);
     scale_rows(targets, width, g->picks, n_picked);

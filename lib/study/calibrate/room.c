@@ -25,7 +25,7 @@ static size_t fitted_bytes(const Calibration *c, const WeightType *const *types,
 static size_t tape_bytes(const Calibration *c, int index) {
     const Graph *g = c->runner.graph;
     const ValueId out = g->ops[index].out;
-    size_t width = out == g->logits ? 0 : g->values[out].width;
+    size_t width = out == main_output(g) ? 0 : g->values[out].width;
     for (const Op *op = g->ops; op < g->ops + index; op++)
         if (c->runner.last_reads[op->out] >= index) width += 2 * (size_t)g->values[op->out].width;
     return width * c->n_chunks * c->length * sizeof(float);
@@ -50,7 +50,7 @@ static size_t op_bytes(const Calibration *c, const WeightType *const *types, con
             GATHERED_ROWS * (cols + targets) + cols * THREAD_ROWS * qn_pool_threads(c->runner.pool);
         fitting += (moments + rows) * sizeof(float);
     }
-    return op->out == g->logits ? fitting : MAX(running, fitting);
+    return op->out == main_output(g) ? fitting : MAX(running, fitting);
 }
 
 /* Mapping pages that are never touched meets the process's limits, and costs nothing. The state's

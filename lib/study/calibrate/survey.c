@@ -57,12 +57,12 @@ static QuernStatus start_judged(const Survey *s, Tape *tape, QuernError *err) {
 
 /* An encoder gives no probabilities, so there the squared distance stands in. */
 static double divergence(const Survey *s, const Tape *trial) {
-    const int width = s->graph->values[s->graph->logits].width;
-    const float *base = s->outputs.values[s->graph->logits],
-                *tested = trial->values[s->graph->logits];
+    const int width = output_width(s->graph);
+    const float *base = s->outputs.values[main_output(s->graph)],
+                *tested = trial->values[main_output(s->graph)];
     double sum = 0;
     for (size_t row = 0; row < tape_rows(trial); row++, base += width, tested += width) {
-        if (s->graph->bidirectional) {
+        if (s->graph->kind == MODEL_ENCODER) {
             for (int i = 0; i < width; i++)
                 sum += (double)(base[i] - tested[i]) * (base[i] - tested[i]);
         } else {
@@ -147,7 +147,7 @@ static QuernStatus survey(Survey *s, QuernError *err) {
     for (int op = 0; op < end; op++) {
         qn_calibration_progress(c, "measuring sensitivity", done, total);
         done += work_at(s, op);
-        if (s->graph->ops[op].out != s->graph->logits) TRY(qn_tape_run(&s->fitted, op, err));
+        if (s->graph->ops[op].out != main_output(s->graph)) TRY(qn_tape_run(&s->fitted, op, err));
         if (count_pending(s, op)) TRY(survey_op(s, op, err));
         qn_tape_forget(&s->fitted, op);
         if (op < end - 1) TRY(qn_tape_play(&s->judged, op, op + 1, err));

@@ -39,7 +39,7 @@ QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_
         mark_reads(runner, &g->ops[i], i);
         mark_reads(runner, cache_filler(g, &g->ops[i]), i);
     }
-    runner->last_reads[g->logits] = g->n_ops;
+    runner->last_reads[main_output(g)] = g->n_ops;
     return QUERN_OK;
 }
 
@@ -135,7 +135,7 @@ static QuernStatus load_weight(const Tape *tape, WeightId id, QuernError *err) {
 
 /* Vectors stay in memory, but a matrix's norm may differ from tape to tape. */
 static QuernStatus load_norm(const Tape *tape, const Op *op, QuernError *err) {
-    if (op->kind != OP_LINEAR || op->out != tape->runner->graph->logits) return QUERN_OK;
+    if (op->kind != OP_LINEAR || op->out != main_output(tape->runner->graph)) return QUERN_OK;
     if (op->linear.norm.weight) TRY(load_weight(tape, op->linear.norm.weight, err));
     return op->linear.norm.bias ? load_weight(tape, op->linear.norm.bias, err) : QUERN_OK;
 }
@@ -178,7 +178,7 @@ static QuernStatus run_chunks(Tape *tape, const Op *op, QuernError *err) {
     const Probe probe = {.end_op = runner->graph->n_ops, .run = run_pass, .arg = &turn};
     QuernStatus status = QUERN_OK;
     for (; !status && turn.first_row < tape_rows(tape); turn.first_row += tape->length) {
-        const QuernBatch batch = {
+        const Batch batch = {
             .n_rows = tape->length, .tokens = tape->tokens + turn.first_row, .wanted = wanted};
         quern_sequence_drop(runner->ctx, 0);
         status = qn_eval_probe(runner->ctx, &batch, &probe, err);

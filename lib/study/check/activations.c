@@ -75,7 +75,7 @@ static QuernStatus run_step(Runner *r, int which, int32_t start, int32_t count, 
     const bool to_the_end = r->end == r->n_layers && !run_kinds[which].isolated;
     bool wanted[STEP];
     memset(wanted, true, sizeof(wanted));
-    const QuernBatch batch = {count, r->reference->tokens + start, .wanted = wanted};
+    const Batch batch = {count, r->reference->tokens + start, .wanted = wanted};
     const float *stream = r->runs[run_kinds[which].isolated ? BASELINE : which].stream;
     int end_op = 0; /* all of them */
     if (!to_the_end) end_op = r->end ? g->layers[r->end - 1].end_op : g->layers[0].first_op;
@@ -231,10 +231,6 @@ static QuernStatus read_final_norm(FinalNorm *f, const QuernModel *model, int wi
     return QUERN_OK;
 }
 
-static int output_width(const Graph *g) {
-    return g->values[g->logits].width;
-}
-
 static QuernStatus prepare(Runner *r, QuernError *err) {
     const Graph *own = qn_model_graph(r->models[CHECKPOINT]),
                 *file = qn_model_graph(r->models[GGUF_FILE]);
@@ -252,11 +248,11 @@ static QuernStatus prepare(Runner *r, QuernError *err) {
     TRY(read_final_norm(&r->norm, r->models[CHECKPOINT], r->width, err));
 
     /* Vocabularies may differ in their padding. */
-    r->same_outputs = !own->bidirectional || output_width(own) == output_width(file);
+    r->same_outputs = own->kind == MODEL_DECODER || output_width(own) == output_width(file);
     r->outputs = (Outputs){.reference = r->reference,
                            .pool = r->check->pool,
                            .width = MIN(output_width(own), output_width(file)),
-                           .are_distributions = !own->bidirectional};
+                           .are_distributions = own->kind == MODEL_DECODER};
     return qn_outputs_start(&r->outputs, err);
 }
 
@@ -265,7 +261,7 @@ static bool can_run_beside(const Runner *r) {
     for (int32_t i = 0; i < r->reference->n_tokens; i++)
         if (r->reference->tokens[i] >= g->vocab_size) return false;
     return g->n_layers == r->n_layers && g->values[g->layers[0].in].width == r->width &&
-           g->bidirectional == qn_model_graph(r->models[CHECKPOINT])->bidirectional &&
+           g->kind == qn_model_graph(r->models[CHECKPOINT])->kind &&
            (!g->max_positions || g->max_positions >= r->reference->n_tokens);
 }
 

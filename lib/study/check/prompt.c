@@ -11,8 +11,8 @@ static int32_t choose_length(const Graph *g, int32_t context_length) {
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++)
         if (op->kind == OP_ATTEND && op->attend.window < context_length)
             length = MAX(length, op->attend.window + MAX(op->attend.window / 8, 128));
-    return (int32_t)MIN(length, g->bidirectional ? MIN(context_length, MAX_ENCODER_PROMPT)
-                                                 : context_length);
+    return (int32_t)MIN(length, g->kind == MODEL_ENCODER ? MIN(context_length, MAX_ENCODER_PROMPT)
+                                                         : context_length);
 }
 
 static QuernStatus tokenize(Reference *r, const QuernVocab *vocab, Text text, QuernError *err) {

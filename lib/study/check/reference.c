@@ -70,9 +70,9 @@ static QuernStatus take_array(ReferenceReader *g, const MappedFile *file, const 
     if (a.is_integer || !a.n_dims) return keep(g, TOKENS, a, path, err);
     const int64_t width = a.shape[a.n_dims - 1];
     const bool stacked = a.n_dims > 2 && a.shape[0] > 1;
-    const bool pooled = g->graph.bidirectional && a.count == (size_t)width;
+    const bool pooled = g->graph.kind == MODEL_ENCODER && a.count == (size_t)width;
     const bool states = width == g->state_width && !pooled &&
-                        (stacked || width != g->logits_width || g->graph.bidirectional);
+                        (stacked || width != g->logits_width || g->graph.kind == MODEL_ENCODER);
     return keep(g, states ? STATES : LOGITS, a, path, err);
 }
 
@@ -82,7 +82,7 @@ static QuernStatus take_raw(ReferenceReader *g, const MappedFile *file, const ch
     const size_t count = file->size / sizeof(float);
     const bool many = count > (size_t)g->logits_width;
     const bool states =
-        g->graph.bidirectional ? many : text_ends(text_of(path), TEXT("-embeddings.bin"));
+        g->graph.kind == MODEL_ENCODER ? many : text_ends(text_of(path), TEXT("-embeddings.bin"));
     ArrayKind kind = states ? STATES : LOGITS;
     int32_t width = states ? g->state_width : g->logits_width;
     if (text_ends(text_of(path), TEXT("-tokens.bin"))) {
@@ -158,7 +158,7 @@ static QuernStatus settle_prompt(ReferenceReader *g, QuernError *err) {
             ? copy_tokens(r, &g->arrays[TOKENS], err)
             : qn_make_prompt(r, g->check, &g->graph, g->info.context_length, err));
 
-    int32_t most = g->graph.bidirectional ? MAX_ENCODER_PROMPT : MAX_CHECK_PROMPT;
+    int32_t most = g->graph.kind == MODEL_ENCODER ? MAX_ENCODER_PROMPT : MAX_CHECK_PROMPT;
     if (g->graph.max_positions) most = MIN(most, g->graph.max_positions);
     if (r->n_tokens < 1 || r->n_tokens > most)
         return FAIL(err, QUERN_ERR_ARGUMENT, "a prompt of %d tokens: this model takes 1 to %d",
@@ -219,7 +219,7 @@ static QuernStatus gather(ReferenceReader *g, QuernError *err) {
         return FAIL(err, QUERN_ERR_ARGUMENT, "%zu reference files: the limit is %d",
                     p->n_references, MAX_REFERENCE_FILES);
     TRY(qn_source_graph(g->check->checkpoint, &g->graph, &g->info, err));
-    g->logits_width = g->graph.values[g->graph.logits].width;
+    g->logits_width = output_width(&g->graph);
     g->state_width = g->graph.values[g->graph.layers[0].in].width;
     for (size_t i = 0; i < p->n_references; i++) TRY(take_file(g, i, p->references[i], err));
     if (p->n_references && !g->paths[LOGITS] && !g->paths[STATES])

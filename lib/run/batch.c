@@ -1,0 +1,113 @@
+/* Checks a batch whole, before any of it runs. */
+#include "run/pass.h"
+
+QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,
+                         QuernError *err) {
+    for (size_t i = 0; i < n_ids; i++)
+        if (ids[i] < 0 || ids[i] >= vocab_size)
+            return FAIL(err, QUERN_ERR_ARGUMENT,
+                        "%s: id %d at position %zu is outside the vocabulary of %d tokens", what,
+                        ids[i], i, vocab_size);
+    return QUERN_OK;
+}
+
+static QuernStatus check_inputs(const Graph *g, const Batch *batch, QuernError *err) {
+    if (batch->n_rows <= 0 || (g->vocab_size && !batch->tokens))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "a batch of %d rows: at least 1 token is needed",
+                    batch->n_rows);
+    for (int i = 0; i < g->n_inputs; i++)
+        if (!batch->inputs[i])
+            return FAIL(err, QUERN_ERR_ARGUMENT, "the batch has no rows for input %d", i);
+    if (g->short_context && (g->n_inputs || batch->rope_positions || batch->joined))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "a model with LongRoPE takes only tokens");
+    return QUERN_OK;
+}
+
+static QuernStatus check_row(const Graph *g, const Batch *batch, int row, QuernError *err) {
+    const int token = batch->tokens ? batch->tokens[row] : 0;
+    if (batch->tokens && (token < 0 || token >= g->vocab_size))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "token %d: the vocabulary has ids 0 to %d", token,
+                    g->vocab_size - 1);
+    const int n_segments = MAX(g->n_segments, 1);
+    if (batch->segments && batch->segments[row] >= n_segments)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "segment %d: the model has 0 to %d",
+                    batch->segments[row], n_segments - 1);
+    const int rope_position = batch->rope_positions ? batch->rope_positions[row] : 0;
+    if (rope_position < 0 || rope_position >= MAX_CONTEXT)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "rope position %d: the range is 0 to %d",
+                    rope_position, MAX_CONTEXT - 1);
+    return QUERN_OK;
+}
+
+static QuernStatus check_rows(const QuernContext *ctx, const Batch *batch, int32_t *growth,
+                              QuernError *err) {
+    const int n_sequences = ctx->plan.capacity.sequences;
+    for (int row = 0; row < batch->n_rows; row++) {
+        const int seq = sequence_of(batch, row);
+        TRY(check_row(ctx->graph, batch, row, err));
+        if (seq < 0 || seq >= n_sequences)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "sequence %d: the context has 0 to %d", seq,
+                        n_sequences - 1);
+        const int64_t next = (int64_t)ctx->cache.lengths[seq] + growth[seq]++;
+        if (batch->positions && batch->positions[row] != next)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "position %d: the next of sequence %d is %lld",
+                        batch->positions[row], seq, (long long)next);
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus check_room(QuernContext *ctx, const int32_t *growth, int n_rows,
+                              QuernError *err) {
+    const Capacity *c = &ctx->plan.capacity;
+    for (int seq = 0; seq < c->sequences; seq++) {
+        const long long length = (long long)ctx->cache.lengths[seq] + growth[seq];
+        if (length > c->positions)
+            return FAIL(err, QUERN_ERR_FULL, "a sequence of %lld tokens: the %s only %d", length,
+                        c->positions < c->tokens ? "model has positions for" : "context holds",
+                        c->positions);
+    }
+    if (!qn_cache_has_room(&ctx->cache, growth, c->sequences))
+        return FAIL(err, QUERN_ERR_FULL, "%d more tokens: the context of %d has no room for them",
+                    n_rows, c->tokens);
+    return QUERN_OK;
+}
+
+static QuernStatus check_encoding(QuernContext *ctx, const Batch *batch, QuernError *err) {
+    int32_t *started = cleared_per_sequence(ctx);
+    for (int row = 0; row < batch->n_rows; row++) {
+        const int seq = sequence_of(batch, row);
+        if (row && seq == sequence_of(batch, row - 1)) continue;
+        if (ctx->cache.lengths[seq] || started[seq]++)
+            return FAIL(err, QUERN_ERR_ARGUMENT,
+                        "sequence %d: an encoder takes each sequence whole, in one run of rows",
+                        seq);
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus check_joins(const Capacity *c, const Batch *batch, QuernError *err) {
+    int n_rows = 0, n_wanted = 0; /* of the run of joined rows so far */
+    for (int row = 0; row < batch->n_rows; row++) {
+        n_rows++;
+        n_wanted += batch->wanted && batch->wanted[row];
+        if (n_rows > c->rows || n_wanted > c->wanted)
+            return FAIL(err, QUERN_ERR_ARGUMENT,
+                        "row %d: a pass joins up to %d rows, of which %d may be wanted", row,
+                        c->rows, c->wanted);
+        if (!batch->joined[row])
+            n_rows = n_wanted = 0;
+        else if (row + 1 == batch->n_rows || sequence_of(batch, row + 1) != sequence_of(batch, row))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "row %d: it is joined to no row of its sequence",
+                        row);
+    }
+    return QUERN_OK;
+}
+
+QuernStatus qn_check_batch(QuernContext *ctx, const Batch *batch, QuernError *err) {
+    TRY(check_inputs(ctx->graph, batch, err));
+    int32_t *growth = cleared_per_sequence(ctx);
+    TRY(check_rows(ctx, batch, growth, err));
+    TRY(check_room(ctx, growth, batch->n_rows, err));
+    if (ctx->graph->kind == MODEL_ENCODER) return check_encoding(ctx, batch, err);
+    return batch->joined ? check_joins(&ctx->plan.capacity, batch, err) : QUERN_OK;
+}
