@@ -70,7 +70,10 @@ QuernStatus qn_device_limits(const QuernModelParams *params, DeviceLimits *limit
                              QuernError *err) {
     Device *device;
     TRY(qn_device_open(&device, params, 0, err));
-    const QuernStatus status = device->backend->measure(device, limits, err);
+    Pool *pool = NULL;
+    QuernStatus status = qn_pool_new(&pool, params->threads, err);
+    if (!status) status = device->backend->measure(device, pool, limits, err);
+    qn_pool_free(pool);
     device->backend->close(device);
     return status;
 }

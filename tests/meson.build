@@ -57,6 +57,7 @@ unit_tests = [
   'ops',
   'os',
   'output',
+  'placement',
   'quant',
   'sampler',
   'sampler_stages',

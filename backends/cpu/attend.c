@@ -210,7 +210,7 @@ static void make_bundles(AttendJob *job) {
 
 static void run(CpuProgram *p, const Op *op) {
     const Heads h = op->attend.heads;
-    const int n_rows = op_rows(p, op), threads = qn_pool_threads(p->pool);
+    const int n_rows = op_rows(p, op), threads = qn_pool_threads(p->bound.pool);
     AttendJob job = {
         .program = p,
         .op = op,
@@ -223,12 +223,12 @@ static void run(CpuProgram *p, const Op *op) {
     const int n_tasks = job.n_bundles * h.n_kv;
     if (threads == 1 || n_tasks >= threads * TASKS_PER_THREAD || job.n_segments == 1 ||
         n_rows > MAX_SPLIT_ROWS) {
-        qn_pool_run(p->pool, n_tasks, whole_task, &job);
+        qn_pool_run(p->bound.pool, n_tasks, whole_task, &job);
         return;
     }
     job.parts = (float *)(p->scratch + bundles_bytes(p, op));
-    qn_pool_run(p->pool, n_tasks * job.n_segments, segment_task, &job);
-    qn_pool_run(p->pool, n_tasks, merge_task, &job);
+    qn_pool_run(p->bound.pool, n_tasks * job.n_segments, segment_task, &job);
+    qn_pool_run(p->bound.pool, n_tasks, merge_task, &job);
 }
 
 const CpuOp qn_cpu_attend = {.scratch = scratch, .run = run};

@@ -68,7 +68,7 @@ static void run(CpuProgram *p, const Op *op) {
     const int channels = value_of(p, op->out)->width;
     ConvJob job = {p, op, channels, conv_ring(&p->bound.plan->capacity, &op->conv),
                    DIV_UP(channels, BLOCK)};
-    qn_pool_run(p->pool, p->step->n_sequences * job.n_blocks, run_task, &job);
+    qn_pool_run(p->bound.pool, p->step->n_sequences * job.n_blocks, run_task, &job);
 }
 
 const CpuOp qn_cpu_conv = {.run = run};

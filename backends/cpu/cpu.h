@@ -3,7 +3,6 @@
 
 #include <assert.h>
 
-#include "base/pool.h"
 #include "graph/backend.h"
 #include "graph/step.h"
 #include "kernels.h"
@@ -13,7 +12,6 @@ typedef struct Arena Arena;
 typedef struct CpuDevice {
     Device base;
     Kernels kernels;
-    Pool *pool;         /* for loading */
     size_t pack_budget; /* bytes that may still be packed rather than read from the file */
     size_t expected;    /* bytes of weights still to come */
     Arena *arena;
@@ -32,13 +30,12 @@ typedef struct CpuWeight {
 typedef struct CpuProgram {
     Bindings bound;
     const Kernels *kernels;
-    Pool *pool;
     const Step *step;
     uint64_t n_jobs; /* so far; threads mark the one that they have prepared for */
 
     /* Working space, which ops use in turn: one shared part, and one for each thread. */
     uint8_t *scratch;
-    size_t shared_bytes, thread_bytes;
+    size_t scratch_bytes, shared_bytes, thread_bytes;
 } CpuProgram;
 
 typedef struct ScratchSize {
@@ -71,7 +68,7 @@ QuernStatus qn_cpu_program_new(Device *device, Program **out, const Bindings *bi
 void qn_cpu_program_free(Program *program);
 void qn_cpu_run(Program *program, int first_op, int end_op);
 
-QuernStatus qn_cpu_measure(Device *device, DeviceLimits *limits, QuernError *err);
+QuernStatus qn_cpu_measure(Device *device, Pool *pool, DeviceLimits *limits, QuernError *err);
 
 /* One key head's part of a KV cache, for the sequence of a row. */
 History qn_cpu_history(const CpuProgram *p, CacheId id, int head, const StepRow *row);

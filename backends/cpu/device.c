@@ -33,7 +33,6 @@ static QuernStatus pack_budget(size_t *budget, size_t weight_bytes, QuernError *
 static void close_device(Device *device) {
     CpuDevice *cpu = (CpuDevice *)device;
     qn_cpu_arena_release(cpu->arena);
-    qn_pool_free(cpu->pool);
     free(cpu);
 }
 
@@ -46,7 +45,6 @@ static QuernStatus open_device(Device **out, int index, const QuernModelParams *
     cpu->expected = weight_bytes;
     QuernStatus status = qn_cpu_kernels(&cpu->kernels, params->isa, err);
     if (!status) status = pack_budget(&cpu->pack_budget, weight_bytes, err);
-    if (!status) status = qn_pool_new(&cpu->pool, params->threads, err);
     if (status)
         close_device(&cpu->base);
     else

@@ -126,7 +126,7 @@ static void combine_row(void *arg, int index, int thread) {
 }
 
 static void run(CpuProgram *p, const Op *op) {
-    const int threads = qn_pool_threads(p->pool);
+    const int threads = qn_pool_threads(p->bound.pool);
     const int width =
         value_of(p, op->out)->width / (op->experts.combined ? 1 : op->experts.n_chosen);
     for (int first = 0; first < op_rows(p, op); first += BAND) {
@@ -144,8 +144,8 @@ static void run(CpuProgram *p, const Op *op) {
         sort_choices(&job);
         p->n_jobs += job.n_groups;
         job.n_tasks = threads > 1 ? (int)MIN(2 * threads * TASKS_PER_THREAD, job.cost) : 1;
-        qn_pool_run(p->pool, job.n_tasks, run_task, &job);
-        if (job.held) qn_pool_run(p->pool, job.n_rows, combine_row, &job);
+        qn_pool_run(p->bound.pool, job.n_tasks, run_task, &job);
+        if (job.held) qn_pool_run(p->bound.pool, job.n_rows, combine_row, &job);
     }
 }
 

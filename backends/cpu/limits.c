@@ -45,23 +45,23 @@ static double best_rate(Pool *pool, Trial *t) {
     return best;
 }
 
-QuernStatus qn_cpu_measure(Device *device, DeviceLimits *limits, QuernError *err) {
+QuernStatus qn_cpu_measure(Device *device, Pool *pool, DeviceLimits *limits, QuernError *err) {
     CpuDevice *cpu = (CpuDevice *)device;
     const size_t spare = qn_memory_available() / 2, size = MIN(MEMORY_BYTES, spare);
-    Trial t = {.kernels = &cpu->kernels, .share = size / qn_pool_threads(cpu->pool) / 4096 * 4096};
+    Trial t = {.kernels = &cpu->kernels, .share = size / qn_pool_threads(pool) / 4096 * 4096};
     t.data = t.share ? qn_pages_alloc(size) : NULL;
     if (!t.data) return FAIL_MEMORY(err);
-    qn_pool_run(cpu->pool, qn_pool_threads(cpu->pool), fill, &t);
+    qn_pool_run(pool, qn_pool_threads(pool), fill, &t);
     *limits = (DeviceLimits){0};
     for (t.streams = 2; t.streams <= MAX_STREAMS; t.streams *= 2) {
-        const double rate = best_rate(cpu->pool, &t);
+        const double rate = best_rate(pool, &t);
         limits->bytes_per_second = MAX(limits->bytes_per_second, rate);
     }
     qn_pages_free(t.data, size);
 
     t.arithmetic = cpu->kernels.int8_peak;
-    limits->int8_macs_per_second = best_rate(cpu->pool, &t);
+    limits->int8_macs_per_second = best_rate(pool, &t);
     t.arithmetic = cpu->kernels.f32_peak;
-    limits->f32_macs_per_second = best_rate(cpu->pool, &t);
+    limits->f32_macs_per_second = best_rate(pool, &t);
     return QUERN_OK;
 }

@@ -32,7 +32,7 @@ static void run_task(void *arg, int task, int thread) {
 }
 
 static void run(CpuProgram *p, const Op *op) {
-    const int threads = qn_pool_threads(p->pool);
+    const int threads = qn_pool_threads(p->bound.pool);
     for (int first = 0; first < op_rows(p, op); first += BAND) {
         const int n_rows = MIN(BAND, op_rows(p, op) - first);
         /* With a single tile of rows, each thread prepares its own input, which saves a barrier. */
@@ -41,8 +41,9 @@ static void run(CpuProgram *p, const Op *op) {
                          .number = ++p->n_jobs};
         qn_cpu_lay_out(&job.products, 0, 1);
         job.n_tasks = threads > 1 ? MIN(threads * TASKS_PER_THREAD, job.products.n_strips) : 1;
-        if (inputs) qn_pool_run(p->pool, DIV_UP(n_rows, TILE_ROWS), prepare_tile, &job.products);
-        qn_pool_run(p->pool, job.n_tasks, run_task, &job);
+        if (inputs)
+            qn_pool_run(p->bound.pool, DIV_UP(n_rows, TILE_ROWS), prepare_tile, &job.products);
+        qn_pool_run(p->bound.pool, job.n_tasks, run_task, &job);
     }
 }
 

@@ -8,20 +8,19 @@ enum { SCRATCH_ALIGNMENT = 4096 };
 #define ENTRY(kind, name, Type) [kind] = &qn_cpu_##name,
 static const CpuOp *const ops[N_OP_KINDS] = {EACH_OP(ENTRY)};
 
-static size_t scratch_bytes(const CpuProgram *p) {
-    return p->shared_bytes + qn_pool_threads(p->pool) * p->thread_bytes;
+static void reserve_scratch(CpuProgram *p, const Op *op) {
+    const CpuOp *code = ops[op->kind];
+    const ScratchSize size = code->scratch ? code->scratch(p, op) : (ScratchSize){0};
+    p->shared_bytes = MAX(p->shared_bytes, ROUND_UP(size.shared, SCRATCH_ALIGNMENT));
+    p->thread_bytes = MAX(p->thread_bytes, ROUND_UP(CACHE_LINE + size.thread, SCRATCH_ALIGNMENT));
 }
 
 static QuernStatus allocate_scratch(CpuProgram *p, QuernError *err) {
-    for (int i = 0; i < p->bound.graph->n_ops; i++) {
-        const Op *op = &p->bound.graph->ops[i];
-        const ScratchSize size =
-            ops[op->kind]->scratch ? ops[op->kind]->scratch(p, op) : (ScratchSize){0};
-        p->shared_bytes = MAX(p->shared_bytes, ROUND_UP(size.shared, SCRATCH_ALIGNMENT));
-        p->thread_bytes =
-            MAX(p->thread_bytes, ROUND_UP(CACHE_LINE + size.thread, SCRATCH_ALIGNMENT));
-    }
-    p->scratch = qn_pages_alloc(scratch_bytes(p));
+    const Bindings *b = &p->bound;
+    for (const OpRange *r = b->ranges; r < b->ranges + b->n_ranges; r++)
+        for (int i = r->first; i < r->end; i++) reserve_scratch(p, &b->graph->ops[i]);
+    p->scratch_bytes = p->shared_bytes + qn_pool_threads(b->pool) * p->thread_bytes;
+    p->scratch = qn_pages_alloc(p->scratch_bytes);
     return p->scratch ? QUERN_OK : FAIL_MEMORY(err);
 }
 
@@ -32,8 +31,7 @@ QuernStatus qn_cpu_program_new(Device *device, Program **out, const Bindings *bi
     p->bound = *bindings;
     p->kernels = &((CpuDevice *)device)->kernels;
     p->step = (const Step *)((CpuBuffer *)bindings->step)->data;
-    QuernStatus status = qn_pool_new(&p->pool, bindings->threads, err);
-    if (!status) status = allocate_scratch(p, err);
+    const QuernStatus status = allocate_scratch(p, err);
     if (status)
         qn_cpu_program_free((Program *)p);
     else
@@ -44,8 +42,7 @@ QuernStatus qn_cpu_program_new(Device *device, Program **out, const Bindings *bi
 void qn_cpu_program_free(Program *program) {
     CpuProgram *p = (CpuProgram *)program;
     if (!p) return;
-    if (p->scratch) qn_pages_free(p->scratch, scratch_bytes(p));
-    qn_pool_free(p->pool);
+    if (p->scratch) qn_pages_free(p->scratch, p->scratch_bytes);
     free(p);
 }
 

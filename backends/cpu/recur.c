@@ -164,7 +164,7 @@ static void run_task(void *arg, int task, int thread) {
 
 static void run(CpuProgram *p, const Op *op) {
     Unit any = {.program = p, .op = op, .sizes = qn_recurrence(p->bound.graph, op)};
-    qn_pool_run(p->pool, p->step->n_sequences * any.sizes.units, run_task, &any);
+    qn_pool_run(p->bound.pool, p->step->n_sequences * any.sizes.units, run_task, &any);
 }
 
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {

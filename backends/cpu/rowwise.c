@@ -18,7 +18,7 @@ static void run_tile(void *arg, int tile, int thread) {
 }
 
 void qn_cpu_run_rows(CpuProgram *p, const Op *op, RowFunction *function) {
-    qn_pool_run(p->pool, DIV_UP(op_rows(p, op), TILE_ROWS), run_tile,
+    qn_pool_run(p->bound.pool, DIV_UP(op_rows(p, op), TILE_ROWS), run_tile,
                 &(RowwiseJob){p, op, function});
 }
 

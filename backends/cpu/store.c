@@ -129,7 +129,7 @@ static void run(CpuProgram *p, const Op *op) {
                         vector_of(p, rope_frequencies(rope, true))},
         .n_pairs = p->bound.graph->weights[rope->frequencies].cols,
     };
-    qn_pool_run(p->pool, DIV_UP(op_rows(p, op), PAGE) * job.n_groups, run_task, &job);
+    qn_pool_run(p->bound.pool, DIV_UP(op_rows(p, op), PAGE) * job.n_groups, run_task, &job);
 }
 
 const CpuOp qn_cpu_rope_store = {.run = run};

@@ -83,10 +83,10 @@ static bool pack(CpuDevice *cpu, CpuWeight *w, Load *l) {
     m->panels.data = allocate(cpu, w, STREAMS * m->panels.stream_bytes);
     if (!m->panels.data) return false;
     if (!l->data->mapped) {
-        l->staging = malloc((size_t)qn_pool_threads(cpu->pool) * l->read_rows * l->row_bytes);
+        l->staging = malloc((size_t)qn_pool_threads(l->data->pool) * l->read_rows * l->row_bytes);
         if (!l->staging) return false;
     }
-    qn_pool_run(cpu->pool, DIV_UP(m->rows, l->task_rows), pack_task, l);
+    qn_pool_run(l->data->pool, DIV_UP(m->rows, l->task_rows), pack_task, l);
     free(l->staging);
     /* Faults map their neighbours too, which brings back pages that a task had released. */
     if (l->data->mapped) qn_file_release(l->data->mapped, m->rows * l->row_bytes);
@@ -110,7 +110,7 @@ static bool load_weight(CpuDevice *cpu, CpuWeight *w, unsigned uses, const Weigh
     }
     m->plain = data->mapped ? data->mapped : allocate(cpu, w, bytes);
     if (m->plain && !data->mapped)
-        qn_pool_run(cpu->pool, DIV_UP(m->rows, l.task_rows), copy_task, &l);
+        qn_pool_run(data->pool, DIV_UP(m->rows, l.task_rows), copy_task, &l);
     return m->plain;
 }
 

@@ -151,20 +151,18 @@ static void close_card(Device *device) {
     if (card->pinned) (void)cudaFreeHost(card->pinned);
     if (card->stream) (void)cudaStreamDestroy(card->stream);
     qn_cuda_leave(card, QUERN_OK, NULL);
-    qn_pool_free(card->pool);
     free(card);
 }
 
 static QuernStatus open_card(Device **out, int index, const QuernModelParams *params,
                              size_t weight_bytes, QuernError *err) {
-    (void)weight_bytes;
+    (void)params, (void)weight_bytes;
     Card *card = malloc(sizeof(*card));
     if (!card) return FAIL_MEMORY(err);
     *card = (Card){.base = {&qn_cuda_backend}, .index = index, .lock = PTHREAD_MUTEX_INITIALIZER};
     snprintf(card->name, sizeof(card->name), "cuda%d", index);
     set_up(qn_cuda_enter(&card->base));
-    const QuernStatus status =
-        qn_cuda_leave(card, qn_pool_new(&card->pool, params->threads, err), err);
+    const QuernStatus status = qn_cuda_leave(card, QUERN_OK, err);
     if (status)
         close_card(&card->base);
     else

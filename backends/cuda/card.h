@@ -17,7 +17,6 @@ typedef struct Card {
     int multiprocessors, shared_bytes; /* the most that a launch may ask for */
     pthread_mutex_t lock;
     QuernError failure; /* the first; nothing is started after it */
-    Pool *pool;         /* for loading */
     cudaStream_t stream;
     uint64_t n_freed_weights;
 
@@ -81,4 +80,4 @@ static inline Card *card_of(const Recorder *r) {
 void qn_cuda_product(Recorder *r);
 
 /* limits.c */
-QuernStatus qn_cuda_measure(Device *device, DeviceLimits *limits, QuernError *err);
+QuernStatus qn_cuda_measure(Device *device, Pool *pool, DeviceLimits *limits, QuernError *err);

@@ -26,7 +26,8 @@ static double seconds_for(Meter *base, uint32_t limit, size_t n_blocks, int repe
     return m->card->failure.status ? INFINITY : qn_seconds() - start;
 }
 
-QuernStatus qn_cuda_measure(Device *device, DeviceLimits *limits, QuernError *err) {
+QuernStatus qn_cuda_measure(Device *device, Pool *pool, DeviceLimits *limits, QuernError *err) {
+    (void)pool;
     Card *card = qn_cuda_enter(device);
     size_t free_bytes = 0, total;
     (void)ATTEMPT(card, cudaMemGetInfo(&free_bytes, &total), "measuring");

@@ -127,7 +127,7 @@ QuernStatus qn_cuda_read(DeviceBuffer *buffer, size_t offset, void *data, size_t
 
 static QuernStatus fill(Card *card, GpuWeight *w, const Weight *weight, const WeightData *data,
                         QuernError *err) {
-    const Uploader uploader = {card->name, STAGE_BYTES, stage, card->pool};
+    const Uploader uploader = {card->name, STAGE_BYTES, stage};
     DeviceBuffer *buffer;
     size_t size, unit;
     TRY(qn_gpu_weight_size(&uploader, weight, &size, &unit, err));

@@ -10,8 +10,8 @@ typedef struct CardProgram {
     Bindings bound;
     uint8_t *scratch;
     uint64_t n_runs;
-    Recording recordings[N_RECORDINGS];
-    cudaGraphExec_t graphs[N_RECORDINGS];
+    Recording *recordings;
+    cudaGraphExec_t *graphs; /* one for each recording */
 } CardProgram;
 
 /* Room for any of the shared kernels' jobs. */
@@ -95,7 +95,7 @@ static void capture(CardProgram *p, int index, Shape shape) {
 }
 
 static void replay(CardProgram *p, Shape shape) {
-    const int index = qn_gpu_find(p->recordings, shape);
+    const int index = qn_gpu_find(&p->bound, p->recordings, shape);
     if (!qn_gpu_is_current(&p->recordings[index], shape, p->card->n_freed_weights))
         capture(p, index, shape);
     p->recordings[index].ticket = ++p->n_runs;
@@ -118,10 +118,13 @@ QuernStatus qn_cuda_program_new(Device *device, Program **out, const Bindings *b
     CardProgram *p = step->copy ? calloc(1, sizeof(*p)) : NULL;
     if (!p) return FAIL_MEMORY(err);
     p->bound = *bindings;
+    p->recordings = calloc(recording_count(bindings), sizeof(*p->recordings));
+    p->graphs = calloc(recording_count(bindings), sizeof(cudaGraphExec_t));
     p->card = qn_cuda_enter(device);
     const size_t size = qn_gpu_scratch_bytes(bindings->graph, &bindings->plan->capacity);
-    const QuernStatus status =
-        qn_cuda_leave(p->card, qn_cuda_allocate(p->card, &p->scratch, size, err), err);
+    QuernStatus status = p->recordings && p->graphs ? QUERN_OK : FAIL_MEMORY(err);
+    if (!status) status = qn_cuda_allocate(p->card, &p->scratch, size, err);
+    status = qn_cuda_leave(p->card, status, err);
     if (status)
         qn_cuda_program_free((Program *)p);
     else
@@ -133,7 +136,9 @@ void qn_cuda_program_free(Program *program) {
     CardProgram *p = (CardProgram *)program;
     if (!p) return;
     qn_cuda_release(qn_cuda_enter(&p->card->base), p->scratch);
-    for (int i = 0; i < N_RECORDINGS; i++) forget(p, i);
+    for (int i = 0; p->graphs && i < recording_count(&p->bound); i++) forget(p, i);
     qn_cuda_leave(p->card, QUERN_OK, NULL);
+    free(p->recordings);
+    free(p->graphs);
     free(p);
 }

@@ -1,6 +1,7 @@
 /* Shapes of steps, and the walk over a range of ops. */
 #include "record.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "ops.h"
@@ -35,9 +36,13 @@ static bool has_shape(const Recording *recording, Shape shape) {
     return recording->ticket && memcmp(&recording->shape, &shape, sizeof(shape)) == 0;
 }
 
-int qn_gpu_find(const Recording recordings[N_RECORDINGS], Shape shape) {
-    int oldest = 0;
-    for (int i = 0; i < N_RECORDINGS; i++) {
+int qn_gpu_find(const Bindings *bound, const Recording *recordings, Shape shape) {
+    int range = 0;
+    while (bound->ranges[range].end < shape.end_op) range++;
+    assert(range < bound->n_ranges && bound->ranges[range].first <= shape.first_op);
+
+    int oldest = range * N_SHAPES;
+    for (int i = oldest; i < (range + 1) * N_SHAPES; i++) {
         if (has_shape(&recordings[i], shape)) return i;
         if (recordings[i].ticket < recordings[oldest].ticket) oldest = i;
     }

@@ -44,8 +44,13 @@ typedef struct Shape {
     int n_blocks; /* of THREADS positions: a power of two that covers the longest sequence */
 } Shape;
 
-/* Speculation takes a shape for each of 16 draft lengths, and a split model one for each part. */
-enum { N_RECORDINGS = 48 };
+/* Each of a device's ranges of ops keeps recordings of this many shapes. Speculation alone takes
+ * one for each of 16 draft lengths. */
+enum { N_SHAPES = 48 };
+
+static inline int recording_count(const Bindings *bound) {
+    return bound->n_ranges * N_SHAPES;
+}
 
 typedef struct Recording {
     Shape shape;
@@ -77,8 +82,8 @@ int qn_gpu_blocks(int length);
 size_t qn_gpu_scratch_bytes(const Graph *graph, const Capacity *capacity);
 Shape qn_gpu_shape(const Bindings *bound, int first_op, int end_op);
 
-/* The index of this shape's recording, or else of the one that has waited longest. */
-int qn_gpu_find(const Recording recordings[N_RECORDINGS], Shape shape);
+/* The index of this shape's recording, or else of the one of its range that has waited longest. */
+int qn_gpu_find(const Bindings *bound, const Recording *recordings, Shape shape);
 bool qn_gpu_is_current(const Recording *recording, Shape shape, uint64_t n_freed_weights);
 
 /* Launches the ops of r->shape. */

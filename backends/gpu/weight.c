@@ -81,14 +81,14 @@ static QuernStatus upload_matrix(const Uploader *to, GpuBuffer *buffer, const We
                                  const WeightData *data, QuernError *err) {
     Upload u = {w, data, type_bytes(w->type, w->cols), .stride = row_stride(w)};
     u.task_rows = (int)DIV_UP(TASK_BYTES, u.row_bytes);
-    if (!data->mapped) u.read = malloc(u.row_bytes * u.task_rows * qn_pool_threads(to->pool));
+    if (!data->mapped) u.read = malloc(u.row_bytes * u.task_rows * qn_pool_threads(data->pool));
     if (!data->mapped && !u.read) return FAIL_MEMORY(err);
     for (; u.first_row < w->rows; u.first_row += u.n_rows) {
         size_t size = (w->rows - u.first_row) * u.stride;
         u.out = to->stage(buffer, u.first_row * u.stride, &size, u.stride);
         if (!u.out) break;
         u.n_rows = (int)(size / u.stride);
-        qn_pool_run(to->pool, DIV_UP(u.n_rows, u.task_rows), upload_task, &u);
+        qn_pool_run(data->pool, DIV_UP(u.n_rows, u.task_rows), upload_task, &u);
     }
     free(u.read);
     return QUERN_OK;

@@ -1,7 +1,6 @@
 /* How weights lie on a GPU, and how they get there. */
 #pragma once
 
-#include "base/pool.h"
 #include "record.h"
 
 /* Queues a copy to a buffer and returns the bytes for it, which must be filled before the next
@@ -12,7 +11,6 @@ typedef struct Uploader {
     const char *device; /* its name */
     size_t staging;     /* the most that `stage` gives */
     Stage *stage;
-    Pool *pool;
 } Uploader;
 
 bool qn_gpu_has_type(const Weight *weight);

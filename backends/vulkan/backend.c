@@ -15,7 +15,8 @@
         pthread_mutex_unlock(lock);                                                                \
     } while (0)
 
-static QuernStatus measure(Device *device, DeviceLimits *limits, QuernError *err) {
+static QuernStatus measure(Device *device, Pool *pool, DeviceLimits *limits, QuernError *err) {
+    (void)pool;
     QuernStatus status;
     LOCKED((Gpu *)device, status = qn_vk_measure((Gpu *)device, limits, err));
     return status;

@@ -109,16 +109,14 @@ static void destroy(Gpu *gpu) {
         qn_vk_block_release(gpu, gpu->arena);
         qn_vk.DestroyDevice(gpu->device, NULL);
     }
-    qn_pool_free(gpu->pool);
     free(gpu);
 }
 
-static QuernStatus create(Gpu **out, const Card *card, int threads, QuernError *err) {
+static QuernStatus create(Gpu **out, const Card *card, QuernError *err) {
     Gpu *gpu = malloc(sizeof(*gpu));
     if (!gpu) return FAIL_MEMORY(err);
     *gpu = (Gpu){.base = {&qn_vulkan_backend}, .card = card, .lock = PTHREAD_MUTEX_INITIALIZER};
     QuernStatus status = qn_vk_limits(card, &gpu->limits, err);
-    if (!status) status = qn_pool_new(&gpu->pool, threads, err);
     if (!status) status = create_device(gpu, err);
     if (!status) status = qn_vk_stream_open(gpu, err);
     if (!status) status = qn_vk_pipelines_open(gpu, err);
@@ -131,10 +129,10 @@ static QuernStatus create(Gpu **out, const Card *card, int threads, QuernError *
 
 QuernStatus qn_vk_open(Device **out, int index, const QuernModelParams *params, size_t weight_bytes,
                        QuernError *err) {
-    (void)weight_bytes;
+    (void)params, (void)weight_bytes;
     pthread_mutex_lock(&opening);
     const QuernStatus status =
-        gpus[index] ? QUERN_OK : create(&gpus[index], qn_vk_card(index), params->threads, err);
+        gpus[index] ? QUERN_OK : create(&gpus[index], qn_vk_card(index), err);
     if (!status) {
         gpus[index]->users++;
         *out = &gpus[index]->base;

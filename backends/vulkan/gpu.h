@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 
-#include "base/pool.h"
 #include "card.h"
 #include "pace.h"
 
@@ -60,7 +59,6 @@ typedef struct Gpu {
     int users;
     pthread_mutex_t lock;
     QuernError failure; /* the first; nothing is submitted after it */
-    Pool *pool;         /* for loading */
 
     VkDevice device;
     VkQueue queue;

@@ -16,35 +16,48 @@ struct GpuProgram {
     Bindings bound;
     Region *scratch, *args;
     uint8_t *staged_args;
-    size_t args_bytes; /* of each recording */
-    Recording recordings[N_RECORDINGS];
-    VkCommandBuffer commands[N_RECORDINGS];
-    ShaderWork work[N_RECORDINGS];
+    size_t args_bytes; /* of all ops for one shape; a range takes its own part of them */
+    Recording *recordings;
+    VkCommandBuffer *commands; /* one for each recording */
+    ShaderWork *work;          /* likewise */
 };
 
-static size_t args_bytes(const Graph *g, const Capacity *c) {
-    size_t bytes = (size_t)g->n_ops * OP_ARGS_BYTES;
-    for (int i = 0; i < g->n_ops; i++)
+/* Of the ops before `end_op`. */
+static size_t args_bytes(const Graph *g, const Capacity *c, int end_op) {
+    size_t bytes = (size_t)end_op * OP_ARGS_BYTES;
+    for (int i = 0; i < end_op; i++)
         if (g->ops[i].kind == OP_ATTEND)
             bytes += (size_t)qn_gpu_blocks(c->positions) / BLOCKS_AT_ONCE * BLOCK_ARGS_BYTES;
     return bytes;
 }
 
+static size_t args_offset(const GpuProgram *p, int recording) {
+    const Bindings *b = &p->bound;
+    const int first_op = b->ranges[recording / N_SHAPES].first;
+    return recording % N_SHAPES * p->args_bytes +
+           args_bytes(b->graph, &b->plan->capacity, first_op);
+}
+
 size_t qn_vk_program_bytes(const Graph *g, const Capacity *c) {
-    return qn_gpu_scratch_bytes(g, c) + N_RECORDINGS * args_bytes(g, c);
+    return qn_gpu_scratch_bytes(g, c) + N_SHAPES * args_bytes(g, c, g->n_ops);
 }
 
 static QuernStatus allocate(GpuProgram *p, QuernError *err) {
     const Bindings *b = &p->bound;
     const size_t scratch = qn_gpu_scratch_bytes(b->graph, &b->plan->capacity);
     GpuBuffer *step = (GpuBuffer *)b->step;
-    p->args_bytes = args_bytes(b->graph, &b->plan->capacity);
+    p->args_bytes = args_bytes(b->graph, &b->plan->capacity, b->graph->n_ops);
     p->staged_args = malloc(p->args_bytes);
     step->copy = malloc(b->plan->step_bytes);
-    if (!p->staged_args || !step->copy) return FAIL_MEMORY(err);
+    const int n = recording_count(b);
+    p->recordings = calloc(n, sizeof(*p->recordings));
+    p->commands = calloc(n, sizeof(VkCommandBuffer));
+    p->work = calloc(n, sizeof(*p->work));
+    if (!p->staged_args || !step->copy || !p->recordings || !p->commands || !p->work)
+        return FAIL_MEMORY(err);
     TRY(qn_vk_region_new(p->gpu, &p->scratch, scratch, scratch, err));
-    TRY(qn_vk_region_new(p->gpu, &p->args, N_RECORDINGS * p->args_bytes, p->args_bytes, err));
-    return qn_vk_commands_new(p->gpu, p->commands, N_RECORDINGS, err);
+    TRY(qn_vk_region_new(p->gpu, &p->args, N_SHAPES * p->args_bytes, p->args_bytes, err));
+    return qn_vk_commands_new(p->gpu, p->commands, n, err);
 }
 
 QuernStatus qn_vk_program_new(Gpu *gpu, GpuProgram **out, const Bindings *bindings,
@@ -63,10 +76,15 @@ QuernStatus qn_vk_program_new(Gpu *gpu, GpuProgram **out, const Bindings *bindin
 
 void qn_vk_program_free(GpuProgram *p) {
     qn_vk_finish(p->gpu);
-    qn_vk.FreeCommandBuffers(p->gpu->device, p->gpu->commands, N_RECORDINGS, p->commands);
+    if (p->commands)
+        qn_vk.FreeCommandBuffers(p->gpu->device, p->gpu->commands, recording_count(&p->bound),
+                                 p->commands);
     qn_vk_region_free(p->scratch);
     qn_vk_region_free(p->args);
     free(p->staged_args);
+    free(p->recordings);
+    free(p->commands);
+    free(p->work);
     free(p);
 }
 
@@ -96,7 +114,7 @@ static void barrier(Recorder *base) {
 }
 
 static CommandRecorder recorder_for(GpuProgram *p, int index, Shape shape) {
-    const Piece args = qn_vk_locate(p->args, index * p->args_bytes, NULL);
+    const Piece args = qn_vk_locate(p->args, args_offset(p, index), NULL);
     return (CommandRecorder){
         .base = {launch, barrier, qn_vk_product, qn_vk_attend, p->gpu->limits.team, &p->bound,
                  shape, .scratch = p->scratch->base.spread.first},
@@ -113,7 +131,7 @@ static void record(GpuProgram *p, int index, Shape shape) {
     if (!ATTEMPT(p->gpu, qn_vk.BeginCommandBuffer(r.commands, &begin), "recording")) return;
     qn_gpu_record(&r.base);
     (void)ATTEMPT(p->gpu, qn_vk.EndCommandBuffer(r.commands), "recording");
-    qn_vk_write(p->args, index * p->args_bytes, r.args, r.args_size);
+    qn_vk_write(p->args, args_offset(p, index), r.args, r.args_size);
     p->recordings[index] = (Recording){shape, .n_freed_weights = p->gpu->n_freed_weights};
     p->work[index] = r.work;
 }
@@ -134,7 +152,7 @@ static ShaderWork step_work(const GpuProgram *p, int index, Shape shape) {
  * one instead, with the arguments that it uploaded, and the stream cuts where it must. */
 void qn_vk_run(GpuProgram *p, int first_op, int end_op) {
     const Shape shape = qn_gpu_shape(&p->bound, first_op, end_op);
-    const int index = qn_gpu_find(p->recordings, shape);
+    const int index = qn_gpu_find(&p->bound, p->recordings, shape);
     Recording *recording = &p->recordings[index];
     qn_vk_wait(p->gpu, recording->ticket);
     if (!qn_gpu_is_current(recording, shape, p->gpu->n_freed_weights)) record(p, index, shape);

@@ -13,7 +13,7 @@ static uint8_t *stage(GpuBuffer *buffer, size_t offset, size_t *size, size_t uni
 
 QuernStatus qn_vk_weight_new(Gpu *gpu, GpuWeight *out, const Weight *w, const WeightData *data,
                              QuernError *err) {
-    const Uploader uploader = {gpu->card->name, gpu->limits.staging, stage, gpu->pool};
+    const Uploader uploader = {gpu->card->name, gpu->limits.staging, stage};
     Region *region = NULL;
     size_t size, unit;
     QuernStatus status = qn_gpu_weight_size(&uploader, w, &size, &unit, err);

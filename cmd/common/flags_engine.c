@@ -93,8 +93,8 @@ QuernStatus load_model(QuernModel **model, Source *source, QuernModelParams para
     const Placement *placement = qn_model_placement(*model);
     if (*placement->notice)
         report_warning("%s", placement->notice);
-    else if (qn_model_device(*model, OFFLOAD))
-        report_detail("%s has %d of %d layers", placement->device.name, placement->n_offloaded,
+    else if (placement->in_use != only_device(HOST))
+        report_detail("%s has %d of %d layers", quern_model_device(*model), placement->n_offloaded,
                       qn_model_graph(*model)->n_layers);
     return QUERN_OK;
 }

@@ -218,7 +218,6 @@ static QuernStatus score_round(ScoringRun *s, QuernError *err) {
         .saved_format = job->saved_format,
         .spelling = s->spelling,
         .batch = job->engine.batch,
-        .threads = job->engine.context.threads,
         .progress = show_progress,
         .arg = s,
     };

@@ -145,7 +145,7 @@ QuernStatus qn_model_drafter(Drafter **out, const QuernContext *target, const Sp
     params.length = (int32_t)MIN(capacity->tokens, (int64_t)m->room * capacity->sequences);
     params.sequences = capacity->sequences;
     params.rollback = true;
-    TRY(quern_context_new(&m->ctx, model, &params, err));
+    TRY(qn_context_beside(&m->ctx, model, &params, target, err));
     m->room = MIN(m->room, qn_context_capacity(m->ctx)->positions);
     return QUERN_OK;
 }

@@ -1,6 +1,7 @@
 /* What a back end provides. Everything that it is given has been checked already. */
 #pragma once
 
+#include "base/pool.h"
 #include "graph/devices.h"
 #include "graph/plan.h"
 
@@ -19,23 +20,30 @@ typedef struct WeightData {
     const uint8_t *mapped; /* in a mapped file that outlives the weight; or NULL */
     void (*read)(const void *arg, int first_row, int n_rows, void *out); /* from any thread */
     const void *arg;
+    Pool *pool; /* to load it with */
 } WeightData;
+
+typedef struct OpRange {
+    int first, end;
+} OpRange;
 
 /* What a program works on. It keeps the arrays, so a weight can be replaced between runs. */
 typedef struct Bindings {
     const Graph *graph;
     const Plan *plan;
-    DeviceWeight *const *weights; /* by WeightId; only those of the ops that it will run */
+    const OpRange *ranges; /* the device's ops, ascending; each run() lies inside one */
+    int n_ranges;
+    DeviceWeight *const *weights; /* by WeightId; only those of its ops */
     DeviceBuffer *const *caches;  /* by CacheId; likewise */
     DeviceBuffer *values, *step;
-    int threads;
+    Pool *pool; /* the context's, which its devices share */
 } Bindings;
 
 struct Backend {
     bool (*describe)(int index, DeviceInfo *info);
     const char *(*why_none)(void); /* if it describes no device; optional */
 
-    /* For placing layers; the CPU, which runs any op and takes what is left, has neither.
+    /* For placing ops; the CPU, which runs any op and takes what is left, has neither.
      * supports() judges an op's kind, its fields and its weights' types, and run() gets no op that
      * it refused. `why` may be NULL, and reads "it cannot run ...". The bytes are those that
      * program_new() takes beside its bindings. */
@@ -46,7 +54,7 @@ struct Backend {
     QuernStatus (*open)(Device **device, int index, const QuernModelParams *params,
                         size_t weight_bytes, QuernError *err);
     void (*close)(Device *device);
-    QuernStatus (*measure)(Device *device, DeviceLimits *limits, QuernError *err);
+    QuernStatus (*measure)(Device *device, Pool *pool, DeviceLimits *limits, QuernError *err);
 
     QuernStatus (*weight_new)(Device *device, DeviceWeight **out, const Weight *weight,
                               const WeightData *data, QuernError *err);

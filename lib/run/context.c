@@ -11,22 +11,26 @@ static QuernStatus build(QuernContext *ctx, const QuernContextParams *params, Qu
     ctx->step = malloc(ctx->plan.step_bytes);
     ctx->per_sequence = calloc(capacity.sequences, sizeof(int32_t));
     if (!ctx->step || !ctx->per_sequence) return FAIL_MEMORY(err);
-    const int threads = params ? params->threads : 0;
+    if (!ctx->pool)
+        TRY(qn_model_take_pool(ctx->model, &ctx->pool, params ? params->threads : 0, err));
     const QuernStatus status =
-        qn_executor_init(&ctx->executor, ctx->model, &ctx->plan, threads, err);
+        qn_executor_init(&ctx->executor, ctx->model, &ctx->plan, ctx->pool, err);
     if (status == QUERN_ERR_MEMORY && err && !*err->hint)
         qn_error_hint(err, "the context is of %d tokens; a shorter one (-c) takes less",
                       capacity.tokens);
     return status;
 }
 
-QuernStatus quern_context_new(QuernContext **out, QuernModel *model,
-                              const QuernContextParams *params, QuernError *err) {
+QuernStatus qn_context_beside(QuernContext **out, QuernModel *model,
+                              const QuernContextParams *params, const QuernContext *other,
+                              QuernError *err) {
     *out = NULL;
     QuernContext *ctx = calloc(1, sizeof(*ctx));
     if (!ctx) return FAIL_MEMORY(err);
     ctx->model = qn_model_retain(model);
     ctx->graph = qn_model_graph(model);
+    ctx->borrows_pool = other && pool_has_threads(other->pool, params ? params->threads : 0);
+    if (ctx->borrows_pool) ctx->pool = other->pool;
     const QuernStatus status = build(ctx, params, err);
     if (status)
         quern_context_free(ctx);
@@ -35,9 +39,15 @@ QuernStatus quern_context_new(QuernContext **out, QuernModel *model,
     return status;
 }
 
+QuernStatus quern_context_new(QuernContext **out, QuernModel *model,
+                              const QuernContextParams *params, QuernError *err) {
+    return qn_context_beside(out, model, params, NULL, err);
+}
+
 void quern_context_free(QuernContext *ctx) {
     if (!ctx) return;
     qn_executor_free(&ctx->executor);
+    if (!ctx->borrows_pool) qn_model_return_pool(ctx->model, ctx->pool);
     qn_cache_free(&ctx->cache);
     qn_plan_free(&ctx->plan);
     free(ctx->step);
@@ -62,6 +72,10 @@ const Graph *qn_context_graph(const QuernContext *ctx) {
 
 const Capacity *qn_context_capacity(const QuernContext *ctx) {
     return &ctx->plan.capacity;
+}
+
+Pool *qn_context_pool(const QuernContext *ctx) {
+    return ctx->pool;
 }
 
 size_t qn_context_cache_bytes(const QuernContext *ctx, int layer) {

@@ -18,6 +18,13 @@ QuernStatus qn_capacity_beside(Capacity *capacity, const QuernModel *model, cons
 QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,
                          QuernError *err);
 
+/* Makes a context that takes turns with `other`, as a draft's does with its target's. It shares the
+ * threads of that one, if it asks for as many, and so cannot run once that is freed. */
+QuernStatus qn_context_beside(QuernContext **ctx, QuernModel *model,
+                              const QuernContextParams *params, const QuernContext *other,
+                              QuernError *err);
+
+Pool *qn_context_pool(const QuernContext *ctx); /* for work between batches */
 QuernModel *qn_context_model(const QuernContext *ctx);
 const Graph *qn_context_graph(const QuernContext *ctx);
 const Capacity *qn_context_capacity(const QuernContext *ctx);

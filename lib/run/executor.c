@@ -1,10 +1,11 @@
 #include "run/executor.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 /* Loops with `s`. */
 #define EACH_DEVICE(e)                                                                             \
-    for (DeviceState *s = (e)->devices; s < (e)->devices + N_SIDES; s++)                           \
+    for (DeviceState *s = (e)->devices; s < (e)->devices + MAX_DEVICES; s++)                       \
         if (s->device)
 
 static QuernStatus make_caches(Executor *e, QuernError *err) {
@@ -16,32 +17,63 @@ static QuernStatus make_caches(Executor *e, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus make_device_state(Executor *e, DeviceState *s, DeviceWeight *const *weights,
-                                     int threads, QuernError *err) {
+/* The end of the run of ops, from `first` up to at most `limit`, that lie on one device. */
+static int range_end(const Executor *e, int first, int limit) {
+    const uint8_t *op_devices = e->placement->op_devices;
+    int end = first + 1;
+    while (end < limit && op_devices[end] == op_devices[first]) end++;
+    return end;
+}
+
+static QuernStatus list_ranges(const Executor *e, DeviceState *s, int device, QuernError *err) {
+    s->ranges = calloc(DIV_UP(e->graph->n_ops, 2), sizeof(OpRange));
+    if (!s->ranges) return FAIL_MEMORY(err);
+    for (int first = 0, end; first < e->graph->n_ops; first = end) {
+        end = range_end(e, first, e->graph->n_ops);
+        if (e->placement->op_devices[first] == device)
+            s->ranges[s->n_ranges++] = (OpRange){first, end};
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus make_device_state(Executor *e, const QuernModel *model, int device, Pool *pool,
+                                     QuernError *err) {
+    DeviceState *s = &e->devices[device];
     const Backend *backend = s->device->backend;
     const Plan *plan = e->plan;
+    TRY(list_ranges(e, s, device, err));
     TRY(backend->buffer_new(s->device, &s->values, plan->value_bytes, plan->value_bytes, err));
     TRY(backend->buffer_new(s->device, &s->step, plan->step_bytes, plan->step_bytes, err));
-    const Bindings bindings = {e->graph, plan, weights, e->caches, s->values, s->step, threads};
+    const Bindings bindings = {
+        .graph = e->graph,
+        .plan = plan,
+        .ranges = s->ranges,
+        .n_ranges = s->n_ranges,
+        .weights = qn_model_weights(model, device),
+        .caches = e->caches,
+        .values = s->values,
+        .step = s->step,
+        .pool = pool,
+    };
     return backend->program_new(s->device, &s->program, &bindings, err);
 }
 
-QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, int threads,
+QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, Pool *pool,
                              QuernError *err) {
     e->graph = qn_model_graph(model);
     e->plan = plan;
     e->placement = qn_model_placement(model);
     e->caches = calloc(MAX(e->graph->n_caches, 1), sizeof(*e->caches));
-    e->holders = calloc(e->graph->n_values, 1);
-    for (Side side = 0; side < N_SIDES; side++)
-        e->devices[side].device = qn_model_device(model, side);
-    const bool is_split = e->devices[HOST].device && e->devices[OFFLOAD].device;
+    e->holders = calloc(e->graph->n_values, sizeof(*e->holders));
+    for (int i = 0; i < e->placement->n_devices; i++)
+        e->devices[i].device = qn_model_device(model, i);
+    const bool is_split = __builtin_popcount(e->placement->in_use) > 1;
     if (is_split) e->carried = malloc(plan->value_bytes);
     if (!e->caches || !e->holders || (is_split && !e->carried)) return FAIL_MEMORY(err);
 
     TRY(make_caches(e, err));
-    EACH_DEVICE(e)
-    TRY(make_device_state(e, s, qn_model_weights(model, s - e->devices), threads, err));
+    for (int i = 0; i < e->placement->n_devices; i++)
+        if (e->devices[i].device) TRY(make_device_state(e, model, i, pool, err));
     return QUERN_OK;
 }
 
@@ -50,6 +82,7 @@ void qn_executor_free(Executor *e) {
         s->device->backend->program_free(s->program);
         s->device->backend->buffer_free(s->device, s->values);
         s->device->backend->buffer_free(s->device, s->step);
+        free(s->ranges);
     }
     for (CacheId id = 1; e->caches && id < e->graph->n_caches; id++) {
         Device *device = cache_device(e, id);
@@ -68,11 +101,13 @@ void qn_executor_start(Executor *e, const Step *step) {
 
 QuernStatus qn_executor_read(Executor *e, ValueId value, size_t offset, void *data, size_t size,
                              QuernError *err) {
-    const DeviceState *s = &e->devices[e->holders[value] >> HOST & 1 ? HOST : OFFLOAD];
     if (e->failure.status) {
         if (err) *err = e->failure;
         return e->failure.status;
     }
+    /* The host comes first, and is the cheapest to read. */
+    assert(e->holders[value]);
+    const DeviceState *s = &e->devices[__builtin_ctz(e->holders[value])];
     return s->device->backend->read(s->values, e->plan->offsets[value] + offset, data, size, err);
 }
 
@@ -91,36 +126,34 @@ void qn_executor_write(Executor *e, ValueId value, size_t offset, const void *da
     e->holders[value] = e->placement->in_use;
 }
 
-static void carry(Executor *e, ValueId value, Side to) {
+static void carry(Executor *e, ValueId value, int to) {
+    if (!e->holders[value] || has_device(e->holders[value], to)) return;
     const Value *v = &e->graph->values[value];
-    const DeviceState *s = &e->devices[to];
-    const size_t size =
-        sizeof(float) * v->width * (v->wanted_only ? e->step->n_wanted : e->step->n_rows);
-    const Side from = to == HOST ? OFFLOAD : HOST;
-    const bool is_only_elsewhere = e->holders[value] == 1 << from;
-    if (!is_only_elsewhere) return;
+    const size_t n_rows = v->wanted_only ? e->step->n_wanted : e->step->n_rows;
+    const size_t size = n_rows * v->width * sizeof(float);
     if (qn_executor_read(e, value, 0, e->carried, size, &e->failure)) return;
+    const DeviceState *s = &e->devices[to];
     s->device->backend->write(s->values, e->plan->offsets[value], e->carried, size);
-    e->holders[value] |= 1 << to;
+    e->holders[value] |= only_device(to);
 }
 
 /* Whatever these ops read from before them is alive now, so it can all be carried over first. */
-static void run_on(Executor *e, Side side, int first_op, int end_op) {
+static void run_range(Executor *e, int first_op, int end_op) {
+    const int device = e->placement->op_devices[first_op];
     for (const Op *op = e->graph->ops + first_op; op < e->graph->ops + end_op; op++) {
         ValueId inputs[MAX_INPUTS];
         for (int n = e->carried ? qn_op_inputs(op, inputs) : 0; n--;)
-            carry(e, e->graph->values[inputs[n]].whole, side);
-        e->holders[op->out] = 1 << side;
+            carry(e, e->graph->values[inputs[n]].whole, device);
+        e->holders[op->out] = only_device(device);
     }
-    const DeviceState *s = &e->devices[side];
+    const DeviceState *s = &e->devices[device];
     if (!e->failure.status) s->device->backend->run(s->program, first_op, end_op);
 }
 
 void qn_execute(Executor *e, int first_op, int end_op) {
-    const uint8_t *sides = e->placement->sides;
-    for (int first = first_op, end = first; first < end_op; first = end) {
-        while (end < end_op && sides[end] == sides[first]) end++;
-        run_on(e, sides[first], first, end);
+    for (int first = first_op, end; first < end_op; first = end) {
+        end = range_end(e, first, end_op);
+        run_range(e, first, end);
     }
 }
 

@@ -1,4 +1,4 @@
-/* Runs a model's ops where they were placed, and carries values between the devices. Both lay
+/* Runs a model's ops where they were placed, and carries values between the devices. All lay
  * values out by the same plan. Everything takes effect in order, and a failure surfaces in the next
  * read. */
 #pragma once
@@ -9,6 +9,8 @@
 /* What a context has on one device. */
 typedef struct DeviceState {
     Device *device; /* NULL if it has no ops */
+    OpRange *ranges;
+    int n_ranges;
     DeviceBuffer *values, *step;
     Program *program;
 } DeviceState;
@@ -18,15 +20,15 @@ typedef struct Executor {
     const Plan *plan;
     const Placement *placement;
     const Step *step;
-    DeviceState devices[N_SIDES];
+    DeviceState devices[MAX_DEVICES];
     DeviceBuffer **caches; /* by CacheId, each on the device of its ops */
-    uint8_t *holders;      /* by value: a bit for each side that has it */
+    DeviceSet *holders;    /* by value: the devices that have it */
     void *carried;         /* a value on its way */
     QuernError failure;
 } Executor;
 
 /* Starts from a zeroed struct, which has to be freed even on failure. */
-QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, int threads,
+QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, Pool *pool,
                              QuernError *err);
 void qn_executor_free(Executor *e);
 
@@ -45,5 +47,5 @@ bool qn_executor_is_healthy(Executor *e);
 void qn_executor_copy(Executor *e, StateKind kind, int to, int from);
 
 static inline Device *cache_device(const Executor *e, CacheId id) {
-    return e->devices[cache_side(e->placement, e->graph, id)].device;
+    return e->devices[cache_placed_on(e->placement, e->graph, id)].device;
 }

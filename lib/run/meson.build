@@ -9,6 +9,7 @@ lib_sources += files(
   'executor.c',
   'long_rope.c',
   'model.c',
+  'offload.c',
   'pass.c',
   'placement.c',
   'state_file.c',

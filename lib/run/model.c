@@ -16,14 +16,17 @@ struct QuernModel {
     ModelInfo info;
     Graph graph;
     Placement placement;
-    Device *devices[N_SIDES];
-    DeviceWeight **weights[N_SIDES];
+    Device *devices[MAX_DEVICES];
+    DeviceWeight **weights[MAX_DEVICES];
+    Pool *pool;
+    atomic_bool pool_is_taken;
 };
 
 typedef struct Reader {
     const Weight *weight;
     const Source *source;
     const uint8_t *rows; /* if not from the source */
+    Pool *pool;
 } Reader;
 
 static void read_rows(const void *arg, int first_row, int n_rows, void *out) {
@@ -40,6 +43,7 @@ static QuernStatus upload(Device *device, DeviceWeight **out, Reader reader, Que
         .mapped = reader.rows ? NULL : qn_source_mapped(reader.source, reader.weight->origin),
         .read = read_rows,
         .arg = &reader,
+        .pool = reader.pool,
     };
     return device->backend->weight_new(device, out, reader.weight, &data, err);
 }
@@ -54,7 +58,8 @@ static QuernStatus upload_vector(Device *device, DeviceWeight **out, Reader read
     read_rows(&reader, 0, widened.rows, values + n);
     qn_decode(reader.weight->type, values, values + n, n);
     const QuernStatus status =
-        upload(device, out, (Reader){.weight = &widened, .rows = (uint8_t *)values}, err);
+        upload(device, out,
+               (Reader){.weight = &widened, .rows = (uint8_t *)values, .pool = reader.pool}, err);
     free(values);
     return status;
 }
@@ -66,45 +71,50 @@ static QuernStatus upload_weight(Device *device, DeviceWeight **out, Reader read
 
 /* Gives a weight to each device that reads it. On failure they all keep what they had. */
 static QuernStatus share_weight(QuernModel *model, WeightId id, Reader reader, QuernError *err) {
-    DeviceWeight *fresh[N_SIDES] = {0};
+    DeviceWeight *fresh[MAX_DEVICES] = {0};
     QuernStatus status = QUERN_OK;
-    for (Side side = 0; side < N_SIDES && !status; side++)
-        if (model->placement.users[id] >> side & 1)
-            status = upload_weight(model->devices[side], &fresh[side], reader, err);
-    for (Side side = 0; side < N_SIDES; side++) {
-        if (!fresh[side]) continue;
-        DeviceWeight **held = &model->weights[side][id];
-        model->devices[side]->backend->weight_free(model->devices[side],
-                                                   status ? fresh[side] : *held);
-        if (!status) *held = fresh[side];
+    reader.pool = model->pool;
+    for (int i = 0; i < model->placement.n_devices && !status; i++)
+        if (has_device(model->placement.users[id], i))
+            status = upload_weight(model->devices[i], &fresh[i], reader, err);
+    for (int i = 0; i < model->placement.n_devices; i++) {
+        if (!fresh[i]) continue;
+        DeviceWeight **held = &model->weights[i][id];
+        model->devices[i]->backend->weight_free(model->devices[i], status ? fresh[i] : *held);
+        if (!status) *held = fresh[i];
     }
     return status;
 }
 
-static QuernStatus open_side(QuernModel *model, Side side, QuernModelParams params,
-                             QuernError *err) {
+static QuernStatus open_device(QuernModel *model, int device, QuernModelParams params,
+                               QuernError *err) {
     const Graph *g = &model->graph;
     size_t bytes = 0;
     for (WeightId id = 1; !model->bare && id < g->n_weights; id++)
-        if (model->placement.users[id] >> side & 1) bytes += weight_bytes(&g->weights[id]);
-    model->weights[side] = calloc(g->n_weights, sizeof(**model->weights));
-    if (!model->weights[side]) return FAIL_MEMORY(err);
-    params.device = side == HOST ? "cpu" : model->placement.device.name;
-    return qn_device_open(&model->devices[side], &params, bytes, err);
+        if (has_device(model->placement.users[id], device)) bytes += weight_bytes(&g->weights[id]);
+    model->weights[device] = calloc(g->n_weights + 1, sizeof(**model->weights));
+    if (!model->weights[device]) return FAIL_MEMORY(err);
+    params.device = model->placement.devices[device].info.name;
+    return qn_device_open(&model->devices[device], &params, bytes, err);
+}
+
+static QuernStatus place_ops(QuernModel *model, const QuernModelParams *params, QuernError *err) {
+    TRY(qn_placement_init(&model->placement, &model->graph, params, err));
+    Capacity capacity;
+    const QuernContextParams least = {.length = 1}; /* a bare graph has no length of its own */
+    const bool has_length = params->context || model->source;
+    TRY(qn_capacity_for(&capacity, model, has_length ? params->context : &least, err));
+    return qn_offload(&model->placement, &model->graph, params->gpu_layers, &capacity, err);
 }
 
 static QuernStatus place_on_devices(QuernModel *model, const QuernModelParams *given,
                                     QuernError *err) {
     const QuernModelParams params = given ? *given : (QuernModelParams){0};
     const Graph *g = &model->graph;
-    TRY(qn_placement_init(&model->placement, g, &params, err));
-    Capacity capacity;
-    const QuernContextParams least = {.length = 1}; /* a bare graph has no length of its own */
-    const bool has_length = params.context || model->source;
-    TRY(qn_capacity_for(&capacity, model, has_length ? params.context : &least, err));
-    TRY(qn_place(&model->placement, g, params.gpu_layers, &capacity, err));
-    for (Side side = 0; side < N_SIDES; side++)
-        if (model->placement.in_use >> side & 1) TRY(open_side(model, side, params, err));
+    if (!model->placement.is_placed) TRY(place_ops(model, &params, err));
+    TRY(qn_pool_new(&model->pool, params.threads, err));
+    for (int i = 0; i < model->placement.n_devices; i++)
+        if (has_device(model->placement.in_use, i)) TRY(open_device(model, i, params, err));
 
     for (WeightId id = 1; id < g->n_weights; id++) {
         const Weight *w = &g->weights[id];
@@ -163,16 +173,23 @@ QuernStatus qn_model_bare(QuernModel **out, const Source *source, const QuernMod
     return finish_loading(out, model, params, err);
 }
 
-QuernStatus qn_model_from_graph(QuernModel **out, Graph *graph, const QuernModelParams *params,
-                                QuernError *err) {
+QuernStatus qn_model_placed(QuernModel **out, Graph *graph, Placement *placement,
+                            const QuernModelParams *params, QuernError *err) {
     QuernModel *model = calloc(1, sizeof(*model));
     if (!model) {
         qn_graph_free(graph);
+        qn_placement_free(placement);
         return FAIL_MEMORY(err);
     }
     model->graph = *graph;
+    model->placement = *placement;
     *graph = (Graph){0};
     return finish_loading(out, model, params, err);
+}
+
+QuernStatus qn_model_from_graph(QuernModel **out, Graph *graph, const QuernModelParams *params,
+                                QuernError *err) {
+    return qn_model_placed(out, graph, &(Placement){0}, params, err);
 }
 
 QuernStatus quern_model_open(QuernModel **model, const char *path, const QuernModelParams *params,
@@ -195,16 +212,16 @@ QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const Weight
 }
 
 void qn_model_drop_weight(QuernModel *model, WeightId id) {
-    for (Side side = 0; side < N_SIDES; side++) {
-        if (!model->devices[side]) continue;
-        model->devices[side]->backend->weight_free(model->devices[side], model->weights[side][id]);
-        model->weights[side][id] = NULL;
+    for (int i = 0; i < model->placement.n_devices; i++) {
+        if (!model->devices[i]) continue;
+        model->devices[i]->backend->weight_free(model->devices[i], model->weights[i][id]);
+        model->weights[i][id] = NULL;
     }
 }
 
 bool qn_model_holds_weight(const QuernModel *model, WeightId id) {
-    for (Side side = 0; side < N_SIDES; side++)
-        if (model->devices[side] && model->weights[side][id]) return true;
+    for (int i = 0; i < model->placement.n_devices; i++)
+        if (model->devices[i] && model->weights[i][id]) return true;
     return false;
 }
 
@@ -212,7 +229,21 @@ QuernStatus qn_model_load_weight(QuernModel *model, WeightId id, QuernError *err
     Weight *w = &model->graph.weights[id];
     if (!w->constant) w->type = ((const GgufTensor *)w->origin)->type;
     qn_model_drop_weight(model, id);
-    return share_weight(model, id, (Reader){w, model->source, (uint8_t *)w->constant}, err);
+    return share_weight(model, id, (Reader){w, model->source, .rows = (uint8_t *)w->constant}, err);
+}
+
+QuernStatus qn_model_take_pool(QuernModel *model, Pool **pool, int threads, QuernError *err) {
+    if (!pool_has_threads(model->pool, threads) || atomic_exchange(&model->pool_is_taken, true))
+        return qn_pool_new(pool, threads, err);
+    *pool = model->pool;
+    return QUERN_OK;
+}
+
+void qn_model_return_pool(QuernModel *model, Pool *pool) {
+    if (pool == model->pool)
+        atomic_store(&model->pool_is_taken, false);
+    else
+        qn_pool_free(pool);
 }
 
 QuernModel *qn_model_retain(QuernModel *model) {
@@ -223,10 +254,11 @@ QuernModel *qn_model_retain(QuernModel *model) {
 void quern_model_close(QuernModel *model) {
     if (!model || atomic_fetch_sub(&model->references, 1) > 1) return;
     for (WeightId id = 1; id < model->graph.n_weights; id++) qn_model_drop_weight(model, id);
-    for (Side side = 0; side < N_SIDES; side++) {
-        if (model->devices[side]) model->devices[side]->backend->close(model->devices[side]);
-        free(model->weights[side]);
+    for (int i = 0; i < model->placement.n_devices; i++) {
+        if (model->devices[i]) model->devices[i]->backend->close(model->devices[i]);
+        free(model->weights[i]);
     }
+    qn_pool_free(model->pool);
     qn_placement_free(&model->placement);
     qn_graph_free(&model->graph);
     for (size_t i = 0; i < model->n_adapters; i++) qn_gguf_close(&model->adapters[i]);
@@ -244,7 +276,10 @@ int32_t quern_model_context_length(const QuernModel *model) {
 }
 
 const char *quern_model_device(const QuernModel *model) {
-    return model->devices[OFFLOAD] ? model->placement.device.name : "cpu";
+    const Placement *placement = &model->placement;
+    for (int i = HOST + 1; i < placement->n_devices; i++)
+        if (model->devices[i]) return placement->devices[i].info.name;
+    return "cpu";
 }
 
 const char *quern_model_notice(const QuernModel *model) {
@@ -263,10 +298,10 @@ const Placement *qn_model_placement(const QuernModel *model) {
     return &model->placement;
 }
 
-Device *qn_model_device(const QuernModel *model, Side side) {
-    return model->devices[side];
+Device *qn_model_device(const QuernModel *model, int device) {
+    return model->devices[device];
 }
 
-DeviceWeight *const *qn_model_weights(const QuernModel *model, Side side) {
-    return model->weights[side];
+DeviceWeight *const *qn_model_weights(const QuernModel *model, int device) {
+    return model->weights[device];
 }

@@ -13,6 +13,10 @@ QuernStatus qn_model_load(QuernModel **model, Source *source, const QuernModelPa
 QuernStatus qn_model_from_graph(QuernModel **model, Graph *graph, const QuernModelParams *params,
                                 QuernError *err);
 
+/* Likewise, with its ops placed by the caller. It takes over the placement too. */
+QuernStatus qn_model_placed(QuernModel **model, Graph *graph, Placement *placement,
+                            const QuernModelParams *params, QuernError *err);
+
 /* Gives a weight new rows, of any type that its uses allow. No context may be running. */
 QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const WeightType *type,
                                     const void *rows, QuernError *err);
@@ -28,11 +32,16 @@ bool qn_model_holds_weight(const QuernModel *model, WeightId id);
 /* Takes a reference, which quern_model_close() gives back. */
 QuernModel *qn_model_retain(QuernModel *model);
 
+/* The threads that loaded a model go on to run it, for one context at a time. A context that comes
+ * beside that one, or wants another number, gets a pool of its own. */
+QuernStatus qn_model_take_pool(QuernModel *model, Pool **pool, int threads, QuernError *err);
+void qn_model_return_pool(QuernModel *model, Pool *pool);
+
 const Source *qn_model_source(const QuernModel *model);
 const Graph *qn_model_graph(const QuernModel *model);
 const Placement *qn_model_placement(const QuernModel *model);
-Device *qn_model_device(const QuernModel *model, Side side); /* NULL if it has no ops */
-DeviceWeight *const *qn_model_weights(const QuernModel *model, Side side);
+Device *qn_model_device(const QuernModel *model, int device); /* NULL if it has no ops */
+DeviceWeight *const *qn_model_weights(const QuernModel *model, int device);
 
 /* The bytes that this many tokens take in the cache of a context with these parameters. */
 size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params, int tokens);

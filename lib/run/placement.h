@@ -1,50 +1,71 @@
-/* Which device runs each op: the host's CPU, or the one that layers are offloaded to. */
+/* Which of a model's devices runs each op, and what memory that takes. */
 #pragma once
 
 #include "graph/backend.h"
 #include "run/choose.h"
 
-typedef enum Side { HOST, OFFLOAD, N_SIDES } Side;
+enum { HOST, MAX_DEVICES = 32 }; /* the first device is always the CPU */
+
+typedef uint32_t DeviceSet; /* a bit for each */
+
+typedef struct PlacedDevice {
+    DeviceInfo info;
+    const Backend *backend;
+} PlacedDevice;
 
 typedef struct Placement {
-    uint8_t *sides;  /* by op */
-    uint8_t *users;  /* by weight: a bit for each side whose ops read it */
-    unsigned in_use; /* a bit for each side that has an op */
-    int n_offloaded; /* layers */
-    bool is_placed;  /* until then every op counts as the host's */
-    DeviceInfo device;
-    const Backend *backend;
+    PlacedDevice devices[MAX_DEVICES];
+    int n_devices;
+    uint8_t *op_devices;               /* by op */
+    DeviceSet *users;                  /* by weight: the devices whose ops read it */
+    DeviceSet in_use;                  /* those that have an op */
+    int n_offloaded;                   /* layers with an op off the host */
+    bool is_placed;                    /* until then every op counts as the host's */
     size_t host_memory, host_mappable; /* before any weight was loaded */
     char notice[NOTICE_SIZE]; /* why a GPU got less than was asked for, or nothing; or empty */
 } Placement;
 
-/* Chooses the device that the parameters ask for, which it opens only for its self-test. */
+/* Lists the CPU, and any other device that the parameters ask for, which it opens only for its
+ * self-test. */
 QuernStatus qn_placement_init(Placement *placement, const Graph *graph,
                               const QuernModelParams *params, QuernError *err);
+QuernStatus qn_placement_add(Placement *placement, const char *device, QuernError *err);
 void qn_placement_free(Placement *placement);
 
-/* Offloads so many layers, or with 0 as many as leave room for a context of this capacity. */
-QuernStatus qn_place(Placement *placement, const Graph *graph, int gpu_layers,
-                     const Capacity *capacity, QuernError *err);
+/* Takes a device for each op. It has to support the op, and have all ops that share its cache. */
+QuernStatus qn_place_ops(Placement *placement, const Graph *graph, const uint8_t *op_devices,
+                         QuernError *err);
+
+/* offload.c. Gives the second device, if there is one, so many layers; or with 0 as many as leave
+ * room for a context of this capacity. */
+QuernStatus qn_offload(Placement *placement, const Graph *graph, int gpu_layers,
+                       const Capacity *capacity, QuernError *err);
 
 /* Bytes: those that grow with a context's length, and all the others. */
 typedef struct Footprint {
     size_t history, fixed;
 } Footprint;
 
-/* Whether the weights and a context fit, with more `beside` them on the host. Before qn_place() the
- * question is whether they fit in the memory of the host and the device together. */
+/* Whether the weights and a context fit the devices other than the host. */
+bool qn_placement_fits_devices(const Placement *placement, const Graph *graph, const Plan *plan);
+
+/* Whether they fit the host too, with more `beside` them. Before the ops are placed, the question
+ * is whether they fit in the memory of all devices together. */
 bool qn_placement_fits(const Placement *placement, const Graph *graph, const Plan *plan,
                        Footprint beside);
 
-static inline Side layer_side(const Placement *placement, const Graph *g, int layer) {
-    return placement->sides[g->layers[layer].first_op];
+static inline DeviceSet only_device(int device) {
+    return (DeviceSet)1 << device;
 }
 
-static inline Side cache_side(const Placement *placement, const Graph *g, CacheId id) {
-    return placement->sides[g->caches[id].writer];
+static inline bool has_device(DeviceSet set, int device) {
+    return set & only_device(device);
+}
+
+static inline int cache_placed_on(const Placement *placement, const Graph *g, CacheId id) {
+    return placement->op_devices[g->caches[id].writer];
 }
 
 static inline const char *op_backend_name(const Placement *placement, int op) {
-    return placement->sides[op] == HOST ? "CPU" : placement->device.backend;
+    return placement->devices[placement->op_devices[op]].info.backend;
 }

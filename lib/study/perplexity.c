@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #include "base/math.h"
-#include "base/pool.h"
 #include "run/context.h"
 
 /* Positions whose logits are held at once; the engine computes as many in a pass. */
@@ -226,7 +225,7 @@ static QuernStatus score(Scorer *s, Scores *scores, QuernError *err) {
             return FAIL(err, QUERN_ERR_ARGUMENT, "token %d: the model has only %d",
                         chunks->tokens[i], p->vocab_size);
 
-    TRY(qn_pool_new(&s->pool, p->threads, err));
+    s->pool = qn_context_pool(p->n_tested ? p->tested[0] : p->base);
     if (p->recorded) TRY(make_records(s, &s->read, p->recorded->format, err));
     if (p->saved) {
         TRY(make_records(s, &s->written, p->saved_format, err));
@@ -242,7 +241,6 @@ QuernStatus qn_score(const ScoreParams *params, Scores *scores, QuernError *err)
     if (!s.total || params->n_tested < 1 || params->batch < 1)
         return FAIL(err, QUERN_ERR_ARGUMENT, "perplexity: there is nothing to score");
     const QuernStatus status = score(&s, scores, err);
-    qn_pool_free(s.pool);
     qn_codec_free(s.read.codec);
     qn_codec_free(s.written.codec);
     free(s.read.bytes);

@@ -23,8 +23,7 @@ typedef struct ScoreParams {
     LogitsFormat saved_format;
     uint32_t spelling; /* from qn_logits_spelling() */
 
-    int32_t batch; /* the most tokens to run at once */
-    int threads;
+    int32_t batch;                                          /* the most tokens to run at once */
     void (*progress)(void *arg, size_t done, size_t total); /* may be NULL */
     void *arg;
 } ScoreParams;

@@ -317,55 +317,6 @@ TEST(a_replaced_weight_takes_effect) {
     quern_context_free(ctx);
 }
 
-static const char *refused_name;
-
-static bool refuse_by_name(const Graph *g, const Op *op, QuernError *why) {
-    (void)g;
-    if (!strstr(op->name, refused_name)) return true;
-    qn_error_set(why, QUERN_ERR_UNSUPPORTED, "it cannot run %s", op->name);
-    return false;
-}
-
-TEST(a_refused_op_keeps_its_layer_on_the_cpu_and_is_named) {
-    static const struct {
-        const char *refused, *notice;
-        Side table, layers[LAYERS], head;
-    } cases[] = {
-        {"no op", "", OFFLOAD, {OFFLOAD, OFFLOAD}, OFFLOAD},
-        {"blk.0.heads",
-         "1 of 2 layers and the CPU runs the rest: it cannot run blk.0.heads",
-         OFFLOAD,
-         {HOST, OFFLOAD},
-         OFFLOAD},
-        {"hidden",
-         "0 of 2 layers and the CPU runs the rest: it cannot run blk.0.hidden",
-         OFFLOAD,
-         {HOST, HOST},
-         OFFLOAD},
-        {"logits", "it cannot run logits", OFFLOAD, {OFFLOAD, OFFLOAD}, HOST},
-        {"embeddings", "it cannot run embeddings", HOST, {OFFLOAD, OFFLOAD}, OFFLOAD},
-    };
-    const Backend picky = {.supports = refuse_by_name};
-    QuernModel *model = open_model(NULL);
-    const Graph *g = qn_model_graph(model);
-    for (size_t i = 0; i < COUNT(cases); i++) {
-        Placement p;
-        assert_ok(qn_placement_init(&p, g, &(QuernModelParams){.device = "cpu"}, &err));
-        p.backend = &picky;
-        refused_name = cases[i].refused;
-        assert_ok(qn_place(&p, g, LAYERS, NULL, &err));
-        for (int op = 0; op < g->n_ops; op++) {
-            const int in_layer = g->ops[op].layer;
-            const Side outside = op ? cases[i].head : cases[i].table;
-            assert_int_equal(p.sides[op], in_layer < 0 ? outside : cases[i].layers[in_layer]);
-        }
-        assert_int_equal(!*p.notice, !*cases[i].notice);
-        assert_non_null(strstr(p.notice, cases[i].notice));
-        qn_placement_free(&p);
-    }
-    quern_model_close(model);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(bits_do_not_depend_on_threads_rows_or_instruction_set),
@@ -378,7 +329,6 @@ int main(void) {
         cmocka_unit_test(impossible_contexts_are_refused),
         cmocka_unit_test(layers_can_run_one_at_a_time),
         cmocka_unit_test(a_replaced_weight_takes_effect),
-        cmocka_unit_test(a_refused_op_keeps_its_layer_on_the_cpu_and_is_named),
     };
     return cmocka_run_group_tests(tests, set_up, NULL);
 }

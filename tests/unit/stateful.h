@@ -80,15 +80,19 @@ static ValueId scan_layer(Maker *m, ValueId x) {
     return end_layer(m, qn_scan(g, "scan", op), x);
 }
 
+static ValueId stateful_graph(Maker *m, int kinds) {
+    ValueId x = qn_embed(&m->g, "embeddings", (Embed){.tokens = weight(m, TYPE_F32, WIDTH, VOCAB)});
+    if (kinds & RECURRENT) x = scan_layer(m, delta_layer(m, x));
+    if (kinds & SLIDING) {
+        x = attention_layer(m, x, kinds, WINDOW, 0);
+        const CacheId windowed = m->g.n_caches - 1;
+        x = attention_layer(m, x, kinds, 0, 0);
+        x = attention_layer(m, x, kinds, WINDOW, windowed);
+    }
+    return qn_linear(&m->g, "logits", product(m, x, VOCAB));
+}
+
 static QuernModel *stateful_model(int kinds, const char *isa) {
     Maker m = {0};
-    ValueId x = qn_embed(&m.g, "embeddings", (Embed){.tokens = weight(&m, TYPE_F32, WIDTH, VOCAB)});
-    if (kinds & RECURRENT) x = scan_layer(&m, delta_layer(&m, x));
-    if (kinds & SLIDING) {
-        x = attention_layer(&m, x, kinds, WINDOW, 0);
-        const CacheId windowed = m.g.n_caches - 1;
-        x = attention_layer(&m, x, kinds, 0, 0);
-        x = attention_layer(&m, x, kinds, WINDOW, windowed);
-    }
-    return finish_model(&m, qn_linear(&m.g, "logits", product(&m, x, VOCAB)), isa);
+    return finish_model(&m, stateful_graph(&m, kinds), isa);
 }

@@ -195,7 +195,7 @@ static ValueId build_attention(Maker *m, const Case *c) {
         .heads = h,
         .scale = 2 / sqrtf((float)h.size),
         .window = c->window,
-        .bidirectional = c->bidirectional,
+        .bidirectional = c->bidirectional || c->joined,
         .sinks = c->sinks ? floats(m, h.n_query, 1) : 0,
         .gates = c->gated ? store.in : 0,
     };

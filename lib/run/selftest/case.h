@@ -23,6 +23,7 @@ typedef struct Case {
     Heads heads; /* of attention; a delta op's queries stand for its values */
     int taps;
     bool adjacent, long_rope, sinks, bidirectional;
+    bool joined;  /* rows go in blocks that share an angle and see each other, as an image's do */
     bool rewound; /* the history ends with a cut */
     bool copied;  /* the second sequence's history is a copy of the first's */
     bool whole;   /* a product feeds the attention, and the output is the wanted rows' logits */

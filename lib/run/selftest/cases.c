@@ -66,6 +66,7 @@ static const Case checked[] = {
     {ATTEND = {1, 1, 256}, .rows = 20, .history = 4200},
     {ATTEND = {2, 2, 32}, .rows = 1, .history = 8300},
     {ATTEND = {2, 2, 32}, .rows = 300, .bidirectional = true},
+    {ATTEND = {4, 2, 32}, .rows = 40, .history = 250, .pairs = 16, .joined = true, ONCE},
     {ATTEND = {3, 3, 20}, .rows = 11, .sequences = 3, .bidirectional = true, ONCE},
     {ATTEND = {1, 1, 32}, .rows = 17, .history = 4100, ONCE},
     {ATTEND = {4, 2, 32}, .rows = 2, .history = 40, .sequences = 2, .mixed = true, .copied = true,
