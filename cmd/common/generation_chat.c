@@ -122,11 +122,16 @@ static QuernStatus read_message(Generator *g, QuernError *err) {
     Buffer text = {0};
     invite("> ");
     for (int c; (c = getchar()) != EOF && text.size <= MAX_PROMPT_BYTES;) {
-        const bool goes_on = c == '\n' && text.size && text.data[text.size - 1] == '\\';
-        if (c == '\n' && text.size && !goes_on) break;
-        if (c == '\n') invite(goes_on ? "  " : "> ");
-        text.size -= goes_on;
-        if (c != '\n' || goes_on) buffer_add(&text, &(char){(char)c}, 1);
+        if (c != '\n') {
+            buffer_add(&text, &(char){(char)c}, 1);
+        } else if (!text.size) {
+            invite("> ");
+        } else if (text.data[text.size - 1] == '\\') { /* the message goes on in the next line */
+            text.data[text.size - 1] = '\n';
+            invite("  ");
+        } else {
+            break;
+        }
     }
     if (feof(stdin)) fputc('\n', stderr);
     free(g->prompt_text.bytes);

@@ -146,10 +146,13 @@ static bool is_listed(Buffer names, const char *name) {
 /* The name in "name:port" or "[address]:port"; empty if there is anything else. */
 static void host_name(char name[MAX_NAME], const char *host) {
     const bool bracketed = *host == '[';
-    const size_t size = strcspn(host += bracketed, bracketed ? "]" : ":");
-    const char *port = host + size + (bracketed && host[size]);
-    if (*port == ':') port += 1 + strspn(port + 1, "0123456789");
-    snprintf(name, MAX_NAME, "%.*s", *port || size >= MAX_NAME ? 0 : (int)size, host);
+    if (bracketed) host++;
+    const size_t size = strcspn(host, bracketed ? "]" : ":");
+    const char *rest = host + size;
+    if (bracketed && *rest) rest++;
+    if (*rest == ':') rest += 1 + strspn(rest + 1, "0123456789");
+    const bool is_valid = !*rest && size < MAX_NAME;
+    snprintf(name, MAX_NAME, "%.*s", is_valid ? (int)size : 0, host);
 }
 
 bool access_allows_origin(const Access *access, const char *origin) {

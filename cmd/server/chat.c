@@ -52,12 +52,13 @@ static json_t *describe_choice(const Task *t, const Choice *choice, const Event 
                                json_t *message) {
     const int32_t n_tokens = openai_shown_tokens(event);
     const bool stream = t->settings.completion.stream;
-    json_t *logprobs =
-        t->settings.completion.params.n_probs && (n_tokens || !stream)
-            ? json_pack("{so}", "content", describe_position(event, n_tokens, t->n_alternatives))
-            : json_null();
-    json_t *reason = choice->n_calls && event->finish == FINISH_EOS ? json_string("tool_calls")
-                                                                    : openai_finish_reason(event);
+    const bool has_logprobs = t->settings.completion.params.n_probs && (n_tokens || !stream);
+    json_t *logprobs = json_null();
+    if (has_logprobs)
+        logprobs =
+            json_pack("{so}", "content", describe_position(event, n_tokens, t->n_alternatives));
+    const bool calls_tools = choice->n_calls && event->finish == FINISH_EOS;
+    json_t *reason = calls_tools ? json_string("tool_calls") : openai_finish_reason(event);
     return json_pack("{sI so so so}", "index", (json_int_t)event->index,
                      stream ? "delta" : "message", message, "logprobs", logprobs, "finish_reason",
                      reason);
@@ -124,14 +125,17 @@ static void read_tools(Task *t, Conversation *c, Fields *f) {
 static ChatEnding read_ending(const Conversation *c, Fields *f) {
     const json_t *messages = c->request.messages;
     const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
-    bool opens = true,
-         continues = !flags.no_prefill &&
-                     text_equal(text_of_json(json_object_get(last, "role")), TEXT("assistant")) &&
-                     !json_array_size(json_object_get(last, "tool_calls"));
+    const Text role = text_of_json(json_object_get(last, "role"));
+    const bool has_calls = json_array_size(json_object_get(last, "tool_calls")) > 0;
+
+    /* By default an assistant's last message is the start of the answer. */
+    bool continues = !flags.no_prefill && text_equal(role, TEXT("assistant")) && !has_calls;
+    bool opens = true;
     if (get_flag(f, "add_generation_prompt", &opens)) continues = false;
     get_flag(f, "continue_final_message", &continues);
     if (c->tool_choice == CHOOSE_REQUIRED) return CHAT_CALL;
-    return continues ? CHAT_CONTINUE : opens ? CHAT_PROMPT : CHAT_CLOSED;
+    if (continues) return CHAT_CONTINUE;
+    return opens ? CHAT_PROMPT : CHAT_CLOSED;
 }
 
 /* The flags' variables under the request's. A reply that is held to a grammar cannot reason. */

@@ -133,8 +133,8 @@ static int run(int n_operands, char **operands) {
     const char *path;
     char *fetched = NULL;
     int status = check_usage();
-    if (!status &&
-        (read_keys(&err) || (flags.slot_folder && check_folder(flags.slot_folder, &err))))
+    if (!status && read_keys(&err)) status = report_error(&err);
+    if (!status && flags.slot_folder && check_folder(flags.slot_folder, &err))
         status = report_error(&err);
     if (!status) status = find_model(&path, false);
     if (!status && flags.draft_repo) status = fetch_model(&fetched, flags.draft_repo, false);

@@ -1,5 +1,6 @@
 /* Guesses with a smaller model and the target's own sampler. The sampler's noise is fixed by the
- * position and the token, so two models that agree on the odds also agree on the draw. */
+ * position and the token, so two models that agree on the probabilities also agree on the draw. */
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,8 @@ enum { MAX_LAG = 32, CHUNK = 512 };
 
 /* How far a sequence of the draft's context has got in its text. */
 typedef struct Place {
-    int32_t n_read, n_sure;
+    int32_t n_read;            /* positions of the text, with any that it skipped */
+    int32_t n_sure;            /* of those, the ones that were no guesses */
     int32_t unsure[MAX_DRAFT]; /* the guesses that it read after the sure tokens */
 } Place;
 
@@ -33,10 +35,12 @@ static int32_t rewind_to_text(ModelDrafter *m, const Turn *turn, int32_t end) {
     int32_t same = MIN(p->n_sure, end - 1);
     while (same < MIN(p->n_read, end - 1) && p->unsure[same - p->n_sure] == turn->tokens[same])
         same++;
-    const int32_t length = quern_sequence_length(m->ctx, turn->seq) - (p->n_read - same);
+    const int32_t n_wrong = p->n_read - same;
+    const int32_t length = quern_sequence_length(m->ctx, turn->seq) - n_wrong;
     const int32_t first = length > 0 ? MAX(same, end - MAX_LAG) : MAX(end - m->most_read, 0);
-    if (quern_sequence_cut(m->ctx, turn->seq, length) == length && length + end - first <= m->room)
-        return first;
+    const bool was_cut = quern_sequence_cut(m->ctx, turn->seq, length) == length;
+    if (was_cut && length + (end - first) <= m->room) return first;
+
     /* A model with a shorter context than the target's starts over from the latest text. */
     quern_sequence_drop(m->ctx, turn->seq);
     return MAX(end - MIN(DIV_UP(m->room, 2), m->most_read), 0);
@@ -65,7 +69,9 @@ static void forget(ModelDrafter *m, int32_t seq) {
 /* Sets *rows to the number read, which is 0 if other sequences have left no room. */
 static QuernStatus catch_up(ModelDrafter *m, const Turn *turn, int depth, int *rows,
                             QuernError *err) {
-    const int32_t end = turn->n_tokens + depth, first = rewind_to_text(m, turn, end);
+    assert(depth <= MAX_DRAFT);
+    const int32_t end = turn->n_tokens + depth;
+    const int32_t first = rewind_to_text(m, turn, end);
     const QuernStatus status = read_tokens(m, turn, first, end, err);
     Place *p = &m->places[turn->seq];
     *p = (Place){.n_read = end, .n_sure = turn->n_tokens};
@@ -89,6 +95,8 @@ static void stop(Drafter *drafter, int32_t seq) {
 static const float GRADE_SHARES[] = {0, 0.15f, 0.3f, 0.45f, 0.6f, 0.75f, 0.88f, 0.96f};
 static const float PRIORS[GRADES] = {0.25f, 0.35f, 0.45f, 0.58f, 0.7f, 0.82f, 0.92f, 0.98f};
 
+/* `total` is the softmax's sum with the token's own term at 1, and so 1 over its probability. Tiny
+ * terms are left out, and the sum stops once it means the lowest grade, as a NaN does too. */
 static int grade_of(const float *logits, int32_t n_ids, int32_t token) {
     const float own = logits[token], least = own - 7;
     float total = 0;

@@ -1,5 +1,6 @@
 #include "generate/speculate.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,12 +10,12 @@
 
 _Static_assert(MAX_DRAFT < (int)ROLLBACK, "a wrong draft must be possible to cut off");
 
-enum {
-    MAX_DRAFTERS = 3,
-    STEP_ROWS =
-        2, /* a step that reads more is catching up, and says little of the next one's price */
-};
+enum { MAX_DRAFTERS = 3 };
 
+/* A step of the draft model that reads more rows is catching up with the text, and is not timed. */
+enum { STEP_ROWS = 2 };
+
+/* What is kept for one sequence. */
 typedef struct Lane {
     bool started;
     TrackRecord records[MAX_DRAFTERS];
@@ -34,15 +35,17 @@ struct Speculator {
     Lane lanes[]; /* by sequence */
 };
 
-/* A model is asked only where it should beat the free guess, and by enough to pay for itself. */
+/* Lookup costs nothing, and is always asked. A draft model is asked only where it should beat the
+ * best guess so far (`best_chance`, negative for none), and by enough to pay for its step. */
 static bool worth_asking(const Speculator *s, int d, const TrackRecord *record, const Forecast *f,
                          double best_chance, int most) {
     if (!s->drafters[d]->costly) return true;
     const double chance = qn_next_chance(record);
     const double price = qn_step_price(&s->prices) / qn_pass_price(&s->prices, 1);
     if (best_chance >= 0 && chance - best_chance < 2 * price) return false;
-    return f->length < s->params.least ||
-           qn_step_pays(f, &s->prices, chance, MIN(most, qn_reach(record)) - f->length);
+    if (f->length < s->params.least) return true;
+    const int steps_left = MIN(most, qn_reach(record)) - f->length;
+    return qn_step_pays(f, &s->prices, chance, steps_left);
 }
 
 static QuernStatus ask(Speculator *s, int d, const Turn *turn, Forecast *f, Guess *guess,
@@ -77,6 +80,7 @@ static QuernStatus guess_one(Speculator *s, const Turn *turn, Forecast *f, int m
     }
     if (best < 0 || (s->params.vocab && quern_token_ends_text(s->params.vocab, best)))
         return QUERN_OK;
+    assert(turn->n_tokens + f->length < turn->max_tokens);
     turn->tokens[turn->n_tokens + f->length] = best;
     f->chances[f->length++] = best_chance;
     return QUERN_OK;
@@ -93,11 +97,15 @@ static QuernStatus draft(Speculator *s, Turn *turn, Forecast *f, QuernError *err
     Lane *lane = &s->lanes[turn->seq];
     const int most = longest_draft(s, turn);
     lane->n_guessed = 0;
-    while (f->length < most && f->length == lane->n_guessed) TRY(guess_one(s, turn, f, most, err));
+    while (f->length < most) {
+        TRY(guess_one(s, turn, f, most, err));
+        if (f->length < lane->n_guessed) break; /* it found no guess to add */
+    }
     turn->n_drafted = qn_settle_length(f, &s->prices, s->params.least);
     return QUERN_OK;
 }
 
+/* Each turn has a row for the last token of its text, and one for each drafted token. */
 static QuernStatus run_pass(Speculator *s, Turn *turns, int n_turns, QuernError *err) {
     QuernBatch batch = {.tokens = s->tokens, .sequences = s->sequences, .wanted = s->wanted};
     for (Turn *turn = turns; turn < turns + n_turns; turn++) {
@@ -113,8 +121,9 @@ static QuernStatus run_pass(Speculator *s, Turn *turns, int n_turns, QuernError 
     return QUERN_OK;
 }
 
-/* Rows after the first wrong guess are never sampled. A matcher that fails after some tokens will
- * do so again in the next round, if the text gets that far. */
+/* Samples from each row in turn, up to the first token that differs from the draft, and cuts the
+ * rest from the KV cache. A matcher's failure is reported only at the first row: at a later one it
+ * will recur in the next round, if the text gets that far. */
 static QuernStatus accept(Speculator *s, Turn *turn, QuernError *err) {
     int32_t *fresh = turn->tokens + turn->n_tokens;
     int n = 0;
@@ -135,6 +144,7 @@ static QuernStatus accept(Speculator *s, Turn *turn, QuernError *err) {
     return failure.status;
 }
 
+/* Tells each drafter's record which of its guesses were right. */
 static void learn(Speculator *s, const Turn *turn) {
     Lane *lane = &s->lanes[turn->seq];
     for (int d = 0; d < s->n_drafters; d++) {

@@ -1,8 +1,11 @@
 #include "generate/stream.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
+
+#include "tokenizer/unicode.h"
 
 /* Whether the text ends with the first `size` bytes of a stop string. */
 static bool ends_with(const TextStream *s, const Text *stop, size_t size) {
@@ -10,13 +13,20 @@ static bool ends_with(const TextStream *s, const Text *stop, size_t size) {
 }
 
 static void add_byte(TextStream *s, char byte, bool marked) {
-    s->stopped = s->indent_owed && byte != ' ' && byte != '\t';
-    if (s->stopped) return;
-    s->indent_owed = byte == '\n' ? s->min_indent : s->indent_owed - (s->indent_owed > 0);
+    const bool is_blank = byte == ' ' || byte == '\t';
+    if (s->indent_owed && !is_blank) {
+        s->stopped = true;
+        return;
+    }
+    if (byte == '\n')
+        s->indent_owed = s->min_indent;
+    else if (s->indent_owed)
+        s->indent_owed--;
     s->has_newline |= byte == '\n';
     s->marks[s->size] = marked;
     s->text[s->size++] = byte;
 
+    /* Of the stop strings that end here, the longest is cut off. */
     size_t longest = 0;
     for (size_t i = 0; i < s->n_stops; i++) {
         const Text *stop = &s->stops[i];
@@ -25,7 +35,7 @@ static void add_byte(TextStream *s, char byte, bool marked) {
         s->stop = stop;
     }
     s->size -= longest;
-    s->stopped = longest;
+    s->stopped = longest > 0;
 }
 
 QuernStatus qn_stream_add(TextStream *s, Text bytes, bool marked, QuernError *err) {
@@ -43,23 +53,40 @@ QuernStatus qn_stream_add(TextStream *s, Text bytes, bool marked, QuernError *er
     return QUERN_OK;
 }
 
-static size_t safe_end(const TextStream *s) {
-    size_t held = 0;
-    for (size_t i = 0; i < s->n_stops; i++)
-        for (size_t size = MIN(s->stops[i].size - 1, s->size - s->taken); size > held; size--)
-            if (ends_with(s, &s->stops[i], size)) held = size;
-    const size_t end = s->size - held;
-    for (size_t back = 1; back < 4 && back <= end - s->taken; back++)
-        if ((size_t)utf8proc_utf8class[(uint8_t)s->text[end - back]] > back)
-            held = s->size - end + back;
-    return s->size - held;
+/* The longest end of the text that a stop string starts with. */
+static size_t partial_stop(const TextStream *s) {
+    size_t longest = 0;
+    for (size_t i = 0; i < s->n_stops; i++) {
+        const Text *stop = &s->stops[i];
+        assert(stop->size > 0);
+        for (size_t size = MIN(stop->size - 1, s->size - s->taken); size > longest; size--)
+            if (ends_with(s, stop, size)) longest = size;
+    }
+    return longest;
+}
+
+/* The bytes before `end` of a UTF-8 character that is not complete there. */
+static size_t partial_character(const TextStream *s, size_t end) {
+    size_t partial = 0;
+    for (size_t back = 1; back < 4 && back <= end - s->taken; back++) {
+        const size_t whole = (uint8_t)utf8proc_utf8class[(uint8_t)s->text[end - back]];
+        if (whole > back) partial = back;
+    }
+    return partial;
 }
 
 Text qn_stream_take(TextStream *s, bool at_end, bool *marked) {
-    const size_t start = s->taken, end = at_end || s->stopped ? s->size : safe_end(s);
+    const size_t start = s->taken;
+    size_t end = s->size;
+    if (!at_end && !s->stopped) {
+        end -= partial_stop(s);
+        end -= partial_character(s, end);
+    }
+    assert(start <= end);
     if (start == end) return (Text){0};
+
     *marked = s->marks[start];
-    while (s->taken < end && (s->marks[s->taken] == *marked || (s->text[s->taken] & 0xc0) == 0x80))
+    while (s->taken < end && (s->marks[s->taken] == *marked || is_continuation(s->text[s->taken])))
         s->taken++;
     return (Text){s->text + start, s->taken - start};
 }

@@ -10,9 +10,9 @@ typedef struct TextStream {
     size_t min_indent; /* a line after the first with fewer spaces and tabs ends after them */
 
     char *text;  /* all of it so far, without the stop string */
-    bool *marks; /* one for each byte */
+    bool *marks; /* one for each byte; quern-speculative marks accepted drafts, to colour them */
     size_t size, capacity, taken;
-    size_t indent_owed; /* by the line that is starting */
+    size_t indent_owed; /* blanks that the current line still lacks of min_indent */
     bool has_newline;
     bool stopped;
     const Text *stop; /* that stopped it; NULL if it was the indentation */

@@ -1,5 +1,6 @@
 #include "generate/tuner.h"
 
+#include <assert.h>
 #include <math.h>
 
 #include "base/common.h"
@@ -40,7 +41,7 @@ static double row_share(const Timing *passes) {
 }
 
 /* Kernels take rows in fours, and part of a further four costs more than its share. */
-static double effective(int rows) {
+static double effective_rows(int rows) {
     const int padded = rows <= 4 ? rows : ROUND_UP(rows, 4);
     return (rows + padded) / 2.0;
 }
@@ -49,9 +50,9 @@ static double effective(int rows) {
  * since only a size that looks good gets timed. */
 static double interpolate(const Timing *passes, int size, int below, int above, double share) {
     const double low = passes[below].seconds, high = passes[above].seconds;
-    const double further = effective(size) - effective(below);
+    const double further = effective_rows(size) - effective_rows(below);
     if (below && above)
-        return low * pow(high / low, further / (effective(above) - effective(below)));
+        return low * pow(high / low, further / (effective_rows(above) - effective_rows(below)));
     if (above) return high * size / above;
     if (!below) return 1 + share * (further - 1);
     const double usual = 1 + share * (below - 1);
@@ -59,6 +60,8 @@ static double interpolate(const Timing *passes, int size, int below, int above, 
     return MIN(low, SURPRISE * usual * plain) + plain * share * further;
 }
 
+/* Prices each size of pass, from the largest down, so that none costs more than a larger one.
+ * `below` and `above` are the nearest sizes with a fresh timing. */
 static void fill_expected(Prices *p) {
     const double share = row_share(p->passes);
     for (int rows = TIMED_ROWS, above = 0, below = rows; rows > 0; rows--) {
@@ -78,7 +81,7 @@ void qn_prices_init(Prices *p) {
     fill_expected(p);
 }
 
-/* Interruptions only ever add time, and may add any amount. */
+/* A running mean that distrusts slow samples, since an interruption may add any amount of time. */
 static void add_sample(Timing *t, double seconds) {
     if (!t->weight)
         t->seconds = seconds;
@@ -99,7 +102,11 @@ void qn_note_pass(Prices *p, int rows, double seconds) {
     const int size = MIN(rows, TIMED_ROWS);
     const double sample = at_unit_pace(p, seconds * size / rows);
     Timing *t = &p->passes[size];
-    if (t->weight > 1) p->pace *= pow(MAX(MIN(sample / t->seconds, SURPRISE), 1 / SURPRISE), 0.3);
+    if (t->weight > 1) {
+        /* The pace follows a part of the way, and no further for an outlier. */
+        const double ratio = MAX(MIN(sample / t->seconds, SURPRISE), 1 / SURPRISE);
+        p->pace *= pow(ratio, 0.3);
+    }
     for (int i = 1; i <= TIMED_ROWS; i++)
         if (p->passes[i].weight >= FRESH) p->passes[i].weight *= TIMING_FADE;
     add_sample(t, sample);
@@ -132,6 +139,7 @@ static void count(Tally *t, double fade, bool hit) {
 }
 
 void qn_note_guess(TrackRecord *r, int grade, bool hit) {
+    assert(grade >= 0 && grade < GRADES);
     count(&r->grades[grade], GRADE_FADE, hit);
     count(&r->overall, OVERALL_FADE, hit);
     r->trust = r->trust * OVERALL_FADE + hit;
@@ -166,10 +174,14 @@ static Choice best_choice(const Forecast *f, const Prices *p, int least, int mos
     Choice best = {0};
     double tokens = f->tokens, all_right = 1;
     for (int length = 0; length <= most; length++) {
-        if (length) tokens += all_right *= length <= f->length ? f->chances[length - 1] : chance;
+        if (length) {
+            /* A guess yields a token only if it and all before it are right. */
+            all_right *= length <= f->length ? f->chances[length - 1] : chance;
+            tokens += all_right;
+        }
         const double drafting = f->seconds + MAX(length - f->length, 0) * qn_step_price(p);
-        const double rate = (length ? tokens : tokens + LEAST_GAIN) /
-                            (drafting + qn_pass_price(p, f->rows + length));
+        const double seconds = drafting + qn_pass_price(p, f->rows + length);
+        const double rate = (length ? tokens : tokens + LEAST_GAIN) / seconds;
         if (length >= least && rate > best.rate) best = (Choice){length, tokens, rate};
     }
     return best;

@@ -39,7 +39,7 @@ typedef struct Tally {
 
 typedef struct TrackRecord {
     Tally grades[GRADES], overall;
-    double trust;  /* its recent hits */
+    double trust;  /* its recent hits, which set its reach */
     double spell;  /* its hits since it last rested */
     double rested; /* seconds since it last guessed */
 } TrackRecord;

@@ -108,7 +108,8 @@ static void copy_to_spare(Prefixes *p, int spare, int slot, CachedPrefix prefix)
     p->cached[spare] = prefix;
 }
 
-/* To borrow a few tokens, such as a BOS, is no reason to keep a long text. */
+/* Counts a match as a use of its sequence, unless it is too short: sharing only a BOS should not
+ * save a long text from eviction. */
 static void touch(Prefixes *p, Match match) {
     if (match.length && match.length >= MIN(PAGE, length_of(p, match.seq) / 2))
         p->cached[match.seq].used = ++p->clock;

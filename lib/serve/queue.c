@@ -125,8 +125,8 @@ static int free_slot(const Scheduler *s, const Task *task) {
 /* The running task that may have to give way to this one, or NULL. */
 static Task *find_rival(const Scheduler *s, const Task *task, bool has_slot) {
     if (task->job->n_running) return NULL;
-    Task *rival =
-        task->request.pinned && !has_slot ? occupant(s, task->request.slot) : greediest(s);
+    const bool awaits_own_slot = task->request.pinned && !has_slot;
+    Task *rival = awaits_own_slot ? occupant(s, task->request.slot) : greediest(s);
     if (must_follow(task, rival)) return NULL;
     if (rival->job->n_running > 1) return is_crowded(s, task->job) ? NULL : rival;
     if (s->n_running > 1 || rival->credit > 0) return NULL;
@@ -168,6 +168,8 @@ static bool advance(Scheduler *s, Job *job) {
 
     Task *rival = find_rival(s, task, slot >= 0);
     if (!rival) return false;
+
+    /* A task that has a slot and did not start lacks pages. */
     const bool has_pages = slot < 0 && qn_fits(s, task);
     if (!has_pages && !owes_pages(s, rival, task)) return false;
     if (!has_pages) rival->job->crowded_until = s->n_ended + 1;
