@@ -166,6 +166,3 @@ static inline int32_t run_checked(Scheduler *s, QuernModel *model, CompletionReq
     assert_int_equal(result->timings.n_cached + result->timings.n_prompt, request.prompt.length);
     return result->timings.n_cached;
 }
-
-/* slot_files.c calls a request by this name. */
-#define Prompt CompletionRequest

@@ -104,7 +104,8 @@ TEST(a_file_depends_on_no_earlier_text_and_goes_on_with_the_same_bits) {
         assert_true(same_bytes("clean", "soiled"));
 
         Scheduler *s = scheduler_for(model, params);
-        Prompt next = probe(ids, MAX(length + n_predict - (int)random_below(&seed, 16), 1), 5);
+        CompletionRequest next =
+            probe(ids, MAX(length + n_predict - (int)random_below(&seed, 16), 1), 5);
         soil(s, seed);
         assert_ok(qn_slot_restore(s, AT(0, "clean"), &report, &err));
         assert_ok(qn_slot_save(s, AT(0, "again"), &report, &err));
@@ -154,7 +155,7 @@ TEST(a_restored_chat_reuses_as_much_as_one_that_never_left) {
         for (int turn = 1; turn <= TURNS; turn++) {
             memcpy(asked, ids, sizeof(ids));
             asked[turn * TURN - REWRITTEN] ^= 1;
-            Prompt prompt = probe(asked, turn * TURN, 90);
+            CompletionRequest prompt = probe(asked, turn * TURN, 90);
             prompt.pinned = true;
             run(stays, prompt);
         }
@@ -164,7 +165,7 @@ TEST(a_restored_chat_reuses_as_much_as_one_that_never_left) {
         for (int turn = TURNS; turn > 0; turn--) {
             memcpy(asked, ids, sizeof(ids));
             asked[turn * TURN - REWRITTEN] = (ids[turn * TURN - REWRITTEN] + 2) % VOCAB;
-            const Prompt prompt = probe(asked, turn * TURN + 20, 4);
+            const CompletionRequest prompt = probe(asked, turn * TURN + 20, 4);
             Result r;
             const int32_t reused = run_checked(stays, model, prompt, &r);
             assert_int_equal(reused, turn * TURN - REWRITTEN);
