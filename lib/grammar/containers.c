@@ -124,8 +124,7 @@ json_t *qn_demand_keys(Converter *c, const Demand *d) {
     return NULL;
 }
 
-/* A schema that lists its keys gets no others written, unless additionalProperties asks for them.
- */
+/* A schema that lists keys gets no others written, unless additionalProperties asks for them. */
 static bool takes_any_key(const Demand *d) {
     bool listed = false, asked = false;
     EACH_PART(part, d) {

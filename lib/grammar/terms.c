@@ -6,8 +6,7 @@
 
 #include "tokenizer/unicode.h"
 
-/* Where a term is nullable, that is, matches the empty text: a bit for each at_start + 2 * at_end.
- */
+/* Where a term is nullable (matches the empty text): a bit for each at_start + 2 * at_end. */
 enum { NOWHERE = 0, AT_START = 0xa, AT_END = 0xc, ANYWHERE = 0xf };
 
 #define NULLABLE(t, term) term_word(t, term, 1)

@@ -34,8 +34,7 @@ static bool starts_with_word(const char *text, const char *word) {
     return !strncasecmp(text, word, strlen(word)) && !isalnum((uint8_t)text[strlen(word)]);
 }
 
-/* The largest count of `word` in any one part of a path, since folders repeat their files' names.
- */
+/* The top count of `word` in one part of a path, since folders repeat their files' names. */
 static int count_word(const char *path, const char *word) {
     int count = 0, most = 0;
     for (const char *at = path; *at; at++) {

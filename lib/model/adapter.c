@@ -1,5 +1,4 @@
-/* Checking a LoRA adapter's keys and shapes against its model, and adding its pairs to the graph.
- */
+/* Checking a LoRA adapter against its model, and adding its pairs of matrices to the graph. */
 #include "model/adapter.h"
 
 #include <math.h>

@@ -1,5 +1,4 @@
-/* The steps of encode.h: picks the search for this CPU, and takes weights through it 256 at a time.
- */
+/* The steps of encode.h, with the best search for this CPU, for 256 weights at a time. */
 #include "quant/encode.h"
 
 #include <assert.h>

@@ -1,3 +1,4 @@
+/* Gathering a matrix's inputs from the tapes, and summing their outer products. */
 #include "study/calibrate/moments.h"
 
 #include <math.h>

@@ -1,4 +1,4 @@
-/* FreshRounding a checkpoint's weights to the file's types, a band of rows to a thread. */
+/* Rounding a checkpoint's weights to the file's types, a band of rows to a thread. */
 #include "study/check/fresh.h"
 
 #include <stdlib.h>
