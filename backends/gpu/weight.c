@@ -88,7 +88,7 @@ static QuernStatus upload_matrix(const Uploader *to, GpuBuffer *buffer, const We
         u.out = to->stage(buffer, u.first_row * u.stride, &size, u.stride);
         if (!u.out) break;
         u.n_rows = (int)(size / u.stride);
-        qn_pool_run(data->pool, DIV_UP(u.n_rows, u.task_rows), upload_task, &u);
+        qn_pool_deal(data->pool, DIV_UP(u.n_rows, u.task_rows), upload_task, &u);
     }
     free(u.read);
     return QUERN_OK;

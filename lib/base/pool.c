@@ -1,4 +1,7 @@
-/* A job ends when its tasks are done, not when every thread has checked in. A thread that the
+/* Each thread has a share of a job's tasks, on a cache line of its own, and steals from the others
+ * once that has run out. No word is written by every thread.
+ *
+ * A job ends when its tasks are done, not when every thread has checked in. A thread that the
  * system has set aside therefore delays nobody unless it holds a task, which keeps the pool usable
  * when threads outnumber cores. */
 #include "base/pool.h"
@@ -15,25 +18,35 @@
  * offers its core to others for about a millisecond, and at last sleeps. */
 enum { SPINS = 256, YIELDS = 2048, CACHE_LINE = 128 };
 
+/* The tasks of one thread: those up to `last`, `stride` apart. */
+typedef struct Share {
+    atomic_int unclaimed, unfinished;
+    atomic_uint job; /* changes with each job that has tasks here */
+
+    /* A thread reads these only after claiming a task, so they cannot be stale. */
+    int last, stride;
+    PoolTask *task;
+    void *arg;
+} Share;
+
 typedef struct Worker {
-    Pool *pool;
+    alignas(CACHE_LINE) Share share;
+    alignas(CACHE_LINE) Pool *pool;
     pthread_t id;
 } Worker;
 
 struct Pool {
-    /* A thread reads the job only after claiming one of its tasks, so it cannot be stale. */
-    alignas(CACHE_LINE) atomic_int unclaimed;
-    int n_tasks;
-    PoolTask *task;
-    void *arg;
+    int n_threads;
+    atomic_bool closing;
 
-    alignas(CACHE_LINE) atomic_int unfinished;
+    alignas(CACHE_LINE) atomic_uint offered; /* the latest job whose shares are all in place */
 
     alignas(CACHE_LINE) atomic_int sleepers;
-    atomic_bool closing;
+    unsigned n_jobs;
+    int n_started;
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    int n_threads;
+
     Worker workers[]; /* slot 0 stands for the caller */
 };
 
@@ -49,74 +62,123 @@ static void relax(unsigned round) {
 #endif
 }
 
-static void run_tasks(Pool *pool, int thread) {
+/* Runs tasks from the front of a share until it has none. */
+static void drain(Share *share, int thread) {
     int done = 0;
-    for (int left; (left = atomic_fetch_sub(&pool->unclaimed, 1)) > 0; done++)
-        pool->task(pool->arg, pool->n_tasks - left, thread);
-    if (done) atomic_fetch_sub(&pool->unfinished, done);
+    for (int left; (left = atomic_fetch_sub(&share->unclaimed, 1)) > 0;) {
+        share->task(share->arg, share->last - (left - 1) * share->stride, thread);
+        done++;
+        if (left == 1) break;
+    }
+    if (done) atomic_fetch_sub(&share->unfinished, done);
 }
 
-static bool has_news(Pool *pool) {
-    return atomic_load(&pool->unclaimed) > 0 || atomic_load(&pool->closing);
+/* Looks before it claims, since a look leaves the line in its owner's cache. */
+static void steal(Pool *pool, int thread, int nth) {
+    Share *victim = &pool->workers[(thread + nth) % pool->n_threads].share;
+    if (atomic_load(&victim->unclaimed) > 0) drain(victim, thread);
 }
 
-static void wait_for_news(Pool *pool) {
+static bool has_news(Worker *worker, unsigned seen) {
+    return atomic_load(&worker->share.job) != seen || atomic_load(&worker->pool->closing);
+}
+
+static void wait_for_news(Worker *worker, unsigned seen) {
+    Pool *pool = worker->pool;
     for (unsigned round = 0; round < SPINS + YIELDS; round++) {
-        if (has_news(pool)) return;
+        if (has_news(worker, seen)) return;
         relax(round);
     }
     pthread_mutex_lock(&pool->lock);
     atomic_fetch_add(&pool->sleepers, 1);
-    if (!has_news(pool)) pthread_cond_wait(&pool->wake, &pool->lock);
+    while (!has_news(worker, seen)) pthread_cond_wait(&pool->wake, &pool->lock);
     atomic_fetch_sub(&pool->sleepers, 1);
     pthread_mutex_unlock(&pool->lock);
 }
 
+/* Adding 0 is the fence: a thread that counts itself later sees all that was stored before. */
 static void wake_sleepers(Pool *pool) {
-    if (!atomic_load(&pool->sleepers)) return;
+    if (!atomic_fetch_add(&pool->sleepers, 0)) return;
     pthread_mutex_lock(&pool->lock);
     pthread_cond_broadcast(&pool->wake);
     pthread_mutex_unlock(&pool->lock);
 }
 
 static void *work(void *arg) {
-    const Worker *worker = arg;
+    Worker *worker = arg;
     Pool *pool = worker->pool;
-    while (!atomic_load(&pool->closing)) {
-        wait_for_news(pool);
-        run_tasks(pool, (int)(worker - pool->workers));
+    const int thread = (int)(worker - pool->workers);
+    for (unsigned seen = 0;;) {
+        wait_for_news(worker, seen);
+        if (atomic_load(&pool->closing)) return NULL;
+        seen = atomic_load(&worker->share.job);
+        drain(&worker->share, thread);
+        for (unsigned round = 0; atomic_load(&pool->offered) == seen - 1; round++) relax(round);
+        /* The pause lets a short stage end before everyone has looked at everyone. */
+        for (int nth = 1; nth < pool->n_threads && !has_news(worker, seen); nth++) {
+            steal(pool, thread, nth);
+            relax(0);
+        }
     }
-    return NULL;
 }
 
-void qn_pool_run(Pool *pool, int n_tasks, PoolTask *task, void *arg) {
-    if (n_tasks <= 1 || pool->n_threads == 1) {
+/* The stores only release, so that those to many threads overlap. */
+static void offer(Pool *pool, int thread, int first, int count, int stride, PoolTask *task,
+                  void *arg) {
+    Share *share = &pool->workers[thread].share;
+    share->last = first + (count - 1) * stride;
+    share->stride = stride;
+    share->task = task;
+    share->arg = arg;
+    atomic_store_explicit(&share->unfinished, count, memory_order_relaxed);
+    atomic_store_explicit(&share->unclaimed, count, memory_order_release);
+    atomic_store_explicit(&share->job, pool->n_jobs, memory_order_release);
+}
+
+static void run_job(Pool *pool, int n_tasks, bool dealt, PoolTask *task, void *arg) {
+    const int threads = pool->n_threads;
+    if (n_tasks <= 1 || threads == 1) {
         for (int i = 0; i < n_tasks; i++) task(arg, i, 0);
         return;
     }
-    pool->n_tasks = n_tasks;
-    pool->task = task;
-    pool->arg = arg;
-    atomic_store_explicit(&pool->unfinished, n_tasks, memory_order_relaxed);
-    atomic_store(&pool->unclaimed, n_tasks);
+    pool->n_jobs++;
+    for (int t = threads - 1; t >= 0; t--) {
+        const int first = dealt ? t : (int)((int64_t)n_tasks * t / threads);
+        const int count = dealt ? DIV_UP(n_tasks - t, threads)
+                                : (int)((int64_t)n_tasks * (t + 1) / threads) - first;
+        if (count) offer(pool, t, first, count, dealt ? threads : 1, task, arg);
+    }
+    atomic_store_explicit(&pool->offered, pool->n_jobs, memory_order_release);
     wake_sleepers(pool);
-    run_tasks(pool, 0);
-    for (unsigned round = 0; atomic_load(&pool->unfinished); round++) relax(round);
+
+    for (int nth = 0; nth < threads; nth++) steal(pool, 0, nth);
+    unsigned round = 0;
+    for (int t = 0; t < threads; t++)
+        while (atomic_load(&pool->workers[t].share.unfinished)) relax(round++);
+}
+
+void qn_pool_run(Pool *pool, int n_tasks, PoolTask *task, void *arg) {
+    run_job(pool, n_tasks, false, task, arg);
+}
+
+void qn_pool_deal(Pool *pool, int n_tasks, PoolTask *task, void *arg) {
+    run_job(pool, n_tasks, true, task, arg);
 }
 
 QuernStatus qn_pool_new(Pool **out, int threads, QuernError *err) {
     if (threads < 0 || threads > MAX_THREADS)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%d threads: the limit is %d", threads, MAX_THREADS);
     if (!threads) threads = qn_default_threads();
-    Pool *pool =
-        aligned_alloc(CACHE_LINE, ROUND_UP(sizeof(Pool) + threads * sizeof(Worker), CACHE_LINE));
+    Pool *pool = aligned_alloc(CACHE_LINE, sizeof(Pool) + threads * sizeof(Worker));
     if (!pool) return FAIL_MEMORY(err);
-    *pool =
-        (Pool){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER, .n_threads = 1};
+    *pool = (Pool){.n_threads = threads,
+                   .n_started = 1,
+                   .lock = PTHREAD_MUTEX_INITIALIZER,
+                   .wake = PTHREAD_COND_INITIALIZER};
+    for (int t = 0; t < threads; t++) pool->workers[t] = (Worker){.pool = pool};
 
-    for (; pool->n_threads < threads; pool->n_threads++) {
-        Worker *worker = &pool->workers[pool->n_threads];
-        worker->pool = pool;
+    for (; pool->n_started < threads; pool->n_started++) {
+        Worker *worker = &pool->workers[pool->n_started];
         const int cause = qn_thread_start(&worker->id, work, worker);
         if (cause) {
             qn_pool_free(pool);
@@ -132,7 +194,7 @@ void qn_pool_free(Pool *pool) {
     if (!pool) return;
     atomic_store(&pool->closing, true);
     wake_sleepers(pool);
-    for (int i = 1; i < pool->n_threads; i++) pthread_join(pool->workers[i].id, NULL);
+    for (int i = 1; i < pool->n_started; i++) pthread_join(pool->workers[i].id, NULL);
     pthread_cond_destroy(&pool->wake);
     pthread_mutex_destroy(&pool->lock);
     free(pool);

@@ -21,5 +21,11 @@ static inline bool pool_has_threads(const Pool *pool, int threads) {
     return qn_pool_threads(pool) == (threads ? threads : qn_default_threads());
 }
 
-/* Hands out tasks 0 to n_tasks - 1 in order, and returns when all are done. Not reentrant. */
+/* Runs tasks 0 to n - 1, and returns when all are done. Not reentrant. Of T threads, thread t
+ * starts on the range from n * t / T to n * (t + 1) / T, in order, so it meets the same data in
+ * each job. It then takes what is left of the others' ranges. */
 void qn_pool_run(Pool *pool, int n_tasks, PoolTask *task, void *arg);
+
+/* Likewise, but thread t starts on tasks t, t + T, t + 2T..., so that all run roughly in order. It
+ * is for tasks that read through a file, or that have the longest first. */
+void qn_pool_deal(Pool *pool, int n_tasks, PoolTask *task, void *arg);

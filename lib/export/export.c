@@ -251,7 +251,7 @@ static QuernStatus write_tensors(Export *e) {
     for (int turn = 0;; turn ^= 1) {
         uint8_t *batch = e->memory + turn * e->batch_capacity;
         const size_t size = plan_batch(e, batch);
-        qn_pool_run(e->pool, 1 + e->n_pieces, run_task, e);
+        qn_pool_deal(e->pool, 1 + e->n_pieces, run_task, e);
         TRY(e->write_status);
         if (!e->n_pieces) return QUERN_OK;
         for (int i = 0; i < e->n_pieces; i++) TRY(check_piece(e, &e->pieces[i]));

@@ -1,4 +1,5 @@
 #include <math.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <unistd.h>
 
@@ -61,19 +62,74 @@ static void count_run(void *arg, int task, int thread) {
 
 TEST(a_pool_runs_each_task_once) {
     uint64_t seed = 2;
-    for (int threads = 1; threads <= 8; threads *= 2) {
+    for (int threads = 1; threads <= 8; threads += 1 + threads / 3) {
         Pool *pool;
         assert_ok(qn_pool_new(&pool, threads, &err));
         for (int job = 0; job < 3000; job++) {
             Tally tally = {0};
             const int n = (int)random_below(&seed, 65);
             if (job % 1000 == 999) usleep(20000); /* long enough for workers to fall asleep */
-            qn_pool_run(pool, n, count_run, &tally);
+            (job % 3 ? qn_pool_run : qn_pool_deal)(pool, n, count_run, &tally);
             for (int i = 0; i < 64; i++) assert_int_equal(tally.runs[i], i < n);
             assert_false(tally.clash);
         }
         qn_pool_free(pool);
     }
+}
+
+enum { N_THREADS = 3, N_ROUNDS = 4 };
+
+typedef struct Lockstep {
+    atomic_int started;
+    int counts[N_THREADS], tasks[N_THREADS][N_ROUNDS];
+} Lockstep;
+
+/* A task waits until every thread has one, so that none runs out and steals. */
+static void keep_step(void *arg, int task, int thread) {
+    Lockstep *l = arg;
+    const int round = l->counts[thread]++;
+    l->tasks[thread][round] = task;
+    l->started++;
+    while (l->started < (round + 1) * N_THREADS) sched_yield();
+}
+
+TEST(a_thread_starts_on_its_own_tasks) {
+    Pool *pool;
+    assert_ok(qn_pool_new(&pool, N_THREADS, &err));
+    Lockstep ranges = {0}, dealt = {0};
+    qn_pool_run(pool, N_THREADS * N_ROUNDS, keep_step, &ranges);
+    qn_pool_free(pool);
+    assert_ok(qn_pool_new(&pool, N_THREADS, &err));
+    qn_pool_deal(pool, N_THREADS * N_ROUNDS, keep_step, &dealt);
+    qn_pool_free(pool);
+    for (int t = 0; t < N_THREADS; t++)
+        for (int i = 0; i < N_ROUNDS; i++) {
+            assert_int_equal(ranges.tasks[t][i], t * N_ROUNDS + i);
+            assert_int_equal(dealt.tasks[t][i], i * N_THREADS + t);
+        }
+}
+
+typedef struct Stall {
+    int task, n_tasks;
+    atomic_int done;
+} Stall;
+
+static void stall_one(void *arg, int task, int thread) {
+    Stall *s = arg;
+    (void)thread;
+    while (task == s->task && s->done < s->n_tasks - 1) sched_yield();
+    s->done++;
+}
+
+TEST(others_finish_the_share_of_a_stalled_thread) {
+    Pool *pool;
+    assert_ok(qn_pool_new(&pool, N_THREADS, &err));
+    for (int task = 0; task < 12; task++) {
+        Stall stall = {.task = task, .n_tasks = 12};
+        qn_pool_run(pool, stall.n_tasks, stall_one, &stall);
+        assert_int_equal(stall.done, stall.n_tasks);
+    }
+    qn_pool_free(pool);
 }
 
 static void *post_often(void *semaphore) {
@@ -101,6 +157,8 @@ int main(void) {
         cmocka_unit_test(exp_and_log_agree_with_libm),
         cmocka_unit_test(pages_start_zeroed),
         cmocka_unit_test(a_pool_runs_each_task_once),
+        cmocka_unit_test(a_thread_starts_on_its_own_tasks),
+        cmocka_unit_test(others_finish_the_share_of_a_stalled_thread),
         cmocka_unit_test(a_semaphore_counts_every_post),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -47,7 +47,7 @@ QuernStatus qn_load_afresh(QuernModel *model, WeightId id, const WeightType *typ
     QuernStatus status = r.space && r.blocks ? QUERN_OK : FAIL_MEMORY(err);
     if (!status) {
         qn_model_drop_weight(model, id);
-        qn_pool_run(pool, DIV_UP(w->rows, r.band_rows), round_band, &r);
+        qn_pool_deal(pool, DIV_UP(w->rows, r.band_rows), round_band, &r);
         status = qn_model_replace_weight(model, id, type, r.blocks, err);
     }
     free(r.space);

@@ -320,7 +320,7 @@ QuernStatus qn_compare_values(Check *check, const TensorPair *pair, QuernError *
     c.tallies = calloc(n_tasks, sizeof(Tally));
     const bool room = c.space && c.tallies && n_tasks <= INT32_MAX;
     if (room) {
-        qn_pool_run(check->pool, (int)n_tasks, compare_band, &c);
+        qn_pool_deal(check->pool, (int)n_tasks, compare_band, &c);
         judge(&c, n_tasks);
     }
     free(c.space);
