@@ -8,7 +8,7 @@ complete -c quern-batched-bench -s r -l repetitions -r -f -d 'timed runs of each
 complete -c quern-batched-bench -o kvu -l kv-unified -d 'no effect: sequences always share one cache'
 complete -c quern-batched-bench -s m -l model -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'GGUF files or checkpoint folders'
 complete -c quern-batched-bench -o hf -o hfr -l hf-repo -r -f -d 'models on the hub, each as REPO[:TYPE]'
-complete -c quern-batched-bench -l shape -r -f -a 'llama-1b llama-7b llama-8b qwen3-0.6b qwen3-moe' -d 'known shapes, run with random weights and no file'
+complete -c quern-batched-bench -l shape -r -f -a 'llama-1b llama-7b llama-8b llama-0.2b llama-shallow qwen3-0.6b qwen3-moe qwen3.5-0.8b qwen3.5-9b qwen3.5-moe gpt-oss-20b gpt-oss-moe' -d 'known shapes, run with random weights and no file'
 complete -c quern-batched-bench -l type -r -f -d 'presets for those shapes'
 complete -c quern-batched-bench -s t -l threads -r -f -d 'threads; by default, the physical cores'
 complete -c quern-batched-bench -s b -l batch-size -r -f -d 'tokens in a batch'

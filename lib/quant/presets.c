@@ -132,6 +132,7 @@ const Preset qn_presets[] = {
     {"IQ4_NL",    25, TYPE_IQ4_NL,  iq4,       .label = "IQ4_NL - 4.5 bpw"},
     {"IQ4_XS",    30, TYPE_IQ4_XS,  iq4,       .label = "IQ4_XS - 4.25 bpw"},
     {"MXFP4_MOE", 38, TYPE_Q8_0,    mxfp4_moe, .label = "MXFP4 MoE", .namesake = TYPE_MXFP4},
+    {"NVFP4",     39, TYPE_NVFP4,   any_quant, .label = "NVFP4"},
     {"Q3_K_L",    13, TYPE_Q3_K,    q3_k_l,    .label = "Q3_K - Large"},
     {"Q3_K_M",    12, TYPE_Q3_K,    q3_k_m,    .label = "Q3_K - Medium"},
     {"Q3_K_S",    11, TYPE_Q3_K,    q3_k_s,    .label = "Q3_K - Small"},
@@ -220,10 +221,9 @@ const WeightType *qn_preset_namesake(const Preset *preset) {
 }
 
 const char *qn_file_type_label(int64_t id) {
-    enum { FILE_TYPE_NVFP4 = 39 }; /* only converters write it, so it has no preset */
     for (const Preset *p = qn_presets; p->name; p++)
         if (p->id == id) return p->label;
-    return id == FILE_TYPE_NVFP4 ? "NVFP4" : NULL;
+    return NULL;
 }
 
 QuantRole qn_quant_role(const char *name, const int64_t *dims) {

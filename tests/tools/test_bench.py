@@ -178,6 +178,20 @@ def test_a_shape_needs_no_file_and_rows_report_their_memory(model):
     assert pick(rows, "cache_size") == [(24 * CACHE_BYTES,), (4 * CACHE_BYTES,)]
 
 
+@pytest.mark.parametrize(
+    "shape, preset, label",
+    [
+        ("qwen3.5-0.8b", "Q4_0", "qwen35"),
+        ("llama-0.2b", "NVFP4", "llama"),
+        ("llama-0.2b", "IQ1_M", "llama"),
+    ],
+)
+def test_shapes_run_with_recurrent_layers_and_in_types_that_have_no_encoder(shape, preset, label):
+    flags = f"--shape {shape} --type {preset} -p 0 -n 1 -r 1 --no-warmup --json".split()
+    (row,) = parse(quern("bench", *flags).stdout, "json")
+    assert row["avg_ts"] > 0 and re.match(f"{label} .* {preset}", row["model_type"])
+
+
 def test_memory_does_not_grow_with_context_times_vocabulary(tmp_path):
     wide = write_model(tmp_path / "wide.gguf", layers=1, width=32, heads=2, vocab=150000)
     (row,) = results("bench", wide, "-p 32768 -b 32768 -n 0 -r 1 --no-warmup")

@@ -17,7 +17,10 @@ static int64_t count_weights(const Gguf *gguf) {
 }
 
 TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
-    static const int64_t published[] = {1235814400, 6738415616, 8030261248, 596049920, 2559593472};
+    /* As transformers counts them. */
+    static const int64_t published[] = {1235814400, 6738415616, 8030261248,  223372800,
+                                        155199488,  596049920,  2559593472,  752393024,
+                                        8953803264, 3465014336, 20914757184, 3481494464};
     assert_null(qn_shape_names[COUNT(published)]);
     for (size_t i = 0; i < COUNT(published); i++) {
         Source *source;
@@ -27,8 +30,10 @@ TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
         assert_int_equal(count_weights(qn_source_gguf(source)), published[i]);
         assert_ok(qn_source_graph(source, &graph, &info, &err));
         size_t n_used = 0;
-        for (WeightId id = 1; id < graph.n_weights; id++)
-            n_used += graph.weights[id].origin && graph.weights[id].uses;
+        for (WeightId id = 1; id < graph.n_weights; id++) {
+            const Weight *w = &graph.weights[id]; /* a convolution's taps become a constant */
+            n_used += w->uses && (w->origin || strstr(w->name, "ssm_conv1d"));
+        }
         assert_int_equal(n_used, qn_source_gguf(source)->n_tensors);
         qn_graph_free(&graph);
         qn_source_close(source);
@@ -69,6 +74,25 @@ TEST(random_weights_are_of_a_usual_size_in_every_preset) {
         assert_true(seen[preset->base]);
         qn_source_close(source);
     }
+}
+
+TEST(recurrent_states_of_a_shape_fade) {
+    Source *source;
+    float rates[16];
+    assert_ok(qn_source_shape(&source, "qwen3.5-0.8b", "Q8_0", &err));
+    const GgufTensor *t = qn_gguf_tensor(qn_source_gguf(source), "blk.0.ssm_a");
+    assert_int_equal(t->size, sizeof(rates));
+    qn_source_read(source, t, 0, 1, rates);
+    for (size_t i = 0; i < COUNT(rates); i++) assert_true(rates[i] < 0 && rates[i] > -0.1f);
+    qn_source_close(source);
+}
+
+TEST(a_shape_in_iq3_xxs_has_the_mixture_that_an_imatrix_gives) {
+    Source *source;
+    assert_ok(qn_source_shape(&source, "llama-0.2b", "IQ3_XXS", &err));
+    const GgufTensor *down = qn_gguf_tensor(qn_source_gguf(source), "blk.3.ffn_down.weight");
+    assert_int_equal(down->type->id, TYPE_IQ3_XXS);
+    qn_source_close(source);
 }
 
 TEST(unknown_shapes_and_presets_are_named) {
@@ -248,6 +272,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(shapes_have_the_published_sizes_and_use_every_tensor),
         cmocka_unit_test(random_weights_are_of_a_usual_size_in_every_preset),
+        cmocka_unit_test(recurrent_states_of_a_shape_fade),
+        cmocka_unit_test(a_shape_in_iq3_xxs_has_the_mixture_that_an_imatrix_gives),
         cmocka_unit_test(unknown_shapes_and_presets_are_named),
         cmocka_unit_test(every_setting_survives_the_keys),
         cmocka_unit_test(faults_in_a_file_are_refused_by_name),

@@ -15,20 +15,41 @@ typedef struct Shape {
     const char *family;
     int n_layers, width, ffn_width, n_heads, n_kv_heads, head_size, vocab;
     bool tied;
+    bool biased; /* it has every bias that its family allows */
     int n_experts, n_chosen;
+    int n_delta_heads; /* of values, in Qwen3.5's recurrent layers */
+    int window;
 } Shape;
 
-const char *const qn_shape_names[] = {"llama-1b",   "llama-7b",  "llama-8b",
-                                      "qwen3-0.6b", "qwen3-moe", NULL};
+const char *const qn_shape_names[] = {
+    "llama-1b",  "llama-7b",     "llama-8b",   "llama-0.2b",  "llama-shallow", "qwen3-0.6b",
+    "qwen3-moe", "qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-moe", "gpt-oss-20b",   "gpt-oss-moe",
+    NULL};
 
+// clang-format off
 static const Shape shapes[COUNT(qn_shape_names) - 1] = {
-    {"llama", 16, 2048, 8192, 32, 8, 64, 128256, true, 0, 0},    /* Llama 3.2 1B */
-    {"llama", 32, 4096, 11008, 32, 32, 128, 32000, false, 0, 0}, /* Llama 2 7B */
-    {"llama", 32, 4096, 14336, 32, 8, 128, 128256, false, 0, 0}, /* Llama 3.1 8B */
-    {"qwen3", 28, 1024, 3072, 16, 8, 128, 151936, true, 0, 0},
-    /* Four of the 48 layers of Qwen3-30B-A3B, with a vocabulary cut to match. */
-    {"qwen3moe", 4, 2048, 768, 32, 4, 128, 16384, false, 128, 8},
+    /* family  layers width    ffn heads KV size   vocab  tied */
+    {"llama",     16, 2048,  8192, 32,  8,  64, 128256, .tied = true},  /* Llama 3.2 1B */
+    {"llama",     32, 4096, 11008, 32, 32, 128,  32000, .tied = false}, /* Llama 2 7B */
+    {"llama",     32, 4096, 14336, 32,  8, 128, 128256, .tied = false}, /* Llama 3.1 8B */
+    /* No published model: a quick one for sweeps over types, with little in its output matrix. */
+    {"llama",      8, 1536,  4096, 24,  6,  64,   8192, .tied = false},
+    /* Two layers of Llama 3.2 1B, so that a long context fills quickly. */
+    {"llama",      2, 2048,  8192, 32,  8,  64,  16384, .tied = true},
+
+    /* Each "moe" is four layers, with a vocabulary cut to match: of Qwen3-30B-A3B, Qwen3.5-35B-A3B
+     * and gpt-oss-20b. */
+    {"qwen3",     28, 1024,  3072, 16,  8, 128, 151936, .tied = true},
+    {"qwen3moe",   4, 2048,   768, 32,  4, 128,  16384, .n_experts = 128, 8},
+    {"qwen35",    24, 1024,  3584,  8,  2, 256, 248320, .tied = true, .n_delta_heads = 16},
+    {"qwen35",    32, 4096, 12288, 16,  4, 256, 248320, .n_delta_heads = 32},
+    {"qwen35moe",  4, 2048,   512, 16,  2, 256,  24576, .n_experts = 256, 8, .n_delta_heads = 32},
+    {"gpt-oss",   24, 2880,  2880, 64,  8,  64, 201088, .n_experts = 32, 4, .window = 128,
+     .biased = true},
+    {"gpt-oss",    4, 2880,  2880, 64,  8,  64,  32768, .n_experts = 32, 4, .window = 128,
+     .biased = true},
 };
+// clang-format on
 
 enum { POOL_VALUES = 1 << 20, SAMPLE_VALUES = 4096 };
 static const float WEIGHT_DEVIATION = 0.02f;
@@ -101,12 +122,19 @@ static QuernStatus make_pool(Random *random, const WeightType *type, QuernError 
     return QUERN_OK;
 }
 
+static float vector_value(const char *name, uint64_t seed) {
+    const float weight = random_weight(seed), gain = 1 + 5 * weight;
+    if (strstr(name, "_norm.")) return gain;
+    /* A recurrent state must fade, but not so fast that products of its decays are subnormal. */
+    return strstr(name, ".ssm_a") ? -gain / 16 : weight;
+}
+
 static void read_random(const Maker *maker, const GgufTensor *t, size_t index, int64_t first_row,
                         int64_t n_rows, uint8_t *out) {
     const uint64_t seed = (uint64_t)index << 32;
-    if (t->n_dims == 1) { /* a norm */
+    if (t->n_dims == 1) {
         for (int64_t i = 0; i < n_rows * t->dims[0]; i++) {
-            const float value = 1 + 5 * random_weight(seed + i);
+            const float value = vector_value(t->name, seed + i);
             memcpy(out + i * sizeof(value), &value, sizeof(value));
         }
         return;
@@ -125,6 +153,23 @@ static void free_random(Maker *maker) {
     free(random);
 }
 
+/* What all sizes of Qwen3.5 have in common. */
+static void set_delta_net(Hyper *h, int n_heads) {
+    h->ssm.taps = 4;
+    h->ssm.state = 128;
+    h->ssm.n_keys = 16;
+    h->ssm.n_values = n_heads;
+    h->ssm.inner = n_heads * h->ssm.state;
+    h->experts.shared_width = h->ffn_width;
+    h->rope.dims = h->head_size / 4;
+    memcpy(h->rope.sections, (int[]){11, 11, 10, 0}, sizeof(h->rope.sections));
+}
+
+static bool has_tensor(const Shape *shape, const Slot *slot) {
+    if (slot->is_bias) return !slot->optional || shape->biased;
+    return slot->row->role == OUTPUT ? !shape->tied : !slot->optional;
+}
+
 static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
     const Family *family;
     Hyper h;
@@ -139,14 +184,15 @@ static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
     h.vocab = shape->vocab;
     h.experts.count = shape->n_experts;
     h.experts.n_chosen = shape->n_chosen;
+    h.window = shape->window;
     h.context = 32768;
     h.epsilon = 1e-5f;
     h.rope.base = 500000;
+    if (shape->n_delta_heads) set_delta_net(&h, shape->n_delta_heads);
     TRY(qn_hyper_settle(&h, err));
     TRY(qn_hyper_write(&h, gguf, err));
     for (Slot slot = {0}; qn_next_slot(&h, &slot);) {
-        const bool is_output = slot.row->role == OUTPUT && !slot.is_bias;
-        if (is_output ? shape->tied : slot.optional) continue;
+        if (!has_tensor(shape, &slot)) continue;
         TRY(qn_gguf_add_tensor(gguf, slot.name, qn_type(TYPE_F32), slot.n_dims, slot.dims, err));
     }
     return QUERN_OK;
@@ -154,9 +200,10 @@ static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
 
 static QuernStatus apply_preset(Gguf *gguf, const Preset *preset, QuernError *err) {
     const WeightType **types = calloc(gguf->n_tensors, sizeof(*types));
+    /* llama-quantize makes IQ3_XXS only with an importance matrix, which changes its mixture. */
+    const Recipe recipe = {.preset = preset, .has_imatrix = preset->base == TYPE_IQ3_XXS};
     const QuernStatus status =
-        types ? qn_choose_types(gguf, &(Recipe){.preset = preset}, types, NULL, err)
-              : FAIL_MEMORY(err);
+        types ? qn_choose_types(gguf, &recipe, types, NULL, err) : FAIL_MEMORY(err);
     for (size_t i = 0; !status && i < gguf->n_tensors; i++) {
         GgufTensor *t = &gguf->tensors[i];
         t->type = types[i];
