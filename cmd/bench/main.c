@@ -8,6 +8,7 @@
 #include "harness/layouts.h"
 #include "harness/settings.h"
 #include "harness/stats.h"
+#include "save.h"
 #include "speculation.h"
 
 static Axis prompts = {.initial = "512", .max = MAX_TEST_TOKENS};
@@ -15,7 +16,7 @@ static Axis gens = {.initial = "128", .max = MAX_TEST_TOKENS};
 static Axis pairs = {.max = MAX_TEST_TOKENS};
 static Axis depths = {.initial = "0", .max = MAX_TEST_TOKENS};
 static bool want_limits;
-static const char *baseline_path;
+static const char *baseline_path, *save_folder;
 static double max_regression = NAN;
 
 static json_t *baseline;
@@ -236,6 +237,7 @@ static int judge(const json_t *rows) {
 
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
+    if (save_folder) return save_shapes(save_folder);
     if (speculation_wanted()) return speculation_run(axis_values(&gens));
     Benchmark benchmark = {
         .sheet = {.layout = &bench_layout, .limits = want_limits, .baseline = baseline_path},
@@ -286,6 +288,11 @@ static const Option options[] = {
     {.group = speculation_options},
     {.group = sweep_options},
     {.group = output_options},
+    {.names = "--save-shapes",
+     .value = "DIR",
+     OPT_STRING(&save_folder),
+     .complete = COMPLETE_FOLDER,
+     .help = "time nothing, but write each shape as DIR/SHAPE-TYPE.gguf, for other programs"},
     {.heading = "Comparing"},
     {.names = "--limits",
      OPT_SET(&want_limits),

@@ -42,6 +42,7 @@ complete -c quern-bench -o oe -l output-err -r -f -a 'md csv json jsonl sql none
 complete -c quern-bench -l extra-fields -d 'add quern\'s own fields to SQL, and columns for memory to Markdown'
 complete -c quern-bench -l plot -r -F -d 'draw the sweep, with error bars'
 complete -c quern-bench -l progress -d 'name each run on standard error'
+complete -c quern-bench -l save-shapes -r -f -a '(__fish_complete_directories)' -d 'time nothing, but write each shape as DIR/SHAPE-TYPE.gguf, for other programs'
 complete -c quern-bench -l limits -d 'measure the machine, and show each result as a share of its ceiling'
 complete -c quern-bench -l baseline -r -F -d 'compare with earlier JSON or JSONL results, quern\'s or llama-bench\'s'
 complete -c quern-bench -l max-regression -r -f -d 'exit 3 if a row is slower than its baseline by more than this'

@@ -192,6 +192,19 @@ def test_shapes_run_with_recurrent_layers_and_in_types_that_have_no_encoder(shap
     assert row["avg_ts"] > 0 and re.match(f"{label} .* {preset}", row["model_type"])
 
 
+def test_a_saved_shape_is_a_model_that_llama_cpp_runs_too(tmp_path):
+    flags = "--shape llama-0.2b --type q1_0,iq1_m -t 1,2 --save-shapes".split()
+    assert quern("bench", *flags, tmp_path).stdout == b""
+    paths = sorted(tmp_path.iterdir())
+    assert [path.name for path in paths] == ["llama-0.2b-IQ1_M.gguf", "llama-0.2b-Q1_0.gguf"]
+    quern("gguf", "verify", paths[1])
+    quern("generate", "-m", paths[1], *"-p Hello -n 1 -c 64".split())
+    quern("bench", *flags, tmp_path / "absent", status=1)
+    command = [need_program("llama-bench"), "-m", paths[0], *"-p 1 -n 0 -r 1 -t 1 -o json".split()]
+    (row,) = json.loads(subprocess.check_output([*command, "--no-warmup"]))
+    assert row["model_n_params"] == 223372800
+
+
 def test_memory_does_not_grow_with_context_times_vocabulary(tmp_path):
     wide = write_model(tmp_path / "wide.gguf", layers=1, width=32, heads=2, vocab=150000)
     (row,) = results("bench", wide, "-p 32768 -b 32768 -n 0 -r 1 --no-warmup")
@@ -264,6 +277,7 @@ def test_any_file_name_stays_text(tool, kind, model, tmp_path):
     + [("bench", f) for f in ["-pg 1-2,3", "-t -2", "-o xml", "-ctk q4_0", "-fa 0", "-sm row"]]
     + [("bench", f) for f in ["--type Q4_0", "--shape llama-1b --type Q9", "--shape x", "extra"]]
     + [("bench", f) for f in ["--max-regression 5", "--json -o csv", "--plot -", "-hf a/b/c"]]
+    + [("bench", f) for f in ["--save-shapes .", "--shape llama-1b --save-shapes ."]]
     + [("bench", "-p 1-1000 -d 1-1000"), ("bench", "--baseline b --max-regression 5x")]
     + [("batched-bench", f) for f in ["-npp 4k", "-npl 0", "-r 0", "-npp 0 -ntg 0", "-tgs"]],
 )
