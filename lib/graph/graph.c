@@ -183,17 +183,23 @@ bool qn_check_width(Graph *g, const char *name, ValueId value, int64_t width) {
                    g->values[value].width, (long long)width);
 }
 
+/* The layer that has to run for a value, in a run that is given the input of layer `start`. */
+static int source_layer(const Graph *g, ValueId id, int start) {
+    const Value *value = &g->values[id];
+    const bool is_at_hand = !id || value->layer < 0 || value->whole == g->layers[start].in;
+    return is_at_hand ? start : value->layer;
+}
+
 int qn_first_source(const Graph *g, int layer, int end_op) {
     const Layer *start = &g->layers[layer];
     int first = layer;
+    for (int i = 0; end_op == g->n_ops && i < g->n_outputs; i++)
+        first = MIN(first, source_layer(g, g->outputs[i], layer));
     for (const Op *op = g->ops + start->first_op; op < g->ops + end_op; op++) {
         if (op->cache) first = MIN(first, g->ops[g->caches[op->cache].writer].layer);
         ValueId inputs[MAX_INPUTS];
-        for (int i = qn_op_inputs(op, inputs); i--;) {
-            const Value *value = &g->values[inputs[i]];
-            if (inputs[i] && value->layer >= 0 && value->whole != start->in)
-                first = MIN(first, value->layer);
-        }
+        for (int i = qn_op_inputs(op, inputs); i--;)
+            first = MIN(first, source_layer(g, inputs[i], layer));
     }
     return first;
 }

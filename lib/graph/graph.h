@@ -348,7 +348,8 @@ int qn_op_inputs(const Op *op, ValueId ids[MAX_INPUTS]);
 int qn_op_tensors(const Op *op, WeightId ids[MAX_OP_WEIGHTS]);
 
 /* The earliest layer that the ops from the start of `layer` up to `end_op` depend on, through a
- * cache or any value but that layer's input. It is `layer` itself if they can run alone. */
+ * cache or any value but that layer's input. It is `layer` itself if they can run alone. A run
+ * to the last op depends on all the outputs too. */
 int qn_first_source(const Graph *g, int layer, int end_op);
 
 /* A decoder's logits, or an encoder's vectors or scores. */

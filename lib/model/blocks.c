@@ -3,6 +3,13 @@
 
 #include "model/builder.h"
 
+/* 0 if that layer has none, which qn_attend() refuses. */
+static CacheId earlier_cache(const Builder *b) {
+    if (b->h->layers_back > b->layer) return 0;
+    const Layer *owner = &b->g->layers[b->layer - b->h->layers_back];
+    return owner->first_cache < owner->end_cache ? owner->first_cache : 0;
+}
+
 ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
     const Hyper *h = b->h;
     const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size, h->value_size};
@@ -19,8 +26,7 @@ ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
     }
     const ValueId queries = qn_rope_store(b->g, "attn_query", store);
     if (!queries) return 0;
-    const CacheId cache = h->layers_back ? b->g->layers[b->layer - h->layers_back].first_cache
-                                         : qn_cache_of(b->g, queries);
+    const CacheId cache = h->layers_back ? earlier_cache(b) : qn_cache_of(b->g, queries);
     const Attend attend = {
         .in = queries,
         .heads = heads,

@@ -18,7 +18,8 @@ static QuernStatus check_inputs(const Graph *g, const Batch *batch, QuernError *
     for (int i = 0; i < g->n_inputs; i++)
         if (!batch->inputs[i])
             return FAIL(err, QUERN_ERR_ARGUMENT, "the batch has no rows for input %d", i);
-    if (g->short_context && (g->n_inputs || batch->rope_positions || batch->joined))
+    const bool has_more = g->n_inputs || batch->segments || batch->rope_positions || batch->joined;
+    if (g->short_context && has_more)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "a model with LongRoPE takes only tokens");
     return QUERN_OK;
 }

@@ -1,5 +1,6 @@
 #include "run/model.h"
 
+#include <assert.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -175,6 +176,7 @@ QuernStatus qn_model_bare(QuernModel **out, const Source *source, const QuernMod
 
 QuernStatus qn_model_placed(QuernModel **out, Graph *graph, Placement *placement,
                             const QuernModelParams *params, QuernError *err) {
+    assert(placement->is_placed || !placement->op_devices);
     QuernModel *model = calloc(1, sizeof(*model));
     if (!model) {
         qn_graph_free(graph);
@@ -184,6 +186,7 @@ QuernStatus qn_model_placed(QuernModel **out, Graph *graph, Placement *placement
     model->graph = *graph;
     model->placement = *placement;
     *graph = (Graph){0};
+    *placement = (Placement){0};
     return finish_loading(out, model, params, err);
 }
 

@@ -14,7 +14,8 @@ typedef struct Offloader {
     const Graph *g;
     uint8_t *op_devices;
     Plan plan;
-    QuernError refusal; /* of the first op that the GPU does not support */
+    /* Of the first op that the GPU refused and that took its stage along, or went alone. */
+    QuernError stage_refusal, op_refusal;
     int joined; /* the earliest layer that kept the readers of its cache on the host, or -1 */
 } Offloader;
 
@@ -43,9 +44,11 @@ static void offload_stage(Offloader *o, int stage) {
     const Backend *gpu = o->placement->devices[GPU].backend;
     for (int i = stage_start(o->g, stage); i < stage_start(o->g, stage + 1); i++) {
         const Op *op = &o->g->ops[i];
-        if (gpu->supports(o->g, op, o->refusal.status ? NULL : &o->refusal)) {
+        const bool takes_stage = reads_matrix(o->g, op);
+        QuernError *why = takes_stage ? &o->stage_refusal : &o->op_refusal;
+        if (gpu->supports(o->g, op, why->status ? NULL : why)) {
             o->op_devices[i] = GPU;
-        } else if (reads_matrix(o->g, op)) {
+        } else if (takes_stage) {
             move_stage(o, stage, HOST);
             return;
         }
@@ -73,7 +76,7 @@ static bool join_caches(Offloader *o) {
 }
 
 static QuernStatus offload_from(Offloader *o, int first_stage, QuernError *err) {
-    o->refusal.status = QUERN_OK;
+    o->stage_refusal.status = o->op_refusal.status = QUERN_OK;
     o->joined = -1;
     memset(o->op_devices, HOST, o->g->n_ops);
     for (int stage = first_stage; stage < o->g->n_layers + 2; stage++) offload_stage(o, stage);
@@ -88,13 +91,16 @@ static void explain(const Offloader *o, bool short_of_memory) {
     if (o->joined >= 0)
         snprintf(why, sizeof(why), "later layers read the cache of layer %d, which takes -ngl %d",
                  o->joined, o->g->n_layers - o->joined);
-    if (o->refusal.status) snprintf(why, sizeof(why), "%.159s", o->refusal.message);
+    if (o->stage_refusal.status) snprintf(why, sizeof(why), "%.159s", o->stage_refusal.message);
     if (short_of_memory)
         snprintf(why, sizeof(why), "its %zu MiB hold no more with a context of %d tokens",
                  gpu->free_memory >> 20, o->plan.capacity.tokens);
     if (*why)
         qn_notice_add(placement->notice, "%s has %d of %d layers and the CPU runs the rest: %s",
                       gpu->name, placement->n_offloaded, o->g->n_layers, why);
+    if (o->op_refusal.status)
+        qn_notice_add(placement->notice, "%s leaves some ops to the CPU: %s", gpu->name,
+                      o->op_refusal.message);
 }
 
 static QuernStatus offload_layers(Offloader *o, int n_layers, QuernError *err) {

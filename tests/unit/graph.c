@@ -181,6 +181,8 @@ TEST(tokens_and_floats_go_in_and_several_outputs_come_out) {
         assert_memory_equal(qn_output(ctx, 1, i), heads[i] + FIRST, sizeof(float[WIDTH]));
         assert_memory_equal(qn_output(ctx, 2, i), qkv[N + i], sizeof(qkv[0]));
     }
+    const Probe without_an_output = {.first_layer = 2, .input = qkv[0]};
+    assert_int_equal(qn_eval_probe(ctx, &batch, &without_an_output, NULL), QUERN_ERR_ARGUMENT);
     quern_context_free(ctx);
 }
 

@@ -83,7 +83,7 @@ TEST(a_refused_op_runs_on_the_cpu_and_is_named) {
         {"no op", "1 111 111 111 111 111 1", ""},
         {"embeddings", "0 111 111 111 111 111 1", "it cannot run embeddings"},
         {"logits", "1 111 111 111 111 111 0", "it cannot run logits"},
-        {"scan", "1 111 101 111 111 111 1", "5 of 5 layers and the CPU runs the rest: it cannot"},
+        {"scan", "1 111 101 111 111 111 1", "leaves some ops to the CPU: it cannot run blk.1.scan"},
         {"conv", "1 001 111 111 111 111 1", "it cannot run blk.0.conv"},
         {"blk.3.heads", "1 111 111 111 001 111 1", "it cannot run blk.3.heads"},
         {"step", "1 111 000 111 111 111 1", "4 of 5 layers and the CPU runs the rest"},
