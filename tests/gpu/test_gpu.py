@@ -101,8 +101,9 @@ def test_each_family_agrees_with_the_cpu(kind, tmp_path):
     model = Checkpoint(kind).save(tmp_path / "model")
     expected = logits(model, *CPU)
     # Gemma 4's last two layers read the caches of its first two, so here the devices take turns.
-    some, notice = (3, b"2 of 4 layers") if kind == "gemma4_text" else (1, b"")
-    whole = logits(model, *GPU, "-ub", 36)
+    lacking = b"leaves some ops to the CPU" if FAMILIES[kind].cpu_ops else b""
+    some, notice = (3, b"2 of 4 layers") if kind == "gemma4_text" else (1, lacking)
+    whole = logits(model, *GPU, "-ub", 36, notice=lacking)
     part = logits(model, *GPU, "-ub", 36, "-ngl", some, notice=notice)
     assert 0 < nmse(whole, expected) < 1e-8 and 0 < nmse(part, expected) < 1e-8
     assert whole.tobytes() != part.tobytes()

@@ -34,6 +34,7 @@ class Family(NamedTuple):
     tensor_shapes: Callable  # of such a config
     variants: dict[str, Variant]  # one for each setting that changes the result
     slow_tests: int = 0
+    cpu_ops: bool = False  # whether it has ops that GPUs lack
 
 
 # Checkpoints that numpy writes
