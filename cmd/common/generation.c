@@ -96,7 +96,7 @@ QuernStatus generator_show(Generator *g, bool marked, QuernError *err) {
 
 QuernStatus generator_emit(Generator *g, const float *logits, QuernError *err) {
     TRY(qn_generation_sample(&g->gen, logits, err));
-    TRY(qn_generation_take(&g->gen, logits, false, NULL, err));
+    TRY(qn_generation_take(&g->gen, logits, false, err));
     return generator_show(g, false, err);
 }
 

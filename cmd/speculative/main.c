@@ -112,7 +112,7 @@ static QuernStatus decode(Generator *g, QuernError *err) {
             const float *logits = quern_logits(g->ctx, turn.first_row + i);
             const bool was_drafted = i < turn.n_accept;
             const bool marked = was_drafted && spec.color;
-            TRY(qn_generation_take(gen, logits, marked, NULL, err));
+            TRY(qn_generation_take(gen, logits, marked, err));
             TRY(generator_show(g, marked, err));
             spec.n_accept += was_drafted;
         }

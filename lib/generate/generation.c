@@ -89,8 +89,13 @@ static Finish finish_after_text(const Generation *g) {
     return is_out_of_time(g) ? FINISH_TIME : FINISH_NOT_YET;
 }
 
-QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked,
-                               TokenLogprob *logprobs, QuernError *err) {
+void qn_generation_logprobs(const Generation *g, const float *logits, TokenLogprob *logprobs) {
+    const int32_t token = g->sequence.ids[g->sequence.length];
+    if (g->params.n_probs && isfinite(logits[token]))
+        qn_token_logprobs(logits, g->vocab_size, token, logprobs, g->params.n_probs);
+}
+
+QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked, QuernError *err) {
     assert(!g->finish && g->sequence.length < g->max_length);
     const int32_t token = g->sequence.ids[g->sequence.length];
     if (!isfinite(logits[token])) {
@@ -106,8 +111,6 @@ QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked,
     const double now = qn_seconds();
     if (!g->first_token) g->first_token = now;
     g->predict_seconds = now - g->first_token;
-    if (g->params.n_probs)
-        qn_token_logprobs(logits, g->vocab_size, token, logprobs, g->params.n_probs);
 
     if (is_end_token(g, token)) {
         g->finish = FINISH_EOS;

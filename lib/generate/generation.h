@@ -90,11 +90,13 @@ QuernStatus qn_generation_sample(Generation *g, const float *logits, QuernError 
  * sequence. `seq` is the context's sequence that holds it. */
 Turn qn_generation_turn(const Generation *g, int32_t seq);
 
-/* Appends the token that was sampled from these logits, adds its text to the stream with that mark,
- * and sets `finish` if the generation is over. With n_probs it writes 1 + n_probs logprobs, as
- * qn_token_logprobs() does. If the token's logit is not finite, it fails and takes nothing. */
-QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked,
-                               TokenLogprob *logprobs, QuernError *err);
+/* With n_probs, writes 1 + n_probs logprobs for the token that was sampled from these logits and is
+ * yet to be taken, as qn_token_logprobs() does. */
+void qn_generation_logprobs(const Generation *g, const float *logits, TokenLogprob *logprobs);
+
+/* Appends that token, adds its text to the stream with this mark, and sets `finish` if the
+ * generation is over. If the token's logit is not finite, it fails and takes nothing. */
+QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked, QuernError *err);
 
 /* The token that was taken last. */
 int32_t qn_generation_last(const Generation *g);

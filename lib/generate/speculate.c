@@ -21,6 +21,7 @@ typedef struct Lane {
     TrackRecord records[MAX_DRAFTERS];
     Guess guesses[MAX_DRAFT][MAX_DRAFTERS]; /* of the latest round, drafted or not */
     int n_guessed;
+    QuernError failure; /* of its sampler, in the latest round */
 } Lane;
 
 struct Speculator {
@@ -121,27 +122,40 @@ static QuernStatus run_pass(Speculator *s, Turn *turns, int n_turns, QuernError 
     return QUERN_OK;
 }
 
-/* Samples from each row in turn, up to the first token that differs from the draft, and cuts the
- * rest from the KV cache. A matcher's failure is reported only at the first row: at a later one it
- * will recur in the next round, if the text gets that far. */
-static QuernStatus accept(Speculator *s, Turn *turn, QuernError *err) {
+typedef struct Round {
+    Speculator *speculator;
+    Turn *turns;
+} Round;
+
+/* Samples from each of a turn's rows, up to the first token that differs from the draft. A
+ * matcher's failure is reported only at the first row: at a later one it will recur in the next
+ * round, if the text gets that far. */
+static void sample_turn(void *arg, int index, int thread) {
+    const Round *round = arg;
+    Speculator *s = round->speculator;
+    Turn *turn = &round->turns[index];
     int32_t *fresh = turn->tokens + turn->n_tokens;
     int n = 0;
-    QuernError failure;
+    (void)thread;
     for (bool hit = true; hit; n++) {
         const float *logits = quern_logits(s->ctx, turn->first_row + n);
         int32_t token;
         if (qn_sample_next(turn->sampler, logits, turn->tokens, turn->n_tokens + n, &token,
-                           &failure))
+                           &s->lanes[turn->seq].failure))
             break;
         hit = n < turn->n_drafted && fresh[n] == token;
         fresh[n] = token;
     }
     turn->n_accept = n - 1;
+}
+
+/* Cuts the rest of the draft from the KV cache. */
+static QuernStatus accept(Speculator *s, const Turn *turn, QuernError *err) {
+    const QuernError *failure = &s->lanes[turn->seq].failure;
     quern_sequence_cut(s->ctx, turn->seq, turn->n_tokens + turn->n_accept);
-    if (n) return QUERN_OK;
-    if (err) *err = failure;
-    return failure.status;
+    if (turn->n_accept >= 0) return QUERN_OK;
+    if (err) *err = *failure;
+    return failure->status;
 }
 
 /* Tells each drafter's record which of its guesses were right. */
@@ -197,6 +211,7 @@ QuernStatus qn_speculate(Speculator *s, Turn *turns, int n_turns, QuernError *er
         status = run_pass(s, turns, n_turns, err);
     }
     TRY(status);
+    qn_pool_run(qn_context_pool(s->ctx), n_turns, sample_turn, &(Round){s, turns});
     for (int i = 0; i < n_turns; i++) {
         status = accept(s, &turns[i], turns[i].failure ? turns[i].failure : err);
         if (!turns[i].failure) TRY(status);

@@ -52,7 +52,8 @@ QuernStatus qn_speculator_start(Speculator *speculator, const Turn *turn, QuernE
 void qn_speculator_stop(Speculator *speculator, int32_t seq);
 
 /* Runs one round for some distinct sequences, in one batch. Before and after it, the context holds
- * all of each text but its last token. */
+ * all of each text but its last token. The context's threads sample the turns, so no two may have
+ * the same sampler. */
 QuernStatus qn_speculate(Speculator *speculator, Turn *turns, int n_turns, QuernError *err);
 
 /* Refuses a draft model whose ids stand for other tokens than the target's. */

@@ -130,7 +130,8 @@ struct Scheduler {
     int32_t *tokens, *sequences, *growth;
     bool *wanted;
     Turn turns[MAX_SLOTS];
-    Task *members[MAX_SLOTS]; /* of a pass */
+    TokenLogprob logprobs[MAX_SLOTS][MAX_PROBS + 1]; /* by slot, of the token to be taken next */
+    Task *members[MAX_SLOTS];                        /* of a pass */
     int n_members, n_embedded;
 };
 

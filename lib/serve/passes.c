@@ -16,18 +16,18 @@ enum { LEAST_PIECE = 64 };
 enum { LONG_PROMPT = 4096 };
 static const double LONG_PIECE_SECONDS = 1;
 
-/* Takes the token that was sampled from these logits, and hands it to the reader. */
+/* Takes the token that was sampled from these logits, and hands it to the reader with its logprobs.
+ */
 static Finish publish_token(Scheduler *s, Task *task, const float *logits) {
     Generation *gen = &task->gen;
-    TokenLogprob logprobs[MAX_PROBS + 1];
-    if (qn_generation_take(gen, logits, false, logprobs, &task->error)) return FINISH_FAILED;
+    if (qn_generation_take(gen, logits, false, &task->error)) return FINISH_FAILED;
 
     task->timings.n_predicted = gen->n_predicted;
     task->timings.prompt_seconds = gen->first_token - task->started;
     task->timings.predict_seconds = gen->predict_seconds;
     task->credit -= TOKEN_ROWS;
     s->stats.predicted_tokens++;
-    return qn_task_show(s, task, logprobs) ? FINISH_FAILED : gen->finish;
+    return qn_task_show(s, task, s->logprobs[task->slot]) ? FINISH_FAILED : gen->finish;
 }
 
 /* After a pass that failed, what its sequences hold cannot be trusted. */
@@ -184,6 +184,7 @@ static Finish end_prefill(Scheduler *s, Task *task) {
     const float *logits = quern_logits(s->ctx, task->last_row);
     task->decoding = true;
     if (qn_generation_sample(&task->gen, logits, &task->error)) return FINISH_FAILED;
+    qn_generation_logprobs(&task->gen, logits, s->logprobs[task->slot]);
     return publish_token(s, task, logits);
 }
 
@@ -234,6 +235,17 @@ static void gather_turns(Scheduler *s) {
     }
 }
 
+/* Those of a turn's first token, which is its only one without speculation. */
+static void find_logprobs(void *arg, int member, int thread) {
+    Scheduler *s = arg;
+    const Task *task = s->members[member];
+    const Turn *turn = &s->turns[member];
+    (void)thread;
+    if (turn->n_accept < 0) return;
+    qn_generation_logprobs(&task->gen, quern_logits(s->ctx, turn->first_row),
+                           s->logprobs[task->slot]);
+}
+
 static void take_turn(Scheduler *s, Task *task, const Turn *turn) {
     Finish finish = turn->n_accept < 0 ? FINISH_FAILED : FINISH_NOT_YET;
     task->timings.n_drafted += turn->n_drafted;
@@ -242,7 +254,9 @@ static void take_turn(Scheduler *s, Task *task, const Turn *turn) {
         const bool was_drafted = i < turn->n_accept;
         task->timings.n_accepted += was_drafted;
         s->stats.accepted_tokens += was_drafted;
-        finish = publish_token(s, task, quern_logits(s->ctx, turn->first_row + i));
+        const float *logits = quern_logits(s->ctx, turn->first_row + i);
+        if (i) qn_generation_logprobs(&task->gen, logits, s->logprobs[task->slot]);
+        finish = publish_token(s, task, logits);
     }
     if (!finish) return;
 
@@ -271,5 +285,6 @@ void qn_decode_round(Scheduler *s) {
     s->stats.predict_seconds += seconds;
     s->stats.decode_passes++;
     s->stats.decode_turns += s->n_members;
+    qn_pool_run(qn_context_pool(s->ctx), s->n_members, find_logprobs, s);
     for (int i = 0; i < s->n_members; i++) take_turn(s, s->members[i], &s->turns[i]);
 }

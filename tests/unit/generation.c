@@ -50,7 +50,7 @@ static void offer(Generation *g, int32_t token) {
     float logits[N_IDS] = {0};
     logits[token] = 1;
     assert_ok(qn_generation_sample(g, logits, &err));
-    assert_ok(qn_generation_take(g, logits, false, NULL, &err));
+    assert_ok(qn_generation_take(g, logits, false, &err));
 }
 
 static void assert_shows(Generation *g, const char *expected) {
@@ -170,7 +170,8 @@ TEST(a_grammar_chooses_the_tokens_but_the_logprobs_are_the_models) {
         TokenLogprob logprobs[2];
         assert_int_equal(qn_matcher_is_complete(g.matcher), g.n_predicted == 2);
         assert_ok(qn_generation_sample(&g, logits, &err));
-        assert_ok(qn_generation_take(&g, logits, false, logprobs, &err));
+        qn_generation_logprobs(&g, logits, logprobs);
+        assert_ok(qn_generation_take(&g, logits, false, &err));
         assert_true(logprobs[0].id == qn_generation_last(&g) && logprobs[1].id == TINY_A);
         assert_true(fabsf(logprobs[0].logprob + log_total) < 1e-5f);
         assert_true(fabsf(logprobs[1].logprob + log_total - 2) < 1e-5f);
@@ -195,9 +196,9 @@ TEST(the_tokens_of_a_round_are_taken_one_by_one_while_their_logits_are_finite) {
     memcpy(turn.tokens + turn.n_tokens, (int32_t[]){TINY_A, TINY_B, TINY_C}, 3 * sizeof(int32_t));
 
     const float logits[N_IDS] = {[TINY_C] = NAN};
-    assert_ok(qn_generation_take(&g, logits, true, NULL, &err));
-    assert_ok(qn_generation_take(&g, logits, false, NULL, &err));
-    assert_refused(qn_generation_take(&g, logits, false, NULL, &err), "position 4: the logits");
+    assert_ok(qn_generation_take(&g, logits, true, &err));
+    assert_ok(qn_generation_take(&g, logits, false, &err));
+    assert_refused(qn_generation_take(&g, logits, false, &err), "position 4: the logits");
     assert_int_equal(g.n_predicted, 2);
     assert_shows(&g, "a"); /* the marked text comes apart from the rest */
     assert_shows(&g, "b");

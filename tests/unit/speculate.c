@@ -54,7 +54,7 @@ typedef struct Counts {
 /* Runs two texts in turn on each sequence, so that they join and leave at different times. */
 static Counts run_texts(QuernModel *model, SpeculatorParams params, Story *texts) {
     params.context = (QuernContextParams){
-        .length = SEQUENCES * LENGTH, .sequences = SEQUENCES, .threads = 1, .rollback = true};
+        .length = SEQUENCES * LENGTH, .sequences = SEQUENCES, .threads = 3, .rollback = true};
     QuernContext *ctx = context_for(qn_model_retain(model), params.context);
     Speculator *s;
     assert_ok(qn_speculator_new(&s, ctx, &params, &err));
