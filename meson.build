@@ -37,6 +37,9 @@ endif
 openblas = dependency('openblas', required: get_option('openblas'), method: 'pkg-config')
 dl = dependency('dl')
 
+# So is hwloc, on a machine where placing threads can help.
+hwloc = dependency('hwloc', version: '>= 2.5', required: get_option('hwloc'))
+
 lib_deps = [
   dependency('threads'),
   cc.find_library('m'),
@@ -49,6 +52,7 @@ lib_deps = [
 config = configuration_data()
 config.set_quoted('QN_VERSION', meson.project_version())
 config.set10('QN_HAVE_CURL', can_download)
+config.set10('QN_HAVE_HWLOC', hwloc.found())
 config.set10('QN_HAVE_OPENBLAS', openblas.found())
 configure_file(output: 'config.h', configuration: config)
 

@@ -71,8 +71,14 @@ QuernStatus qn_device_limits(const QuernModelParams *params, DeviceLimits *limit
     Device *device;
     TRY(qn_device_open(&device, params, 0, err));
     Pool *pool = NULL;
-    QuernStatus status = qn_pool_new(&pool, params->threads, err);
-    if (!status) status = device->backend->measure(device, pool, limits, err);
+    Affinity affinity;
+    QuernStatus status = qn_affinity_init(&affinity, params->threads, ALL_CORES, params->cpus, err);
+    if (!status) status = qn_pool_placed(&pool, &affinity, err);
+    if (!status) {
+        qn_pool_enter(pool);
+        status = device->backend->measure(device, pool, limits, err);
+        qn_pool_leave(pool);
+    }
     qn_pool_free(pool);
     device->backend->close(device);
     return status;

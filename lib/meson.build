@@ -23,7 +23,7 @@ libquern = static_library(
   'quern', lib_sources, backend_sources, build_digest,
   link_whole: backend_kernels,
   include_directories: includes,
-  dependencies: [lib_deps, download_deps, dl, cuda_deps],
+  dependencies: [lib_deps, download_deps, hwloc.partial_dependency(compile_args: true), dl, cuda_deps],
   install: true,
 )
 quern_dep = declare_dependency(

@@ -71,6 +71,16 @@ typedef struct QuernAdapter {
     float scale; /* 1 applies it as it was trained; with 0 it is only checked */
 } QuernAdapter;
 
+/* Where threads run, among the CPUs that the calling thread may use. By default they are bound only
+ * in ways that suit several processes too. A caller is bound at most while it computes a pass. */
+typedef struct QuernCpus {
+    const char *mask; /* hexadecimal, with CPU 0 in the lowest bit; with no bit set, all */
+    bool strict;      /* pin each thread to one CPU of the mask */
+    /* "distribute" spreads threads and weights over the NUMA nodes, "isolate" keeps to the node
+     * that the process is on, and "numactl" leaves both to the system. */
+    const char *numa;
+} QuernCpus;
+
 typedef struct QuernModelParams {
     /* "cpu" (the default), "cuda0", "vulkan0"..., or "auto": the first discrete GPU that passes a
      * self-test, or else the CPU. The test runs on first use, and its verdict is kept under
@@ -86,6 +96,8 @@ typedef struct QuernModelParams {
      * with these parameters. The CPU runs the rest. */
     int32_t gpu_layers;
     const QuernContextParams *context;
+
+    QuernCpus cpus; /* weights lie on the NUMA nodes of the threads that load them */
 } QuernModelParams;
 
 /* Opens a GGUF file, split or not, or a Hugging Face checkpoint folder. */
@@ -115,10 +127,16 @@ struct QuernContextParams {
 
     int32_t sequences;      /* default 1 */
     int32_t pass_rows;      /* rows computed at once; default 512 */
-    int threads;            /* default: the physical cores this process may use */
+    int threads;            /* default: the performance cores this process may use */
     const char *key_type;   /* "f32", "f16" (the default) or "q8_0" */
     const char *value_type; /* likewise */
     bool rollback;          /* let a recurrent model be cut back too; it takes more memory */
+    QuernCpus cpus;
+
+    /* For passes of more than one row. The defaults are `threads` if that is set, or else all the
+     * physical cores; and, unless a mask is given here, `cpus`. */
+    int batch_threads;
+    QuernCpus batch_cpus;
 };
 
 QuernStatus quern_context_new(QuernContext **ctx, QuernModel *model,

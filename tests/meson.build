@@ -89,6 +89,16 @@ if is_variable('emulation')
   test('slot_files-cuda', exe, protocol: 'tap', env: unit_env, timeout: 300)
 endif
 
+if hwloc.found()
+  wrapped = ['topology', 'os_affinity', 'os_cores', 'os_current_cpu', 'os_has_nodes', 'os_prefer_node',
+             'os_prefer_no_node', 'os_set_affinity']
+  exe = executable(
+    'test-affinity', 'unit/affinity.c', dependencies: [quern_dep, cmocka, hwloc],
+    link_args: '-Wl,--wrap=qn_' + ',--wrap=qn_'.join(wrapped),
+  )
+  test('affinity', exe, protocol: 'tap', env: unit_env, timeout: 300)
+endif
+
 exe = executable('test-bench', 'unit/bench.c', bench_arithmetic, dependencies: [cmd_dep, cmocka])
 test('bench', exe, protocol: 'tap', env: unit_env)
 

@@ -29,6 +29,10 @@ QuernStatus qn_cpu_program_new(Device *device, Program **out, const Bindings *bi
     CpuProgram *p = calloc(1, sizeof(*p));
     if (!p) return FAIL_MEMORY(err);
     p->bound = *bindings;
+    /* Ops size their scratch for the larger pool. */
+    const Pools pools = bindings->pools;
+    const bool single_is_larger = qn_pool_threads(pools.single) > qn_pool_threads(pools.batch);
+    p->bound.pool = single_is_larger ? pools.single : pools.batch;
     p->kernels = &((CpuDevice *)device)->kernels;
     p->step = (const Step *)((CpuBuffer *)bindings->step)->data;
     const QuernStatus status = allocate_scratch(p, err);
@@ -48,6 +52,8 @@ void qn_cpu_program_free(Program *program) {
 
 void qn_cpu_run(Program *program, int first_op, int end_op) {
     CpuProgram *p = (CpuProgram *)program;
+    p->bound.pool = p->step->n_rows > 1 ? p->bound.pools.batch : p->bound.pools.single;
+    qn_pool_enter(p->bound.pool);
     for (int i = first_op; i < end_op; i++) {
         const Op *op = &p->bound.graph->ops[i];
         const CpuOp *code = ops[op->kind];
@@ -58,4 +64,5 @@ void qn_cpu_run(Program *program, int first_op, int end_op) {
         else
             qn_cpu_run_rows(p, op, code->row);
     }
+    qn_pool_leave(p->bound.pool);
 }

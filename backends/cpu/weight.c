@@ -43,6 +43,29 @@ static uint8_t *allocate(CpuDevice *cpu, CpuWeight *w, size_t size) {
     return w->arena->data + w->arena->used - size;
 }
 
+/* Threads divide the outputs of a product, which may have other matrices' rows before and after
+ * this one's. Row r gives output `first` + r % `rows`. */
+typedef struct Outputs {
+    int64_t first, rows, total;
+} Outputs;
+
+static Outputs outputs_of(const Graph *g, WeightId id, int rows) {
+    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
+        if (op->kind != OP_LINEAR) continue;
+        const int n_parts = linear_parts(&op->linear);
+        Outputs outputs = {.first = -1, .rows = rows};
+        for (int i = 0; i < n_parts; i++) {
+            if (op->linear.parts[i].weight == id) outputs.first = outputs.total;
+            outputs.total += g->weights[op->linear.parts[i].weight].rows;
+        }
+        if (outputs.first < 0) continue;
+        if (!op->linear.gated) return outputs;
+        if (n_parts == 1) rows /= 2;
+        break;
+    }
+    return (Outputs){0, rows, rows};
+}
+
 typedef struct Load {
     const Kernels *kernels;
     const Matrix *matrix;
@@ -50,6 +73,7 @@ typedef struct Load {
     size_t row_bytes;
     int task_rows, read_rows; /* whole strips */
     uint8_t *staging;         /* read_rows for each thread */
+    Outputs outputs;          /* set if the rows are divided among NUMA nodes */
 } Load;
 
 static void copy_task(void *arg, int task, int thread) {
@@ -60,9 +84,7 @@ static void copy_task(void *arg, int task, int thread) {
                   (uint8_t *)l->matrix->plain + first * l->row_bytes);
 }
 
-static void pack_task(void *arg, int task, int thread) {
-    const Load *l = arg;
-    const int first = task * l->task_rows, end = MIN(first + l->task_rows, l->matrix->rows);
+static void pack_rows(const Load *l, int first, int end, int thread) {
     if (l->data->mapped) {
         const uint8_t *rows = l->data->mapped + first * l->row_bytes;
         l->kernels->pack(&l->matrix->panels, first, rows, end - first);
@@ -77,11 +99,34 @@ static void pack_task(void *arg, int task, int thread) {
     }
 }
 
+static int node_of_row(const Load *l, int row) {
+    const Outputs o = l->outputs;
+    return qn_pool_node_of(l->data->pool, (o.first + row % o.rows) / STRIP, DIV_UP(o.total, STRIP));
+}
+
+/* A page lies where it is first touched. Any thread may steal a task, so each names the node. */
+static void pack_task(void *arg, int task, int thread) {
+    const Load *l = arg;
+    const int first = task * l->task_rows, end = MIN(first + l->task_rows, l->matrix->rows);
+    const bool prefers = l->outputs.total && qn_os_prefer_node(node_of_row(l, first));
+    pack_rows(l, first, end, thread);
+    if (prefers) qn_os_prefer_no_node();
+}
+
+static void divide_among_nodes(Load *l, int n_nodes) {
+    const Panels *p = &l->matrix->panels;
+    l->outputs = outputs_of(l->data->graph, l->data->id, l->matrix->rows);
+    l->task_rows = l->read_rows; /* a task goes to one node whole */
+    qn_pages_divide(p->data, STREAMS * p->stream_bytes, p->stream_bytes / n_nodes);
+}
+
 static bool pack(CpuDevice *cpu, CpuWeight *w, Load *l) {
     Matrix *m = &w->matrix;
     m->panels = panels_for(m->type, cpu->kernels.panel, m->cols, ROUND_UP(m->rows, STRIP));
     m->panels.data = allocate(cpu, w, STREAMS * m->panels.stream_bytes);
     if (!m->panels.data) return false;
+    const int n_nodes = qn_pool_nodes(l->data->pool);
+    if (n_nodes > 1) divide_among_nodes(l, n_nodes);
     if (!l->data->mapped) {
         l->staging = malloc((size_t)qn_pool_threads(l->data->pool) * l->read_rows * l->row_bytes);
         if (!l->staging) return false;

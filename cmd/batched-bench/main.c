@@ -42,7 +42,8 @@ static QuernStatus plan(json_t *rows, QuernError *err) {
         row_set_int(row, "n_kv", tokens);
         row_set_int(row, "n_kv_max", settings.context ? settings.context : tokens);
         row_set_int(row, "is_pp_shared", shared_prompt);
-        row_set_int(row, "n_threads_batch", row_int(row, "n_threads"));
+        if (!row_int(row, "n_threads_batch"))
+            row_set_int(row, "n_threads_batch", row_int(row, "n_threads"));
     }
     return QUERN_OK;
 }

@@ -48,12 +48,21 @@ static bool same_file_name(const Row *a, const Row *b) {
     return x && y && !strcmp(file_name_of(x), file_name_of(y));
 }
 
+/* A setting that is left out, off or an empty mask gives null. */
+static const json_t *setting(const Row *row, const char *field) {
+    const json_t *value = json_object_get(row, field);
+    const char *text = json_string_value(value);
+    return !value || json_is_false(value) || (text && !strcmp(text, "0x0")) ? json_null() : value;
+}
+
 /* How well an old row stands for a new one; 0 if it does not. */
 static int likeness(const Row *old, const Row *row) {
     static const char *const required[] = {"n_prompt", "n_gen",  "n_depth", "n_batch",
                                            "n_ubatch", "type_k", "type_v",  "n_threads"};
     static const char *const preferred[] = {"model_filename", "isa", "backends", "devices",
                                             "n_gpu_layers"};
+    static const char *const placing[] = {"n_threads_batch", "numa",           "cpu_mask",
+                                          "cpu_strict",      "cpu_mask_batch", "cpu_strict_batch"};
     for (size_t i = 0; i < COUNT(required); i++)
         if (json_object_get(old, required[i]) && !rows_agree(old, row, required[i])) return 0;
 
@@ -64,6 +73,8 @@ static int likeness(const Row *old, const Row *row) {
     int score = 1 + same_name;
     for (size_t i = 0; i < COUNT(preferred); i++)
         score = 2 * score + rows_agree(old, row, preferred[i]);
+    for (size_t i = 0; i < COUNT(placing); i++)
+        score = 2 * score + json_equal(setting(old, placing[i]), setting(row, placing[i]));
     return score;
 }
 

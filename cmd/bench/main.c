@@ -78,10 +78,17 @@ static bool agrees_with_latest(const Row *row, const char *const *fields) {
     return !*fields;
 }
 
+/* Prompts may have threads of their own. */
+static bool same_ceilings(const Row *row) {
+    const bool apart = json_object_get(row, "n_threads_batch") || row_text(row, "cpu_mask_batch");
+    return rows_share_threads(row, latest.row) &&
+           (!apart || rows_agree(row, latest.row, "n_prompt"));
+}
+
 /* Bandwidth drifts, so a measurement serves only the rows that follow it closely. */
 static QuernStatus update_limits(const Engine *engine, const Row *row, QuernError *err) {
-    if (agrees_with_latest(row, CHOICES("devices", "backends", "gpu_info", "isa", "n_threads")) &&
-        qn_seconds() < latest.limits_time + 10)
+    if (agrees_with_latest(row, CHOICES("devices", "backends", "gpu_info", "isa")) &&
+        same_ceilings(row) && qn_seconds() < latest.limits_time + 10)
         return QUERN_OK;
     latest.row = NULL;
     TRY(engine_limits(engine, row, &latest.limits, err));
@@ -92,9 +99,10 @@ static QuernStatus update_limits(const Engine *engine, const Row *row, QuernErro
 /* Tests at one depth share a context, since filling it takes longer than they do. */
 static QuernStatus prepare(Engine *engine, const Row *row, int length, QuernError *err) {
     const int depth = row_int(row, "n_depth");
-    const bool reuse = depth && engine->ctx && length <= latest.room &&
-                       agrees_with_latest(row, CHOICES("n_depth", "n_batch", "n_ubatch",
-                                                       "n_threads", "type_k", "type_v"));
+    const bool reuse =
+        depth && engine->ctx && length <= latest.room &&
+        agrees_with_latest(row, CHOICES("n_depth", "n_batch", "n_ubatch", "type_k", "type_v")) &&
+        rows_share_threads(row, latest.row);
     if (!reuse) {
         engine_stop(engine);
         if (want_limits) TRY(update_limits(engine, row, err));

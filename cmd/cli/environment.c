@@ -56,6 +56,7 @@ static const Variable variables[] = {
     {"OFFLINE", MODEL, "--offline", "", .matters = ON_MATTERS},
 
     {"THREADS", ENGINE, .flag = "--threads"},
+    {"NUMA", ENGINE, "--numa", .neutral = ""},
     {"CTX_SIZE", ENGINE, .flag = "--ctx-size"},
     {"BATCH", ENGINE, .flag = "--batch-size"},
     {"UBATCH", ENGINE, .flag = "--ubatch-size"},

@@ -20,6 +20,17 @@ extern int32_t flag_threads;          /* 0 or -1 ask for the default */
 /* What -t asks for, with the default worked out. */
 int thread_count(void);
 
+/* flags_cpus.c */
+
+extern const Option cpu_options[];       /* -t -C -Cr --cpu-strict --numa */
+extern const Option batch_cpu_options[]; /* -tb -Cb -Crb --cpu-strict-batch */
+
+#define NUMA_HELP                                                                                  \
+    "spread threads and weights over the NUMA nodes, keep to the node that the process started "   \
+    "on, or leave both to numactl"
+
+void set_cpu_flags(QuernModelParams *model, QuernContextParams *context);
+
 /* flags_adapter.c */
 
 extern const Option adapter_options[]; /* --lora, --lora-scaled */

@@ -130,10 +130,10 @@ const Option llama_options[] = {
     {.names = "--no-mmap --mlock -lm --load-mode -dio --direct-io -nr --no-repack",
      OPT_REFUSED,
      .help = "weights are always mapped, then repacked"},
-    {.names = "-tb --threads-batch", OPT_REFUSED, .help = "-t sets the threads for prompts too"},
-    {.names = "-C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll --numa",
+    {.names = "--prio --prio-batch", OPT_REFUSED, .help = "use nice"},
+    {.names = "--poll --poll-batch",
      OPT_REFUSED,
-     .help = "use taskset, nice or numactl"},
+     .help = "threads always poll for a millisecond, then sleep"},
     {.names = "-sm --split-mode",
      .value = "MODE",
      OPT_ACCEPTED,
@@ -159,7 +159,8 @@ const Option llama_options[] = {
 };
 
 const Option engine_options[] = {
-    {.heading = "Engine", .group = thread_options},
+    {.heading = "Engine", .group = cpu_options},
+    {.group = batch_cpu_options},
     {.names = "-c --ctx-size",
      .value = "N",
      OPT_INT(&flags.context.length, 0, INT32_MAX),
@@ -195,7 +196,7 @@ const Option engine_options[] = {
 
 EngineFlags engine_flags(void) {
     EngineFlags result = flags;
-    result.model.threads = result.context.threads = thread_count();
+    set_cpu_flags(&result.model, &result.context);
     set_offload(&result.model, flags.model.device, gpu_layers);
     result.model.adapters = flag_adapters(&result.model.n_adapters);
     if (flags.batch) result.context.pass_rows = MIN(flags.context.pass_rows, flags.batch);

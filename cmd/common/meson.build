@@ -2,6 +2,7 @@ common_sources = files(
   'corpus.c',
   'drafting.c',
   'flags_adapter.c',
+  'flags_cpus.c',
   'flags_engine.c',
   'flags_model.c',
   'generation.c',

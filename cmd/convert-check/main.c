@@ -52,7 +52,7 @@ static const Option options[] = {
      OPT_STRING(&prompt_ids),
      .help = "run these token ids, such as 1,2,3"},
 
-    {.heading = "Engine", .group = thread_options},
+    {.heading = "Engine", .group = cpu_options},
     {.group = device_options},
     {0},
 };

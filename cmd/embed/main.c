@@ -140,7 +140,7 @@ static QuernStatus take_result(void *arg, const Embedded *result, QuernError *er
 }
 
 static QuernStatus load(EmbedJob *job, const char *path, QuernError *err) {
-    const EngineFlags engine = engine_flags();
+    EngineFlags engine = engine_flags();
     Source *source;
     TRY(qn_source_open(&source, path, 0, err));
     const QuernStatus status = prepare(job, source, err);
@@ -149,7 +149,7 @@ static QuernStatus load(EmbedJob *job, const char *path, QuernError *err) {
         return status;
     }
     EmbedParams params = flags->params;
-    params.context.threads = engine.context.threads;
+    set_cpu_flags(&engine.model, &params.context);
     params.context.pass_rows = engine.context.pass_rows;
     const int longest = params.context.length ? params.context.length : job->kind.max_tokens;
     const QuernContextParams expected =

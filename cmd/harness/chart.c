@@ -45,7 +45,7 @@ static size_t common_folder(const json_t *rows, const char *field) {
 static void add_words(char *label, const Dimension *d, const Row *row, size_t skip) {
     if (!json_object_get(row, d->field)) return;
     char number[16];
-    snprintf(number, sizeof(number), "%d", row_int(row, d->field));
+    snprintf(number, sizeof(number), "%d", row_is_true(row, d->field) + row_int(row, d->field));
     const char *text = row_text(row, d->field);
     size_t used = strlen(label);
     snprintf(label + used, LABEL_SIZE - used, "%s%s%s%s", used ? " · " : "", d->before,

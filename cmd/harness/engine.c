@@ -19,6 +19,7 @@ static QuernModelParams model_params(const Row *row, const char *device) {
         .isa = row_text(row, "isa"),
         .threads = row_int(row, "n_threads"),
         .gpu_layers = layers < 0 ? INT32_MAX : layers,
+        .cpus = row_cpus(row),
     };
     params.adapters = flag_adapters(&params.n_adapters);
     return params;
@@ -50,7 +51,10 @@ QuernContextParams engine_context_params(const Row *row) {
                                 .threads = row_int(row, "n_threads"),
                                 .key_type = row_text(row, "type_k"),
                                 .value_type = row_text(row, "type_v"),
-                                .rollback = row_text(row, "drafter") != NULL};
+                                .rollback = row_text(row, "drafter") != NULL,
+                                .cpus = row_cpus(row),
+                                .batch_threads = row_int(row, "n_threads_batch"),
+                                .batch_cpus = row_batch_cpus(row)};
 }
 
 static void describe_device(Row *row, const DeviceInfo *device) {
@@ -98,9 +102,11 @@ QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Ro
     return quern_model_open(model, row_text(row, "draft_filename"), &params, err);
 }
 
+/* Weights lie on the NUMA nodes of the threads that loaded them. */
 static bool same_model(const Row *a, const Row *b) {
     return rows_agree(a, b, "model_filename") && rows_agree(a, b, "devices") &&
-           rows_same(a, b, "isa") && rows_agree(a, b, "n_gpu_layers");
+           rows_same(a, b, "isa") && rows_agree(a, b, "n_gpu_layers") &&
+           (rows_share_threads(a, b) || !qn_os_has_nodes());
 }
 
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
@@ -201,7 +207,11 @@ void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {
 
 QuernStatus engine_limits(const Engine *engine, const Row *row, DeviceLimits *limits,
                           QuernError *err) {
-    const QuernModelParams params = model_params(row, engine->device.name);
+    QuernModelParams params = model_params(row, engine->device.name);
+    if (row_int(row, "n_prompt")) {
+        params.cpus = row_batch_cpus(row);
+        if (row_int(row, "n_threads_batch")) params.threads = row_int(row, "n_threads_batch");
+    }
     return qn_device_limits(&params, limits, err);
 }
 

@@ -13,6 +13,10 @@
 /* A setting that quern lacks has the value that llama-bench gives it by default. */
 #define FIXED(field, type, value)                                                                  \
     { .name = #field, .kind = FIELD_##type, .fixed = #value }
+#define OPTIONAL(field, type)                                                                      \
+    { .name = #field, .kind = FIELD_##type, .optional = true }
+#define PLACING_FIELDS                                                                             \
+    OPTIONAL(numa, TEXT), OPTIONAL(cpu_mask_batch, TEXT), OPTIONAL(cpu_strict_batch, BOOL)
 
 static const Field bench_fields[] = {
     TEXT(build_commit),
@@ -77,6 +81,8 @@ static const Field bench_fields[] = {
     REAL(ratio),
     REAL(ratio_low),
     REAL(ratio_high),
+    OPTIONAL(n_threads_batch, INT),
+    PLACING_FIELDS,
     {0},
 };
 
@@ -123,6 +129,9 @@ static const Field batched_fields[] = {
     TEXT(error),
     INT(peak_memory),
     INT(cache_size),
+    OPTIONAL(cpu_mask, TEXT),
+    OPTIONAL(cpu_strict, BOOL),
+    PLACING_FIELDS,
     {0},
 };
 
@@ -163,6 +172,10 @@ static const Field speculation_fields[] = {
     REAL(worst_speedup),
     LIST(samples_ts),
     TEXT(error),
+    OPTIONAL(n_threads_batch, INT),
+    OPTIONAL(cpu_mask, TEXT),
+    OPTIONAL(cpu_strict, BOOL),
+    PLACING_FIELDS,
     {0},
 };
 
@@ -206,6 +219,13 @@ static void interval_cell(char *text, const Row *row, const char *field) {
 #define COLUMN(heading, size, name, when, ...)                                                     \
     { .title = heading, .width = size, .field = #name, .shown = SHOWN_##when, __VA_ARGS__ }
 
+#define PLACING_COLUMNS(when)                                                                      \
+    COLUMN("cpu_mask", -10, cpu_mask, when, .usual = "\"0x0\""),                                   \
+        COLUMN("cpu_strict", 10, cpu_strict, when, .usual = "false"),                              \
+        COLUMN("numa", -10, numa, when, .usual = "null"),                                          \
+        COLUMN("mask_batch", -10, cpu_mask_batch, when, .usual = "null"),                          \
+        COLUMN("strict_batch", 12, cpu_strict_batch, when, .usual = "null")
+
 static const Column bench_columns[] = {
     COLUMN("model", -30, model_type, ALWAYS, ),
     COLUMN("size", 10, model_size, ALWAYS, .cell = size_cell),
@@ -213,6 +233,8 @@ static const Column bench_columns[] = {
     COLUMN("backend", -10, backends, ALWAYS, ),
     COLUMN("ngl", 3, n_gpu_layers, IF_SWEPT, ),
     COLUMN("threads", 7, n_threads, ALWAYS, ),
+    COLUMN("threads_batch", 13, n_threads_batch, IF_SET, .usual = "null"),
+    PLACING_COLUMNS(IF_SET),
     COLUMN("n_batch", 7, n_batch, IF_SET, .usual = "2048"),
     COLUMN("n_ubatch", 8, n_ubatch, IF_SET, .usual = "512"),
     COLUMN("type_k", 6, type_k, IF_SET, .usual = "\"f16\""),
@@ -248,6 +270,8 @@ static const Column batched_columns[] = {
     COLUMN("P50 ms", 8, step_p50_ms, ALWAYS, .decimals = 2),
     COLUMN("P99 ms", 8, step_p99_ms, ALWAYS, .decimals = 2),
     COLUMN("threads", 7, n_threads, IF_SWEPT, ),
+    COLUMN("threads_batch", 13, own_batch_threads, IF_SWEPT, ),
+    PLACING_COLUMNS(IF_SWEPT),
     COLUMN("n_batch", 7, n_batch, IF_SWEPT, ),
     COLUMN("n_ubatch", 8, n_ubatch, IF_SWEPT, ),
     COLUMN("type_k", 6, type_k, IF_SWEPT, ),
@@ -265,6 +289,8 @@ static const Column batched_columns[] = {
 static const Column speculation_columns[] = {
     COLUMN("model", -30, model_type, ALWAYS, ),
     COLUMN("threads", 7, n_threads, ALWAYS, ),
+    COLUMN("threads_batch", 13, own_batch_threads, IF_SWEPT, ),
+    PLACING_COLUMNS(IF_SWEPT),
     COLUMN("n_batch", 7, n_batch, IF_SWEPT, ),
     COLUMN("n_ubatch", 8, n_ubatch, IF_SWEPT, ),
     COLUMN("type_k", 6, type_k, IF_SWEPT, ),
@@ -318,6 +344,12 @@ const Dimension plot_dimensions[] = {
     {"n_gen", "tg", "", "generated tokens", true},
     {"tg", "tg", "", "generated tokens", true},
     {"n_threads", "", " threads", "threads", true},
+    {"own_batch_threads", "", " batch threads", "threads for batches", false},
+    {"numa", "", "", NULL, false},
+    {"cpu_mask", "mask ", "", NULL, false},
+    {"cpu_strict", "strict ", "", NULL, false},
+    {"cpu_mask_batch", "batch mask ", "", NULL, false},
+    {"cpu_strict_batch", "batch strict ", "", NULL, false},
     {"n_ubatch", "ubatch ", "", "rows per pass", false},
     {"n_batch", "batch ", "", "tokens per batch", false},
     {"n_gpu_layers", "ngl ", "", NULL, false},

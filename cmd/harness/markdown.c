@@ -36,6 +36,8 @@ static void fill_cell(char *text, const Column *c, const Row *row) {
         *text = '\0';
     else if (c->cell)
         c->cell(text, row, c->field);
+    else if (json_is_boolean(value))
+        snprintf(text, CELL_SIZE, "%d", json_is_true(value));
     else if (json_is_string(value))
         snprintf(text, CELL_SIZE, "%s", json_string_value(value));
     else

@@ -13,6 +13,10 @@ static inline int row_int(const Row *row, const char *field) {
     return (int)json_integer_value(json_object_get(row, field));
 }
 
+static inline bool row_is_true(const Row *row, const char *field) {
+    return json_is_true(json_object_get(row, field));
+}
+
 /* NAN if the row lacks it. */
 static inline double row_real(const Row *row, const char *field) {
     const json_t *value = json_object_get(row, field);

@@ -47,6 +47,11 @@ static Axis type_k = {.field = "type_k", .initial = "f16", .choices = cache_type
 static Axis type_v = {.field = "type_v", .initial = "f16", .choices = cache_type_names};
 static Axis flash = {.field = "flash_attn", .initial = "-1", .min = -1, .max = 1};
 static Axis threads = {.field = "n_threads", .min = -1, .max = MAX_THREADS};
+static Axis batch_threads = {.field = "n_threads_batch", .min = -1, .max = MAX_THREADS};
+static Axis mask = {.field = "cpu_mask"}, batch_mask = {.field = "cpu_mask_batch"};
+static Axis strict = {.field = "cpu_strict", .max = 1};
+static Axis batch_strict = {.field = "cpu_strict_batch", .max = 1};
+static Axis numa = {.field = "numa", .choices = qn_numa_names};
 
 QuernStatus axis_add_paths(void *target, const char *text, QuernError *err) {
     Axis *axis = target;
@@ -77,14 +82,27 @@ static QuernStatus add_gpu_layers(void *axis, const char *text, QuernError *err)
     return QUERN_OK;
 }
 
-/* 0 and -1 ask for the default, as in the other tools. */
-static QuernStatus add_threads(void *axis, const char *text, QuernError *err) {
-    TRY(axis_add(axis, text, err));
-    const json_t *counts = ((Axis *)axis)->values;
-    for (size_t i = 0; i < json_array_size(counts); i++)
-        if (json_integer_value(json_array_get(counts, i)) < 1)
-            json_integer_set(json_array_get(counts, i), qn_default_threads());
+typedef QuernStatus CpuParser(CpuSet *set, const char *text, QuernError *err);
+
+static QuernStatus add_cpus(Axis *axis, const char *text, CpuParser *parse, QuernError *err) {
+    json_auto_t *words = json_array();
+    TRY(list_add_words(words, text, NULL, err));
+    for (size_t i = 0; i < json_array_size(words); i++) {
+        CpuSet set = {0};
+        char written[CPU_MASK_SIZE];
+        TRY(parse(&set, json_string_value(json_array_get(words, i)), err));
+        qn_write_cpu_mask(written, &set);
+        TRY(axis_add(axis, written, err));
+    }
     return QUERN_OK;
+}
+
+static QuernStatus add_masks(void *axis, const char *text, QuernError *err) {
+    return add_cpus(axis, text, qn_add_cpu_mask, err);
+}
+
+static QuernStatus add_ranges(void *axis, const char *text, QuernError *err) {
+    return add_cpus(axis, text, qn_add_cpu_list, err);
 }
 
 const Option sweep_options[] = {
@@ -105,9 +123,32 @@ const Option sweep_options[] = {
 
     {.heading = "Settings"},
     {.names = "-t --threads",
+     LIST_OF(threads),
+     .help = "threads; by default, the performance cores"},
+    {.names = "-C --cpu-mask",
      .value = "LIST",
-     OPT_CALL(add_threads, &threads),
-     .help = "threads; by default, the physical cores"},
+     OPT_CALL(add_masks, &mask),
+     .help = "hexadecimal masks of the CPUs that threads may use"},
+    {.names = "-Cr --cpu-range",
+     .value = "LIST",
+     OPT_CALL(add_ranges, &mask),
+     .help = "more masks, each as LO-HI"},
+    {.names = "--cpu-strict", LIST_OF(strict), .help = "1 pins each thread to one CPU of the mask"},
+    {.names = "--numa", LIST_OF(numa), .choices = qn_numa_names, .help = NUMA_HELP},
+    {.names = "-tb --threads-batch",
+     LIST_OF(batch_threads),
+     .help = "threads for prompts and batches; by default -t if given, or else all physical cores"},
+    {.names = "-Cb --cpu-mask-batch",
+     .value = "LIST",
+     OPT_CALL(add_masks, &batch_mask),
+     .help = "masks for prompts and batches, if not those of -C"},
+    {.names = "-Crb --cpu-range-batch",
+     .value = "LIST",
+     OPT_CALL(add_ranges, &batch_mask),
+     .help = "more such masks, each as LO-HI"},
+    {.names = "--cpu-strict-batch",
+     LIST_OF(batch_strict),
+     .help = "--cpu-strict for prompts and batches"},
     {.names = "-b --batch-size", LIST_OF(batch), .initial = "2048", .help = "tokens in a batch"},
     {.names = "-ub --ubatch-size", LIST_OF(ubatch), .initial = "512", .help = "rows in a pass"},
     {.names = "-ctk --cache-type-k",
@@ -233,6 +274,49 @@ static QuernStatus settle_formats(QuernError *err) {
     return QUERN_OK;
 }
 
+QuernCpus row_cpus(const Row *row) {
+    return (QuernCpus){row_text(row, mask.field), row_is_true(row, strict.field),
+                       row_text(row, numa.field)};
+}
+
+QuernCpus row_batch_cpus(const Row *row) {
+    QuernCpus cpus = row_cpus(row);
+    if (row_text(row, batch_mask.field)) cpus.mask = row_text(row, batch_mask.field);
+    if (json_object_get(row, batch_strict.field))
+        cpus.strict = row_is_true(row, batch_strict.field);
+    return cpus;
+}
+
+static void make_boolean(Row *row, const char *field) {
+    if (json_object_get(row, field))
+        json_object_set_new(row, field, json_boolean(row_int(row, field)));
+}
+
+/* 0 and -1 ask for the default, as in the other tools, and a row records what that came to. */
+static QuernStatus settle_threads(Row *row, QuernError *err) {
+    make_boolean(row, strict.field);
+    make_boolean(row, batch_strict.field);
+    const int n = MAX(row_int(row, threads.field), 0);
+    const int n_batch = batch_threads.values ? MAX(row_int(row, batch_threads.field), 0) : n;
+    Affinity for_one, for_batch;
+    TRY(qn_affinity_init(&for_one, n, PERFORMANCE_CORES, row_cpus(row), err));
+    TRY(qn_affinity_init(&for_batch, n_batch, ALL_CORES, row_batch_cpus(row), err));
+    row_set_int(row, threads.field, for_one.threads);
+    if (batch_threads.values || for_batch.threads != for_one.threads)
+        row_set_int(row, batch_threads.field, for_batch.threads);
+    /* Tables and plots show it only where it does not just follow -t. */
+    if (batch_threads.values) row_set_int(row, "own_batch_threads", for_batch.threads);
+    return QUERN_OK;
+}
+
+bool rows_share_threads(const Row *a, const Row *b) {
+    const Axis *const axes[] = {&numa,       &mask,         &strict,       &threads,
+                                &batch_mask, &batch_strict, &batch_threads};
+    for (size_t i = 0; i < COUNT(axes); i++)
+        if (!rows_same(a, b, axes[i]->field)) return false;
+    return true;
+}
+
 QuernStatus settings_plan(json_t *rows, QuernError *err) {
     TRY(settle_formats(err));
     json_t *models = new_list();
@@ -243,13 +327,15 @@ QuernStatus settings_plan(json_t *rows, QuernError *err) {
     if (!json_array_size(models))
         return FAIL(err, QUERN_ERR_ARGUMENT, "no model: give -m, -hf or --shape");
 
-    json_array_append_new(rows, json_pack("{ss ss++ si si}", "build_commit", BENCH_COMMIT,
-                                          "program", "quern", " ", quern_version(), "build_number",
-                                          0, "n_threads", qn_default_threads()));
+    json_array_append_new(rows, json_pack("{ss ss++ si}", "build_commit", BENCH_COMMIT, "program",
+                                          "quern", " ", quern_version(), "build_number", 0));
     TRY(sweep_cross(rows, NULL, models, err));
-    Axis *const axes[] = {&devices, &isa,    &gpu_layers, &batch,  &ubatch,
-                          &type_k,  &type_v, &flash,      &threads};
+    Axis *const axes[] = {&devices, &isa,     &gpu_layers, &batch,        &ubatch,
+                          &type_k,  &type_v,  &flash,      &numa,         &mask,
+                          &strict,  &threads, &batch_mask, &batch_strict, &batch_threads};
     for (size_t i = 0; i < COUNT(axes); i++)
         if (axis_values(axes[i])) TRY(sweep_cross(rows, axes[i]->field, axes[i]->values, err));
+    for (size_t i = 0; i < json_array_size(rows); i++)
+        TRY(settle_threads(json_array_get(rows, i), err));
     return QUERN_OK;
 }

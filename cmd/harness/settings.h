@@ -39,6 +39,11 @@ extern const Option sweep_options[], output_options[];
  * slowest, so that each is loaded once. Every failure is a usage error. */
 QuernStatus settings_plan(json_t *rows, QuernError *err);
 
+/* Where a planned row's threads run, and whether two rows have as many in the same places. */
+QuernCpus row_cpus(const Row *row);
+QuernCpus row_batch_cpus(const Row *row);
+bool rows_share_threads(const Row *a, const Row *b);
+
 void settings_free(void);
 
 #define LISTS_HELP                                                                                 \

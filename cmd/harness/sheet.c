@@ -6,6 +6,7 @@
 #include "cli/escape.h"
 #include "cli/json_out.h"
 #include "markdown.h"
+#include "sweep.h"
 
 const char *const format_names[] = {"md", "csv", "json", "jsonl", "sql", "none", NULL};
 
@@ -20,9 +21,14 @@ static json_t *field_value(const Field *field, const Row *row) {
     return field->kind == FIELD_LIST ? json_array() : json_null();
 }
 
+static bool is_left_out(const Sheet *s, const Field *field) {
+    return field->optional && !sweep_has(s->plan, field->name);
+}
+
 static void write_object(const Sheet *s, const Row *row, const char *open, const char *between,
                          const char *close) {
     for (const Field *f = s->layout->fields; f->name; f++) {
+        if (is_left_out(s, f)) continue;
         json_auto_t *value = field_value(f, row);
         char *text = dump_json(value, JSON_STYLE);
         fprintf(s->out, "%s\"%s\": %s", f == s->layout->fields ? open : between, f->name,
@@ -36,7 +42,7 @@ static void write_object(const Sheet *s, const Row *row, const char *open, const
 static const Field *next_flat(const Sheet *s, const Field *f) {
     for (f = f ? f + 1 : s->layout->fields; f->name; f++) {
         if (s->format == FORMAT_SQL && !s->extra && !strcmp(f->name, s->layout->first_extra)) break;
-        if (f->kind != FIELD_LIST) return f;
+        if (f->kind != FIELD_LIST && !is_left_out(s, f)) return f;
     }
     return NULL;
 }

@@ -22,6 +22,7 @@ typedef struct Field {
     const char *name;
     FieldKind kind;
     const char *fixed; /* as JSON: its value in every row that does not set it */
+    bool optional;     /* written only if the sweep has it, so that other rows fit older tables */
 } Field;
 
 enum { CELL_SIZE = 4200 };

@@ -179,7 +179,7 @@ static const Option options[] = {
      .value = "N",
      OPT_INT(&only_rows, 1, INT32_MAX),
      .help = "only cases with this many rows"},
-    {.heading = "Engine", .group = thread_options},
+    {.heading = "Engine", .group = cpu_options},
     {.group = device_options},
     {0},
 };

@@ -1,5 +1,7 @@
 lib_sources += files(
+  'affinity.c',
   'buffer.c',
+  'cpu_set.c',
   'error.c',
   'file.c',
   'math.c',
@@ -7,6 +9,7 @@ lib_sources += files(
   'pages.c',
   'pool.c',
   'thread.c',
+  'topology.c',
   'version.c',
 )
 lib_sources += files('os_' + os + '.c')

@@ -6,7 +6,7 @@
 #include <signal.h>
 #include <sys/types.h>
 
-#include "base/common.h"
+#include "base/cpu_set.h"
 
 /* The physical cores that it may run on, and no more than its cgroup's quota. */
 int qn_default_threads(void);
@@ -18,6 +18,17 @@ size_t qn_memory_available(void);
 size_t qn_memory_mappable(void);
 
 /* The machine */
+
+/* The physical cores behind some CPUs. `all` and `quota` are at least 1. */
+typedef struct OsCores {
+    int all, fast; /* the second leaves out efficiency cores */
+    int quota;     /* how many the cgroup lets it keep busy */
+} OsCores;
+
+OsCores qn_os_cores(const CpuSet *cpus);
+
+/* Whether there are CPUs in more than one NUMA node. It costs far less than asking hwloc. */
+bool qn_os_has_nodes(void);
 
 bool qn_os_cpu_name(char *name, size_t size);
 
@@ -39,7 +50,13 @@ void *qn_os_map_pages(size_t size);
 
 /* Advice on whole pages. Those of a file are read again after they were dropped. */
 void qn_os_prefer_huge_pages(void *pages, size_t size);
+void qn_os_avoid_huge_pages(void *pages, size_t size);
 void qn_os_drop_pages(void *pages, size_t size);
+
+/* Takes the pages that this thread touches from a node, while that has room, until the second call.
+ * It returns false and does nothing if the thread has a policy already, as under numactl. */
+bool qn_os_prefer_node(int node);
+void qn_os_prefer_no_node(void);
 
 /* The bytes that a block from malloc() takes, with the allocator's own. */
 size_t qn_os_block_size(void *block);
@@ -73,6 +90,11 @@ int qn_os_sync(int fd);
 int qn_os_sync_data(int fd);
 
 /* Threads */
+
+/* The CPUs that the calling thread may run on; none where threads cannot be bound. */
+CpuSet qn_os_affinity(void);
+void qn_os_set_affinity(const CpuSet *cpus);
+int qn_os_current_cpu(void);
 
 /* The stack that a new thread must ask for, in bytes; 0 where the default will do. */
 size_t qn_os_thread_stack(void);

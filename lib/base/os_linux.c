@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <linux/mempolicy.h>
 #include <malloc.h>
 #include <poll.h>
 #include <sched.h>
@@ -14,6 +15,7 @@
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -151,25 +153,56 @@ size_t qn_memory_mappable(void) {
     return MIN(MIN(space, data), commit);
 }
 
-/* The lowest-numbered hardware thread on the same core as `cpu`. */
-static int core_of(int cpu) {
-    char path[96], list[32];
-    snprintf(path, sizeof(path), "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list",
-             cpu);
-    return read_field(path, "", list, sizeof(list)) ? (int)strtol(list, NULL, 10) : cpu;
+/* The machine */
+
+static size_t cpu_number(const char *root, int cpu, const char *name) {
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof(folder), "%s/sys/devices/system/cpu/cpu%d", root, cpu);
+    return read_number(folder, name, "", 1);
+}
+
+/* Empty if the file is missing. */
+static CpuSet read_list(const char *root, const char *name) {
+    char path[PATH_MAX], list[1024];
+    CpuSet set = {0};
+    snprintf(path, sizeof(path), "%s%s", root, name);
+    if (read_field(path, "", list, sizeof(list))) qn_add_cpu_list(&set, list, NULL);
+    return set;
+}
+
+/* Intel lists its efficiency cores. Elsewhere they have a small share of the best core's capacity.
+ */
+OsCores qn_cores_under(const char *root, const CpuSet *cpus) {
+    enum { FULL_CAPACITY = 1024 };
+    const CpuSet atoms = read_list(root, "/sys/devices/cpu_atom/cpus");
+    CpuSet all = {0}, fast = {0};
+    for (int cpu = 0; cpu < MAX_CPUS; cpu++) {
+        if (!has_cpu(cpus, cpu)) continue;
+        const size_t first = cpu_number(root, cpu, "topology/thread_siblings_list");
+        const int core = first < MAX_CPUS ? (int)first : cpu;
+        if (has_cpu(&all, core)) continue;
+        add_cpu(&all, core);
+        if (!has_cpu(&atoms, cpu) && cpu_number(root, cpu, "cpu_capacity") > FULL_CAPACITY * 2 / 3)
+            add_cpu(&fast, core);
+    }
+    const size_t quota = qn_cgroup_cpus(root);
+    return (OsCores){MAX(count_cpus(&all), 1), count_cpus(&fast), (int)MIN(quota, MAX_CPUS)};
+}
+
+OsCores qn_os_cores(const CpuSet *cpus) {
+    return qn_cores_under("", cpus);
 }
 
 int qn_default_threads(void) {
-    cpu_set_t allowed, cores;
-    if (sched_getaffinity(0, sizeof(allowed), &allowed)) return 1;
-    CPU_ZERO(&cores);
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-        if (CPU_ISSET(cpu, &allowed)) CPU_SET(core_of(cpu), &cores);
-    const size_t count = CPU_COUNT(&cores), quota = qn_cgroup_cpus("");
-    return (int)MIN(count, quota);
+    const CpuSet allowed = qn_os_affinity();
+    const OsCores cores = qn_os_cores(&allowed);
+    return MIN(cores.all, cores.quota);
 }
 
-/* The machine */
+bool qn_os_has_nodes(void) {
+    const CpuSet nodes = read_list("", "/sys/devices/system/node/has_cpu");
+    return count_cpus(&nodes) > 1;
+}
 
 bool qn_os_cpu_name(char *name, size_t size) {
     return read_field("/proc/cpuinfo", "model name\t: ", name, size);
@@ -226,8 +259,27 @@ void qn_os_prefer_huge_pages(void *pages, size_t size) {
     madvise(pages, size, MADV_HUGEPAGE);
 }
 
+void qn_os_avoid_huge_pages(void *pages, size_t size) {
+    madvise(pages, size, MADV_NOHUGEPAGE);
+}
+
 void qn_os_drop_pages(void *pages, size_t size) {
     madvise(pages, size, MADV_DONTNEED);
+}
+
+/* A policy on the pages themselves would split their mapping, and a process has only so many. */
+bool qn_os_prefer_node(int node) {
+    int policy;
+    if (node >= MAX_CPUS || syscall(SYS_get_mempolicy, &policy, NULL, 0UL, NULL, 0UL) ||
+        policy != MPOL_DEFAULT)
+        return false;
+    CpuSet nodes = {0};
+    add_cpu(&nodes, node);
+    return !syscall(SYS_set_mempolicy, MPOL_PREFERRED, nodes.words, MAX_CPUS + 1UL);
+}
+
+void qn_os_prefer_no_node(void) {
+    syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0UL);
 }
 
 /* malloc() keeps a word beside each block. */
@@ -302,6 +354,20 @@ int qn_os_sync_data(int fd) {
 }
 
 /* Threads */
+
+/* The kernel takes a mask as an array of words. */
+CpuSet qn_os_affinity(void) {
+    CpuSet cpus;
+    return sched_getaffinity(0, sizeof(cpus), (cpu_set_t *)&cpus) ? (CpuSet){0} : cpus;
+}
+
+void qn_os_set_affinity(const CpuSet *cpus) {
+    sched_setaffinity(0, sizeof(*cpus), (const cpu_set_t *)cpus);
+}
+
+int qn_os_current_cpu(void) {
+    return sched_getcpu();
+}
 
 size_t qn_os_thread_stack(void) {
     return 0;

@@ -7,3 +7,5 @@
  * SIZE_MAX for no limit. `root` is the folder that holds /proc and /sys: "" for the real ones. */
 size_t qn_cgroup_memory(const char *root);
 size_t qn_cgroup_cpus(const char *root);
+
+OsCores qn_cores_under(const char *root, const CpuSet *cpus);

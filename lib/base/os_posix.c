@@ -20,6 +20,16 @@ static int unsupported(void) {
     return -1;
 }
 
+OsCores qn_os_cores(const CpuSet *cpus) {
+    (void)cpus;
+    const int count = qn_default_threads();
+    return (OsCores){count, count, count};
+}
+
+bool qn_os_has_nodes(void) {
+    return false;
+}
+
 OsGpus qn_os_gpus(const char *root) {
     (void)root;
     return (OsGpus){.any = true};
@@ -39,6 +49,29 @@ void *qn_os_map_pages(size_t size) {
 
 void qn_os_prefer_huge_pages(void *pages, size_t size) {
     (void)pages, (void)size;
+}
+
+void qn_os_avoid_huge_pages(void *pages, size_t size) {
+    (void)pages, (void)size;
+}
+
+bool qn_os_prefer_node(int node) {
+    (void)node;
+    return false;
+}
+
+void qn_os_prefer_no_node(void) {}
+
+CpuSet qn_os_affinity(void) {
+    return (CpuSet){0};
+}
+
+void qn_os_set_affinity(const CpuSet *cpus) {
+    (void)cpus;
+}
+
+int qn_os_current_cpu(void) {
+    return 0;
 }
 
 void qn_os_drop_pages(void *pages, size_t size) {

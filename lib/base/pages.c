@@ -29,3 +29,9 @@ void *qn_pages_alloc(size_t size) {
 void qn_pages_free(void *pages, size_t size) {
     if (pages) munmap(pages, whole_pages(size));
 }
+
+void qn_pages_divide(void *data, size_t size, size_t piece) {
+    if (piece >= 8 * HUGE_PAGE) return;
+    const size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    qn_os_avoid_huge_pages((char *)data - lead, whole_pages(lead + size));
+}

@@ -7,3 +7,7 @@
  * system grants them. Returns NULL on failure. */
 void *qn_pages_alloc(size_t size);
 void qn_pages_free(void *pages, size_t size);
+
+/* Readies untouched bytes of such a block to be divided among NUMA nodes, in pieces of about this
+ * size. A huge page lies on one node, so small pieces do without. */
+void qn_pages_divide(void *data, size_t size, size_t piece);

@@ -1,5 +1,5 @@
 /* Each thread has a share of a job's tasks, on a cache line of its own, and steals from the others
- * once that has run out. No word is written by every thread.
+ * once that has run out, first on its own NUMA node. No word is written by every thread.
  *
  * A job ends when its tasks are done, not when every thread has checked in. A thread that the
  * system has set aside therefore delays nobody unless it holds a task, which keeps the pool usable
@@ -36,7 +36,10 @@ typedef struct Worker {
 } Worker;
 
 struct Pool {
-    int n_threads;
+    Affinity affinity;
+    ThreadPlace *places; /* one for each thread */
+    bool is_bound;
+    int n_threads, n_nodes;
     atomic_bool closing;
 
     alignas(CACHE_LINE) atomic_uint offered; /* the latest job whose shares are all in place */
@@ -44,6 +47,7 @@ struct Pool {
     alignas(CACHE_LINE) atomic_int sleepers;
     unsigned n_jobs;
     int n_started;
+    CpuSet callers_cpus;
     pthread_mutex_t lock;
     pthread_cond_t wake;
 
@@ -75,8 +79,9 @@ static void drain(Share *share, int thread) {
 
 /* Looks before it claims, since a look leaves the line in its owner's cache. */
 static void steal(Pool *pool, int thread, int nth) {
-    Share *victim = &pool->workers[(thread + nth) % pool->n_threads].share;
-    if (atomic_load(&victim->unclaimed) > 0) drain(victim, thread);
+    const int victim = nth_victim(&pool->places[thread], thread, pool->n_threads, nth);
+    Share *share = &pool->workers[victim].share;
+    if (atomic_load(&share->unclaimed) > 0) drain(share, thread);
 }
 
 static bool has_news(Worker *worker, unsigned seen) {
@@ -108,6 +113,7 @@ static void *work(void *arg) {
     Worker *worker = arg;
     Pool *pool = worker->pool;
     const int thread = (int)(worker - pool->workers);
+    if (pool->is_bound) qn_os_set_affinity(&pool->places[thread].cpus);
     for (unsigned seen = 0;;) {
         wait_for_news(worker, seen);
         if (atomic_load(&pool->closing)) return NULL;
@@ -165,16 +171,23 @@ void qn_pool_deal(Pool *pool, int n_tasks, PoolTask *task, void *arg) {
     run_job(pool, n_tasks, true, task, arg);
 }
 
-QuernStatus qn_pool_new(Pool **out, int threads, QuernError *err) {
-    if (threads < 0 || threads > MAX_THREADS)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "%d threads: the limit is %d", threads, MAX_THREADS);
-    if (!threads) threads = qn_default_threads();
+/* Takes over `places`. */
+static QuernStatus start(Pool **out, const Affinity *affinity, ThreadPlace *places, bool is_bound,
+                         QuernError *err) {
+    const int threads = affinity->threads;
     Pool *pool = aligned_alloc(CACHE_LINE, sizeof(Pool) + threads * sizeof(Worker));
-    if (!pool) return FAIL_MEMORY(err);
-    *pool = (Pool){.n_threads = threads,
+    if (!pool) {
+        free(places);
+        return FAIL_MEMORY(err);
+    }
+    *pool = (Pool){.affinity = *affinity,
+                   .places = places,
+                   .is_bound = is_bound,
+                   .n_threads = threads,
                    .n_started = 1,
                    .lock = PTHREAD_MUTEX_INITIALIZER,
                    .wake = PTHREAD_COND_INITIALIZER};
+    for (int t = 0; t < threads; t += places[t].n_on_node) pool->n_nodes++;
     for (int t = 0; t < threads; t++) pool->workers[t] = (Worker){.pool = pool};
 
     for (; pool->n_started < threads; pool->n_started++) {
@@ -190,6 +203,22 @@ QuernStatus qn_pool_new(Pool **out, int threads, QuernError *err) {
     return QUERN_OK;
 }
 
+QuernStatus qn_pool_new(Pool **pool, int threads, QuernError *err) {
+    TRY(qn_check_threads(threads, err));
+    if (!threads) threads = qn_default_threads();
+    ThreadPlace *places = calloc(threads, sizeof(*places));
+    if (!places) return FAIL_MEMORY(err);
+    for (int t = 0; t < threads; t++) places[t].n_on_node = threads;
+    return start(pool, &(Affinity){.threads = threads}, places, false, err);
+}
+
+QuernStatus qn_pool_placed(Pool **pool, const Affinity *affinity, QuernError *err) {
+    ThreadPlace *places = calloc(affinity->threads, sizeof(*places));
+    if (!places) return FAIL_MEMORY(err);
+    const bool is_bound = qn_place_threads(places, affinity);
+    return start(pool, affinity, places, is_bound, err);
+}
+
 void qn_pool_free(Pool *pool) {
     if (!pool) return;
     atomic_store(&pool->closing, true);
@@ -197,9 +226,32 @@ void qn_pool_free(Pool *pool) {
     for (int i = 1; i < pool->n_started; i++) pthread_join(pool->workers[i].id, NULL);
     pthread_cond_destroy(&pool->wake);
     pthread_mutex_destroy(&pool->lock);
+    free(pool->places);
     free(pool);
 }
 
 int qn_pool_threads(const Pool *pool) {
     return pool->n_threads;
+}
+
+const Affinity *qn_pool_affinity(const Pool *pool) {
+    return &pool->affinity;
+}
+
+void qn_pool_enter(Pool *pool) {
+    if (!pool->is_bound) return;
+    pool->callers_cpus = qn_os_affinity();
+    qn_os_set_affinity(&pool->places[0].cpus);
+}
+
+void qn_pool_leave(Pool *pool) {
+    if (pool->is_bound) qn_os_set_affinity(&pool->callers_cpus);
+}
+
+int qn_pool_nodes(const Pool *pool) {
+    return pool->affinity.numa == NUMA_NUMACTL ? 1 : pool->n_nodes;
+}
+
+int qn_pool_node_of(const Pool *pool, int64_t part, int64_t n) {
+    return pool->places[((part + 1) * pool->n_threads - 1) / n].node;
 }

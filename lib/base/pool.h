@@ -1,25 +1,33 @@
 /* A pool of threads that share out numbered tasks. */
 #pragma once
 
-#include "base/error.h"
+#include "base/affinity.h"
 #include "base/os.h"
-
-enum { MAX_THREADS = 1024 };
 
 typedef struct Pool Pool;
 
 /* `thread` is below qn_pool_threads(), and no two running tasks have the same one. */
 typedef void PoolTask(void *arg, int task, int thread);
 
-/* The caller counts as one of the threads; 0 asks for the default. */
+/* The caller counts as one of the threads; 0 asks for the default. The system places them. */
 QuernStatus qn_pool_new(Pool **pool, int threads, QuernError *err);
+
+/* A pool to run a model on, whose threads may be bound to CPUs. */
+QuernStatus qn_pool_placed(Pool **pool, const Affinity *affinity, QuernError *err);
+
 void qn_pool_free(Pool *pool);
 int qn_pool_threads(const Pool *pool);
+const Affinity *qn_pool_affinity(const Pool *pool);
 
-/* Whether qn_pool_new() would make one like it. */
-static inline bool pool_has_threads(const Pool *pool, int threads) {
-    return qn_pool_threads(pool) == (threads ? threads : qn_default_threads());
-}
+/* The first binds the caller to the CPUs of thread 0, if the pool is bound, and the second gives it
+ * back those that it had. They are worth their system calls around a whole pass. */
+void qn_pool_enter(Pool *pool);
+void qn_pool_leave(Pool *pool);
+
+/* Over how many NUMA nodes data should be divided for these threads; and if over several, the node
+ * whose threads start on this one of n equal parts of a job. */
+int qn_pool_nodes(const Pool *pool);
+int qn_pool_node_of(const Pool *pool, int64_t part, int64_t n);
 
 /* Runs tasks 0 to n - 1, and returns when all are done. Not reentrant. Of T threads, thread t
  * starts on the range from n * t / T to n * (t + 1) / T, in order, so it meets the same data in

@@ -21,11 +21,20 @@ typedef struct WeightData {
     void (*read)(const void *arg, int first_row, int n_rows, void *out); /* from any thread */
     const void *arg;
     Pool *pool; /* to load it with */
+
+    const Graph *graph; /* whose ops tell which threads will read which rows */
+    WeightId id;
 } WeightData;
 
 typedef struct OpRange {
     int first, end;
 } OpRange;
+
+/* A context's threads. The two are mostly the same pool. */
+typedef struct Pools {
+    Pool *single; /* for passes of one row */
+    Pool *batch;
+} Pools;
 
 /* What a program works on. It keeps the arrays, so a weight can be replaced between runs. */
 typedef struct Bindings {
@@ -36,7 +45,8 @@ typedef struct Bindings {
     DeviceWeight *const *weights; /* by WeightId; only those of its ops */
     DeviceBuffer *const *caches;  /* by CacheId; likewise */
     DeviceBuffer *values, *step;
-    Pool *pool; /* the context's, which its devices share */
+    Pools pools; /* the context's, which its devices share */
+    Pool *pool;  /* a back end's own copy names the one for the pass that it is running */
 } Bindings;
 
 struct Backend {

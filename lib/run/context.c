@@ -3,7 +3,31 @@
 #include <assert.h>
 #include <stdlib.h>
 
-static QuernStatus build(QuernContext *ctx, const QuernContextParams *params, QuernError *err) {
+static QuernStatus find_pools(QuernContext *ctx, const QuernContextParams *params,
+                              const QuernContext *other, QuernError *err) {
+    Affinity single, batch;
+    TRY(qn_context_affinities(&single, &batch, params, err));
+    ctx->borrows_pools = other &&
+                         qn_same_affinity(qn_pool_affinity(other->pools.single), &single) &&
+                         qn_same_affinity(qn_pool_affinity(other->pools.batch), &batch);
+    if (ctx->borrows_pools) {
+        ctx->pools = other->pools;
+        return QUERN_OK;
+    }
+    TRY(qn_model_take_pool(ctx->model, &ctx->pools.batch, &batch, err));
+    if (!qn_same_affinity(&single, &batch))
+        return qn_model_take_pool(ctx->model, &ctx->pools.single, &single, err);
+    ctx->pools.single = ctx->pools.batch;
+    return QUERN_OK;
+}
+
+static void return_pools(QuernContext *ctx) {
+    if (ctx->pools.single != ctx->pools.batch) qn_model_return_pool(ctx->model, ctx->pools.single);
+    qn_model_return_pool(ctx->model, ctx->pools.batch);
+}
+
+static QuernStatus build(QuernContext *ctx, const QuernContextParams *params,
+                         const QuernContext *other, QuernError *err) {
     Capacity capacity;
     TRY(qn_capacity_for(&capacity, ctx->model, params, err));
     TRY(qn_plan_init(&ctx->plan, ctx->graph, capacity, err));
@@ -11,10 +35,9 @@ static QuernStatus build(QuernContext *ctx, const QuernContextParams *params, Qu
     ctx->step = malloc(ctx->plan.step_bytes);
     ctx->per_sequence = calloc(capacity.sequences, sizeof(int32_t));
     if (!ctx->step || !ctx->per_sequence) return FAIL_MEMORY(err);
-    if (!ctx->pool)
-        TRY(qn_model_take_pool(ctx->model, &ctx->pool, params ? params->threads : 0, err));
+    TRY(find_pools(ctx, params, other, err));
     const QuernStatus status =
-        qn_executor_init(&ctx->executor, ctx->model, &ctx->plan, ctx->pool, err);
+        qn_executor_init(&ctx->executor, ctx->model, &ctx->plan, ctx->pools, err);
     if (status == QUERN_ERR_MEMORY && err && !*err->hint)
         qn_error_hint(err, "the context is of %d tokens; a shorter one (-c) takes less",
                       capacity.tokens);
@@ -29,9 +52,7 @@ QuernStatus qn_context_beside(QuernContext **out, QuernModel *model,
     if (!ctx) return FAIL_MEMORY(err);
     ctx->model = qn_model_retain(model);
     ctx->graph = qn_model_graph(model);
-    ctx->borrows_pool = other && pool_has_threads(other->pool, params ? params->threads : 0);
-    if (ctx->borrows_pool) ctx->pool = other->pool;
-    const QuernStatus status = build(ctx, params, err);
+    const QuernStatus status = build(ctx, params, other, err);
     if (status)
         quern_context_free(ctx);
     else
@@ -47,7 +68,7 @@ QuernStatus quern_context_new(QuernContext **out, QuernModel *model,
 void quern_context_free(QuernContext *ctx) {
     if (!ctx) return;
     qn_executor_free(&ctx->executor);
-    if (!ctx->borrows_pool) qn_model_return_pool(ctx->model, ctx->pool);
+    if (!ctx->borrows_pools) return_pools(ctx);
     qn_cache_free(&ctx->cache);
     qn_plan_free(&ctx->plan);
     free(ctx->step);
@@ -75,7 +96,7 @@ const Capacity *qn_context_capacity(const QuernContext *ctx) {
 }
 
 Pool *qn_context_pool(const QuernContext *ctx) {
-    return ctx->pool;
+    return ctx->pools.batch;
 }
 
 size_t qn_context_cache_bytes(const QuernContext *ctx, int layer) {

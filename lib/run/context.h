@@ -19,7 +19,7 @@ QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, c
                          QuernError *err);
 
 /* Makes a context that takes turns with `other`, as a draft's does with its target's. It shares the
- * threads of that one, if it asks for as many, and so cannot run once that is freed. */
+ * threads of that one, if it asks for the same, and so cannot run once that is freed. */
 QuernStatus qn_context_beside(QuernContext **ctx, QuernModel *model,
                               const QuernContextParams *params, const QuernContext *other,
                               QuernError *err);

@@ -17,8 +17,8 @@ struct QuernContext {
     Plan plan;
     Cache cache;
     Executor executor;
-    Pool *pool;
-    bool borrows_pool; /* from another context, rather than from the model */
+    Pools pools;
+    bool borrows_pools; /* from another context, rather than from the model */
 
     Step *step;
     int32_t *per_sequence; /* working space */

@@ -36,7 +36,7 @@ static QuernStatus list_ranges(const Executor *e, DeviceState *s, int device, Qu
     return QUERN_OK;
 }
 
-static QuernStatus make_device_state(Executor *e, const QuernModel *model, int device, Pool *pool,
+static QuernStatus make_device_state(Executor *e, const QuernModel *model, int device, Pools pools,
                                      QuernError *err) {
     DeviceState *s = &e->devices[device];
     const Backend *backend = s->device->backend;
@@ -53,12 +53,12 @@ static QuernStatus make_device_state(Executor *e, const QuernModel *model, int d
         .caches = e->caches,
         .values = s->values,
         .step = s->step,
-        .pool = pool,
+        .pools = pools,
     };
     return backend->program_new(s->device, &s->program, &bindings, err);
 }
 
-QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, Pool *pool,
+QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, Pools pools,
                              QuernError *err) {
     e->graph = qn_model_graph(model);
     e->plan = plan;
@@ -73,7 +73,7 @@ QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *p
 
     TRY(make_caches(e, err));
     for (int i = 0; i < e->placement->n_devices; i++)
-        if (e->devices[i].device) TRY(make_device_state(e, model, i, pool, err));
+        if (e->devices[i].device) TRY(make_device_state(e, model, i, pools, err));
     return QUERN_OK;
 }
 

@@ -28,7 +28,7 @@ typedef struct Executor {
 } Executor;
 
 /* Starts from a zeroed struct, which has to be freed even on failure. */
-QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, Pool *pool,
+QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, Pools pools,
                              QuernError *err);
 void qn_executor_free(Executor *e);
 

@@ -27,7 +27,8 @@ typedef struct Reader {
     const Weight *weight;
     const Source *source;
     const uint8_t *rows; /* if not from the source */
-    Pool *pool;
+    const QuernModel *model;
+    WeightId id;
 } Reader;
 
 static void read_rows(const void *arg, int first_row, int n_rows, void *out) {
@@ -44,7 +45,9 @@ static QuernStatus upload(Device *device, DeviceWeight **out, Reader reader, Que
         .mapped = reader.rows ? NULL : qn_source_mapped(reader.source, reader.weight->origin),
         .read = read_rows,
         .arg = &reader,
-        .pool = reader.pool,
+        .pool = reader.model->pool,
+        .graph = &reader.model->graph,
+        .id = reader.id,
     };
     return device->backend->weight_new(device, out, reader.weight, &data, err);
 }
@@ -58,9 +61,9 @@ static QuernStatus upload_vector(Device *device, DeviceWeight **out, Reader read
     if (!values) return FAIL_MEMORY(err);
     read_rows(&reader, 0, widened.rows, values + n);
     qn_decode(reader.weight->type, values, values + n, n);
-    const QuernStatus status =
-        upload(device, out,
-               (Reader){.weight = &widened, .rows = (uint8_t *)values, .pool = reader.pool}, err);
+    reader.weight = &widened;
+    reader.rows = (uint8_t *)values;
+    const QuernStatus status = upload(device, out, reader, err);
     free(values);
     return status;
 }
@@ -74,7 +77,8 @@ static QuernStatus upload_weight(Device *device, DeviceWeight **out, Reader read
 static QuernStatus share_weight(QuernModel *model, WeightId id, Reader reader, QuernError *err) {
     DeviceWeight *fresh[MAX_DEVICES] = {0};
     QuernStatus status = QUERN_OK;
-    reader.pool = model->pool;
+    reader.model = model;
+    reader.id = id;
     for (int i = 0; i < model->placement.n_devices && !status; i++)
         if (has_device(model->placement.users[id], i))
             status = upload_weight(model->devices[i], &fresh[i], reader, err);
@@ -113,7 +117,9 @@ static QuernStatus place_on_devices(QuernModel *model, const QuernModelParams *g
     const QuernModelParams params = given ? *given : (QuernModelParams){0};
     const Graph *g = &model->graph;
     if (!model->placement.is_placed) TRY(place_ops(model, &params, err));
-    TRY(qn_pool_new(&model->pool, params.threads, err));
+    Affinity affinity;
+    TRY(qn_affinity_init(&affinity, params.threads, ALL_CORES, params.cpus, err));
+    TRY(qn_pool_placed(&model->pool, &affinity, err));
     for (int i = 0; i < model->placement.n_devices; i++)
         if (has_device(model->placement.in_use, i)) TRY(open_device(model, i, params, err));
 
@@ -235,9 +241,11 @@ QuernStatus qn_model_load_weight(QuernModel *model, WeightId id, QuernError *err
     return share_weight(model, id, (Reader){w, model->source, .rows = (uint8_t *)w->constant}, err);
 }
 
-QuernStatus qn_model_take_pool(QuernModel *model, Pool **pool, int threads, QuernError *err) {
-    if (!pool_has_threads(model->pool, threads) || atomic_exchange(&model->pool_is_taken, true))
-        return qn_pool_new(pool, threads, err);
+QuernStatus qn_model_take_pool(QuernModel *model, Pool **pool, const Affinity *affinity,
+                               QuernError *err) {
+    if (!qn_same_affinity(qn_pool_affinity(model->pool), affinity) ||
+        atomic_exchange(&model->pool_is_taken, true))
+        return qn_pool_placed(pool, affinity, err);
     *pool = model->pool;
     return QUERN_OK;
 }

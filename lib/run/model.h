@@ -33,8 +33,9 @@ bool qn_model_holds_weight(const QuernModel *model, WeightId id);
 QuernModel *qn_model_retain(QuernModel *model);
 
 /* The threads that loaded a model go on to run it, for one context at a time. A context that comes
- * beside that one, or wants another number, gets a pool of its own. */
-QuernStatus qn_model_take_pool(QuernModel *model, Pool **pool, int threads, QuernError *err);
+ * beside that one, or wants other threads, gets a pool of its own. */
+QuernStatus qn_model_take_pool(QuernModel *model, Pool **pool, const Affinity *affinity,
+                               QuernError *err);
 void qn_model_return_pool(QuernModel *model, Pool *pool);
 
 const Source *qn_model_source(const QuernModel *model);

@@ -22,6 +22,7 @@ static const struct {
     {"cache", fuzz_cache},
     {"request", fuzz_request},
     {"embed-request", fuzz_embed_request},
+    {"cpus", fuzz_cpus},
     {"hub", fuzz_hub},
 };
 

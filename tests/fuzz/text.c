@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cpu_set.h"
 #include "chat/chat.h"
 #include "fuzz.h"
 #include "grammar/grammar.h"
@@ -113,4 +114,18 @@ void fuzz_grammar(Text input) {
     qn_matcher_free(matcher);
     qn_grammar_free(grammar);
     json_decref(schema);
+}
+
+/* A mask, a zero, and a list. What they come to must survive being written. */
+void fuzz_cpus(Text input) {
+    const Text first = take_part(&input);
+    char *mask = strndup(first.data, first.size), *list = strndup(input.data, input.size);
+    char written[CPU_MASK_SIZE];
+    CpuSet set = {0}, again = {0};
+    OK(qn_add_cpu_mask(&set, mask, &err));
+    OK(qn_add_cpu_list(&set, list, &err));
+    qn_write_cpu_mask(written, &set);
+    if (qn_add_cpu_mask(&again, written, NULL) || memcmp(&set, &again, sizeof(set)) != 0) abort();
+    free(mask);
+    free(list);
 }

@@ -47,6 +47,27 @@ TEST(pages_start_zeroed) {
     assert_null(qn_pages_alloc(SIZE_MAX));
 }
 
+TEST(cpu_masks_and_lists_mean_the_same) {
+    static const char *const pairs[][2] = {
+        {"0", "0x1"}, {"-3,8", "0x10f"}, {"63-65", "0x38000000000000000"}, {"5,4-4,7", "0xb0"}};
+    for (size_t i = 0; i < COUNT(pairs); i++) {
+        CpuSet listed = {0}, masked = {0};
+        char mask[CPU_MASK_SIZE];
+        assert_ok(qn_add_cpu_list(&listed, pairs[i][0], &err));
+        assert_ok(qn_add_cpu_mask(&masked, pairs[i][1] + 2 * (i % 2), &err));
+        assert_memory_equal(&listed, &masked, sizeof(listed));
+        qn_write_cpu_mask(mask, &listed);
+        assert_string_equal(mask, pairs[i][1]);
+    }
+    CpuSet set = {0};
+    assert_ok(qn_add_cpu_list(&set, "1000-", &err));
+    assert_int_equal(count_cpus(&set), MAX_CPUS - 1000);
+    static const char *const bad[] = {"",    "1,",   "3-2",           "1-2-3",
+                                      "0x1", "1024", "0-99999999999", " 1"};
+    for (size_t i = 0; i < COUNT(bad); i++) assert_true(qn_add_cpu_list(&set, bad[i], NULL));
+    assert_true(qn_add_cpu_mask(&set, "0xg", NULL) && qn_add_cpu_mask(&set, "-1", NULL));
+}
+
 typedef struct Tally {
     int runs[64];
     atomic_int busy[8];
@@ -156,6 +177,7 @@ int main(void) {
         cmocka_unit_test(halves_round_to_nearest_even),
         cmocka_unit_test(exp_and_log_agree_with_libm),
         cmocka_unit_test(pages_start_zeroed),
+        cmocka_unit_test(cpu_masks_and_lists_mean_the_same),
         cmocka_unit_test(a_pool_runs_each_task_once),
         cmocka_unit_test(a_thread_starts_on_its_own_tasks),
         cmocka_unit_test(others_finish_the_share_of_a_stalled_thread),

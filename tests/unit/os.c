@@ -95,6 +95,40 @@ static int remove_one(const char *path, const struct stat *info, int kind, struc
     return walk->level ? remove(path) : 0;
 }
 
+TEST(efficiency_cores_are_told_from_the_others) {
+    const CpuSet cpus = {{0x3f}};
+    put_deep("./sys/devices/system/cpu/cpu0/topology/thread_siblings_list", "0-1\n");
+    put_deep("./sys/devices/system/cpu/cpu1/topology/thread_siblings_list", "0-1\n");
+    OsCores cores = qn_cores_under(".", &cpus);
+    assert_true(cores.all == 5 && cores.fast == 5 && cores.quota == MAX_CPUS);
+    put_deep("./sys/devices/cpu_atom/cpus", "4-7\n");
+    put_deep("./sys/devices/system/cpu/cpu2/cpu_capacity", "1000\n");
+    put_deep("./sys/devices/system/cpu/cpu3/cpu_capacity", "446\n");
+    cores = qn_cores_under(".", &cpus);
+    assert_true(cores.all == 5 && cores.fast == 2);
+    assert_int_equal(nftw(".", remove_one, 16, FTW_DEPTH | FTW_PHYS), 0);
+}
+
+TEST(a_thread_runs_where_it_is_bound) {
+    const CpuSet before = qn_os_affinity();
+    for (int cpu = 0; cpu < MAX_CPUS; cpu++) {
+        if (!has_cpu(&before, cpu)) continue;
+        CpuSet one = {0};
+        add_cpu(&one, cpu);
+        qn_os_set_affinity(&one);
+        assert_int_equal(qn_os_current_cpu(), cpu);
+    }
+    qn_os_set_affinity(&before);
+}
+
+TEST(a_memory_policy_is_not_overridden) {
+    if (!qn_os_prefer_node(0)) skip(); /* containers may forbid it */
+    assert_false(qn_os_prefer_node(0));
+    qn_os_prefer_no_node();
+    assert_true(qn_os_prefer_node(0));
+    qn_os_prefer_no_node();
+}
+
 TEST(the_tightest_cgroup_of_either_version_counts) {
     assert_true(qn_cgroup_memory(".") == SIZE_MAX && qn_cgroup_cpus(".") == SIZE_MAX);
 
@@ -138,6 +172,9 @@ int main(void) {
         cmocka_unit_test(a_sort_hands_its_argument_on),
 #ifdef OS_LINUX
         SCRATCH_TEST(a_mapping_is_traced_to_its_file),
+        SCRATCH_TEST(efficiency_cores_are_told_from_the_others),
+        cmocka_unit_test(a_thread_runs_where_it_is_bound),
+        cmocka_unit_test(a_memory_policy_is_not_overridden),
         SCRATCH_TEST(the_tightest_cgroup_of_either_version_counts),
 #endif
     };

@@ -155,7 +155,9 @@ TEST(contexts_share_threads_only_if_they_take_turns) {
     const QuernContextParams params = {.length = 8};
     QuernContext *first, *second, *beside, *apart;
     Pool *loaders;
-    assert_ok(qn_model_take_pool(model, &loaders, 0, &err));
+    Affinity usual;
+    assert_ok(qn_affinity_init(&usual, 0, ALL_CORES, (QuernCpus){0}, &err));
+    assert_ok(qn_model_take_pool(model, &loaders, &usual, &err));
     qn_model_return_pool(model, loaders);
     assert_ok(quern_context_new(&first, model, &params, &err));
     assert_ok(quern_context_new(&second, model, &params, &err));

@@ -21,6 +21,7 @@ static QuernStatus open_context(CaseRun *run, const Case *c, const QuernModelPar
         .sequences = c->sequences,
         .pass_rows = MAX(c->rows, 512),
         .threads = params->threads,
+        .cpus = params->cpus,
         .key_type = cache_type,
         .value_type = c->mixed ? other_type : cache_type,
         .rollback = c->rewound,

@@ -131,6 +131,7 @@ static QuernStatus refresh_context(const Runner *r, ModelRun *run, QuernError *e
     const QuernContextParams params = {.length = r->reference->n_tokens,
                                        .pass_rows = STEP,
                                        .threads = r->check->params->model.threads,
+                                       .cpus = r->check->params->model.cpus,
                                        .key_type = "f32",
                                        .value_type = "f32"};
     quern_context_free(run->ctx);

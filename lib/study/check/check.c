@@ -99,7 +99,10 @@ static Method method_of(const Check *c) {
 static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
     TRY(open_sources(c, err));
     c->result->method = method_of(c);
-    TRY(qn_pool_new(&c->pool, c->params->model.threads, err));
+    const QuernModelParams *model = &c->params->model;
+    Affinity affinity;
+    TRY(qn_affinity_init(&affinity, model->threads, ALL_CORES, model->cpus, err));
+    TRY(qn_pool_placed(&c->pool, &affinity, err));
     TRY(qn_reference_open(reference, c, err));
     TRY(qn_check_metadata(c, err));
     TRY(qn_check_tokenizer(c, err));
