@@ -163,8 +163,8 @@ static bool spread(ThreadPlace *places, int threads, const Ranking *r, Scope sco
     int n_placed = 0, cores_so_far = 0;
     for (int first = 0, end; first < r->n_cpus; first = end) {
         const int node = r->cpus[first].cpu.node;
-        int n_cores = 0;
-        for (end = first; end < r->n_cpus && r->cpus[end].cpu.node == node; end++)
+        int n_cores = 1; /* siblings come last */
+        for (end = first + 1; end < r->n_cpus && r->cpus[end].cpu.node == node; end++)
             n_cores += !r->cpus[end].sibling;
         cores_so_far += n_cores;
         const int count = threads_up_to(r, threads, cores_so_far, end, scope) - n_placed;
