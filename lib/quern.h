@@ -93,7 +93,7 @@ typedef struct QuernModelParams {
     size_t n_adapters;
 
     /* A GPU gets this many of the last layers. By default it gets as many as fit beside one context
-     * with these parameters. The CPU runs the rest. */
+     * with these parameters. The CPU runs the rest, and all attention if they name a q4_0 cache. */
     int32_t gpu_layers;
     const QuernContextParams *context;
 
@@ -128,7 +128,7 @@ struct QuernContextParams {
     int32_t sequences;      /* default 1 */
     int32_t pass_rows;      /* rows computed at once; default 512 */
     int threads;            /* default: the performance cores this process may use */
-    const char *key_type;   /* "f32", "f16" (the default) or "q8_0" */
+    const char *key_type;   /* "f32", "f16" (the default), "q8_0" or "q4_0" */
     const char *value_type; /* likewise */
     bool rollback;          /* let a recurrent model be cut back too; it takes more memory */
     QuernCpus cpus;

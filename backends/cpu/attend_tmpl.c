@@ -1,133 +1,296 @@
-/* Attention of a few queries over one segment of history. */
+/* Attention of a bundle of queries over one segment of history. */
 #include <math.h>
 
 #include "vector.h"
 
-_Static_assert((int)QUERY_TILE <= (int)MAX_QUERY_TILE && (int)SEGMENT <= (int)HEAD_STRIDE, "");
+_Static_assert((int)SEGMENT <= (int)HEAD_STRIDE && BUNDLE % QUERY_TILE == 0, "");
 
-enum { MAX_WIDTH = MIN(SPAN / LANES, 4) };
+enum {
+    MAX_WIDTH = MIN(SPAN / LANES, 4),
+    NIBBLE_QUERIES = 4, /* that share the unpacking of four-bit keys */
+    SEGMENT_PAGES = SEGMENT / PAGE,
+    /* Pages that are worked on while as many are prefetched. They may lie a power of two apart, so
+     * more would evict each other. */
+    STRETCH = 4,
+    FETCH_STREAMS = 8,                /* a core reads several faster than one */
+    ROW_GROUP = SPAN / FETCH_STREAMS, /* rows of a tile that go with each */
+};
 
-/* out[q][lane] += in[q][k] * tile[k][lane], for k in order. Scores and weighted values are both
- * made of these. */
-typedef struct TileStep {
+/* The next stretch of keys or values, to be prefetched. */
+typedef struct Ahead {
+    const uint8_t *streams[FETCH_STREAMS];
+    size_t per_tile, per_query; /* bytes of each stream, for a tile in use and for a query of it */
+} Ahead;
+
+/* out[q][column] += in[q][k] * row k [column], for k in order, where the rows are those of some
+ * tiles. A page's scores are a chain over dimensions, and a span of weighted values one over
+ * positions. */
+typedef struct Chain {
     float *out;
     const float *in;
-    const uint8_t *tile;
-    Range k;
-    bool fresh;           /* start from zero */
-    const uint8_t *ahead; /* a tile to prefetch meanwhile */
-} TileStep;
-
-SIMD vfloat tile_load(TypeId type, bool is_key, const uint8_t *tile, int k, int lane) {
-    const int at = k * SPAN + lane;
-    if (type == TYPE_F32) return load(tile + 4 * at);
-    if (type == TYPE_F16) return load_f16(tile + 2 * at);
-    const uint8_t *scales = tile + PAGE * SPAN;
-    const vfloat codes = to_float(load_i8(tile + at));
-    if (is_key) return codes * load_f16(scales + 2 * lane);
-    return codes * load_f16(scales + 2 * (k / LANES * LANES))[k % LANES];
-}
-
-SIMD void accumulate_lanes(TypeId type, bool is_key, int n, int width, const TileStep *step,
-                           int lane) {
-    const TileStep t = *step;
-    vfloat sums[QUERY_TILE][MAX_WIDTH];
-    UNROLLED for (int q = 0; q < n; q++) {
-        UNROLLED for (int v = 0; v < width; v++) {
-            sums[q][v] = t.fresh ? splat(0) : load(t.out + q * HEAD_STRIDE + lane + v * LANES);
-        }
-    }
-    const size_t row_bytes = tile_bytes(type) / PAGE, share = row_bytes * width * LANES / SPAN;
-    const uint8_t *ahead = t.ahead + lane * row_bytes;
-#pragma GCC unroll 2
-    for (int k = t.k.first; k < t.k.end; k++) {
-        vfloat row[MAX_WIDTH];
-        UNROLLED for (size_t at = 0; at < share; at += CACHE_LINE) {
-            __builtin_prefetch(ahead + k * share + at);
-        }
-        UNROLLED for (int v = 0; v < width; v++) {
-            row[v] = tile_load(type, is_key, t.tile, k, lane + v * LANES);
-        }
-        UNROLLED for (int q = 0; q < n; q++) {
-            const vfloat x = splat(t.in[q * HEAD_STRIDE + k]);
-            UNROLLED for (int v = 0; v < width; v++) sums[q][v] = fused(x, row[v], sums[q][v]);
-        }
-    }
-    UNROLLED for (int q = 0; q < n; q++) {
-        UNROLLED for (int v = 0; v < width; v++) {
-            store(t.out + q * HEAD_STRIDE + lane + v * LANES, sums[q][v]);
-        }
-    }
-}
-
-SIMD void accumulate_tile(TypeId type, bool is_key, int n, const TileStep *step) {
-    if (n > QUERY_TILE) return;
-    const int width = n * MAX_WIDTH <= QUERY_ACCUMULATORS ? MAX_WIDTH : MAX_WIDTH / 2;
-#pragma GCC unroll 1
-    for (int lane = 0; lane < SPAN; lane += width * LANES)
-        accumulate_lanes(type, is_key, n, width, step, lane);
-}
-
-typedef void Accumulate(int n_queries, const TileStep *step);
-
-#define DEFINE_ACCUMULATE(name, type, is_key)                                                      \
-    static void name(int n, const TileStep *step) {                                                \
-        UNROLLED for (int i = 1; i <= QUERY_TILE; i++) {                                           \
-            if (i == n) accumulate_tile(type, is_key, i, step);                                    \
-        }                                                                                          \
-    }
-DEFINE_ACCUMULATE(accumulate_f32, TYPE_F32, false)
-DEFINE_ACCUMULATE(accumulate_f16, TYPE_F16, false)
-DEFINE_ACCUMULATE(accumulate_q8_keys, TYPE_Q8_0, true)
-DEFINE_ACCUMULATE(accumulate_q8_values, TYPE_Q8_0, false)
-
-static Accumulate *accumulator(TypeId type, bool is_key) {
-    if (type == TYPE_Q8_0) return is_key ? accumulate_q8_keys : accumulate_q8_values;
-    return type == TYPE_F32 ? accumulate_f32 : accumulate_f16;
-}
+    TypeId type;
+    const uint8_t **tiles;
+    const Ahead *ahead;
+    size_t fetched; /* of each stream, before tile 0, modulo the size of the type */
+} Chain;
 
 /* The part of `r` inside `size` positions from `start`, counted from there. It may be empty. */
-static Range within(Range r, int start, int size) {
+SIMD Range within(Range r, int start, int size) {
     const int first = MIN(MAX(r.first - start, 0), size);
     return (Range){first, MIN(MAX(r.end - start, first), size)};
 }
 
-/* One head's keys or values in a page. */
-typedef struct Tiles {
-    const uint8_t *first;
-    size_t bytes; /* of each */
-} Tiles;
-
-static Tiles tiles_at(const History *h, bool is_key, int position) {
-    const size_t page = h->pages[position / PAGE] * h->page_bytes;
-    return is_key ? (Tiles){h->keys + page, tile_bytes(h->key_type)}
-                  : (Tiles){h->values + page, tile_bytes(h->value_type)};
+SIMD Range overlap(Range a, Range b) {
+    return (Range){MAX(a.first, b.first), MIN(a.end, b.end)};
 }
 
-static const uint8_t *tile_for(Tiles t, int dimension) {
-    return t.first + dimension / SPAN * t.bytes;
+SIMD bool is_empty(Range r) {
+    return r.first >= r.end;
+}
+
+/* Vectors go in pairs, half a row apart, as the halves of a byte of q4_0 do. */
+SIMD size_t column_of(size_t first, int v) {
+    return first + v / 2 * LANES + v % 2 * (SPAN / 2);
+}
+
+SIMD void load_scales(float scales[PAGE], TypeId type, const uint8_t *tile) {
+    if (!cache_types[type].scaled) return;
+    UNROLLED for (int i = 0; i < PAGE; i += LANES) {
+        store(scales + i, load_f16(tile + tile_scales_at(type) + 2 * i));
+    }
+}
+
+/* Vector v of row k. Keys of q4_0 are never read as floats. */
+SIMD vfloat tile_load(TypeId type, bool is_key, const uint8_t *tile, const float *scales, size_t k,
+                      size_t first, int v) {
+    const size_t column = column_of(first, v), at = k * SPAN + column;
+    if (type == TYPE_F32) return load(tile + 4 * at);
+    if (type == TYPE_F16) return load_f16(tile + 2 * at);
+    if (type == TYPE_Q8_0)
+        return to_float(load_i8(tile + at)) * (is_key ? load(scales + column) : splat(scales[k]));
+    const vint both = load_i8(tile + k * (SPAN / 2) + column_of(first, v & ~1));
+    return to_float(v % 2 ? both >> 4 : (vint)((vword)both << 28) >> 28) * scales[k];
+}
+
+#define FOR_SUMS(q, v, n, width)                                                                   \
+    UNROLLED for (int q = 0; q < (n); q++) UNROLLED for (int v = 0; v < (width); v++)
+
+/* Covers `size` bytes of a stream with so many prefetches. */
+SIMD void prefetch_part(const Ahead *ahead, size_t stream, size_t at, size_t size, size_t lines) {
+    UNROLLED for (size_t i = 0; i < lines; i++) {
+        __builtin_prefetch(ahead->streams[stream] + at + i * (size / lines));
+    }
+}
+
+typedef vfloat Sums[QUERY_TILE][MAX_WIDTH];
+
+SIMD void add_row(Sums sums, TypeId type, bool is_key, int n, int width, const float *in,
+                  const uint8_t *tile, const float *scales, size_t k, size_t column) {
+    vfloat row[MAX_WIDTH];
+    FOR_SUMS(q, v, 1, width) row[v] = tile_load(type, is_key, tile, scales, k, column, v);
+    FOR_SUMS(q, v, n, width) {
+        sums[q][v] = fused(splat((in + q * HEAD_STRIDE)[k]), row[v], sums[q][v]);
+    }
+}
+
+/* Runs a chain over `rows` for n queries from `query`, from zero if it is `fresh`. Each pass takes
+ * `width` vectors of columns, whose sums stay in registers throughout. */
+SIMD void accumulate_as(TypeId type, bool is_key, int n, const Chain *c, size_t query, Range rows,
+                        bool fresh) {
+    const int width = n * MAX_WIDTH <= QUERY_ACCUMULATORS ? MAX_WIDTH : MAX_WIDTH / 2;
+    const size_t passes = SPAN / (width * LANES), end = rows.end;
+    const size_t lines = DIV_UP(type == TYPE_F32 && n < QUERY_TILE ? 8 : 4, passes);
+    const size_t share = n * c->ahead->per_query / passes;
+    float *out = c->out + query * HEAD_STRIDE;
+#pragma GCC unroll 1
+    for (size_t pass = 0; pass < passes; pass++) {
+        const size_t column = pass * width / 2 * LANES;
+        const size_t fetched = c->fetched + query * c->ahead->per_query + pass * share;
+        Sums sums;
+        FOR_SUMS(q, v, n, width) {
+            sums[q][v] = fresh ? splat(0) : load(out + q * HEAD_STRIDE + column_of(column, v));
+        }
+        for (size_t at = rows.first; at < end; at = (at / SPAN + 1) * SPAN) {
+            const size_t t = at / SPAN;
+            const uint8_t *tile = c->tiles[t];
+            const float *in = c->in + query * HEAD_STRIDE + t * SPAN;
+            float scales[PAGE];
+            load_scales(scales, type, tile);
+            if (at % SPAN || end - at < SPAN) {
+#pragma GCC unroll 1
+                for (size_t k = at % SPAN; k < MIN(end - t * SPAN, SPAN); k++)
+                    add_row(sums, type, is_key, n, width, in, tile, scales, k, column);
+                continue;
+            }
+#pragma GCC unroll 1
+            for (size_t k = 0; k < SPAN; k += ROW_GROUP) {
+                prefetch_part(c->ahead, k / ROW_GROUP, fetched + t * c->ahead->per_tile, share,
+                              lines);
+                UNROLLED for (size_t i = 0; i < ROW_GROUP; i++) {
+                    add_row(sums, type, is_key, n, width, in, tile, scales, k + i, column);
+                }
+            }
+        }
+        FOR_SUMS(q, v, n, width) store(out + q * HEAD_STRIDE + column_of(column, v), sums[q][v]);
+    }
+}
+
+SIMD void expand_as(TypeId type, bool is_key, float *restrict out, const uint8_t *restrict tile) {
+    float scales[PAGE];
+    load_scales(scales, type, tile);
+    for (int k = 0; k < SPAN; k++) {
+        UNROLLED for (int v = 0; v < SPAN / LANES; v++) {
+            store(out + k * SPAN + column_of(0, v), tile_load(type, is_key, tile, scales, k, 0, v));
+        }
+    }
+}
+
+typedef struct TileReader {
+    void (*accumulate)(int n, const Chain *c, int query, Range rows, bool fresh);
+    void (*expand)(float *out, const uint8_t *tile); /* to a tile of f32, if that ever pays */
+} TileReader;
+
+#define DEFINE_READER(name, type, is_key, expands)                                                 \
+    static void accumulate_##name(int n, const Chain *c, int query, Range rows, bool fresh) {      \
+        UNROLLED for (int i = 1; i <= QUERY_TILE; i++) {                                           \
+            if (i == n) accumulate_as(type, is_key, i, c, query, rows, fresh);                     \
+        }                                                                                          \
+    }                                                                                              \
+    static void expand_##name(float *out, const uint8_t *tile) {                                   \
+        expand_as(type, is_key, out, tile);                                                        \
+    }                                                                                              \
+    static const TileReader name = {accumulate_##name, (expands) ? expand_##name : NULL}
+DEFINE_READER(f32_tiles, TYPE_F32, false, false);
+DEFINE_READER(f16_tiles, TYPE_F16, false, false);
+DEFINE_READER(q8_keys, TYPE_Q8_0, true, true);
+DEFINE_READER(q8_values, TYPE_Q8_0, false, true);
+DEFINE_READER(q4_values, TYPE_Q4_0, false, true);
+
+static const TileReader *const readers[][2] = {
+    /* values, keys */
+    [TYPE_F32] = {&f32_tiles, &f32_tiles},
+    [TYPE_F16] = {&f16_tiles, &f16_tiles},
+    [TYPE_Q8_0] = {&q8_values, &q8_keys},
+    [TYPE_Q4_0] = {&q4_values},
+};
+
+/* Four-bit keys meet eight-bit queries. Spans fold into a score in ascending order, each as
+ * fma(dot * the key's scale, the query's scale, score). Codes are multiplied with 8 added, and even
+ * so a span's products fit the 16-bit sums of AVX2. */
+SIMD void score_nibbles_as(int n, const Chain *c, size_t query, const SegmentJob *job) {
+    enum { WIDTH = 2, PASSES = PAGE / (WIDTH * LANES), STEPS = SPAN / 4 };
+    _Static_assert((int)STEPS == (int)FETCH_STREAMS, "each step prefetches for a stream");
+    const size_t share = n * c->ahead->per_query / PASSES;
+    for (int t = 0; t * SPAN < job->history.key_size; t++) {
+        const uint8_t *tile = c->tiles[t];
+        size_t fetched = c->fetched + t * c->ahead->per_tile + query * c->ahead->per_query;
+        const QuerySpan *spans = job->query_spans[query] + t;
+#pragma GCC unroll 1
+        for (size_t first = 0; first < PAGE; first += WIDTH * LANES, fetched += share) {
+            vint dots[NIBBLE_QUERIES][WIDTH];
+            FOR_SUMS(q, v, n, WIDTH) dots[q][v] = (vint){0};
+            UNROLLED for (int s = 0; s < STEPS; s++) {
+                prefetch_part(c->ahead, s, fetched, share, DIV_UP(2, PASSES));
+                vword codes[WIDTH];
+                FOR_SUMS(q, v, 1, WIDTH) {
+                    const vword word = (vword)load(tile + 4 * (s / 2 * PAGE + first + v * LANES));
+                    codes[v] = (word ^ 0x88888888) >> s % 2 * 4 & 0x0f0f0f0f;
+                }
+                FOR_SUMS(q, v, n, WIDTH) {
+                    dots[q][v] =
+                        dot_add(NARROW, dots[q][v], codes[v], spans[q * HEAD_SPANS].code, s);
+                }
+            }
+            FOR_SUMS(q, v, n, WIDTH) {
+                const QuerySpan *span = &spans[q * HEAD_SPANS];
+                const size_t position = first + v * LANES;
+                const vfloat dot = to_float(dot_finish(NARROW, dots[q][v]) - 8 * span->sum);
+                const vfloat scale = load_f16(tile + tile_scales_at(TYPE_Q4_0) + 2 * position);
+                float *out = c->out + (query + q) * HEAD_STRIDE + position;
+                store(out, fused(dot * scale, splat(span->scale), t ? load(out) : splat(0)));
+            }
+        }
+    }
+}
+
+static void score_nibbles(int n, const Chain *c, int query, const SegmentJob *job) {
+    UNROLLED for (int i = 1; i <= NIBBLE_QUERIES; i++) {
+        if (i == n) score_nibbles_as(i, c, query, job);
+    }
+}
+
+/* Positions of the segment: those that each query sees, and for each tile of queries those that all
+ * of them see and that any does. */
+typedef struct Sight {
+    Range own[BUNDLE], by_all[BUNDLE / QUERY_TILE], by_any[BUNDLE / QUERY_TILE];
+    Range by_bundle;
+} Sight;
+
+/* Later queries of a sequence see later positions, so a tile's first and last tell it all. */
+static void find_sight(Sight *s, const SegmentJob *job) {
+    const int start = job->segment * SEGMENT, n = job->n_queries;
+    for (int q = 0; q < n; q++) s->own[q] = within(job->seen[q], start, SEGMENT);
+    for (int q = 0; q < n; q += QUERY_TILE) {
+        const Range first = s->own[q], last = s->own[MIN(q + QUERY_TILE, n) - 1];
+        s->by_all[q / QUERY_TILE] = (Range){last.first, MAX(first.end, last.first)};
+        s->by_any[q / QUERY_TILE] = (Range){first.first, last.end};
+    }
+    s->by_bundle = within((Range){job->seen[0].first, job->seen[n - 1].end}, start, SEGMENT);
+}
+
+/* Converting tiles once pays where several tiles of queries read them. */
+static void expand(SegmentJob *job, Chain *c, bool is_key, Range rows) {
+    if (!readers[c->type][is_key]->expand || job->n_queries <= 2 * QUERY_TILE) return;
+    for (int t = rows.first / SPAN; t * SPAN < rows.end; t++) {
+        readers[c->type][is_key]->expand(job->floats[t], c->tiles[t]);
+        c->tiles[t] = (const uint8_t *)job->floats[t];
+    }
+    c->type = TYPE_F32;
+}
+
+static const uint8_t *page_of(const SegmentJob *job, const uint8_t *head, size_t page) {
+    return head + job->history.pages[job->segment * SEGMENT_PAGES + page] * job->history.page_bytes;
+}
+
+/* Spreads a head's keys or values in some pages over the use of n_tiles. */
+static void look_ahead(Ahead *a, const SegmentJob *job, bool is_key, Range pages, int n_tiles) {
+    const History *h = &job->history;
+    const size_t bytes = is_key ? DIV_UP(h->key_size, SPAN) * tile_bytes(h->key_type)
+                                : DIV_UP(h->value_size, SPAN) * tile_bytes(h->value_type);
+    const size_t n_pages = pages.end - pages.first;
+    for (size_t s = 0; s < FETCH_STREAMS; s++) {
+        const size_t at = s * n_pages, page = pages.first + at / FETCH_STREAMS;
+        a->streams[s] = page_of(job, is_key ? h->keys : h->values, page) +
+                        at % FETCH_STREAMS * bytes / FETCH_STREAMS;
+    }
+    a->per_tile = DIV_UP(n_pages * bytes / FETCH_STREAMS, n_tiles);
+    a->per_query = DIV_UP(a->per_tile, job->n_queries);
 }
 
 /* Scores whole pages. Slots that a query must not see may hold anything, and are masked later. */
-static void score_page(SegmentJob *job, int at, Tiles ahead) {
-    const History *h = job->history;
-    const Tiles keys = tiles_at(h, true, job->segment * SEGMENT + at);
-    for (int d = 0; d < h->key_size; d += SPAN) {
-        const TileStep step = {
-            .out = job->scores[0] + at,
-            .in = job->queries + d,
-            .tile = tile_for(keys, d),
-            .k = {0, MIN(SPAN, h->key_size - d)},
-            .fresh = !d,
-            .ahead = tile_for(ahead, d),
-        };
-        accumulator(h->key_type, true)(job->n_queries, &step);
+static void score_page(SegmentJob *job, const Sight *sight, int page, const Ahead *ahead,
+                       size_t fetched) {
+    const History *h = &job->history;
+    const bool nibbles = h->key_type == TYPE_Q4_0;
+    const Range rows = {0, h->key_size};
+    const uint8_t *tiles[HEAD_SPANS], *keys = page_of(job, h->keys, page);
+    for (int t = 0; t * SPAN < h->key_size; t++) tiles[t] = keys + t * tile_bytes(h->key_type);
+    Chain c = {job->scores[0] + page * PAGE, job->queries[0], h->key_type, tiles, ahead, fetched};
+    if (!nibbles) expand(job, &c, true, rows);
+    for (int q = 0, n; q < job->n_queries; q += n) {
+        n = MIN(nibbles ? NIBBLE_QUERIES : QUERY_TILE, job->n_queries - q);
+        if (sight->own[q].first >= (page + 1) * PAGE || sight->own[q + n - 1].end <= page * PAGE)
+            continue;
+        if (nibbles)
+            score_nibbles(n, &c, q, job);
+        else
+            readers[c.type][true]->accumulate(n, &c, q, rows, true);
     }
 }
 
 /* Turns scores into weights that are not yet divided by their sum. */
 static Softmax soften(float *scores, Range seen) {
-    if (seen.first == seen.end) return (Softmax){.max = -INFINITY, .sum = 0};
+    if (is_empty(seen)) return (Softmax){.max = -INFINITY, .sum = 0};
     const Range whole = {seen.first / PAGE * PAGE, ROUND_UP(seen.end, PAGE)};
     for (int i = whole.first; i < seen.first; i++) scores[i] = -INFINITY;
     for (int i = seen.end; i < whole.end; i++) scores[i] = -INFINITY;
@@ -135,62 +298,74 @@ static Softmax soften(float *scores, Range seen) {
     return exponentiate(scores, whole);
 }
 
-static void weigh(SegmentJob *job, int at, int first_query, int n_queries, Range k, Tiles ahead) {
-    const History *h = job->history;
-    const Tiles values = tiles_at(h, false, job->segment * SEGMENT + at);
-    for (int d = 0; k.first < k.end && d < h->value_size; d += SPAN) {
-        const TileStep step = {
-            .out = job->weighted[first_query] + d,
-            .in = job->scores[first_query] + at,
-            .tile = tile_for(values, d),
-            .k = k,
-            .ahead = tile_for(ahead, d),
-        };
-        accumulator(h->value_type, false)(n_queries, &step);
-    }
-}
-
 /* A query must not touch a slot that it does not see, even with a weight of zero: the slot may hold
  * a NaN. So queries go together over what all of them see, and alone before and after. */
-static void weigh_page(SegmentJob *job, int at, Range by_all, Tiles ahead) {
-    const int start = job->segment * SEGMENT + at;
-    const Range shared = within(by_all, start, PAGE);
-    const bool ragged = shared.first || shared.end < PAGE;
-    for (int q = 0; ragged && q < job->n_queries; q++) {
-        const Range own = within(job->seen[q], start, PAGE);
-        weigh(job, at, q, 1, (Range){own.first, MIN(own.end, shared.first)}, ahead);
+static void weigh_queries(const Chain *c, const Sight *sight, int first, int n, Range rows) {
+    const TileReader *reader = readers[c->type][false];
+    const Range shared = sight->by_all[first / QUERY_TILE], any = sight->by_any[first / QUERY_TILE];
+    const bool fresh = rows.first == sight->by_bundle.first;
+    const bool before = MAX(any.first, rows.first) < shared.first;
+    const bool after = shared.end < MIN(any.end, rows.end);
+    for (int q = first; before && q < first + n; q++) {
+        const Range own = overlap(sight->own[q], rows);
+        reader->accumulate(1, c, q, overlap(own, (Range){0, shared.first}), fresh);
     }
-    weigh(job, at, 0, job->n_queries, shared, ahead);
-    for (int q = 0; ragged && q < job->n_queries; q++) {
-        const Range own = within(job->seen[q], start, PAGE);
-        weigh(job, at, q, 1, (Range){MAX(own.first, shared.end), own.end}, ahead);
+    reader->accumulate(n, c, first, overlap(shared, rows), fresh && !before);
+    for (int q = first; after && q < first + n; q++) {
+        const Range own = overlap(sight->own[q], rows);
+        reader->accumulate(1, c, q, overlap(own, (Range){shared.end, SEGMENT}), false);
     }
 }
 
-/* Each page prefetches the next to be read: keys, then values, then the next segment's keys. */
-static void attend(SegmentJob *job) {
-    const History *h = job->history;
-    const int start = job->segment * SEGMENT;
-    Range by_all = job->seen[0], by_any = by_all;
-    for (int q = 1; q < job->n_queries; q++) {
-        const Range r = job->seen[q];
-        by_all = (Range){MAX(by_all.first, r.first), MIN(by_all.end, r.end)};
-        by_any = (Range){MIN(by_any.first, r.first), MAX(by_any.end, r.end)};
+static void weigh_pages(SegmentJob *job, const Sight *sight, Range pages, const Ahead *ahead) {
+    const History *h = &job->history;
+    const Range rows = overlap(sight->by_bundle, (Range){pages.first * PAGE, pages.end * PAGE});
+    for (int span = 0; span * SPAN < h->value_size; span++) {
+        const uint8_t *tiles[SEGMENT_PAGES], *values = h->values + span * tile_bytes(h->value_type);
+        for (int page = pages.first; page < pages.end; page++)
+            tiles[page] = page_of(job, values, page);
+        const size_t fetched = (span * (pages.end - pages.first) - pages.first) * ahead->per_tile;
+        Chain c = {
+            job->weighted[0] + span * SPAN, job->scores[0], h->value_type, tiles, ahead, fetched};
+        expand(job, &c, false, rows);
+        for (int q = 0; q < job->n_queries; q += QUERY_TILE)
+            weigh_queries(&c, sight, q, MIN(QUERY_TILE, job->n_queries - q), rows);
     }
-    const Range here = within(by_any, start, SEGMENT);
-    const int first = here.first < here.end ? here.first / PAGE * PAGE : here.end;
+}
 
-    for (int at = first; at < here.end; at += PAGE) {
-        const bool last = at + PAGE >= here.end;
-        score_page(job, at, tiles_at(h, !last, start + (last ? first : at + PAGE)));
+static Range stretch_at(int first, int end) {
+    return (Range){first, MIN(first + STRETCH, end)};
+}
+
+/* At least one of the queries sees some of the segment. Each stretch prefetches the next to be
+ * read: keys, then values, then the next segment's keys. */
+static void attend(SegmentJob *job) {
+    Sight sight;
+    find_sight(&sight, job);
+    const int first = sight.by_bundle.first / PAGE, end = DIV_UP(sight.by_bundle.end, PAGE);
+    const int key_spans = DIV_UP(job->history.key_size, SPAN);
+    const int value_spans = DIV_UP(job->history.value_size, SPAN);
+
+    Ahead ahead;
+    for (int at = first; at < end; at += STRETCH) {
+        const Range pages = stretch_at(at, end);
+        const bool more = pages.end < end;
+        look_ahead(&ahead, job, more, stretch_at(more ? pages.end : first, end),
+                   (pages.end - at) * key_spans);
+        for (int page = at; page < pages.end; page++)
+            score_page(job, &sight, page, &ahead, (page - at) * key_spans * ahead.per_tile);
     }
-    for (int q = 0; q < job->n_queries; q++) {
-        job->softmax[q] = soften(job->scores[q], within(job->seen[q], start, SEGMENT));
-        memset(job->weighted[q], 0, ROUND_UP(h->value_size, SPAN) * sizeof(float));
-    }
-    for (int at = first; at < here.end; at += PAGE) {
-        const int next = MIN(start + at + PAGE, by_any.end - 1);
-        weigh_page(job, at, by_all, tiles_at(h, next >= start + SEGMENT, next));
+    for (int q = 0; q < job->n_queries; q++) job->softmax[q] = soften(job->scores[q], sight.own[q]);
+
+    const int n_pages =
+        DIV_UP(job->seen[job->n_queries - 1].end, PAGE) - job->segment * SEGMENT_PAGES;
+    for (int at = first; at < end; at += STRETCH) {
+        const Range pages = stretch_at(at, end);
+        const bool more = pages.end < end;
+        look_ahead(&ahead, job, !more,
+                   stretch_at(MIN(pages.end, n_pages - 1), more ? end : n_pages),
+                   (pages.end - at) * value_spans);
+        weigh_pages(job, &sight, pages, &ahead);
     }
 }
 
@@ -205,7 +380,6 @@ static void merge(Softmax *total, float *out, Softmax part, const float *weighte
 }
 
 void FOR_ISA(qn_cpu_attend)(Kernels *k) {
-    k->query_tile = QUERY_TILE;
     k->attend = attend;
     k->merge = merge;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/half.h"
+#include "graph/cache_types.h"
 #include "graph/plan.h"
 #include "panel.h"
 
@@ -96,7 +97,10 @@ static inline size_t product_scratch_bytes(int cols) {
  *
  * In a page each head has its keys and then its values, both as square tiles of PAGE positions by
  * SPAN dimensions. Keys are [dimension][position] and values [position][dimension], so that either
- * way a lane owns one sum. A q8_0 tile ends with a 16-bit scale for each position. */
+ * way a lane owns one sum. A tile of a scaled type ends with a 16-bit scale for each position.
+ *
+ * With q4_0 a value has dimensions i and i + 16 in the low and the high half of byte i. A key has
+ * a word for each 8 dimensions, [word][position], with i and i + 4 in its byte i. */
 
 _Static_assert((int)PAGE == (int)SPAN, "cache tiles are square");
 
@@ -108,8 +112,12 @@ typedef struct History {
     int key_size, value_size;
 } History;
 
+static inline size_t tile_scales_at(TypeId type) {
+    return PAGE * SPAN / 8 * cache_types[type].bits;
+}
+
 static inline size_t tile_bytes(TypeId type) {
-    return PAGE * (type == TYPE_F32 ? 4 * SPAN : type == TYPE_F16 ? 2 * SPAN : SPAN + 2);
+    return tile_scales_at(type) + cache_types[type].scaled * PAGE * sizeof(uint16_t);
 }
 
 /* The padding keeps the rows of a tile out of each other's cache sets. */
@@ -125,16 +133,31 @@ typedef struct Softmax {
     float max, sum;
 } Softmax;
 
-enum { MAX_QUERY_TILE = 8 };
+enum {
+    BUNDLE = 48, /* the most queries that go over a segment together */
+    HEAD_SPANS = MAX_HEAD_SIZE / SPAN,
+};
 
-/* Up to query_tile queries against one segment. A query that sees none of it gets a sum of 0. */
+/* Thirty-two dimensions of a query, for keys of four bits. */
+typedef struct QuerySpan {
+    int8_t code[SPAN];
+    float scale;
+    int32_t sum; /* of the codes */
+} QuerySpan;
+
+/* Queries of one sequence against one segment. A query that sees none of it gets a sum of 0. */
 typedef struct SegmentJob {
-    const History *history;
+    History history;
     int segment, n_queries;
-    const float *queries; /* scaled; rows of HEAD_STRIDE */
-    const Range *seen;    /* positions, for each query */
-    Softmax softmax[MAX_QUERY_TILE];
-    _Alignas(64) HeadRow weighted[MAX_QUERY_TILE], scores[MAX_QUERY_TILE];
+    Range seen[BUNDLE];                        /* positions */
+    _Alignas(64) HeadRow queries[BUNDLE];      /* scaled */
+    QuerySpan query_spans[BUNDLE][HEAD_SPANS]; /* the same, rounded, if the keys are q4_0 */
+
+    Softmax softmax[BUNDLE];
+    _Alignas(64) HeadRow weighted[BUNDLE];
+
+    HeadRow scores[BUNDLE]; /* working space, as is the rest */
+    float floats[HEAD_SPANS][PAGE * SPAN];
 } SegmentJob;
 
 /* Recurrences */
@@ -162,7 +185,6 @@ typedef struct Kernels {
     const char *isa;
     int panel;       /* rows in a panel; 0 if matrices are not packed */
     int wide_offset; /* the offset of WIDE codes */
-    int query_tile;
 
     void (*norm)(float *out, const float *in, int n, const NormArgs *norm);
     /* x = activation(x) * times, where `times` may be NULL; n is a multiple of SPAN. */

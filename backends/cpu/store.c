@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "cpu.h"
+#include "hadamard.h"
 
 History qn_cpu_history(const CpuProgram *p, CacheId id, int head, const StepRow *row) {
     const Capacity *c = &p->bound.plan->capacity;
@@ -28,32 +29,88 @@ static ALWAYS_INLINE void put(uint8_t *tile, int slot, bool is_key, const void *
         memcpy(tile + (i * PAGE + slot) * size, (const uint8_t *)items + i * size, size);
 }
 
-static void store_span(const Kernels *k, uint8_t *tile, TypeId type, int slot, bool is_key,
-                       const float x[SPAN]) {
-    if (type == TYPE_F32) {
-        put(tile, slot, is_key, x, sizeof(float));
-    } else if (type == TYPE_F16) {
-        uint16_t halves[SPAN];
-        k->narrow(halves, x);
-        put(tile, slot, is_key, halves, sizeof(uint16_t));
-    } else {
-        int8_t codes[SPAN];
-        const uint16_t scale = f32_to_f16(quantize_span(codes, x));
-        put(tile, slot, is_key, codes, sizeof(int8_t));
-        memcpy(tile + PAGE * SPAN + slot * sizeof(scale), &scale, sizeof(scale));
+static float nearest_nibble(float x) {
+    return MIN(MAX(x, -8.0f), 7.0f) + ROUNDER - ROUNDER;
+}
+
+/* Rounds a span to codes from -8 to 7, and returns their scale. It tries several places for the
+ * largest value, and keeps the codes that leave the least squared error under their best scale. */
+static float round_to_nibbles(int8_t codes[SPAN], const float x[SPAN]) {
+    static const float places[] = {-8, -6.8f, -7.2f, -7.5f, -7.75f, -8.3f, -8.6f, -9};
+    enum { N = COUNT(places) };
+    /* Compared as integers, a NaN is the largest. */
+    float top = 0;
+    for (int i = 0; i < SPAN; i++)
+        if (f32_bits(x[i]) << 1 > f32_bits(top) << 1) top = x[i];
+    memset(codes, 0, SPAN);
+    if (!isfinite(top) || fabsf(top) < 0x1p-100f) return top;
+
+    float products[N] = {0}, squares[N] = {0}, unit[SPAN];
+    for (int i = 0; i < SPAN; i++) unit[i] = x[i] / top;
+    for (int i = 0; i < SPAN; i++) {
+#pragma GCC unroll 1
+        for (int p = 0; p < N; p++) {
+            const float code = nearest_nibble(unit[i] * places[p]);
+            products[p] += code * unit[i];
+            squares[p] += code * code;
+        }
+    }
+    int best = 0;
+    for (int p = 1; p < N; p++)
+        if (products[p] * products[p] * squares[best] >
+            products[best] * products[best] * squares[p])
+            best = p;
+    for (int i = 0; i < SPAN; i++) codes[i] = (int8_t)nearest_nibble(unit[i] * places[best]);
+    return top * (products[best] / squares[best]);
+}
+
+static void put_nibbles(uint8_t *tile, int slot, bool is_key, const int8_t codes[SPAN]) {
+    const int group = is_key ? cache_types[TYPE_Q4_0].key_group : SPAN, bytes = group / 2;
+    for (int g = 0; g < SPAN / group; g++, codes += group) {
+        uint8_t *out = tile + (g * PAGE + slot) * bytes;
+        for (int i = 0; i < bytes; i++) out[i] = (codes[i] & 15) | (codes[bytes + i] & 15) << 4;
     }
 }
 
-/* `head` must have room for its padding. */
-static void store_head(const Kernels *k, const History *h, int position, bool is_key, float *head) {
-    const TypeId type = is_key ? h->key_type : h->value_type;
-    uint8_t *tile = (is_key ? h->keys : h->values) + h->pages[position / PAGE] * h->page_bytes;
-    const int size = is_key ? h->key_size : h->value_size;
-    for (int i = size; i % SPAN; i++) head[i] = 0;
-    for (int d = 0; d < size; d += SPAN, tile += tile_bytes(type))
-        store_span(k, tile, type, position % PAGE, is_key, head + d);
+static void put_scale(uint8_t *tile, TypeId type, int slot, float scale) {
+    const uint16_t half = f32_to_f16(scale);
+    memcpy(tile + tile_scales_at(type) + slot * sizeof(half), &half, sizeof(half));
 }
 
+static void store_span(const Kernels *k, uint8_t *tile, TypeId type, int slot, bool is_key,
+                       const float x[SPAN]) {
+    uint16_t halves[SPAN];
+    int8_t codes[SPAN];
+    if (type == TYPE_F32) {
+        put(tile, slot, is_key, x, sizeof(float));
+    } else if (type == TYPE_F16) {
+        k->narrow(halves, x);
+        put(tile, slot, is_key, halves, sizeof(uint16_t));
+    } else if (type == TYPE_Q8_0) {
+        put_scale(tile, type, slot, quantize_span(codes, x));
+        put(tile, slot, is_key, codes, sizeof(int8_t));
+    } else {
+        put_scale(tile, type, slot, round_to_nibbles(codes, x));
+        put_nibbles(tile, slot, is_key, codes);
+    }
+}
+
+/* Stores some spans of `head`, which must have room for its padding. */
+static void store_head(const Kernels *k, const History *h, int position, bool is_key, float *head,
+                       Range spans) {
+    const TypeId type = is_key ? h->key_type : h->value_type;
+    uint8_t *tiles = (is_key ? h->keys : h->values) + h->pages[position / PAGE] * h->page_bytes;
+    const int size = is_key ? h->key_size : h->value_size;
+    for (int i = size; i % SPAN; i++) head[i] = 0;
+    const int rotation = rotation_size(type, size, is_key);
+    if (rotation) hadamard(head, ROUND_UP(size, SPAN), rotation);
+    for (int s = spans.first; s < spans.end; s++)
+        store_span(k, tiles + s * tile_bytes(type), type, position % PAGE, is_key, head + s * SPAN);
+}
+
+/* A group is a key head, its values and the query heads that share it. Its pieces are each query,
+ * each span of the key, and the value. A key's spans are apart because storing one touches up to 32
+ * cache lines. */
 typedef struct RopeStoreJob {
     const CpuProgram *program;
     const Op *op;
@@ -61,6 +118,7 @@ typedef struct RopeStoreJob {
     int n_groups;                /* of query heads: one for each key head, or one in all */
     const float *frequencies[2]; /* by a row's long_rope */
     int n_pairs;
+    int n_pieces, n_cuts; /* of a group; the tasks that share them */
 } RopeStoreJob;
 
 typedef struct Angles {
@@ -78,8 +136,7 @@ static void place_head(const RopeStoreJob *job, float *out, const float *in, int
     if (angles) k->rotate(out, angles->cosines, angles->sines, job->n_pairs, op->rope.adjacent);
 }
 
-/* A key head, its values and the query heads that share it. */
-static void store_group(const RopeStoreJob *job, int row, int head) {
+static void store_pieces(const RopeStoreJob *job, int row, int head, Range pieces) {
     const CpuProgram *p = job->program;
     const RopeStore *op = &job->op->rope_store;
     const int size = op->heads.size, group = op->heads.n_query / job->n_groups;
@@ -91,28 +148,36 @@ static void store_group(const RopeStoreJob *job, int row, int head) {
     Angles angles;
     p->kernels->angles(angles.cosines, angles.sines, job->frequencies[token->long_rope],
                        job->n_pairs, token->rope_position, op->rope.scale);
-    for (int q = head * group; q < (head + 1) * group; q++)
+    for (int q = head * group + pieces.first; q < head * group + MIN(pieces.end, group); q++)
         place_head(job, out + q * size, in + q * query_stride, size, &job->query_norm, &angles);
-    if (!op->heads.n_kv) return;
+    if (pieces.end <= group) return;
 
     const History history = qn_cpu_history(p, job->op->cache, head, token);
     const float *keys = in + op->heads.n_query * query_stride;
     const float *values = keys + op->heads.n_kv * size;
     const int value_size = op->heads.value_size;
     float staged[MAX_HEAD_SIZE];
-    place_head(job, staged, keys + head * size, size, &job->key_norm, &angles);
-    store_head(p->kernels, &history, token->position, true, staged);
+    const Range spans = {MAX(pieces.first - group, 0), MIN(pieces.end - group, DIV_UP(size, SPAN))};
+    if (spans.first < spans.end) {
+        place_head(job, staged, keys + head * size, size, &job->key_norm, &angles);
+        store_head(p->kernels, &history, token->position, true, staged, spans);
+    }
+    if (pieces.end < job->n_pieces) return;
     place_head(job, staged, values + head * value_size, value_size, &job->value_norm, NULL);
-    store_head(p->kernels, &history, token->position, false, staged);
+    store_head(p->kernels, &history, token->position, false, staged,
+               (Range){0, DIV_UP(value_size, SPAN)});
 }
 
 /* A page's worth of rows, since their keys share cache lines. */
 static void run_task(void *arg, int task, int thread) {
     const RopeStoreJob *job = arg;
-    const int first = task / job->n_groups * PAGE;
+    const int cut = task % job->n_cuts, head = task / job->n_cuts % job->n_groups;
+    const int first = task / job->n_cuts / job->n_groups * PAGE;
+    const Range pieces = {cut * job->n_pieces / job->n_cuts,
+                          (cut + 1) * job->n_pieces / job->n_cuts};
     (void)thread;
     for (int row = first; row < MIN(first + PAGE, op_rows(job->program, job->op)); row++)
-        store_group(job, row, task % job->n_groups);
+        store_pieces(job, row, head, pieces);
 }
 
 static void run(CpuProgram *p, const Op *op) {
@@ -129,7 +194,11 @@ static void run(CpuProgram *p, const Op *op) {
                         vector_of(p, rope_frequencies(rope, true))},
         .n_pairs = p->bound.graph->weights[rope->frequencies].cols,
     };
-    qn_pool_run(p->bound.pool, DIV_UP(op_rows(p, op), PAGE) * job.n_groups, run_task, &job);
+    const Heads h = store->heads;
+    const int n_tasks = DIV_UP(op_rows(p, op), PAGE) * job.n_groups;
+    job.n_pieces = h.n_query / job.n_groups + (h.n_kv ? DIV_UP(h.size, SPAN) + 1 : 0);
+    job.n_cuts = MIN(DIV_UP(qn_pool_threads(p->bound.pool), n_tasks), job.n_pieces);
+    qn_pool_run(p->bound.pool, n_tasks * job.n_cuts, run_task, &job);
 }
 
 const CpuOp qn_cpu_rope_store = {.run = run};

@@ -8,7 +8,7 @@
 static EngineFlags flags;
 static int32_t gpu_layers = GPU_LAYERS_AUTO;
 
-const char *const cache_type_names[] = {"f32", "f16", "q8_0", NULL};
+const char *const cache_type_names[] = {"f32", "f16", "q8_0", "q4_0", NULL};
 const char *const isa_names[] = {"scalar", "avx2", "avx512", "neon", NULL};
 
 static int list_devices(const char *value) {

@@ -8,6 +8,7 @@
 #include "base/os.h"
 #include "common/flags.h"
 #include "describe.h"
+#include "graph/cache_types.h"
 #include "run/context.h"
 #include "run/model.h"
 #include "settings.h"
@@ -81,6 +82,20 @@ static void describe_adapters(Row *row) {
     }
 }
 
+static bool is_cpu_only(const char *cache_type) {
+    return cache_type && cache_types[qn_type_named(cache_type)->id].cpu_only;
+}
+
+/* Such a cache changes where a model's ops run. */
+static bool has_cpu_only_cache(const Row *row) {
+    return is_cpu_only(row_text(row, "type_k")) || is_cpu_only(row_text(row, "type_v"));
+}
+
+static QuernContextParams cache_params(const Row *row) {
+    return (QuernContextParams){.key_type = row_text(row, "type_k"),
+                                .value_type = row_text(row, "type_v")};
+}
+
 static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
     TRY(choose_device(&engine->device, row, err));
     report_detail("loading %s", row_text(row, "model_filename"));
@@ -90,7 +105,8 @@ static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
         TRY(qn_source_shape(&source, row_text(row, "shape"), row_text(row, "preset"), err));
     else
         TRY(qn_source_open(&source, row_text(row, "model_filename"), 0, err));
-    TRY(load_model(&engine->model, source, model_params(row, engine->device.name), NULL, err));
+    const QuernContextParams context = cache_params(row);
+    TRY(load_model(&engine->model, source, model_params(row, engine->device.name), &context, err));
     /* A GPU that has none of the model's types gets nothing to run. */
     return qn_device_find(&engine->device, NULL, quern_model_device(engine->model), err);
 }
@@ -98,6 +114,8 @@ static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
 QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Row *row,
                               QuernError *err) {
     QuernModelParams params = model_params(row, engine->device.name);
+    const QuernContextParams context = cache_params(row);
+    params.context = &context;
     params.n_adapters = 0; /* they are the target's */
     return quern_model_open(model, row_text(row, "draft_filename"), &params, err);
 }
@@ -106,7 +124,8 @@ QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Ro
 static bool same_model(const Row *a, const Row *b) {
     return rows_agree(a, b, "model_filename") && rows_agree(a, b, "devices") &&
            rows_same(a, b, "isa") && rows_agree(a, b, "n_gpu_layers") &&
-           (rows_share_threads(a, b) || !qn_os_has_nodes());
+           (rows_share_threads(a, b) || !qn_os_has_nodes()) &&
+           has_cpu_only_cache(a) == has_cpu_only_cache(b);
 }
 
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {

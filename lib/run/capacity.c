@@ -1,6 +1,8 @@
 /* The sizes of a context, from its parameters and the memory that there is. */
 #include "run/context.h"
 
+#include "graph/cache_types.h"
+
 /* Logits are wide, so a pass takes only so many wanted rows; it bounds the largest buffer. */
 enum { DEFAULT_PASS_ROWS = 512, MAX_PASS_WANTED = 128 };
 
@@ -9,9 +11,9 @@ enum { LENGTH_STEP = 256 };
 
 static QuernStatus cache_type(const WeightType **type, const char *name, QuernError *err) {
     *type = name ? qn_type_named(name) : qn_type(TYPE_F16);
-    if (*type && ((*type)->id == TYPE_F32 || (*type)->id == TYPE_F16 || (*type)->id == TYPE_Q8_0))
-        return QUERN_OK;
-    return FAIL(err, QUERN_ERR_UNSUPPORTED, "cache type %s: not one of f32, f16 and q8_0", name);
+    if (*type && is_cache_type((*type)->id)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "cache type %s: not one of f32, f16, q8_0 and q4_0",
+                name);
 }
 
 static QuernStatus setting(int *value, int given, int fallback, int limit, const char *what,

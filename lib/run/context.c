@@ -30,6 +30,7 @@ static QuernStatus build(QuernContext *ctx, const QuernContextParams *params,
                          const QuernContext *other, QuernError *err) {
     Capacity capacity;
     TRY(qn_capacity_for(&capacity, ctx->model, params, err));
+    TRY(qn_placement_check_cache(qn_model_placement(ctx->model), ctx->graph, &capacity, err));
     TRY(qn_plan_init(&ctx->plan, ctx->graph, capacity, err));
     TRY(qn_cache_init(&ctx->cache, ctx->graph, &capacity, err));
     ctx->step = malloc(ctx->plan.step_bytes);

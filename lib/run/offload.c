@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "graph/cache_types.h"
 #include "run/placement.h"
 
 enum { GPU = HOST + 1 };
@@ -13,6 +14,7 @@ typedef struct Offloader {
     Placement *placement;
     const Graph *g;
     uint8_t *op_devices;
+    const WeightType *host_cache; /* a type of the KV cache that the GPU lacks, or NULL */
     Plan plan;
     /* Of the first op that the GPU refused and that took its stage along, or went alone. */
     QuernError stage_refusal, op_refusal;
@@ -38,15 +40,23 @@ static bool reads_matrix(const Graph *g, const Op *op) {
     return false;
 }
 
+static bool gpu_takes(const Offloader *o, const Op *op, QuernError *why) {
+    if (!o->host_cache || !takes_cache_types(op->kind))
+        return o->placement->devices[GPU].backend->supports(o->g, op, why);
+    qn_error_set(why, QUERN_ERR_UNSUPPORTED,
+                 "it cannot run attention over a %s cache; q8_0 would stay on it",
+                 o->host_cache->name);
+    return false;
+}
+
 /* An op that the GPU refuses runs on the host. If it reads a matrix, its whole stage does: what is
  * left would not pay for the transfers. */
 static void offload_stage(Offloader *o, int stage) {
-    const Backend *gpu = o->placement->devices[GPU].backend;
     for (int i = stage_start(o->g, stage); i < stage_start(o->g, stage + 1); i++) {
         const Op *op = &o->g->ops[i];
         const bool takes_stage = reads_matrix(o->g, op);
         QuernError *why = takes_stage ? &o->stage_refusal : &o->op_refusal;
-        if (gpu->supports(o->g, op, why->status ? NULL : why)) {
+        if (gpu_takes(o, op, why->status ? NULL : why)) {
             o->op_devices[i] = GPU;
         } else if (takes_stage) {
             move_stage(o, stage, HOST);
@@ -124,7 +134,10 @@ QuernStatus qn_offload(Placement *placement, const Graph *g, int gpu_layers,
                        const Capacity *capacity, QuernError *err) {
     placement->is_placed = true;
     if (placement->n_devices <= GPU) return QUERN_OK;
-    Offloader o = {.placement = placement, .g = g, .op_devices = malloc(g->n_ops)};
+    Offloader o = {.placement = placement,
+                   .g = g,
+                   .op_devices = malloc(g->n_ops),
+                   .host_cache = qn_cpu_only_cache(capacity)};
     if (!o.op_devices) return FAIL_MEMORY(err);
     const QuernStatus status =
         gpu_layers ? offload_layers(&o, gpu_layers, err) : offload_what_fits(&o, capacity, err);

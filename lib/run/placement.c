@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/os.h"
+#include "graph/cache_types.h"
 
 /* For the driver, and for rounding up small allocations. */
 #define RESERVED_SHARE 0.05
@@ -85,6 +86,26 @@ QuernStatus qn_place_ops(Placement *placement, const Graph *g, const uint8_t *op
     memcpy(placement->op_devices, op_devices, g->n_ops);
     summarize(placement, g);
     placement->is_placed = true;
+    return QUERN_OK;
+}
+
+const WeightType *qn_cpu_only_cache(const Capacity *c) {
+    if (cache_types[c->key_type->id].cpu_only) return c->key_type;
+    return cache_types[c->value_type->id].cpu_only ? c->value_type : NULL;
+}
+
+QuernStatus qn_placement_check_cache(const Placement *placement, const Graph *g,
+                                     const Capacity *capacity, QuernError *err) {
+    const WeightType *type = qn_cpu_only_cache(capacity);
+    for (int i = 0; type && i < g->n_ops; i++) {
+        const PlacedDevice *device = &placement->devices[placement->op_devices[i]];
+        if (!takes_cache_types(g->ops[i].kind) || !device->backend->supports) continue;
+        return FAIL(
+            err, QUERN_ERR_UNSUPPORTED,
+            "%s cannot keep a %s cache: name the type in the `context` of the model's parameters, "
+            "which leaves attention to the CPU",
+            device->info.name, type->name);
+    }
     return QUERN_OK;
 }
 

@@ -36,8 +36,15 @@ void qn_placement_free(Placement *placement);
 QuernStatus qn_place_ops(Placement *placement, const Graph *graph, const uint8_t *op_devices,
                          QuernError *err);
 
+/* The type of a context's keys or values that only the CPU has, or NULL. */
+const WeightType *qn_cpu_only_cache(const Capacity *capacity);
+
+/* Refuses a context whose KV cache would have such a type on another device. */
+QuernStatus qn_placement_check_cache(const Placement *placement, const Graph *graph,
+                                     const Capacity *capacity, QuernError *err);
+
 /* offload.c. Gives the second device, if there is one, so many layers; or with 0 as many as leave
- * room for a context of this capacity. */
+ * room for a context of this capacity. Its cache types may keep attention on the host. */
 QuernStatus qn_offload(Placement *placement, const Graph *graph, int gpu_layers,
                        const Capacity *capacity, QuernError *err);
 

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <zlib.h>
 
+#include "graph/cache_types.h"
 #include "run/state_scrub.h"
 
 /* Raise it whenever a back end changes what lies where in a page or a slot, or any bit of it.
@@ -183,7 +184,7 @@ static QuernStatus check_whole(const MappedFile *file, QuernError *err) {
 }
 
 static const char *type_name(uint32_t id) {
-    return id == TYPE_F32 || id == TYPE_F16 || id == TYPE_Q8_0 ? qn_type(id)->name : "unknown";
+    return is_cache_type(id) ? qn_type(id)->name : "unknown";
 }
 
 static QuernStatus check_identity(const StateIdentity *saved, const StateIdentity *own,

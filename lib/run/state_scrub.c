@@ -2,10 +2,11 @@
 
 #include <string.h>
 
+#include "graph/cache_types.h"
 #include "graph/op_table.h"
 
 /* What lies where in a back end's cache. A head's keys or values are a row of tiles. A tile has
- * stripes of numbers, then with q8_0 stripes of scales, and a stripe has some dimensions of each of
+ * stripes of numbers, then any stripes of scales, and a stripe has some dimensions of each of
  * the page's positions in turn. Sizes count dimensions, and 0 stands for the whole head. */
 typedef struct CacheLayout {
     const char *backend;
@@ -43,14 +44,13 @@ static void keep_stripes(Copy *c, int n_stripes, size_t position_bytes, int n_po
 
 static void keep_head(Copy *c, const CacheLayout *layout, const WeightType *type, int size,
                       bool is_key, int n_positions) {
-    const bool scaled = type->id == TYPE_Q8_0;
-    const size_t number_bytes = scaled ? sizeof(int8_t) : type_bytes(type, 1);
+    const CacheType *t = &cache_types[type->id];
     const int tile = layout->tile ? layout->tile : size;
-    const int stripe = is_key && layout->key_stripe ? layout->key_stripe : tile;
+    const int stripe = is_key && layout->key_stripe ? MAX(layout->key_stripe, t->key_group) : tile;
     const int scale_stripe = layout->scale_stripe ? layout->scale_stripe : tile;
     for (int first = 0; first < size; first += tile) {
-        keep_stripes(c, tile / stripe, stripe * number_bytes, n_positions);
-        if (scaled)
+        keep_stripes(c, tile / stripe, stripe * t->bits / 8, n_positions);
+        if (t->scaled)
             keep_stripes(c, tile / scale_stripe, scale_stripe / SPAN * sizeof(uint16_t),
                          n_positions);
     }

@@ -237,7 +237,7 @@ def test_a_full_context_is_said(recites):
         (["--top-p", 1.5], "not between 0 and 1"),
         (["--stop", ""], "empty"),
         (["--logits", "-"], "-n 0"),
-        (["-ctk", "q4_0"], "f32, f16, q8_0"),
+        (["-ctk", "q4_1"], "f32, f16, q8_0, q4_0"),
         (["-dev", "gpu9"], "no device 'gpu9'"),
         (["-fa", "off"], "-fa: "),
         (["-cnv", "-no-cnv"], "-no-cnv: conflicts with --chat"),

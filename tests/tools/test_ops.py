@@ -5,7 +5,7 @@ import json
 import pytest
 from conftest import isas_present, quern
 
-CACHE_TYPES = {"f32", "f16", "q8_0"}
+CACHE_TYPES = {"f32", "f16", "q8_0", "q4_0"}
 WEIGHT_TYPES = set(
     "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq1_s iq1_m iq2_xxs iq2_xs "
     "iq2_s iq3_xxs iq3_s iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4 q1_0 q2_0".split()
@@ -30,6 +30,12 @@ def test_every_op_and_type_has_the_scalar_bits(threads):
             "experts": WEIGHT_TYPES,
             **{op: {"f32"} for op in ("norm", "route", "conv", "scan", "delta", "pool")},
         }
+
+
+@pytest.mark.parametrize("op", ["rope_store", "attend"])
+def test_attention_keeps_its_bits_when_many_threads_cut_it_finely(op):
+    results = lines(quern("ops", "--json", "--op", op, "-t", 40))
+    assert results and all(r["ok"] and not r["different"] for r in results)
 
 
 def test_perf_gives_shares_of_the_limits():

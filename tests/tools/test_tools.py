@@ -231,7 +231,7 @@ def folder(tmp_path_factory):
     [
         ("quern-generate --ignore-e", "--ignore-eos"),
         ("quern-generate -de", "-dev"),
-        ("quern-generate -ctk q", "q8_0"),
+        ("quern-generate -ctk q8", "q8_0"),
         ("quern-generate --isa=sc", "--isa=scalar"),
         ("quern-generate -m my", "my model.gguf"),
         ("quern-generate --model=my", "--model=my model.gguf"),

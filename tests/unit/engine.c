@@ -244,7 +244,7 @@ TEST(impossible_contexts_are_refused) {
         {.length = 8, .sequences = MAX_SEQUENCES + 1},
         {.length = 8, .pass_rows = -2},
         {.length = 8, .threads = 5000},
-        {.length = 8, .key_type = "q4_0"},
+        {.length = 8, .key_type = "q4_1"},
         {.length = 8, .value_type = "nothing"},
     };
     QuernModel *model = open_model(NULL);

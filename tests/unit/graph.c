@@ -33,14 +33,18 @@ static ValueId attend(Graph *g, ValueId in, Attend op) {
 }
 
 /* A model with no vocabulary, whose input is queries, keys and values. */
-static QuernContext *open_attention(bool bidirectional, const char *isa, int pass_rows) {
+static QuernModel *attention_model(bool bidirectional, const char *isa) {
     Maker m = {0};
     const ValueId in = qn_graph_input(&m.g, QKV);
     qn_graph_begin_layer(&m.g, in);
     const ValueId out = attend(&m.g, in, (Attend){.bidirectional = bidirectional});
     qn_graph_end_layer(&m.g, out);
+    return finish_model(&m, out, isa);
+}
+
+static QuernContext *open_attention(bool bidirectional, const char *isa, int pass_rows) {
     const QuernContextParams params = {ROWS, 2, pass_rows, .key_type = "f32", .value_type = "f32"};
-    return context_for(finish_model(&m, out, isa), params);
+    return context_for(attention_model(bidirectional, isa), params);
 }
 
 /* The score of two heads that are rotated `apart` positions from each other. */
@@ -84,6 +88,41 @@ TEST(keys_and_values_can_differ_in_size) {
     assert_memory_equal(qn_output(scalar, 0, 0), qn_output(best, 0, 0), sizeof(float[ROWS][OUT]));
     quern_context_free(scalar);
     quern_context_free(best);
+}
+
+static void attend_to(float out[ROWS][OUT], const float *in, const char *isa,
+                      QuernContextParams params) {
+    params.length = ROWS;
+    QuernContext *ctx = context_for(attention_model(false, isa), params);
+    assert_ok(qn_eval(ctx, &(Batch){ROWS, .wanted = all_wanted, .inputs = {in}}, &err));
+    memcpy(out, qn_output(ctx, 0, 0), sizeof(float[ROWS][OUT]));
+    quern_context_free(ctx);
+}
+
+/* One dimension of each key is 12, and adds the same to all scores. Unrotated, it would set a step
+ * of 1.5 for the others, which lie between -1 and 1. */
+TEST(a_four_bit_cache_bears_a_large_dimension) {
+    static float in[ROWS][QKV], exact[ROWS][OUT], rounded[ROWS][OUT], again[ROWS][OUT];
+    memcpy(in, qkv, sizeof(in));
+    for (int row = 0; row < ROWS; row++)
+        for (int head = 0; head < KEYS; head++) in[row][(QUERIES + head) * KEY + KEY / 2 - 1] = 12;
+    attend_to(exact, *in, NULL, (QuernContextParams){.key_type = "f32", .value_type = "f32"});
+
+    static const char *const types[][2] = {{"q4_0", "f32"}, {"f32", "q4_0"}, {"q4_0", "q4_0"}};
+    for (size_t i = 0; i < COUNT(types); i++) {
+        QuernContextParams params = {.key_type = types[i][0], .value_type = types[i][1]};
+        attend_to(rounded, *in, NULL, params);
+        double error = 0, power = 0;
+        for (int row = 0; row < ROWS; row++)
+            for (int d = 0; d < OUT; d++) {
+                error += pow(rounded[row][d] - exact[row][d], 2);
+                power += pow(exact[row][d], 2);
+            }
+        assert_true(error > 0 && error < 0.02 * power);
+        params.pass_rows = 1;
+        attend_to(again, *in, "scalar", params);
+        assert_memory_equal(again, rounded, sizeof(again));
+    }
 }
 
 /* Rows 20 to 59 and 240 to 269 stand for images, whose rows share one angle and see each other. */
@@ -253,6 +292,7 @@ TEST(attention_must_match_the_cache_that_it_names) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(keys_and_values_can_differ_in_size),
+        cmocka_unit_test(a_four_bit_cache_bears_a_large_dimension),
         cmocka_unit_test(a_row_has_its_slot_its_angle_and_its_reach_apart),
         cmocka_unit_test(a_batch_that_does_not_fit_the_model_is_refused),
         cmocka_unit_test(tokens_and_floats_go_in_and_several_outputs_come_out),

@@ -89,6 +89,7 @@ TEST(a_refused_op_runs_on_the_cpu_and_is_named) {
         {"step", "1 111 000 111 111 111 1", "4 of 5 layers and the CPU runs the rest"},
         {"blk.4.heads", "1 111 111 000 111 000 1", "3 of 5 layers"},
         {".out", "1 000 000 000 000 000 1", "0 of 5 layers and the CPU runs the rest: it cannot"},
+        {"no op", "1 111 111 001 001 001 1", "cannot run attention over a q4_0 cache"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         Maker m = {0};
@@ -96,7 +97,9 @@ TEST(a_refused_op_runs_on_the_cpu_and_is_named) {
         start_placement(&p, &m, 2);
         p.devices[GPU].backend = &picky;
         refused_name = cases[i].refused;
-        assert_ok(qn_offload(&p, &m.g, m.g.n_layers, NULL, &err));
+        const TypeId values = strstr(cases[i].notice, "q4_0") ? TYPE_Q4_0 : TYPE_F16;
+        const Capacity capacity = {.key_type = qn_type(TYPE_F16), .value_type = qn_type(values)};
+        assert_ok(qn_offload(&p, &m.g, m.g.n_layers, &capacity, &err));
         char places[2 * MOST_OPS] = "", *end = places;
         for (int op = 0; op < m.g.n_ops; op++) {
             if (op && m.g.ops[op].layer != m.g.ops[op - 1].layer) *end++ = ' ';
@@ -105,9 +108,26 @@ TEST(a_refused_op_runs_on_the_cpu_and_is_named) {
         assert_string_equal(places, cases[i].places);
         assert_int_equal(!*p.notice, !*cases[i].notice);
         assert_non_null(strstr(p.notice, cases[i].notice));
+        assert_ok(qn_placement_check_cache(&p, &m.g, &capacity, &err));
         qn_placement_free(&p);
         free_maker(&m);
     }
+}
+
+TEST(a_cache_that_its_device_lacks_is_refused) {
+    Maker m = {0};
+    Placement p;
+    start_placement(&p, &m, 2);
+    p.devices[GPU].backend = &picky;
+    refused_name = "no op";
+    Capacity capacity = {.key_type = qn_type(TYPE_F16), .value_type = qn_type(TYPE_F16)};
+    assert_ok(qn_offload(&p, &m.g, m.g.n_layers, &capacity, &err));
+    capacity.key_type = qn_type(TYPE_Q4_0);
+    QuernError err;
+    assert_int_equal(qn_placement_check_cache(&p, &m.g, &capacity, &err), QUERN_ERR_UNSUPPORTED);
+    assert_non_null(strstr(err.message, "cannot keep a q4_0 cache"));
+    qn_placement_free(&p);
+    free_maker(&m);
 }
 
 TEST(an_impossible_placement_is_refused) {
@@ -178,6 +198,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_placement_gives_the_same_bits),
         cmocka_unit_test(a_refused_op_runs_on_the_cpu_and_is_named),
+        cmocka_unit_test(a_cache_that_its_device_lacks_is_refused),
         cmocka_unit_test(an_impossible_placement_is_refused),
         cmocka_unit_test(each_range_of_ops_keeps_its_own_recordings),
         cmocka_unit_test(contexts_share_threads_only_if_they_take_turns),

@@ -81,12 +81,12 @@ static void soil(Scheduler *s, uint64_t seed) {
 }
 
 TEST(a_file_depends_on_no_earlier_text_and_goes_on_with_the_same_bits) {
-    static const char *const types[] = {"f16", "q8_0", "f32"};
+    static const char *const types[] = {"f16", "q8_0", "f32", "q4_0"};
     uint64_t seed = 5;
-    for (int round = 0; round < 36; round++) {
+    for (int round = 0; round < 48; round++) {
         QuernModel *model = model_of_kind(round % (MIXED + 1));
         const SchedulerParams params = {.context = {.sequences = 1,
-                                                    .key_type = types[round % 3],
+                                                    .key_type = types[round / 3 % 4],
                                                     .value_type = types[round / 12]}};
         int32_t ids[LONGEST];
         random_ids(ids, LONGEST, &seed);
@@ -271,6 +271,7 @@ static void check_odd_models(const char *device) {
 
 TEST(padded_heads_and_states_keep_nothing_of_an_earlier_text) {
     check_odd_models("cpu");
+    check_scrubbing("cpu", *ODD_MODELS, "q4_0");
 }
 
 TEST(gpus_save_nothing_of_an_earlier_text) {

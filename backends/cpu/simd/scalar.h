@@ -41,3 +41,8 @@ SIMD vint dot_add(Reach reach, vint sum, vword codes, const int8_t *inputs, int 
     for (int i = 0; i < 4; i++) sum += (int8_t)(codes[0] >> 8 * i) * inputs[4 * step + i];
     return sum;
 }
+
+SIMD vint dot_finish(Reach reach, vint sum) {
+    (void)reach;
+    return sum;
+}

@@ -2,6 +2,8 @@
  * An op needs cases once it has a kernel for a GPU, or one of its own for an instruction set. */
 #include "run/selftest/case.h"
 
+#include "graph/cache_types.h"
+
 #define EMBED .kind = OP_EMBED
 #define LINEAR .kind = OP_LINEAR, .n_parts
 #define STORE .kind = OP_ROPE_STORE, .heads
@@ -128,6 +130,8 @@ static const Case timed[] = {
     {ATTEND = {32, 8, 64}, .rows = 32, .history = 4095, .sequences = 32},
     {ATTEND = {16, 8, 128}, .rows = 32, .history = 2047, .sequences = 32},
     {ATTEND = {32, 8, 64}, .rows = 512, .history = 2048},
+    {ATTEND = {32, 8, 128}, .rows = 1, .history = 32767},
+    {ATTEND = {32, 8, 128}, .rows = 24, .history = 32744},
     {NORM = RMS_NORM, .rows = 512, .cols = 4096, .outputs = 4096, .residual = true},
     {ROUTE(128, 8), .rows = 512},
     {EXPERTS(128, 8) = 2, .rows = 512, .cols = 2048, .outputs = 768, .gated = true,
@@ -142,18 +146,18 @@ static const Case timed[] = {
 
 static bool takes(OpKind kind, const WeightType *type) {
     if (kind == OP_EMBED || kind == OP_LINEAR || kind == OP_EXPERTS) return multiplies(type);
-    if (kind != OP_ROPE_STORE && kind != OP_ATTEND) return type->id == TYPE_F32;
-    return type->id == TYPE_F32 || type->id == TYPE_F16 || type->id == TYPE_Q8_0;
+    return takes_cache_types(kind) ? is_cache_type(type->id) : type->id == TYPE_F32;
 }
 
 /* The type of a ONE_TYPE case. Quantized weights take the longer path. */
 static int usual_type(OpKind kind) {
     if (kind == OP_EMBED || kind == OP_LINEAR || kind == OP_EXPERTS) return TYPE_Q8_0;
-    return kind == OP_ROPE_STORE || kind == OP_ATTEND ? TYPE_F16 : TYPE_F32;
+    return takes_cache_types(kind) ? TYPE_F16 : TYPE_F32;
 }
 
 static bool is_in(CaseSet set, const Case *c, int type) {
-    if (set != CASES_BRIEF || c->brief == EACH_TYPE) return true;
+    if (set != CASES_BRIEF) return true;
+    if (c->brief == EACH_TYPE) return !(takes_cache_types(c->kind) && cache_types[type].cpu_only);
     return c->brief == ONE_TYPE && type == usual_type(c->kind);
 }
 

@@ -12,8 +12,6 @@ enum { JOINED_ROWS = 11 };
 
 static QuernStatus open_context(CaseRun *run, const Case *c, const QuernModelParams *params,
                                 QuernError *err) {
-    QuernModel *model;
-    TRY(qn_case_model(&model, c, params, err));
     const char *cache_type = c->heads.size ? c->type->name : NULL;
     const char *other_type = c->type->id == TYPE_F16 ? "q8_0" : "f16";
     const QuernContextParams context = {
@@ -26,6 +24,10 @@ static QuernStatus open_context(CaseRun *run, const Case *c, const QuernModelPar
         .value_type = c->mixed ? other_type : cache_type,
         .rollback = c->rewound,
     };
+    QuernModelParams with_context = *params;
+    with_context.context = &context;
+    QuernModel *model;
+    TRY(qn_case_model(&model, c, &with_context, err));
     const bool placed = !*qn_model_placement(model)->notice;
     const QuernStatus status =
         !placed ? QUERN_OK : quern_context_new(&run->ctx, model, &context, err);
