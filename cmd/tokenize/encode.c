@@ -178,7 +178,7 @@ static size_t part_size(const TokenizeJob *job, size_t n_results) {
 
 static QuernStatus run_stream(Stream *s, Pool **pool, QuernError *err) {
     const TokenizeJob *job = s->job;
-    printer_init(&s->printer, job);
+    TRY(printer_init(&s->printer, job, err));
     const size_t n_results = job->threads == 1 ? 1 : job->threads + SPARE_RESULTS;
     s->results = calloc(n_results, sizeof(Result));
     if (!s->results) return FAIL_MEMORY(err);
@@ -222,6 +222,7 @@ int encode_inputs(const TokenizeJob *job) {
     free(s.results);
     qn_words_free(s.cache);
     reader_free(&s.reader);
+    printer_free(&s.printer);
     free(s.edge.data);
     if (status) return report_error(&err);
     return s.failed || s.skipped ? EXIT_FAILED : EXIT_OK;

@@ -37,12 +37,13 @@ int decode_inputs(const TokenizeJob *job);
 /* Writes records, each of which is a whole input or one line. */
 typedef struct Printer {
     const TokenizeJob *job;
-    uint32_t digits[MAX_TOKENS / 1000 + 1]; /* a number's four digits, one in each byte */
+    _Atomic uint64_t *numerals; /* each id as text; 0 until it is first printed */
     bool colors;
     int count_width;
 } Printer;
 
-void printer_init(Printer *printer, const TokenizeJob *job);
+QuernStatus printer_init(Printer *printer, const TokenizeJob *job, QuernError *err);
+void printer_free(Printer *printer);
 
 /* `name` is NULL for text that has none. */
 void print_opening(const Printer *printer, Buffer *out, const char *name);

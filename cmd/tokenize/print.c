@@ -1,4 +1,5 @@
 /* The layouts of quern-tokenize's output. */
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "cli/json_out.h"
@@ -44,37 +45,54 @@ static void put_escaped(Buffer *out, Text text) {
     out->size += to - start;
 }
 
-void printer_init(Printer *p, const TokenizeJob *job) {
+QuernStatus printer_init(Printer *p, const TokenizeJob *job, QuernError *err) {
     const char *no_color = getenv("NO_COLOR");
     *p = (Printer){.job = job, .colors = !no_color || !*no_color};
     /* As in wc, the input's size bounds the counts. */
     if (job->n_files > 1 && !job->lines)
         p->count_width = job->total_size ? snprintf(NULL, 0, "%zu", job->total_size) : 7;
-    for (uint32_t n = 0; n < COUNT(p->digits); n++)
-        p->digits[n] = n / 1000 | n / 100 % 10 << 8 | n / 10 % 10 << 16 | n % 10 << 24;
+    p->numerals = calloc(qn_vocab_size(job->vocab), sizeof(*p->numerals));
+    return p->numerals ? QUERN_OK : FAIL_MEMORY(err);
+}
+
+void printer_free(Printer *p) {
+    free(p->numerals);
 }
 
 size_t separator_size(const Printer *p) {
     return p->job->layout == LAYOUT_IDS || p->job->layout == LAYOUT_JSON ? 2 : 0;
 }
 
-/* Each id is written as seven digits, shifted to lose the leading zeros. */
+/* A numeral is a text such as " 123," in eight bytes, with its size in the low bits of the space.
+ * Threads that meet a new id at once store the same one. Ids of seven digits never get one. */
+static uint8_t *put_new_id(uint8_t *to, _Atomic uint64_t *numerals, uint32_t id) {
+    char text[16] = " ";
+    size_t size = 3;
+    for (uint32_t rest = id / 10; rest; rest /= 10) size++;
+    text[size - 1] = ',';
+    for (uint32_t i = size - 2, rest = id; i; i--, rest /= 10) text[i] = (char)('0' + rest % 10);
+    uint64_t numeral;
+    memcpy(&numeral, text, sizeof(numeral));
+    if (size <= sizeof(numeral))
+        atomic_store_explicit(&numerals[id], numeral | size, memory_order_relaxed);
+    memcpy(to, text, size);
+    return to + size;
+}
+
 static void put_ids(const Printer *p, Buffer *out, Encoded tokens, bool first) {
+    if (first && tokens.count) put_number(out, tokens.ids[0], 0);
+    _Atomic uint64_t *numerals = p->numerals;
     uint8_t *start = buffer_room(out, 10 * tokens.count), *to = start;
     if (!start) return;
-    for (size_t i = 0; i < tokens.count; i++) {
+    *to++ = ',';
+    for (size_t i = first; i < tokens.count; i++) {
         const uint32_t id = tokens.ids[i];
-        const uint64_t digits = p->digits[id / 1000] | (uint64_t)(p->digits[id % 1000] >> 8) << 32;
-        const unsigned zeros = (unsigned)__builtin_ctzll(digits | UINT64_C(1) << 48) / 8;
-        const uint64_t text = (digits | 0x30303030303030) >> 8 * zeros;
-        if (i || !first) {
-            *to++ = ',';
-            *to++ = ' ';
-        }
+        const uint64_t numeral = atomic_load_explicit(&numerals[id], memory_order_relaxed);
+        const uint64_t size = numeral & 15, text = numeral - size;
         memcpy(to, &text, sizeof(text));
-        to += 7 - zeros;
+        to = __builtin_expect(!size, 0) ? put_new_id(to, numerals, id) : to + size;
     }
-    out->size += to - start;
+    out->size += to - start - 1; /* less the last comma */
 }
 
 static void put_binary(Buffer *out, Encoded tokens, int id_size) {
