@@ -10,6 +10,18 @@ enum { MIN_BITS = 7, MAX_BITS = 21, UNKNOWN_BITS = 15, MAX_PROBES = 16, IN_ARENA
 /* Short keys have a size in the top byte, and long ones the lowest bit set. */
 #define BEING_WRITTEN UINT64_C(2)
 
+#define LOW_BYTES(n) ((UINT64_C(1) << 8 * ((n) % 8)) - 1)
+#define KEEP(size) (size) < 8 ? LOW_BYTES(size) : UINT64_MAX, (size) < 8 ? 0 : LOW_BYTES(size)
+#define FLIP(size) 0x9e3779b97f4a7c15, (uint64_t)(size) << 56 | 0xbf58476d1ce4e5
+// clang-format off
+#define SHAPE(size) {{KEEP(size)}, {FLIP(size)}}
+// clang-format on
+
+const KeyShape qn_key_shapes[] = {
+    SHAPE(0), SHAPE(1),  SHAPE(2),  SHAPE(3),  SHAPE(4),  SHAPE(5),  SHAPE(6),  SHAPE(7),  SHAPE(8),
+    SHAPE(9), SHAPE(10), SHAPE(11), SHAPE(12), SHAPE(13), SHAPE(14), SHAPE(15), SHAPE(16),
+};
+
 static size_t arena_size(int bits) {
     return (size_t)16 << bits;
 }
@@ -61,11 +73,13 @@ QuernStatus qn_words_renew(WordCache *cache, QuernError *err) {
 }
 
 Key qn_words_key(Text text, unsigned tag) {
-    Key key = {text.size, qn_hash_text(text) >> 8 | 1};
-    if (text.size <= SHORT_KEY) {
+    Key key;
+    if (text.size > SHORT_KEY) {
+        key = (Key){text.size, qn_hash_text(text) >> 8 | 1};
+    } else {
         uint8_t padded[16] = {0};
         memcpy(padded, text.data, text.size);
-        key = short_key(padded, text.size);
+        shape_key(&key, padded, &qn_key_shapes[text.size]);
     }
     key.high |= (uint64_t)tag << 60;
     return key;
@@ -77,13 +91,14 @@ static Slot *nth_slot(const WordCache *cache, size_t home, int n) {
 }
 
 bool qn_words_find(const WordCache *cache, Key key, Text text, Buffer *ids) {
-    const size_t home = home_slot(key, cache->bits);
+    const size_t home = key_hash(key) / sizeof(Slot);
     for (int n = 0; n < MAX_PROBES; n++) {
         const Slot *slot = nth_slot(cache, home, n);
         if (!atomic_load_explicit(&slot->high, memory_order_relaxed)) return false;
-        if (!slot_has(slot, key)) continue;
+        if (!slot_has(slot, &key)) continue;
         if (slot->count <= INLINE_IDS) {
-            buffer_add(ids, slot->ids, slot->count * sizeof(int32_t));
+            uint8_t *room = buffer_room(ids, SLOT_COPY);
+            if (room) ids->size += copy_ids(room, slot);
             return true;
         }
         const uint8_t *entry = cache->arena + slot->ids[0];
@@ -96,11 +111,12 @@ bool qn_words_find(const WordCache *cache, Key key, Text text, Buffer *ids) {
 }
 
 static Slot *claim_slot(WordCache *cache, Key key) {
-    const size_t home = home_slot(key, cache->bits);
+    const size_t home = key_hash(key) / sizeof(Slot);
     for (int n = 0; n < MAX_PROBES; n++) {
         Slot *slot = nth_slot(cache, home, n);
         uint64_t high = atomic_load_explicit(&slot->high, memory_order_relaxed);
         if (!high && atomic_compare_exchange_strong(&slot->high, &high, BEING_WRITTEN)) return slot;
+        if (slot_has(slot, &key)) break;
     }
     return NULL;
 }
@@ -112,8 +128,9 @@ bool qn_words_store(WordCache *cache, Key key, Text text, const int32_t *ids, si
     const size_t offset = in_arena ? atomic_fetch_add(&cache->arena_used, size) : 0;
     Slot *slot = offset + size <= arena_size(cache->bits) ? claim_slot(cache, key) : NULL;
     if (!slot) return false;
-    if (count) memcpy(in_arena ? cache->arena + offset : (void *)slot->ids, ids, ids_size);
+    for (size_t i = 0; count && i < INLINE_IDS; i++) slot->ids[i] = ids[MIN(i, count - 1)];
     if (in_arena) {
+        if (count) memcpy(cache->arena + offset, ids, ids_size);
         memcpy(cache->arena + offset + ids_size, text.data, key_size);
         slot->ids[0] = offset;
         slot->ids[1] = count;

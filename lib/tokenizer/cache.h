@@ -7,9 +7,9 @@
 #include "base/buffer.h"
 #include "tokenizer/tokens.h"
 
-enum { SHORT_KEY = 15, MAX_KEY = 128, INLINE_IDS = 3 };
+enum { SHORT_KEY = 15, MAX_KEY = 128, INLINE_IDS = 3, SLOT_COPY = 16 };
 
-/* A short text, with its size and a tag in the top byte; or a long one's size and hash. */
+/* A short text, salted, with its size and a tag in the top byte; or a long one's size and hash. */
 typedef struct Key {
     uint64_t low, high;
 } Key;
@@ -30,27 +30,49 @@ typedef struct WordCache {
     atomic_size_t arena_used;
 } WordCache;
 
-/* For at most SHORT_KEY + 1 bytes, of which 16 must be readable. That size itself gives a key that
- * no entry has. */
-static inline Key short_key(const uint8_t *text, size_t size) {
-    static const uint8_t masks[32] = {255, 255, 255, 255, 255, 255, 255, 255,
-                                      255, 255, 255, 255, 255, 255, 255, 255};
-    Key key, mask;
-    memcpy(&key, text, sizeof(key));
-    memcpy(&mask, masks + 16 - size, sizeof(mask));
-    key.low &= mask.low;
-    key.high = size > SHORT_KEY ? UINT64_C(1) << 60 : (key.high & mask.high) | (uint64_t)size << 56;
-    return key;
+typedef uint64_t KeyBits __attribute__((vector_size(16)));
+
+/* Turns 16 bytes into the key of the first few. Besides the size, `flip` holds a salt, which spares
+ * the hash a step. */
+typedef struct KeyShape {
+    KeyBits keep, flip;
+} KeyShape;
+
+/* By size. The last gives a key that no entry has. */
+extern const KeyShape qn_key_shapes[SHORT_KEY + 2];
+
+static inline void shape_key(Key *key, const uint8_t text[16], const KeyShape *shape) {
+    KeyBits bits;
+    memcpy(&bits, text, sizeof(bits));
+    bits = (bits & shape->keep) ^ shape->flip;
+    memcpy(key, &bits, sizeof(bits));
 }
 
-static inline size_t home_slot(Key key, int bits) {
-    const uint64_t mixed = key.low * 0x9e3779b97f4a7c15 + key.high;
-    return (mixed ^ mixed >> 32) * 0xbf58476d1ce4e5b9 >> (64 - bits);
+static inline uint64_t key_hash(Key key) {
+    const __uint128_t product = (__uint128_t)key.low * key.high;
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
 }
 
-static inline bool slot_has(const Slot *slot, Key key) {
-    return atomic_load_explicit(&slot->high, memory_order_acquire) == key.high &&
-           slot->low == key.low;
+/* The bits of a hash that give its home slot's offset in bytes. */
+static inline size_t offset_mask(const WordCache *cache) {
+    return (sizeof(Slot) << cache->bits) - sizeof(Slot);
+}
+
+static inline const Slot *slot_at(const Slot *slots, size_t offset) {
+    return (const Slot *)((const char *)slots + offset);
+}
+
+static inline bool slot_has(const Slot *slot, const Key *key) {
+    const uint64_t high = atomic_load_explicit(&slot->high, memory_order_acquire);
+    return __builtin_expect(high == key->high, 1) && __builtin_expect(slot->low == key->low, 1);
+}
+
+/* For ids that are in the slot. Returns their size, but writes SLOT_COPY bytes, which spares a
+ * branch. */
+static inline size_t copy_ids(uint8_t *to, const Slot *slot) {
+    const size_t size = slot->count * sizeof(int32_t);
+    memcpy(to, (const uint8_t *)slot + offsetof(Slot, ids), SLOT_COPY);
+    return size;
 }
 
 /* For up to MAX_KEY bytes. Equal texts with different tags, which are below 16, are different. */
@@ -59,5 +81,5 @@ Key qn_words_key(Text text, unsigned tag);
 /* Appends the text's ids if they are there. */
 bool qn_words_find(const WordCache *cache, Key key, Text text, Buffer *ids);
 
-/* Returns false if there was no room. */
+/* Returns false if there was no room, or if the key is there already. */
 bool qn_words_store(WordCache *cache, Key key, Text text, const int32_t *ids, size_t count);

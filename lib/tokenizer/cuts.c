@@ -55,7 +55,11 @@ ByteClass qn_byte_class(uint8_t byte) {
 
 void qn_cuts_init(Cuts *cuts, const CutRule rules[MAX_CUT_RULES]) {
     *cuts = (Cuts){.simd = HAS_VECTORS()};
-    for (int byte = 0; byte < 256; byte++) cuts->classes[byte] = qn_byte_class(byte);
+    for (int byte = 0; byte < 256; byte++) {
+        cuts->classes[byte] = qn_byte_class(byte);
+        for (int bits = byte, n = 0; bits; bits &= bits - 1)
+            cuts->places[byte][n++] = __builtin_ctz(bits);
+    }
     for (int i = 0; i < MAX_CUT_RULES; i++) {
         cuts->any |= rules[i].left && rules[i].right && rules[i].next;
         for (int c = 0; c < N_BYTE_CLASSES; c++) {
@@ -80,39 +84,51 @@ bool qn_is_cut(const Cuts *cuts, const uint8_t *text, size_t size, size_t at) {
 }
 
 #ifdef VECTOR
+typedef int8_t Signed __attribute__((vector_size(sizeof(Bytes))));
+typedef uint16_t Places __attribute__((vector_size(16)));
+
 VECTOR static inline Bytes load(const uint8_t *data) {
     Bytes v;
     memcpy(&v, data, sizeof(v));
     return v;
 }
 
-VECTOR static inline Bytes within(Bytes v, uint8_t first, uint8_t last) {
-    return (Bytes)(v - first <= (uint8_t)(last - first));
-}
-
-VECTOR static inline Bytes choose(Bytes where, uint8_t value, Bytes otherwise) {
-    return (where & value) | (~where & otherwise);
-}
-
+/* A row is the 16 bytes that share a high half. Most rows have one class, or another for a range of
+ * them. Row 0, the apostrophe and DEL are dealt with apart. */
 VECTOR static inline Bytes classify(const Cuts *cuts, Bytes v) {
-    Bytes classes = look_up(cuts->classes, v & 15) & within(v, 0, 15);
-    classes |= within(v, '!', '~') & (uint8_t)BYTE_PUNCTUATION;
-    classes |= within(v, ' ', ' ') & (uint8_t)BYTE_SPACE;
-    classes |= within(v, 0x80, 0xff) & (uint8_t)BYTE_HIGH;
-    classes = choose(within(v | 32, 'a', 'z'), BYTE_LETTER, classes);
-    classes = choose(within(v, '0', '9'), BYTE_DIGIT, classes);
-    classes = choose(within(v, '\'', '\''), BYTE_APOSTROPHE, classes);
-    return choose(within(v, 0xc2, 0xc2) | within(v, 0xe1, 0xe3), BYTE_MAYBE_WHITE, classes);
+    enum {
+        C = BYTE_CONTROL,
+        L = BYTE_LETTER,
+        D = BYTE_DIGIT,
+        P = BYTE_PUNCTUATION,
+        S = BYTE_SPACE
+    };
+    enum { H = BYTE_HIGH, M = BYTE_MAYBE_WHITE };
+    // clang-format off
+    static const uint8_t
+        usual[16] = {C, C, P, P, L, P, L, P, H, H, H, H, H, H, H, H},
+        other[16] = {C, C, S, D, P, L, P, L, H, H, H, H, M, H, M, H},
+        first[16] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2, 0, 1, 0},
+        last[16]  = {0, 0, 0, 9, 0, 10, 0, 10, 0, 0, 0, 0, 2, 0, 3, 0};
+    // clang-format on
+    const Bytes row = v >> 4, column = v & 15;
+    const Bytes outside = (Bytes)((Signed)column < (Signed)look_up(first, row)) |
+                          (Bytes)((Signed)column > (Signed)look_up(last, row));
+    Bytes classes = (outside & look_up(usual, row)) | (~outside & look_up(other, row));
+    classes |= (Bytes)(row == 0) & look_up(cuts->classes, column);
+    classes ^= (Bytes)(v == '\'') & (uint8_t)(P ^ BYTE_APOSTROPHE);
+    return classes & ~(Bytes)(v == 0x7f);
 }
 
 VECTOR static size_t list_by_vectors(const Cuts *cuts, const uint8_t *text, size_t size,
                                      uint16_t *list) {
-    uint8_t classes[CUT_BLOCK + CUT_SLACK];
+    _Alignas(Bytes) uint8_t classes[CUT_BLOCK + CUT_SLACK];
     for (size_t i = 0; i < ROUND_UP(size, 64) + 2; i += sizeof(Bytes)) {
         const Bytes v = classify(cuts, load(text - 1 + i));
         memcpy(classes + i, &v, sizeof(v));
     }
     size_t n = 0;
+    Places base = {0};
     for (size_t at = 0; at < size; at += 64) {
         uint64_t bits = 0;
         for (size_t i = 0; i < 64; i += sizeof(Bytes)) {
@@ -124,16 +140,13 @@ VECTOR static size_t list_by_vectors(const Cuts *cuts, const uint8_t *text, size
         if (size - at < 64) bits &= (UINT64_C(1) << (size - at)) - 1;
 
         /* Writing some too many is cheaper than a branch for each. */
-        uint16_t *out = list + n;
-        n += __builtin_popcountll(bits);
-        do {
-#pragma GCC unroll 20
-            for (int i = 0; i < 20; i++) {
-                out[i] = at + __builtin_ctzll(bits | UINT64_C(1) << 63);
-                bits &= bits - 1;
-            }
-            out += 20;
-        } while (bits);
+        for (int i = 0; i < 8; i++, bits >>= 8, base += 8) {
+            Places places;
+            memcpy(&places, cuts->places[bits & 255], sizeof(places));
+            places += base;
+            memcpy(list + n, &places, sizeof(places));
+            n += __builtin_popcountll(bits & 255);
+        }
     }
     return n;
 }

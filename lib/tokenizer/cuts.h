@@ -50,6 +50,7 @@ enum { MAX_CUT_RULES = 8 };
 typedef struct Cuts {
     uint8_t left[16], right[16], next[16];
     uint8_t classes[256];
+    uint16_t places[256][8]; /* the bits that are set in each byte */
     bool any, simd;
 } Cuts;
 
@@ -59,7 +60,7 @@ void qn_cuts_init(Cuts *cuts, const CutRule rules[MAX_CUT_RULES]);
 /* Whether the text can be cut before byte `at`, with no other cut made. */
 bool qn_is_cut(const Cuts *cuts, const uint8_t *text, size_t size, size_t at);
 
-enum { CUT_BLOCK = 1024, CUT_SLACK = 128 };
+enum { CUT_BLOCK = 4096, CUT_SLACK = 128 };
 
 /* Lists the cuts before each of up to CUT_BLOCK bytes, and returns how many there are. It reads one
  * byte before the text and CUT_SLACK after it, and needs room for size + CUT_SLACK results. */

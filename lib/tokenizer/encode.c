@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "tokenizer/batch.h"
 #include "tokenizer/cache.h"
 #include "tokenizer/vocab.h"
 
@@ -18,7 +19,12 @@ QuernStatus qn_encoder_new(Encoder **encoder, const QuernVocab *vocab, WordCache
     e->parse_special = flags & QUERN_PARSE_SPECIAL;
     e->wants_ranges = flags & ENCODE_RANGES;
     e->unit_size = SIZE_MAX;
-    return QUERN_OK;
+    if (!cache || e->wants_ranges || !vocab->from_bytes) return QUERN_OK;
+    e->batch = calloc(1, sizeof(*e->batch));
+    if (e->batch) return QUERN_OK;
+    free(e);
+    *encoder = NULL;
+    return FAIL_MEMORY(err);
 }
 
 static void free_scratch(StepScratch *scratch) {
@@ -32,6 +38,8 @@ void qn_encoder_free(Encoder *e) {
     for (int i = 0; i < MAX_STEPS; i++) free_scratch(&e->scratch[i]);
     free_scratch(&e->model);
     free(e->memos);
+    free(e->batch);
+    free(e->waiting.data);
     free(e->ids.data);
     free(e->ranges.data);
     qn_regex_scratch_free(e->regex);
@@ -63,17 +71,23 @@ static bool scratch_failed(const StepScratch *scratch) {
 }
 
 QuernStatus qn_encoder_outcome(const Encoder *e, QuernError *err) {
-    bool failed = e->ids.failed || e->ranges.failed || scratch_failed(&e->model);
+    bool failed =
+        e->ids.failed || e->ranges.failed || e->waiting.failed || scratch_failed(&e->model);
     for (int i = 0; i < e->vocab->n_steps; i++) failed |= scratch_failed(&e->scratch[i]);
     if (failed) return FAIL_MEMORY(err);
     return e->trouble ? FAIL(err, QUERN_ERR_UNSUPPORTED, "tokenizer: %s", e->trouble) : QUERN_OK;
 }
 
+/* A shorter text seldom has more than one new word. */
+enum { WORTH_BATCHING = 256 };
+
 /* Appends to the result. */
 static void run_steps(Encoder *e, Text text, bool first) {
     const Slice slice = {(const uint8_t *)text.data, text.size,
                          .flags = first ? SLICE_TEXT_START : 0};
+    e->batching = e->batch && text.size >= WORTH_BATCHING;
     if (text.size) e->vocab->steps->run(e, e->vocab->steps, &slice);
+    qn_encoder_settle(e);
 }
 
 static void emit_list(Encoder *e, const TokenList *list, size_t at) {

@@ -1,5 +1,6 @@
 lib_sources += files(
   'added.c',
+  'batch.c',
   'bpe.c',
   'cache.c',
   'charsmap.c',
@@ -11,6 +12,7 @@ lib_sources += files(
   'load_ggml.c',
   'load_pipeline.c',
   'load_steps.c',
+  'merges.c',
   'normalize.c',
   'patterns.c',
   'plan.c',

@@ -23,7 +23,7 @@ static ALWAYS_INLINE bool take_run(Cursor *c, unsigned classes) {
 }
 
 /* 's, 't, 'm, 'd, 're, 've and 'll. `fold` is the bit that tells ASCII's cases apart, or 0. */
-static bool take_contraction(Cursor *c, int fold, bool long_s) {
+static ALWAYS_INLINE bool take_contraction(Cursor *c, int fold, bool long_s) {
     const size_t left = c->end - c->at;
     if (*c->at != '\'' || left < 2) return false;
     const int a = c->at[1] | fold, b = left > 2 ? c->at[2] | fold : 0;

@@ -95,6 +95,14 @@ static void split_at(void *arg, Range range, bool is_match) {
 }
 
 void qn_step_split(Encoder *e, const TextStep *step, const Slice *slice) {
+    if (step->behavior == ISOLATE && (step->find == qn_scan_gpt2 || step->find == qn_scan_llama3)) {
+        /* Their matches follow one another, and none is empty. */
+        for (Range match = {0}; match.end < slice->size;) {
+            step->find(e, step, slice_text(slice), match.end, &match);
+            pass_piece(e, step, slice, match);
+        }
+        return;
+    }
     Splitter s = {.e = e, .step = step, .slice = slice};
     qn_each_match(e, step, slice, split_at, &s);
     pass_piece(e, step, slice, s.held);

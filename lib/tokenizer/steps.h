@@ -95,6 +95,7 @@ struct Encoder {
     struct WordCache *cache;
     bool add_special, parse_special, wants_ranges;
     bool pieces_only;    /* emit a NO_TOKEN for each piece, in the place of its ids */
+    bool batching;       /* new words of this text wait in `batch` */
     size_t unit_size;    /* of the unit that is on its way into the cache; else SIZE_MAX */
     size_t n_cached;     /* entries made, and not yet reported to the cache */
     Buffer ids, ranges;  /* the result */
@@ -104,11 +105,17 @@ struct Encoder {
     const uint8_t *origins, *tolerances;
     RegexScratch *regex;
     struct MergeMemo *memos; /* for BPE by scores */
+    struct Batch *batch;     /* for BPE from bytes, with a cache; its words leave gaps in `ids` */
+    Buffer waiting;          /* what goes into the cache once the batch is merged */
+    uint16_t waiting_numbers[1024]; /* by hash, an entry of that, from 1; or 0 */
     StepScratch scratch[MAX_STEPS];
     StepScratch model;
 };
 
 StepScratch *qn_step_scratch(Encoder *e, const TextStep *step);
+
+/* Merges the words that wait in the batch, after which `ids` is whole. */
+void qn_encoder_settle(Encoder *e);
 
 /* Whether the steps that have run did so without failing. */
 QuernStatus qn_encoder_outcome(const Encoder *e, QuernError *err);

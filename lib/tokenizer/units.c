@@ -1,15 +1,81 @@
 /* The fast path. Text is cut into units, and only those that the cache lacks go through the other
  * steps. Pieces of units that are too long or too rare to be there get a second chance. */
+#include "tokenizer/batch.h"
 #include "tokenizer/cache.h"
 #include "tokenizer/vocab.h"
 
-enum { TAG_PIECE = 4, AHEAD = 96 };
+enum { TAG_PIECE = 4, AHEAD = 128 };
 
-static void remember(Encoder *e, Key key, Text text, size_t ids_before) {
+/* A text whose ids are not all known yet. */
+typedef struct Waiting {
+    Key key;
+    BatchMark start, end;
+    size_t size;
+    char text[MAX_KEY]; /* only if the key does not hold it */
+} Waiting;
+
+static BatchMark here(const Encoder *e) {
+    return (BatchMark){BUFFER_COUNT(e->ids, int32_t), e->batch ? e->batch->n_gaps : 0};
+}
+
+static uint16_t *waiting_number(Encoder *e, Key key) {
+    return &e->waiting_numbers[key_hash(key) % COUNT(e->waiting_numbers)];
+}
+
+static void store(Encoder *e, Key key, Text text, size_t start, size_t end) {
     if (e->ids.failed || e->trouble) return;
-    const size_t count = (e->ids.size - ids_before) / sizeof(int32_t);
-    const int32_t *ids = count ? (const int32_t *)(e->ids.data + ids_before) : NULL;
-    e->n_cached += qn_words_store(e->cache, key, text, ids, count);
+    const int32_t *ids = start < end ? (const int32_t *)e->ids.data + start : NULL;
+    e->n_cached += qn_words_store(e->cache, key, text, ids, end - start);
+}
+
+/* Gives the cache the ids since `start`, now or when they are settled. */
+static void remember(Encoder *e, Key key, Text text, BatchMark start) {
+    const BatchMark end = here(e);
+    if (start.n_gaps == end.n_gaps) {
+        store(e, key, text, start.n_ids, end.n_ids);
+        return;
+    }
+    Waiting *w = buffer_room(&e->waiting, sizeof(*w));
+    if (!w) return;
+    e->waiting.size += sizeof(*w);
+    *waiting_number(e, key) = BUFFER_COUNT(e->waiting, Waiting);
+    w->key = key;
+    w->start = start;
+    w->end = end;
+    w->size = text.size;
+    if (text.size > SHORT_KEY) memcpy(w->text, text.data, text.size);
+}
+
+void qn_encoder_settle(Encoder *e) {
+    Batch *batch = e->batch;
+    if (!batch || !batch->n_gaps) return;
+    qn_batch_merge(batch, &e->vocab->merges, &e->ids);
+    for (size_t i = 0; i < BUFFER_COUNT(e->waiting, Waiting); i++) {
+        const Waiting *w = (const Waiting *)e->waiting.data + i;
+        store(e, w->key, (Text){w->text, w->size}, batch_moved(batch, w->start),
+              batch_moved(batch, w->end));
+        *waiting_number(e, w->key) = 0;
+    }
+    e->waiting.size = 0;
+}
+
+/* Settling moves ids, so it cannot happen inside a unit that is on its way into the cache. Half of
+ * the batch is kept free for the words of such a unit. */
+static void settle_if_due(Encoder *e) {
+    if (e->unit_size == SIZE_MAX && here(e).n_gaps >= MAX_GAPS / 2) qn_encoder_settle(e);
+}
+
+/* Appends the text's ids if they are in the cache. A new word often comes again before it has got
+ * there, and then it is not merged twice. */
+static bool recall(Encoder *e, Key key, Text text) {
+    if (qn_words_find(e->cache, key, text, &e->ids)) return true;
+    const size_t number = *waiting_number(e, key);
+    if (!number || text.size > SHORT_KEY) return false;
+    const Waiting *w = (const Waiting *)e->waiting.data + number - 1;
+    if (w->key.low != key.low || w->key.high != key.high) return false;
+    if (!qn_batch_repeat(e->batch, w->start, w->end, &e->ids)) return false;
+    settle_if_due(e);
+    return true;
 }
 
 void qn_step_model(Encoder *e, const TextStep *step, const Slice *slice) {
@@ -23,20 +89,22 @@ void qn_step_model(Encoder *e, const TextStep *step, const Slice *slice) {
         e->vocab->model(e, slice);
     } else {
         const Key key = qn_words_key(slice_text(slice), TAG_PIECE);
-        const size_t before = e->ids.size;
-        if (qn_words_find(e->cache, key, slice_text(slice), &e->ids)) return;
+        if (recall(e, key, slice_text(slice))) return;
+        const BatchMark start = here(e);
         e->vocab->model(e, slice);
-        remember(e, key, slice_text(slice), before);
+        remember(e, key, slice_text(slice), start);
+        settle_if_due(e);
     }
 }
 
 static void encode_keyed(Encoder *e, const TextStep *step, Key key, Text text, unsigned flags) {
-    const size_t before = e->ids.size;
-    if (qn_words_find(e->cache, key, text, &e->ids)) return;
+    if (recall(e, key, text)) return;
+    const BatchMark start = here(e);
     e->unit_size = text.size;
     pass_on(e, step, &(Slice){(const uint8_t *)text.data, text.size, .flags = flags});
     e->unit_size = SIZE_MAX;
-    remember(e, key, text, before);
+    remember(e, key, text, start);
+    settle_if_due(e);
 }
 
 static void encode_unit(Encoder *e, const TextStep *step, const uint8_t *data, size_t size,
@@ -48,46 +116,75 @@ static void encode_unit(Encoder *e, const TextStep *step, const uint8_t *data, s
         encode_keyed(e, step, qn_words_key(text, flags), text, flags);
 }
 
-typedef struct Probe {
-    Key key;
-    const Slot *slot;
-} Probe;
+/* Up to AHEAD units in a row, which lie between `count` + 1 cuts. */
+typedef struct Probes {
+    _Alignas(16) Key keys[AHEAD];
+    uint32_t offsets[AHEAD]; /* of their home slots */
+    const uint16_t *cuts;
+    size_t count;
+} Probes;
+
+/* Makes the keys, and asks for their slots. Three small loops run faster than one. */
+static void start_probes(Probes *p, const WordCache *cache, const uint8_t *text,
+                         const uint16_t *cuts, size_t count) {
+    const Slot *slots = cache->slots;
+    const size_t mask = offset_mask(cache);
+    uint16_t shapes[AHEAD]; /* offsets in bytes */
+    for (size_t i = 0; i < count; i++) {
+        const int16_t size = cuts[i + 1] - cuts[i], most = SHORT_KEY + 1;
+        shapes[i] = MIN(size, most) * sizeof(KeyShape);
+    }
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; i++) {
+        const KeyShape *shape = (const KeyShape *)((const char *)qn_key_shapes + shapes[i]);
+        shape_key(&p->keys[i], text + cuts[i], shape);
+    }
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; i++) {
+        const size_t offset = key_hash(p->keys[i]) & mask;
+        p->offsets[i] = offset;
+        __builtin_prefetch(slot_at(slots, offset));
+    }
+    p->cuts = cuts;
+    p->count = count;
+}
 
 /* Copies the ids of units while they are in their home slots, and returns the first that is not. */
-static size_t copy_hits(const Probe *probes, size_t i, size_t count, Buffer *ids) {
+static size_t copy_hits(const Slot *slots, const Probes *p, size_t i, Buffer *ids) {
     uint8_t *out = ids->data + ids->size;
-    for (; i < count; i++) {
-        const Slot *slot = probes[i].slot;
-        if (i + AHEAD < count) __builtin_prefetch(probes[i + AHEAD].slot);
-        if (!slot_has(slot, probes[i].key) || slot->count > INLINE_IDS) break;
-        memcpy(out, (const uint8_t *)slot + offsetof(Slot, ids), 16);
-        out += slot->count * sizeof(int32_t);
+    for (const size_t count = p->count; i < count; i++) {
+        const Slot *slot = slot_at(slots, p->offsets[i]);
+        if (!slot_has(slot, &p->keys[i]) || slot->count > INLINE_IDS) break;
+        out += copy_ids(out, slot);
     }
     ids->size = out - ids->data;
     return i;
 }
 
-/* Encodes the units between `count` + 1 cuts. Slots are asked for well before they are read.
- */
+static void finish_probes(Encoder *e, const TextStep *step, const uint8_t *text, const Probes *p) {
+    for (size_t i = 0; buffer_room(&e->ids, SLOT_COPY * AHEAD); i++) {
+        i = copy_hits(e->cache->slots, p, i, &e->ids);
+        if (i == p->count) break;
+        const uint8_t *unit = text + p->cuts[i];
+        const size_t size = p->cuts[i + 1] - p->cuts[i];
+        if (size <= SHORT_KEY)
+            encode_keyed(e, step, p->keys[i], text_at(unit, size), 0);
+        else
+            encode_unit(e, step, unit, size, 0);
+    }
+}
+
+/* Encodes the units between `count` + 1 cuts. The slots of one group of them arrive while the group
+ * before it is read. */
 static void encode_between(Encoder *e, const TextStep *step, const uint8_t *text,
                            const uint16_t *cuts, size_t count) {
-    Probe probes[CUT_BLOCK];
-    const Slot *slots = e->cache->slots;
-    const int bits = e->cache->bits;
-    for (size_t i = 0; i < count; i++) {
-        const size_t size = cuts[i + 1] - cuts[i];
-        const Key key = short_key(text + cuts[i], MIN(size, SHORT_KEY + 1));
-        probes[i] = (Probe){key, &slots[home_slot(key, bits)]};
-        if (i < AHEAD) __builtin_prefetch(probes[i].slot);
-    }
-    for (size_t i = 0; i < count && buffer_room(&e->ids, 16 * (count - i)); i++) {
-        i = copy_hits(probes, i, count, &e->ids);
-        if (i == count) break;
-        const size_t size = cuts[i + 1] - cuts[i];
-        if (size <= SHORT_KEY)
-            encode_keyed(e, step, probes[i].key, text_at(text + cuts[i], size), 0);
-        else
-            encode_unit(e, step, text + cuts[i], size, 0);
+    Probes groups[2];
+    start_probes(&groups[0], e->cache, text, cuts, MIN(count, AHEAD));
+    for (size_t i = 0, turn = 0; i < count; i += AHEAD, turn ^= 1) {
+        const size_t next = i + AHEAD;
+        if (next < count)
+            start_probes(&groups[turn ^ 1], e->cache, text, cuts + next, MIN(count - next, AHEAD));
+        finish_probes(e, step, text, &groups[turn]);
     }
 }
 

@@ -5,6 +5,7 @@
 #include <jansson.h>
 
 #include "tokenizer/keys.h"
+#include "tokenizer/merges.h"
 #include "tokenizer/patterns.h"
 
 enum { MAX_AFFIX_TOKENS = 16, MAX_ADDED_SIZE = 4096, MAX_PIECE = 64 << 20 };
@@ -60,15 +61,6 @@ void qn_added_finish(AddedSet *set);
 /* Whether a token, or white space that it takes, might touch a place. True if the text is too short
  * to tell. */
 bool qn_added_near(const AddedSet *set, const uint8_t *text, size_t size, size_t at);
-
-typedef struct Merges {
-    uint64_t *slots;    /* the two ids above the rank; all ones if free */
-    int32_t *results;   /* by rank */
-    uint32_t *of_bytes; /* the rank of each pair of ASCII bytes, if BPE starts from bytes */
-    uint8_t *filter;    /* a bit for each hash in use; most pairs need look no further */
-    int shift;
-    size_t size;
-} Merges;
 
 typedef struct TokenList {
     int32_t ids[MAX_AFFIX_TOKENS];

@@ -11,6 +11,7 @@ import gguf_file
 import pytest
 from conftest import BUILD, quern
 from vocab_files import (
+    BYTE_CHARS,
     added,
     assert_same_ids,
     byte_level,
@@ -190,6 +191,51 @@ def test_parts_and_threads_do_not_show(model):
     tokens = json.loads(tokenize(model, "--json", "--offsets", stdin=LONG))["tokens"]
     assert_same_ids([t["id"] for t in tokens], whole)
     assert_same_ids([0] + [t["end"] for t in tokens], [t["start"] for t in tokens] + [len(LONG)])
+
+
+def tangled_merges(rng, letters):
+    """Merges in no order: one may come before those that make its parts, or come twice."""
+    tokens, merges = [BYTE_CHARS[b] for b in b"".join(letters) + b" "], []
+    while len(merges) < 1000:
+        pair = [tokens[int(len(tokens) * rng.random() ** 3)] for _ in range(2)]
+        merges.append(" ".join(pair))
+        tokens = sorted({*tokens, "".join(pair)}, key=lambda token: (len(token), token))
+    rng.shuffle(merges)
+    return tokens, merges
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "falcon"])
+def test_words_merge_in_batches_as_they_do_alone(pre, tmp_path):
+    """--offsets uses neither the cache nor batches."""
+    rng = random.Random(pre)
+    letters, marks = [b"a", b"b", b"c", "é".encode()], [b"\xff", "×".encode(), b"\0"]
+    tokens, merges = tangled_merges(rng, letters + marks)
+    keys = {"tokens": tokens, "merges": merges, "add_bos_token": False}
+    model = vocab_gguf(tmp_path / "v.gguf", "gpt2", pre=pre, **keys)
+
+    def new_word():
+        if rng.random() < 0.1:  # many pieces with no cut between them, to fill a batch
+            return b"".join(letters[3] + rng.choice(marks) for _ in range(rng.randrange(45)))
+        spelled = letters + [b"z"] * (rng.random() < 0.1)  # which has no token
+        return b"".join(rng.choices(spelled, k=rng.choice([2, 5, 9, 13, 24])))
+
+    words = [new_word()]
+    for _ in range(6000):
+        words.append(rng.choice(words[-20:]) if rng.random() < 0.3 else new_word())
+    text = b" ".join(words)
+    alone = json.loads(tokenize(model, "--json", "--offsets", stdin=text))["tokens"]
+    assert len(alone) < 0.8 * len(text)
+    assert_same_ids(ids_of(model, text, "-t1"), [token["id"] for token in alone])
+
+
+def test_ids_of_every_length(tmp_path):
+    ids = [n for power in range(1, 7) for n in (10**power - 1, 10**power)] + [0]
+    letters = "abcdefghijklm"
+    tokens = [f"#{n}" for n in range(max(ids) + 1)]
+    for id, letter in zip(ids, letters, strict=True):
+        tokens[id] = letter
+    model = vocab_gguf(tmp_path / "v.gguf", "gpt2", pre="gpt-2", tokens=tokens, merges=["a b"])
+    assert tokenize(model, "--ids", "-p", letters * 3) == f"{ids * 3}\n".encode()
 
 
 def test_long_lines(model):
