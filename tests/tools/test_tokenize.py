@@ -214,12 +214,14 @@ def test_words_merge_in_batches_as_they_do_alone(pre, tmp_path):
     model = vocab_gguf(tmp_path / "v.gguf", "gpt2", pre=pre, **keys)
 
     def new_word():
-        if rng.random() < 0.1:  # many pieces with no cut between them, to fill a batch
+        if rng.random() < 0.1:  # many pieces with no cut between them
             return b"".join(letters[3] + rng.choice(marks) for _ in range(rng.randrange(45)))
         spelled = letters + [b"z"] * (rng.random() < 0.1)  # which has no token
         return b"".join(rng.choices(spelled, k=rng.choice([2, 5, 9, 13, 24])))
 
-    words = [new_word()]
+    # These fill the first batch in the middle of a unit, where it cannot be emptied.
+    words = [letter * n for letter in letters[:2] for n in range(1, 30)]
+    words.append((letters[3] + marks[0]) * 40 + letters[3] * 2)
     for _ in range(6000):
         words.append(rng.choice(words[-20:]) if rng.random() < 0.3 else new_word())
     text = b" ".join(words)
