@@ -154,9 +154,8 @@ def test_a_narrow_cache_keeps_the_same_bits(cache, tmp_path):
 def test_a_four_bit_cache_leaves_attention_to_the_cpu(tmp_path):
     model = quantized(tmp_path, "llama", "--pure", "F32")
     args = [model, "-ctk", "q4_0", "-ctv", "q4_0"]
-    assert nmse(logits(*args, *GPU, n_tokens=40), logits(*args, *CPU, n_tokens=40)) < 1e-3
-    done = quern("generate", "-m", *args, *GPU, "--prompt-ids", "5,6,7", "-n", 3)
-    assert b"cannot run attention over a q4_0 cache" in done.stderr
+    split = logits(*args, *GPU, n_tokens=40, notice=b"cannot run attention over a q4_0 cache")
+    assert nmse(split, logits(*args, *CPU, n_tokens=40)) < 1e-3
     quern("bench", "-m", model, *GPU, "-ctk", "f16,q4_0", "-p", 4, "-n", 0, "-r", 1)
 
 
