@@ -91,6 +91,16 @@ static const Pre *known_splitters(const QuernVocab *v, const TextStep *step) {
     return qn_pre_splitting(patterns, v->whole);
 }
 
+/* Normal forms leave ASCII alone, and these splitters never part letters or a space from them. */
+static bool keeps_words(const QuernVocab *v) {
+    for (const TextStep *step = v->steps + v->first_inner; step < v->steps + v->n_steps; step++) {
+        const bool by_class = step->find == qn_scan_gpt2 || step->find == qn_scan_llama3 ||
+                              step->pattern == PATTERN_NUMBER;
+        if (step->run != qn_step_form && !(by_class && step->behavior == ISOLATE)) return false;
+    }
+    return true;
+}
+
 static bool splits_before_spaces(const Front *front) {
     const TextStep *step = front->splitter;
     if (step->run != qn_step_split) return false;
@@ -221,5 +231,6 @@ QuernStatus qn_plan_cuts(QuernVocab *v, QuernError *err) {
         rules[i].right &= SPACE;
     }
     qn_cuts_init(&v->cuts, rules);
+    v->keeps_words = keeps_words(v);
     return QUERN_OK;
 }

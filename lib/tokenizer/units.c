@@ -97,11 +97,24 @@ void qn_step_model(Encoder *e, const TextStep *step, const Slice *slice) {
     }
 }
 
+/* Whether a short text is all ASCII letters, but perhaps for a space before them. */
+static bool is_word(Key key, size_t size) {
+    typedef uint8_t Bytes __attribute__((vector_size(16)));
+    const KeyShape *shape = &qn_key_shapes[size];
+    const Bytes text = (Bytes)((KeyBits){key.low, key.high} ^ shape->flip);
+    const KeyBits others = (KeyBits)((Bytes)((text | 32) - 'a') >= 26) & shape->keep;
+    return !(others[0] >> (text[0] == ' ' ? 8 : 0) | others[1]);
+}
+
 static void encode_keyed(Encoder *e, const TextStep *step, Key key, Text text, unsigned flags) {
     if (recall(e, key, text)) return;
     const BatchMark start = here(e);
+    const Slice unit = {(const uint8_t *)text.data, text.size, .flags = flags};
     e->unit_size = text.size;
-    pass_on(e, step, &(Slice){(const uint8_t *)text.data, text.size, .flags = flags});
+    if (e->vocab->keeps_words && text.size <= SHORT_KEY && is_word(key, text.size))
+        e->vocab->model(e, &unit);
+    else
+        pass_on(e, step, &unit);
     e->unit_size = SIZE_MAX;
     remember(e, key, text, start);
     settle_if_due(e);

@@ -93,6 +93,7 @@ struct QuernVocab {
     int32_t infill[N_INFILL_ROLES];
     TokenList before, after; /* what QUERN_ADD_SPECIAL adds */
     bool doubles_separator, uncased;
+    bool keeps_words; /* ASCII letters, after a space or not, reach the model as they are */
 
     TextStep steps[MAX_STEPS];
     int n_steps, first_inner; /* steps from that one on see single units */
@@ -158,7 +159,7 @@ void qn_mark_stops(QuernVocab *v, const Gguf *gguf, bool retype);
  */
 QuernStatus qn_merges_load(QuernVocab *v, const Gguf *gguf, bool last_wins, QuernError *err);
 
-/* Works out `pre`, `cuts` and `joined` from the steps, and may add one. */
+/* Works out `pre`, `cuts`, `joined` and `keeps_words` from the steps, and may add one. */
 QuernStatus qn_plan_cuts(QuernVocab *v, QuernError *err);
 
 QuernStatus qn_pieces_build(QuernVocab *v, QuernError *err);
