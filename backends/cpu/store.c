@@ -29,8 +29,10 @@ static ALWAYS_INLINE void put(uint8_t *tile, int slot, bool is_key, const void *
         memcpy(tile + (i * PAGE + slot) * size, (const uint8_t *)items + i * size, size);
 }
 
-static float nearest_nibble(float x) {
-    return MIN(MAX(x, -8.0f), 7.0f) + ROUNDER - ROUNDER;
+/* Clamps as an integer, since the compiler makes no vectors of a comparison of floats. */
+static int nearest_nibble(float x) {
+    const int nearest = (int)(x + ROUNDER - ROUNDER);
+    return MIN(MAX(nearest, -8), 7);
 }
 
 /* Rounds a span to codes from -8 to 7, and returns their scale. It tries several places for the
@@ -39,9 +41,12 @@ static float round_to_nibbles(int8_t codes[SPAN], const float x[SPAN]) {
     static const float places[] = {-8, -6.8f, -7.2f, -7.5f, -7.75f, -8.3f, -8.6f, -9};
     enum { N = COUNT(places) };
     /* Compared as integers, a NaN is the largest. */
-    float top = 0;
-    for (int i = 0; i < SPAN; i++)
-        if (f32_bits(x[i]) << 1 > f32_bits(top) << 1) top = x[i];
+    uint32_t largest = 0;
+    for (int i = 0; i < SPAN; i++) {
+        const uint32_t bits = f32_bits(x[i]);
+        largest = bits << 1 > largest << 1 ? bits : largest;
+    }
+    const float top = f32_from_bits(largest);
     memset(codes, 0, SPAN);
     if (!isfinite(top) || fabsf(top) < 0x1p-100f) return top;
 
@@ -50,7 +55,7 @@ static float round_to_nibbles(int8_t codes[SPAN], const float x[SPAN]) {
     for (int i = 0; i < SPAN; i++) {
 #pragma GCC unroll 1
         for (int p = 0; p < N; p++) {
-            const float code = nearest_nibble(unit[i] * places[p]);
+            const float code = (float)nearest_nibble(unit[i] * places[p]);
             products[p] += code * unit[i];
             squares[p] += code * code;
         }
