@@ -263,7 +263,7 @@ static void share_queries(AttendJob *job, int n_slices, int threads) {
 
 /* Runs a stage of at least `wanted` tasks, if slices of whole units out of `total` allow it. */
 static void run_slices(AttendJob *job, PoolTask *task, int total, int unit, int wanted) {
-    const int n_slices = DIV_UP(wanted, n_head_bundles(job));
+    const int n_slices = DIV_UP(wanted, MAX(n_head_bundles(job), 1));
     job->slice = MAX(total / unit / n_slices, 1) * unit;
     job->n_slices = DIV_UP(total, job->slice);
     qn_pool_run(job->program->bound.pool, n_head_bundles(job) * job->n_slices, task, job);

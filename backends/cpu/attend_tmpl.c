@@ -31,7 +31,7 @@ typedef struct Chain {
     TypeId type;
     const uint8_t **tiles;
     const Ahead *ahead;
-    size_t fetched; /* of each stream, before tile 0, modulo the size of the type */
+    size_t fetched; /* of each stream before tile 0; it wraps below zero if that tile is left out */
 } Chain;
 
 /* The part of `r` inside `size` positions from `start`, counted from there. It may be empty. */
@@ -72,8 +72,10 @@ SIMD vfloat tile_load(TypeId type, bool is_key, const uint8_t *tile, const float
     return to_float(v % 2 ? both >> 4 : (vint)((vword)both << 28) >> 28) * scales[k];
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): q and v are declared here
 #define FOR_SUMS(q, v, n, width)                                                                   \
     UNROLLED for (int q = 0; q < (n); q++) UNROLLED for (int v = 0; v < (width); v++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* Covers `size` bytes of a stream with so many prefetches. */
 SIMD void prefetch_part(const Ahead *ahead, size_t stream, size_t at, size_t size, size_t lines) {
@@ -99,6 +101,7 @@ SIMD void accumulate_as(TypeId type, bool is_key, int n, const Chain *c, size_t 
                         bool fresh) {
     const int width = n * MAX_WIDTH <= QUERY_ACCUMULATORS ? MAX_WIDTH : MAX_WIDTH / 2;
     const size_t passes = SPAN / (width * LANES), end = rows.end;
+    /* Enough for a tile of f16 to come, or of f32 where this one is not an expansion. */
     const size_t lines = DIV_UP(type == TYPE_F32 && n < QUERY_TILE ? 8 : 4, passes);
     const size_t share = n * c->ahead->per_query / passes;
     float *out = c->out + query * HEAD_STRIDE;
@@ -357,6 +360,7 @@ static void attend(SegmentJob *job) {
     }
     for (int q = 0; q < job->n_queries; q++) job->softmax[q] = soften(job->scores[q], sight.own[q]);
 
+    /* Where no segment follows, the last page of keys stands in for it. */
     const int n_pages =
         DIV_UP(job->seen[job->n_queries - 1].end, PAGE) - job->segment * SEGMENT_PAGES;
     for (int at = first; at < end; at += STRETCH) {

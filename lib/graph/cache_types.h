@@ -5,8 +5,8 @@
 
 typedef struct CacheType {
     int bits;      /* of each number; 0 if a cache cannot have the type */
-    bool scaled;   /* numbers are signed codes, and a span of them has a 16-bit scale */
     int key_group; /* dimensions of one key that lie together, at least */
+    bool scaled;   /* numbers are signed codes, and a span of them has a 16-bit scale */
     bool rotated;  /* heads are stored under a Hadamard transform */
     bool cpu_only;
 } CacheType;
