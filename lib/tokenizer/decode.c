@@ -21,6 +21,10 @@ static size_t write_piece(const QuernVocab *v, int32_t id, uint8_t *out) {
     if (ends_word) text.size -= v->word_end.size;
     size_t n = 0;
     for (size_t at = 0; at < text.size;) {
+        if (data[at] < 0x80 && v->space.size != 1) {
+            out[n++] = data[at++];
+            continue;
+        }
         const Char c = read_char(data + at, text.size - at);
         const int byte = v->spells_bytes && c.size > 1 ? qn_char_byte(c.code) : -1;
         if (byte >= 0 || (c.size == v->space.size && !memcmp(data + at, v->space.data, c.size))) {

@@ -14,19 +14,23 @@ static uint64_t mix(uint64_t x) {
     return x ^ x >> 32;
 }
 
+/* The last eight bytes, or all of a shorter text in some order. */
+static ALWAYS_INLINE uint64_t last_bytes(const char *p, size_t n) {
+    if (n >= 8) return load(p + n - 8, 8);
+    if (n >= 4) return load(p, 4) << 32 | load(p + n - 4, 4);
+    return n ? load(p, 1) << 16 | load(p + n / 2, 1) << 8 | load(p + n - 1, 1) : 0;
+}
+
 uint64_t qn_hash_text(Text text) {
-    const char *p = text.data;
-    const size_t n = text.size;
-    uint64_t hash = n * 0xbf58476d1ce4e5b9;
-    if (n >= 8) {
-        for (size_t i = 0; i + 8 < n; i += 8) hash = mix(hash ^ load(p + i, 8));
-        hash ^= load(p + n - 8, 8);
-    } else if (n >= 4) {
-        hash ^= load(p, 4) << 32 | load(p + n - 4, 4);
-    } else if (n) {
-        hash ^= load(p, 1) << 16 | load(p + n / 2, 1) << 8 | load(p + n - 1, 1);
-    }
-    return mix(mix(hash));
+    uint64_t hash = text.size * 0xbf58476d1ce4e5b9;
+    for (size_t i = 0; i + 8 < text.size; i += 8) hash = mix(hash ^ load(text.data + i, 8));
+    return mix(mix(hash ^ last_bytes(text.data, text.size)));
+}
+
+/* Most tokens are too short to be worth a call of memcmp(). */
+static ALWAYS_INLINE bool same_spelling(Text a, Text b) {
+    if (b.size > 8) return text_equal(a, b);
+    return a.size == b.size && last_bytes(a.data, b.size) == last_bytes(b.data, b.size);
 }
 
 QuernStatus qn_index_init(TokenIndex *index, const Text *spellings, size_t count, QuernError *err) {
@@ -43,7 +47,7 @@ static ALWAYS_INLINE uint32_t *probe(const TokenIndex *index, Text spelling, uin
     for (size_t i = hash;; i++) {
         uint32_t *slot = &index->slots[i & index->mask];
         const uint32_t rest = *slot ^ *tag;
-        if (!*slot || (rest <= MAX_TOKENS && text_equal(index->spellings[rest - 1], spelling)))
+        if (!*slot || (rest <= MAX_TOKENS && same_spelling(index->spellings[rest - 1], spelling)))
             return slot;
     }
 }
