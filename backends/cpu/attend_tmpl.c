@@ -12,8 +12,9 @@ enum {
     /* Pages that are worked on while as many are prefetched. They may lie a power of two apart, so
      * more would evict each other. */
     STRETCH = 4,
-    FETCH_STREAMS = 8,                /* a core reads several faster than one */
-    ROW_GROUP = SPAN / FETCH_STREAMS, /* rows of a tile that go with each */
+    FETCH_STREAMS = STRETCH, /* a core reads several faster than one */
+    ROW_GROUP = 4,           /* rows of a tile between prefetches */
+    N_GROUPS = SPAN / ROW_GROUP,
 };
 
 /* The next stretch of keys or values, to be prefetched. */
@@ -48,9 +49,10 @@ SIMD bool is_empty(Range r) {
     return r.first >= r.end;
 }
 
-/* Vectors go in pairs, half a row apart, as the halves of a byte of q4_0 do. */
-SIMD size_t column_of(size_t first, int v) {
-    return first + v / 2 * LANES + v % 2 * (SPAN / 2);
+/* Vectors go in pairs: of neighbours, or with q4_0 of the halves of the same bytes. */
+SIMD size_t column_of(TypeId type, size_t first_pair, int v) {
+    const size_t pair = first_pair + v / 2;
+    return type == TYPE_Q4_0 ? pair * LANES + v % 2 * (SPAN / 2) : (2 * pair + v % 2) * LANES;
 }
 
 SIMD void load_scales(float scales[PAGE], TypeId type, const uint8_t *tile) {
@@ -62,13 +64,13 @@ SIMD void load_scales(float scales[PAGE], TypeId type, const uint8_t *tile) {
 
 /* Vector v of row k. Keys of q4_0 are never read as floats. */
 SIMD vfloat tile_load(TypeId type, bool is_key, const uint8_t *tile, const float *scales, size_t k,
-                      size_t first, int v) {
-    const size_t column = column_of(first, v), at = k * SPAN + column;
+                      size_t pair, int v) {
+    const size_t column = column_of(type, pair, v), at = k * SPAN + column;
     if (type == TYPE_F32) return load(tile + 4 * at);
     if (type == TYPE_F16) return load_f16(tile + 2 * at);
     if (type == TYPE_Q8_0)
         return to_float(load_i8(tile + at)) * (is_key ? load(scales + column) : splat(scales[k]));
-    const vint both = load_i8(tile + k * (SPAN / 2) + column_of(first, v & ~1));
+    const vint both = load_i8(tile + k * (SPAN / 2) + column_of(type, pair, v & ~1));
     return to_float(v % 2 ? both >> 4 : (vint)((vword)both << 28) >> 28) * scales[k];
 }
 
@@ -77,19 +79,19 @@ SIMD vfloat tile_load(TypeId type, bool is_key, const uint8_t *tile, const float
     UNROLLED for (int q = 0; q < (n); q++) UNROLLED for (int v = 0; v < (width); v++)
 // NOLINTEND(bugprone-macro-parentheses)
 
-/* Covers `size` bytes of a stream with so many prefetches. */
-SIMD void prefetch_part(const Ahead *ahead, size_t stream, size_t at, size_t size, size_t lines) {
-    UNROLLED for (size_t i = 0; i < lines; i++) {
-        __builtin_prefetch(ahead->streams[stream] + at + i * (size / lines));
-    }
+/* The groups of a tile's rows together cover `size` bytes of each stream, from `at`. */
+SIMD void prefetch_for(const Ahead *ahead, size_t group, size_t at, size_t size, size_t count) {
+    const size_t groups = N_GROUPS / FETCH_STREAMS, step = size / (groups * count);
+    const uint8_t *first = ahead->streams[group / groups] + at + group % groups * (size / groups);
+    UNROLLED for (size_t i = 0; i < count; i++) __builtin_prefetch(first + i * step);
 }
 
 typedef vfloat Sums[QUERY_TILE][MAX_WIDTH];
 
 SIMD void add_row(Sums sums, TypeId type, bool is_key, int n, int width, const float *in,
-                  const uint8_t *tile, const float *scales, size_t k, size_t column) {
+                  const uint8_t *tile, const float *scales, size_t k, size_t pair) {
     vfloat row[MAX_WIDTH];
-    FOR_SUMS(q, v, 1, width) row[v] = tile_load(type, is_key, tile, scales, k, column, v);
+    FOR_SUMS(q, v, 1, width) row[v] = tile_load(type, is_key, tile, scales, k, pair, v);
     FOR_SUMS(q, v, n, width) {
         sums[q][v] = fused(splat((in + q * HEAD_STRIDE)[k]), row[v], sums[q][v]);
     }
@@ -101,17 +103,18 @@ SIMD void accumulate_as(TypeId type, bool is_key, int n, const Chain *c, size_t 
                         bool fresh) {
     const int width = n * MAX_WIDTH <= QUERY_ACCUMULATORS ? MAX_WIDTH : MAX_WIDTH / 2;
     const size_t passes = SPAN / (width * LANES), end = rows.end;
-    /* Enough for a tile of f16 to come, or of f32 where this one is not an expansion. */
-    const size_t lines = DIV_UP(type == TYPE_F32 && n < QUERY_TILE ? 8 : 4, passes);
+    /* One for each line of f16. Where memory is the limit, twice as many are faster. */
+    const bool waits_on_memory = !cache_types[type].scaled && n < QUERY_TILE;
+    const size_t n_prefetches = DIV_UP(ROW_GROUP * (1 + waits_on_memory), passes);
     const size_t share = n * c->ahead->per_query / passes;
     float *out = c->out + query * HEAD_STRIDE;
 #pragma GCC unroll 1
     for (size_t pass = 0; pass < passes; pass++) {
-        const size_t column = pass * width / 2 * LANES;
+        const size_t pair = pass * width / 2;
         const size_t fetched = c->fetched + query * c->ahead->per_query + pass * share;
         Sums sums;
         FOR_SUMS(q, v, n, width) {
-            sums[q][v] = fresh ? splat(0) : load(out + q * HEAD_STRIDE + column_of(column, v));
+            sums[q][v] = fresh ? splat(0) : load(out + q * HEAD_STRIDE + column_of(type, pair, v));
         }
         for (size_t at = rows.first; at < end; at = (at / SPAN + 1) * SPAN) {
             const size_t t = at / SPAN;
@@ -122,19 +125,20 @@ SIMD void accumulate_as(TypeId type, bool is_key, int n, const Chain *c, size_t 
             if (at % SPAN || end - at < SPAN) {
 #pragma GCC unroll 1
                 for (size_t k = at % SPAN; k < MIN(end - t * SPAN, SPAN); k++)
-                    add_row(sums, type, is_key, n, width, in, tile, scales, k, column);
+                    add_row(sums, type, is_key, n, width, in, tile, scales, k, pair);
                 continue;
             }
 #pragma GCC unroll 1
             for (size_t k = 0; k < SPAN; k += ROW_GROUP) {
-                prefetch_part(c->ahead, k / ROW_GROUP, fetched + t * c->ahead->per_tile, share,
-                              lines);
+                prefetch_for(c->ahead, k / ROW_GROUP, fetched + t * c->ahead->per_tile, share,
+                             n_prefetches);
                 UNROLLED for (size_t i = 0; i < ROW_GROUP; i++) {
-                    add_row(sums, type, is_key, n, width, in, tile, scales, k + i, column);
+                    add_row(sums, type, is_key, n, width, in, tile, scales, k + i, pair);
                 }
             }
         }
-        FOR_SUMS(q, v, n, width) store(out + q * HEAD_STRIDE + column_of(column, v), sums[q][v]);
+        FOR_SUMS(q, v, n, width)
+        store(out + q * HEAD_STRIDE + column_of(type, pair, v), sums[q][v]);
     }
 }
 
@@ -143,20 +147,22 @@ SIMD void expand_as(TypeId type, bool is_key, float *restrict out, const uint8_t
     load_scales(scales, type, tile);
     for (int k = 0; k < SPAN; k++) {
         UNROLLED for (int v = 0; v < SPAN / LANES; v++) {
-            store(out + k * SPAN + column_of(0, v), tile_load(type, is_key, tile, scales, k, 0, v));
+            store(out + k * SPAN + column_of(type, 0, v),
+                  tile_load(type, is_key, tile, scales, k, 0, v));
         }
     }
 }
 
 typedef struct TileReader {
-    void (*accumulate)(int n, const Chain *c, int query, Range rows, bool fresh);
+    void (*accumulate)(int n, const Chain *c, int query, int first, int end, bool fresh);
     void (*expand)(float *out, const uint8_t *tile); /* to a tile of f32, if that ever pays */
 } TileReader;
 
 #define DEFINE_READER(name, type, is_key, expands)                                                 \
-    static void accumulate_##name(int n, const Chain *c, int query, Range rows, bool fresh) {      \
+    static void accumulate_##name(int n, const Chain *c, int query, int first, int end,            \
+                                  bool fresh) {                                                    \
         UNROLLED for (int i = 1; i <= QUERY_TILE; i++) {                                           \
-            if (i == n) accumulate_as(type, is_key, i, c, query, rows, fresh);                     \
+            if (i == n) accumulate_as(type, is_key, i, c, query, (Range){first, end}, fresh);      \
         }                                                                                          \
     }                                                                                              \
     static void expand_##name(float *out, const uint8_t *tile) {                                   \
@@ -182,7 +188,7 @@ static const TileReader *const readers[][2] = {
  * so a span's products fit the 16-bit sums of AVX2. */
 SIMD void score_nibbles_as(int n, const Chain *c, size_t query, const SegmentJob *job) {
     enum { WIDTH = 2, PASSES = PAGE / (WIDTH * LANES), STEPS = SPAN / 4 };
-    _Static_assert((int)STEPS == (int)FETCH_STREAMS, "each step prefetches for a stream");
+    _Static_assert((int)STEPS == (int)N_GROUPS, "a step is a group of rows");
     const size_t share = n * c->ahead->per_query / PASSES;
     for (int t = 0; t * SPAN < job->history.key_size; t++) {
         const uint8_t *tile = c->tiles[t];
@@ -193,7 +199,7 @@ SIMD void score_nibbles_as(int n, const Chain *c, size_t query, const SegmentJob
             vint dots[NIBBLE_QUERIES][WIDTH];
             FOR_SUMS(q, v, n, WIDTH) dots[q][v] = (vint){0};
             UNROLLED for (int s = 0; s < STEPS; s++) {
-                prefetch_part(c->ahead, s, fetched, share, DIV_UP(2, PASSES));
+                prefetch_for(c->ahead, s, fetched, share, DIV_UP(2, PASSES));
                 vword codes[WIDTH];
                 FOR_SUMS(q, v, 1, WIDTH) {
                     const vword word = (vword)load(tile + 4 * (s / 2 * PAGE + first + v * LANES));
@@ -287,7 +293,7 @@ static void score_page(SegmentJob *job, const Sight *sight, int page, const Ahea
         if (nibbles)
             score_nibbles(n, &c, q, job);
         else
-            readers[c.type][true]->accumulate(n, &c, q, rows, true);
+            readers[c.type][true]->accumulate(n, &c, q, rows.first, rows.end, true);
     }
 }
 
@@ -311,12 +317,13 @@ static void weigh_queries(const Chain *c, const Sight *sight, int first, int n, 
     const bool after = shared.end < MIN(any.end, rows.end);
     for (int q = first; before && q < first + n; q++) {
         const Range own = overlap(sight->own[q], rows);
-        reader->accumulate(1, c, q, overlap(own, (Range){0, shared.first}), fresh);
+        reader->accumulate(1, c, q, own.first, MIN(own.end, shared.first), fresh);
     }
-    reader->accumulate(n, c, first, overlap(shared, rows), fresh && !before);
+    const Range together = overlap(shared, rows);
+    reader->accumulate(n, c, first, together.first, together.end, fresh && !before);
     for (int q = first; after && q < first + n; q++) {
         const Range own = overlap(sight->own[q], rows);
-        reader->accumulate(1, c, q, overlap(own, (Range){shared.end, SEGMENT}), false);
+        reader->accumulate(1, c, q, MAX(own.first, shared.end), own.end, false);
     }
 }
 
