@@ -58,6 +58,7 @@ unit_tests = [
   'os',
   'output',
   'placement',
+  'products',
   'quant',
   'sampler',
   'sampler_stages',

@@ -20,10 +20,12 @@ typedef struct ExpertsJob {
     int first_row, n_rows;
     Choice *choices; /* sorted by expert */
     Group *groups;
-    float *held; /* each choice's outputs, if they are to be combined */
-    int n_groups, n_tasks;
+    float *held;     /* each choice's outputs, if they are to be combined */
+    uint8_t *inputs; /* the one row that all groups take, prepared once; or NULL */
+    int n_groups;
     int n_strips; /* the most that an expert has */
     int64_t cost;
+    Shares shares;         /* of the cost */
     uint64_t first_number; /* each group has one, for thread_mark() */
 } ExpertsJob;
 
@@ -35,9 +37,13 @@ static size_t lists_bytes(const CpuProgram *p, const Op *op) {
     return ROUND_UP(max_choices(p, op) * (sizeof(Group) + sizeof(Choice)), CACHE_LINE);
 }
 
+static size_t held_at(const CpuProgram *p, const Op *op) {
+    return lists_bytes(p, op) + inputs_bytes(p, op, 1);
+}
+
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {
     const size_t held = op->experts.combined * max_choices(p, op) * value_of(p, op->out)->width;
-    return (ScratchSize){.shared = lists_bytes(p, op) + held * sizeof(float),
+    return (ScratchSize){.shared = held_at(p, op) + held * sizeof(float),
                          .thread = slab_space_bytes(p, op, MIN(op_max_rows(p, op), GROUP_ROWS))};
 }
 
@@ -81,27 +87,42 @@ static int strip_at(const ExpertsJob *job, const Group *group, int64_t cost) {
     return (int)MIN(DIV_UP(into, group->n_rows + READ_COST), job->n_strips);
 }
 
-static void run_group(const ExpertsJob *job, int index, Range strips, int thread) {
-    const CpuProgram *p = job->program;
-    const Group *group = &job->groups[index];
-    Products products = {p,
-                         job->op,
-                         job->first_row,
-                         group->n_rows,
-                         job->choices + group->first_choice,
+static Products products_of(const ExpertsJob *job, const Group *group) {
+    Products products = {.program = job->program,
+                         .op = job->op,
+                         .first_row = job->first_row,
+                         .n_rows = group->n_rows,
+                         .choices = job->choices + group->first_choice,
+                         .inputs = job->inputs,
                          .held = job->held};
     qn_cpu_lay_out(&products, group->expert, job->op->experts.n_experts);
-    if (*thread_mark(p, thread) != job->first_number + index)
-        qn_cpu_prepare_rows(&products, (Range){0, group->n_rows}, thread_scratch(p, thread));
+    return products;
+}
+
+static void run_group(const ExpertsJob *job, int index, Range strips, int thread) {
+    const CpuProgram *p = job->program;
+    const Products products = products_of(job, &job->groups[index]);
+    if (!job->inputs && *thread_mark(p, thread) != job->first_number + index)
+        qn_cpu_prepare_rows(&products, (Range){0, products.n_rows}, thread_scratch(p, thread));
     *thread_mark(p, thread) = job->first_number + index;
     strips.end = MIN(strips.end, products.n_strips);
     qn_cpu_run_strips(&products, strips, thread_scratch(p, thread));
 }
 
+/* In decoding, the chosen experts' first products all read the same row. */
+static void prepare_shared_row(ExpertsJob *job) {
+    const CpuProgram *p = job->program;
+    if (job->n_rows > 1 || value_of(p, job->op->linear.in)->width != linear_cols(p, job->op))
+        return;
+    job->inputs = p->scratch + lists_bytes(p, job->op);
+    const Products products = products_of(job, job->groups);
+    qn_cpu_prepare_rows(&products, (Range){0, 1}, thread_scratch(p, 0));
+}
+
 static void run_task(void *arg, int task, int thread) {
     const ExpertsJob *job = arg;
-    const int64_t first = task_start(job->cost, job->n_tasks, task);
-    const int64_t end = task_start(job->cost, job->n_tasks, task + 1);
+    const int64_t first = task_start(job->shares, task);
+    const int64_t end = task_start(job->shares, task + 1);
     for (int i = 0; i < job->n_groups && job->groups[i].first_cost < end; i++) {
         const Range strips = {strip_at(job, &job->groups[i], first),
                               strip_at(job, &job->groups[i], end)};
@@ -137,14 +158,15 @@ static void run(CpuProgram *p, const Op *op) {
             .n_rows = MIN(BAND, op_rows(p, op) - first),
             .groups = (Group *)p->scratch,
             .choices = (Choice *)(p->scratch + max_choices(p, op) * sizeof(Group)),
-            .held = op->experts.combined ? (float *)(p->scratch + lists_bytes(p, op)) : NULL,
+            .held = op->experts.combined ? (float *)(p->scratch + held_at(p, op)) : NULL,
             .n_strips = DIV_UP(width, STRIP) + (width % STRIP != 0),
             .first_number = p->n_jobs + 1,
         };
         sort_choices(&job);
         p->n_jobs += job.n_groups;
-        job.n_tasks = threads > 1 ? (int)MIN(2 * threads * TASKS_PER_THREAD, job.cost) : 1;
-        qn_pool_run(p->bound.pool, job.n_tasks, run_task, &job);
+        prepare_shared_row(&job);
+        job.shares = share_out(job.cost, threads);
+        qn_pool_run(p->bound.pool, job.shares.n_shares * job.shares.tasks_each, run_task, &job);
         if (job.held) qn_pool_run(p->bound.pool, job.n_rows, combine_row, &job);
     }
 }

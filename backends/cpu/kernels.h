@@ -2,15 +2,12 @@
  * Every version of a function gives the same bits; docs/architecture.md defines the arithmetic. */
 #pragma once
 
-#include "base/half.h"
 #include "graph/cache_types.h"
 #include "graph/plan.h"
+#include "input.h"
 #include "panel.h"
 
 enum { CACHE_LINE = 64 };
-
-/* Adding this leaves a float's nearest integer, ties to even, in the low bits of the sum. */
-#define ROUNDER 0x1.8p23f
 
 /* Matrix products */
 
@@ -21,63 +18,7 @@ typedef struct Matrix {
     Panels panels;
 } Matrix;
 
-enum {
-    STRIP = 32,    /* outputs are handed out and stored in strips of this many */
-    TILE_ROWS = 4, /* input rows that are multiplied at once */
-    CHUNK = 16,    /* spans whose weights stay in the first-level cache while rows go by */
-};
-
-/* Thirty-two inputs to a quantized matrix. */
-typedef struct InputSpan {
-    int8_t code[SPAN];
-    float scale;
-    union {               /* for each group */
-        float sum[2];     /* of its codes, if the weights have a min */
-        int32_t start[2]; /* otherwise what cancels the weights' offset */
-    };
-} InputSpan;
-
-/* What a matrix's type asks of its input. */
-typedef struct InputForm {
-    int group; /* 0: floats */
-    int offset;
-    int has_min;
-} InputForm;
-
-/* Spans are stored by chunk, tile of rows, span and row, which is the order that they are read in.
- */
-typedef struct Input {
-    uint8_t *data;
-    InputForm form;
-    int n_tiles; /* in a chunk */
-} Input;
-
-/* Rounds a span to bytes, and returns their scale. */
-static ALWAYS_INLINE float quantize_span(int8_t *restrict codes, const float *restrict x) {
-    /* Compared as integers, a NaN is the largest; it then reaches every output through the scale.
-     */
-    int32_t largest = 0;
-#pragma GCC unroll 1
-    for (int i = 0; i < SPAN; i++) largest = MAX(largest, (int32_t)(f32_bits(x[i]) & 0x7fffffff));
-    const float top = f32_from_bits(largest), inverse = top > 0x1p-100f ? 127 / top : 0;
-#pragma GCC unroll 1
-    for (int i = 0; i < SPAN; i++) codes[i] = (int8_t)f32_bits(x[i] * inverse + ROUNDER);
-    return top / 127;
-}
-
-static inline size_t input_span_bytes(InputForm form) {
-    return form.group ? sizeof(InputSpan) : SPAN * sizeof(float);
-}
-
-static inline size_t input_bytes(InputForm form, int cols, int n_rows) {
-    const size_t spans = ROUND_UP(DIV_UP(cols, SPAN), CHUNK);
-    return spans * ROUND_UP(n_rows, TILE_ROWS) * input_span_bytes(form);
-}
-
-static inline size_t input_index(const Input *in, size_t row, size_t span) {
-    const size_t tile = span / CHUNK * in->n_tiles + row / TILE_ROWS;
-    return (tile * CHUNK + span % CHUNK) * TILE_ROWS + row % TILE_ROWS;
-}
+enum { STRIP = 32 }; /* outputs are handed out and stored in strips of this many */
 
 typedef struct Product {
     float *out; /* [strip][row][STRIP] */

@@ -1,15 +1,18 @@
 /* The linear op: prepares the input, then shares out strips of output. */
 #include "slab.h"
 
+/* Where there are too few strips to share out evenly, each is cut into blocks of rows. */
+enum { STRIPS_PER_THREAD = 4, LEAST_BLOCK_ROWS = 64 };
+
 typedef struct LinearJob {
     Products products;
-    int n_tasks;
-    uint64_t number;
+    Shares strips;
+    int block_rows, n_blocks;
 } LinearJob;
 
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {
     return (ScratchSize){.shared = inputs_bytes(p, op, MIN(op_max_rows(p, op), BAND)),
-                         .thread = slab_space_bytes(p, op, TILE_ROWS)};
+                         .thread = slab_space_bytes(p, op, 0)};
 }
 
 static void prepare_tile(void *arg, int tile, int thread) {
@@ -18,32 +21,44 @@ static void prepare_tile(void *arg, int tile, int thread) {
     qn_cpu_prepare_rows(job, rows, thread_scratch(job->program, thread));
 }
 
-static void run_task(void *arg, int task, int thread) {
-    LinearJob *job = arg;
-    Products *products = &job->products;
-    uint64_t *prepared = thread_mark(products->program, thread);
-    if (!products->inputs && *prepared != job->number) {
-        prepare_tile(products, 0, thread);
-        *prepared = job->number;
-    }
-    const Range strips = {(int)task_start(products->n_strips, job->n_tasks, task),
-                          (int)task_start(products->n_strips, job->n_tasks, task + 1)};
-    qn_cpu_run_strips(products, strips, thread_scratch(products->program, thread));
+static void run_strips(void *arg, int task, int thread) {
+    const LinearJob *job = arg;
+    const Range strips = {(int)task_start(job->strips, task),
+                          (int)task_start(job->strips, task + 1)};
+    qn_cpu_run_strips(&job->products, strips, thread_scratch(job->products.program, thread));
+}
+
+static void run_block(void *arg, int task, int thread) {
+    const LinearJob *job = arg;
+    const int strip = task / job->n_blocks, first = task % job->n_blocks * job->block_rows;
+    Products block = job->products;
+    block.first_row += first;
+    block.first_tile = first / TILE_ROWS;
+    block.n_rows = MIN(job->block_rows, block.n_rows - first);
+    qn_cpu_run_strips(&block, (Range){strip, strip + 1}, thread_scratch(block.program, thread));
+}
+
+static void multiply(Pool *pool, LinearJob *job) {
+    const int threads = qn_pool_threads(pool);
+    const int n_strips = job->products.n_strips, n_rows = job->products.n_rows;
+    const int blocks_wanted = DIV_UP(threads * STRIPS_PER_THREAD, n_strips);
+    job->block_rows = ROUND_UP(DIV_UP(n_rows, blocks_wanted), LEAST_BLOCK_ROWS);
+    job->n_blocks = DIV_UP(n_rows, job->block_rows);
+    job->strips = share_out(n_strips, threads);
+    if (job->n_blocks > 1)
+        qn_pool_run(pool, n_strips * job->n_blocks, run_block, job);
+    else
+        qn_pool_run(pool, job->strips.n_shares * job->strips.tasks_each, run_strips, job);
 }
 
 static void run(CpuProgram *p, const Op *op) {
-    const int threads = qn_pool_threads(p->bound.pool);
     for (int first = 0; first < op_rows(p, op); first += BAND) {
         const int n_rows = MIN(BAND, op_rows(p, op) - first);
-        /* With a single tile of rows, each thread prepares its own input, which saves a barrier. */
-        uint8_t *inputs = n_rows > TILE_ROWS ? p->scratch : NULL;
-        LinearJob job = {.products = {p, op, first, n_rows, .inputs = inputs},
-                         .number = ++p->n_jobs};
+        LinearJob job = {.products = {p, op, first, n_rows, .inputs = p->scratch}};
         qn_cpu_lay_out(&job.products, 0, 1);
-        job.n_tasks = threads > 1 ? MIN(threads * TASKS_PER_THREAD, job.products.n_strips) : 1;
-        if (inputs)
-            qn_pool_run(p->bound.pool, DIV_UP(n_rows, TILE_ROWS), prepare_tile, &job.products);
-        qn_pool_run(p->bound.pool, job.n_tasks, run_task, &job);
+        /* A single tile is prepared by the caller, with no barrier. */
+        qn_pool_run(p->bound.pool, job.products.n_tiles, prepare_tile, &job.products);
+        multiply(p->bound.pool, &job);
     }
 }
 

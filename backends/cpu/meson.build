@@ -3,6 +3,7 @@ backend_sources += files(
   'conv.c',
   'device.c',
   'experts.c',
+  'grids.c',
   'isa.c',
   'limits.c',
   'linear.c',
@@ -17,6 +18,7 @@ backend_sources += files(
 # Each template is compiled once for each instruction set, and one set is picked at run time.
 cpu_templates = files(
   'attend_tmpl.c', 'curves_tmpl.c', 'pack_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c',
+  'types_tmpl.c',
 )
 instruction_sets = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
@@ -44,7 +46,7 @@ foreach isa, flags : instruction_sets
   # The products are unrolled by hand; -O3 only makes them slower to compile.
   unrolled = isa != 'scalar'
   backend_kernels += static_library(
-    'cpu-product-' + isa, unrolled ? ['pack_tmpl.c', 'product_tmpl.c'] : 'reference.c',
+    'cpu-product-' + isa, unrolled ? ['pack_tmpl.c', 'product_tmpl.c', 'types_tmpl.c'] : 'reference.c',
     c_args: isa_args + (unrolled and get_option('optimization') == '3' ? ['-O2'] : []),
     include_directories: includes,
   )

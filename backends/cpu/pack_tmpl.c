@@ -18,7 +18,8 @@ static void transpose_4x4(uint8_t *out, size_t out_stride, const uint8_t *in, si
     *(Words *)(out + 3 * out_stride) = __builtin_shufflevector(ab1, cd1, 2, 3, 6, 7);
 }
 
-void transpose_words(uint8_t *out, const uint8_t *rows, size_t stride, int n_words) {
+/* Writes word i of each of a panel's rows to out + (i * PANEL + row) * 4; n_words is 4 or more. */
+static void transpose_words(uint8_t *out, const uint8_t *rows, size_t stride, int n_words) {
     for (int next = 0; next < n_words; next += 4) {
         const size_t i = MIN(next, n_words - 4); /* the last four may overlap those before */
         for (size_t row = 0; row < PANEL; row += 4)
@@ -50,6 +51,7 @@ SIMD vword six_bit_word(vword own, vword fourth, int i) {
 SIMD vword span_word(int n_bits, const vword s[STEPS], int i) {
     vword top = {0};
     switch (n_bits) {
+    case 1: UNROLLED for (int k = 0; k < STEPS; k++) top |= s[k] << k; return top;
     case 2: return s[4 * i] | s[4 * i + 1] << 2 | s[4 * i + 2] << 4 | s[4 * i + 3] << 6;
     case 3: return six_bit_word(s[2 * i] | s[2 * i + 1] << 3, s[6] | s[7] << 3, i);
     case 4: return s[i] | s[i + 4] << 4;
@@ -61,14 +63,14 @@ SIMD vword span_word(int n_bits, const vword s[STEPS], int i) {
     }
 }
 
-SIMD void regroup(TypeId type, uint8_t *block) {
+SIMD void regroup_codes(TypeId type, uint8_t *block) {
     const Layout *l = &layouts[type];
     const int spans = l->block_values / SPAN;
     for (int v = 0; v < PANEL_VECTORS; v++) {
         vword steps[MAX_BLOCK_VALUES / SPAN][STEPS];
         UNROLLED for (int j = 0; j < spans; j++) {
             UNROLLED for (int s = 0; s < STEPS; s++) steps[j][s] =
-                file_step(type, (Lanes){block, v}, j, s);
+                file_step(type, (Lanes){block, .vector = v}, j, s);
         }
         uint8_t *out = block + l->codes_at * PANEL + v * sizeof(vword);
         for (int j = 0; j < spans; j++) {
@@ -77,6 +79,47 @@ SIMD void regroup(TypeId type, uint8_t *block) {
             }
         }
     }
+}
+
+/* The word of signs that codebook.h describes, from a file's: `n_signs` for each eight weights. */
+SIMD vword regrouped_signs(vword stored, int n_signs) {
+    vword signs = {0};
+    UNROLLED for (int s = 0; s < STEPS; s++) {
+        signs |= spread_four(stored, s / 2 * n_signs + s % 2 * 4) << sign_bit(s);
+    }
+    return n_signs == 8 ? signs : (signs & 0x0fffffff) | (stored & 0xf0000000);
+}
+
+/* Takes IQ2_XS's four 16-bit fields of a span apart, into the two words that IQ2_XXS has. */
+SIMD void split_fields(vword *indexes, vword *signs) {
+    const vword words[2] = {*indexes, *signs};
+    *indexes = *signs = (vword){0};
+    UNROLLED for (int e = 0; e < 4; e++) {
+        const vword own = words[e / 2] >> e % 2 * 16;
+        *indexes |= (own & 0xff) << 8 * e;
+        *signs |= (own >> 8 & 1) << (28 + e) | (own >> 9 & 0x7f) << 7 * e;
+    }
+}
+
+SIMD void regroup_signs(TypeId type, uint8_t *block) {
+    for (int j = 0; j < MAX_BLOCK_SPANS; j++)
+        for (int v = 0; v < PANEL_VECTORS; v++) {
+            uint8_t *indexes_out = block + indexes_at(type, j) * PANEL + v * sizeof(vword);
+            uint8_t *signs_out = block + signs_at(type, j) * PANEL + v * sizeof(vword);
+            vword indexes = (vword)load(indexes_out), signs = (vword)load(signs_out);
+            if (type == TYPE_IQ2_XS) {
+                split_fields(&indexes, &signs);
+                store(indexes_out, (vfloat)indexes);
+            }
+            store(signs_out, (vfloat)regrouped_signs(signs, codebooks[type].seven_signs ? 7 : 8));
+        }
+}
+
+SIMD void regroup(TypeId type, uint8_t *block) {
+    if (has_codebook(type))
+        regroup_signs(type, block);
+    else
+        regroup_codes(type, block);
 }
 
 /* Some types have their codes in the file as the kernels want them. */

@@ -16,18 +16,21 @@ static float fold_span(float total, const WeightType *type, const Span *w, const
 }
 
 static float quantized_dot(const Product *p, const Span *weights, int row) {
-    const InputSpan *in = (const InputSpan *)p->in.data;
+    const WeightType *type = p->matrix->type;
     float total = 0;
-    for (int s = 0; s < p->matrix->cols / SPAN; s++)
-        total = fold_span(total, p->matrix->type, &weights[s], &in[input_index(&p->in, row, s)]);
-    return total;
+    for (int s = 0; s < p->matrix->cols / SPAN; s++) {
+        const InputTile *tile = input_tile(&p->in, row, s);
+        total = fold_span(total, type, &weights[s], input_span(&p->in, row, s, false));
+        if (tile->remainders[row % TILE_ROWS] >> s % CHUNK & 1)
+            total = fold_span(total, type, &weights[s], input_span(&p->in, row, s, true));
+    }
+    return total + 0.0f; /* see tile_end_quantized() */
 }
 
 static float float_dot(const Product *p, const float *weights, int row) {
-    const float *in = (const float *)p->in.data;
     float total = 0;
     for (int i = 0; i < p->matrix->cols; i++)
-        total = fmaf(weights[i], in[input_index(&p->in, row, i / SPAN) * SPAN + i % SPAN], total);
+        total = fmaf(weights[i], input_floats(&p->in, row, i / SPAN)[i % SPAN], total);
     return total;
 }
 

@@ -26,27 +26,72 @@ SIMD void sum_groups(InputSpan *out, InputForm form, int group) {
         const int low = (uint16_t)fields - 64 * group, high = (uint16_t)(fields >> 16) - 64 * group;
         if (form.has_min)
             out->sum[g] = (float)(low + high);
-        else
+        else if (form.narrow)
             out->start[g] = dot_start(-form.offset * low, -form.offset * high);
+        else
+            out->start[g] = -form.offset * (low + high);
+    }
+}
+
+SIMD void round_span(InputSpan *out, InputForm form, const float *in) {
+    out->scale = quantize_span(out->code, in);
+    if (form.group == SPAN)
+        sum_groups(out, form, SPAN);
+    else
+        sum_groups(out, form, SPAN / 2);
+}
+
+static void round_remainder(InputSpan *out, InputForm form, const InputSpan *rounded,
+                            const float *in) {
+    float left[SPAN];
+    for (int i = 0; i < SPAN; i++) left[i] = fmaf(-rounded->scale, rounded->code[i], in[i]);
+    round_span(out, form, left);
+}
+
+static inline uint32_t scale_bits(const InputSpan *span) {
+    return f32_bits(span->scale) & 0x7fffffff;
+}
+
+/* The largest scale_bits() that needs no remainder. A float's bits are nearly its logarithm, times
+ * 2^23, so their mean gives a geometric mean. Spans of zeros say nothing of a row's usual size. */
+static int64_t usual_limit(const Input *in, int row, int n_spans) {
+    int64_t sum = 0, count = 0;
+    for (int s = 0; s < n_spans; s++) {
+        const uint32_t bits = scale_bits(input_span(in, row, s, false));
+        sum += bits;
+        count += bits != 0;
+    }
+    return sum / MAX(count, 1) + (int64_t)in->form.margin * ((1 << 23) / MARGIN_UNITS);
+}
+
+static void prepare_spans(const Input *out, int row, const float *in, int n_spans) {
+    const Input to = *out;
+    for (int s = 0; s < n_spans; s++)
+        round_span(input_span(&to, row, s, false), to.form, in + s * SPAN);
+
+    const int64_t limit = usual_limit(&to, row, n_spans);
+    for (int s = 0; s < n_spans; s++) {
+        const InputSpan *rounded = input_span(&to, row, s, false);
+        InputSpan *remainder = input_span(&to, row, s, true);
+        const bool stands_out = scale_bits(rounded) > limit;
+        if (stands_out)
+            round_remainder(remainder, to.form, rounded, in + s * SPAN);
+        else
+            *remainder = (InputSpan){0};
+
+        InputTile *tile = input_tile(&to, row, s);
+        if (s % CHUNK == 0) tile->remainders[row % TILE_ROWS] = 0;
+        tile->remainders[row % TILE_ROWS] |= (uint32_t)stands_out << s % CHUNK;
     }
 }
 
 static void prepare(const Input *out, int row, const float *in, int n) {
-    const Input to = *out;
-    if (!to.form.group) {
-        for (int i = 0; i < n; i += SPAN)
-            memcpy((float *)to.data + input_index(&to, row, i / SPAN) * SPAN, in + i,
-                   MIN(SPAN, n - i) * sizeof(float));
+    if (out->form.group) {
+        prepare_spans(out, row, in, n / SPAN);
         return;
     }
-    for (int s = 0; s < n / SPAN; s++) {
-        InputSpan *span = (InputSpan *)to.data + input_index(&to, row, s);
-        span->scale = quantize_span(span->code, in + s * SPAN);
-        if (to.form.group == SPAN)
-            sum_groups(span, to.form, SPAN);
-        else
-            sum_groups(span, to.form, SPAN / 2);
-    }
+    for (int i = 0; i < n; i += SPAN)
+        memcpy(input_floats(out, row, i / SPAN), in + i, MIN(SPAN, n - i) * sizeof(float));
 }
 
 /* Reduces by quarter turns, with pi / 2 in three parts so that large angles keep their accuracy. */

@@ -1,12 +1,37 @@
 #include "slab.h"
 
+#include <math.h>
 #include <string.h>
 
-static InputForm form_for(const Kernels *k, const WeightType *type) {
+/* Remainders cost time, and help only while rounding the inputs loses about as much as rounding the
+ * weights did. So finer weights get more of them, and so does the output matrix, whose errors reach
+ * the logits undiluted. A margin of 4 is a factor of 2.5. */
+static const struct {
+    double weight_error; /* up to this */
+    int in_layers, at_output;
+} margins[] = {
+    {1e-4, 4, ALL_REMAINDERS}, /* Q8_0 */
+    {1e-3, 6, 4},              /* Q6_K */
+    {INFINITY, 9, 4},
+};
+
+static int margin_for(const WeightType *type, bool is_output) {
+    size_t i = 0;
+    while (type->loss.error > margins[i].weight_error) i++;
+    return is_output ? margins[i].at_output : margins[i].in_layers;
+}
+
+static InputForm form_for(const Products *job, const WeightType *type) {
     const Layout *l = &layouts[type->id];
     if (!type->unpack) return (InputForm){0};
-    const bool wide = !has_layout(type) || l->reach == WIDE;
-    return (InputForm){type->group, wide ? k->wide_offset : l->offset, type->has_min};
+    assert(l->group == type->group); /* it has a row in PACKED_TYPES */
+    return (InputForm){
+        .group = l->group,
+        .offset = l->reach == WIDE ? job->program->kernels->wide_offset : l->offset,
+        .has_min = l->has_min,
+        .narrow = l->reach == NARROW && !l->has_min,
+        .margin = margin_for(type, job->op->out == main_output(job->program->bound.graph)),
+    };
 }
 
 void qn_cpu_lay_out(Products *job, int expert, int n_experts) {
@@ -15,6 +40,7 @@ void qn_cpu_lay_out(Products *job, int expert, int n_experts) {
     size_t input_end = 0;
     job->n_parts = linear_parts(linear) + halves;
     job->cols = linear_cols(job->program, job->op);
+    job->n_tiles = DIV_UP(job->n_rows, TILE_ROWS);
     job->n_strips = job->width = 0;
     for (int i = 0; i < job->n_parts; i++) {
         const struct LinearPart *given = &linear->parts[halves ? 0 : i];
@@ -31,7 +57,7 @@ void qn_cpu_lay_out(Products *job, int expert, int n_experts) {
             .first_strip = job->n_strips,
             .n_strips = DIV_UP(first + n, STRIP) - first / STRIP,
             .first_output = job->width,
-            .form = form_for(job->program->kernels, m->type),
+            .form = form_for(job, m->type),
             .input_at = input_end,
         };
         while (memcmp(&twin->form, &part->form, sizeof(InputForm)) != 0) twin++;
@@ -64,7 +90,8 @@ static float *output(const Products *job, int row) {
 
 static Input input_of(const Products *job, const Part *part, SlabSpace *space) {
     uint8_t *inputs = job->inputs ? job->inputs : space->rest + product_scratch_bytes(job->cols);
-    return (Input){inputs + part->input_at, part->form, DIV_UP(job->n_rows, TILE_ROWS)};
+    inputs += part->input_at + job->first_tile * input_tile_bytes(part->form);
+    return (Input){inputs, part->form, job->n_tiles};
 }
 
 void qn_cpu_prepare_rows(const Products *job, Range rows, SlabSpace *space) {

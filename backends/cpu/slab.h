@@ -40,6 +40,7 @@ typedef struct Products {
     /* From qn_cpu_lay_out(). */
     Part parts[MAX_PARTS];
     int n_parts, n_strips, cols, width;
+    int first_tile, n_tiles; /* of the prepared rows: where these start, and all that there are */
 } Products;
 
 typedef struct SlabSpace {
@@ -64,8 +65,21 @@ static inline size_t slab_space_bytes(const CpuProgram *p, const Op *op, int own
            inputs_bytes(p, op, own_rows);
 }
 
-/* Tasks shrink steadily: long ones read memory well, and short ones let threads end together. */
-static inline int64_t task_start(int64_t work, int n_tasks, int task) {
-    const int64_t left = n_tasks - task, all = n_tasks;
-    return work - (left + (work - all) * left * left / (all * all));
+/* Each thread gets an equal share of some work, in several tasks. */
+typedef struct Shares {
+    int64_t work;
+    int n_shares, tasks_each;
+} Shares;
+
+static inline Shares share_out(int64_t work, int threads) {
+    const int n_shares = (int)MIN(threads, work);
+    return (Shares){work, n_shares, threads > 1 ? (int)MIN(work / n_shares, TASKS_PER_THREAD) : 1};
+}
+
+/* A share's tasks shrink steadily: long ones read memory well, and short ones let threads that take
+ * them over end together. */
+static inline int64_t task_start(Shares s, int task) {
+    const int64_t share = task / s.tasks_each, all = s.tasks_each, left = all - task % all;
+    const int64_t first = s.work * share / s.n_shares, end = s.work * (share + 1) / s.n_shares;
+    return end - (left + (end - first - all) * left * left / (all * all));
 }

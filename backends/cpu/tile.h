@@ -24,6 +24,13 @@ SIMD void tile_end(const Tile *t, int rows, float *out) {
     FOR_TILE(r, v, rows) store(out + r * STRIP + v * LANES, t->sums[r][v]);
 }
 
+/* A remainder of zeros, which a row takes for its neighbours' sake, changes nothing but the sign of
+ * a total that has underflowed. So every zero is made positive. */
+SIMD void tile_end_quantized(Tile *t, int rows, float *out) {
+    FOR_TILE(r, v, rows) t->sums[r][v] += 0.0f;
+    tile_end(t, rows, out);
+}
+
 /* What the arithmetic needs to know of a type. */
 typedef struct Form {
     int group;
@@ -35,21 +42,30 @@ SIMD Form form_of(TypeId type) {
     return (Form){layouts[type].group, layouts[type].has_min, layouts[type].reach};
 }
 
-SIMD void block_scales(Scales *out, TypeId type, const uint8_t *block) {
-    FOR_TILE(g, v, layouts[type].block_values / layouts[type].group) {
-        out[g].scale[v] = group_scale(type, (Lanes){block, v}, g);
-        if (layouts[type].has_min) out[g].min[v] = group_min(type, (Lanes){block, v}, g);
-    }
-}
-
 /* The same span of a later row, which may be in the next tile. */
 SIMD const InputSpan *row_of(const InputSpan *in, int row) {
-    return in + row / TILE_ROWS * TILE_ROWS * CHUNK + row % TILE_ROWS;
+    const uint8_t *tile = (const uint8_t *)in + row / TILE_ROWS * sizeof(InputTile);
+    return (const InputSpan *)tile + row % TILE_ROWS;
+}
+
+/* The spans of some rows' chunk, one after another. */
+typedef struct SpanWalk {
+    const InputSpan *next;
+    uint32_t remainders; /* that any of the rows has, from the next span's on */
+    size_t to_remainder; /* bytes from a span */
+} SpanWalk;
+
+SIMD SpanWalk walk_spans(const InputTile *in, int rows, int n_tiles) {
+    SpanWalk walk = {in->spans[0], .to_remainder = n_tiles * sizeof(InputTile)};
+    UNROLLED for (int r = 0; r < rows; r++) {
+        walk.remainders |= in[r / TILE_ROWS].remainders[r % TILE_ROWS];
+    }
+    return walk;
 }
 
 /* The exact dot products of group g of span j. */
-SIMD void group_dots(vint dots[TALL_ROWS][PANEL_VECTORS], int rows, TypeId type, Form f,
-                     const uint8_t *block, size_t j, int g, const InputSpan *in) {
+SIMD void group_dots(vint dots[TALL_ROWS][PANEL_VECTORS], vword w[PANEL_VECTORS][STEPS], int rows,
+                     TypeId type, Form f, Lanes block, size_t j, int g, const InputSpan *in) {
     const int steps = f.group / 4, run = MIN(steps, dot_steps(f.reach));
     const bool offset = !f.has_min && (f.reach != WIDE || WIDE_OFFSET != 0);
     FOR_TILE(r, v, rows) dots[r][v] = (vint){0};
@@ -57,22 +73,22 @@ SIMD void group_dots(vint dots[TALL_ROWS][PANEL_VECTORS], int rows, TypeId type,
         vint sums[TALL_ROWS][PANEL_VECTORS];
         FOR_TILE(r, v, rows) sums[r][v] = (vint){0} + (offset ? row_of(in, r)->start[g] : 0);
         UNROLLED for (int s = first; s < first + run; s++) {
-            vword w[PANEL_VECTORS];
-            FOR_TILE(r, v, 1) w[v] = codes(type, (Lanes){block, v}, j, s);
+            FOR_TILE(r, v, 1) read_step(w[v], type, lanes_of(block, v), j, s);
             FOR_TILE(r, v, rows) {
-                sums[r][v] = dot_add(f.reach, sums[r][v], w[v], row_of(in, r)->code, s);
+                sums[r][v] = dot_add(f.reach, sums[r][v], w[v][s], row_of(in, r)->code, s);
             }
         }
         FOR_TILE(r, v, rows) dots[r][v] += dot_finish(f.reach, sums[r][v]);
     }
 }
 
-SIMD void tile_span(Tile *t, int rows, TypeId type, Form f, const uint8_t *block, size_t j,
+SIMD void fold_span(Tile *t, int rows, TypeId type, Form f, Lanes block, size_t j,
                     const Scales *scales, const InputSpan *in) {
     const int groups = SPAN / f.group;
+    vword w[PANEL_VECTORS][STEPS];
     UNROLLED for (int g = 0; g < groups; g++) {
         vint dots[TALL_ROWS][PANEL_VECTORS];
-        group_dots(dots, rows, type, f, block, j, g, in);
+        group_dots(dots, w, rows, type, f, block, j, g, in);
         FOR_TILE(r, v, rows) {
             const vfloat dot = to_float(dots[r][v]);
             const vfloat term =
@@ -83,8 +99,26 @@ SIMD void tile_span(Tile *t, int rows, TypeId type, Form f, const uint8_t *block
     }
 }
 
+/* Multiplies span j of a block by the walk's next, and by its remainder if any row has one. */
+SIMD void tile_span(Tile *t, int rows, TypeId type, Form f, Lanes block, size_t j,
+                    const Scales *scales, SpanWalk *walk) {
+    const InputSpan *in = walk->next;
+    block = move_to_span(type, block, j);
+    for (;;) {
+        /* Otherwise the compiler unpacks the weights before this loop, and runs out of registers.
+         */
+        __asm__ volatile("" ::: "memory");
+        fold_span(t, rows, type, f, block, j, scales, in);
+        if (__builtin_expect(!(walk->remainders & 1), 1)) break;
+        walk->remainders &= ~1u;
+        in = (const InputSpan *)((const uint8_t *)in + walk->to_remainder);
+    }
+    walk->next += TILE_ROWS;
+    walk->remainders >>= 1;
+}
+
 SIMD void tile_float(Tile *t, int rows, TypeId type, const uint8_t *block, int i, const float *in) {
     vfloat w[PANEL_VECTORS];
-    FOR_TILE(r, v, 1) w[v] = float_weight(type, (Lanes){block, v}, i);
+    FOR_TILE(r, v, 1) w[v] = float_weight(type, (Lanes){block, .vector = v}, i);
     FOR_TILE(r, v, rows) t->sums[r][v] = fused(w[v], splat(in[r * SPAN + i]), t->sums[r][v]);
 }

@@ -148,8 +148,7 @@ static bool load_weight(CpuDevice *cpu, CpuWeight *w, unsigned uses, const Weigh
     l.read_rows = (int)ROUND_UP(DIV_UP(READ_BYTES, l.row_bytes), STRIP);
     const size_t bytes = m->rows * l.row_bytes;
 
-    if (uses & USE_MATRIX && cpu->kernels.panel && has_layout(m->type) &&
-        (!data->mapped || bytes <= cpu->pack_budget)) {
+    if (uses & USE_MATRIX && cpu->kernels.panel && (!data->mapped || bytes <= cpu->pack_budget)) {
         cpu->pack_budget -= MIN(bytes, cpu->pack_budget);
         return pack(cpu, w, &l);
     }

@@ -6,6 +6,7 @@
 #include <immintrin.h>
 
 #define LANES 8
+#define PERMUTED_ENTRIES 0
 #include "types.h"
 
 enum { PANEL_VECTORS = 2, WIDE_OFFSET = 0, QUERY_TILE = 6, QUERY_ACCUMULATORS = 12 };
@@ -39,6 +40,44 @@ SIMD vword look_up(const int8_t table[16], vword indexes) {
     return (vword)_mm256_shuffle_epi8(both, (__m256i)indexes);
 }
 
+/* By the low half of each byte, whose top bit must be clear. */
+SIMD vword look_up_low(const int8_t table[16], vword indexes) {
+    return look_up(table, indexes);
+}
+
+SIMD void insert_quads(__m128i out[2], const uint32_t *table, const uint8_t *fields, int size) {
+    TwoEntries e = two_entries(table, fields, size, 0);
+    __m128i first = _mm_cvtsi32_si128((int)e.first), second = _mm_cvtsi32_si128((int)e.second);
+#define INSERT(lane)                                                                               \
+    e = two_entries(table, fields, size, lane);                                                    \
+    first = _mm_insert_epi32(first, (int)e.first, lane);                                           \
+    second = _mm_insert_epi32(second, (int)e.second, lane);                                        \
+    __asm__("" : "+x"(first), "+x"(second))
+    INSERT(1);
+    INSERT(2);
+    INSERT(3);
+#undef INSERT
+    out[0] = first;
+    out[1] = second;
+}
+
+/* The gather instruction is slower than this on AMD, and on Intel with the fix for Downfall. */
+SIMD TwoVectors gather_two(const uint32_t *table, const uint8_t *fields, int size) {
+    __m128i low[2], high[2];
+    insert_quads(low, table, fields, size);
+    insert_quads(high, table, fields + 16, size);
+    return (TwoVectors){
+        {(vword)_mm256_set_m128i(high[0], low[0]), (vword)_mm256_set_m128i(high[1], low[1])}};
+}
+
+/* offset + magnitude in each byte, or offset - magnitude where `signs` has this bit set. */
+SIMD vword add_signed(int offset, vword magnitudes, vword signs, int bit) {
+    /* The low ones keep a byte from being zero, which would clear its magnitude. */
+    const vword nibble = (bit < 4 ? signs << 4 : signs) | 0x01010101;
+    const __m256i codes = _mm256_sign_epi8((__m256i)magnitudes, (__m256i)(nibble << (3 - bit % 4)));
+    return (vword)_mm256_add_epi8(codes, _mm256_set1_epi8((char)offset));
+}
+
 SIMD int32_t dot_start(int low_pairs, int high_pairs) {
     return (int32_t)((uint16_t)low_pairs | (uint32_t)high_pairs << 16);
 }
@@ -55,6 +94,8 @@ SIMD vint dot_add(Reach reach, vint sum, vword codes, const int8_t *inputs, int 
     const __m256i w = (__m256i)codes, x = _mm256_set1_epi32(load_four(inputs + 4 * step));
     if (reach == WIDE) /* moving the weight's sign to the input keeps a pair from saturating */
         sum += widen_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
+    else if (reach == PAIRED)
+        sum += widen_pairs(_mm256_maddubs_epi16(w, x));
     else
         sum = (vint)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(w, x));
     /* Left alone, the compiler reorders the additions and runs out of registers. */
@@ -63,5 +104,5 @@ SIMD vint dot_add(Reach reach, vint sum, vword codes, const int8_t *inputs, int 
 }
 
 SIMD vint dot_finish(Reach reach, vint sum) {
-    return reach == WIDE ? sum : widen_pairs((__m256i)sum);
+    return reach >= PAIRED ? sum : widen_pairs((__m256i)sum);
 }

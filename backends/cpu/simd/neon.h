@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
+#define PERMUTED_ENTRIES 0
 #include "types.h"
 
 enum { PANEL_VECTORS = 4, WIDE_OFFSET = 0, QUERY_TILE = 6, QUERY_ACCUMULATORS = 24 };
@@ -34,6 +35,22 @@ SIMD vword load_u16(const void *halves) {
 
 SIMD vword look_up(const int8_t table[16], vword indexes) {
     return vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_u32(indexes)));
+}
+
+SIMD vword look_up_low(const int8_t table[16], vword indexes) {
+    return look_up(table, indexes & 0x0f0f0f0f);
+}
+
+SIMD TwoVectors gather_two(const uint32_t *table, const uint8_t *fields, int size) {
+    TwoVectors both;
+    gather_quads(both.of, table, fields, size);
+    return both;
+}
+
+SIMD vword add_signed(int offset, vword magnitudes, vword signs, int bit) {
+    const uint8x16_t center = vdupq_n_u8(offset), sizes = vreinterpretq_u8_u32(magnitudes);
+    const uint8x16_t negative = vtstq_u8(vreinterpretq_u8_u32(signs), vdupq_n_u8(1 << bit));
+    return vreinterpretq_u32_u8(vbslq_u8(negative, center - sizes, center + sizes));
 }
 
 SIMD int32_t dot_start(int low_pairs, int high_pairs) {

@@ -81,6 +81,15 @@ static ValueId input(Maker *m, int width) {
     return qn_embed(&m->g, "input", (Embed){.tokens = floats(m, width, CASE_VOCAB)});
 }
 
+/* About one span in five has an outlier. Rows have theirs in different spans. */
+static ValueId spiky_input(Maker *m, int width) {
+    const ValueId id = input(m, width);
+    float *values = m->data[m->n_data - 1];
+    for (int i = 0; values && i < width * CASE_VOCAB; i++)
+        if (hash64(m->seed++) % (5 * SPAN) == 0) values[i] *= 200;
+    return id;
+}
+
 /* Values that 8 bits hold exactly, so that a device need not round them as the CPU does. */
 static ValueId exact_input(Maker *m, int width) {
     const ValueId id = input(m, width);
@@ -132,7 +141,11 @@ static Linear linear(Maker *m, const Case *c) {
     const int width = c->n_parts * c->outputs >> c->gated, n_experts = MAX(c->n_experts, 1);
     Linear op = {.activation = c->activation, .curve = {3, 1.7f, 0.8f, 1.3f}, .gated = c->gated};
     if (c->activation == ACT_CLAMPED_SILU) op.scale = 1e-3f; /* or nearly all would be cut off */
-    op.in = (c->exact ? exact_input : input)(m, c->cols * (c->combined ? c->n_chosen : 1));
+    const int cols = c->cols * (c->combined ? c->n_chosen : 1);
+    if (c->exact)
+        op.in = exact_input(m, cols);
+    else
+        op.in = c->outliers ? spiky_input(m, cols) : input(m, cols);
     op.norm = c->exact && c->norm ? exact_norm(m, c->cols) : norm(m, c, c->cols);
     if (c->times) op.times = input(m, width);
     if (c->residual) op.residual = input(m, width);

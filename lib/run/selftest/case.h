@@ -13,7 +13,8 @@ typedef struct Case {
     int cols, outputs; /* of the input and of each part; a scan's outputs are its state */
     int n_parts;       /* if `mixed`, the second part or the cached values have another type */
     bool mixed, bias, residual, gated, times, combined;
-    bool exact; /* a product's inputs, even after its norm, are ones that 8 bits hold */
+    bool outliers; /* a few of a product's inputs are far larger than the rest */
+    bool exact;    /* a product's inputs, even after its norm, are ones that 8 bits hold */
     Activation activation;
     enum { NO_NORM, RMS_NORM, LAYER_NORM } norm; /* of the input, or of queries and keys */
 

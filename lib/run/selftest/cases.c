@@ -45,6 +45,9 @@ static const Case checked[] = {
     {LINEAR = 2, .rows = 1, .cols = 64, .outputs = 9, .gated = true, .mixed = true, EACH},
     {LINEAR = 2, .rows = 18, .cols = 96, .outputs = 70, .gated = true, .mixed = true, ONCE},
     {LINEAR = 3, .rows = 17, .cols = 32, .outputs = 131, .mixed = true, .bias = true, ONCE},
+    {LINEAR = 1, .rows = 1, .cols = 1100, .outputs = 33, .outliers = true},
+    {LINEAR = 1, .rows = 7, .cols = 1100, .outputs = 33, .outliers = true},
+    {LINEAR = 1, .rows = 14, .cols = 1100, .outputs = 33, .outliers = true},
     {LINEAR = 1, .rows = 1, .cols = 32800, .outputs = 3, ONCE}, /* too wide for shared memory */
 
     {STORE = {1, 1, 2}, .rows = 1, .pairs = 1},

@@ -40,6 +40,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     FLAG(c->sinks, "sinks");
     FLAG(c->bidirectional, "bidirectional");
     FLAG(c->joined, "joined");
+    FLAG(c->outliers, "outliers");
     FLAG(c->rewound, "rewound");
     FLAG(c->copied, "copied");
     FLAG(c->whole, "whole");

@@ -16,6 +16,9 @@ typedef struct {
     int8_t byte[16];
 } __m128i;
 
+typedef uint32_t __mmask32;
+typedef uint64_t __mmask64;
+
 enum { _MM_FROUND_TO_NEAREST_INT = 0 };
 
 #define EMULATED static __attribute__((noinline, unused))
@@ -83,6 +86,41 @@ EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indexes) {
         ((uint8_t *)&result)[i] = index & 0x80 ? 0 : ((uint8_t *)&table)[i / 16 * 16 + index % 16];
     }
     return result;
+}
+
+typedef uint16_t EmulatedHalves __attribute__((vector_size(64)));
+typedef uint8_t EmulatedBytes __attribute__((vector_size(64)));
+
+EMULATED __m512i _mm512_permutex2var_epi16(__m512i low, __m512i indexes, __m512i high) {
+    EmulatedHalves result = (EmulatedHalves)indexes;
+    for (int i = 0; i < 32; i++)
+        result[i] = ((EmulatedHalves)(result[i] & 32 ? high : low))[result[i] % 32];
+    return (__m512i)result;
+}
+
+EMULATED __mmask32 _mm512_test_epi16_mask(__m512i a, __m512i b) {
+    __mmask32 mask = 0;
+    for (int i = 0; i < 32; i++) mask |= (__mmask32)(((EmulatedHalves)(a & b))[i] != 0) << i;
+    return mask;
+}
+
+EMULATED __m512i _mm512_mask_blend_epi16(__mmask32 mask, __m512i clear, __m512i set) {
+    EmulatedHalves result;
+    for (int i = 0; i < 32; i++) result[i] = ((EmulatedHalves)(mask >> i & 1 ? set : clear))[i];
+    return (__m512i)result;
+}
+
+EMULATED __mmask64 _mm512_test_epi8_mask(__m512i a, __m512i b) {
+    __mmask64 mask = 0;
+    for (int i = 0; i < 64; i++) mask |= (__mmask64)(((EmulatedBytes)(a & b))[i] != 0) << i;
+    return mask;
+}
+
+EMULATED __m512i _mm512_mask_sub_epi8(__m512i others, __mmask64 mask, __m512i a, __m512i b) {
+    EmulatedBytes result = (EmulatedBytes)others;
+    for (int i = 0; i < 64; i++)
+        if (mask >> i & 1) result[i] = ((EmulatedBytes)a)[i] - ((EmulatedBytes)b)[i];
+    return (__m512i)result;
 }
 
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {

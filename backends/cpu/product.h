@@ -1,0 +1,39 @@
+/* What the two halves of the matrix products share: types_tmpl.c, which has each type's own code,
+ * and product_tmpl.c, which has the rest. */
+#pragma once
+
+#include "prefetch.h"
+#include "tile.h"
+
+enum { STRIP_PANELS = STRIP / PANEL };
+
+/* Passes the row count as a constant first argument, so that each tile shape gets its own code. */
+#define WITH_ROWS(rows, function, ...)                                                             \
+    switch (rows) {                                                                                \
+    case 1: function(1, __VA_ARGS__); break;                                                       \
+    case 2: function(2, __VA_ARGS__); break;                                                       \
+    case 3: function(3, __VA_ARGS__); break;                                                       \
+    default: function(TILE_ROWS, __VA_ARGS__);                                                     \
+    }
+
+typedef struct Chunk {
+    Expanded spans[CHUNK];
+    Scales scales[CHUNK * 2];
+} Chunk;
+
+typedef struct TypeKernels {
+    void (*direct)(const Product *p); /* for up to TALL_ROWS rows */
+    void (*expand)(Chunk *out, const Panels *w, size_t first_block, int n_spans);
+} TypeKernels;
+
+#define type_kernels FOR_ISA(qn_cpu_type_kernels)
+extern const TypeKernels type_kernels[N_TYPE_IDS]; /* of the quantized types */
+
+SIMD float *panel_out(const Product *p, int panel) {
+    return p->out + (size_t)(panel / STRIP_PANELS) * p->n_rows * STRIP +
+           panel % STRIP_PANELS * PANEL;
+}
+
+SIMD size_t first_block(const Product *p, int panel) {
+    return (size_t)(p->first_strip * STRIP_PANELS + panel) * p->matrix->panels.blocks;
+}
