@@ -8,6 +8,7 @@ _Static_assert((int)SEGMENT <= (int)HEAD_STRIDE && BUNDLE % QUERY_TILE == 0, "")
 enum {
     MAX_WIDTH = MIN(SPAN / LANES, 4),
     NIBBLE_QUERIES = 4, /* that share the unpacking of four-bit keys */
+    FEW_QUERIES = 2 * QUERY_TILE,
     SEGMENT_PAGES = SEGMENT / PAGE,
     /* Pages that are worked on while as many are prefetched. They may lie a power of two apart, so
      * more would evict each other. */
@@ -103,9 +104,10 @@ SIMD void accumulate_as(TypeId type, bool is_key, int n, const Chain *c, size_t 
                         bool fresh) {
     const int width = n * MAX_WIDTH <= QUERY_ACCUMULATORS ? MAX_WIDTH : MAX_WIDTH / 2;
     const size_t passes = SPAN / (width * LANES), end = rows.end;
-    /* One for each line of f16. Where memory is the limit, twice as many are faster. */
+    /* One for each line of f16. Where memory is the limit, two for each line are faster. */
     const bool waits_on_memory = !cache_types[type].scaled && n < QUERY_TILE;
-    const size_t n_prefetches = DIV_UP(ROW_GROUP * (1 + waits_on_memory), passes);
+    const size_t per_row = waits_on_memory ? 2 * SPAN * cache_types[type].bits / 8 / CACHE_LINE : 1;
+    const size_t n_prefetches = DIV_UP(ROW_GROUP * per_row, passes);
     const size_t share = n * c->ahead->per_query / passes;
     float *out = c->out + query * HEAD_STRIDE;
 #pragma GCC unroll 1
@@ -249,7 +251,7 @@ static void find_sight(Sight *s, const SegmentJob *job) {
 
 /* Converting tiles once pays where several tiles of queries read them. */
 static void expand(SegmentJob *job, Chain *c, bool is_key, Range rows) {
-    if (!readers[c->type][is_key]->expand || job->n_queries <= 2 * QUERY_TILE) return;
+    if (!readers[c->type][is_key]->expand || job->n_queries <= FEW_QUERIES) return;
     for (int t = rows.first / SPAN; t * SPAN < rows.end; t++) {
         readers[c->type][is_key]->expand(job->floats[t], c->tiles[t]);
         c->tiles[t] = (const uint8_t *)job->floats[t];
@@ -327,14 +329,16 @@ static void weigh_queries(const Chain *c, const Sight *sight, int first, int n, 
     }
 }
 
-static void weigh_pages(SegmentJob *job, const Sight *sight, Range pages, const Ahead *ahead) {
+static void weigh_pages(SegmentJob *job, const Sight *sight, Range pages, const Ahead *ahead,
+                        size_t before) {
     const History *h = &job->history;
     const Range rows = overlap(sight->by_bundle, (Range){pages.first * PAGE, pages.end * PAGE});
     for (int span = 0; span * SPAN < h->value_size; span++) {
         const uint8_t *tiles[SEGMENT_PAGES], *values = h->values + span * tile_bytes(h->value_type);
         for (int page = pages.first; page < pages.end; page++)
             tiles[page] = page_of(job, values, page);
-        const size_t fetched = (span * (pages.end - pages.first) - pages.first) * ahead->per_tile;
+        const size_t fetched =
+            before + (span * (pages.end - pages.first) - pages.first) * ahead->per_tile;
         Chain c = {
             job->weighted[0] + span * SPAN, job->scores[0], h->value_type, tiles, ahead, fetched};
         expand(job, &c, false, rows);
@@ -367,6 +371,9 @@ static void attend(SegmentJob *job) {
     }
     for (int q = 0; q < job->n_queries; q++) job->softmax[q] = soften(job->scores[q], sight.own[q]);
 
+    /* A stretch of f32 outgrows the first-level cache, so a few queries take it page by page. */
+    const bool by_page = job->history.value_type == TYPE_F32 && job->n_queries <= FEW_QUERIES;
+    const int together = by_page ? 1 : STRETCH;
     /* Where no segment follows, the last page of keys stands in for it. */
     const int n_pages =
         DIV_UP(job->seen[job->n_queries - 1].end, PAGE) - job->segment * SEGMENT_PAGES;
@@ -376,7 +383,10 @@ static void attend(SegmentJob *job) {
         look_ahead(&ahead, job, !more,
                    stretch_at(MIN(pages.end, n_pages - 1), more ? end : n_pages),
                    (pages.end - at) * value_spans);
-        weigh_pages(job, &sight, pages, &ahead);
+        for (int page = at; page < pages.end; page += together) {
+            const Range some = {page, MIN(page + together, pages.end)};
+            weigh_pages(job, &sight, some, &ahead, (page - at) * value_spans * ahead.per_tile);
+        }
     }
 }
 
