@@ -13,9 +13,8 @@ enum {
     /* Pages that are worked on while as many are prefetched. They may lie a power of two apart, so
      * more would evict each other. */
     STRETCH = 4,
-    FETCH_STREAMS = STRETCH, /* a core reads several faster than one */
-    ROW_GROUP = 4,           /* rows of a tile between prefetches */
-    N_GROUPS = SPAN / ROW_GROUP,
+    FETCH_STREAMS = STRETCH,            /* a core reads several faster than one */
+    STREAM_ROWS = SPAN / FETCH_STREAMS, /* of a tile, which prefetch for one stream */
 };
 
 /* The next stretch of keys or values, to be prefetched. */
@@ -80,17 +79,20 @@ SIMD vfloat tile_load(TypeId type, bool is_key, const uint8_t *tile, const float
     UNROLLED for (int q = 0; q < (n); q++) UNROLLED for (int v = 0; v < (width); v++)
 // NOLINTEND(bugprone-macro-parentheses)
 
-/* The groups of a tile's rows together cover `size` bytes of each stream, from `at`. */
-SIMD void prefetch_for(const Ahead *ahead, size_t group, size_t at, size_t size, size_t count) {
-    const size_t groups = N_GROUPS / FETCH_STREAMS, step = size / (groups * count);
-    const uint8_t *first = ahead->streams[group / groups] + at + group % groups * (size / groups);
-    UNROLLED for (size_t i = 0; i < count; i++) __builtin_prefetch(first + i * step);
-}
-
 typedef vfloat Sums[QUERY_TILE][MAX_WIDTH];
 
 SIMD void add_row(Sums sums, TypeId type, bool is_key, int n, int width, const float *in,
                   const uint8_t *tile, const float *scales, size_t k, size_t pair) {
+    /* The shorter side is the one that waits in registers. */
+    if (n < width) {
+        vfloat x[QUERY_TILE];
+        FOR_SUMS(q, v, n, 1) x[q] = splat((in + q * HEAD_STRIDE)[k]);
+        UNROLLED for (int v = 0; v < width; v++) {
+            const vfloat part = tile_load(type, is_key, tile, scales, k, pair, v);
+            UNROLLED for (int q = 0; q < n; q++) sums[q][v] = fused(x[q], part, sums[q][v]);
+        }
+        return;
+    }
     vfloat row[MAX_WIDTH];
     FOR_SUMS(q, v, 1, width) row[v] = tile_load(type, is_key, tile, scales, k, pair, v);
     FOR_SUMS(q, v, n, width) {
@@ -107,8 +109,9 @@ SIMD void accumulate_as(TypeId type, bool is_key, int n, const Chain *c, size_t 
     /* One for each line of f16. Where memory is the limit, two for each line are faster. */
     const bool waits_on_memory = !cache_types[type].scaled && n < QUERY_TILE;
     const size_t per_row = waits_on_memory ? 2 * SPAN * cache_types[type].bits / 8 / CACHE_LINE : 1;
-    const size_t n_prefetches = DIV_UP(ROW_GROUP * per_row, passes);
+    const size_t n_prefetches = DIV_UP(per_row, passes);
     const size_t share = n * c->ahead->per_query / passes;
+    const size_t step = DIV_UP(share, STREAM_ROWS * n_prefetches);
     float *out = c->out + query * HEAD_STRIDE;
 #pragma GCC unroll 1
     for (size_t pass = 0; pass < passes; pass++) {
@@ -131,11 +134,14 @@ SIMD void accumulate_as(TypeId type, bool is_key, int n, const Chain *c, size_t 
                 continue;
             }
 #pragma GCC unroll 1
-            for (size_t k = 0; k < SPAN; k += ROW_GROUP) {
-                prefetch_for(c->ahead, k / ROW_GROUP, fetched + t * c->ahead->per_tile, share,
-                             n_prefetches);
-                UNROLLED for (size_t i = 0; i < ROW_GROUP; i++) {
-                    add_row(sums, type, is_key, n, width, in, tile, scales, k + i, pair);
+            for (size_t s = 0; s < FETCH_STREAMS; s++) {
+                const uint8_t *ahead = c->ahead->streams[s] + fetched + t * c->ahead->per_tile;
+#pragma GCC unroll 1
+                for (size_t k = s * STREAM_ROWS; k < (s + 1) * STREAM_ROWS; k++) {
+                    UNROLLED for (size_t i = 0; i < n_prefetches; i++, ahead += step) {
+                        __builtin_prefetch(ahead);
+                    }
+                    add_row(sums, type, is_key, n, width, in, tile, scales, k, pair);
                 }
             }
         }
@@ -190,8 +196,8 @@ static const TileReader *const readers[][2] = {
  * so a span's products fit the 16-bit sums of AVX2. */
 SIMD void score_nibbles_as(int n, const Chain *c, size_t query, const SegmentJob *job) {
     enum { WIDTH = 2, PASSES = PAGE / (WIDTH * LANES), STEPS = SPAN / 4 };
-    _Static_assert((int)STEPS == (int)N_GROUPS, "a step is a group of rows");
-    const size_t share = n * c->ahead->per_query / PASSES;
+    enum { STREAM_STEPS = STEPS / FETCH_STREAMS };
+    const size_t share = n * c->ahead->per_query / PASSES, step = share / STREAM_STEPS;
     for (int t = 0; t * SPAN < job->history.key_size; t++) {
         const uint8_t *tile = c->tiles[t];
         size_t fetched = c->fetched + t * c->ahead->per_tile + query * c->ahead->per_query;
@@ -201,7 +207,10 @@ SIMD void score_nibbles_as(int n, const Chain *c, size_t query, const SegmentJob
             vint dots[NIBBLE_QUERIES][WIDTH];
             FOR_SUMS(q, v, n, WIDTH) dots[q][v] = (vint){0};
             UNROLLED for (int s = 0; s < STEPS; s++) {
-                prefetch_for(c->ahead, s, fetched, share, DIV_UP(2, PASSES));
+                const uint8_t *ahead =
+                    c->ahead->streams[s / STREAM_STEPS] + fetched + s % STREAM_STEPS * step;
+                __builtin_prefetch(ahead);
+                if (PASSES == 1) __builtin_prefetch(ahead + step / 2);
                 vword codes[WIDTH];
                 FOR_SUMS(q, v, 1, WIDTH) {
                     const vword word = (vword)load(tile + 4 * (s / 2 * PAGE + first + v * LANES));
