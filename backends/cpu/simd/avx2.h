@@ -46,19 +46,17 @@ SIMD vword look_up_low(const int8_t table[16], vword indexes) {
 }
 
 SIMD void insert_quads(__m128i out[2], const uint32_t *table, const uint8_t *fields, int size) {
-    TwoEntries e = two_entries(table, fields, size, 0);
-    __m128i first = _mm_cvtsi32_si128((int)e.first), second = _mm_cvtsi32_si128((int)e.second);
-#define INSERT(lane)                                                                               \
-    e = two_entries(table, fields, size, lane);                                                    \
-    first = _mm_insert_epi32(first, (int)e.first, lane);                                           \
-    second = _mm_insert_epi32(second, (int)e.second, lane);                                        \
-    __asm__("" : "+x"(first), "+x"(second))
-    INSERT(1);
-    INSERT(2);
-    INSERT(3);
-#undef INSERT
-    out[0] = first;
-    out[1] = second;
+    uint32_t e[2][2];
+    four_entries(e, table, fields, size);
+    UNROLLED for (int i = 0; i < 2; i++) {
+        out[i] = _mm_insert_epi32(_mm_cvtsi32_si128((int)e[0][i]), (int)e[1][i], 1);
+        /* Left alone, the compiler builds two pairs and joins them, which takes a shuffle more. */
+        __asm__("" : "+x"(out[i]));
+    }
+    four_entries(e, table, fields + 8, size);
+    UNROLLED for (int i = 0; i < 2; i++) {
+        out[i] = _mm_insert_epi32(_mm_insert_epi32(out[i], (int)e[0][i], 2), (int)e[1][i], 3);
+    }
 }
 
 /* The gather instruction is slower than this on AMD, and on Intel with the fix for Downfall. */

@@ -31,26 +31,29 @@ typedef struct TwoVectors {
     vword of[2];
 } TwoVectors;
 
-typedef struct TwoEntries {
-    uint32_t first, second;
-} TwoEntries;
+/* Keeps the compiler from splitting a load into one for each field. */
+#define KEEP_WHOLE(x) __asm__("" : "+r"(x))
 
-/* Loads are what bounds a lookup, so one brings both indexes. */
-SIMD TwoEntries two_entries(const uint32_t *table, const uint8_t *fields, int size, int lane) {
-    uint16_t bytes;
-    uint32_t halves;
-    __builtin_memcpy(&bytes, fields + 4 * lane, sizeof(bytes));
-    if (size == 2) __builtin_memcpy(&halves, fields + 4 * lane, sizeof(halves));
-    uint32_t both = size == 1 ? bytes : halves;
-    __asm__("" : "+r"(both)); /* or the compiler splits the load again */
-    return (TwoEntries){table[both & ((1 << 8 * size) - 1)], table[both >> 8 * size]};
+/* The entries of two lanes. Loads are what bounds a lookup, so each brings several indexes. */
+SIMD void four_entries(uint32_t out[2][2], const uint32_t *table, const uint8_t *fields, int size) {
+    uint64_t both = 0;
+    if (size == 2) __builtin_memcpy(&both, fields, sizeof(both));
+    KEEP_WHOLE(both);
+    UNROLLED for (int lane = 0; lane < 2; lane++) {
+        uint16_t bytes;
+        __builtin_memcpy(&bytes, fields + 4 * lane, sizeof(bytes));
+        uint32_t pair = size == 2 ? (uint32_t)(both >> 32 * lane) : bytes;
+        KEEP_WHOLE(pair);
+        out[lane][0] = table[pair & ((1 << 8 * size) - 1)];
+        out[lane][1] = table[pair >> 8 * size];
+    }
 }
 
 typedef uint32_t Quad __attribute__((vector_size(16)));
 
 SIMD void gather_quads(Quad out[2], const uint32_t *table, const uint8_t *fields, int size) {
-    TwoEntries e[4];
-    UNROLLED for (int lane = 0; lane < 4; lane++) e[lane] = two_entries(table, fields, size, lane);
-    out[0] = (Quad){e[0].first, e[1].first, e[2].first, e[3].first};
-    out[1] = (Quad){e[0].second, e[1].second, e[2].second, e[3].second};
+    uint32_t e[4][2];
+    four_entries(e, table, fields, size);
+    four_entries(e + 2, table, fields + 8, size);
+    UNROLLED for (int i = 0; i < 2; i++) out[i] = (Quad){e[0][i], e[1][i], e[2][i], e[3][i]};
 }
