@@ -100,6 +100,12 @@ if hwloc.found()
   test('affinity', exe, protocol: 'tap', env: unit_env, timeout: 300)
 endif
 
+exe = executable(
+  'test-stages', 'unit/stages.c', dependencies: [quern_dep, cmocka],
+  link_args: '-Wl,--wrap=qn_pool_run,--wrap=qn_pool_threads',
+)
+test('stages', exe, protocol: 'tap', env: unit_env)
+
 exe = executable('test-bench', 'unit/bench.c', bench_arithmetic, dependencies: [cmd_dep, cmocka])
 test('bench', exe, protocol: 'tap', env: unit_env)
 
