@@ -137,6 +137,11 @@ struct QuernContextParams {
      * physical cores; and, unless a mask is given here, `cpus`. */
     int batch_threads;
     QuernCpus batch_cpus;
+
+    /* Products with BF16 weights round their inputs to BF16, which loses accuracy. A CPU with
+     * AVX512-BF16 then uses its dot product, whose bits may differ from other machines'. GPUs
+     * ignore it. */
+    bool bf16_inputs;
 };
 
 QuernStatus quern_context_new(QuernContext **ctx, QuernModel *model,
@@ -156,9 +161,9 @@ typedef struct QuernBatch {
 } QuernBatch;
 
 /* Runs a batch of any size. A refused batch changes nothing. On the CPU a row's logits depend only
- * on the model, the cache types and the tokens of its sequence up to that row. An encoder is
- * refused. With LongRoPE a sequence is computed again as it passes the model's original length, and
- * then shares no history. */
+ * on the model, the cache types, `bf16_inputs` and the tokens of its sequence up to that row. An
+ * encoder is refused. With LongRoPE a sequence is computed again as it passes the model's original
+ * length, and then shares no history. */
 QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *err);
 
 /* The logits of a row of the latest batch, valid until the next; NULL if they were not wanted.

@@ -26,9 +26,13 @@ typedef struct InputSpan {
     };
 } InputSpan;
 
+/* Inputs to a matrix of floats: as they are, or rounded to BF16 and kept in 32 bits or in 16. */
+typedef enum FloatForm { UNROUNDED, BF16_FLOATS, BF16_PAIRS } FloatForm;
+
 /* What a matrix's type asks of its input. */
 typedef struct InputForm {
     int group; /* 0: floats */
+    FloatForm floats;
     int offset;
     int has_min;
     int narrow; /* the offset is cancelled in sums that may have only 16 bits */
@@ -46,6 +50,7 @@ typedef struct InputTile {
 } InputTile;
 
 typedef float FloatTile[CHUNK][TILE_ROWS][SPAN];
+typedef uint16_t PairTile[CHUNK][TILE_ROWS][SPAN];
 
 /* Tiles lie by chunk and then by rows, which is the order that they are read in. A chunk's
  * InputTiles are followed by as many with the remainders. One that a row lacks is all zeros, so
@@ -57,6 +62,7 @@ typedef struct Input {
 } Input;
 
 static inline size_t input_tile_bytes(InputForm form) {
+    if (form.floats == BF16_PAIRS) return sizeof(PairTile);
     return form.group ? sizeof(InputTile) : sizeof(FloatTile);
 }
 

@@ -17,6 +17,11 @@ static bool has_avx512(void) {
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
            __builtin_cpu_supports("avx512vnni");
 }
+
+static bool has_bf16_dot(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVX512BF16;
+}
 #elif defined(__aarch64__)
 static bool has_neon(void) {
     return qn_os_has_arm_dotprod();
@@ -53,6 +58,9 @@ QuernStatus qn_cpu_kernels(Kernels *kernels, const char *isa, QuernError *err) {
         if ((isa && strcmp(isa, isas[i].name) != 0) || !isas[i].present()) continue;
         *kernels = (Kernels){.isa = isas[i].name};
         for (size_t part = 0; part < COUNT(isas[i].fill); part++) isas[i].fill[part](kernels);
+#if defined(__x86_64__)
+        kernels->bf16_dot = isas[i].present == has_avx512 && has_bf16_dot();
+#endif
         return QUERN_OK;
     }
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "instruction set %s: this CPU does not have it", isa);

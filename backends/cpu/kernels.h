@@ -126,6 +126,7 @@ typedef struct Kernels {
     const char *isa;
     int panel;       /* rows in a panel; 0 if matrices are not packed */
     int wide_offset; /* the offset of WIDE codes */
+    bool bf16_dot;   /* products take BF16_PAIRS, and then give bits of their own */
 
     void (*norm)(float *out, const float *in, int n, const NormArgs *norm);
     /* x = activation(x) * times, where `times` may be NULL; n is a multiple of SPAN. */

@@ -20,6 +20,7 @@ cpu_templates = files(
   'attend_tmpl.c', 'curves_tmpl.c', 'pack_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c',
   'types_tmpl.c',
 )
+bf16_dot_source = files('bf16_dot.c')
 instruction_sets = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
   avx2_flags = ['-mavx2', '-mfma', '-mf16c']
@@ -50,4 +51,12 @@ foreach isa, flags : instruction_sets
     c_args: isa_args + (unrolled and get_option('optimization') == '3' ? ['-O2'] : []),
     include_directories: includes,
   )
+  # Not every CPU with AVX-512 has this extension, so no other code may be compiled for it.
+  if isa == 'avx512'
+    backend_kernels += static_library(
+      'cpu-bf16-dot', bf16_dot_source,
+      c_args: isa_args + ['-mavx512bf16'],
+      include_directories: includes,
+    )
+  endif
 endforeach

@@ -21,6 +21,20 @@ typedef struct Chunk {
     Scales scales[CHUNK * 2];
 } Chunk;
 
+/* One panel by every row, over one chunk. */
+typedef struct ChunkJob {
+    float *out;
+    const void *in; /* the first tile */
+    int n_tiles, n_rows, n_values;
+    bool fresh;
+    const Chunk *expanded;
+    const Panels *panels;
+    size_t first_block;
+    Prefetcher ahead;
+} ChunkJob;
+
+void qn_cpu_chunk_bf16_pairs(const ChunkJob *job); /* only with AVX512-BF16 */
+
 typedef struct TypeKernels {
     void (*direct)(const Product *p); /* for up to TALL_ROWS rows */
     void (*expand)(Chunk *out, const Panels *w, size_t first_block, int n_spans);

@@ -2,18 +2,6 @@
  * cost of expanding a chunk of a panel, which they then read from the nearest cache. */
 #include "product.h"
 
-/* One panel by every row, over one chunk. */
-typedef struct ChunkJob {
-    float *out;
-    const void *in; /* the first tile */
-    int n_tiles, n_rows, n_values;
-    bool fresh;
-    const Chunk *expanded;
-    const Panels *panels;
-    size_t first_block;
-    Prefetcher ahead;
-} ChunkJob;
-
 SIMD void expanded_tile(int rows, Form f, const ChunkJob *job, int row, Prefetcher *ahead) {
     SpanWalk walk = walk_spans((const InputTile *)job->in + row / TILE_ROWS, rows, job->n_tiles);
     const Expanded *w = job->expanded->spans, *end = w + job->n_values / SPAN;
@@ -111,7 +99,11 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
     if (type_kernels[m->type->id].expand)
         type_kernels[m->type->id].expand(&expanded, &m->panels, job.first_block,
                                          job.n_values / SPAN);
-    chunk_kernels[m->type->id](&job);
+    ChunkKernel *kernel = chunk_kernels[m->type->id];
+#if LANES == 16
+    if (p->in.form.floats == BF16_PAIRS) kernel = qn_cpu_chunk_bf16_pairs;
+#endif
+    kernel(&job);
 }
 
 static void multiply_ready(const Product *p) {

@@ -85,7 +85,26 @@ static void prepare_spans(const Input *out, int row, const float *in, int n_span
     }
 }
 
+static void prepare_bf16(const Input *out, int row, const float *in, int n) {
+    for (int s = 0; s * SPAN < n; s++, in += SPAN) {
+        uint16_t rounded[SPAN] = {0};
+        const int count = MIN(SPAN, n - s * SPAN);
+        for (int i = 0; i < count; i++) rounded[i] = f32_to_bf16(in[i]);
+        if (out->form.floats == BF16_PAIRS) {
+            PairTile *tile = input_tile(out, row, s);
+            memcpy((*tile)[s % CHUNK][row % TILE_ROWS], rounded, sizeof(rounded));
+        } else {
+            float *floats = input_floats(out, row, s);
+            for (int i = 0; i < SPAN; i++) floats[i] = bf16_to_f32(rounded[i]);
+        }
+    }
+}
+
 static void prepare(const Input *out, int row, const float *in, int n) {
+    if (out->form.floats != UNROUNDED) {
+        prepare_bf16(out, row, in, n);
+        return;
+    }
     if (out->form.group) {
         prepare_spans(out, row, in, n / SPAN);
         return;

@@ -23,6 +23,8 @@ static int margin_for(const WeightType *type, bool is_output) {
 
 static InputForm form_for(const Products *job, const WeightType *type) {
     const Layout *l = &layouts[type->id];
+    if (type->id == TYPE_BF16 && job->program->bound.plan->capacity.bf16_inputs)
+        return (InputForm){.floats = job->program->kernels->bf16_dot ? BF16_PAIRS : BF16_FLOATS};
     if (!type->unpack) return (InputForm){0};
     assert(l->group == type->group); /* it has a row in PACKED_TYPES */
     return (InputForm){

@@ -61,8 +61,9 @@ static int likeness(const Row *old, const Row *row) {
                                            "n_ubatch", "type_k", "type_v",  "n_threads"};
     static const char *const preferred[] = {"model_filename", "isa", "backends", "devices",
                                             "n_gpu_layers"};
-    static const char *const placing[] = {"n_threads_batch", "numa",           "cpu_mask",
-                                          "cpu_strict",      "cpu_mask_batch", "cpu_strict_batch"};
+    static const char *const optional[] = {"n_threads_batch", "numa",           "cpu_mask",
+                                           "cpu_strict",      "cpu_mask_batch", "cpu_strict_batch",
+                                           "bf16_inputs"};
     for (size_t i = 0; i < COUNT(required); i++)
         if (json_object_get(old, required[i]) && !rows_agree(old, row, required[i])) return 0;
 
@@ -73,8 +74,8 @@ static int likeness(const Row *old, const Row *row) {
     int score = 1 + same_name;
     for (size_t i = 0; i < COUNT(preferred); i++)
         score = 2 * score + rows_agree(old, row, preferred[i]);
-    for (size_t i = 0; i < COUNT(placing); i++)
-        score = 2 * score + json_equal(setting(old, placing[i]), setting(row, placing[i]));
+    for (size_t i = 0; i < COUNT(optional); i++)
+        score = 2 * score + json_equal(setting(old, optional[i]), setting(row, optional[i]));
     return score;
 }
 

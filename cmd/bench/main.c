@@ -99,10 +99,10 @@ static QuernStatus update_limits(const Engine *engine, const Row *row, QuernErro
 /* Tests at one depth share a context, since filling it takes longer than they do. */
 static QuernStatus prepare(Engine *engine, const Row *row, int length, QuernError *err) {
     const int depth = row_int(row, "n_depth");
-    const bool reuse =
-        depth && engine->ctx && length <= latest.room &&
-        agrees_with_latest(row, CHOICES("n_depth", "n_batch", "n_ubatch", "type_k", "type_v")) &&
-        rows_share_threads(row, latest.row);
+    const bool reuse = depth && engine->ctx && length <= latest.room &&
+                       agrees_with_latest(row, CHOICES("n_depth", "n_batch", "n_ubatch", "type_k",
+                                                       "type_v", "bf16_inputs")) &&
+                       rows_share_threads(row, latest.row);
     if (!reuse) {
         engine_stop(engine);
         if (want_limits) TRY(update_limits(engine, row, err));

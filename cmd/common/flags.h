@@ -53,6 +53,15 @@ extern const Option llama_options[];  /* flags that are accepted without effect,
 
 extern const char *const cache_type_names[], *const isa_names[];
 
+/* Tools that gather statistics have a row of their own, which starts at "on". */
+#define BF16_INPUTS_OPTION(target, usual)                                                          \
+    {                                                                                              \
+        .names = "--bf16-inputs", .value = "MODE", OPT_INDEX(target, CHOICES("off", "on")),        \
+        .initial = (usual),                                                                        \
+        .help = "round the inputs of BF16 weights to BF16, which is less exact and lets a CPU "    \
+                "use AVX512-BF16"                                                                  \
+    }
+
 typedef struct EngineFlags {
     QuernModelParams model;
     QuernContextParams context; /* its length is 0 without -c */

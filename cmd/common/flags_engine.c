@@ -6,7 +6,7 @@
 #include "run/model.h"
 
 static EngineFlags flags;
-static int32_t gpu_layers = GPU_LAYERS_AUTO;
+static int32_t gpu_layers = GPU_LAYERS_AUTO, bf16_inputs;
 
 const char *const cache_type_names[] = {"f32", "f16", "q8_0", "q4_0", NULL};
 const char *const isa_names[] = {"scalar", "avx2", "avx512", "neon", NULL};
@@ -188,6 +188,7 @@ const Option engine_options[] = {
      .choices = cache_type_names,
      .initial = "f16",
      .help = "the type of cached values"},
+    BF16_INPUTS_OPTION(&bf16_inputs, "off"),
     {.group = device_options},
     {.group = adapter_options},
     {.group = llama_options},
@@ -199,6 +200,7 @@ EngineFlags engine_flags(void) {
     set_cpu_flags(&result.model, &result.context);
     set_offload(&result.model, flags.model.device, gpu_layers);
     result.model.adapters = flag_adapters(&result.model.n_adapters);
+    result.context.bf16_inputs = bf16_inputs;
     if (flags.batch) result.context.pass_rows = MIN(flags.context.pass_rows, flags.batch);
     return result;
 }

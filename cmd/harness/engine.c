@@ -55,7 +55,8 @@ QuernContextParams engine_context_params(const Row *row) {
                                 .rollback = row_text(row, "drafter") != NULL,
                                 .cpus = row_cpus(row),
                                 .batch_threads = row_int(row, "n_threads_batch"),
-                                .batch_cpus = row_batch_cpus(row)};
+                                .batch_cpus = row_batch_cpus(row),
+                                .bf16_inputs = row_is_true(row, "bf16_inputs")};
 }
 
 static void describe_device(Row *row, const DeviceInfo *device) {

@@ -83,6 +83,7 @@ static const Field bench_fields[] = {
     REAL(ratio_high),
     OPTIONAL(n_threads_batch, INT),
     PLACING_FIELDS,
+    OPTIONAL(bf16_inputs, BOOL),
     {0},
 };
 
@@ -132,6 +133,7 @@ static const Field batched_fields[] = {
     OPTIONAL(cpu_mask, TEXT),
     OPTIONAL(cpu_strict, BOOL),
     PLACING_FIELDS,
+    OPTIONAL(bf16_inputs, BOOL),
     {0},
 };
 
@@ -176,6 +178,7 @@ static const Field speculation_fields[] = {
     OPTIONAL(cpu_mask, TEXT),
     OPTIONAL(cpu_strict, BOOL),
     PLACING_FIELDS,
+    OPTIONAL(bf16_inputs, BOOL),
     {0},
 };
 
@@ -239,6 +242,7 @@ static const Column bench_columns[] = {
     COLUMN("n_ubatch", 8, n_ubatch, IF_SET, .usual = "512"),
     COLUMN("type_k", 6, type_k, IF_SET, .usual = "\"f16\""),
     COLUMN("type_v", 6, type_v, IF_SET, .usual = "\"f16\""),
+    COLUMN("bf16_inputs", 11, bf16_inputs, IF_SET, .usual = "null"),
     COLUMN("fa", 3, flash_attn, IF_SET, .usual = "-1"),
     COLUMN("dev", -12, devices, IF_SET, .usual = "\"auto\""),
     COLUMN("isa", -6, isa, IF_SET, .usual = "null"),
@@ -276,6 +280,7 @@ static const Column batched_columns[] = {
     COLUMN("n_ubatch", 8, n_ubatch, IF_SWEPT, ),
     COLUMN("type_k", 6, type_k, IF_SWEPT, ),
     COLUMN("type_v", 6, type_v, IF_SWEPT, ),
+    COLUMN("bf16_inputs", 11, bf16_inputs, IF_SWEPT, ),
     COLUMN("fa", 3, flash_attn, IF_SWEPT, ),
     COLUMN("ngl", 3, n_gpu_layers, IF_SWEPT, ),
     COLUMN("dev", -8, devices, IF_SWEPT, ),
@@ -295,6 +300,7 @@ static const Column speculation_columns[] = {
     COLUMN("n_ubatch", 8, n_ubatch, IF_SWEPT, ),
     COLUMN("type_k", 6, type_k, IF_SWEPT, ),
     COLUMN("type_v", 6, type_v, IF_SWEPT, ),
+    COLUMN("bf16_inputs", 11, bf16_inputs, IF_SWEPT, ),
     COLUMN("dev", -8, devices, IF_SWEPT, ),
     COLUMN("isa", -6, isa, IF_SWEPT, ),
     COLUMN("drafter", -7, drafter, ALWAYS, ),
@@ -356,6 +362,7 @@ const Dimension plot_dimensions[] = {
     {"flash_attn", "fa ", "", NULL, false},
     {"type_k", "keys ", "", NULL, false},
     {"type_v", "values ", "", NULL, false},
+    {"bf16_inputs", "BF16 inputs ", "", NULL, false},
     {"devices", "", "", NULL, false},
     {"isa", "", "", NULL, false},
     {0},

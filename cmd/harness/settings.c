@@ -45,6 +45,7 @@ static Axis batch = {.field = "n_batch", .initial = "2048", .min = 1, .max = MAX
 static Axis ubatch = {.field = "n_ubatch", .initial = "512", .min = 1, .max = MAX_TEST_TOKENS};
 static Axis type_k = {.field = "type_k", .initial = "f16", .choices = cache_type_names};
 static Axis type_v = {.field = "type_v", .initial = "f16", .choices = cache_type_names};
+static Axis bf16_inputs = {.field = "bf16_inputs", .max = 1};
 static Axis flash = {.field = "flash_attn", .initial = "-1", .min = -1, .max = 1};
 static Axis threads = {.field = "n_threads", .min = -1, .max = MAX_THREADS};
 static Axis batch_threads = {.field = "n_threads_batch", .min = -1, .max = MAX_THREADS};
@@ -69,6 +70,15 @@ static QuernStatus add_flash(void *axis, const char *text, QuernError *err) {
                         word);
         TRY(axis_add(axis, *word == 'o' || *word == '1' ? "1" : "-1", err));
     }
+    return QUERN_OK;
+}
+
+static QuernStatus add_switches(void *axis, const char *text, QuernError *err) {
+    json_auto_t *words = json_array();
+    TRY(list_add_words(words, text, CHOICES("off", "on"), err));
+    for (size_t i = 0; i < json_array_size(words); i++)
+        TRY(axis_add(axis, strcmp(json_string_value(json_array_get(words, i)), "on") ? "0" : "1",
+                     err));
     return QUERN_OK;
 }
 
@@ -161,6 +171,12 @@ const Option sweep_options[] = {
      .initial = "f16",
      .choices = cache_type_names,
      .help = "types of the cached values"},
+    {.names = "--bf16-inputs",
+     .value = "LIST",
+     OPT_CALL(add_switches, &bf16_inputs),
+     .choices = CHOICES("off", "on"),
+     .initial = "off",
+     .help = "whether the inputs of BF16 weights are rounded to BF16"},
     {.names = "--isa",
      LIST_OF(isa),
      .choices = isa_names,
@@ -330,12 +346,14 @@ QuernStatus settings_plan(json_t *rows, QuernError *err) {
     json_array_append_new(rows, json_pack("{ss ss++ si}", "build_commit", BENCH_COMMIT, "program",
                                           "quern", " ", quern_version(), "build_number", 0));
     TRY(sweep_cross(rows, NULL, models, err));
-    Axis *const axes[] = {&devices, &isa,     &gpu_layers, &batch,        &ubatch,
-                          &type_k,  &type_v,  &flash,      &numa,         &mask,
-                          &strict,  &threads, &batch_mask, &batch_strict, &batch_threads};
+    Axis *const axes[] = {&devices, &isa,         &gpu_layers,   &batch,        &ubatch, &type_k,
+                          &type_v,  &bf16_inputs, &flash,        &numa,         &mask,   &strict,
+                          &threads, &batch_mask,  &batch_strict, &batch_threads};
     for (size_t i = 0; i < COUNT(axes); i++)
         if (axis_values(axes[i])) TRY(sweep_cross(rows, axes[i]->field, axes[i]->values, err));
-    for (size_t i = 0; i < json_array_size(rows); i++)
+    for (size_t i = 0; i < json_array_size(rows); i++) {
+        make_boolean(json_array_get(rows, i), bf16_inputs.field);
         TRY(settle_threads(json_array_get(rows, i), err));
+    }
     return QUERN_OK;
 }

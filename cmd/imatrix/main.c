@@ -12,7 +12,7 @@
 
 static const char *text_path, *output;
 static StringList in_files;
-static int32_t chunk_length, max_chunks, format;
+static int32_t chunk_length, max_chunks, format, bf16_inputs;
 static bool parse_special;
 static ImportanceParams params;
 
@@ -126,6 +126,7 @@ static QuernStatus run_model(ImatrixJob *job, QuernError *err) {
     Source *source = job->source;
     job->source = NULL;
     engine.context.length = chunk_length;
+    engine.context.bf16_inputs = bf16_inputs;
     TRY(load_model(&job->model, source, engine.model, &engine.context, err));
     const Graph *graph = qn_model_graph(job->model);
     if (graph->max_positions && chunk_length > graph->max_positions) {
@@ -219,6 +220,7 @@ static const Option options[] = {
      OPT_LIST(&in_files),
      .complete = COMPLETE_FILE,
      .help = "an importance matrix to add in; may be repeated"},
+    BF16_INPUTS_OPTION(&bf16_inputs, "on"),
     {.heading = "Output"},
     {.names = "-o --output --output-file",
      .value = "FILE",
@@ -246,8 +248,10 @@ static const Option options[] = {
 static const Section sections[] = {
     {"Output",
      "The file appears whole or not at all, and its bytes depend on neither the threads nor the "
-     "CPU. Standard output gets a line for each tensor with experts that the text never reached, "
-     "and a summary. Such experts are quantized as if all their columns mattered equally.\n\n"
+     "CPU, except that BF16 weights need --bf16-inputs off to give the same bytes on a CPU with "
+     "AVX512-BF16. Standard output gets a line for each tensor with experts that the text never "
+     "reached, and a summary. Such experts are quantized as if all their columns mattered "
+     "equally.\n\n"
      "With --json it gets an object with output, chunks, chunk_size, datasets and entries. Each "
      "entry has name, columns, counts (the rows that reached each expert) and unreached (the "
      "experts' numbers)."},

@@ -80,7 +80,8 @@ static QuernStatus start_context(const ScoringRun *s, Loaded *l, const char *pat
     if (s->context > quern_model_context_length(l->model))
         report_warning("%s: a context of %d is longer than the %d that it was trained on", path,
                        s->context, quern_model_context_length(l->model));
-    const QuernContextParams params = context_params(s);
+    QuernContextParams params = context_params(s);
+    if (l == &s->base) params.bf16_inputs = false; /* a reference is never rounded */
     return quern_context_new(&l->ctx, l->model, &params, err);
 }
 

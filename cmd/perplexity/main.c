@@ -124,6 +124,8 @@ static int check_usage(void) {
         return report_usage("--logits-format: no logits file is being written");
     if (job.saved && job.n_models > 1)
         return report_usage("%s: a logits file holds one model, not %zu", job.saved, job.n_models);
+    if (job.saved && engine_flags().context.bf16_inputs)
+        return report_usage("--bf16-inputs on: a logits file is a reference, and is never rounded");
     if (job.saved && (cli.json || has_base) && qn_is_stdout(job.saved))
         return report_usage("--save-all-logits: the results need standard output");
     return EXIT_OK;
@@ -180,7 +182,9 @@ static const Section sections[] = {
      "follow them. This is llama-perplexity's method, so the two programs' figures can be "
      "compared.\n\n"
      "Divergence is the sum of P (ln P - ln Q) over the tokens whose ln P is above -16, where P is "
-     "the base's distribution. On the CPU no figure depends on -t, -b or -ub."},
+     "the base's distribution. On the CPU no figure depends on -t, -b or -ub. --bf16-inputs on "
+     "does not apply to the base, so its cost can be measured, and is refused where logits are "
+     "saved."},
     {"Logits files",
      "A logits file holds a text's tokens and a model's distribution at each scored position, so "
      "that a large base need run only once. It appears whole or not at all. quern's format is "

@@ -15,7 +15,7 @@
 
 static struct {
     const char *text, *state;
-    int32_t n_chunks, length;
+    int32_t n_chunks, length, bf16_inputs;
     double bits;
     size_t bytes;
     bool rescale_norms;
@@ -64,6 +64,7 @@ const Option calibration_options[] = {
     {.names = "--keep-norms",
      OPT_CLEAR(&given.rescale_norms),
      .help = "do not, which is the default"},
+    BF16_INPUTS_OPTION(&given.bf16_inputs, "on"),
     {.names = "--state",
      .value = "FILE",
      OPT_STRING(&given.state),
@@ -77,8 +78,9 @@ bool has_budget(void) {
 }
 
 QuernStatus check_calibration_flags(QuernError *err) {
-    static const char *const dependent[] = {
-        "--bpw", "--size", "--chunks", "--ctx-size", "--keep-norms", "--rescale-norms", "--state"};
+    static const char *const dependent[] = {"--bpw",      "--size",       "--chunks",
+                                            "--ctx-size", "--keep-norms", "--rescale-norms",
+                                            "--state",    "--bf16-inputs"};
     static const char *const conflicts[][2] = {
         {"--calibrate", "--imatrix"}, {"--bpw", "--size"}, {"--bpw", "--recipe"},
         {"--size", "--recipe"},       {"--bpw", "--pure"}, {"--size", "--pure"},
@@ -319,6 +321,7 @@ QuernStatus calibrate(QuantizeJob *job, QuernError *err) {
         .text = &work.chunks,
         .n_chunks = given.n_chunks,
         .rescale_norms = given.rescale_norms,
+        .bf16_inputs = given.bf16_inputs,
         .threads = thread_count(),
         .progress = show_progress,
         .report = report_outcome,

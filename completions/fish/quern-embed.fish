@@ -35,6 +35,7 @@ complete -c quern-embed -o Cb -l cpu-mask-batch -r -f -d 'the CPUs for prompts a
 complete -c quern-embed -o Crb -l cpu-range-batch -r -f -d 'add these CPUs to that mask'
 complete -c quern-embed -l cpu-strict-batch -r -f -d 'pin the threads for prompts and batches (default: as --cpu-strict)'
 complete -c quern-embed -o ub -l ubatch-size -r -f -d 'the most rows in one pass'
+complete -c quern-embed -l bf16-inputs -r -f -a 'off on' -d 'round the inputs of BF16 weights to BF16, which is less exact and lets a CPU use AVX512-BF16'
 complete -c quern-embed -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a discrete GPU that passes its self-test'
 complete -c quern-embed -l list-devices -d 'print the usable devices'
 complete -c quern-embed -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all (default: auto, as many as fit)'

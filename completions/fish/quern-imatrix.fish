@@ -10,6 +10,7 @@ complete -c quern-imatrix -l from-chunk -l chunk -r -f -d 'skip this many chunks
 complete -c quern-imatrix -l parse-special -d 'read the spelling of a control token as that token'
 complete -c quern-imatrix -l process-output -d 'cover the output matrix too, or the embeddings tied to it'
 complete -c quern-imatrix -l in-file -r -F -d 'an importance matrix to add in; may be repeated'
+complete -c quern-imatrix -l bf16-inputs -r -f -a 'off on' -d 'round the inputs of BF16 weights to BF16, which is less exact and lets a CPU use AVX512-BF16'
 complete -c quern-imatrix -s o -l output -l output-file -r -F -d 'the file to write, or - for standard output; its name does not choose the format'
 complete -c quern-imatrix -l output-format -r -f -a 'gguf dat' -d 'dat is the old format, which has no count for each expert'
 complete -c quern-imatrix -l no-ppl -l no-warmup -l no-escape -d 'no effect: nothing is scored or timed, and backslashes are text'

@@ -19,6 +19,7 @@ complete -c quern-quantize -l chunks -r -f -d 'the most chunks to take, evenly s
 complete -c quern-quantize -s c -l ctx-size -r -f -d 'tokens in a chunk'
 complete -c quern-quantize -l rescale-norms -d 'move outliers\' scale from the last norm to the output matrix; this keeps the probabilities, but not the logits or the fit of adapters'
 complete -c quern-quantize -l keep-norms -d 'do not, which is the default'
+complete -c quern-quantize -l bf16-inputs -r -f -a 'off on' -d 'round the inputs of BF16 weights to BF16, which is less exact and lets a CPU use AVX512-BF16'
 complete -c quern-quantize -l state -r -F -d 'keep finished work here for good, rather than in OUT.calibration until the end'
 complete -c quern-quantize -l keep-split -d 'write one shard for each shard of IN'
 complete -c quern-quantize -l override-kv -r -f -d 'set a key, whose TYPE is int, float, bool or str; may be repeated'

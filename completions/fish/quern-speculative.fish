@@ -59,6 +59,7 @@ complete -c quern-speculative -s b -l batch-size -r -f -d 'the most tokens in on
 complete -c quern-speculative -o ub -l ubatch-size -r -f -d 'the most rows in one pass'
 complete -c quern-speculative -o ctk -l cache-type-k -r -f -a 'f32 f16 q8_0 q4_0' -d 'the type of cached keys'
 complete -c quern-speculative -o ctv -l cache-type-v -r -f -a 'f32 f16 q8_0 q4_0' -d 'the type of cached values'
+complete -c quern-speculative -l bf16-inputs -r -f -a 'off on' -d 'round the inputs of BF16 weights to BF16, which is less exact and lets a CPU use AVX512-BF16'
 complete -c quern-speculative -o dev -l device -r -f -a 'auto cpu cuda0 vulkan0' -d 'the device to run on; auto takes a discrete GPU that passes its self-test'
 complete -c quern-speculative -l list-devices -d 'print the usable devices'
 complete -c quern-speculative -o ngl -l n-gpu-layers -l gpu-layers -r -f -d 'layers on the GPU, or all (default: auto, as many as fit)'

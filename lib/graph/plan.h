@@ -20,7 +20,7 @@ typedef struct Capacity {
     int tokens;       /* over all sequences */
     int sequences;
     int pages[N_PAGE_KINDS]; /* in a KV cache, by its StateKind */
-    bool rollback;
+    bool rollback, bf16_inputs;
     const WeightType *key_type, *value_type;
 } Capacity;
 

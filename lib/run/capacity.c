@@ -48,6 +48,7 @@ static QuernStatus read_params(Capacity *c, const QuernModel *model,
 
     const Graph *g = qn_model_graph(model);
     c->rollback = p.rollback;
+    c->bf16_inputs = p.bf16_inputs;
     c->rows = MIN(c->rows, tokens);
     c->wanted = MIN(c->rows, MAX_PASS_WANTED);
     set_length(c, g, tokens);

@@ -187,8 +187,8 @@ static const char *type_name(uint32_t id) {
     return is_cache_type(id) ? qn_type(id)->name : "unknown";
 }
 
-static QuernStatus check_identity(const StateIdentity *saved, const StateIdentity *own,
-                                  QuernError *err) {
+static QuernStatus check_identity(const Header *h, const StateIdentity *own, QuernError *err) {
+    const StateIdentity *saved = &h->identity;
     if (saved->weights != own->weights)
         return FAIL(err, QUERN_ERR_FORMAT,
                     "saved with another model: the weights or their keys differ");
@@ -199,6 +199,9 @@ static QuernStatus check_identity(const StateIdentity *saved, const StateIdentit
                     "saved with %s keys and %s values, but the cache has %s and %s",
                     type_name(saved->key_type), type_name(saved->value_type),
                     type_name(own->key_type), type_name(own->value_type));
+    if ((h->version > 1 ? saved->bf16_inputs : 0) != own->bf16_inputs)
+        return FAIL(err, QUERN_ERR_FORMAT, "saved with --bf16-inputs %s",
+                    own->bf16_inputs ? "off" : "on");
     if (saved->layout != own->layout)
         return FAIL(err, QUERN_ERR_FORMAT, "saved with its layers on other back ends");
     return QUERN_OK;
@@ -255,7 +258,7 @@ static QuernStatus check_file(StateFile *file, const QuernContext *ctx,
                               const StateIdentity *identity, QuernError *err) {
     TRY(check_whole(&file->mapped, err));
     const Header *h = (const Header *)file->mapped.data;
-    TRY(check_identity(&h->identity, identity, err));
+    TRY(check_identity(h, identity, err));
     if (h->first.length > ctx->plan.capacity.positions)
         return FAIL(err, QUERN_ERR_FULL, "its %d tokens exceed the context of %d", h->first.length,
                     ctx->plan.capacity.positions);

@@ -8,8 +8,11 @@
 /* All that decides what a cache's bytes mean. */
 typedef struct StateIdentity {
     uint32_t weights, adapters; /* checksums */
-    uint32_t old_rope;          /* 0 since version 2 */
-    uint32_t layout;            /* a checksum */
+    union {
+        uint32_t bf16_inputs; /* 1 if any product rounds its inputs to BF16 */
+        uint32_t old_rope;    /* in version 1 */
+    };
+    uint32_t layout; /* a checksum */
     uint32_t key_type, value_type;
 } StateIdentity;
 

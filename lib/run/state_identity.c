@@ -92,10 +92,20 @@ static void add_layer(uint32_t *sum, const QuernContext *ctx, int index) {
                   cache_unit(&ctx->plan, g, id));
 }
 
+static bool has_bf16_products(const Graph *g) {
+    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
+        if (op->kind != OP_LINEAR && op->kind != OP_EXPERTS) continue;
+        for (int i = 0; i < linear_parts(&op->linear); i++)
+            if (g->weights[op->linear.parts[i].weight].type->id == TYPE_BF16) return true;
+    }
+    return false;
+}
+
 QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *id, QuernError *err) {
     const Capacity *c = &ctx->plan.capacity;
     const Source *source = qn_model_source(ctx->model);
     *id = (StateIdentity){.key_type = c->key_type->id, .value_type = c->value_type->id};
+    id->bf16_inputs = c->bf16_inputs && has_bf16_products(ctx->graph);
     if (source) add_keys(&id->weights, qn_source_gguf(source));
     for (int i = 0; i < ctx->graph->n_layers; i++) add_layer(&id->layout, ctx, i);
 

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .rows import (
+    BF16_FLAGS,
+    BF16_MODEL,
     BINDING,
     DEPTH,
     IK,
@@ -122,6 +124,8 @@ class Run:
         else:
             command = [self.home / f"{'quern' if self.ours else 'llama'}-{name}"]
         words = [*command, "-m", self.model, *self.program.split()[1:], *self.flags]
+        if self.ours and self.model.stem == BF16_MODEL:
+            words += BF16_FLAGS.split()
         return execute([*map(str, words), *arguments.split()])
 
     def bench(self, arguments: str) -> Output:

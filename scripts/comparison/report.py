@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .results import Results
-from .rows import BUILT, PEERS, QUERN, Job, Row, goodness
+from .rows import BF16_FLAGS, BF16_MODEL, BUILT, PEERS, QUERN, Job, Row, goodness
 
 
 def print_table(header: str, lines: list[list[str]], left: int = 2) -> None:
@@ -60,6 +60,8 @@ def notes(results: Results, rows: list[Row]) -> Iterator[str]:
                 f"{row.title}: quern skips the last layer's attention, which counts for much in "
                 f"so few layers, so its speed-up is multiplied by {row.work}."
             )
+        if row.job.model == BF16_MODEL:
+            yield f"{BF16_MODEL}: quern runs with `{BF16_FLAGS}`, which is not its default."
         for peer in row.peers:
             if why := results.refusal(row.job, peer):
                 left_out.setdefault((peer, why), {})[row.job.model] = None

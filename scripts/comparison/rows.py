@@ -12,6 +12,7 @@ MAIN_MODEL = "llama-1b-Q4_K_M"
 SMALL_SHAPE = "llama-0.2b"
 SMALL_TYPES = """Q8_0 Q6_K Q5_K_M Q5_0 Q4_0 IQ4_NL IQ4_XS NVFP4 Q3_K_M IQ3_S IQ3_XXS Q2_K IQ2_M
 IQ2_XXS Q2_0 TQ2_0 TQ1_0 IQ1_M Q1_0""".split()
+BF16_MODEL, BF16_FLAGS = f"{SMALL_SHAPE}-BF16", "--bf16-inputs on"
 REAL_MODEL = "SmolLM2-1.7B-Q4_K_M"
 SHALLOW_MODEL = "llama-shallow-Q4_K_M"
 DEPTH = 32768
@@ -53,7 +54,7 @@ def usual_rows() -> Iterator[Row]:
     small = [f"{SMALL_SHAPE}-{preset}" for preset in SMALL_TYPES]
     yield from map(prompt, models)
     yield prompt(REAL_MODEL)._replace(peers=PEERS)
-    yield from map(prompt, [f"{SMALL_SHAPE}-BF16", f"{SMALL_SHAPE}-F16", *small])
+    yield from map(prompt, [BF16_MODEL, f"{SMALL_SHAPE}-F16", *small])
     yield from map(decode, [*models, "llama-1b-Q4_0", "llama-1b-Q8_0"])
     yield from (decode(model) for model in small if not model.endswith(("-Q4_0", "-Q8_0")))
 

@@ -14,10 +14,14 @@ SHORT = ["-c", 64, "--chunks", 12]
 DOWN = "blk.0.ffn_down.weight"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def built_with_openblas():
+def need_openblas():
     if "QN_HAVE_OPENBLAS 1" not in (BUILD / "config.h").read_text():
         missing("a build with OpenBLAS")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def built_with_openblas():
+    need_openblas()
 
 
 def words(count, seed):

@@ -111,6 +111,15 @@ def test_failures_spoil_only_their_own_rows(compare, tmp_path):
     compare("--rounds 0", status=2)
 
 
+def test_bf16_prompts_have_rounded_inputs_and_say_so(compare, tmp_path):
+    model = "llama-0.2b-BF16"
+    (tmp_path / f"{model}.gguf").touch()
+    tables, _ = compare(f"prompt-{model} prompt-{MODEL} --rounds 1")
+    assert f"{model}: quern runs with `--bf16-inputs on`" in tables
+    for call in (tmp_path / "calls").read_text().splitlines():
+        assert ("--bf16-inputs on" in call) == ("/quern-bench " in call and f"{model}." in call)
+
+
 def test_peers_run_under_their_own_pythons(compare, tmp_path):
     real = "SmolLM2-1.7B-Q4_K_M"
     (tmp_path / f"{real}.gguf").touch()

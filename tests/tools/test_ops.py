@@ -20,7 +20,11 @@ def lines(done):
 def test_every_op_and_type_has_the_scalar_bits(threads):
     for isa in isas_present():
         results = lines(quern("ops", "--json", "--isa", isa, "-t", threads))
-        assert all(r["ok"] and r["values"] and not r["different"] for r in results)
+        assert all(r["ok"] and r["values"] for r in results)
+        rounded = [r for r in results if "bf16-inputs" in r["case"]]
+        assert {r["op"] for r in rounded} == {"linear", "experts"}
+        # AVX512-BF16's dot product has bits of its own.
+        assert all(isa == "avx512" and r in rounded for r in results if r["different"])
         covered = {r["op"]: {s["type"] for s in results if s["op"] == r["op"]} for r in results}
         assert covered == {
             "embed": WEIGHT_TYPES,

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "backends/cpu/panel.h"
+#include "base/half.h"
 #include "graphs.h"
 
 enum { ROWS = 13, COLS = 1024, OUTPUTS = 64, SPIKE = 77 };
@@ -26,6 +27,7 @@ typedef struct Setup {
     bool is_last; /* the product is the model's output */
     const char *isa;
     int pass_rows, threads;
+    bool bf16_inputs;
 } Setup;
 
 static void multiply(Outputs out, const float *in, Setup s) {
@@ -37,7 +39,8 @@ static void multiply(Outputs out, const float *in, Setup s) {
     qn_graph_output(&m.g, x);
     if (!s.is_last)
         x = qn_linear(&m.g, "head", (Linear){x, .parts = {{weight(&m, TYPE_F32, OUTPUTS, 1)}}});
-    const QuernContextParams params = {ROWS, .pass_rows = s.pass_rows, .threads = s.threads};
+    const QuernContextParams params = {ROWS, .pass_rows = s.pass_rows, .threads = s.threads,
+                                       .bf16_inputs = s.bf16_inputs};
     QuernContext *ctx = context_for(finish_model(&m, x, s.isa), params);
     bool wanted[ROWS];
     memset(wanted, true, sizeof(wanted));
@@ -104,11 +107,29 @@ TEST(a_row_keeps_its_bits_beside_rows_with_outliers) {
     free(in);
 }
 
+/* The first inputs lie halfway between two values of BF16, and go to the even one. */
+TEST(bf16_inputs_give_the_product_of_rounded_ones) {
+    uint64_t seed = 3;
+    float *in = random_rows(&seed, TYPE_F32, COLS, ROWS, 1), rounded[ROWS * COLS];
+    void *weights = random_rows(&seed, TYPE_BF16, COLS, OUTPUTS, 1);
+    for (int i = 0; i < ROWS * COLS; i++) rounded[i] = bf16_to_f32(f32_to_bf16(in[i]));
+    in[0] = 0x1.01p0f, rounded[0] = 1;
+    in[1] = 0x1.03p0f, rounded[1] = 0x1.04p0f;
+
+    Outputs want, got;
+    multiply(want, rounded, (Setup){TYPE_BF16, weights, .isa = "scalar"});
+    multiply(got, in, (Setup){TYPE_BF16, weights, .isa = "scalar", .bf16_inputs = true});
+    assert_memory_equal(got, want, sizeof(want));
+    free(weights);
+    free(in);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_quantized_type_has_panels_as_small_as_its_blocks),
         cmocka_unit_test(an_outlier_costs_its_neighbours_no_precision),
         cmocka_unit_test(a_row_keeps_its_bits_beside_rows_with_outliers),
+        cmocka_unit_test(bf16_inputs_give_the_product_of_rounded_ones),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

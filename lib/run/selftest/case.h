@@ -15,6 +15,7 @@ typedef struct Case {
     bool mixed, bias, residual, gated, times, combined;
     bool outliers; /* a few of a product's inputs are far larger than the rest */
     bool exact;    /* a product's inputs, even after its norm, are ones that 8 bits hold */
+    bool bf16_inputs;
     Activation activation;
     enum { NO_NORM, RMS_NORM, LAYER_NORM } norm; /* of the input, or of queries and keys */
 
@@ -82,6 +83,7 @@ typedef struct CaseResult {
     uint32_t crc; /* of the device's output */
 } CaseResult;
 
-/* Compares a device with the scalar code. The CPU must give the same bits, and a GPU come close. */
+/* Compares a device with the scalar code. The CPU must give the same bits. A GPU must come close,
+ * as must AVX-512 with BF16 inputs. */
 QuernStatus qn_case_check(CaseResult *result, const Case *c, const QuernModelParams *params,
                           QuernError *err);

@@ -171,6 +171,13 @@ static bool visit_as(Case c, const WeightType *type, CaseVisit *visit, void *arg
     return visit(&c, arg);
 }
 
+/* A product with BF16 weights is run again with its inputs rounded, which only the CPU does. */
+static bool visit_in(CaseSet set, Case c, const WeightType *type, CaseVisit *visit, void *arg) {
+    if (!visit_as(c, type, visit, arg)) return false;
+    c.bf16_inputs = set != CASES_BRIEF && c.n_parts && type->id == TYPE_BF16;
+    return !c.bf16_inputs || visit_as(c, type, visit, arg);
+}
+
 bool qn_each_case(CaseSet set, CaseVisit *visit, void *arg) {
     const Case *list = set == CASES_TIMED ? timed : checked;
     const size_t count = set == CASES_TIMED ? COUNT(timed) : COUNT(checked);
@@ -178,7 +185,8 @@ bool qn_each_case(CaseSet set, CaseVisit *visit, void *arg) {
         for (int id = 0; id < N_TYPE_IDS; id++) {
             if (!qn_type(id) || !takes(kind, qn_type(id))) continue;
             for (const Case *c = list; c < list + count; c++)
-                if (c->kind == kind && is_in(set, c, id) && !visit_as(*c, qn_type(id), visit, arg))
+                if (c->kind == kind && is_in(set, c, id) &&
+                    !visit_in(set, *c, qn_type(id), visit, arg))
                     return false;
         }
     for (Case c = activated; set != CASES_TIMED && c.activation < N_ACTIVATIONS; c.activation++)

@@ -23,6 +23,7 @@ static QuernStatus open_context(CaseRun *run, const Case *c, const QuernModelPar
         .key_type = cache_type,
         .value_type = c->mixed ? other_type : cache_type,
         .rollback = c->rewound,
+        .bf16_inputs = c->bf16_inputs,
     };
     QuernModelParams with_context = *params;
     with_context.context = &context;
@@ -87,6 +88,7 @@ void qn_case_run_free(CaseRun *run) {
 /* The squared error over the reference's square that another device may have. It may multiply many
  * rows in halves, and a value on the edge of a step may enter a narrow cache on its other side. */
 static double tolerance(const Case *c) {
+    if (c->bf16_inputs) return 1e-9; /* only the order within a pair may differ */
     if (c->n_parts && c->type->id != TYPE_F32 && c->rows > 16) return 1e-5;
     return c->kind == OP_ATTEND && (c->type->id != TYPE_F32 || c->mixed) ? 1e-6 : 1e-9;
 }
@@ -107,6 +109,13 @@ static CaseResult compare(const Case *c, const CaseRun *got, const CaseRun *want
     return r;
 }
 
+static bool may_use_bf16_dot(const Case *c, const char *isa) {
+    DeviceInfo cpu;
+    if (!c->bf16_inputs) return false;
+    if (!isa && qn_device_info(0, &cpu)) isa = cpu.isa;
+    return isa && !strcmp(isa, "avx512");
+}
+
 QuernStatus qn_case_check(CaseResult *result, const Case *c, const QuernModelParams *params,
                           QuernError *err) {
     const QuernModelParams scalar = {.device = "cpu", .isa = "scalar", .threads = 1};
@@ -115,12 +124,14 @@ QuernStatus qn_case_check(CaseResult *result, const Case *c, const QuernModelPar
      * faults. */
     Case own = *c;
     own.exact = !is_cpu && c->type->unpack;
+    own.bf16_inputs = is_cpu && c->bf16_inputs;
+    const bool same_bits = is_cpu && !may_use_bf16_dot(c, params->isa);
 
     CaseRun got = {0}, want = {0};
     *result = (CaseResult){.skipped = true};
     QuernStatus status = qn_case_run(&got, &own, params, err);
     if (!status && got.ctx) status = qn_case_run(&want, &own, &scalar, err);
-    if (!status && got.ctx) *result = compare(c, &got, &want, is_cpu);
+    if (!status && got.ctx) *result = compare(&own, &got, &want, same_bits);
     qn_case_run_free(&got);
     qn_case_run_free(&want);
     return status;

@@ -45,7 +45,8 @@ static QuernStatus prepare(Calibration *c, QuernError *err) {
     const Chunks *text = c->params.text;
     c->n_chunks = MIN(c->params.n_chunks, text->count);
     c->length = text->length;
-    TRY(qn_op_runner_open(&c->runner, c->source, c->length, c->params.threads, err));
+    TRY(qn_op_runner_open(&c->runner, c->source, c->length, c->params.threads,
+                          c->params.bf16_inputs, err));
     TRY(qn_blas_open(qn_pool_threads(c->runner.pool), err));
     c->tokens = calloc((size_t)c->n_chunks * c->length, sizeof(int32_t));
     c->overrides = calloc(c->runner.graph->n_weights, sizeof(WeightOverride));

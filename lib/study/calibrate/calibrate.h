@@ -13,6 +13,7 @@ typedef struct CalibrationParams {
     const Chunks *text; /* at least two chunks, within qn_chunk_limits() */
     int n_chunks;       /* to take, evenly spread; at least two */
     bool rescale_norms; /* as balance.h describes; otherwise only quantized tensors change */
+    bool bf16_inputs;   /* as in QuernContextParams; state is taken over under either setting */
     int threads;        /* 0 for the default */
 
     /* Called from the caller's thread. Either may be NULL. */

@@ -24,12 +24,14 @@ static void mark_reads(const OpRunner *runner, const Op *op, int index) {
 }
 
 QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_length, int threads,
-                              QuernError *err) {
+                              bool bf16_inputs, QuernError *err) {
     *runner = (OpRunner){0};
     TRY(qn_model_bare(&runner->model, source, &(QuernModelParams){.threads = threads}, err));
     const Graph *g = runner->graph = qn_model_graph(runner->model);
-    const QuernContextParams params = {
-        .length = chunk_length, .pass_rows = chunk_length, .threads = threads};
+    const QuernContextParams params = {.length = chunk_length,
+                                       .pass_rows = chunk_length,
+                                       .threads = threads,
+                                       .bf16_inputs = bf16_inputs};
     TRY(quern_context_new(&runner->ctx, runner->model, &params, err));
     TRY(qn_pool_new(&runner->pool, MIN(threads ? threads : qn_default_threads(), MAX_BLAS_THREADS),
                     err));

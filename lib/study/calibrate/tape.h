@@ -16,7 +16,7 @@ typedef struct OpRunner {
 
 /* `source` has to outlast the runner. Close it even on failure. */
 QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_length, int threads,
-                              QuernError *err);
+                              bool bf16_inputs, QuernError *err);
 void qn_op_runner_close(OpRunner *runner);
 
 /* Rows that stand in for a weight's own, such as those that it was quantized to. */

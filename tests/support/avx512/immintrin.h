@@ -127,4 +127,19 @@ EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
     for (int i = 0; i < 64; i++) sum[i / 4] += ((uint8_t *)&a)[i] * ((int8_t *)&b)[i];
     return sum;
 }
+
+typedef EmulatedHalves __m512bh;
+
+static inline float flushed(float x) {
+    return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x;
+}
+
+/* The upper half of a pair goes first, and subnormals count as zero, coming in and going out. */
+EMULATED __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
+    for (int i = 31; i >= 0; i--) {
+        const float x = flushed(bf16_to_f32(a[i])), y = flushed(bf16_to_f32(b[i]));
+        sum[i / 2] = flushed(fmaf(x, y, flushed(sum[i / 2])));
+    }
+    return sum;
+}
 // NOLINTEND(bugprone-reserved-identifier)

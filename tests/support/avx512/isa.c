@@ -7,7 +7,7 @@
 QuernStatus qn_cpu_kernels(Kernels *k, const char *isa, QuernError *err) {
     const bool scalar = isa && strcmp(isa, "scalar") == 0;
     (void)err;
-    *k = (Kernels){.isa = scalar ? "scalar" : "avx512"};
+    *k = (Kernels){.isa = scalar ? "scalar" : "avx512", .bf16_dot = !scalar};
     qn_cpu_limits_scalar(k);
     (scalar ? qn_cpu_rows_scalar : qn_cpu_rows_avx512)(k);
     (scalar ? qn_cpu_attend_scalar : qn_cpu_attend_avx512)(k);
