@@ -274,7 +274,7 @@ def test_any_file_name_stays_text(tool, kind, model, tmp_path):
 @pytest.mark.parametrize(
     "tool, flags",
     [("bench", f) for f in ["-p 8-4", "-r 0", "-n 4x", "-p 1,,2", "-p -1", "-p 0 -n 0", "-pg 4"]]
-    + [("bench", f) for f in ["-pg 1-2,3", "-t -2", "-o xml", "-ctk q4_0", "-fa 0", "-sm row"]]
+    + [("bench", f) for f in ["-pg 1-2,3", "-t -2", "-o xml", "-ctk q4_1", "-fa 0", "-sm row"]]
     + [("bench", f) for f in ["--type Q4_0", "--shape llama-1b --type Q9", "--shape x", "extra"]]
     + [("bench", f) for f in ["--max-regression 5", "--json -o csv", "--plot -", "-hf a/b/c"]]
     + [("bench", f) for f in ["--save-shapes .", "--shape llama-1b --save-shapes ."]]
