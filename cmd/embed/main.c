@@ -151,6 +151,7 @@ static QuernStatus load(EmbedJob *job, const char *path, QuernError *err) {
     EmbedParams params = flags->params;
     set_cpu_flags(&engine.model, &params.context);
     params.context.pass_rows = engine.context.pass_rows;
+    params.context.bf16_inputs = engine.context.bf16_inputs;
     const int longest = params.context.length ? params.context.length : job->kind.max_tokens;
     const QuernContextParams expected =
         qn_embedder_context(&params, MAX(longest, params.context.pass_rows));

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from calibrating import gentle, logits_of, rms
 from conftest import isas_present, quern
+from encoder import Encoder, words
 from serving import Server
 
 ON, OFF = ["--bf16-inputs", "on"], ["--bf16-inputs", "off"]
@@ -37,6 +38,16 @@ def test_bits_depend_on_neither_threads_nor_passes(bench, bf16, tmp_path, env, m
         assert isa == "avx512" or np.array_equal(whole, scalar)
         for rows in (1, 7):
             assert np.array_equal(logits_of(*flags, "-ub", rows, "-tb", 3), whole)
+
+
+def test_embeddings_follow_it(tmp_path):
+    model = tmp_path / "model.gguf"
+    quern("convert", Encoder().save(tmp_path / "encoder"), "-o", model, "--type", "bf16")
+
+    def vector(*flags):
+        return quern("embed", "-m", model, "-t", 1, "-p", words(8, seed=1), *flags).stdout
+
+    assert vector() == vector(*OFF) != vector(*ON)
 
 
 def test_an_importance_matrix_has_it_by_default(bench, bf16):
