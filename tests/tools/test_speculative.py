@@ -88,6 +88,12 @@ def test_any_length_seed_and_sampler_gives_plain_tokens(model, draft, length):
     same_as_plain(model, flags, ["-md", draft, "--lookup", "--draft-max", length])
 
 
+def test_a_q4_0_cache_forgets_wrong_drafts(model, draft):
+    flags = [*LONG, "-s", 1, "-ctk", "q4_0", "-ctv", "q4_0"]
+    result = same_as_plain(model, flags, ["-md", draft, *fixed(5)])
+    assert 0 < result["n_accept"] < result["n_drafted"]
+
+
 def test_the_draft_gets_the_targets_noise(model):
     flags = [*LONG, "--temp", 5, "--top-k", 0, "--repeat-penalty", 2]
     result = same_as_plain(model, flags, ["-md", model, *fixed(15)])
