@@ -72,7 +72,8 @@ typedef struct QuernAdapter {
 } QuernAdapter;
 
 /* Where threads run, among the CPUs that the calling thread may use. By default they are bound only
- * in ways that suit several processes too. A caller is bound at most while it computes a pass. */
+ * in ways that suit several processes too. A caller is bound at most while it loads a weight or
+ * computes a pass. */
 typedef struct QuernCpus {
     const char *mask; /* hexadecimal, with CPU 0 in the lowest bit; with no bit set, all */
     bool strict;      /* pin each thread to one CPU of the mask */

@@ -163,7 +163,10 @@ QuernStatus qn_cpu_weight_new(Device *device, DeviceWeight **out, const Weight *
     CpuDevice *cpu = (CpuDevice *)device;
     CpuWeight *w = calloc(1, sizeof(*w));
     if (w) w->matrix = (Matrix){.type = weight->type, .cols = weight->cols, .rows = weight->rows};
-    if (!w || !load_weight(cpu, w, weight->uses, data)) {
+    qn_pool_enter(data->pool);
+    const bool loaded = w && load_weight(cpu, w, weight->uses, data);
+    qn_pool_leave(data->pool);
+    if (!loaded) {
         qn_cpu_weight_free(device, (DeviceWeight *)w);
         return FAIL(err, QUERN_ERR_MEMORY, "%s: out of memory", weight->name);
     }

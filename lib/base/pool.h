@@ -20,7 +20,7 @@ int qn_pool_threads(const Pool *pool);
 const Affinity *qn_pool_affinity(const Pool *pool);
 
 /* The first binds the caller to the CPUs of thread 0, if the pool is bound, and the second gives it
- * back those that it had. They are worth their system calls around a whole pass. */
+ * back those that it had. They are worth their system calls around a whole pass or weight. */
 void qn_pool_enter(Pool *pool);
 void qn_pool_leave(Pool *pool);
 

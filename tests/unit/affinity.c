@@ -321,6 +321,16 @@ TEST(each_kind_of_pass_has_its_threads_and_frees_the_caller) {
     assert_false(bound_to[0] || bound_to[3] || bound_to[7]);
 }
 
+/* Otherwise the pages that it packs could lie on a node outside the mask. */
+TEST(the_caller_loads_weights_inside_the_mask) {
+    make_machine("numa:2 core:4 pu:1", "0-7", NULL);
+    bound_to[5] = 0;
+    const QuernModelParams params = {.threads = 1, .cpus = {"0x20", true}};
+    quern_model_close(model_of((int[]){4, 0, 0}, false, params));
+    assert_true(bound_to[5]);
+    assert_cpus(own_cpus, "0-7");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_full_machine_gets_a_thread_on_each_core),
@@ -333,6 +343,7 @@ int main(void) {
         cmocka_unit_test(no_default_crowds_some_cores_while_others_idle),
         cmocka_unit_test(a_strip_lies_on_the_node_whose_threads_start_on_it),
         cmocka_unit_test(each_kind_of_pass_has_its_threads_and_frees_the_caller),
+        cmocka_unit_test(the_caller_loads_weights_inside_the_mask),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
