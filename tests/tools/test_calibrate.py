@@ -24,7 +24,7 @@ from calibrating import (
 )
 from conftest import BUILD, ROOT, missing, need_program, quern
 from families import CALIBRATION, families_for
-from quant_files import llama, planned, read_gguf, with_prediction_block, write_gguf
+from quant_files import dequantized, llama, planned, read_gguf, with_prediction_block, write_gguf
 
 # Shared fixtures
 built_with_openblas = calibrating.built_with_openblas
@@ -108,9 +108,30 @@ def test_an_adapter_of_every_matrix_fits_a_calibrated_file(outlier, tmp_path):
     assert default < 1.25 * plain < rescaled / 2
 
 
-def test_rescaling_tames_an_outlier_on_request(outlier):
+def logits_rounded_once(path, text, scratch):
+    """As from an engine that rounds the output matrix's inputs to 8 bits and drops the remainders.
+    quern keeps them, so its logits give those inputs back."""
+    tensors = dequantized(path)
+    matrix = tensors.get("output.weight", tensors["token_embd.weight"]).astype("f8")
+    inputs, _, rank, _ = np.linalg.lstsq(matrix, logits_of(path, text, scratch).T, rcond=None)
+    assert rank == matrix.shape[1]
+    spans = inputs.T.reshape(-1, 32)
+    steps = np.abs(spans).max(1, keepdims=True) / 127
+    return (np.round(spans / steps) * steps).reshape(-1, rank) @ matrix.T
+
+
+def divergence(exact, logits):
+    p, q = (x - np.logaddexp.reduce(x, 1, keepdims=True) for x in (exact.astype("f8"), logits))
+    return (np.exp(p) * (p - q)).sum(1).mean()
+
+
+def test_rescaling_tames_an_outlier_on_request(outlier, tmp_path):
     bench, default, rescaled, _ = outlier
-    tamed, kept = bench.divergences(rescaled, default)
+    exact = logits_of(bench.model, bench.other, tmp_path)
+    tamed, kept = (
+        divergence(exact, logits_rounded_once(f, bench.other, tmp_path))
+        for f in (rescaled, default)
+    )
     assert tamed < 0.3 * kept
     norm = [name for name in read_gguf(bench.model)[1] if name.startswith("output_norm.")]
     assert changed_vectors(bench.model, rescaled) == dict.fromkeys(norm, [5])
