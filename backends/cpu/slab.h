@@ -56,6 +56,8 @@ static inline int linear_cols(const CpuProgram *p, const Op *op) {
     return p->bound.graph->weights[op->linear.parts[0].weight].cols;
 }
 
+_Static_assert(2 * sizeof(InputTile) <= sizeof(FloatTile), "floats take the most room");
+
 static inline size_t inputs_bytes(const CpuProgram *p, const Op *op, int n_rows) {
     return linear_parts(&op->linear) * input_bytes((InputForm){0}, linear_cols(p, op), n_rows);
 }
@@ -72,7 +74,7 @@ typedef struct Shares {
 } Shares;
 
 static inline Shares share_out(int64_t work, int threads) {
-    const int n_shares = (int)MIN(threads, work);
+    const int n_shares = (int)MAX(MIN(threads, work), 1);
     return (Shares){work, n_shares, threads > 1 ? (int)MIN(work / n_shares, TASKS_PER_THREAD) : 1};
 }
 
