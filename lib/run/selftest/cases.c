@@ -6,6 +6,8 @@
 
 #define EMBED .kind = OP_EMBED
 #define LINEAR .kind = OP_LINEAR, .n_parts
+#define HEADS(queries, keys, head_size)                                                            \
+    { .n_query = (queries), .n_kv = (keys), .size = (head_size) }
 #define STORE .kind = OP_ROPE_STORE, .heads
 #define ATTEND .kind = OP_ATTEND, .heads
 #define NORM .kind = OP_NORM, .norm
@@ -14,7 +16,7 @@
 #define CONV .kind = OP_CONV, .taps
 #define SCAN .kind = OP_SCAN, .outputs
 #define DELTA .kind = OP_DELTA, .heads
-#define POOL .kind = OP_POOL, .heads = {2, 2, 18}, .bidirectional = true, .pooling
+#define POOL .kind = OP_POOL, .heads = HEADS(2, 2, 18), .bidirectional = true, .pooling
 #define ONCE .brief = ONE_TYPE
 #define EACH .brief = EACH_TYPE
 
@@ -50,35 +52,35 @@ static const Case checked[] = {
     {LINEAR = 1, .rows = 14, .cols = 1100, .outputs = 33, .outliers = true},
     {LINEAR = 1, .rows = 1, .cols = 32800, .outputs = 3, ONCE}, /* too wide for shared memory */
 
-    {STORE = {1, 1, 2}, .rows = 1, .pairs = 1},
-    {STORE = {6, 2, 64}, .rows = 37, .pairs = 32, .adjacent = true, .history = 30, EACH},
-    {STORE = {4, 4, 80}, .rows = 9, .pairs = 10, .norm = RMS_NORM, .sequences = 3, ONCE},
-    {STORE = {2, 1, 100}, .rows = 3, .pairs = 50, .norm = LAYER_NORM, .history = 255, ONCE},
-    {STORE = {2, 1, 32}, .rows = 6, .pairs = 16, .long_rope = true, ONCE},
+    {STORE = HEADS(1, 1, 2), .rows = 1, .pairs = 1},
+    {STORE = HEADS(6, 2, 64), .rows = 37, .pairs = 32, .adjacent = true, .history = 30, EACH},
+    {STORE = HEADS(4, 4, 80), .rows = 9, .pairs = 10, .norm = RMS_NORM, .sequences = 3, ONCE},
+    {STORE = HEADS(2, 1, 100), .rows = 3, .pairs = 50, .norm = LAYER_NORM, .history = 255, ONCE},
+    {STORE = HEADS(2, 1, 32), .rows = 6, .pairs = 16, .long_rope = true, ONCE},
 
-    {ATTEND = {1, 1, 2}, .rows = 1},
-    {ATTEND = {2, 2, 32}, .rows = 1, .history = 256},
-    {ATTEND = {8, 2, 64}, .rows = 1, .history = 530, .pairs = 32, EACH},
-    {ATTEND = {3, 1, 80}, .rows = 4, .history = 254, .pairs = 20},
-    {ATTEND = {5, 1, 128}, .rows = 7, .history = 63, .sequences = 7, ONCE},
-    {ATTEND = {7, 1, 16}, .rows = 270},
-    {ATTEND = {2, 2, 100}, .rows = 40, .history = 300, .window = 70, EACH},
-    {ATTEND = {2, 1, 34}, .rows = 60, .history = 230, .window = 3},
-    {ATTEND = {71, 1, 8}, .rows = 3, .history = 260},
-    {ATTEND = {2, 1, 512}, .rows = 11, .history = 20, .sequences = 2, ONCE},
-    {ATTEND = {6, 2, 40}, .rows = 5, .history = 600, .window = 300, .sinks = true, .gated = true,
-     ONCE},
-    {ATTEND = {1, 1, 256}, .rows = 20, .history = 4200},
-    {ATTEND = {2, 2, 32}, .rows = 1, .history = 8300},
-    {ATTEND = {2, 2, 32}, .rows = 300, .bidirectional = true},
-    {ATTEND = {4, 2, 32}, .rows = 40, .history = 250, .pairs = 16, .joined = true, ONCE},
-    {ATTEND = {3, 3, 20}, .rows = 11, .sequences = 3, .bidirectional = true, ONCE},
-    {ATTEND = {1, 1, 32}, .rows = 17, .history = 4100, ONCE},
-    {ATTEND = {4, 2, 32}, .rows = 2, .history = 40, .sequences = 2, .mixed = true, .copied = true,
-     EACH},
-    {ATTEND = {4, 2, 64}, .rows = 3, .history = 9, .sequences = 2, .pairs = 32, .adjacent = true,
-     .whole = true, EACH},
-    {ATTEND = {2, 1, 32}, .rows = 6, .pairs = 16, .adjacent = true, .long_rope = true,
+    {ATTEND = HEADS(1, 1, 2), .rows = 1},
+    {ATTEND = HEADS(2, 2, 32), .rows = 1, .history = 256},
+    {ATTEND = HEADS(8, 2, 64), .rows = 1, .history = 530, .pairs = 32, EACH},
+    {ATTEND = HEADS(3, 1, 80), .rows = 4, .history = 254, .pairs = 20},
+    {ATTEND = HEADS(5, 1, 128), .rows = 7, .history = 63, .sequences = 7, ONCE},
+    {ATTEND = HEADS(7, 1, 16), .rows = 270},
+    {ATTEND = HEADS(2, 2, 100), .rows = 40, .history = 300, .window = 70, EACH},
+    {ATTEND = HEADS(2, 1, 34), .rows = 60, .history = 230, .window = 3},
+    {ATTEND = HEADS(71, 1, 8), .rows = 3, .history = 260},
+    {ATTEND = HEADS(2, 1, 512), .rows = 11, .history = 20, .sequences = 2, ONCE},
+    {ATTEND = HEADS(6, 2, 40), .rows = 5, .history = 600, .window = 300, .sinks = true,
+     .gated = true, ONCE},
+    {ATTEND = HEADS(1, 1, 256), .rows = 20, .history = 4200},
+    {ATTEND = HEADS(2, 2, 32), .rows = 1, .history = 8300},
+    {ATTEND = HEADS(2, 2, 32), .rows = 300, .bidirectional = true},
+    {ATTEND = HEADS(4, 2, 32), .rows = 40, .history = 250, .pairs = 16, .joined = true, ONCE},
+    {ATTEND = HEADS(3, 3, 20), .rows = 11, .sequences = 3, .bidirectional = true, ONCE},
+    {ATTEND = HEADS(1, 1, 32), .rows = 17, .history = 4100, ONCE},
+    {ATTEND = HEADS(4, 2, 32), .rows = 2, .history = 40, .sequences = 2, .mixed = true,
+     .copied = true, EACH},
+    {ATTEND = HEADS(4, 2, 64), .rows = 3, .history = 9, .sequences = 2, .pairs = 32,
+     .adjacent = true, .whole = true, EACH},
+    {ATTEND = HEADS(2, 1, 32), .rows = 6, .pairs = 16, .adjacent = true, .long_rope = true,
      .whole = true, ONCE},
 
     {ROUTE(1, 1), .rows = 1},
@@ -109,10 +111,10 @@ static const Case checked[] = {
     {SCAN = 5, .rows = 3, .cols = 32, .history = 45, .rewound = true},
     {SCAN = 37, .rows = 3, .cols = 33, .history = 45, .rewound = true, ONCE},
 
-    {DELTA = {1, 1, 1}, .rows = 2},
-    {DELTA = {4, 2, 128}, .rows = 20, .history = 3, .sequences = 2, ONCE},
-    {DELTA = {3, 3, 37}, .rows = 3, .history = 45, .rewound = true, ONCE},
-    {DELTA = {1, 1, 130}, .rows = 2, .history = 1, ONCE},
+    {DELTA = HEADS(1, 1, 1), .rows = 2},
+    {DELTA = HEADS(4, 2, 128), .rows = 20, .history = 3, .sequences = 2, ONCE},
+    {DELTA = HEADS(3, 3, 37), .rows = 3, .history = 45, .rewound = true, ONCE},
+    {DELTA = HEADS(1, 1, 130), .rows = 2, .history = 1, ONCE},
 
     {POOL = POOL_MEAN, .rows = 40, .sequences = 3, ONCE},
     {POOL = POOL_FIRST, .rows = 5, .sequences = 5, ONCE},
@@ -129,12 +131,12 @@ static const Case timed[] = {
     {LINEAR = 1, .rows = 4, .cols = 4096, .outputs = 1 << 17},
     {LINEAR = 1, .rows = 16, .cols = 4096, .outputs = 1 << 16},
     {LINEAR = 1, .rows = 512, .cols = 4096, .outputs = 4096},
-    {STORE = {32, 8, 128}, .rows = 512, .pairs = 64},
-    {ATTEND = {32, 8, 64}, .rows = 32, .history = 4095, .sequences = 32},
-    {ATTEND = {16, 8, 128}, .rows = 32, .history = 2047, .sequences = 32},
-    {ATTEND = {32, 8, 64}, .rows = 512, .history = 2048},
-    {ATTEND = {32, 8, 128}, .rows = 1, .history = 32767},
-    {ATTEND = {32, 8, 128}, .rows = 24, .history = 32744},
+    {STORE = HEADS(32, 8, 128), .rows = 512, .pairs = 64},
+    {ATTEND = HEADS(32, 8, 64), .rows = 32, .history = 4095, .sequences = 32},
+    {ATTEND = HEADS(16, 8, 128), .rows = 32, .history = 2047, .sequences = 32},
+    {ATTEND = HEADS(32, 8, 64), .rows = 512, .history = 2048},
+    {ATTEND = HEADS(32, 8, 128), .rows = 1, .history = 32767},
+    {ATTEND = HEADS(32, 8, 128), .rows = 24, .history = 32744},
     {NORM = RMS_NORM, .rows = 512, .cols = 4096, .outputs = 4096, .residual = true},
     {ROUTE(128, 8), .rows = 512},
     {EXPERTS(128, 8) = 2, .rows = 512, .cols = 2048, .outputs = 768, .gated = true,
@@ -142,8 +144,8 @@ static const Case timed[] = {
     {EXPERTS(128, 8) = 1, .rows = 512, .cols = 768, .outputs = 2048, .combined = true},
     {CONV = 4, .rows = 512, .cols = 8192},
     {SCAN = 16, .rows = 512, .cols = 4096},
-    {DELTA = {32, 16, 128}, .rows = 512},
-    {DELTA = {32, 16, 128}, .rows = 32, .history = 1, .sequences = 32},
+    {DELTA = HEADS(32, 16, 128), .rows = 512},
+    {DELTA = HEADS(32, 16, 128), .rows = 32, .history = 1, .sequences = 32},
     {POOL = POOL_MEAN, .rows = 512, .sequences = 16},
 };
 
