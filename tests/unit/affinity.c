@@ -303,11 +303,12 @@ TEST(each_kind_of_pass_has_its_threads_and_frees_the_caller) {
     make_machine("numa:1 core:8 pu:1", "0-7", NULL);
     for (int cpu = 0; cpu < 8; cpu++) bound_to[cpu] = 0;
     QuernModel *model = model_of((int[]){4, 0, 0}, false, (QuernModelParams){.threads = 1});
-    QuernContext *ctx = context_for(model, (QuernContextParams){.length = 8,
-                                                                .threads = 2,
-                                                                .cpus = {"0x6", true},
-                                                                .batch_threads = 3,
-                                                                .batch_cpus = {"f0", true}});
+    QuernContext *ctx =
+        context_for(model, (QuernContextParams){.length = 8,
+                                                .threads = 2,
+                                                .cpus = {.mask = "0x6", .strict = true},
+                                                .batch_threads = 3,
+                                                .batch_cpus = {.mask = "f0", .strict = true}});
     const int32_t tokens[] = {1, 2};
     assert_ok(quern_eval(ctx, &(QuernBatch){.n_rows = 2, .tokens = tokens}, &err));
     assert_true(bound_to[4] && !bound_to[1]);
@@ -325,7 +326,7 @@ TEST(each_kind_of_pass_has_its_threads_and_frees_the_caller) {
 TEST(the_caller_loads_weights_inside_the_mask) {
     make_machine("numa:2 core:4 pu:1", "0-7", NULL);
     bound_to[5] = 0;
-    const QuernModelParams params = {.threads = 1, .cpus = {"0x20", true}};
+    const QuernModelParams params = {.threads = 1, .cpus = {.mask = "0x20", .strict = true}};
     quern_model_close(model_of((int[]){4, 0, 0}, false, params));
     assert_true(bound_to[5]);
     assert_cpus(own_cpus, "0-7");

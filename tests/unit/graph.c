@@ -178,7 +178,8 @@ TEST(a_batch_that_does_not_fit_the_model_is_refused) {
 
 static ValueId project(Maker *m, ValueId in, int width, ValueId residual) {
     const WeightId matrix = weight(m, TYPE_F32, m->g.values[in].width, width);
-    return qn_linear(&m->g, "product", (Linear){in, .parts = {{matrix}}, .residual = residual});
+    return qn_linear(&m->g, "product",
+                     (Linear){in, .parts = {{.weight = matrix}}, .residual = residual});
 }
 
 static void keep_rows(void *arg, const Op *op, const float *rows, int n_rows) {

@@ -35,10 +35,11 @@ static void multiply(Outputs out, const float *in, Setup s) {
     const WeightId matrix =
         qn_graph_weight(&m.g, "matrix", qn_type(s.type), COLS, OUTPUTS, s.weights);
     ValueId x = qn_graph_input(&m.g, COLS);
-    x = qn_linear(&m.g, "product", (Linear){x, .parts = {{matrix}}});
+    x = qn_linear(&m.g, "product", (Linear){x, .parts = {{.weight = matrix}}});
     qn_graph_output(&m.g, x);
     if (!s.is_last)
-        x = qn_linear(&m.g, "head", (Linear){x, .parts = {{weight(&m, TYPE_F32, OUTPUTS, 1)}}});
+        x = qn_linear(&m.g, "head",
+                      (Linear){x, .parts = {{.weight = weight(&m, TYPE_F32, OUTPUTS, 1)}}});
     const QuernContextParams params = {ROWS, .pass_rows = s.pass_rows, .threads = s.threads,
                                        .bf16_inputs = s.bf16_inputs};
     QuernContext *ctx = context_for(finish_model(&m, x, s.isa), params);
