@@ -135,7 +135,7 @@ SIMD void accumulate_as(TypeId type, bool is_key, int n, const Chain *c, size_t 
             }
 #pragma GCC unroll 1
             for (size_t s = 0; s < FETCH_STREAMS; s++) {
-                const uint8_t *ahead = c->ahead->streams[s] + fetched + t * c->ahead->per_tile;
+                const uint8_t *ahead = c->ahead->streams[s] + (fetched + t * c->ahead->per_tile);
 #pragma GCC unroll 1
                 for (size_t k = s * STREAM_ROWS; k < (s + 1) * STREAM_ROWS; k++) {
                     UNROLLED for (size_t i = 0; i < n_prefetches; i++, ahead += step) {
