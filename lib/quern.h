@@ -121,6 +121,7 @@ const char *quern_model_notice(const QuernModel *model);
 
 typedef struct QuernContext QuernContext;
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): new fields go at the end
 struct QuernContextParams {
     /* Tokens over all sequences. The default is the model's context length, or as much of it as
      * fits in memory. */

@@ -18,6 +18,7 @@ extern const char *const format_names[]; /* in that order; ends with NULL */
 typedef enum FieldKind { FIELD_TEXT, FIELD_INT, FIELD_BOOL, FIELD_REAL, FIELD_LIST } FieldKind;
 
 /* Lists appear in JSON only. */
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): tables give the first fields in order
 typedef struct Field {
     const char *name;
     FieldKind kind;
