@@ -35,13 +35,6 @@ SIMD void pair_tile(int rows, const ChunkJob *job, int row, Prefetcher *ahead) {
 
 void qn_cpu_chunk_bf16_pairs(const ChunkJob *job) {
     Prefetcher ahead = job->ahead;
-    for (int row = 0; row < job->n_rows; row += TALL_ROWS) {
-        switch (MIN(job->n_rows - row, TALL_ROWS)) {
-        case 5: pair_tile(5, job, row, &ahead); break;
-        case 6: pair_tile(6, job, row, &ahead); break;
-        case 7: pair_tile(7, job, row, &ahead); break;
-        case 8: pair_tile(8, job, row, &ahead); break;
-        default: WITH_ROWS(job->n_rows - row, pair_tile, job, row, &ahead)
-        }
-    }
+    for (int row = 0; row < job->n_rows; row += TALL_ROWS)
+        WITH_TALL_ROWS(MIN(job->n_rows - row, TALL_ROWS), pair_tile, job, row, &ahead)
 }

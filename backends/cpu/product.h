@@ -16,6 +16,19 @@ enum { STRIP_PANELS = STRIP / PANEL };
     default: function(TILE_ROWS, __VA_ARGS__);                                                     \
     }
 
+#if TALL_TILES
+#define WITH_TALL_ROWS(rows, function, ...)                                                        \
+    switch (rows) {                                                                                \
+    case 5: function(5, __VA_ARGS__); break;                                                       \
+    case 6: function(6, __VA_ARGS__); break;                                                       \
+    case 7: function(7, __VA_ARGS__); break;                                                       \
+    case 8: function(8, __VA_ARGS__); break;                                                       \
+    default: WITH_ROWS(rows, function, __VA_ARGS__)                                                \
+    }
+#else
+#define WITH_TALL_ROWS WITH_ROWS
+#endif
+
 typedef struct Chunk {
     Expanded spans[CHUNK];
     Scales scales[CHUNK * 2];

@@ -2,19 +2,6 @@
  * panels directly, at the speed of memory, and the expansion of a chunk for more rows. */
 #include "product.h"
 
-#if TALL_TILES
-#define WITH_TALL_ROWS(rows, function, ...)                                                        \
-    switch (rows) {                                                                                \
-    case 5: function(5, __VA_ARGS__); break;                                                       \
-    case 6: function(6, __VA_ARGS__); break;                                                       \
-    case 7: function(7, __VA_ARGS__); break;                                                       \
-    case 8: function(8, __VA_ARGS__); break;                                                       \
-    default: WITH_ROWS(rows, function, __VA_ARGS__)                                                \
-    }
-#else
-#define WITH_TALL_ROWS WITH_ROWS
-#endif
-
 typedef void OpenBlock(Scales *scales, Staged *staged, const uint8_t *block);
 
 /* What is done once for a block, whatever the number of rows. */
