@@ -40,6 +40,10 @@ dl = dependency('dl')
 # So is hwloc, on a machine where placing threads can help.
 hwloc = dependency('hwloc', version: '>= 2.5', required: get_option('hwloc'))
 
+# The linker leaves these out of the tools that do not call them.
+libedit = dependency('libedit', required: get_option('libedit'))
+libyaml = dependency('yaml-0.1', required: get_option('yaml'))
+
 lib_deps = [
   dependency('threads'),
   cc.find_library('m'),
@@ -53,7 +57,9 @@ config = configuration_data()
 config.set_quoted('QN_VERSION', meson.project_version())
 config.set10('QN_HAVE_CURL', can_download)
 config.set10('QN_HAVE_HWLOC', hwloc.found())
+config.set10('QN_HAVE_LIBEDIT', libedit.found())
 config.set10('QN_HAVE_OPENBLAS', openblas.found())
+config.set10('QN_HAVE_YAML', libyaml.found())
 configure_file(output: 'config.h', configuration: config)
 
 includes = include_directories('.', 'lib')

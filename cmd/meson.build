@@ -2,11 +2,12 @@ subdir('cli')
 subdir('common')
 
 # A static library, so that each tool links only the files that it uses.
-cmd_common = static_library('common', cli_sources, common_sources, dependencies: quern_dep)
+cmd_deps = [quern_dep, libedit, libyaml]
+cmd_common = static_library('common', cli_sources, common_sources, dependencies: cmd_deps)
 cmd_dep = declare_dependency(
   link_with: cmd_common,
   include_directories: include_directories('.'),
-  dependencies: quern_dep,
+  dependencies: cmd_deps,
 )
 
 subdir('harness')

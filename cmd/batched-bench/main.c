@@ -203,7 +203,6 @@ static const Option options[] = {
     {.names = "-kvu --kv-unified",
      OPT_ACCEPTED,
      .help = "no effect: sequences always share one cache"},
-    {.names = "-tgs --tg-separate", OPT_REFUSED, .help = "generating one sequence after another"},
     {.group = sweep_options},
     {.group = output_options},
     {0},

@@ -127,13 +127,6 @@ const Option llama_options[] = {
     {.names = "--mmap --repack",
      OPT_ACCEPTED,
      .help = "no effect: weights are always mapped, then repacked"},
-    {.names = "--no-mmap --mlock -lm --load-mode -dio --direct-io -nr --no-repack",
-     OPT_REFUSED,
-     .help = "weights are always mapped, then repacked"},
-    {.names = "--prio --prio-batch", OPT_REFUSED, .help = "use nice"},
-    {.names = "--poll --poll-batch",
-     OPT_REFUSED,
-     .help = "threads always poll for a millisecond, then sleep"},
     {.names = "-sm --split-mode",
      .value = "MODE",
      OPT_ACCEPTED,
@@ -144,17 +137,6 @@ const Option llama_options[] = {
      OPT_ACCEPTED,
      .choices = CHOICES("0"),
      .help = "no effect, since -dev and -ngl place the layers"},
-    {.names = "-ts --tensor-split -ot --override-tensor -cmoe --cpu-moe -nkvo --no-kv-offload -fit "
-              "--fit --rpc",
-     OPT_REFUSED,
-     .help = "-ngl puts whole layers on one GPU"},
-    {.names = "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx "
-              "--override-kv",
-     OPT_REFUSED,
-     .help = "the model's own settings apply"},
-    {.names = "--control-vector --control-vector-scaled",
-     OPT_REFUSED,
-     .help = "the only adapters are those of --lora"},
     {0},
 };
 

@@ -22,12 +22,7 @@ const Option model_options[] = {
      .value = "REPO[:TYPE]",
      OPT_STRING(&hub_spec),
      .help = "fetch the model from the Hugging Face hub into its standard cache"},
-    {.names = "-hff --hf-file", OPT_REFUSED, .help = "choose a file with -hf REPO:TYPE"},
-    {.names = "-hft --hf-token", OPT_REFUSED, .help = "put the token in HF_TOKEN"},
     {.names = "--offline", OPT_SET(&offline), .help = "let -hf use only the cache"},
-    {.names = "-mu --model-url -dr --docker-repo",
-     OPT_REFUSED,
-     .help = "only -hf downloads models"},
     {0},
 };
 

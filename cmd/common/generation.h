@@ -13,7 +13,10 @@
 
 /* The model, the prompt, the sampler and the engine. */
 extern const Option generation_options[];
-extern const Option sampling_options[]; /* that part of them */
+
+/* Parts of them, and their sections of the man page. */
+extern const Option chat_options[], sampling_options[];
+extern const char chat_manual[], sampling_manual[];
 
 typedef struct GenerationFlags {
     const char *prompt, *prompt_file, *prompt_ids, *logits_file;

@@ -2,13 +2,6 @@
 
 GenerationFlags generation_flags;
 
-static QuernStatus set_seed(void *target, const char *value, QuernError *err) {
-    int64_t seed;
-    TRY(parse_integer(value, -1, INT64_MAX, &seed, err));
-    *(uint64_t *)target = seed;
-    return QUERN_OK;
-}
-
 #define FLAG(field) (&generation_flags.field)
 
 static const Option prompt_options[] = {
@@ -48,43 +41,6 @@ static const Option prompt_options[] = {
     {0},
 };
 
-static const Option chat_options[] = {
-    {.names = "--chat -cnv --conversation",
-     OPT_SET(FLAG(chat)),
-     .help = "answer the prompt as a user's message, through the model's chat template; on a "
-             "terminal with no prompt, hold a conversation"},
-    {.names = "-no-cnv --no-conversation",
-     OPT_SET(FLAG(no_chat)),
-     .help = "apply no template (the default)"},
-    {.names = "-st --single-turn",
-     OPT_SET(FLAG(single_turn)),
-     .help = "end a conversation after one answer"},
-    {.names = "--system -sys --system-prompt",
-     .value = "TEXT",
-     OPT_STRING(FLAG(system)),
-     .help = "the system message; this and the next four imply --chat"},
-    {.names = "--system-file -sysf --system-prompt-file",
-     .value = "FILE",
-     OPT_STRING(FLAG(system_file)),
-     .complete = COMPLETE_FILE,
-     .help = "read it from a file"},
-    {.names = "--chat-template",
-     .value = "JINJA",
-     OPT_STRING(FLAG(template)),
-     .help = "a template to use in the place of the model's, or chatml"},
-    {.names = "--chat-template-file",
-     .value = "FILE",
-     OPT_STRING(FLAG(template_file)),
-     .complete = COMPLETE_FILE,
-     .help = "read it from a file"},
-    {.names = "--chat-template-kwargs",
-     .value = "JSON",
-     OPT_STRING(FLAG(template_variables)),
-     .help = "an object of more variables for the template, such as enable_thinking"},
-    {.names = "--jinja", OPT_ACCEPTED, .help = "no effect: templates are always run as Jinja"},
-    {0},
-};
-
 static const Option constraint_options[] = {
     {.names = "--grammar",
      .value = "GBNF",
@@ -107,85 +63,16 @@ static const Option constraint_options[] = {
     {0},
 };
 
-const Option sampling_options[] = {
-    {.names = "-s --seed",
-     .value = "N",
-     OPT_CALL(set_seed, FLAG(sampling.seed)),
-     .initial = "-1",
-     .help = "the seed, or -1 for a random one"},
-    {.names = "--temp --temperature",
-     .value = "X",
-     OPT_FLOAT(FLAG(sampling.temperature), 0, 1e6),
-     .initial = "0.8",
-     .help = "the temperature; 0 always picks the likeliest token"},
-    {.names = "--top-k",
-     .value = "N",
-     OPT_INT(FLAG(sampling.top_k), 0, INT32_MAX),
-     .initial = "40",
-     .help = "keep the N likeliest tokens; 0 keeps all"},
-    {.names = "--top-p",
-     .value = "X",
-     OPT_FLOAT(FLAG(sampling.top_p), 0, 1),
-     .initial = "0.95",
-     .help = "keep the fewest tokens whose probabilities reach X; 1 keeps all"},
-    {.names = "--min-p",
-     .value = "X",
-     OPT_FLOAT(FLAG(sampling.min_p), 0, 1),
-     .initial = "0.05",
-     .help = "keep tokens at least X times as likely as the best; 0 keeps all"},
-    {.names = "--repeat-penalty",
-     .value = "X",
-     OPT_FLOAT(FLAG(sampling.repeat_penalty), 1e-6, 1e6),
-     .initial = "1",
-     .help = "divide the logits of recent tokens by X, or multiply negative ones"},
-    {.names = "--presence-penalty",
-     .value = "X",
-     OPT_FLOAT(FLAG(presence_penalty), -1e6, 1e6),
-     .initial = "0",
-     .help = "take X from the logits of recent tokens"},
-    {.names = "--frequency-penalty",
-     .value = "X",
-     OPT_FLOAT(FLAG(frequency_penalty), -1e6, 1e6),
-     .initial = "0",
-     .help = "take X for each time that they came"},
-    {.names = "--repeat-last-n",
-     .value = "N",
-     OPT_INT(FLAG(sampling.repeat_window), -1, INT32_MAX),
-     .initial = "64",
-     .help = "how many tokens count as recent; -1 means all"},
-    {.names = "--no-model-sampling",
-     OPT_SET(FLAG(no_model_sampling)),
-     .help = "keep the defaults above; otherwise the model's own, from generator_config.json or "
-             "general.sampling.* keys, take their place"},
-    {0},
-};
-
 static const Option llama_generation_options[] = {
     {.names = "--simple-io", OPT_ACCEPTED, .help = "no effect: input and output are always plain"},
     {.names = "--no-display-prompt --no-warmup --no-context-shift --no-perf",
      OPT_ACCEPTED,
      .help = "no effect: none of these is ever done"},
-    {.names = "-i --interactive -if --interactive-first -mli --multiline-input --in-prefix "
-              "--in-suffix --no-jinja",
-     OPT_REFUSED,
-     .help = "--chat holds a conversation, through a Jinja template"},
-    {.names =
-         "--display-prompt --verbose-prompt -sp --special -co --color -ptc --print-token-count",
-     OPT_REFUSED,
-     .help = "the output is the continuation alone; --json has the ids"},
-    {.names = "-bf --binary-file", OPT_REFUSED, .help = "-f reads every byte as it is"},
-    {.names = "--samplers --sampling-seq --typical --typical-p --top-nsigma --xtc-probability "
-              "--dry-multiplier --dynatemp-range --mirostat -l --logit-bias",
-     OPT_REFUSED,
-     .help = "the samplers are the penalties, top-k, top-p, min-p and temperature"},
     {.names = "-np --parallel",
      .value = "1",
      OPT_ACCEPTED,
      .choices = CHOICES("1"),
      .help = "no effect, since a run has one sequence"},
-    {.names = "--context-shift --keep --prompt-cache",
-     OPT_REFUSED,
-     .help = "the sequence is never shifted or saved"},
     {0},
 };
 

@@ -37,14 +37,7 @@ static const Section sections[] = {
      "wants one. No chat template is applied without --chat.\n\n"
      "With --prompt-ids a model runs even if its vocabulary is missing or unsupported. The output "
      "is then the new ids, parted by commas, and no token ends the text."},
-    {"Chat",
-     "With --chat the prompt is a user's message, and the model's template lays it out. The "
-     "spelling of a control token in it or in the system message stays text. The answer is written "
-     "as it comes, with any reasoning.\n\n"
-     "With no prompt and a terminal on standard input, each line is a message, and one that ends "
-     "with a backslash goes on in the next. Ctrl-D ends the conversation, and so does a full "
-     "context. The cache is kept from turn to turn. -n, --stop and a constraint apply to each "
-     "answer, and --json writes an object for each."},
+    {"Chat", chat_manual},
     {"Constraints",
      "A grammar in llama.cpp's GBNF, or a JSON Schema, bans every token that would lead outside it "
      "before the samplers run. The text ends only where the grammar does, unless -n, --stop or "
@@ -57,10 +50,7 @@ static const Section sections[] = {
      "The prompt and the new tokens must fit in the context together, and nothing is ever cut to "
      "make room. A longer prompt is an error. If the context fills before the -n tokens that were "
      "asked for, the text so far is written and the exit status is 1. Without -n it is a warning."},
-    {"Sampling",
-     "The order is llama.cpp's: the penalties, top-k, top-p, min-p, then temperature. On the "
-     "CPU one seed gives one text, whatever the threads, batch sizes or instruction set. It is not "
-     "the text that llama.cpp gives for that seed."},
+    {"Sampling", sampling_manual},
     {"Output",
      "The text is always valid UTF-8, with U+FFFD for each byte that is not part of a whole "
      "character. On a terminal, and only there, controls are escaped and a newline is added. With "

@@ -216,7 +216,6 @@ const Option sweep_options[] = {
      OPT_ACCEPTED,
      .choices = CHOICES("0"),
      .help = "no effect, since a layer's cache and ops stay with it, and logits are timed"},
-    {.names = "-fitt --fit-target -fitc --fit-ctx", OPT_REFUSED, .help = "-ngl places the layers"},
     /* For their flags that the rows above leave. */
     {.group = model_options},
     {.group = device_options},

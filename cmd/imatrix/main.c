@@ -236,11 +236,6 @@ static const Option options[] = {
     {.names = "--no-ppl --no-warmup --no-escape",
      OPT_ACCEPTED,
      .help = "no effect: nothing is scored or timed, and backslashes are text"},
-    {.names = "--ppl", OPT_REFUSED, .help = "use quern-perplexity"},
-    {.names = "-ofreq --output-frequency --save-frequency",
-     OPT_REFUSED,
-     .help = "the file is written once; run parts with --from-chunk and --chunks, and merge them"},
-    {.names = "--show-statistics", OPT_REFUSED, .help = "--json gives each tensor's counts"},
     {.group = engine_options},
     {0},
 };

@@ -77,13 +77,6 @@ static const Option options[] = {
     {.names = "--no-warmup --no-escape",
      OPT_ACCEPTED,
      .help = "no effect: nothing is timed, and backslashes are text"},
-    {.names = "--hellaswag --hellaswag-tasks --winogrande --winogrande-tasks --multiple-choice "
-              "--multiple-choice-tasks -bf --binary-file",
-     OPT_REFUSED,
-     .help = "only running text is scored"},
-    {.names = "--ppl-stride --ppl-output-type",
-     OPT_REFUSED,
-     .help = "chunks never overlap, and --json gives the figures"},
     {0},
 };
 

@@ -196,7 +196,5 @@ const Option output_options[] = {
     {.names = "--no-errors",
      OPT_SET(&flags.skip_errors),
      .help = "do not measure errors, so that a dry run reads no weights"},
-    {.names = "-o", OPT_REFUSED, .help = "name the output between IN and TYPE"},
-    {.names = "--prune-layers", OPT_REFUSED, .help = "every layer is kept"},
     {0},
 };

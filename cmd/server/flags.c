@@ -73,12 +73,6 @@ static const Option network_options[] = {
      .value = "NAMES",
      OPT_CALL(access_add_hosts, &flags.access),
      .help = "on loopback, answer to these names too, as a proxy may need; * means any"},
-    {.names = "--ssl-key-file --ssl-cert-file",
-     OPT_REFUSED,
-     .help = "put a proxy in front for TLS"},
-    {.names = "--cors-methods --cors-headers --cors-credentials",
-     OPT_REFUSED,
-     .help = "an allowed origin may use any route and header, and there are no cookies"},
     {0},
 };
 
@@ -198,14 +192,6 @@ static const Option request_options[] = {
     {.names = "--ignore-eos",
      OPT_SET(&flags.ignore_eos),
      .help = "never pick a token that ends the text"},
-    {.names = "--samplers --sampling-seq -l --logit-bias -r --reverse-prompt --grammar "
-              "--grammar-file -j --json-schema -jf --json-schema-file",
-     OPT_REFUSED,
-     .help = "put it in each request"},
-    {.names = "--typical --typical-p --top-nsigma --xtc-probability --dry-multiplier "
-              "--dynatemp-range --mirostat",
-     OPT_REFUSED,
-     .help = "the samplers are the penalties, top-k, top-p, min-p, infill and temperature"},
     {0},
 };
 
@@ -236,10 +222,6 @@ static const Option drafting_options[] = {
      .value = "LAYERS",
      OPT_CALL(parse_gpu_layers, &flags.draft_gpu_layers),
      .help = "what -ngl is for the draft model"},
-    {.names = "--spec-type --spec-default -lcs --lookup-cache-static -lcd --lookup-cache-dynamic "
-              "--draft-p-min --spec-draft-p-min",
-     OPT_REFUSED,
-     .help = "-md and --no-lookup choose the drafters, and measurements the length"},
     {0},
 };
 
@@ -259,18 +241,6 @@ static const Option llama_server_options[] = {
      .value = "N",
      OPT_INT(&unused, -1, INT32_MAX),
      .help = "no effect: each connection has a thread"},
-    {.names = "--context-shift --keep", OPT_REFUSED, .help = "a full context ends the text"},
-    {.names = "-nocb --no-cont-batching -no-kvu --no-kv-unified -sps --slot-prompt-similarity "
-              "-cram --cache-ram -ctxcp --ctx-checkpoints --swa-full",
-     OPT_REFUSED,
-     .help = "the slots batch continuously and share one cache, of -c tokens"},
-    {.names = "--no-jinja --skip-chat-parsing",
-     OPT_REFUSED,
-     .help = "chat always takes a Jinja template; /completion takes raw text"},
-    {.names = "--webui --ui --path --props -mm --mmproj --media-path --tools -ag --agent "
-              "--models-dir --models-preset --sleep-idle-seconds --lora-init-without-apply",
-     OPT_REFUSED,
-     .help = "the server has one model, as it was started, and only an API for text"},
     {0},
 };
 

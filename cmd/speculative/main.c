@@ -263,16 +263,6 @@ static const Option options[] = {
      .value = "LAYERS",
      OPT_CALL(parse_gpu_layers, &flags.gpu_layers),
      .help = "the draft model's layers on the GPU (default: as -ngl)"},
-    {.names = "--spec-type -lcs --lookup-cache-static -lcd --lookup-cache-dynamic",
-     OPT_REFUSED,
-     .help = "-md, --lookup and --corpus choose the drafters"},
-    {.names = "--draft-p-min --spec-draft-p-min --draft-p-split --spec-draft-p-split",
-     OPT_REFUSED,
-     .help = "a draft is one line of tokens, and stops where measurements say that it should"},
-    {.names = "-td --threads-draft -tbd --threads-batch-draft -devd --device-draft -ctkd "
-              "--cache-type-k-draft -ctvd --cache-type-v-draft -cd --ctx-size-draft",
-     OPT_REFUSED,
-     .help = "the draft model takes the target's settings"},
     {.heading = "Options", .group = generation_options},
     {0},
 };
