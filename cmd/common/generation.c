@@ -113,22 +113,24 @@ double generator_rate(const Generator *g, double seconds) {
     return rate(g->gen.n_predicted - 1, seconds);
 }
 
-static QuernStatus print_result(const Generator *g, QuernError *err) {
+json_t *generation_result(const Generation *gen, double prompt_ts, double gen_ts) {
     static const char *const endings[] = {[FINISH_EOS] = "eos",
                                           [FINISH_STOP] = "stop",
                                           [FINISH_LIMIT] = "limit",
                                           [FINISH_CONTEXT] = "context"};
     json_t *tokens = json_array();
-    bool whole = true;
-    for (int32_t i = g->prompt.length; i < g->gen.sequence.length; i++)
-        whole &= json_array_append_new(tokens, json_integer(g->gen.sequence.ids[i])) == 0;
-    json_t *result = json_pack("{so so si ss sI sf sf}", "text",
-                               json_bytes(g->gen.stream.text, g->gen.stream.size), "tokens", tokens,
-                               "n_prompt", g->prompt.length, "ending", endings[g->gen.finish],
-                               "seed", (json_int_t)generation_flags.sampling.seed, "prompt_ts",
-                               prompt_rate(g), "gen_ts", generator_rate(g, g->generation_seconds));
-    if (whole && !(g->extra && json_object_update(result, g->extra)))
-        return print_json(result, err);
+    for (int32_t i = gen->n_prompt; i < gen->sequence.length; i++)
+        list_add(&tokens, json_integer(gen->sequence.ids[i]));
+    return json_pack(
+        "{so so si ss sI sf sf}", "text", json_bytes(gen->stream.text, gen->stream.size), "tokens",
+        tokens, "n_prompt", gen->n_prompt, "ending", endings[gen->finish], "seed",
+        (json_int_t)gen->params.sampling.base.seed, "prompt_ts", prompt_ts, "gen_ts", gen_ts);
+}
+
+static QuernStatus print_result(const Generator *g, QuernError *err) {
+    json_t *result =
+        generation_result(&g->gen, prompt_rate(g), generator_rate(g, g->generation_seconds));
+    if (!(g->extra && json_object_update(result, g->extra))) return print_json(result, err);
     json_decref(result);
     return FAIL_MEMORY(err);
 }
@@ -154,44 +156,50 @@ QuernStatus generator_decode(Generator *g, GeneratorLoop *loop, QuernError *err)
     return status;
 }
 
-static bool can_go_on(const Generator *g) {
-    for (int32_t token = 0; token < quern_model_vocab_size(g->model); token++)
-        if (qn_matcher_allows(g->gen.matcher, token) && !quern_token_ends_text(g->vocab, token))
+static bool can_go_on(const Generation *gen) {
+    const QuernVocab *vocab = gen->params.sampling.vocab;
+    for (int32_t token = 0; token < gen->vocab_size; token++)
+        if (qn_matcher_allows(gen->matcher, token) && !quern_token_ends_text(vocab, token))
             return true;
     return false;
 }
 
 /* A stop string or a limit may end a grammar's text wherever it is complete. But what a stop string
  * leaves of a JSON value is none, and the first digits of a number are another number. */
-static bool is_cut_short(const Generator *g) {
-    const GenerationFlags *flags = &generation_flags;
-    if (!g->gen.matcher || !flags->predict) return false;
-    const bool is_json = flags->schema || flags->schema_file;
-    if (g->gen.finish == FINISH_STOP) return is_json;
-    if (!qn_matcher_is_complete(g->gen.matcher)) return true;
-    return is_json && g->gen.finish != FINISH_EOS && can_go_on(g);
+static bool is_cut_short(const Generation *gen, bool is_json) {
+    if (!gen->matcher || !gen->params.n_predict) return false;
+    if (gen->finish == FINISH_STOP) return is_json;
+    if (!qn_matcher_is_complete(gen->matcher)) return true;
+    return is_json && gen->finish != FINISH_EOS && can_go_on(gen);
 }
 
-int generator_finish(const Generator *g) {
+QuernStatus generation_check_ending(const Generation *gen, bool has_schema, QuernError *err) {
     static const char *const causes[] = {[FINISH_EOS] = "an end token",
                                          [FINISH_STOP] = "--stop",
                                          [FINISH_LIMIT] = "-n",
                                          [FINISH_CONTEXT] = "a full context"};
-    const int32_t n_new = g->gen.n_predicted, wanted = generation_flags.predict;
+    if (is_cut_short(gen, has_schema))
+        return FAIL(err, QUERN_ERR_FULL,
+                    "the text was cut off after %d tokens by %s, before its grammar or "
+                    "schema was complete",
+                    gen->n_predicted, causes[gen->finish]);
+    if (gen->finish != FINISH_CONTEXT || gen->params.n_predict < 0) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FULL, "context: full at %d tokens, after %d of the %d asked for",
+                gen->max_length, gen->n_predicted, gen->params.n_predict);
+}
+
+int generator_finish(const Generator *g) {
+    const GenerationFlags *flags = &generation_flags;
+    const int32_t n_new = g->gen.n_predicted;
     QuernError err;
     if (cli.json && print_result(g, &err)) return report_error(&err);
     if (!flush_output()) return EXIT_FAILED;
     report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64,
                 g->prompt.length - g->n_cached, prompt_rate(g), n_new,
                 generator_rate(g, g->generation_seconds), generation_flags.sampling.seed);
-    if (is_cut_short(g))
-        return report_failure("the text was cut off after %d tokens by %s, before its grammar or "
-                              "schema was complete",
-                              n_new, causes[g->gen.finish]);
-    if (g->gen.finish != FINISH_CONTEXT || wanted == PREDICT_TO_FULL) return EXIT_OK;
-    if (wanted != PREDICT_TO_END)
-        return report_failure("context: full at %d tokens, after %d of the %d asked for",
-                              g->gen.max_length, n_new, wanted);
-    report_warning("context: full at %d tokens, after %d new ones", g->gen.max_length, n_new);
+    if (generation_check_ending(&g->gen, flags->schema || flags->schema_file, &err))
+        return report_error(&err);
+    if (g->gen.finish == FINISH_CONTEXT && flags->predict == PREDICT_TO_END)
+        report_warning("context: full at %d tokens, after %d new ones", g->gen.max_length, n_new);
     return EXIT_OK;
 }

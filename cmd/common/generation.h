@@ -20,6 +20,7 @@ extern const char chat_manual[], sampling_manual[];
 
 typedef struct GenerationFlags {
     const char *prompt, *prompt_file, *prompt_ids, *logits_file;
+    const char *prompts_file; /* quern-generate's: the prompts are read later, a line at a time */
     const char *grammar, *grammar_file, *schema, *schema_file;
     const char *system, *system_file, *template, *template_file, *template_variables;
     StringList stops;
@@ -121,6 +122,15 @@ QuernStatus generator_emit(Generator *g, const float *logits, QuernError *err);
 
 /* New tokens per second, had they taken so long. */
 double generator_rate(const Generator *g, double seconds);
+
+/* What the flags ask of each generation. */
+GenerationParams generator_params(const Generator *g);
+
+/* What --json says of a finished generation, or NULL if memory ran out. */
+json_t *generation_result(const Generation *gen, double prompt_ts, double gen_ts);
+
+/* Fails if a finished generation, not yet stopped, gave less than was asked of it. */
+QuernStatus generation_check_ending(const Generation *gen, bool has_schema, QuernError *err);
 
 /* The rest is for the files that share this header's name. */
 

@@ -19,6 +19,7 @@ static bool is_dash(const char *path) {
 }
 
 static bool reads_stdin(void) {
+    if (flags->prompts_file) return is_dash(flags->prompts_file);
     if (flags->prompt_file) return is_dash(flags->prompt_file);
     return !flags->prompt && !flags->prompt_ids;
 }
@@ -38,7 +39,8 @@ static int check_chat_usage(Generator *g) {
     if (flags->chat && (flags->no_chat || flags->prompt_ids))
         return report_usage("%s: conflicts with --chat and the flags that imply it",
                             flags->no_chat ? "-no-cnv" : "--prompt-ids");
-    g->converses = !flags->prompt_file && reads_stdin() && isatty(STDIN_FILENO);
+    g->converses =
+        !flags->prompt_file && !flags->prompts_file && reads_stdin() && isatty(STDIN_FILENO);
     if (g->converses && (!flags->chat || flags->logits_file))
         return report_usage("no prompt: give -p TEXT or -f FILE, or pipe one in");
     return EXIT_OK;
@@ -116,7 +118,7 @@ static QuernStatus read_prompt(Generator *g, QuernError *err) {
 static QuernStatus tokenize_prompt(Generator *g, const char *path, QuernError *err) {
     TRY(quern_vocab_open(&g->vocab, path, err));
     if (flags->chat) TRY(generator_open_chat(g, err));
-    if (g->converses) return QUERN_OK;
+    if (g->converses || flags->prompts_file) return QUERN_OK;
     TRY(read_prompt(g, err));
     if (flags->chat) return generator_ask(g, err);
     size_t count;
@@ -157,7 +159,7 @@ static QuernStatus read_inputs(Generator *g, QuernError *err) {
         TRY(try_vocab(g, g->path, err));
     else
         TRY(tokenize_prompt(g, g->path, err));
-    if (!g->converses) TRY(qn_prompt_check_not_empty(g->prompt, err));
+    if (!g->converses && !flags->prompts_file) TRY(qn_prompt_check_not_empty(g->prompt, err));
     if (g->constraint.bytes) TRY(generator_compile_constraint(g, err));
     return generator_protect_model(g, g->source, err);
 }
@@ -188,6 +190,16 @@ static Text spell_for_chat(const void *chat, int32_t id) {
     return qn_chat_token_text(chat, id);
 }
 
+GenerationParams generator_params(const Generator *g) {
+    return (GenerationParams){.n_predict = flags->predict,
+                              .sampling = sampling_from_flags(g),
+                              .grammar = g->grammar,
+                              .stops = g->stops,
+                              .n_stops = g->n_stops,
+                              .spell = g->chat ? spell_for_chat : NULL,
+                              .spell_arg = g->chat};
+}
+
 QuernStatus generator_restart(Generator *g, QuernError *err) {
     const int32_t vocab_size = quern_model_vocab_size(g->model);
     const QuernStatus status = qn_prompt_check(g->prompt, vocab_size, g->length, err);
@@ -195,13 +207,7 @@ QuernStatus generator_restart(Generator *g, QuernError *err) {
         qn_error_hint(err, "raise -c");
     TRY(status);
 
-    const GenerationParams params = {.n_predict = flags->predict,
-                                     .sampling = sampling_from_flags(g),
-                                     .grammar = g->grammar,
-                                     .stops = g->stops,
-                                     .n_stops = g->n_stops,
-                                     .spell = g->chat ? spell_for_chat : NULL,
-                                     .spell_arg = g->chat};
+    const GenerationParams params = generator_params(g);
     qn_generation_free(&g->gen);
     TRY(qn_generation_init(&g->gen, g->prompt, &params, vocab_size, g->length, err));
     return qn_generation_start(&g->gen, err);

@@ -1,4 +1,5 @@
 #include "common/generation.h"
+#include "prompts.h"
 
 static QuernStatus decode(Generator *g, QuernError *err) {
     while (!g->gen.finish) {
@@ -20,6 +21,7 @@ static int take_turn(Generator *g) {
 
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
+    if (prompts_wanted()) return run_prompts();
     Generator g;
     QuernError err;
     int status = generator_open(&g);
@@ -38,6 +40,7 @@ static const Section sections[] = {
      "With --prompt-ids a model runs even if its vocabulary is missing or unsupported. The output "
      "is then the new ids, parted by commas, and no token ends the text."},
     {"Chat", chat_manual},
+    {"Many prompts", prompts_manual},
     {"Constraints",
      "A grammar in llama.cpp's GBNF, or a JSON Schema, bans every token that would lead outside it "
      "before the samplers run. The text ends only where the grammar does, unless -n, --stop or "
@@ -81,6 +84,12 @@ static const Example examples[] = {
     {0},
 };
 
+static const Option options[] = {
+    {.heading = "Many prompts", .group = prompts_options},
+    {.heading = "Options", .group = generation_options},
+    {0},
+};
+
 static const Tool tool = {
     .name = "generate",
     .summary = "continue a prompt",
@@ -90,7 +99,7 @@ static const Tool tool = {
                    "The sampling defaults are llama.cpp's.",
     .sections = sections,
     .examples = examples,
-    .options = generation_options,
+    .options = options,
     .run = run,
 };
 
