@@ -36,6 +36,7 @@ const Option chat_options[] = {
      OPT_STRING(FLAG(template_variables)),
      .help = "an object of more variables for the template, such as enable_thinking"},
     {.names = "--jinja", OPT_ACCEPTED, .help = "no effect: templates are always run as Jinja"},
+    {.names = "--simple-io", OPT_ACCEPTED, .help = "no effect: input and output are always plain"},
     {0},
 };
 

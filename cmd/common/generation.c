@@ -36,10 +36,12 @@ QuernStatus generator_read_prompt(Generator *g, QuernError *err) {
         TRY(qn_npy_begin(g->logits_file, 2, shape, err));
     }
     qn_sequence_expect(g->ctx, 0, g->prompt.length);
-    for (int32_t done = g->n_cached; done < g->prompt.length; done += step) {
-        step = MIN(step, g->prompt.length - done);
-        if (step < g->prompt.length) progress_show("prompt", done, g->prompt.length);
-        TRY(eval_batch(g, done, step, err));
+    for (int32_t done = g->n_cached; done < g->prompt.length;) {
+        const int32_t n_rows = generator_batch_size(g, done, MIN(step, g->prompt.length - done));
+        if (n_rows < g->prompt.length) progress_show("prompt", done, g->prompt.length);
+        TRY(eval_batch(g, done, n_rows, err));
+        done += n_rows;
+        if (generator_check_interrupt(g)) break;
     }
     progress_clear();
     return g->logits_file ? qn_output_commit(g->logits_file, err) : QUERN_OK;
@@ -89,6 +91,7 @@ QuernStatus generator_show(Generator *g, bool marked, QuernError *err) {
     if (!g->vocab && !cli.json) show_id(gen, marked);
     TRY(show_text(g, false, err));
     if (!flush_output()) gen->finish = FINISH_LIMIT; /* tool_main() reports it */
+    generator_check_interrupt(g);
     if (cli.json && generation_flags.predict > 0)
         progress_show("generating", gen->n_predicted, gen->max_length - gen->n_prompt);
     return QUERN_OK;
@@ -130,7 +133,9 @@ json_t *generation_result(const Generation *gen, double prompt_ts, double gen_ts
 static QuernStatus print_result(const Generator *g, QuernError *err) {
     json_t *result =
         generation_result(&g->gen, prompt_rate(g), generator_rate(g, g->generation_seconds));
-    if (!(g->extra && json_object_update(result, g->extra))) return print_json(result, err);
+    bool failed = g->extra && json_object_update(result, g->extra);
+    if (g->interrupted) failed |= json_object_set_new(result, "ending", json_string("interrupted"));
+    if (!failed) return print_json(result, err);
     json_decref(result);
     return FAIL_MEMORY(err);
 }
@@ -194,6 +199,7 @@ int generator_finish(const Generator *g) {
     QuernError err;
     if (cli.json && print_result(g, &err)) return report_error(&err);
     if (!flush_output()) return EXIT_FAILED;
+    if (g->interrupted) return EXIT_OK;
     report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64,
                 g->prompt.length - g->n_cached, prompt_rate(g), n_new,
                 generator_rate(g, g->generation_seconds), generation_flags.sampling.seed);

@@ -58,7 +58,9 @@ typedef struct Generator {
     Chat *chat;                   /* NULL without --chat */
     json_t *messages, *variables; /* for its template */
     ReplyStart reply_start;
-    bool converses;   /* takes turns with a terminal */
+    struct Conversation *conversation;
+    bool converses;   /* takes turns with the user */
+    bool interrupted; /* Ctrl-C ended this turn */
     int32_t n_cached; /* of the prompt's tokens, those that the context holds already */
 
     Prompt prompt;       /* owned; in a conversation, all of it so far */
@@ -148,7 +150,18 @@ QuernStatus generator_restart(Generator *g, QuernError *err);
 QuernStatus generator_read_constraint(Generator *g, QuernError *err);
 QuernStatus generator_compile_constraint(Generator *g, QuernError *err);
 
-/* The first reads the template and the system message. The second makes `prompt_text` the user's
- * next message, and `prompt` the whole conversation. */
+/* Checks the flags of chat, and sets `converses`. Returns an exit status. */
+int generator_check_chat(Generator *g);
+
+/* If Ctrl-C was pressed in this turn of a conversation, ends the generation and returns true. */
+bool generator_check_interrupt(Generator *g);
+
+/* How many of the prompt's tokens to run next, after `done` of them and at most `limit`. */
+int32_t generator_batch_size(const Generator *g, int32_t done, int32_t limit);
+
+void generator_close_chat(Generator *g);
+
+/* The first reads the template and the system message, if this is a chat. The second makes
+ * `prompt_text` the user's next message, and `prompt` the whole conversation. */
 QuernStatus generator_open_chat(Generator *g, QuernError *err);
 QuernStatus generator_ask(Generator *g, QuernError *err);

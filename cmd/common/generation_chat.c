@@ -1,11 +1,44 @@
 /* --chat: a prompt from messages, and a conversation on a terminal. */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/escape.h"
 #include "common/generation.h"
 
 static const GenerationFlags *const flags = &generation_flags;
+
+int generator_check_chat(Generator *g) {
+    generation_flags.chat |= flags->system || flags->system_file || flags->template ||
+                             flags->template_file || flags->template_variables;
+    if (flags->system && flags->system_file)
+        return report_usage("--system and --system-file: give only one of them");
+    if (flags->template && flags->template_file)
+        return report_usage("--chat-template and --chat-template-file: give only one of them");
+    if (flags->chat && (flags->no_chat || flags->prompt_ids))
+        return report_usage("%s: conflicts with --chat and the flags that imply it",
+                            flags->no_chat ? "-no-cnv" : "--prompt-ids");
+    g->converses = !flags->prompt_file && !flags->prompts_file && !flags->prompt &&
+                   !flags->prompt_ids && isatty(STDIN_FILENO);
+    if (g->converses && (!flags->chat || flags->logits_file))
+        return report_usage("no prompt: give -p TEXT or -f FILE, or pipe one in");
+    return EXIT_OK;
+}
+
+bool generator_check_interrupt(Generator *g) {
+    return g->interrupted;
+}
+
+int32_t generator_batch_size(const Generator *g, int32_t done, int32_t limit) {
+    (void)g, (void)done;
+    return limit;
+}
+
+void generator_close_chat(Generator *g) {
+    json_decref(g->messages);
+    json_decref(g->variables);
+    qn_chat_close(g->chat);
+}
 
 static QuernStatus open_template(Generator *g, QuernError *err) {
     const char *given = flags->template;
@@ -63,6 +96,7 @@ static QuernStatus add_system(Generator *g, QuernError *err) {
 }
 
 QuernStatus generator_open_chat(Generator *g, QuernError *err) {
+    if (!flags->chat) return QUERN_OK;
     TRY(open_template(g, err));
     TRY(read_variables(g, err));
     g->messages = json_array();

@@ -64,7 +64,6 @@ static const Option constraint_options[] = {
 };
 
 static const Option llama_generation_options[] = {
-    {.names = "--simple-io", OPT_ACCEPTED, .help = "no effect: input and output are always plain"},
     {.names = "--no-display-prompt --no-warmup --no-context-shift --no-perf",
      OPT_ACCEPTED,
      .help = "no effect: none of these is ever done"},

@@ -29,23 +29,6 @@ int generation_stdin_readers(void) {
            is_dash(flags->system_file) + is_dash(flags->template_file);
 }
 
-static int check_chat_usage(Generator *g) {
-    generation_flags.chat |= flags->system || flags->system_file || flags->template ||
-                             flags->template_file || flags->template_variables;
-    if (flags->system && flags->system_file)
-        return report_usage("--system and --system-file: give only one of them");
-    if (flags->template && flags->template_file)
-        return report_usage("--chat-template and --chat-template-file: give only one of them");
-    if (flags->chat && (flags->no_chat || flags->prompt_ids))
-        return report_usage("%s: conflicts with --chat and the flags that imply it",
-                            flags->no_chat ? "-no-cnv" : "--prompt-ids");
-    g->converses =
-        !flags->prompt_file && !flags->prompts_file && reads_stdin() && isatty(STDIN_FILENO);
-    if (g->converses && (!flags->chat || flags->logits_file))
-        return report_usage("no prompt: give -p TEXT or -f FILE, or pipe one in");
-    return EXIT_OK;
-}
-
 static int check_usage(Generator *g) {
     if (!!flags->prompt + !!flags->prompt_file + !!flags->prompt_ids > 1)
         return report_usage("-p, -f and --prompt-ids: give only one of them");
@@ -57,7 +40,7 @@ static int check_usage(Generator *g) {
         return report_usage("--ignore-eos: conflicts with a grammar, which says where text ends");
     if (generation_stdin_readers() > 1)
         return report_usage("-: standard input can hold only one of the prompt and the files");
-    if (check_chat_usage(g)) return EXIT_USAGE;
+    if (generator_check_chat(g)) return EXIT_USAGE;
     if (is_dash(flags->logits_file) && (flags->predict || cli.json))
         return report_usage("--logits -: needs standard output to itself, so -n 0 and no --json");
     for (size_t i = 0; i < flags->stops.count; i++)
@@ -117,8 +100,9 @@ static QuernStatus read_prompt(Generator *g, QuernError *err) {
 
 static QuernStatus tokenize_prompt(Generator *g, const char *path, QuernError *err) {
     TRY(quern_vocab_open(&g->vocab, path, err));
-    if (flags->chat) TRY(generator_open_chat(g, err));
-    if (g->converses || flags->prompts_file) return QUERN_OK;
+    TRY(generator_open_chat(g, err));
+    if (flags->prompts_file) return QUERN_OK;
+    if (g->converses) return reads_stdin() ? QUERN_OK : read_prompt(g, err);
     TRY(read_prompt(g, err));
     if (flags->chat) return generator_ask(g, err);
     size_t count;
@@ -285,9 +269,7 @@ void generator_close(Generator *g) {
     qn_generation_free(&g->gen);
     qn_grammar_free(g->grammar);
     qn_lexicon_free(g->lexicon);
-    json_decref(g->messages);
-    json_decref(g->variables);
-    qn_chat_close(g->chat);
+    generator_close_chat(g);
     quern_context_free(g->ctx);
     quern_vocab_close(g->vocab);
     quern_model_close(g->model);

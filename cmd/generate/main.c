@@ -61,7 +61,7 @@ static const Section sections[] = {
      "  text       the continuation, without any stop string\n"
      "  tokens     the new ids, with those that ended the text\n"
      "  n_prompt   the number of tokens in the prompt\n"
-     "  ending     eos, stop, limit or context\n"
+     "  ending     eos, stop, limit, context or interrupted\n"
      "  seed       the seed in use\n"
      "  prompt_ts  prompt tokens per second\n"
      "  gen_ts     new tokens per second, after the first"},

@@ -92,6 +92,7 @@ static QuernStatus load(Generator *g, QuernError *err) {
 static QuernStatus read_prompt(Generator *g, QuernError *err) {
     TRY(generator_read_prompt(g, err));
     spec.n_drafted = spec.n_accept = spec.n_rounds = 0;
+    if (g->interrupted) return QUERN_OK;
     if (g->gen.max_length - g->gen.n_prompt < 2) return QUERN_OK; /* there will be no round */
     const Turn turn = qn_generation_turn(&g->gen, 0);
     const double start = qn_seconds();
