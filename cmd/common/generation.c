@@ -202,7 +202,7 @@ int generator_finish(const Generator *g) {
     if (g->interrupted) return EXIT_OK;
     report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64,
                 g->prompt.length - g->n_cached, prompt_rate(g), n_new,
-                generator_rate(g, g->generation_seconds), generation_flags.sampling.seed);
+                generator_rate(g, g->generation_seconds), g->gen.params.sampling.base.seed);
     if (generation_check_ending(&g->gen, flags->schema || flags->schema_file, &err))
         return report_error(&err);
     if (g->gen.finish == FINISH_CONTEXT && flags->predict == PREDICT_TO_END)

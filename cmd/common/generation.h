@@ -8,6 +8,7 @@
 #include "cli/json_out.h"
 #include "common/flags.h"
 #include "common/input.h"
+#include "common/sampling.h"
 #include "generate/generation.h"
 #include "model/source/source.h"
 
@@ -15,8 +16,8 @@
 extern const Option generation_options[];
 
 /* Parts of them, and their sections of the man page. */
-extern const Option chat_options[], sampling_options[];
-extern const char chat_manual[], sampling_manual[];
+extern const Option chat_options[];
+extern const char chat_manual[];
 
 typedef struct GenerationFlags {
     const char *prompt, *prompt_file, *prompt_ids, *logits_file;
@@ -25,19 +26,13 @@ typedef struct GenerationFlags {
     const char *system, *system_file, *template, *template_file, *template_variables;
     StringList stops;
     int32_t predict; /* or one of the two below */
-    bool escape, ignore_eos, chat, no_chat, single_turn, no_model_sampling;
-    QuernSamplerParams sampling;
-    float presence_penalty, frequency_penalty;
+    bool escape, ignore_eos, chat, no_chat, single_turn;
 } GenerationFlags;
 
 enum { MAX_PROMPT_BYTES = 64 << 20 };
 enum { PREDICT_TO_END = -1, PREDICT_TO_FULL = -2 };
 
 extern GenerationFlags generation_flags;
-
-/* Gives the sampling flags that were not given the model's own values. Refuses a setting of the
- * model's that quern lacks. */
-QuernStatus take_sampling_defaults(const Source *source, QuernError *err);
 
 typedef struct Bytes {
     char *bytes;

@@ -2,7 +2,6 @@
  */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 #include "base/output.h"
@@ -148,25 +147,9 @@ static QuernStatus read_inputs(Generator *g, QuernError *err) {
     return generator_protect_model(g, g->source, err);
 }
 
-static QuernStatus choose_seed(QuernError *err) {
-    if (option_given("--seed") && flags->sampling.seed != UINT64_MAX) return QUERN_OK;
-    uint32_t seed; /* small enough for any reader of JSON */
-    if (getentropy(&seed, sizeof(seed)) != 0) return FAIL_ERRNO(err, "random seed");
-    generation_flags.sampling.seed = seed;
-    return QUERN_OK;
-}
-
 static Sampling sampling_from_flags(const Generator *g) {
-    Sampling sampling = {.base = flags->sampling,
-                         .presence_penalty = flags->presence_penalty,
-                         .frequency_penalty = flags->frequency_penalty,
-                         .vocab = g->vocab,
-                         .ignore_eos = flags->ignore_eos};
-
-    /* llama.cpp's flags and quern.h give 0 different meanings. */
-    if (flags->sampling.top_p == 0) sampling.base.top_k = 1;
-    if (flags->sampling.repeat_window == 0) sampling.skipped = STAGE_PENALTIES;
-    if (flags->sampling.repeat_window < 0) sampling.base.repeat_window = 0;
+    Sampling sampling = flag_sampling(g->vocab);
+    sampling.ignore_eos = flags->ignore_eos;
     return sampling;
 }
 

@@ -1,8 +1,7 @@
 /* A model's own sampling settings, which stand in for the flags that were not given. */
 #include <string.h>
 
-#include "common/generation.h"
-#include "sample/sampler.h"
+#include "common/sampling.h"
 
 #define PREFIX "general.sampling."
 
@@ -81,7 +80,7 @@ static QuernStatus blame(const Source *source, const GgufKey *key, QuernError *e
 }
 
 QuernStatus take_sampling_defaults(const Source *source, QuernError *err) {
-    if (generation_flags.no_model_sampling) return QUERN_OK;
+    if (sampling_flags.no_model_sampling) return QUERN_OK;
     const Gguf *gguf = qn_source_gguf(source);
     for (const GgufKey *key = gguf->keys; key < gguf->keys + gguf->n_keys; key++)
         if (text_starts(text_of(key->name), TEXT(PREFIX)) && take_key(key, err))

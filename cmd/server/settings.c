@@ -62,11 +62,11 @@ static void refuse_lacking(Fields *f) {
 }
 
 Settings default_settings(void) {
-    const Sampling sampling = {.presence_penalty = generation_flags.presence_penalty,
-                               .frequency_penalty = generation_flags.frequency_penalty,
+    const Sampling sampling = {.presence_penalty = sampling_flags.given.presence_penalty,
+                               .frequency_penalty = sampling_flags.given.frequency_penalty,
                                .ignore_eos = flags.ignore_eos};
     return (Settings){
-        .sampler = generation_flags.sampling,
+        .sampler = sampling_flags.given.base,
         .completion = {.params = {.n_predict = flags.predict, .sampling = sampling},
                        .cold = flags.cold},
         .n = 1,

@@ -6,6 +6,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/math.h"
 #include "grammar/grammar.h"
@@ -22,6 +23,7 @@ struct QuernSampler {
     const QuernVocab *vocab;
     Matcher *matcher;
     int32_t vocab_size;
+    size_t n_dropped; /* from the history */
     bool penalizes, infill;
 
     /* By token. The last two are there only where they are needed. */
@@ -141,7 +143,7 @@ static void cut_tail(QuernSampler *s, double top) {
 
 static Candidate draw(const QuernSampler *s, double top, size_t position) {
     assert(s->n_kept > 0);
-    const uint64_t key = hash64(hash64(s->params.seed) ^ position);
+    const uint64_t key = hash64(hash64(s->params.seed) ^ (position + s->n_dropped));
     double best_score = -INFINITY;
     Candidate best = s->kept[0];
     for (const Candidate *c = s->kept; c < s->kept + s->n_kept; c++) {
@@ -214,6 +216,10 @@ int32_t quern_sample(QuernSampler *s, const float *logits, const int32_t *histor
                      size_t n_history) {
     s->mask = NULL;
     return sample(s, logits, history, n_history);
+}
+
+void qn_sampler_drop(QuernSampler *s, size_t n_dropped) {
+    s->n_dropped += n_dropped;
 }
 
 QuernStatus qn_sample_next(QuernSampler *s, const float *logits, const int32_t *history,
@@ -307,6 +313,23 @@ static QuernStatus set_up(QuernSampler *s, const Sampling *p, QuernError *err) {
     if (p->n_biases) TRY(add_biases(s, p, err));
     if (last_resort(s) < 0) return FAIL(err, QUERN_ERR_ARGUMENT, "sampler: every token is banned");
     return QUERN_OK;
+}
+
+size_t qn_sampling_bytes(const Sampling *p) {
+    return p->n_biases * sizeof(*p->biases) + p->base.n_banned * sizeof(*p->base.banned);
+}
+
+static void *put(uint8_t **at, const void *data, size_t size) {
+    void *start = size ? memcpy(*at, data, size) : *at;
+    *at += size;
+    return start;
+}
+
+void *qn_sampling_copy(Sampling *p, void *block) {
+    uint8_t *at = block;
+    p->biases = put(&at, p->biases, p->n_biases * sizeof(*p->biases));
+    p->base.banned = put(&at, p->base.banned, p->base.n_banned * sizeof(*p->base.banned));
+    return at;
 }
 
 QuernStatus qn_sampler_new(QuernSampler **sampler, int32_t vocab_size, const Sampling *p,

@@ -42,8 +42,17 @@ typedef struct Sampling {
     Matcher *matcher; /* borrowed; or NULL */
 } Sampling;
 
+/* The size of the arrays that a Sampling points to. The second moves them to a block of that size,
+ * aligned as a pointer is, and returns its end. */
+size_t qn_sampling_bytes(const Sampling *sampling);
+void *qn_sampling_copy(Sampling *sampling, void *block);
+
 QuernStatus qn_sampler_new(QuernSampler **sampler, int32_t vocab_size, const Sampling *sampling,
                            QuernError *err);
+
+/* Says that so many more tokens have been taken out of the history, as by a context shift. The
+ * noise of a draw goes by the position in the whole text, and would otherwise repeat. */
+void qn_sampler_drop(QuernSampler *sampler, size_t n_dropped);
 
 /* Picks what quern_sample() would if all that the matcher refuses were banned, and moves the
  * matcher past it. So call it once for each token of the text, in order, as qn_speculate() does;

@@ -125,9 +125,7 @@ static void *put(uint8_t **at, const void *data, size_t size) {
 }
 
 static size_t copied_bytes(const GenerationParams *p) {
-    size_t size = p->n_stops * sizeof(Text);
-    size += p->sampling.n_biases * sizeof(LogitBias);
-    size += p->sampling.base.n_banned * sizeof(int32_t);
+    size_t size = p->n_stops * sizeof(Text) + qn_sampling_bytes(&p->sampling);
     for (size_t i = 0; i < p->n_stops; i++) size += p->stops[i].size;
     return size;
 }
@@ -135,11 +133,8 @@ static size_t copied_bytes(const GenerationParams *p) {
 /* Moves what the parameters point to into a block of copied_bytes(), in falling order of alignment.
  * Empty stop strings are left out. */
 static void copy_arrays(GenerationParams *p, uint8_t *at) {
-    Sampling *sampling = &p->sampling;
     Text *stops = put(&at, p->stops, p->n_stops * sizeof(Text));
-    sampling->biases = put(&at, sampling->biases, sampling->n_biases * sizeof(LogitBias));
-    sampling->base.banned =
-        put(&at, sampling->base.banned, sampling->base.n_banned * sizeof(int32_t));
+    at = qn_sampling_copy(&p->sampling, at);
     size_t n_stops = 0;
     for (size_t i = 0; i < p->n_stops; i++) {
         const Text stop = p->stops[i];
