@@ -61,6 +61,7 @@ void qn_cpu_run_rows(CpuProgram *p, const Op *op, RowFunction *function);
 QuernStatus qn_cpu_weight_new(Device *device, DeviceWeight **out, const Weight *weight,
                               const WeightData *data, QuernError *err);
 void qn_cpu_weight_free(Device *device, DeviceWeight *weight);
+bool qn_cpu_weight_lock(const DeviceWeight *weight);
 void qn_cpu_arena_release(Arena *arena);
 
 QuernStatus qn_cpu_program_new(Device *device, Program **out, const Bindings *bindings,

@@ -97,6 +97,7 @@ const Backend qn_cpu_backend = {
     .measure = qn_cpu_measure,
     .weight_new = qn_cpu_weight_new,
     .weight_free = qn_cpu_weight_free,
+    .weight_lock = qn_cpu_weight_lock,
     .buffer_new = buffer_new,
     .buffer_free = buffer_free,
     .write = buffer_write,

@@ -180,3 +180,9 @@ void qn_cpu_weight_free(Device *device, DeviceWeight *weight) {
     if (weight) qn_cpu_arena_release(((CpuWeight *)weight)->arena);
     free(weight);
 }
+
+bool qn_cpu_weight_lock(const DeviceWeight *weight) {
+    const Matrix *m = &((const CpuWeight *)weight)->matrix;
+    if (m->plain) return qn_pages_lock(m->plain, m->rows * type_bytes(m->type, m->cols));
+    return qn_pages_lock(m->panels.data, STREAMS * m->panels.stream_bytes);
+}

@@ -6,13 +6,18 @@
 /* flags_model.c, which needs no back end */
 
 extern const Option model_options[]; /* -m, -hf */
+extern const Option hub_options[];   /* the rest of them: -hff -hft --offline */
 
 /* Sets *path to what -m names, or to what -hf fetches; it lasts until the tool ends. These return
  * an exit status, and have reported any failure. */
 int find_model(const char **path, bool vocab_only);
 
-/* Fetches "OWNER/NAME[:TYPE]", showing progress. The caller frees *path. */
+/* Fetches "OWNER/NAME[:TYPE]", showing progress. The caller frees *path. The second takes a `file`,
+ * which may be NULL, in the place of the type. */
 int fetch_model(char **path, const char *spec, bool vocab_only);
+int fetch_model_file(char **path, const char *spec, const char *file);
+
+extern const char *flag_hub_file; /* -hff, or NULL */
 
 extern const Option thread_options[]; /* -t */
 extern int32_t flag_threads;          /* 0 or -1 ask for the default */
@@ -24,6 +29,10 @@ int thread_count(void);
 
 extern const Option cpu_options[];       /* -t -C -Cr --cpu-strict --numa */
 extern const Option batch_cpu_options[]; /* -tb -Cb -Crb --cpu-strict-batch */
+extern const Option priority_options[];  /* --prio, which cpu_options include */
+
+/* Applies --prio, as set_cpu_flags() does. Call it before any thread starts. */
+void set_priority(void);
 
 #define NUMA_HELP                                                                                  \
     "spread threads and weights over the NUMA nodes, keep to the node that the process started "   \
@@ -38,10 +47,23 @@ extern const Option adapter_options[]; /* --lora, --lora-scaled */
 /* In the order given. */
 const QuernAdapter *flag_adapters(size_t *count);
 
+/* flags_override.c */
+
+struct Source;
+
+extern const Option override_options[];     /* --override-kv, --rope-scaling and its kin */
+extern const Option key_override_options[]; /* the first alone */
+
+/* Sets one KEY=TYPE:VALUE in a Gguf. */
+OptionCall parse_key_override;
+
+/* qn_source_open() and quern_vocab_open() with those flags applied, so not for a draft model. */
+QuernStatus open_model_source(struct Source **source, const char *path, QuernError *err);
+QuernStatus open_model_vocab(QuernVocab **vocab, const char *path, QuernError *err);
+
 /* flags_engine.c */
 
 struct DeviceInfo;
-struct Source;
 
 /* -t -c -b -ub -ctk -ctv -fa -dev --list-devices -ngl --isa --lora, and llama.cpp's related flags.
  * A tool that reads some of them in its own way lists its own rows first. */
@@ -49,7 +71,8 @@ extern const Option engine_options[];
 
 /* Parts of engine_options. */
 extern const Option device_options[]; /* -dev --list-devices -ngl --isa */
-extern const Option llama_options[];  /* flags that are accepted without effect, or refused */
+extern const Option lock_options[];   /* --mlock -lm, which load_model() applies */
+extern const Option llama_options[];  /* flags that are accepted without effect */
 
 extern const char *const cache_type_names[], *const isa_names[];
 

@@ -1,4 +1,8 @@
 /* llama.cpp's flags for where a model's threads run. */
+#include <errno.h>
+#include <string.h>
+#include <sys/resource.h>
+
 #include "base/affinity.h"
 #include "base/os.h"
 #include "common/flags.h"
@@ -11,7 +15,7 @@ typedef struct CpuFlags {
 } CpuFlags;
 
 static CpuFlags single, batch;
-static int32_t batch_threads;
+static int32_t batch_threads, priority;
 static const char *numa;
 
 static QuernStatus add_mask(void *set, const char *value, QuernError *err) {
@@ -20,6 +24,22 @@ static QuernStatus add_mask(void *set, const char *value, QuernError *err) {
 
 static QuernStatus add_range(void *set, const char *value, QuernError *err) {
     return qn_add_cpu_list(set, value, err);
+}
+
+const Option priority_options[] = {
+    {.names = "--prio",
+     .value = "N",
+     OPT_INT(&priority, -1, 3),
+     .initial = "0",
+     .help = "the priority of the process: -1 low, 0 as it was started, 1 to 3 higher"},
+    {0},
+};
+
+void set_priority(void) {
+    static const int nice_values[] = {5, 0, -5, -10, -20};
+    if (priority && setpriority(PRIO_PROCESS, 0, nice_values[priority + 1]))
+        report_warning("--prio %d: %s, so the priority stays as it is", priority, strerror(errno));
+    priority = 0;
 }
 
 const Option cpu_options[] = {
@@ -45,6 +65,7 @@ const Option cpu_options[] = {
      OPT_STRING(&numa),
      .choices = qn_numa_names,
      .help = NUMA_HELP},
+    {.group = priority_options},
     {0},
 };
 
@@ -69,6 +90,7 @@ const Option batch_cpu_options[] = {
 };
 
 void set_cpu_flags(QuernModelParams *model, QuernContextParams *context) {
+    set_priority();
     qn_write_cpu_mask(single.mask, &single.set);
     qn_write_cpu_mask(batch.mask, count_cpus(&batch.set) ? &batch.set : &single.set);
     if (!option_given("--cpu-strict-batch")) batch.strict = single.strict;

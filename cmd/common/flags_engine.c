@@ -7,6 +7,7 @@
 
 static EngineFlags flags;
 static int32_t gpu_layers = GPU_LAYERS_AUTO, bf16_inputs;
+static bool lock_weights;
 
 const char *const cache_type_names[] = {"f32", "f16", "q8_0", "q4_0", NULL};
 const char *const isa_names[] = {"scalar", "avx2", "avx512", "neon", NULL};
@@ -90,6 +91,9 @@ QuernStatus load_model(QuernModel **model, Source *source, QuernModelParams para
     }
     params.context = context;
     TRY(qn_model_load(model, source, &params, err));
+    QuernError why;
+    if (lock_weights && qn_model_lock(*model, &why))
+        report_warning("--mlock: %s; raise ulimit -l to lock all the weights", why.message);
     const Placement *placement = qn_model_placement(*model);
     if (*placement->notice)
         report_warning("%s", placement->notice);
@@ -115,6 +119,25 @@ const Option device_options[] = {
      OPT_STRING(&flags.model.isa),
      .choices = isa_names,
      .help = "the instruction set, if not the best that the CPU has"},
+    {0},
+};
+
+static const char *const load_modes[] = {"mmap", "mlock", "mmap+mlock", "none", "dio", NULL};
+
+static QuernStatus take_load_mode(void *lock, const char *name, QuernError *err) {
+    int32_t index;
+    TRY(parse_choice(name, load_modes, &index, err));
+    *(bool *)lock = strstr(name, "mlock");
+    return QUERN_OK;
+}
+
+const Option lock_options[] = {
+    {.names = "--mlock", OPT_SET(&lock_weights), .help = "keep the weights from being swapped out"},
+    {.names = "-lm --load-mode",
+     .value = "MODE",
+     OPT_CALL(take_load_mode, &lock_weights),
+     .choices = load_modes,
+     .help = "the two with mlock do the same; the file is mapped in every mode"},
     {0},
 };
 
@@ -172,7 +195,9 @@ const Option engine_options[] = {
      .help = "the type of cached values"},
     BF16_INPUTS_OPTION(&bf16_inputs, "off"),
     {.group = device_options},
+    {.group = lock_options},
     {.group = adapter_options},
+    {.group = override_options},
     {.group = llama_options},
     {0},
 };

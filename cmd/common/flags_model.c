@@ -8,9 +8,31 @@
 #include "model/source/source.h"
 
 static const char *model_path, *hub_spec;
-static char *fetched_path;
+const char *flag_hub_file;
+static char *fetched_path, *token;
 static bool offline;
 int32_t flag_threads;
+
+/* Anyone on the machine can list a process's arguments, so the token does not stay among them. */
+static QuernStatus take_token(void *target, const char *value, QuernError *err) {
+    free(*(char **)target);
+    *(char **)target = strdup(value); /* lasts until the tool ends */
+    memset((char *)value, '*', strlen(value));
+    return *(char **)target ? QUERN_OK : FAIL_MEMORY(err);
+}
+
+const Option hub_options[] = {
+    {.names = "-hff --hf-file",
+     .value = "FILE",
+     OPT_STRING(&flag_hub_file),
+     .help = "the file that -hf takes from the repository, in the place of a type"},
+    {.names = "-hft --hf-token",
+     .value = "TOKEN",
+     OPT_CALL(take_token, &token),
+     .help = "the token for the hub; HF_TOKEN keeps it out of the shell's history"},
+    {.names = "--offline", OPT_SET(&offline), .help = "let -hf use only the cache"},
+    {0},
+};
 
 const Option model_options[] = {
     {.names = "-m --model",
@@ -22,7 +44,7 @@ const Option model_options[] = {
      .value = "REPO[:TYPE]",
      OPT_STRING(&hub_spec),
      .help = "fetch the model from the Hugging Face hub into its standard cache"},
-    {.names = "--offline", OPT_SET(&offline), .help = "let -hf use only the cache"},
+    {.group = hub_options},
     {0},
 };
 
@@ -61,10 +83,15 @@ int fetch_model(char **path, const char *spec, bool vocab_only) {
     return fetch_model_as(path, spec, (HubParams){.vocab_only = vocab_only, .vet = vet_checkpoint});
 }
 
+int fetch_model_file(char **path, const char *spec, const char *file) {
+    return fetch_model_as(path, spec, (HubParams){.file = file, .vet = vet_checkpoint});
+}
+
 int fetch_model_as(char **path, const char *spec, HubParams params) {
     params.progress = show_download;
     params.warn = show_warning;
     params.offline = offline;
+    params.token = token;
     QuernError err;
     const QuernStatus status = qn_hub_fetch(path, spec, &params, &err);
     progress_clear();
@@ -86,12 +113,14 @@ int find_model(const char **path, bool vocab_only) {
 int find_model_as(const char **path, HubParams params) {
     if (model_path && hub_spec) return report_usage("-m and -hf: give only one of them");
     if (!model_path && !hub_spec) return report_usage("no model: give -m PATH or -hf REPO");
+    if (flag_hub_file && !hub_spec) return report_usage("-hff: needs -hf REPO");
     if (model_path && looks_like_repo(model_path)) {
         QuernError err;
         qn_error_set_errno(&err, "%s", model_path);
         qn_error_hint(&err, "for a model on the hub, use -hf %s", model_path);
         return report_error(&err);
     }
+    params.file = flag_hub_file;
     const int status = hub_spec ? fetch_model_as(&fetched_path, hub_spec, params) : EXIT_OK;
     *path = hub_spec ? fetched_path : model_path;
     return status;

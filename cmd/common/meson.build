@@ -6,6 +6,7 @@ common_sources = files(
   'flags_cpus.c',
   'flags_engine.c',
   'flags_model.c',
+  'flags_override.c',
   'flags_sampling.c',
   'generation.c',
   'generation_chat.c',

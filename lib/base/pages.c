@@ -35,3 +35,8 @@ void qn_pages_divide(void *data, size_t size, size_t piece) {
     const size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
     qn_os_avoid_huge_pages((char *)data - lead, whole_pages(lead + size));
 }
+
+bool qn_pages_lock(const void *data, size_t size) {
+    const size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    return !mlock((const char *)data - lead, whole_pages(lead + size));
+}

@@ -69,6 +69,8 @@ struct Backend {
     QuernStatus (*weight_new)(Device *device, DeviceWeight **out, const Weight *weight,
                               const WeightData *data, QuernError *err);
     void (*weight_free)(Device *device, DeviceWeight *weight);
+    /* Keeps it from being swapped out, or sets errno. Only a device in the host's memory has it. */
+    bool (*weight_lock)(const DeviceWeight *weight);
 
     /* Transfers and runs take effect in order. A failure among them surfaces in the next read.
      * A buffer may be stored in pieces, but none cuts a `unit`, and a copy stays inside units. */

@@ -55,6 +55,8 @@ static QuernStatus parse_spec(Repo *repo, const char *spec, QuernError *err) {
         !qn_path_stays_inside(repo->id) || strchr(repo->id, '/') != strrchr(repo->id, '/') ||
         strstr(repo->id, "--"))
         return FAIL(err, QUERN_ERR_ARGUMENT, "'%s': is not of the form OWNER/NAME[:TYPE]", spec);
+    const char *file = repo->params->file;
+    if (file && *file) repo->type = file;
     return QUERN_OK;
 }
 

@@ -6,9 +6,11 @@
 typedef enum HubKind { HUB_ANY, HUB_CHECKPOINT, HUB_GGUF } HubKind;
 
 typedef struct HubParams {
-    HubKind kind;    /* what the caller can use; the other kind is not downloaded */
-    bool vocab_only; /* leave out a checkpoint's weights, and a GGUF's later shards */
-    bool offline;    /* use only the cache, as with HF_HUB_OFFLINE */
+    HubKind kind;      /* what the caller can use; the other kind is not downloaded */
+    bool vocab_only;   /* leave out a checkpoint's weights, and a GGUF's later shards */
+    bool offline;      /* use only the cache, as with HF_HUB_OFFLINE */
+    const char *file;  /* if set, a GGUF file's name to take in the place of the spec's type */
+    const char *token; /* if set, it replaces the environment's */
 
     /* Called often while a file downloads, last with done == total; never for a cached file. */
     void (*progress)(void *user, const char *file, uint64_t done, uint64_t total);

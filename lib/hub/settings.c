@@ -144,6 +144,10 @@ static QuernStatus take_token(HubAccess *a, Text text, QuernError *err) {
 
 static QuernStatus read_token(Repo *repo, QuernError *err) {
     HubAccess *a = &repo->access;
+    if (repo->params->token && *repo->params->token) {
+        TRY(qn_path(a->token_source, err, "--hf-token"));
+        return take_token(a, text_of(repo->params->token), err);
+    }
     a->token_withheld = qn_hub_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN");
     if (a->token_withheld) return QUERN_OK;
     const char *variable = first_set("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");

@@ -99,6 +99,8 @@ typedef struct Hyper {
     int n_mtp_layers; /* multi-token prediction: they follow in a file, and are not run */
 } Hyper;
 
+#define ROPE_SCALINGS "none|linear|yarn" /* as a GGUF spells them */
+#define YARN_SCALE_KEY "rope.scaling.yarn_attn_factor"
 #define MTP_LAYERS_KEY "nextn_predict_layers"
 
 /* A member of Hyper, by its offset; 0 is none. */

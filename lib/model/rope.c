@@ -9,14 +9,13 @@
 
 #define SETTING(name) "rope_parameters." name
 #define ROPE_TYPES "default|linear|yarn|llama3|longrope|proportional"
-#define YARN_SCALE_KEY "rope.scaling.yarn_attn_factor"
 #define ROTARY_SHARE SETTING("partial_rotary_factor|partial_rotary_factor")
 
 static const Param rope_params[] = {
     {PARAM(rope.dims), "rope.dimension_count", NULL, 0, 2, MAX_HEAD_SIZE},
     {PARAM(rope.base), "rope.freq_base|rope.global.freq_base", SETTING("rope_theta|rope_theta"),
      1e4, 2, 1e30, KEY_USUAL},
-    {CHOICE(rope.scaling), "rope.scaling.type", NULL, ROPE_LINEAR, .choices = "none|linear|yarn"},
+    {CHOICE(rope.scaling), "rope.scaling.type", NULL, ROPE_LINEAR, .choices = ROPE_SCALINGS},
     {PARAM(rope.factor), "rope.scaling.factor|rope.scale_linear", NULL, 1, 0, 1e9},
     {PARAM(rope.original_context), "rope.scaling.original_context_length", NULL, 0, 0,
      MAX_TRAINED_CONTEXT},

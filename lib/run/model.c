@@ -209,6 +209,16 @@ QuernStatus quern_model_open(QuernModel **model, const char *path, const QuernMo
     return qn_model_load(model, source, params, err);
 }
 
+QuernStatus qn_model_lock(const QuernModel *model, QuernError *err) {
+    for (int i = 0; i < model->placement.n_devices; i++) {
+        const Backend *backend = model->devices[i] ? model->devices[i]->backend : NULL;
+        for (WeightId id = 1; backend && backend->weight_lock && id < model->graph.n_weights; id++)
+            if (model->weights[i][id] && !backend->weight_lock(model->weights[i][id]))
+                return FAIL_ERRNO(err, "%s", model->graph.weights[id].name);
+    }
+    return QUERN_OK;
+}
+
 QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const WeightType *type,
                                     const void *rows, QuernError *err) {
     Weight weight = model->graph.weights[id];

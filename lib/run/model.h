@@ -29,6 +29,10 @@ QuernStatus qn_model_load_weight(QuernModel *model, WeightId id, QuernError *err
 void qn_model_drop_weight(QuernModel *model, WeightId id);
 bool qn_model_holds_weight(const QuernModel *model, WeightId id);
 
+/* Keeps the weights that lie in the host's memory from being swapped out. After a failure some are
+ * locked, and the model runs as before. */
+QuernStatus qn_model_lock(const QuernModel *model, QuernError *err);
+
 /* Takes a reference, which quern_model_close() gives back. */
 QuernModel *qn_model_retain(QuernModel *model);
 

@@ -174,11 +174,35 @@ static bool needs_converting(const char *path) {
            (is_json || text_ends(name, TEXT(".json")) || text_ends(name, TEXT(".model")));
 }
 
+/* Our pipeline stands in for some standard keys. Who overrides one of those means it to count. */
+static QuernStatus override_keys(Gguf *gguf, const Gguf *keys, QuernError *err) {
+    static const char *const replaced[] = {
+        GGML_KEY("model"),
+        GGML_KEY("pre"),
+        GGML_KEY("add_space_prefix"),
+        GGML_KEY("remove_extra_whitespaces"),
+        GGML_KEY("bos_token_id"),
+        GGML_KEY("unknown_token_id"),
+    };
+    for (size_t i = 0; i < COUNT(replaced); i++)
+        if (qn_gguf_key(keys, replaced[i])) qn_gguf_remove(gguf, QUERN_KEY("version"));
+    return qn_gguf_copy_keys(gguf, keys, err);
+}
+
 QuernStatus quern_vocab_open(QuernVocab **vocab, const char *path, QuernError *err) {
+    return qn_vocab_open(vocab, path, &(Gguf){0}, err);
+}
+
+QuernStatus qn_vocab_open(QuernVocab **vocab, const char *path, const Gguf *keys, QuernError *err) {
     Gguf gguf = {0};
     *vocab = NULL;
-    QuernStatus status = needs_converting(path) ? qn_tokenizer_keys(&gguf, path, 0, NULL, err)
-                                                : qn_gguf_open_keys(&gguf, path, err);
+    QuernStatus status;
+    if (!needs_converting(path))
+        status = qn_gguf_open_keys(&gguf, path, err);
+    else /* the first also names the splitter, which the standard keys would need */
+        status =
+            (keys->n_keys ? qn_tokenizer_convert : qn_tokenizer_keys)(&gguf, path, 0, NULL, err);
+    if (!status) status = override_keys(&gguf, keys, err);
     if (!status) {
         status = qn_vocab_load(vocab, &gguf, err);
         if (status) qn_error_prefix(err, path);

@@ -126,6 +126,9 @@ struct QuernVocab {
 /* Loads from keys that must outlast the vocabulary. */
 QuernStatus qn_vocab_load(QuernVocab **vocab, const Gguf *gguf, QuernError *err);
 
+/* quern_vocab_open(), with these keys in the place of the file's. */
+QuernStatus qn_vocab_open(QuernVocab **vocab, const char *path, const Gguf *keys, QuernError *err);
+
 /* The two loaders. Each hides tokens, calls qn_vocab_index(), and adds all steps but the model. */
 QuernStatus qn_load_ggml(QuernVocab *v, const Gguf *gguf, QuernError *err);
 QuernStatus qn_load_pipeline(QuernVocab *v, const Gguf *gguf, QuernError *err);
