@@ -20,11 +20,13 @@ executable(
   'faulty-speculative', tool_sources['speculative'], 'support/faulty_round.c',
   dependencies: cmd_dep, link_args: '-Wl,--wrap=qn_speculate',
 )
-executable(
-  'cramped-speculative', 'support/little_memory.c',
-  objects: tools['speculative'].extract_all_objects(recursive: false),
-  dependencies: cmd_dep, link_args: '-Wl,--wrap=qn_memory_available',
-)
+foreach name : ['perplexity', 'speculative']
+  executable(
+    'cramped-' + name, 'support/little_memory.c',
+    objects: tools[name].extract_all_objects(recursive: false),
+    dependencies: cmd_dep, link_args: '-Wl,--wrap=qn_memory_available',
+  )
+endforeach
 
 shared_module('failing', 'support/failing.c', dependencies: dl, override_options: ['b_sanitize=none'])
 

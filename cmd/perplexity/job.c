@@ -1,5 +1,6 @@
-/* Against a base, models are scored in rounds of as many as fit in memory, so that the base is run
- * or read as few times as it can be. Otherwise each is a round, with its own tokens. */
+/* Against a base, models are scored in rounds of as many as fit in memory, so that its logits are
+ * read as few times as they can be. A base model runs in the first round alone. Otherwise each is a
+ * round, with its own tokens. */
 #include "job.h"
 
 #include <stdlib.h>
@@ -10,6 +11,7 @@
 #include "common/corpus.h"
 #include "common/outputs.h"
 #include "model/embedding.h"
+#include "plot.h"
 #include "results.h"
 #include "run/model.h"
 
@@ -27,7 +29,8 @@ typedef struct ScoringRun {
     Corpus corpus;
     Loaded base;
     LogitsReader recorded;
-    OutputFile *saved;
+    Spool *spool; /* the base's logits, if there is more than one round */
+    OutputFile *saved, *plot;
     uint32_t spelling; /* for that file */
     Chunks own;        /* from the base's vocabulary, or without a base the latest model's */
     Chunks *chunks;    /* those, or the logits file's */
@@ -46,11 +49,16 @@ static bool has_base(const PerplexityJob *job) {
     return job->base || job->recorded;
 }
 
-static size_t tensor_bytes(const Source *source) {
+static Result measure_sizes(const Source *source) {
     const Gguf *gguf = qn_source_gguf(source);
-    size_t bytes = 0;
-    for (size_t i = 0; i < gguf->n_tensors; i++) bytes += gguf->tensors[i].size;
-    return bytes;
+    Result r = {0};
+    for (const GgufTensor *t = gguf->tensors; t != gguf->tensors + gguf->n_tensors; t++) {
+        r.bytes += t->size;
+        r.n_weights += t->dims[0] * tensor_rows(t);
+    }
+    for (size_t i = 0; i < gguf->n_files; i++) r.file_bytes += gguf->files[i].size;
+    if (!gguf->n_files) r.file_bytes = r.bytes;
+    return r;
 }
 
 static void unload(Loaded *l) {
@@ -146,6 +154,30 @@ static QuernStatus open_saved(ScoringRun *s, const Source *source, const QuernVo
     return status;
 }
 
+/* A model that does not open is reported in its turn. */
+static void add_files_of(Buffer *ids, const char *path) {
+    Source *source;
+    FileId id;
+    if (!path) return;
+    if (qn_file_id(&id, path)) buffer_add(ids, &id, sizeof(id));
+    if (qn_source_open(&source, path, 0, NULL)) return;
+    add_model_files(ids, source);
+    qn_source_close(source);
+}
+
+static QuernStatus open_plot(ScoringRun *s, QuernError *err) {
+    Buffer ids = {0};
+    buffer_add(&ids, (FileId[]){s->corpus.id, s->recorded.id}, 2 * sizeof(FileId));
+    add_files_of(&ids, s->job->base);
+    for (size_t i = 0; i < s->job->n_models; i++) add_files_of(&ids, s->job->models[i].path);
+    const QuernStatus status = ids.failed
+                                   ? FAIL_MEMORY(err)
+                                   : qn_output_open(&s->plot, s->job->plot, (FileId *)ids.data,
+                                                    BUFFER_COUNT(ids, FileId), err);
+    free(ids.data);
+    return status;
+}
+
 static QuernStatus open_source(Source **source, const char *path, QuernError *err) {
     TRY(qn_source_open(source, path, 0, err));
     const QuernStatus status = qn_source_need_decoder(*source, err);
@@ -215,6 +247,7 @@ static QuernStatus score_round(ScoringRun *s, QuernError *err) {
         .vocab_size = s->vocab_size,
         .base = s->base.ctx,
         .recorded = job->recorded ? &s->recorded : NULL,
+        .spool = s->spool,
         .saved = s->saved,
         .saved_format = job->saved_format,
         .spelling = s->spelling,
@@ -240,6 +273,27 @@ static QuernStatus score_round(ScoringRun *s, QuernError *err) {
     return QUERN_OK;
 }
 
+/* Scores a round that others will follow, and lets the base go if its logits could be kept. */
+static QuernStatus score_and_spool(ScoringRun *s, QuernError *err) {
+    const char *folder = getenv("TMPDIR");
+    QuernError failure;
+    if (!folder || !*folder) folder = "/var/tmp"; /* /tmp is often in memory */
+    const bool opened = !qn_spool_open(&s->spool, folder, s->vocab_size, &failure);
+    TRY(score_round(s, err));
+    if (opened && !qn_spool_rewind(s->spool, &failure)) {
+        report_detail("%s: its logits are kept in %s for the other models", s->job->base, folder);
+        quern_context_free(s->base.ctx);
+        quern_model_close(s->base.model);
+        s->base = (Loaded){.vocab = s->base.vocab};
+        return QUERN_OK;
+    }
+    report_warning("%s; so the base runs again. TMPDIR names another folder for its logits",
+                   failure.message);
+    qn_spool_close(s->spool);
+    s->spool = NULL;
+    return QUERN_OK;
+}
+
 static bool round_is_full(const ScoringRun *s, size_t bytes) {
     if (!s->n_round || (s->job->recorded && !s->recorded.is_regular)) return false;
     return !has_base(s->job) || s->round_bytes + bytes > s->budget;
@@ -252,9 +306,9 @@ static QuernStatus take_model(ScoringRun *s, const ModelName *name, QuernError *
         s->status = name->path ? report_error(err) : EXIT_FAILED;
         return QUERN_OK;
     }
-    const size_t bytes = tensor_bytes(source);
-    if (round_is_full(s, bytes)) {
-        QuernStatus status = score_round(s, err);
+    Result result = measure_sizes(source);
+    if (round_is_full(s, result.bytes)) {
+        QuernStatus status = s->base.ctx ? score_and_spool(s, err) : score_round(s, err);
         if (!status && s->job->recorded) status = open_recorded(s, err);
         if (status) {
             qn_source_close(source);
@@ -265,10 +319,12 @@ static QuernStatus take_model(ScoringRun *s, const ModelName *name, QuernError *
     if (load(s, &l, source, name->path, err)) {
         s->status = report_error(err);
     } else {
-        s->round_bytes += bytes + (size_t)s->vocab_size * BYTES_PER_LOGIT +
+        s->round_bytes += result.bytes + (size_t)s->vocab_size * BYTES_PER_LOGIT +
                           qn_model_cache_bytes(l.model, &s->job->engine.context, s->context);
-        s->results[s->n_results + s->n_round] =
-            (Result){name->label, bytes, s->context, .n_chunks = s->chunks->count};
+        result.model = name->label;
+        result.context = s->context;
+        result.n_chunks = s->chunks->count;
+        s->results[s->n_results + s->n_round] = result;
         s->round[s->n_round++] = l.ctx;
         l.ctx = NULL;
     }
@@ -284,6 +340,7 @@ static QuernStatus score_all(ScoringRun *s, QuernError *err) {
     if (!s->round || !s->results || !s->scores) return FAIL_MEMORY(err);
     if (job->text) TRY(corpus_read(&s->corpus, job->text, err));
     if (job->recorded) TRY(open_recorded(s, err));
+    if (job->plot) TRY(open_plot(s, err));
     if (job->base) TRY(open_base(s, err));
     s->budget = qn_memory_available() / 2;
     for (size_t i = 0; i < job->n_models; i++) TRY(take_model(s, &job->models[i], err));
@@ -300,6 +357,9 @@ static int report(const ScoringRun *s) {
         return report_error(&err);
 
     int status = s->status;
+    const char *base = job->base ? job->base : job->recorded;
+    if (s->plot && s->n_results && write_plot(s->plot, s->results, s->n_results, base, &err))
+        status = report_error(&err);
     for (const Result *r = s->results; r < s->results + s->n_results; r++) {
         if (job->max_divergence < 0 || r->scores.divergence.value <= job->max_divergence) continue;
         report_failure("%s: a mean KL divergence of %g is above the limit of %g", r->model,
@@ -317,7 +377,9 @@ int run_job(const PerplexityJob *job) {
 
     for (size_t i = 0; i < s.n_round; i++) quern_context_free(s.round[i]);
     unload(&s.base);
+    qn_spool_close(s.spool);
     qn_output_close(s.saved);
+    qn_output_close(s.plot);
     qn_logits_close(&s.recorded);
     qn_chunks_free(&s.own);
     free(s.corpus.text);

@@ -12,7 +12,7 @@ typedef struct ModelName {
 typedef struct PerplexityJob {
     const ModelName *models;
     size_t n_models;
-    const char *text, *base, *recorded, *saved; /* paths; each may be NULL */
+    const char *text, *base, *recorded, *saved, *plot; /* paths; each may be NULL */
     LogitsFormat saved_format;
     int32_t context; /* 0 takes a logits file's */
     int32_t max_chunks;

@@ -62,6 +62,11 @@ static const Option options[] = {
      .value = "X",
      OPT_FLOAT(&max_divergence, 0, FLT_MAX),
      .help = "exit with 3 if a model's mean divergence is above this"},
+    {.names = "--plot",
+     .value = "FILE.svg",
+     OPT_STRING(&job.plot),
+     .complete = COMPLETE_FILE,
+     .help = "draw each model's mean divergence against its size"},
     {.names = "--save-all-logits",
      .value = "FILE",
      OPT_STRING(&job.saved),
@@ -89,7 +94,7 @@ static void settle_logits_files(void) {
         job.recorded = job.saved;
         job.saved = NULL;
     } else if (job.recorded && job.text && job.n_models == 1 && !kl_asked && max_divergence < 0 &&
-               strcmp(job.recorded, "-") != 0) {
+               !job.plot && strcmp(job.recorded, "-") != 0) {
         if (!access(job.recorded, F_OK)) {
             report_warning("%s: comparing with it; --save-all-logits would replace it",
                            job.recorded);
@@ -101,15 +106,28 @@ static void settle_logits_files(void) {
     }
 }
 
+static bool has_svg_suffix(const char *path) {
+    const char *suffix = strrchr(path, '.');
+    return suffix && is_one_of(suffix, CHOICES(".svg"));
+}
+
 static int check_usage(void) {
+    static const char *const for_base[] = {"--kl-divergence", "--max-kld", "--plot"};
     const bool has_base = job.base || job.recorded;
     if (!job.n_models) return report_usage("no model: give -m PATH or -hf REPO");
     if (!job.max_chunks) return report_usage("--chunks: 0 would score nothing");
     if (job.base && job.recorded)
         return report_usage("--base and --kl-divergence-base: give only one of them");
-    if (!has_base && (kl_asked || max_divergence >= 0))
-        return report_usage("%s: needs --base MODEL or --kl-divergence-base FILE",
-                            kl_asked ? "--kl-divergence" : "--max-kld");
+    for (size_t i = 0; !has_base && i < COUNT(for_base); i++)
+        if (option_given(for_base[i]))
+            return report_usage("%s: needs --base MODEL or --kl-divergence-base FILE", for_base[i]);
+    if (job.plot && qn_is_stdout(job.plot))
+        return report_usage("--plot: the results need standard output");
+    /* "--plot *.gguf" would cost a model. */
+    if (job.plot && !names_stream(job.plot) && !has_svg_suffix(job.plot))
+        return report_usage("--plot: %s: the picture is SVG, so end its name with .svg", job.plot);
+    if (job.plot && job.saved && !strcmp(job.plot, job.saved))
+        return report_usage("--plot and --save-all-logits: both name %s", job.plot);
     if (!job.text && !job.recorded) return report_usage("no text: give -f FILE");
     if (job.text && job.recorded && !strcmp(job.text, "-") && !strcmp(job.recorded, "-"))
         return report_usage("-f and --kl-divergence-base: both need standard input");
@@ -129,6 +147,7 @@ static QuernStatus check_files(QuernError *err) {
     if (job.text) TRY(input_check(job.text, err));
     if (job.recorded) TRY(input_check(job.recorded, err));
     if (job.base && access(job.base, R_OK)) return FAIL_ERRNO(err, "%s", job.base);
+    if (job.plot) TRY(check_output(job.plot, err));
     return job.saved ? check_output(job.saved, err) : QUERN_OK;
 }
 
@@ -178,6 +197,11 @@ static const Section sections[] = {
      "the base's distribution. On the CPU no figure depends on -t, -b or -ub. --bf16-inputs on "
      "does not apply to the base, so its cost can be measured, and is refused where logits are "
      "saved."},
+    {"Ladders",
+     "Against a base, the table also has each model's file size and bits per weight, and --plot "
+     "draws mean divergence against file size. Models share a run of the base, as many as fit in "
+     "half the free memory. If more remain, the base's logits wait in a temporary file under "
+     "TMPDIR, or /var/tmp, and the figures are the same."},
     {"Logits files",
      "A logits file holds a text's tokens and a model's distribution at each scored position, so "
      "that a large base need run only once. It appears whole or not at all. quern's format is "
@@ -192,7 +216,8 @@ static const Section sections[] = {
     {"Output",
      "One model gets the closing lines of llama-perplexity, and several get a Markdown table. A "
      "model that cannot be scored is reported, the others still run, and the exit status is 1.\n\n"
-     "With --json each model gets a line, with model, model_size, n_ctx, n_chunks, n_scored, ppl "
+     "With --json each model gets a line, with model, model_size (bytes of tensors), file_size (of "
+     "all shards), n_params, bpw (bits of tensors per weight), n_ctx, n_chunks, n_scored, ppl "
      "and ppl_error. Against a base it also has base_ppl, ln_ppl_ratio, kld_mean and same_top, "
      "their standard errors (base_ppl_error, ln_ppl_ratio_error, kld_error, same_top_error), "
      "kld_percentiles, and delta_p_mean and delta_p_rms, the change in the probability of the "
@@ -203,7 +228,7 @@ static const Section sections[] = {
 static const Example examples[] = {
     {"Score one model.", "quern-perplexity -m model.gguf -f wiki.test.raw"},
     {"Rank quantized files by their divergence from the original.",
-     "quern-perplexity --base f16.gguf -f wiki.test.raw --chunks 20 q*.gguf"},
+     "quern-perplexity --base f16.gguf -f wiki.test.raw --chunks 20 --plot ladder.svg q*.gguf"},
     {"Run a large base once.",
      "quern-perplexity -m f16.gguf -f wiki.test.raw --save-all-logits base.logits"},
     {"Fail if a file is too far from it.",

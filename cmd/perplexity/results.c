@@ -8,6 +8,13 @@
 #include "cli/json_out.h"
 #include "cli/report.h"
 
+SizeUnit size_unit(double bytes) {
+    static const SizeUnit units[] = {{"kB", 1e3}, {"MB", 1e6}, {"GB", 1e9}};
+    size_t i = COUNT(units) - 1;
+    while (i && bytes < units[i].bytes) i--;
+    return units[i];
+}
+
 static double percentile_named(const Scores *s, double percent) {
     int i = 0;
     while (qn_percentiles[i] > percent) i++;
@@ -33,10 +40,12 @@ static json_t *comparison_json(const Scores *s) {
 
 static json_t *result_json(const Result *r, bool against_base) {
     const Scores *s = &r->scores;
-    json_t *object = json_pack("{so sI si si sI sf sf}", "model", json_text(r->model), "model_size",
-                               (json_int_t)r->bytes, "n_ctx", r->context, "n_chunks", r->n_chunks,
-                               "n_scored", (json_int_t)s->count, "ppl", s->perplexity.value,
-                               "ppl_error", s->perplexity.error);
+    json_t *object =
+        json_pack("{so sI sI sI sf si si sI sf sf}", "model", json_text(r->model), "model_size",
+                  (json_int_t)r->bytes, "file_size", (json_int_t)r->file_bytes, "n_params",
+                  (json_int_t)r->n_weights, "bpw", bits_per_weight(r), "n_ctx", r->context,
+                  "n_chunks", r->n_chunks, "n_scored", (json_int_t)s->count, "ppl",
+                  s->perplexity.value, "ppl_error", s->perplexity.error);
     if (!against_base || !json_object_update_new(object, comparison_json(s))) return object;
     json_decref(object);
     return NULL;
@@ -73,8 +82,9 @@ static void print_table(const Result *results, size_t count, bool against_base) 
     static const struct {
         const char *title;
         int width;
-    } columns[] = {{"MiB", 9},         {"PPL", 19},    {"PPL / base", 10}, {"mean KLD", 19},
-                   {"median KLD", 10}, {"99% KLD", 9}, {"max KLD", 9},     {"same top", 8}};
+    } columns[] = {{"MiB", 9},         {"PPL", 19},        {"PPL / base", 10}, {"mean KLD", 19},
+                   {"median KLD", 10}, {"99% KLD", 9},     {"max KLD", 9},     {"same top", 8},
+                   {"file size", 9},   {"bits/weight", 11}};
     const size_t n_columns = against_base ? COUNT(columns) : 2;
     int width = (int)strlen("model");
     for (size_t i = 0; i < count; i++)
@@ -94,11 +104,14 @@ static void print_table(const Result *results, size_t count, bool against_base) 
         const int used = write_escaped(stdout, r->model, SYNTAX_MARKDOWN);
         printf("%*s | %9.2f | %9.4f ± %7.4f |", width - used, "", (double)r->bytes / 0x1p20,
                s->perplexity.value, s->perplexity.error);
+        const SizeUnit unit = size_unit((double)r->file_bytes);
         if (against_base)
-            printf(" %10.4f | %8.6f ± %8.6f | %10.6f | %9.6f | %9.6f | %7.2f%% |",
-                   qn_exp(s->log_ratio.value), s->divergence.value, s->divergence.error,
-                   percentile_named(s, 50), percentile_named(s, 99), percentile_named(s, 100),
-                   100 * s->same_top.value);
+            printf(
+                " %10.4f | %8.6f ± %8.6f | %10.6f | %9.6f | %9.6f | %7.2f%% | %6.2f %s | %11.2f |",
+                qn_exp(s->log_ratio.value), s->divergence.value, s->divergence.error,
+                percentile_named(s, 50), percentile_named(s, 99), percentile_named(s, 100),
+                100 * s->same_top.value, (double)r->file_bytes / unit.bytes, unit.name,
+                bits_per_weight(r));
         putchar('\n');
     }
 }

@@ -6,6 +6,7 @@ lib_sources += files(
   'logits_file.c',
   'perplexity.c',
   'record.c',
+  'spool.c',
 )
 
 subdir('calibrate')

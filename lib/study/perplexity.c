@@ -42,9 +42,11 @@ typedef struct Scorer {
     Score *scores; /* `total` for each model */
     size_t total, done;
     Records read, written;
+    float *spooled; /* a step's logits, if they are read from a spool */
 
     /* The step being scored. */
     int32_t first_position, first_row;
+    BaseRow bases[STEP];
     ErrorKind errors[STEP];
 } Scorer;
 
@@ -75,16 +77,16 @@ static ErrorKind save(Scorer *s, int index, int thread, int32_t next, const Soft
 static void score_position(void *arg, int index, int thread) {
     Scorer *s = arg;
     const int32_t next = s->tokens[s->first_position + index + 1];
-    BaseRow base = {0};
-    ErrorKind error = find_base(s, index, thread, next, &base);
+    BaseRow *base = &s->bases[index];
+    ErrorKind error = find_base(s, index, thread, next, base);
     for (int m = 0; m < s->p->n_tested && !error; m++) {
         const Softmax tested = softmax_at(s, s->p->tested[m], index);
         Score score = {.next_logprob = (float)log_probability(&tested, next)};
-        if (base.softmax.logits) {
-            score.base_next_logprob = (float)base.next_logprob;
+        if (base->softmax.logits) {
+            score.base_next_logprob = (float)base->next_logprob;
             score.divergence =
-                (float)(qn_kl_divergence(&base.softmax, &tested, KL_CUTOFF) - base.offset);
-            score.same_top = base.softmax.top == tested.top;
+                (float)(qn_kl_divergence(&base->softmax, &tested, KL_CUTOFF) - base->offset);
+            score.same_top = base->softmax.top == tested.top;
         }
         s->scores[m * s->total + s->done + index] = score;
         if (!m && s->p->saved) error = save(s, index, thread, next, &tested);
@@ -106,9 +108,13 @@ static QuernStatus score_step(Scorer *s, int count, QuernError *err) {
     assert(count <= STEP && s->done + count <= s->total);
     for (int i = 0; p->recorded && i < count; i++)
         TRY(qn_logits_read(p->recorded, s->read.bytes + i * s->read.limit, &s->read.sizes[i], err));
+    for (int i = 0; s->spooled && i < count; i++)
+        TRY(qn_spool_read(p->spool, s->spooled + (size_t)i * p->vocab_size, &s->bases[i], err));
     qn_pool_run(s->pool, count, score_position, s);
     for (int i = 0; i < count; i++, s->done++) {
         TRY(describe_error(s, s->errors[i], s->done, err));
+        if (p->spool && p->base)
+            qn_spool_write(p->spool, &s->bases[i].softmax, s->tokens[s->first_position + i + 1]);
         if (p->saved)
             TRY(qn_logits_write(p->saved, p->saved_format, s->written.bytes + i * s->written.limit,
                                 s->written.sizes[i], err));
@@ -227,6 +233,11 @@ static QuernStatus score(Scorer *s, Scores *scores, QuernError *err) {
 
     s->pool = qn_context_pool(p->n_tested ? p->tested[0] : p->base);
     if (p->recorded) TRY(make_records(s, &s->read, p->recorded->format, err));
+    if (p->spool && !p->base) {
+        s->spooled = calloc(STEP, p->vocab_size * sizeof(float));
+        if (!s->spooled) return FAIL_MEMORY(err);
+        TRY(qn_spool_rewind(p->spool, err));
+    }
     if (p->saved) {
         TRY(make_records(s, &s->written, p->saved_format, err));
         TRY(qn_logits_begin(p->saved, p->saved_format, p->vocab_size, chunks, p->spelling, err));
@@ -245,6 +256,7 @@ QuernStatus qn_score(const ScoreParams *params, Scores *scores, QuernError *err)
     qn_codec_free(s.written.codec);
     free(s.read.bytes);
     free(s.written.bytes);
+    free(s.spooled);
     free(s.scores);
     free(s.wanted);
     free(s.tokens);

@@ -5,6 +5,7 @@
 
 #include "base/output.h"
 #include "study/logits_file.h"
+#include "study/spool.h"
 
 typedef struct ScoreParams {
     const Chunks *chunks;
@@ -17,6 +18,9 @@ typedef struct ScoreParams {
     /* At most one of these. */
     QuernContext *base;
     LogitsReader *recorded;
+
+    /* Gets the distributions of `base`, or stands for it if that is NULL. It may be NULL itself. */
+    Spool *spool;
 
     /* Gets the first tested model's distributions, if not NULL. The caller commits it. */
     OutputFile *saved;

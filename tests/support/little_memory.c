@@ -1,4 +1,4 @@
-/* Linked into a copy of quern-speculative, which then finds only 1.5 MiB of memory free. */
+/* Linked into copies of some tools, which then find only 1.5 MiB of memory free. */
 #include <stddef.h>
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's name

@@ -10,11 +10,14 @@ import shutil
 import struct
 import subprocess
 import zlib
+from itertools import combinations
+from xml.etree import ElementTree
 
+import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
-from conftest import need_data, need_model, need_program, peak_memory, quern
+from conftest import BUILD, STAND_INS, need_data, need_model, need_program, peak_memory, quern
 
 LENGTH, CHUNKS = 64, 4  # llama-perplexity sums up only 100 positions or more
 EXACT = ["-ctk", "f32", "-ctv", "f32"]
@@ -275,10 +278,98 @@ def test_one_table_whatever_fails(files, with_base, tmp_path):
     assert b"missing.gguf: No such" in done.stderr and b"broken: its logits are not" in done.stderr
     lines = done.stdout.decode().splitlines()
     assert len(lines) == 4 and lines[2].startswith("| a\\|b 'é\",.gguf ")
-    assert {len(re.findall(r"(?<!\\)\|", line)) for line in lines} == {10 if with_base else 4}
+    assert {len(re.findall(r"(?<!\\)\|", line)) for line in lines} == {12 if with_base else 4}
     rows = figures(*flags, status=1, cwd=tmp_path)
     assert [row["model"] for row in rows] == [odd.name, str(files.base)]
     assert rows[0]["ppl"] == figures(odd, *files.flags)[0]["ppl"] != rows[1]["ppl"]
+
+
+@pytest.fixture(scope="module")
+def ladder(files):
+    """Its last file is the first shard of several."""
+    paths = [files.base.with_name(f"m-{name}.gguf") for name in ["Q4_0", "Q5_0", "Q8_0"]]
+    for path in paths:
+        quern("quantize", files.base, path, path.stem[2:])
+    quern("gguf", "split", paths[-1], paths[-1].with_suffix(""), "--split-max-tensors", 8)
+    return [*paths[:-1], *files.base.parent.glob("m-Q8_0-00001-*")]
+
+
+def test_a_ladder_has_file_sizes_and_bits_per_weight(files, ladder):
+    flags = ["--base", files.base, *files.flags, *ladder]
+    lines = run(*flags).stdout.decode().splitlines()
+    header, _, *table = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    assert header[:3] + header[-3:] == "model,MiB,PPL,same top,file size,bits/weight".split(",")
+    n_weights = sum(x.size for x in files.models[0].tensors.values())
+    for path, row, cells in zip(ladder, figures(*flags), table, strict=True):
+        shards = list(path.parent.glob(path.name.replace("-00001-", "-*-")))
+        assert (len(shards) > 1) == (path == ladder[-1])
+        size = sum(shard.stat().st_size for shard in shards)
+        stored = sum(len(t.data) for shard in shards for t in gguf_file.read(shard)[1])
+        assert (row["file_size"], row["n_params"]) == (size, n_weights)
+        assert row["bpw"] == pytest.approx(8 * stored / n_weights)
+        assert cells[-2:] == [f"{size / 1e3:.2f} kB", f"{row['bpw']:.2f}"]
+
+
+def test_the_base_runs_once_when_the_ladder_does_not_fit(files, ladder, tmp_path, monkeypatch):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+    flags = ["--base", files.base, *files.flags, "--json", "-v", *ladder, *ladder, files.base]
+    together = run(*flags)
+    assert b"are kept" not in together.stderr
+    monkeypatch.setitem(STAND_INS, "perplexity", BUILD / "tests/cramped-perplexity")
+    done = run(*flags, env={"TMPDIR": str(tmp_path)})
+    assert done.stdout == together.stdout and done.stderr.count(b"are kept") == 1
+    for folder, options in [(tmp_path / "missing", {}), (tmp_path, {"preexec_fn": limit})]:
+        done = run(*flags, env={"TMPDIR": str(folder)}, **options)
+        assert done.stdout == together.stdout and b"the base runs again" in done.stderr
+    assert not os.listdir(tmp_path)
+
+
+def drawn(path):
+    """Each dot's place by its model's name, and each label's text and place."""
+    root = ElementTree.parse(path).getroot()
+    dots = {
+        dot[0].text.rpartition(": ")[0]: (float(dot.get("cx")), float(dot.get("cy")))
+        for dot in root.findall("{*}circle")
+    }
+    labels = root.findall("{*}text[@class='label']")
+    return dots, [(e.text, float(e.get("x")), float(e.get("y"))) for e in labels]
+
+
+def test_the_plot_is_of_divergence_against_size(files, ladder, tmp_path):
+    plot = tmp_path / "plot.svg"
+    rows = figures("--base", files.base, *files.flags, *ladder, "--plot", plot)
+    dots, labels = drawn(plot)
+    assert [text for text, _, _ in labels] == ["Q4_0", "Q5_0", "Q8_0"]
+    x, y = np.array([dots[row["model"]] for row in rows]).T
+    assert np.corrcoef(x, [row["file_size"] for row in rows])[0, 1] > 0.99999
+    assert np.corrcoef(y, np.log([row["kld_mean"] for row in rows]))[0, 1] < -0.99999
+    run(files.base, "--kl-divergence-base", files.saved["quern"], "--plot", plot)
+    assert len(drawn(plot)[0]) == 1 and not re.search(r"\b(nan|inf)\b", plot.read_text())
+
+
+def test_labels_stay_text_and_apart(files, ladder, tmp_path):
+    names = ["<b>&amp;'\".gguf", "é" * 100, *(f"copy-{i}" for i in range(10))]
+    for i, name in enumerate(names):
+        os.link([*ladder[:2], files.base][i % 3], tmp_path / name)
+    run("--base", files.base, *files.flags, *names, "--plot", "p.svg", cwd=tmp_path)
+    dots, labels = drawn(tmp_path / "p.svg")
+    assert set(dots) == set(names)
+    assert {text for text, _, _ in labels} == {"<b>&amp;'\"", "…" + "é" * 38, *names[2:]}
+    boxes = [(x, y - 12, x + 7.2 * len(text), y + 3) for text, x, y in labels]
+    assert all(box[0] > 0 and box[2] < 880 for box in boxes)
+    boxes += [(x - 4, y - 4, x + 4, y + 4) for x, y in set(dots.values())]
+    for a, b in combinations(boxes, 2):
+        assert a[2] <= b[0] or b[2] <= a[0] or a[3] <= b[1] or b[3] <= a[1]
+
+
+def test_the_plot_replaces_no_input(files, ladder, tmp_path):
+    flags = ["--base", files.base, *files.flags, *ladder, "--plot"]
+    for i, path in enumerate([files.base, files.text, *files.base.parent.glob("m-Q8_0-00002-*")]):
+        os.symlink(path, tmp_path / f"{i}.svg")
+        assert "same file as an input" in refusal(*flags, tmp_path / f"{i}.svg")
+    assert "No such file" in refusal(*flags, tmp_path / "missing/plot.svg")
 
 
 def test_max_kld(files):
@@ -303,7 +394,9 @@ def test_max_kld(files):
         "m n -f t --save-all-logits s",
         "m -f t --save-all-logits - --json",
         "m -f t --base b --kl-divergence-base s",
-        "m -f t --hellaswag",
+        "m -f t --plot p.svg",
+        "m -f t --base b --plot n.gguf",
+        "m -f t --base b --plot -",
     ],
 )
 def test_bad_usage(flags):
