@@ -192,6 +192,15 @@ def test_the_token_goes_to_the_hub_alone(hub):
     assert hub.site.tokens[-1] == "Bearer saved"
 
 
+def test_llama_cpps_flags_name_the_file_and_the_token(hub):
+    names = ["m-Q4_K_M.gguf", "odd/m 1.gguf"]
+    hub.files = {name: encode({"general.name": name}, [random_tensor("t", 8)]) for name in names}
+    flags = ["-hf", "org/model:Q4_K_M", "-hff", names[1], "-hft", "typed"]
+    assert names[1].encode() in hub.run("show", *flags, HF_TOKEN="made-up").stdout
+    assert set(hub.site.tokens) == {"Bearer typed"} and set(hub.store.tokens) == {None}
+    assert b"other.gguf" in hub.run("show", *flags[:3], "other.gguf", status=1).stderr
+
+
 def test_a_refusal_says_what_to_do(hub):
     assert "org/other: not found" in hub.refusal("org/other")
     hub.code = 401

@@ -1,0 +1,193 @@
+"""Flags that change a model's keys for one run, and the flags for memory and priority."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoint import Checkpoint, nmse
+from conftest import BUILD, SANITIZED, need_program, quern
+from desk import TOKENS
+from encoder import Encoder
+
+ORIGINAL = 64
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": ORIGINAL}
+TEXT = b"Rye, oats or barley? The quern grinds them all. " * 12
+
+
+def logits(model, *flags):
+    out = model.parent / "logits.npy"
+    ids = ",".join(map(str, TOKENS[:60]))
+    exact = ["-n", 0, "-ctk", "f32", "-ctv", "f32"]
+    done = quern("generate", "-m", model, "--prompt-ids", ids, "--logits", out, *exact, *flags)
+    assert not done.stderr
+    return np.load(out)
+
+
+def saved(folder, kind="llama", **settings):
+    return Checkpoint(kind, **settings).save(folder)
+
+
+def converted(folder):
+    path = folder.with_suffix(".gguf")
+    quern("convert", folder, "-o", path, "--outtype", "f32")
+    return path
+
+
+ROPE_CASES = {
+    "base": ("--rope-freq-base 500", {"rope_theta": 500.0}),
+    "linear": ("--rope-scale 4", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "inverse": ("--rope-freq-scale 0.25", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    "yarn": ("--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 64", {"rope_scaling": YARN}),
+    "yarn of the whole context": (
+        "--rope-scaling yarn --rope-scale 4",
+        {"rope_scaling": YARN | {"original_max_position_embeddings": 256}},
+    ),
+    "betas": (
+        "--yarn-ext-factor 1 --rope-scale 4 --yarn-orig-ctx 64 --yarn-beta-fast 4"
+        " --yarn-beta-slow 0.25",
+        {"rope_scaling": YARN | {"beta_fast": 4.0, "beta_slow": 0.25}},
+    ),
+    "magnitude": (
+        "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 64 --yarn-attn-factor 1.5",
+        {"rope_scaling": YARN | {"attention_factor": 1.5 * (1 + 0.1 * np.log(4))}},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ROPE_CASES)
+def test_rope_flags_give_the_model_that_its_config_would(tmp_path, case):
+    flags, settings = ROPE_CASES[case]
+    plain, wanted = saved(tmp_path / "plain"), logits(saved(tmp_path / "wanted", **settings))
+    assert nmse(logits(plain), wanted) > 1e-4
+    for model in plain, converted(plain):
+        assert nmse(logits(model, *flags.split()), wanted) < 1e-10
+
+
+def test_rope_flags_undo_or_leave_a_models_own_scaling(tmp_path):
+    yarn = converted(saved(tmp_path / "yarn", rope_scaling=YARN))
+    linear = saved(tmp_path / "linear", rope_scaling={"rope_type": "linear", "factor": 4.0})
+    assert (logits(yarn, "--rope-scaling", "none") == logits(saved(tmp_path / "plain"))).all()
+    assert (logits(yarn, "--yarn-ext-factor", 0) == logits(linear)).all()
+    neutral = "--rope-freq-base 0 --rope-freq-scale 0 --yarn-orig-ctx 0 --yarn-ext-factor -1"
+    neutral += " --yarn-attn-factor -1 --yarn-beta-slow -1 --yarn-beta-fast -1"
+    assert (logits(yarn, *neutral.split()) == logits(yarn)).all()
+
+
+@pytest.mark.parametrize("case", ["base", "linear", "yarn", "betas"])
+def test_llama_cpp_reads_the_rope_flags_alike(tmp_path, case):
+    program, model = need_program("llama-perplexity"), converted(saved(tmp_path / "model"))
+    (tmp_path / "text").write_bytes(TEXT)
+    common = ["-m", model, "-f", tmp_path / "text", "-c", "128", "--chunks", "2", "-t", "1"]
+    flags = ROPE_CASES[case][0].split()
+    done = subprocess.run([program, *common, *flags], capture_output=True, text=True, check=True)
+    theirs = float((done.stdout + done.stderr).split("Final estimate: PPL = ")[1].split()[0])
+    plain, ours = (
+        json.loads(quern("perplexity", *common, *more, "--json").stdout)["ppl"]
+        for more in ([], flags)
+    )
+    assert abs(ours - theirs) < 0.1 * abs(plain - theirs)
+
+
+def test_a_factor_stretches_the_default_context(tmp_path):
+    flags = ["-m", saved(tmp_path / "model"), "--prompt-ids", "1", "-n", -2, "--ignore-eos"]
+    done = quern("generate", *flags, "--json", "--rope-scale", 2)
+    assert len(json.loads(done.stdout)["tokens"]) == 2 * 256 - 1 and not done.stderr
+
+
+def test_a_model_without_rope_says_so(tmp_path):
+    flags = ["-m", saved(tmp_path / "model", "gpt2"), "-p", "a", "-n", 4, "--temp", 0]
+    done = quern("generate", *flags, "--rope-scale", 2)
+    assert b"has no RoPE" in done.stderr and done.stdout == quern("generate", *flags).stdout
+
+
+def test_a_key_changes_the_model_for_one_run(tmp_path):
+    model = converted(saved(tmp_path / "model", "qwen3_moe"))
+    before = model.read_bytes()
+    wanted = saved(tmp_path / "wanted", "qwen3_moe", num_experts_per_tok=3, rms_norm_eps=0.5)
+    keys = ["expert_used_count=int:3", "attention.layer_norm_rms_epsilon=float:0.5"]
+    listed = ",".join(f"qwen3moe.{key}" for key in keys) + ",general.name=str:a,b=c"
+    assert (logits(model, "--override-kv", listed) == logits(wanted)).all()
+    assert model.read_bytes() == before
+
+
+def test_a_key_replaces_its_other_spellings(tmp_path):
+    model = saved(tmp_path / "model", rope_scaling={"rope_type": "linear", "factor": 4.0})
+    respelled = logits(model, "--override-kv", "llama.rope.scale_linear=float:1")
+    assert (respelled == logits(saved(tmp_path / "plain"))).all()
+
+
+@pytest.mark.parametrize("kind", ["folder", "file"])
+def test_tokenizer_keys_apply_too(tmp_path, kind):
+    model = saved(tmp_path / "model")
+    model = converted(model) if kind == "file" else model
+
+    def n_prompt(*flags):
+        done = quern("generate", "-m", model, "-p", "the", "-n", 0, "--json", *flags)
+        return json.loads(done.stdout)["n_prompt"]
+
+    def ids(*keys):
+        flags = [f"--override-kv=tokenizer.ggml.{key}" for key in keys]
+        return json.loads(quern("tokenize", "-m", model, "-p", "the", "--ids", *flags).stdout)
+
+    assert n_prompt("--override-kv", "tokenizer.ggml.add_bos_token=bool:true") == n_prompt() + 1
+    assert ids("add_bos_token=bool:true", "bos_token_id=int:7") == [7, *ids()]
+
+
+@pytest.mark.parametrize(
+    "flag, value, status, message",
+    [
+        ("--override-kv", "llama.block_count", 2, "is not KEY=TYPE:VALUE"),
+        ("--override-kv", "llama.block_count=2", 2, "does not start with int:"),
+        ("--override-kv", "llama.block_count=int:2x", 2, "2x"),
+        ("--override-kv", "llama.block_count=str:two", 1, "llama.block_count"),
+        ("--override-kv", "llama.block_count=int:3", 1, "blk.2"),
+        ("--override-kv", "llama.novelty=int:3", 1, "llama.novelty"),
+        ("--override-kv", "qwen2.block_count=int:1", 0, "ignored, as the model's keys start with"),
+        ("--rope-scale", "-0.5", 2, "too small"),
+        ("--rope-freq-base", "1", 1, "rope.freq_base"),
+        ("--yarn-ext-factor", "0.5", 2, "not supported"),
+    ],
+)
+def test_a_bad_override_is_named(tmp_path, flag, value, status, message):
+    model = saved(tmp_path / "model")
+    done = quern("generate", "-m", model, "-p", "a", "-n", 1, flag, value, status=status)
+    assert message in done.stderr.decode()
+
+
+def while_running(model, *flags, read):
+    """What `read` finds in the /proc folder of a tool that has loaded its model."""
+    command = [BUILD / "quern-embed", "-m", model, "--line-buffered", "--pooling", "mean", *flags]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdin.write(b"rye\n")
+        child.stdin.flush()
+        assert child.stdout.readline()
+        found = read(Path(f"/proc/{child.pid}"))
+        child.stdin.close()
+    return found
+
+
+@pytest.fixture
+def encoder(tmp_path):
+    return converted(Encoder().save(tmp_path / "encoder"))
+
+
+@pytest.mark.skipif(SANITIZED, reason="the sanitizer turns mlock() off")
+def test_mlock_locks_the_weights(encoder):
+    def locked(folder):
+        return int((folder / "status").read_text().split("VmLck:")[1].split()[0]) * 1024
+
+    assert not while_running(encoder, read=locked)
+    for flags in ["--mlock"], ["-lm", "mmap+mlock"]:
+        assert while_running(encoder, *flags, read=locked) > 0.8 * encoder.stat().st_size
+
+
+def test_prio_reaches_every_thread(encoder):
+    def nice_values(folder):
+        return {os.getpriority(os.PRIO_PROCESS, int(t.name)) for t in (folder / "task").iterdir()}
+
+    if os.nice(0) > 5:
+        pytest.skip("the priority is lower already")
+    assert while_running(encoder, "--prio", "-1", "-t", "2", read=nice_values) == {5}
