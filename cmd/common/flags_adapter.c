@@ -62,7 +62,8 @@ const Option adapter_options[] = {
      .value = "FILE",
      OPT_CALL(take_plain, NULL),
      .complete = COMPLETE_GGUF,
-     .help = "apply a LoRA adapter; repeat the flag or use commas for several"},
+     .help = "apply a LoRA adapter, a GGUF file or a PEFT folder; repeat the flag or use commas "
+             "for several"},
     {.names = "--lora-scaled",
      .value = "FILE:SCALE",
      OPT_CALL(take_scaled, NULL),

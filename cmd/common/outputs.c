@@ -4,6 +4,7 @@
 
 #include "common/flags.h"
 #include "format/safetensors.h"
+#include "model/source/peft.h"
 
 bool names_stream(const char *path) {
     struct stat info;
@@ -35,13 +36,21 @@ static bool add_small_file(void *ids, const char *path, const char *name) {
     return true;
 }
 
+static bool add_peft_file(void *ids, const char *path, const char *name) {
+    if (!strcmp(name, PEFT_CONFIG_NAME) || !strcmp(name, PEFT_WEIGHTS_NAME)) add_file(ids, path);
+    return true;
+}
+
 void add_model_files(Buffer *ids, const Source *source) {
     size_t count;
     const FileId *files = qn_source_files(source, &count);
     buffer_add(ids, files, count * sizeof(*files));
     if (!qn_visit_files(qn_source_name(source), 1, add_small_file, ids)) ids->failed = true;
     const QuernAdapter *adapters = flag_adapters(&count);
-    for (size_t i = 0; i < count; i++) add_file(ids, adapters[i].path);
+    for (size_t i = 0; i < count; i++) {
+        add_file(ids, adapters[i].path);
+        if (!qn_visit_files(adapters[i].path, 0, add_peft_file, ids)) ids->failed = true;
+    }
 }
 
 QuernStatus open_model_output(OutputFile **file, const char *path, const Source *source,

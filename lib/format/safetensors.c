@@ -217,15 +217,25 @@ static int compare_tensors(const void *a, const void *b) {
     return strcmp(((const SafeTensor *)a)->name, ((const SafeTensor *)b)->name);
 }
 
+static QuernStatus finish(Safetensors *set, QuernStatus status) {
+    if (status) qn_safetensors_close(set);
+    if (set->n_tensors) qsort(set->tensors, set->n_tensors, sizeof(SafeTensor), compare_tensors);
+    return status;
+}
+
 QuernStatus qn_safetensors_open(Safetensors *set, const char *folder, QuernError *err) {
     *set = (Safetensors){0};
     DIR *dir = opendir(folder);
     if (!dir) return FAIL_ERRNO(err, "%s", folder);
     const QuernStatus status = add_weights(set, dir, folder, err);
     closedir(dir);
-    if (status) qn_safetensors_close(set);
-    if (set->n_tensors) qsort(set->tensors, set->n_tensors, sizeof(SafeTensor), compare_tensors);
-    return status;
+    return finish(set, status);
+}
+
+QuernStatus qn_safetensors_open_file(Safetensors *set, const char *folder, const char *name,
+                                     QuernError *err) {
+    *set = (Safetensors){0};
+    return finish(set, add_file(set, folder, name, NULL, err));
 }
 
 void qn_safetensors_close(Safetensors *set) {

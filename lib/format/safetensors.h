@@ -29,6 +29,10 @@ typedef struct Safetensors {
  * model.safetensors. A failure leaves `set` zeroed. */
 QuernStatus qn_safetensors_open(Safetensors *set, const char *folder, QuernError *err);
 
+/* The same for one file of the folder. */
+QuernStatus qn_safetensors_open_file(Safetensors *set, const char *folder, const char *name,
+                                     QuernError *err);
+
 /* Accepts a zeroed struct. */
 void qn_safetensors_close(Safetensors *set);
 

@@ -3,11 +3,13 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "model/family.h"
+#include "model/source/peft.h"
 #include "tokenizer/tokens.h"
 
-enum { MAX_RANK = 4096, SUFFIX = sizeof(".lora_a") - 1 };
+enum { SUFFIX = sizeof(".lora_a") - 1 };
 
 static QuernStatus expect_key(const Gguf *file, const char *name, Text wanted, QuernError *err) {
     Text found;
@@ -68,13 +70,13 @@ static QuernStatus check_half(const GgufTensor *t, const GgufTensor *base, int64
     return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: has over %d rows or columns", t->name, INT32_MAX);
 }
 
-static QuernStatus check_pair(const GgufTensor *base, const GgufTensor *a, const GgufTensor *b,
-                              QuernError *err) {
+static QuernStatus check_pair(const LoraPair *pair, QuernError *err) {
+    const GgufTensor *base = pair->base, *a = pair->a, *b = pair->b;
     const int64_t rank = b->dims[0], cols = base->dims[0], rows = base->dims[1];
-    if (rank < 1 || rank > MAX_RANK)
+    if (rank < 1 || rank > MAX_LORA_RANK)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: a rank of %lld is not between 1 and %d",
-                    b->name, (long long)rank, MAX_RANK);
-    const bool is_table = !strcmp(base->name, "token_embd.weight");
+                    b->name, (long long)rank, MAX_LORA_RANK);
+    const bool is_table = pair->is_table;
     TRY(check_half(a, base, is_table ? rank : cols, is_table ? rows : rank, err));
     return check_half(b, base, rank, is_table ? cols : rows, err);
 }
@@ -90,10 +92,12 @@ static const GgufTensor *relative(const Gguf *gguf, const GgufTensor *half, cons
     return qn_gguf_tensor(gguf, name);
 }
 
-static QuernStatus add_pairs(const Gguf *file, const Gguf *model, float scale, Graph *g,
-                             QuernError *err) {
+static QuernStatus find_pairs(Lora *lora, const Gguf *model, float scale, QuernError *err) {
+    const Gguf *file = qn_source_gguf(lora->source);
     double alpha;
-    size_t n_pairs = 0;
+    if (!isfinite(scale)) return FAIL(err, QUERN_ERR_ARGUMENT, "the scale is not a finite number");
+    lora->pairs = calloc(file->n_tensors / 2 + 1, sizeof(LoraPair));
+    if (!lora->pairs) return FAIL_MEMORY(err);
     TRY(read_keys(file, model, &alpha, err));
     for (size_t i = 0; i < file->n_tensors; i++) {
         const GgufTensor *t = &file->tensors[i];
@@ -110,36 +114,51 @@ static QuernStatus add_pairs(const Gguf *file, const Gguf *model, float scale, G
                         a ? 'b' : 'a');
         if (!base) return FAIL(err, QUERN_ERR_FORMAT, "%s: the model has no such weight", t->name);
         if (t == b) continue;
-        TRY(check_pair(base, a, b, err));
-        n_pairs++;
-
-        const float share = (float)(alpha ? scale * alpha / (double)b->dims[0] : scale);
-        if (share == 0) continue; /* it adds nothing, and to an op a scale of 0 means 1 */
-        Adapter adapter = {.base = add_weight(g, base), .scale = share};
-        adapter.a = add_weight(g, a);
-        adapter.b = add_weight(g, b);
-        qn_graph_adapt(g, adapter);
+        LoraPair pair = {.base = base, .a = a, .b = b};
+        pair.is_table = !strcmp(base->name, "token_embd.weight");
+        TRY(check_pair(&pair, err));
+        pair.scale = (float)(alpha ? scale * alpha / (double)b->dims[0] : scale);
+        lora->pairs[lora->n_pairs++] = pair;
     }
-    return n_pairs ? QUERN_OK : FAIL(err, QUERN_ERR_FORMAT, "holds no .lora_a and .lora_b tensors");
+    if (lora->n_pairs) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "holds no .lora_a and .lora_b tensors");
 }
 
-QuernStatus qn_adapter_open(Gguf *file, QuernAdapter adapter, const Source *model, Graph *graph,
+QuernStatus qn_adapter_open(Lora *lora, QuernAdapter adapter, const Source *model,
                             QuernError *err) {
-    TRY(qn_gguf_open(file, adapter.path, err));
-    const QuernStatus status =
-        isfinite(adapter.scale) ? add_pairs(file, qn_source_gguf(model), adapter.scale, graph, err)
-                                : FAIL(err, QUERN_ERR_ARGUMENT, "the scale is not a finite number");
+    struct stat info;
+    const bool is_folder = !stat(adapter.path, &info) && S_ISDIR(info.st_mode);
+    *lora = (Lora){0};
+    TRY(is_folder ? qn_source_peft(&lora->source, adapter.path, model, err)
+                  : qn_source_open(&lora->source, adapter.path, 0, err));
+    const QuernStatus status = find_pairs(lora, qn_source_gguf(model), adapter.scale, err);
     if (status) qn_error_prefix(err, adapter.path);
     return status;
 }
 
-QuernStatus qn_adapter_check_used(const Gguf *file, const char *path, const Graph *graph,
-                                  QuernError *err) {
+void qn_adapter_close(Lora *lora) {
+    qn_source_close(lora->source);
+    free(lora->pairs);
+    *lora = (Lora){0};
+}
+
+void qn_adapter_attach(const Lora *lora, Graph *graph) {
+    for (size_t i = 0; i < lora->n_pairs; i++) {
+        const LoraPair *pair = &lora->pairs[i];
+        if (pair->scale == 0) continue; /* it adds nothing, and to an op a scale of 0 means 1 */
+        Adapter adapter = {.base = add_weight(graph, pair->base), .scale = pair->scale};
+        adapter.a = add_weight(graph, pair->a);
+        adapter.b = add_weight(graph, pair->b);
+        qn_graph_adapt(graph, adapter);
+    }
+}
+
+QuernStatus qn_adapter_check_used(const Lora *lora, const Graph *graph, QuernError *err) {
     for (int i = 0; i < graph->n_adapters; i++) {
         const Weight *a = &graph->weights[graph->adapters[i].a];
-        if (!a->uses && qn_gguf_tensor(file, a->name) == a->origin)
-            return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s: the weight cannot be adapted", path,
-                        a->name);
+        if (!a->uses && qn_gguf_tensor(qn_source_gguf(lora->source), a->name) == a->origin)
+            return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s: the weight cannot be adapted",
+                        qn_source_name(lora->source), a->name);
     }
     return QUERN_OK;
 }

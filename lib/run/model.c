@@ -11,7 +11,7 @@
 struct QuernModel {
     atomic_int references;
     Source *source; /* NULL for a model made of a graph */
-    Gguf *adapters;
+    Lora *adapters;
     size_t n_adapters;
     bool bare;
     ModelInfo info;
@@ -137,13 +137,13 @@ static QuernStatus build_graph(QuernModel *model, const QuernModelParams *params
     model->adapters = calloc(MAX(n, 1), sizeof(*model->adapters));
     if (!model->adapters) return FAIL_MEMORY(err);
     model->n_adapters = n;
-    for (size_t i = 0; i < n; i++)
-        TRY(qn_adapter_open(&model->adapters[i], params->adapters[i], model->source, &model->graph,
-                            err));
+    for (size_t i = 0; i < n; i++) {
+        TRY(qn_adapter_open(&model->adapters[i], params->adapters[i], model->source, err));
+        qn_adapter_attach(&model->adapters[i], &model->graph);
+    }
     TRY(qn_source_graph(model->source, &model->graph, &model->info, err));
     for (size_t i = 0; i < n; i++)
-        TRY(qn_adapter_check_used(&model->adapters[i], params->adapters[i].path, &model->graph,
-                                  err));
+        TRY(qn_adapter_check_used(&model->adapters[i], &model->graph, err));
     return QUERN_OK;
 }
 
@@ -282,7 +282,7 @@ void quern_model_close(QuernModel *model) {
     qn_pool_free(model->pool);
     qn_placement_free(&model->placement);
     qn_graph_free(&model->graph);
-    for (size_t i = 0; i < model->n_adapters; i++) qn_gguf_close(&model->adapters[i]);
+    for (size_t i = 0; i < model->n_adapters; i++) qn_adapter_close(&model->adapters[i]);
     free(model->adapters);
     if (!model->bare) qn_source_close(model->source);
     free(model);

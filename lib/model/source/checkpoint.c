@@ -1,5 +1,7 @@
 /* A Hugging Face folder, seen as the GGUF that it converts to. Opening it only matches tensors to
  * the family's rows. */
+#include "model/source/checkpoint.h"
+
 #include <assert.h>
 #include <fnmatch.h>
 #include <limits.h>
@@ -275,7 +277,7 @@ static QuernStatus read_scalars(Checkpoint *c, const Param *p, QuernError *err) 
     return QUERN_OK;
 }
 
-static bool is_ignored(const Family *family, const char *name) {
+bool qn_checkpoint_ignores(const Family *family, const char *name) {
     for (const char *const *ending = family->ignored; *ending; ending++) {
         char pattern[CHECKPOINT_NAME_SIZE];
         snprintf(pattern, sizeof(pattern), "*%s", *ending);
@@ -297,7 +299,7 @@ static QuernStatus add_tensors(Checkpoint *c, Gguf *gguf, QuernError *err) {
     for (ParamWalk w = {0}; qn_next_param(h, &w);)
         if (w.param->config && strchr(w.param->config, '#')) TRY(read_scalars(c, w.param, err));
     for (size_t i = 0; i < c->set.n_tensors; i++)
-        if (!c->claimed[i] && !is_ignored(h->family, c->set.tensors[i].name))
+        if (!c->claimed[i] && !qn_checkpoint_ignores(h->family, c->set.tensors[i].name))
             return qn_refuse_tensor(h, c->set.tensors[i].name, err);
     return QUERN_OK;
 }
@@ -308,7 +310,8 @@ static QuernStatus add_tensors(Checkpoint *c, Gguf *gguf, QuernError *err) {
 static QuernStatus set_file_type(Gguf *gguf, QuernError *err) {
     size_t counts[N_TYPE_IDS] = {0};
     const WeightType *most = qn_type(TYPE_F32);
-    for (const GgufTensor *t = gguf->tensors; t < gguf->tensors + gguf->n_tensors; t++) {
+    for (size_t i = 0; i < gguf->n_tensors; i++) {
+        const GgufTensor *t = &gguf->tensors[i];
         counts[t->type->id] += t->dims[0] * tensor_rows(t);
         if (counts[t->type->id] > counts[most->id]) most = t->type;
     }
@@ -361,24 +364,41 @@ static QuernStatus add_tokenizer(Source *source, const Hyper *h, QuernError *err
     return QUERN_OK;
 }
 
-QuernStatus qn_open_checkpoint(Source *source, unsigned flags, QuernError *err) {
+static QuernStatus open_weights(Source *source, Checkpoint *c, QuernError *err) {
+    TRY(qn_safetensors_open(&c->set, source->name, err));
+    for (size_t i = 0; i < c->set.n_files; i++)
+        TRY(qn_source_add_file(source, c->set.files[i].id, err));
+    const QuernStatus status = add_tensors(c, &source->gguf, err);
+    if (status) qn_error_prefix(err, source->name);
+    return status;
+}
+
+static QuernStatus open_folder(Source *source, unsigned flags, bool with_weights, QuernError *err) {
     Checkpoint *c = calloc(1, sizeof(Checkpoint));
     if (!c) return FAIL_MEMORY(err);
     c->maker = (Maker){mapped_tensor, read_tensor, free_checkpoint};
     source->maker = &c->maker;
 
     TRY(read_config(source, &c->hyper, err));
-    TRY(qn_safetensors_open(&c->set, source->name, err));
-    for (size_t i = 0; i < c->set.n_files; i++)
-        TRY(qn_source_add_file(source, c->set.files[i].id, err));
-    const QuernStatus status = add_tensors(c, &source->gguf, err);
-    if (status) {
-        qn_error_prefix(err, source->name);
-        return status;
-    }
+    if (with_weights) TRY(open_weights(source, c, err));
     TRY(qn_hyper_write(&c->hyper, &source->gguf, err));
     TRY(set_file_type(&source->gguf, err));
     const bool generates = !qn_source_need_decoder(source, NULL);
     if (generates) TRY(qn_convert_sampling(source, c->hyper.context, err));
     return flags & SOURCE_VOCAB ? add_tokenizer(source, &c->hyper, err) : QUERN_OK;
+}
+
+QuernStatus qn_open_checkpoint(Source *source, unsigned flags, QuernError *err) {
+    return open_folder(source, flags, true, err);
+}
+
+QuernStatus qn_source_settings(Source **source, const char *folder, unsigned flags,
+                               QuernError *err) {
+    TRY(qn_source_new(source, folder, err));
+    return qn_source_finish(source, open_folder(*source, flags, false, err));
+}
+
+const Hyper *qn_checkpoint_hyper(const Source *source) {
+    const Maker *maker = source->maker;
+    return maker && maker->free == free_checkpoint ? &((const Checkpoint *)maker)->hyper : NULL;
 }

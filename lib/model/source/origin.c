@@ -36,9 +36,17 @@ static int64_t unpair(const Origin *o, int64_t row) {
     return second ? row + o->rows : row;
 }
 
+int64_t qn_origin_row(const Origin *o, const Hyper *h, int64_t row) {
+    const bool moves = o->row->source_row && !(o->flags & COLUMNS_MOVE);
+    return unpair(o, moves ? o->row->source_row(h, row) : row);
+}
+
+int64_t qn_origin_col(const Origin *o, const Hyper *h, int64_t col) {
+    return o->flags & COLUMNS_MOVE ? o->row->source_row(h, col) : col;
+}
+
 static int64_t stored_row(const RowRange *r, int64_t i) {
-    const bool moves = r->o->row->source_row && !(r->o->flags & COLUMNS_MOVE);
-    return unpair(r->o, moves ? r->o->row->source_row(r->h, r->first + i) : r->first + i);
+    return qn_origin_row(r->o, r->h, r->first + i);
 }
 
 /* A value either keeps its type or is widened to F32, as all are that change. */
@@ -73,7 +81,7 @@ static void read_rows(const RowRange *r, uint8_t *out) {
             continue;
         }
         for (int64_t col = 0; col < o->cols; col++) {
-            const int64_t at = o->flags & COLUMNS_MOVE ? o->row->source_row(r->h, col) : col;
+            const int64_t at = qn_origin_col(o, r->h, col);
             copy_value(r, out + col * r->to->block_bytes, in + at * r->from->block_bytes);
         }
     }

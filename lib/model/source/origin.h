@@ -16,6 +16,10 @@ typedef struct Origin {
     uint64_t flags; /* those of the row's that apply to it */
 } Origin;
 
+/* Where a row or a column of one matrix is stored. */
+int64_t qn_origin_row(const Origin *o, const Hyper *h, int64_t row);
+int64_t qn_origin_col(const Origin *o, const Hyper *h, int64_t col);
+
 /* As qn_source_mapped() and qn_source_read(). */
 const uint8_t *qn_origin_mapped(const Origin *o, const GgufTensor *t);
 void qn_origin_read(const Origin *o, const Hyper *h, const GgufTensor *t, int64_t first_row,

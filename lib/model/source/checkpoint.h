@@ -1,0 +1,15 @@
+/* Checkpoint folders, for those who need less or more of one than qn_source_open() gives. */
+#pragma once
+
+#include "model/family.h"
+#include "model/source/source.h"
+
+/* As qn_source_open(), but the folder need have no weights, and the source gets no tensors. */
+QuernStatus qn_source_settings(Source **source, const char *folder, unsigned flags,
+                               QuernError *err);
+
+/* NULL for a source of another kind. */
+const Hyper *qn_checkpoint_hyper(const Source *source);
+
+/* Whether a checkpoint's tensor belongs to a part that text does not need. */
+bool qn_checkpoint_ignores(const Family *family, const char *name);
