@@ -47,6 +47,7 @@ endif
 unit_env = ['CMOCKA_MESSAGE_OUTPUT=TAP', 'XDG_CACHE_HOME=' + meson.project_build_root() / 'test-cache']
 
 unit_tests = [
+  'attention',
   'base',
   'calibrate',
   'chat',

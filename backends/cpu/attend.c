@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/math.h"
 #include "cpu.h"
 #include "hadamard.h"
 
@@ -78,9 +79,7 @@ static float *head_of(const AttendJob *job, ValueId value, int head, int query) 
 
 static Range seen_by(const AttendJob *job, int query) {
     const StepRow *token = token_of(job, query);
-    const int end = seen_end(token, &job->op->attend);
-    const int window = job->op->attend.window;
-    return (Range){window ? MAX(end - window, 0) : 0, end};
+    return (Range){seen_first(token, &job->op->attend), seen_end(token, &job->op->attend)};
 }
 
 static Range segments_of(const AttendJob *job, Range queries) {
@@ -117,6 +116,11 @@ static void round_query(QuerySpan *spans, const float *query, int size) {
     }
 }
 
+static float query_scale(const Attend *op, const StepRow *token) {
+    const int steps = op->growth ? token->rope_position / op->growth_step : 0;
+    return steps ? op->scale * (1 + op->growth * (float)qn_log(1 + steps)) : op->scale;
+}
+
 static void load_queries(const AttendJob *job, Work w, SegmentJob *s) {
     const Attend *op = &job->op->attend;
     const int size = op->heads.size, padded = ROUND_UP(size, SPAN);
@@ -125,14 +129,22 @@ static void load_queries(const AttendJob *job, Work w, SegmentJob *s) {
     h->values += w.floats.first / SPAN * tile_bytes(h->value_type);
     h->value_size = length(w.floats);
     s->n_queries = length(w.queries);
+    s->score_limit = op->score_limit;
+    s->reach = op->reach;
+    const float *biases = vector_of(job->program, op->biases);
     for (int i = 0; i < s->n_queries; i++) {
+        const StepRow *token = token_of(job, w.queries.first + i);
+        const float scale = query_scale(op, token);
         const float *in = head_of(job, op->in, w.head, w.queries.first + i);
         float *query = s->queries[i];
-        for (int d = 0; d < size; d++) query[d] = in[d] * op->scale;
+        for (int d = 0; d < size; d++) query[d] = in[d] * scale;
         for (int d = size; d < padded; d++) query[d] = 0;
         if (job->key_rotation) hadamard(query, padded, job->key_rotation);
         if (h->key_type == TYPE_Q4_0) round_query(s->query_spans[i], query, padded);
         s->seen[i] = seen_by(job, w.queries.first + i);
+        if (!biases) continue;
+        s->biases[i] = biases + query_head(job, w.head, w.queries.first + i) * (2 * op->reach + 1);
+        s->positions[i] = token->position;
     }
 }
 

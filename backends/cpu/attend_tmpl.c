@@ -1,7 +1,7 @@
 /* Attention of a bundle of queries over one segment of history. */
 #include <math.h>
 
-#include "vector.h"
+#include "curves.h"
 
 _Static_assert((int)SEGMENT <= (int)HEAD_STRIDE && BUNDLE % QUERY_TILE == 0, "");
 
@@ -308,6 +308,23 @@ static void score_page(SegmentJob *job, const Sight *sight, int page, const Ahea
     }
 }
 
+/* Whole vectors are done, and what they leave in slots that a query does not see is masked later.
+ */
+static void limit_scores(float *scores, Range seen, float limit) {
+    for (int i = seen.first / LANES * LANES; i < seen.end; i += LANES)
+        store(scores + i, limit * tanh_of(load(scores + i) / limit));
+}
+
+/* `own` is the query's position, counted from the segment's start as the scores are. */
+static void bias_scores(float *restrict scores, Range seen, const float *biases, int reach,
+                        int own) {
+    const Range near = {MIN(MAX(own - reach, seen.first), seen.end),
+                        MIN(MAX(own + reach, seen.first), seen.end)};
+    for (int i = seen.first; i < near.first; i++) scores[i] += biases[0];
+    for (int i = near.first; i < near.end; i++) scores[i] += biases[i - own + reach];
+    for (int i = near.end; i < seen.end; i++) scores[i] += biases[2 * reach];
+}
+
 /* Turns scores into weights that are not yet divided by their sum. */
 static Softmax soften(float *scores, Range seen) {
     if (is_empty(seen)) return (Softmax){.max = -INFINITY, .sum = 0};
@@ -378,7 +395,13 @@ static void attend(SegmentJob *job) {
         for (int page = at; page < pages.end; page++)
             score_page(job, &sight, page, &ahead, (page - at) * key_spans * ahead.per_tile);
     }
-    for (int q = 0; q < job->n_queries; q++) job->softmax[q] = soften(job->scores[q], sight.own[q]);
+    for (int q = 0; q < job->n_queries; q++) {
+        if (job->score_limit) limit_scores(job->scores[q], sight.own[q], job->score_limit);
+        if (job->reach)
+            bias_scores(job->scores[q], sight.own[q], job->biases[q], job->reach,
+                        job->positions[q] - job->segment * SEGMENT);
+        job->softmax[q] = soften(job->scores[q], sight.own[q]);
+    }
 
     /* A stretch of f32 outgrows the first-level cache, so a few queries take it page by page. */
     const bool by_page = job->history.value_type == TYPE_F32 && job->n_queries <= FEW_QUERIES;

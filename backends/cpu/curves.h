@@ -1,6 +1,7 @@
-/* The functions that activations are made of, a vector at a time. */
+/* The functions that activations and softmaxes are made of, a vector at a time. */
 #pragma once
 
+#include "kernels.h"
 #include "vector.h"
 
 SIMD vfloat minus_abs(vfloat x) {
@@ -57,4 +58,30 @@ SIMD vfloat softplus(vfloat x) {
 SIMD vfloat xielu(vfloat x, Curve c) {
     const vfloat below = c.below * (expm1_negative(at_most(x, MIN(c.limit, 0))) - x);
     return fused(x, splat(c.linear), choose(x > 0, c.above * x * x, below));
+}
+
+SIMD float largest(const float *x, Range r) {
+    vfloat top = splat(-INFINITY), other = top;
+    for (int i = r.first; i < r.end; i += 2 * LANES) {
+        top = maximum(load(x + i), top);
+        other = maximum(load(x + i + LANES), other);
+    }
+    top = maximum(top, other);
+    float max = top[0];
+    UNROLLED for (int i = 1; i < LANES; i++) max = MAX(top[i], max);
+    return max;
+}
+
+/* Replaces whole spans of scores with e^(score - the largest). */
+SIMD Softmax exponentiate(float *scores, Range whole) {
+    const float max = largest(scores, whole);
+    PartialSums s = {0};
+    for (int i = whole.first; i < whole.end; i += SUM_LANES) {
+        UNROLLED for (int v = 0; v < SUM_LANES / LANES; v++) {
+            const vfloat weight = exp_negative(load(scores + i + v * LANES) - max);
+            store(scores + i + v * LANES, weight);
+            s.vectors[v] += weight;
+        }
+    }
+    return (Softmax){.max = max, .sum = sum_of(s)};
 }

@@ -14,6 +14,8 @@ SIMD vfloat curve_of(Activation activation, vfloat x, Curve c) {
     case ACT_XIELU: return xielu(x, c);
     case ACT_CLAMPED_SILU:
         return times_sigmoid(at_most(x, c.limit), c.linear * at_most(x, c.limit));
+    case ACT_RELU: return choose(x < 0, splat(0), x);
+    case ACT_RELU_SQUARED: return choose(x < 0, splat(0), x * x);
     default: return x;
     }
 }

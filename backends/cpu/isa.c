@@ -33,16 +33,15 @@ static bool has_scalar(void) {
 }
 
 #define ISA_ROW(isa)                                                                               \
-#isa, has_##isa, {                                                                             \
-        qn_cpu_rows_##isa, qn_cpu_attend_##isa, qn_cpu_curves_##isa, qn_cpu_limits_##isa,          \
-            qn_cpu_product_##isa                                                                   \
-    }
+    .name = #isa, .present = has_##isa, .fill_matrix = qn_cpu_product_##isa,                       \
+    .fill = {qn_cpu_rows_##isa, qn_cpu_attend_##isa, qn_cpu_curves_##isa, qn_cpu_limits_##isa}
 
 /* Best first. */
 static const struct {
     const char *name;
     bool (*present)(void);
-    void (*fill[5])(Kernels *);
+    void (*fill_matrix)(MatrixKernels *);
+    void (*fill[4])(Kernels *);
 } isas[] = {
 #if defined(__x86_64__)
     {ISA_ROW(avx512)},
@@ -57,6 +56,7 @@ QuernStatus qn_cpu_kernels(Kernels *kernels, const char *isa, QuernError *err) {
     for (size_t i = 0; i < COUNT(isas); i++) {
         if ((isa && strcmp(isa, isas[i].name) != 0) || !isas[i].present()) continue;
         *kernels = (Kernels){.isa = isas[i].name};
+        isas[i].fill_matrix(&kernels->matrix);
         for (size_t part = 0; part < COUNT(isas[i].fill); part++) isas[i].fill[part](kernels);
 #if defined(__x86_64__)
         kernels->bf16_dot = isas[i].present == has_avx512 && has_bf16_dot();

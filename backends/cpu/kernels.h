@@ -4,35 +4,7 @@
 
 #include "graph/cache_types.h"
 #include "graph/plan.h"
-#include "input.h"
-#include "panel.h"
-
-enum { CACHE_LINE = 64 };
-
-/* Matrix products */
-
-typedef struct Matrix {
-    const WeightType *type;
-    int cols, rows;
-    const uint8_t *plain; /* rows in the file's form; NULL if packed */
-    Panels panels;
-} Matrix;
-
-enum { STRIP = 32 }; /* outputs are handed out and stored in strips of this many */
-
-typedef struct Product {
-    float *out; /* [strip][row][STRIP] */
-    const Matrix *matrix;
-    int first_strip, n_strips;
-    Input in;
-    int n_rows;
-    uint8_t *scratch; /* product_scratch_bytes(), aligned */
-} Product;
-
-/* A strip of the widest type, with room for its regions' padding. */
-static inline size_t product_scratch_bytes(int cols) {
-    return (size_t)STRIP * (ROUND_UP(cols, SPAN) + STREAMS * SPAN) * sizeof(float) + STREAMS * 8192;
-}
+#include "matrix.h"
 
 /* Attention
  *
@@ -91,6 +63,10 @@ typedef struct SegmentJob {
     History history;
     int segment, n_queries;
     Range seen[BUNDLE];                        /* positions */
+    float score_limit;                         /* as in Attend */
+    int reach;                                 /* of the biases; 0 if there are none */
+    const float *biases[BUNDLE];               /* by distance, from -reach */
+    int positions[BUNDLE];                     /* that distances are counted from */
     _Alignas(64) HeadRow queries[BUNDLE];      /* scaled */
     QuerySpan query_spans[BUNDLE][HEAD_SPANS]; /* the same, rounded, if the keys are q4_0 */
 
@@ -124,20 +100,14 @@ typedef struct NormArgs {
 
 typedef struct Kernels {
     const char *isa;
-    int panel;       /* rows in a panel; 0 if matrices are not packed */
-    int wide_offset; /* the offset of WIDE codes */
-    bool bf16_dot;   /* products take BF16_PAIRS, and then give bits of their own */
+    MatrixKernels matrix;
+    bool bf16_dot; /* products take BF16_PAIRS, and then give bits of their own */
 
     void (*norm)(float *out, const float *in, int n, const NormArgs *norm);
     /* x = activation(x) * times, where `times` may be NULL; n is a multiple of SPAN. */
     void (*activate)(float *x, const float *times, size_t n, Activation activation, Curve curve);
     void (*softmax)(float *x, int n); /* x needs room for n rounded up to a span */
     void (*prepare)(const Input *out, int row, const float *in, int n);
-    void (*multiply)(const Product *product);
-
-    /* Packs rows in the file's form, from one that starts a panel. */
-    void (*pack)(const Panels *panels, int first_row, const uint8_t *rows, int n_rows);
-    void (*decode_row)(float *out, const Panels *panels, int row);
 
     /* Both outputs need room for n rounded up to a span. */
     void (*angles)(float *cosines, float *sines, const float *frequencies, int n, int position,
@@ -163,8 +133,7 @@ QuernStatus qn_cpu_kernels(Kernels *kernels, const char *isa, QuernError *err);
 
 #define DECLARE_ISA(isa)                                                                           \
     void qn_cpu_rows_##isa(Kernels *), qn_cpu_attend_##isa(Kernels *),                             \
-        qn_cpu_curves_##isa(Kernels *), qn_cpu_limits_##isa(Kernels *),                            \
-        qn_cpu_product_##isa(Kernels *)
+        qn_cpu_curves_##isa(Kernels *), qn_cpu_limits_##isa(Kernels *)
 DECLARE_ISA(scalar);
 DECLARE_ISA(avx2);
 DECLARE_ISA(avx512);

@@ -1,4 +1,5 @@
 /* Loops that do nothing but read memory or multiply, as fast as this instruction set can. */
+#include "kernels.h"
 #include "vector.h"
 
 enum { CHAINS = 12, ROUNDS = 1 << 20, PREFETCH_LEAD = 1024 };

@@ -174,7 +174,7 @@ static void decode_row(float *out, const Panels *w, int row) {
     }
 }
 
-void FOR_ISA(qn_cpu_product)(Kernels *k) {
+void FOR_ISA(qn_cpu_product)(MatrixKernels *k) {
     qn_cpu_fill_grids();
     k->panel = PANEL;
     k->wide_offset = WIDE_OFFSET;

@@ -1,7 +1,7 @@
 /* Matrix products as they are defined, from the rows as the file has them. */
 #include <math.h>
 
-#include "kernels.h"
+#include "matrix.h"
 
 static float fold_span(float total, const WeightType *type, const Span *w, const InputSpan *in) {
     for (int g = 0; g < SPAN / type->group; g++) {
@@ -51,6 +51,6 @@ static void multiply(const Product *p) {
     }
 }
 
-void qn_cpu_product_scalar(Kernels *k) {
+void qn_cpu_product_scalar(MatrixKernels *k) {
     k->multiply = multiply;
 }

@@ -1,6 +1,7 @@
 /* Kernels that work along one row. */
 #include <math.h>
 
+#include "kernels.h"
 #include "vector.h"
 
 static void norm(float *restrict out, const float *restrict in, int n, const NormArgs *args) {

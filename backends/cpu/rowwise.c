@@ -41,7 +41,7 @@ static const float *look_up(const CpuProgram *p, float *out, WeightId table, int
     if (m->plain)
         qn_decode(m->type, out, m->plain + row * type_bytes(m->type, m->cols), m->cols);
     else
-        p->kernels->decode_row(out, &m->panels, row);
+        p->kernels->matrix.decode_row(out, &m->panels, row);
     return out;
 }
 

@@ -29,7 +29,7 @@ static InputForm form_for(const Products *job, const WeightType *type) {
     assert(l->group == type->group); /* it has a row in PACKED_TYPES */
     return (InputForm){
         .group = l->group,
-        .offset = l->reach == WIDE ? job->program->kernels->wide_offset : l->offset,
+        .offset = l->reach == WIDE ? job->program->kernels->matrix.wide_offset : l->offset,
         .has_min = l->has_min,
         .narrow = l->reach == NARROW && !l->has_min,
         .margin = margin_for(type, job->op->out == main_output(job->program->bound.graph)),
@@ -145,7 +145,7 @@ static Slab multiply(const Products *job, const Part *part, Range strips, float 
                      SlabSpace *space) {
     const Slab slab = {part, sums, part->rows.first / STRIP + strips.first,
                        strips.end - strips.first};
-    job->program->kernels->multiply(&(Product){
+    job->program->kernels->matrix.multiply(&(Product){
         .out = sums,
         .matrix = part->matrix,
         .first_strip = slab.first_strip,

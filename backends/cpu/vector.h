@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include ISA_HEADER
-#include "kernels.h"
+#include "matrix.h"
 
 #define PASTE(a, b) a##_##b
 #define WITH_SUFFIX(name, isa) PASTE(name, isa)
@@ -80,30 +80,4 @@ SIMD vfloat exp_negative(vfloat x) {
     p = fused(p, r, splat(1));
     const vfloat power = (vfloat)(((vword)rounded + 127) << 23);
     return (vfloat)((vint)(p * power) & ~(x < -86.0f));
-}
-
-SIMD float largest(const float *x, Range r) {
-    vfloat top = splat(-INFINITY), other = top;
-    for (int i = r.first; i < r.end; i += 2 * LANES) {
-        top = maximum(load(x + i), top);
-        other = maximum(load(x + i + LANES), other);
-    }
-    top = maximum(top, other);
-    float max = top[0];
-    UNROLLED for (int i = 1; i < LANES; i++) max = MAX(top[i], max);
-    return max;
-}
-
-/* Replaces whole spans of scores with e^(score - the largest). */
-SIMD Softmax exponentiate(float *scores, Range whole) {
-    const float max = largest(scores, whole);
-    PartialSums s = {0};
-    for (int i = whole.first; i < whole.end; i += SUM_LANES) {
-        UNROLLED for (int v = 0; v < SUM_LANES / LANES; v++) {
-            const vfloat weight = exp_negative(load(scores + i + v * LANES) - max);
-            store(scores + i + v * LANES, weight);
-            s.vectors[v] += weight;
-        }
-    }
-    return (Softmax){.max = max, .sum = sum_of(s)};
 }

@@ -87,7 +87,7 @@ static void copy_task(void *arg, int task, int thread) {
 static void pack_rows(const Load *l, int first, int end, int thread) {
     if (l->data->mapped) {
         const uint8_t *rows = l->data->mapped + first * l->row_bytes;
-        l->kernels->pack(&l->matrix->panels, first, rows, end - first);
+        l->kernels->matrix.pack(&l->matrix->panels, first, rows, end - first);
         qn_file_release(rows, (end - first) * l->row_bytes);
         return;
     }
@@ -95,7 +95,7 @@ static void pack_rows(const Load *l, int first, int end, int thread) {
     for (int row = first; row < end; row += l->read_rows) {
         const int n = MIN(l->read_rows, end - row);
         l->data->read(l->data->arg, row, n, rows);
-        l->kernels->pack(&l->matrix->panels, row, rows, n);
+        l->kernels->matrix.pack(&l->matrix->panels, row, rows, n);
     }
 }
 
@@ -122,7 +122,7 @@ static void divide_among_nodes(Load *l, int n_nodes) {
 
 static bool pack(CpuDevice *cpu, CpuWeight *w, Load *l) {
     Matrix *m = &w->matrix;
-    m->panels = panels_for(m->type, cpu->kernels.panel, m->cols, ROUND_UP(m->rows, STRIP));
+    m->panels = panels_for(m->type, cpu->kernels.matrix.panel, m->cols, ROUND_UP(m->rows, STRIP));
     m->panels.data = allocate(cpu, w, STREAMS * m->panels.stream_bytes);
     if (!m->panels.data) return false;
     const int n_nodes = qn_pool_nodes(l->data->pool);
@@ -148,7 +148,8 @@ static bool load_weight(CpuDevice *cpu, CpuWeight *w, unsigned uses, const Weigh
     l.read_rows = (int)ROUND_UP(DIV_UP(READ_BYTES, l.row_bytes), STRIP);
     const size_t bytes = m->rows * l.row_bytes;
 
-    if (uses & USE_MATRIX && cpu->kernels.panel && (!data->mapped || bytes <= cpu->pack_budget)) {
+    if (uses & USE_MATRIX && cpu->kernels.matrix.panel &&
+        (!data->mapped || bytes <= cpu->pack_budget)) {
         cpu->pack_budget -= MIN(bytes, cpu->pack_budget);
         return pack(cpu, w, &l);
     }

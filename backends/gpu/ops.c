@@ -58,7 +58,12 @@ static const char *rope_store_lacks(const Op *op) {
 
 static const char *attend_lacks(const Op *op) {
     const Attend *a = &op->attend;
-    FIELDS(Attend, a->in, a->heads, a->scale, a->window, a->bidirectional, a->sinks, a->gates);
+    FIELDS(Attend, a->in, a->heads, a->scale, a->window, a->bidirectional, a->sinks, a->gates,
+           a->score_limit, a->biases, a->reach, a->growth, a->growth_step);
+    if (a->window && a->bidirectional) return "two-way window";
+    if (a->score_limit) return "score limit";
+    if (a->biases) return "position biases";
+    if (a->growth) return "growing scale";
     return heads_lack(a->heads);
 }
 

@@ -80,6 +80,8 @@ typedef enum Activation {
     ACT_XIELU, /* linear * x, plus above * x^2 if x > 0, else below * (e^min(x, limit) - 1 - x) */
     /* Only gated: g * sigmoid(linear * g) * (u + 1), with g and |u| cut off at the limit. */
     ACT_CLAMPED_SILU,
+    ACT_RELU,
+    ACT_RELU_SQUARED,
     N_ACTIVATIONS
 } Activation;
 
@@ -142,10 +144,20 @@ typedef struct Attend {
     ValueId in;
     Heads heads;
     float scale;        /* multiplies the scores */
-    int window;         /* the most positions that a query sees, its own included; 0: all */
+    int window;         /* a query sees only positions nearer to its own than this; 0: all */
     bool bidirectional; /* a query also sees the later rows that it is joined to (StepRow) */
     WeightId sinks;     /* for each query head, one more score, whose value is zero */
     ValueId gates;      /* the input of a gated rope_store; their sigmoids multiply the output */
+    float score_limit;  /* a score s becomes limit * tanh(s / limit); 0: none */
+
+    /* Added to the scores: [query head][key's position - query's], from -reach to reach. The two
+     * ends stand for all that is further. */
+    WeightId biases;
+    int reach; /* the graph fills this in */
+
+    /* The scale grows by the factor 1 + growth * ln(1 + floor(position / growth_step)). */
+    float growth;
+    int growth_step;
 } Attend;
 
 typedef enum Scoring {

@@ -83,7 +83,8 @@ static void attend_cost(OpCost *sum, const Graph *g, const Op *op, Workload load
     const int rows = load.rows, length = load.length;
     const double causal_pairs =
         positions_seen(length, a->window) - positions_seen(length - rows, a->window);
-    const double pairs = a->bidirectional ? (double)rows * length : causal_pairs;
+    const double both_ways = a->window ? MIN(length, 2.0 * a->window - 1) : length;
+    const double pairs = a->bidirectional ? rows * both_ways : causal_pairs;
     const double positions = a->window ? MIN(length, a->window - 1.0 + rows) : length;
     (void)g;
     sum->f32_macs += pairs * h.n_query * (h.size + h.value_size);
@@ -160,7 +161,7 @@ static const OpRow rope_store_row = {
 
 static const OpRow attend_row = {
     {AT(attend.in), AT(attend.gates)},
-    {AT(attend.sinks)},
+    {AT(attend.sinks), AT(attend.biases)},
     stateless, /* it only reads the cache */
     attend_cost,
 };

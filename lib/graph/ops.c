@@ -69,8 +69,12 @@ ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op) {
     if (!qn_check_width(g, name, op.in, queries) ||
         !REQUIRE(g, holds_heads(g, cache, h), "%s: its cache stores no such heads", name))
         return 0;
-    (void)REQUIRE(g, op.window >= 0 && !(op.window && op.bidirectional), "%s: the window is %d",
-                  name, op.window);
+    (void)REQUIRE(g, op.window >= 0, "%s: the window is %d", name, op.window);
+    (void)REQUIRE(g, !op.growth || op.growth_step > 0, "%s: the scale has no step to grow by",
+                  name);
+    op.reach = (int)(size_of(g, op.biases) / h.n_query / 2);
+    (void)REQUIRE(g, !op.biases || op.reach, "%s: too few biases", name);
+    qn_use_vector(g, op.biases, (2 * (int64_t)op.reach + 1) * h.n_query);
     (void)REQUIRE(g, !op.gates || (width_of(g, op.gates) >= 2 * queries && h.value_size == h.size),
                   "%s: the gates do not match the heads", name);
     qn_use_vector(g, op.sinks, h.n_query);

@@ -23,9 +23,15 @@ typedef struct Step {
     StepRow rows[];
 } Step;
 
-/* The position after the last that a row's queries see. */
+/* The first position that a row's queries see, and the one after the last. */
+static inline int seen_first(const StepRow *row, const Attend *op) {
+    return op->window ? MAX(row->position + 1 - op->window, 0) : 0;
+}
+
 static inline int seen_end(const StepRow *row, const Attend *op) {
-    return op->bidirectional ? row->joined_end : row->position + 1;
+    if (!op->bidirectional) return row->position + 1;
+    const int ahead = row->joined_end - row->position;
+    return row->position + (op->window ? MIN(ahead, op->window) : ahead);
 }
 
 static inline int32_t *step_wanted(const Step *step) {

@@ -5,12 +5,14 @@
 #include <stdio.h>
 #include <string.h>
 
-extern const Family qn_apertus, qn_bert, qn_gemma3, qn_gemma4, qn_gpt2, qn_gpt_oss, qn_llama,
-    qn_mamba, qn_phi3, qn_qwen2, qn_qwen3, qn_qwen3moe, qn_qwen35, qn_qwen35moe;
+#define FAMILY(name) extern const Family qn_##name;
+#include "model/families/list.h"
+#undef FAMILY
 
 static const Family *const families[] = {
-    &qn_apertus, &qn_bert, &qn_gemma3, &qn_gemma4, &qn_gpt2,     &qn_gpt_oss, &qn_llama,
-    &qn_mamba,   &qn_phi3, &qn_qwen2,  &qn_qwen3,  &qn_qwen3moe, &qn_qwen35,  &qn_qwen35moe,
+#define FAMILY(name) &qn_##name,
+#include "model/families/list.h"
+#undef FAMILY
 };
 
 Text qn_spelling(const char *list, int index) {

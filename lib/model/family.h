@@ -3,7 +3,8 @@
  * trait for the same role, field or key. Converting, loading and making a shape all walk these
  * rows, and know nothing else about a family.
  *
- * A new family is a file in families/ and a line in family.c. Every list ends with a zeroed entry.
+ * A new family is a file in families/ and a line in its list.h. Every list ends with a zeroed
+ * entry.
  */
 #pragma once
 
@@ -193,7 +194,7 @@ int64_t qn_rope_source_row(const Hyper *h, int64_t row);
 Text qn_spelling(const char *list, int index);
 
 /* Builds "a, b, c" for a message. */
-enum { LIST_SIZE = 512 };
+enum { LIST_SIZE = 896 };
 void qn_list_add(char list[LIST_SIZE], const char *item);
 
 /* Each fails by naming what we have instead. */

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse, quern_logits
 from conftest import FULL, ROOT, need_data, need_model, need_module, need_program, quern
-from families import DEFAULTS, IMATRIX, QUANTIZED, VARIANTS, variants_for
+from families import VARIANTS, variants_for
+from family import DEFAULTS, IMATRIX, QUANTIZED
 from quant_files import llama_plan, planned, read_imatrix
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"

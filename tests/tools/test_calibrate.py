@@ -23,7 +23,8 @@ from calibrating import (
     words,
 )
 from conftest import BUILD, ROOT, missing, need_program, quern
-from families import CALIBRATION, families_for
+from families import families_for
+from family import CALIBRATION
 from quant_files import dequantized, llama, planned, read_gguf, with_prediction_block, write_gguf
 
 # Shared fixtures

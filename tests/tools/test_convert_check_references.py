@@ -22,7 +22,8 @@ from checking import (
     run,
 )
 from conftest import BUILD, ROOT, need_model, need_module, need_program, quern
-from families import LAYERS, variants_for
+from families import variants_for
+from family import LAYERS
 
 # Shared fixtures
 small = checking.small

@@ -3,7 +3,8 @@
 import pytest
 from checkpoint import Checkpoint
 from conftest import isas_present, need_model, quern
-from families import SAME_BITS, families_for
+from families import families_for
+from family import SAME_BITS
 
 
 def logits(model, scratch, n_tokens, *flags, env=None):

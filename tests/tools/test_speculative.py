@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, need_model, quern
-from families import DRAFTS, families_for
+from families import families_for
+from family import DRAFTS
 from test_bench import FORMATS, parse
 from test_generate import END, RECITED, byte_id, reciter, reciting_model  # noqa: F401
 

@@ -57,6 +57,8 @@ static double activated(Activation activation, double x, double u, Curve c) {
     case ACT_SIGMOID: return sigmoid(x) * u;
     case ACT_SOFTPLUS: return (fmax(x, 0) + log1p(exp(-fabs(x)))) * u;
     case ACT_TANH: return c.limit * tanh(x / c.limit) * u;
+    case ACT_RELU: return fmax(x, 0) * u;
+    case ACT_RELU_SQUARED: return fmax(x, 0) * x * u;
     case ACT_XIELU:
         return (c.linear * x +
                 (x > 0 ? c.above * x * x : c.below * (expm1(fmin(x, c.limit)) - x))) *
