@@ -2,8 +2,31 @@
 #pragma once
 
 #include "base/file.h"
+#include "common/flags.h"
 #include "common/input.h"
 #include "generate/speculate.h"
+
+/* The draft model and the bounds on a draft, for quern-speculative and quern-server. */
+extern const Option draft_options[];
+
+typedef struct DraftFlags {
+    const char *path, *repo;
+    int32_t least, most;
+    const char *device, *key_type, *value_type;
+    int32_t gpu_layers, threads, batch_threads, length;
+} DraftFlags;
+
+extern DraftFlags draft_flags;
+
+/* Returns an exit status. */
+int check_draft_usage(void);
+
+/* The target's parameters, but for those that the draft model has flags of its own for. */
+QuernContextParams draft_context(QuernContextParams target);
+
+/* Takes the source, as load_model() does. `context` is the target's. */
+QuernStatus load_draft_model(QuernModel **model, struct Source *source,
+                             const QuernContextParams *context, QuernError *err);
 
 /* Refuses a draft model that lacks the target's vocabulary. */
 QuernStatus check_draft_model(const char *path, const QuernVocab *target, QuernError *err);

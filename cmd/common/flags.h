@@ -93,6 +93,9 @@ typedef struct EngineFlags {
 
 EngineFlags engine_flags(void);
 
+/* Fills a `const char *`, for -dev and for a draft model's device. */
+OptionCall parse_device;
+
 /* What -dev names, or NULL. */
 const char *flag_device(void);
 

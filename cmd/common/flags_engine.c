@@ -41,9 +41,9 @@ const char *device_named(DeviceInfo *device, const char *name) {
     return qn_device_find(device, NULL, name, NULL) == QUERN_ERR_UNSUPPORTED ? NULL : device->name;
 }
 
-static QuernStatus choose_device(void *target, const char *name, QuernError *err) {
-    static DeviceInfo device;
-    *(const char **)target = device_named(&device, name);
+QuernStatus parse_device(void *target, const char *name, QuernError *err) {
+    static DeviceInfo devices[2]; /* they hold the names */
+    *(const char **)target = device_named(&devices[target != &flags.model.device], name);
     if (*(const char **)target) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_ARGUMENT, "there is no device '%.200s'", name);
     qn_error_hint(err, "--list-devices shows those that there are");
@@ -106,7 +106,7 @@ QuernStatus load_model(QuernModel **model, Source *source, QuernModelParams para
 const Option device_options[] = {
     {.names = "-dev --device",
      .value = "NAME",
-     OPT_CALL(choose_device, &flags.model.device),
+     OPT_CALL(parse_device, &flags.model.device),
      .choices = CHOICES("auto", "cpu", "cuda0", "vulkan0"),
      .help = "the device to run on; auto takes a discrete GPU that passes its self-test"},
     {.names = "--list-devices", OPT_ACTION(list_devices), .help = "print the usable devices"},

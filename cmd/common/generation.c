@@ -8,44 +8,10 @@
 #include "base/clock.h"
 #include "format/npy.h"
 #include "run/context.h"
+#include "tokenizer/encode.h"
 
 /* With --logits, batches shrink until one's logits fit in this. */
 enum { MAX_LOGIT_BYTES = 32 << 20, MAX_LOGIT_ROWS = 512 };
-
-static QuernStatus eval_batch(Generator *g, int32_t first, int32_t n_rows, QuernError *err) {
-    bool all[MAX_LOGIT_ROWS];
-    memset(all, true, sizeof(all));
-    const QuernBatch batch = {
-        .n_rows = n_rows, .tokens = g->prompt.ids + first, .wanted = g->logits_file ? all : NULL};
-    const double start = qn_seconds();
-    TRY(quern_eval(g->ctx, &batch, err));
-    g->prompt_seconds += qn_seconds() - start;
-
-    const size_t row_size = quern_model_vocab_size(g->model) * sizeof(float);
-    for (int32_t row = 0; row < n_rows && g->logits_file; row++)
-        TRY(qn_output_write(g->logits_file, quern_logits(g->ctx, row), row_size, err));
-    return QUERN_OK;
-}
-
-QuernStatus generator_read_prompt(Generator *g, QuernError *err) {
-    int32_t step = g->engine.batch;
-    if (g->logits_file) {
-        const int64_t shape[] = {g->prompt.length, quern_model_vocab_size(g->model)};
-        const int64_t fit = MAX_LOGIT_BYTES / (int64_t)sizeof(float) / shape[1];
-        step = MIN(MIN(step, MAX_LOGIT_ROWS), MAX(fit, 1));
-        TRY(qn_npy_begin(g->logits_file, 2, shape, err));
-    }
-    qn_sequence_expect(g->ctx, 0, g->prompt.length);
-    for (int32_t done = g->n_cached; done < g->prompt.length;) {
-        const int32_t n_rows = generator_batch_size(g, done, MIN(step, g->prompt.length - done));
-        if (n_rows < g->prompt.length) progress_show("prompt", done, g->prompt.length);
-        TRY(eval_batch(g, done, n_rows, err));
-        done += n_rows;
-        if (generator_check_interrupt(g)) break;
-    }
-    progress_clear();
-    return g->logits_file ? qn_output_commit(g->logits_file, err) : QUERN_OK;
-}
 
 /* A file decides what its tokens spell, so a terminal gets no control but those of layout. */
 static void show_on_terminal(const char *text, size_t size) {
@@ -67,15 +33,94 @@ static void show(const char *text, size_t size, bool marked) {
     if (marked) fputs("\033[0m", stdout);
 }
 
+static QuernStatus show_valid(Text text, bool marked, QuernError *err) {
+    char *valid = valid_utf8(text.data, text.size, &text.size);
+    if (!valid) return FAIL_MEMORY(err);
+    show(valid, text.size, marked);
+    free(valid);
+    return QUERN_OK;
+}
+
+static bool has_piece(const Generator *g, int32_t id) {
+    return g->vocab && id < qn_vocab_size(g->vocab);
+}
+
+static void list_prompt(const Generator *g) {
+    fprintf(stderr, "quern-%s: the prompt has %d tokens\n", cli.name, g->prompt.length);
+    for (int32_t i = 0; i < g->prompt.length; i++) {
+        const int32_t id = g->prompt.ids[i];
+        const Text piece = has_piece(g, id) ? qn_token_piece(g->vocab, id) : TEXT("");
+        fprintf(stderr, "%6d -> '", id);
+        print_escaped(stderr, piece.data, piece.size);
+        fputs("'\n", stderr);
+    }
+}
+
+/* As its tokens spell it, which is what the model reads. */
+static QuernStatus display_prompt(const Generator *g, QuernError *err) {
+    Buffer text = {0};
+    int32_t previous = -1;
+    for (int32_t i = 0; i < g->prompt.length; i++) {
+        const int32_t id = g->prompt.ids[i];
+        if (!has_piece(g, id)) continue;
+        size_t plain_size;
+        quern_token_text(g->vocab, id, &plain_size);
+        const Text piece = qn_decode_token(g->vocab, previous, id);
+        if (plain_size || generation_flags.special) buffer_add(&text, piece.data, piece.size);
+        previous = id;
+    }
+    QuernStatus status = text.failed ? FAIL_MEMORY(err) : QUERN_OK;
+    if (!status && text.size) status = show_valid(text_at(text.data, text.size), false, err);
+    free(text.data);
+    flush_output();
+    return status;
+}
+
+static QuernStatus eval_batch(Generator *g, int32_t first, int32_t n_rows, QuernError *err) {
+    bool all[MAX_LOGIT_ROWS];
+    memset(all, true, sizeof(all));
+    const QuernBatch batch = {
+        .n_rows = n_rows, .tokens = g->prompt.ids + first, .wanted = g->logits_file ? all : NULL};
+    const double start = qn_seconds();
+    TRY(quern_eval(g->ctx, &batch, err));
+    g->prompt_seconds += qn_seconds() - start;
+
+    const size_t row_size = quern_model_vocab_size(g->model) * sizeof(float);
+    for (int32_t row = 0; row < n_rows && g->logits_file; row++)
+        TRY(qn_output_write(g->logits_file, quern_logits(g->ctx, row), row_size, err));
+    return QUERN_OK;
+}
+
+QuernStatus generator_read_prompt(Generator *g, QuernError *err) {
+    if (generation_flags.verbose_prompt) list_prompt(g);
+    if (generation_flags.display_prompt && !g->converses) TRY(display_prompt(g, err));
+    TRY(prompt_cache_load(g, err));
+    int32_t step = g->engine.batch;
+    if (g->logits_file) {
+        const int64_t shape[] = {g->prompt.length, quern_model_vocab_size(g->model)};
+        const int64_t fit = MAX_LOGIT_BYTES / (int64_t)sizeof(float) / shape[1];
+        step = MIN(MIN(step, MAX_LOGIT_ROWS), MAX(fit, 1));
+        TRY(qn_npy_begin(g->logits_file, 2, shape, err));
+    }
+    qn_sequence_expect(g->ctx, 0, g->prompt.length);
+    for (int32_t done = g->n_cached; done < g->prompt.length;) {
+        const int32_t halt = prompt_cache_next_halt(g, done);
+        const int32_t n_rows = generator_batch_size(g, done, MIN(step, halt - done));
+        if (n_rows < g->prompt.length) progress_show("prompt", done, g->prompt.length);
+        TRY(eval_batch(g, done, n_rows, err));
+        done += n_rows;
+        if (done == halt) prompt_cache_checkpoint(g);
+        if (generator_check_interrupt(g)) break;
+    }
+    progress_clear();
+    if (g->logits_file) TRY(qn_output_commit(g->logits_file, err));
+    return prompt_cache_save_prompt(g, err);
+}
+
 static QuernStatus show_text(Generator *g, bool at_end, QuernError *err) {
     bool marked;
-    for (Text text; (text = qn_stream_take(&g->gen.stream, at_end, &marked)).size;) {
-        if (cli.json) continue;
-        char *valid = valid_utf8(text.data, text.size, &text.size);
-        if (!valid) return FAIL_MEMORY(err);
-        show(valid, text.size, marked);
-        free(valid);
-    }
+    for (Text text; (text = qn_stream_take(&g->gen.stream, at_end, &marked)).size;)
+        if (!cli.json) TRY(show_valid(text, marked, err));
     return QUERN_OK;
 }
 
@@ -92,8 +137,9 @@ QuernStatus generator_show(Generator *g, bool marked, QuernError *err) {
     TRY(show_text(g, false, err));
     if (!flush_output()) gen->finish = FINISH_LIMIT; /* tool_main() reports it */
     generator_check_interrupt(g);
-    if (cli.json && generation_flags.predict > 0)
-        progress_show("generating", gen->n_predicted, gen->max_length - gen->n_prompt);
+    const int32_t wanted = generation_flags.predict, room = gen->max_length - gen->n_prompt;
+    if (cli.json && wanted > 0)
+        progress_show("generating", gen->n_predicted, gen->discard.count ? wanted : room);
     return QUERN_OK;
 }
 
@@ -122,17 +168,20 @@ json_t *generation_result(const Generation *gen, double prompt_ts, double gen_ts
                                           [FINISH_LIMIT] = "limit",
                                           [FINISH_CONTEXT] = "context"};
     json_t *tokens = json_array();
-    for (int32_t i = gen->n_prompt; i < gen->sequence.length; i++)
-        list_add(&tokens, json_integer(gen->sequence.ids[i]));
-    return json_pack(
+    const int32_t *ids = qn_generation_predicted(gen);
+    for (int32_t i = 0; i < gen->n_predicted; i++) list_add(&tokens, json_integer(ids[i]));
+    json_t *result = json_pack(
         "{so so si ss sI sf sf}", "text", json_bytes(gen->stream.text, gen->stream.size), "tokens",
         tokens, "n_prompt", gen->n_prompt, "ending", endings[gen->finish], "seed",
         (json_int_t)gen->params.sampling.base.seed, "prompt_ts", prompt_ts, "gen_ts", gen_ts);
+    if (gen->params.shift.on) object_add(&result, "n_dropped", json_integer(gen->n_dropped));
+    return result;
 }
 
 static QuernStatus print_result(const Generator *g, QuernError *err) {
     json_t *result =
         generation_result(&g->gen, prompt_rate(g), generator_rate(g, g->generation_seconds));
+    if (generation_flags.cache_file) object_add(&result, "n_cached", json_integer(g->n_cached));
     bool failed = g->extra && json_object_update(result, g->extra);
     if (g->interrupted) failed |= json_object_set_new(result, "ending", json_string("interrupted"));
     if (!failed) return print_json(result, err);
@@ -158,7 +207,7 @@ QuernStatus generator_decode(Generator *g, GeneratorLoop *loop, QuernError *err)
     progress_clear();
     if (!status) status = show_text(g, true, err);
     end_line(g);
-    return status;
+    return status ? status : prompt_cache_save_text(g, err);
 }
 
 static bool can_go_on(const Generation *gen) {
@@ -193,6 +242,18 @@ QuernStatus generation_check_ending(const Generation *gen, bool has_schema, Quer
                 gen->max_length, gen->n_predicted, gen->params.n_predict);
 }
 
+/* Where the speeds were asked for, they are said in a pipe too. */
+static void report_speeds(const Generator *g) {
+    char line[160];
+    snprintf(line, sizeof(line), "%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64,
+             g->prompt.length - g->n_cached, prompt_rate(g), g->gen.n_predicted,
+             generator_rate(g, g->generation_seconds), g->gen.params.sampling.base.seed);
+    if (generation_flags.timings)
+        fprintf(stderr, "quern-%s: %s\n", cli.name, line);
+    else if (!option_given("--no-perf"))
+        report_note("%s", line);
+}
+
 int generator_finish(const Generator *g) {
     const GenerationFlags *flags = &generation_flags;
     const int32_t n_new = g->gen.n_predicted;
@@ -200,9 +261,7 @@ int generator_finish(const Generator *g) {
     if (cli.json && print_result(g, &err)) return report_error(&err);
     if (!flush_output()) return EXIT_FAILED;
     if (g->interrupted) return EXIT_OK;
-    report_note("%d prompt tokens at %.1f t/s, %d new at %.1f t/s, seed %" PRIu64,
-                g->prompt.length - g->n_cached, prompt_rate(g), n_new,
-                generator_rate(g, g->generation_seconds), g->gen.params.sampling.base.seed);
+    report_speeds(g);
     if (generation_check_ending(&g->gen, flags->schema || flags->schema_file, &err))
         return report_error(&err);
     if (g->gen.finish == FINISH_CONTEXT && flags->predict == PREDICT_TO_END)

@@ -11,6 +11,7 @@
 #include "common/sampling.h"
 #include "generate/generation.h"
 #include "model/source/source.h"
+#include "run/state_file.h"
 
 /* The model, the prompt, the sampler and the engine. */
 extern const Option generation_options[];
@@ -18,6 +19,9 @@ extern const Option generation_options[];
 /* Parts of them, and their sections of the man page. */
 extern const Option chat_options[];
 extern const char chat_manual[];
+
+/* --context-shift and --keep, which the server has too. */
+extern const Option shift_options[];
 
 typedef struct GenerationFlags {
     const char *prompt, *prompt_file, *prompt_ids, *logits_file;
@@ -27,6 +31,11 @@ typedef struct GenerationFlags {
     StringList stops;
     int32_t predict; /* or one of the two below */
     bool escape, ignore_eos, chat, no_chat, single_turn;
+
+    const char *cache_file;
+    int32_t keep;
+    bool shift, cache_all, cache_read_only;
+    bool binary_prompt, display_prompt, verbose_prompt, special, timings;
 } GenerationFlags;
 
 enum { MAX_PROMPT_BYTES = 64 << 20 };
@@ -38,6 +47,15 @@ typedef struct Bytes {
     char *bytes;
     size_t size;
 } Bytes;
+
+typedef struct PromptCache {
+    StateIdentity identity;
+    int32_t n_common; /* tokens at the start of both the file's text and the prompt */
+    bool exists, was_read;
+    bool gave_prompt; /* the prompt was empty, and is the file's text */
+    bool has_prompt;  /* the file needs no update for the prompt's sake */
+    bool will_save;
+} PromptCache;
 
 typedef struct Generator {
     EngineFlags engine;
@@ -62,6 +80,8 @@ typedef struct Generator {
     Generation gen;      /* that continues it; zeroed until the first message of a conversation */
     int32_t length;      /* the most tokens that the context may hold */
     bool default_length; /* -c did not set it */
+    ContextShift shift;
+    PromptCache cache;
 
     Bytes prompt_text, constraint;
     FileId *inputs; /* that --logits may not replace */
@@ -92,6 +112,12 @@ QuernStatus generator_leave_room(Generator *g, const QuernModel *draft, QuernErr
 
 /* Leaves the prompt's last logits in quern_logits(ctx, -1). */
 QuernStatus generator_read_prompt(Generator *g, QuernError *err);
+
+/* Runs the token that was taken last, after a shift if the context is full. */
+QuernStatus generator_step(Generator *g, QuernError *err);
+
+/* Shifts a full generation. The context then holds all of its text but the last token. */
+QuernStatus generator_shift(Generator *g, QuernError *err);
 
 /* Calls generator_emit(), or generator_show() after each token that it takes, until `gen.finish`
  * is set. */
@@ -140,6 +166,30 @@ QuernStatus generation_copy_text(Bytes *copy, const char *text, QuernError *err)
 
 /* Checks that the prompt fits, and starts a new generation from it. */
 QuernStatus generator_restart(Generator *g, QuernError *err);
+
+/* Runs the generation's tokens that the context lacks, up to `end`. */
+QuernStatus generator_read_up_to(Generator *g, int32_t end, QuernError *err);
+
+/* With --context-shift, takes from the middle of a conversation's `prompt` what does not fit. */
+QuernStatus generator_shorten_conversation(Generator *g, QuernError *err);
+
+/* Without --prompt-cache these do nothing. The first checks what the file is, once the prompt has
+ * been read. The second checks that it can be written and is none of the inputs. The third sets
+ * n_cached, before a prompt is run. */
+QuernStatus prompt_cache_open(Generator *g, QuernError *err);
+QuernStatus prompt_cache_claim(Generator *g, QuernError *err);
+QuernStatus prompt_cache_load(Generator *g, QuernError *err);
+
+/* Where to stop for the next checkpoint, after `done` of the prompt's tokens; at most its end. */
+int32_t prompt_cache_next_halt(const Generator *g, int32_t done);
+void prompt_cache_checkpoint(Generator *g);
+
+/* Cuts the checkpoints, when the text has been cut to this length. */
+void prompt_cache_cut(Generator *g, int32_t length);
+
+/* For after the prompt, and after the new tokens. Each writes the file only if the flags ask. */
+QuernStatus prompt_cache_save_prompt(Generator *g, QuernError *err);
+QuernStatus prompt_cache_save_text(Generator *g, QuernError *err);
 
 /* The first reads the grammar or the schema, if there is one. The second needs the vocabulary. */
 QuernStatus generator_read_constraint(Generator *g, QuernError *err);

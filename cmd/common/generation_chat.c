@@ -178,6 +178,7 @@ static QuernStatus read_message(Generator *g, QuernError *err) {
 static QuernStatus start_turn(Generator *g, QuernError *err) {
     if (g->gen.finish) TRY(remember_answer(g, err));
     TRY(generator_ask(g, err));
+    TRY(generator_shorten_conversation(g, err));
     reuse_cache(g);
     g->prompt_seconds = 0;
     return generator_restart(g, err);

@@ -10,7 +10,13 @@ static const Option prompt_options[] = {
      .value = "FILE",
      OPT_STRING(FLAG(prompt_file)),
      .complete = COMPLETE_FILE,
-     .help = "read the prompt from a file, plain or gzipped (default: standard input)"},
+     .help = "read the prompt from a file, plain or gzipped (default: standard input); "
+             "it follows the text of -p"},
+    {.names = "-bf --binary-file",
+     .value = "FILE",
+     OPT_STRING(FLAG(prompt_file)),
+     .complete = COMPLETE_FILE,
+     .help = "the same, but never unzipped"},
     {.names = "--prompt-ids",
      .value = "IDS",
      OPT_STRING(FLAG(prompt_ids)),
@@ -41,6 +47,56 @@ static const Option prompt_options[] = {
     {0},
 };
 
+static const Option output_options[] = {
+    {.names = "--display-prompt",
+     OPT_SET(FLAG(display_prompt)),
+     .help = "write the prompt before its continuation"},
+    {.names = "--no-display-prompt",
+     OPT_CLEAR(FLAG(display_prompt)),
+     .help = "write the continuation alone (the default)"},
+    {.names = "--verbose-prompt",
+     OPT_SET(FLAG(verbose_prompt)),
+     .help = "list the prompt's tokens on standard error"},
+    {.names = "-sp --special",
+     OPT_SET(FLAG(special)),
+     .help = "write control tokens too, except in a conversation"},
+    {.names = "--perf --show-timings",
+     OPT_SET(FLAG(timings)),
+     .help = "give the speeds on standard error even if it is no terminal"},
+    {.names = "--no-perf --no-show-timings",
+     OPT_CLEAR(FLAG(timings)),
+     .help = "never give them there"},
+    {0},
+};
+
+const Option shift_options[] = {
+    {.names = "--context-shift",
+     OPT_SET(FLAG(shift)),
+     .help = "when the context fills, drop half of what follows the kept tokens and go on"},
+    {.names = "--no-context-shift",
+     OPT_CLEAR(FLAG(shift)),
+     .help = "a full context ends the text (the default)"},
+    {.names = "--keep",
+     .value = "N",
+     OPT_INT(FLAG(keep), -1, INT32_MAX),
+     .initial = "0",
+     .help = "the prompt's first tokens that a shift keeps, beside BOS; -1 keeps all of them"},
+    {0},
+};
+
+static const Option cache_options[] = {
+    {.names = "--prompt-cache",
+     .value = "FILE",
+     OPT_STRING(FLAG(cache_file)),
+     .complete = COMPLETE_FILE,
+     .help = "reuse the start of the prompt from this file, and save the prompt there"},
+    {.names = "--prompt-cache-all",
+     OPT_SET(FLAG(cache_all)),
+     .help = "save the new tokens there too"},
+    {.names = "--prompt-cache-ro", OPT_SET(FLAG(cache_read_only)), .help = "never write that file"},
+    {0},
+};
+
 static const Option constraint_options[] = {
     {.names = "--grammar",
      .value = "GBNF",
@@ -64,9 +120,7 @@ static const Option constraint_options[] = {
 };
 
 static const Option llama_generation_options[] = {
-    {.names = "--no-display-prompt --no-warmup --no-context-shift --no-perf",
-     OPT_ACCEPTED,
-     .help = "no effect: none of these is ever done"},
+    {.names = "--no-warmup", OPT_ACCEPTED, .help = "no effect: there is never a warm-up"},
     {.names = "-np --parallel",
      .value = "1",
      OPT_ACCEPTED,
@@ -78,6 +132,9 @@ static const Option llama_generation_options[] = {
 const Option generation_options[] = {
     {.group = model_options},
     {.group = prompt_options},
+    {.group = output_options},
+    {.heading = "Context", .group = shift_options},
+    {.group = cache_options},
     {.heading = "Chat", .group = chat_options},
     {.heading = "Constraints", .group = constraint_options},
     {.heading = "Sampling", .group = sampling_options},

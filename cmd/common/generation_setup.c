@@ -28,9 +28,27 @@ int generation_stdin_readers(void) {
            is_dash(flags->system_file) + is_dash(flags->template_file);
 }
 
+static int check_context_usage(void) {
+    static const char *const lone[] = {"--prompt-cache", "--context-shift", "--display-prompt",
+                                       "--verbose-prompt"};
+    for (size_t i = 0; i < COUNT(lone) && flags->prompts_file; i++)
+        if (option_given(lone[i])) return report_usage("%s: conflicts with --prompts", lone[i]);
+    if (flags->display_prompt && (cli.json || is_dash(flags->logits_file)))
+        return report_usage("--display-prompt: conflicts with --json and with --logits -");
+    if (flags->keep && !flags->shift) report_warning("--keep: no effect without --context-shift");
+    if ((flags->cache_all || flags->cache_read_only) && !flags->cache_file)
+        report_warning("--prompt-cache-%s: no effect without --prompt-cache",
+                       flags->cache_all ? "all" : "ro");
+    return EXIT_OK;
+}
+
 static int check_usage(Generator *g) {
-    if (!!flags->prompt + !!flags->prompt_file + !!flags->prompt_ids > 1)
-        return report_usage("-p, -f and --prompt-ids: give only one of them");
+    generation_flags.binary_prompt = option_given("--binary-file");
+    if (flags->prompt_ids && (flags->prompt || flags->prompt_file))
+        return report_usage("--prompt-ids and -p or -f: give only one of them");
+    if (flags->binary_prompt && option_given("--file"))
+        return report_usage("-f and -bf: give only one of them");
+    if (check_context_usage()) return EXIT_USAGE;
     const int n_constraints =
         !!flags->grammar + !!flags->grammar_file + !!flags->schema + !!flags->schema_file;
     if (n_constraints > 1)
@@ -79,26 +97,48 @@ QuernStatus generator_protect(Generator *g, const FileId *files, size_t n_files,
     return QUERN_OK;
 }
 
+static QuernStatus read_and_close(Generator *g, ReadWhole *reader, TextInput *input, size_t limit,
+                                  Bytes *text, QuernError *err) {
+    QuernStatus status = generator_protect(g, &input->id, 1, err);
+    if (!status) status = reader(input, limit, &text->bytes, &text->size, err);
+    input_close(input);
+    return status;
+}
+
 QuernStatus generator_read_file(Generator *g, ReadWhole *reader, const char *path, size_t limit,
                                 Bytes *text, QuernError *err) {
     TextInput input;
     TRY(input_open(&input, path, err));
-    QuernStatus status = generator_protect(g, &input.id, 1, err);
-    if (!status) status = reader(&input, limit, &text->bytes, &text->size, err);
-    input_close(&input);
-    return status;
+    return read_and_close(g, reader, &input, limit, text, err);
 }
 
-static QuernStatus read_prompt(Generator *g, QuernError *err) {
-    if (flags->prompt) return generation_copy_text(&g->prompt_text, flags->prompt, err);
-    const char *path = flags->prompt_file ? flags->prompt_file : "-";
-    TRY(generator_read_file(g, input_read_text, path, MAX_PROMPT_BYTES, &g->prompt_text, err));
-    if (flags->escape) g->prompt_text.size = unescape(g->prompt_text.bytes, g->prompt_text.size);
+static QuernStatus prepend(Bytes *text, const char *start, QuernError *err) {
+    Bytes joined;
+    TRY(generation_copy_text(&joined, start, err));
+    char *bytes = realloc(joined.bytes, joined.size + text->size + 1);
+    if (!bytes) {
+        free(joined.bytes);
+        return FAIL_MEMORY(err);
+    }
+    memcpy(bytes + joined.size, text->bytes, text->size + 1);
+    free(text->bytes);
+    *text = (Bytes){bytes, joined.size + text->size};
     return QUERN_OK;
 }
 
+static QuernStatus read_prompt(Generator *g, QuernError *err) {
+    Bytes *text = &g->prompt_text;
+    if (flags->prompt && !flags->prompt_file) return generation_copy_text(text, flags->prompt, err);
+    const char *path = flags->prompt_file ? flags->prompt_file : "-";
+    TextInput input;
+    TRY((flags->binary_prompt ? input_open_raw : input_open)(&input, path, err));
+    TRY(read_and_close(g, input_read_text, &input, MAX_PROMPT_BYTES, text, err));
+    if (flags->escape) text->size = unescape(text->bytes, text->size);
+    return flags->prompt ? prepend(text, flags->prompt, err) : QUERN_OK;
+}
+
 static QuernStatus tokenize_prompt(Generator *g, const char *path, QuernError *err) {
-    TRY(quern_vocab_open(&g->vocab, path, err));
+    TRY(open_model_vocab(&g->vocab, path, err));
     TRY(generator_open_chat(g, err));
     if (flags->prompts_file) return QUERN_OK;
     if (g->converses) return reads_stdin() ? QUERN_OK : read_prompt(g, err);
@@ -113,7 +153,7 @@ static QuernStatus tokenize_prompt(Generator *g, const char *path, QuernError *e
 
 /* Ids need no vocabulary, though text is better than none. */
 static QuernStatus try_vocab(Generator *g, const char *path, QuernError *err) {
-    const QuernStatus status = quern_vocab_open(&g->vocab, path, err);
+    const QuernStatus status = open_model_vocab(&g->vocab, path, err);
     if (!status) return QUERN_OK;
     g->vocab = NULL;
     if (status == QUERN_ERR_MEMORY || flags->stops.count || g->constraint.bytes) return status;
@@ -135,13 +175,14 @@ QuernStatus generator_protect_model(Generator *g, const Source *source, QuernErr
 static QuernStatus read_inputs(Generator *g, QuernError *err) {
     TRY(read_stops(g, err));
     TRY(generator_read_constraint(g, err));
-    TRY(qn_source_open(&g->source, g->path, 0, err));
+    TRY(open_model_source(&g->source, g->path, err));
     TRY(qn_source_need_decoder(g->source, err));
     if (flags->predict) TRY(take_sampling_defaults(g->source, err));
     if (flags->prompt_ids)
         TRY(try_vocab(g, g->path, err));
     else
         TRY(tokenize_prompt(g, g->path, err));
+    TRY(prompt_cache_open(g, err));
     if (!g->converses && !flags->prompts_file) TRY(qn_prompt_check_not_empty(g->prompt, err));
     if (g->constraint.bytes) TRY(generator_compile_constraint(g, err));
     return generator_protect_model(g, g->source, err);
@@ -157,14 +198,18 @@ static Text spell_for_chat(const void *chat, int32_t id) {
     return qn_chat_token_text(chat, id);
 }
 
+/* A conversation's answer goes back through the template, which adds the control tokens itself. */
 GenerationParams generator_params(const Generator *g) {
+    const bool special = flags->special && !g->converses;
     return (GenerationParams){.n_predict = flags->predict,
                               .sampling = sampling_from_flags(g),
                               .grammar = g->grammar,
                               .stops = g->stops,
                               .n_stops = g->n_stops,
-                              .spell = g->chat ? spell_for_chat : NULL,
-                              .spell_arg = g->chat};
+                              .spell = g->chat && !special ? spell_for_chat : NULL,
+                              .spell_arg = g->chat,
+                              .special = special,
+                              .shift = g->shift};
 }
 
 QuernStatus generator_restart(Generator *g, QuernError *err) {
@@ -200,11 +245,15 @@ int generator_open(Generator *g) {
     int status = check_usage(g);
     if (!status) status = find_model(&g->path, false);
     if (status) return status;
+    g->shift = (ContextShift){.on = flags->shift && flags->predict != PREDICT_TO_FULL,
+                              .n_keep = flags->keep,
+                              .keeps_output = cli.json || g->converses};
     QuernError err;
     return read_inputs(g, &err) ? report_error(&err) : EXIT_OK;
 }
 
 QuernStatus generator_load(Generator *g, QuernError *err) {
+    TRY(prompt_cache_claim(g, err));
     if (flags->logits_file)
         TRY(qn_output_open(&g->logits_file, flags->logits_file, g->inputs, g->n_inputs, err));
     Source *source = g->source;

@@ -3,10 +3,7 @@
 
 static QuernStatus decode(Generator *g, QuernError *err) {
     while (!g->gen.finish) {
-        if (g->gen.n_predicted) {
-            const int32_t token = qn_generation_last(&g->gen);
-            TRY(quern_eval(g->ctx, &(QuernBatch){.n_rows = 1, .tokens = &token}, err));
-        }
+        if (g->gen.n_predicted) TRY(generator_step(g, err));
         TRY(generator_emit(g, quern_logits(g->ctx, -1), err));
     }
     return QUERN_OK;
@@ -33,7 +30,8 @@ static int run(int n_operands, char **operands) {
 
 static const Section sections[] = {
     {"The prompt",
-     "The prompt is taken byte for byte, a file's last newline included, up to 64 MiB. Backslashes "
+     "The prompt is taken byte for byte, a file's last newline included, up to 64 MiB. Given both, "
+     "-p and -f are joined in that order, with nothing between them. Backslashes "
      "are text unless -e is given; llama.cpp's default is the opposite. The spelling of a control "
      "token, such as <|im_start|>, is read as that token, and a BOS token is added if the model "
      "wants one. No chat template is applied without --chat.\n\n"
@@ -50,9 +48,17 @@ static const Section sections[] = {
      "fetched. Keys come in the order of the schema, and one that lists properties gets no others "
      "unless additionalProperties asks for them. docs/grammars.md has the rules and the limits."},
     {"The context",
-     "The prompt and the new tokens must fit in the context together, and nothing is ever cut to "
-     "make room. A longer prompt is an error. If the context fills before the -n tokens that were "
-     "asked for, the text so far is written and the exit status is 1. Without -n it is a warning."},
+     "A prompt that is longer than the context is an error, and is never cut. If the context fills "
+     "before the -n tokens that were asked for, the text so far is written and the exit status is "
+     "1. Without -n it is a warning.\n\n"
+     "With --context-shift the text goes on instead. Half of what follows the --keep tokens is "
+     "dropped and the rest is read again, so the logits are those of a new run on the shortened "
+     "text. In a conversation --keep counts in the first turn's prompt."},
+    {"The prompt cache",
+     "--prompt-cache reuses as much of the prompt's start as the file has, and then saves the "
+     "prompt. The output is that of a run without it. An empty prompt stands for the file's whole "
+     "text. A cache that is damaged, or of another model or cache type, is named in a warning and "
+     "replaced. Any other file is refused and left as it is. docs/slots.md has the details."},
     {"Sampling", sampling_manual},
     {"Output",
      "The text is always valid UTF-8, with U+FFFD for each byte that is not part of a whole "
@@ -61,6 +67,8 @@ static const Section sections[] = {
      "  text       the continuation, without any stop string\n"
      "  tokens     the new ids, with those that ended the text\n"
      "  n_prompt   the number of tokens in the prompt\n"
+     "  n_cached   with --prompt-cache, those of them that came from the file\n"
+     "  n_dropped  with --context-shift, the tokens that were dropped\n"
      "  ending     eos, stop, limit, context or interrupted\n"
      "  seed       the seed in use\n"
      "  prompt_ts  prompt tokens per second\n"
@@ -79,6 +87,10 @@ static const Example examples[] = {
      "    --grammar 'root ::= \"Yes\" | \"No\"'"},
     {"Get a list in JSON.", "quern-generate -m model.gguf -p 'Three primes: ' \\\n"
                             "    -j '{\"items\": {\"type\": \"integer\"}, \"maxItems\": 3}'"},
+    {"Read a long text once, and then ask about it.",
+     "quern-generate -m model.gguf -f prompt.txt -n 0 --prompt-cache text.cache\n"
+     "{ cat prompt.txt; echo 'In short:'; } |\n"
+     "    quern-generate -m model.gguf -n 40 --prompt-cache text.cache --prompt-cache-ro"},
     {"Save the logits of three tokens.",
      "quern-generate -m model.gguf --prompt-ids 1,2,3 -n 0 --logits logits.npy"},
     {0},
@@ -93,7 +105,7 @@ static const Option options[] = {
 static const Tool tool = {
     .name = "generate",
     .summary = "continue a prompt",
-    .usage = "(-m PATH | -hf REPO) [-p TEXT | -f FILE] [options]",
+    .usage = "(-m PATH | -hf REPO) [-p TEXT] [-f FILE] [options]",
     .description = "Writes a model's continuation of a prompt as it is generated, and nothing "
                    "else. Without -p, -f or --prompt-ids the prompt is read from standard input. "
                    "The sampling defaults are llama.cpp's.",

@@ -1,3 +1,4 @@
+#include "common/drafting.h"
 #include "common/generation.h"
 #include "server.h"
 
@@ -196,32 +197,10 @@ static const Option request_options[] = {
 };
 
 static const Option drafting_options[] = {
-    {.names = "-md --model-draft --spec-draft-model",
-     .value = "PATH",
-     OPT_STRING(&flags.draft),
-     .complete = COMPLETE_GGUF,
-     .help = "draft with this smaller model too, which has the same vocabulary"},
-    {.names = "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
-     .value = "REPO[:TYPE]",
-     OPT_STRING(&flags.draft_repo),
-     .help = "fetch that model from the hub"},
+    {.group = draft_options},
     {.names = "--no-lookup",
      OPT_CLEAR(&flags.scheduler.drafting.lookup),
      .help = "do not draft from each request's own text"},
-    {.names = "--draft-max --spec-draft-n-max --draft --draft-n",
-     .value = "N",
-     OPT_INT(&flags.scheduler.drafting.most, 0, INT32_MAX),
-     .initial = "15",
-     .help = "the longest draft, up to 15; 0 turns speculation off"},
-    {.names = "--draft-min --spec-draft-n-min --draft-n-min",
-     .value = "N",
-     OPT_INT(&flags.scheduler.drafting.least, 0, MAX_DRAFT),
-     .initial = "0",
-     .help = "the shortest draft where there are guesses, even if it is slower"},
-    {.names = "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
-     .value = "LAYERS",
-     OPT_CALL(parse_gpu_layers, &flags.draft_gpu_layers),
-     .help = "what -ngl is for the draft model"},
     {0},
 };
 

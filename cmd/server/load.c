@@ -82,19 +82,15 @@ static QuernStatus load_draft(const char *path, const QuernContextParams *contex
         qn_source_close(source);
         return err->status;
     }
-    QuernModelParams params = engine_flags().model;
-    params.n_adapters = 0; /* they are the target's */
-    if (option_given("--gpu-layers-draft"))
-        set_offload(&params, flag_device(), flags.draft_gpu_layers);
-    return load_model(&server.draft, source, params, context, err);
+    return load_draft_model(&server.draft, source, context, err);
 }
 
 static QuernStatus load_models(SchedulerParams *params, const char *draft, QuernError *err) {
     Source *source;
-    TRY(qn_source_open(&source, server.path, 0, err));
+    TRY(open_model_source(&source, server.path, err));
     QuernContextParams expected = qn_scheduler_context(params);
     const bool encoder = qn_source_need_decoder(source, NULL) != QUERN_OK;
-    QuernStatus status = quern_vocab_open(&server.vocab, server.path, err);
+    QuernStatus status = open_model_vocab(&server.vocab, server.path, err);
     if (!status && encoder && draft)
         status = FAIL(err, QUERN_ERR_UNSUPPORTED, "-md: %s is an encoder", server.path);
     if (!status)
@@ -110,9 +106,9 @@ static QuernStatus load_models(SchedulerParams *params, const char *draft, Quern
     /* The draft model's context is as long, and the default has to hold both. */
     Capacity capacity;
     TRY(qn_capacity_for(&capacity, server.model, &expected, err));
-    QuernContextParams draft_context = expected;
-    draft_context.length = capacity.tokens;
-    TRY(load_draft(draft, &draft_context, err));
+    QuernContextParams target = expected;
+    target.length = capacity.tokens;
+    TRY(load_draft(draft, &target, err));
     TRY(qn_capacity_beside(&capacity, server.model, server.draft, &expected, err));
     params->context.length = capacity.tokens;
     return QUERN_OK;
@@ -127,8 +123,9 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
     SchedulerParams params = flags.scheduler;
     params.context = engine.context;
     params.context.sequences = flags.slots > 0 ? flags.slots : DEFAULT_SLOTS;
-    params.drafting.most =
-        draft || params.drafting.lookup ? MIN(params.drafting.most, MAX_DRAFT) : 0;
+    params.drafting.least = draft_flags.least;
+    params.drafting.most = draft || params.drafting.lookup ? MIN(draft_flags.most, MAX_DRAFT) : 0;
+    params.draft_context = draft_context;
     TRY(load_models(&params, draft, err));
 
     params.vocab = server.vocab;

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "common/flags.h"
+#include "common/drafting.h"
 #include "key_folders.h"
 #include "memory.h"
 #include "server.h"
@@ -113,11 +113,7 @@ static QuernStatus check_folder(const char *path, QuernError *err) {
 }
 
 static int check_usage(void) {
-    const SpeculatorParams *drafting = &flags.scheduler.drafting;
-    if (flags.draft && flags.draft_repo) return report_usage("-md and -hfd: give only one of them");
-    if (drafting->least > drafting->most)
-        return report_usage("--draft-min: %d is more than --draft-max, %d", drafting->least,
-                            drafting->most);
+    if (check_draft_usage()) return EXIT_USAGE;
     if (flags.template && flags.template_file)
         return report_usage("--chat-template and --chat-template-file: give only one of them");
     if (flags.template && !strchr(flags.template, '{') && strcmp(flags.template, "chatml") != 0)
@@ -137,8 +133,9 @@ static int run(int n_operands, char **operands) {
     if (!status && flags.slot_folder && check_folder(flags.slot_folder, &err))
         status = report_error(&err);
     if (!status) status = find_model(&path, false);
-    if (!status && flags.draft_repo) status = fetch_model(&fetched, flags.draft_repo, false);
-    if (!status && serve(path, fetched ? fetched : flags.draft, &err)) status = report_error(&err);
+    if (!status && draft_flags.repo) status = fetch_model(&fetched, draft_flags.repo, false);
+    if (!status && serve(path, fetched ? fetched : draft_flags.path, &err))
+        status = report_error(&err);
     free(fetched);
     key_folders_free();
     access_free(&flags.access);

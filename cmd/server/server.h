@@ -28,9 +28,6 @@ typedef struct ServerFlags {
     int32_t slots, pooling;
     bool embeddings, reranking, suffix_first, cold, hides_slots;
 
-    const char *draft, *draft_repo;
-    int32_t draft_gpu_layers;
-
     const char *template, *template_file;
     json_t *template_variables;
     int32_t thinking, reasoning_format;

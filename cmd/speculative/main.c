@@ -9,8 +9,7 @@
 #include "run/model.h"
 
 static struct {
-    const char *draft, *draft_repo, *corpus;
-    int32_t least, most, gpu_layers;
+    const char *corpus;
     bool lookup, verify, color;
 } flags;
 
@@ -25,14 +24,11 @@ static struct {
 } spec;
 
 static int check_usage(void) {
-    const bool has_model = flags.draft || flags.draft_repo;
+    const bool has_model = draft_flags.path || draft_flags.repo;
     if (!option_given("--lookup") && !option_given("--no-lookup")) flags.lookup = !has_model;
-    if (flags.draft && flags.draft_repo) return report_usage("-md and -hfd: give only one of them");
+    if (check_draft_usage()) return EXIT_USAGE;
     if (!flags.lookup && !has_model && !flags.corpus)
         return report_usage("--no-lookup: leaves no drafter; add -md or --corpus");
-    if (flags.least > flags.most)
-        return report_usage("--draft-min: %d is more than --draft-max, %d", flags.least,
-                            flags.most);
     if (flags.color && cli.json) return report_usage("--color: conflicts with --json");
     if (flags.corpus && strcmp(flags.corpus, "-") == 0 && generation_stdin_readers())
         return report_usage("--corpus -: the prompt comes from standard input too, or a file does");
@@ -60,17 +56,15 @@ static QuernStatus open_corpus(Generator *g, QuernError *err) {
 static QuernStatus load_draft(const Generator *g, QuernError *err) {
     Source *source = spec.source;
     spec.source = NULL;
-    QuernModelParams params = g->engine.model;
-    params.n_adapters = 0; /* they are the target's */
-    if (option_given("--gpu-layers-draft")) set_offload(&params, flag_device(), flags.gpu_layers);
-    return load_model(&spec.model, source, params, &g->engine.context, err);
+    return load_draft_model(&spec.model, source, &g->engine.context, err);
 }
 
 static QuernStatus load(Generator *g, QuernError *err) {
-    const char *draft = spec.fetched ? spec.fetched : flags.draft;
+    const char *draft = spec.fetched ? spec.fetched : draft_flags.path;
     if (draft) TRY(open_draft(g, draft, err));
     if (flags.corpus) TRY(open_corpus(g, err));
     g->engine.context.rollback = true;
+    g->shift.keeps_output |= flags.verify;
     TRY(generator_load(g, err));
     if (draft) {
         TRY(load_draft(g, err));
@@ -81,10 +75,10 @@ static QuernStatus load(Generator *g, QuernError *err) {
         .corpus = spec.corpus.tokens,
         .n_corpus = spec.corpus.n_tokens,
         .model = spec.model,
-        .context = g->engine.context,
+        .context = draft_context(g->engine.context),
         .vocab = g->vocab,
-        .least = flags.least,
-        .most = MIN(flags.most, MAX_DRAFT),
+        .least = draft_flags.least,
+        .most = MIN(draft_flags.most, MAX_DRAFT),
     };
     return qn_speculator_new(&spec.speculator, g->ctx, &params, err);
 }
@@ -101,10 +95,17 @@ static QuernStatus read_prompt(Generator *g, QuernError *err) {
     return QUERN_OK;
 }
 
+static QuernStatus shift(Generator *g, QuernError *err) {
+    TRY(generator_shift(g, err));
+    const Turn turn = qn_generation_turn(&g->gen, 0);
+    return qn_speculator_start(spec.speculator, &turn, err);
+}
+
 static QuernStatus decode(Generator *g, QuernError *err) {
     Generation *gen = &g->gen;
     if (!gen->finish) TRY(generator_emit(g, quern_logits(g->ctx, -1), err));
     while (!gen->finish) {
+        if (qn_generation_is_full(gen)) TRY(shift(g, err));
         Turn turn = qn_generation_turn(gen, 0);
         TRY(qn_speculate(spec.speculator, &turn, 1, err));
         spec.n_rounds++;
@@ -127,31 +128,40 @@ typedef struct Verdict {
     double plain_ts, speedup;
 } Verdict;
 
-/* Decodes as quern-generate does, in a context of its own. The same tokens end the same way. */
+/* Decodes as quern-generate does. The same tokens end the same way. */
+static QuernStatus decode_plainly(Generator *g, const Generation *drafted, Verdict *v,
+                                  QuernError *err) {
+    TRY(generator_restart(g, err));
+    TRY(generator_read_up_to(g, g->prompt.length, err));
+    const int32_t *expected = qn_generation_predicted(drafted);
+    const double start = qn_seconds();
+    for (v->n_same = 0; v->n_same < drafted->n_predicted; v->n_same++) {
+        if (v->n_same) TRY(generator_step(g, err));
+        const float *logits = quern_logits(g->ctx, -1);
+        TRY(qn_generation_sample(&g->gen, logits, err));
+        TRY(qn_generation_take(&g->gen, logits, false, err));
+        v->plain = qn_generation_last(&g->gen);
+        if (v->plain != expected[v->n_same]) return QUERN_OK;
+        progress_show("verifying", v->n_same, drafted->n_predicted);
+    }
+    v->plain_ts = generator_rate(g, qn_seconds() - start);
+    if (v->plain_ts > 0) v->speedup = generator_rate(g, g->generation_seconds) / v->plain_ts;
+    return QUERN_OK;
+}
+
+/* The second run has a context and a generation of its own. */
 static QuernStatus verify(Generator *g, Verdict *v, QuernError *err) {
     qn_speculator_free(spec.speculator);
     spec.speculator = NULL;
     quern_context_free(g->ctx);
     g->engine.context.rollback = false;
     TRY(quern_context_new(&g->ctx, g->model, &g->engine.context, err));
-    const Generation *gen = &g->gen;
-    const int32_t *ids = gen->sequence.ids;
-    TRY(quern_eval(g->ctx, &(QuernBatch){.n_rows = gen->n_prompt, .tokens = ids}, err));
-    if (gen->matcher) qn_matcher_reset(gen->matcher);
-
-    const double start = qn_seconds();
-    for (v->n_same = 0; v->n_same < gen->n_predicted; v->n_same++) {
-        const int32_t position = gen->n_prompt + v->n_same;
-        const QuernBatch batch = {.n_rows = 1, .tokens = &ids[position - 1]};
-        if (v->n_same) TRY(quern_eval(g->ctx, &batch, err));
-        const float *logits = quern_logits(g->ctx, -1);
-        TRY(qn_sample_next(gen->sampler, logits, ids, position, &v->plain, err));
-        if (v->plain != ids[position]) return QUERN_OK;
-        progress_show("verifying", v->n_same, gen->n_predicted);
-    }
-    v->plain_ts = generator_rate(g, qn_seconds() - start);
-    if (v->plain_ts > 0) v->speedup = generator_rate(g, g->generation_seconds) / v->plain_ts;
-    return QUERN_OK;
+    const Generation drafted = g->gen;
+    g->gen = (Generation){0};
+    const QuernStatus status = decode_plainly(g, &drafted, v, err);
+    qn_generation_free(&g->gen);
+    g->gen = drafted;
+    return status;
 }
 
 static QuernStatus add_fields(Generator *g, const Verdict *v, QuernError *err) {
@@ -168,7 +178,7 @@ static QuernStatus add_fields(Generator *g, const Verdict *v, QuernError *err) {
 static int report_verdict(const Generator *g, const Verdict *v, int status) {
     if (v->n_same < g->gen.n_predicted) {
         report_failure("--verify: new token %d is %d, but plain decoding gives %d", v->n_same + 1,
-                       g->gen.sequence.ids[g->gen.n_prompt + v->n_same], v->plain);
+                       qn_generation_predicted(&g->gen)[v->n_same], v->plain);
         return EXIT_CHECK;
     }
     /* This was asked for, so it is said in a pipe too. */
@@ -198,8 +208,8 @@ static int take_turn(Generator *g) {
 static int speculate(Generator *g) {
     if (flags.verify && g->converses)
         return report_usage("--verify: needs a prompt, not a conversation");
-    if (flags.draft_repo) {
-        const int status = fetch_model(&spec.fetched, flags.draft_repo, false);
+    if (draft_flags.repo) {
+        const int status = fetch_model(&spec.fetched, draft_flags.repo, false);
         if (status) return status;
     }
     const char *no_color = getenv("NO_COLOR");
@@ -226,15 +236,6 @@ static int run(int n_operands, char **operands) {
 
 static const Option options[] = {
     {.heading = "Drafting"},
-    {.names = "-md --model-draft --spec-draft-model",
-     .value = "PATH",
-     OPT_STRING(&flags.draft),
-     .complete = COMPLETE_GGUF,
-     .help = "draft with this smaller model, which has the same vocabulary"},
-    {.names = "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
-     .value = "REPO[:TYPE]",
-     OPT_STRING(&flags.draft_repo),
-     .help = "fetch that model from the hub"},
     {.names = "--lookup",
      OPT_SET(&flags.lookup),
      .help = "draft from the prompt and the text so far (the default without a draft model)"},
@@ -244,26 +245,13 @@ static const Option options[] = {
      OPT_STRING(&flags.corpus),
      .complete = COMPLETE_FILE,
      .help = "draft from this text too, plain or gzipped"},
-    {.names = "--draft-max --spec-draft-n-max --draft --draft-n",
-     .value = "N",
-     OPT_INT(&flags.most, 0, INT32_MAX),
-     .initial = "15",
-     .help = "the most tokens in a draft; none is ever longer than 15"},
-    {.names = "--draft-min --spec-draft-n-min --draft-n-min",
-     .value = "N",
-     OPT_INT(&flags.least, 0, MAX_DRAFT),
-     .initial = "0",
-     .help = "draft this many where there are guesses, even if it is slower"},
     {.names = "--verify",
      OPT_SET(&flags.verify),
      .help = "decode plainly too, print the speed-up, and exit 3 if a token differs"},
     {.names = "-co --color",
      OPT_SET(&flags.color),
      .help = "show the accepted tokens in colour, in a pipe too"},
-    {.names = "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
-     .value = "LAYERS",
-     OPT_CALL(parse_gpu_layers, &flags.gpu_layers),
-     .help = "the draft model's layers on the GPU (default: as -ngl)"},
+    {.group = draft_options},
     {.heading = "Options", .group = generation_options},
     {0},
 };
@@ -279,7 +267,8 @@ static const Section sections[] = {
      "may differ in padding rows, and in up to 128 tokens that one has where the other has padding "
      "or nothing. A corpus is taken byte for byte, up to 128 MiB."},
     {"Output",
-     "The prompt, chat, constraints, the context, sampling and the output are those of "
+     "The prompt and its cache, chat, constraints, the context, sampling and the output are those "
+     "of "
      "quern-generate(1). The counts "
      "and the speed go to standard error on a terminal or with -v. --json adds these fields, the "
      "last three only with --verify:\n\n"
@@ -306,7 +295,7 @@ static const Example examples[] = {
 static const Tool tool = {
     .name = "speculative",
     .summary = "continue a prompt sooner, by checking drafts",
-    .usage = "(-m PATH | -hf REPO) [-md PATH] [-p TEXT | -f FILE] [options]",
+    .usage = "(-m PATH | -hf REPO) [-md PATH] [-p TEXT] [-f FILE] [options]",
     .description = "Writes exactly what quern-generate writes for the same flags and seed, but "
                    "guesses several tokens ahead and checks them in one pass. The guesses come "
                    "from the text so far, a corpus or a smaller model. There is nothing to tune.",

@@ -150,6 +150,7 @@ QuernStatus qn_model_drafter(Drafter **out, const QuernContext *target, const Sp
 
     const int32_t trained = quern_model_context_length(model);
     m->room = trained ? MIN(capacity->positions, trained) : capacity->positions;
+    if (params.length) m->room = MIN(m->room, params.length);
     params.length = (int32_t)MIN(capacity->tokens, (int64_t)m->room * capacity->sequences);
     params.sequences = capacity->sequences;
     params.rollback = true;

@@ -2,8 +2,10 @@
 
 #include <assert.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/clock.h"
+#include "tokenizer/encode.h"
 
 QuernStatus qn_generation_check_sampling(const Sampling *sampling, int32_t vocab_size,
                                          QuernError *err) {
@@ -13,10 +15,28 @@ QuernStatus qn_generation_check_sampling(const Sampling *sampling, int32_t vocab
     return QUERN_OK;
 }
 
-/* A text that fills the context with the last token that was asked for has lost nothing. */
+/* The latest token is not in the cache yet. Like llama.cpp, this counts only those that are. */
+Discard qn_shift_discard(const ContextShift *shift, const QuernVocab *vocab,
+                         int32_t context_length) {
+    size_t n_bos = 0;
+    if (vocab) qn_vocab_affix(vocab, false, &n_bos);
+    const int64_t asked = shift->n_keep < 0 ? INT32_MAX : shift->n_keep + (int64_t)n_bos;
+    const int32_t kept = (int32_t)MIN(asked, shift->n_prompt);
+    const int32_t rest = context_length - 1 - kept;
+    if (!shift->on || rest < 2) return (Discard){.first = kept};
+    return (Discard){kept, shift->n_discard > 0 ? MIN(shift->n_discard, rest - 1) : rest / 2};
+}
+
+static int32_t tokens_left(const Generation *g) {
+    return (g->params.n_predict < 0 ? INT32_MAX : g->params.n_predict) - g->n_predicted;
+}
+
+/* A text that fills the context with the last token that was asked for has lost nothing. A prompt
+ * that fills it is not shifted, since the model would never see it whole. */
 static Finish finish_by_length(const Generation *g) {
     if (g->sequence.length < g->max_length) return FINISH_NOT_YET;
-    return g->n_predicted == g->params.n_predict ? FINISH_LIMIT : FINISH_CONTEXT;
+    if (!tokens_left(g)) return FINISH_LIMIT;
+    return g->discard.count && g->n_predicted ? FINISH_NOT_YET : FINISH_CONTEXT;
 }
 
 QuernStatus qn_generation_init(Generation *g, Prompt prompt, const GenerationParams *params,
@@ -34,6 +54,10 @@ QuernStatus qn_generation_init(Generation *g, Prompt prompt, const GenerationPar
                    .n_stops = params->n_stops,
                    .min_indent = MAX(params->n_indent, 0)},
     };
+    ContextShift *shift = &g->params.shift;
+    if (!shift->n_prompt) shift->n_prompt = prompt.length;
+    g->discard = qn_shift_discard(shift, params->sampling.vocab, context_length);
+    g->n_dropped = shift->n_dropped;
     TRY(qn_prompt_copy(&g->sequence, prompt, err));
     g->finish = finish_by_length(g);
     return QUERN_OK;
@@ -45,18 +69,20 @@ QuernStatus qn_generation_start(Generation *g, QuernError *err) {
     if (g->params.grammar) TRY(qn_matcher_new(&g->matcher, g->params.grammar, err));
     Sampling sampling = g->params.sampling;
     sampling.matcher = g->matcher;
-    return qn_sampler_new(&g->sampler, g->vocab_size, &sampling, err);
+    TRY(qn_sampler_new(&g->sampler, g->vocab_size, &sampling, err));
+    qn_sampler_drop(g->sampler, g->n_dropped);
+    return QUERN_OK;
 }
 
 QuernStatus qn_generation_sample(Generation *g, const float *logits, QuernError *err) {
-    assert(g->sampler && !g->finish);
+    assert(g->sampler && !g->finish && !qn_generation_is_full(g));
     int32_t *ids = g->sequence.ids;
     const int32_t length = g->sequence.length;
     return qn_sample_next(g->sampler, logits, ids, length, &ids[length], err);
 }
 
 Turn qn_generation_turn(const Generation *g, int32_t seq) {
-    assert(g->sampler && !g->finish);
+    assert(g->sampler && !g->finish && !qn_generation_is_full(g));
     return (Turn){.sampler = g->sampler,
                   .tokens = g->sequence.ids,
                   .n_tokens = g->sequence.length,
@@ -72,8 +98,10 @@ static bool is_end_token(const Generation *g, int32_t token) {
 static Text piece_of(const Generation *g, int32_t token) {
     const GenerationParams *p = &g->params;
     if (p->spell) return p->spell(p->spell_arg, token);
+    const QuernVocab *vocab = p->sampling.vocab;
+    if (vocab && p->special && token < qn_vocab_size(vocab)) return qn_token_piece(vocab, token);
     Text piece = {0};
-    if (p->sampling.vocab) piece.data = quern_token_text(p->sampling.vocab, token, &piece.size);
+    if (vocab) piece.data = quern_token_text(vocab, token, &piece.size);
     return piece;
 }
 
@@ -95,6 +123,10 @@ void qn_generation_logprobs(const Generation *g, const float *logits, TokenLogpr
         qn_token_logprobs(logits, g->vocab_size, token, logprobs, g->params.n_probs);
 }
 
+static bool records_tokens(const Generation *g) {
+    return g->discard.count && g->params.shift.keeps_output;
+}
+
 QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked, QuernError *err) {
     assert(!g->finish && g->sequence.length < g->max_length);
     const int32_t token = g->sequence.ids[g->sequence.length];
@@ -105,6 +137,8 @@ QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked, 
         qn_error_hint(err, "the weights may be damaged; quern-gguf verify checks them");
         return QUERN_ERR_IO;
     }
+    if (records_tokens(g)) buffer_add(&g->predicted, &token, sizeof(token));
+    if (g->predicted.failed) return FAIL_MEMORY(err);
     g->sequence.length++;
     g->n_predicted++;
 
@@ -114,11 +148,31 @@ QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked, 
 
     if (is_end_token(g, token)) {
         g->finish = FINISH_EOS;
-        return QUERN_OK;
+        const bool is_shown = g->params.special && !g->params.spell;
+        return is_shown ? qn_stream_add(&g->stream, piece_of(g, token), marked, err) : QUERN_OK;
     }
     TRY(qn_stream_add(&g->stream, piece_of(g, token), marked, err));
     g->finish = finish_after_text(g);
     return QUERN_OK;
+}
+
+bool qn_generation_is_full(const Generation *g) {
+    return !g->finish && g->sequence.length == g->max_length;
+}
+
+void qn_generation_shift(Generation *g) {
+    assert(qn_generation_is_full(g) && g->discard.count);
+    qn_prompt_remove(&g->sequence, g->discard.first, g->discard.count);
+    qn_sampler_drop(g->sampler, g->discard.count);
+    g->n_dropped += g->discard.count;
+    g->max_length = g->sequence.length + MIN(g->discard.count, tokens_left(g));
+    if (!g->params.shift.keeps_output) qn_stream_forget(&g->stream);
+}
+
+const int32_t *qn_generation_predicted(const Generation *g) {
+    if (records_tokens(g)) return (const int32_t *)g->predicted.data;
+    assert(g->sequence.length == g->n_prompt + g->n_predicted);
+    return g->sequence.ids + g->n_prompt;
 }
 
 int32_t qn_generation_last(const Generation *g) {
@@ -138,4 +192,6 @@ void qn_generation_free(Generation *g) {
     qn_prompt_free(&g->sequence);
     qn_stream_free(&g->stream);
     g->stream = (TextStream){0};
+    free(g->predicted.data);
+    g->predicted = (Buffer){0};
 }

@@ -3,6 +3,7 @@
  *
  *     qn_generation_init(), qn_generation_start()
  *     while `finish` is not set:
+ *         qn_generation_shift(), if it is full
  *         evaluate the part of `sequence` that the context lacks
  *         qn_generation_sample() and qn_generation_take() with the last logits
  *         show what qn_stream_take() gives of `stream`
@@ -12,6 +13,7 @@
  */
 #pragma once
 
+#include "base/buffer.h"
 #include "generate/prompt.h"
 #include "generate/speculate.h"
 #include "generate/stream.h"
@@ -28,6 +30,28 @@ typedef enum Finish {
     FINISH_TIME,    /* max_predict_seconds */
     FINISH_FAILED,  /* for a caller to report a failure with; a generation returns a status */
 } Finish;
+
+/* Lets a text go on in a full context, by dropping tokens from its middle. */
+typedef struct ContextShift {
+    bool on;
+    int32_t n_keep;    /* of the prompt's first tokens, beside a BOS; negative for all of them */
+    int32_t n_discard; /* of those that follow; 0 for half */
+    bool keeps_output; /* or else a shift also lets go of the new tokens and of the text shown */
+
+    /* A conversation's prompts all keep the same start. These are the length of its first prompt,
+     * or 0 for this one, and the tokens that this one has already lost. */
+    int32_t n_prompt;
+    int64_t n_dropped;
+} ContextShift;
+
+typedef struct Discard {
+    int32_t first, count;
+} Discard;
+
+/* What each shift drops: nothing, if it is off or the kept tokens leave too few. `n_prompt` must be
+ * set, and `vocab` may be NULL. */
+Discard qn_shift_discard(const ContextShift *shift, const QuernVocab *vocab,
+                         int32_t context_length);
 
 /* What the pointers name must outlast the generation. */
 typedef struct GenerationParams {
@@ -49,6 +73,9 @@ typedef struct GenerationParams {
     /* If set, it stands in for quern_token_text(). */
     Text (*spell)(const void *arg, int32_t id);
     const void *spell_arg;
+    bool special; /* without `spell`, control tokens are spelled, even one that ends the text */
+
+    ContextShift shift;
 } GenerationParams;
 
 typedef struct Generation {
@@ -61,6 +88,11 @@ typedef struct Generation {
     int32_t max_length;  /* of the sequence, where n_predict or the context ends it */
     TextStream stream;
     Finish finish;
+
+    /* A shift takes tokens out of `sequence`, but not off n_prompt and n_predicted. */
+    Discard discard;
+    int64_t n_dropped;
+    Buffer predicted; /* with keeps_output, the new tokens */
 
     double first_token;     /* when it was taken, by qn_seconds(); 0 until then */
     double predict_seconds; /* from then to the latest */
@@ -97,6 +129,16 @@ void qn_generation_logprobs(const Generation *g, const float *logits, TokenLogpr
 /* Appends that token, adds its text to the stream with this mark, and sets `finish` if the
  * generation is over. If the token's logit is not finite, it fails and takes nothing. */
 QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked, QuernError *err);
+
+/* Whether it has to be shifted before the next token is sampled. Never, unless shifting is on. */
+bool qn_generation_is_full(const Generation *g);
+
+/* Takes `discard` out of the sequence. The caller cuts its context back to `discard.first`, and
+ * shows the drafters the new text. */
+void qn_generation_shift(Generation *g);
+
+/* Its n_predicted new tokens. With shifting, that needs keeps_output. */
+const int32_t *qn_generation_predicted(const Generation *g);
 
 /* The token that was taken last. */
 int32_t qn_generation_last(const Generation *g);

@@ -33,6 +33,13 @@ int32_t qn_prompt_common(Prompt a, Prompt b) {
     return common;
 }
 
+void qn_prompt_remove(Prompt *prompt, int32_t first, int32_t count) {
+    assert(first >= 0 && count >= 0 && count <= prompt->length - first);
+    prompt->length -= count;
+    int32_t *gap = prompt->ids + first;
+    memmove(gap, gap + count, (prompt->length - first) * sizeof(*gap));
+}
+
 size_t qn_prompt_bytes(Prompt prompt) {
     return prompt.length * sizeof(*prompt.ids);
 }

@@ -23,6 +23,9 @@ Prompt qn_prompt_prefix(Prompt prompt, int32_t length);
  */
 int32_t qn_prompt_common(Prompt a, Prompt b);
 
+/* Removes `count` positions from `first` on, in place. */
+void qn_prompt_remove(Prompt *prompt, int32_t first, int32_t count);
+
 /* The memory that a copy takes. */
 size_t qn_prompt_bytes(Prompt prompt);
 

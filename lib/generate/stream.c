@@ -91,6 +91,15 @@ Text qn_stream_take(TextStream *s, bool at_end, bool *marked) {
     return (Text){s->text + start, s->taken - start};
 }
 
+void qn_stream_forget(TextStream *s) {
+    if (!s->taken) return;
+    const size_t gone = s->taken - 1;
+    s->size -= gone;
+    s->taken -= gone;
+    memmove(s->text, s->text + gone, s->size);
+    memmove(s->marks, s->marks + gone, s->size * sizeof(*s->marks));
+}
+
 void qn_stream_free(TextStream *s) {
     free(s->text);
     free(s->marks);

@@ -25,4 +25,7 @@ QuernStatus qn_stream_add(TextStream *stream, Text bytes, bool marked, QuernErro
  * characters whose first bytes have one mark; call it until it gives none. */
 Text qn_stream_take(TextStream *stream, bool at_end, bool *marked);
 
+/* Lets go of the text that was taken, but for its last byte. */
+void qn_stream_forget(TextStream *stream);
+
 void qn_stream_free(TextStream *stream);

@@ -78,14 +78,21 @@ static bool has_magic(const MappedFile *file) {
 
 /* Writing */
 
-QuernStatus qn_state_create(OutputFile **file, const char *path, QuernError *err) {
+QuernStatus qn_state_check_path(const char *path, size_t *size, QuernError *err) {
     MappedFile old = {0};
     if (qn_file_id(&old.id, path)) TRY(qn_file_map(&old, path, err));
-    const bool foreign = old.size && !has_magic(&old);
+    const bool foreign = old.size && (old.size < sizeof(MAGIC) || !has_magic(&old));
+    *size = old.size;
     qn_file_unmap(&old);
-    if (!foreign) return qn_output_open_private(file, path, err);
+    if (!foreign) return QUERN_OK;
     return FAIL(err, QUERN_ERR_FORMAT, "%s: not a cache that quern saved, so it is not replaced",
                 path);
+}
+
+QuernStatus qn_state_create(OutputFile **file, const char *path, QuernError *err) {
+    size_t size;
+    TRY(qn_state_check_path(path, &size, err));
+    return qn_output_open_private(file, path, err);
 }
 
 typedef struct Writer {
@@ -238,16 +245,30 @@ static Extent first_record(const Header *h, const Graph *g) {
     return extent;
 }
 
+/* What lies between the header and the checksum. */
+static Text body_of(const StateFile *file) {
+    const size_t size = file->mapped.size - sizeof(Header) - sizeof(uint32_t);
+    return text_at(file->mapped.data + sizeof(Header), size);
+}
+
+static bool find_tokens(StateFile *file, Text *rest) {
+    file->n_tokens = ((const Header *)file->mapped.data)->first.length;
+    file->tokens = file->n_tokens < 0 ? NULL : take(rest, file->n_tokens * sizeof(int32_t));
+    return file->tokens;
+}
+
+static QuernStatus lengths_disagree(QuernError *err) {
+    return FAIL(err, QUERN_ERR_FORMAT, "damaged: its lengths do not agree");
+}
+
 /* Returns false if the parts do not fit together. */
 static bool find_parts(StateFile *file, const QuernContext *ctx) {
     const Header *h = (const Header *)file->mapped.data;
-    Text rest = text_at((const uint8_t *)(h + 1), h->file_size - sizeof(*h) - sizeof(uint32_t));
+    Text rest = body_of(file);
     const Extent first = first_record(h, ctx->graph);
-    if (!add_record(&file->extents, &first, &ctx->cache)) return false;
-    file->n_tokens = h->first.length;
-    file->tokens = take(&rest, file->n_tokens * sizeof(int32_t));
+    if (!add_record(&file->extents, &first, &ctx->cache) || !find_tokens(file, &rest)) return false;
     const uint32_t *n_checkpoints = h->version > 1 ? take(&rest, sizeof(uint32_t)) : &(uint32_t){0};
-    if (!file->tokens || !n_checkpoints) return false;
+    if (!n_checkpoints) return false;
     for (uint32_t i = 0; i < *n_checkpoints; i++)
         if (!add_record(&file->extents, take(&rest, sizeof(Extent)), &ctx->cache)) return false;
     file->cache = (const uint8_t *)rest.data;
@@ -255,25 +276,21 @@ static bool find_parts(StateFile *file, const QuernContext *ctx) {
 }
 
 static QuernStatus check_file(StateFile *file, const QuernContext *ctx,
-                              const StateIdentity *identity, QuernError *err) {
+                              const StateIdentity *identity, int32_t most_tokens, QuernError *err) {
     TRY(check_whole(&file->mapped, err));
     const Header *h = (const Header *)file->mapped.data;
     TRY(check_identity(h, identity, err));
-    if (h->first.length > ctx->plan.capacity.positions)
+    if (h->first.length > most_tokens)
         return FAIL(err, QUERN_ERR_FULL, "its %d tokens exceed the context of %d", h->first.length,
-                    ctx->plan.capacity.positions);
-    if (!find_parts(file, ctx))
-        return FAIL(err, QUERN_ERR_FORMAT, "damaged: its lengths do not agree");
+                    most_tokens);
+    if (!find_parts(file, ctx)) return lengths_disagree(err);
     return qn_check_ids(file->tokens, file->n_tokens, ctx->graph->vocab_size, "damaged", err)
                ? QUERN_ERR_FORMAT
                : QUERN_OK;
 }
 
-QuernStatus qn_state_open(StateFile *file, const char *path, const QuernContext *ctx,
-                          const StateIdentity *identity, QuernError *err) {
-    *file = (StateFile){0};
-    TRY(qn_file_map(&file->mapped, path, err));
-    const QuernStatus status = check_file(file, ctx, identity, err);
+static QuernStatus name_and_unmap(StateFile *file, const char *path, QuernStatus status,
+                                  QuernError *err) {
     if (!status) return QUERN_OK;
     if (err) err->status = status;
     qn_error_prefix(err, path);
@@ -281,23 +298,80 @@ QuernStatus qn_state_open(StateFile *file, const char *path, const QuernContext 
     return status;
 }
 
-void qn_state_load(QuernContext *ctx, const int32_t *seqs, int n_seqs, const StateFile *file) {
-    const SavedExtents *extents = &file->extents;
-    for (int i = 0; i < n_seqs; i++) {
-        qn_cache_fill(&ctx->cache, seqs[i], &extents->each[i], seqs, i);
-        qn_cache_set_text(&ctx->cache, seqs[i], file->tokens, extents->each[i].long_rope);
+static QuernStatus open_up_to(StateFile *file, const char *path, const QuernContext *ctx,
+                              const StateIdentity *identity, int32_t most_tokens, QuernError *err) {
+    *file = (StateFile){0};
+    TRY(qn_file_map(&file->mapped, path, err));
+    return name_and_unmap(file, path, check_file(file, ctx, identity, most_tokens, err), err);
+}
+
+QuernStatus qn_state_open(StateFile *file, const char *path, const QuernContext *ctx,
+                          const StateIdentity *identity, QuernError *err) {
+    return open_up_to(file, path, ctx, identity, ctx->plan.capacity.positions, err);
+}
+
+QuernStatus qn_state_open_long(StateFile *file, const char *path, const QuernContext *ctx,
+                               const StateIdentity *identity, QuernError *err) {
+    return open_up_to(file, path, ctx, identity, MAX_CONTEXT, err);
+}
+
+static QuernStatus check_text(StateFile *file, QuernError *err) {
+    TRY(check_whole(&file->mapped, err));
+    Text rest = body_of(file);
+    return find_tokens(file, &rest) ? QUERN_OK : lengths_disagree(err);
+}
+
+QuernStatus qn_state_open_text(StateFile *file, const char *path, QuernError *err) {
+    *file = (StateFile){0};
+    TRY(qn_file_map(&file->mapped, path, err));
+    return name_and_unmap(file, path, check_text(file, err), err);
+}
+
+/* Those of a file's sequences that are loaded, and the place of each among them, or -1. */
+typedef struct Loaded {
+    SavedExtents extents;
+    int places[MAX_SAVED];
+} Loaded;
+
+static Loaded cut_extents(const SavedExtents *saved, int most, int32_t length) {
+    Loaded loaded = {0};
+    for (int i = 0; i < saved->count; i++) {
+        Extent extent = saved->each[i];
+        loaded.places[i] = -1;
+        if (loaded.extents.count == most || length < extent.floor) continue;
+        extent.rewound |= length < extent.length;
+        extent.length = MIN(extent.length, length);
+        loaded.places[i] = loaded.extents.count;
+        loaded.extents.each[loaded.extents.count++] = extent;
+    }
+    return loaded;
+}
+
+void qn_state_load_start(QuernContext *ctx, const int32_t *seqs, int n_seqs, const StateFile *file,
+                         int32_t length) {
+    const Loaded loaded = cut_extents(&file->extents, n_seqs, length);
+    for (int i = 0; i < loaded.extents.count; i++) {
+        const Extent *extent = &loaded.extents.each[i];
+        qn_cache_fill(&ctx->cache, seqs[i], extent, seqs, i);
+        qn_cache_set_text(&ctx->cache, seqs[i], file->tokens, extent->long_rope);
     }
 
     const uint8_t *data = file->cache;
     for (CacheId id = 1; id < ctx->graph->n_caches; id++) {
-        const Units units = units_of(ctx, id, extents);
+        const Units units = units_of(ctx, id, &file->extents);
+        const bool paged = units.state < N_PAGE_KINDS;
         for (int i = 0; i < units.count; i++) {
-            const int holder = holder_of(extents, units.state, i);
-            if (holder < 0) continue;
-            if (holder < n_seqs)
+            if (holder_of(&file->extents, units.state, i) < 0) continue;
+            const int holder =
+                paged ? holder_of(&loaded.extents, units.state, i) : loaded.places[i];
+            if (holder >= 0)
                 units.backend->write(ctx->executor.caches[id],
                                      unit_offset(ctx, units, seqs[holder], i), data, units.size);
             data += units.size;
         }
     }
+}
+
+void qn_state_load(QuernContext *ctx, const int32_t *seqs, int n_seqs, const StateFile *file) {
+    qn_state_load_start(ctx, seqs, n_seqs, file, file->n_tokens);
 }

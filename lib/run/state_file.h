@@ -19,7 +19,9 @@ typedef struct StateIdentity {
 /* Reads every weight. Like the next two, it may be called while the context runs. */
 QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *identity, QuernError *err);
 
-/* Starts an output, unless it would replace anything but a saved cache or an empty file. */
+/* Both refuse a path that leads to anything but a saved cache or an empty file. The first gives the
+ * size of what is there, or 0, and the second starts an output. */
+QuernStatus qn_state_check_path(const char *path, size_t *size, QuernError *err);
 QuernStatus qn_state_create(OutputFile **file, const char *path, QuernError *err);
 
 /* A file holds one text. Its first sequence has all of it. The others are checkpoints, which have
@@ -43,9 +45,22 @@ typedef struct StateFile {
 QuernStatus qn_state_open(StateFile *file, const char *path, const QuernContext *ctx,
                           const StateIdentity *identity, QuernError *err);
 
+/* The same for a file of any length, of which only a start will be loaded. */
+QuernStatus qn_state_open_long(StateFile *file, const char *path, const QuernContext *ctx,
+                               const StateIdentity *identity, QuernError *err);
+
+/* Checks only that a file is whole, and finds its tokens, which may be any model's. */
+QuernStatus qn_state_open_text(StateFile *file, const char *path, QuernError *err);
+
 /* Fills empty sequences with the file's first `n_seqs`. They share their pages, of which the cache
  * must have enough to spare for the first. */
 void qn_state_load(QuernContext *ctx, const int32_t *seqs, int n_seqs, const StateFile *file);
+
+/* The same, with each cut to at most `length` tokens, which must not be 0 unless the file's text is
+ * empty. Those that cannot be cut so far are passed over, so some or all of `seqs` may stay empty.
+ */
+void qn_state_load_start(QuernContext *ctx, const int32_t *seqs, int n_seqs, const StateFile *file,
+                         int32_t length);
 
 /* A sequence, and a length that it can be cut to. */
 typedef struct SavedSequence {

@@ -190,6 +190,10 @@ void qn_preempt(Scheduler *s);
  * is: in pieces, between the passes of others, and from any cache that has those factors. */
 void qn_switch_factors(Scheduler *s);
 
+/* Shifts a task whose text fills the context, and sends it to the back of the line: an endless text
+ * so gives way each time that it has had all the pages. What is left is read as a prompt is. */
+void qn_shift_text(Scheduler *s, Task *task);
+
 static inline bool is_crowded(const Scheduler *s, const Job *job) {
     return s->n_ended < job->crowded_until;
 }

@@ -201,7 +201,10 @@ void qn_read_prompts(Scheduler *s) {
         Task *task = s->running[i];
         if (task->decoding || cached_length(s, task) < task->gen.sequence.length) continue;
         const Finish finish = end_prefill(s, task);
-        if (finish) qn_task_end(s, task, finish);
+        if (finish)
+            qn_task_end(s, task, finish);
+        else if (qn_generation_is_full(&task->gen))
+            qn_shift_text(s, task);
     }
 }
 
@@ -258,6 +261,7 @@ static void take_turn(Scheduler *s, Task *task, const Turn *turn) {
         if (i) qn_generation_logprobs(&task->gen, logits, s->logprobs[task->slot]);
         finish = publish_token(s, task, logits);
     }
+    if (!finish && qn_generation_is_full(&task->gen)) qn_shift_text(s, task);
     if (!finish) return;
 
     /* The round may have run drafts beyond the end of the text. */

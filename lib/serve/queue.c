@@ -72,6 +72,14 @@ void qn_switch_factors(Scheduler *s) {
     }
 }
 
+void qn_shift_text(Scheduler *s, Task *task) {
+    quern_sequence_cut(s->ctx, task->slot, task->gen.discard.first);
+    put_back(s, task, s->n_tickets++);
+    qn_generation_shift(&task->gen);
+    task->long_rope = qn_text_is_long(s->ctx, task->gen.sequence.length);
+    task->timings.shifted = true;
+}
+
 /* A prefill has to have done some work before its time limit counts. */
 static bool is_late(const Task *task) {
     const double limit = task->request.max_prompt_seconds;

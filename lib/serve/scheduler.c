@@ -195,7 +195,7 @@ static QuernStatus set_up_decoder(Scheduler *s, QuernModel *model, QuernError *e
     SpeculatorParams *drafting = &s->params.drafting;
     if (!drafting->most || !(drafting->lookup || drafting->n_corpus || drafting->model))
         *drafting = (SpeculatorParams){0};
-    drafting->context = context;
+    drafting->context = s->params.draft_context ? s->params.draft_context(context) : context;
     drafting->vocab = s->params.vocab;
     if (!drafting->most_read) drafting->most_read = DRAFT_READS;
     return qn_speculator_new(&s->speculator, s->ctx, drafting, err);

@@ -27,6 +27,9 @@ typedef struct SchedulerParams {
 
     SpeculatorParams drafting; /* off while `most` is 0; `context` and `vocab` are filled in */
 
+    /* If set, gives the parameters that a draft model's context has beside the target's. */
+    QuernContextParams (*draft_context)(QuernContextParams target);
+
     /* For an encoder, as in EmbedParams. */
     Normalizing normalizing;
     bool truncate, literal;
@@ -127,6 +130,7 @@ typedef struct Timings {
     int32_t n_cached, n_prompt; /* of the prompt: reused, and computed */
     int32_t n_predicted;        /* with the token that ended the text */
     int32_t n_drafted, n_accepted;
+    bool shifted; /* the context filled, and tokens were dropped */
     double prompt_seconds, predict_seconds;
 } Timings;
 

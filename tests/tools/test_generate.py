@@ -372,3 +372,25 @@ def test_each_of_a_list_of_end_tokens_ends_the_text(name, tmp_path):
     for model in folder, tmp_path / "model.gguf":
         done = result(model, "-p", ">", "--temp", 0, "-n", 9)
         assert (done["text"], done["ending"]) == ("ab", "eos")
+
+
+def test_the_text_of_p_comes_before_the_file(model, tmp_path):
+    (tmp_path / "rest").write_bytes(gzip.compress(b" mill\n"))
+    shown = ["generate", "-m", model, "-n", 0, "--display-prompt"]
+    assert quern(*shown, "-f", tmp_path / "rest", "-p", "the").stdout == b"the mill\n"
+    assert quern(*shown, "-p", "the", "-f", "-", stdin=b"se").stdout == b"these"
+    assert quern(*shown, "-bf", tmp_path / "rest").stdout.startswith(b"\x1f")
+    failure(model, "-f", tmp_path / "rest", "-bf", tmp_path / "rest", status=2)
+
+
+def test_control_tokens_the_prompt_and_the_speeds_are_shown_when_asked(recites):
+    run = ["generate", "-m", recites, "-p", "<|endoftext|>>"]
+    assert quern(*run, "--display-prompt").stdout.decode() == ">" + RECITED
+    assert quern(*run, "--display-prompt", "--no-display-prompt").stdout.decode() == RECITED
+    both = quern(*run, "--display-prompt", "-sp").stdout.decode()
+    assert both == f"<|endoftext|>>{RECITED}<|endoftext|>"
+    done = quern(*run, "--verbose-prompt", "--perf")
+    _, first, second, speeds = done.stderr.decode().splitlines()
+    assert (first, second) == ("     0 -> '<|endoftext|>'", f"{byte_id(ord('>')):6} -> '>'")
+    assert "2 prompt tokens at" in speeds and done.stdout.decode() == RECITED
+    failure(recites, "-p", ">", "--display-prompt", "--json", status=2)

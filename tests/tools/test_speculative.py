@@ -431,3 +431,14 @@ def test_the_comparison_script_prints_its_tables(tmp_path):
     assert (code["Prompts"], useless["Prompts"]) == ("2", "2")
     (row,) = parse(theirs, "md")
     assert (row["quern"], row["llama.cpp"]) == (code["Speculative t/s"], "45.0")
+
+
+def test_the_draft_models_own_settings_change_only_its_guesses(model):
+    def accepted(*flags):
+        return same_as_plain(model, LONG, ["-md", model, *fixed(4), *flags])["n_accept"]
+
+    most = accepted()
+    assert accepted("-td", 2, "-tbd", 1, "-devd", "none", "-cd", 0) == most
+    assert accepted("-cd", 8) < most
+    assert "q4_0" in failure(model, *PROMPT, "-md", model, "-ctkd", "q5_1", status=2)
+    assert accepted("-ctkd", "q4_0", "-ctvd", "q4_0") < most

@@ -1,0 +1,72 @@
+/* --context-shift. Cached keys are never rotated into new places, which would only approximate the
+ * shorter text, and which recurrent layers cannot do. What is left of the text is read again. */
+#include "common/generation.h"
+#include "run/context.h"
+
+QuernStatus generator_read_up_to(Generator *g, int32_t end, QuernError *err) {
+    const Prompt text = g->gen.sequence;
+    qn_sequence_expect(g->ctx, 0, text.length);
+    for (int32_t done; (done = quern_sequence_length(g->ctx, 0)) < end;) {
+        const QuernBatch batch = {.n_rows = MIN(end - done, g->engine.batch),
+                                  .tokens = text.ids + done};
+        TRY(quern_eval(g->ctx, &batch, err));
+    }
+    return QUERN_OK;
+}
+
+QuernStatus generator_shift(Generator *g, QuernError *err) {
+    const Discard discard = g->gen.discard;
+    report_detail("context: full, so the %d tokens after the first %d are dropped", discard.count,
+                  discard.first);
+    qn_generation_shift(&g->gen);
+    quern_sequence_cut(g->ctx, 0, discard.first);
+    prompt_cache_cut(g, discard.first);
+    return generator_read_up_to(g, g->gen.sequence.length - 1, err);
+}
+
+QuernStatus generator_step(Generator *g, QuernError *err) {
+    if (qn_generation_is_full(&g->gen)) TRY(generator_shift(g, err));
+    const int32_t token = qn_generation_last(&g->gen);
+    return quern_eval(g->ctx, &(QuernBatch){.n_rows = 1, .tokens = &token}, err);
+}
+
+/* The latest message starts where the prompt differs from one in which that message is empty. */
+static QuernStatus find_message(const Generator *g, int32_t *start, QuernError *err) {
+    json_t *messages = json_copy(g->messages);
+    json_t *empty = json_pack("{ss ss}", "role", "user", "content", "");
+    const ChatRequest request = {.messages = messages, .variables = g->variables};
+    ChatPrompt other;
+    const QuernStatus status = json_array_set_new(messages, json_array_size(messages) - 1, empty)
+                                   ? FAIL_MEMORY(err)
+                                   : qn_chat_prompt(g->chat, &request, &other, err);
+    json_decref(messages);
+    TRY(status);
+    *start = qn_prompt_common(g->prompt, (Prompt){other.ids, (int32_t)MIN(other.n_ids, INT32_MAX)});
+    qn_chat_prompt_free(&other);
+    return QUERN_OK;
+}
+
+/* Every shift drops as many tokens from the same place. So to drop a multiple of that from the
+ * whole conversation gives the text that shifts along the way would have left, and that the cache
+ * has. */
+QuernStatus generator_shorten_conversation(Generator *g, QuernError *err) {
+    ContextShift *shift = &g->shift;
+    const bool is_first_turn = json_array_size(g->messages) <= 2; /* with a system message */
+    if (is_first_turn) shift->n_prompt = g->prompt.length;
+    shift->n_dropped = 0;
+    const int32_t excess = g->prompt.length - (g->length - 1);
+    if (!shift->on || is_first_turn || excess <= 0) return QUERN_OK;
+
+    int32_t message;
+    TRY(find_message(g, &message, err));
+    const Discard discard = qn_shift_discard(shift, g->vocab, g->length);
+    const int32_t most = message - discard.first;
+    if (!discard.count || most < excess)
+        return FAIL(err, QUERN_ERR_FULL,
+                    "message: its %d tokens and the %d that are kept fill the context of %d",
+                    g->prompt.length - message, discard.first, g->length);
+    const int32_t count = MIN(DIV_UP(excess, discard.count) * discard.count, most);
+    qn_prompt_remove(&g->prompt, discard.first, count);
+    shift->n_dropped = count;
+    return QUERN_OK;
+}
