@@ -54,12 +54,8 @@ void print_help(const Table *table) {
     }
     print_prose(tool->description);
 
-    const char *heading = NULL;
     for (const Row *row = table->rows; row < table->rows + table->n_rows; row++) {
-        if (row->heading) heading = row->heading;
-        if (row->option->kind == KIND_REFUSED) continue;
-        if (heading) printf("\n%s:\n", heading);
-        heading = NULL;
+        if (row->heading) printf("\n%s:\n", row->heading);
         print_row(row);
     }
 

@@ -2,7 +2,7 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "cli/table.h"
+#include "cli/llama.h"
 
 /* The date of the release, and not of the build: the pages are committed. */
 #define RELEASE_DATE "2026-12-25"
@@ -90,23 +90,44 @@ static void print_row(const Row *row) {
 }
 
 static void print_options(const Table *table) {
-    const Row *end = table->rows + table->n_rows;
-    const char *heading = NULL;
     puts(".SH OPTIONS");
-    for (const Row *row = table->rows; row < end; row++) {
-        if (row->heading && strcmp(row->heading, "Options") != 0) heading = row->heading;
-        if (row->option->kind == KIND_REFUSED) continue;
-        if (heading) print_word(".SS ", heading, "\n");
-        heading = NULL;
+    for (const Row *row = table->rows; row < table->rows + table->n_rows; row++) {
+        if (row->heading && strcmp(row->heading, "Options") != 0)
+            print_word(".SS ", row->heading, "\n");
         print_row(row);
     }
-    heading = ".SS Flags of llama.cpp that are refused\n";
-    for (const Row *row = table->rows; row < end; row++) {
-        if (row->option->kind != KIND_REFUSED) continue;
-        fputs(heading, stdout);
+}
+
+/* Prints those of a row's names that apply to the tool, and returns whether there were any. */
+static bool print_llama_flag(const Table *table, const LlamaFlag *flag, const char *before) {
+    const char *names = flag->names;
+    bool any = false;
+    for (Text name; next_word(&names, ' ', &name);) {
+        if (table_find((Table *)table, name.data, name.size)) continue;
+        if (llama_find(table->tool, name) != flag) continue;
+        printf("%s\\fB", any ? "" : before);
+        print_roff(name.data, name.data + name.size, false);
+        puts("\\fR");
+        any = true;
+    }
+    return any;
+}
+
+static void print_llama_class(const Table *table, LlamaClass class, const char *heading) {
+    for (const LlamaFlag *flag = llama_flags; flag->names; flag++) {
+        if (flag->class != class || llama_use(flag, table->tool) != USE_ACTIVE) continue;
+        const char *before = flag->advice ? ".br\n" : "";
+        if (!print_llama_flag(table, flag, *heading ? heading : before)) continue;
         heading = "";
-        print_row(row);
+        if (flag->neutral && *flag->neutral) print_word("(unless ", flag->neutral, ")\n");
+        if (flag->advice) print_word("\\(en ", flag->advice, "\n");
     }
+}
+
+static void print_llama_flags(const Table *table) {
+    print_llama_class(table, LLAMA_DEFAULT, ".SS Flags of llama.cpp that ask for the default\n");
+    print_llama_class(table, LLAMA_TUNING, ".SS Flags of llama.cpp that are ignored\n");
+    print_llama_class(table, LLAMA_REFUSED, ".SS Flags of llama.cpp that are refused\n");
 }
 
 static void print_variables(const Table *table) {
@@ -133,6 +154,7 @@ void print_man(const Table *table) {
     print_synopsis(tool);
     print_section("Description", tool->description);
     print_options(table);
+    print_llama_flags(table);
     for (const Section *section = tool->sections; section && section->title; section++)
         print_section(section->title, section->prose);
     print_variables(table);

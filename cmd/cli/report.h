@@ -8,6 +8,8 @@
 
 enum { EXIT_OK, EXIT_FAILED, EXIT_USAGE, EXIT_CHECK };
 
+enum { MESSAGE_SIZE = 8192 }; /* room to name a few hundred flags */
+
 typedef struct Cli {
     const char *name; /* "quantize" */
     int verbosity;    /* -1 with -q, 1 with -v */
@@ -21,9 +23,17 @@ int report_error(const QuernError *err);
 int report_failure(const char *format, ...) PRINTF_LIKE(1, 2);
 int report_usage_error(const QuernError *err);
 int report_usage(const char *format, ...) PRINTF_LIKE(1, 2);
+int report_usage_hinted(const char *hint, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* From now on, messages also go to this log, as they would to a terminal. finish_output() closes
+ * it. */
+void report_also_to(FILE *log, const char *path);
 
 /* From now on, a mapped file that shrinks or cannot be read ends the process with an error. */
 void report_lost_pages(void);
+
+/* Always shown: for what a flag asked to be told. */
+void report_asked(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* Shown unless -q. */
 void report_warning(const char *format, ...) PRINTF_LIKE(1, 2);
@@ -47,7 +57,7 @@ bool use_color(FILE *stream);
  * tool_main() reports the cause. */
 bool flush_output(void);
 
-/* Closes stdout and returns the exit status, given the tool's own. */
+/* Closes stdout and the log, and returns the exit status, given the tool's own. */
 int finish_output(int status);
 
 /* One bar with the time left, drawn only on a terminal and never with -q. Call it as often as you

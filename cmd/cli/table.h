@@ -4,9 +4,9 @@
 #include "base/text.h"
 #include "cli/tool.h"
 
-enum { MAX_ROWS = 192, MAX_NAMES = 512 };
+enum { MAX_ROWS = 256, MAX_NAMES = 512 };
 
-typedef char Name[48];
+typedef char Name[56];
 
 typedef struct Row {
     const Option *option;
@@ -36,12 +36,6 @@ const char *as_listed(const char *value, const char *const *choices);
 
 /* Does what the option says with a value, which is NULL if it takes none. */
 QuernStatus store_option(const Row *row, const char *value, QuernError *err);
-
-/* Gives the flags that the command line left out the values of llama.cpp's variables. */
-QuernStatus read_environment(Table *table, QuernError *err);
-
-/* The variable that stands for a row, or NULL. It lasts until the next call. */
-const char *variable_of(const Table *table, const Row *row);
 
 /* An option's help with its choices and default. It lasts until the next call. */
 const char *option_help(const Option *option);

@@ -8,7 +8,8 @@
 #include <strings.h>
 #include <unistd.h>
 
-#include "cli/table.h"
+#include "cli/llama.h"
+#include "cli/log.h"
 #include "format/json.h"
 
 /* What getopt_long returns for an operand, and for the long name of row 0. */
@@ -44,15 +45,36 @@ static int show_completion(const char *shell) {
     return EXIT_OK;
 }
 
+static int show_bash(const char *value) {
+    (void)value;
+    return show_completion("bash");
+}
+
+/* llama.cpp's levels of messages. */
+enum { LEVEL_ERRORS = 1, LEVEL_USUAL = 3 };
+
 static bool verbose, quiet;
+static int32_t level = LEVEL_USUAL;
+static const char *log_path;
+static StringList named_files; /* which the log must be none of */
 
 static const Option general_options[] = {
     {.heading = "General"},
     {.names = "--json", OPT_SET(&cli.json), .help = "write the result as JSON"},
-    {.names = "-v --verbose", OPT_SET(&verbose), .help = "say more on standard error"},
+    {.names = "-v --verbose --log-verbose",
+     OPT_SET(&verbose),
+     .help = "say more on standard error"},
     {.names = "-q --quiet", OPT_SET(&quiet), .help = "say nothing there but errors"},
-    {.names = "--log-disable", OPT_ACCEPTED, .help = "no effect: there is no log"},
-    {.names = "-h --help", OPT_ACTION(show_help), .help = "print the help"},
+    {.names = "-lv --verbosity --log-verbosity",
+     .value = "N",
+     OPT_INT(&level, INT32_MIN, INT32_MAX),
+     .help = "llama.cpp's levels: up to 1 is -q, and from 4 it is -v"},
+    {.names = "--log-file",
+     .value = "FILE",
+     OPT_STRING(&log_path),
+     .complete = COMPLETE_FILE,
+     .help = "also write the messages to this file, as a terminal would get them"},
+    {.names = "-h --help --usage", OPT_ACTION(show_help), .help = "print the help"},
     {.names = "--man", OPT_ACTION(show_man), .help = "print the manual page, as roff"},
     {.names = "--version", OPT_ACTION(show_version), .help = "print the version"},
     {.names = "--completion",
@@ -60,6 +82,7 @@ static const Option general_options[] = {
      OPT_ACTION(show_completion),
      .choices = CHOICES("bash", "zsh", "fish"),
      .help = "print the completion script for a shell"},
+    {.names = "--completion-bash", OPT_ACTION(show_bash), .help = "--completion bash"},
     {0},
 };
 
@@ -96,6 +119,7 @@ const char *as_listed(const char *value, const char *const *choices) {
 
 QuernStatus store_option(const Row *row, const char *value, QuernError *err) {
     const Option *o = row->option;
+    if (o->complete && o->to.string != &log_path) TRY(append(&named_files, value, err));
     if (o->kind == KIND_LIST) return append(o->to.list, value, err);
     if (o->kind == KIND_CALL) return o->call(o->to.any, value, err);
 
@@ -148,6 +172,7 @@ typedef struct Parser {
     int n_operands;
     const Option *action;
     const char *action_value;
+    Unmet unmet;
 } Parser;
 
 static void describe_to_getopt(Parser *p) {
@@ -169,10 +194,6 @@ static void describe_to_getopt(Parser *p) {
     }
 }
 
-static QuernStatus refuse(const Row *row, QuernError *err) {
-    return FAIL(err, QUERN_ERR_ARGUMENT, "not supported: %s", row->option->help);
-}
-
 static bool lacks_a_dash(const char *text, size_t length) {
     Name name;
     snprintf(name, sizeof(name), "-%.*s", (int)MIN(length, sizeof(name) - 2), text);
@@ -181,43 +202,71 @@ static bool lacks_a_dash(const char *text, size_t length) {
 
 /* Whether a word that getopt reads as letters may be meant as one flag. It would take -md for the
  * model "d", and -output for the file "utput". */
-static bool is_meant_whole(const char *text, size_t length) {
-    static const char llama_flags[] =
-        " -Cb -Cr -Crb -bf -bs -cb -cd -cl -cmoe -cnv -co -cram -ctk -ctkd -ctv -ctvd -dev -devd"
-        " -dio -dr -dt -embd -fa -fit -fitc -fitt -hf -hfd -hff -hfr -hfrd -hft -if -jf -kvo -kvu"
-        " -lcd -lcs -lm -lv -md -mg -mli -mm -mmp -mmu -mu -ncmoe -ndio -ngl -ngld -nkvo -no-cnv"
-        " -nocb -nopo -np -npl -npp -nr -ns -ntg -oe -ofreq -ot -otd -pg -pps -ptc -rea -sm -sp"
-        " -sps -st -sys -sysf -tb -tbd -td -tgs -to -ts -ub ";
-    Name word;
-    snprintf(word, sizeof(word), " %.*s ", (int)MIN(length, sizeof(word) - 3), text);
-    return lacks_a_dash(text, length) || (!memchr(text, ' ', length) && strstr(llama_flags, word));
+static bool is_meant_whole(const char *name) {
+    return name[1] == '-' || lacks_a_dash(name, strlen(name)) || llama_find(NULL, text_of(name));
 }
 
-/* Sees each word just before getopt_long does, and so never an option's value. It turns a
- * multi-letter alias into its long name, and rules out abbreviations, which a new flag could make
- * ambiguous. */
-static QuernStatus preview(Parser *p, char **word, const char **attached, QuernError *err) {
-    const char *text = *word;
-    const size_t length = strcspn(text, "=");
-    if (text[0] != '-' || length <= 2) return QUERN_OK;
-    const Row *row = table_find(&table, text, length);
-    if (!row && text[1] != '-' && !is_meant_whole(text, length)) return QUERN_OK;
+/* Whether a word is a switch's value, or a list that starts with one. It may be NULL. */
+static bool is_switch_value(const char *word) {
+    return word && has_word("0 1 -1 on off auto true false enabled disabled", ' ',
+                            (Text){word, strcspn(word, ",")});
+}
 
-    snprintf(p->typed, sizeof(p->typed), "%.*s", (int)MIN(length, sizeof(Name)), text);
+/* A flag's word in parts. llama.cpp reads the underscores of a long name as dashes. */
+typedef struct Word {
+    Name name;
+    const char *attached; /* after =, or NULL */
+} Word;
+
+static Word split_word(const char *text) {
+    const size_t length = strcspn(text, "=");
+    Word word = {.attached = text[length] ? text + length + 1 : NULL};
+    snprintf(word.name, sizeof(word.name), "%.*s", (int)MIN(length, sizeof(Name)), text);
+    for (char *c = word.name; *c && text[1] == '-'; c++)
+        if (*c == '_') *c = '-';
+    return word;
+}
+
+/* Takes a flag that the tool lacks, with its values, where getopt_long would have. */
+static QuernStatus take_llama_flag(Parser *p, const LlamaFlag *flag, const Word *word, char **argv,
+                                   QuernError *err) {
+    const char *value = word->attached;
+    if (value && !flag->n_values) return FAIL(err, QUERN_ERR_ARGUMENT, "takes no value");
+    optind++;
+    if (flag->n_values == OPTIONAL_SWITCH && !value)
+        value = is_switch_value(argv[optind]) ? argv[optind++] : "1";
+    for (int i = value != NULL; i < flag->n_values; i++) {
+        if (!argv[optind]) return FAIL(err, QUERN_ERR_ARGUMENT, "needs a value");
+        value = argv[optind++];
+    }
+    p->unmet.typed[flag - llama_flags] = true;
+    note_flag(&p->unmet, table.tool, flag, p->typed, value);
+    return QUERN_OK;
+}
+
+/* Sees each word just before getopt_long does, and so never an option's value. It turns any other
+ * spelling into a long name, and rules out abbreviations, which a new flag could make ambiguous. */
+static QuernStatus preview(Parser *p, Word *word, char **argv, QuernError *err) {
+    const Row *row = table_find(&table, word->name, strlen(word->name));
+    if (strlen(word->name) <= 2 || (!row && !is_meant_whole(word->name))) {
+        p->typed[0] = '\0';
+        word->attached = NULL;
+        return QUERN_OK;
+    }
     if (!row) {
         qn_error_set(err, QUERN_ERR_ARGUMENT, "unknown option");
-        if (lacks_a_dash(text, length)) qn_error_hint(err, "did you mean -%s?", p->typed);
+        if (lacks_a_dash(word->name, strlen(word->name)))
+            qn_error_hint(err, "did you mean -%s?", p->typed);
         return QUERN_ERR_ARGUMENT;
     }
-    if (row->option->kind == KIND_REFUSED) return refuse(row, err);
-    if (text[length] && !row->option->value) return FAIL(err, QUERN_ERR_ARGUMENT, "takes no value");
-    if (text[1] == '-') return QUERN_OK;
+    if (word->attached && !row->option->value)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "takes no value");
+    if (!word->attached && !is_switch_value(argv[optind + 1])) word->attached = row->option->bare;
 
     int i = 0;
     while (i + 1 < row->n_names && row->names[i][1] != '-') i++;
-    strcpy(stpcpy(p->rewritten, row->names[i]), text[length] ? "=" : ""); // NOLINT: it fits
-    if (text[length]) *attached = text + length + 1;
-    *word = p->rewritten;
+    strcpy(stpcpy(p->rewritten, row->names[i]), word->attached ? "=" : ""); // NOLINT: it fits
+    argv[optind] = p->rewritten;
     return QUERN_OK;
 }
 
@@ -226,9 +275,11 @@ static QuernStatus take_option(Parser *p, int got, const char *value, QuernError
     if (got == ':') return FAIL(err, QUERN_ERR_ARGUMENT, "needs a value");
     Row *row = got >= GOT_ROW ? &table.rows[got - GOT_ROW] : table_find(&table, p->typed, 2);
     if (!row || got == '?') return FAIL(err, QUERN_ERR_ARGUMENT, "unknown option");
-    if (row->option->kind == KIND_REFUSED) return refuse(row, err);
+    row->typed = true;
+    const LlamaFlag *flag = llama_find(table.tool, text_of(row->names[0]));
+    if (flag && !note_value(&p->unmet, flag, p->typed, value)) return QUERN_OK;
     TRY(store_option(row, value, err));
-    row->given = row->typed = true;
+    row->given = true;
     if (row->option->kind == KIND_ACTION && !p->action) {
         p->action = row->option;
         p->action_value = value;
@@ -236,31 +287,51 @@ static QuernStatus take_option(Parser *p, int got, const char *value, QuernError
     return QUERN_OK;
 }
 
+/* Takes one operand, one flag with its values, or one letter of a cluster. */
+static QuernStatus take_word(Parser *p, int argc, char **argv, QuernError *err) {
+    const int at = optind;
+    char *text = argv[at];
+    Word word = *text == '-' ? split_word(text) : (Word){0};
+    snprintf(p->typed, sizeof(p->typed), "%.*s", (int)strlen(word.name), text);
+    const LlamaFlag *flag = llama_find(table.tool, text_of(word.name));
+    if (flag && !table_find(&table, word.name, strlen(word.name)))
+        return take_llama_flag(p, flag, &word, argv, err);
+
+    TRY(preview(p, &word, argv, err));
+    const int got = getopt_long(argc, argv, p->shorts, p->longs, NULL);
+    argv[at] = text;
+    if (got == GOT_OPERAND) {
+        p->operands[p->n_operands++] = optarg;
+        return QUERN_OK;
+    }
+    const QuernStatus status = take_option(p, got, word.attached ? word.attached : optarg, err);
+    /* More likely a flag that we do not know than a cluster of letters. */
+    if (got == '?') snprintf(p->typed, sizeof(p->typed), "%s", text);
+    return status;
+}
+
 static QuernStatus parse(Parser *p, int argc, char **argv, QuernError *err) {
     describe_to_getopt(p);
-    while (optind < argc) {
-        const char *attached = NULL, *word = argv[optind];
-        const int at = optind;
-        p->typed[0] = '\0';
-        QuernStatus status = preview(p, &argv[at], &attached, err);
-        if (!status) {
-            const int got = getopt_long(argc, argv, p->shorts, p->longs, NULL);
-            argv[at] = (char *)word;
-            if (got == -1) break;
-            if (got == GOT_OPERAND)
-                p->operands[p->n_operands++] = optarg;
-            else
-                status = take_option(p, got, attached ? attached : optarg, err);
-            /* More likely a flag that we do not know than a cluster of letters. */
-            if (got == '?') snprintf(p->typed, sizeof(p->typed), "%s", word);
-        }
-        if (status) {
-            qn_error_prefix(err, p->typed);
-            return status;
-        }
+    while (optind < argc && strcmp(argv[optind], "--") != 0) {
+        const QuernStatus status = take_word(p, argc, argv, err);
+        if (!status) continue;
+        qn_error_prefix(err, p->typed);
+        return status;
     }
-    while (optind < argc) p->operands[p->n_operands++] = argv[optind++];
+    for (int i = optind + 1; i < argc; i++) p->operands[p->n_operands++] = argv[i];
+    for (int i = 0; i < p->n_operands; i++) TRY(append(&named_files, p->operands[i], err));
     return QUERN_OK;
+}
+
+/* Returns the exit status. */
+static int read_settings(Parser *p, int argc, char **argv) {
+    QuernError err = {0};
+    if (parse(p, argc, argv, &err) || (!p->action && read_environment(&table, &p->unmet, &err)))
+        return report_usage_error(&err);
+    cli.verbosity = verbose || level > LEVEL_USUAL;
+    if (quiet || (!verbose && level <= LEVEL_ERRORS)) cli.verbosity = -1;
+    if (log_path && !p->action && open_log(log_path, &named_files, &err)) return report_error(&err);
+    return report_unmet(&p->unmet);
 }
 
 static int check_and_run(const Tool *tool, int n_operands, char **operands) {
@@ -286,14 +357,12 @@ static int parse_and_run(const Tool *tool, int argc, char **argv) {
     parser.operands = calloc(argc + 1, sizeof(*parser.operands));
     if (!parser.operands) return report_failure("out of memory");
 
-    int status = parse(&parser, argc, argv, &err) ? report_usage_error(&err) : EXIT_OK;
-    cli.verbosity = quiet ? -1 : verbose;
-    if (!status && !parser.action && read_environment(&table, &err))
-        status = report_usage_error(&err);
+    int status = read_settings(&parser, argc, argv);
     if (!status)
         status = parser.action ? parser.action->action(parser.action_value)
                                : check_and_run(tool, parser.n_operands, parser.operands);
     free(parser.operands);
+    free(named_files.items);
     return status;
 }
 

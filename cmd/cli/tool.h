@@ -10,7 +10,8 @@
  *     static const Tool tool = {.name = "example", ..., .options = options, .run = run};
  *     int main(int argc, char **argv) { return tool_main(&tool, argc, argv); }
  *
- * Every tool also gets -h, --version, --completion, --man, -v, -q and --json (see report.h).
+ * Every tool also gets -h, --version, --completion, --man, -v, -q, --log-file and --json (see
+ * report.h). llama_flags.c says what becomes of the flags of llama.cpp that its table lacks.
  */
 #pragma once
 
@@ -37,7 +38,6 @@ typedef enum OptionKind {
     KIND_CALL,
     KIND_ACTION,
     KIND_ACCEPTED,
-    KIND_REFUSED,
 } OptionKind;
 
 /* What an option does. Each of these goes inside a row. */
@@ -56,8 +56,6 @@ typedef enum OptionKind {
 #define OPT_ACTION(function) .kind = KIND_ACTION, .action = (function)
 /* A llama.cpp flag that asks for what quern always does. */
 #define OPT_ACCEPTED .kind = KIND_ACCEPTED
-/* llama.cpp flags that ask for what quern lacks; the help says what that is. */
-#define OPT_REFUSED .kind = KIND_REFUSED
 
 typedef enum Completion {
     COMPLETE_NOTHING,
@@ -71,7 +69,10 @@ typedef struct Option {
     const char *names;   /* "-ub --ubatch-size"; at least one is long */
     const char *value;   /* what the help calls the value; NULL if there is none */
     const char *initial; /* the default, shown and parsed; lists and calls apply their own */
-    const char *help;    /* a phrase, with no capital or full stop */
+    /* For a switch whose value may be left out: what counts if the next word is not on, off, auto
+     * or the like. */
+    const char *bare;
+    const char *help; /* a phrase, with no capital or full stop */
     /* Ends with NULL. Shown, completed and, except for lists and calls, enforced. */
     const char *const *choices;
     Completion complete;
