@@ -12,7 +12,7 @@ enum { WARMUP_TOKENS = 16 };
 static Axis prompts = {.field = "pp", .initial = "128", .max = MAX_TEST_TOKENS};
 static Axis gens = {.field = "tg", .initial = "32", .max = MAX_TEST_TOKENS};
 static Axis sequences = {.field = "pl", .initial = "1,2,4,8", .min = 1, .max = 1 << 16};
-static bool shared_prompt;
+static bool shared_prompt, separate;
 
 typedef struct Test {
     int pp, tg, pl;
@@ -26,6 +26,10 @@ static Test test_of(const Row *row) {
 
 static int64_t cached_tokens(Test t) {
     return (int64_t)t.n_prompts * t.pp + (int64_t)t.pl * t.tg;
+}
+
+static size_t count_steps(Test t) {
+    return (size_t)t.tg * (separate ? (size_t)t.pl : 1);
 }
 
 static QuernStatus plan(json_t *rows, QuernError *err) {
@@ -42,6 +46,7 @@ static QuernStatus plan(json_t *rows, QuernError *err) {
         row_set_int(row, "n_kv", tokens);
         row_set_int(row, "n_kv_max", settings.context ? settings.context : tokens);
         row_set_int(row, "is_pp_shared", shared_prompt);
+        if (separate) row_set_int(row, "is_tg_separate", 1);
         if (!row_int(row, "n_threads_batch"))
             row_set_int(row, "n_threads_batch", row_int(row, "n_threads"));
     }
@@ -62,10 +67,11 @@ static QuernStatus run_once(Engine *engine, Test t, Times times, size_t repetiti
     for (int s = t.n_prompts; s < t.pl; s++) TRY(quern_sequence_copy(engine->ctx, s, 0, err));
 
     times.gen[repetition] = 0;
-    double *steps = times.steps + repetition * (size_t)t.tg;
-    for (int i = 0; i < t.tg; i++) {
+    double *steps = times.steps + repetition * count_steps(t);
+    for (size_t i = 0; i < count_steps(t); i++) {
         const double before = qn_seconds();
-        TRY(engine_feed(engine, t.pl, 1, err));
+        TRY(separate ? engine_step(engine, (int32_t)(i / (size_t)t.tg), err)
+                     : engine_feed(engine, t.pl, 1, err));
         steps[i] = qn_seconds() - before;
         times.gen[repetition] += steps[i];
     }
@@ -114,7 +120,7 @@ static void note_times(Row *row, Test t, Times times) {
     row_set_real(row, "t", total);
     row_set_real(row, "speed", (double)cached_tokens(t) / total);
 
-    const size_t n_steps = (size_t)settings.repetitions * (size_t)t.tg;
+    const size_t n_steps = (size_t)settings.repetitions * count_steps(t);
     if (!n_steps) return;
     row_set_real(row, "step_p50_ms", 1e3 * quantile(times.steps, n_steps, 0.5));
     row_set_real(row, "step_p99_ms", 1e3 * quantile(times.steps, n_steps, 0.99));
@@ -124,7 +130,7 @@ static QuernStatus measure(Engine *engine, Row *row, QuernError *err) {
     const Test t = test_of(row);
     TRY(engine_start(engine, row, cached_tokens(t), t.pl, err));
     const size_t n = (size_t)settings.repetitions;
-    double *samples = calloc(n * (2 + (size_t)t.tg), sizeof(*samples));
+    double *samples = calloc(n * (2 + count_steps(t)), sizeof(*samples));
     if (!samples) return FAIL_MEMORY(err);
 
     const Times times = {samples, samples + n, samples + 2 * n};
@@ -195,14 +201,14 @@ static const Option options[] = {
     {.names = "-pps --pp-shared",
      OPT_SET(&shared_prompt),
      .help = "process one prompt, which all sequences share"},
+    {.names = "-tgs --tg-separate",
+     OPT_SET(&separate),
+     .help = "generate for one sequence after another, a token at a time"},
     {.names = "-r --repetitions",
      .value = "N",
      OPT_INT(&settings.repetitions, 1, MAX_SWEEP),
      .initial = "3",
      .help = "timed runs of each test"},
-    {.names = "-kvu --kv-unified",
-     OPT_ACCEPTED,
-     .help = "no effect: sequences always share one cache"},
     {.group = sweep_options},
     {.group = output_options},
     {0},

@@ -8,6 +8,7 @@
 #include "harness/layouts.h"
 #include "harness/settings.h"
 #include "harness/stats.h"
+#include "run/model.h"
 #include "save.h"
 #include "speculation.h"
 
@@ -15,6 +16,7 @@ static Axis prompts = {.initial = "512", .max = MAX_TEST_TOKENS};
 static Axis gens = {.initial = "128", .max = MAX_TEST_TOKENS};
 static Axis pairs = {.max = MAX_TEST_TOKENS};
 static Axis depths = {.initial = "0", .max = MAX_TEST_TOKENS};
+static Axis embeddings = {.max = 1};
 static bool want_limits;
 static const char *baseline_path, *save_folder;
 static double max_regression = NAN;
@@ -69,6 +71,9 @@ static QuernStatus plan(json_t *rows, QuernError *err) {
         return FAIL(err, QUERN_ERR_ARGUMENT, "nothing to measure: -p and -n are both 0");
 
     TRY(settings_plan(rows, err));
+    if (embeddings.values) TRY(sweep_cross(rows, "embeddings", embeddings.values, err));
+    for (size_t i = 0; i < json_array_size(rows); i++)
+        row_make_boolean(json_array_get(rows, i), "embeddings");
     TRY(sweep_cross(rows, "n_depth", axis_values(&depths), err));
     return sweep_cross(rows, NULL, tests, err);
 }
@@ -188,6 +193,8 @@ static void note_ceiling(const Engine *engine, Row *row) {
 }
 
 static QuernStatus measure(Engine *engine, Row *row, QuernError *err) {
+    if (row_is_true(row, "embeddings") && qn_model_graph(engine->model)->kind != MODEL_ENCODER)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "-embd 1: only an encoder gives embeddings");
     const int tokens = row_int(row, "n_prompt") + row_int(row, "n_gen");
     TRY(prepare(engine, row, row_int(row, "n_depth") + tokens, err));
 
@@ -288,6 +295,9 @@ static const Option options[] = {
      LIST_OF(depths),
      .initial = "0",
      .help = "tokens in the context before each test"},
+    {.names = "-embd --embeddings",
+     LIST_OF(embeddings),
+     .help = "1 makes sure that the model is an encoder, whose embeddings are timed either way"},
     {.names = "-r --repetitions",
      .value = "N",
      OPT_INT(&settings.repetitions, 1, MAX_SWEEP),

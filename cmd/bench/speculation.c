@@ -98,8 +98,8 @@ static QuernStatus list_drafters(json_t *list, QuernError *err) {
 }
 
 static QuernStatus plan(json_t *rows, const json_t *lengths, QuernError *err) {
-    const char *other = first_given(
-        CHOICES("-p", "-pg", "-d", "--shape", "--limits", "--baseline", "--max-regression"));
+    const char *other = first_given(CHOICES("-p", "-pg", "-d", "-embd", "--shape", "--limits",
+                                            "--baseline", "--max-regression"));
     if (!prompts_path)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: needs --prompts", first_own_flag());
     if (other) return FAIL(err, QUERN_ERR_ARGUMENT, "%s: conflicts with --prompts", other);

@@ -70,7 +70,7 @@ typedef struct Option {
     const char *value;   /* what the help calls the value; NULL if there is none */
     const char *initial; /* the default, shown and parsed; lists and calls apply their own */
     /* For a switch whose value may be left out: what counts if the next word is not on, off, auto
-     * or the like. */
+     * or the like. Its `value` has brackets. */
     const char *bare;
     const char *help; /* a phrase, with no capital or full stop */
     /* Ends with NULL. Shown, completed and, except for lists and calls, enforced. */

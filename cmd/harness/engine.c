@@ -97,6 +97,15 @@ static QuernContextParams cache_params(const Row *row) {
                                 .value_type = row_text(row, "type_v")};
 }
 
+static void lock_weights(Engine *engine, const Row *row) {
+    const char *mode = row_text(row, "load_mode");
+    if (!mode || strcmp(mode, LOCKED) != 0) return;
+    QuernError why;
+    engine->is_locked = !qn_model_lock(engine->model, &why);
+    if (!engine->is_locked)
+        report_warning("--mlock: %s; raise ulimit -l to lock all the weights", why.message);
+}
+
 static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
     TRY(choose_device(&engine->device, row, err));
     report_detail("loading %s", row_text(row, "model_filename"));
@@ -108,6 +117,7 @@ static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
         TRY(qn_source_open(&source, row_text(row, "model_filename"), 0, err));
     const QuernContextParams context = cache_params(row);
     TRY(load_model(&engine->model, source, model_params(row, engine->device.name), &context, err));
+    lock_weights(engine, row);
     /* A GPU that has none of the model's types gets nothing to run. */
     return qn_device_find(&engine->device, NULL, quern_model_device(engine->model), err);
 }
@@ -124,8 +134,8 @@ QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Ro
 /* Weights lie on the NUMA nodes of the threads that loaded them. */
 static bool same_model(const Row *a, const Row *b) {
     return rows_agree(a, b, "model_filename") && rows_agree(a, b, "devices") &&
-           rows_same(a, b, "isa") && rows_agree(a, b, "n_gpu_layers") &&
-           (rows_share_threads(a, b) || !qn_os_has_nodes()) &&
+           rows_same(a, b, "isa") && rows_same(a, b, "load_mode") &&
+           rows_agree(a, b, "n_gpu_layers") && (rows_share_threads(a, b) || !qn_os_has_nodes()) &&
            has_cpu_only_cache(a) == has_cpu_only_cache(b);
 }
 
@@ -143,6 +153,7 @@ QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
         *err = engine->load_failure;
         return err->status;
     }
+    if (row_text(row, "load_mode") && !engine->is_locked) row_set_text(row, "load_mode", MAPPED);
     describe_model(row, qn_source_gguf(qn_model_source(engine->model)));
     return QUERN_OK;
 }
@@ -216,6 +227,13 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
         TRY(qn_eval_probe(engine->ctx, &batch, &(Probe){0}, err)); /* takes encoders too */
     }
     return QUERN_OK;
+}
+
+QuernStatus engine_step(Engine *engine, int32_t sequence, QuernError *err) {
+    const uint64_t vocab_size = (uint64_t)quern_model_vocab_size(engine->model);
+    const int32_t token = (int32_t)(hash64(engine->seed++) % vocab_size);
+    const Batch batch = {.tokens = &token, .sequences = &sequence, .n_rows = 1};
+    return qn_eval_probe(engine->ctx, &batch, &(Probe){0}, err);
 }
 
 void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {

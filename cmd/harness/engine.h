@@ -10,6 +10,7 @@ typedef struct Engine {
     QuernModel *model;
     QuernError load_failure;
     int64_t load_peak;
+    bool is_locked;
 
     QuernContext *ctx;
     int32_t *tokens, *sequences;
@@ -34,6 +35,9 @@ void engine_stop(Engine *engine);
 
 /* Appends `count` random tokens to each of the first `sequences`, in batches. */
 QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *err);
+
+/* Appends one to that sequence alone. */
+QuernStatus engine_step(Engine *engine, int32_t sequence, QuernError *err);
 
 /* Sets cache_size for so many tokens, and peak_memory: the most that loading took or that the
  * context has since it started. */

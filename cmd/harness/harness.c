@@ -73,9 +73,9 @@ static QuernStatus watch_signals(QuernError *err) {
 void harness_progress(const char *what, int repetition) {
     pthread_mutex_lock(&run.lock);
     if (settings.progress) {
-        fprintf(stderr, "quern-%s: benchmark %zu/%zu: %s", cli.name, run.row + 1, run.n_rows, what);
-        if (repetition) fprintf(stderr, " %d/%d", repetition, settings.repetitions);
-        fputc('\n', stderr);
+        char count[32] = "";
+        if (repetition) snprintf(count, sizeof(count), " %d/%d", repetition, settings.repetitions);
+        report_asked("benchmark %zu/%zu: %s%s", run.row + 1, run.n_rows, what, count);
     } else if (settings.format != FORMAT_JSON || !isatty(STDOUT_FILENO)) {
         /* That format leaves the cursor on a line of its own text. */
         const double part = repetition ? (repetition - 1.0) / settings.repetitions : 0;
@@ -91,10 +91,11 @@ static bool fetch_models(const json_t *rows) {
     for (size_t i = 0; i < json_array_size(rows) && status != EXIT_USAGE; i++) {
         Row *row = json_array_get(rows, i);
         if (!row_text(row, "repo")) continue;
-        if (!rows_agree(row, json_array_get(rows, i - 1), "repo")) {
+        const Row *before = json_array_get(rows, i - 1);
+        if (!rows_agree(row, before, "repo") || !rows_same(row, before, "repo_file")) {
             free(path);
             path = NULL;
-            status = fetch_model(&path, row_text(row, "repo"), false);
+            status = fetch_model_file(&path, row_text(row, "repo"), row_text(row, "repo_file"));
         }
         row_set_text(row, status ? "error" : "model_filename",
                      status ? "could not be fetched" : path);
@@ -180,6 +181,8 @@ static QuernStatus run_row(const Benchmark *b, Engine *engine, Row *row, QuernEr
     if (row_text(row, "error")) return QUERN_OK;
 
     harness_progress("starting", 0);
+    TRY(check_cache_type("-ctk", row_text(row, "type_k"), err));
+    TRY(check_cache_type("-ctv", row_text(row, "type_v"), err));
     TRY(engine_load(engine, row, err));
     if (settings.delay) sleep((unsigned)settings.delay);
     const QuernStatus status = b->measure(engine, row, err);
@@ -225,6 +228,7 @@ static void open_sheets(const Benchmark *b, const json_t *rows) {
 
 int harness_run(const Benchmark *b, json_t *rows) {
     QuernError err = {0};
+    set_priority();
     if (!fetch_models(rows)) return EXIT_USAGE;
     if (watch_signals(&err) || (settings.plot && open_plot(b, rows, &err)))
         return report_error(&err);

@@ -134,6 +134,8 @@ static const Field batched_fields[] = {
     OPTIONAL(cpu_strict, BOOL),
     PLACING_FIELDS,
     OPTIONAL(bf16_inputs, BOOL),
+    OPTIONAL(load_mode, TEXT),
+    OPTIONAL(is_tg_separate, INT),
     {0},
 };
 
@@ -179,6 +181,7 @@ static const Field speculation_fields[] = {
     OPTIONAL(cpu_strict, BOOL),
     PLACING_FIELDS,
     OPTIONAL(bf16_inputs, BOOL),
+    OPTIONAL(load_mode, TEXT),
     {0},
 };
 
@@ -244,6 +247,8 @@ static const Column bench_columns[] = {
     COLUMN("type_v", 6, type_v, IF_SET, .usual = "\"f16\""),
     COLUMN("bf16_inputs", 11, bf16_inputs, IF_SET, .usual = "null"),
     COLUMN("fa", 3, flash_attn, IF_SET, .usual = "-1"),
+    COLUMN("lm", -10, load_mode, IF_SET, .usual = "\"mmap\""),
+    COLUMN("embd", 4, embeddings, IF_SET, .usual = "false"),
     COLUMN("dev", -12, devices, IF_SET, .usual = "\"auto\""),
     COLUMN("isa", -6, isa, IF_SET, .usual = "null"),
     COLUMN("test", 15, n_prompt, ALWAYS, .cell = test_cell),
@@ -281,7 +286,7 @@ static const Column batched_columns[] = {
     COLUMN("type_k", 6, type_k, IF_SWEPT, ),
     COLUMN("type_v", 6, type_v, IF_SWEPT, ),
     COLUMN("bf16_inputs", 11, bf16_inputs, IF_SWEPT, ),
-    COLUMN("fa", 3, flash_attn, IF_SWEPT, ),
+    COLUMN("lm", -10, load_mode, IF_SWEPT, ),
     COLUMN("ngl", 3, n_gpu_layers, IF_SWEPT, ),
     COLUMN("dev", -8, devices, IF_SWEPT, ),
     COLUMN("isa", -6, isa, IF_SWEPT, ),
@@ -301,6 +306,7 @@ static const Column speculation_columns[] = {
     COLUMN("type_k", 6, type_k, IF_SWEPT, ),
     COLUMN("type_v", 6, type_v, IF_SWEPT, ),
     COLUMN("bf16_inputs", 11, bf16_inputs, IF_SWEPT, ),
+    COLUMN("lm", -10, load_mode, IF_SWEPT, ),
     COLUMN("dev", -8, devices, IF_SWEPT, ),
     COLUMN("isa", -6, isa, IF_SWEPT, ),
     COLUMN("drafter", -7, drafter, ALWAYS, ),
@@ -359,7 +365,7 @@ const Dimension plot_dimensions[] = {
     {"n_ubatch", "ubatch ", "", "rows per pass", false},
     {"n_batch", "batch ", "", "tokens per batch", false},
     {"n_gpu_layers", "ngl ", "", NULL, false},
-    {"flash_attn", "fa ", "", NULL, false},
+    {"load_mode", "", "", NULL, false},
     {"type_k", "keys ", "", NULL, false},
     {"type_v", "values ", "", NULL, false},
     {"bf16_inputs", "BF16 inputs ", "", NULL, false},

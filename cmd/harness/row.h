@@ -41,6 +41,12 @@ static inline void row_set_text(Row *row, const char *field, const char *value) 
     json_object_set_new(row, field, json_string_nocheck(value));
 }
 
+/* Turns a field's 0 or 1 into false or true, if the row has it. */
+static inline void row_make_boolean(Row *row, const char *field) {
+    if (json_object_get(row, field))
+        json_object_set_new(row, field, json_boolean(row_int(row, field)));
+}
+
 static inline bool rows_agree(const Row *a, const Row *b, const char *field) {
     return json_equal(json_object_get(a, field), json_object_get(b, field));
 }

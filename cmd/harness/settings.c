@@ -35,7 +35,11 @@ json_t *axis_values(Axis *axis) {
     return axis->values;
 }
 
-static Axis paths, repos;
+/* Those that quern lacks give rows with an error. */
+static const char *const llama_cache_types[] = {"f32",  "f16",  "q8_0", "q4_0",   "bf16",
+                                                "q4_1", "q5_0", "q5_1", "iq4_nl", NULL};
+
+static Axis paths, repos, repo_files;
 static Axis shapes = {.choices = qn_shape_names};
 static Axis presets = {.initial = "Q4_K_M"};
 static Axis devices = {.field = "devices", .initial = "auto"};
@@ -43,10 +47,11 @@ static Axis isa = {.field = "isa", .choices = isa_names};
 static Axis gpu_layers = {.field = "n_gpu_layers", .initial = "-1", .min = -1, .max = INT32_MAX};
 static Axis batch = {.field = "n_batch", .initial = "2048", .min = 1, .max = MAX_TEST_TOKENS};
 static Axis ubatch = {.field = "n_ubatch", .initial = "512", .min = 1, .max = MAX_TEST_TOKENS};
-static Axis type_k = {.field = "type_k", .initial = "f16", .choices = cache_type_names};
-static Axis type_v = {.field = "type_v", .initial = "f16", .choices = cache_type_names};
+static Axis type_k = {.field = "type_k", .initial = "f16", .choices = llama_cache_types};
+static Axis type_v = {.field = "type_v", .initial = "f16", .choices = llama_cache_types};
+static Axis load_modes = {.field = "load_mode"};
 static Axis bf16_inputs = {.field = "bf16_inputs", .max = 1};
-static Axis flash = {.field = "flash_attn", .initial = "-1", .min = -1, .max = 1};
+static int flash_attention = -1;
 static Axis threads = {.field = "n_threads", .min = -1, .max = MAX_THREADS};
 static Axis batch_threads = {.field = "n_threads_batch", .min = -1, .max = MAX_THREADS};
 static Axis mask = {.field = "cpu_mask"}, batch_mask = {.field = "cpu_mask_batch"};
@@ -54,21 +59,37 @@ static Axis strict = {.field = "cpu_strict", .max = 1};
 static Axis batch_strict = {.field = "cpu_strict_batch", .max = 1};
 static Axis numa = {.field = "numa", .choices = qn_numa_names};
 
+#define LOAD_MODES CHOICES("mmap", "mlock", "mmap+mlock", "none", "dio")
+
 QuernStatus axis_add_paths(void *target, const char *text, QuernError *err) {
     Axis *axis = target;
     if (!axis->values) axis->values = new_list();
     return list_add_paths(axis->values, text, err);
 }
 
-static QuernStatus add_flash(void *axis, const char *text, QuernError *err) {
+/* Attention is always fused, so any list gives one row. It says 1, or -1 if the list left it open.
+ */
+static QuernStatus take_flash(void *target, const char *text, QuernError *err) {
     json_auto_t *words = json_array();
-    TRY(list_add_words(words, text, CHOICES("on", "1", "auto", "-1", "off", "0"), err));
+    TRY(list_add_words(
+        words, text,
+        CHOICES("on", "1", "auto", "-1", "off", "0", "true", "false", "enabled", "disabled"), err));
     for (size_t i = 0; i < json_array_size(words); i++) {
         const char *word = json_string_value(json_array_get(words, i));
-        if (!strcmp(word, "off") || !strcmp(word, "0"))
-            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: not supported: attention is always fused",
-                        word);
-        TRY(axis_add(axis, *word == 'o' || *word == '1' ? "1" : "-1", err));
+        if (strcmp(word, "auto") != 0 && strcmp(word, "-1") != 0) *(int *)target = 1;
+    }
+    return QUERN_OK;
+}
+
+/* The file is always mapped, so there are two modes, and each gets one row. NULL is --mlock. */
+static QuernStatus add_load_modes(void *target, const char *text, QuernError *err) {
+    Axis *axis = target;
+    json_auto_t *words = json_array();
+    TRY(list_add_words(words, text ? text : "mlock", LOAD_MODES, err));
+    for (size_t i = 0; i < json_array_size(words); i++) {
+        const bool locks = strstr(json_string_value(json_array_get(words, i)), "mlock");
+        const char *mode = locks ? LOCKED : MAPPED;
+        if (!list_has(axis->values, mode)) TRY(axis_add(axis, mode, err));
     }
     return QUERN_OK;
 }
@@ -125,6 +146,9 @@ const Option sweep_options[] = {
     {.names = "-hf -hfr --hf-repo",
      LIST_OF(repos),
      .help = "models on the hub, each as REPO[:TYPE]"},
+    {.names = "-hff --hf-file",
+     LIST_OF(repo_files),
+     .help = "files to take in the place of types: one for each repository, or several of one"},
     {.names = "--shape",
      LIST_OF(shapes),
      .choices = qn_shape_names,
@@ -191,10 +215,18 @@ const Option sweep_options[] = {
      .initial = "-1",
      .help = "layers on the GPU, if there is one: a number, or all (also auto and -1)"},
     {.names = "-fa --flash-attn",
+     .value = "[LIST]",
+     OPT_CALL(take_flash, &flash_attention),
+     .bare = "on",
+     .choices = CHOICES("on", "off", "auto"),
+     .help = "only recorded, as one row, since attention is always fused"},
+    {.names = "-lm --load-mode",
      .value = "LIST",
-     OPT_CALL(add_flash, &flash),
-     .choices = CHOICES("on", "1", "auto"),
-     .help = "only recorded, since attention is always fused"},
+     OPT_CALL(add_load_modes, &load_modes),
+     .choices = LOAD_MODES,
+     .help = "whether the weights are locked in memory; the file is mapped in every mode"},
+    {.names = "--mlock", OPT_CALL(add_load_modes, &load_modes), .help = "-lm mlock"},
+    {.group = priority_options},
     {.names = "-c --ctx-size",
      .value = "N",
      OPT_INT(&settings.context, 0, INT32_MAX),
@@ -206,21 +238,10 @@ const Option sweep_options[] = {
      .initial = "0",
      .help = "let the machine cool before each row"},
     {.names = "--no-warmup", OPT_SET(&settings.no_warmup), .help = "skip the untimed first pass"},
-    {.names = "-mmp --mmap",
-     .value = "1",
-     OPT_ACCEPTED,
-     .choices = CHOICES("1"),
-     .help = "no effect, since weights are always mapped"},
-    {.names = "-nkvo --no-kv-offload -nopo --no-op-offload --no-host -embd --embeddings",
-     .value = "0",
-     OPT_ACCEPTED,
-     .choices = CHOICES("0"),
-     .help = "no effect, since a layer's cache and ops stay with it, and logits are timed"},
     /* For their flags that the rows above leave. */
     {.group = model_options},
     {.group = device_options},
     {.group = adapter_options},
-    {.group = llama_options},
     {0},
 };
 
@@ -278,6 +299,33 @@ static QuernStatus add_shapes(json_t *models, QuernError *err) {
     return QUERN_OK;
 }
 
+static QuernStatus add_repos(json_t *models, QuernError *err) {
+    const size_t n_repos = json_array_size(repos.values);
+    const size_t n_files = json_array_size(repo_files.values);
+    if (n_files && n_repos != 1 && n_repos != n_files)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "-hff: needs one repository, or one for each file");
+    for (size_t i = 0; i < MAX(n_repos, n_files); i++) {
+        const char *repo = word_at(&repos, MIN(i, n_repos - 1));
+        Row *model = add_model(models, repo);
+        row_set_text(model, "repo", repo);
+        if (n_files) row_set_text(model, "repo_file", word_at(&repo_files, i));
+    }
+    return QUERN_OK;
+}
+
+/* A sweep runs the types that it can, but with none it has nothing to run. */
+static QuernStatus check_cache_types(Axis *axis, const char *flag, QuernError *err) {
+    for (const char *const *name = cache_type_names; *name; name++)
+        if (list_has(axis_values(axis), *name)) return QUERN_OK;
+    return check_cache_type(flag, word_at(axis, 0), err);
+}
+
+QuernStatus check_cache_type(const char *flag, const char *name, QuernError *err) {
+    int32_t index;
+    if (!parse_choice(name, cache_type_names, &index, NULL)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s %s: not supported", flag, name);
+}
+
 static QuernStatus settle_formats(QuernError *err) {
     if (cli.json && option_given("-o") && settings.format != FORMAT_JSON)
         return FAIL(err, QUERN_ERR_ARGUMENT, "--json: conflicts with -o %s",
@@ -302,15 +350,10 @@ QuernCpus row_batch_cpus(const Row *row) {
     return cpus;
 }
 
-static void make_boolean(Row *row, const char *field) {
-    if (json_object_get(row, field))
-        json_object_set_new(row, field, json_boolean(row_int(row, field)));
-}
-
 /* 0 and -1 ask for the default, as in the other tools, and a row records what that came to. */
 static QuernStatus settle_threads(Row *row, QuernError *err) {
-    make_boolean(row, strict.field);
-    make_boolean(row, batch_strict.field);
+    row_make_boolean(row, strict.field);
+    row_make_boolean(row, batch_strict.field);
     const int n = MAX(row_int(row, threads.field), 0);
     const int n_batch = batch_threads.values ? MAX(row_int(row, batch_threads.field), 0) : n;
     Affinity for_one, for_batch;
@@ -334,24 +377,26 @@ bool rows_share_threads(const Row *a, const Row *b) {
 
 QuernStatus settings_plan(json_t *rows, QuernError *err) {
     TRY(settle_formats(err));
+    TRY(check_cache_types(&type_k, "-ctk", err));
+    TRY(check_cache_types(&type_v, "-ctv", err));
     json_t *models = new_list();
     for (size_t i = 0; word_at(&paths, i); i++) add_model(models, word_at(&paths, i));
     TRY(add_shapes(models, err));
-    for (size_t i = 0; word_at(&repos, i); i++)
-        row_set_text(add_model(models, word_at(&repos, i)), "repo", word_at(&repos, i));
+    TRY(add_repos(models, err));
     if (!json_array_size(models))
         return FAIL(err, QUERN_ERR_ARGUMENT, "no model: give -m, -hf or --shape");
 
     json_array_append_new(rows, json_pack("{ss ss++ si}", "build_commit", BENCH_COMMIT, "program",
                                           "quern", " ", quern_version(), "build_number", 0));
+    row_set_int(json_array_get(rows, 0), "flash_attn", flash_attention);
     TRY(sweep_cross(rows, NULL, models, err));
-    Axis *const axes[] = {&devices, &isa,         &gpu_layers,   &batch,        &ubatch, &type_k,
-                          &type_v,  &bf16_inputs, &flash,        &numa,         &mask,   &strict,
-                          &threads, &batch_mask,  &batch_strict, &batch_threads};
+    Axis *const axes[] = {&devices, &isa,        &gpu_layers,   &load_modes,   &batch, &ubatch,
+                          &type_k,  &type_v,     &bf16_inputs,  &numa,         &mask,  &strict,
+                          &threads, &batch_mask, &batch_strict, &batch_threads};
     for (size_t i = 0; i < COUNT(axes); i++)
         if (axis_values(axes[i])) TRY(sweep_cross(rows, axes[i]->field, axes[i]->values, err));
     for (size_t i = 0; i < json_array_size(rows); i++) {
-        make_boolean(json_array_get(rows, i), bf16_inputs.field);
+        row_make_boolean(json_array_get(rows, i), bf16_inputs.field);
         TRY(settle_threads(json_array_get(rows, i), err));
     }
     return QUERN_OK;

@@ -39,6 +39,13 @@ extern const Option sweep_options[], output_options[];
  * slowest, so that each is loaded once. Every failure is a usage error. */
 QuernStatus settings_plan(json_t *rows, QuernError *err);
 
+/* Fails for a type of llama.cpp's that quern lacks. */
+QuernStatus check_cache_type(const char *flag, const char *name, QuernError *err);
+
+/* A row's load_mode. */
+#define MAPPED "mmap"
+#define LOCKED "mmap+mlock"
+
 /* Where a planned row's threads run, and whether two rows have as many in the same places. */
 QuernCpus row_cpus(const Row *row);
 QuernCpus row_batch_cpus(const Row *row);

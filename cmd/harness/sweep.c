@@ -116,6 +116,12 @@ QuernStatus list_add_paths(json_t *list, const char *text, QuernError *err) {
     }
 }
 
+bool list_has(const json_t *list, const char *word) {
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (!strcmp(json_string_value(json_array_get(list, i)), word)) return true;
+    return false;
+}
+
 QuernStatus sweep_cross(json_t *rows, const char *field, const json_t *list, QuernError *err) {
     const size_t n_values = json_array_size(list), n = json_array_size(rows) * n_values;
     if (n > MAX_SWEEP) return BAD_LIST(err, "the sweep has more than %d rows", MAX_SWEEP);

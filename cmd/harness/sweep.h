@@ -17,6 +17,9 @@ QuernStatus list_add_words(json_t *list, const char *text, const char *const *ch
 /* A comma separates paths unless it is part of the name of a file that exists. */
 QuernStatus list_add_paths(json_t *list, const char *text, QuernError *err);
 
+/* Accepts a NULL list. */
+bool list_has(const json_t *list, const char *word);
+
 /* Replaces each of `rows` with one row for each value of `list`, set as `field`. With no field,
  * the values are objects whose fields are all set. */
 QuernStatus sweep_cross(json_t *rows, const char *field, const json_t *list, QuernError *err);

@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from conftest import BUILD, need_program, quern
+from conftest import BUILD, SANITIZED, need_program, quern
 from quant_files import llama_keys, write_gguf
 
 LLAMA_FIELDS = """build_commit build_number cpu_info gpu_info backends model_filename model_type
@@ -250,6 +250,35 @@ def test_a_missing_model_spoils_only_its_own_rows(tool, kind, model):
         assert kind == "sql" or [bool(row["error"]) for row in rows] == [1, 1, 0, 0]
 
 
+@both_tools
+def test_a_cache_type_that_quern_lacks_spoils_only_its_own_rows(tool, model):
+    rows = results(tool, model, SMALL[tool], "-ctk", "q5_1,f16", status=1)
+    assert [(row["type_k"], row["error"], bool(row[SPEED[tool]])) for row in rows[::2]] == [
+        ("q5_1", "-ctk q5_1: not supported", False),
+        ("f16", None, True),
+    ]
+
+
+def test_only_an_encoder_is_timed_for_embeddings(model):
+    rows = results("bench", model, "-p 2 -n 0 -r 1 -embd 0,1", status=1)
+    assert [(row["embeddings"], bool(row["error"])) for row in rows] == [(False, 0), (True, 1)]
+
+
+@pytest.mark.skipif(SANITIZED, reason="the sanitizers make mlock do nothing")
+def test_a_row_says_whether_its_weights_were_locked(model):
+    flags = "-p 2 -n 0 -r 1 -lm mmap,mlock,mmap+mlock --prio -1 --json".split()
+    done = quern("bench", "-m", model, *flags)
+    second = "mmap" if b"--mlock" in done.stderr else "mmap+mlock"
+    assert [row["load_mode"] for row in json.loads(done.stdout)] == ["mmap", second]
+
+
+def test_sequences_may_generate_one_after_another(model):
+    flags = "-npp 8 -ntg 4 -npl 3 -r 2 -c 36"
+    (together,), (apart,) = (results("batched-bench", model, flags + f) for f in ["", " -tgs"])
+    assert "is_tg_separate" not in together and apart["is_tg_separate"] == 1
+    assert apart["speed_tg"] == pytest.approx(12 / apart["t_tg"]) and apart["n_kv"] == 36
+
+
 def test_a_model_that_cannot_be_fetched_spoils_only_its_own_rows(model):
     rows = results("bench", model, SMALL["bench"], "-hf", "a/b", status=1, env=OFFLINE)
     assert [bool(row["error"]) for row in rows] == [0, 0, 1, 1]
@@ -274,12 +303,12 @@ def test_any_file_name_stays_text(tool, kind, model, tmp_path):
 @pytest.mark.parametrize(
     "tool, flags",
     [("bench", f) for f in ["-p 8-4", "-r 0", "-n 4x", "-p 1,,2", "-p -1", "-p 0 -n 0", "-pg 4"]]
-    + [("bench", f) for f in ["-pg 1-2,3", "-t -2", "-o xml", "-ctk q4_1", "-fa 0", "-sm row"]]
+    + [("bench", f) for f in ["-pg 1-2,3", "-t -2", "-o xml", "-ctk q4_1", "-fa=2", "-hff a"]]
     + [("bench", f) for f in ["--type Q4_0", "--shape llama-1b --type Q9", "--shape x", "extra"]]
     + [("bench", f) for f in ["--max-regression 5", "--json -o csv", "--plot -", "-hf a/b/c"]]
     + [("bench", f) for f in ["--save-shapes .", "--shape llama-1b --save-shapes ."]]
     + [("bench", "-p 1-1000 -d 1-1000"), ("bench", "--baseline b --max-regression 5x")]
-    + [("batched-bench", f) for f in ["-npp 4k", "-npl 0", "-r 0", "-npp 0 -ntg 0", "-tgs"]],
+    + [("batched-bench", f) for f in ["-npp 4k", "-npl 0", "-r 0", "-npp 0 -ntg 0", "-ctv x"]],
 )
 def test_bad_usage(tool, flags, model):
     done = quern(tool, "-m", model, *flags.split(), status=2, env=OFFLINE)

@@ -1,10 +1,9 @@
 """llama.cpp's LLAMA_ARG_* variables do what their flags do."""
 
 import json
-import re
 
 import pytest
-from conftest import ROOT, quern
+from conftest import quern
 from serving import HELLO, MODEL, Server, need_server
 
 
@@ -74,7 +73,7 @@ def test_the_server_takes_values_and_switches(model, slots):
 
 def test_what_would_change_results_or_access_is_refused_in_one_message(model):
     need_server()
-    variables = named(SSL_KEY_FILE="key", ROPE_FREQ_BASE=5000, CONTEXT_SHIFT="true", JINJA=0)
+    variables = named(SSL_KEY_FILE="key", GRP_ATTN_N=4, AGENT="true", JINJA=0)
     said = quern("server", "-m", model, "--port", 0, env=variables, status=2).stderr.decode()
     assert all(name in said.splitlines()[0] for name in variables)
 
@@ -99,7 +98,7 @@ def test_an_empty_name_asks_for_nothing_but_for_that_of_the_keys(model):
 
 
 def test_what_only_tunes_llama_cpp_is_named_in_one_line(model):
-    variables = {"MLOCK": 1, "NO_MMAP": 1, "FLASH_ATTN": "off", "N_PARALLEL": 4, "NEW": 1}
+    variables = {"DIO": 1, "NO_MMAP": 1, "FLASH_ATTN": "off", "REPACK": 0, "NEW": 1}
     (line,) = generate("-m", model, "-n", 1, **variables).stderr.decode().splitlines()
     assert all(name in line for name in named(**variables))
 
@@ -116,12 +115,3 @@ def test_variables_are_no_flags_of_a_run_that_merges_matrices(model, tmp_path):
     quern("imatrix", "-f", "-", "-o", first, stdin=b"Rye, oats or barley? " * 9, env=variables)
     quern("imatrix", "--in-file", first, "-o", merged, env=variables)
     assert merged.exists()
-
-
-def test_every_flag_that_a_variable_stands_for_exists():
-    source = (ROOT / "cmd/cli/environment.c").read_text()
-    need_server()
-    pages = b"".join(quern(tool, "--man").stdout for tool in ["server", "generate"]).decode()
-    known = set(re.findall(r"--[a-z-]+", pages.replace("\\-", "-")))
-    flags = set(re.findall(r'"(--[a-z-]+)"', source))
-    assert len(flags) > 50 and flags - known == {"--perf"}

@@ -67,7 +67,9 @@ def test_bad_usage(tool):
 def test_every_name_reaches_its_option(tool):
     for names, value in options(tool):
         for name in names:
-            if value:
+            if value.startswith("["):  # it may be left out
+                assert quern(tool, name, "--version").stdout
+            elif value:
                 assert usage_error(tool, name) == f"{name}: needs a value"
             elif len(name) > 2:
                 assert usage_error(tool, f"{name}=x") == f"{name}: takes no value"
@@ -78,7 +80,7 @@ def test_one_tools_flags_are_never_silently_read_as_letters_by_another():
     words = {name for names in known.values() for name in names if re.fullmatch(r"-\w.+", name)}
     for word in sorted(words - known["convert-check"]):
         assert usage_error("convert-check", word, "--version") == f"{word}: unknown option"
-    assert usage_error("generate", "-m", "a", "-md", "b") == "-md: unknown option"
+    assert usage_error("perplexity", "-m", "a", "-md", "b") == "-md: unknown option"
 
 
 def test_a_long_name_with_one_dash_is_never_silently_read_as_letters():
