@@ -82,7 +82,7 @@ static QuernStatus read_variable(Table *table, Unmet *unmet, const char *whole, 
         return QUERN_OK;
     }
     if (value && !*value && has_word(flag->neutral, '|', text_of(value))) return QUERN_OK;
-    if (!note_value(unmet, flag, whole, value)) return QUERN_OK;
+    if (!note_value(unmet, row, flag, whole, value)) return QUERN_OK;
     TRY(store_option(row, value || !row->option->value ? value : "1", err));
     row->given = true;
     return QUERN_OK;

@@ -69,19 +69,21 @@ void note_flag(Unmet *unmet, const Tool *tool, const LlamaFlag *flag, const char
         note_refused(unmet, flag, name);
 }
 
-bool note_value(Unmet *unmet, const LlamaFlag *flag, const char *name, const char *value) {
+bool note_value(Unmet *unmet, const Row *row, const LlamaFlag *flag, const char *name,
+                const char *value) {
+    bool is_met = true;
     for (Text item; next_word(&value, ',', &item);) {
         if (!has_word(flag->lacking, '|', item)) continue;
         char both[2 * sizeof(Name)];
         snprintf(both, sizeof(both), "%s%c%.*s", name, *name == '-' ? ' ' : '=', (int)item.size,
                  item.data);
-        if (flag->class != LLAMA_TUNING) {
+        if (flag->class == LLAMA_TUNING)
+            note_ignored(unmet, both);
+        else
             note_refused(unmet, flag, both);
-            return false;
-        }
-        note_ignored(unmet, both);
+        is_met = false;
     }
-    return true;
+    return is_met || row->option->kind == KIND_CALL; /* which may take the rest of a list */
 }
 
 int report_unmet(const Unmet *unmet) {

@@ -51,10 +51,11 @@ typedef struct Unmet {
 } Unmet;
 
 /* Each notes a flag under the name that the user gave. The first is for one that the tool lacks.
- * The second is for one that it has, and returns false if the value is refused. */
+ * The second is for one that it has, and returns whether to store the value. */
 void note_flag(Unmet *unmet, const Tool *tool, const LlamaFlag *flag, const char *name,
                const char *value);
-bool note_value(Unmet *unmet, const LlamaFlag *flag, const char *name, const char *value);
+bool note_value(Unmet *unmet, const Row *row, const LlamaFlag *flag, const char *name,
+                const char *value);
 void note_ignored(Unmet *unmet, const char *name);
 
 /* One error or else one warning, if there is anything to say. Returns the exit status. */

@@ -58,9 +58,8 @@ enum {
 #define ANY_ROUTE REFUSED("an allowed origin may use any route and header, without cookies")
 #define NO_VECTORS REFUSED("the only adapters are those of --lora")
 #define BY_TEMPLATE REFUSED("the template decides, and --chat-template-kwargs sets its variables")
-#define CACHE_TYPES                                                                                \
-    REFUSED("the cache types are f32, f16, q8_0 and q4_0"), .lacking = "bf16|q4_1|q5_0|q5_1|iq4_"  \
-                                                                       "nl"
+#define OTHER_CACHES .lacking = "bf16|q4_1|q5_0|q5_1|iq4_nl"
+#define CACHE_TYPES REFUSED("the cache types are f32, f16, q8_0, q4_0"), OTHER_CACHES
 
 /* Compose files often pass on a name that is empty, which llama.cpp takes for none. That of the key
  * file must stay an error. */
@@ -263,9 +262,9 @@ const LlamaFlag llama_flags[] = {
     {"--draft-p-min --spec-draft-p-min", 1, DRAFTING, "SPEC_DRAFT_P_MIN DRAFT_P_MIN", TUNING},
     {"--draft-p-split --spec-draft-p-split", 1, DRAFTING, "SPEC_DRAFT_P_SPLIT", TUNING},
     {"-ctkd --cache-type-k-draft --spec-draft-type-k", 1, DRAFTING | SHARED,
-     "SPEC_DRAFT_CACHE_TYPE_K", TUNING},
+     "SPEC_DRAFT_CACHE_TYPE_K", TUNING, OTHER_CACHES},
     {"-ctvd --cache-type-v-draft --spec-draft-type-v", 1, DRAFTING | SHARED,
-     "SPEC_DRAFT_CACHE_TYPE_V", TUNING},
+     "SPEC_DRAFT_CACHE_TYPE_V", TUNING, OTHER_CACHES},
     {"-cmoed --cpu-moe-draft --spec-draft-cpu-moe", 0, DRAFTING, "SPEC_DRAFT_CPU_MOE", TUNING},
     {"-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe", 1, DRAFTING,
      "SPEC_DRAFT_N_CPU_MOE", TUNING, .neutral = "0"},

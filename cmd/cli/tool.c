@@ -277,7 +277,7 @@ static QuernStatus take_option(Parser *p, int got, const char *value, QuernError
     if (!row || got == '?') return FAIL(err, QUERN_ERR_ARGUMENT, "unknown option");
     row->typed = true;
     const LlamaFlag *flag = llama_find(table.tool, text_of(row->names[0]));
-    if (flag && !note_value(&p->unmet, flag, p->typed, value)) return QUERN_OK;
+    if (flag && !note_value(&p->unmet, row, flag, p->typed, value)) return QUERN_OK;
     TRY(store_option(row, value, err));
     row->given = true;
     if (row->option->kind == KIND_ACTION && !p->action) {

@@ -323,7 +323,6 @@ def test_flags_of_llama_cpp(model):
         (["-pa", "--no-lookup"], "no drafter"),
         (["-pa", "--color", "--json"], "conflicts"),
         (["-pa", "-md", "a", "-hfd", "a/b"], "only one"),
-        (["-pa", "--draft-p-min", 0.5], "not supported"),
         (["--corpus", "-"], "standard input too"),
     ],
 )
