@@ -1,16 +1,50 @@
-/* --chat: a prompt from messages, and a conversation on a terminal. */
+/* --chat: a prompt from messages. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "cli/escape.h"
-#include "common/generation.h"
+#include "common/conversation.h"
 
 static const GenerationFlags *const flags = &generation_flags;
 
+static bool has_affixes(void) {
+    return chat_flags.in_prefix || chat_flags.in_suffix || chat_flags.in_prefix_bos;
+}
+
+/* A variable of the environment is no reason to turn a plain prompt into a message. */
+static bool asks_for_template(void) {
+    return flags->chat || flags->system || flags->system_file || flags->template ||
+           flags->template_file || flags->template_variables ||
+           (chat_flags.reasoning != REASONING_AUTO && option_typed("--reasoning")) ||
+           (chat_flags.reasoning_budget == 0 && option_typed("--reasoning-budget"));
+}
+
+/* Whether -cnv goes on after its prompt. In a script that wants the answer, it must not wait. */
+static bool is_attended(void) {
+    return isatty(STDOUT_FILENO) && tcgetpgrp(STDIN_FILENO) == getpgrp() && !cli.json &&
+           !flags->single_turn && !flags->logits_file && !generation_stdin_readers();
+}
+
+static int check_interactive(Generator *g) {
+    const bool has_prompt = flags->prompt || flags->prompt_file;
+    const char *conflict = flags->prompt_ids     ? "--prompt-ids"
+                           : flags->prompts_file ? "--prompts"
+                           : flags->logits_file  ? "--logits"
+                                                 : NULL;
+    if (conflict)
+        return report_usage("%s: conflicts with -i and the flags that imply it", conflict);
+    if (generation_stdin_readers() > !has_prompt)
+        return report_usage("-: with -i, standard input is for the user's turns");
+    g->converses = true;
+    return EXIT_OK;
+}
+
 int generator_check_chat(Generator *g) {
-    generation_flags.chat |= flags->system || flags->system_file || flags->template ||
-                             flags->template_file || flags->template_variables;
+    if (has_affixes() && asks_for_template())
+        return report_usage("--in-prefix, --in-suffix and --in-prefix-bos: take the place of a "
+                            "template, so conflict with --chat and the flags that imply it");
+    generation_flags.chat = asks_for_template() || (chat_flags.conversation && !has_affixes());
     if (flags->system && flags->system_file)
         return report_usage("--system and --system-file: give only one of them");
     if (flags->template && flags->template_file)
@@ -18,20 +52,18 @@ int generator_check_chat(Generator *g) {
     if (flags->chat && (flags->no_chat || flags->prompt_ids))
         return report_usage("%s: conflicts with --chat and the flags that imply it",
                             flags->no_chat ? "-no-cnv" : "--prompt-ids");
-    g->converses = !flags->prompt_file && !flags->prompts_file && !flags->prompt &&
-                   !flags->prompt_ids && isatty(STDIN_FILENO);
+    chat_flags.interactive |= chat_flags.interactive_first || has_affixes();
+    if (chat_flags.interactive) return check_interactive(g);
+
+    if (flags->prompt_ids || flags->prompts_file) return EXIT_OK;
+    if (flags->prompt || flags->prompt_file) {
+        g->converses = chat_flags.conversation && is_attended();
+        return EXIT_OK;
+    }
+    g->converses = isatty(STDIN_FILENO);
     if (g->converses && (!flags->chat || flags->logits_file))
         return report_usage("no prompt: give -p TEXT or -f FILE, or pipe one in");
     return EXIT_OK;
-}
-
-bool generator_check_interrupt(Generator *g) {
-    return g->interrupted;
-}
-
-int32_t generator_batch_size(const Generator *g, int32_t done, int32_t limit) {
-    (void)g, (void)done;
-    return limit;
 }
 
 void generator_close_chat(Generator *g) {
@@ -42,12 +74,10 @@ void generator_close_chat(Generator *g) {
 
 static QuernStatus open_template(Generator *g, QuernError *err) {
     const char *given = flags->template;
-    if (given && strcmp(given, "chatml") == 0) given = CHATML_TEMPLATE;
-    if (given && !strchr(given, '{')) {
-        qn_error_set(err, QUERN_ERR_UNSUPPORTED,
-                     "--chat-template: %.60s is not Jinja, and only chatml is built in", given);
+    if (given && qn_chat_check_name(text_of(given), err)) {
+        qn_error_prefix(err, "--chat-template");
         qn_error_hint(err, "--chat-template-file reads a file");
-        return QUERN_ERR_UNSUPPORTED;
+        return err->status;
     }
     Bytes file = {0};
     if (flags->template_file)
@@ -69,9 +99,13 @@ static QuernStatus read_variables(Generator *g, QuernError *err) {
     if (!json_is_object(g->variables))
         return FAIL(err, QUERN_ERR_FORMAT, "--chat-template-kwargs: not a JSON object%s%s",
                     g->variables ? "" : ": ", g->variables ? "" : error.text);
-    if (!g->constraint.bytes || json_object_get(g->variables, "enable_thinking")) return QUERN_OK;
-    return json_object_set_new(g->variables, "enable_thinking", json_false()) ? FAIL_MEMORY(err)
-                                                                              : QUERN_OK;
+    const bool is_barred = g->constraint.bytes || chat_flags.reasoning_budget == 0;
+    if (json_object_get(g->variables, "enable_thinking") ||
+        (!is_barred && chat_flags.reasoning == REASONING_AUTO))
+        return QUERN_OK;
+    json_t *thinks = json_boolean(!is_barred && chat_flags.reasoning == REASONING_ON);
+    return json_object_set_new(g->variables, "enable_thinking", thinks) ? FAIL_MEMORY(err)
+                                                                        : QUERN_OK;
 }
 
 static QuernStatus add_message(Generator *g, const char *role, Bytes text, QuernError *err) {
@@ -96,6 +130,9 @@ static QuernStatus add_system(Generator *g, QuernError *err) {
 }
 
 QuernStatus generator_open_chat(Generator *g, QuernError *err) {
+    /* As in llama-completion, -i takes the model's template unless a flag stands in for that. */
+    if (chat_flags.interactive && !flags->no_chat && !has_affixes())
+        generation_flags.chat |= qn_chat_has_template(g->vocab);
     if (!flags->chat) return QUERN_OK;
     TRY(open_template(g, err));
     TRY(read_variables(g, err));
@@ -104,16 +141,15 @@ QuernStatus generator_open_chat(Generator *g, QuernError *err) {
     return flags->system || flags->system_file ? add_system(g, err) : QUERN_OK;
 }
 
-/* A template may rewrite earlier turns, so the cache is cut to where the tokens still agree. The
- * prompt's last token is always run, for its logits. */
-static void reuse_cache(Generator *g) {
-    const Prompt reusable = qn_prompt_prefix(g->prompt, g->prompt.length - 1);
-    g->n_cached = quern_sequence_cut(g->ctx, 0, qn_prompt_common(g->gen.sequence, reusable));
-}
-
 QuernStatus generator_ask(Generator *g, QuernError *err) {
     TRY(add_message(g, "user", g->prompt_text, err));
-    const ChatRequest request = {.messages = g->messages, .variables = g->variables};
+    return generator_lay_out(g, err);
+}
+
+QuernStatus generator_lay_out(Generator *g, QuernError *err) {
+    const ChatRequest request = {.messages = g->messages,
+                                 .variables = g->variables,
+                                 .closes_reasoning = chat_flags.reasoning_budget == 0};
     ChatPrompt prompt;
     TRY(qn_chat_prompt(g->chat, &request, &prompt, err));
     qn_prompt_free(&g->prompt);
@@ -126,7 +162,7 @@ QuernStatus generator_ask(Generator *g, QuernError *err) {
 }
 
 /* The template decides what to keep of the reasoning. */
-static QuernStatus remember_answer(Generator *g, QuernError *err) {
+QuernStatus generator_remember_answer(Generator *g, QuernError *err) {
     Reply *reply;
     ReplyParts parts;
     TRY(qn_reply_new(&reply, g->reply_start, NULL, err));
@@ -144,55 +180,4 @@ static QuernStatus remember_answer(Generator *g, QuernError *err) {
     }
     qn_reply_free(reply);
     return status;
-}
-
-static void invite(const char *prompt) {
-    fputs(prompt, stderr);
-    fflush(stderr);
-}
-
-/* Skips empty lines. The message is empty only at the end of the input. */
-static QuernStatus read_message(Generator *g, QuernError *err) {
-    Buffer text = {0};
-    invite("> ");
-    for (int c; (c = getchar()) != EOF && text.size <= MAX_PROMPT_BYTES;) {
-        if (c != '\n') {
-            buffer_add(&text, &(char){(char)c}, 1);
-        } else if (!text.size) {
-            invite("> ");
-        } else if (text.data[text.size - 1] == '\\') { /* the message goes on in the next line */
-            text.data[text.size - 1] = '\n';
-            invite("  ");
-        } else {
-            break;
-        }
-    }
-    if (feof(stdin)) fputc('\n', stderr);
-    free(g->prompt_text.bytes);
-    g->prompt_text = (Bytes){(char *)text.data, text.size};
-    if (flags->escape && text.size) g->prompt_text.size = unescape(g->prompt_text.bytes, text.size);
-    if (text.failed) return FAIL_MEMORY(err);
-    return ferror(stdin) ? FAIL_ERRNO(err, "standard input") : QUERN_OK;
-}
-
-static QuernStatus start_turn(Generator *g, QuernError *err) {
-    if (g->gen.finish) TRY(remember_answer(g, err));
-    TRY(generator_ask(g, err));
-    TRY(generator_shorten_conversation(g, err));
-    reuse_cache(g);
-    g->prompt_seconds = 0;
-    return generator_restart(g, err);
-}
-
-int generator_take_turns(Generator *g, GeneratorTurn *turn) {
-    if (!g->converses) return turn(g);
-    report_note("each line is a message; Ctrl-D ends the conversation");
-    for (;;) {
-        QuernError err;
-        if (read_message(g, &err)) return report_error(&err);
-        if (!g->prompt_text.size) return EXIT_OK;
-        if (start_turn(g, &err)) return report_error(&err);
-        const int status = turn(g);
-        if (status || flags->single_turn || g->gen.finish == FINISH_CONTEXT) return status;
-    }
 }

@@ -1,4 +1,5 @@
 common_sources = files(
+  'conversation.c',
   'corpus.c',
   'drafting.c',
   'flags_adapter.c',
@@ -17,6 +18,9 @@ common_sources = files(
   'generation_setup.c',
   'generation_shift.c',
   'input.c',
+  'line_editor.c',
   'outputs.c',
   'sampling_defaults.c',
+  'terminal.c',
+  'transcript.c',
 )

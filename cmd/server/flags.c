@@ -138,7 +138,7 @@ static const Option route_options[] = {
     {.names = "--chat-template",
      .value = "TEXT",
      OPT_STRING(&flags.template),
-     .help = "a Jinja template, or chatml, in the place of the model's"},
+     .help = "a Jinja template, or a name such as chatml or llama3, in the place of the model's"},
     {.names = "--chat-template-file",
      .value = "FILE",
      OPT_STRING(&flags.template_file),

@@ -27,10 +27,8 @@ static QuernStatus open_template_file(const char *path, QuernError *err) {
 /* A model without a usable template of its own still serves the other routes. */
 static QuernStatus open_chat(QuernError *err) {
     if (flags.template_file) return open_template_file(flags.template_file, err);
-    if (flags.template) {
-        const char *text = strcmp(flags.template, "chatml") ? flags.template : CHATML_TEMPLATE;
-        return qn_chat_open(&server.chat, server.vocab, text_of(text), err);
-    }
+    if (flags.template)
+        return qn_chat_open(&server.chat, server.vocab, text_of(flags.template), err);
     if (!qn_chat_open(&server.chat, server.vocab, (Text){0}, &server.no_chat)) return QUERN_OK;
     server.chat = NULL;
     report_note("%s; the chat routes are off", server.no_chat.message);

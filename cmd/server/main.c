@@ -116,8 +116,9 @@ static int check_usage(void) {
     if (check_draft_usage()) return EXIT_USAGE;
     if (flags.template && flags.template_file)
         return report_usage("--chat-template and --chat-template-file: give only one of them");
-    if (flags.template && !strchr(flags.template, '{') && strcmp(flags.template, "chatml") != 0)
-        return report_usage("--chat-template: the only template with a name is chatml");
+    QuernError err;
+    if (flags.template && qn_chat_check_name(text_of(flags.template), &err))
+        return report_usage("--chat-template: %s", err.message);
     if (flags.reranking && flags.pooling != POOLING_DECLARED && flags.pooling != POOLING_RANK)
         return report_usage("--reranking: conflicts with --pooling");
     return EXIT_OK;

@@ -46,16 +46,29 @@ static QuernStatus name_tokens(Chat *chat, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus open_chat(Chat *chat, Text source, QuernError *err) {
-    const QuernVocab *v = chat->vocab;
-    if (source.data) {
-        chat->copy = malloc(source.size + 1);
-        if (!chat->copy) return FAIL_MEMORY(err);
-        source.data = memcpy(chat->copy, source.data, source.size);
-    } else if (!stored_source(v, "default", &source)) {
+bool qn_chat_has_template(const QuernVocab *vocab) {
+    return stored_source(vocab, "default", &(Text){0});
+}
+
+/* Replaces `source` with Jinja that lasts as long as the chat. */
+static QuernStatus find_source(Chat *chat, Text *source, QuernError *err) {
+    const bool is_given = source->data;
+    if (!is_given && !stored_source(chat->vocab, "default", source))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "the model has no chat template (%s)",
                     TEMPLATE_KEY);
+    Buffer jinja = {0};
+    if (!qn_chat_write_named(&jinja, *source, chat->vocab)) {
+        if (!is_given) return blame_template(qn_chat_check_name(*source, err), err);
+        buffer_add(&jinja, source->data, source->size);
     }
+    chat->copy = (char *)jinja.data;
+    *source = (Text){chat->copy, jinja.size};
+    return jinja.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+static QuernStatus open_chat(Chat *chat, Text source, QuernError *err) {
+    const QuernVocab *v = chat->vocab;
+    TRY(find_source(chat, &source, err));
     chat->usual.source = source;
     TRY(blame_template(qn_template_compile(&chat->usual.compiled, source, err), err));
 
@@ -169,14 +182,21 @@ static QuernStatus append(Rendering *out, Text more, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus end_prompt(Rendering *out, ChatEnding ending, ReplyStart *start,
+static QuernStatus close_reasoning(Rendering *out, ReplyStart *start, QuernError *err) {
+    if (*start < REPLY_REASONING) return QUERN_OK;
+    const int kind = (int)*start - REPLY_REASONING;
+    *start = REPLY_FRESH;
+    return append(
+        out, kind ? text_of(qn_reasoning_tags[kind].close) : TEXT("\n" THINK_CLOSE "\n\n"), err);
+}
+
+static QuernStatus end_prompt(Rendering *out, const ChatRequest *request, ReplyStart *start,
                               QuernError *err) {
+    const ChatEnding ending = request->ending;
     if (ending == CHAT_CONTINUE) TRY(cut_at_mark(out, err));
     *start = find_start(out, ending == CHAT_CONTINUE);
+    if (ending == CHAT_CALL || request->closes_reasoning) TRY(close_reasoning(out, start, err));
     if (ending != CHAT_CALL) return QUERN_OK;
-    if (*start == REPLY_REASONING) TRY(append(out, TEXT("\n" THINK_CLOSE "\n\n"), err));
-    if (*start > REPLY_REASONING)
-        TRY(append(out, text_of(qn_reasoning_tags[*start - REPLY_REASONING].close), err));
     *start = REPLY_CALL;
     return append(out, TEXT(CALL_OPEN "\n"), err);
 }
@@ -212,7 +232,7 @@ QuernStatus qn_chat_prompt(const Chat *chat, const ChatRequest *request, ChatPro
     QuernStatus status = choose_template(chat, request, &t, err);
     if (!status) status = qn_chat_variables(&variables, &t, request, err);
     if (!status) status = render(&t, variables, &out, err);
-    if (!status) status = end_prompt(&out, request->ending, &prompt->start, err);
+    if (!status) status = end_prompt(&out, request, &prompt->start, err);
     if (!status && !request->text_only)
         status = qn_chat_encode(chat, &out, request->max_tokens, prompt, err);
     prompt->text = out.text;

@@ -9,18 +9,20 @@
 
 #include "format/gguf.h"
 
-#define CHATML_TEMPLATE                                                                            \
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"     \
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-
 /* A model's compiled templates. Any number of threads may use one at once. */
 typedef struct Chat Chat;
 
 /* Compiles `source`, or if its data is NULL the templates that came with a vocabulary from
  * quern_vocab_open(). The vocabulary must outlast the result. A model without a template, or a
- * construct that we lack, gives QUERN_ERR_UNSUPPORTED; bad syntax gives QUERN_ERR_FORMAT. */
+ * construct that we lack, gives QUERN_ERR_UNSUPPORTED; bad syntax gives QUERN_ERR_FORMAT. Either
+ * text may be the name of one of llama.cpp's built-in templates, such as "chatml". */
 QuernStatus qn_chat_open(Chat **chat, const QuernVocab *vocab, Text source, QuernError *err);
 void qn_chat_close(Chat *chat);
+
+bool qn_chat_has_template(const QuernVocab *vocab);
+
+/* Refuses, with the list of names, a source that is no name and has no Jinja in it. */
+QuernStatus qn_chat_check_name(Text source, QuernError *err);
 
 /* The text of the default template. */
 Text qn_chat_source(const Chat *chat);
@@ -39,7 +41,8 @@ typedef struct ChatRequest {
     const json_t *variables; /* chat_template_kwargs: an object of more names for the template */
     const char *variant;     /* a named template; otherwise "tool_use" for tools, or the default */
     ChatEnding ending;
-    bool text_only; /* leave the prompt without ids */
+    bool text_only;        /* leave the prompt without ids */
+    bool closes_reasoning; /* if the template opens some, so that the model answers at once */
 
     /* Unless it is 0, a large prompt that is sure to have more is not tokenized. That gives
      * QUERN_ERR_FULL, with the least that it has in n_ids. */

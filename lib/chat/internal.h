@@ -29,7 +29,7 @@ typedef struct ChatTemplate {
 
 struct Chat {
     const QuernVocab *vocab;
-    char *copy; /* of a source that was given */
+    char *copy; /* of a source that was given, or made for a name */
     ChatTemplate usual;
     json_t *tokens;
     uint8_t *tolerances; /* for each id, the least trusted TextOrigin that may spell it */
@@ -53,6 +53,11 @@ OriginRule qn_chat_origin;
 /* Follows the text of a message that is to be continued. As in transformers, whether the space
  * survives tells whether the template trims. */
 #define CONTINUE_MARK "QUERN_CONTINUES_HERE "
+
+/* named.c */
+
+/* Appends the Jinja of the template that has this name, and returns whether there is one. */
+bool qn_chat_write_named(Buffer *jinja, Text name, const QuernVocab *vocab);
 
 /* tokens.c */
 

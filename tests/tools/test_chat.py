@@ -227,7 +227,7 @@ def test_a_tool_gets_a_description_only_if_the_template_needs_one(folder):
 
 
 def test_named_templates(tmp_path):
-    sources = {"default": "usual", "tool_use": "tools", "rag": "{{ documents }}", "bad": "{{"}
+    sources = {"default": "usual{##}", "tool_use": "tools", "rag": "{{ documents }}", "bad": "{{"}
     folder = folder_with(tmp_path, [{"name": n, "template": t} for n, t in sources.items()])
     user = say("user", "a")
     assert prompt(folder, user, tools=[])["text"] == "usual"

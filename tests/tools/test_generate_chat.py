@@ -86,7 +86,7 @@ def test_constraints_in_files_as_people_save_them(model, tmp_path, flag, file_fl
         (["-j", "schema.json"], "--json-schema-file reads a file"),
         (["-j", "[]"], "--json-schema: #: a schema is an object"),
         (["-j", '{"uniqueItems": true}'], "--json-schema: #/uniqueItems: not supported"),
-        (["--chat-template", "llama3"], "only chatml is built in"),
+        (["--chat-template", "llama9"], "'llama9' is neither Jinja nor one of these names: bail"),
         (["--chat-template", "{% if %}"], "line 1"),
         (["--chat-template-kwargs", "[]"], "not a JSON object"),
         (["--system", b"\xff"], "system message: not valid UTF-8"),

@@ -43,7 +43,7 @@ def test_a_port_that_is_taken_is_named(server, folder):
         (["--api-key-file", "/dev/null"], 1, "holds no key"),
         (["--cors-origins", "example.org"], 2, "not an origin"),
         (["--slot-save-path", "/dev/null"], 1, "Not a directory"),
-        (["--chat-template", "llama3"], 2, "chatml"),
+        (["--chat-template", "llama9"], 2, "chatml"),
         (["--chat-template", "{% if %}"], 1, "line 1"),
         (["--embeddings"], 1, "not an encoder"),
         (["--context-shift"], 2, "--context-shift"),

@@ -104,4 +104,8 @@ def test_a_raw_terminal_takes_binary_output(folder):
 
 def test_a_conversation_asks_before_it_waits(folder):
     with on_terminal(folder, "generate -t1 -m model.gguf --chat-template chatml") as (_, terminal):
-        assert select.select([terminal], [], [], 60)[0] and os.read(terminal, 99) == b"> "
+        data = b""
+        while not data.endswith(b"> "):
+            assert select.select([terminal], [], [], 60)[0]
+            data += os.read(terminal, 99)
+        assert data.removeprefix(b"\x1b[?2004h") == b"> "
