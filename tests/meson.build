@@ -31,6 +31,7 @@ endforeach
 shared_module('failing', 'support/failing.c', dependencies: dl, override_options: ['b_sanitize=none'])
 
 subdir('fuzz')
+executable('sampler-probe', 'support/sampler_probe.c', dependencies: cmd_dep)
 executable('chat-driver', 'support/chat_driver.c', dependencies: quern_dep)
 
 executable(
@@ -64,6 +65,7 @@ unit_tests = [
   'products',
   'quant',
   'sampler',
+  'sampler_chains',
   'sampler_stages',
   'scheduler_cache',
   'scheduler_jobs',

@@ -26,4 +26,9 @@ typedef struct SamplingFlags {
     bool no_model_sampling;
 } SamplingFlags;
 
+/* Takes settings that have llama.cpp's meanings, and gives them the library's. */
+Sampling translate_sampling(const Sampling *given);
+
+enum { MAX_BIAS = 1000000000 }; /* a larger one counts as this */
+
 extern SamplingFlags sampling_flags;

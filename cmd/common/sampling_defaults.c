@@ -5,50 +5,82 @@
 
 #define PREFIX "general.sampling."
 
-/* `neutral` is the value at which a flag's stage does nothing. */
 static const struct {
     const char *key, *flag;
-    SamplerStage stage;
-    const char *neutral;
 } settings[] = {
-    {"temp", "--temp", STAGE_TEMPERATURE, "1"},
-    {"top_k", "--top-k", STAGE_TOP_K, "0"},
-    {"top_p", "--top-p", STAGE_TOP_P, "1"},
-    {"min_p", "--min-p", STAGE_MIN_P, "0"},
-    {"penalty_repeat", "--repeat-penalty", STAGE_PENALTIES, "1"},
-    {"penalty_last_n", "--repeat-last-n", STAGE_PENALTIES, "64"},
+    {"temp", "--temp"},
+    {"top_k", "--top-k"},
+    {"top_p", "--top-p"},
+    {"min_p", "--min-p"},
+    {"typical_p", "--typical"},
+    {"penalty_repeat", "--repeat-penalty"},
+    {"penalty_last_n", "--repeat-last-n"},
+    {"xtc_probability", "--xtc-probability"},
+    {"xtc_threshold", "--xtc-threshold"},
+    {"mirostat", "--mirostat"},
+    {"mirostat_tau", "--mirostat-ent"},
+    {"mirostat_eta", "--mirostat-lr"},
 };
 
-/* These only adjust samplers that quern lacks, which other keys turn on. */
-static const char *const dependent[] = {"xtc_threshold", "mirostat_tau", "mirostat_eta"};
+/* For each stage of the usual order, a flag and the value at which it does nothing. */
+static const struct {
+    SamplerStage stage;
+    const char *flag, *value;
+} neutral[] = {
+    {STAGE_PENALTIES, "--repeat-penalty", "1"},
+    {STAGE_DRY, "--dry-multiplier", "0"},
+    {STAGE_TOP_N_SIGMA, "--top-n-sigma", "-1"},
+    {STAGE_TOP_K, "--top-k", "0"},
+    {STAGE_TYPICAL, "--typical", "1"},
+    {STAGE_TOP_P, "--top-p", "1"},
+    {STAGE_MIN_P, "--min-p", "0"},
+    {STAGE_XTC, "--xtc-probability", "0"},
+    {STAGE_TEMPERATURE, "--temp", "1"},
+};
 
-static QuernStatus take_setting(const GgufKey *key, size_t index, QuernError *err) {
-    double number;
-    if (!qn_gguf_real(key, 0, &number)) return FAIL(err, QUERN_ERR_FORMAT, "not a number");
-    /* In llama.cpp a negative temperature or top_k means what 0 does. */
-    if (number < 0 && settings[index].stage & (STAGE_TEMPERATURE | STAGE_TOP_K)) number = 0;
+/* The converter keeps as JSON strings the settings of transformers that llama.cpp has no key for,
+ * such as typical_p. */
+static QuernStatus take_setting(const GgufKey *key, const char *flag, QuernError *err) {
     char value[32];
-    snprintf(value, sizeof(value), "%.10g", number);
-    return option_default(settings[index].flag, value, err);
+    double number;
+    Text text;
+    if (qn_gguf_real(key, 0, &number)) {
+        /* In llama.cpp a negative temperature or top_k means what 0 does. */
+        if (number < 0 && (!strcmp(flag, "--temp") || !strcmp(flag, "--top-k"))) number = 0;
+        snprintf(value, sizeof(value), "%.10g", number);
+    } else if (qn_gguf_text(key, 0, &text) && text.size && text.size < sizeof(value)) {
+        snprintf(value, sizeof(value), "%.*s", (int)text.size, text.data);
+    } else {
+        return FAIL(err, QUERN_ERR_FORMAT, "not a number");
+    }
+    return option_default(flag, value, err);
 }
 
-/* Names parted by semicolons. A stage that they leave out is made neutral. */
+/* Puts a stage before the first that usually follows it. */
+static QuernStatus insert_stage(SamplerOrder *order, SamplerStage stage, QuernError *err) {
+    int at = 0;
+    while (at < order->count && order->stages[at] < stage) at++;
+    TRY(qn_add_sampler(order, text_of(qn_sampler_name(stage)), err));
+    memmove(order->stages + at + 1, order->stages + at, order->count - 1 - at);
+    order->stages[at] = (uint8_t)stage;
+    return QUERN_OK;
+}
+
+/* A stage that the model leaves out is only made neutral, so that a flag or a request's field can
+ * still turn it on. */
 static QuernStatus take_sequence(const GgufKey *key, QuernError *err) {
-    Text rest;
-    if (!qn_gguf_text(key, 0, &rest)) return FAIL(err, QUERN_ERR_FORMAT, "not a string");
-    if (!rest.size) return QUERN_OK;
-    unsigned stages = 0;
-    while (rest.size) {
-        const char *end = memchr(rest.data, ';', rest.size);
-        const size_t size = end ? (size_t)(end - rest.data) : rest.size, taken = size + !!end;
-        TRY(qn_add_sampler(&stages, (Text){rest.data, size}, err));
-        rest = (Text){rest.data + taken, rest.size - taken};
+    SamplerOrder *order = &sampling_flags.given.order;
+    Text names;
+    if (order->given) return QUERN_OK;
+    if (!qn_gguf_text(key, 0, &names)) return FAIL(err, QUERN_ERR_FORMAT, "not a string");
+    if (!names.size) return QUERN_OK;
+    TRY(qn_read_samplers(order, names, false, err));
+    for (size_t i = 0; i < COUNT(neutral); i++) {
+        if (memchr(order->stages, (int)neutral[i].stage, order->count)) continue;
+        TRY(option_default(neutral[i].flag, neutral[i].value, err));
+        TRY(insert_stage(order, neutral[i].stage, err));
+        if (neutral[i].stage == STAGE_PENALTIES) TRY(option_default("--repeat-last-n", "64", err));
     }
-    if (stages & STAGE_INFILL)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "infill: not supported here");
-    for (size_t i = 0; i < COUNT(settings); i++)
-        if (!(stages & settings[i].stage))
-            TRY(option_default(settings[i].flag, settings[i].neutral, err));
     return QUERN_OK;
 }
 
@@ -56,20 +88,12 @@ static QuernStatus take_key(const GgufKey *key, QuernError *err) {
     const char *name = key->name + strlen(PREFIX);
     if (!strcmp(name, "sequence")) return QUERN_OK; /* it comes last */
     for (size_t i = 0; i < COUNT(settings); i++)
-        if (!strcmp(name, settings[i].key)) return take_setting(key, i, err);
-    for (size_t i = 0; i < COUNT(dependent); i++)
-        if (!strcmp(name, dependent[i])) return QUERN_OK;
-
-    /* The converter keeps as strings the settings of transformers that have no key. */
-    double number;
-    const bool is_switch = !strcmp(name, "mirostat") || !strcmp(name, "xtc_probability");
-    if (is_switch && qn_gguf_real(key, 0, &number) && number == 0) return QUERN_OK;
-    if (!is_switch && key->type != GGUF_STRING) {
-        report_warning("%s: ignored, as neither quern nor llama.cpp knows this key", key->name);
-        return QUERN_OK;
-    }
-    return FAIL(err, QUERN_ERR_UNSUPPORTED,
-                "the model asks for a way of sampling that quern lacks");
+        if (!strcmp(name, settings[i].key)) return take_setting(key, settings[i].flag, err);
+    if (key->type == GGUF_STRING)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "the model asks for a way of sampling that quern lacks");
+    report_warning("%s: ignored, as neither quern nor llama.cpp knows this key", key->name);
+    return QUERN_OK;
 }
 
 static QuernStatus blame(const Source *source, const GgufKey *key, QuernError *err) {

@@ -5,8 +5,7 @@
 
 #include "common/generation.h"
 
-static const char no_sampler[] = "quern lacks this sampler", only_text[] = "quern has only text",
-                  no_budget[] = "reasoning runs to its end",
+static const char only_text[] = "quern has only text", no_budget[] = "reasoning runs to its end",
                   own_parser[] = "replies are divided as the chat template says";
 
 /* Fields that ask for what quern lacks, unless they are false, empty, or a number in the range. */
@@ -14,15 +13,7 @@ static const struct {
     const char *name, *why;
     double low, high;
 } lacking[] = {
-    {"typical_p", no_sampler, 1, INFINITY},
-    {"tfs_z", no_sampler, 1, INFINITY},
-    {"top_n_sigma", no_sampler, -INFINITY, 0},
-    {"dynatemp_range", no_sampler, -INFINITY, 0},
-    {"dry_multiplier", no_sampler, 0, 0},
-    {"xtc_probability", no_sampler, 0, 0},
-    {"mirostat", no_sampler, 0, 0},
-    {"adaptive_target", no_sampler, -INFINITY, -1e-30},
-    {"min_keep", "the samplers keep at least one token", 0, 1},
+    {"tfs_z", "quern lacks this sampler, as llama.cpp now does", 1, INFINITY},
     {"post_sampling_probs", "probabilities are the model's own", 0, 0},
     {"return_progress", "a prompt's progress is not reported", 0, 0},
     {"grammar_lazy", "a grammar holds from the first token", 0, 0},
@@ -62,12 +53,12 @@ static void refuse_lacking(Fields *f) {
 }
 
 Settings default_settings(void) {
-    const Sampling sampling = {.presence_penalty = sampling_flags.given.presence_penalty,
-                               .frequency_penalty = sampling_flags.given.frequency_penalty,
-                               .ignore_eos = flags.ignore_eos};
+    Sampling sampling = sampling_flags.given;
+    sampling.ignore_eos = flags.ignore_eos;
     return (Settings){
-        .sampler = sampling_flags.given.base,
-        .completion = {.params = {.n_predict = flags.predict, .sampling = sampling},
+        .sampling = sampling,
+        .completion = {.params = {.n_predict = flags.predict,
+                                  .sampling = translate_sampling(&sampling)},
                        .cold = flags.cold},
         .n = 1,
         .ping_seconds = flags.ping_seconds,
@@ -170,33 +161,25 @@ QuernStatus read_settings(Settings *s, const json_t *request, QuernError *err) {
 
 void free_settings(Settings *s) {
     free(s->stops);
+    free(s->breakers);
     free(s->biases.data);
 }
 
 json_t *describe_settings(const Settings *s, uint64_t seed) {
-    const QuernSamplerParams *sampler = &s->sampler;
     const GenerationParams *p = &s->completion.params;
     json_t *stops = json_array();
     for (size_t i = 0; i < p->n_stops; i++)
         list_add(&stops, json_bytes(p->stops[i].data, p->stops[i].size));
     /* clang-format off */
-    return json_pack("{sI sf si sf sf si sf sf sf so si si sb sb si so sb}",
-                     "seed", (json_int_t)seed,
-                     "temperature", sampler->temperature,
-                     "top_k", sampler->top_k,
-                     "top_p", sampler->top_p,
-                     "min_p", sampler->min_p,
-                     "repeat_last_n", sampler->repeat_window,
-                     "repeat_penalty", sampler->repeat_penalty,
-                     "presence_penalty", p->sampling.presence_penalty,
-                     "frequency_penalty", p->sampling.frequency_penalty,
-                     "stop", stops,
-                     "max_tokens", p->n_predict,
-                     "n_predict", p->n_predict,
-                     "ignore_eos", p->sampling.ignore_eos,
-                     "stream", s->completion.stream,
-                     "n_probs", p->n_probs,
-                     "samplers", describe_samplers(&p->sampling),
-                     "timings_per_token", s->timings_per_token);
+    json_t *json = json_pack("{sI so si si sb si sb}",
+                             "seed", (json_int_t)seed,
+                             "stop", stops,
+                             "max_tokens", p->n_predict,
+                             "n_predict", p->n_predict,
+                             "stream", s->completion.stream,
+                             "n_probs", p->n_probs,
+                             "timings_per_token", s->timings_per_token);
     /* clang-format on */
+    describe_sampling(&json, &s->sampling);
+    return json;
 }

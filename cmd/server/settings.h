@@ -5,7 +5,7 @@
 
 /* What it points to lies in the request's JSON, or else is its own. */
 typedef struct Settings {
-    QuernSamplerParams sampler; /* with llama.cpp's meanings, as in the flags */
+    Sampling sampling; /* with llama.cpp's meanings, as in the flags */
     bool seeded;
     CompletionRequest completion; /* all but the prompt, the seed and the grammar */
     int32_t n;                    /* choices for each prompt */
@@ -19,7 +19,7 @@ typedef struct Settings {
     bool any_object;
     const char *constraint; /* the field that gave it, or NULL */
 
-    Text *stops;
+    Text *stops, *breakers;
     Buffer biases;
 } Settings;
 
@@ -35,4 +35,4 @@ json_t *describe_settings(const Settings *s, uint64_t seed);
 
 /* sampling.c, for settings.c */
 void read_sampling(Settings *s, Fields *f);
-json_t *describe_samplers(const Sampling *sampling);
+void describe_sampling(json_t **object, const Sampling *sampling);

@@ -60,7 +60,7 @@ QuernStatus get_props(Request *r, QuernError *err) {
     return reply_json(r, json_pack("{s{si so} si so so so so so s{sb sb} sb sb ss+}",
         "default_generation_settings",
             "n_ctx", server.info.max_tokens,
-            "params", describe_settings(&settings, settings.sampler.seed),
+            "params", describe_settings(&settings, settings.sampling.base.seed),
         "total_slots", server.info.slots,
         "model_alias", json_text(server.name),
         "model_path", json_text(server.path),

@@ -152,7 +152,7 @@ static QuernStatus make_choice(Task *t, size_t index, CompletionRequest *complet
     const Settings *s = &t->settings;
     Choice *choice = &t->choices[index];
     choice->input = &t->inputs[index / s->n];
-    choice->seed = s->sampler.seed + (s->seeded ? index % s->n : index);
+    choice->seed = s->sampling.base.seed + (s->seeded ? index % s->n : index);
     if (index % s->n == 0) TRY(check_length(t, choice->input, err));
 
     *completion = s->completion;

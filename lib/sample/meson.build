@@ -1,1 +1,3 @@
-lib_sources += files('infill.c', 'logprobs.c', 'names.c', 'sampler.c')
+lib_sources += files(
+  'breakers.c', 'dry.c', 'infill.c', 'logprobs.c', 'names.c', 'sampler.c', 'settings.c', 'stages.c',
+)

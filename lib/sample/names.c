@@ -1,51 +1,71 @@
-/* llama.cpp's names for the stages of sampling. */
+/* llama.cpp's names for the stages of sampling, and their usual order. */
+#include <strings.h>
+
 #include "sample/sampler.h"
 
-/* Those without a stage do nothing while their own settings are neutral, and any other value of
- * those is refused. */
 static const struct {
-    const char *names[3];
     char letter;
-    unsigned stage;
+    const char *names[6];
 } samplers[] = {
-    {{"penalties"}, 'e', STAGE_PENALTIES},
-    {{"top_k", "top-k"}, 'k', STAGE_TOP_K},
-    {{"top_p", "top-p", "nucleus"}, 'p', STAGE_TOP_P},
-    {{"min_p", "min-p"}, 'm', STAGE_MIN_P},
-    {{"infill"}, 'i', STAGE_INFILL},
-    {{"temperature", "temp"}, 't', STAGE_TEMPERATURE},
-    {{"dry"}, 'd', 0},
-    {{"typ_p", "typical_p", "typical"}, 'y', 0},
-    {{"top_n_sigma", "top-n-sigma"}, 's', 0},
-    {{"xtc"}, 'x', 0},
-    {{"tfs_z"}, 'f', 0},
-    {{"adaptive_p"}, 'a', 0},
+    [STAGE_PENALTIES] = {'e', {"penalties"}},
+    [STAGE_DRY] = {'d', {"dry"}},
+    [STAGE_TOP_N_SIGMA] = {'s', {"top_n_sigma", "top-n-sigma", "topnsigma"}},
+    [STAGE_TOP_K] = {'k', {"top_k", "top-k", "topk"}},
+    [STAGE_TYPICAL] = {'y', {"typ_p", "typ-p", "typp", "typ", "typical_p", "typical"}},
+    [STAGE_TOP_P] = {'p', {"top_p", "top-p", "topp", "nucleus"}},
+    [STAGE_MIN_P] = {'m', {"min_p", "min-p", "minp"}},
+    [STAGE_XTC] = {'x', {"xtc"}},
+    [STAGE_INFILL] = {'i', {"infill"}},
+    [STAGE_TEMPERATURE] = {'t', {"temperature", "temp"}},
+    [STAGE_ADAPTIVE_P] = {'a', {"adaptive_p", "adaptive-p", "adaptivep"}},
+    /* llama.cpp has dropped it, but clients still list it. It adds no stage. */
+    [N_SAMPLER_STAGES] = {'f', {"tfs_z"}},
 };
 
 static int find_sampler(Text name) {
     for (size_t i = 0; i < COUNT(samplers); i++) {
         if (name.size == 1 && *name.data == samplers[i].letter) return (int)i;
-        for (size_t j = 0; j < COUNT(samplers[i].names) && samplers[i].names[j]; j++)
-            if (text_equal(name, text_of(samplers[i].names[j]))) return (int)i;
+        for (size_t j = 0; j < COUNT(samplers[i].names) && samplers[i].names[j]; j++) {
+            const char *known = samplers[i].names[j];
+            if (name.size == strlen(known) && !strncasecmp(name.data, known, name.size))
+                return (int)i;
+        }
     }
     return -1;
 }
 
-QuernStatus qn_add_sampler(unsigned *stages, Text name, QuernError *err) {
-    const int found = find_sampler(name);
-    if (found < 0)
+QuernStatus qn_add_sampler(SamplerOrder *order, Text name, QuernError *err) {
+    const int stage = find_sampler(name);
+    if (stage < 0)
         return FAIL(err, QUERN_ERR_ARGUMENT, "'%.*s' is not the name of a sampler",
                     (int)MIN(name.size, 40), name.size ? name.data : "");
-    const unsigned stage = samplers[found].stage;
-    if (stage && stage <= *stages) /* it or a later one has come already */
-        return FAIL(err, QUERN_ERR_ARGUMENT,
-                    "the order is always penalties, top_k, top_p, min_p, infill, temperature");
-    *stages |= stage;
+    order->given = true;
+    if (stage == N_SAMPLER_STAGES) return QUERN_OK;
+    if (order->count == MAX_SAMPLERS)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "the limit is %d samplers", MAX_SAMPLERS);
+    order->stages[order->count++] = (uint8_t)stage;
+    return QUERN_OK;
+}
+
+QuernStatus qn_read_samplers(SamplerOrder *order, Text rest, bool letters, QuernError *err) {
+    *order = (SamplerOrder){.given = true};
+    while (rest.size) {
+        const char *end = letters ? NULL : memchr(rest.data, ';', rest.size);
+        const size_t size = letters ? 1 : end ? (size_t)(end - rest.data) : rest.size;
+        if (size) TRY(qn_add_sampler(order, (Text){rest.data, size}, err));
+        rest = (Text){rest.data + size + !!end, rest.size - size - !!end};
+    }
     return QUERN_OK;
 }
 
 const char *qn_sampler_name(SamplerStage stage) {
-    size_t i = 0;
-    while (samplers[i].stage != stage) i++;
-    return samplers[i].names[0];
+    return samplers[stage].names[0];
+}
+
+SamplerOrder qn_sampler_order(const Sampling *sampling) {
+    if (sampling->order.given) return sampling->order;
+    SamplerOrder usual = {.given = true};
+    for (int stage = 0; stage <= STAGE_TEMPERATURE; stage++)
+        if (stage != STAGE_INFILL) usual.stages[usual.count++] = (uint8_t)stage;
+    return usual;
 }

@@ -11,36 +11,83 @@ typedef struct LogitBias {
     float bias; /* -INFINITY bans the token; two for one token add up */
 } LogitBias;
 
-/* They always run in this order, after the biases. */
+/* In their usual order, which has neither infill nor adaptive-p. The biases come first. */
 typedef enum SamplerStage {
-    STAGE_PENALTIES = 1,
-    STAGE_TOP_K = 2,
-    STAGE_TOP_P = 4,
-    STAGE_MIN_P = 8,
-    STAGE_INFILL = 16,      /* only where it is asked for */
-    STAGE_TEMPERATURE = 32, /* without it the draw is at a temperature of 1 */
+    STAGE_PENALTIES,
+    STAGE_DRY,
+    STAGE_TOP_N_SIGMA,
+    STAGE_TOP_K,
+    STAGE_TYPICAL,
+    STAGE_TOP_P,
+    STAGE_MIN_P,
+    STAGE_XTC,
+    STAGE_INFILL,      /* ends the text rather than guess */
+    STAGE_TEMPERATURE, /* without it the draw is at a temperature of 1 */
+    STAGE_ADAPTIVE_P,  /* runs last, wherever it is listed */
+    N_SAMPLER_STAGES,
 } SamplerStage;
 
-/* Adds the next of a list of samplers, by llama.cpp's name or letter. Refuses another order. */
-QuernStatus qn_add_sampler(unsigned *stages, Text name, QuernError *err);
+enum { MAX_SAMPLERS = 16, MAX_BREAKERS = 128, MAX_BREAKER_BYTES = 40 };
+
+typedef struct SamplerOrder {
+    bool given; /* otherwise it is the usual one */
+    uint8_t count, stages[MAX_SAMPLERS];
+} SamplerOrder;
+
+/* Adds the next of a list of samplers, by llama.cpp's name or letter. */
+QuernStatus qn_add_sampler(SamplerOrder *order, Text name, QuernError *err);
+
+/* Reads a whole list: names parted by semicolons, or letters. */
+QuernStatus qn_read_samplers(SamplerOrder *order, Text list, bool letters, QuernError *err);
+
 const char *qn_sampler_name(SamplerStage stage);
 
+/* A token that would go on with a repeat of n >= allowed_length tokens loses
+ * multiplier * base^(n - allowed_length). */
+typedef struct DryParams {
+    float multiplier, base; /* off if the first is 0, or the second under 1 */
+    int32_t allowed_length;
+    int32_t window;       /* 0: all */
+    const Text *breakers; /* copied */
+    size_t n_breakers;
+} DryParams;
+
+/* The part of a breaker that counts, as in llama.cpp. */
+static inline Text cut_breaker(Text breaker) {
+    return (Text){breaker.data, MIN(breaker.size, MAX_BREAKER_BYTES)};
+}
+
+/* What is zero is off. docs/sampling.md says what each stage does. */
 typedef struct Sampling {
     QuernSamplerParams base;
+    SamplerOrder order;
 
     /* Taken from the logit of a token in the repeat window: once, and for each time it is there. */
     float presence_penalty, frequency_penalty;
     const LogitBias *biases; /* copied */
     size_t n_biases;
 
-    const QuernVocab *vocab; /* borrowed; bans what it suppresses, and the next two need it */
-    bool ignore_eos;
-    bool infill; /* a stage before the temperature, which ends the text rather than guess */
+    DryParams dry;
+    float top_n_sigma, typical_p;
+    float xtc_probability, xtc_threshold;
+    float dynatemp_range, dynatemp_exponent;
+    float adaptive_target, adaptive_decay; /* a negative target is off */
+    int32_t min_keep;                      /* for typical, top-p, min-p and XTC */
 
-    unsigned skipped; /* SamplerStages to leave out, whatever their parameters */
+    int32_t mirostat; /* 1 or 2: a fixed temperature and Mirostat take the place of all stages */
+    float mirostat_tau, mirostat_eta;
+
+    /* Borrowed. It bans what it suppresses, and ignore_eos, infill and DRY's breakers need it. */
+    const QuernVocab *vocab;
+    bool ignore_eos;
 
     Matcher *matcher; /* borrowed; or NULL */
 } Sampling;
+
+SamplerOrder qn_sampler_order(const Sampling *sampling);
+
+/* Refuses values that are out of range. */
+QuernStatus qn_sampling_check(const Sampling *sampling, int32_t vocab_size, QuernError *err);
 
 /* The size of the arrays that a Sampling points to. The second moves them to a block of that size,
  * aligned as a pointer is, and returns its end. */
@@ -55,10 +102,20 @@ QuernStatus qn_sampler_new(QuernSampler **sampler, int32_t vocab_size, const Sam
 void qn_sampler_drop(QuernSampler *sampler, size_t n_dropped);
 
 /* Picks what quern_sample() would if all that the matcher refuses were banned, and moves the
- * matcher past it. So call it once for each token of the text, in order, as qn_speculate() does;
- * quern_sample() itself knows nothing of the matcher. Fails if the matcher allows no token. */
+ * matcher, Mirostat and adaptive-p past it. So call it once for each token of the text, in order,
+ * as qn_speculate() does; quern_sample() itself moves nothing, and knows nothing of the matcher.
+ * Fails if the matcher allows no token. */
 QuernStatus qn_sample_next(QuernSampler *sampler, const float *logits, const int32_t *history,
                            size_t n_history, int32_t *token, QuernError *err);
+
+/* The steps of qn_sample_next() before and after its draw, without the matcher, for tests. The
+ * first leaves the tokens to draw from, which last until the next step, and the temperature of the
+ * draw. The second takes one of them. */
+struct Candidates;
+QuernStatus qn_sampler_narrow(QuernSampler *sampler, const float *logits, const int32_t *history,
+                              size_t n_history, struct Candidates *list, double *temperature,
+                              QuernError *err);
+void qn_sampler_accept(QuernSampler *sampler, int32_t token);
 
 typedef struct TokenLogprob {
     int32_t id;

@@ -63,14 +63,36 @@ def test_a_sequence_leaves_stages_out(tmp_path):
     keys |= {"mirostat": ("i32", 0), "mirostat_tau": 5.0, "xtc_probability": 0.0}
     ours = tokens(with_keys(tmp_path, **keys))
     assert ours == tokens(with_keys(tmp_path), "--top-k", 30, "--top-p", 1, "--min-p", 0)
+    # A flag turns such a stage on again, and an order takes the place of the model's.
+    wanted = tokens(with_keys(tmp_path), "--top-k", 30, "--top-p", 0.5, "--min-p", 0)
+    assert tokens(with_keys(tmp_path, **keys), "--top-p", 0.5) == wanted != ours
+    wanted = tokens(with_keys(tmp_path), "--sampler-seq", "p", "--top-p", 0.1)
+    assert tokens(with_keys(tmp_path, **keys), "--sampler-seq", "p") == wanted
+
+
+@pytest.mark.parametrize(
+    "settings, flags",
+    [
+        ({"typical_p": 0.3}, "--typical 0.3"),
+        ({"xtc_probability": 1, "xtc_threshold": 0.03}, "--xtc-probability 1 --xtc-threshold 0.03"),
+        (
+            {"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.5},
+            "--mirostat 2 --mirostat-ent 3 --mirostat-lr 0.5",
+        ),
+        ({"sequence": "temperature;top_p", "temperature": 0.3}, "--sampler-seq tp --temp 0.3"),
+    ],
+)
+def test_a_model_may_ask_for_other_samplers(tmp_path, settings, flags):
+    plain, own = saved(tmp_path / "plain"), saved(tmp_path / "own", **settings)
+    assert tokens(own) == tokens(plain, *flags.split()) != tokens(plain)
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        {"mirostat": ("i32", 2)},
-        {"xtc_probability": 0.5},
-        {"sequence": "temperature;top_k"},
+        {"mirostat": ("i32", 3)},
+        {"xtc_probability": 1.5},
+        {"typical_p": "[0.5]"},
         {"sequence": "top_k;;lottery"},
         {"no_repeat_ngram_size": "3"},
         {"top_p": 1.5},

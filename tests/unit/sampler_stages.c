@@ -18,6 +18,10 @@ static int32_t pick(Sampling sampling, const float *logits, int32_t vocab_size,
     return token;
 }
 
+static bool skips(const Sampling *s, SamplerStage stage) {
+    return !memchr(s->order.stages, (int)stage, s->order.count);
+}
+
 /* Does to the logits what the biases and penalties should. */
 static void adjust(float *logits, const Sampling *s, const int32_t *history) {
     const int window = s->base.repeat_window ? s->base.repeat_window : HISTORY;
@@ -27,7 +31,7 @@ static void adjust(float *logits, const Sampling *s, const int32_t *history) {
             if (s->biases[i].id == id) bias += s->biases[i].bias;
         *logit += bias;
         for (int i = HISTORY - window; i < HISTORY; i++) count += history[i] == id;
-        if (count == 0 || s->skipped & STAGE_PENALTIES) continue;
+        if (count == 0 || skips(s, STAGE_PENALTIES)) continue;
         *logit = *logit > 0 ? *logit / s->base.repeat_penalty : *logit * s->base.repeat_penalty;
         *logit -= count * s->frequency_penalty + s->presence_penalty;
     }
@@ -47,7 +51,10 @@ TEST(biases_penalties_and_skipped_stages_equal_plain_sampling_of_changed_logits)
         Sampling s = {.base = {.seed = round, 0, 30, 0.9f, 0.02f, 1.2f}, .biases = biases};
         s.base.temperature = 0.8f * (float)random_below(&seed, 3);
         s.base.repeat_window = 15 * (int32_t)random_below(&seed, 3);
-        s.skipped = round % 2 ? random_below(&seed, 32) : 0;
+        s.order.given = true;
+        for (const char *letter = "ekpmt"; *letter; letter++)
+            if (round % 2 == 0 || random_below(&seed, 2))
+                assert_ok(qn_add_sampler(&s.order, (Text){letter, 1}, &err));
         s.presence_penalty = (float)random_below(&seed, 3) - 1;
         s.frequency_penalty = 0.5f * (float)random_below(&seed, 3);
         s.n_biases = random_below(&seed, COUNT(biases) + 1);
@@ -55,10 +62,10 @@ TEST(biases_penalties_and_skipped_stages_equal_plain_sampling_of_changed_logits)
 
         const Sampling plain = {
             .base = {.seed = round,
-                     .temperature = s.skipped & STAGE_TEMPERATURE ? 1 : s.base.temperature,
-                     .top_k = s.skipped & STAGE_TOP_K ? 0 : s.base.top_k,
-                     .top_p = s.skipped & STAGE_TOP_P ? 0 : s.base.top_p,
-                     .min_p = s.skipped & STAGE_MIN_P ? 0 : s.base.min_p}};
+                     .temperature = skips(&s, STAGE_TEMPERATURE) ? 1 : s.base.temperature,
+                     .top_k = skips(&s, STAGE_TOP_K) ? 0 : s.base.top_k,
+                     .top_p = skips(&s, STAGE_TOP_P) ? 0 : s.base.top_p,
+                     .min_p = skips(&s, STAGE_MIN_P) ? 0 : s.base.min_p}};
         adjust(logits, &s, history);
         assert_int_equal(token, pick(plain, logits, VOCAB, history, HISTORY));
     }
@@ -115,7 +122,8 @@ TEST(infill_pools_prefixes_and_ends_the_text_when_unsure) {
     for (size_t i = 0; i < COUNT(cases); i++) {
         float logits[TINY_VOCAB];
         for (int id = 0; id < TINY_VOCAB; id++) logits[id] = logf(cases[i].chances[id]);
-        Sampling s = {.base.temperature = 1, .vocab = vocab, .infill = true};
+        Sampling s = {.base.temperature = 1, .vocab = vocab};
+        assert_ok(qn_read_samplers(&s.order, TEXT("infill;temperature"), false, &err));
         s.ignore_eos = cases[i].ignore_eos;
         unsigned picked = 0;
         for (; s.base.seed < 200; s.base.seed++)

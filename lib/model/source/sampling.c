@@ -32,13 +32,14 @@ static const Setting settings[] = {
     {"mirostat_eta", "mirostat_eta", GGUF_F32, 0, FLT_MAX, NAN},
 };
 
-/* These change the text of transformers, and neither llama.cpp nor quern takes them from a file.
- * They leave the logits alone, so the model converts; they keep their names, with their JSON as a
- * string, for the tools that sample to name. Numbers from `low` to `high` ask for nothing. */
+/* These change the text of transformers, and llama.cpp has no keys for them. They leave the logits
+ * alone, so the model converts; they keep their names, with their JSON as a string. The tools that
+ * sample apply typical_p, and refuse the rest by name. Numbers from `low` to `high` ask for
+ * nothing. */
 static const struct {
     const char *name;
     double low, high;
-} unsupported[] = {
+} keyless[] = {
     {"num_beams", 0, 1},
     {"penalty_alpha", 0, 0},
     {"dola_layers", NAN, NAN},
@@ -124,10 +125,10 @@ static QuernStatus convert(Gguf *gguf, const json_t *json, bool dumped, int cont
         return FAIL(err, QUERN_ERR_FORMAT, "do_sample: not true or false");
     if (json_is_false(samples) && !dumped) TRY(qn_gguf_set_f32(gguf, SAMPLING_KEY("temp"), 0, err));
 
-    for (size_t i = 0; i < COUNT(unsupported); i++) {
-        const json_t *value = qn_model_setting(json, unsupported[i].name);
-        if (!asks_for_nothing(value, unsupported[i].low, unsupported[i].high))
-            TRY(keep_as_json(gguf, unsupported[i].name, value, err));
+    for (size_t i = 0; i < COUNT(keyless); i++) {
+        const json_t *value = qn_model_setting(json, keyless[i].name);
+        if (!asks_for_nothing(value, keyless[i].low, keyless[i].high))
+            TRY(keep_as_json(gguf, keyless[i].name, value, err));
     }
     return QUERN_OK;
 }
