@@ -78,6 +78,16 @@ static bool any_reaches(const float *logits, float least) {
     return count;
 }
 
+/* Where nothing is turned away there is no heap, and tokens are only copied. */
+static void copy_plain(QuernSampler *s, const float *logits) {
+    const uint8_t *marks = s->marks;
+    Candidate *next = s->kept.at + s->kept.n;
+    for (int32_t id = 0, end = s->vocab_size; id < end; id++)
+        if (logits[id] > -INFINITY && !marks[id])
+            *next++ = (Candidate){MIN(logits[id], FLT_MAX), id};
+    s->kept.n = (int32_t)(next - s->kept.at);
+}
+
 static void offer_plain(QuernSampler *s, const float *logits) {
     for (int64_t first = 0; first < s->vocab_size; first += SCAN) {
         const float least = s->kept.n == s->n_collected ? s->kept.at[0].logit : -INFINITY;
@@ -143,7 +153,10 @@ static void collect(QuernSampler *s, const Step *step) {
         if (!s->marks[id] && is_allowed(s, id)) offer_changed(s, id, step->logits[id]);
         s->marks[id] |= REPEATS;
     }
-    offer_plain(s, step->logits);
+    if (s->n_collected == s->vocab_size && !s->mask)
+        copy_plain(s, step->logits);
+    else
+        offer_plain(s, step->logits);
 
     for (int32_t i = 0; i < n_repeats; i++) s->marks[repeats[i]] &= ~REPEATS;
     for (size_t i = window_start(s, step); s->penalizes_first && i < step->n_history; i++)

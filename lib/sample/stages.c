@@ -25,8 +25,8 @@ void qn_keep_best(Candidates *list, int32_t k) {
 /* Keeps what is at most `gap` below the top, or else the min_keep best. */
 static void keep_within(Candidates *list, double top, double gap, int32_t min_keep) {
     int32_t n = 0;
-    for (int32_t i = 0; i < list->n; i++)
-        if (top - list->at[i].logit <= gap) swap(&list->at[n++], &list->at[i]);
+    for (Candidate *all = list->at, *c = all, *end = all + list->n; c < end; c++)
+        if (top - c->logit <= gap) swap(&all[n++], c);
     if (n >= MAX(min_keep, 1))
         list->n = n;
     else

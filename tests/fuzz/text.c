@@ -6,6 +6,7 @@
 #include "chat/chat.h"
 #include "fuzz.h"
 #include "grammar/grammar.h"
+#include "sample/sampler.h"
 
 static QuernError err;
 
@@ -114,6 +115,30 @@ void fuzz_grammar(Text input) {
     qn_matcher_free(matcher);
     qn_grammar_free(grammar);
     json_decref(schema);
+}
+
+/* A list of samplers, two of DRY's breakers, and a byte for each token of a history. */
+void fuzz_samplers(Text input) {
+    enum { MOST = 256 };
+    const Text names = take_part(&input), first = take_part(&input);
+    const Text breakers[] = {first, take_part(&input)};
+    Sampling s = {.base = {.temperature = 0.8f, .top_k = 40, .top_p = 0.9f, .repeat_penalty = 2},
+                  .dry = {1, 2, 1, .breakers = breakers, .n_breakers = COUNT(breakers)},
+                  .typical_p = 0.9f,
+                  .xtc_probability = 0.5f,
+                  .vocab = small_vocab()};
+    QuernSampler *sampler;
+    if (!OK(qn_read_samplers(&s.order, names, false, &err)) &&
+        !OK(qn_read_samplers(&s.order, names, true, &err)))
+        return;
+    if (!OK(qn_sampler_new(&sampler, N_LOGITS, &s, &err))) return;
+    static float logits[N_LOGITS];
+    int32_t history[MOST], token;
+    for (size_t n = 0; n < MIN(input.size, MOST); n++) {
+        if (qn_sample_next(sampler, logits, history, n, &token, NULL)) abort();
+        history[n] = (uint8_t)input.data[n];
+    }
+    quern_sampler_free(sampler);
 }
 
 /* A mask, a zero, and a list. What they come to must survive being written. */
