@@ -209,8 +209,8 @@ const Option sampling_options[] = {
     {.names = "--samplers",
      .value = "NAMES",
      OPT_CALL(set_names, FLAG(order)),
-     .help = "the samplers to run, in order, parted by semicolons (default: "
-             "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature)"},
+     .help = "the samplers to run, in order, as in 'top_k;temperature' (default: penalties, dry, "
+             "top_n_sigma, top_k, typ_p, top_p, min_p, xtc, temperature)"},
     {.names = "--sampler-seq --sampling-seq",
      .value = "LETTERS",
      OPT_CALL(set_letters, FLAG(order)),
