@@ -130,6 +130,7 @@ int terminal_read(void) {
             if (errno == EINTR) continue;
             return KEY_FAILED;
         }
+        if (terminal.interrupted) continue; /* what follows Ctrl-C is for the next prompt */
         const int fd = fds[1].revents ? terminal.wake[0] : STDIN_FILENO;
         const ssize_t size = read(fd, terminal.input, sizeof(terminal.input));
         if (size <= 0) return size ? KEY_FAILED : KEY_END;
