@@ -29,8 +29,7 @@ bool generator_check_interrupt(Generator *g) {
 }
 
 /* Ctrl-C is noticed between batches, and one of a single pass is no slower than a longer one. */
-int32_t generator_batch_size(const Generator *g, int32_t done, int32_t limit) {
-    (void)done;
+int32_t generator_batch_size(const Generator *g, int32_t limit) {
     return g->converses ? MIN(limit, qn_context_capacity(g->ctx)->rows) : limit;
 }
 
@@ -266,9 +265,10 @@ static int converse(Conversation *c) {
         /* Without a template, an empty line lets the model go on. */
         const char *operand;
         Command *command = find_command(&typed, &operand);
+        const bool is_blank = strspn((char *)typed.data, " \t\n") == typed.size;
         if (command)
             c->status = command(c, operand);
-        else if (typed.size || c->waiting.size || c->transcript.ids.size)
+        else if (!is_blank || c->waiting.size || c->transcript.ids.size)
             c->status = send_message(c, &typed);
     }
     free(typed.data);
@@ -280,7 +280,7 @@ int generator_take_turns(Generator *g, GeneratorTurn *turn) {
     Conversation c = {.g = g, .turn = turn, .n_opening = json_array_size(g->messages)};
     const EditorParams params = {.plain = chat_flags.simple_io,
                                  .multiline = chat_flags.multiline,
-                                 .color = option_given("--color"),
+                                 .color = option_given("--color") && chat_flags.color != SWITCH_OFF,
                                  .limit = MAX_PROMPT_BYTES};
     QuernError err;
     QuernStatus failure = g->chat ? QUERN_OK : transcript_open(&c.transcript, g, &err);

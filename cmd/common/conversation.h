@@ -4,14 +4,19 @@
 #include "base/buffer.h"
 #include "common/generation.h"
 
-enum { REASONING_AUTO, REASONING_ON, REASONING_OFF };
+enum { SWITCH_AUTO, SWITCH_ON, SWITCH_OFF };
+
+/* Fills an int32_t with one of those. */
+OptionCall parse_auto_switch;
 
 typedef struct ChatFlags {
     bool conversation; /* -cnv, which unlike --chat goes on after a prompt */
-    bool interactive, interactive_first, multiline, simple_io, color;
+    bool interactive, interactive_first, multiline, simple_io;
     const char *in_prefix, *in_suffix;
     bool in_prefix_bos;
-    int32_t reasoning, reasoning_budget;
+    int32_t color, reasoning; /* of those three */
+    int32_t reasoning_budget;
+    bool preserve_reasoning;
 } ChatFlags;
 
 extern ChatFlags chat_flags;

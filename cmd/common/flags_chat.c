@@ -2,7 +2,7 @@
 
 ChatFlags chat_flags;
 
-static QuernStatus set_reasoning(void *target, const char *value, QuernError *err) {
+QuernStatus parse_auto_switch(void *target, const char *value, QuernError *err) {
     int32_t index; /* among llama.cpp's spellings, which come in threes */
     if (parse_choice(value,
                      CHOICES("auto", "on", "off", "-1", "1", "0", "auto", "true", "false", "auto",
@@ -54,7 +54,7 @@ const Option chat_options[] = {
     {.names = "--jinja", OPT_ACCEPTED, .help = "no effect: templates are always run as Jinja"},
     {.names = "-rea --reasoning",
      .value = "MODE",
-     OPT_CALL(set_reasoning, &chat_flags.reasoning),
+     OPT_CALL(parse_auto_switch, &chat_flags.reasoning),
      .choices = CHOICES("auto", "on", "off"),
      .help = "whether the template asks the model to reason; on and off imply --chat"},
     {.names = "--reasoning-budget",
@@ -62,6 +62,12 @@ const Option chat_options[] = {
      OPT_INT(&chat_flags.reasoning_budget, -1, 0),
      .initial = "-1",
      .help = "0 turns reasoning off, and closes any that the template opens; -1 sets no limit"},
+    {.names = "--reasoning-preserve",
+     OPT_SET(&chat_flags.preserve_reasoning),
+     .help = "ask the template to keep the reasoning of earlier turns"},
+    {.names = "--no-reasoning-preserve",
+     OPT_CLEAR(&chat_flags.preserve_reasoning),
+     .help = "ask it to drop that"},
     {.names = "-i --interactive",
      OPT_SET(&chat_flags.interactive),
      .help = "take turns after the prompt, from a pipe too; with the model's template if it has "
@@ -87,8 +93,11 @@ const Option chat_options[] = {
      OPT_SET(&chat_flags.simple_io),
      .help = "read plain lines from a terminal, with no editor"},
     {.names = "-co --color",
-     OPT_SET(&chat_flags.color),
-     .help = "show in colour what the user types"},
+     .value = "[on|off|auto]",
+     .bare = "on",
+     OPT_CALL(parse_auto_switch, &chat_flags.color),
+     .choices = CHOICES("on", "off", "auto"),
+     .help = "show in colour what the user types on a terminal"},
     {0},
 };
 

@@ -105,7 +105,7 @@ QuernStatus generator_read_prompt(Generator *g, QuernError *err) {
     qn_sequence_expect(g->ctx, 0, g->prompt.length);
     for (int32_t done = g->n_cached; done < g->prompt.length;) {
         const int32_t halt = prompt_cache_next_halt(g, done);
-        const int32_t n_rows = generator_batch_size(g, done, MIN(step, halt - done));
+        const int32_t n_rows = generator_batch_size(g, MIN(step, halt - done));
         if (n_rows < g->prompt.length) progress_show("prompt", done, g->prompt.length);
         TRY(eval_batch(g, done, n_rows, err));
         done += n_rows;

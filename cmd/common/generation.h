@@ -201,8 +201,8 @@ int generator_check_chat(Generator *g);
 /* If Ctrl-C was pressed in this turn of a conversation, ends the generation and returns true. */
 bool generator_check_interrupt(Generator *g);
 
-/* How many of the prompt's tokens to run next, after `done` of them and at most `limit`. */
-int32_t generator_batch_size(const Generator *g, int32_t done, int32_t limit);
+/* How many of the prompt's tokens to run next, at most `limit`. */
+int32_t generator_batch_size(const Generator *g, int32_t limit);
 
 void generator_close_chat(Generator *g);
 

@@ -16,7 +16,7 @@ static bool has_affixes(void) {
 static bool asks_for_template(void) {
     return flags->chat || flags->system || flags->system_file || flags->template ||
            flags->template_file || flags->template_variables ||
-           (chat_flags.reasoning != REASONING_AUTO && option_typed("--reasoning")) ||
+           (chat_flags.reasoning != SWITCH_AUTO && option_typed("--reasoning")) ||
            (chat_flags.reasoning_budget == 0 && option_typed("--reasoning-budget"));
 }
 
@@ -91,6 +91,12 @@ static QuernStatus open_template(Generator *g, QuernError *err) {
     return status;
 }
 
+static QuernStatus set_default(Generator *g, const char *name, bool value, QuernError *err) {
+    if (json_object_get(g->variables, name)) return QUERN_OK;
+    return json_object_set_new(g->variables, name, json_boolean(value)) ? FAIL_MEMORY(err)
+                                                                        : QUERN_OK;
+}
+
 /* A constraint holds from the first token, so the template must not leave a thought open. */
 static QuernStatus read_variables(Generator *g, QuernError *err) {
     json_error_t error;
@@ -99,13 +105,12 @@ static QuernStatus read_variables(Generator *g, QuernError *err) {
     if (!json_is_object(g->variables))
         return FAIL(err, QUERN_ERR_FORMAT, "--chat-template-kwargs: not a JSON object%s%s",
                     g->variables ? "" : ": ", g->variables ? "" : error.text);
-    const bool is_barred = g->constraint.bytes || chat_flags.reasoning_budget == 0;
-    if (json_object_get(g->variables, "enable_thinking") ||
-        (!is_barred && chat_flags.reasoning == REASONING_AUTO))
-        return QUERN_OK;
-    json_t *thinks = json_boolean(!is_barred && chat_flags.reasoning == REASONING_ON);
-    return json_object_set_new(g->variables, "enable_thinking", thinks) ? FAIL_MEMORY(err)
-                                                                        : QUERN_OK;
+    if (option_given("--reasoning-preserve") || option_given("--no-reasoning-preserve"))
+        TRY(set_default(g, "preserve_reasoning", chat_flags.preserve_reasoning, err));
+    if (g->constraint.bytes || chat_flags.reasoning_budget == 0)
+        return set_default(g, "enable_thinking", false, err);
+    if (chat_flags.reasoning == SWITCH_AUTO) return QUERN_OK;
+    return set_default(g, "enable_thinking", chat_flags.reasoning == SWITCH_ON, err);
 }
 
 static QuernStatus add_message(Generator *g, const char *role, Bytes text, QuernError *err) {

@@ -16,7 +16,7 @@
 static struct {
     EditorParams params;
     FILE *screen; /* NULL unless standard input is a terminal */
-    bool ended;
+    bool ended, after_cr;
     int error;   /* the errno that ended the input */
     bool begun;  /* a line has been read */
     bool edited; /* libedit is in use */
@@ -37,19 +37,27 @@ void editor_show(const char *text) {
     fflush(editor.screen);
 }
 
+/* Gives CR and CRLF as LF. Terminals send a paste's line ends as CR, and files may have either. */
+static int next_text_key(void) {
+    for (;;) {
+        const int key = next_key();
+        if (key == KEY_REDRAW) continue;
+        const bool completes_crlf = key == '\n' && editor.after_cr;
+        editor.after_cr = key == '\r';
+        if (!completes_crlf) return key == '\r' ? '\n' : key;
+    }
+}
+
 static void read_plain_line(const char *prompt, Buffer *text) {
     editor_show(prompt);
-    const size_t start = text->size;
     int key;
-    while ((key = next_key()) != '\n' && text->size <= editor.params.limit && !text->failed) {
-        if (key >= 0) buffer_add(text, &(uint8_t){(uint8_t)key}, 1);
-        if (key < 0 && key != KEY_REDRAW) break;
-        /* A script of messages may have been saved with a byte-order mark, and with CRLF. */
-        if (!editor.begun && text->size == 3 && !memcmp(text->data, "\xef\xbb\xbf", 3))
-            text->size = 0;
+    while ((key = next_text_key()) >= 0 && key != '\n') {
+        buffer_add(text, &(uint8_t){(uint8_t)key}, 1);
+        if (text->size > editor.params.limit || text->failed) break;
+        const bool is_mark = text->size == 3 && !memcmp(text->data, "\xef\xbb\xbf", 3);
+        if (is_mark && !editor.begun) text->size = 0; /* of byte order, from a saved script */
     }
     editor.begun = true;
-    if (text->size > start && text->data[text->size - 1] == '\r') text->size--;
     if (key < 0) editor_show("\n");
 }
 
@@ -110,14 +118,13 @@ static int get_character(EditLine *el, wchar_t *character) {
     }
 }
 
-/* Terminals send a paste's line ends as CR. Returns whether it came to its end. */
+/* Returns whether it came to its end. */
 static bool read_paste(Buffer *text) {
     const size_t end_size = strlen(PASTE_END);
-    for (int key, last = 0; text->size <= editor.params.limit && !text->failed; last = key) {
-        while ((key = next_key()) == KEY_REDRAW) continue;
+    while (text->size <= editor.params.limit && !text->failed) {
+        const int key = next_text_key();
         if (key < 0) return false;
-        if (key == '\n' && last == '\r') continue;
-        buffer_add(text, &(uint8_t){key == '\r' ? '\n' : (uint8_t)key}, 1);
+        buffer_add(text, &(uint8_t){(uint8_t)key}, 1);
         if (text->size >= end_size &&
             !memcmp(text->data + text->size - end_size, PASTE_END, end_size)) {
             text->size -= end_size;

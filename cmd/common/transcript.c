@@ -14,7 +14,7 @@ static Prompt as_prompt(Buffer ids) {
 }
 
 static void add_ids(Buffer *ids, Prompt more) {
-    buffer_add(ids, more.ids, more.length * sizeof(*more.ids));
+    if (more.ids) buffer_add(ids, more.ids, more.length * sizeof(*more.ids));
 }
 
 static QuernStatus set_ids(Buffer *ids, Prompt prompt, QuernError *err) {

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "common/conversation.h"
 #include "common/drafting.h"
 #include "common/generation.h"
 #include "model/embedding.h"
@@ -10,7 +11,7 @@
 
 static struct {
     const char *corpus;
-    bool lookup, verify, color;
+    bool lookup, verify;
 } flags;
 
 static struct {
@@ -29,7 +30,8 @@ static int check_usage(void) {
     if (check_draft_usage()) return EXIT_USAGE;
     if (!flags.lookup && !has_model && !flags.corpus)
         return report_usage("--no-lookup: leaves no drafter; add -md or --corpus");
-    if (flags.color && cli.json) return report_usage("--color: conflicts with --json");
+    if (chat_flags.color == SWITCH_ON && cli.json)
+        return report_usage("--color: conflicts with --json");
     if (flags.corpus && strcmp(flags.corpus, "-") == 0 && generation_stdin_readers())
         return report_usage("--corpus -: the prompt comes from standard input too, or a file does");
     return EXIT_OK;
@@ -213,7 +215,8 @@ static int speculate(Generator *g) {
         if (status) return status;
     }
     const char *no_color = getenv("NO_COLOR");
-    spec.color = flags.color && !(no_color && *no_color);
+    spec.color = chat_flags.color == SWITCH_ON && !(no_color && *no_color);
+    if (option_given("--color") && chat_flags.color == SWITCH_AUTO) spec.color = use_color(stdout);
     QuernError err;
     return load(g, &err) ? report_error(&err) : generator_take_turns(g, take_turn);
 }
@@ -249,8 +252,11 @@ static const Option options[] = {
      OPT_SET(&flags.verify),
      .help = "decode plainly too, print the speed-up, and exit 3 if a token differs"},
     {.names = "-co --color",
-     OPT_SET(&flags.color),
-     .help = "show the accepted tokens in colour, in a pipe too"},
+     .value = "[on|off|auto]",
+     .bare = "on",
+     OPT_CALL(parse_auto_switch, &chat_flags.color),
+     .choices = CHOICES("on", "off", "auto"),
+     .help = "show the accepted tokens in colour; unless it is auto, in a pipe too"},
     {.group = draft_options},
     {.heading = "Options", .group = generation_options},
     {0},

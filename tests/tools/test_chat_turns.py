@@ -74,6 +74,7 @@ def test_a_script_ends_at_a_line_that_fails(model, line):
     ("typed", "args", "message"),
     [
         ("\ufeffa\\\r\nb\r\n", [], "a\nb"),
+        (" \ra\\\rb\r\t\r", [], "a\nb"),
         ("a\n\nb\\\n", ["-mli"], "a\n\nb"),
         ("a\nb/\n", ["-mli", "--simple-io", "-co"], "a\nb"),
         ("a\\tb", ["-e"], "a\tb"),
@@ -162,12 +163,14 @@ def test_bad_usage(model, args):
         (["-rea", "off"], "False<think>"),
         (["--reasoning", "0"], "False<think>"),
         (["-rea", "on", "--reasoning-budget", -1], "True<think>"),
+        (["--reasoning-preserve"], "TrueFalse<think>"),
+        (["--no-reasoning-preserve"], "TrueTrue<think>"),
         (["--reasoning-budget", 0], "False<think>\n</think>\n\n"),
     ],
 )
 def test_reasoning(model, args, text):
     plain = ["-s", 1, "-n", 4]
-    template = ["--chat-template", "{{ enable_thinking }}<think>"]
+    template = ["--chat-template", "{{ enable_thinking }}{{ clear_thinking }}<think>"]
     assert same(result(model, "-p", "a", *template, *args, *plain), model, text, *plain)
 
 
@@ -323,13 +326,13 @@ def test_only_cnv_on_a_terminal_goes_on_after_its_prompt(model):
         with on_terminal(model, *args, "-p", "x", *DIGITS, redirected=redirected) as session:
             assert session.end(b"") == 0
     answer = session.output
-    for no_color in ["", "1"]:
-        args = ["-cnv", "-co", "-p", "x", *DIGITS]
+    for color, no_color in [([], ""), (["auto"], ""), (["on"], "1"), (["off"], "")]:
+        args = ["-cnv", "-co", *color, "-p", "x", *DIGITS]
         with on_terminal(model, *args, redirected=False, NO_COLOR=no_color) as session:
             session.expect(answer)
             session.expect(b"> ")
             assert session.end() == 0
-        assert (b"\x1b[32m" in session.screen) != bool(no_color)
+        assert (b"\x1b[32m" in session.screen) == (color != ["off"] and not no_color)
 
 
 def test_in_tmux(model, tmp_path):
