@@ -8,6 +8,9 @@
 
 enum { SPARE_RESULTS = 8, MIN_PART = 1 << 10, BEST_PART = 256 << 10, QUEUE_BYTES = 40 << 20 };
 
+/* With --chunk, a part's output is written early once it has this size. */
+enum { MAX_HELD_OUTPUT = 6 << 20 };
+
 typedef struct Worker {
     Encoder *encoder;
     Buffer text;
@@ -17,9 +20,10 @@ typedef struct Result {
     Part part; /* its text is gone */
     Buffer out;
     uint64_t count;  /* of the tokens in `out` */
+    size_t n_lines;  /* that are in `out`, or were skipped */
     size_t consumed; /* of the input */
     QuernError err;
-    bool done;
+    bool was_read, done;
 } Result;
 
 typedef struct Stream {
@@ -38,13 +42,26 @@ typedef struct Stream {
     pthread_mutex_t writing; /* and these */
     pthread_cond_t room;
     uint64_t n_written, in_record, total;
+    size_t n_lines; /* of the input that is being written */
     Buffer edge;
     bool skipped;
     _Atomic bool failed;
 } Stream;
 
+static QuernStatus format_chat(const Stream *s, Result *r, Text text, uint64_t *count,
+                               QuernError *err) {
+    ChatPrompt prompt;
+    TRY(encode_chat(s->job->chat, text, &prompt, err));
+    print_tokens(&s->printer, &r->out, (Encoded){.ids = prompt.ids, .count = prompt.n_ids}, 0,
+                 true);
+    r->count += *count = prompt.n_ids;
+    qn_chat_prompt_free(&prompt);
+    return QUERN_OK;
+}
+
 static QuernStatus format_chunk(const Stream *s, Worker *w, Result *r, Chunk chunk, size_t offset,
                                 uint64_t *count, QuernError *err) {
+    if (s->job->chat) return format_chat(s, r, chunk.text, count, err);
     Encoded tokens;
     TRY(qn_encode(w->encoder, chunk, &tokens, err));
     print_tokens(&s->printer, &r->out, tokens, offset, chunk.first);
@@ -63,25 +80,65 @@ static QuernStatus format_chunk(const Stream *s, Worker *w, Result *r, Chunk chu
     return QUERN_OK;
 }
 
-static QuernStatus format_part(const Stream *s, Worker *w, Result *r, QuernError *err) {
+/* After a failure, `out` holds the lines before it. */
+static QuernStatus format_lines(const Stream *s, Worker *w, Result *r, QuernError *err) {
     const Part *part = &r->part;
-    uint64_t count;
-    r->out.size = r->count = 0;
-    if (!part->whole_lines) TRY(format_chunk(s, w, r, part->chunk, part->offset, &count, err));
-    for (size_t at = 0, size; part->whole_lines && at < part->chunk.text.size; at += size + 1) {
+    for (size_t at = 0, size; at < part->chunk.text.size; at += size + 1, r->n_lines++) {
         uint8_t *line = w->text.data + at;
         const uint8_t *newline = memchr(line, '\n', part->chunk.text.size - at);
         size = newline ? (size_t)(newline - line) : part->chunk.text.size - at;
         const Text text = {(const char *)line, s->job->escape ? unescape(line, size) : size};
+        if (s->job->chat && is_blank(text)) continue;
+        const size_t before = r->out.size;
+        uint64_t count;
         print_opening(&s->printer, &r->out, part->name);
-        TRY(format_chunk(s, w, r, (Chunk){text, true, true}, 0, &count, err));
+        if (format_chunk(s, w, r, (Chunk){text, true, true}, 0, &count, err)) {
+            r->out.size = before;
+            return err->status;
+        }
         print_closing(&s->printer, &r->out, part->name, count);
     }
-    return r->out.failed ? FAIL_MEMORY(err) : QUERN_OK;
+    return QUERN_OK;
 }
 
 static void write_out(const Buffer *out, size_t skip) {
     if (out->size > skip) fwrite(out->data + skip, 1, out->size - skip, stdout);
+}
+
+/* Waits until a result that is not done is the oldest, and writes what it has so far. */
+static void write_early(Stream *s, Result *r) {
+    pthread_mutex_lock(&s->writing);
+    while (r != &s->results[s->n_written % s->n_results]) pthread_cond_wait(&s->room, &s->writing);
+    if (!s->failed) write_out(&r->out, 0);
+    s->failed |= !flush_output();
+    pthread_mutex_unlock(&s->writing);
+    r->out.size = 0;
+}
+
+/* Small chunks, or a large overlap, make many times more output than there is text. */
+static QuernStatus format_passages(Stream *s, Worker *w, Result *r, QuernError *err) {
+    Chunker chunker;
+    chunker_init(&chunker, &s->printer, w->encoder, &r->part);
+    QuernStatus status;
+    for (;;) {
+        status = chunker_print(&chunker, &r->out, MAX_HELD_OUTPUT, err);
+        if (status || chunker.done || s->failed) break;
+        write_early(s, r);
+    }
+    free(chunker.opening.data);
+    return status;
+}
+
+static QuernStatus format_part(Stream *s, Worker *w, Result *r, QuernError *err) {
+    const Part *part = &r->part;
+    uint64_t count;
+    if (s->job->layout == LAYOUT_CHUNKS)
+        TRY(format_passages(s, w, r, err));
+    else if (part->whole_lines)
+        TRY(format_lines(s, w, r, err));
+    else
+        TRY(format_chunk(s, w, r, part->chunk, part->offset, &count, err));
+    return r->out.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
 static void write_edge(Stream *s) {
@@ -92,15 +149,15 @@ static void write_edge(Stream *s) {
 /* Only here is it known how many tokens came before the part in its record. */
 static QuernStatus write_part(Stream *s, const Result *r, QuernError *err) {
     const Part *part = &r->part;
-    if (!part->whole_lines &&
-        (s->job->layout == LAYOUT_COUNT ? part->chunk.last : part->chunk.first)) {
+    const bool has_edges = !part->whole_lines && s->job->layout != LAYOUT_CHUNKS;
+    if (has_edges && (s->job->layout == LAYOUT_COUNT ? part->chunk.last : part->chunk.first)) {
         print_opening(&s->printer, &s->edge, part->name);
         write_edge(s);
     }
     write_out(&r->out, !part->chunk.first && !s->in_record ? separator_size(&s->printer) : 0);
     s->in_record += r->count;
     s->total += r->count;
-    if (!part->whole_lines && part->chunk.last) {
+    if (has_edges && part->chunk.last) {
         print_closing(&s->printer, &s->edge, part->name, s->in_record);
         write_edge(s);
     }
@@ -108,7 +165,18 @@ static QuernStatus write_part(Stream *s, const Result *r, QuernError *err) {
     return s->edge.failed ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
+/* Only here is it known which line of its input a conversation is. */
+static void blame_conversation(const Stream *s, Result *r) {
+    char line[32];
+    snprintf(line, sizeof(line), "line %zu", s->n_lines + 1);
+    if (s->job->lines) qn_error_prefix(&r->err, line);
+    qn_error_prefix(&r->err, r->part.source);
+}
+
 static void write_result(Stream *s, Result *r) {
+    s->n_lines = (r->part.opens_input ? 0 : s->n_lines) + r->n_lines;
+    if (r->err.status && !r->out.failed) write_out(&r->out, 0);
+    if (r->err.status && r->was_read && s->job->chat) blame_conversation(s, r);
     const QuernStatus status = r->err.status ? r->err.status : write_part(s, r, &r->err);
     s->failed = !flush_output() || (status && !r->part.skipped);
     if (r->part.skipped) {
@@ -129,7 +197,7 @@ static void hand_in(Stream *s, Result *result) {
         if (!s->failed) write_result(s, r);
         r->done = false;
     }
-    pthread_cond_signal(&s->room);
+    pthread_cond_broadcast(&s->room);
     pthread_mutex_unlock(&s->writing);
 }
 
@@ -159,13 +227,25 @@ static void work(void *arg, int task, int thread) {
     Stream *s = arg;
     Worker *w = &s->workers[task];
     for (Result *r; !s->failed && !qn_words_is_full(s->cache) && (r = read_next(s, w));) {
-        if (!r->err.status) r->err.status = format_part(s, w, r, &r->err);
+        r->out.size = r->count = r->n_lines = 0;
+        r->was_read = !r->err.status;
+        if (r->was_read) r->err.status = format_part(s, w, r, &r->err);
         hand_in(s, r);
     }
 }
 
+/* A chunk ends with each part, so parts hold many, and their size does not depend on the threads.
+ */
+static size_t part_size_for_chunks(size_t max_tokens) {
+    enum { LEAST = 1 << 20, MOST = 32 << 20, BYTES_PER_TOKEN = 128 };
+    size_t size = LEAST;
+    while (size < MOST && size < max_tokens * BYTES_PER_TOKEN) size *= 2;
+    return size;
+}
+
 /* Parts are small enough for the queue to stay bounded when every byte is a token or a record. */
 static size_t part_size(const TokenizeJob *job, size_t n_results) {
+    if (job->layout == LAYOUT_CHUNKS) return part_size_for_chunks(job->chunks.max_tokens);
     const bool wordy = job->offsets || job->layout == LAYOUT_PIECES || job->layout == LAYOUT_COLOR;
     size_t longest_name = 0, size = BEST_PART;
     for (size_t i = 0; i < job->n_files; i++)

@@ -8,8 +8,11 @@
 
 static TokenizeJob job;
 static StringList files;
-static bool from_stdin, ids, count, color, decode, no_bos, parse_special = true;
-static int32_t binary = -1;
+static bool from_stdin, ids, count, color, decode, chat, no_bos, parse_special = true;
+static int32_t binary = -1, chunk, overlap;
+static const char *template_file;
+
+enum { MAX_CHUNK = 1 << 22, MAX_TEMPLATE_BYTES = 64 << 20 };
 
 static const Option options[] = {
     {.group = model_options},
@@ -32,6 +35,15 @@ static const Option options[] = {
      .help = "read \\n, \\r, \\t, \\', \\\", \\\\ and \\xHH as escapes"},
     {.names = "--no-escape", OPT_CLEAR(&job.escape), .help = "backslashes are text (the default)"},
     {.names = "--decode", OPT_SET(&decode), .help = "read ids and write text"},
+    {.names = "--chat",
+     OPT_SET(&chat),
+     .help = "put each record through the model's chat template: messages in JSON, or else a "
+             "user's message"},
+    {.names = "--chat-template-file",
+     .value = "FILE",
+     OPT_STRING(&template_file),
+     .complete = COMPLETE_FILE,
+     .help = "a template to use in the place of the model's; implies --chat"},
     {.heading = "Special tokens"},
     {.names = "--no-bos",
      OPT_SET(&no_bos),
@@ -56,6 +68,14 @@ static const Option options[] = {
     {.names = "--offsets",
      OPT_SET(&job.offsets),
      .help = "add each token's range of bytes in its record"},
+    {.names = "--chunk",
+     .value = "N",
+     OPT_INT(&chunk, 1, MAX_CHUNK),
+     .help = "cut the text into chunks of at most N tokens, and print a JSON line for each"},
+    {.names = "--overlap",
+     .value = "M",
+     OPT_INT(&overlap, 0, MAX_CHUNK),
+     .help = "start each chunk with up to M tokens of the one before"},
     {.names = "--show-count",
      OPT_SET(&job.show_count),
      .help = "end with the total number of tokens"},
@@ -65,7 +85,7 @@ static const Option options[] = {
 
 /* Each of the first list makes no sense beside any of the second. */
 static const struct {
-    const char *flags[3], *others[9];
+    const char *flags[3], *others[11];
 } conflicts[] = {
     {{"--ids", "--binary"}, {"--count", "--color", "--json", "--offsets"}},
     {{"--binary"}, {"--ids", "--show-count"}},
@@ -73,6 +93,12 @@ static const struct {
     {{"--color"}, {"--json", "--offsets"}},
     {{"--decode"},
      {"--count", "--color", "--offsets", "--show-count", "--escape", "--ids", "--json",
+      "--no-parse-special"}},
+    {{"--chunk"},
+     {"--ids", "--binary", "--count", "--color", "--offsets", "--show-count", "--decode", "--lines",
+      "--append-eos"}},
+    {{"--chat", "--chat-template-file"},
+     {"--chunk", "--decode", "--offsets", "--no-bos", "--append-eos", "--parse-special",
       "--no-parse-special"}},
     {{"--prompt"}, {"--file", "--stdin"}},
 };
@@ -83,10 +109,14 @@ static int check_conflicts(void) {
             for (const char *const *other = conflicts[i].others; *other; other++)
                 if (option_given(*flag) && option_given(*other))
                     return report_usage("%s and %s: give only one of them", *flag, *other);
+    if (option_given("--overlap") && !chunk) return report_usage("--overlap: needs --chunk");
+    if (chunk && overlap >= chunk)
+        return report_usage("--overlap %d: must be less than --chunk %d", overlap, chunk);
     return EXIT_OK;
 }
 
 static Layout choose_layout(void) {
+    if (chunk) return LAYOUT_CHUNKS;
     if (count) return LAYOUT_COUNT;
     if (binary >= 0) return LAYOUT_BINARY;
     if (color) return LAYOUT_COLOR;
@@ -114,6 +144,41 @@ static int survey_inputs(void) {
     return EXIT_OK;
 }
 
+static size_t n_added_tokens(void) {
+    size_t n_before, n_after;
+    qn_vocab_affix(job.vocab, false, &n_before);
+    qn_vocab_affix(job.vocab, true, &n_after);
+    return no_bos ? 0 : n_before + n_after;
+}
+
+static QuernStatus open_chat(Chat **result, QuernError *err) {
+    char *source = NULL;
+    size_t size = 0;
+    if (template_file) {
+        TextInput input;
+        TRY(input_open(&input, template_file, err));
+        const QuernStatus status =
+            input_read_settings(&input, MAX_TEMPLATE_BYTES, &source, &size, err);
+        input_close(&input);
+        TRY(status);
+    }
+    const QuernStatus status = qn_chat_open(result, job.vocab, (Text){source, size}, err);
+    if (status && template_file) qn_error_prefix(err, template_file);
+    if (status && !template_file) qn_error_hint(err, "--chat-template-file gives it another");
+    free(source);
+    return status;
+}
+
+static int encode_chats(void) {
+    Chat *template;
+    QuernError err;
+    if (open_chat(&template, &err)) return report_error(&err);
+    job.chat = template;
+    const int status = encode_inputs(&job);
+    qn_chat_close(template);
+    return status;
+}
+
 static int run_with_vocab(void) {
     const char *path;
     QuernVocab *vocab;
@@ -128,6 +193,12 @@ static int run_with_vocab(void) {
                                 qn_vocab_size(vocab));
     else if (job.append_eos && qn_vocab_eos(vocab) < 0)
         status = report_failure("--append-eos: %s names no end-of-text token", path);
+    else if (chunk && (size_t)(chunk - overlap) <= n_added_tokens())
+        status = report_failure("--chunk %d: leaves no room for new text beside %s%zu special "
+                                "tokens, which --no-bos leaves out",
+                                chunk, overlap ? "the overlap and " : "", n_added_tokens());
+    else if (chat || template_file)
+        status = encode_chats();
     else
         status = decode ? decode_inputs(&job) : encode_inputs(&job);
     quern_vocab_close(vocab);
@@ -157,6 +228,7 @@ static int run(int n_operands, char **operands) {
     job.files = paths;
 
     job.layout = choose_layout();
+    job.chunks = (PassageLimits){.max_tokens = chunk, .overlap = overlap};
     job.id_size = binary < 0 ? 0 : 2 << binary;
     job.threads = job.prompt ? 1 : thread_count();
     job.flags = (no_bos ? 0 : QUERN_ADD_SPECIAL) | (parse_special ? QUERN_PARSE_SPECIAL : 0) |
@@ -181,6 +253,19 @@ static const Section sections[] = {
      "an "
      "object with \"id\", \"start\" and \"end\". --count prints like wc. Under NO_COLOR, --color "
      "puts a bar after each token."},
+    {"Chunks",
+     "With --chunk N each line has \"text\", its range of bytes in the input as \"start\" and "
+     "\"end\", \"n_tokens\", and \"file\" if that was named. The count is that of the text "
+     "tokenized "
+     "alone, with the tokens that the model expects around it unless --no-bos is given, and is at "
+     "most N. A chunk ends at the best boundary in the second half of what would fit: a "
+     "paragraph, a line, a sentence, a clause or a word. Without --overlap the chunks join to the "
+     "input. Text that is not UTF-8 is an error, after the chunks before it."},
+    {"Chat",
+     "With --chat a record is a JSON list of messages, or an object with \"messages\" and perhaps "
+     "\"tools\", \"chat_template_kwargs\" and \"add_generation_prompt\". Any other text is a "
+     "user's message. The assistant's turn is opened unless the last message is the assistant's. "
+     "With --lines, blank lines are skipped."},
     {"Decoding",
      "--decode reads pieces, lists, JSON and plain numbers, and tells them apart by itself; binary "
      "ids need --binary again. It leaves out the tokens that encoding adds, unless --no-bos is "
@@ -195,6 +280,8 @@ static const Example examples[] = {
      "quern-tokenize -m tokenizer.json --color -p 'Hello, world'"},
     {"Prepare a corpus that has a document on each line.",
      "quern-tokenize -m model.gguf --lines --append-eos --binary u16 corpus.txt.gz > train.bin"},
+    {"Cut a text into chunks for an encoder.",
+     "quern-tokenize -m model.gguf --chunk 256 --overlap 32 notes.txt"},
     {"Turn ids back into text.", "quern-tokenize -m model.gguf --decode -p '[39, 72]'"},
     {0},
 };

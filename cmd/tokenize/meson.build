@@ -1,1 +1,1 @@
-sources = files('decode.c', 'encode.c', 'main.c', 'print.c', 'read.c')
+sources = files('chat.c', 'chunk.c', 'decode.c', 'encode.c', 'main.c', 'print.c', 'read.c')

@@ -6,12 +6,8 @@
 #include "tokenize/job.h"
 #include "tokenizer/unicode.h"
 
-static void put(Buffer *out, const char *text) {
-    buffer_add(out, text, strlen(text));
-}
-
-/* Right-aligned. This is several times as fast as printf, which would take most of the time. */
-static void put_number(Buffer *out, uint64_t number, int width) {
+/* This is several times as fast as printf, which would take most of the time. */
+void put_number(Buffer *out, uint64_t number, int width) {
     char digits[24], *const end = digits + sizeof(digits), *at = end;
     do *--at = (char)('0' + number % 10);
     while (number /= 10);
@@ -162,7 +158,7 @@ void print_tokens(const Printer *p, Buffer *out, Encoded tokens, size_t offset, 
     }
 }
 
-static void put_json_name(Buffer *out, const char *name) {
+void put_json_name(Buffer *out, const char *name) {
     json_t *string = json_text(name);
     char *text = dump_json(string, 0);
     put(out, "\"file\": ");

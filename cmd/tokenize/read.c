@@ -41,7 +41,7 @@ size_t unescape(uint8_t *text, size_t size) {
 static QuernStatus open_next(Reader *r, QuernError *err) {
     const TokenizeJob *job = r->job;
     const size_t index = r->next_file++;
-    r->held.size = r->n_raw = r->offset = 0;
+    r->held.size = r->n_raw = r->offset = r->n_repeated = 0;
     r->in_record = false;
     r->ended = job->prompt;
     if (job->prompt) {
@@ -85,7 +85,11 @@ static QuernStatus choose_end(const Reader *r, Encoder *encoder, Part *part, siz
         part->whole_lines = r->job->lines && !r->in_record;
         *used = newline ? (size_t)(newline + 1 - text->data) : text->size;
         text->size = *used - (newline && !part->whole_lines);
-    } else if (!r->job->lines || !r->job->escape) {
+    } else if (r->job->layout == LAYOUT_CHUNKS) {
+        const Divider divider = {.encoder = encoder, .text = *text, .limits = r->job->chunks};
+        TRY(qn_find_seam(&divider, &text->size, used, err));
+        part->next_start = *used;
+    } else if (!r->job->chat && (!r->job->lines || !r->job->escape)) {
         TRY(qn_find_cut(encoder, part->chunk, used, err));
         text->size = *used;
     }
@@ -99,6 +103,9 @@ static QuernStatus take_part(Reader *r, Encoder *encoder, Buffer *text, Part *pa
     size_t used = 0;
     for (size_t size = r->part_size;; size *= 2) {
         if (text->failed || r->held.failed) return FAIL_MEMORY(err);
+        if (size > MAX_PART && r->job->chat)
+            return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: a conversation may have at most %d MiB",
+                        r->input.name, MAX_PART >> 20);
         if (size > MAX_PART)
             return FAIL(err, QUERN_ERR_UNSUPPORTED,
                         "%s: has no place to divide it in the %d MiB from byte %zu of a %s",
@@ -106,13 +113,18 @@ static QuernStatus take_part(Reader *r, Encoder *encoder, Buffer *text, Part *pa
         TRY(fill(r, text, size, err));
         const Chunk chunk = {
             {(const char *)text->data, text->size - r->n_raw}, !r->in_record, false};
-        *part = (Part){.chunk = chunk, .name = r->name, .offset = r->offset};
+        *part = (Part){.chunk = chunk,
+                       .name = r->name,
+                       .source = r->job->prompt ? "-p" : r->input.name,
+                       .offset = r->offset,
+                       .n_repeated = r->n_repeated};
         TRY(choose_end(r, encoder, part, &used, err));
         if (used || r->ended) break;
     }
     r->held.size = 0;
     buffer_add(&r->held, text->data + used, text->size - used);
     r->in_record = !part->chunk.last;
+    r->n_repeated = r->in_record ? part->chunk.text.size - used : 0;
     r->offset = r->in_record ? r->offset + used : 0;
     r->open = !r->ended || r->held.size;
     return r->held.failed ? FAIL_MEMORY(err) : QUERN_OK;
@@ -123,8 +135,10 @@ QuernStatus read_part(Reader *r, Encoder *encoder, Buffer *text, Part *part, boo
     const TokenizeJob *job = r->job;
     *found = r->open || r->next_file < (job->prompt ? 1 : job->n_files);
     if (!*found) return QUERN_OK;
-    const QuernStatus opening = r->open ? QUERN_OK : open_next(r, err);
+    const bool was_open = r->open;
+    const QuernStatus opening = was_open ? QUERN_OK : open_next(r, err);
     const QuernStatus status = opening ? opening : take_part(r, encoder, text, part, err);
+    part->opens_input = !was_open;
     /* A count can leave out a damaged file, as wc does. A listing would be left half written. */
     part->skipped = opening || (status && job->layout == LAYOUT_COUNT && !job->lines);
     if (status) r->open = false;

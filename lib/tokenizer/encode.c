@@ -110,9 +110,10 @@ QuernStatus qn_encode(Encoder *e, Chunk chunk, Encoded *result, QuernError *err)
     return qn_encoder_outcome(e, err);
 }
 
-static size_t cut_by_rules(const QuernVocab *v, Text text) {
+size_t qn_cut_near_end(const Encoder *e, Text text, size_t reach) {
+    const QuernVocab *v = e->vocab;
     const uint8_t *data = (const uint8_t *)text.data;
-    for (size_t at = v->cuts.any ? text.size : 0; at; at--) {
+    for (size_t at = v->cuts.any ? text.size : 0; at && text.size - at < reach; at--) {
         bool safe = qn_is_cut(&v->cuts, data, text.size, at);
         for (int i = 0; safe && v->steps[i].added; i++)
             safe = !qn_added_near(v->steps[i].added, data, text.size, at);
@@ -159,7 +160,7 @@ static size_t cut_by_trial(Encoder *e, Chunk chunk) {
 }
 
 QuernStatus qn_find_cut(Encoder *e, Chunk chunk, size_t *cut, QuernError *err) {
-    *cut = cut_by_rules(e->vocab, chunk.text);
+    *cut = qn_cut_near_end(e, chunk.text, SIZE_MAX);
     if (*cut) return QUERN_OK;
     const bool wants_ranges = e->wants_ranges;
     e->trouble = NULL;

@@ -41,6 +41,9 @@ QuernStatus qn_encode(Encoder *encoder, Chunk chunk, Encoded *result, QuernError
 /* Finds a late place where a chunk can end, whatever follows it; 0 if there is none. */
 QuernStatus qn_find_cut(Encoder *encoder, Chunk chunk, size_t *cut, QuernError *err);
 
+/* The same, but quick: it goes by rules alone, and looks at only the last `reach` bytes. */
+size_t qn_cut_near_end(const Encoder *encoder, Text text, size_t reach);
+
 int32_t qn_vocab_size(const QuernVocab *vocab);
 
 /* The token that ends a text, or -1. */

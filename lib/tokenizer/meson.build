@@ -1,6 +1,7 @@
 lib_sources += files(
   'added.c',
   'batch.c',
+  'boundaries.c',
   'bpe.c',
   'cache.c',
   'charsmap.c',
@@ -14,6 +15,7 @@ lib_sources += files(
   'load_steps.c',
   'merges.c',
   'normalize.c',
+  'passages.c',
   'patterns.c',
   'plan.c',
   'regex.c',

@@ -15,8 +15,10 @@ from vocab_files import (
     added,
     assert_same_ids,
     byte_level,
+    chunks_of,
     ids_of,
     mixed_texts,
+    overlaps_of,
     records_of,
     save_json,
     tokenize,
@@ -101,6 +103,28 @@ def test_real_tokenizers(repo):
     path = real_json(repo)
     english = need_data("wikitext-2-test.txt").read_text()[:60000]
     check_with_hugging_face(path, path, [*TEXTS, english])
+
+
+def check_chunks(path, text):
+    oracle = hugging_face(path)
+    for limit, overlap in [(24, 0), (100, 20), (512, 0)]:
+        chunks = chunks_of(path, text, limit, overlap)
+        alone = oracle.encode_batch([chunk["text"] for chunk in chunks])
+        assert [chunk["n_tokens"] for chunk in chunks] == [*map(len, alone)]
+        assert sum(map(len, alone)) > 0.6 * limit * (len(chunks) - 1)
+        repeated = oracle.encode_batch(overlaps_of(chunks), add_special_tokens=False)
+        assert max(map(len, repeated)) <= overlap
+
+
+@pytest.mark.parametrize("repo", REAL)
+def test_chunks(repo):
+    english = need_data("wikitext-2-test.txt").read_text()[:20000]
+    check_chunks(real_json(repo), english + "".join(TEXTS[:600]) + "a" * 3000 + " " * 3000 + "b")
+
+
+def test_chunks_without_a_splitter(unsplit, over_characters, tmp_path):
+    for tokenizer in unsplit, over_characters:
+        check_chunks(save_json(tmp_path / "tokenizer.json", tokenizer), "".join(TEXTS[:600]))
 
 
 @pytest.mark.parametrize("repo", REAL[:2])

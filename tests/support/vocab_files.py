@@ -106,3 +106,23 @@ def vocab_gguf(path, model, **keys):
         | {f"llama.{name}": 64 for name in sizes}
         | {f"tokenizer.ggml.{name}": value for name, value in ({"model": model} | keys).items()},
     )
+
+
+def chunks_of(model, text, limit, overlap=0, *args):
+    """The chunks of a text, checked for all that needs no tokenizer."""
+    data = text.encode()
+    out = tokenize(model, "--chunk", limit, "--overlap", overlap, *args, stdin=data)
+    chunks = [json.loads(line) for line in out.splitlines()]
+    start, end = -1, 0
+    for chunk in chunks:
+        assert chunk.keys() == {"text", "start", "end", "n_tokens"} and chunk["n_tokens"] <= limit
+        assert start < chunk["start"] <= end < chunk["end"] and (overlap or chunk["start"] == end)
+        start, end = chunk["start"], chunk["end"]
+        assert data[start:end].decode() == chunk["text"]
+    assert end == len(data)
+    return chunks
+
+
+def overlaps_of(chunks):
+    pairs = zip(chunks, chunks[1:], strict=False)
+    return [b["text"].encode()[: a["end"] - b["start"]].decode() for a, b in pairs]
