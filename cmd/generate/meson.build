@@ -1,1 +1,1 @@
-sources = files('main.c', 'prompts.c')
+sources = files('batcher.c', 'line_feed.c', 'main.c', 'prompts.c', 'request.c')

@@ -116,7 +116,7 @@ def check_chunks(path, text):
         assert max(map(len, repeated)) <= overlap
 
 
-@pytest.mark.parametrize("repo", REAL)
+@pytest.mark.parametrize("repo", [REAL[0], REAL[4], REAL[6]])  # BPE, Unigram and WordPiece
 def test_chunks(repo):
     english = need_data("wikitext-2-test.txt").read_text()[:20000]
     check_chunks(real_json(repo), english + "".join(TEXTS[:600]) + "a" * 3000 + " " * 3000 + "b")

@@ -1,0 +1,324 @@
+#include "request.h"
+
+#include <stdlib.h>
+#include <sys/random.h>
+
+#include "common/outputs.h"
+#include "format/json.h"
+#include "run/context.h"
+#include "tokenizer/length.h"
+
+enum { MAX_LINE_VALUES = MAX_CONTEXT + (1 << 16), MAX_LINE_DEPTH = 512 };
+
+/* The rest are the sampling flags that take a number. */
+static const char *const own_fields[] = {
+    "id",
+    "prompt",
+    "messages",
+    "tools",
+    "chat_template_kwargs",
+    "n_predict",
+    "max_tokens",
+    "max_completion_tokens",
+    "seed",
+    "stop",
+    "ignore_eos",
+    "grammar",
+    "json_schema",
+    NULL,
+};
+
+/* Where llama-server's name for a setting is not its flag's. */
+static const struct {
+    const char *field, *flag;
+} renamed[] = {
+    {"dynatemp_exponent", "dynatemp_exp"},
+    {"mirostat_eta", "mirostat_lr"},
+    {"mirostat_tau", "mirostat_ent"},
+};
+
+#define BAD_FIELD(err, ...) FAIL(err, QUERN_ERR_FORMAT, __VA_ARGS__)
+
+/* JSON's null counts as absent. */
+static json_t *field(const Request *r, const char *name) {
+    json_t *value = json_object_get(r->json, name);
+    return json_is_null(value) ? NULL : value;
+}
+
+static QuernStatus read_integer(const json_t *value, const char *name, int64_t min, int64_t max,
+                                int64_t *result, QuernError *err) {
+    *result = json_integer_value(value);
+    const bool is_whole = json_is_integer(value) || qn_json_int(value, result);
+    if (is_whole && *result >= min && *result <= max) return QUERN_OK;
+    return BAD_FIELD(err, "%s: must be a whole number from %lld to %lld", name, (long long)min,
+                     (long long)max);
+}
+
+static QuernStatus parse_line(Request *r, Text line, QuernError *err) {
+    TRY(qn_json_check_shape(line, MAX_LINE_VALUES, MAX_LINE_DEPTH, "JSON", err));
+    json_error_t error;
+    r->json = json_loadb(line.data, line.size,
+                         JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, &error);
+    if (!r->json) return BAD_FIELD(err, "column %d: invalid JSON: %s", error.column, error.text);
+    if (!json_is_object(r->json))
+        return BAD_FIELD(err, "not an object, such as {\"prompt\": \"A quern is\"}");
+    r->id = json_object_get(r->json, "id");
+    return QUERN_OK;
+}
+
+/* Sampling */
+
+/* Whether one of the flag's long names is this one, with dashes for its underscores. */
+static bool has_name(const Option *option, const char *name) {
+    for (const char *at = option->names; (at = strstr(at, "--")); at++) {
+        size_t i = 0;
+        while (name[i] && (at[2 + i] == '-' ? '_' : at[2 + i]) == name[i]) i++;
+        if (!name[i] && (!at[2 + i] || at[2 + i] == ' ')) return true;
+    }
+    return false;
+}
+
+static const Option *number_flag(const Option *table, const char *name) {
+    for (const Option *o = table; o->names || o->group || o->heading; o++) {
+        const Option *inner = o->group ? number_flag(o->group, name) : NULL;
+        if (inner) return inner;
+        if ((o->kind == KIND_INT || o->kind == KIND_FLOAT) && has_name(o, name)) return o;
+    }
+    return NULL;
+}
+
+static QuernStatus set_flag(const char *name, const json_t *value, QuernError *err) {
+    const char *flag = name;
+    for (size_t i = 0; i < COUNT(renamed); i++)
+        if (!strcmp(name, renamed[i].field)) flag = renamed[i].flag;
+    const Option *o = number_flag(sampling_options, flag);
+    if (!o) return BAD_FIELD(err, "%.100s: unknown field", name);
+    if (json_is_null(value)) return QUERN_OK;
+    if (o->kind == KIND_INT) {
+        int64_t integer;
+        TRY(read_integer(value, name, (int64_t)o->min, (int64_t)o->max, &integer, err));
+        *o->to.integer = (int32_t)integer;
+        return QUERN_OK;
+    }
+    const double real = json_number_value(value);
+    if (!json_is_number(value) || real < o->min || real > o->max)
+        return BAD_FIELD(err, "%s: must be a number from %g to %g", name, o->min, o->max);
+    *o->to.real = (float)real;
+    return QUERN_OK;
+}
+
+/* A line's settings take the place of the flags for a moment, so that they mean just the same. */
+static QuernStatus read_sampling(const Request *r, const Generator *g, GenerationParams *params,
+                                 QuernError *err) {
+    const SamplingFlags flags = sampling_flags;
+    QuernStatus status = QUERN_OK;
+    const char *name;
+    json_t *value;
+    json_object_foreach(r->json, name, value) {
+        if (!status && !is_one_of(name, own_fields)) status = set_flag(name, value, err);
+    }
+    *params = generator_params(g);
+    sampling_flags = flags;
+    return status;
+}
+
+/* Without a seed each line draws its own, as a run of its own would. */
+static QuernStatus read_seed(const Request *r, uint64_t *seed, QuernError *err) {
+    int64_t given = option_given("--seed") ? (int64_t)*seed : -1;
+    if (field(r, "seed")) TRY(read_integer(field(r, "seed"), "seed", -1, INT64_MAX, &given, err));
+    uint32_t random = 0; /* small enough for any reader of JSON */
+    if (given < 0 && getentropy(&random, sizeof(random)) != 0)
+        return FAIL_ERRNO(err, "random seed");
+    *seed = given < 0 ? random : (uint64_t)given;
+    return QUERN_OK;
+}
+
+/* Endings */
+
+static QuernStatus read_limit(const Request *r, int32_t *n_predict, QuernError *err) {
+    static const char *const names[] = {"n_predict", "max_tokens", "max_completion_tokens"};
+    const char *given = NULL;
+    for (size_t i = 0; i < COUNT(names); i++) {
+        int64_t limit;
+        if (!field(r, names[i])) continue;
+        TRY(read_integer(field(r, names[i]), names[i], PREDICT_TO_FULL, INT32_MAX, &limit, err));
+        if (given && limit != *n_predict)
+            return BAD_FIELD(err, "%s and %s: give only one of them", given, names[i]);
+        given = names[i];
+        *n_predict = (int32_t)limit;
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus read_stops(Request *r, GenerationParams *params, QuernError *err) {
+    const json_t *stop = field(r, "stop");
+    if (!stop) return QUERN_OK;
+    params->n_stops = json_is_array(stop) ? json_array_size(stop) : 1;
+    params->stops = r->stops = calloc(params->n_stops + 1, sizeof(*r->stops));
+    if (!r->stops) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < params->n_stops; i++) {
+        r->stops[i] = text_of_json(json_is_array(stop) ? json_array_get(stop, i) : stop);
+        if (!r->stops[i].size)
+            return BAD_FIELD(err, "stop: must be a string that is not empty, or a list of such");
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus read_constraint(Request *r, const RequestReader *reader,
+                                   GenerationParams *params, QuernError *err) {
+    Generator *g = reader->g;
+    const json_t *gbnf = field(r, "grammar"), *schema = field(r, "json_schema");
+    r->has_schema = schema || (!gbnf && (generation_flags.schema || generation_flags.schema_file));
+    if (!gbnf && !schema) return QUERN_OK;
+    if (gbnf && schema) return BAD_FIELD(err, "grammar and json_schema: give only one of them");
+    if (gbnf && !json_is_string(gbnf)) return BAD_FIELD(err, "grammar: must be a string");
+    if (!g->lexicon) TRY(qn_lexicon_new(&g->lexicon, g->vocab, reader->vocab_size, err));
+    const Text text = text_of_json(gbnf);
+    const QuernStatus status =
+        schema ? qn_grammar_from_schema(&r->grammar, g->lexicon, schema, NULL, NULL, err)
+               : qn_grammar_new(&r->grammar, g->lexicon, text.data, text.size, err);
+    if (status) qn_error_prefix(err, schema ? "json_schema" : "grammar");
+    params->grammar = r->grammar;
+    return status;
+}
+
+static QuernStatus read_params(Request *r, const RequestReader *reader, GenerationParams *params,
+                               QuernError *err) {
+    TRY(read_sampling(r, reader->g, params, err));
+    TRY(read_seed(r, &params->sampling.base.seed, err));
+    TRY(read_limit(r, &params->n_predict, err));
+    TRY(read_stops(r, params, err));
+    TRY(read_constraint(r, reader, params, err));
+    const json_t *ignore_eos = field(r, "ignore_eos");
+    if (ignore_eos && !json_is_boolean(ignore_eos))
+        return BAD_FIELD(err, "ignore_eos: must be true or false");
+    if (ignore_eos) params->sampling.ignore_eos = json_is_true(ignore_eos);
+    if (params->grammar && params->sampling.ignore_eos)
+        return BAD_FIELD(err, "ignore_eos: conflicts with a grammar, which says where text ends");
+    return QUERN_OK;
+}
+
+/* Prompts */
+
+static QuernStatus too_long(size_t least, int32_t length, QuernError *err) {
+    return FAIL(err, QUERN_ERR_FULL, "prompt: its %zu or more tokens exceed the context of %d",
+                least, length);
+}
+
+static QuernStatus tokenize(const Generator *g, Text text, Prompt *prompt, QuernError *err) {
+    const unsigned flags = QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL;
+    size_t count;
+    TRY(qn_least_tokens(g->vocab, text, flags, g->length, &count, err));
+    if (count > (size_t)g->length) return too_long(count, g->length, err);
+    TRY(quern_tokenize(g->vocab, text.data, text.size, flags, &prompt->ids, &count, err));
+    prompt->length = (int32_t)MIN(count, INT32_MAX);
+    return QUERN_OK;
+}
+
+static QuernStatus read_ids(const json_t *list, Prompt *prompt, QuernError *err) {
+    TRY(qn_prompt_reserve(prompt, (int32_t)json_array_size(list), err));
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        int64_t id;
+        TRY(read_integer(json_array_get(list, i), "prompt: an id", 0, INT32_MAX, &id, err));
+        prompt->ids[prompt->length++] = (int32_t)id;
+    }
+    return QUERN_OK;
+}
+
+/* The system message of the flags comes first, unless the line has its own. */
+static json_t *whole_conversation(const Request *r, const Generator *g) {
+    json_t *own = field(r, "messages");
+    const Text role = text_of_json(json_object_get(json_array_get(own, 0), "role"));
+    const bool has_system = text_equal(role, TEXT("system")) || text_equal(role, TEXT("developer"));
+    json_t *all = g->messages && !has_system ? json_copy(g->messages) : json_array();
+    if (!own) list_add(&all, json_pack("{ss sO}", "role", "user", "content", field(r, "prompt")));
+    for (size_t i = 0; i < json_array_size(own); i++)
+        list_add(&all, json_incref(json_array_get(own, i)));
+    return all;
+}
+
+/* A constraint holds from the first token, so the template must not leave a thought open. */
+static json_t *template_variables(const Request *r, const Generator *g) {
+    json_t *all = g->variables ? json_copy(g->variables) : json_object();
+    const char *name;
+    json_t *value;
+    json_object_foreach(field(r, "chat_template_kwargs"), name, value) {
+        object_add(&all, name, json_incref(value));
+    }
+    if (r->grammar && !json_object_get(all, "enable_thinking"))
+        object_add(&all, "enable_thinking", json_false());
+    return all;
+}
+
+static QuernStatus apply_template(const Request *r, const Generator *g, const Chat *chat,
+                                  Prompt *prompt, QuernError *err) {
+    const json_t *own = field(r, "messages"), *kwargs = field(r, "chat_template_kwargs");
+    if (own && !json_array_size(own))
+        return BAD_FIELD(err, "messages: must be a list that is not empty");
+    if (kwargs && !json_is_object(kwargs))
+        return BAD_FIELD(err, "chat_template_kwargs: must be an object");
+    json_auto_t *messages = whole_conversation(r, g), *variables = template_variables(r, g);
+    if (!messages || !variables) return FAIL_MEMORY(err);
+
+    /* As in the server, the model goes on with a last message that is its own. */
+    const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
+    const bool goes_on = text_equal(text_of_json(json_object_get(last, "role")), TEXT("assistant"));
+    const ChatRequest request = {.messages = messages,
+                                 .tools = field(r, "tools"),
+                                 .variables = variables,
+                                 .ending = goes_on ? CHAT_CONTINUE : CHAT_PROMPT,
+                                 .max_tokens = g->length};
+    ChatPrompt laid_out;
+    const QuernStatus status = qn_chat_prompt(chat, &request, &laid_out, err);
+    if (status) return status == QUERN_ERR_FULL ? too_long(laid_out.n_ids, g->length, err) : status;
+    *prompt = (Prompt){laid_out.ids, (int32_t)MIN(laid_out.n_ids, INT32_MAX)};
+    laid_out.ids = NULL;
+    qn_chat_prompt_free(&laid_out);
+    return QUERN_OK;
+}
+
+static Text spell_for_chat(const void *chat, int32_t id) {
+    return qn_chat_token_text(chat, id);
+}
+
+static QuernStatus read_prompt(const Request *r, RequestReader *reader, GenerationParams *params,
+                               Prompt *prompt, QuernError *err) {
+    const Generator *g = reader->g;
+    const json_t *text = field(r, "prompt"), *messages = field(r, "messages");
+    if (!text == !messages) return BAD_FIELD(err, "needs either \"prompt\" or \"messages\"");
+    if (text && !json_is_string(text) && (g->chat || !json_is_array(text)))
+        return BAD_FIELD(err, "prompt: must be a string%s", g->chat ? "" : " or a list of ids");
+    if (messages || g->chat) {
+        if (!g->chat && !reader->chat) TRY(qn_chat_open(&reader->chat, g->vocab, (Text){0}, err));
+        params->spell = spell_for_chat;
+        params->spell_arg = g->chat ? g->chat : reader->chat;
+        return apply_template(r, g, params->spell_arg, prompt, err);
+    }
+    if (field(r, "tools") || field(r, "chat_template_kwargs"))
+        return BAD_FIELD(err, "%s: needs \"messages\" or --chat",
+                         field(r, "tools") ? "tools" : "chat_template_kwargs");
+    return json_is_array(text) ? read_ids(text, prompt, err)
+                               : tokenize(g, text_of_json(text), prompt, err);
+}
+
+QuernStatus request_read(Request *r, RequestReader *reader, Text line, QuernError *err) {
+    const int32_t length = reader->g->length;
+    GenerationParams params;
+    TRY(parse_line(r, line, err));
+    TRY(read_params(r, reader, &params, err));
+    Prompt prompt = {0};
+    QuernStatus status = read_prompt(r, reader, &params, &prompt, err);
+    if (!status) status = qn_prompt_check(prompt, reader->vocab_size, length, err);
+    if (!status)
+        status = qn_generation_init(&r->gen, prompt, &params, reader->vocab_size, length, err);
+    qn_prompt_free(&prompt);
+    return status ? status : qn_generation_start(&r->gen, err);
+}
+
+void request_free(Request *r) {
+    qn_generation_free(&r->gen);
+    qn_grammar_free(r->grammar);
+    free(r->stops);
+    json_decref(r->json);
+    *r = (Request){0};
+}
