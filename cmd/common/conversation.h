@@ -35,6 +35,7 @@ typedef struct Transcript {
     Bytes prefix, suffix; /* around the user's text; terminated */
     Text opening_cue;     /* the reverse prompt with which the prompt ends, or none */
     Text cue;             /* likewise for all of it */
+    int64_t n_dropped, n_dropped_from_asked; /* by context shifts, which `ids` and `asked` lack */
 } Transcript;
 
 /* Starts from `prompt_text`. Free it even after a failure. */

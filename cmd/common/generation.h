@@ -20,8 +20,11 @@ extern const Option generation_options[];
 extern const Option chat_options[];
 extern const char chat_manual[];
 
-/* --context-shift and --keep, which the server has too. */
-extern const Option shift_options[];
+/* The server has these too: --context-shift and --keep, and --grammar and its kin. */
+extern const Option shift_options[], constraint_options[];
+
+/* Checks those flags, and returns an exit status. */
+int check_shift_and_constraint(bool ignore_eos);
 
 typedef struct GenerationFlags {
     const char *prompt, *prompt_file, *prompt_ids, *logits_file;
@@ -170,7 +173,10 @@ QuernStatus generator_restart(Generator *g, QuernError *err);
 /* Runs the generation's tokens that the context lacks, up to `end`. */
 QuernStatus generator_read_up_to(Generator *g, int32_t end, QuernError *err);
 
-/* With --context-shift, takes from the middle of a conversation's `prompt` what does not fit. */
+/* With --context-shift, these take from the middle of a conversation's `prompt` what does not fit.
+ * The first spares the latest message, which starts at `message`. The second finds that place in a
+ * prompt that the template laid out. */
+QuernStatus generator_make_room(Generator *g, int32_t message, QuernError *err);
 QuernStatus generator_shorten_conversation(Generator *g, QuernError *err);
 
 /* Without --prompt-cache these do nothing. The first checks what the file is, once the prompt has
@@ -190,6 +196,9 @@ void prompt_cache_cut(Generator *g, int32_t length);
 /* For after the prompt, and after the new tokens. Each writes the file only if the flags ask. */
 QuernStatus prompt_cache_save_prompt(Generator *g, QuernError *err);
 QuernStatus prompt_cache_save_text(Generator *g, QuernError *err);
+
+/* Parses the text of -j or -jf, which messages call `name`. */
+QuernStatus generation_parse_schema(json_t **schema, Bytes text, const char *name, QuernError *err);
 
 /* The first reads the grammar or the schema, if there is one. The second needs the vocabulary. */
 QuernStatus generator_read_constraint(Generator *g, QuernError *err);

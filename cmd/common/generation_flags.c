@@ -97,7 +97,7 @@ static const Option cache_options[] = {
     {0},
 };
 
-static const Option constraint_options[] = {
+const Option constraint_options[] = {
     {.names = "--grammar",
      .value = "GBNF",
      OPT_STRING(FLAG(grammar)),

@@ -22,7 +22,8 @@ QuernStatus generator_read_constraint(Generator *g, QuernError *err) {
 
 /* Whole numbers stay exact if they all fit in 64 bits. The second reader takes larger ones, and
  * explains what is wrong. */
-static QuernStatus parse_schema(json_t **schema, Bytes text, const char *name, QuernError *err) {
+QuernStatus generation_parse_schema(json_t **schema, Bytes text, const char *name,
+                                    QuernError *err) {
     const Text bare = without_bom((Text){text.bytes, text.size});
     *schema = json_loadb(bare.data, bare.size,
                          JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, NULL);
@@ -50,7 +51,8 @@ QuernStatus generator_compile_constraint(Generator *g, QuernError *err) {
                                          : "--json-schema";
     TRY(make_lexicon(g, err));
     json_t *schema = NULL;
-    if (flags->schema || flags->schema_file) TRY(parse_schema(&schema, g->constraint, name, err));
+    if (flags->schema || flags->schema_file)
+        TRY(generation_parse_schema(&schema, g->constraint, name, err));
     const Bytes text = g->constraint;
     const QuernStatus status =
         schema ? qn_grammar_from_schema(&g->grammar, g->lexicon, schema, NULL, NULL, err)

@@ -28,6 +28,17 @@ int generation_stdin_readers(void) {
            is_dash(flags->system_file) + is_dash(flags->template_file);
 }
 
+int check_shift_and_constraint(bool ignore_eos) {
+    const int n_constraints =
+        !!flags->grammar + !!flags->grammar_file + !!flags->schema + !!flags->schema_file;
+    if (n_constraints > 1)
+        return report_usage("--grammar, --grammar-file, -j and -jf: give only one of them");
+    if (n_constraints && ignore_eos)
+        return report_usage("--ignore-eos: conflicts with a grammar, which says where text ends");
+    if (flags->keep && !flags->shift) report_warning("--keep: no effect without --context-shift");
+    return EXIT_OK;
+}
+
 static int check_context_usage(void) {
     static const char *const lone[] = {"--prompt-cache", "--context-shift", "--display-prompt",
                                        "--verbose-prompt"};
@@ -35,7 +46,6 @@ static int check_context_usage(void) {
         if (option_given(lone[i])) return report_usage("%s: conflicts with --prompts", lone[i]);
     if (flags->display_prompt && (cli.json || is_dash(flags->logits_file)))
         return report_usage("--display-prompt: conflicts with --json and with --logits -");
-    if (flags->keep && !flags->shift) report_warning("--keep: no effect without --context-shift");
     if ((flags->cache_all || flags->cache_read_only) && !flags->cache_file)
         report_warning("--prompt-cache-%s: no effect without --prompt-cache",
                        flags->cache_all ? "all" : "ro");
@@ -49,12 +59,7 @@ static int check_usage(Generator *g) {
     if (flags->binary_prompt && option_given("--file"))
         return report_usage("-f and -bf: give only one of them");
     if (check_context_usage()) return EXIT_USAGE;
-    const int n_constraints =
-        !!flags->grammar + !!flags->grammar_file + !!flags->schema + !!flags->schema_file;
-    if (n_constraints > 1)
-        return report_usage("--grammar, --grammar-file, -j and -jf: give only one of them");
-    if (n_constraints && flags->ignore_eos)
-        return report_usage("--ignore-eos: conflicts with a grammar, which says where text ends");
+    if (check_shift_and_constraint(flags->ignore_eos)) return EXIT_USAGE;
     if (generation_stdin_readers() > 1)
         return report_usage("-: standard input can hold only one of the prompt and the files");
     if (generator_check_chat(g)) return EXIT_USAGE;

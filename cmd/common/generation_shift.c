@@ -46,27 +46,32 @@ static QuernStatus find_message(const Generator *g, int32_t *start, QuernError *
     return QUERN_OK;
 }
 
-/* Every shift drops as many tokens from the same place. So to drop a multiple of that from the
- * whole conversation gives the text that shifts along the way would have left, and that the cache
- * has. */
-QuernStatus generator_shorten_conversation(Generator *g, QuernError *err) {
-    ContextShift *shift = &g->shift;
-    const bool is_first_turn = json_array_size(g->messages) <= 2; /* with a system message */
-    if (is_first_turn) shift->n_prompt = g->prompt.length;
-    shift->n_dropped = 0;
-    const int32_t excess = g->prompt.length - (g->length - 1);
-    if (!shift->on || is_first_turn || excess <= 0) return QUERN_OK;
+static bool is_too_long(const Generator *g) {
+    return g->shift.on && g->prompt.length >= g->length;
+}
 
-    int32_t message;
-    TRY(find_message(g, &message, err));
-    const Discard discard = qn_shift_discard(shift, g->vocab, g->length);
-    const int32_t most = message - discard.first;
+/* Every shift drops as many tokens from the same place. So to drop a multiple of that gives the
+ * text that shifts along the way would have left, and that the KV cache has. */
+QuernStatus generator_make_room(Generator *g, int32_t message, QuernError *err) {
+    if (!is_too_long(g)) return QUERN_OK;
+    const Discard discard = qn_shift_discard(&g->shift, g->vocab, g->length);
+    const int32_t excess = g->prompt.length - (g->length - 1), most = message - discard.first;
     if (!discard.count || most < excess)
         return FAIL(err, QUERN_ERR_FULL,
                     "message: its %d tokens and the %d that are kept fill the context of %d",
                     g->prompt.length - message, discard.first, g->length);
     const int32_t count = MIN(DIV_UP(excess, discard.count) * discard.count, most);
     qn_prompt_remove(&g->prompt, discard.first, count);
-    shift->n_dropped = count;
+    g->shift.n_dropped += count;
     return QUERN_OK;
+}
+
+QuernStatus generator_shorten_conversation(Generator *g, QuernError *err) {
+    const bool is_first_turn = json_array_size(g->messages) <= 2; /* with a system message */
+    if (is_first_turn) g->shift.n_prompt = g->prompt.length;
+    g->shift.n_dropped = 0; /* the template lays out all of it again */
+    if (is_first_turn || !is_too_long(g)) return QUERN_OK;
+    int32_t message;
+    TRY(find_message(g, &message, err));
+    return generator_make_room(g, message, err);
 }

@@ -73,6 +73,7 @@ void transcript_free(Transcript *t) {
 QuernStatus transcript_clear(Transcript *t, QuernError *err) {
     t->cue = t->opening_cue;
     t->asked.size = 0;
+    t->n_dropped = 0;
     return set_ids(&t->ids, as_prompt(t->opening), err);
 }
 
@@ -84,28 +85,22 @@ static QuernStatus add_input(Buffer *ids, const Transcript *t, const Generator *
     return add_text(ids, g->vocab, as_text(t->suffix), QUERN_PARSE_SPECIAL, err);
 }
 
-/* With --context-shift, earlier text makes room for the user's. */
-static void make_room(const Transcript *t, Generator *g) {
-    if (!t->asked.size) g->shift.n_prompt = g->prompt.length;
-    const int32_t excess = g->prompt.length - (g->length - 1);
-    const Discard discard = qn_shift_discard(&g->shift, g->vocab, g->length);
-    const int32_t most = as_prompt(t->ids).length - discard.first;
-    if (t->asked.size && discard.count && excess > 0 && excess <= most)
-        qn_prompt_remove(&g->prompt, discard.first, MIN(MAX(excess, discard.count), most));
-}
-
 QuernStatus transcript_ask(const Transcript *t, Generator *g, QuernError *err) {
     Buffer ids = {0};
     QuernStatus status = set_ids(&ids, as_prompt(t->ids), err);
     if (!status && g->prompt_text.size) status = add_input(&ids, t, g, err);
     qn_prompt_free(&g->prompt);
     g->prompt = as_prompt(ids);
-    if (!status) make_room(t, g);
-    return status;
+    TRY(status);
+    g->shift.n_dropped = t->n_dropped;
+    if (t->asked.size) return generator_make_room(g, as_prompt(t->ids).length, err);
+    g->shift.n_prompt = g->prompt.length; /* --keep counts in the first turn */
+    return QUERN_OK;
 }
 
 QuernStatus transcript_ask_again(const Transcript *t, Generator *g, QuernError *err) {
     qn_prompt_free(&g->prompt);
+    g->shift.n_dropped = t->n_dropped_from_asked;
     return qn_prompt_copy(&g->prompt, as_prompt(t->asked), err);
 }
 
@@ -141,6 +136,8 @@ static QuernStatus end_at_cue(Transcript *t, const Generator *g, QuernError *err
 QuernStatus transcript_remember_answer(Transcript *t, const Generator *g, QuernError *err) {
     TRY(set_ids(&t->asked, g->prompt, err));
     TRY(set_ids(&t->ids, g->gen.sequence, err));
+    t->n_dropped_from_asked = g->shift.n_dropped;
+    t->n_dropped = g->gen.n_dropped;
     t->cue = (Text){0};
     if (g->gen.finish == FINISH_STOP) {
         t->cue = *g->gen.stream.stop;

@@ -124,6 +124,7 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
     params.drafting.least = draft_flags.least;
     params.drafting.most = draft || params.drafting.lookup ? MIN(draft_flags.most, MAX_DRAFT) : 0;
     params.draft_context = draft_context;
+    TRY(defaults_read(err));
     TRY(load_models(&params, draft, err));
 
     params.vocab = server.vocab;
@@ -139,11 +140,13 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
         report_note(
             "the context holds %d of the model's %d tokens, as many as fit; -c sets another",
             server.info.max_tokens, trained);
-    return qn_lexicon_new(&server.lexicon, server.vocab, server.info.vocab_size, err);
+    TRY(qn_lexicon_new(&server.lexicon, server.vocab, server.info.vocab_size, err));
+    return defaults_check(err);
 }
 
 void server_unload(void) {
     qn_scheduler_free(server.scheduler);
+    defaults_free();
     qn_lexicon_free(server.lexicon);
     qn_chat_close(server.chat);
     quern_vocab_close(server.vocab);

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "common/drafting.h"
+#include "common/generation.h"
 #include "key_folders.h"
 #include "memory.h"
 #include "server.h"
@@ -113,7 +114,8 @@ static QuernStatus check_folder(const char *path, QuernError *err) {
 }
 
 static int check_usage(void) {
-    if (check_draft_usage()) return EXIT_USAGE;
+    if (apply_preset() || check_draft_usage() || check_shift_and_constraint(flags.ignore_eos))
+        return EXIT_USAGE;
     if (flags.template && flags.template_file)
         return report_usage("--chat-template and --chat-template-file: give only one of them");
     QuernError err;

@@ -53,13 +53,14 @@ static json_t *describe_news(const Task *t, const Choice *choice, const Event *e
 
 static json_t *describe_result(Task *t, Choice *choice, const Event *event) {
     const Input *input = choice->input;
+    const bool filled = event->finish == FINISH_CONTEXT || event->timings.shifted;
     json_t *json = describe_news(t, choice, event, true);
     object_add(&json, "model", json_text(server.name));
     object_add(&json, "generation_settings", describe_settings(&t->settings, choice->seed));
     object_add(&json, "prompt",
                detokenized((int32_t *)input->ids.data, BUFFER_COUNT(input->ids, int32_t)));
     object_add(&json, "has_new_line", json_boolean(choice->has_newline));
-    object_add(&json, "truncated", json_boolean(input->trimmed || event->finish == FINISH_CONTEXT));
+    object_add(&json, "truncated", json_boolean(input->trimmed || filled));
     object_add(&json, "stop_type", json_string(stop_type(event->finish)));
     object_add(&json, "stopping_word", json_bytes(event->stop.data, event->stop.size));
     object_add(&json, "tokens_cached", json_integer(event->timings.n_cached));

@@ -69,6 +69,15 @@ static inline double ratio(double a, double b) {
 QuernStatus server_load(const char *path, const char *draft, QuernError *err);
 void server_unload(void);
 
+/* defaults.c, for -r, --grammar and its kin. The second needs the lexicon. */
+QuernStatus defaults_read(QuernError *err);
+QuernStatus defaults_check(QuernError *err);
+void defaults_free(void);
+
+/* presets.c: applies a flag such as --fim-qwen-3b-default, and returns an exit status. */
+extern const Option preset_options[];
+int apply_preset(void);
+
 extern const Endpoint server_routes[];
 
 Handler post_completion, post_infill;                                            /* native.c */

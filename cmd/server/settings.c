@@ -58,7 +58,9 @@ Settings default_settings(void) {
     return (Settings){
         .sampling = sampling,
         .completion = {.params = {.n_predict = flags.predict,
-                                  .sampling = translate_sampling(&sampling)},
+                                  .sampling = translate_sampling(&sampling),
+                                  .special = generation_flags.special,
+                                  .shift.n_keep = generation_flags.keep},
                        .cold = flags.cold},
         .n = 1,
         .ping_seconds = flags.ping_seconds,
@@ -76,6 +78,9 @@ static void read_endings(Settings *s, Fields *f) {
     GenerationParams *p = &s->completion.params;
     for (size_t i = 0; i < COUNT(limits); i++) get_int(f, limits[i], -2, INT32_MAX, &p->n_predict);
     get_int(f, "n_indent", 0, INT32_MAX, &p->n_indent);
+    get_int(f, "n_keep", -1, INT32_MAX, &p->shift.n_keep);
+    get_int(f, "n_discard", 0, INT32_MAX, &p->shift.n_discard);
+    p->shift.on = generation_flags.shift && p->n_predict != PREDICT_TO_FULL;
     s->completion.max_prompt_seconds = get_seconds(f, "t_max_prompt_ms");
     p->max_predict_seconds = get_seconds(f, "t_max_predict_ms");
     p->stops = s->stops = get_texts(f, "stop", MAX_STOPS, &p->n_stops);
@@ -155,6 +160,7 @@ QuernStatus read_settings(Settings *s, const json_t *request, QuernError *err) {
     read_placement(&s->completion, &f);
     read_output(s, &f);
     read_constraint(s, &f);
+    defaults_apply(s);
     read_sampling(s, &f);
     return f.status;
 }
@@ -171,11 +177,13 @@ json_t *describe_settings(const Settings *s, uint64_t seed) {
     for (size_t i = 0; i < p->n_stops; i++)
         list_add(&stops, json_bytes(p->stops[i].data, p->stops[i].size));
     /* clang-format off */
-    json_t *json = json_pack("{sI so si si sb si sb}",
+    json_t *json = json_pack("{sI so si si si si sb si sb}",
                              "seed", (json_int_t)seed,
                              "stop", stops,
                              "max_tokens", p->n_predict,
                              "n_predict", p->n_predict,
+                             "n_keep", p->shift.n_keep,
+                             "n_discard", p->shift.n_discard,
                              "stream", s->completion.stream,
                              "n_probs", p->n_probs,
                              "timings_per_token", s->timings_per_token);

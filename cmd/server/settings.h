@@ -33,6 +33,9 @@ void free_settings(Settings *s);
 /* llama.cpp's generation_settings. */
 json_t *describe_settings(const Settings *s, uint64_t seed);
 
+/* defaults.c: gives a request what it left out. */
+void defaults_apply(Settings *s);
+
 /* sampling.c, for settings.c */
 void read_sampling(Settings *s, Fields *f);
 void describe_sampling(json_t **object, const Sampling *sampling);

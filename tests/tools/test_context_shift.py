@@ -137,3 +137,19 @@ def test_a_conversation_keeps_its_first_turn_and_its_latest_message(model, tool)
 
     done = converse(tool, b"A\n" + b"B" * 37 + b"\n", *flags)
     assert done.returncode == 1 and b"fill the context of 40" in done.stderr
+
+
+def test_interactive_mode_without_a_template(model):
+    flags = ["-m", model, "-t", 1, "--json", "-c", 40, "--context-shift", "--keep", -1, "-s", 2]
+    flags += ["--grammar", "root ::= [0-9]{9}", "-n", 9]
+    messages = [letter * 4 for letter in "ABCDEFGH"]
+    typed = "\n".join([*messages, ""]).encode()
+    done = quern("generate", *flags, "-if", "-no-cnv", "-p", "start", stdin=typed)
+    text = "start"
+    for message, line in zip(messages, done.stdout.splitlines(), strict=True):
+        turn = json.loads(line)
+        text += message
+        assert len(text) - turn["n_prompt"] == 15 * max(0, -((39 - len(text)) // 15))
+        text += turn["text"]
+        assert turn["n_dropped"] == 15 * max(0, -((40 - len(text)) // 15))
+    assert turn["n_dropped"] > 40

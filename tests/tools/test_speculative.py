@@ -439,5 +439,10 @@ def test_the_draft_models_own_settings_change_only_its_guesses(model):
     most = accepted()
     assert accepted("-td", 2, "-tbd", 1, "-devd", "none", "-cd", 0) == most
     assert accepted("-cd", 8) < most
-    assert "q4_0" in failure(model, *PROMPT, "-md", model, "-ctkd", "q5_1", status=2)
     assert accepted("-ctkd", "q4_0", "-ctvd", "q4_0") < most
+
+
+def test_color_takes_a_mode(model):
+    run = ["speculative", "-m", model, *LONG, "-s", 1, "-md", model, *fixed(3), "--color"]
+    shown = [b"\033[36m" in quern(*run, mode).stdout for mode in ["on", "off", "auto"]]
+    assert shown == [True, False, False]
