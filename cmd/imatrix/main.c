@@ -8,12 +8,16 @@
 #include "common/flags.h"
 #include "common/outputs.h"
 #include "run/context.h"
+#include "saves.h"
+#include "statistics.h"
 #include "study/importance.h"
+#include "study/perplexity.h"
 
 static const char *text_path, *output;
 static StringList in_files;
 static int32_t chunk_length, max_chunks, format, bf16_inputs;
-static bool parse_special;
+static bool parse_special, with_perplexity, show_statistics;
+static Saves saves;
 static ImportanceParams params;
 
 typedef struct ImatrixJob {
@@ -25,6 +29,7 @@ typedef struct ImatrixJob {
     QuernContext *ctx;
     Buffer inputs;     /* of FileId */
     OutputFile *trial; /* shows before the work that the output can be written */
+    Scores scores;     /* with --ppl */
 } ImatrixJob;
 
 /* Results */
@@ -36,14 +41,14 @@ static size_t count_unreached(const ImatrixEntry *e) {
 }
 
 static json_t *entry_json(const ImatrixEntry *e) {
+    const size_t columns = e->n_sums / e->n_counts;
     json_t *counts = json_array(), *unreached = json_array();
     for (size_t i = 0; i < e->n_counts; i++) {
         list_add(&counts, json_integer((json_int_t)MIN(e->counts[i], 0x1p62)));
         if (e->counts[i] == 0) list_add(&unreached, json_integer((json_int_t)i));
     }
-    return json_pack("{so sI so so}", "name", json_text(e->name), "columns",
-                     (json_int_t)(e->n_sums / e->n_counts), "counts", counts, "unreached",
-                     unreached);
+    return json_pack("{so sI so so}", "name", json_text(e->name), "columns", (json_int_t)columns,
+                     "counts", counts, "unreached", unreached);
 }
 
 static json_t *imatrix_json(const Imatrix *m) {
@@ -63,7 +68,16 @@ static void print_unreached(const ImatrixEntry *e) {
     putchar('\n');
 }
 
-static QuernStatus report(const Imatrix *m, QuernError *err) {
+static QuernStatus print_summary(const Imatrix *m, Estimate perplexity, QuernError *err) {
+    json_t *object = imatrix_json(m);
+    if (with_perplexity) {
+        object_add(&object, "ppl", json_real(perplexity.value));
+        object_add(&object, "ppl_error", json_real(perplexity.error));
+    }
+    return print_json(object, err);
+}
+
+static QuernStatus report(const Imatrix *m, Estimate perplexity, QuernError *err) {
     const bool prints = !cli.json && cli.verbosity >= 0 && !qn_is_stdout(output);
     size_t n_partial = 0;
     for (size_t i = 0; i < m->n_entries; i++) {
@@ -74,7 +88,9 @@ static QuernStatus report(const Imatrix *m, QuernError *err) {
     if (n_partial)
         report_warning("in %zu tensor%s the text never reached some experts; more varied text may",
                        n_partial, n_partial == 1 ? "" : "s");
-    if (cli.json) return print_json(imatrix_json(m), err);
+    if (cli.json) return print_summary(m, perplexity, err);
+    if (with_perplexity)
+        printf("Final estimate: PPL = %.4f +/- %.5f\n", perplexity.value, perplexity.error);
     if (!prints) return QUERN_OK;
     print_escaped(stdout, output, strlen(output));
     printf(": %zu tensors, from %u chunk%s of %d tokens\n", m->n_entries, qn_imatrix_chunks(m),
@@ -84,15 +100,20 @@ static QuernStatus report(const Imatrix *m, QuernError *err) {
 
 /* The work */
 
-static void show_progress(void *arg, size_t done, size_t total) {
-    (void)arg;
+static void after_chunk(void *imatrix, size_t done, size_t total) {
+    if (done) saves_update(&saves, imatrix, done == total);
     progress_show("running", (double)done, (double)total);
+}
+
+static void show_scoring(void *arg, size_t done, size_t total) {
+    (void)arg;
+    progress_show("scoring", (double)done, (double)total);
 }
 
 static QuernStatus read_text(ImatrixJob *job, QuernError *err) {
     const int64_t limit = max_chunks > 0 ? (int64_t)params.first_chunk + max_chunks : 0;
     const ChunkParams cut = {chunk_length, (int32_t)MIN(limit, INT32_MAX), params.first_chunk + 1,
-                             parse_special};
+                             .parse_special = parse_special};
     FileId id;
     TRY(read_chunks(&job->chunks, &id, text_path, job->model_path, &cut, err));
     buffer_add(&job->inputs, &id, sizeof(id));
@@ -105,6 +126,26 @@ static QuernStatus read_text(ImatrixJob *job, QuernError *err) {
     return status;
 }
 
+static QuernStatus merge_file(ImatrixJob *job, const char *path, QuernError *err) {
+    FileId id;
+    if (qn_file_id(&id, path)) buffer_add(&job->inputs, &id, sizeof(id));
+    return qn_imatrix_merge(&job->imatrix, path, err);
+}
+
+/* Commas part names, as for llama-imatrix, unless the whole is a file's name. */
+static QuernStatus merge_files(ImatrixJob *job, const char *names, QuernError *err) {
+    FileId id;
+    if (qn_file_id(&id, names)) return merge_file(job, names, err);
+    for (;; names++) {
+        char path[PATH_MAX];
+        const size_t size = strcspn(names, ",");
+        TRY(qn_path(path, err, "%.*s", (int)size, names));
+        TRY(merge_file(job, path, err));
+        names += size;
+        if (!*names) return QUERN_OK;
+    }
+}
+
 static QuernStatus read_inputs(ImatrixJob *job, QuernError *err) {
     if (job->model_path) {
         TRY(qn_source_open(&job->source, job->model_path, 0, err));
@@ -112,11 +153,7 @@ static QuernStatus read_inputs(ImatrixJob *job, QuernError *err) {
     }
 
     if (text_path || option_typed("-c")) job->imatrix.chunk_size = chunk_length;
-    for (size_t i = 0; i < in_files.count; i++) {
-        TRY(qn_imatrix_merge(&job->imatrix, in_files.items[i], err));
-        FileId id;
-        if (qn_file_id(&id, in_files.items[i])) buffer_add(&job->inputs, &id, sizeof(id));
-    }
+    for (size_t i = 0; i < in_files.count; i++) TRY(merge_files(job, in_files.items[i], err));
     if (job->source) TRY(qn_check_importance(&job->imatrix, job->source, err));
     return text_path ? read_text(job, err) : QUERN_OK;
 }
@@ -136,33 +173,78 @@ static QuernStatus run_model(ImatrixJob *job, QuernError *err) {
         return QUERN_ERR_ARGUMENT;
     }
     TRY(quern_context_new(&job->ctx, job->model, &engine.context, err));
-    params.progress = show_progress;
+    params.progress = after_chunk;
+    params.progress_arg = &job->imatrix;
     return qn_gather_importance(&job->imatrix, job->ctx, &job->chunks, &params, err);
+}
+
+/* A run of its own, since gathering would have to hold a whole chunk's logits. */
+static QuernStatus score_text(ImatrixJob *job, QuernError *err) {
+    Chunks used = job->chunks;
+    used.tokens += chunk_start(&used, params.first_chunk);
+    used.count -= params.first_chunk;
+    const ScoreParams scoring = {.chunks = &used,
+                                 .tested = &job->ctx,
+                                 .n_tested = 1,
+                                 .vocab_size = quern_model_vocab_size(job->model),
+                                 .batch = engine_flags().batch,
+                                 .progress = show_scoring};
+    TRY(qn_score(&scoring, &job->scores, err));
+    if (job->scores.finite) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: its logits are not finite", job->model_path);
 }
 
 static QuernStatus make_imatrix(ImatrixJob *job, QuernError *err) {
     TRY(read_inputs(job, err));
+    if (show_statistics) return print_statistics(&job->imatrix, err);
     if (job->inputs.failed) return FAIL_MEMORY(err);
     const FileId *inputs = (const FileId *)job->inputs.data;
     const size_t n_inputs = BUFFER_COUNT(job->inputs, FileId);
     TRY(qn_output_open(&job->trial, output, inputs, n_inputs, err));
-    if (text_path) TRY(run_model(job, err));
+    saves.output = output;
+    saves.format = format;
+    saves.inputs = inputs;
+    saves.n_inputs = n_inputs;
+    if (text_path) {
+        TRY(saves_begin(&saves, err));
+        TRY(run_model(job, err));
+    }
     progress_clear();
     TRY(qn_imatrix_write(&job->imatrix, output, format, inputs, n_inputs, err));
-    return report(&job->imatrix, err);
+    saves_finish(&saves);
+    if (with_perplexity) TRY(score_text(job, err));
+    progress_clear();
+    return report(&job->imatrix, job->scores.perplexity, err);
+}
+
+/* llama-imatrix shows the file and stops, whatever else it is given. */
+static int settle_statistics(void) {
+    static const char *const idle[] = {"-f", "-o", "--output-format"};
+    if (!in_files.count) return report_usage("--show-statistics: needs a matrix, with --in-file");
+    for (size_t i = 0; i < COUNT(idle); i++)
+        if (option_typed(idle[i])) report_warning("%s: no effect with --show-statistics", idle[i]);
+    text_path = NULL;
+    return EXIT_OK;
 }
 
 static int check_usage(void) {
-    static const char *const for_text[] = {"--chunks",        "--from-chunk", "--process-output",
-                                           "--parse-special", "--lora",       "--lora-scaled"};
-    static const char *const for_engine[] = {"-b", "-ub", "-ctk", "-ctv", "-dev", "-ngl", "--isa"};
+    static const char *const for_text[] = {
+        "--chunks",      "--from-chunk", "--process-output", "--parse-special", "--lora",
+        "--lora-scaled", "--ppl"};
+    static const char *const for_engine[] = {
+        "-b", "-ub", "-ctk", "-ctv", "-dev", "-ngl", "--isa", "-ofreq", "--save-frequency"};
     if (!text_path && !in_files.count) return report_usage("no input: give -f TEXT or --in-file");
     for (size_t i = 0; !text_path && i < COUNT(for_text); i++)
         if (option_given(for_text[i]))
             return report_usage("%s: needs a text, with -f", for_text[i]);
     if (!max_chunks) return report_usage("--chunks: 0 would run nothing");
-    if (cli.json && qn_is_stdout(output))
-        return report_usage("--json: the matrix itself goes to standard output");
+    if ((cli.json || with_perplexity) && !show_statistics && qn_is_stdout(output))
+        return report_usage("%s: the matrix itself goes to standard output",
+                            cli.json ? "--json" : "--ppl");
+    if (with_perplexity && chunk_length < 3) return report_usage("--ppl: needs -c of 3 or more");
+    if (text_path && (saves.output_frequency || saves.save_frequency) && names_stream(output))
+        return report_usage("%s: needs a file as the output",
+                            saves.output_frequency ? "--output-frequency" : "--save-frequency");
     for (size_t i = 0; !text_path && i < COUNT(for_engine); i++)
         if (option_typed(for_engine[i]))
             report_warning("%s: no effect, since no model runs without -f", for_engine[i]);
@@ -174,10 +256,12 @@ static int run(int n_operands, char **operands) {
     (void)operands;
     ImatrixJob job = {0};
     QuernError err;
-    int status = check_usage();
+    int status = show_statistics ? settle_statistics() : EXIT_OK;
+    if (!status) status = check_usage();
     if (!status && (text_path || option_typed("-m") || option_typed("-hf")))
         status = find_model(&job.model_path, false);
     if (!status && make_imatrix(&job, &err)) status = report_error(&err);
+    if (saves.lost_snapshot) status = EXIT_FAILED;
     qn_output_close(job.trial);
     quern_context_free(job.ctx);
     quern_model_close(job.model);
@@ -219,7 +303,14 @@ static const Option options[] = {
      .value = "FILE",
      OPT_LIST(&in_files),
      .complete = COMPLETE_FILE,
-     .help = "an importance matrix to add in; may be repeated"},
+     .help = "an importance matrix to add in; may be repeated, or list several with commas"},
+    {.names = "--show-statistics",
+     OPT_SET(&show_statistics),
+     .help = "describe each tensor and layer of --in-file, and write nothing"},
+    {.names = "--ppl",
+     OPT_SET(&with_perplexity),
+     .help = "then run the text again for its perplexity"},
+    {.names = "--no-ppl", OPT_CLEAR(&with_perplexity), .help = "do not; the default"},
     BF16_INPUTS_OPTION(&bf16_inputs, "on"),
     {.heading = "Output"},
     {.names = "-o --output --output-file",
@@ -233,9 +324,19 @@ static const Option options[] = {
      OPT_INDEX(&format, CHOICES("gguf", "dat")),
      .initial = "gguf",
      .help = "dat is the old format, which has no count for each expert"},
-    {.names = "--no-ppl --no-warmup --no-escape",
+    {.names = "-ofreq --output-frequency",
+     .value = "N",
+     OPT_INT(&saves.output_frequency, 0, INT32_MAX),
+     .initial = "0",
+     .help = "save the unfinished matrix every N chunks; 0 for never"},
+    {.names = "--save-frequency",
+     .value = "N",
+     OPT_INT(&saves.save_frequency, 0, INT32_MAX),
+     .initial = "0",
+     .help = "keep a copy every N chunks, as FILE.at_CHUNKS; 0 for never"},
+    {.names = "--no-warmup --no-escape",
      OPT_ACCEPTED,
-     .help = "no effect: nothing is scored or timed, and backslashes are text"},
+     .help = "no effect: nothing is timed, and backslashes are text"},
     {.group = engine_options},
     {0},
 };
@@ -249,7 +350,22 @@ static const Section sections[] = {
      "equally.\n\n"
      "With --json it gets an object with output, chunks, chunk_size, datasets and entries. Each "
      "entry has name, columns, counts (the rows that reached each expert) and unreached (the "
-     "experts' numbers)."},
+     "experts' numbers). --ppl adds ppl and ppl_error."},
+    {"Saves during a run",
+     "Each save appears whole or not at all, and counts the chunks of --in-file too. "
+     "--output-frequency saves to the output's name if no file has it. Otherwise the old file "
+     "stays "
+     "until the run ends, and saves go to an unused name, FILE.partial_1, which is then removed. "
+     "To "
+     "go on from a save of N chunks, give it as --in-file, with --from-chunk N."},
+    {"Statistics",
+     "The figures are llama-imatrix's, over the mean square of each column's inputs, without the "
+     "experts that were never reached. With --json there are tensors and layers. A tensor has "
+     "name, "
+     "layer, n, sum, min, max, mean, stddev, active (the share above 1e-5), entropy (in bits), "
+     "entropy_norm (over log2 n), zd (the share more than a standard deviation above the mean) and "
+     "cossim (with the same tensor of the layer before, or 0). A layer has layer, and the means of "
+     "sum, zd and cossim, weighted by n."},
     {"Merging",
      "Files count in proportion to their tokens. The old format does not record the length of its "
      "chunks, so they are taken to be as long as those of -c or of the files before. Without -f, a "
@@ -261,6 +377,8 @@ static const Example examples[] = {
     {"Make a matrix and use it.",
      "quern-imatrix -m model-f16.gguf -f text.txt --chunks 100 -o imatrix.gguf &&\n"
      "quern-quantize --imatrix imatrix.gguf model-f16.gguf model-q3.gguf Q3_K_M"},
+    {"See which tensors meet the largest inputs.",
+     "quern-imatrix --in-file imatrix.gguf --show-statistics"},
     {"Merge two.", "quern-imatrix --in-file prose.gguf --in-file code.dat -o both.gguf"},
     {0},
 };

@@ -1,1 +1,1 @@
-sources = files('main.c')
+sources = files('main.c', 'saves.c', 'statistics.c')

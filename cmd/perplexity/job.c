@@ -74,20 +74,26 @@ static QuernContextParams context_params(const ScoringRun *s) {
     return params;
 }
 
-static QuernStatus start_context(const ScoringRun *s, Loaded *l, const char *path,
-                                 QuernError *err) {
-    const Graph *g = qn_model_graph(l->model);
+QuernStatus check_positions(const QuernModel *model, const char *path, const char *what,
+                            int32_t length, QuernError *err) {
+    const Graph *g = qn_model_graph(model);
     if (g->kind == MODEL_ENCODER)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: an encoder does not predict tokens", path);
-    if (g->max_positions && s->context > g->max_positions) {
-        qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: a context of %d, but it has only %d positions",
-                     path, s->context, g->max_positions);
-        qn_error_hint(err, "give -c %d", g->max_positions);
-        return QUERN_ERR_ARGUMENT;
-    }
-    if (s->context > quern_model_context_length(l->model))
-        report_warning("%s: a context of %d is longer than the %d that it was trained on", path,
-                       s->context, quern_model_context_length(l->model));
+    if (g->max_positions && length > g->max_positions)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%s: %s of %d tokens, but it has only %d positions",
+                    path, what, length, g->max_positions);
+    if (length > quern_model_context_length(model))
+        report_warning("%s: %s of %d is longer than the %d that it was trained on", path, what,
+                       length, quern_model_context_length(model));
+    return QUERN_OK;
+}
+
+static QuernStatus start_context(const ScoringRun *s, Loaded *l, const char *path,
+                                 QuernError *err) {
+    const QuernStatus status = check_positions(l->model, path, "a context", s->context, err);
+    if (status == QUERN_ERR_ARGUMENT && !s->job->stride)
+        qn_error_hint(err, "give -c %d", qn_model_graph(l->model)->max_positions);
+    TRY(status);
     QuernContextParams params = context_params(s);
     if (l == &s->base) params.bf16_inputs = false; /* a reference is never rounded */
     return quern_context_new(&l->ctx, l->model, &params, err);
@@ -95,7 +101,8 @@ static QuernStatus start_context(const ScoringRun *s, Loaded *l, const char *pat
 
 static QuernStatus cut_text(const ScoringRun *s, Chunks *chunks, const QuernVocab *vocab,
                             QuernError *err) {
-    const ChunkParams params = {s->context, s->job->max_chunks, .minimum = 2};
+    const ChunkParams params = {s->context, s->job->max_chunks, .minimum = 2,
+                                .stride = s->job->stride, .keep_newline = s->job->text_is_raw};
     const Text text = {s->corpus.text, s->corpus.size};
     qn_chunks_free(chunks);
     return qn_chunks_cut(chunks, vocab, text, s->corpus.name, &params, err);
@@ -104,7 +111,7 @@ static QuernStatus cut_text(const ScoringRun *s, Chunks *chunks, const QuernVoca
 /* Two models can be compared if the text's tokens mean the same to both. */
 static QuernStatus check_spellings(const ScoringRun *s, const QuernVocab *vocab, const char *path,
                                    QuernError *err) {
-    for (size_t i = 0; i < (size_t)s->chunks->count * s->context; i++) {
+    for (size_t i = 0; i < chunks_span(s->chunks); i++) {
         const int32_t id = s->chunks->tokens[i];
         size_t size, base_size;
         const char *text = quern_token_text(vocab, id, &size);
@@ -178,7 +185,7 @@ static QuernStatus open_plot(ScoringRun *s, QuernError *err) {
     return status;
 }
 
-static QuernStatus open_source(Source **source, const char *path, QuernError *err) {
+QuernStatus open_decoder(Source **source, const char *path, QuernError *err) {
     TRY(qn_source_open(source, path, 0, err));
     const QuernStatus status = qn_source_need_decoder(*source, err);
     if (status) qn_source_close(*source);
@@ -223,7 +230,7 @@ static QuernStatus open_base(ScoringRun *s, QuernError *err) {
     Source *source;
     TRY(quern_vocab_open(&s->base.vocab, path, err));
     TRY(cut_text(s, &s->own, s->base.vocab, err));
-    TRY(open_source(&source, path, err));
+    TRY(open_decoder(&source, path, err));
     QuernModelParams params = s->job->engine.model;
     params.n_adapters = 0; /* so that their effect can be measured */
     const QuernContextParams expected = context_params(s);
@@ -236,6 +243,13 @@ static void show_progress(void *arg, size_t done, size_t total) {
     const ScoringRun *s = arg;
     progress_show(s->n_round > 1 ? "scoring" : s->results[s->n_results].model, (double)done,
                   (double)total);
+}
+
+static void show_running(void *arg, int32_t index, Estimate loss) {
+    const ScoringRun *s = arg;
+    progress_clear();
+    print_running(s->chunks, index, loss, s->job->running);
+    flush_output();
 }
 
 static QuernStatus score_round(ScoringRun *s, QuernError *err) {
@@ -252,7 +266,9 @@ static QuernStatus score_round(ScoringRun *s, QuernError *err) {
         .saved_format = job->saved_format,
         .spelling = s->spelling,
         .batch = job->engine.batch,
-        .progress = show_progress,
+        /* The bar would erase a list's unfinished line. */
+        .progress = job->running == RUNNING_LIST ? NULL : show_progress,
+        .chunk_scored = job->running == RUNNING_NONE ? NULL : show_running,
         .arg = s,
     };
     if (!s->n_round) return QUERN_OK;
@@ -302,7 +318,7 @@ static bool round_is_full(const ScoringRun *s, size_t bytes) {
 /* A model that cannot be scored is reported, and does not stop the others. */
 static QuernStatus take_model(ScoringRun *s, const ModelName *name, QuernError *err) {
     Source *source;
-    if (!name->path || open_source(&source, name->path, err)) {
+    if (!name->path || open_decoder(&source, name->path, err)) {
         s->status = name->path ? report_error(err) : EXIT_FAILED;
         return QUERN_OK;
     }

@@ -8,14 +8,28 @@
 #include "common/input.h"
 #include "common/outputs.h"
 #include "job.h"
+#include "run/context.h"
 
-enum { DEFAULT_CONTEXT = 512 };
+enum { DEFAULT_CONTEXT = 512, STRIDED_CONTEXT_UNIT = 256 };
 
 static PerplexityJob job;
 static StringList paths, repos;
 static bool kl_asked;
-static int32_t format;
+static const char *raw_text;
+static int32_t format, running;
 static float max_divergence = -1;
+
+static struct {
+    const char *flag, *count_flag;
+    bool asked;
+    int32_t n_tasks;
+} benchmarks[] = {
+    [TASKS_HELLASWAG] = {.flag = "--hellaswag", .count_flag = "--hellaswag-tasks"},
+    [TASKS_WINOGRANDE] = {.flag = "--winogrande", .count_flag = "--winogrande-tasks"},
+    [TASKS_MULTIPLE_CHOICE] = {.flag = "--multiple-choice",
+                               .count_flag = "--multiple-choice-tasks"},
+};
+static bool has_tasks;
 
 static const Option options[] = {
     {.names = "-m --model",
@@ -33,6 +47,11 @@ static const Option options[] = {
      OPT_STRING(&job.text),
      .complete = COMPLETE_FILE,
      .help = "the text, plain or gzipped, or - for standard input"},
+    {.names = "-bf --binary-file",
+     .value = "FILE",
+     OPT_STRING(&raw_text),
+     .complete = COMPLETE_FILE,
+     .help = "the same, but a final newline stays; for --multiple-choice"},
     {.names = "-c --ctx-size",
      .value = "N",
      OPT_INT(&job.context, 3, INT32_MAX),
@@ -42,6 +61,44 @@ static const Option options[] = {
      OPT_INT(&job.max_chunks, -1, INT32_MAX),
      .initial = "-1",
      .help = "the most chunks to score; -1 for all"},
+    {.names = "--ppl-stride",
+     .value = "N",
+     OPT_INT(&job.stride, 0, MAX_CONTEXT),
+     .help = "start a chunk every N tokens, and score the last N of each"},
+    {.names = "--ppl-output-type",
+     .value = "N",
+     OPT_INDEX(&running, CHOICES("0", "1")),
+     .help = "print the perplexity after each chunk: 0 as a list, 1 as rows"},
+
+    {.heading = "Tasks"},
+    {.names = "--hellaswag",
+     OPT_SET(&benchmarks[TASKS_HELLASWAG].asked),
+     .help = "score the file's HellaSwag tasks"},
+    {.names = "--hellaswag-tasks",
+     .value = "N",
+     OPT_INT(&benchmarks[TASKS_HELLASWAG].n_tasks, -1, INT32_MAX),
+     .initial = "400",
+     .help = "how many to draw; 0 for all"},
+    {.names = "--winogrande",
+     OPT_SET(&benchmarks[TASKS_WINOGRANDE].asked),
+     .help = "score the file's Winogrande tasks"},
+    {.names = "--winogrande-tasks",
+     .value = "N",
+     OPT_INT(&benchmarks[TASKS_WINOGRANDE].n_tasks, -1, INT32_MAX),
+     .initial = "0",
+     .help = "how many to draw; 0 for all"},
+    {.names = "--multiple-choice",
+     OPT_SET(&benchmarks[TASKS_MULTIPLE_CHOICE].asked),
+     .help = "score the file's multiple-choice tasks"},
+    {.names = "--multiple-choice-tasks",
+     .value = "N",
+     OPT_INT(&benchmarks[TASKS_MULTIPLE_CHOICE].n_tasks, -1, INT32_MAX),
+     .initial = "0",
+     .help = "how many to draw; 0 for all"},
+    {.names = "-np --parallel",
+     .value = "N",
+     OPT_INT(&job.sequences, -1, MAX_SEQUENCES),
+     .help = "answers to run at once (default: 32, or as many as a task has)"},
 
     {.heading = "Divergence"},
     {.names = "--base",
@@ -106,6 +163,52 @@ static void settle_logits_files(void) {
     }
 }
 
+static int settle_tasks(void) {
+    static const char *const for_text[] = {"--base", "--kl-divergence-base", "--save-all-logits"};
+    static const char *const idle[] = {"--chunks", "--ppl-stride", "--ppl-output-type"};
+    for (size_t i = 0; i < COUNT(benchmarks); i++) {
+        if (!benchmarks[i].asked) {
+            if (option_typed(benchmarks[i].count_flag))
+                report_warning("%s: no effect without %s", benchmarks[i].count_flag,
+                               benchmarks[i].flag);
+            continue;
+        }
+        if (has_tasks)
+            return report_usage("%s and %s: give only one of them", benchmarks[job.task_kind].flag,
+                                benchmarks[i].flag);
+        has_tasks = true;
+        job.task_kind = (TaskKind)i;
+        job.n_tasks = benchmarks[i].n_tasks;
+    }
+    if (!has_tasks && option_typed("-np")) report_warning("-np: no effect on running text");
+    const char *flag = benchmarks[job.task_kind].flag;
+    for (size_t i = 0; has_tasks && i < COUNT(for_text); i++)
+        if (option_given(for_text[i]))
+            return report_usage("%s: is for running text, not for %s", for_text[i], flag);
+    for (size_t i = 0; has_tasks && i < COUNT(idle); i++)
+        if (option_typed(idle[i])) report_warning("%s: no effect with %s", idle[i], flag);
+    return EXIT_OK;
+}
+
+static int settle_chunks(void) {
+    if (!job.context && !job.recorded) job.context = DEFAULT_CONTEXT;
+    const bool has_lines =
+        !cli.json && job.n_models == 1 && !(job.saved && qn_is_stdout(job.saved));
+    const bool asked = option_given("--ppl-output-type");
+    if (asked && !has_lines)
+        return report_usage("--ppl-output-type: needs one model, and standard output to itself");
+    job.running = has_lines && (asked || job.stride) ? running : RUNNING_NONE;
+    if (!job.stride) return EXIT_OK;
+
+    if (job.saved || job.recorded)
+        return report_usage("--ppl-stride: a logits file's chunks do not overlap");
+    /* As llama-perplexity lengthens them. */
+    const int32_t wanted = MIN(job.context, MAX_CONTEXT) + job.stride / 2;
+    job.context = ROUND_UP(wanted, STRIDED_CONTEXT_UNIT);
+    if (job.stride < job.context) return EXIT_OK;
+    return report_usage("--ppl-stride: %d does not fit in chunks of %d", job.stride, job.context);
+}
+
 static bool has_svg_suffix(const char *path) {
     const char *suffix = strrchr(path, '.');
     return suffix && is_one_of(suffix, CHOICES(".svg"));
@@ -163,19 +266,24 @@ static int score_named(ModelName *models, char **operands) {
         models[n_local + i] = (ModelName){repos.items[i], path};
     }
     job.models = models;
-    if (status != EXIT_USAGE) status = run_job(&job);
+    if (status != EXIT_USAGE) status = has_tasks ? run_exam(&job) : run_job(&job);
     for (size_t i = n_local; i < job.n_models; i++) free((char *)models[i].path);
     return status;
 }
 
 static int run(int n_operands, char **operands) {
     job.n_models = paths.count + n_operands + repos.count;
+    if (raw_text && job.text) return report_usage("-f and -bf: give only one of them");
+    job.text_is_raw = raw_text;
+    if (raw_text) job.text = raw_text;
+    int status = settle_tasks();
+    if (status) return status;
     settle_logits_files();
-    int status = check_usage();
+    status = check_usage();
+    if (!status && !has_tasks) status = settle_chunks();
     if (status) return status;
     QuernError err;
     if (repos.count && check_files(&err)) return report_error(&err);
-    if (!job.context && !job.recorded) job.context = DEFAULT_CONTEXT;
     job.saved_format = format;
     job.max_divergence = max_divergence;
     job.engine = engine_flags();
@@ -197,6 +305,21 @@ static const Section sections[] = {
      "the base's distribution. On the CPU no figure depends on -t, -b or -ub. --bf16-inputs on "
      "does not apply to the base, so its cost can be measured, and is refused where logits are "
      "saved."},
+    {"Strides",
+     "With --ppl-stride N a chunk has -c plus N / 2 tokens, rounded up to a multiple of 256, and "
+     "keeps its own first token, as in llama-perplexity. One model gets the running figures of "
+     "--ppl-output-type 0 by default."},
+    {"Tasks",
+     "A model answers a task with the answer whose tokens have the highest mean log-probability. "
+     "The files, the tasks drawn from them, the scores and one model's lines are "
+     "llama-perplexity's. A HellaSwag file has six lines for each task: a context, a label from 0 "
+     "to 3, and four endings. A Winogrande file is CSV: an id, a sentence with _, two options, and "
+     "1 or 2. Multiple choice takes a binary file. -c is how many tokens are in flight, by default "
+     "2048, and grows to fit the longest task.\n\n"
+     "Several models get a Markdown table. With --json each gets a line, with model, benchmark, "
+     "n_tasks, n_correct, accuracy, accuracy_error, interval (Wilson's, at 95%), chance and tasks. "
+     "Each task has index (in the file) and choice, both from 0, correct, and logprobs, the "
+     "answers' scores."},
     {"Ladders",
      "Against a base, the table also has each model's file size and bits per weight, and --plot "
      "draws mean divergence against file size. Models share a run of the base, as many as fit in "
@@ -220,7 +343,8 @@ static const Section sections[] = {
      "all shards), n_params, bpw (bits of tensors per weight), n_ctx, n_chunks, n_scored, ppl "
      "and ppl_error. Against a base it also has base_ppl, ln_ppl_ratio, kld_mean and same_top, "
      "their standard errors (base_ppl_error, ln_ppl_ratio_error, kld_error, same_top_error), "
-     "kld_percentiles, and delta_p_mean and delta_p_rms, the change in the probability of the "
+     "kld_percentiles, ln_ppl_correlation, and delta_p_mean, delta_p_rms and delta_p_percentiles, "
+     "the change in the probability of the "
      "text's next token. Shares run from 0 to 1."},
     {0},
 };
@@ -238,9 +362,10 @@ static const Example examples[] = {
 
 static const Tool tool = {
     .name = "perplexity",
-    .summary = "measure perplexity and KL divergence",
+    .summary = "measure perplexity, KL divergence and accuracy on tasks",
     .usage = "[options] -m MODEL -f TEXT\n[options] -f TEXT --base MODEL MODEL...\n"
-             "[options] --kl-divergence-base FILE MODEL...",
+             "[options] --kl-divergence-base FILE MODEL...\n"
+             "[options] --hellaswag|--winogrande|--multiple-choice -f TASKS MODEL...",
     .description = "Measures how well models predict a text, and how far their predictions are "
                    "from those of a base: a model run alongside, or a file of saved logits. Memory "
                    "does not grow with context times vocabulary.",

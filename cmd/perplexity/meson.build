@@ -1,1 +1,1 @@
-sources = files('job.c', 'main.c', 'plot.c', 'results.c', '../harness/svg.c')
+sources = files('exam.c', 'job.c', 'main.c', 'plot.c', 'results.c', '../harness/svg.c')

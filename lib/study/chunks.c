@@ -16,7 +16,7 @@ QuernStatus qn_chunks_cut(Chunks *chunks, const QuernVocab *vocab, Text text, co
     *chunks = (Chunks){.length = params->length, .bos = qn_opening_token(vocab)};
     if (params->length <= 0)
         return FAIL(err, QUERN_ERR_ARGUMENT, "chunks of %d tokens: too short", params->length);
-    if (text.size && text.data[text.size - 1] == '\n') text.size--;
+    if (!params->keep_newline && text.size && text.data[text.size - 1] == '\n') text.size--;
 
     const unsigned flags = QUERN_ADD_SPECIAL | (params->parse_special ? QUERN_PARSE_SPECIAL : 0);
     int32_t *tokens;
@@ -35,7 +35,13 @@ QuernStatus qn_chunks_cut(Chunks *chunks, const QuernVocab *vocab, Text text, co
     }
     const size_t limit = params->limit > 0 ? params->limit : INT32_MAX;
     chunks->tokens = tokens;
-    chunks->count = (int32_t)MIN(n_tokens / params->length, limit);
+    size_t count = n_tokens / params->length;
+    if (params->stride) { /* llama.cpp puts no BOS at the start of these */
+        count = MAX(DIV_UP(n_tokens - params->length, params->stride), 1);
+        chunks->stride = params->stride;
+        chunks->bos = -1;
+    }
+    chunks->count = (int32_t)MIN(count, limit);
     return QUERN_OK;
 }
 
@@ -46,7 +52,6 @@ void qn_chunks_free(Chunks *chunks) {
 
 void qn_chunk_tokens(const Chunks *chunks, int32_t index, int32_t *tokens) {
     assert(index >= 0 && index < chunks->count);
-    const size_t length = chunks->length;
-    memcpy(tokens, chunks->tokens + index * length, length * sizeof(*tokens));
+    memcpy(tokens, chunks->tokens + chunk_start(chunks, index), chunks->length * sizeof(*tokens));
     if (chunks->bos >= 0) tokens[0] = chunks->bos;
 }

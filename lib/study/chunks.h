@@ -10,13 +10,24 @@ typedef struct ChunkParams {
     int32_t limit;      /* the most chunks; 0 or less takes all */
     int32_t minimum;    /* a text of fewer is refused, whatever the limit; 0 stands for 1 */
     bool parse_special; /* read the spelling of a control token as that token */
+    int32_t stride;     /* if not 0, chunks overlap and start this far apart */
+    bool keep_newline;
 } ChunkParams;
 
 typedef struct Chunks {
-    int32_t *tokens; /* count * length of them, as they stand in the text */
+    int32_t *tokens; /* chunks_span() of them, as they stand in the text */
     int32_t length, count;
     int32_t bos; /* -1 if the model starts a text with none */
+    int32_t stride;
 } Chunks;
+
+static inline size_t chunk_start(const Chunks *chunks, int32_t index) {
+    return (size_t)index * (chunks->stride ? chunks->stride : chunks->length);
+}
+
+static inline size_t chunks_span(const Chunks *chunks) {
+    return chunk_start(chunks, chunks->count - 1) + chunks->length;
+}
 
 /* Drops one newline from the end, tokenizes the text once, with BOS if the model adds one, and
  * leaves out the tokens after the last whole chunk. Messages call the text `name`. */

@@ -130,10 +130,10 @@ static QuernStatus gather(ImatrixRun *g, QuernError *err) {
     TRY(qn_check_importance(g->imatrix, qn_model_source(qn_context_model(g->ctx)), err));
     for (int i = 0; i < graph->n_ops; i++) TRY(add_entries(g, &graph->ops[i], err));
     for (int32_t i = 0; i < g->chunks->length; i++) g->wanted[i] = true;
-    for (int32_t chunk = p->first_chunk; chunk < g->chunks->count; chunk++) {
-        if (p->progress)
-            p->progress(p->progress_arg, chunk - p->first_chunk, g->chunks->count - p->first_chunk);
-        TRY(run_chunk(g, chunk, err));
+    const int32_t total = g->chunks->count - p->first_chunk;
+    for (int32_t done = 0; done <= total; done++) {
+        if (done) TRY(run_chunk(g, p->first_chunk + done - 1, err));
+        if (p->progress) p->progress(p->progress_arg, done, total);
     }
     return QUERN_OK;
 }

@@ -8,7 +8,9 @@
 typedef struct ImportanceParams {
     int32_t first_chunk;
     bool with_output; /* the matrices outside the layers too */
-    void (*progress)(void *arg, size_t done, size_t total); /* counts chunks; may be NULL */
+
+    /* May be NULL. It is called before the first chunk and after each, and may read the matrix. */
+    void (*progress)(void *arg, size_t done, size_t total);
     void *progress_arg;
 } ImportanceParams;
 

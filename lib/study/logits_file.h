@@ -10,7 +10,7 @@
 
 /* Positions from this one to the last but one are scored, each against the token after it. */
 static inline int32_t first_scored(const Chunks *chunks) {
-    return chunks->length / 2;
+    return chunks->stride ? chunks->length - 1 - chunks->stride : chunks->length / 2;
 }
 
 static inline size_t count_scored(const Chunks *chunks) {

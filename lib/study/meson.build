@@ -7,6 +7,9 @@ lib_sources += files(
   'perplexity.c',
   'record.c',
   'spool.c',
+  'task_draw.c',
+  'task_file.c',
+  'tasks.c',
 )
 
 subdir('calibrate')

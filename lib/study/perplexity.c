@@ -12,10 +12,13 @@
 enum { STEP = 128 };
 
 const double qn_percentiles[N_PERCENTILES] = {100, 99.9, 99, 95, 90, 50, 10, 5, 1, 0.1, 0};
+const double qn_change_percentiles[N_CHANGE_PERCENTILES] = {100, 99.9, 99, 95, 90,  75, 50,
+                                                            25,  10,   5,  1,  0.1, 0};
 
 /* One model at one position. */
 typedef struct Score {
     float next_logprob, base_next_logprob, divergence;
+    float rank; /* what the scores are being sorted by */
     bool same_top;
 } Score;
 
@@ -171,28 +174,50 @@ static Estimate exponentiated(Estimate e) {
     return (Estimate){qn_exp(e.value), qn_exp(e.value) * e.error};
 }
 
-static int by_divergence(const void *a, const void *b) {
-    const float x = ((const Score *)a)->divergence, y = ((const Score *)b)->divergence;
+static int by_rank(const void *a, const void *b) {
+    const float x = ((const Score *)a)->rank, y = ((const Score *)b)->rank;
     return (x > y) - (x < y);
 }
 
-static double percentile(const Score *sorted, size_t count, double percent) {
-    const double place = percent / 100 * (double)(count - 1);
-    const size_t below = (size_t)place, above = MIN(below + 1, count - 1);
-    const double low = sorted[below].divergence, high = sorted[above].divergence;
-    return low + (place - (double)below) * (high - low);
+static void find_percentiles(Score *scores, size_t count, const double *percents, int n,
+                             double *values) {
+    qsort(scores, count, sizeof(*scores), by_rank);
+    for (int i = 0; i < n; i++) {
+        const double place = percents[i] / 100 * (double)(count - 1);
+        const size_t below = (size_t)place, above = MIN(below + 1, count - 1);
+        const double low = scores[below].rank, high = scores[above].rank;
+        values[i] = low + (place - (double)below) * (high - low);
+    }
+}
+
+static double change_of(const Score *s) {
+    return qn_exp(s->next_logprob) - qn_exp(s->base_next_logprob);
+}
+
+/* Fills in what follows from the covariance of the two losses, which the error of their difference
+ * gives away. */
+static void relate(Scores *s, double error, double base_error) {
+    const double both = error * error + base_error * base_error;
+    const double covariance = (both - s->log_ratio.error * s->log_ratio.error) / 2;
+    const Estimate q = s->perplexity, p = s->base_perplexity;
+    const double variance =
+        q.error * q.error + p.error * p.error - 2 * q.value * p.value * covariance;
+    s->correlation = error * base_error > 0 ? covariance / (error * base_error) : 0;
+    s->difference = (Estimate){q.value - p.value, sqrt(fmax(variance, 0))};
 }
 
 static Scores sum_up(Score *scores, size_t count) {
     RunningSums loss = {0}, base_loss = {0}, ratio = {0}, divergence = {0}, same = {0},
-                change = {0};
+                change = {0}, squared_change = {0};
     for (const Score *s = scores; s < scores + count; s++) {
         add(&loss, -s->next_logprob);
         add(&base_loss, -s->base_next_logprob);
         add(&ratio, (double)s->base_next_logprob - s->next_logprob);
         add(&divergence, s->divergence);
         add(&same, s->same_top);
-        add(&change, qn_exp(s->next_logprob) - qn_exp(s->base_next_logprob));
+        const double delta = change_of(s);
+        add(&change, delta);
+        add(&squared_change, delta * delta);
     }
     Scores result = {
         .count = count,
@@ -202,12 +227,19 @@ static Scores sum_up(Score *scores, size_t count) {
         .divergence = estimate(divergence, count),
         .same_top = estimate(same, count),
         .change = estimate(change, count),
-        .rms_change = sqrt(change.squares / (double)count),
     };
     result.finite = isfinite(result.perplexity.value + result.perplexity.error + divergence.sum);
-    if (result.finite) qsort(scores, count, sizeof(*scores), by_divergence);
-    for (int i = 0; i < N_PERCENTILES; i++)
-        result.percentiles[i] = percentile(scores, count, qn_percentiles[i]);
+    if (!result.finite) return result;
+    relate(&result, estimate(loss, count).error, estimate(base_loss, count).error);
+    const Estimate square = estimate(squared_change, count);
+    const double rms = sqrt(square.value);
+    result.rms_change = (Estimate){rms, rms > 0 ? square.error / (2 * rms) : 0};
+
+    for (Score *s = scores; s < scores + count; s++) s->rank = s->divergence;
+    find_percentiles(scores, count, qn_percentiles, N_PERCENTILES, result.percentiles);
+    for (Score *s = scores; s < scores + count; s++) s->rank = (float)change_of(s);
+    find_percentiles(scores, count, qn_change_percentiles, N_CHANGE_PERCENTILES,
+                     result.change_percentiles);
     return result;
 }
 
@@ -226,7 +258,7 @@ static QuernStatus score(Scorer *s, Scores *scores, QuernError *err) {
     s->scores = calloc(s->total, p->n_tested * sizeof(*s->scores));
     if (!s->tokens || !s->wanted || !s->scores) return FAIL_MEMORY(err);
     for (int32_t i = first_scored(chunks); i < chunks->length; i++) s->wanted[i] = true;
-    for (size_t i = 0; i < (size_t)chunks->count * chunks->length; i++)
+    for (size_t i = 0; i < chunks_span(chunks); i++)
         if (chunks->tokens[i] >= p->vocab_size)
             return FAIL(err, QUERN_ERR_ARGUMENT, "token %d: the model has only %d",
                         chunks->tokens[i], p->vocab_size);
@@ -242,7 +274,13 @@ static QuernStatus score(Scorer *s, Scores *scores, QuernError *err) {
         TRY(make_records(s, &s->written, p->saved_format, err));
         TRY(qn_logits_begin(p->saved, p->saved_format, p->vocab_size, chunks, p->spelling, err));
     }
-    for (int32_t i = 0; i < chunks->count; i++) TRY(score_chunk(s, i, err));
+    RunningSums loss = {0};
+    for (int32_t i = 0; i < chunks->count; i++) {
+        const size_t before = s->done;
+        TRY(score_chunk(s, i, err));
+        for (size_t k = before; k < s->done; k++) add(&loss, -s->scores[k].next_logprob);
+        if (p->chunk_scored) p->chunk_scored(p->arg, i, estimate(loss, s->done));
+    }
     for (int m = 0; m < p->n_tested; m++) scores[m] = sum_up(s->scores + m * s->total, s->total);
     return QUERN_OK;
 }

@@ -7,6 +7,11 @@
 #include "study/logits_file.h"
 #include "study/spool.h"
 
+/* A mean, and its standard error. */
+typedef struct Estimate {
+    double value, error;
+} Estimate;
+
 typedef struct ScoreParams {
     const Chunks *chunks;
 
@@ -29,16 +34,16 @@ typedef struct ScoreParams {
 
     int32_t batch;                                          /* the most tokens to run at once */
     void (*progress)(void *arg, size_t done, size_t total); /* may be NULL */
+
+    /* May be NULL. Gets the first model's loss, -ln P, over the chunks so far. */
+    void (*chunk_scored)(void *arg, int32_t index, Estimate loss);
     void *arg;
 } ScoreParams;
 
-/* A mean, and its standard error. */
-typedef struct Estimate {
-    double value, error;
-} Estimate;
+enum { N_PERCENTILES = 11, N_CHANGE_PERCENTILES = 13 };
 
-enum { N_PERCENTILES = 11 };
-extern const double qn_percentiles[N_PERCENTILES]; /* from 100 down to 0 */
+/* From 100 down to 0. */
+extern const double qn_percentiles[N_PERCENTILES], qn_change_percentiles[N_CHANGE_PERCENTILES];
 
 typedef struct Scores {
     size_t count;
@@ -47,8 +52,11 @@ typedef struct Scores {
 
     /* Against a base. */
     Estimate base_perplexity, log_ratio, divergence, same_top;
-    Estimate change; /* in the probability of the text's next token */
-    double rms_change, percentiles[N_PERCENTILES];
+    Estimate difference; /* of the perplexities */
+    double correlation;  /* of the two models' losses */
+    double percentiles[N_PERCENTILES];
+    Estimate change, rms_change; /* in the probability of the text's next token */
+    double change_percentiles[N_CHANGE_PERCENTILES];
 } Scores;
 
 /* Fills an entry of `scores` for each tested model. They do not depend on threads or the batch. */

@@ -8,12 +8,24 @@ static const struct {
     const char *name;
     Target *run;
 } targets[] = {
-    {"model", fuzz_model},       {"adapter", fuzz_adapter}, {"checkpoint", fuzz_checkpoint},
-    {"npz", fuzz_npz},           {"imatrix", fuzz_imatrix}, {"logits", fuzz_logits},
-    {"vocab", fuzz_vocab},       {"spm", fuzz_spm},         {"tokenizer", fuzz_tokenizer},
-    {"template", fuzz_template}, {"grammar", fuzz_grammar}, {"samplers", fuzz_samplers},
-    {"cache", fuzz_cache},       {"request", fuzz_request}, {"embed-request", fuzz_embed_request},
-    {"cpus", fuzz_cpus},         {"hub", fuzz_hub},
+    {"model", fuzz_model},
+    {"adapter", fuzz_adapter},
+    {"checkpoint", fuzz_checkpoint},
+    {"npz", fuzz_npz},
+    {"imatrix", fuzz_imatrix},
+    {"logits", fuzz_logits},
+    {"tasks", fuzz_tasks},
+    {"vocab", fuzz_vocab},
+    {"spm", fuzz_spm},
+    {"tokenizer", fuzz_tokenizer},
+    {"template", fuzz_template},
+    {"grammar", fuzz_grammar},
+    {"samplers", fuzz_samplers},
+    {"cache", fuzz_cache},
+    {"request", fuzz_request},
+    {"embed-request", fuzz_embed_request},
+    {"cpus", fuzz_cpus},
+    {"hub", fuzz_hub},
 };
 
 static Target *target;

@@ -9,6 +9,7 @@
 #include "fuzz.h"
 #include "run/context.h"
 #include "study/logits_file.h"
+#include "study/task_file.h"
 
 enum { WEIGHT_BYTES = 1 << 20 };
 
@@ -73,6 +74,27 @@ void fuzz_imatrix(Text input) {
     for (int i = 0; i < 2 && OK(qn_imatrix_merge(&imatrix, "imatrix", &err)); i++)
         OK(qn_imatrix_write(&imatrix, "/dev/null", i ? IMATRIX_DAT : IMATRIX_GGUF, NULL, 0, &err));
     qn_imatrix_free(&imatrix);
+}
+
+void fuzz_tasks(Text input) {
+    for (TaskKind kind = TASKS_HELLASWAG; input.size && kind <= TASKS_MULTIPLE_CHOICE; kind++) {
+        char *data = malloc(input.size);
+        if (!data) abort();
+        memcpy(data, input.data, input.size);
+        TaskSet set;
+        const bool parsed = OK(qn_tasks_parse(&set, kind, data, input.size, &err)) &&
+                            OK(qn_tasks_draw(&set, input.size % 4, &err));
+        for (size_t i = 0; parsed && i < task_count(&set); i++) {
+            const Task *task = task_at(&set, i);
+            const Answer *answers = answers_of(&set, task);
+            touch(task->before.data, task->before.size);
+            touch(task->after.data, task->after.size);
+            for (int32_t k = 0; k < task->n_answers; k++)
+                touch(answers[k].text.data, answers[k].text.size);
+        }
+        qn_tasks_free(&set);
+        free(data);
+    }
 }
 
 enum { FEW_TOKENS = 9 };

@@ -25,6 +25,7 @@ from serving import Server, tiny_model  # noqa: E402
 LARGEST_FILE, LARGEST_SEED, MOST_SEEDS = 1 << 20, 1 << 15, 200
 BY_NAME = {
     "npz": r"\.np[yz]$",
+    "tasks": r"\.tasks$",
     "imatrix": r"imatrix|\.dat$",
     "spm": r"^tokenizer\.model$",
     "template": r"\.jinja$",

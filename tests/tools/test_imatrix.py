@@ -207,6 +207,9 @@ def test_faults_leave_no_output(model, out, tmp_path):
         ("--in-file a -m a --lora a", "--lora"),
         ("-m a -f a --chunks 0", "--chunks"),
         ("--in-file a -o - --json", "--json"),
+        ("-m a -f a -o - -ofreq 2", "--output-frequency"),
+        ("-m a -f a --show-statistics", "--in-file"),
+        ("--in-file a --ppl", "--ppl"),
     ],
 )
 def test_bad_usage_is_named(arguments, named):
@@ -216,6 +219,105 @@ def test_bad_usage_is_named(arguments, named):
 def test_flags_for_a_run_are_named_when_nothing_runs(out, tmp_path):
     path = write_imatrix(tmp_path / "m.gguf", {"a": np.ones(2)})
     assert b"-ctk: no effect" in quern("imatrix", "--in-file", path, "-o", out, "-ctk=f32").stderr
+
+
+def test_commas_part_the_names_of_files(out, tmp_path):
+    for name in ["a", "b", "c,d"]:
+        write_imatrix(tmp_path / name, {name: np.ones(2)})
+    quern("imatrix", "--in-file", "a,b", "--in-file", "c,d", "-o", out, cwd=tmp_path)
+    assert sorted(read_imatrix(out)) == ["a", "b", "c,d"]
+    assert "same file" in failure("--in-file", "a,b", "-o", "b", cwd=tmp_path)
+
+
+def test_ppl_is_that_of_the_chunks_that_ran(model, out):
+    def loss(*flags):
+        return np.log(json.loads(run(model, out, "--ppl", "--json", *flags).stdout)["ppl"])
+
+    flags = ["-f", "-", "-c", LENGTH, "--chunks", 2, "-ctk", "f32", "-ctv", "f32"]
+    line = quern("perplexity", model, *flags, stdin=TEXT).stdout
+    assert run(model, out, "--ppl", "--chunks", 2).stdout.startswith(line)
+    halves = loss("--chunks", 1), loss("--chunk", 1, "--chunks", 1)
+    assert np.mean(halves) == pytest.approx(loss("--chunks", 2))
+
+
+# Saves during a run
+
+
+@pytest.mark.parametrize("kind", ["gguf", "dat"])
+def test_each_copy_is_the_file_of_a_shorter_run(model, out, tmp_path, kind):
+    out.write_text("old")
+    flags = ["--output-format", kind, "--chunks"]
+    assert run(model, out, *flags, 3, "--save-frequency", 1, "-ofreq", 1).stderr == b""
+    names = [out.name, *(f"{out.name}.at_{n}" for n in (1, 2, 3))]
+    assert sorted(os.listdir(tmp_path)) == names
+    for name, chunks in zip(names, [3, 1, 2, 3], strict=True):
+        assert (tmp_path / name).read_bytes() == run(model, "-", *flags, chunks).stdout
+
+
+def test_a_run_that_fails_keeps_its_save_and_every_older_file(model, out, tmp_path):
+    broken = Checkpoint()
+    broken.tensors["model.embed_tokens.weight"][broken.tokenizer["model"]["vocab"]["Z"]] = np.nan
+    broken = broken.save(tmp_path / "broken")
+    text = b"x" * 3 * LENGTH + b"Z" * LENGTH
+    run(broken, out, text=text, status=1)
+    assert not out.exists()
+    expected = {}
+    for suffix, chunks in [("", 2), (".partial_1", 3), (".partial_2", 2)]:
+        run(broken, out, "-ofreq", chunks, text=text, status=1)
+        expected[out.name + suffix] = run(model, "-", "--chunks", chunks, text=text).stdout
+        assert {path.name: path.read_bytes() for path in tmp_path.glob("out*")} == expected
+
+    more = ["--in-file", f"{out}.partial_1", "--chunk", 3, "-ofreq", 1, "--save-frequency", 2]
+    run(model, out, *more, text=text)
+    run(model, tmp_path / "whole", text=text)
+    for path in [out, tmp_path / f"{out.name}.at_4"]:
+        assert_close(read_imatrix(path), read_imatrix(tmp_path / "whole"), 1e-6)
+
+
+def test_a_copy_that_cannot_be_written_costs_neither_an_input_nor_the_run(model, out, tmp_path):
+    text = tmp_path / f"{out.name}.at_1"
+    text.write_bytes(TEXT)
+    flags = ["-m", model, "-f", text, "-c", LENGTH, "-o", out, "--save-frequency", 1]
+    assert b"same file as an input" in quern("imatrix", *flags, status=1).stderr
+    assert text.read_bytes() == TEXT and read_imatrix(out)
+
+
+# Statistics
+
+
+def test_statistics_match_numpy(tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = {"blk.0.a": 50, "blk.1.a": 50, "blk.1.b": 20, "blk.2.b": 30, "output": 1}
+    means = {f"{name}.weight": rng.random(size) ** 8 for name, size in sizes.items()}
+    path = write_imatrix(tmp_path / "m.gguf", means)
+    done = quern("imatrix", "--in-file", path, "--show-statistics", "--json", cwd=tmp_path)
+    found = json.loads(done.stdout)
+    assert os.listdir(tmp_path) == [path.name] and len(found["tensors"]) == len(means)
+    first, second = means["blk.0.a.weight"], means["blk.1.a.weight"]
+    cosine = first @ second / np.linalg.norm(first) / np.linalg.norm(second)
+    for tensor in found["tensors"]:
+        x = means[tensor["name"]]
+        entropy = -(x / x.sum() * np.log2(x / x.sum())).sum()
+        expected = {"n": x.size, "sum": x.sum(), "min": x.min(), "max": x.max(), "mean": x.mean()}
+        expected |= {"stddev": x.std(), "active": (x > 1e-5).mean(), "entropy": entropy}
+        expected |= {"zd": (x - x.mean() > x.std()).mean(), "cossim": cosine * (x is second)}
+        assert {key: tensor[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+    assert [layer["layer"] for layer in found["layers"]] == [0, 1, 2]
+    assert found["layers"][1]["cossim"] == pytest.approx(cosine * 50 / 70)
+
+
+def test_statistics_leave_out_unreached_experts(out, tmp_path):
+    run(Checkpoint("mixtral").save(tmp_path / "model"), out, "--chunks", 1, "-c", 1)
+    entries = read_imatrix(out)
+    assert any(0 in counts for _, counts in entries.values())
+    text = quern("imatrix", "--in-file", out, "--show-statistics").stdout.decode()
+    _, *rows = (line.split() for line in text.partition("\n\n")[0].splitlines())
+    assert len(rows) == len(entries)
+    assert rows == sorted(rows, key=lambda row: (row[1], -float(row[2])))
+    for layer, role, total, *_, count, _, _, _, _ in rows:
+        sums, counts = entries[f"blk.{layer}.{role}.weight"]
+        assert int(count) == np.size(sums) * np.mean(counts)
+        assert float(total) == pytest.approx(np.sum(sums), abs=0.006)
 
 
 # What no run reaches

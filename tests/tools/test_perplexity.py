@@ -54,6 +54,8 @@ class Files:
             quern("convert", model.save(folder / path.stem), "-o", path)
         self.text = folder / "text.txt"
         self.text.write_text(words(120) + "\n")
+        self.long_text = folder / "long.txt"
+        self.long_text.write_text(words(160))
         self.flags = ["-f", self.text, "-c", LENGTH, "--chunks", CHUNKS]
         self.saved = {name: folder / f"{name}.logits" for name in ["quern", "llama"]}
         for name, path in self.saved.items():
@@ -99,9 +101,27 @@ def test_figures_match_numpy(files):
         "delta_p_rms": np.sqrt(np.square(change).mean()),
     }
     assert {key: found[key] for key in expected} == pytest.approx(expected, rel=2e-4)
+    assert found["ln_ppl_correlation"] == pytest.approx(np.corrcoef(p_next, q_next)[0, 1], 1e-5)
+    for percent, value in found["delta_p_percentiles"].items():
+        assert value == pytest.approx(np.percentile(change, float(percent)), rel=1e-3, abs=1e-6)
     assert len(found["kld_percentiles"]) == 11
     for percent, value in found["kld_percentiles"].items():
         assert value == pytest.approx(np.percentile(kld, float(percent)), rel=1e-3, abs=1e-6)
+
+
+def test_a_stride_scores_the_end_of_overlapping_chunks(files):
+    ids = quern("tokenize", "-m", files.base, "--ids", "-f", files.long_text).stdout
+    ids, losses = np.array(json.loads(ids)), []
+    for start in range(0, len(ids) - 256, 100):
+        x = files.models[0].logits(ids[start : start + 256])[-101:-1]
+        x -= np.log(np.exp(x).sum(-1, keepdims=True))
+        losses.append(-x[np.arange(100), ids[start + 156 : start + 256]].mean())
+    flags = [files.base, "-f", files.long_text, "-c", 200, "--ppl-stride", 100, *EXACT]
+    running = re.findall(rb"\[\d+\]([\d.]+),", run(*flags).stdout)
+    expected = np.exp(np.cumsum(losses) / np.arange(1, len(losses) + 1))
+    assert len(losses) > 2 and list(map(float, running)) == pytest.approx(expected, rel=1e-4)
+    (found,) = figures(*flags, "--base", files.base)
+    assert (found["n_scored"], found["kld_mean"]) == (100 * len(losses), 0)
 
 
 def test_bos_replaces_the_first_token_of_each_chunk(files, tmp_path):
@@ -395,6 +415,12 @@ def test_max_kld(files):
         "m -f t --save-all-logits - --json",
         "m -f t --base b --kl-divergence-base s",
         "m -f t --plot p.svg",
+        "m -f t -bf t",
+        "m -f t --hellaswag --winogrande",
+        "m -f t --hellaswag --base b",
+        "m -f t --ppl-stride 8 --save-all-logits s",
+        "m -f t --ppl-stride 600 -c 8",
+        "m n -f t --ppl-output-type 1",
         "m -f t --base b --plot n.gguf",
         "m -f t --base b --plot -",
     ],
@@ -440,20 +466,20 @@ def test_nor_does_memory_grow_when_logits_are_saved_or_compared(tmp_path):
         assert peaks[1] < peaks[0] + 30e6
 
 
-def llama_perplexity(*args):
+def llama_perplexity(*args, last=r"(Final estimate|Same top p):.*\n"):
     """It can exit with 0 before the end of its log is written, and is then run again."""
     command = [need_program("llama-perplexity"), "-t", "2", "--no-warmup", *map(str, args)]
     for _ in range(5):
         done = subprocess.run(command, capture_output=True)
         assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
         text = (done.stdout + done.stderr).decode(errors="replace")
-        if re.search(r"(Final estimate|Same top p):.*\n", text):
+        if re.search(last, text):
             return text
     pytest.fail(f"llama-perplexity gave no result: {text[-2000:]}")
 
 
 def labelled(text, label):
-    return float(re.search(re.escape(label) + r" *[:=] *(\S+)", text)[1])
+    return float(re.search(re.escape(label) + r" *[:=] *([^\s%]+)", text)[1])
 
 
 def test_llama_perplexity_agrees_on_a_real_model(tmp_path):
@@ -480,8 +506,26 @@ def test_llama_perplexity_agrees_on_divergence(files, writer, tmp_path):
         llama_perplexity("-m", files.base, *flags, *more)
     flags += ["-m", files.near, "--kl-divergence", "--kl-divergence-base", saved]
     theirs, ours = llama_perplexity(*flags, "-fa", "off"), run(*flags).stdout.decode()
-    labels = [line.split(":")[0].rstrip() for line in ours.splitlines()[:-1]]
-    assert len(labels) == 19
+    labels = [line.split(":")[0].rstrip() for line in ours.splitlines()[:-1] if ":" in line]
+    assert len(labels) == 34
+    assert re.findall("=====.*", ours) == re.findall("=====.*", theirs)
     for label in labels:
         slack = 1.1e-3 if "Δp" in label else 3e-6  # the last digit that is printed
         assert labelled(ours, label) == pytest.approx(labelled(theirs, label), 1e-3, slack), label
+    errors = (re.findall(r"± *(\S+)", text[text.index("======") :]) for text in (ours, theirs))
+    ours, theirs = (list(map(float, found)) for found in errors)
+    assert ours == pytest.approx(theirs, rel=5e-3, abs=1.1e-3)
+
+
+@pytest.mark.parametrize("stride", [0, 40])
+@pytest.mark.parametrize("style", [0, 1])
+def test_llama_perplexity_agrees_on_running_figures(files, stride, style):
+    flags = ["-m", files.base, "-f", files.long_text, "-c", LENGTH, "-b", LENGTH, *EXACT]
+    flags += ["--chunks", CHUNKS, "--ppl-stride", stride, "--ppl-output-type", style]
+    pattern = r"(?m)^ +\d+  .*\n" if style else r"\[\d+\][\d.]+,"
+    theirs = llama_perplexity(*flags, "-fa", "off", last=r"\[4\].*,| (120|192)  \d.*\n")
+    ours, theirs = (
+        [float(x) for x in re.findall(r"[\d.]+", "".join(re.findall(pattern, text)))]
+        for text in (run(*flags).stdout.decode(), theirs)
+    )
+    assert len(ours) >= 2 * CHUNKS and ours == pytest.approx(theirs, rel=1e-3)
