@@ -1,4 +1,7 @@
 common_sources = files(
+  'card.c',
+  'card_names.c',
+  'card_yaml.c',
   'conversation.c',
   'corpus.c',
   'drafting.c',

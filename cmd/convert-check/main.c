@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/card.h"
 #include "common/corpus.h"
 #include "common/flags.h"
 #include "graph/devices.h"
@@ -10,7 +11,7 @@
 
 static CheckParams params;
 static StringList references;
-static const char *hub_spec, *prompt, *prompt_file, *prompt_ids;
+static const char *hub_spec, *prompt, *prompt_file, *prompt_ids, *metadata;
 static float max_nmse = -1;
 
 static const Option options[] = {
@@ -26,6 +27,17 @@ static const Option options[] = {
     {.names = "--calibrated",
      OPT_SET(&params.calibrated),
      .help = "the file was rounded with error feedback, by a tool that left no key to say so"},
+    {.names = "--base",
+     .value = "PATH",
+     OPT_STRING(&params.base),
+     .complete = COMPLETE_GGUF,
+     .help = "DIR is a PEFT adapter of this model; compare its keys and tensors"},
+    {.names = "--vocab-only", OPT_SET(&params.vocab_only), .help = "compare only the tokenizers"},
+    {.names = "--metadata",
+     .value = "FILE",
+     OPT_STRING(&metadata),
+     .complete = COMPLETE_FILE,
+     .help = "what quern-convert was given, if that changed the sampling defaults"},
     {.names = "-hf -hfr --hf-repo",
      .value = "REPO",
      OPT_STRING(&hub_spec),
@@ -77,7 +89,13 @@ static QuernStatus check_and_print(CheckResult *result, QuernError *err) {
     params.n_references = references.count;
     params.max_nmse = max_nmse;
     params.progress = show_progress;
-    const QuernStatus status = qn_check(&params, result, err);
+    Gguf keys = {0};
+    QuernStatus status = add_card_keys(
+        &keys, NULL, &(CardParams){.skip_card = true, .metadata = metadata}, NULL, err);
+    CheckParams with_keys = params;
+    with_keys.keys = &keys;
+    if (!status) status = qn_check(&with_keys, result, err);
+    qn_gguf_close(&keys);
     free(corpus.text);
     if (status) return status;
 
@@ -109,6 +127,10 @@ static int run(int n_operands, char **operands) {
         return report_usage("-c, -p, -f and --prompt-ids: give only one of them");
     if (params.length && references.count)
         return report_usage("-c and --reference: a reference is for a prompt of its own");
+    const bool runs_model =
+        params.length || prompt || prompt_file || prompt_ids || references.count || max_nmse >= 0;
+    if (!!params.base + params.vocab_only + runs_model > 1)
+        return report_usage("--base and --vocab-only: each stands alone, and runs no prompt");
     if (!params.file) params.file = operands[n_operands - 1];
 
     QuernError err;
@@ -117,7 +139,7 @@ static int run(int n_operands, char **operands) {
     int status = EXIT_OK;
     if (prompt_ids && parse_ids(prompt_ids, &ids, &params.n_tokens, &err))
         status = report_usage("--prompt-ids: %s", err.message);
-    if (!status && hub_spec) status = fetch_model(&fetched, hub_spec, false);
+    if (!status && hub_spec) status = fetch_model(&fetched, hub_spec, params.vocab_only);
     params.tokens = ids;
     params.checkpoint = hub_spec ? fetched : operands[0];
     if (!status) status = check();

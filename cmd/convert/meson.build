@@ -1,1 +1,1 @@
-sources = files('main.c')
+sources = files('adapter.c', 'main.c', 'name.c')

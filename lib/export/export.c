@@ -295,7 +295,7 @@ FileId *qn_export_inputs(const Source *source, const ExportParams *params, size_
 static QuernStatus open_writer(Export *e, const char *path) {
     const Gguf *model = qn_source_gguf(e->source);
     const ExportParams *params = e->params;
-    GgufWriteParams write = {0};
+    GgufWriteParams write = {.shard_tensors = params->shard_tensors, .n_shards = params->n_shards};
     FileId *inputs = qn_export_inputs(e->source, params, &write.n_inputs);
     if (!inputs) return FAIL_MEMORY(e->err);
     write.inputs = inputs;

@@ -21,6 +21,9 @@ typedef struct ExportParams {
     bool keep_split; /* one shard for each of the source's, named after the path */
     int threads;     /* 0 for the default */
 
+    const size_t *shard_tensors; /* other shards, as in GgufWriteParams */
+    size_t n_shards;
+
     /* For each tensor, NULL or the importance of each column of each of its dims[2] matrices. The
      * list itself may be NULL. */
     const float *const *importance;

@@ -186,7 +186,8 @@ static QuernStatus explain_absence(DIR *dir, const char *folder, QuernError *err
          "download the index from where the shards came"},
         {"pytorch_model*.bin", "has only pytorch_model.bin weights, and quern reads safetensors",
          "load the model in transformers and call save_pretrained(), which writes safetensors"},
-        {"adapter_model.*", "holds an adapter, not a whole model", ""},
+        {"adapter_model.*", "holds an adapter, not a whole model",
+         "give its base as the model, and this folder with --lora or --base"},
         {"*.gguf", "holds GGUF files, not a checkpoint", "name one of the files"},
         {"*", "has no model.safetensors or model.safetensors.index.json", ""},
     };
@@ -255,12 +256,14 @@ const SafeTensor *qn_safetensors_find(const Safetensors *set, const char *name) 
 QuernStatus qn_safetensors_usable(const SafeTensor *tensor, QuernError *err) {
     if (tensor->type) return QUERN_OK;
     return FAIL(err, QUERN_ERR_UNSUPPORTED,
-                "tensor '%.200s': has the dtype %s; quern reads F32, F16 and BF16", tensor->name,
-                tensor->dtype);
+                "tensor '%.200s': has the dtype %s; quern reads F32, F16 and BF16, and FP8 "
+                "matrices that quantization_config declares",
+                tensor->name, tensor->dtype);
 }
 
 bool qn_is_checkpoint_file(const char *name) {
     static const char *const patterns[] = {
+        "README.md",
         "config.json",
         "generation_config.json",
         "tokenizer.json",

@@ -15,6 +15,10 @@ static const Family *const families[] = {
 #undef FAMILY
 };
 
+const Family *qn_family_at(size_t index) {
+    return index < COUNT(families) ? families[index] : NULL;
+}
+
 Text qn_spelling(const char *list, int index) {
     for (; list && index; index--) {
         list = strchr(list, '|');

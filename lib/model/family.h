@@ -197,6 +197,9 @@ Text qn_spelling(const char *list, int index);
 enum { LIST_SIZE = 896 };
 void qn_list_add(char list[LIST_SIZE], const char *item);
 
+/* NULL past the last. */
+const Family *qn_family_at(size_t index);
+
 /* Each fails by naming what we have instead. */
 QuernStatus qn_family_named(const Family **family, Text name, QuernError *err);
 QuernStatus qn_family_of_config(const Family **family, const ModelType **type, const json_t *config,

@@ -10,6 +10,8 @@ static const struct {
 } targets[] = {
     {"model", fuzz_model},
     {"adapter", fuzz_adapter},
+    {"peft", fuzz_peft},
+    {"card", fuzz_card},
     {"checkpoint", fuzz_checkpoint},
     {"npz", fuzz_npz},
     {"imatrix", fuzz_imatrix},

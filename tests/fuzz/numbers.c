@@ -3,10 +3,13 @@
 #include <string.h>
 #include <zlib.h>
 
+#include "common/card.h"
 #include "format/imatrix.h"
 #include "format/npz.h"
 #include "format/safetensors.h"
 #include "fuzz.h"
+#include "model/source/maker.h"
+#include "model/source/peft.h"
 #include "run/context.h"
 #include "study/logits_file.h"
 #include "study/task_file.h"
@@ -43,6 +46,26 @@ void fuzz_model(Text input) {
 void fuzz_adapter(Text input) {
     put_file("adapter.gguf", input, WEIGHT_BYTES);
     step("../model.gguf", "adapter.gguf");
+}
+
+/* The same, as a PEFT folder: its settings, a zero, and the weights' header. */
+void fuzz_peft(Text input) {
+    put_file(PEFT_CONFIG_NAME, take_part(&input), 0);
+    put_file(PEFT_WEIGHTS_NAME, input, WEIGHT_BYTES);
+    step("../model.gguf", ".");
+}
+
+/* A README.md, a zero, and perhaps a --metadata file. */
+void fuzz_card(Text input) {
+    put_file("README.md", take_part(&input), 0);
+    put_file("metadata.json", input, 0);
+    const CardParams params = {.metadata = input.size ? "metadata.json" : NULL};
+    Source *source;
+    Gguf keys = {0};
+    if (qn_source_new(&source, ".", &err)) abort();
+    OK(add_card_keys(&keys, source, &params, NULL, &err));
+    qn_gguf_close(&keys);
+    qn_source_close(source);
 }
 
 /* The configuration, a zero, and the weights' header. */

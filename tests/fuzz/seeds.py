@@ -84,6 +84,11 @@ def from_file(path):
         header = data[: 8 + int.from_bytes(data[:8], "little")]
         yield "checkpoint", beside(path, "config.json") + b"\0" + header
         yield from converted(path.parent)
+    elif path.name == "adapter_model.safetensors":
+        header = data[: 8 + int.from_bytes(data[:8], "little")]
+        yield "peft", beside(path, "adapter_config.json") + b"\0" + header
+    elif path.name == "README.md":
+        yield "card", data[:LARGEST_SEED] + b"\0" + beside(path, "metadata.json")
     elif path.suffix == ".json" and b'"vocab"' in data:
         yield "tokenizer", data + b"\0" + beside(path, "tokenizer_config.json")
     else:

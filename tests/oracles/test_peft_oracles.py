@@ -5,6 +5,7 @@ import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import need_module, quern
 from test_lora import TOKENS, logits
+from test_models import divergence, llama_logits
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -58,3 +59,12 @@ def test_an_adapter_agrees_with_the_merged_model(case, tmp_path):
     converted = tmp_path / "base.gguf"
     quern("convert", base, "-o", converted)
     assert np.array_equal(logits(converted, tmp_path, "--lora", adapter), ours)
+    quern("convert", adapter, "-o", tmp_path / "adapter.gguf")  # its settings name the base
+    assert np.array_equal(logits(converted, tmp_path, "--lora", tmp_path / "adapter.gguf"), ours)
+    assert bytes(tmp_path) not in (tmp_path / "adapter.gguf").read_bytes()
+    quern("convert-check", adapter, tmp_path / "adapter.gguf", "--base", base)
+
+    if case in ("rslora", "tables", "mixtral"):
+        flags = ["--lora", tmp_path / "adapter.gguf"]
+        (tokens,), theirs = llama_logits(converted, tmp_path, 128, 1, "f32", *flags)
+        assert divergence(logits(converted, tmp_path, *flags, tokens=tokens)[64:-1], theirs) < 1e-5

@@ -46,7 +46,9 @@ def write_safetensors(path, tensors, dtype="F32"):
     header, data = {}, bytearray()
     for name, values in tensors.items():
         kind = "U8" if values.dtype == np.uint8 else dtype
-        if kind == "BF16":
+        if values.dtype.metadata:  # bytes that stand for another dtype
+            kind, raw = values.dtype.metadata["dtype"], values.tobytes()
+        elif kind == "BF16":
             raw = (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
         else:
             raw = values.astype(

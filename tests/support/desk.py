@@ -16,7 +16,7 @@ class Desk:
     def folder(self, model, dtype="F32"):
         self.count += 1
         is_saved = not isinstance(model, Checkpoint)
-        return model if is_saved else model.save(self.path / f"model{self.count}", dtype)
+        return model if is_saved else model.save(self.path / f"{self.count}/model", dtype)
 
     def convert(self, model, *flags):
         done = quern("convert", self.folder(model), "-o", self.out, *flags)

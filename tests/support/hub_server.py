@@ -19,12 +19,13 @@ UNSET = dict.fromkeys(
 )
 WEIGHTS = bytes(range(256)) * 400
 CHECKPOINT = {
+    "README.md": b"#",
     "config.json": b"{}",
     "tokenizer.json": b'{"a": 1}',
     "merges.txt": b"",
     "model.safetensors": WEIGHTS,
 }
-EXTRAS = {"README.md": b"#", "pytorch_model.bin": b"x", "onnx/config.json": b"[]"}
+EXTRAS = {"NOTES.md": b"#", "pytorch_model.bin": b"x", "onnx/config.json": b"[]"}
 
 
 def is_large(name):

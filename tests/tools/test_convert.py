@@ -71,6 +71,7 @@ def test_q8_0_is_close_and_reported(desk):
         "output": str(desk.out),
         "architecture": "llama",
         "type": "q8_0",
+        "n_files": 1,
         "n_tensors": len(sizes),
         "n_params": sum(count for count, _ in sizes),
         "tensor_bytes": sum(size for _, size in sizes),
@@ -96,8 +97,8 @@ def test_threads_and_standard_output_give_the_same_bytes(desk):
     assert desk.convert(folder, "-t3") == first == quern("convert", "-m", folder, "-o", "-").stdout
 
 
-def test_a_name_is_stored_only_on_request(desk):
-    assert b"general.name" not in desk.convert(Checkpoint())
+def test_a_name_can_be_given_or_left_out(desk):
+    assert b"general.name" not in desk.convert(Checkpoint(), "--no-card")
     assert "petit modèle".encode() in desk.convert(Checkpoint(), "--name", "petit modèle")
 
 
@@ -376,7 +377,7 @@ def test_a_size_limit_leaves_the_old_output(desk):
     desk.out.write_bytes(b"old")
     done = quern("convert", folder, "-o", desk.out, status=1, preexec_fn=limit)
     assert b"File too large" in done.stderr
-    assert desk.out.read_bytes() == b"old" and set(desk.path.iterdir()) == {folder, desk.out}
+    assert desk.out.read_bytes() == b"old" and set(desk.path.iterdir()) == {folder.parent, desk.out}
 
 
 def test_a_missing_folder_is_reported_before_the_work(desk):
@@ -399,7 +400,7 @@ def test_no_input_is_replaced(desk):
 
 @pytest.mark.parametrize(
     "args",
-    ["", "a", "-o x", "a b -o x", "a -m b -o x", "a -o x --type q4_0", "a -o - --json"],
+    ["", "-o x", "a b -o x", "a -m b -o x", "a -o x --type q4_0", "a -o - --json"],
 )
 def test_bad_usage(args):
     assert quern("convert", *args.split(), status=2).stdout == b""

@@ -59,6 +59,7 @@ def test_huggingface_hub_finds_what_we_fetched(hub):
 
 def test_a_vocabulary_needs_no_weights(hub):
     assert set(contents(hub.fetch("org/model", "--vocab-only"))) == {
+        "README.md",
         "config.json",
         "tokenizer.json",
         "merges.txt",
@@ -351,6 +352,7 @@ def test_a_fetched_checkpoint_converts_as_its_folder_does(hub, tmp_path):
     (decoder / "chat_template.jinja").write_text("{{ messages }}")
     (decoder / "additional_chat_templates").mkdir()
     (decoder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    (decoder / "README.md").write_text("---\nlicense: mit\n---\n")
     encoder = Encoder()
     encoder.files = sentence_files("cls_token", max_seq_length=48)
     encoder.files["modules.json"][1]["path"] = "pool"
@@ -358,7 +360,9 @@ def test_a_fetched_checkpoint_converts_as_its_folder_does(hub, tmp_path):
     for digit, folder in ("a", decoder), ("b", encoder.save(tmp_path / "encoder")):
         hub.commit, hub.files = digit * 40, contents(folder)
         fetched = hub.run("-hf", "org/model", "-o", "-", tool="convert").stdout
-        assert fetched == quern("convert", folder, "-o", "-").stdout
+        named_alike = tmp_path / digit / "models--org--model/snapshots"
+        named_alike.mkdir(parents=True)
+        assert fetched == quern("convert", folder.rename(named_alike / "x"), "-o", "-").stdout
         assert contents(hub.fetch()) == hub.files
 
 

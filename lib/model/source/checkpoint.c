@@ -21,7 +21,9 @@ typedef struct Checkpoint {
     Maker maker;
     Hyper hyper;
     Safetensors set;
-    bool *claimed; /* for each of the set's tensors */
+    Fp8Config fp8;
+    const WeightType *fp8_type; /* what FP8 matrices become */
+    bool *claimed;              /* for each of the set's tensors */
     Origin *origins;
     size_t n_origins;
 } Checkpoint;
@@ -40,6 +42,7 @@ static void free_checkpoint(Maker *maker) {
     Checkpoint *c = (Checkpoint *)maker;
     for (size_t i = 0; i < c->n_origins; i++) {
         free(c->origins[i].pieces);
+        free(c->origins[i].fp8);
         free(c->origins[i].computed);
     }
     qn_safetensors_close(&c->set);
@@ -126,7 +129,7 @@ static const SafeTensor *claim_weight(Checkpoint *c, Role role) {
 }
 
 static bool same_tensor(const SafeTensor *a, const SafeTensor *b) {
-    if (a->type != b->type || a->size != b->size) return false;
+    if (!a->type || a->type != b->type || a->size != b->size) return false;
     for (size_t at = 0, step; at < a->size; at += step) {
         step = MIN(a->size - at, (size_t)4 << 20);
         const bool same = !memcmp(a->data + at, b->data + at, step);
@@ -213,17 +216,28 @@ static QuernStatus check_pieces(const Origin *o, bool is_vector, int n_experts, 
     add_dim(&dims, o->flags & TRANSPOSED ? o->cols : o->stored_rows);
     if (!is_vector) add_dim(&dims, o->flags & TRANSPOSED ? o->stored_rows : o->cols);
     for (int i = 0; i < o->n_pieces; i++) {
-        TRY(qn_safetensors_usable(o->pieces[i], err));
+        if (!o->fp8 || !o->fp8[i].codes) TRY(qn_safetensors_usable(o->pieces[i], err));
         TRY(check_dims(o->pieces[i], dims, err));
     }
     return QUERN_OK;
 }
 
-static const WeightType *converted_type(const Origin *o, bool is_vector) {
+static QuernStatus claim_fp8_scales(Checkpoint *c, Origin *o, QuernError *err) {
+    for (int i = 0; c->fp8.enabled && i < o->n_pieces; i++) {
+        if (!qn_is_fp8(o->pieces[i])) continue;
+        if (!o->fp8 && !(o->fp8 = calloc(o->n_pieces, sizeof(*o->fp8)))) return FAIL_MEMORY(err);
+        TRY(qn_fp8_open(&o->fp8[i], &c->fp8, &c->set, o->pieces[i], err));
+        c->claimed[o->fp8[i].scales - c->set.tensors] = true;
+    }
+    return QUERN_OK;
+}
+
+static const WeightType *converted_type(const Checkpoint *c, const Origin *o, bool is_vector) {
     if (o->scales) return qn_type(TYPE_MXFP4);
     bool widened = is_vector || o->flags & KEEP_F32;
     for (int i = 1; i < o->n_pieces; i++) widened |= o->pieces[i]->type != o->pieces[0]->type;
-    return widened ? qn_type(TYPE_F32) : o->pieces[0]->type;
+    if (widened) return qn_type(TYPE_F32);
+    return o->fp8 ? c->fp8_type : o->pieces[0]->type;
 }
 
 /* Matching tensors to rows. An origin is counted as soon as it owns memory. */
@@ -246,8 +260,9 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
     o->rows = slot->dims[is_vector ? 0 : 1];
     o->stored_rows = row->stored_rows ? hyper_int(&c->hyper, row->stored_rows) : o->rows;
     if (o->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) o->stored_rows *= 2;
+    TRY(claim_fp8_scales(c, o, err));
     TRY(check_pieces(o, is_vector, n_experts, err));
-    return qn_gguf_add_tensor(gguf, slot->name, converted_type(o, is_vector), slot->n_dims,
+    return qn_gguf_add_tensor(gguf, slot->name, converted_type(c, o, is_vector), slot->n_dims,
                               slot->dims, err);
 }
 
@@ -298,9 +313,11 @@ static QuernStatus add_tensors(Checkpoint *c, Gguf *gguf, QuernError *err) {
         TRY((slot.row->compute ? add_computed : add_stored)(c, gguf, &slot, err));
     for (ParamWalk w = {0}; qn_next_param(h, &w);)
         if (w.param->config && strchr(w.param->config, '#')) TRY(read_scalars(c, w.param, err));
-    for (size_t i = 0; i < c->set.n_tensors; i++)
-        if (!c->claimed[i] && !qn_checkpoint_ignores(h->family, c->set.tensors[i].name))
-            return qn_refuse_tensor(h, c->set.tensors[i].name, err);
+    for (size_t i = 0; i < c->set.n_tensors; i++) {
+        const char *name = c->set.tensors[i].name;
+        if (c->claimed[i] || (c->fp8.enabled && qn_is_activation_scale(name))) continue;
+        if (!qn_checkpoint_ignores(h->family, name)) return qn_refuse_tensor(h, name, err);
+    }
     return QUERN_OK;
 }
 
@@ -329,18 +346,19 @@ QuernStatus qn_source_json(Source *source, const char *name, json_t **json, Quer
     return qn_json_load_optional(json, source->name, name, err);
 }
 
-static QuernStatus take_config(Source *source, Hyper *h, json_t *config, const char *path,
+static QuernStatus take_config(Source *source, Checkpoint *c, json_t *config, const char *path,
                                QuernError *err) {
     const Family *family;
     const ModelType *type;
     if (!qn_family_of_config(&family, &type, config, NULL) && family->gather)
         TRY(family->gather(config, source, err));
-    const QuernStatus status = qn_hyper_from_config(h, config, err);
+    QuernStatus status = qn_fp8_take_config(&c->fp8, config, err);
+    if (!status) status = qn_hyper_from_config(&c->hyper, config, err);
     if (status) qn_error_prefix(err, path);
     return status;
 }
 
-static QuernStatus read_config(Source *source, Hyper *h, QuernError *err) {
+static QuernStatus read_config(Source *source, Checkpoint *c, bool with_weights, QuernError *err) {
     char path[PATH_MAX + 16];
     struct stat info;
     json_t *config;
@@ -352,7 +370,11 @@ static QuernStatus read_config(Source *source, Hyper *h, QuernError *err) {
     }
     TRY(qn_source_add_file(source, file_id_of(&info), err));
     TRY(qn_json_load(&config, path, err));
-    const QuernStatus status = take_config(source, h, config, path, err);
+    if (!with_weights) { /* then it is all one how they are stored */
+        json_object_del(config, "quantization_config");
+        json_object_del(json_object_get(config, "text_config"), "quantization_config");
+    }
+    const QuernStatus status = take_config(source, c, config, path, err);
     json_decref(config);
     return status;
 }
@@ -379,7 +401,8 @@ static QuernStatus open_folder(Source *source, unsigned flags, bool with_weights
     c->maker = (Maker){mapped_tensor, read_tensor, free_checkpoint};
     source->maker = &c->maker;
 
-    TRY(read_config(source, &c->hyper, err));
+    c->fp8_type = qn_type(flags & SOURCE_VOCAB ? TYPE_F32 : TYPE_BF16);
+    TRY(read_config(source, c, with_weights, err));
     if (with_weights) TRY(open_weights(source, c, err));
     TRY(qn_hyper_write(&c->hyper, &source->gguf, err));
     TRY(set_file_type(&source->gguf, err));
@@ -401,4 +424,13 @@ QuernStatus qn_source_settings(Source **source, const char *folder, unsigned fla
 const Hyper *qn_checkpoint_hyper(const Source *source) {
     const Maker *maker = source->maker;
     return maker && maker->free == free_checkpoint ? &((const Checkpoint *)maker)->hyper : NULL;
+}
+
+bool qn_checkpoint_is_fp8(const Source *source, const GgufTensor *tensor) {
+    if (!qn_checkpoint_hyper(source)) return false;
+    const Origin *o = &((const Checkpoint *)source->maker)->origins[tensor - source->gguf.tensors];
+    if (!o->fp8 || tensor->n_dims < 2 || o->flags & KEEP_F32) return false;
+    for (int i = 0; i < o->n_pieces; i++)
+        if (!o->fp8[i].codes) return false;
+    return true;
 }

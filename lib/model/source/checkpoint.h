@@ -11,5 +11,9 @@ QuernStatus qn_source_settings(Source **source, const char *folder, unsigned fla
 /* NULL for a source of another kind. */
 const Hyper *qn_checkpoint_hyper(const Source *source);
 
+/* Whether a matrix is stored in FP8. Such a one is BF16 in a source that is opened to be run, and
+ * F32 with SOURCE_VOCAB, so that converting rounds it only once. */
+bool qn_checkpoint_is_fp8(const Source *source, const GgufTensor *tensor);
+
 /* Whether a checkpoint's tensor belongs to a part that text does not need. */
 bool qn_checkpoint_ignores(const Family *family, const char *name);

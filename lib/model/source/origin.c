@@ -7,6 +7,7 @@
 #include "base/math.h"
 #include "model/source/maker.h"
 #include "quant/blocks.h"
+#include "quant/encode.h"
 
 enum { CHANGES_VALUES = GAIN | LOG_RATE | COLUMNS_MOVE };
 
@@ -49,6 +50,11 @@ static int64_t stored_row(const RowRange *r, int64_t i) {
     return qn_origin_row(r->o, r->h, r->first + i);
 }
 
+static float change_value(const Origin *o, float value) {
+    if (o->flags & GAIN) value += 1;
+    return o->flags & LOG_RATE ? (float)-qn_exp(value) : value;
+}
+
 /* A value either keeps its type or is widened to F32, as all are that change. */
 static void copy_value(const RowRange *r, uint8_t *out, const uint8_t *in) {
     float value;
@@ -60,8 +66,7 @@ static void copy_value(const RowRange *r, uint8_t *out, const uint8_t *in) {
         memcpy(&value, in, sizeof(value));
     else
         qn_decode(r->from, &value, in, 1);
-    if (r->o->flags & GAIN) value += 1;
-    if (r->o->flags & LOG_RATE) value = (float)-qn_exp(value);
+    value = change_value(r->o, value);
     memcpy(out, &value, sizeof(value));
 }
 
@@ -101,6 +106,35 @@ static void read_transposed(const RowRange *r, uint8_t *out) {
     /* Any range of rows touches every page, and they will be needed again until the last. */
     if (r->first + r->count == o->rows)
         qn_file_release(in, type_bytes(r->from, o->stored_rows * o->cols));
+}
+
+/* Scales belong to the stored layout, so each weight is decoded where it is stored. */
+static void read_fp8(const RowRange *r, const Fp8Tensor *fp8, uint8_t *out) {
+    enum { STEP = 512 };
+    const Origin *o = r->o;
+    const int64_t start = r->rows_before * o->cols;
+    const bool in_order = !(o->flags & (TRANSPOSED | COLUMNS_MOVE));
+    for (int64_t i = 0; i < r->count; i++) {
+        const int64_t row = stored_row(r, i);
+        for (int64_t first = 0, n; first < o->cols; first += n, out += type_bytes(r->to, n)) {
+            float values[STEP];
+            n = MIN(STEP, o->cols - first);
+            if (in_order) qn_fp8_decode(fp8, values, start + row * o->cols + first, n);
+            for (int64_t j = 0; !in_order && j < n; j++) {
+                const int64_t col = qn_origin_col(o, r->h, first + j);
+                const int64_t at =
+                    o->flags & TRANSPOSED ? col * o->stored_rows + row : row * o->cols + col;
+                qn_fp8_decode(fp8, &values[j], start + at, 1);
+            }
+            for (int64_t j = 0; o->flags & (GAIN | LOG_RATE) && j < n; j++)
+                values[j] = change_value(o, values[j]);
+            qn_encode_weighted(r->to, out, values, NULL, n);
+        }
+    }
+    if (!(o->flags & TRANSPOSED))
+        release_rows(r, r->data, o->cols);
+    else if (r->first + r->count == o->rows)
+        qn_file_release(r->data + start, o->stored_rows * o->cols);
 }
 
 /* A checkpoint's byte holds neighbouring codes; a block's holds codes that are 16 apart. */
@@ -144,6 +178,8 @@ void qn_origin_read(const Origin *o, const Hyper *h, const GgufTensor *t, int64_
                               .count = MIN(end - row, o->rows - row % o->rows)};
         if (o->scales)
             read_mxfp4(&run, out);
+        else if (!piece->type)
+            read_fp8(&run, &o->fp8[expert % o->n_pieces], out);
         else if (o->flags & TRANSPOSED)
             read_transposed(&run, out);
         else

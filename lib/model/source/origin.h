@@ -3,6 +3,7 @@
 
 #include "format/safetensors.h"
 #include "model/family.h"
+#include "model/source/fp8.h"
 
 /* Each expert, or the whole of another tensor, is taken as a matrix. A vector is one column, so
  * that a bias moves like its weight's rows. */
@@ -11,6 +12,7 @@ typedef struct Origin {
     const SafeTensor **pieces; /* one, or one for each expert */
     int n_pieces;
     const SafeTensor *scales; /* if the one piece holds MXFP4 codes */
+    Fp8Tensor *fp8;           /* for each piece, if any of them is FP8 */
     float *computed;          /* if nothing is stored */
     int64_t cols, rows, stored_rows;
     uint64_t flags; /* those of the row's that apply to it */

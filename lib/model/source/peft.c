@@ -361,6 +361,14 @@ static QuernStatus open_peft(Peft *p, Source *source, QuernError *err) {
     return status;
 }
 
+QuernStatus qn_source_base(Source **base, const char *path, QuernError *err) {
+    struct stat info;
+    const QuernStatus status = qn_source_open(base, path, 0, err);
+    if (!status || status == QUERN_ERR_MEMORY || stat(path, &info) || !S_ISDIR(info.st_mode))
+        return status;
+    return qn_source_settings(base, path, 0, err);
+}
+
 QuernStatus qn_source_peft(Source **source, const char *folder, const Source *model,
                            QuernError *err) {
     Hyper from_keys;

@@ -8,6 +8,11 @@
 
 enum { MAX_LORA_RANK = 4096 };
 
+/* Opens a GGUF file or a checkpoint folder as an adapter's base. A folder's settings are enough,
+ * but weights that can be read also show whether the embeddings that an adapter carries are its
+ * own. */
+QuernStatus qn_source_base(Source **base, const char *path, QuernError *err);
+
 /* The tensors are F32, held in memory, and laid out for `model`, which may be of any kind and may
  * lack its tensors. */
 QuernStatus qn_source_peft(Source **source, const char *folder, const Source *model,

@@ -5,6 +5,9 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "model/source/checkpoint.h"
+#include "model/source/override.h"
+#include "model/source/peft.h"
 #include "study/check/reference.h"
 #include "tokenizer/tokens.h"
 
@@ -71,6 +74,14 @@ const char *qn_quote(char *out, size_t size, Text text) {
     return out;
 }
 
+static QuernStatus open_adapter(Check *c, QuernError *err) {
+    Source *base;
+    TRY(qn_source_base(&base, c->params->base, err));
+    const QuernStatus status = qn_source_peft(&c->checkpoint, c->params->checkpoint, base, err);
+    qn_source_close(base);
+    return status;
+}
+
 static QuernStatus open_sources(Check *c, QuernError *err) {
     const CheckParams *p = c->params;
     struct stat info;
@@ -84,7 +95,10 @@ static QuernStatus open_sources(Check *c, QuernError *err) {
         return QUERN_ERR_ARGUMENT;
     }
     TRY(qn_source_open(&c->file, p->file, 0, err));
-    return qn_source_open(&c->checkpoint, p->checkpoint, SOURCE_VOCAB, err);
+    if (p->base) return open_adapter(c, err);
+    TRY((p->vocab_only ? qn_source_settings : qn_source_open)(&c->checkpoint, p->checkpoint,
+                                                              SOURCE_VOCAB, err));
+    return p->keys ? qn_source_override(c->checkpoint, p->keys, err) : QUERN_OK;
 }
 
 static Method method_of(const Check *c) {
@@ -103,6 +117,11 @@ static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
     Affinity affinity;
     TRY(qn_affinity_init(&affinity, model->threads, ALL_CORES, model->cpus, err));
     TRY(qn_pool_placed(&c->pool, &affinity, err));
+    if (c->params->vocab_only) return qn_check_tokenizer(c, err);
+    if (c->params->base) {
+        qn_check_adapter_keys(c);
+        return qn_check_tensors(c, err);
+    }
     TRY(qn_reference_open(reference, c, err));
     TRY(qn_check_metadata(c, err));
     TRY(qn_check_tokenizer(c, err));

@@ -93,6 +93,9 @@ typedef struct CheckResult {
 
 typedef struct CheckParams {
     const char *checkpoint, *file;
+    const char *base; /* if set, the two are a PEFT folder and an adapter, of this model */
+    bool vocab_only;  /* the file is to hold just the tokenizer */
+    const Gguf *keys; /* that were set over the checkpoint's on purpose; may be NULL */
     const char *const *references; /* .npz, .npy or raw files */
     size_t n_references;
 

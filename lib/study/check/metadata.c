@@ -110,7 +110,7 @@ static const char *spell_key(char out[VALUE_SIZE], const GgufKey *key) {
 }
 
 /* Either key may be NULL. */
-static void compare_sampling_key(Check *c, const GgufKey *wanted, const GgufKey *found) {
+static void compare_key(Check *c, const GgufKey *wanted, const GgufKey *found) {
     const char *name = (wanted ? wanted : found)->name;
     double a, b;
     Text x, y;
@@ -121,7 +121,8 @@ static void compare_sampling_key(Check *c, const GgufKey *wanted, const GgufKey 
     if (is_text && qn_gguf_text(found, 0, &y) && text_equal(x, y)) return;
 
     /* But for the order of samplers, a string only records a setting that no sampler applies. */
-    const bool unused = is_text && strcmp(name, SAMPLING "sequence") != 0;
+    const bool unused = is_text && text_starts(text_of(name), TEXT(SAMPLING)) &&
+                        strcmp(name, SAMPLING "sequence") != 0;
     (unused ? qn_note : qn_fault)(c, name, "%s in the file, but %s by the checkpoint's settings",
                                   spell_key((char[VALUE_SIZE]){0}, found),
                                   spell_key((char[VALUE_SIZE]){0}, wanted));
@@ -132,10 +133,17 @@ static void compare_sampling(Check *c) {
     const Gguf *wanted = qn_source_gguf(c->checkpoint), *found = qn_source_gguf(c->file);
     for (const GgufKey *key = wanted->keys; key < wanted->keys + wanted->n_keys; key++)
         if (text_starts(text_of(key->name), TEXT(SAMPLING)))
-            compare_sampling_key(c, key, qn_gguf_key(found, key->name));
+            compare_key(c, key, qn_gguf_key(found, key->name));
     for (const GgufKey *key = found->keys; key < found->keys + found->n_keys; key++)
         if (text_starts(text_of(key->name), TEXT(SAMPLING)) && !qn_gguf_key(wanted, key->name))
-            compare_sampling_key(c, NULL, key);
+            compare_key(c, NULL, key);
+}
+
+void qn_check_adapter_keys(Check *c) {
+    const Gguf *wanted = qn_source_gguf(c->checkpoint), *found = qn_source_gguf(c->file);
+    qn_check_begin(c, STAGE_METADATA);
+    for (const GgufKey *key = wanted->keys; key < wanted->keys + wanted->n_keys; key++)
+        compare_key(c, key, qn_gguf_key(found, key->name));
 }
 
 QuernStatus qn_check_metadata(Check *c, QuernError *err) {

@@ -28,6 +28,7 @@ const char *qn_quote(char *out, size_t size, Text text);
 #define QUOTED(text) qn_quote((char[72]){0}, 72, text)
 
 QuernStatus qn_check_metadata(Check *c, QuernError *err);
+void qn_check_adapter_keys(Check *c); /* in the place of that */
 QuernStatus qn_check_tokenizer(Check *c, QuernError *err);
 QuernStatus qn_check_tensors(Check *c, QuernError *err);
 
