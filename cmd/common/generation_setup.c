@@ -40,10 +40,8 @@ int check_shift_and_constraint(bool ignore_eos) {
 }
 
 static int check_context_usage(void) {
-    static const char *const lone[] = {"--prompt-cache", "--context-shift", "--display-prompt",
-                                       "--verbose-prompt"};
-    for (size_t i = 0; i < COUNT(lone) && flags->prompts_file; i++)
-        if (option_given(lone[i])) return report_usage("%s: conflicts with --prompts", lone[i]);
+    if (flags->shift && flags->prompts_file) /* a variable may have asked for it */
+        return report_usage("--context-shift: does not go with --prompts");
     if (flags->display_prompt && (cli.json || is_dash(flags->logits_file)))
         return report_usage("--display-prompt: conflicts with --json and with --logits -");
     if ((flags->cache_all || flags->cache_read_only) && !flags->cache_file)

@@ -50,20 +50,35 @@ static void put_sealed(Text input, const StateIdentity *identity) {
 }
 
 /* Whatever opens must bear a cut and a step in each of its sequences, and give back every page. */
-static void restore(Subject *s) {
-    StateFile file;
-    if (!OK(qn_state_open(&file, "cache", s->ctx, &s->identity, &err))) return;
-    const int32_t seqs[SEQUENCES] = {0, 1, 2}, n_seqs = MIN(file.extents.count, SEQUENCES);
-    qn_state_load(s->ctx, seqs, n_seqs, &file);
+static void go_on(Subject *s, const StateFile *file, const int32_t *seqs, int n_seqs) {
     for (const int32_t *seq = seqs; seq < seqs + n_seqs; seq++) {
         const int32_t length = quern_sequence_length(s->ctx, *seq);
-        if (length) quern_sequence_cut(s->ctx, *seq, MAX(0, length - file.tokens[0] % 64));
+        if (length) quern_sequence_cut(s->ctx, *seq, MAX(0, length - file->tokens[0] % 64));
         const QuernBatch batch = {.n_rows = 1, .tokens = &(int32_t){1}, .sequences = seq};
         OK(quern_eval(s->ctx, &batch, &err));
     }
     for (int i = 0; i < n_seqs; i++) quern_sequence_drop(s->ctx, seqs[i]);
     for (int kind = 0; kind < s->ctx->cache.n_kinds; kind++)
         if (s->ctx->cache.pages[kind].n_spare != s->ctx->plan.capacity.pages[kind]) abort();
+}
+
+/* As a slot, and then as a prompt cache, of which only a start is wanted. */
+static void restore(Subject *s) {
+    const int32_t seqs[SEQUENCES] = {0, 1, 2};
+    StateFile file;
+    if (OK(qn_state_open(&file, "cache", s->ctx, &s->identity, &err))) {
+        const int n_seqs = MIN(file.extents.count, SEQUENCES);
+        qn_state_load(s->ctx, seqs, n_seqs, &file);
+        go_on(s, &file, seqs, n_seqs);
+        qn_file_unmap(&file.mapped);
+    }
+    if (OK(qn_state_open_text(&file, "cache", &err))) qn_file_unmap(&file.mapped);
+    if (!OK(qn_state_open_long(&file, "cache", s->ctx, &s->identity, &err))) return;
+    if (file.n_tokens) {
+        const int32_t length = 1 + file.tokens[file.n_tokens - 1] % quern_context_length(s->ctx);
+        qn_state_load_start(s->ctx, seqs, SEQUENCES, &file, length);
+        go_on(s, &file, seqs, SEQUENCES);
+    }
     qn_file_unmap(&file.mapped);
 }
 

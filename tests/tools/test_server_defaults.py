@@ -8,7 +8,7 @@ from conftest import quern
 from serving import (  # noqa: F401
     CHATS,
     HELLO,
-    MODEL,
+    WEATHER,
     Server,
     encoded,
     model_folder,
@@ -94,6 +94,7 @@ def test_stop_strings_and_constraints_hold_unless_a_request_has_its_own(folder, 
         assert own["content"].startswith("ten<|") and own["content"].endswith("|>")
         reply = json.loads(server.fetch(CHATS, {"messages": HELLO, **saying("ten")}).data)
         assert reply["choices"][0]["message"]["content"] == "ten"
+        assert server.fetch(CHATS, {"messages": HELLO, "tools": [WEATHER]}).status == 400
     (tmp_path / "schema").write_text('{"const": 17}')
     with Server(folder, "-jf", tmp_path / "schema") as server:
         assert json.loads(server.complete("x", 40, **free)["content"]) == 17

@@ -206,6 +206,22 @@ TEST(the_tokens_of_a_round_are_taken_one_by_one_while_their_logits_are_finite) {
     quern_vocab_close(vocab);
 }
 
+TEST(an_endless_text_keeps_its_start_and_takes_no_more_memory) {
+    QuernVocab *vocab = tiny_vocab();
+    const GenerationParams params = {.n_predict = -1, .shift = {.on = true, .n_keep = -1}};
+    Generation g = started(vocab, params, 13);
+    for (int i = 0; i < 5000; i++) {
+        if (qn_generation_is_full(&g)) qn_generation_shift(&g);
+        offer(&g, i % 2 ? TINY_B : TINY_A);
+        assert_shows(&g, i % 2 ? "b" : "a");
+    }
+    assert_int_equal(qn_prompt_common(g.sequence, PROMPT), PROMPT.length);
+    assert_int_equal(g.n_dropped + g.sequence.length, PROMPT.length + 5000);
+    assert_true(g.stream.capacity < 300 && !g.predicted.data);
+    qn_generation_free(&g);
+    quern_vocab_close(vocab);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(a_prompt_is_refused_with_the_numbers),
@@ -216,6 +232,7 @@ int main(void) {
         SCRATCH_TEST(text_comes_from_the_vocabulary_or_its_stand_in),
         SCRATCH_TEST(a_grammar_chooses_the_tokens_but_the_logprobs_are_the_models),
         SCRATCH_TEST(the_tokens_of_a_round_are_taken_one_by_one_while_their_logits_are_finite),
+        SCRATCH_TEST(an_endless_text_keeps_its_start_and_takes_no_more_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
