@@ -45,12 +45,10 @@ static QuernStatus tokenize(const QuernVocab *vocab, const Text parts[3], Ids *o
     return status;
 }
 
-/* It leaves each text a token to score. */
-static int32_t common_prefix(const Ids *texts, int32_t n_texts) {
-    size_t length = texts->count - 1;
+static int32_t common_prefix(const Ids *texts, int32_t n_texts, size_t limit) {
+    size_t length = limit;
     for (int32_t i = 1; i < n_texts; i++) {
         size_t same = 0;
-        length = MIN(length, texts[i].count - 1);
         while (same < length && texts[i].ids[same] == texts->ids[same]) same++;
         length = same;
     }
@@ -85,20 +83,23 @@ static QuernStatus prepare_task(Exam *e, size_t index, const QuernVocab *vocab, 
                                 QuernError *err) {
     const Task *task = task_at(e->set, index);
     const bool has_gap = e->set->kind == TASKS_WINOGRANDE;
+    size_t shortest = 0;
     for (int32_t i = 0; i < task->n_answers; i++) {
         const Text answer = answers_of(e->set, task)[i].text;
         const Text in_gap[] = {task->before, answer, task->after};
         const Text at_end[] = {task->before, TEXT(" "), answer};
         TRY(tokenize(vocab, has_gap ? in_gap : at_end, &texts[i], err));
-        if (!texts[i].ids || texts[i].count < 2)
-            return FAIL(err, QUERN_ERR_FORMAT, "task %d: too short to score", task->index + 1);
+        shortest = i ? MIN(shortest, texts[i].count) : texts[i].count;
         e->positions = MAX(e->positions, (int32_t)texts[i].count);
     }
+    if (shortest < 2)
+        return FAIL(err, QUERN_ERR_FORMAT, "task %d: too short to score", task->index + 1);
 
     TaskTokens *t = &e->tasks[index];
     AnswerTokens *answers = e->answers + task->first_answer;
     t->prefix = BUFFER_COUNT(e->tokens, int32_t);
-    t->n_cached = t->n_prefix = common_prefix(texts, task->n_answers);
+    /* Each answer keeps a token to score. */
+    t->n_cached = t->n_prefix = common_prefix(texts, task->n_answers, shortest - 1);
     buffer_add(&e->tokens, texts->ids, t->n_prefix * sizeof(int32_t));
     for (int32_t i = 0; i < task->n_answers; i++) {
         const int32_t n_tail = (int32_t)texts[i].count - t->n_prefix;
