@@ -1,1 +1,1 @@
-sources = files('main.c', 'rewrite.c', 'show.c', 'verify.c')
+sources = files('edit.c', 'guard.c', 'hash.c', 'main.c', 'rewrite.c', 'show.c', 'verify.c')

@@ -1,12 +1,12 @@
 /* Splitting and merging are one job: the same keys and tensors, in other files. */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/output.h"
 #include "cli/json_out.h"
 #include "commands.h"
 #include "common/outputs.h"
-#include "format/gguf_write.h"
 
 enum { COPY_BYTES = 16 << 20 };
 
@@ -34,11 +34,11 @@ static size_t plan_shards(size_t *counts, const Gguf *gguf, const SplitLimits *l
     return n_shards;
 }
 
-static QuernStatus copy_tensors(GgufWriter *writer, const Gguf *gguf, const char *label,
-                                QuernError *err) {
+static QuernStatus copy_tensors(GgufWriter *writer, const Gguf *gguf, size_t count,
+                                const char *label, QuernError *err) {
     size_t done = 0, total = 0;
-    for (size_t i = 0; i < gguf->n_tensors; i++) total += gguf->tensors[i].size;
-    for (size_t i = 0; i < gguf->n_tensors; i++) {
+    for (size_t i = 0; i < count; i++) total += gguf->tensors[i].size;
+    for (size_t i = 0; i < count; i++) {
         const GgufTensor *t = &gguf->tensors[i];
         for (size_t at = 0; at < t->size; at += COPY_BYTES) {
             const size_t size = MIN(t->size - at, COPY_BYTES);
@@ -51,20 +51,15 @@ static QuernStatus copy_tensors(GgufWriter *writer, const Gguf *gguf, const char
     return qn_gguf_writer_commit(writer, err);
 }
 
-static QuernStatus write_files(const Gguf *gguf, const char *output, GgufWriteParams params,
-                               bool dry_run, QuernError *err) {
+QuernStatus write_files(const Gguf *gguf, const char *output, GgufWriteParams params, bool dry_run,
+                        QuernError *err) {
     /* Opening sends the header, which a pipe or a device would not give back. */
     if (dry_run && !params.n_shards && names_stream(output)) return QUERN_OK;
-    FileId *inputs = calloc(gguf->n_files, sizeof(*inputs));
-    if (!inputs) return FAIL_MEMORY(err);
-    for (size_t i = 0; i < gguf->n_files; i++) inputs[i] = gguf->files[i].id;
-    params.inputs = inputs;
-    params.n_inputs = gguf->n_files;
+    const size_t count = params.first_shard_only ? params.shard_tensors[0] : gguf->n_tensors;
     GgufWriter *writer;
     QuernStatus status = qn_gguf_writer_open(&writer, gguf, output, &params, err);
-    if (!status && !dry_run) status = copy_tensors(writer, gguf, output, err);
+    if (!status && !dry_run) status = copy_tensors(writer, gguf, count, output, err);
     qn_gguf_writer_close(writer);
-    free(inputs);
     progress_clear();
     return status;
 }
@@ -86,8 +81,8 @@ static QuernStatus list_files(json_t *files, const Gguf *gguf, const char *outpu
     return QUERN_OK;
 }
 
-static QuernStatus report_files(const Gguf *gguf, const char *output, GgufWriteParams params,
-                                QuernError *err) {
+QuernStatus report_files(const Gguf *gguf, const char *output, GgufWriteParams params,
+                         QuernError *err) {
     if (!params.n_shards && qn_is_stdout(output)) return QUERN_OK;
     if (!cli.json) return list_files(NULL, gguf, output, params, err);
     json_t *result = json_pack("{s:[]}", "files");
@@ -99,16 +94,34 @@ static QuernStatus report_files(const Gguf *gguf, const char *output, GgufWriteP
     return status;
 }
 
-int rewrite_file(const char *input, const char *output, const SplitLimits *limits, bool dry_run) {
+static QuernStatus delete_shards(const Gguf *gguf, const char *input, QuernError *err) {
+    if (gguf->n_files == 1) {
+        report_warning("--delete-splits: %s is not split, so it stays", input);
+        return QUERN_OK;
+    }
+    for (size_t i = 0; i < gguf->n_files; i++) {
+        char path[PATH_MAX];
+        TRY(qn_gguf_shard_path(path, input, i, gguf->n_files, err));
+        if (unlink(path)) return FAIL_ERRNO(err, "deleting %s", path);
+    }
+    return QUERN_OK;
+}
+
+int rewrite_file(const char *input, const char *output, RewriteParams params) {
     Gguf gguf;
     QuernError err;
     if (qn_gguf_open(&gguf, input, &err)) return report_error(&err);
     size_t *counts = calloc(gguf.n_tensors + 1, sizeof(*counts));
-    QuernStatus status = counts ? QUERN_OK : FAIL_MEMORY(&err);
-    GgufWriteParams params = {.shard_tensors = counts};
-    if (!status && limits) params.n_shards = plan_shards(counts, &gguf, limits);
-    if (!status) status = write_files(&gguf, output, params, dry_run, &err);
-    if (!status) status = report_files(&gguf, output, params, &err);
+    FileId *inputs = calloc(gguf.n_files, sizeof(*inputs));
+    QuernStatus status = counts && inputs ? QUERN_OK : FAIL_MEMORY(&err);
+    GgufWriteParams write = {.inputs = inputs, .n_inputs = gguf.n_files, .shard_tensors = counts};
+    for (size_t i = 0; !status && i < gguf.n_files; i++) inputs[i] = gguf.files[i].id;
+    if (!status && params.limits) write.n_shards = plan_shards(counts, &gguf, params.limits);
+    if (!status) status = write_files(&gguf, output, write, params.dry_run, &err);
+    if (!status && params.deletes_shards && !params.dry_run)
+        status = delete_shards(&gguf, input, &err);
+    if (!status) status = report_files(&gguf, output, write, &err);
+    free(inputs);
     free(counts);
     qn_gguf_close(&gguf);
     return status ? report_error(&err) : EXIT_OK;

@@ -176,11 +176,36 @@ static void print_file(const Gguf *gguf, const char *path, bool all) {
     print_tensors(gguf);
 }
 
+static bool needs_17_digits(const GgufKey *key) {
+    double real;
+    for (size_t i = 0; key->type == GGUF_F64 && qn_gguf_real(key, i, &real); i++) {
+        Digits digits;
+        snprintf(digits, sizeof(digits), "%.15g", real);
+        if (isfinite(real) && strtod(digits, NULL) != real) return true;
+    }
+    return false;
+}
+
+/* print_json(), with enough digits for every value of these keys to read back the same. */
+static QuernStatus print_exact_json(json_t *value, const GgufKey *keys, size_t n_keys,
+                                    QuernError *err) {
+    size_t i = 0;
+    while (i < n_keys && !needs_17_digits(&keys[i])) i++;
+    if (i == n_keys) return print_json(value, err);
+    char *line = dump_json(value, JSON_REAL_PRECISION(17));
+    json_decref(value);
+    if (!line) return FAIL_MEMORY(err);
+    puts(line);
+    free(line);
+    return QUERN_OK;
+}
+
 int show_file(const char *path, bool all) {
     Gguf gguf;
     QuernError err;
     QuernStatus status = qn_gguf_open(&gguf, path, &err);
-    if (!status && cli.json) status = print_json(file_json(&gguf, path), &err);
+    if (!status && cli.json)
+        status = print_exact_json(file_json(&gguf, path), gguf.keys, gguf.n_keys, &err);
     if (!status && !cli.json) print_file(&gguf, path, all);
     qn_gguf_close(&gguf);
     return status ? report_error(&err) : EXIT_OK;
@@ -188,7 +213,7 @@ int show_file(const char *path, bool all) {
 
 static QuernStatus print_value(const GgufKey *key, QuernError *err) {
     Text text;
-    if (cli.json) return print_json(value_json(key), err);
+    if (cli.json) return print_exact_json(value_json(key), key, 1, err);
     if (!key->is_array && qn_gguf_text(key, 0, &text) && !isatty(STDOUT_FILENO)) {
         fwrite(text.data, 1, text.size, stdout);
         return QUERN_OK;

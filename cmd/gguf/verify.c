@@ -64,6 +64,21 @@ static QuernStatus check_tails(const Gguf *gguf, const char *path, QuernError *e
     return QUERN_OK;
 }
 
+int report_verdict(const char *path, QuernStatus status, QuernError *err) {
+    if (status) report_error(err);
+    if (cli.json) {
+        json_t *line = json_pack("{s:o, s:b, s:o}", "file", json_text(path), "ok", !status, "error",
+                                 status ? json_text(err->message) : json_null());
+        if (print_json(line, err)) return report_error(err);
+    } else if (cli.verbosity >= 0) {
+        print_escaped(stdout, path, strlen(path));
+        puts(status ? ": FAILED" : ": OK");
+    }
+    flush_output();
+    if (!status) return EXIT_OK;
+    return status == QUERN_ERR_FORMAT ? EXIT_CHECK : EXIT_FAILED;
+}
+
 int verify_file(const char *path) {
     Gguf gguf;
     QuernError err;
@@ -72,17 +87,5 @@ int verify_file(const char *path) {
     if (!status) status = check_finite(&gguf, path, &err);
     qn_gguf_close(&gguf);
     progress_clear();
-
-    if (status) report_error(&err);
-    if (cli.json) {
-        json_t *line = json_pack("{s:o, s:b, s:o}", "file", json_text(path), "ok", !status, "error",
-                                 status ? json_text(err.message) : json_null());
-        if (print_json(line, &err)) return report_error(&err);
-    } else if (cli.verbosity >= 0) {
-        print_escaped(stdout, path, strlen(path));
-        puts(status ? ": FAILED" : ": OK");
-    }
-    flush_output();
-    if (!status) return EXIT_OK;
-    return status == QUERN_ERR_FORMAT ? EXIT_CHECK : EXIT_FAILED;
+    return report_verdict(path, status, &err);
 }

@@ -264,6 +264,17 @@ void qn_gguf_remove(Gguf *gguf, const char *name) {
     fill_index(gguf, &gguf->store->keys, gguf->n_keys);
 }
 
+QuernStatus qn_gguf_add_shards(Gguf *gguf, size_t n_shards, QuernError *err) {
+    assert(!gguf->n_files);
+    gguf->files = qn_gguf_alloc(gguf, n_shards * sizeof(*gguf->files));
+    gguf->shard_tensors = qn_gguf_alloc(gguf, n_shards * sizeof(*gguf->shard_tensors));
+    if (!gguf->files || !gguf->shard_tensors) return FAIL_MEMORY(err);
+    memset(gguf->files, 0, n_shards * sizeof(*gguf->files));
+    memset(gguf->shard_tensors, 0, n_shards * sizeof(*gguf->shard_tensors));
+    gguf->n_files = n_shards;
+    return QUERN_OK;
+}
+
 static QuernStatus measure_tensor(GgufTensor *t, const int64_t *dims, QuernError *err) {
     /* Far above any real tensor, and low enough that no sum of sizes can overflow. */
     const size_t max_values = (size_t)1 << 40;

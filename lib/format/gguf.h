@@ -93,6 +93,10 @@ QuernStatus qn_gguf_set_string(Gguf *gguf, const char *name, const char *value, 
 QuernStatus qn_gguf_copy_keys(Gguf *gguf, const Gguf *from, QuernError *err);
 void qn_gguf_remove(Gguf *gguf, const char *name);
 
+/* Has one that is being built count as split, into shards that hold no tensors yet and map no file.
+ */
+QuernStatus qn_gguf_add_shards(Gguf *gguf, size_t n_shards, QuernError *err);
+
 /* What the start of each tensor is a multiple of. */
 QuernStatus qn_gguf_alignment(const Gguf *gguf, size_t *alignment, QuernError *err);
 

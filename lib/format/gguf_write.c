@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffer.h"
 #include "base/output.h"
 #include "format/gguf_internal.h"
 
@@ -154,9 +155,10 @@ static QuernStatus open_files(GgufWriter *w, const char *path, const GgufWritePa
                               QuernError *err) {
     TRY(qn_gguf_alignment(w->gguf, &w->alignment, err));
     TRY(plan_shards(w, path, params, err));
+    if (params->first_shard_only) w->n_shards = 1;
     for (size_t i = 0; i < w->n_shards; i++) {
         char name[PATH_MAX];
-        TRY(params->n_shards ? qn_gguf_shard_path(name, path, i, w->n_shards, err)
+        TRY(params->n_shards ? qn_gguf_shard_path(name, path, i, params->n_shards, err)
                              : qn_path(name, err, "%s", path));
         TRY(qn_output_open(&w->files[i], name, params->inputs, params->n_inputs, err));
         TRY(write_header(w, (Part){i ? w->ends[i - 1] : 0, w->ends[i], i, params->n_shards}, err));
@@ -187,7 +189,7 @@ static QuernStatus write_zeros(OutputFile *file, size_t size, QuernError *err) {
 
 QuernStatus qn_gguf_writer_append(GgufWriter *w, const void *data, size_t size, QuernError *err) {
     for (size_t done = 0; done < size;) {
-        if (w->tensor == w->gguf->n_tensors)
+        if (w->tensor == w->ends[w->n_shards - 1])
             return FAIL(err, QUERN_ERR_ARGUMENT, "GGUF output: %zu bytes follow the last tensor",
                         size - done);
         while (w->tensor == w->ends[w->shard]) w->shard++;
@@ -205,11 +207,28 @@ QuernStatus qn_gguf_writer_append(GgufWriter *w, const void *data, size_t size, 
     return QUERN_OK;
 }
 
+static QuernStatus check_complete(const GgufWriter *w, QuernError *err) {
+    if (w->tensor == w->ends[w->n_shards - 1]) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "GGUF output: tensor '%s' has %zu of %zu bytes",
+                w->gguf->tensors[w->tensor].name, w->filled, w->gguf->tensors[w->tensor].size);
+}
+
+QuernStatus qn_gguf_writer_commit_all(GgufWriter *const *writers, size_t n_writers,
+                                      QuernError *err) {
+    for (size_t i = 0; i < n_writers; i++) TRY(check_complete(writers[i], err));
+    Buffer files = {0};
+    for (size_t i = 0; i < n_writers; i++)
+        buffer_add(&files, writers[i]->files, writers[i]->n_shards * sizeof(OutputFile *));
+    const QuernStatus status = files.failed
+                                   ? FAIL_MEMORY(err)
+                                   : qn_output_commit_all((OutputFile **)files.data,
+                                                          BUFFER_COUNT(files, OutputFile *), err);
+    free(files.data);
+    return status;
+}
+
 QuernStatus qn_gguf_writer_commit(GgufWriter *w, QuernError *err) {
-    if (w->tensor < w->gguf->n_tensors)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "GGUF output: tensor '%s' has %zu of %zu bytes",
-                    w->gguf->tensors[w->tensor].name, w->filled, w->gguf->tensors[w->tensor].size);
-    return qn_output_commit_all(w->files, w->n_shards, err);
+    return qn_gguf_writer_commit_all(&w, 1, err);
 }
 
 void qn_gguf_writer_close(GgufWriter *w) {

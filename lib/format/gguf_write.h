@@ -15,6 +15,7 @@ typedef struct GgufWriteParams {
      * With no shards one file is written, named as given. */
     const size_t *shard_tensors;
     size_t n_shards;
+    bool first_shard_only; /* it has the keys; the others are left as they are */
 } GgufWriteParams;
 
 /* Checks that every file can be written and has room. `gguf` gives the keys, the alignment and the
@@ -28,6 +29,10 @@ QuernStatus qn_gguf_writer_append(GgufWriter *writer, const void *data, size_t s
 
 /* Fails unless every tensor is complete. */
 QuernStatus qn_gguf_writer_commit(GgufWriter *writer, QuernError *err);
+
+/* Replaces no file until those of every writer are safely on the disk. */
+QuernStatus qn_gguf_writer_commit_all(GgufWriter *const *writers, size_t n_writers,
+                                      QuernError *err);
 
 /* Always the last call; it discards what was not committed. Accepts NULL. */
 void qn_gguf_writer_close(GgufWriter *writer);

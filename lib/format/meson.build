@@ -1,6 +1,8 @@
 lib_sources += files(
   'gguf.c',
+  'gguf_hash.c',
   'gguf_read.c',
+  'gguf_value.c',
   'gguf_write.c',
   'imatrix.c',
   'imatrix_file.c',

@@ -16,6 +16,8 @@ static const struct {
     {"npz", fuzz_npz},
     {"imatrix", fuzz_imatrix},
     {"logits", fuzz_logits},
+    {"key-value", fuzz_key_value},
+    {"manifest", fuzz_manifest},
     {"tasks", fuzz_tasks},
     {"vocab", fuzz_vocab},
     {"spm", fuzz_spm},

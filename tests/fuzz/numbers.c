@@ -4,6 +4,8 @@
 #include <zlib.h>
 
 #include "common/card.h"
+#include "format/gguf_hash.h"
+#include "format/gguf_value.h"
 #include "format/imatrix.h"
 #include "format/npz.h"
 #include "format/safetensors.h"
@@ -118,6 +120,24 @@ void fuzz_tasks(Text input) {
         qn_tasks_free(&set);
         free(data);
     }
+}
+
+/* Values parted by zeros, each set over the one before. */
+void fuzz_key_value(Text input) {
+    Gguf gguf = {0};
+    for (int i = 0; i < 4 && input.size; i++) {
+        Text value = take_part(&input);
+        const ValueType type = qn_take_value_type(&value);
+        if (!OK(qn_gguf_set_text(&gguf, "key", type, value, &err))) continue;
+        touch(gguf.keys->data, gguf.keys->count * qn_gguf_types[gguf.keys->type].size);
+    }
+    qn_gguf_close(&gguf);
+}
+
+void fuzz_manifest(Text input) {
+    ManifestLine line;
+    for (size_t number = 0; input.size && OK(qn_manifest_next(&input, &number, &line, &err));)
+        touch(line.name.data, line.name.size);
 }
 
 enum { FEW_TOKENS = 9 };

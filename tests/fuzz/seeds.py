@@ -165,6 +165,8 @@ def main(files, out):
         *map(requests_in, TESTS.glob("*/test_server*.py")),
         saved_caches(out),
         [("samplers", b"dry;top_k;typ_p;xtc;infill;temp;adaptive_p\0ab\0\n\0abc abc ab")],
+        [("key-value", b'u16:7\0-3\0f32[]:[1, 2.5e3, "inf"]\0str[]:["a", "\\u00e9"]')],
+        [("manifest", b"# note\r\nxxh64 0 a\nsha256    " + b"0f" * 32 + b"  a.gguf:output\n")],
         [("cpus", b"0xF0f\0-3,8,12-15,1000-")],
         [("hub", b"~/$HOME/${x}\0o/m-MTP\0Q8_0\0mtp-m-Q8_0.gguf\0Q8_0/m-00001-of-00002.gguf")],
     ]:
