@@ -8,15 +8,19 @@ extern const Option calibration_options[];
 /* Whether --bpw or --size stands for TYPE. */
 bool has_budget(void);
 
+/* Names a rung after each of their values, and returns how many there are. */
+int name_budgets(Rung *rungs);
+
 /* Refuses flags that do not go together. */
 QuernStatus check_calibration_flags(QuernError *err);
 
-/* The rest do nothing without --calibrate. */
+/* Reads the text of --calibrate, if given. */
+QuernStatus open_calibration(QuantizeJob *job, QuernError *err);
 
 /* Stands in for choose_types(), which it calls. */
-QuernStatus plan_calibration(QuantizeJob *job, QuernError *err);
+QuernStatus plan_calibration(QuantizeJob *job, Rung *rung, QuernError *err);
 
-/* Settles the types, and has job->params supply the tensors. */
+/* With --calibrate: checks every rung, then calibrates and writes one after the other. */
 QuernStatus calibrate(QuantizeJob *job, QuernError *err);
 
 /* What is finished stays on the disk unless the job is. */

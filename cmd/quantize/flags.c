@@ -1,5 +1,4 @@
 /* The options of quern-quantize, apart from those of calibration. */
-#include <float.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,44 +35,23 @@ static QuernStatus take_override(void *target, const char *text, QuernError *err
     return QUERN_OK;
 }
 
-/* llama.cpp reads most integers as u32, so that is the type wherever the value fits. */
-static QuernStatus set_integer(const char *name, const char *text, QuernError *err) {
-    int64_t wide;
-    TRY(parse_integer(text, INT64_MIN, INT64_MAX, &wide, err));
-    if (wide >= 0 && wide <= UINT32_MAX) return qn_gguf_set_u32(&flags.keys, name, wide, err);
-    const int32_t narrow = (int32_t)wide;
-    if (narrow == wide)
-        return qn_gguf_set(&flags.keys, (GgufKey){name, GGUF_I32, false, 1, &narrow}, err);
-    return qn_gguf_set(&flags.keys, (GgufKey){name, GGUF_I64, false, 1, &wide}, err);
+static QuernStatus take_layer_range(char *item, QuernError *err) {
+    char *dash = *item ? strchr(item + 1, '-') : NULL;
+    if (dash) *dash = '\0';
+    int64_t first, last;
+    TRY(parse_integer(item, 0, MAX_LAYERS - 1, &first, err));
+    TRY(parse_integer(dash ? dash + 1 : item, first, MAX_LAYERS - 1, &last, err));
+    for (int64_t layer = first; layer <= last; layer++) flags.pruned[layer] = true;
+    return QUERN_OK;
 }
 
-static QuernStatus set_key(const char *name, const char *typed, QuernError *err) {
-    double real;
-    int32_t truth;
-    if (!strncmp(name, "split.", 6))
-        return FAIL(err, QUERN_ERR_ARGUMENT, "%.200s follows from how the file is split", name);
-    if (!strncmp(typed, "str:", 4)) return qn_gguf_set_string(&flags.keys, name, typed + 4, err);
-    if (!strncmp(typed, "int:", 4)) return set_integer(name, typed + 4, err);
-    if (!strncmp(typed, "float:", 6)) {
-        TRY(parse_real(typed + 6, -FLT_MAX, FLT_MAX, &real, err));
-        return qn_gguf_set_f32(&flags.keys, name, (float)real, err);
-    }
-    if (!strncmp(typed, "bool:", 5)) {
-        TRY(parse_choice(typed + 5, CHOICES("false", "true"), &truth, err));
-        return qn_gguf_set_bool(&flags.keys, name, truth, err);
-    }
-    return FAIL(err, QUERN_ERR_ARGUMENT,
-                "'%.200s' does not start with int:, float:, bool: or str:", typed);
-}
-
-static QuernStatus take_key(void *target, const char *text, QuernError *err) {
+static QuernStatus take_layers(void *target, const char *text, QuernError *err) {
     (void)target;
-    const char *equals = strchr(text, '=');
-    if (!equals || equals == text)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "'%.200s' is not KEY=TYPE:VALUE", text);
-    char *name = strndup(text, equals - text);
-    const QuernStatus status = name ? set_key(name, equals + 1, err) : FAIL_MEMORY(err);
-    free(name);
+    char *list = strdup(text);
+    QuernStatus status = list ? QUERN_OK : FAIL_MEMORY(err);
+    for (char *rest = list, *item; !status && (item = strsep(&rest, ","));)
+        status = take_layer_range(item, err);
+    free(list);
     return status;
 }
 
@@ -182,13 +160,22 @@ const Option importance_options[] = {
     {0},
 };
 
+const Option editing_options[] = {
+    {.group = adapter_options},
+    {.names = "--prune-layers",
+     .value = "LIST",
+     OPT_CALL(take_layers, NULL),
+     .help = "leave out these layers, counted from 0, such as 20,21 or 20-22"},
+    {0},
+};
+
 const Option output_options[] = {
     {.names = "--keep-split",
      OPT_SET(&flags.keep_split),
      .help = "write one shard for each shard of IN"},
     {.names = "--override-kv",
      .value = "KEY=TYPE:VALUE",
-     OPT_CALL(take_key, NULL),
+     OPT_CALL(parse_key_override, &flags.keys),
      .help = "set a key, whose TYPE is int, float, bool or str; may be repeated"},
     {.names = "--dry-run",
      OPT_SET(&flags.dry_run),

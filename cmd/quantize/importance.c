@@ -33,7 +33,16 @@ static QuernStatus check_parts(const Gguf *model, const StringList *parts, const
 }
 
 static bool is_encoded(const QuantizeJob *job, size_t tensor) {
-    return job->types[tensor] != job->model->tensors[tensor].type && job->types[tensor]->unpack;
+    EACH_RUNG(rung, job) {
+        const WeightType *type = rung->types[tensor];
+        if (type != job->model->tensors[tensor].type && type->unpack) return true;
+    }
+    return false;
+}
+
+/* The matrix was made from IN, so it has the layers' numbers from before any pruning. */
+static const char *entry_name(const QuantizeJob *job, const GgufTensor *t) {
+    return qn_source_original(job->source, t)->name;
 }
 
 /* Embeddings and the output seldom have an entry, and what no run reaches cannot have one. */
@@ -44,7 +53,7 @@ static QuernStatus check_entries(const QuantizeJob *job, const Imatrix *imatrix,
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         const GgufTensor *t = &job->model->tensors[i];
         if (!is_weighted(t)) continue;
-        const ImatrixEntry *e = qn_imatrix_find(imatrix, t->name);
+        const ImatrixEntry *e = qn_imatrix_find(imatrix, entry_name(job, t));
         const size_t columns = t->dims[0] * t->dims[2];
         if (e && e->n_sums != columns) {
             qn_error_set(err, QUERN_ERR_FORMAT, "%s: has %zu values for tensor %s, which needs %zu",
@@ -58,7 +67,7 @@ static QuernStatus check_entries(const QuantizeJob *job, const Imatrix *imatrix,
             report_detail("%s: is quantized without importance", t->name);
             continue;
         }
-        if (!lacking) lacking = t->name;
+        if (!lacking) lacking = entry_name(job, t);
         n_lacking++;
     }
     if (!lacking) return QUERN_OK;
@@ -108,7 +117,8 @@ static QuernStatus take_imatrix(QuantizeJob *job, Imatrix *imatrix, bool *needed
     if (!columns) return FAIL_MEMORY(err);
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         const GgufTensor *t = &job->model->tensors[i];
-        const ImatrixEntry *e = is_weighted(t) ? qn_imatrix_find(imatrix, t->name) : NULL;
+        const ImatrixEntry *e =
+            is_weighted(t) ? qn_imatrix_find(imatrix, entry_name(job, t)) : NULL;
         if (!e) continue;
         fill_columns(columns, e);
         job->importance[i] = columns;
@@ -129,6 +139,7 @@ static QuernStatus take_imatrix(QuantizeJob *job, Imatrix *imatrix, bool *needed
 
 QuernStatus load_importance(QuantizeJob *job, QuernError *err) {
     if (!flags.imatrix) return QUERN_OK;
+    if (!qn_file_id(new_input(job), flags.imatrix)) job->n_inputs--;
     Imatrix imatrix = {0};
     bool *needed = calloc(job->model->n_tensors + 1, sizeof(bool));
     const QuernStatus status = needed ? take_imatrix(job, &imatrix, needed, err) : FAIL_MEMORY(err);

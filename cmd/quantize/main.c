@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "base/output.h"
 #include "quantize/calibrate.h"
 
@@ -16,47 +17,91 @@ static void show_progress(void *arg, uint64_t done, uint64_t total) {
     progress_show(flags.dry_run ? "measuring" : "quantizing", (double)done, (double)total);
 }
 
-static QuernStatus open_job(QuantizeJob *job, QuernError *err) {
+/* Adapters name the layers of IN, so they come first. */
+static QuernStatus open_source(QuantizeJob *job, QuernError *err) {
+    size_t n_adapters;
+    const QuernAdapter *adapters = flag_adapters(&n_adapters);
     TRY(qn_source_open(&job->source, job->input, SOURCE_VOCAB, err));
+    if (n_adapters) TRY(qn_source_merge(&job->source, adapters, n_adapters, err));
+    if (option_given("--prune-layers") && qn_source_prune(&job->source, flags.pruned, err)) {
+        qn_error_prefix(err, "--prune-layers");
+        return err->status;
+    }
     job->model = qn_source_gguf(job->source);
-    const size_t n = job->model->n_tensors + 1;
-    job->types = calloc(3 * n, sizeof(*job->types));
-    job->importance = calloc(n, sizeof(*job->importance));
-    job->errors = calloc(n, sizeof(*job->errors));
-    if (!job->types || !job->importance || !job->errors) return FAIL_MEMORY(err);
-    job->wanted = job->types + n;
-    job->listed = job->wanted + n;
-    job->params = (ExportParams){
-        .types = job->types,
-        .inputs = job->inputs,
-        .keep_split = flags.keep_split,
-        .threads = thread_count(),
-        .importance = job->importance,
-        .errors = reports_errors(job) ? job->errors : NULL,
-        .progress = show_progress,
-    };
-    protect_input(job, flags.imatrix);
-    if (flags.overrides_file) TRY(read_overrides(&job->inputs[job->params.n_inputs++], err));
-    flags.recipe.has_imatrix = flags.imatrix != NULL;
     return QUERN_OK;
 }
 
+static bool places_threads(void) {
+    return option_given("--cpu-mask") || option_given("--cpu-range") ||
+           option_given("--cpu-strict") || option_given("--numa");
+}
+
+/* Calibration's threads inherit the process's CPUs. */
+static QuernStatus choose_cpus(QuantizeJob *job, QuernError *err) {
+    job->affinity.threads = thread_count();
+    if (!places_threads()) return QUERN_OK;
+    QuernModelParams model = {0};
+    set_cpu_flags(&model, &(QuernContextParams){0});
+    TRY(qn_affinity_init(&job->affinity, model.threads, ALL_CORES, model.cpus, err));
+    if (job->affinity.narrowed) qn_os_set_affinity(&job->affinity.cpus);
+    return QUERN_OK;
+}
+
+static QuernStatus open_rung(const QuantizeJob *job, Rung *rung, QuernError *err) {
+    const size_t n = job->model->n_tensors + 1;
+    rung->types = calloc(4 * n, sizeof(*rung->types));
+    rung->errors = calloc(n, sizeof(*rung->errors));
+    if (!rung->types || !rung->errors) return FAIL_MEMORY(err);
+    rung->wanted = rung->types + n;
+    rung->listed = rung->wanted + n;
+    rung->fixed = rung->listed + n;
+    rung->params = (ExportParams){
+        .types = rung->types,
+        .inputs = job->inputs,
+        .keep_split = flags.keep_split,
+        .threads = job->affinity.threads,
+        .affinity = places_threads() ? &job->affinity : NULL,
+        .importance = job->importance,
+        .errors = reports_errors(job) ? rung->errors : NULL,
+        .progress = show_progress,
+    };
+    return QUERN_OK;
+}
+
+static QuernStatus open_job(QuantizeJob *job, QuernError *err) {
+    TRY(open_source(job, err));
+    job->stored = calloc(job->model->n_tensors + 1, sizeof(*job->stored));
+    job->importance = calloc(job->model->n_tensors + 1, sizeof(*job->importance));
+    if (!job->stored || !job->importance) return FAIL_MEMORY(err);
+    for (size_t i = 0; i < job->model->n_tensors; i++)
+        job->stored[i] = qn_source_original(job->source, &job->model->tensors[i])->type;
+    EACH_RUNG(rung, job) TRY(open_rung(job, rung, err));
+    if (flags.overrides_file) TRY(read_overrides(new_input(job), err));
+    flags.recipe.has_imatrix = flags.imatrix != NULL;
+    return open_calibration(job, err);
+}
+
 static void close_job(QuantizeJob *job) {
-    qn_output_close(job->recipe_file);
-    free(job->errors);
+    for (int i = 0; i < job->n_rungs; i++) {
+        qn_output_close(job->rungs[i].recipe_file);
+        free(job->rungs[i].errors);
+        free(job->rungs[i].types);
+    }
+    free(job->rungs);
     free(job->importance_values);
     free(job->importance);
-    free(job->types);
+    free(job->stored);
     qn_source_close(job->source);
 }
 
-static QuernStatus check_changes(const QuantizeJob *job, QuernError *err) {
+/* A merged tensor is rounded again even if it keeps its type. */
+static QuernStatus check_changes(const QuantizeJob *job, const Rung *rung, QuernError *err) {
     for (size_t i = 0; i < job->model->n_tensors; i++) {
         const GgufTensor *t = &job->model->tensors[i];
-        if (job->types[i] == t->type) continue;
-        if (flags.allow_requantize || !t->type->unpack) continue;
+        if (rung->types[i] == t->type && job->stored[i] == t->type) continue;
+        if (flags.allow_requantize || !job->stored[i]->unpack) continue;
         qn_error_set(err, QUERN_ERR_UNSUPPORTED, "%s: tensor %s is already quantized, as %s",
-                     job->input, t->name, t->type->name);
+                     job->input, t->name, job->stored[i]->name);
         qn_error_hint(err, "start from the f16 or bf16 model, or pass --allow-requantize");
         return QUERN_ERR_UNSUPPORTED;
     }
@@ -65,28 +110,56 @@ static QuernStatus check_changes(const QuantizeJob *job, QuernError *err) {
 
 /* Finds whatever can be found wrong before the work. */
 static QuernStatus plan(QuantizeJob *job, QuernError *err) {
-    TRY(plan_calibration(job, err));
-    TRY(check_changes(job, err));
+    EACH_RUNG(rung, job) {
+        TRY(plan_calibration(job, rung, err));
+        TRY(check_changes(job, rung, err));
+    }
     TRY(load_importance(job, err));
-    job->params.keys = flags.keys.keys;
-    job->params.n_keys = flags.keys.n_keys;
-    return open_recipe_file(job, err);
+    EACH_RUNG(rung, job) {
+        rung->params.keys = flags.keys.keys;
+        rung->params.n_keys = flags.keys.n_keys;
+        rung->params.n_inputs = job->n_inputs;
+        TRY(open_recipe_file(job, rung, err));
+    }
+    return QUERN_OK;
+}
+
+static void list_targets(ExportTarget *targets, const Rung *rungs, int n_rungs, bool with_paths) {
+    for (int i = 0; i < n_rungs; i++)
+        targets[i] = (ExportTarget){with_paths ? rungs[i].output : NULL, &rungs[i].params};
+}
+
+QuernStatus check_export(const QuantizeJob *job, const Rung *rungs, int n_rungs, QuernError *err) {
+    ExportTarget targets[MAX_RUNGS];
+    list_targets(targets, rungs, n_rungs, job->checks_output);
+    return qn_export_check_all(job->source, targets, n_rungs, err);
+}
+
+QuernStatus write_rungs(const QuantizeJob *job, Rung *rungs, int n_rungs, QuernError *err) {
+    for (int i = 0; i < n_rungs; i++)
+        TRY(qn_export_size(job->source, &rungs[i].params, &rungs[i].size, err));
+    if (flags.dry_run) TRY(check_export(job, rungs, n_rungs, err));
+    /* A recipe must fail before OUT is replaced, but be printed only after a success. */
+    const bool printed = flags.recipe_out && qn_is_stdout(flags.recipe_out);
+    for (int i = 0; i < n_rungs && !printed; i++) TRY(write_recipe(job, &rungs[i], err));
+    if (!flags.dry_run || rungs[0].params.errors) {
+        ExportTarget targets[MAX_RUNGS];
+        list_targets(targets, rungs, n_rungs, !flags.dry_run);
+        TRY(qn_export_all(job->source, targets, n_rungs, err));
+    }
+    progress_clear();
+    for (int i = 0; i < n_rungs; i++) {
+        if (printed) TRY(write_recipe(job, &rungs[i], err));
+        if (rungs[i].recipe_file) TRY(qn_output_commit(rungs[i].recipe_file, err));
+    }
+    return QUERN_OK;
 }
 
 static QuernStatus quantize(QuantizeJob *job, QuernError *err) {
     TRY(open_job(job, err));
     TRY(plan(job, err));
-    TRY(calibrate(job, err));
-    TRY(qn_export_size(job->source, &job->params, &job->size, err));
-    if (flags.dry_run) TRY(check_export(job, err));
-    /* A recipe must fail before OUT is replaced, but be printed only after a success. */
-    const bool printed = flags.recipe_out && qn_is_stdout(flags.recipe_out);
-    if (!printed) TRY(write_recipe(job, err));
-    if (!flags.dry_run || job->params.errors)
-        TRY(qn_export(job->source, flags.dry_run ? NULL : job->output, &job->params, err));
-    progress_clear();
-    if (printed) TRY(write_recipe(job, err));
-    if (job->recipe_file) TRY(qn_output_commit(job->recipe_file, err));
+    TRY(option_given("--calibrate") ? calibrate(job, err)
+                                    : write_rungs(job, job->rungs, job->n_rungs, err));
     return report_job(job, err);
 }
 
@@ -95,8 +168,8 @@ static int run_operands(int n_operands, char **operands) {
     QuernError err;
     int status = EXIT_OK;
     if (check_flags(&err) || check_calibration_flags(&err) ||
-        take_operands(&job, n_operands, operands, has_type(), &err))
-        status = report_usage_error(&err);
+        take_operands(&job, n_operands, operands, has_type(), &err) || choose_cpus(&job, &err))
+        status = err.status == QUERN_ERR_MEMORY ? report_error(&err) : report_usage_error(&err);
     else if (quantize(&job, &err))
         status = job.source && err.status == QUERN_ERR_ARGUMENT ? report_usage_error(&err)
                                                                 : report_error(&err);
@@ -124,9 +197,10 @@ static int run(int n_operands, char **operands) {
 static const Option options[] = {
     {.heading = "Types", .group = type_options},
     {.heading = "Importance", .group = importance_options},
+    {.heading = "Changing the model", .group = editing_options},
     {.heading = "Calibration", .group = calibration_options},
     {.heading = "Output", .group = output_options},
-    {.group = thread_options},
+    {.heading = "Threads", .group = cpu_options},
     {.heading = "In the place of IN", .group = model_options},
     {0},
 };
@@ -140,6 +214,22 @@ static const Section sections[] = {
      "else f16. The report counts these fallbacks.\n\n"
      "A recipe is a JSON object with recipe_version (1), preset (a TYPE or null) and tensors, "
      "which maps names to types. The other options for types win over it."},
+    {"Ladders",
+     "A list of types, such as Q4_K_M,Q6_K,Q8_0, writes a file for each, with its name for {type} "
+     "in OUT and in --save-recipe. Each has the bytes that it would have alone. The model is read "
+     "once, and a tensor is encoded once for all the types that agree on it. All outputs are "
+     "checked before the work, and none appears until all are whole.\n\n"
+     "With --calibrate the files are made one after the other, and each appears when it is done. "
+     "They share one state, named after the first. --bpw and --size take lists too, which share "
+     "one measurement; {type} is then 4.5bpw or 350M."},
+    {"Changing the model",
+     "--lora merges an adapter, a GGUF file or a PEFT folder, into the weights. The sums are made "
+     "in f32 and rounded once, to the new type; with COPY that is the old one. Adapted embeddings "
+     "are parted from an output that was tied to them.\n\n"
+     "--prune-layers renumbers the layers that stay, and each keeps its settings. Adapters and the "
+     "importance matrix go by the numbers of IN, and patterns and recipes by those of OUT. A "
+     "choice "
+     "that quern or llama.cpp would run wrongly is refused."},
     {"Importance",
      "An importance matrix says how much each column of each matrix matters, and lowers the loss "
      "at every size. Under four bits, use one. Both of llama.cpp's formats are read. One that "
@@ -168,7 +258,7 @@ static const Section sections[] = {
      "always gives the summary. A tensor's "
      "error is the norm of its weights' errors over the norm of its weights; the weighted error "
      "counts each by its importance.\n\n"
-     "With --json the report is an object with input, output, type, dry_run, size (in bytes, as "
+     "With --json each output has a line with input, output, type, dry_run, size (in bytes, as "
      "one file), bpw and tensors. Each tensor has name, shape, input_type, type, fallback_from, "
      "size, error and weighted_error; what does not apply is null."},
     {0},
@@ -176,6 +266,8 @@ static const Section sections[] = {
 
 static const Example examples[] = {
     {"Make a 4-bit model.", "quern-quantize model-f16.gguf model-q4.gguf Q4_K_M"},
+    {"Make three sizes in one pass.",
+     "quern-quantize model-f16.gguf 'model-{type}.gguf' Q4_K_M,Q6_K,Q8_0"},
     {"Start from a checkpoint, and keep attention at 8 bits.",
      "quern-quantize --tensor-type attn=q8_0 SmolLM2-135M/ small.gguf Q4_K_M"},
     {"Use an importance matrix, and the mixture of another file.",
@@ -193,6 +285,7 @@ static const Tool tool = {
     .name = "quantize",
     .summary = "make a smaller model file",
     .usage = "[options] IN [OUT] TYPE [THREADS]\n"
+             "[options] IN [OUT-{type}] TYPE,TYPE... [THREADS]\n"
              "[options] --recipe FILE IN OUT [THREADS]\n"
              "[options] --calibrate TEXT --bpw X|--size BYTES IN OUT [THREADS]",
     .description = description,

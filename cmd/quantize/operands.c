@@ -1,22 +1,30 @@
 /* The operands, in llama-quantize's order: IN [OUT] TYPE [THREADS]. */
 #include <ctype.h>
+#include <libgen.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
 
 #include "base/output.h"
 #include "base/pool.h"
-#include "quantize/job.h"
+#include "quantize/calibrate.h"
 
+#define FIELD_NAME "{type}"
+
+/* Judges a list by its first item. */
 static bool is_type(const char *word) {
-    return qn_preset_named(word) || !strcasecmp(word, "COPY");
+    char first[32];
+    snprintf(first, sizeof(first), "%.*s", (int)strcspn(word, ","), word);
+    return qn_preset_named(first) || !strcasecmp(first, "COPY");
 }
 
-static QuernStatus take_preset(const char *name, QuernError *err) {
+static QuernStatus take_preset(Rung *rung, const char *name, QuernError *err) {
+    const Preset *preset = rung->preset = qn_preset_named(name);
+    snprintf(rung->name, sizeof(rung->name), "%s", preset ? preset->name : "COPY");
     if (!strcasecmp(name, "COPY"))
         return flags.recipe.pure ? FAIL(err, QUERN_ERR_ARGUMENT, "--pure: COPY has no base type")
                                  : QUERN_OK;
-    const Preset *preset = flags.recipe.preset = qn_preset_named(name);
     if (preset && qn_type(preset->base)->encode) return QUERN_OK;
     const char *why = "no such type";
     if (preset)
@@ -26,6 +34,22 @@ static QuernStatus take_preset(const char *name, QuernError *err) {
     qn_error_set(err, QUERN_ERR_ARGUMENT, "%.200s: %s", name, why);
     qn_error_hint(err, "use %s", names.phrase);
     return QUERN_ERR_ARGUMENT;
+}
+
+static QuernStatus take_presets(QuantizeJob *job, const char *text, QuernError *err) {
+    char *list = strdup(text);
+    QuernStatus status = list ? QUERN_OK : FAIL_MEMORY(err);
+    for (char *rest = list, *item; !status && (item = strsep(&rest, ","));) {
+        if (!*item && *text)
+            status =
+                FAIL(err, QUERN_ERR_ARGUMENT, "%.200s: the list of types has an empty place", text);
+        else if (job->n_rungs == MAX_RUNGS)
+            status = FAIL(err, QUERN_ERR_ARGUMENT, "TYPE: lists more than %d", MAX_RUNGS);
+        else
+            status = take_preset(&job->rungs[job->n_rungs++], item, err);
+    }
+    free(list);
+    return status;
 }
 
 static QuernStatus take_threads(const char *text, QuernError *err) {
@@ -41,16 +65,73 @@ static QuernStatus take_threads(const char *text, QuernError *err) {
     return QUERN_OK;
 }
 
+bool same_place(const char *a, const char *b) {
+    FileId x, y;
+    if (!qn_file_id(&x, a) || !qn_file_id(&y, b)) {
+        char copies[4]
+                   [PATH_MAX]; /* a, b, a, b: basename() and dirname() may change their argument */
+        for (int i = 0; i < 4; i++)
+            if (qn_path(copies[i], NULL, "%s", i % 2 ? b : a)) return false;
+        if (strcmp(basename(copies[0]), basename(copies[1])) != 0) return false;
+        if (!qn_file_id(&x, dirname(copies[2])) || !qn_file_id(&y, dirname(copies[3])))
+            return false;
+    }
+    return same_file(x, y);
+}
+
 /* Beside the input's weights, under llama-quantize's name. */
-static QuernStatus name_output(QuantizeJob *job, QuernError *err) {
+static QuernStatus name_default_output(Rung *rung, const char *input, QuernError *err) {
     struct stat info;
-    const bool is_folder = !stat(job->input, &info) && S_ISDIR(info.st_mode);
-    const char *folder_end = is_folder ? strchr(job->input, '\0') : file_name_of(job->input);
-    const int length = (int)(folder_end - job->input);
-    job->output = job->default_output;
-    return qn_path(job->default_output, err, "%.*s%sggml-model-%s.gguf", length, job->input,
-                   length && job->input[length - 1] != '/' ? "/" : "",
-                   flags.recipe.preset ? flags.recipe.preset->name : "COPY");
+    const bool is_folder = !stat(input, &info) && S_ISDIR(info.st_mode);
+    const char *folder_end = is_folder ? strchr(input, '\0') : file_name_of(input);
+    const int length = (int)(folder_end - input);
+    return qn_path(rung->output, err, "%.*s%sggml-model-%s.gguf", length, input,
+                   length && input[length - 1] != '/' ? "/" : "", rung->name);
+}
+
+/* Puts a rung's name for each {type}. `what` is for messages. */
+static QuernStatus spell_path(char *path, const char *pattern, const QuantizeJob *job,
+                              const Rung *rung, const char *what, QuernError *err) {
+    const bool has_field = strstr(pattern, FIELD_NAME);
+    if (has_field && !*rung->name)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%s: with --recipe, no type stands for " FIELD_NAME,
+                    what);
+    if (!has_field && job->n_rungs > 1) {
+        qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: %.200s is one name for %d files", what, pattern,
+                     job->n_rungs);
+        qn_error_hint(err, "put " FIELD_NAME " in it, as in model-" FIELD_NAME ".gguf");
+        return QUERN_ERR_ARGUMENT;
+    }
+    char done[PATH_MAX] = "";
+    for (const char *field; (field = strstr(pattern, FIELD_NAME));) {
+        TRY(qn_path(path, err, "%s%.*s%s", done, (int)(field - pattern), pattern, rung->name));
+        memcpy(done, path, strlen(path) + 1);
+        pattern = field + strlen(FIELD_NAME);
+    }
+    return qn_path(path, err, "%s%s", done, pattern);
+}
+
+/* `output` is NULL if none was given. */
+static QuernStatus name_files(QuantizeJob *job, const char *output, bool has_type,
+                              QuernError *err) {
+    EACH_RUNG(rung, job) {
+        if (output)
+            TRY(spell_path(rung->output, output, job, rung, "OUT", err));
+        else if (has_type || job->n_rungs > 1)
+            TRY(name_default_output(rung, job->input, err));
+        else
+            TRY(qn_path(rung->output, err, "-"));
+        if (flags.recipe_out)
+            TRY(spell_path(rung->recipe_path, flags.recipe_out, job, rung, "--save-recipe", err));
+        for (const Rung *earlier = job->rungs; earlier < rung; earlier++) {
+            if (!strcmp(earlier->name, rung->name))
+                return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is listed twice", rung->name);
+            if (same_place(earlier->output, rung->output))
+                return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is the same file as %s", rung->output,
+                            earlier->output);
+        }
+    }
+    return QUERN_OK;
 }
 
 /* Types have numbers too, so in "IN Q4_KM 8" a misspelt type must not become a file of type 8. */
@@ -78,7 +159,8 @@ static QuernStatus refuse_type(int n_operands, char **operands, QuernError *err)
 
 /* Standard output can carry only one thing. */
 static QuernStatus check_stdout(const QuantizeJob *job, QuernError *err) {
-    const bool model = job->checks_output && qn_is_stdout(job->output);
+    bool model = false;
+    EACH_RUNG(rung, job) model |= job->checks_output && qn_is_stdout(rung->output);
     const bool recipe = flags.recipe_out && qn_is_stdout(flags.recipe_out);
     if (model + recipe + cli.json < 2) return QUERN_OK;
     return FAIL(err, QUERN_ERR_ARGUMENT, "%s: the %s itself goes to standard output",
@@ -94,10 +176,13 @@ QuernStatus take_operands(QuantizeJob *job, int n_operands, char **operands, boo
     const int type_at = has_output ? 2 : 1;
     const int threads_at = has_type ? type_at + 1 : type_at;
     job->input = operands[0];
-    job->output = has_output ? operands[1] : "-";
     job->checks_output = has_output || !flags.dry_run;
-    TRY(has_type ? take_preset(operands[type_at], err) : refuse_type(n_operands, operands, err));
+    job->rungs = calloc(MAX_RUNGS, sizeof(*job->rungs));
+    if (!job->rungs) return FAIL_MEMORY(err);
+    TRY(has_type ? take_presets(job, operands[type_at], err)
+                 : refuse_type(n_operands, operands, err));
+    if (!has_type) job->n_rungs = has_budget() ? name_budgets(job->rungs) : 1;
     if (threads_at < n_operands) TRY(take_threads(operands[threads_at], err));
-    if (has_type && !has_output) TRY(name_output(job, err));
+    TRY(name_files(job, has_output ? operands[1] : NULL, has_type, err));
     return check_stdout(job, err);
 }

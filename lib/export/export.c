@@ -1,5 +1,6 @@
 /* Tensors are cut into pieces of whole rows, and pieces are gathered into batches that lie together
- * in the file. While the threads encode one batch, one of them first writes the batch before it. */
+ * in each file. A piece is read once, and becomes a part of every output. While the threads encode
+ * one batch, some of them first write the batch before it. */
 #include "export/export.h"
 
 #include <assert.h>
@@ -20,28 +21,42 @@
 #include "quant/lanes.h"
 
 enum {
-    PIECE_VALUES = 1 << 17, /* unless one row is longer */
-    STEP_VALUES = 1 << 11,  /* floats at a time, so that they stay in the first-level cache */
-    BATCH_BYTES = 16 << 20,
+    PIECE_VALUES = 1 << 17,     /* unless one row is longer */
+    STEP_VALUES = 1 << 11,      /* floats at a time, so that they stay in the first-level cache */
+    BATCH_BYTES = 16 << 20,     /* for each output, */
+    MAX_BATCH_BYTES = 64 << 20, /* and for all, unless one piece is larger */
     BATCH_PIECES = 512,
     QUANTIZATION_VERSION = 2,
 };
 
-typedef struct Piece {
-    const GgufTensor *tensor; /* the source's */
-    const WeightType *type;   /* the new one */
-    int64_t first_row, n_rows;
+/* What one output makes of a piece. */
+typedef struct Part {
+    const WeightType *type; /* the new one */
     uint8_t *out;
     int64_t bad_index; /* of the first weight that cannot be stored, or -1 */
     float bad_value;
     TensorError error;
+} Part;
+
+typedef struct Piece {
+    size_t tensor;
+    int64_t first_row, n_rows;
+    Part *parts; /* one for each output */
 } Piece;
 
-typedef struct Export {
-    const Source *source;
+typedef struct Output {
     const ExportParams *params;
     Gguf header;
     GgufWriter *writer;
+    Text batch, unwritten; /* the second is the batch before */
+    QuernError write_error;
+} Output;
+
+typedef struct Export {
+    const Source *source;
+    const Gguf *model;
+    Output *outputs;
+    int n_outputs;
     Pool *pool;
 
     uint8_t *memory; /* two batches, then a piece of input for each thread */
@@ -50,12 +65,9 @@ typedef struct Export {
     size_t next_tensor; /* where the next piece starts */
     int64_t next_row;
     Piece pieces[BATCH_PIECES];
+    Part *parts;
     int n_pieces;
     uint64_t done, total; /* weights */
-
-    const uint8_t *unwritten; /* the batch before */
-    size_t unwritten_size;
-    QuernStatus write_status;
     QuernError *err;
 } Export;
 
@@ -123,7 +135,7 @@ static ALWAYS_INLINE void add_squares(double *weights, double *errors, const flo
     }
 }
 
-static void measure(Piece *p, const uint8_t *blocks, const float *values, const float *importance,
+static void measure(Part *p, const uint8_t *blocks, const float *values, const float *importance,
                     size_t n) {
     float stored[STEP_VALUES];
     TensorError *sums = &p->error;
@@ -149,18 +161,18 @@ static const float *spread_importance(float *out, const float *columns, const Gg
 }
 
 /* A tensor that keeps its type is copied, and decoded only to be checked. */
-static void make_piece(const Export *e, Piece *p, uint8_t *input) {
-    const ExportParams *params = e->params;
-    const GgufTensor *t = p->tensor;
-    const size_t index = t - qn_source_gguf(e->source)->tensors;
-    const size_t start = p->first_row * t->dims[0], n_values = p->n_rows * t->dims[0];
+static void make_part(const Export *e, const Piece *piece, int output, const uint8_t *input) {
+    const ExportParams *params = e->outputs[output].params;
+    const size_t index = piece->tensor;
+    const GgufTensor *t = &e->model->tensors[index];
+    Part *p = &piece->parts[output];
+    const size_t start = piece->first_row * t->dims[0], n_values = piece->n_rows * t->dims[0];
     const float *columns = params->importance ? params->importance[index] : NULL;
     const bool supplied =
         params->supply && params->supply(params->supply_arg, index, type_bytes(p->type, start),
                                          type_bytes(p->type, n_values), p->out);
     const bool copy = t->type == p->type && !supplied;
-    if (copy) input = p->out;
-    qn_source_read(e->source, t, p->first_row, p->n_rows, input);
+    if (copy && input != p->out) memcpy(p->out, input, type_bytes(t->type, n_values));
 
     for (size_t first = 0; first < n_values; first += STEP_VALUES) {
         const size_t n = MIN(n_values - first, STEP_VALUES);
@@ -181,37 +193,70 @@ static void make_piece(const Export *e, Piece *p, uint8_t *input) {
     }
 }
 
-/* Task 0 writes the batch before, and each of the others encodes a piece. */
+/* An earlier output's part that has the very bytes and errors that this one's would, or NULL. */
+static const Part *find_twin(const Export *e, const Piece *piece, int output) {
+    const ExportParams *own = e->outputs[output].params;
+    for (int i = 0; i < output; i++) {
+        const ExportParams *other = e->outputs[i].params;
+        if (piece->parts[i].type == piece->parts[output].type && !own->supply && !other->supply &&
+            own->importance == other->importance && !own->errors == !other->errors)
+            return &piece->parts[i];
+    }
+    return NULL;
+}
+
+static void make_piece(const Export *e, const Piece *piece, uint8_t *input) {
+    const GgufTensor *t = &e->model->tensors[piece->tensor];
+    if (piece->parts[0].type == t->type && !e->outputs[0].params->supply)
+        input = piece->parts[0].out; /* which saves a copy */
+    qn_source_read(e->source, t, piece->first_row, piece->n_rows, input);
+    for (int i = 0; i < e->n_outputs; i++) {
+        const Part *twin = find_twin(e, piece, i);
+        Part *p = &piece->parts[i];
+        if (!twin) {
+            make_part(e, piece, i, input);
+            continue;
+        }
+        memcpy(p->out, twin->out, type_bytes(p->type, piece->n_rows * t->dims[0]));
+        p->error = twin->error;
+    }
+}
+
+/* The first tasks write the batch before, and each of the others encodes a piece. */
 static void run_task(void *arg, int task, int thread) {
     Export *e = arg;
-    if (task)
-        make_piece(e, &e->pieces[task - 1],
+    if (task >= e->n_outputs) {
+        make_piece(e, &e->pieces[task - e->n_outputs],
                    e->memory + 2 * e->batch_capacity + thread * e->input_capacity);
-    else if (e->unwritten_size && e->writer)
-        e->write_status = qn_gguf_writer_append(e->writer, e->unwritten, e->unwritten_size, e->err);
+        return;
+    }
+    Output *o = &e->outputs[task];
+    if (o->writer)
+        (void)qn_gguf_writer_append(o->writer, o->unwritten.data, o->unwritten.size,
+                                    &o->write_error);
 }
 
-static void add_error(const Export *e, const Piece *p) {
-    TensorError *sums = &e->params->errors[p->tensor - qn_source_gguf(e->source)->tensors];
-    sums->weights += p->error.weights;
-    sums->errors += p->error.errors;
-    sums->important_weights += p->error.important_weights;
-    sums->important_errors += p->error.important_errors;
+static void add_error(TensorError *sums, const TensorError *more) {
+    sums->weights += more->weights;
+    sums->errors += more->errors;
+    sums->important_weights += more->important_weights;
+    sums->important_errors += more->important_errors;
 }
 
-static QuernStatus check_piece(const Export *e, const Piece *p) {
+static QuernStatus check_part(const Export *e, const Piece *piece, const Part *p) {
     if (p->bad_index < 0) return QUERN_OK;
-    const long long row = p->first_row + p->bad_index / p->tensor->dims[0];
-    const long long column = p->bad_index % p->tensor->dims[0];
+    const GgufTensor *t = &e->model->tensors[piece->tensor];
+    const long long row = piece->first_row + p->bad_index / t->dims[0];
+    const long long column = p->bad_index % t->dims[0];
     if (isfinite(p->bad_value)) {
         qn_error_set(e->err, QUERN_ERR_FORMAT,
                      "tensor %s: the weight at row %lld, column %lld is %g, too large for %s",
-                     p->tensor->name, row, column, p->bad_value, p->type->name);
+                     t->name, row, column, p->bad_value, p->type->name);
         qn_error_hint(e->err, "give this tensor the type bf16 or f32");
     } else {
         qn_error_set(e->err, QUERN_ERR_FORMAT,
-                     "tensor %s: the weight at row %lld, column %lld is %s", p->tensor->name, row,
-                     column, isnan(p->bad_value) ? "NaN" : "infinite");
+                     "tensor %s: the weight at row %lld, column %lld is %s", t->name, row, column,
+                     isnan(p->bad_value) ? "NaN" : "infinite");
     }
     qn_error_prefix(e->err, qn_source_name(e->source));
     return QUERN_ERR_FORMAT;
@@ -221,64 +266,101 @@ static int64_t rows_per_piece(const GgufTensor *t) {
     return MAX(1, PIECE_VALUES / MAX(1, t->dims[0]));
 }
 
-/* Lays out the next pieces in `out`, and returns their size. */
-static size_t plan_batch(Export *e, uint8_t *out) {
-    const Gguf *model = qn_source_gguf(e->source);
+/* The bytes of some rows of a tensor, in all the outputs together. */
+static size_t piece_size(const Export *e, size_t tensor, int64_t n_rows) {
+    size_t size = 0;
+    for (int i = 0; i < e->n_outputs; i++)
+        size += type_bytes(new_type(e->model, e->outputs[i].params, tensor),
+                           n_rows * e->model->tensors[tensor].dims[0]);
+    return size;
+}
+
+static void choose_pieces(Export *e) {
     size_t size = 0;
     e->n_pieces = 0;
-    while (e->next_tensor < model->n_tensors && e->n_pieces < BATCH_PIECES) {
-        const GgufTensor *t = &model->tensors[e->next_tensor];
+    while (e->next_tensor < e->model->n_tensors && e->n_pieces < BATCH_PIECES) {
+        const GgufTensor *t = &e->model->tensors[e->next_tensor];
         if (!t->size || e->next_row == tensor_rows(t)) {
             e->next_tensor++;
             e->next_row = 0;
             continue;
         }
-        const WeightType *type = new_type(model, e->params, e->next_tensor);
         const int64_t n_rows = MIN(rows_per_piece(t), tensor_rows(t) - e->next_row);
-        const size_t piece_size = type_bytes(type, n_rows * t->dims[0]);
-        assert(piece_size <= e->batch_capacity); /* or an empty batch would end the file early */
-        if (size + piece_size > e->batch_capacity) break;
-        e->pieces[e->n_pieces++] =
-            (Piece){t, type, e->next_row, n_rows, out + size, .bad_index = -1};
-        size += piece_size;
+        size += piece_size(e, e->next_tensor, n_rows);
+        if (size > e->batch_capacity) {
+            assert(e->n_pieces); /* an empty batch would end the files early */
+            return;
+        }
+        Part *parts = e->parts + (size_t)e->n_pieces * e->n_outputs;
+        e->pieces[e->n_pieces++] = (Piece){e->next_tensor, e->next_row, n_rows, parts};
         e->next_row += n_rows;
         e->done += n_rows * t->dims[0];
     }
-    return size;
+}
+
+/* Each output's parts lie together, so that one call writes them. */
+static void lay_out_parts(Export *e, uint8_t *out) {
+    for (int i = 0; i < e->n_outputs; i++) {
+        const uint8_t *start = out;
+        for (const Piece *piece = e->pieces; piece < e->pieces + e->n_pieces; piece++) {
+            const WeightType *type = new_type(e->model, e->outputs[i].params, piece->tensor);
+            piece->parts[i] = (Part){.type = type, .out = out, .bad_index = -1};
+            out += type_bytes(type, piece->n_rows * e->model->tensors[piece->tensor].dims[0]);
+        }
+        e->outputs[i].batch = text_at(start, out - start);
+    }
+}
+
+static QuernStatus finish_batch(Export *e, int output) {
+    Output *o = &e->outputs[output];
+    if (o->write_error.status) {
+        if (e->err) *e->err = o->write_error;
+        return o->write_error.status;
+    }
+    for (const Piece *piece = e->pieces; piece < e->pieces + e->n_pieces; piece++) {
+        const Part *p = &piece->parts[output];
+        TRY(check_part(e, piece, p));
+        if (o->params->errors) add_error(&o->params->errors[piece->tensor], &p->error);
+    }
+    o->unwritten = o->batch;
+    return QUERN_OK;
 }
 
 static QuernStatus write_tensors(Export *e) {
+    const ExportParams *first = e->outputs[0].params;
     for (int turn = 0;; turn ^= 1) {
-        uint8_t *batch = e->memory + turn * e->batch_capacity;
-        const size_t size = plan_batch(e, batch);
-        qn_pool_deal(e->pool, 1 + e->n_pieces, run_task, e);
-        TRY(e->write_status);
+        choose_pieces(e);
+        lay_out_parts(e, e->memory + turn * e->batch_capacity);
+        qn_pool_deal(e->pool, e->n_outputs + e->n_pieces, run_task, e);
+        for (int i = 0; i < e->n_outputs; i++) TRY(finish_batch(e, i));
         if (!e->n_pieces) return QUERN_OK;
-        for (int i = 0; i < e->n_pieces; i++) TRY(check_piece(e, &e->pieces[i]));
-        for (int i = 0; i < e->n_pieces && e->params->errors; i++) add_error(e, &e->pieces[i]);
-        e->unwritten = batch;
-        e->unwritten_size = size;
-        if (e->params->progress) e->params->progress(e->params->progress_arg, e->done, e->total);
+        if (first->progress) first->progress(first->progress_arg, e->done, e->total);
     }
 }
 
-/* Checks that there is an encoder for each tensor, and finds how large a piece can be. */
-static QuernStatus survey(Export *e) {
-    const Gguf *model = qn_source_gguf(e->source);
-    e->batch_capacity = BATCH_BYTES;
-    for (size_t i = 0; i < model->n_tensors; i++) {
-        const GgufTensor *t = &model->tensors[i];
-        const WeightType *type = new_type(model, e->params, i);
-        if (type != t->type && !type->encode)
-            return FAIL(e->err, QUERN_ERR_UNSUPPORTED,
-                        "tensor %s: quern reads %s but cannot write it", t->name, type->name);
+/* Finds how large a piece can be. */
+static void survey(Export *e) {
+    e->batch_capacity = MIN((size_t)e->n_outputs * BATCH_BYTES, MAX_BATCH_BYTES);
+    for (size_t i = 0; i < e->model->n_tensors; i++) {
+        const GgufTensor *t = &e->model->tensors[i];
         if (!t->size) continue;
-        const size_t n_values = MIN(rows_per_piece(t), tensor_rows(t)) * t->dims[0];
-        e->batch_capacity = MAX(e->batch_capacity, type_bytes(type, n_values));
-        e->input_capacity = MAX(e->input_capacity, ROUND_UP(type_bytes(t->type, n_values), 64));
+        const int64_t n_rows = MIN(rows_per_piece(t), tensor_rows(t));
+        const size_t input_size = type_bytes(t->type, n_rows * t->dims[0]);
+        e->batch_capacity = MAX(e->batch_capacity, piece_size(e, i, n_rows));
+        e->input_capacity = MAX(e->input_capacity, ROUND_UP(input_size, 64));
         e->total += tensor_rows(t) * t->dims[0];
     }
     e->batch_capacity = ROUND_UP(e->batch_capacity, 64);
+}
+
+static QuernStatus check_encoders(const Export *e, const ExportParams *params) {
+    for (size_t i = 0; i < e->model->n_tensors; i++) {
+        const GgufTensor *t = &e->model->tensors[i];
+        const WeightType *type = new_type(e->model, params, i);
+        if (type != t->type && !type->encode)
+            return FAIL(e->err, QUERN_ERR_UNSUPPORTED,
+                        "tensor %s: quern reads %s but cannot write it", t->name, type->name);
+    }
     return QUERN_OK;
 }
 
@@ -292,76 +374,122 @@ FileId *qn_export_inputs(const Source *source, const ExportParams *params, size_
     return inputs;
 }
 
-static QuernStatus open_writer(Export *e, const char *path) {
-    const Gguf *model = qn_source_gguf(e->source);
-    const ExportParams *params = e->params;
-    GgufWriteParams write = {.shard_tensors = params->shard_tensors, .n_shards = params->n_shards};
-    FileId *inputs = qn_export_inputs(e->source, params, &write.n_inputs);
+static QuernStatus open_writer(const Export *e, Output *o, const char *path) {
+    GgufWriteParams write = {.shard_tensors = o->params->shard_tensors,
+                             .n_shards = o->params->n_shards};
+    FileId *inputs = qn_export_inputs(e->source, o->params, &write.n_inputs);
     if (!inputs) return FAIL_MEMORY(e->err);
     write.inputs = inputs;
-    if (params->keep_split && model->n_files > 1) {
-        write.shard_tensors = model->shard_tensors;
-        write.n_shards = model->n_files;
+    if (o->params->keep_split && e->model->n_files > 1) {
+        write.shard_tensors = e->model->shard_tensors;
+        write.n_shards = e->model->n_files;
     }
-    const QuernStatus status = qn_gguf_writer_open(&e->writer, &e->header, path, &write, e->err);
+    const QuernStatus status = qn_gguf_writer_open(&o->writer, &o->header, path, &write, e->err);
     free(inputs);
     return status;
 }
 
-static QuernStatus prepare(Export *e, const char *path) {
-    TRY(make_header(&e->header, qn_source_gguf(e->source), e->params, e->err));
-    TRY(survey(e));
-    return path ? open_writer(e, path) : QUERN_OK;
+static QuernStatus prepare(Export *e, const ExportTarget *targets, int n_targets) {
+    e->model = qn_source_gguf(e->source);
+    e->outputs = calloc(n_targets, sizeof(*e->outputs));
+    if (!e->outputs) return FAIL_MEMORY(e->err);
+    e->n_outputs = n_targets;
+    for (int i = 0; i < n_targets; i++) {
+        Output *o = &e->outputs[i];
+        o->params = targets[i].params;
+        TRY(make_header(&o->header, e->model, o->params, e->err));
+        TRY(check_encoders(e, o->params));
+    }
+    return QUERN_OK;
 }
 
-static QuernStatus export(Export *e, const char *path) {
-    TRY(prepare(e, path));
-    TRY(qn_pool_new(&e->pool, e->params->threads, e->err));
+static QuernStatus commit(const Export *e) {
+    GgufWriter **writers = calloc(e->n_outputs, sizeof(*writers));
+    if (!writers) return FAIL_MEMORY(e->err);
+    size_t count = 0;
+    for (int i = 0; i < e->n_outputs; i++)
+        if (e->outputs[i].writer) writers[count++] = e->outputs[i].writer;
+    const QuernStatus status = qn_gguf_writer_commit_all(writers, count, e->err);
+    free(writers);
+    return status;
+}
+
+static QuernStatus export(Export *e, const ExportTarget *targets, int n_targets) {
+    const ExportParams *first = targets[0].params;
+    TRY(prepare(e, targets, n_targets));
+    for (int i = 0; i < n_targets; i++) {
+        TensorError *errors = targets[i].params->errors;
+        if (errors) memset(errors, 0, e->model->n_tensors * sizeof(*errors));
+        if (targets[i].path) TRY(open_writer(e, &e->outputs[i], targets[i].path));
+    }
+    survey(e);
+    TRY(first->affinity ? qn_pool_placed(&e->pool, first->affinity, e->err)
+                        : qn_pool_new(&e->pool, first->threads, e->err));
     e->memory_size = 2 * e->batch_capacity + qn_pool_threads(e->pool) * e->input_capacity;
     e->memory = qn_pages_alloc(e->memory_size);
-    if (!e->memory) return FAIL_MEMORY(e->err);
+    e->parts = calloc((size_t)BATCH_PIECES * n_targets, sizeof(*e->parts));
+    if (!e->memory || !e->parts) return FAIL_MEMORY(e->err);
 
-    for (size_t i = 0; e->params->errors && i < e->header.n_tensors; i++)
-        e->params->errors[i] = (TensorError){0};
-    TRY(write_tensors(e));
-    return path ? qn_gguf_writer_commit(e->writer, e->err) : QUERN_OK;
+    qn_pool_enter(e->pool);
+    const QuernStatus status = write_tensors(e);
+    qn_pool_leave(e->pool);
+    return status ? status : commit(e);
 }
 
 static QuernStatus finish(Export *e, QuernStatus status) {
+    free(e->parts);
     qn_pages_free(e->memory, e->memory_size);
     qn_pool_free(e->pool);
-    qn_gguf_writer_close(e->writer);
-    qn_gguf_close(&e->header);
+    for (int i = 0; i < e->n_outputs; i++) {
+        qn_gguf_writer_close(e->outputs[i].writer);
+        qn_gguf_close(&e->outputs[i].header);
+    }
+    free(e->outputs);
     return status;
+}
+
+QuernStatus qn_export_all(const Source *source, const ExportTarget *targets, int n_targets,
+                          QuernError *err) {
+    Export e = {.source = source, .err = err};
+    return finish(&e, export(&e, targets, n_targets));
 }
 
 QuernStatus qn_export(const Source *source, const char *path, const ExportParams *params,
                       QuernError *err) {
-    Export e = {.source = source, .params = params, .err = err};
-    return finish(&e, export(&e, path));
+    return qn_export_all(source, &(ExportTarget){path, params}, 1, err);
 }
 
 /* Standard output may be a file, in which no room can be claimed without a trace. */
-static QuernStatus check_stdout_room(const Export *e) {
+static QuernStatus check_stdout_room(const Gguf *header, QuernError *err) {
     struct stat info;
     struct statvfs disk;
-    const size_t size = qn_gguf_file_size(&e->header);
+    const size_t size = qn_gguf_file_size(header);
     if (fstat(STDOUT_FILENO, &info) || !S_ISREG(info.st_mode) || fstatvfs(STDOUT_FILENO, &disk) ||
         !disk.f_blocks || size <= disk.f_bfree * disk.f_frsize)
         return QUERN_OK;
     errno = ENOSPC;
-    return FAIL_ERRNO(e->err, "standard output: writing %zu bytes", size);
+    return FAIL_ERRNO(err, "standard output: writing %zu bytes", size);
+}
+
+static QuernStatus check_path(const Export *e, Output *o, const char *path) {
+    if (!path) return QUERN_OK;
+    if (qn_is_stdout(path)) return check_stdout_room(&o->header, e->err);
+    /* Opening sends the header, which a pipe or a device would not give back. */
+    struct stat info;
+    const bool is_stream = !stat(path, &info) && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode);
+    return is_stream ? QUERN_OK : open_writer(e, o, path);
+}
+
+QuernStatus qn_export_check_all(const Source *source, const ExportTarget *targets, int n_targets,
+                                QuernError *err) {
+    Export e = {.source = source, .err = err};
+    QuernStatus status = prepare(&e, targets, n_targets);
+    for (int i = 0; i < n_targets && !status; i++)
+        status = check_path(&e, &e.outputs[i], targets[i].path);
+    return finish(&e, status);
 }
 
 QuernStatus qn_export_check(const Source *source, const char *path, const ExportParams *params,
                             QuernError *err) {
-    Export e = {.source = source, .params = params, .err = err};
-    /* Opening sends the header, which a pipe or a device would not give back. */
-    struct stat info;
-    const bool is_stream =
-        path && (qn_is_stdout(path) ||
-                 (!stat(path, &info) && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode)));
-    QuernStatus status = prepare(&e, is_stream ? NULL : path);
-    if (!status && path && qn_is_stdout(path)) status = check_stdout_room(&e);
-    return finish(&e, status);
+    return qn_export_check_all(source, &(ExportTarget){path, params}, 1, err);
 }

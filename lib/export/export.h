@@ -2,6 +2,7 @@
  * memory does not grow with the model, and the bytes do not depend on the threads or the CPU. */
 #pragma once
 
+#include "base/affinity.h"
 #include "model/source/source.h"
 #include "quant/presets.h"
 
@@ -18,8 +19,9 @@ typedef struct ExportParams {
     size_t n_keys;
     const FileId *inputs; /* files besides the source's that the output may not replace */
     size_t n_inputs;
-    bool keep_split; /* one shard for each of the source's, named after the path */
-    int threads;     /* 0 for the default */
+    bool keep_split;          /* one shard for each of the source's, named after the path */
+    int threads;              /* 0 for the default */
+    const Affinity *affinity; /* unless NULL, in their place */
 
     const size_t *shard_tensors; /* other shards, as in GgufWriteParams */
     size_t n_shards;
@@ -50,6 +52,19 @@ QuernStatus qn_export(const Source *source, const char *path, const ExportParams
 /* Refuses what qn_export() would refuse before its work, and leaves nothing behind. */
 QuernStatus qn_export_check(const Source *source, const char *path, const ExportParams *params,
                             QuernError *err);
+
+typedef struct ExportTarget {
+    const char *path;
+    const ExportParams *params;
+} ExportTarget;
+
+/* The same two for several outputs, each with the bytes that it would have alone. The source is
+ * read once, and a tensor is encoded once for all that give it one type and one list of importance.
+ * No file is put in place until all are whole. The threads and the progress are the first one's. */
+QuernStatus qn_export_all(const Source *source, const ExportTarget *targets, int n_targets,
+                          QuernError *err);
+QuernStatus qn_export_check_all(const Source *source, const ExportTarget *targets, int n_targets,
+                                QuernError *err);
 
 /* The size of what qn_export() would write, as one file. It needs no encoder. */
 QuernStatus qn_export_size(const Source *source, const ExportParams *params, size_t *size,

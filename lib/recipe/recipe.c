@@ -111,10 +111,14 @@ static const WeightType *preset_choice(const Chooser *c, const GgufTensor *t, Qu
     return qn_preset_type(c->recipe->preset, &facts);
 }
 
+static const WeightType *kept_type(const Gguf *model, const Recipe *r, const GgufTensor *t) {
+    return r->kept ? r->kept[t - model->tensors] : t->type;
+}
+
 /* NULL unless one of the options that win over patterns is for this tensor. */
-static const WeightType *named_choice(const Recipe *r, const GgufTensor *t) {
+static const WeightType *named_choice(const Gguf *model, const Recipe *r, const GgufTensor *t) {
     const QuantRole role = qn_tensor_role(t);
-    if (role == QUANT_OUTPUT) return r->leave_output ? t->type : r->output;
+    if (role == QUANT_OUTPUT) return r->leave_output ? kept_type(model, r, t) : r->output;
     return role == QUANT_EMBEDDING ? r->embedding : NULL;
 }
 
@@ -122,12 +126,12 @@ static const WeightType *named_choice(const Recipe *r, const GgufTensor *t) {
 static const WeightType *choose(const Chooser *c, const GgufTensor *t, const WeightType *matched) {
     const Recipe *r = c->recipe;
     QuantRole role = qn_tensor_role(t);
-    if (role == QUANT_NEVER) return t->type;
+    if (role == QUANT_NEVER) return kept_type(c->model, r, t);
     if (matched) return matched;
     if (role == QUANT_EMBEDDING && c->tied) role = QUANT_OUTPUT;
     if (role == QUANT_OUTPUT && r->output) return r->output;
     if (r->listed && r->listed[t - c->model->tensors]) return r->listed[t - c->model->tensors];
-    if (!r->preset) return t->type;
+    if (!r->preset) return kept_type(c->model, r, t);
     return r->pure ? qn_type(r->preset->base) : preset_choice(c, t, role);
 }
 
@@ -172,7 +176,7 @@ static QuernStatus apply_override(const Gguf *model, const Recipe *recipe,
 QuernStatus qn_choose_types(const Gguf *model, const Recipe *recipe, const WeightType **types,
                             const WeightType **wanted, QuernError *err) {
     for (size_t i = 0; i < model->n_tensors; i++)
-        types[i] = named_choice(recipe, &model->tensors[i]);
+        types[i] = named_choice(model, recipe, &model->tensors[i]);
     for (size_t i = 0; i < recipe->n_overrides; i++)
         TRY(apply_override(model, recipe, &recipe->overrides[i], types, err));
 

@@ -19,6 +19,7 @@ typedef struct Recipe {
     const WeightType *const *listed; /* a type for each tensor, or NULL for none */
     bool pure;                       /* the preset's base type for all */
     const Preset *preset;            /* NULL keeps each tensor's type */
+    const WeightType *const *kept;   /* for each tensor, the type that it keeps; NULL for its own */
     bool has_imatrix;                /* some presets choose otherwise then */
 
     /* Unless NULL, told of each override that loses in all the tensors that it matches. */
