@@ -387,8 +387,8 @@ const LlamaFlag llama_flags[] = {
     {"--mmproj", 0, CONVERT, NULL, NO_MEDIA},
     {"--mtp --dspark", 0, CONVERT, NULL, REFUSED("no drafter is written apart from its model")},
     {"--target-model-dir", 1, CONVERT, NULL, REFUSED("no drafter is written apart from its model")},
-    {"--no-mtp --no-nextn --mistral-format --disable-mistral-community-chat-template "
-     "--sentence-transformers-dense-modules --fuse-gate-up-exps --fp8-as-q8", 0, CONVERT, NULL,
+    {"--mistral-format --disable-mistral-community-chat-template "
+     "--sentence-transformers-dense-modules --fuse-gate-up-exps", 0, CONVERT, NULL,
      REFUSED("each family has one layout")},
     {0},
 };

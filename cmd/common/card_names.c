@@ -1,20 +1,21 @@
 /* Reading a name such as "Qwen2.5-7B-Instruct-v0.1" as llama.cpp's converter does. */
 #include <ctype.h>
 #include <math.h>
-#include <regex.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <utf8proc.h>
 
 #include "common/card_internal.h"
+#include "tokenizer/regex.h"
 
 typedef enum WordKind { VERSION, PRECISION, SIZE, FINETUNE, PLAIN, BASENAME } WordKind;
 
+/* For words in lower case. */
 static const char *const patterns[PLAIN] = {
-    [VERSION] = "^(v|iter)?[0-9]+(\\.[0-9]+)*$",
-    [PRECISION] = "^(i?q[0-9](_[a-z0-9_])*|b?fp?(16|32))$",
-    [SIZE] = "^((a|[0-9]+x)?[0-9]+([._][0-9]+)?[kmbt][0-9]?|small|mini|medium|large|x?xl)$",
-    [FINETUNE] = "^(chat|instruct|vision|lora)$",
+    [VERSION] = "\\A(v|iter)?[0-9]+(\\.[0-9]+)*\\z",
+    [PRECISION] = "\\A(i?q[0-9](_[a-z0-9_])*|b?fp?(16|32))\\z",
+    [SIZE] = "\\A((a|[0-9]+x)?[0-9]+([._][0-9]+)?[kmbt][0-9]?|small|mini|medium|large|x?xl)\\z",
+    [FINETUNE] = "\\A(chat|instruct|vision|lora)\\z",
 };
 
 typedef struct Word {
@@ -89,10 +90,22 @@ static bool is_other_count(const char *text, int64_t n_weights) {
 
 /* Words */
 
-static void classify(Word *word, bool is_first, const regex_t *compiled, int64_t n_weights) {
-    word->kind = VERSION;
-    while (word->kind < PLAIN && regexec(&compiled[word->kind], word->text, 0, NULL, 0))
-        word->kind++;
+/* Returns false if memory ran out. */
+static bool match_kind(Word *word, Regex *const *compiled) {
+    uint8_t lower[sizeof(word->text)];
+    const size_t size = strlen(word->text);
+    for (size_t i = 0; i <= size; i++) lower[i] = (uint8_t)tolower((uint8_t)word->text[i]);
+    RegexScratch *scratch = NULL;
+    int found = 0;
+    for (word->kind = VERSION; word->kind < PLAIN; word->kind++) {
+        found = qn_regex_find(compiled[word->kind], &scratch, lower, size, 0, &(Range){0});
+        if (found) break;
+    }
+    qn_regex_scratch_free(scratch);
+    return found >= 0;
+}
+
+static void refine_kind(Word *word, bool is_first, int64_t n_weights) {
     if (is_first && word->kind >= SIZE) word->kind = PLAIN;
     if (word->kind == FINETUNE && n_weights < 0 && !strcasecmp(word->text, "lora"))
         word->kind = PRECISION; /* it says what the file is, not what the model is */
@@ -139,19 +152,22 @@ static void join(char *out, const Word *words, size_t n, WordKind kind) {
 
 static QuernStatus split_name(ModelId *parts, const char *name, int64_t n_weights,
                               QuernError *err) {
-    regex_t compiled[PLAIN];
+    Regex *compiled[PLAIN] = {0};
     Word words[MODEL_ID_SIZE / 2];
-    size_t n = 0, n_compiled = 0;
-    while (n_compiled < PLAIN && !regcomp(&compiled[n_compiled], patterns[n_compiled],
-                                          REG_EXTENDED | REG_ICASE | REG_NOSUB))
-        n_compiled++;
-    for (size_t length; n_compiled == PLAIN && *(name += strspn(name, "-")); name += length, n++) {
+    size_t n = 0;
+    QuernStatus status = QUERN_OK;
+    for (int i = 0; !status && i < PLAIN; i++)
+        status = qn_regex_compile(&compiled[i], text_of(patterns[i]), err);
+    for (size_t length; !status && *(name += strspn(name, "-")); name += length, n++) {
         length = strcspn(name, "-");
         snprintf(words[n].text, sizeof(words[n].text), "%.*s", (int)length, name);
-        classify(&words[n], !n, compiled, n_weights);
+        if (match_kind(&words[n], compiled))
+            refine_kind(&words[n], !n, n_weights);
+        else
+            status = FAIL_MEMORY(err);
     }
-    for (size_t i = 0; i < n_compiled; i++) regfree(&compiled[i]);
-    if (n_compiled < PLAIN) return FAIL_MEMORY(err);
+    for (int i = 0; i < PLAIN; i++) qn_regex_free(compiled[i]);
+    TRY(status);
 
     place_plain_words(words, n);
     join(parts->size_label, words, n, SIZE);
