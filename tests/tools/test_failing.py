@@ -12,6 +12,8 @@ import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, FULL, SANITIZED, quern
 from quant_files import random_means, tiny_llama, write_imatrix
+from test_card import CARD
+from test_peft import Adapter
 from vocab_files import mixed_texts
 
 OLD = b"the earlier output"
@@ -19,6 +21,7 @@ CAUSES = {"memory": (b"out of memory", b"Cannot allocate memory"), "disk": (b"No
 GENERATE = "generate -m model.gguf -f prompt.txt -n 3 -s 1"
 JOBS = [
     "convert checkpoint -o out --type q8_0",
+    *["convert adapter --base checkpoint -o out"] * FULL,
     "quantize -t 1 --json --imatrix imatrix --tensor-type attn=q5_0 model.gguf out Q4_K_M",
     "quantize -t 2 checkpoint out Q8_0",
     "tokenize -t 1 -m checkpoint --json text.txt",
@@ -35,6 +38,9 @@ def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("failing")
     checkpoint = Checkpoint(num_hidden_layers=1).save(folder / "checkpoint")
     quern("convert", checkpoint, "-o", folder / "model.gguf")
+    modules = {"model.layers.0.self_attn.q_proj": (4, 2)}
+    adapter = Adapter(Checkpoint(), modules, alpha_pattern={"q_proj": 8}).save(folder / "adapter")
+    (adapter / "README.md").write_text(CARD)
     write_imatrix(folder / "imatrix", random_means(folder / "model.gguf"))
     (folder / "prompt.txt").write_text("the thin mill")
     (folder / "text.txt").write_text(" ".join(mixed_texts(1, 20)))

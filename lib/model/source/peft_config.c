@@ -176,8 +176,8 @@ static QuernStatus match(const Buffer *list, const char *name, double *value, Qu
     }
     qn_regex_scratch_free(scratch);
     if (found >= 0) return QUERN_OK;
-    return FAIL(err, QUERN_ERR_UNSUPPORTED,
-                "%s: rank_pattern or alpha_pattern is too hard to match", name);
+    return FAIL(err, QUERN_ERR_MEMORY,
+                "%s: out of memory or steps in matching rank_pattern or alpha_pattern", name);
 }
 
 QuernStatus qn_peft_rank_and_alpha(const PeftConfig *config, const char *name, double *rank,
