@@ -10,6 +10,7 @@
 #include "flags.h"
 #include "job.h"
 #include "lines.h"
+#include "tokenizer/encode.h"
 
 static const EmbedFlags *const flags = &embed_flags;
 
@@ -46,13 +47,15 @@ static QuernStatus read_line(const EmbedJob *job, ParsedLine *r, char *line, siz
     TRY(check_utf8(line, size, err));
     *r = (ParsedLine){.line = {line, size}, .text = {line, size}};
     if (job->kind.pooling == POOLING_RANK) r->query = job->query;
-    const char *tab =
-        flags->pooling == POOLING_RANK && !flags->query ? memchr(line, '\t', size) : NULL;
-    if (!tab) return QUERN_OK;
-    r->query = (Text){line, tab - line};
-    r->text = (Text){tab + 1, size - r->query.size - 1};
-    if (!memchr(r->text.data, '\t', r->text.size)) return QUERN_OK;
-    return FAIL(err, QUERN_ERR_ARGUMENT, "has several tabs, and one parts a query from its text");
+    if (flags->pooling != POOLING_RANK || flags->query) return QUERN_OK;
+    const Text mark = text_of(flags->pair_separator);
+    const char *found = memmem(line, size, mark.data, mark.size);
+    if (!found) return QUERN_OK;
+    r->query = (Text){line, found - line};
+    r->text = (Text){found + mark.size, size - r->query.size - mark.size};
+    if (!memmem(r->text.data, r->text.size, mark.data, mark.size)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "has several %s, and one parts a query from its text",
+                text_equal(mark, TEXT("\t")) ? "tabs" : "separators");
 }
 
 static const Text *query_of(const ParsedLine *r) {
@@ -67,10 +70,14 @@ static QuernStatus blame(const EmbedJob *job, const Lines *lines, QuernStatus st
 }
 
 static QuernStatus open_input(Lines *lines, Input *input, QuernError *err) {
-    if (!input->path) return lines_of(lines, "-p", flags->prompt, err);
-    if (!input->copy) return lines_open(lines, input->path, flags->line_buffered, err);
-    lines_replay(lines, input->name, input->copy);
+    if (!input->path)
+        TRY(lines_of(lines, "-p", flags->prompt, err));
+    else if (!input->copy)
+        TRY(lines_open(lines, input->path, flags->line_buffered, err));
+    else
+        lines_replay(lines, input->name, input->copy);
     input->copy = NULL;
+    lines->separator = flags->separator;
     return QUERN_OK;
 }
 
@@ -126,6 +133,24 @@ static QuernStatus check_all(EmbedJob *job, QuernError *err) {
 
 /* Running */
 
+static QuernStatus show_tokens(const EmbedJob *job, const ParsedLine *r, QuernError *err) {
+    const EmbedInput input = {.query = query_of(r), .text = r->text};
+    EmbedReader *reader = NULL;
+    EmbedTokens tokens = {0};
+    QuernStatus status = qn_embed_reader_new(&reader, job->embedder, err);
+    if (!status) status = qn_embed_read(reader, &input, &tokens, err);
+    progress_clear();
+    for (int i = 0; !status && i < tokens.count; i++) {
+        const Text piece = qn_token_piece(job->vocab, tokens.ids[i]);
+        fprintf(stderr, "%6d -> '", tokens.ids[i]);
+        print_escaped(stderr, piece.data, piece.size);
+        fputs(i + 1 < tokens.count ? "'\n" : "'\n\n", stderr);
+    }
+    free(tokens.ids);
+    qn_embed_reader_free(reader);
+    return status;
+}
+
 static QuernStatus run_line(EmbedJob *job, const Lines *lines, char *line, size_t size,
                             QuernError *err) {
     ParsedLine r;
@@ -136,6 +161,7 @@ static QuernStatus run_line(EmbedJob *job, const Lines *lines, char *line, size_
     if (status == QUERN_ERR_FULL || status == QUERN_ERR_ARGUMENT)
         return blame(job, lines, status, err);
     TRY(status);
+    if (flags->shows_tokens) TRY(show_tokens(job, &r, err));
     TRY(results_expect(&job->results, r.line, err));
     return flags->line_buffered ? qn_embedder_flush(job->embedder, err) : QUERN_OK;
 }

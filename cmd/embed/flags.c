@@ -1,16 +1,37 @@
 /* The options of quern-embed. */
 #include "flags.h"
 
-EmbedFlags embed_flags = {.format = FORMAT_BY_NAME, .pooling = POOLING_DECLARED};
+EmbedFlags embed_flags = {.format = FORMAT_BY_NAME,
+                          .pooling = POOLING_DECLARED,
+                          .norm = NORM_NONE,
+                          .pair_separator = "\t"};
 
 static int32_t unused_batch;
-static const char *const norms[] = {"2", "-1", NULL};
+static const char *const llama_formats[] = {"array", "json", "json+", "raw", NULL};
 
 /* A `target` that is not NULL marks --no-normalize. A value comes from --embd-normalize. */
 static QuernStatus set_normalizing(void *target, const char *value, QuernError *err) {
-    int32_t off = target != NULL;
-    if (value) TRY(parse_choice(value, norms, &off, err));
-    embed_flags.params.normalizing = off ? NORMALIZE_OFF : NORMALIZE_ON;
+    int64_t norm = target ? NORM_NONE : NORM_EUCLIDEAN;
+    if (value) TRY(parse_integer(value, NORM_NONE, INT32_MAX, &norm, err));
+    embed_flags.params.normalizing = norm == NORM_EUCLIDEAN ? NORMALIZE_ON : NORMALIZE_OFF;
+    embed_flags.norm = norm == NORM_EUCLIDEAN ? NORM_NONE : (int32_t)norm;
+    return QUERN_OK;
+}
+
+static QuernStatus set_llama_format(void *target, const char *value, QuernError *err) {
+    int32_t index = 0;
+    if (*value) TRY(parse_choice(value, llama_formats, &index, err));
+    *(LlamaFormat *)target = *value ? LLAMA_ARRAY + index : LLAMA_TEXT;
+    return QUERN_OK;
+}
+
+/* llama.cpp's help spells the defaults "\n" and "\t", so people type them so. */
+static QuernStatus set_separator(void *target, const char *value, QuernError *err) {
+    if (!*value) return FAIL(err, QUERN_ERR_ARGUMENT, "the text is empty");
+    if (!strcmp(value, "\\n")) value = "\n";
+    if (!strcmp(value, "\\t")) value = "\t";
+    const bool means_lines = target == &embed_flags.separator && !strcmp(value, "\n");
+    *(const char **)target = means_lines ? NULL : value;
     return QUERN_OK;
 }
 
@@ -31,6 +52,17 @@ const Option embed_options[] = {
      .value = "TEXT",
      OPT_STRING(&embed_flags.query),
      .help = "score each line by how well it answers this"},
+    {.names = "--embd-separator",
+     .value = "TEXT",
+     OPT_CALL(set_separator, &embed_flags.separator),
+     .help = "what parts one text from the next, in the place of a line's end"},
+    {.names = "--cls-separator",
+     .value = "TEXT",
+     OPT_CALL(set_separator, &embed_flags.pair_separator),
+     .help = "with --pooling rank, what parts a query from its text (default: a tab)"},
+    {.names = "--verbose-prompt",
+     OPT_SET(&embed_flags.shows_tokens),
+     .help = "list each text's tokens on standard error"},
     {.names = "--truncate",
      OPT_SET(&embed_flags.params.truncate),
      .help = "cut a line that has too many tokens, rather than fail"},
@@ -62,6 +94,11 @@ const Option embed_options[] = {
      .value = "FORMAT",
      OPT_INDEX(&embed_flags.format, CHOICES("jsonl", "npy")),
      .help = "the format, whatever the name"},
+    {.names = "--embd-output-format",
+     .value = "FORMAT",
+     OPT_CALL(set_llama_format, &embed_flags.llama_format),
+     .choices = llama_formats,
+     .help = "one of llama-embedding's formats; an empty name gives its plain text"},
     {.names = "--top",
      .value = "N",
      OPT_INT(&embed_flags.top, 1, INT32_MAX),
@@ -79,8 +116,8 @@ const Option embed_options[] = {
     {.names = "--embd-normalize",
      .value = "NORM",
      OPT_CALL(set_normalizing, NULL),
-     .choices = norms,
-     .help = "llama.cpp's spelling of those two"},
+     .help = "2 and -1 are those two; 0 scales vectors to the range of int16, and any other is the "
+             "p of a p-norm"},
     {.names = "--attention",
      .value = "KIND",
      OPT_ACCEPTED,

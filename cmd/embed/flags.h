@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/flags.h"
-#include "run/embed.h"
+#include "results.h"
 
 typedef enum Format { FORMAT_BY_NAME = -1, FORMAT_JSONL, FORMAT_NPY } Format;
 
@@ -12,7 +12,11 @@ typedef struct EmbedFlags {
     int32_t format;  /* a Format */
     int32_t pooling; /* a PoolingType */
     int32_t top;
-    bool escape, line_buffered;
+    int32_t norm; /* NORM_NONE, or one that the embedder lacks */
+    LlamaFormat llama_format;
+    const char *separator;      /* between texts; NULL for lines */
+    const char *pair_separator; /* between a query and its text */
+    bool escape, line_buffered, shows_tokens;
     EmbedParams params; /* of the context, only the length and the cache types */
 } EmbedFlags;
 

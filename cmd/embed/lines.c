@@ -59,7 +59,8 @@ static QuernStatus read_more(Lines *lines, QuernError *err) {
     Buffer *b = &lines->buffer;
     if (lines->start) memmove(b->data, b->data + lines->start, b->size - lines->start);
     b->size -= lines->start;
-    lines->searched = b->size;
+    const size_t straddling = lines->separator ? strlen(lines->separator) - 1 : 0;
+    lines->searched = b->size - MIN(b->size, straddling);
     lines->start = 0;
 
     const size_t wanted = lines->bytewise ? 1 : READ_SIZE;
@@ -76,11 +77,12 @@ static QuernStatus read_more(Lines *lines, QuernError *err) {
 
 QuernStatus lines_next(Lines *lines, char **text, size_t *size, QuernError *err) {
     const Buffer *b = &lines->buffer;
+    const Text end = lines->separator ? text_of(lines->separator) : TEXT("\n");
     const uint8_t *feed = NULL;
     *text = NULL;
     for (;;) {
         if (b->size > lines->searched)
-            feed = memchr(b->data + lines->searched, '\n', b->size - lines->searched);
+            feed = memmem(b->data + lines->searched, b->size - lines->searched, end.data, end.size);
         *size = (feed ? (size_t)(feed - b->data) : b->size) - lines->start;
         if (feed || lines->ended || *size > MAX_LINE) break;
         TRY(read_more(lines, err));
@@ -92,11 +94,17 @@ QuernStatus lines_next(Lines *lines, char **text, size_t *size, QuernError *err)
                     lines->input.name, lines->number, MAX_LINE);
 
     *text = (char *)b->data + lines->start;
-    lines->start += feed ? *size + 1 : *size;
+    lines->start += feed ? *size + end.size : *size;
     lines->searched = lines->start;
     assert(lines->start <= b->size);
-    if (*size && (*text)[*size - 1] == '\r') --*size;
-    if (!feed && lines->number == 1 && memchr(*text, '\r', *size)) {
+    if (lines->separator && !feed && (*text)[*size - 1] == '\n') --*size; /* a file's last */
+    if ((!lines->separator || !feed) && *size && (*text)[*size - 1] == '\r') --*size;
+    if (lines->separator && !feed && !*size && lines->number > 1) {
+        lines->number--;
+        *text = NULL;
+        return QUERN_OK;
+    }
+    if (!lines->separator && !feed && lines->number == 1 && memchr(*text, '\r', *size)) {
         *text = NULL;
         qn_error_set(err, QUERN_ERR_FORMAT, "%s: its lines end with CR alone", lines->input.name);
         qn_error_hint(err, "convert them with tr '\\r' '\\n'");

@@ -10,6 +10,7 @@ typedef struct Lines {
     size_t start, searched; /* in the buffer: the next line, and how far it has no line feed */
     size_t number;          /* of the latest line, from 1 */
     double file_size;       /* 0 if it is not known */
+    const char *separator;  /* if set before the first line, it ends lines in the place of LF */
     bool ended, bytewise;
     FILE *copy; /* gets what is read; not closed with the lines */
     const char *copy_folder;

@@ -39,6 +39,24 @@ static bool streams_results(void) {
     return !flags->top && !writes_npy() && names_stream(output_name());
 }
 
+/* llama-embedding's flags, beside ours. */
+static int check_llama_usage(void) {
+    if (flags->llama_format &&
+        (flags->format != FORMAT_BY_NAME || writes_npy() || cli.json || flags->top))
+        return report_usage(
+            "--embd-output-format: does not go with --output-format, --json, --top or .npy");
+    if (flags->line_buffered && flags->llama_format && flags->llama_format != LLAMA_RAW)
+        return report_usage("--line-buffered: of --embd-output-format's formats it takes only raw");
+    if (option_given("--cls-separator") && (flags->pooling != POOLING_RANK || flags->query))
+        return report_usage("--cls-separator: needs --pooling rank, and no --query");
+    const char *text = flags->prompt ? flags->prompt : "";
+    if ((strstr(text, "\\n") || strstr(text, "\\t")) && !flags->escape &&
+        !option_given("--no-escape"))
+        report_warning("-p: \\n and \\t are plain text here, unlike in llama-embedding; write "
+                       "$'...' in the shell, or give --no-escape");
+    return EXIT_OK;
+}
+
 static int check_usage(int n_operands) {
     const bool has_files = n_operands || flags->files.count;
     if (flags->prompt && has_files) return report_usage("-p and files: give only one of them");
@@ -47,7 +65,8 @@ static int check_usage(int n_operands) {
     if (is_one_of(output_name(), format_words))
         return report_usage("-o %s: takes a file, such as ./%s; --output-format chooses the format",
                             flags->output, flags->output);
-    if (flags->format == FORMAT_BY_NAME && is_one_of(output_suffix(), unwritten_formats))
+    if (flags->format == FORMAT_BY_NAME && !flags->llama_format &&
+        is_one_of(output_suffix(), unwritten_formats))
         return report_usage(
             "%s: the formats are jsonl and npy; name it so, or give --output-format",
             flags->output);
@@ -62,7 +81,7 @@ static int check_usage(int n_operands) {
         return report_usage("npy output: is not for a terminal; give -o FILE");
     if (flags->query && flags->pooling == POOLING_NONE)
         return report_usage("--query: needs one vector for each line, not --pooling none");
-    return EXIT_OK;
+    return check_llama_usage();
 }
 
 static QuernStatus add_input(EmbedJob *job, const char *path, QuernError *err) {
@@ -89,6 +108,8 @@ static QuernStatus choose_output(EmbedJob *job, const Source *source, QuernError
     const char *name = qn_source_name(source);
     const bool ranks = kind->pooling == POOLING_RANK;
     job->results = (Results){.npy = writes_npy(),
+                             .llama_format = flags->llama_format,
+                             .norm = flags->norm,
                              .scores = ranks || flags->query,
                              .nested = kind->pooling == POOLING_NONE,
                              .top = flags->top};
@@ -99,6 +120,9 @@ static QuernStatus choose_output(EmbedJob *job, const Source *source, QuernError
     }
     if (flags->query && job->results.nested)
         return FAIL(err, QUERN_ERR_ARGUMENT, "--query: %s does not pool; give --pooling", name);
+    if (job->results.scores && flags->norm != NORM_NONE)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--embd-normalize %d: is for vectors, not scores",
+                    flags->norm);
     if (flags->query && !ranks && flags->params.normalizing == NORMALIZE_OFF)
         return FAIL(err, QUERN_ERR_ARGUMENT, "--no-normalize: %s scores by cosines", name);
     if (ranks && option_given("--embd-normalize") && flags->params.normalizing == NORMALIZE_ON) {
@@ -222,7 +246,9 @@ static const Section sections[] = {
      "  score      in its place; or scores, for several labels\n"
      "  text       the line, beside a score\n\n"
      "A .npy file holds float32 values, with a row for each line, or with --pooling none for each "
-     "token. Single scores make an array of one dimension."},
+     "token. Single scores make an array of one dimension.\n\n"
+     "--embd-output-format gives llama-embedding's layouts. Its plain text and json+ end with the "
+     "cosine of every pair, and so keep all vectors in memory."},
     {0},
 };
 

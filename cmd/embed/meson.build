@@ -1,1 +1,1 @@
-sources = files('feed.c', 'flags.c', 'lines.c', 'main.c', 'results.c')
+sources = files('feed.c', 'flags.c', 'lines.c', 'llama_formats.c', 'main.c', 'results.c')

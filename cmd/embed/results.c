@@ -21,12 +21,12 @@ QuernStatus results_begin(Results *r, int64_t n_rows, QuernError *err) {
     if (!r->texts) return FAIL_MEMORY(err);
     const int n_dims = r->scores && r->width == 1 ? 1 : 2;
     if (r->npy) return qn_npy_begin(r->file, n_dims, (int64_t[]){n_rows, r->width}, err);
-    if (r->top || !n_rows) return QUERN_OK;
+    if (r->top || r->llama_format || !n_rows) return QUERN_OK;
     return qn_output_reserve(r->file, (size_t)n_rows * r->width * JSON_BYTES_PER_VALUE, err);
 }
 
 QuernStatus results_expect(Results *r, Text text, QuernError *err) {
-    if (!r->scores || r->npy) return QUERN_OK;
+    if (!r->scores || r->npy || r->llama_format) return QUERN_OK;
     return json_array_append_new(r->texts, json_bytes(text.data, text.size)) ? FAIL_MEMORY(err)
                                                                              : QUERN_OK;
 }
@@ -104,6 +104,17 @@ static float cosine(const float *a, const float *b, int width) {
     return (float)sum;
 }
 
+/* Powers are taken of shares of the largest value, so that no p overflows. */
+static void normalize(float *to, const float *from, int width, int norm) {
+    enum { INT16_RANGE = 32760 };
+    double largest = 0, sum = 0;
+    for (int i = 0; i < width; i++) largest = fmax(largest, fabsf(from[i]));
+    for (int i = 0; norm != NORM_INT16 && i < width; i++)
+        sum += pow(fabsf(from[i]) / largest, norm);
+    const double length = largest * (norm == NORM_INT16 ? 1.0 / INT16_RANGE : pow(sum, 1.0 / norm));
+    for (int i = 0; i < width; i++) to[i] = largest ? (float)(from[i] / length) : 0;
+}
+
 QuernStatus results_take(Results *r, const Embedded *result, QuernError *err) {
     Embedded x = *result;
     float score;
@@ -121,6 +132,15 @@ QuernStatus results_take(Results *r, const Embedded *result, QuernError *err) {
         if (!isfinite(x.values[i]))
             return FAIL(err, QUERN_ERR_FORMAT, "the model: gives values that are not finite");
 
+    if (r->norm != NORM_NONE) {
+        float *scaled = buffer_reuse(&r->scaled, n_values * sizeof(float));
+        if (!scaled) return FAIL_MEMORY(err);
+        for (size_t at = 0; at < n_values; at += x.width)
+            normalize(scaled + at, x.values + at, x.width, r->norm);
+        x.values = scaled;
+    }
+
+    if (r->llama_format) return llama_format_take(r, &x, err);
     if (r->npy) return qn_output_write(r->file, x.values, n_values * sizeof(float), err);
     json_auto_t *record = record_of(r, &x);
     if (!record) return FAIL_MEMORY(err);
@@ -132,6 +152,7 @@ QuernStatus results_end(Results *r, QuernError *err) {
     keep_best(r, r->top);
     for (size_t i = 0; i < BUFFER_COUNT(r->best, ScoredLine); i++)
         TRY(write_record(r, ((const ScoredLine *)r->best.data)[i].record, err));
+    if (r->llama_format) TRY(llama_format_end(r, err));
     return qn_output_commit(r->file, err);
 }
 
@@ -141,5 +162,7 @@ void results_free(Results *r) {
     qn_output_close(r->file);
     free(r->best.data);
     free(r->bytes.data);
+    free(r->scaled.data);
+    free(r->vectors.data);
     free(r->query);
 }

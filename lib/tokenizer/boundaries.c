@@ -112,13 +112,13 @@ static bool follows_mark(const uint8_t *text, size_t at, int32_t right, const Ma
     return spaced && is_among(c.code, marks->spaced);
 }
 
+/* For a place that may_be_boundary() has let through, which settles all of a line's. */
 static bool is_boundary(Text whole, Boundary kind, size_t at) {
     const uint8_t *text = (const uint8_t *)whole.data;
     const int32_t left = char_before(text, at).code;
     const int32_t right = read_char(text + at, whole.size - at).code;
     bool holds = true;
     switch (kind) {
-    case BOUNDARY_PARAGRAPH: holds = ends_blank_line(text, at); break;
     case BOUNDARY_SENTENCE:
         holds = follows_mark(text, at, right, &full_stops) && !is_space(right);
         break;
@@ -135,46 +135,58 @@ static bool is_boundary(Text whole, Boundary kind, size_t at) {
 /* Rules out most places by their bytes alone. */
 static ALWAYS_INLINE bool may_be_boundary(const uint8_t *text, Boundary kind, size_t at) {
     const uint8_t left = text[at - 1];
-    if (kind <= BOUNDARY_LINE) return is_line_end(left);
+    if (kind <= BOUNDARY_LINE)
+        return is_line_end(left) && (kind == BOUNDARY_LINE || ends_blank_line(text, at));
     if (is_continuation(text[at])) return false;
-    if (kind > BOUNDARY_WORD) return true;
+    if (kind > BOUNDARY_SYMBOL) return true;
+    if (kind > BOUNDARY_WORD) return !is_ascii_letter(left) || !is_ascii_letter(text[at]);
     if (left >= 0x80) /* all wide marks and spaces are of three bytes, and none is an ideograph */
         return at < 3 || text[at - 3] < 0xe4 || text[at - 3] > 0xed;
     if (kind == BOUNDARY_WORD) return left <= ' ';
     return left < 'A' && !(at > 1 && is_ascii_letter(text[at - 2]));
 }
 
-/* Lines are long, so they are searched a block at a time. */
-enum { BLOCK = 16 };
+/* Lines are long, so they are searched a word at a time. This sets the top bit of each of eight
+ * bytes that is below 14, as those that end a line are. */
+static uint64_t low_bytes(const uint8_t *text) {
+    const uint64_t ones = 0x0101010101010101, tops = ones << 7;
+    uint64_t word;
+    memcpy(&word, text, sizeof(word));
+    return ~(((word | tops) - 14 * ones) | word) & tops;
+}
 
-static bool lacks_line_end(const uint8_t *text) {
-    typedef uint8_t Bytes __attribute__((vector_size(BLOCK)));
-    typedef uint64_t Halves __attribute__((vector_size(BLOCK)));
-    Bytes bytes;
-    memcpy(&bytes, text, BLOCK);
-    const Halves found = (Halves)((Bytes)(bytes - '\n') <= '\r' - '\n');
-    return !(found[0] | found[1]);
+/* These two pass over places that follow no such byte, but not beyond `limit`. */
+static size_t skip_forward(const uint8_t *text, size_t at, size_t limit) {
+    for (; at + 8 <= limit; at += 8) {
+        const uint64_t found = low_bytes(text + at - 1);
+        if (found) return at + __builtin_ctzll(found) / 8;
+    }
+    return at;
+}
+
+static size_t skip_back(const uint8_t *text, size_t at, size_t limit) {
+    for (; at >= limit + 8; at -= 8) {
+        const uint64_t found = low_bytes(text + at - 8);
+        if (found) return at - __builtin_clzll(found) / 8;
+    }
+    return at;
 }
 
 size_t qn_first_boundary(Text text, Boundary kind, size_t after, size_t until) {
     const uint8_t *data = (const uint8_t *)text.data;
     until = MIN(until, MAX(text.size, 1) - 1);
-    for (size_t at = after + 1; at <= until;) {
-        while (kind <= BOUNDARY_LINE && at + BLOCK <= until && lacks_line_end(data + at - 1))
-            at += BLOCK;
-        for (const size_t last = MIN(until, at + BLOCK - 1); at <= last; at++)
-            if (may_be_boundary(data, kind, at) && is_boundary(text, kind, at)) return at;
+    for (size_t at = after + 1; at <= until; at++) {
+        if (kind <= BOUNDARY_LINE) at = skip_forward(data, at, until);
+        if (may_be_boundary(data, kind, at) && is_boundary(text, kind, at)) return at;
     }
     return 0;
 }
 
 size_t qn_last_boundary(Text text, Boundary kind, size_t after, size_t until) {
     const uint8_t *data = (const uint8_t *)text.data;
-    for (size_t at = MIN(until, MAX(text.size, 1) - 1); at > after;) {
-        while (kind <= BOUNDARY_LINE && at > after + BLOCK && lacks_line_end(data + at - BLOCK))
-            at -= BLOCK;
-        for (const size_t stop = at - MIN(at - after, BLOCK); at > stop; at--)
-            if (may_be_boundary(data, kind, at) && is_boundary(text, kind, at)) return at;
+    for (size_t at = MIN(until, MAX(text.size, 1) - 1); at > after; at--) {
+        if (kind <= BOUNDARY_LINE) at = skip_back(data, at, after + 1);
+        if (may_be_boundary(data, kind, at) && is_boundary(text, kind, at)) return at;
     }
     return 0;
 }

@@ -98,8 +98,14 @@ static size_t candidate(const Search *s, Boundary kind, size_t least, size_t lim
 /* A boundary is near if it leaves at least half of what would fit. But any white space is better
  * than the inside of a word, and any grapheme's end than its inside. */
 static size_t best_candidate(const Search *s, size_t limit) {
+    /* Where there is no word's end to find, a passage that is nearly full is good enough. */
+    const bool is_full =
+        s->fits.at > s->fresh && s->fits.n_tokens >= s->max_tokens - s->max_tokens / 16;
     const size_t near = s->fresh + (limit - s->fresh) / 2;
     for (Boundary kind = 0; kind < N_BOUNDARIES; kind++) {
+        if (kind > BOUNDARY_WORD && is_full &&
+            qn_last_boundary(s->text, kind, s->fits.at - 1, s->fits.at))
+            return s->fits.at;
         const bool anywhere = kind == BOUNDARY_SPACE || kind >= BOUNDARY_GRAPHEME;
         const size_t at = candidate(s, kind, anywhere ? s->fresh : near, limit);
         if (at) return at;

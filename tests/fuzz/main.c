@@ -30,6 +30,8 @@ static const struct {
     {"embed-request", fuzz_embed_request},
     {"cpus", fuzz_cpus},
     {"hub", fuzz_hub},
+    {"prompts", fuzz_prompts},
+    {"passages", fuzz_passages},
 };
 
 static Target *target;

@@ -1,5 +1,7 @@
 fuzz_targets = static_library(
-  'fuzz', 'cache.c', 'hub.c', 'main.c', 'numbers.c', 'requests.c', 'text.c', dependencies: cmd_dep,
+  'fuzz', 'cache.c', 'hub.c', 'main.c', 'numbers.c', 'pipelines.c', 'requests.c', 'text.c',
+  '../../cmd/generate/line_feed.c', '../../cmd/generate/request.c',
+  dependencies: cmd_dep,
 )
 if '-fsanitize=fuzzer-no-link' in get_option('c_args')
   executable(

@@ -5,6 +5,7 @@ python3 tests/fuzz/seeds.py TEST_FILES SEEDS
 
 import ast
 import contextlib
+import gzip
 import hashlib
 import json
 import re
@@ -164,6 +165,9 @@ def main(files, out):
         *map(from_source, TESTS.glob("*/*.py")),
         *map(requests_in, TESTS.glob("*/test_server*.py")),
         saved_caches(out),
+        [("prompts", b'{"prompt": "a", "id": 1, "top_k": 2, "stop": ["b"], "json_schema": {}}\n')],
+        [("prompts", gzip.compress(b'{"messages": [{"role": "user", "content": "a"}]}', mtime=0))],
+        [("passages", "\t\3Dr. A, b.\r\n\r\n一。」e\u0301 🇫🇷🇫🇷 the mill".encode() * 9)],
         [("samplers", b"dry;top_k;typ_p;xtc;infill;temp;adaptive_p\0ab\0\n\0abc abc ab")],
         [("key-value", b'u16:7\0-3\0f32[]:[1, 2.5e3, "inf"]\0str[]:["a", "\\u00e9"]')],
         [("manifest", b"# note\r\nxxh64 0 a\nsha256    " + b"0f" * 32 + b"  a.gguf:output\n")],

@@ -497,7 +497,7 @@ def test_requests_that_make_no_sense(plain, ranker):
         ["-p", "ba", "-"],
         ["--query", QUERY, "--pooling", "none"],
         ["--query", QUERY, "--top", 1, "--output-format", "npy"],
-        ["--embd-normalize", 1],
+        ["--embd-normalize", -2],
         ["--line-buffered", "-o", plain[1].parent / "out.jsonl"],
         ["--line-buffered", "--query", QUERY, "--top", 1],
     ]:

@@ -121,7 +121,7 @@ def test_output_far_larger_than_the_text_keeps_its_order(model):
 @pytest.mark.parametrize("char", ["a", "7", " ", "\n", "中", "\u0301", "🇫"])
 def test_a_megabyte_of_one_character(model, char):
     chunks = chunks_of(model, char * (1_100_000 // len(char.encode())), 512)
-    assert sum(chunk["n_tokens"] < 500 for chunk in chunks) <= 2
+    assert sum(chunk["n_tokens"] < 512 * 15 / 16 for chunk in chunks) <= 2
 
 
 def test_each_file_is_cut_apart(model, tmp_path):
