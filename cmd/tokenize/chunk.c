@@ -1,4 +1,6 @@
 /* --chunk: a part of the input as JSON lines, one for each passage. */
+#include <stdlib.h>
+
 #include "tokenize/job.h"
 #include "tokenizer/unicode.h"
 
@@ -83,6 +85,11 @@ void chunker_init(Chunker *c, const Printer *printer, Encoder *encoder, const Pa
                                .covered = part->n_repeated}};
     put(&c->opening, "{");
     if (part->name) put_json_name(&c->opening, part->name);
+}
+
+void chunker_free(Chunker *c) {
+    qn_divider_free(&c->divider);
+    free(c->opening.data);
 }
 
 static QuernStatus blame_byte(const Chunker *c, QuernError *err) {

@@ -125,7 +125,7 @@ static QuernStatus format_passages(Stream *s, Worker *w, Result *r, QuernError *
         if (status || chunker.done || s->failed) break;
         write_early(s, r);
     }
-    free(chunker.opening.data);
+    chunker_free(&chunker);
     return status;
 }
 

@@ -99,7 +99,7 @@ QuernStatus read_part(Reader *reader, Encoder *encoder, Buffer *text, Part *part
                       QuernError *err);
 void reader_free(Reader *reader);
 
-/* Cuts a part into chunks. Release `opening.data` with free(). */
+/* Cuts a part into chunks. */
 typedef struct Chunker {
     const Part *part;
     Divider divider;
@@ -108,6 +108,7 @@ typedef struct Chunker {
 } Chunker;
 
 void chunker_init(Chunker *chunker, const Printer *printer, Encoder *encoder, const Part *part);
+void chunker_free(Chunker *chunker);
 
 /* Adds whole lines to `out` until the part is done, or `out` has `enough` bytes. */
 QuernStatus chunker_print(Chunker *chunker, Buffer *out, size_t enough, QuernError *err);

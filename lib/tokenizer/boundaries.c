@@ -51,7 +51,9 @@ static bool is_alphanumeric(int32_t code) {
 }
 
 static bool is_closer(int32_t code) {
-    if (code < 0x80) return code && strchr("\"')]}*_", code);
+    if (code < 0x80) /* with Markdown's emphasis */
+        return code == '"' || code == '\'' || code == ')' || code == ']' || code == '*' ||
+               code == '_';
     const utf8proc_category_t category = utf8proc_category(code);
     return category == UTF8PROC_CATEGORY_PE || category == UTF8PROC_CATEGORY_PF;
 }
@@ -143,30 +145,32 @@ static ALWAYS_INLINE bool may_be_boundary(const uint8_t *text, Boundary kind, si
     if (left >= 0x80) /* all wide marks and spaces are of three bytes, and none is an ideograph */
         return at < 3 || text[at - 3] < 0xe4 || text[at - 3] > 0xed;
     if (kind == BOUNDARY_WORD) return left <= ' ';
-    return left < 'A' && !(at > 1 && is_ascii_letter(text[at - 2]));
+    return left <= ' ' && !(at > 1 && is_ascii_letter(text[at - 2]));
 }
 
-/* Lines are long, so they are searched a word at a time. This sets the top bit of each of eight
- * bytes that is below 14, as those that end a line are. */
-static uint64_t low_bytes(const uint8_t *text) {
-    const uint64_t ones = 0x0101010101010101, tops = ones << 7;
-    uint64_t word;
-    memcpy(&word, text, sizeof(word));
-    return ~(((word | tops) - 14 * ones) | word) & tops;
+/* Lines and sentences are long, so eight places are ruled out at a time. This gives a set byte for
+ * each that is not, from `at` on, which must be at least 2. */
+static ALWAYS_INLINE uint64_t likely_places(const uint8_t *text, Boundary kind, size_t at) {
+    typedef uint8_t Bytes __attribute__((vector_size(8)));
+    Bytes left, before;
+    memcpy(&left, text + at - 1, sizeof(left));
+    memcpy(&before, text + at - 2, sizeof(before));
+    if (kind <= BOUNDARY_LINE) return (uint64_t)(left <= '\r');
+    return (uint64_t)(((left <= ' ') & ((Bytes)((before | 32) - 'a') >= 26)) | (left >= 0x80));
 }
 
-/* These two pass over places that follow no such byte, but not beyond `limit`. */
-static size_t skip_forward(const uint8_t *text, size_t at, size_t limit) {
-    for (; at + 8 <= limit; at += 8) {
-        const uint64_t found = low_bytes(text + at - 1);
+/* These two pass over such places, but not beyond `limit`. */
+static size_t skip_forward(const uint8_t *text, Boundary kind, size_t at, size_t limit) {
+    for (; kind <= BOUNDARY_CLAUSE && at >= 2 && at + 8 <= limit; at += 8) {
+        const uint64_t found = likely_places(text, kind, at);
         if (found) return at + __builtin_ctzll(found) / 8;
     }
     return at;
 }
 
-static size_t skip_back(const uint8_t *text, size_t at, size_t limit) {
-    for (; at >= limit + 8; at -= 8) {
-        const uint64_t found = low_bytes(text + at - 8);
+static size_t skip_back(const uint8_t *text, Boundary kind, size_t at, size_t limit) {
+    for (; kind <= BOUNDARY_CLAUSE && at >= limit + 8; at -= 8) {
+        const uint64_t found = likely_places(text, kind, at - 7);
         if (found) return at - __builtin_clzll(found) / 8;
     }
     return at;
@@ -176,7 +180,7 @@ size_t qn_first_boundary(Text text, Boundary kind, size_t after, size_t until) {
     const uint8_t *data = (const uint8_t *)text.data;
     until = MIN(until, MAX(text.size, 1) - 1);
     for (size_t at = after + 1; at <= until; at++) {
-        if (kind <= BOUNDARY_LINE) at = skip_forward(data, at, until);
+        at = skip_forward(data, kind, at, until);
         if (may_be_boundary(data, kind, at) && is_boundary(text, kind, at)) return at;
     }
     return 0;
@@ -185,7 +189,7 @@ size_t qn_first_boundary(Text text, Boundary kind, size_t after, size_t until) {
 size_t qn_last_boundary(Text text, Boundary kind, size_t after, size_t until) {
     const uint8_t *data = (const uint8_t *)text.data;
     for (size_t at = MIN(until, MAX(text.size, 1) - 1); at > after; at--) {
-        if (kind <= BOUNDARY_LINE) at = skip_back(data, at, after + 1);
+        at = skip_back(data, kind, at, after + 1);
         if (may_be_boundary(data, kind, at) && is_boundary(text, kind, at)) return at;
     }
     return 0;

@@ -110,15 +110,28 @@ QuernStatus qn_encode(Encoder *e, Chunk chunk, Encoded *result, QuernError *err)
     return qn_encoder_outcome(e, err);
 }
 
-size_t qn_cut_near_end(const Encoder *e, Text text, size_t reach) {
+QuernStatus qn_tally(Encoder *e, Text text, Buffer *tallies, QuernError *err) {
+    Encoded tokens;
+    tallies->size = 0;
+    e->tallies = tallies;
+    e->tallied = text;
+    const QuernStatus status = qn_encode(e, (Chunk){.text = text}, &tokens, err);
+    e->tallies = NULL;
+    return !status && tallies->failed ? FAIL_MEMORY(err) : status;
+}
+
+bool qn_can_cut(const Encoder *e, Text text, size_t at) {
     const QuernVocab *v = e->vocab;
     const uint8_t *data = (const uint8_t *)text.data;
-    for (size_t at = v->cuts.any ? text.size : 0; at && text.size - at < reach; at--) {
-        bool safe = qn_is_cut(&v->cuts, data, text.size, at);
-        for (int i = 0; safe && v->steps[i].added; i++)
-            safe = !qn_added_near(v->steps[i].added, data, text.size, at);
-        if (safe) return at;
-    }
+    bool safe = qn_is_cut(&v->cuts, data, text.size, at);
+    for (int i = 0; safe && v->steps[i].added; i++)
+        safe = !qn_added_near(v->steps[i].added, data, text.size, at);
+    return safe;
+}
+
+size_t qn_cut_near_end(const Encoder *e, Text text, size_t reach) {
+    for (size_t at = e->vocab->cuts.any ? text.size : 0; at && text.size - at < reach; at--)
+        if (qn_can_cut(e, text, at)) return at;
     return 0;
 }
 

@@ -1,6 +1,7 @@
 /* Text to ids and back in bulk: in chunks, on several threads, with offsets. */
 #pragma once
 
+#include "base/buffer.h"
 #include "tokenizer/regex.h"
 
 typedef struct Encoder Encoder;
@@ -43,6 +44,19 @@ QuernStatus qn_find_cut(Encoder *encoder, Chunk chunk, size_t *cut, QuernError *
 
 /* The same, but quick: it goes by rules alone, and looks at only the last `reach` bytes. */
 size_t qn_cut_near_end(const Encoder *encoder, Text text, size_t reach);
+
+/* Whether the rules let a text be divided before this byte. They then do so for any part of it that
+ * has the two bytes on each side. */
+bool qn_can_cut(const Encoder *encoder, Text text, size_t at);
+
+/* How many ids come before a place. */
+typedef struct IdTally {
+    uint32_t at, n_ids;
+} IdTally;
+
+/* Tokenizes a stretch from the middle of a text, of under 1 GiB, and lists tallies in order: at
+ * most of its cuts, if the encoder has a cache. A tally means something only where qn_can_cut(). */
+QuernStatus qn_tally(Encoder *encoder, Text text, Buffer *tallies, QuernError *err);
 
 int32_t qn_vocab_size(const QuernVocab *vocab);
 

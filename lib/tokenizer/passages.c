@@ -1,8 +1,10 @@
 /* A search narrows down how much text fits, and counts tokens only at boundaries that could end the
- * passage. A count starts from the last cut that an earlier one passed, so most text is tokenized
- * once. The last count is always that of the passage itself, so nothing relies on more text having
- * more tokens, which is only nearly so. */
+ * passage. Counts add up across the tokenizer's cuts, so most text is tokenized once: in a survey
+ * of many passages, or else by the first count that passes it. The last count is always that of the
+ * passage itself, so nothing relies on more text having more tokens, which is only nearly so. */
 #include "tokenizer/passages.h"
+
+#include <stdlib.h>
 
 #include "tokenizer/boundaries.h"
 #include "tokenizer/unicode.h"
@@ -13,6 +15,15 @@ enum {
     CUT_SEARCH = 256,  /* bytes */
     JOIN_SLACK = 2,    /* tokens that two texts may lose when they are joined */
     MAX_GUESSES = 6,   /* before the search bisects */
+};
+
+/* Surveys pay where passages are short and cuts are close together. */
+enum {
+    SURVEY_BYTES = 64 << 10,
+    MAX_SURVEYED_TOKENS = 1024,
+    SAMPLE_BYTES = 256, /* must have a cut in every CUT_SPACING */
+    CUT_SPACING = 16,
+    MAX_TALLY_TRIALS = 16,
 };
 
 #define USUAL_BYTES_PER_TOKEN 4.0
@@ -34,6 +45,12 @@ typedef struct Search {
     size_t fresh; /* where its overlap ends */
     size_t max_tokens;
     Count fits, too_long; /* `fits` is a true count only beyond `fresh` */
+
+    /* If a survey covers the passage: the tallies from its first cut on, and the count there. */
+    const Divider *divider;
+    const IdTally *tallies, *tallies_end;
+    Count head;
+
     Mark marks[MAX_MARKS];
     int n_marks;
 } Search;
@@ -45,6 +62,94 @@ static QuernStatus count_chunk(Encoder *encoder, Text text, size_t start, size_t
     *count = tokens.count;
     return QUERN_OK;
 }
+
+/* Surveys */
+
+static bool has_many_cuts(const Divider *d) {
+    size_t n_cuts = 0;
+    const size_t end = MIN(d->start + SAMPLE_BYTES, d->text.size);
+    for (size_t at = d->start; at < end; at++) n_cuts += qn_can_cut(d->encoder, d->text, at);
+    return n_cuts >= SAMPLE_BYTES / CUT_SPACING;
+}
+
+/* The first of some tallies that lies beyond a place or a count. */
+static const IdTally *first_beyond(const IdTally *first, const IdTally *end, size_t at,
+                                   size_t n_ids) {
+    for (size_t count = end - first; count;) {
+        const size_t half = count / 2;
+        const bool is_beyond = (first[half].at > at) | (first[half].n_ids > n_ids);
+        first += is_beyond ? 0 : count - half;
+        count = half;
+    }
+    return first;
+}
+
+static bool is_usable(const Divider *d, const IdTally *tally) {
+    const size_t at = d->survey_start + tally->at;
+    return at + 1 < d->survey_end && qn_can_cut(d->encoder, d->text, at);
+}
+
+/* Where a tally lies in the passage, and the passage's tokens up to there. */
+static Count count_at(const Search *s, const IdTally *tally) {
+    return (Count){s->head.at + (tally->at - s->tallies->at),
+                   s->head.n_tokens + (tally->n_ids - s->tallies->n_ids)};
+}
+
+/* Gives a search the survey's tallies, if they reach beyond the passage, and then sets `too_long`.
+ */
+static QuernStatus use_survey(Search *s, Divider *d, QuernError *err) {
+    if (!d->tallies.size || d->start < d->survey_start) return QUERN_OK;
+    const IdTally *all = (const IdTally *)d->tallies.data,
+                  *end = all + BUFFER_COUNT(d->tallies, IdTally);
+    const IdTally *first = all + d->first_tally;
+    /* A tally is nearly always a token at least, so these are enough. */
+    const size_t ample = 2 * s->max_tokens + MAX_TALLY_TRIALS;
+    const size_t start = d->start - d->survey_start;
+    while (first + ample < end && first[ample].at <= start) first += ample;
+    first = first_beyond(first, first + MIN(ample, (size_t)(end - first)), start + 1, SIZE_MAX);
+    while (first < end && first->at <= start + 1) first++;
+    d->first_tally = first - all;
+    end = first + MIN(ample, (size_t)(end - first));
+    while (first < end && !is_usable(d, first)) first++;
+    if (first == end || end[-1].n_ids - first->n_ids <= s->max_tokens) return QUERN_OK;
+
+    s->head.at = first->at - start;
+    TRY(count_chunk(s->encoder, s->text, 0, s->head.at, true, false, &s->head.n_tokens, err));
+    if (s->head.n_tokens >= s->max_tokens) return QUERN_OK;
+    const size_t most = first->n_ids + (s->max_tokens - s->head.n_tokens);
+    const IdTally *beyond = first_beyond(first, end, SIZE_MAX, most);
+    s->tallies = first;
+    s->tallies_end = beyond;
+    const Count too_long = count_at(s, beyond);
+    if (too_long.at > s->fresh) s->too_long = too_long;
+    return QUERN_OK;
+}
+
+static QuernStatus consult_survey(Search *s, Divider *d, QuernError *err) {
+    if (s->max_tokens > MAX_SURVEYED_TOKENS) return QUERN_OK;
+    TRY(use_survey(s, d, err));
+    if (s->tallies || d->start < d->next_survey) return QUERN_OK;
+    d->next_survey = d->start + SURVEY_BYTES / 8;
+    if (!has_many_cuts(d)) return QUERN_OK;
+    const Text stretch = {s->text.data, MIN(s->text.size, SURVEY_BYTES)};
+    d->next_survey = stretch.size < s->text.size ? d->start + SURVEY_BYTES / 2 : SIZE_MAX;
+    d->survey_start = d->start;
+    d->survey_end = d->start + stretch.size;
+    d->first_tally = 0;
+    TRY(qn_tally(d->encoder, stretch, &d->tallies, err));
+    return use_survey(s, d, err);
+}
+
+/* The count at a late cut that has two bytes before `end`, or else at the start. */
+static Count last_tally(const Search *s, size_t end) {
+    if (!s->tallies || end < s->head.at + 2) return (Count){0};
+    const size_t latest = s->tallies->at + (end - 2 - s->head.at);
+    const IdTally *tally = first_beyond(s->tallies, s->tallies_end, latest, SIZE_MAX) - 1;
+    while (tally > s->tallies && !is_usable(s->divider, tally)) tally--;
+    return count_at(s, tally);
+}
+
+/* The search */
 
 /* Moves `from` on to a cut shortly before `reach`, if there is one. */
 static QuernStatus add_mark(Search *s, Count *from, size_t reach, QuernError *err) {
@@ -62,7 +167,9 @@ static QuernStatus add_mark(Search *s, Count *from, size_t reach, QuernError *er
 /* The tokens of the text up to `end`, alone. */
 static QuernStatus count_to(Search *s, size_t end, Count *result, QuernError *err) {
     while (s->n_marks && s->marks[s->n_marks - 1].reach > end) s->n_marks--;
-    Count from = s->n_marks ? s->marks[s->n_marks - 1].count : (Count){0};
+    Count from = last_tally(s, end);
+    if (s->n_marks && s->marks[s->n_marks - 1].count.at > from.at)
+        from = s->marks[s->n_marks - 1].count;
     /* The first mark is for the case that this is a little too long. */
     const size_t back = (end - from.at) / 6;
     if (back >= WORTH_A_MARK / 2) TRY(add_mark(s, &from, end - back, err));
@@ -96,13 +203,14 @@ static size_t candidate(const Search *s, Boundary kind, size_t least, size_t lim
 }
 
 /* A boundary is near if it leaves at least half of what would fit. But any white space is better
- * than the inside of a word, and any grapheme's end than its inside. */
-static size_t best_candidate(const Search *s, size_t limit) {
+ * than the inside of a word, and any grapheme's end than its inside. Kinds above `best` are known
+ * to have none. */
+static size_t best_candidate(const Search *s, size_t limit, Boundary *best) {
     /* Where there is no word's end to find, a passage that is nearly full is good enough. */
     const bool is_full =
         s->fits.at > s->fresh && s->fits.n_tokens >= s->max_tokens - s->max_tokens / 16;
     const size_t near = s->fresh + (limit - s->fresh) / 2;
-    for (Boundary kind = 0; kind < N_BOUNDARIES; kind++) {
+    for (Boundary kind = *best; kind < N_BOUNDARIES; *best = ++kind) {
         if (kind > BOUNDARY_WORD && is_full &&
             qn_last_boundary(s->text, kind, s->fits.at - 1, s->fits.at))
             return s->fits.at;
@@ -140,22 +248,32 @@ static size_t guess_limit(const Search *s, int n_guesses) {
     return low.at + (size_t)(share * (double)(high.at - low.at));
 }
 
-/* Leaves the passage in `fits`, which stays at `fresh` if there is none. */
-static QuernStatus find_end(Search *s, double bytes_per_token, QuernError *err) {
-    /* The first count is at a likely end, a little short of the likely limit. */
+/* Without a survey, the first count is at a likely end, a little short of the likely limit. */
+static QuernStatus find_bounds(Search *s, double bytes_per_token, QuernError *err) {
     const size_t likely = (size_t)(0.97 * (double)s->max_tokens * bytes_per_token);
     if (likely >= s->text.size) {
         TRY(try_end(s, s->text.size, err));
     } else if (likely > s->fresh) {
         s->too_long.at = likely + 1;
-        const size_t end = best_candidate(s, likely);
+        const size_t end = best_candidate(s, likely, &(Boundary){0});
         s->too_long.at = 0;
         if (end) TRY(try_end(s, end, err));
     }
-    if (!s->too_long.at && s->fits.at < s->text.size) TRY(overshoot(s, bytes_per_token, err));
+    if (s->too_long.at || s->fits.at == s->text.size) return QUERN_OK;
+    return overshoot(s, bytes_per_token, err);
+}
 
+/* Leaves the passage in `fits`, which stays at `fresh` if there is none. */
+static QuernStatus find_end(Search *s, QuernError *err) {
+    Boundary best = 0;
+    size_t searched = 0; /* the limit for which better kinds were ruled out */
     for (int n_guesses = 0; s->fits.at < s->text.size; n_guesses++) {
-        const size_t known = s->fits.at, end = best_candidate(s, guess_limit(s, n_guesses));
+        const size_t known = s->fits.at, limit = guess_limit(s, n_guesses);
+        if (!n_guesses || limit < searched - searched / 32) {
+            best = 0;
+            searched = limit;
+        }
+        const size_t end = best_candidate(s, limit, &best);
         if (!end || end == known) break;
         TRY(try_end(s, end, err));
         if (s->fits.at == end && end < known) break;
@@ -207,8 +325,8 @@ static QuernStatus find_overlap(const Divider *d, Text passage, double bytes_per
     return QUERN_OK;
 }
 
-static QuernStatus search_from_start(const Divider *d, double bytes_per_token, Passage *passage,
-                                     QuernError *err) {
+static QuernStatus search_from_start(Divider *d, Passage *passage, QuernError *err) {
+    const double bytes_per_token = d->bytes_per_token;
     Search s; /* its marks are too many to clear for each passage */
     s.encoder = d->encoder;
     s.text = (Text){d->text.data + d->start, d->text.size - d->start};
@@ -217,7 +335,11 @@ static QuernStatus search_from_start(const Divider *d, double bytes_per_token, P
     s.fits = (Count){s.fresh, MIN((size_t)((double)s.fresh / bytes_per_token), d->limits.overlap)};
     s.too_long = (Count){0};
     s.n_marks = 0;
-    TRY(find_end(&s, bytes_per_token, err));
+    s.divider = d;
+    s.tallies = NULL;
+    TRY(consult_survey(&s, d, err));
+    if (!s.too_long.at) TRY(find_bounds(&s, bytes_per_token, err));
+    TRY(find_end(&s, err));
     /* An estimate may have ruled out even one character. */
     if (s.fits.at == s.fresh) {
         const Char c = read_char((const uint8_t *)s.text.data + s.fresh, s.text.size - s.fresh);
@@ -229,10 +351,10 @@ static QuernStatus search_from_start(const Divider *d, double bytes_per_token, P
 
 QuernStatus qn_next_passage(Divider *d, Passage *passage, QuernError *err) {
     if (!d->bytes_per_token) d->bytes_per_token = USUAL_BYTES_PER_TOKEN;
-    TRY(search_from_start(d, d->bytes_per_token, passage, err));
+    TRY(search_from_start(d, passage, err));
     if (passage->n_tokens > d->limits.max_tokens && d->start < d->covered) {
         d->start = d->covered; /* the overlap left no room */
-        TRY(search_from_start(d, d->bytes_per_token, passage, err));
+        TRY(search_from_start(d, passage, err));
     }
     if (passage->n_tokens > d->limits.max_tokens)
         return FAIL(err, QUERN_ERR_FULL, "one character makes %zu tokens, and the limit is %zu",
@@ -267,4 +389,8 @@ QuernStatus qn_find_seam(const Divider *d, size_t *seam, size_t *next_start, Que
     TRY(count_chunk(d->encoder, text, *seam - overlap, *seam + c.size, true, true, &count, err));
     if (count <= d->limits.max_tokens) *next_start -= overlap;
     return QUERN_OK;
+}
+
+void qn_divider_free(Divider *d) {
+    free(d->tallies.data);
 }

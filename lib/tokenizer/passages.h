@@ -23,7 +23,14 @@ typedef struct Divider {
 
     size_t start; /* of the next passage */
     double bytes_per_token;
+
+    /* A survey is a stretch that was tokenized at once, for the tallies at its cuts. */
+    Buffer tallies;
+    size_t survey_start, survey_end, next_survey; /* none starts before the last */
+    size_t first_tally;                           /* that may lie in the next passage */
 } Divider;
+
+void qn_divider_free(Divider *divider);
 
 /* Call it until `covered` is the size of the text. It gives QUERN_ERR_FULL if even the next
  * character has too many tokens, and then leaves that count in the passage. */

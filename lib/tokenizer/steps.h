@@ -103,6 +103,8 @@ struct Encoder {
     /* If set, a token is cut out of the input only where no byte's origin exceeds the tolerance of
      * its id. That needs `wants_ranges`. */
     const uint8_t *origins, *tolerances;
+    Buffer *tallies; /* if set, it gets a IdTally for the cuts in `tallied` */
+    Text tallied;
     RegexScratch *regex;
     struct MergeMemo *memos; /* for BPE by scores */
     struct Batch *batch;     /* for BPE from bytes, with a cache; its words leave gaps in `ids` */

@@ -2,6 +2,7 @@
  * steps. Pieces of units that are too long or too rare to be there get a second chance. */
 #include "tokenizer/batch.h"
 #include "tokenizer/cache.h"
+#include "tokenizer/encode.h"
 #include "tokenizer/vocab.h"
 
 enum { TAG_PIECE = 4, AHEAD = 128 };
@@ -46,10 +47,22 @@ static void remember(Encoder *e, Key key, Text text, BatchMark start) {
     if (text.size > SHORT_KEY) memcpy(w->text, text.data, text.size);
 }
 
+/* The ids close up as a batch's gaps are filled, and the tallies after the first follow them. */
+static void move_tallies(Buffer *tallies, const Batch *batch, size_t n_gaps) {
+    IdTally *all = (IdTally *)tallies->data;
+    for (size_t i = BUFFER_COUNT(*tallies, IdTally); i--;) {
+        while (n_gaps && batch->gaps[n_gaps - 1].end > all[i].n_ids) n_gaps--;
+        if (!n_gaps) break;
+        all[i].n_ids -= batch->spare[n_gaps];
+    }
+}
+
 void qn_encoder_settle(Encoder *e) {
     Batch *batch = e->batch;
     if (!batch || !batch->n_gaps) return;
+    const size_t n_gaps = batch->n_gaps;
     qn_batch_merge(batch, &e->vocab->merges, &e->ids);
+    if (e->tallies) move_tallies(e->tallies, batch, n_gaps);
     for (size_t i = 0; i < BUFFER_COUNT(e->waiting, Waiting); i++) {
         const Waiting *w = (const Waiting *)e->waiting.data + i;
         store(e, w->key, (Text){w->text, w->size}, batch_moved(batch, w->start),
@@ -162,23 +175,40 @@ static void start_probes(Probes *p, const WordCache *cache, const uint8_t *text,
     p->count = count;
 }
 
-/* Copies the ids of units while they are in their home slots, and returns the first that is not. */
-static size_t copy_hits(const Slot *slots, const Probes *p, size_t i, Buffer *ids) {
-    uint8_t *out = ids->data + ids->size;
+/* A block of the text, in which cuts count from `text`. */
+typedef struct Block {
+    const uint8_t *text;
+    bool is_tallied;
+    uint32_t offset; /* if so, in the encoder's `tallied` */
+} Block;
+
+/* Copies the ids of units while they are in their home slots, and returns the first that is not. If
+ * there are `tallies`, it writes those of the units that it looked at. */
+static ALWAYS_INLINE size_t copy_hits(const Slot *slots, const Probes *p, size_t i, Buffer *ids,
+                                      IdTally *tallies, uint32_t offset) {
+    uint8_t *const start = ids->data, *out = start + ids->size;
     for (const size_t count = p->count; i < count; i++) {
+        if (tallies)
+            tallies[i] = (IdTally){offset + p->cuts[i], (size_t)(out - start) / sizeof(int32_t)};
         const Slot *slot = slot_at(slots, p->offsets[i]);
         if (!slot_has(slot, &p->keys[i]) || slot->count > INLINE_IDS) break;
         out += copy_ids(out, slot);
     }
-    ids->size = out - ids->data;
+    ids->size = out - start;
     return i;
 }
 
-static void finish_probes(Encoder *e, const TextStep *step, const uint8_t *text, const Probes *p) {
+static void finish_probes(Encoder *e, const TextStep *step, Block block, const Probes *p) {
+    IdTally *tallies = block.is_tallied ? buffer_room(e->tallies, AHEAD * sizeof(IdTally)) : NULL;
     for (size_t i = 0; buffer_room(&e->ids, SLOT_COPY * AHEAD); i++) {
-        i = copy_hits(e->cache->slots, p, i, &e->ids);
+        if (tallies) {
+            i = copy_hits(e->cache->slots, p, i, &e->ids, tallies, block.offset);
+            e->tallies->size = (uint8_t *)&tallies[MIN(i + 1, p->count)] - e->tallies->data;
+        } else {
+            i = copy_hits(e->cache->slots, p, i, &e->ids, NULL, 0);
+        }
         if (i == p->count) break;
-        const uint8_t *unit = text + p->cuts[i];
+        const uint8_t *unit = block.text + p->cuts[i];
         const size_t size = p->cuts[i + 1] - p->cuts[i];
         if (size <= SHORT_KEY)
             encode_keyed(e, step, p->keys[i], text_at(unit, size), 0);
@@ -189,15 +219,16 @@ static void finish_probes(Encoder *e, const TextStep *step, const uint8_t *text,
 
 /* Encodes the units between `count` + 1 cuts. The slots of one group of them arrive while the group
  * before it is read. */
-static void encode_between(Encoder *e, const TextStep *step, const uint8_t *text,
-                           const uint16_t *cuts, size_t count) {
+static void encode_between(Encoder *e, const TextStep *step, Block block, const uint16_t *cuts,
+                           size_t count) {
     Probes groups[2];
-    start_probes(&groups[0], e->cache, text, cuts, MIN(count, AHEAD));
+    start_probes(&groups[0], e->cache, block.text, cuts, MIN(count, AHEAD));
     for (size_t i = 0, turn = 0; i < count; i += AHEAD, turn ^= 1) {
         const size_t next = i + AHEAD;
         if (next < count)
-            start_probes(&groups[turn ^ 1], e->cache, text, cuts + next, MIN(count - next, AHEAD));
-        finish_probes(e, step, text, &groups[turn]);
+            start_probes(&groups[turn ^ 1], e->cache, block.text, cuts + next,
+                         MIN(count - next, AHEAD));
+        finish_probes(e, step, block, &groups[turn]);
     }
 }
 
@@ -209,6 +240,9 @@ void qn_step_units(Encoder *e, const TextStep *step, const Slice *slice) {
     }
     const uint8_t *text = slice->data;
     const unsigned flags = slice->flags & e->vocab->start_flags;
+    /* Places in text that a normalizer has rewritten are not those of the input. */
+    const bool is_tallied = e->tallies && slice->offset < e->tallied.size &&
+                            (const char *)text == e->tallied.data + slice->offset;
     size_t start = 0;
     if (flags) {
         while (start < slice->size && !qn_is_cut(rules, text, slice->size, start)) start++;
@@ -228,7 +262,7 @@ void qn_step_units(Encoder *e, const TextStep *step, const Slice *slice) {
         const size_t count = qn_list_cuts(rules, block, size, cuts);
         if (!count) continue;
         encode_unit(e, step, text + start, at + cuts[0] - start, 0);
-        encode_between(e, step, block, cuts, count - 1);
+        encode_between(e, step, (Block){block, is_tallied, slice->offset + at}, cuts, count - 1);
         start = at + cuts[count - 1];
     }
     encode_unit(e, step, text + start, slice->size - start, 0);

@@ -40,7 +40,9 @@ void fuzz_passages(Text input) {
     const size_t max_tokens = 1 + (uint8_t)input.data[0];
     Divider d = {.text = {input.data + 2, input.size - 2},
                  .limits = {max_tokens, (uint8_t)input.data[1] % max_tokens}};
-    if (qn_encoder_new(&d.encoder, served_vocab(), NULL, QUERN_PARSE_SPECIAL, &err)) abort();
+    WordCache *cache;
+    if (qn_words_new(&cache, input.size, &err)) abort();
+    if (qn_encoder_new(&d.encoder, served_vocab(), cache, QUERN_PARSE_SPECIAL, &err)) abort();
     Passage p;
     for (size_t end = 0; end < d.text.size && OK(qn_next_passage(&d, &p, &err)); end = p.end) {
         const Chunk whole = {{d.text.data + p.start, p.end - p.start}, true, true};
@@ -49,5 +51,7 @@ void fuzz_passages(Text input) {
         if (qn_encode(d.encoder, whole, &alone, &err)) abort();
         if (alone.count != p.n_tokens || alone.count > max_tokens) abort();
     }
+    qn_divider_free(&d);
     qn_encoder_free(d.encoder);
+    qn_words_free(cache);
 }
