@@ -44,7 +44,8 @@ const char prompts_manual[] =
     "  seed          without it or -s, each line draws its own\n"
     "  temperature   and any sampling flag that takes a number, as top_k\n"
     "  stop          a string or a list\n"
-    "  ignore_eos, grammar, json_schema, tools, chat_template_kwargs\n\n"
+    "  grammar, json_schema, logit_bias, ignore_eos\n"
+    "  tools, chat_template_kwargs\n\n"
     "A line that is bad, or has any other field, gives {\"error\": \"why\", \"line\": N}. The "
     "others still run, and the exit status is 1. A text that was cut short gets those two fields "
     "beside its own. Blank lines are skipped. docs/pipelines.md has more.";
@@ -69,6 +70,7 @@ static const char *const lone_flags[] = {
     "--in-prefix",
     "--in-suffix",
     "--in-prefix-bos",
+    "--color",
 };
 
 /* A line, from when it is read until its result is written. */
@@ -259,6 +261,19 @@ static QuernStatus take_lines(Pipeline *p, QuernError *err) {
     return QUERN_OK;
 }
 
+static void report_totals(const Pipeline *p, double seconds) {
+    char line[256];
+    snprintf(line, sizeof(line),
+             "%zu lines, %zu failed: %" PRId64 " prompt tokens, %" PRId64
+             " of them computed, %" PRId64 " new, at %.1f t/s in all",
+             p->n_read, p->n_failed, p->n_prompt, p->n_computed, p->n_predicted,
+             rate(p->n_computed + p->n_predicted, seconds));
+    if (generation_flags.timings)
+        fprintf(stderr, "quern-%s: %s\n", cli.name, line);
+    else if (!option_given("--no-perf"))
+        report_note("%s", line);
+}
+
 static QuernStatus run_lines(Pipeline *p, QuernError *err) {
     const double start = qn_seconds();
     while (!p->feed.ended || p->n_written < p->n_read) {
@@ -273,10 +288,7 @@ static QuernStatus run_lines(Pipeline *p, QuernError *err) {
             progress_show("prompts", feed_progress(&p->feed), 1);
     }
     progress_clear();
-    report_note("%zu lines, %zu failed: %" PRId64 " prompt tokens, %" PRId64
-                " of them computed, %" PRId64 " new, at %.1f t/s in all",
-                p->n_read, p->n_failed, p->n_prompt, p->n_computed, p->n_predicted,
-                rate(p->n_computed + p->n_predicted, qn_seconds() - start));
+    report_totals(p, qn_seconds() - start);
     *err = p->feed_error;
     return err->status;
 }
@@ -291,7 +303,6 @@ static int run_pipeline(Pipeline *p) {
         free_request(entry);
         free(entry->result);
     }
-    qn_chat_close(p->reader.chat);
     feed_close(&p->feed);
     if (status) return report_error(&err);
     return p->n_failed ? EXIT_FAILED : EXIT_OK;

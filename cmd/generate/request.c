@@ -1,8 +1,10 @@
 #include "request.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <sys/random.h>
 
+#include "common/conversation.h"
 #include "common/outputs.h"
 #include "format/json.h"
 #include "run/context.h"
@@ -25,6 +27,7 @@ static const char *const own_fields[] = {
     "ignore_eos",
     "grammar",
     "json_schema",
+    "logit_bias",
     NULL,
 };
 
@@ -133,6 +136,42 @@ static QuernStatus read_seed(const Request *r, uint64_t *seed, QuernError *err) 
     return QUERN_OK;
 }
 
+static QuernStatus add_bias(Request *r, int64_t id, const json_t *amount, QuernError *err) {
+    if (!json_is_false(amount) && !json_is_number(amount))
+        return BAD_FIELD(err, "logit_bias: a bias must be a number, or false");
+    const double bounded = fmax(fmin(json_number_value(amount), MAX_BIAS), -MAX_BIAS);
+    const LogitBias bias = {(int32_t)id, json_is_false(amount) ? -INFINITY : (float)bounded};
+    buffer_add(&r->biases, &bias, sizeof(bias));
+    return r->biases.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+/* OpenAI's object, or llama.cpp's list of pairs. */
+static QuernStatus read_biases(Request *r, int32_t vocab_size, Sampling *sampling,
+                               QuernError *err) {
+    json_t *biases = field(r, "logit_bias"), *amount;
+    if (!biases) return QUERN_OK;
+    bool is_valid = json_is_object(biases) || json_is_array(biases);
+    const char *key;
+    int64_t id;
+    json_object_foreach(biases, key, amount) {
+        is_valid &= !parse_integer(key, 0, vocab_size - 1, &id, NULL);
+        if (is_valid) TRY(add_bias(r, id, amount, err));
+    }
+    for (size_t i = 0; is_valid && i < json_array_size(biases); i++) {
+        const json_t *pair = json_array_get(biases, i);
+        is_valid = json_array_size(pair) == 2 && qn_json_int(json_array_get(pair, 0), &id) &&
+                   id >= 0 && id < vocab_size;
+        if (is_valid) TRY(add_bias(r, id, json_array_get(pair, 1), err));
+    }
+    if (!is_valid)
+        return BAD_FIELD(err,
+                         "logit_bias: must be {\"ID\": BIAS} or [[ID, BIAS]], with ids below %d",
+                         vocab_size);
+    sampling->biases = (const LogitBias *)r->biases.data;
+    sampling->n_biases = BUFFER_COUNT(r->biases, LogitBias);
+    return QUERN_OK;
+}
+
 /* Endings */
 
 static QuernStatus read_limit(const Request *r, int32_t *n_predict, QuernError *err) {
@@ -186,6 +225,7 @@ static QuernStatus read_params(Request *r, const RequestReader *reader, Generati
                                QuernError *err) {
     TRY(read_sampling(r, reader->g, params, err));
     TRY(read_seed(r, &params->sampling.base.seed, err));
+    TRY(read_biases(r, reader->vocab_size, &params->sampling, err));
     TRY(read_limit(r, &params->n_predict, err));
     TRY(read_stops(r, params, err));
     TRY(read_constraint(r, reader, params, err));
@@ -230,7 +270,7 @@ static json_t *whole_conversation(const Request *r, const Generator *g) {
     json_t *own = field(r, "messages");
     const Text role = text_of_json(json_object_get(json_array_get(own, 0), "role"));
     const bool has_system = text_equal(role, TEXT("system")) || text_equal(role, TEXT("developer"));
-    json_t *all = g->messages && !has_system ? json_copy(g->messages) : json_array();
+    json_t *all = has_system ? json_array() : json_copy(g->messages);
     if (!own) list_add(&all, json_pack("{ss sO}", "role", "user", "content", field(r, "prompt")));
     for (size_t i = 0; i < json_array_size(own); i++)
         list_add(&all, json_incref(json_array_get(own, i)));
@@ -239,19 +279,20 @@ static json_t *whole_conversation(const Request *r, const Generator *g) {
 
 /* A constraint holds from the first token, so the template must not leave a thought open. */
 static json_t *template_variables(const Request *r, const Generator *g) {
-    json_t *all = g->variables ? json_copy(g->variables) : json_object();
+    json_t *all = json_copy(g->variables);
+    if (r->grammar &&
+        (chat_flags.reasoning == SWITCH_ON || !json_object_get(all, "enable_thinking")))
+        object_add(&all, "enable_thinking", json_false());
     const char *name;
     json_t *value;
     json_object_foreach(field(r, "chat_template_kwargs"), name, value) {
         object_add(&all, name, json_incref(value));
     }
-    if (r->grammar && !json_object_get(all, "enable_thinking"))
-        object_add(&all, "enable_thinking", json_false());
     return all;
 }
 
-static QuernStatus apply_template(const Request *r, const Generator *g, const Chat *chat,
-                                  Prompt *prompt, QuernError *err) {
+static QuernStatus apply_template(const Request *r, const Generator *g, Prompt *prompt,
+                                  QuernError *err) {
     const json_t *own = field(r, "messages"), *kwargs = field(r, "chat_template_kwargs");
     if (own && !json_array_size(own))
         return BAD_FIELD(err, "messages: must be a list that is not empty");
@@ -267,9 +308,10 @@ static QuernStatus apply_template(const Request *r, const Generator *g, const Ch
                                  .tools = field(r, "tools"),
                                  .variables = variables,
                                  .ending = goes_on ? CHAT_CONTINUE : CHAT_PROMPT,
+                                 .closes_reasoning = chat_flags.reasoning_budget == 0,
                                  .max_tokens = g->length};
     ChatPrompt laid_out;
-    const QuernStatus status = qn_chat_prompt(chat, &request, &laid_out, err);
+    const QuernStatus status = qn_chat_prompt(g->chat, &request, &laid_out, err);
     if (status) return status == QUERN_ERR_FULL ? too_long(laid_out.n_ids, g->length, err) : status;
     *prompt = (Prompt){laid_out.ids, (int32_t)MIN(laid_out.n_ids, INT32_MAX)};
     laid_out.ids = NULL;
@@ -277,23 +319,28 @@ static QuernStatus apply_template(const Request *r, const Generator *g, const Ch
     return QUERN_OK;
 }
 
-static Text spell_for_chat(const void *chat, int32_t id) {
-    return qn_chat_token_text(chat, id);
+/* Messages need the template even without --chat. */
+static QuernStatus open_chat(Generator *g, QuernError *err) {
+    generation_flags.chat = true;
+    const QuernStatus status = generator_open_chat(g, err);
+    generation_flags.chat = false;
+    return status;
 }
 
-static QuernStatus read_prompt(const Request *r, RequestReader *reader, GenerationParams *params,
+static QuernStatus read_prompt(const Request *r, Generator *g, GenerationParams *params,
                                Prompt *prompt, QuernError *err) {
-    const Generator *g = reader->g;
     const json_t *text = field(r, "prompt"), *messages = field(r, "messages");
+    const bool chats = generation_flags.chat;
     if (!text == !messages) return BAD_FIELD(err, "needs either \"prompt\" or \"messages\"");
-    if (text && !json_is_string(text) && (g->chat || !json_is_array(text)))
-        return BAD_FIELD(err, "prompt: must be a string%s", g->chat ? "" : " or a list of ids");
-    if (messages || g->chat) {
-        if (!g->chat && !reader->chat) TRY(qn_chat_open(&reader->chat, g->vocab, (Text){0}, err));
-        params->spell = spell_for_chat;
-        params->spell_arg = g->chat ? g->chat : reader->chat;
-        return apply_template(r, g, params->spell_arg, prompt, err);
+    if (text && !json_is_string(text) && (chats || !json_is_array(text)))
+        return BAD_FIELD(err, "prompt: must be a string%s", chats ? "" : " or a list of ids");
+    if (messages || chats) {
+        if (!g->chat) TRY(open_chat(g, err));
+        params->spell = generator_params(g).spell;
+        params->spell_arg = g->chat;
+        return apply_template(r, g, prompt, err);
     }
+    params->spell = NULL;
     if (field(r, "tools") || field(r, "chat_template_kwargs"))
         return BAD_FIELD(err, "%s: needs \"messages\" or --chat",
                          field(r, "tools") ? "tools" : "chat_template_kwargs");
@@ -307,7 +354,7 @@ QuernStatus request_read(Request *r, RequestReader *reader, Text line, QuernErro
     TRY(parse_line(r, line, err));
     TRY(read_params(r, reader, &params, err));
     Prompt prompt = {0};
-    QuernStatus status = read_prompt(r, reader, &params, &prompt, err);
+    QuernStatus status = read_prompt(r, reader->g, &params, &prompt, err);
     if (!status) status = qn_prompt_check(prompt, reader->vocab_size, length, err);
     if (!status)
         status = qn_generation_init(&r->gen, prompt, &params, reader->vocab_size, length, err);
@@ -319,6 +366,7 @@ void request_free(Request *r) {
     qn_generation_free(&r->gen);
     qn_grammar_free(r->grammar);
     free(r->stops);
+    free(r->biases.data);
     json_decref(r->json);
     *r = (Request){0};
 }

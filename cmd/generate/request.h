@@ -6,8 +6,9 @@
 typedef struct Request {
     json_t *json; /* the stop strings lie in it */
     json_t *id;   /* borrowed from it; NULL if there is none */
-    Text *stops;  /* these two are NULL where the flags' own apply */
+    Text *stops;  /* these three are empty where the flags' own apply */
     Grammar *grammar;
+    Buffer biases;
     bool has_schema;
     Generation gen;
 
@@ -18,9 +19,8 @@ typedef struct Request {
 } Request;
 
 typedef struct RequestReader {
-    Generator *g; /* gives the defaults, and gains a lexicon once a line needs one */
+    Generator *g; /* gives the defaults, and gains a lexicon or a template once a line needs one */
     int32_t vocab_size;
-    Chat *chat; /* the model's template, if no flag asked for one but a line did */
 } RequestReader;
 
 /* Fills a zeroed request, which must be freed even after a failure. */

@@ -120,6 +120,10 @@ def test_a_shared_prefix_is_computed_once(family, tmp_path):
         ({"max_completion_tokens": 0}, ["-n", 0]),
         ({"temperature": 0, "repeat_penalty": 3}, ["--temp", 0, "--repeat-penalty", 3]),
         ({"temp": 2, "top_k": 0, "top_p": 1.0}, ["--temp", 2, "--top-k", 0, "--top-p", 1]),
+        ({"logit_bias": {"70": 4}}, ["-l", "70+4"]),
+        ({"logit_bias": [[70, 9], [71, False]]}, ["-l", "70+9", "-l", "71-inf"]),
+        ({"mirostat": 2, "mirostat_tau": 2}, ["--mirostat", 2, "--mirostat-ent", 2]),
+        ({"typical_p": 0.3, "dry_multiplier": 2}, ["--typical", 0.3, "--dry-multiplier", 2]),
         ({"top_p": 0}, ["--top-p", 0]),
         (
             {"repeat_last_n": 0, "presence_penalty": -9},
@@ -144,6 +148,10 @@ def test_messages_and_chat(model):
     lines = [{"messages": [user]}, {"messages": [system, user]}, {"prompt": "Hi"}]
     assert run(model, lines, *SHORT)[0] == [bare, told, lone(model, "-p", "Hi", *SHORT)]
     assert run(model, lines, *SHORT, "--system", "S")[0] == [told] * 3
+
+    for flags in [["--special"], ["--reasoning-budget", 0]]:
+        flags += ["-s", 1, "-l", "0+99"]
+        assert run(model, lines[:1], *flags)[0] == [lone(model, "--chat", "-p", "Hi", *flags)]
 
     line = {"messages": [user], "chat_template_kwargs": {"opening": "oh"}, "grammar": WORDS}
     flags = ["--chat-template-kwargs", '{"opening": "oh"}', "--grammar", WORDS, "-s", 1]
@@ -179,6 +187,7 @@ BAD_LINES = {
     b'{"prompt": "a", "temperature": "1"}': "must be a number",
     b'{"prompt": "a", "top_k": 1.5}': "whole number",
     b'{"prompt": "a", "n_predict": 1, "max_tokens": 2}': "only one",
+    b'{"prompt": "a", "logit_bias": {"the": 1}}': "with ids below",
     b'{"prompt": "a", "stop": [""]}': "not empty",
     b'{"prompt": "a", "grammar": "root ::= x"}': "grammar: ",
     b'{"prompt": "a", "json_schema": {}, "ignore_eos": true}': "conflicts",
@@ -273,7 +282,19 @@ def test_memory_does_not_grow_with_the_input(model, tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    ["-p a", "-f a", "--prompt-ids 1", "--logits a.npy", "-np 0", "-jf -"],
+    [
+        "-p a",
+        "-f a",
+        "--prompt-ids 1",
+        "--logits a.npy",
+        "-np 0",
+        "-jf -",
+        "--context-shift",
+        "--keep 4",
+        "--prompt-cache a",
+        "--display-prompt",
+        "-i",
+    ],
 )
 def test_flags_that_cannot_apply(model, flags):
     assert run(model, [{"prompt": "a"}], *flags.split(), status=2)[0] == []
