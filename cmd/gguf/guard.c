@@ -20,6 +20,17 @@ static QuernStatus load_vocab(const Source *source, QuernError *err) {
     return QUERN_OK;
 }
 
+typedef QuernStatus Loader(const Source *source, QuernError *err);
+
+/* What loaded before must load after. */
+static QuernStatus compare_loads(Loader *load, const Source *before, const Source *after,
+                                 bool *loaded, QuernError *err) {
+    const QuernStatus status = load(before, err);
+    *loaded = !status;
+    if (status) return status == QUERN_ERR_MEMORY ? status : QUERN_OK;
+    return load(after, err);
+}
+
 static bool same_value(const GgufKey *a, const GgufKey *b) {
     if (!a || !b || a->type != b->type || a->is_array != b->is_array || a->count != b->count)
         return false;
@@ -83,10 +94,9 @@ static QuernStatus check_old_keys(const Gguf *old, const Gguf *new, bool is_know
 
 static QuernStatus find_damage(const Source *before, const Source *after, QuernError *err) {
     const Gguf *old = qn_source_gguf(before), *new = qn_source_gguf(after);
-    const bool is_known = !load_graph(before, NULL);
-    if (is_known) TRY(load_graph(after, err));
-    const QuernStatus status = load_vocab(after, err);
-    if (status == QUERN_ERR_MEMORY || (status && !load_vocab(before, NULL))) return status;
+    bool is_known, has_vocab;
+    TRY(compare_loads(load_graph, before, after, &is_known, err));
+    TRY(compare_loads(load_vocab, before, after, &has_vocab, err));
     TRY(check_templates(old, new, err));
     return check_old_keys(old, new, is_known, err);
 }

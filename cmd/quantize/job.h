@@ -82,7 +82,7 @@ typedef struct QuantizeJob {
 } QuantizeJob;
 
 #define EACH_RUNG(rung, job)                                                                       \
-    for (Rung *rung = (job)->rungs; rung < (job)->rungs + (job)->n_rungs; rung++)
+    for (Rung * (rung) = (job)->rungs; (rung) < (job)->rungs + (job)->n_rungs; (rung)++)
 
 /* A place for a file that no output may replace. */
 static inline FileId *new_input(QuantizeJob *job) {

@@ -38,6 +38,7 @@ static bool places_threads(void) {
 
 /* Calibration's threads inherit the process's CPUs. */
 static QuernStatus choose_cpus(QuantizeJob *job, QuernError *err) {
+    set_priority();
     job->affinity.threads = thread_count();
     if (!places_threads()) return QUERN_OK;
     QuernModelParams model = {0};
@@ -200,7 +201,8 @@ static const Option options[] = {
     {.heading = "Changing the model", .group = editing_options},
     {.heading = "Calibration", .group = calibration_options},
     {.heading = "Output", .group = output_options},
-    {.heading = "Threads", .group = cpu_options},
+    {.heading = "Threads", .group = thread_options},
+    {.group = cpu_options},
     {.heading = "In the place of IN", .group = model_options},
     {0},
 };

@@ -80,12 +80,15 @@ QuernStatus qn_gguf_hash(const Gguf *gguf, Hash *whole, Hash *each, HashProgress
 
 #endif
 
+static bool is_among(char byte, const char *set) {
+    return byte && strchr(set, byte);
+}
+
 /* Takes the bytes before the first of `ends`, and drops the run of those that follows. */
 static Text take_field(Text *rest, const char *ends, size_t longest_run) {
     size_t size = 0, run = 0;
-    while (size < rest->size && !memchr(ends, rest->data[size], strlen(ends))) size++;
-    while (run < longest_run && size + run < rest->size &&
-           memchr(ends, rest->data[size + run], strlen(ends)))
+    while (size < rest->size && !is_among(rest->data[size], ends)) size++;
+    while (run < longest_run && size + run < rest->size && is_among(rest->data[size + run], ends))
         run++;
     const Text field = {rest->data, size};
     *rest = (Text){rest->data + size + run, rest->size - size - run};
@@ -112,7 +115,7 @@ QuernStatus qn_manifest_next(Text *rest, size_t *number, ManifestLine *line, Que
     while (rest->size) {
         Text text = take_field(rest, "\n", 1);
         ++*number;
-        if (text_ends(text, TEXT("\r"))) text.size--;
+        while (text.size && is_among(text.data[text.size - 1], " \t\r")) text.size--;
         const Text kind = take_field(&text, " \t", SIZE_MAX);
         if (is_passed_over(kind) || (!kind.size && !text.size)) continue;
         const Text digits = take_field(&text, " \t", SIZE_MAX);

@@ -258,6 +258,18 @@ static bool starts_list(Text text) {
     return i < text.size && text.data[i] == '[';
 }
 
+/* Jansson may take a lack of memory for bad syntax; qn_json_parse() tells them apart. */
+static QuernStatus explain_json(Text text, const json_error_t *problem, QuernError *err) {
+    json_t *rounded;
+    if (qn_json_parse(&rounded, text.data, text.size, "the array", NULL) == QUERN_ERR_FORMAT)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "is not a JSON array: line %d: %s", problem->line,
+                    problem->text);
+    json_decref(rounded);
+    if (json_error_code(problem) != json_error_numeric_overflow) return FAIL_MEMORY(err);
+    return FAIL(err, QUERN_ERR_ARGUMENT, "line %d: an integer this large goes in quotes",
+                problem->line);
+}
+
 /* qn_json_parse() would round integers past 2^53. */
 static QuernStatus set_array(Gguf *gguf, const char *name, ValueType type, Text text,
                              QuernError *err) {
@@ -267,9 +279,7 @@ static QuernStatus set_array(Gguf *gguf, const char *name, ValueType type, Text 
     TRY(qn_json_check_shape(text, JSON_MAX_VALUES, 2, "the array", err));
     json_error_t problem = {0};
     json_t *list = json_loadb(text.data, text.size, JSON_ALLOW_NUL, &problem);
-    if (!list)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "is not a JSON array: line %d: %s", problem.line,
-                    problem.text);
+    if (!list) return explain_json(text, &problem, err);
     const QuernStatus status = set_list(gguf, name, type, list, err);
     json_decref(list);
     return status;

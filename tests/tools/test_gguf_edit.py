@@ -122,6 +122,7 @@ def test_values_come_from_files_byte_for_byte(path, tmp_path):
         (["ids=[1, 40000]"], "ids: element 1: 40000 is out of range"),
         (["ids=1"], "takes a JSON array"),
         (["ids=[1,]"], "not a JSON array"),
+        (["a=u64[]:[18446744073709551615]"], "goes in quotes"),
         (["ids=[[1]]"], "element 0"),
         (["a=[]"], "needs a type"),
         (["a=bool:yes"], "neither true nor false"),
@@ -255,7 +256,7 @@ def test_a_manifest_is_checked(path, tmp_path):
 
     full, short = hashed(path).stdout, hashed(path.name, "--no-layer", cwd=tmp_path).stdout
     lines = full.splitlines(keepends=True)
-    assert check(full) == check(short) == check(full.replace(b"\n", b"\r\n")) == (0, "")
+    assert check(full) == check(short) == check(full.replace(b"\n", b" \r\n")) == (0, "")
     assert check(b"".join(lines[:2])) == (3, "tensor 'w2' is not in the manifest")
     assert check(b"")[0] == check(short, write(tmp_path / "am.gguf", KEYS, TENSORS))[0] == 3
     assert check(full + b"sha256 12 m.gguf\n")[0] == 1

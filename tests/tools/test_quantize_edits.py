@@ -5,11 +5,13 @@ import re
 import gguf_file
 import numpy as np
 import pytest
+import test_failing
 from calibrating import bench, need_openblas  # noqa: F401
 from checkpoint import Checkpoint, nmse
-from conftest import quern
+from conftest import SANITIZED, quern
 from families import FAMILIES
 from quant_files import random_means, read_gguf, with_prediction_block, write_imatrix
+from test_failing import inputs  # noqa: F401
 from test_lora import LAYERS, OUTPUT, TABLE, TOKENS, adapt, adapt_file, logits
 
 S, F, R = "sliding_attention", "full_attention", "linear_attention"
@@ -178,3 +180,17 @@ def test_importance_shards_and_prediction_blocks_follow(tmp_path):
     quern("quantize", predicting, small, "COPY", "--prune-layers", 3)
     assert np.array_equal(logits(small, tmp_path), logits(plain, tmp_path))
     assert len(gguf_file.read(small)[1]) == len(gguf_file.read(plain)[1])
+
+
+@pytest.mark.skipif(SANITIZED, reason="ASan cannot start behind another malloc")
+@pytest.mark.parametrize(
+    "job",
+    [
+        "quantize -q -t 1 --lora adapter model.gguf out Q8_0",
+        "quantize -q -t 1 --dry-run --json --prune-layers 0 two.gguf Q8_0,Q4_0",
+        'gguf set model.gguf a=["b"] tokenizer.chat_template=@prompt.txt -o out',
+    ],
+)
+def test_each_allocation_and_write_may_fail(inputs, job):  # noqa: F811
+    quern("convert", Checkpoint().save(inputs / "two"), "-o", inputs / "two.gguf")
+    test_failing.test_each_allocation_and_write_may_fail(inputs, job)
