@@ -25,6 +25,7 @@ bool is_blank(Text text) {
  * turn a conversation into a single message. */
 static bool looks_like_json(Text text) {
     const char first = take_mark(&text), second = take_mark(&text);
+    if (!second) return first == '{' || first == '['; /* indented JSON, read with --lines */
     return (first == '{' && second == '"') || (first == '[' && second == '{');
 }
 

@@ -189,6 +189,7 @@ def test_chat_failures(chatty, model, tmp_path):
     done = quern("tokenize", "-m", chatty, "--chat", "--lines", "--count", stdin=lines, status=1)
     assert len(done.stdout.splitlines()) == 2000 and b"input: line 4001: " in done.stderr
     assert "must be a list" in refusal(chatty, "--chat", "-p", '{"prompt": "a"}')
+    assert "line 1: " in refusal(chatty, "--chat", "--lines", "-p", json.dumps([{}], indent=1))
     assert "--chat-template-file" in refusal(model, "--chat", "-p", "a")
     refusal(chatty, "--chat", "--offsets", status=2)
     (tmp_path / "own").write_text("{{ messages[0].content }}!")
