@@ -1,4 +1,5 @@
 /* The ops whose tasks are single rows. */
+#include <math.h>
 #include <string.h>
 
 #include "cpu.h"
@@ -70,19 +71,34 @@ static void norm_row(const CpuProgram *p, const Op *op, int row, float *out, flo
     scale_by(out, n->scale, width);
 }
 
-/* An insertion sort that keeps the best. Even NaNs leave it with distinct experts. */
-static void choose_experts(int *chosen, float *keys, int n_chosen, const float *scores,
-                           const float *bias, int n) {
-    for (int expert = 0; expert < n; expert++) {
-        const float key = bias ? scores[expert] + bias[expert] : scores[expert];
-        int at = MIN(expert, n_chosen);
-        for (; at && key > keys[at - 1]; at--) {
-            keys[at] = keys[at - 1];
+/* An insertion sort that keeps the best. Even NaNs leave it with distinct indexes. Both outputs
+ * need room for one more. */
+static void choose_best(int *chosen, float *best, int n_chosen, const float *keys, int n) {
+    for (int i = 0; i < n; i++) {
+        int at = MIN(i, n_chosen);
+        for (; at && keys[i] > best[at - 1]; at--) {
+            best[at] = best[at - 1];
             chosen[at] = chosen[at - 1];
         }
-        keys[at] = key;
-        chosen[at] = expert;
+        best[at] = keys[i];
+        chosen[at] = i;
     }
+}
+
+/* Puts the experts outside the best groups last. */
+static void close_groups(float *keys, int n, const Route *r) {
+    const int size = n / r->n_groups;
+    float sums[MAX_EXPERTS] = {0}, best[MAX_EXPERTS + 1] = {0};
+    int chosen[MAX_EXPERTS + 1] = {0};
+    bool open[MAX_EXPERTS] = {0};
+    for (int group = 0; group < r->n_groups; group++) {
+        choose_best(chosen, best, r->n_summed, keys + group * size, size);
+        for (int i = 0; i < r->n_summed; i++) sums[group] += best[i];
+    }
+    choose_best(chosen, best, r->n_open_groups, sums, r->n_groups);
+    for (int i = 0; i < r->n_open_groups; i++) open[chosen[i]] = true;
+    for (int expert = 0; expert < n; expert++)
+        if (!open[expert / size]) keys[expert] = -INFINITY;
 }
 
 static void route_row(const CpuProgram *p, const Op *op, int row, float *out, float *scores) {
@@ -97,7 +113,12 @@ static void route_row(const CpuProgram *p, const Op *op, int row, float *out, fl
     if (r->scoring == SCORE_SOFTMAX) p->kernels->softmax(scores, n);
     if (r->scoring == SCORE_SIGMOID)
         p->kernels->activate(scores, NULL, ROUND_UP(n, SPAN), ACT_SIGMOID, (Curve){0});
-    choose_experts(chosen, weights, r->n_chosen, scores, vector_of(p, r->selection_bias), n);
+
+    float *keys = scores + MAX_EXPERTS;
+    memcpy(keys, scores, n * sizeof(float));
+    if (r->selection_bias) add(keys, vector_of(p, r->selection_bias), n);
+    if (r->n_groups) close_groups(keys, n, r);
+    choose_best(chosen, weights, r->n_chosen, keys, n);
 
     for (int i = 0; i < r->n_chosen; i++) weights[i] = scores[chosen[i]];
     if (r->scoring == SCORE_SOFTMAX_CHOSEN) p->kernels->softmax(weights, r->n_chosen);
@@ -126,12 +147,12 @@ static ScratchSize one_row(const CpuProgram *p, const Op *op) {
     return (ScratchSize){.thread = sizeof(float) * ROUND_UP(out_width(p, op), SPAN)};
 }
 
-static ScratchSize all_scores(const CpuProgram *p, const Op *op) {
+static ScratchSize scores_and_keys(const CpuProgram *p, const Op *op) {
     (void)p, (void)op;
-    return (ScratchSize){.thread = sizeof(float) * MAX_EXPERTS};
+    return (ScratchSize){.thread = 2 * sizeof(float) * MAX_EXPERTS};
 }
 
 const CpuOp qn_cpu_embed = {.scratch = one_row, .row = embed_row};
 const CpuOp qn_cpu_norm = {.scratch = one_row, .row = norm_row};
-const CpuOp qn_cpu_route = {.scratch = all_scores, .row = route_row};
+const CpuOp qn_cpu_route = {.scratch = scores_and_keys, .row = route_row};
 const CpuOp qn_cpu_pool = {.row = pool_row};

@@ -70,7 +70,8 @@ static const char *attend_lacks(const Op *op) {
 static const char *route_lacks(const Op *op) {
     const Route *r = &op->route;
     FIELDS(Route, r->in, r->n_chosen, r->scoring, r->selection_bias, r->normalized,
-           r->expert_scales, r->scale);
+           r->expert_scales, r->scale, r->n_groups, r->n_open_groups, r->n_summed);
+    if (r->n_groups) return "groups";
     return r->scoring > SCORE_SOFTMAX_CHOSEN ? "scoring" : NULL;
 }
 

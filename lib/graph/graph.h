@@ -177,6 +177,10 @@ typedef struct Route {
     bool normalized;
     WeightId expert_scales;
     float scale;
+
+    /* The experts may form equal groups, of which only the best few are chosen from. A group counts
+     * as the sum of its `n_summed` best scores, with their biases. */
+    int n_groups, n_open_groups, n_summed;
 } Route;
 
 /* A linear op for each chosen expert. Weights and biases hold all experts, one after another.

@@ -95,6 +95,15 @@ ValueId qn_route(Graph *g, const char *name, Route op) {
                  "%s: cannot choose %d of %d experts; the most is %d", name, op.n_chosen, n_experts,
                  MAX_EXPERTS))
         return 0;
+    const int per_group = n_experts / MAX(op.n_groups, 1);
+    if (!REQUIRE(g,
+                 !op.n_groups || (per_group * op.n_groups == n_experts && op.n_summed > 0 &&
+                                  op.n_summed <= per_group && op.n_open_groups > 0 &&
+                                  op.n_open_groups <= op.n_groups &&
+                                  op.n_chosen <= op.n_open_groups * per_group),
+                 "%s: cannot choose %d of %d experts from %d of %d groups", name, op.n_chosen,
+                 n_experts, op.n_open_groups, op.n_groups))
+        return 0;
     qn_use_vector(g, op.selection_bias, n_experts);
     qn_use_vector(g, op.expert_scales, n_experts);
     op.scale = scale_or_one(op.scale);

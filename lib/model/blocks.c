@@ -51,54 +51,29 @@ ValueId qn_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual) {
     return qn_linear(b->g, "attn_out", out);
 }
 
-/* Without `gate`, the model has `both` in one tensor. */
-static Linear gated(Builder *b, ValueId x, Role norm, Role gate, Role up, Role both) {
+Linear qn_widening(Builder *b, ValueId x, Role norm, Role gate, Role up, Role both) {
     const Family *family = b->h->family;
     const bool apart = qn_has(b, gate);
     Linear op = {.in = x,
                  .norm = qn_norm(b, norm),
-                 .parts = {qn_part(b, apart ? gate : both)},
+                 .parts = {qn_part(b, family->ungated ? up
+                                      : apart         ? gate
+                                                      : both)},
                  .activation = family->activation ? family->activation : ACT_SILU,
                  .curve = family->curve,
-                 .gated = true};
+                 .gated = !family->ungated};
     if (apart) op.parts[1] = qn_part(b, up);
     return op;
 }
 
 ValueId qn_ffn_hidden(Builder *b, ValueId x) {
-    return qn_linear(b->g, "ffn_hidden", gated(b, x, FFN_NORM, FFN_GATE, FFN_UP, FFN_UP));
+    return qn_linear(b->g, "ffn_hidden", qn_widening(b, x, FFN_NORM, FFN_GATE, FFN_UP, FFN_UP));
 }
 
 ValueId qn_ffn_block(Builder *b, ValueId x, ValueId residual) {
     const ValueId hidden = qn_ffn_hidden(b, x);
     const Linear down = {.in = hidden, .parts = {qn_part(b, FFN_DOWN)}, .residual = residual};
     return qn_linear(b->g, "ffn_out", down);
-}
-
-static ValueId build_routes(Builder *b, ValueId x) {
-    const Hyper *h = b->h;
-    const bool own_norm = qn_has(b, ROUTER_NORM); /* Gemma's, which gives vectors of length one */
-    const Linear router = {.in = x,
-                           .norm = qn_norm(b, own_norm ? ROUTER_NORM : FFN_NORM),
-                           .parts = {qn_part(b, ROUTER)},
-                           .scale = own_norm ? (float)(1 / sqrt(h->width)) : 0};
-    /* A softmax that is normalized after choosing is a softmax of the chosen. */
-    const Route route = {.in = qn_linear(b->g, "ffn_router", router),
-                         .n_chosen = h->experts.n_chosen,
-                         .scoring = h->experts.normalized ? SCORE_SOFTMAX_CHOSEN : SCORE_SOFTMAX,
-                         .expert_scales = qn_weight(b, EXPERT_SCALES)};
-    return qn_route(b->g, "ffn_routes", route);
-}
-
-ValueId qn_experts_block(Builder *b, ValueId x, ValueId residual) {
-    const ValueId routes = build_routes(b, x);
-    const Role norm = qn_has(b, EXPERTS_NORM) ? EXPERTS_NORM : FFN_NORM;
-    const Experts up = {.linear = gated(b, x, norm, EXPERTS_GATE, EXPERTS_UP, EXPERTS_GATE_UP),
-                        .routes = routes};
-    const ValueId hidden = qn_experts(b->g, "experts_hidden", up);
-    const Linear down = {.in = hidden, .parts = {qn_part(b, EXPERTS_DOWN)}, .residual = residual};
-    return qn_experts(b->g, "experts_out",
-                      (Experts){.linear = down, .routes = routes, .combined = true});
 }
 
 ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, ValueId residual) {

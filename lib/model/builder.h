@@ -54,6 +54,13 @@ ValueId qn_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual);
 ValueId qn_ffn_block(Builder *b, ValueId x, ValueId residual);
 ValueId qn_experts_block(Builder *b, ValueId x, ValueId residual);
 
+/* qn_experts_block() in a layer that has a router, and otherwise qn_ffn_block(). */
+ValueId qn_feed_forward(Builder *b, ValueId x, ValueId residual);
+
+/* The product that widens `x`, with the family's activation. Without `gate`, the model has `both`
+ * in one tensor. A `norm` of 0 is none. */
+Linear qn_widening(Builder *b, ValueId x, Role norm, Role gate, Role up, Role both);
+
 /* The first half of qn_ffn_block(). */
 ValueId qn_ffn_hidden(Builder *b, ValueId x);
 

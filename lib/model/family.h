@@ -35,6 +35,7 @@ typedef enum Role {
     FFN_POST_NORM,
     ROUTER,
     ROUTER_NORM,
+    SELECTION_BIAS,
     EXPERT_SCALES,
     EXPERTS_NORM,
     EXPERTS_GATE,
@@ -42,7 +43,12 @@ typedef enum Role {
     EXPERTS_GATE_UP,
     EXPERTS_DOWN,
     EXPERTS_POST_NORM,
+    EXPERTS_TO_LATENT,
+    EXPERTS_FROM_LATENT,
     SHARED_ROUTER,
+    SHARED_GATE,
+    SHARED_UP,
+    SHARED_DOWN,
     SHARED_POST_NORM,
     SSM_IN,
     SSM_GATE,
@@ -53,6 +59,7 @@ typedef enum Role {
     SSM_D,
     SSM_ALPHA,
     SSM_BETA,
+    SSM_BETA_ALPHA,
     SSM_NORM,
     SSM_OUT,
     LAYER_EMBD,
@@ -141,7 +148,7 @@ typedef struct Source Source;
 /* The prefixes of a text model, which may be part of one that also sees or hears. */
 #define TEXT_PREFIXES "model.|model.language_model.|language_model.model.|language_model."
 
-enum { MAX_TRAITS = 12, MAX_MODEL_TYPES = 4, MAX_IGNORED = 8 };
+enum { MAX_TRAITS = 16, MAX_MODEL_TYPES = 4, MAX_IGNORED = 8 };
 
 typedef struct Family {
     const char *name; /* general.architecture */
@@ -163,7 +170,8 @@ typedef struct Family {
     QuernStatus (*vary)(Hyper *h, int layer, QuernError *err);
 
     bool adjacent_rope;    /* see Rope.adjacent */
-    Activation activation; /* of gated feed-forward blocks and experts; SiLU unless set */
+    Activation activation; /* of feed-forward blocks and experts; SiLU unless set */
+    bool ungated;          /* they have no gate, and the activation applies to `up` */
     Curve curve;
     ValueId (*forward)(Builder *b);
 } Family;
@@ -174,12 +182,29 @@ extern const Trait qn_attention; /* queries, keys, values and the output, in lay
 extern const Trait qn_unbiased;  /* in addition, where llama.cpp could not load their biases */
 extern const Trait qn_head_norms;
 extern const Trait qn_own_output; /* where llama.cpp cannot tie it */
-extern const Trait qn_silu_ffn;   /* unless there are experts */
-extern const Trait qn_mixture;    /* of experts, if there are any */
+extern const Trait qn_silu_ffn;   /* in the layers that have no experts */
 extern const Trait qn_windows;
 extern const Trait qn_rope; /* plain, linear and YaRN; the others are in addition */
 extern const Trait qn_partial_rope, qn_llama3_rope, qn_long_rope, qn_proportional_rope;
 extern const Trait qn_gemma_layers, qn_gemma_ffn;
+
+/* Experts; qn_experts_block() runs whatever these give a layer. The others follow qn_mixture.
+ *
+ * qn_mixture has the router and the experts, if there are any, and routes as Mixtral does.
+ * qn_routing adds DeepSeek's keys: leading dense layers, the gating, normalization (off unless the
+ * key is there), the weights' scale, groups, the number of shared experts, and an optional
+ * selection bias. A class that scores by sigmoid has the default {FIELD(config.sigmoid_scores), 1}.
+ * No key says how groups are ranked: with a sigmoid it is by their best two, as in DeepSeek V3, and
+ * otherwise by their best, as in V2.
+ * qn_shared_expert is experts.shared_width wide, or as wide as experts.n_shared of the others, or
+ * absent. A row for SHARED_ROUTER gives it a weight.
+ *
+ * A family may also set experts.none_in and experts.gating, and experts.latent_width (before
+ * qn_mixture settles) with rows for EXPERTS_TO_LATENT and EXPERTS_FROM_LATENT. Its own rows for any
+ * of these roles can use qn_experts_presence(). */
+extern const Trait qn_mixture, qn_routing, qn_shared_expert;
+bool qn_has_experts(const Hyper *h, int layer);
+Presence qn_experts_presence(const Hyper *h, int layer, Role role);
 
 /* Pieces of those, for families that combine them otherwise. */
 extern const TensorRow qn_ffn_tensors[];

@@ -23,6 +23,9 @@ typedef enum RopeScaling {
     N_ROPE_SCALINGS
 } RopeScaling;
 
+/* How a router's logits become scores, as a GGUF numbers the ways. Unset stands for a softmax. */
+typedef enum Gating { GATING_UNSET, GATING_SOFTMAX, GATING_SIGMOID } Gating;
+
 typedef struct Hyper {
     const struct Family *family;
     int n_layers, context, vocab, width, ffn_width;
@@ -35,8 +38,9 @@ typedef struct Hyper {
     int q_width, kv_width, qkv_width, gated_q_width;
     float attention_scale; /* 0 for one over the root of the head size */
     bool gated_queries, normed_values;
-    int n_kv_shared; /* last layers, which read the cache of an earlier one */
-    int layers_back; /* to that one, in a layer's Hyper */
+    bool normed_heads; /* where a family leaves that open */
+    int n_kv_shared;   /* last layers, which read the cache of an earlier one */
+    int layers_back;   /* to that one, in a layer's Hyper */
 
     int window;
     bool slides[MAX_LAYERS], recurrent[MAX_LAYERS];
@@ -57,7 +61,14 @@ typedef struct Hyper {
     } local;
 
     struct {
-        int count, n_chosen, width, double_width, shared_width;
+        int count, n_chosen, width, double_width;
+        int n_shared, shared_width; /* those that every token uses run as one */
+        int latent_width, in_width; /* the second is the first, or else the model's width */
+        int n_dense;                /* leading layers, which have none */
+        bool none_in[MAX_LAYERS];   /* for any other choice of layers */
+        int gating;                 /* a Gating */
+        int n_groups, n_open_groups;
+        float scale; /* of the chosen experts' weights; 0 for 1 */
         bool normalized;
         bool fused; /* gates and ups are one tensor */
     } experts;
@@ -68,6 +79,8 @@ typedef struct Hyper {
         bool normed;
         float epsilon;
         int n_keys, n_values; /* a delta net's heads */
+        int n_rates;          /* two for each value head */
+        bool fused;           /* its gates are one tensor with its queries, keys and values */
     } ssm;
 
     /* Embeddings that each layer has for itself. */
@@ -90,7 +103,8 @@ typedef struct Hyper {
         bool keys_are_values, double_wide, has_experts;
         int n_full_layers, global_kv_heads, value_size;
         float query_scalar, expand;
-        int rope_type; /* a RopeScaling */
+        int sigmoid_scores; /* 0 or 1 */
+        int rope_type;      /* a RopeScaling */
         int original_context;
         float rope_factor, attention_factor, mscale, mscale_all_dim, low_freq, high_freq;
         float rotary_share, long_factors[MAX_PAIRS], short_factors[MAX_PAIRS];

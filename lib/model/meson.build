@@ -3,6 +3,7 @@ lib_sources += files(
   'blocks.c',
   'builder.c',
   'embedding.c',
+  'experts.c',
   'family.c',
   'foreign_keys.c',
   'hyper.c',

@@ -1,4 +1,4 @@
-/* The traits that most families share, apart from rope. */
+/* The traits that most families share, apart from rope and experts. */
 #include "model/family.h"
 
 QuernStatus qn_settle_heads(Hyper *h, QuernError *err) {
@@ -107,72 +107,11 @@ const TensorRow qn_ffn_tensors[] = {
 };
 
 static Presence unless_experts(const Hyper *h, int layer, Role role) {
-    (void)layer, (void)role;
-    return h->experts.count ? ABSENT : NEEDED;
+    (void)role;
+    return qn_has_experts(h, layer) ? ABSENT : NEEDED;
 }
 
 const Trait qn_silu_ffn = {silu_params, qn_ffn_tensors, .presence = unless_experts};
-
-static const Param mixture_params[] = {
-    {PARAM(experts.count), "expert_count", "num_local_experts|num_experts", 0, 0, MAX_EXPERTS},
-    {PARAM(experts.n_chosen), "expert_used_count", "num_experts_per_tok", 0, 0, MAX_EXPERTS},
-    {PARAM(experts.width), "expert_feed_forward_length", "moe_intermediate_size", 0, 0, MAX_WIDTH},
-    {PARAM(experts.normalized), "expert_weights_norm|norm_top_k_prob", NULL, true},
-    {0},
-};
-
-/* Saved one by one under Qwen's names or Mixtral's, or stacked. */
-#define EXPERT(qwen, mixtral, stacked)                                                             \
-    "layers.#.mlp.experts.@." qwen "|layers.#.block_sparse_moe.experts.@." mixtral                 \
-    "|layers.#.mlp.experts." stacked "$|layers.#.experts." stacked "$"
-
-static const TensorRow mixture_tensors[] = {
-    {ROUTER, "blk.#.ffn_gate_inp", "layers.#.mlp.gate|layers.#.block_sparse_moe.gate",
-     MATRIX(width, experts.count), KEEP_F32},
-    {EXPERTS_GATE, "blk.#.ffn_gate_exps", EXPERT("gate_proj", "w1", "gate_up_proj"),
-     STACK(width, experts.width), FIRST_OF_TWO},
-    {EXPERTS_UP, "blk.#.ffn_up_exps", EXPERT("up_proj", "w3", "gate_up_proj"),
-     STACK(width, experts.width), SECOND_OF_TWO},
-    {EXPERTS_GATE_UP, "blk.#.ffn_gate_up_exps", "layers.#.experts.gate_up_proj$",
-     STACK(width, experts.double_width)},
-    {EXPERTS_DOWN, "blk.#.ffn_down_exps", EXPERT("down_proj", "w2", "down_proj"),
-     STACK(experts.width, width)},
-    {0},
-};
-
-static Presence mixture_presence(const Hyper *h, int layer, Role role) {
-    (void)layer;
-    const bool other_form =
-        h->experts.fused ? role == EXPERTS_GATE || role == EXPERTS_UP : role == EXPERTS_GATE_UP;
-    return h->experts.count && !other_form ? NEEDED : ABSENT;
-}
-
-static QuernStatus inspect_mixture(Hyper *h, const Gguf *gguf, QuernError *err) {
-    (void)err;
-    h->experts.fused = qn_gguf_tensor(gguf, "blk.0.ffn_gate_up_exps.weight");
-    return QUERN_OK;
-}
-
-static QuernStatus settle_mixture(Hyper *h, QuernError *err) {
-    if (!h->experts.count) {
-        h->experts.n_chosen = h->experts.width = 0;
-        h->experts.fused = false;
-        return QUERN_OK;
-    }
-    if (h->experts.n_chosen < 1 || h->experts.n_chosen > h->experts.count)
-        return FAIL(err, QUERN_ERR_FORMAT, "a token cannot use %d of %d experts",
-                    h->experts.n_chosen, h->experts.count);
-    if (!h->experts.width) h->experts.width = h->ffn_width;
-    if (!h->experts.width) return FAIL(err, QUERN_ERR_FORMAT, "the experts have no width");
-    h->experts.double_width = 2 * h->experts.width;
-    if (MAX(h->width, h->experts.double_width) > MAX_VOCAB / h->experts.count)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%d experts have more than %d rows in all",
-                    h->experts.count, MAX_VOCAB);
-    return QUERN_OK;
-}
-
-const Trait qn_mixture = {mixture_params, mixture_tensors, mixture_presence,
-                          .inspect = inspect_mixture, .settle = settle_mixture};
 
 static const Param window_params[] = {
     {PARAM(window), "attention.sliding_window", "sliding_window", 0, 0, MAX_TRAINED_CONTEXT},

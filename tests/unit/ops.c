@@ -94,6 +94,27 @@ TEST(activations_are_accurate_from_tiny_to_huge_inputs) {
     }
 }
 
+/* Takes out the experts of each group that enough others beat. */
+static void close_groups(const Route *op, const double *scores, const float *bias, int n,
+                         bool *taken) {
+    const int size = n / op->n_groups;
+    double sums[MAX_EXPERTS] = {0};
+    for (int e = 0; e < n; e++) {
+        int rank = 0;
+        for (int other = e / size * size; other < (e / size + 1) * size; other++) {
+            const double lead = (scores[other] + bias[other]) - (scores[e] + bias[e]);
+            rank += lead > 0 || (lead == 0 && other < e);
+        }
+        if (rank < op->n_summed) sums[e / size] += scores[e] + bias[e];
+    }
+    for (int e = 0; e < n; e++) {
+        int rank = 0;
+        for (int other = 0, own = e / size; other < op->n_groups; other++)
+            rank += sums[other] > sums[own] || (sums[other] == sums[own] && other < own);
+        taken[e] = rank >= op->n_open_groups;
+    }
+}
+
 static void check_routes(const Route *op, const float *logits, const float *bias, int n,
                          const float *out) {
     double scores[MAX_EXPERTS], all = 0, chosen_sum = 0;
@@ -104,6 +125,7 @@ static void check_routes(const Route *op, const float *logits, const float *bias
         scores[e] = op->scoring == SCORE_SOFTMAX   ? exp(logits[e]) / all
                     : op->scoring == SCORE_SIGMOID ? sigmoid(logits[e])
                                                    : logits[e];
+    if (op->n_groups) close_groups(op, scores, bias, n, taken);
     for (int i = 0; i < op->n_chosen; i++) {
         int best = -1;
         for (int e = 0; e < n; e++)
@@ -139,6 +161,31 @@ TEST(routes_for_any_count_and_scoring) {
             run(&m, qn_route(&m.g, "routes", op), out[0]);
             for (int row = 0; row < ROWS; row++)
                 check_routes(&op, logits + row * n, bias, n, out[row]);
+        }
+}
+
+/* The biases are large enough to make scores negative, which must still beat a closed group. */
+TEST(routes_keep_to_the_best_groups) {
+    enum { N = 48 };
+    static const int groups[][2] = {{2, 1}, {8, 3}, {8, 8}, {24, 3}};
+    static float logits[ROWS * N], bias[N], out[ROWS][2 * 6];
+    for (size_t c = 0; c < COUNT(groups); c++)
+        for (int variant = 0; variant < 8; variant++) {
+            fill(logits, (size_t)ROWS * N, 4, variant);
+            memset(logits, 0, N * sizeof(float));
+            fill(bias, N, variant & 1 ? 1 : 0, 99);
+            Maker m = {0};
+            Route op = {.n_chosen = 6,
+                        .scoring = variant & 2 ? SCORE_SIGMOID : SCORE_SOFTMAX,
+                        .scale = 1,
+                        .n_groups = groups[c][0],
+                        .n_open_groups = groups[c][1],
+                        .n_summed = variant & 4 ? 2 : 1};
+            op.in = input(&m, logits, N);
+            op.selection_bias = given(&m, bias, N, 1);
+            run(&m, qn_route(&m.g, "routes", op), out[0]);
+            for (int row = 0; row < ROWS; row++)
+                check_routes(&op, logits + row * N, bias, N, out[row]);
         }
 }
 
@@ -325,6 +372,7 @@ TEST(a_gpu_refuses_a_field_or_a_type_that_its_kernels_lack) {
     assert_gpu_says((Op){OP_LINEAR, .linear.activation = ACT_CLAMPED_SILU}, "");
     assert_gpu_says((Op){OP_EXPERTS, .linear.activation = N_ACTIVATIONS},
                     "it cannot run the activation of tested");
+    assert_gpu_says((Op){OP_ROUTE, .route.n_groups = 2}, "it cannot run the groups of tested");
     assert_gpu_says((Op){OP_ROUTE, .route.scoring = SCORE_SOFTMAX_CHOSEN + 1},
                     "it cannot run the scoring of tested");
     assert_gpu_says((Op){OP_POOL, .pool.pooling = POOL_LAST + 1},
@@ -348,6 +396,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(activations_are_accurate_from_tiny_to_huge_inputs),
         cmocka_unit_test(routes_for_any_count_and_scoring),
+        cmocka_unit_test(routes_keep_to_the_best_groups),
         cmocka_unit_test(routes_stay_in_range_on_nans),
         cmocka_unit_test(adapters_add_to_their_weight),
         cmocka_unit_test(adapted_experts_combine_by_their_weights),

@@ -6,7 +6,7 @@ ValueId qn_llama_forward(Builder *b) {
     ValueId x = qn_embed(b->g, "embeddings", (Embed){.tokens = qn_weight(b, TOKEN_EMBD)});
     while (qn_next_layer(b, x)) {
         x = qn_attention_block(b, x, rope, x);
-        x = b->h->experts.count ? qn_experts_block(b, x, x) : qn_ffn_block(b, x, x);
+        x = qn_feed_forward(b, x, x);
     }
     return qn_build_logits(b, x);
 }

@@ -32,24 +32,12 @@ static ValueId delta_block(Builder *b, ValueId x) {
                      (Linear){.in = y, .parts = {qn_part(b, SSM_OUT)}, .residual = x});
 }
 
-/* Beside the chosen experts is one that every token uses, with a weight of its own. */
-static ValueId mixture_block(Builder *b, ValueId x) {
-    const Linear router = {.in = x,
-                           .norm = qn_norm(b, FFN_NORM),
-                           .parts = {qn_part(b, SHARED_ROUTER)},
-                           .activation = ACT_SIGMOID};
-    Linear down = {.times = qn_linear(b->g, "ffn_weight", router), .residual = x};
-    down.in = qn_ffn_hidden(b, x);
-    down.parts[0] = qn_part(b, FFN_DOWN);
-    return qn_experts_block(b, x, qn_linear(b->g, "ffn_out", down));
-}
-
 static ValueId forward(Builder *b) {
     const Rope rope = qn_build_rope(b);
     ValueId x = qn_embed(b->g, "embeddings", (Embed){.tokens = qn_weight(b, TOKEN_EMBD)});
     while (qn_next_layer(b, x)) {
         x = b->h->recurrent[b->layer] ? delta_block(b, x) : qn_attention_block(b, x, rope, x);
-        x = b->h->experts.count ? mixture_block(b, x) : qn_ffn_block(b, x, x);
+        x = qn_feed_forward(b, x, x);
     }
     return qn_build_logits(b, x);
 }
@@ -178,17 +166,13 @@ static const Param shared_params[] = {
     {0},
 };
 
-#define SHARED(name) "layers.#.mlp.shared_expert" name
-
+/* The expert that every token uses has a weight of its own. */
 static const TensorRow shared_tensors[] = {
-    {SHARED_ROUTER, "blk.#.ffn_gate_inp_shexp", SHARED("_gate"), VECTOR(width)},
-    {FFN_GATE, "blk.#.ffn_gate_shexp", SHARED(".gate_proj"), MATRIX(width, experts.shared_width)},
-    {FFN_UP, "blk.#.ffn_up_shexp", SHARED(".up_proj"), MATRIX(width, experts.shared_width)},
-    {FFN_DOWN, "blk.#.ffn_down_shexp", SHARED(".down_proj"), MATRIX(experts.shared_width, width)},
+    {SHARED_ROUTER, "blk.#.ffn_gate_inp_shexp", "layers.#.mlp.shared_expert_gate", VECTOR(width)},
     {0},
 };
 
-static const Trait shared_expert = {.params = shared_params, .tensors = shared_tensors};
+static const Trait shared_router = {.params = shared_params, .tensors = shared_tensors};
 
 #define TRAITS                                                                                     \
     &qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_silu_ffn, &qn_rope,              \
@@ -212,6 +196,6 @@ const Family qn_qwen35moe = {
     .prefix = TEXT_PREFIXES,
     .ignored = {"visual.*", "mtp.*"},
     .gains_from_zero = true,
-    .traits = {TRAITS, &qn_mixture, &shared_expert},
+    .traits = {TRAITS, &qn_mixture, &shared_router, &qn_shared_expert},
     .forward = forward,
 };
