@@ -3,6 +3,7 @@ backend_sources += files(
   'conv.c',
   'device.c',
   'experts.c',
+  'gather.c',
   'grids.c',
   'isa.c',
   'limits.c',

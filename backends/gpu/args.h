@@ -65,6 +65,12 @@ RECORD(NormOpArgs) {
     float scale, unused;
 };
 
+RECORD(GatherArgs) {
+    Rows source, result;
+    uint64_t order;
+    uint32_t width, size;
+};
+
 RECORD(PoolArgs) {
     Rows source, result;
     uint32_t width, pooling;

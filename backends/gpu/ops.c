@@ -100,6 +100,12 @@ static const char *delta_lacks(const Op *op) {
     return NULL;
 }
 
+static const char *gather_lacks(const Op *op) {
+    const Gather *g = &op->gather;
+    FIELDS(Gather, g->in, g->order, g->size);
+    return NULL;
+}
+
 static const char *pool_lacks(const Op *op) {
     const Pooler *p = &op->pool;
     FIELDS(Pooler, p->in, p->pooling);
@@ -125,7 +131,7 @@ static const struct GpuOp {
     [OP_ATTEND] = {attend, attend_lacks},     [OP_ROUTE] = {qn_gpu_route, route_lacks},
     [OP_EXPERTS] = {product, experts_lacks},  [OP_CONV] = {qn_gpu_conv, conv_lacks},
     [OP_SCAN] = {qn_gpu_scan, scan_lacks},    [OP_DELTA] = {qn_gpu_delta, delta_lacks},
-    [OP_POOL] = {qn_gpu_pool, pool_lacks},
+    [OP_POOL] = {qn_gpu_pool, pool_lacks},    [OP_GATHER] = {qn_gpu_gather, gather_lacks},
 };
 
 #define REFUSE(why, ...) (qn_error_set(why, QUERN_ERR_UNSUPPORTED, __VA_ARGS__), false)

@@ -11,6 +11,7 @@ typedef enum KernelId {
     KERNEL_CONV,
     KERNEL_DELTA,
     KERNEL_EMBED,
+    KERNEL_GATHER,
     KERNEL_GROUP,
     KERNEL_MERGE,
     KERNEL_NORM,
@@ -93,6 +94,7 @@ void qn_gpu_record(Recorder *r);
 void qn_gpu_embed(Recorder *r);
 void qn_gpu_norm(Recorder *r);
 void qn_gpu_route(Recorder *r);
+void qn_gpu_gather(Recorder *r);
 void qn_gpu_pool(Recorder *r);
 void qn_gpu_conv(Recorder *r);
 void qn_gpu_scan(Recorder *r);

@@ -1,4 +1,4 @@
-/* Records the ops that take a row at a time: embed, norm, route and pool. */
+/* Records the ops that take a row at a time: embed, norm, route, gather and pool. */
 #include "record.h"
 
 void qn_gpu_embed(Recorder *r) {
@@ -41,6 +41,13 @@ void qn_gpu_route(Recorder *r) {
         .scale = op->scale,
     };
     LAUNCH(r, (Kernel){.id = KERNEL_ROUTE}, args, r->n_rows);
+}
+
+void qn_gpu_gather(Recorder *r) {
+    const Gather *op = &r->op->gather;
+    const GatherArgs args = {rows_of(r, op->in), rows_of(r, r->op->out), vector_of(r, op->order),
+                             width_of(r, r->op->out), op->size};
+    LAUNCH(r, (Kernel){.id = KERNEL_GATHER}, args, (size_t)r->n_rows * DIV_UP(args.width, THREADS));
 }
 
 void qn_gpu_pool(Recorder *r) {

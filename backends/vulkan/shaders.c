@@ -17,6 +17,9 @@ static const uint32_t delta[] = {
 static const uint32_t embed[] = {
 #include "embed.inc"
 };
+static const uint32_t gather[] = {
+#include "gather.inc"
+};
 static const uint32_t group[] = {
 #include "group.inc"
 };
@@ -70,6 +73,7 @@ const Shader qn_vk_shaders[N_SHADERS] = {
     [KERNEL_CONV] = {conv, sizeof(conv)},
     [KERNEL_DELTA] = {delta, sizeof(delta)},
     [KERNEL_EMBED] = {embed, sizeof(embed)},
+    [KERNEL_GATHER] = {gather, sizeof(gather)},
     [KERNEL_GROUP] = {group, sizeof(group)},
     [SHADER_LIMITS] = {limits, sizeof(limits)},
     [SHADER_MATVEC] = {matvec, sizeof(matvec)},

@@ -222,6 +222,14 @@ typedef struct Delta {
     float epsilon;
 } Delta;
 
+/* Cuts the input into pieces of `size` values, and outputs those whose indexes the constant `order`
+ * lists. A piece may be listed any number of times. */
+typedef struct Gather {
+    ValueId in;
+    WeightId order;
+    int size;
+} Gather;
+
 typedef enum Pooling { POOL_MEAN, POOL_FIRST, POOL_LAST } Pooling;
 
 /* For each wanted row, sums up the rows of its sequence. Only an encoder has it. */
@@ -243,6 +251,7 @@ typedef struct Pooler {
     X(OP_CONV, conv, Conv)                                                                         \
     X(OP_SCAN, scan, Scan)                                                                         \
     X(OP_DELTA, delta, Delta)                                                                      \
+    X(OP_GATHER, gather, Gather)                                                                   \
     X(OP_POOL, pool, Pooler)
 
 #define AS_KIND(kind, name, Type) kind,
@@ -348,6 +357,7 @@ ValueId qn_experts(Graph *g, const char *name, Experts op);
 ValueId qn_conv(Graph *g, const char *name, Conv op);
 ValueId qn_scan(Graph *g, const char *name, Scan op);
 ValueId qn_delta(Graph *g, const char *name, Delta op);
+ValueId qn_gather(Graph *g, const char *name, Gather op);
 ValueId qn_pool(Graph *g, const char *name, Pooler op);
 
 /* The cache of the op that gave this value. */

@@ -201,6 +201,13 @@ static const OpRow delta_row = {
     delta_cost,
 };
 
+static const OpRow gather_row = {
+    {AT(gather.in)},
+    {AT(gather.order)},
+    stateless,
+    negligible,
+};
+
 static const OpRow pool_row = {
     {AT(pool.in)},
     {NONE},

@@ -155,6 +155,20 @@ ValueId qn_delta(Graph *g, const char *name, Delta op) {
                            (int64_t)op.n_values * op.size);
 }
 
+ValueId qn_gather(Graph *g, const char *name, Gather op) {
+    if (!REQUIRE(g, op.in && op.order && g->weights[op.order].constant && op.size > 0,
+                 "%s: no input, constant order or size", name))
+        return 0;
+    const Weight *order = &g->weights[op.order];
+    const int n_pieces = width_of(g, op.in) / op.size, n = order->cols;
+    for (int i = 0; i < n; i++)
+        if (!REQUIRE(g, order->constant[i] >= 0 && order->constant[i] < (float)n_pieces,
+                     "%s: no piece %g among %d", name, order->constant[i], n_pieces))
+            return 0;
+    qn_use_vector(g, op.order, n);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_GATHER, .gather = op}, (int64_t)n * op.size);
+}
+
 ValueId qn_pool(Graph *g, const char *name, Pooler op) {
     if (!REQUIRE(g, op.in && g->kind == MODEL_ENCODER, "%s: only an encoder can be pooled", name))
         return 0;

@@ -51,6 +51,7 @@ ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope);
 
 /* The usual blocks. Each normalizes `x`, and adds `residual`, which may be 0, to its result. */
 ValueId qn_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual);
+ValueId qn_delta_block(Builder *b, ValueId x, ValueId residual);
 ValueId qn_ffn_block(Builder *b, ValueId x, ValueId residual);
 ValueId qn_experts_block(Builder *b, ValueId x, ValueId residual);
 
@@ -70,5 +71,6 @@ ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, V
 /* The last norm and the output weight, or the embeddings where they are tied. */
 ValueId qn_build_logits(Builder *b, ValueId x);
 
-/* Shared by the families that differ from Llama in their tables alone. */
+/* Shared by the families that differ from one of these in their tables alone. */
 ValueId qn_llama_forward(Builder *b);
+ValueId qn_qwen35_forward(Builder *b);

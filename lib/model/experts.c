@@ -1,6 +1,5 @@
 /* Mixtures of experts: their traits, and the block that runs them. */
 #include <math.h>
-#include <stdio.h>
 
 #include "model/builder.h"
 
@@ -124,11 +123,7 @@ static const TensorRow mixture_tensors[] = {
 
 static QuernStatus inspect_mixture(Hyper *h, const Gguf *gguf, QuernError *err) {
     (void)err;
-    for (int layer = 0; !h->family->ungated && layer < h->n_layers; layer++) {
-        char name[GGUF_MAX_NAME + 1];
-        snprintf(name, sizeof(name), "blk.%d.ffn_gate_up_exps.weight", layer);
-        h->experts.fused |= qn_gguf_tensor(gguf, name) != NULL;
-    }
+    h->experts.fused = !h->family->ungated && qn_any_layer_has(h, gguf, "ffn_gate_up_exps");
     return QUERN_OK;
 }
 

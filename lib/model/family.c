@@ -136,6 +136,15 @@ bool qn_next_slot(const Hyper *h, Slot *slot) {
     return true;
 }
 
+bool qn_any_layer_has(const Hyper *h, const Gguf *gguf, const char *name) {
+    for (int layer = 0; layer < h->n_layers; layer++) {
+        char whole[GGUF_MAX_NAME + 1];
+        snprintf(whole, sizeof(whole), "blk.%d.%s.weight", layer, name);
+        if (qn_gguf_tensor(gguf, whole)) return true;
+    }
+    return false;
+}
+
 static void spell_shape(char list[LIST_SIZE], int n_dims, const int64_t *dims) {
     for (int i = 0; i < n_dims; i++) {
         char number[24];

@@ -52,6 +52,7 @@ typedef enum Role {
     SHARED_POST_NORM,
     SSM_IN,
     SSM_GATE,
+    SSM_IN_GATE,
     SSM_CONV,
     SSM_X,
     SSM_STEP,
@@ -186,6 +187,9 @@ extern const Trait qn_silu_ffn;   /* in the layers that have no experts */
 extern const Trait qn_windows;
 extern const Trait qn_rope; /* plain, linear and YaRN; the others are in addition */
 extern const Trait qn_partial_rope, qn_llama3_rope, qn_long_rope, qn_proportional_rope;
+extern const Trait qn_delta_net;     /* Qwen's layers: delta nets, and attention with gated heads */
+extern const Trait qn_qwen_routing;  /* the keys that Qwen3 adds to qn_mixture's */
+extern const Trait qn_shared_router; /* the weight and width of Qwen's shared expert */
 extern const Trait qn_gemma_layers, qn_gemma_ffn;
 
 /* Experts; qn_experts_block() runs whatever these give a layer. The others follow qn_mixture.
@@ -214,6 +218,9 @@ QuernStatus qn_split_rope(json_t *config, QuernError *err);
 
 /* The source_row of queries and keys: checkpoints pair dimension i with i + half a head. */
 int64_t qn_rope_source_row(const Hyper *h, int64_t row);
+
+/* Whether a file has the weight "blk.N.`name`.weight" for some layer. */
+bool qn_any_layer_has(const Hyper *h, const Gguf *gguf, const char *name);
 
 /* Entry `index` of "first|second"; its data is NULL past the end. */
 Text qn_spelling(const char *list, int index);

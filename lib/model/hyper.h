@@ -79,6 +79,7 @@ typedef struct Hyper {
         bool normed;
         float epsilon;
         int n_keys, n_values; /* a delta net's heads */
+        bool grouped;         /* value heads that share a key head are neighbours */
         int n_rates;          /* two for each value head */
         bool fused;           /* its gates are one tensor with its queries, keys and values */
     } ssm;

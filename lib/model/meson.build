@@ -2,6 +2,7 @@ lib_sources += files(
   'adapter.c',
   'blocks.c',
   'builder.c',
+  'delta_net.c',
   'embedding.c',
   'experts.c',
   'family.c',

@@ -76,7 +76,9 @@ def test_products(op, full):
         ops("--op", op, "--type", "f32")
 
 
-@pytest.mark.parametrize("op", ["norm", "route", "conv", "scan", "delta", "pool", "rope_store"])
+@pytest.mark.parametrize(
+    "op", ["norm", "route", "gather", "conv", "scan", "delta", "pool", "rope_store"]
+)
 def test_ops_without_matrices(op, full):
     ops("--op", op, *["--type", "f32"] * (not full))
 

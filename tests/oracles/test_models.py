@@ -144,7 +144,7 @@ def test_tiny_models_match_transformers(tiny, name, tmp_path):
 
 @pytest.mark.parametrize("name", variants_for(DEFAULTS))
 def test_keys_left_out_get_the_defaults_of_transformers(tiny, name, tmp_path):
-    folder = shutil.copytree(tiny(name), tmp_path / "sparse", copy_function=os.symlink)
+    folder = shutil.copytree(tiny(name), tmp_path / tiny(name).name, copy_function=os.symlink)
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     defaults = need_module("transformers").AutoConfig.for_model(text["model_type"]).to_dict()

@@ -5,6 +5,7 @@ transformers saves with its logits (scripts/tiny-model). Quick tests run on all 
 slow test on those that ask for it. encoder.py has the encoders.
 """
 
+import families_moe
 import tensors
 from family import (
     ALL,
@@ -280,6 +281,7 @@ FAMILIES = {
         CALIBRATION,
     ),
 }
+FAMILIES |= families_moe.FAMILIES
 
 VARIANTS = {name: v for family in FAMILIES.values() for name, v in family.variants.items()}
 

@@ -79,7 +79,9 @@ def stack_experts(model, names):
     return renamed(model, "block_sparse_moe", "mlp")
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "kind", ["mixtral", "qwen3_moe", "qwen3_5_moe_text", "glm4_moe", "qwen3_next"]
+)
 def test_experts_saved_one_by_one_or_stacked(desk, kind):
     names = ["w1", "w3", "w2"] if kind == "mixtral" else ["gate_proj", "up_proj", "down_proj"]
     assert desk.convert(stack_experts(Checkpoint(kind), names)) == desk.convert(Checkpoint(kind))
@@ -226,7 +228,8 @@ def test_a_files_blocks_that_predict_further_tokens_are_skipped(desk):
     assert np.array_equal(edit_file(desk, Checkpoint("qwen3_5_text"), edit), desk.logits())
 
 
-def test_a_file_may_join_its_experts_gates_and_ups(desk):
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "glm4_moe", "qwen3_next"])
+def test_a_file_may_join_its_experts_gates_and_ups(desk, kind):
     def edit(_, tensors):
         for gate in [t for t in tensors if "gate_exps" in t.name]:
             up = tensors.pop(tensors.index(gate) + 1)
@@ -234,7 +237,7 @@ def test_a_file_may_join_its_experts_gates_and_ups(desk):
             gate.name, gate.data = gate.name.replace("gate", "gate_up"), np.hstack(halves).tobytes()
             gate.dims[1] *= 2
 
-    before = edit_file(desk, Checkpoint("qwen3_5_moe_text"), edit)
+    before = edit_file(desk, Checkpoint(kind), edit)
     assert nmse(desk.logits(), before) == 0
 
 
@@ -245,6 +248,12 @@ def test_a_file_may_join_its_experts_gates_and_ups(desk):
         ("mixtral", {"num_local_experts": 2000}, ["num_local_experts", "1024"]),
         ("qwen3_moe", {"mlp_only_layers": [0]}, ["mlp_only_layers"]),
         ("qwen3_moe", {"decoder_sparse_step": 2}, ["decoder_sparse_step"]),
+        ("glm4_moe", {"n_group": 4}, ["6 experts", "4 equal groups"]),
+        ("glm4_moe", {"n_group": 3, "num_experts_per_tok": 3}, ["3 experts from 1 of 3 groups"]),
+        ("glm4_moe", {"n_group": 2, "topk_group": 3}, ["from 3 of 2 groups"]),
+        ("glm4_moe", {"routed_scaling_factor": 0}, ["routed_scaling_factor"]),
+        ("glm4_moe", {"use_qk_norm": False}, ["_norm.weight", "no such tensor"]),
+        ("qwen3_next", {"mlp_only_layers": [0]}, ["mlp_only_layers"]),
         ("qwen3_5_text", {"linear_value_head_dim": 32}, ["keys of size 24"]),
         ("qwen3_5_text", {"linear_num_key_heads": 3}, ["cannot share 3"]),
         ("qwen3_5_text", {"rope_parameters": {"mrope_section": [1] * 5}}, ["mrope_section", "4"]),

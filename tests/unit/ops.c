@@ -189,6 +189,20 @@ TEST(routes_keep_to_the_best_groups) {
         }
 }
 
+TEST(gathers_pieces_in_any_order) {
+    enum { SIZE = 5, WIDTH = 4 * SIZE, N = 6 };
+    float in[ROWS][WIDTH], out[ROWS][N * SIZE];
+    const float order[N] = {3, 0, 0, 2, 3, 0};
+    fill(in[0], (size_t)ROWS * WIDTH, 1, 7);
+    Maker m = {0};
+    Gather op = {.in = input(&m, in[0], WIDTH), .size = SIZE};
+    op.order = qn_graph_constant(&m.g, "order", order, N);
+    run(&m, qn_gather(&m.g, "out", op), out[0]);
+    for (int row = 0; row < ROWS; row++)
+        for (int i = 0; i < N * SIZE; i++)
+            assert_true(out[row][i] == in[row][(int)order[i / SIZE] * SIZE + i % SIZE]);
+}
+
 TEST(routes_stay_in_range_on_nans) {
     float logits[ROWS][5], out[ROWS][6];
     for (int i = 0; i < ROWS * 5; i++) logits[i / 5][i % 5] = i % 3 ? NAN : -INFINITY;
@@ -330,6 +344,7 @@ TEST(the_table_lists_each_operand_once) {
     assert_operands((Op){OP_CONV, .conv = {1, .taps = 1, .bias = 2}}, 1, 2);
     assert_operands((Op){OP_SCAN, .scan = {1, 2, 3, 4, 5, .a = 1, .d = 2}}, 5, 2);
     assert_operands((Op){OP_DELTA, .delta = {1, 2, 3, .a = 1, .alpha_bias = 2}}, 3, 2);
+    assert_operands((Op){OP_GATHER, .gather = {1, .order = 1}}, 1, 1);
     assert_operands((Op){OP_POOL, .pool = {.in = 1}}, 1, 0);
 }
 
@@ -397,6 +412,7 @@ int main(void) {
         cmocka_unit_test(activations_are_accurate_from_tiny_to_huge_inputs),
         cmocka_unit_test(routes_for_any_count_and_scoring),
         cmocka_unit_test(routes_keep_to_the_best_groups),
+        cmocka_unit_test(gathers_pieces_in_any_order),
         cmocka_unit_test(routes_stay_in_range_on_nans),
         cmocka_unit_test(adapters_add_to_their_weight),
         cmocka_unit_test(adapted_experts_combine_by_their_weights),

@@ -66,3 +66,14 @@ KERNEL(pool, PoolJob, THREADS, 1) {
     for (uint32_t r = first; r < first + n; r++) sum += row_of(push, args.source, r)[i];
     row_of(push, args.result, row)[i] = sum / n;
 }
+
+/* A thread moves one value. */
+KERNEL(gather, GatherJob, THREADS, 1) {
+    const GatherArgs &args = job.args;
+    const uint32_t across = DIV_UP(args.width, THREADS), row = block_index() / across;
+    const uint32_t i = block_index() % across * THREADS + thread_index();
+    if (i >= args.width) return;
+    const uint32_t piece = (uint32_t)at<float>(args.order)[i / args.size];
+    row_of(push, args.result, row)[i] =
+        row_of(push, args.source, row)[piece * args.size + i % args.size];
+}

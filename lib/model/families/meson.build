@@ -3,6 +3,7 @@ lib_sources += files(
   'bert.c',
   'gemma3.c',
   'gemma4.c',
+  'glm4moe.c',
   'gpt2.c',
   'gpt_oss.c',
   'llama.c',
@@ -11,4 +12,5 @@ lib_sources += files(
   'qwen2.c',
   'qwen3.c',
   'qwen35.c',
+  'qwen3next.c',
 )

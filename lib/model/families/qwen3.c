@@ -42,7 +42,7 @@ static const Param moe_params[] = {
     {0},
 };
 
-static const Trait moe = {.params = moe_params};
+const Trait qn_qwen_routing = {.params = moe_params};
 
 /* Its layers all slide, or none does. */
 static void adjust_moe(Hyper *h) {
@@ -55,6 +55,6 @@ const Family qn_qwen3moe = {
     .types = {{"qwen3_moe", moe_defaults, .adjust = adjust_moe}},
     .prefix = "model.",
     .traits = {&qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_silu_ffn, &qn_mixture,
-               &qn_windows, &qn_rope, &moe},
+               &qn_windows, &qn_rope, &qn_qwen_routing},
     .forward = qn_llama_forward,
 };

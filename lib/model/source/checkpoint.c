@@ -301,6 +301,13 @@ bool qn_checkpoint_ignores(const Family *family, const char *name) {
     return false;
 }
 
+/* Some checkpoints number their multi-token prediction layers on from the others. */
+static bool in_mtp_layer(const Hyper *h, const char *name) {
+    const char *layers = strstr(name, "layers.");
+    const long layer = layers ? strtol(layers + strlen("layers."), NULL, 10) : -1;
+    return layer >= h->n_layers && layer < h->n_layers + h->n_mtp_layers;
+}
+
 static QuernStatus add_tensors(Checkpoint *c, Gguf *gguf, QuernError *err) {
     const Hyper *h = &c->hyper;
     size_t n_slots = 0;
@@ -316,7 +323,8 @@ static QuernStatus add_tensors(Checkpoint *c, Gguf *gguf, QuernError *err) {
     for (size_t i = 0; i < c->set.n_tensors; i++) {
         const char *name = c->set.tensors[i].name;
         if (c->claimed[i] || (c->fp8.enabled && qn_is_activation_scale(name))) continue;
-        if (!qn_checkpoint_ignores(h->family, name)) return qn_refuse_tensor(h, name, err);
+        if (!qn_checkpoint_ignores(h->family, name) && !in_mtp_layer(h, name))
+            return qn_refuse_tensor(h, name, err);
     }
     return QUERN_OK;
 }

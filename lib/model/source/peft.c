@@ -102,6 +102,7 @@ static QuernStatus claim_module(Peft *p, const Slot *slot, Text pattern, int exp
     const bool is_table = slot->row->role == TOKEN_EMBD;
     const int64_t cols = slot->dims[0], rows = slot->dims[1];
     *m = (Module){.n_stacked = 1, .stored_rows = rows, .flags = slot->row->flags};
+    if (slot->row->stored_rows) m->stored_rows = hyper_int(p->h, slot->row->stored_rows);
     spell_module(module, pattern, slot->layer, expert);
     if (slot->n_dims == 3 && !memchr(pattern.data, '@', pattern.size)) {
         m->n_stacked = slot->dims[2];

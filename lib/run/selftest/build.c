@@ -172,6 +172,17 @@ static ValueId build_route(Maker *m, const Case *c) {
     return finish(m, route(m, c));
 }
 
+/* Draws twice as many pieces as there are. */
+static ValueId build_gather(Maker *m, const Case *c) {
+    float order[256];
+    const int n_pieces = c->cols / c->outputs;
+    assert(2 * n_pieces <= (int)COUNT(order));
+    for (int i = 0; i < 2 * n_pieces; i++) order[i] = (float)(hash64(m->seed++) % n_pieces);
+    Gather op = {.in = input(m, c->cols), .size = c->outputs};
+    op.order = qn_graph_constant(&m->g, "order", order, 2 * n_pieces);
+    return finish(m, qn_gather(&m->g, "tested", op));
+}
+
 static ValueId build_experts(Maker *m, const Case *c) {
     Experts op = {.routes = route(m, c), .combined = c->combined};
     op.linear = linear(m, c);
@@ -276,7 +287,7 @@ QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelPar
         [OP_ATTEND] = build_attention, [OP_ROUTE] = build_route,
         [OP_EXPERTS] = build_experts,  [OP_CONV] = build_recurrent,
         [OP_SCAN] = build_recurrent,   [OP_DELTA] = build_recurrent,
-        [OP_POOL] = build_attention,
+        [OP_POOL] = build_attention,   [OP_GATHER] = build_gather,
     };
     assert(builders[c->kind]);
     Maker m = {0};

@@ -16,6 +16,7 @@
 #define CONV .kind = OP_CONV, .taps
 #define SCAN .kind = OP_SCAN, .outputs
 #define DELTA .kind = OP_DELTA, .heads
+#define GATHER .kind = OP_GATHER, .outputs
 #define POOL .kind = OP_POOL, .heads = HEADS(2, 2, 18), .bidirectional = true, .pooling
 #define ONCE .brief = ONE_TYPE
 #define EACH .brief = EACH_TYPE
@@ -83,6 +84,9 @@ static const Case checked[] = {
     {ATTEND = HEADS(2, 1, 32), .rows = 6, .pairs = 16, .adjacent = true, .long_rope = true,
      .whole = true, ONCE},
 
+    {GATHER = 1, .rows = 1, .cols = 12},
+    {GATHER = 24, .rows = 7, .cols = 264, ONCE},
+
     {ROUTE(1, 1), .rows = 1},
     {ROUTE(8, 2), .rows = 9, ONCE},
     {ROUTE(31, 31), .rows = 5, .scoring = SCORE_SIGMOID, .bias = true, ONCE},
@@ -139,6 +143,7 @@ static const Case timed[] = {
     {ATTEND = HEADS(32, 8, 128), .rows = 24, .history = 32744},
     {NORM = RMS_NORM, .rows = 512, .cols = 4096, .outputs = 4096, .residual = true},
     {ROUTE(128, 8), .rows = 512},
+    {GATHER = 128, .rows = 512, .cols = 8192},
     {EXPERTS(128, 8) = 2, .rows = 512, .cols = 2048, .outputs = 768, .gated = true,
      .activation = ACT_SILU, .norm = RMS_NORM},
     {EXPERTS(128, 8) = 1, .rows = 512, .cols = 768, .outputs = 2048, .combined = true},

@@ -25,6 +25,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     if (h.size || c->history) APPEND(" history=%dx%d", c->sequences, c->history);
     if (c->kind == OP_ROPE_STORE || c->kind == OP_ATTEND) APPEND(" window=%d", c->window);
     if (c->kind == OP_NORM) APPEND(" group=%d", c->outputs);
+    if (c->kind == OP_GATHER) APPEND(" piece=%d", c->outputs);
     if (c->kind == OP_ROUTE) APPEND(" %s", scorings[c->scoring]);
     if (c->kind == OP_CONV) APPEND(" taps=%d", c->taps);
     if (c->kind == OP_SCAN) APPEND(" state=%d", c->outputs);
@@ -72,6 +73,7 @@ CaseCost qn_case_cost(const Case *c) {
                           3 * rows * head_values * h.size};
     case OP_POOL: return (CaseCost){row_of_floats * head_values, 0};
     case OP_EMBED:
+    case OP_GATHER:
     case OP_NORM: return (CaseCost){row_of_floats * c->cols, 0};
     default: assert(!"a timed case needs a cost"); return (CaseCost){0};
     }

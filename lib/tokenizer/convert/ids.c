@@ -56,6 +56,18 @@ static int32_t configured_id(const TokenizerSpec *spec, const char *role, int32_
     return otherwise < spec_size(spec) ? otherwise : NO_TOKEN;
 }
 
+/* The token with this spelling, if the model lists it among those that end a text. GLM ends its
+ * turn by starting another's, and llama.cpp stops there only if a key names the token. */
+static int32_t listed_stop(const TokenizerSpec *spec, const char *spelling) {
+    const int32_t id = qn_spec_find(spec, text_of(spelling));
+    for (SettingsFile file = MODEL_CONFIG; file <= GENERATION; file++) {
+        const json_t *ids = qn_model_setting(spec->settings[file], "eos_token_id");
+        for (size_t i = 0; i < count_ids(ids); i++)
+            if (id_at(spec, ids, i) == id) return id;
+    }
+    return NO_TOKEN;
+}
+
 static int32_t first_of(int32_t id, int32_t otherwise) {
     return id != NO_TOKEN ? id : otherwise;
 }
@@ -108,8 +120,9 @@ QuernStatus qn_spec_write_ids(TokenizerSpec *spec, Gguf *gguf, QuernError *err) 
     } roles[] = {
         {GGML_KEY("bos_token_id"), bos},
         {GGML_KEY("eos_token_id"), eos},
-        {GGML_KEY("eot_token_id"), configured_id(spec, "eot", NO_TOKEN)},
-        {GGML_KEY("eom_token_id"), configured_id(spec, "eom", NO_TOKEN)},
+        {GGML_KEY("eot_token_id"), configured_id(spec, "eot", listed_stop(spec, "<|user|>"))},
+        {GGML_KEY("eom_token_id"),
+         configured_id(spec, "eom", listed_stop(spec, "<|observation|>"))},
         {GGML_KEY("unknown_token_id"),
          first_of(spec->unknown, configured_id(spec, "unk", NO_TOKEN))},
         {GGML_KEY("seperator_token_id"), configured_id(spec, "sep", separates ? after : NO_TOKEN)},
