@@ -49,7 +49,7 @@ static const char *rope_store_lacks(const Op *op) {
     FIELDS(RopeStore, s->in, s->heads, s->query_norm, s->key_norm, s->rope, s->value_norm,
            s->gated);
     FIELDS(Rope, r->frequencies, r->adjacent, r->scale, r->long_frequencies, r->short_context);
-    const char *lack = heads_lack(s->heads);
+    const char *lack = s->heads.n_query ? heads_lack(s->heads) : "keys without queries";
     if (!lack) lack = any_norm_lacks(s->query_norm);
     if (!lack) lack = any_norm_lacks(s->key_norm);
     if (!lack) lack = any_norm_lacks(s->value_norm);
@@ -59,10 +59,11 @@ static const char *rope_store_lacks(const Op *op) {
 static const char *attend_lacks(const Op *op) {
     const Attend *a = &op->attend;
     FIELDS(Attend, a->in, a->heads, a->scale, a->window, a->bidirectional, a->sinks, a->gates,
-           a->score_limit, a->biases, a->reach, a->growth, a->growth_step);
+           a->score_limit, a->biases, a->reach, a->growth, a->growth_step, a->scope);
     if (a->window && a->bidirectional) return "two-way window";
     if (a->score_limit) return "score limit";
     if (a->biases) return "position biases";
+    if (a->scope) return "scope";
     if (a->growth) return "growing scale";
     return heads_lack(a->heads);
 }

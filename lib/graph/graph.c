@@ -91,19 +91,21 @@ ValueId qn_slice(Graph *g, ValueId value, int first, int width) {
 }
 
 ValueId qn_graph_input(Graph *g, int width) {
-    if (!REQUIRE(g, g->n_inputs < MAX_PORTS, "the model has more than %d inputs", MAX_PORTS) ||
+    EntryPoint *entry = &g->entries[g->entry];
+    if (!REQUIRE(g, entry->n_inputs < MAX_PORTS, "the model has more than %d inputs", MAX_PORTS) ||
         !REQUIRE(g, width > 0 && width <= MAX_VALUE_WIDTH, "an input of %d values", width))
         return 0;
-    return g->inputs[g->n_inputs++] = add_value(g, (Value){.width = width, .layer = -1});
+    return entry->inputs[entry->n_inputs++] = add_value(g, (Value){.width = width, .layer = -1});
 }
 
 void qn_graph_output(Graph *g, ValueId value) {
-    const int index = MAX(g->n_outputs, 1);
+    EntryPoint *entry = &g->entries[g->entry];
+    const int index = MAX(entry->n_outputs, 1);
     if (!REQUIRE(g, value, "an output is missing") ||
         !REQUIRE(g, index < MAX_PORTS, "the model has more than %d outputs", MAX_PORTS))
         return;
-    g->outputs[index] = value;
-    g->n_outputs = index + 1;
+    entry->outputs[index] = value;
+    entry->n_outputs = index + 1;
 }
 
 static OpState state_of(const Graph *g, const Op *op) {
@@ -123,7 +125,7 @@ static CacheId cache_for(Graph *g, const char *name, StateKind kind) {
     g->caches = grow(g, g->caches, id, sizeof(GraphCache));
     if (g->failure.status) return 0;
     g->caches[0] = (GraphCache){.kind = STATE_NONE};
-    g->caches[id] = (GraphCache){.kind = kind, .writer = g->n_ops};
+    g->caches[id] = (GraphCache){.kind = kind, .writer = g->n_ops, .owner = owner_of(g->entry)};
     g->n_caches = layer->end_cache = id + 1;
     return id;
 }
@@ -143,7 +145,7 @@ ValueId qn_graph_add_op(Graph *g, const char *name, Op op, int64_t width) {
     op.out = add_value(g, (Value){.width = (int)width, .layer = op.layer});
     if (!op.out) return 0;
     const StateKind state = state_of(g, &op).kind;
-    if (state != STATE_NONE) op.cache = cache_for(g, name, state);
+    if (state != STATE_NONE && !op.cache) op.cache = cache_for(g, name, state);
     if (g->failure.status) return 0;
     if (g->in_layer)
         snprintf(op.name, sizeof(op.name), "blk.%d.%s", op.layer, name);
@@ -193,8 +195,9 @@ static int source_layer(const Graph *g, ValueId id, int start) {
 int qn_first_source(const Graph *g, int layer, int end_op) {
     const Layer *start = &g->layers[layer];
     int first = layer;
-    for (int i = 0; end_op == g->n_ops && i < g->n_outputs; i++)
-        first = MIN(first, source_layer(g, g->outputs[i], layer));
+    for (const EntryPoint *entry = g->entries; entry < g->entries + N_ENTRIES; entry++)
+        for (int i = 0; end_op == entry->end_op && i < entry->n_outputs; i++)
+            first = MIN(first, source_layer(g, entry->outputs[i], layer));
     for (const Op *op = g->ops + start->first_op; op < g->ops + end_op; op++) {
         if (op->cache) first = MIN(first, g->ops[g->caches[op->cache].writer].layer);
         ValueId inputs[MAX_INPUTS];
@@ -209,8 +212,8 @@ static bool keeps_state(const Graph *g, const Op *op) {
 }
 
 /* The first op after which no row matters to another; 0 if none ever does. */
-static int tail_start(const Graph *g) {
-    for (int i = g->n_ops; i--;) {
+static int tail_start(const Graph *g, const EntryPoint *entry) {
+    for (int i = entry->end_op; i-- > entry->first_op;) {
         if (state_of(g, &g->ops[i]).reads_all_rows) return i;
         if (keeps_state(g, &g->ops[i])) return i + 1;
     }
@@ -235,18 +238,35 @@ static bool operands_are_listed(const Graph *g) {
 }
 #endif
 
-QuernStatus qn_graph_finish(Graph *g, ValueId output, QuernError *err) {
-    if (!REQUIRE(g, g->n_ops && output == g->ops[g->n_ops - 1].out,
+static void end_entry(Graph *g, ValueId output) {
+    EntryPoint *entry = &g->entries[g->entry];
+    entry->end_op = g->n_ops;
+    if (g->entry == ENTRY_ENCODER) return;
+    if (!REQUIRE(g, has_entry(g, g->entry) && output == g->ops[g->n_ops - 1].out,
                  "the model's output is not its last op's") ||
-        !REQUIRE(g, !keeps_state(g, &g->ops[g->n_ops - 1]), "the model's output keeps state")) {
+        !REQUIRE(g, !keeps_state(g, &g->ops[g->n_ops - 1]), "the model's output keeps state"))
+        return;
+    entry->outputs[0] = output;
+    entry->n_outputs = MAX(entry->n_outputs, 1);
+    g->values[output].wanted_only = true;
+    for (int i = tail_start(g, entry); i && i < g->n_ops; i++)
+        g->values[g->ops[i].out].wanted_only = true;
+}
+
+void qn_graph_next_entry(Graph *g, ValueId output, EntryKind next) {
+    if (g->n_ops > g->entries[g->entry].first_op) end_entry(g, output);
+    if (!REQUIRE(g, !g->in_layer && !has_entry(g, next), "an entry is out of place")) return;
+    g->entry = next;
+    g->entries[next] = (EntryPoint){.first_op = g->n_ops, .end_op = g->n_ops};
+}
+
+QuernStatus qn_graph_finish(Graph *g, ValueId output, QuernError *err) {
+    end_entry(g, output);
+    if (!REQUIRE(g, main_output(g), "the model has no output")) {
         if (err) *err = g->failure;
         return g->failure.status;
     }
     assert(operands_are_listed(g));
-    g->outputs[0] = output;
-    g->n_outputs = MAX(g->n_outputs, 1);
-    g->values[output].wanted_only = true;
-    for (int i = tail_start(g); i && i < g->n_ops; i++) g->values[g->ops[i].out].wanted_only = true;
     for (Value *v = g->values; v < g->values + g->n_values; v++)
         v->wanted_only = g->values[v->whole].wanted_only;
     return QUERN_OK;

@@ -129,7 +129,8 @@ static inline WeightId rope_frequencies(const Rope *rope, bool is_long) {
 
 /* Takes queries, keys and values side by side. Normalizes each head, rotates queries and keys, and
  * stores the keys and values in a new cache, which qn_cache_of() names. The output is the queries.
- * With no key heads there are only queries, and nothing is stored. */
+ * With no key heads there are only queries, and nothing is stored; with no query heads there is
+ * no output. */
 typedef struct RopeStore {
     ValueId in;
     Heads heads;
@@ -138,6 +139,9 @@ typedef struct RopeStore {
     Norm value_norm;
     bool gated; /* each query head is followed by a gate as wide, which is skipped */
 } RopeStore;
+
+/* The part of its sequence that a query of an encoder-decoder's decoder sees. */
+typedef enum Scope { SEES_ALL, SEES_INPUT, SEES_ANSWER } Scope;
 
 /* Attention of the queries over a KV cache, of this layer or an earlier one. */
 typedef struct Attend {
@@ -158,6 +162,8 @@ typedef struct Attend {
     /* The scale grows by the factor 1 + growth * ln(1 + floor(position / growth_step)). */
     float growth;
     int growth_step;
+
+    Scope scope;
 } Attend;
 
 typedef enum Scoring {
@@ -274,6 +280,25 @@ typedef struct Op {
 typedef enum StateKind { STATE_FULL, STATE_WINDOW, STATE_RECURRENT, STATE_NONE } StateKind;
 #define N_PAGE_KINDS STATE_RECURRENT
 
+/* A pass runs the ops of one entry point. They share the weights with the others, but no values.
+ *
+ * An encoder-decoder's sequence is its input, which ends with `input_end`, then `answer_start`, and
+ * then the answer. The encoder leaves its keys and values at the input's positions, in the caches
+ * that the main entry goes on to fill. A head has a context of its own (qn_context_for_entry). */
+typedef enum EntryKind { ENTRY_MAIN, ENTRY_ENCODER, ENTRY_HEAD, N_ENTRIES } EntryKind;
+
+typedef struct EntryPoint {
+    int first_op, end_op;       /* equal if the graph has no such entry */
+    ValueId inputs[MAX_PORTS];  /* rows of floats that a batch brings, beside any tokens */
+    ValueId outputs[MAX_PORTS]; /* kept for the wanted rows; the first is the main one */
+    int n_inputs, n_outputs;
+} EntryPoint;
+
+/* The entry whose contexts run this one. */
+static inline EntryKind owner_of(EntryKind entry) {
+    return entry == ENTRY_ENCODER ? ENTRY_MAIN : entry;
+}
+
 /* The keys and values of one rope_store op, or the states of all the recurrent ops of a layer. A KV
  * cache is STATE_WINDOW, and lets go of old pages, if every op that reads it has a window. */
 typedef struct GraphCache {
@@ -281,6 +306,7 @@ typedef struct GraphCache {
     int writer;  /* the first op that writes it */
     Heads heads; /* of a KV cache */
     bool is_read;
+    EntryKind owner; /* only contexts for this entry have it */
 } GraphCache;
 
 /* A run of ops. Most read only the layer's input, its own caches and values from before the first
@@ -311,16 +337,16 @@ typedef struct Graph {
     GraphCache *caches; /* likewise */
     Adapter *adapters;
     int n_ops, n_layers, n_values, n_weights, n_caches, n_adapters;
-    ValueId inputs[MAX_PORTS];  /* rows of floats that a batch brings, beside any tokens */
-    ValueId outputs[MAX_PORTS]; /* kept for the wanted rows; the first is the main one */
-    int n_inputs, n_outputs;
-    int vocab_size;    /* 0 if it takes no tokens */
-    int max_positions; /* rows in the table of positions; 0 if there is none */
-    int n_segments;    /* likewise */
-    int window;        /* the widest of the attend ops' */
-    int short_context; /* of the ropes that have long frequencies; 0 if none has */
+    EntryPoint entries[N_ENTRIES];
+    int32_t input_end, answer_start; /* tokens, if it has ENTRY_ENCODER */
+    int vocab_size;                  /* 0 if it takes no tokens */
+    int max_positions;               /* rows in the table of positions; 0 if there is none */
+    int n_segments;                  /* likewise */
+    int window;                      /* the widest of the attend ops' */
+    int short_context;               /* of the ropes that have long frequencies; 0 if none has */
     bool recurrent;
 
+    EntryKind entry; /* that is being built */
     bool in_layer;
     QuernError failure;
 } Graph;
@@ -337,10 +363,14 @@ WeightId qn_graph_constant(Graph *g, const char *name, const float *values, int 
 void qn_graph_begin_layer(Graph *g, ValueId in);
 void qn_graph_end_layer(Graph *g, ValueId out);
 
+/* Building starts in ENTRY_MAIN. This ends the current entry, as qn_graph_finish() does the last,
+ * and starts another. Only an encoder, or an entry that has no ops yet, has an `output` of 0. */
+void qn_graph_next_entry(Graph *g, ValueId output, EntryKind next);
+
 /* Applies to the ops added after it. A weight may have several. */
 void qn_graph_adapt(Graph *g, Adapter adapter);
 
-/* Inputs and further outputs are numbered in the order of these calls, from 0 and from 1. */
+/* An entry's inputs and further outputs are numbered in the order of these calls, from 0 and 1. */
 ValueId qn_graph_input(Graph *g, int width);
 void qn_graph_output(Graph *g, ValueId value);
 
@@ -360,10 +390,13 @@ ValueId qn_delta(Graph *g, const char *name, Delta op);
 ValueId qn_gather(Graph *g, const char *name, Gather op);
 ValueId qn_pool(Graph *g, const char *name, Pooler op);
 
+/* A rope_store op that writes to an earlier one's cache, or with 0 to a new one. */
+ValueId qn_rope_store_in(Graph *g, const char *name, CacheId cache, RopeStore op);
+
 /* The cache of the op that gave this value. */
 CacheId qn_cache_of(const Graph *g, ValueId value);
 
-/* Ops after the last one that stores state are marked to run for the wanted rows only. */
+/* An entry's ops after its last that stores state are marked to run for the wanted rows only. */
 QuernStatus qn_graph_finish(Graph *g, ValueId output, QuernError *err);
 void qn_graph_free(Graph *g);
 
@@ -378,9 +411,13 @@ int qn_op_tensors(const Op *op, WeightId ids[MAX_OP_WEIGHTS]);
  * to the last op depends on all the outputs too. */
 int qn_first_source(const Graph *g, int layer, int end_op);
 
+static inline bool has_entry(const Graph *g, EntryKind kind) {
+    return g->entries[kind].first_op < g->entries[kind].end_op;
+}
+
 /* A decoder's logits, or an encoder's vectors or scores. */
 static inline ValueId main_output(const Graph *g) {
-    return g->outputs[0];
+    return g->entries[ENTRY_MAIN].outputs[0];
 }
 
 static inline int output_width(const Graph *g) {

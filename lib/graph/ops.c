@@ -29,17 +29,27 @@ static bool check_head_size(Graph *g, const char *name, int size) {
 static bool settle_heads(Graph *g, const char *name, Heads *h) {
     if (!h->value_size) h->value_size = h->size;
     return REQUIRE(g, g->in_layer, "%s: attention outside a layer", name) &&
-           REQUIRE(g, h->n_kv >= 0 && h->n_query > 0 && h->n_query % MAX(h->n_kv, 1) == 0,
+           REQUIRE(g,
+                   MIN(h->n_kv, h->n_query) >= 0 && (h->n_query || h->n_kv) &&
+                       h->n_query % MAX(h->n_kv, 1) == 0,
                    "%s: %d heads cannot share %d key heads", name, h->n_query, h->n_kv) &&
            check_head_size(g, name, h->size) && check_head_size(g, name, h->value_size);
 }
 
-ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
+static bool holds_heads(const Graph *g, CacheId id, Heads h) {
+    if (id < 1 || id >= g->n_caches || g->caches[id].kind >= N_PAGE_KINDS) return false;
+    const Heads held = g->caches[id].heads;
+    return held.n_kv == h.n_kv && held.size == h.size && held.value_size == h.value_size;
+}
+
+ValueId qn_rope_store_in(Graph *g, const char *name, CacheId cache, RopeStore op) {
     if (!settle_heads(g, name, &op.heads)) return 0;
     const Heads h = op.heads;
     const int64_t queries = (int64_t)h.n_query * h.size, gates = op.gated ? queries : 0;
     const int64_t stored = (int64_t)h.n_kv * (h.size + h.value_size);
     if (!qn_check_width(g, name, op.in, queries + gates + stored)) return 0;
+    (void)REQUIRE(g, !cache || holds_heads(g, cache, h), "%s: its cache stores no such heads",
+                  name);
     const int64_t pairs = size_of(g, op.rope.frequencies);
     (void)REQUIRE(g, 2 * pairs <= h.size, "%s: %lld rotated pairs in a head of %d", name,
                   (long long)pairs, h.size);
@@ -50,16 +60,14 @@ ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
     qn_use_norm(g, op.key_norm, h.size);
     qn_use_norm(g, op.value_norm, h.value_size);
     op.rope.scale = scale_or_one(op.rope.scale);
-    const ValueId out =
-        qn_graph_add_op(g, name, (Op){.kind = OP_ROPE_STORE, .rope_store = op}, queries);
+    const ValueId out = qn_graph_add_op(
+        g, name, (Op){.kind = OP_ROPE_STORE, .cache = cache, .rope_store = op}, queries);
     if (out && h.n_kv) g->caches[qn_cache_of(g, out)].heads = h;
     return out;
 }
 
-static bool holds_heads(const Graph *g, CacheId id, Heads h) {
-    if (id < 1 || id >= g->n_caches || g->caches[id].kind >= N_PAGE_KINDS) return false;
-    const Heads held = g->caches[id].heads;
-    return held.n_kv == h.n_kv && held.size == h.size && held.value_size == h.value_size;
+ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
+    return qn_rope_store_in(g, name, 0, op);
 }
 
 ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op) {
@@ -67,9 +75,11 @@ ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op) {
     const Heads h = op.heads;
     const int64_t queries = (int64_t)h.n_query * h.size;
     if (!qn_check_width(g, name, op.in, queries) ||
-        !REQUIRE(g, holds_heads(g, cache, h), "%s: its cache stores no such heads", name))
+        !REQUIRE(g, h.n_query && holds_heads(g, cache, h), "%s: its cache stores no such heads",
+                 name))
         return 0;
     (void)REQUIRE(g, op.window >= 0, "%s: the window is %d", name, op.window);
+    (void)REQUIRE(g, !op.scope || has_entry(g, ENTRY_ENCODER), "%s: there is no encoder", name);
     (void)REQUIRE(g, !op.growth || op.growth_step > 0, "%s: the scale has no step to grow by",
                   name);
     op.reach = (int)(size_of(g, op.biases) / h.n_query / 2);

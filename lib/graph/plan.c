@@ -39,21 +39,30 @@ static void place_value(Plan *plan, Lifetime *lives, ValueId out, int index) {
     plan->value_bytes = MAX(plan->value_bytes, offset + lives[out].size);
 }
 
+/* No value outlives a pass, so each entry has the whole buffer. */
+static void place_entry(Plan *plan, const Graph *g, const EntryPoint *entry, Lifetime *lives) {
+    lives[0].next = 0;
+    for (int i = entry->first_op; i < entry->end_op; i++) mark_inputs(lives, g, i);
+    for (int i = 0; i < entry->n_outputs; i++)
+        lives[g->values[entry->outputs[i]].whole].last_reader = entry->end_op;
+
+    for (int i = 0; i < entry->n_inputs; i++) place_value(plan, lives, entry->inputs[i], 0);
+    for (int i = entry->first_op; i < entry->end_op; i++)
+        place_value(plan, lives, g->ops[i].out, i);
+}
+
 static void place_values(Plan *plan, const Graph *g, Lifetime *lives) {
     for (ValueId id = 1; id < g->n_values; id++) {
         const Value *value = &g->values[id];
         const size_t rows = value->wanted_only ? plan->capacity.wanted : plan->capacity.rows;
         lives[id].size = ROUND_UP(rows * value->width * sizeof(float), VALUE_ALIGNMENT);
     }
-    for (int i = 0; i < g->n_ops; i++) mark_inputs(lives, g, i);
-    for (int i = 0; i < g->n_outputs; i++)
-        lives[g->values[g->outputs[i]].whole].last_reader = g->n_ops;
-
-    for (int i = 0; i < g->n_inputs; i++) place_value(plan, lives, g->inputs[i], 0);
-    for (int i = 0; i < g->n_ops; i++) place_value(plan, lives, g->ops[i].out, i);
+    for (EntryKind kind = 0; kind < N_ENTRIES; kind++)
+        if (owner_of(kind) == plan->capacity.entry) place_entry(plan, g, &g->entries[kind], lives);
 }
 
 static size_t op_state_bytes(const Graph *g, const Capacity *c, const Op *op) {
+    if (op->cache && g->caches[op->cache].owner != c->entry) return 0;
     return sizeof(float) * qn_op_state(g, op, c).slot_floats;
 }
 

@@ -6,9 +6,12 @@
 
 typedef struct StepRow {
     int32_t token, segment, sequence;
-    int32_t position;             /* in its sequence, and so in the cache */
-    int32_t rope_position;        /* that its queries and keys are rotated for */
-    int32_t joined_end;           /* bidirectional attention sees the positions below this */
+    int32_t position;      /* in its sequence, and so in the cache */
+    int32_t rope_position; /* that its queries and keys are rotated for */
+    union {
+        int32_t joined_end; /* bidirectional attention sees the positions below this */
+        int32_t n_input;    /* in an encoder-decoder's answer: the positions before that */
+    };
     int32_t length;               /* of its sequence, after this pass */
     int32_t next;                 /* its sequence's next row, or -1 */
     int32_t rewound;              /* the sequence was cut since it last ran */
@@ -25,10 +28,12 @@ typedef struct Step {
 
 /* The first position that a row's queries see, and the one after the last. */
 static inline int seen_first(const StepRow *row, const Attend *op) {
-    return op->window ? MAX(row->position + 1 - op->window, 0) : 0;
+    const int start = op->scope == SEES_ANSWER ? row->n_input : 0;
+    return op->window ? MAX(row->position + 1 - op->window, start) : start;
 }
 
 static inline int seen_end(const StepRow *row, const Attend *op) {
+    if (op->scope == SEES_INPUT) return row->n_input;
     if (!op->bidirectional) return row->position + 1;
     const int ahead = row->joined_end - row->position;
     return row->position + (op->window ? MIN(ahead, op->window) : ahead);

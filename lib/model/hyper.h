@@ -84,6 +84,15 @@ typedef struct Hyper {
         bool fused;           /* its gates are one tensor with its queries, keys and values */
     } ssm;
 
+    /* T5's. `n_layers` is the greater of its two depths. */
+    struct {
+        int n_encoding, n_decoding; /* layers */
+        int n_buckets, max_distance;
+        int input_end, answer_start; /* tokens */
+        int activation;              /* as config.json's feed_forward_proj lists them */
+        bool scaled;                 /* the logits, by one over the root of the width */
+    } t5;
+
     /* Embeddings that each layer has for itself. */
     struct {
         int width, total;

@@ -11,16 +11,20 @@ QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, c
     return QUERN_OK;
 }
 
-static QuernStatus check_inputs(const Graph *g, const Batch *batch, QuernError *err) {
+static QuernStatus check_inputs(const QuernContext *ctx, const Batch *batch, QuernError *err) {
+    const Graph *g = ctx->graph;
+    const int n_inputs = ctx->entry->n_inputs;
     if (batch->n_rows <= 0 || (g->vocab_size && !batch->tokens))
         return FAIL(err, QUERN_ERR_ARGUMENT, "a batch of %d rows: at least 1 token is needed",
                     batch->n_rows);
-    for (int i = 0; i < g->n_inputs; i++)
+    for (int i = 0; i < n_inputs; i++)
         if (!batch->inputs[i])
             return FAIL(err, QUERN_ERR_ARGUMENT, "the batch has no rows for input %d", i);
-    const bool has_more = g->n_inputs || batch->segments || batch->rope_positions || batch->joined;
+    const bool has_more = n_inputs || batch->segments || batch->rope_positions || batch->joined;
     if (g->short_context && has_more)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "a model with LongRoPE takes only tokens");
+    if (ctx->cache.has_encoder && has_more)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "an encoder-decoder takes only tokens");
     return QUERN_OK;
 }
 
@@ -53,6 +57,11 @@ static QuernStatus check_rows(const QuernContext *ctx, const Batch *batch, int32
         if (batch->positions && batch->positions[row] != next)
             return FAIL(err, QUERN_ERR_ARGUMENT, "position %d: the next of sequence %d is %lld",
                         batch->positions[row], seq, (long long)next);
+        const int32_t start = ctx->graph->answer_start;
+        if (next && next == encoded_length(&ctx->cache, seq) && batch->tokens[row] != start)
+            return FAIL(err, QUERN_ERR_ARGUMENT,
+                        "sequence %d: it was cut to its encoded input, which token %d must follow",
+                        seq, start);
     }
     return QUERN_OK;
 }
@@ -105,7 +114,7 @@ static QuernStatus check_joins(const Capacity *c, const Batch *batch, QuernError
 }
 
 QuernStatus qn_check_batch(QuernContext *ctx, const Batch *batch, QuernError *err) {
-    TRY(check_inputs(ctx->graph, batch, err));
+    TRY(check_inputs(ctx, batch, err));
     int32_t *growth = cleared_per_sequence(ctx);
     TRY(check_rows(ctx, batch, growth, err));
     TRY(check_room(ctx, growth, batch->n_rows, err));

@@ -18,11 +18,15 @@ static bool init_pages(Pages *p, int n_pages, int n_sequences, int table_size) {
 static bool init_long_rope(LongRope *r, int short_context, const Capacity *c) {
     if (!short_context) return true;
     r->short_context = short_context;
-    r->n_kept = MIN(short_context, c->positions);
-    r->tokens = calloc((size_t)c->sequences * r->n_kept, sizeof(int32_t));
     r->expected = calloc(c->sequences, sizeof(int32_t));
     r->is_long = calloc(c->sequences, sizeof(bool));
-    return r->tokens && r->expected && r->is_long;
+    return r->expected && r->is_long;
+}
+
+static bool is_recurrent(const Graph *g, EntryKind entry) {
+    for (CacheId id = 1; id < g->n_caches; id++)
+        if (g->caches[id].kind == STATE_RECURRENT && g->caches[id].owner == entry) return true;
+    return false;
 }
 
 QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, QuernError *err) {
@@ -33,10 +37,13 @@ QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, Quern
         .n_kinds = g->window ? 2 : 1,
         .table_size = DIV_UP(c->positions, PAGE),
         .window = g->window,
-        .recurrent = g->recurrent,
+        .recurrent = is_recurrent(g, c->entry),
         .rollback = c->rollback,
+        .has_encoder = has_entry(g, ENTRY_ENCODER),
     };
-    bool allocated = cache->lengths && cache->floors && cache->rewound;
+    cache->n_kept = cache->has_encoder ? c->positions : MIN(g->short_context, c->positions);
+    cache->tokens = calloc((size_t)c->sequences * cache->n_kept + 1, sizeof(int32_t));
+    bool allocated = cache->lengths && cache->floors && cache->rewound && cache->tokens;
     allocated &= init_long_rope(&cache->rope, g->short_context, c);
     for (int kind = 0; kind < cache->n_kinds; kind++)
         allocated &=
@@ -48,7 +55,7 @@ void qn_cache_free(Cache *cache) {
     free(cache->lengths);
     free(cache->floors);
     free(cache->rewound);
-    free(cache->rope.tokens);
+    free(cache->tokens);
     free(cache->rope.expected);
     free(cache->rope.is_long);
     for (Pages *p = cache->pages; p < cache->pages + N_PAGE_KINDS; p++) {
@@ -70,6 +77,7 @@ static int32_t *open_page(const Cache *cache, StateKind kind, int seq) {
 static int first_written(const Cache *cache, int seq, int growth) {
     const int length = cache->lengths[seq];
     if (!growth) return DIV_UP(length, PAGE);
+    if (cache->has_encoder && !encoded_length(cache, seq)) return 0;
     if (switches_rope(cache, seq, length) || switches_rope(cache, seq, length + growth - 1))
         return 0;
     return length / PAGE;
@@ -123,7 +131,7 @@ static PageCopy make_room(Cache *cache, StateKind kind, int seq) {
 void qn_cache_append(Cache *cache, int seq, int32_t token, PageCopy copies[N_PAGE_KINDS]) {
     for (int kind = 0; kind < cache->n_kinds; kind++) copies[kind] = make_room(cache, kind, seq);
     const int position = cache->lengths[seq]++;
-    if (position < cache->rope.n_kept) cache_tokens(cache, seq)[position] = token;
+    if (position < cache->n_kept) cache_tokens(cache, seq)[position] = token;
 }
 
 static void release(Cache *cache, StateKind kind, int seq, int first, int end) {
@@ -171,8 +179,9 @@ void qn_cache_cut(Cache *cache, int seq, int length) {
 
 void qn_cache_set_text(Cache *cache, int seq, const int32_t *tokens, bool is_long) {
     LongRope *r = &cache->rope;
+    const size_t n_kept = MIN(cache->lengths[seq], cache->n_kept);
+    if (n_kept) memcpy(cache_tokens(cache, seq), tokens, n_kept * sizeof(int32_t));
     if (!r->short_context) return;
-    memcpy(cache_tokens(cache, seq), tokens, MIN(cache->lengths[seq], r->n_kept) * sizeof(int32_t));
     r->expected[seq] = 0;
     r->is_long[seq] = is_long;
 }
@@ -182,8 +191,7 @@ void qn_cache_share(Cache *cache, int to, int from) {
     cache->lengths[to] = cache->lengths[from];
     cache->floors[to] = cache->floors[from];
     cache->rewound[to] = cache->rewound[from];
-    if (cache->rope.short_context)
-        qn_cache_set_text(cache, to, cache_tokens(cache, from), cache->rope.is_long[from]);
+    qn_cache_set_text(cache, to, cache_tokens(cache, from), is_long_sequence(cache, from));
     for (int kind = 0; kind < cache->n_kinds; kind++) {
         Pages *p = &cache->pages[kind];
         p->firsts[to] = p->firsts[from];

@@ -18,8 +18,6 @@ typedef struct Pages {
  * A sequence that passes that length, either way, is therefore computed again from its tokens. */
 typedef struct LongRope {
     int short_context; /* 0 for other models, which have none of the rest */
-    int n_kept;        /* the most tokens that a sequence can have when it switches */
-    int32_t *tokens;   /* by sequence, its first n_kept */
     int32_t *expected; /* by sequence, a length that its text is known to reach */
     bool *is_long;     /* by sequence, how its keys were rotated */
 } LongRope;
@@ -32,6 +30,14 @@ typedef struct Cache {
     int n_kinds, table_size, window;
     bool recurrent, rollback;
     LongRope rope;
+
+    /* An encoder-decoder's input is only noted until its answer starts, and then computed whole.
+     * From there on the sequence's floor is the length of that input. */
+    bool has_encoder;
+
+    /* For that and for LongRoPE: by sequence, its first n_kept tokens. */
+    int32_t *tokens;
+    int n_kept;
 } Cache;
 
 QuernStatus qn_cache_init(Cache *cache, const Graph *graph, const Capacity *capacity,
@@ -43,7 +49,12 @@ static inline int32_t *cache_table(const Cache *cache, StateKind kind, int seq) 
 }
 
 static inline int32_t *cache_tokens(const Cache *cache, int seq) {
-    return cache->rope.tokens + (size_t)seq * cache->rope.n_kept;
+    return cache->tokens + (size_t)seq * cache->n_kept;
+}
+
+/* The tokens of a sequence that the encoder has read, or 0. */
+static inline int32_t encoded_length(const Cache *cache, int seq) {
+    return cache->has_encoder ? cache->floors[seq] : 0;
 }
 
 /* Whether a text of this length takes LongRoPE's long frequencies. */
@@ -79,7 +90,7 @@ void qn_cache_settle(Cache *cache, int seq);
 void qn_cache_cut(Cache *cache, int seq, int length);
 void qn_cache_share(Cache *cache, int to, int from);
 
-/* For a sequence that got its pages from elsewhere: tells LongRoPE what they were computed from. */
+/* For a sequence that got its pages from elsewhere: says what they were computed from. */
 void qn_cache_set_text(Cache *cache, int seq, const int32_t *tokens, bool is_long);
 
 Extent qn_cache_extent(const Cache *cache, int seq);

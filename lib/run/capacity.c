@@ -52,10 +52,11 @@ static QuernStatus read_params(Capacity *c, const QuernModel *model,
     c->rows = MIN(c->rows, tokens);
     c->wanted = MIN(c->rows, MAX_PASS_WANTED);
     set_length(c, g, tokens);
-    if (g->kind == MODEL_ENCODER) { /* a sequence is one pass, and its outputs are narrow */
+    if (g->kind == MODEL_ENCODER || has_entry(g, ENTRY_ENCODER)) { /* an input is one pass */
         c->positions = MIN(c->positions, MAX_PASS_ROWS);
-        c->wanted = c->rows = MAX(c->rows, c->positions);
+        c->rows = MAX(c->rows, c->positions);
     }
+    if (g->kind == MODEL_ENCODER) c->wanted = c->rows; /* its outputs are narrow */
     return QUERN_OK;
 }
 

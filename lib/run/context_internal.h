@@ -14,6 +14,7 @@ typedef struct Allocation {
 struct QuernContext {
     QuernModel *model;
     const Graph *graph;
+    const EntryPoint *entry; /* that its batches run */
     Plan plan;
     Cache cache;
     Executor executor;
@@ -22,6 +23,8 @@ struct QuernContext {
 
     Step *step;
     int32_t *per_sequence; /* working space */
+
+    Allocation answers, encoding; /* likewise, for encoder.c */
 
     /* The latest batch. */
     int32_t n_rows;

@@ -19,13 +19,6 @@ static int number_outputs(QuernContext *ctx, const Batch *batch, int32_t *output
     return count;
 }
 
-static bool reserve(Allocation *a, size_t size) {
-    if (size <= a->size) return true;
-    void *grown = realloc(a->data, size);
-    if (grown) *a = (Allocation){grown, size};
-    return grown;
-}
-
 static size_t row_bytes(const Graph *g, ValueId value) {
     return g->values[value].width * sizeof(float);
 }
@@ -35,8 +28,8 @@ static QuernStatus reserve_outputs(QuernContext *ctx, const Batch *batch, bool k
     const Graph *g = ctx->graph;
     const size_t n_kept = keeps_outputs ? number_outputs(ctx, batch, NULL) : 0;
     if (!reserve(&ctx->output_rows, batch->n_rows * sizeof(int32_t))) return FAIL_MEMORY(err);
-    for (int i = 0; i < g->n_outputs; i++)
-        if (!reserve(&ctx->outputs[i], n_kept * row_bytes(g, g->outputs[i])))
+    for (int i = 0; i < ctx->entry->n_outputs; i++)
+        if (!reserve(&ctx->outputs[i], n_kept * row_bytes(g, ctx->entry->outputs[i])))
             return FAIL_MEMORY(err);
     number_outputs(ctx, batch, output_rows(ctx));
     ctx->n_rows = keeps_outputs ? batch->n_rows : 0;
@@ -94,7 +87,7 @@ static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index
     const Op *op = &ctx->graph->ops[index];
     const int n_rows = value_rows(ctx, op->out);
     qn_execute(&ctx->executor, index, index + 1);
-    if (!n_rows) return QUERN_OK;
+    if (!n_rows || !row_bytes(ctx->graph, op->out)) return QUERN_OK;
     float *rows = malloc(n_rows * row_bytes(ctx->graph, op->out));
     if (!rows) return FAIL_MEMORY(err);
     const QuernStatus status = qn_pass_read(ctx, op->out, rows, 0, err);
@@ -103,25 +96,46 @@ static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index
     return status;
 }
 
-static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, int first_row, QuernError *err) {
+/* Runs what a probe wants of an entry's ops, from `first_op` on. */
+static QuernStatus run_ops(QuernContext *ctx, const Probe *probe, const EntryPoint *entry,
+                           int first_op, QuernError *err) {
+    const int end_op = probe->end_op ? MIN(probe->end_op, entry->end_op) : entry->end_op;
+    if (probe->observe)
+        for (int i = first_op; i < end_op; i++) TRY(run_observed(ctx, probe, i, err));
+    else
+        qn_execute(&ctx->executor, first_op, end_op);
+    return QUERN_OK;
+}
+
+static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, const int32_t *outputs,
+                            int first_row, QuernError *err) {
     const Graph *g = ctx->graph;
-    const int first_op = probe->input ? g->layers[probe->first_layer].first_op : 0;
-    const int end_op = probe->end_op ? probe->end_op : g->n_ops;
+    const EntryPoint *entry = ctx->entry;
+    const int first_op = probe->input ? g->layers[probe->first_layer].first_op : entry->first_op;
     if (probe->input) {
         const ValueId in = g->layers[probe->first_layer].in;
         qn_execute(&ctx->executor, 0, g->layers[0].first_op);
         qn_pass_write(ctx, in, probe->input + (size_t)first_row * g->values[in].width);
     }
-    if (probe->observe)
-        for (int i = first_op; i < end_op; i++) TRY(run_observed(ctx, probe, i, err));
-    else
-        qn_execute(&ctx->executor, first_op, end_op);
+    TRY(run_ops(ctx, probe, entry, first_op, err));
 
     if (probe->end_op || !ctx->step->n_wanted) return QUERN_OK;
-    const size_t first_output = output_rows(ctx)[first_row + step_wanted(ctx->step)[0]];
-    for (int i = 0; i < g->n_outputs; i++) {
-        float *rows = (float *)ctx->outputs[i].data + first_output * g->values[g->outputs[i]].width;
-        TRY(read_rows(ctx, g->outputs[i], true, rows, err));
+    const size_t first_output = outputs[first_row + step_wanted(ctx->step)[0]];
+    for (int i = 0; i < entry->n_outputs; i++) {
+        const ValueId out = entry->outputs[i];
+        float *rows = (float *)ctx->outputs[i].data + first_output * g->values[out].width;
+        TRY(read_rows(ctx, out, true, rows, err));
+    }
+    return QUERN_OK;
+}
+
+static QuernStatus run_passes(QuernContext *ctx, const Batch *batch, const int32_t *outputs,
+                              const Probe *probe, QuernError *err) {
+    for (int row = 0; row < batch->n_rows; row += ctx->step->n_rows) {
+        qn_switch_rope(ctx, sequence_of(batch, row));
+        qn_start_pass(ctx, batch, outputs, row);
+        TRY(probe->run ? probe->run(probe->arg, row, err)
+                       : run_pass(ctx, probe, outputs, row, err));
     }
     return QUERN_OK;
 }
@@ -131,18 +145,23 @@ static QuernStatus run_batch(QuernContext *ctx, const Batch *batch, const Probe 
     TRY(qn_check_batch(ctx, batch, err));
     TRY(reserve_outputs(ctx, batch, !probe->end_op, err));
     qn_expect_batch(ctx, batch);
-    for (int row = 0; row < batch->n_rows; row += ctx->step->n_rows) {
-        qn_switch_rope(ctx, sequence_of(batch, row));
-        qn_start_pass(ctx, batch, output_rows(ctx), row);
-        TRY(probe->run ? probe->run(probe->arg, row, err) : run_pass(ctx, probe, row, err));
-    }
-    return QUERN_OK;
+    if (!ctx->cache.has_encoder) return run_passes(ctx, batch, output_rows(ctx), probe, err);
+
+    const EntryPoint *encoder = &ctx->graph->entries[ENTRY_ENCODER];
+    Answers answers;
+    TRY(qn_take_inputs(ctx, batch, &answers, err));
+    while (qn_start_encoding(ctx, &answers))
+        TRY(run_ops(ctx, probe, encoder, encoder->first_op, err));
+    return run_passes(ctx, &answers.batch, answers.outputs, probe, err);
 }
 
 QuernStatus qn_eval_probe(QuernContext *ctx, const Batch *batch, const Probe *probe,
                           QuernError *err) {
     const Graph *g = ctx->graph;
-    const int first = probe->first_layer, end_op = probe->end_op ? probe->end_op : g->n_ops;
+    const int first = probe->first_layer,
+              end_op = probe->end_op ? probe->end_op : ctx->entry->end_op;
+    if (ctx->cache.has_encoder && (probe->input || probe->run))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "an encoder-decoder cannot run a layer at a time");
     const int source = probe->input ? qn_first_source(g, first, end_op) : first;
     if (source < first)
         return FAIL(err, QUERN_ERR_ARGUMENT, "starting at layer %d: layer %d has to run too", first,
@@ -167,10 +186,10 @@ QuernStatus quern_eval(QuernContext *ctx, const QuernBatch *batch, QuernError *e
 
 const float *qn_output(const QuernContext *ctx, int index, int32_t row) {
     const Graph *g = ctx->graph;
-    assert(index >= 0 && index < g->n_outputs);
+    assert(index >= 0 && index < ctx->entry->n_outputs);
     if (row < 0) row += ctx->n_rows;
     if (row < 0 || row >= ctx->n_rows || output_rows(ctx)[row] < 0) return NULL;
-    const size_t width = g->values[g->outputs[index]].width;
+    const size_t width = g->values[ctx->entry->outputs[index]].width;
     return (const float *)ctx->outputs[index].data + output_rows(ctx)[row] * width;
 }
 

@@ -8,25 +8,33 @@
     for (DeviceState *s = (e)->devices; s < (e)->devices + MAX_DEVICES; s++)                       \
         if (s->device)
 
+/* Another entry's cache is empty, but back ends want a buffer for each. */
+enum { LEAST_CACHE_BYTES = 256 };
+
 static QuernStatus make_caches(Executor *e, QuernError *err) {
     for (CacheId id = 1; id < e->graph->n_caches; id++) {
         Device *device = cache_device(e, id);
-        TRY(device->backend->buffer_new(device, &e->caches[id], cache_bytes(e->plan, e->graph, id),
-                                        cache_unit(e->plan, e->graph, id), err));
+        const size_t unit = cache_unit(e->plan, e->graph, id);
+        const size_t size = unit ? cache_bytes(e->plan, e->graph, id) : LEAST_CACHE_BYTES;
+        TRY(device->backend->buffer_new(device, &e->caches[id], size, unit ? unit : size, err));
     }
     return QUERN_OK;
 }
 
-/* The end of the run of ops, from `first` up to at most `limit`, that lie on one device. */
+/* The end of the run of ops, from `first` up to at most `limit`, that lie on one device and in
+ * one entry. */
 static int range_end(const Executor *e, int first, int limit) {
     const uint8_t *op_devices = e->placement->op_devices;
+    for (const EntryPoint *entry = e->graph->entries; entry < e->graph->entries + N_ENTRIES;
+         entry++)
+        if (entry->end_op > first) limit = MIN(limit, entry->end_op);
     int end = first + 1;
     while (end < limit && op_devices[end] == op_devices[first]) end++;
     return end;
 }
 
 static QuernStatus list_ranges(const Executor *e, DeviceState *s, int device, QuernError *err) {
-    s->ranges = calloc(DIV_UP(e->graph->n_ops, 2), sizeof(OpRange));
+    s->ranges = calloc(DIV_UP(e->graph->n_ops, 2) + N_ENTRIES, sizeof(OpRange));
     if (!s->ranges) return FAIL_MEMORY(err);
     for (int first = 0, end; first < e->graph->n_ops; first = end) {
         end = range_end(e, first, e->graph->n_ops);
@@ -159,8 +167,8 @@ void qn_execute(Executor *e, int first_op, int end_op) {
 
 void qn_executor_copy(Executor *e, StateKind kind, int to, int from) {
     for (CacheId id = 1; id < e->graph->n_caches; id++) {
-        if (e->graph->caches[id].kind != kind) continue;
         const size_t size = cache_unit(e->plan, e->graph, id);
+        if (e->graph->caches[id].kind != kind || !size) continue;
         cache_device(e, id)->backend->copy(e->caches[id], to * size, from * size, size);
     }
 }

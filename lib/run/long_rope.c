@@ -25,7 +25,7 @@ void qn_switch_rope(QuernContext *ctx, int seq) {
     Cache *cache = &ctx->cache;
     const int length = cache->lengths[seq];
     if (!switches_rope(cache, seq, length)) return;
-    assert(length <= cache->rope.n_kept);
+    assert(length <= cache->n_kept);
     cache->rope.is_long[seq] = !cache->rope.is_long[seq];
     cache->rope.expected[seq] = MAX(cache->rope.expected[seq], length + 1);
     qn_cache_cut(cache, seq, 0);
@@ -37,6 +37,6 @@ void qn_switch_rope(QuernContext *ctx, int seq) {
                              .tokens = cache_tokens(cache, seq) + done,
                              .sequences = sequences};
         qn_start_pass(ctx, &batch, NULL, 0);
-        qn_execute(&ctx->executor, 0, ctx->graph->n_ops);
+        qn_execute(&ctx->executor, ctx->entry->first_op, ctx->entry->end_op);
     }
 }

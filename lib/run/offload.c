@@ -65,6 +65,15 @@ static void offload_stage(Offloader *o, int stage) {
     }
 }
 
+/* A KV cache over which the GPU can run no attention is on the host, with no more than its ops. */
+static void follow_refusals(Offloader *o, CacheId id) {
+    const Op *ops = o->g->ops;
+    for (int i = 0; i < o->g->n_ops; i++)
+        if (ops[i].cache == id && ops[i].kind == OP_ATTEND && gpu_takes(o, &ops[i], NULL)) return;
+    for (int i = 0; i < o->g->n_ops; i++)
+        if (ops[i].cache == id) o->op_devices[i] = HOST;
+}
+
 /* Ops that share a cache go to the host together if one of them has to, and where they lie in two
  * layers, both layers do. Returns whether any moved. */
 static bool join_caches(Offloader *o) {
@@ -90,6 +99,8 @@ static QuernStatus offload_from(Offloader *o, int first_stage, QuernError *err) 
     o->joined = -1;
     memset(o->op_devices, HOST, o->g->n_ops);
     for (int stage = first_stage; stage < o->g->n_layers + 2; stage++) offload_stage(o, stage);
+    for (CacheId id = 1; id < o->g->n_caches; id++)
+        if (o->g->caches[id].is_read) follow_refusals(o, id);
     while (join_caches(o)) continue;
     return qn_place_ops(o->placement, o->g, o->op_devices, err);
 }

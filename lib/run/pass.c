@@ -18,7 +18,7 @@ static int pass_end(QuernContext *ctx, const Batch *batch, const int32_t *output
     return end;
 }
 
-static void append_token(QuernContext *ctx, int seq, int32_t token) {
+void qn_append_token(QuernContext *ctx, int seq, int32_t token) {
     PageCopy copies[N_PAGE_KINDS];
     qn_cache_append(&ctx->cache, seq, token, copies);
     for (int kind = 0; kind < ctx->cache.n_kinds; kind++) {
@@ -77,16 +77,18 @@ void qn_start_pass(QuernContext *ctx, const Batch *batch, const int32_t *outputs
             .joined_end = position + 1,
             .next = -1,
         };
+        if (encoded_length(&ctx->cache, seq))
+            step->rows[i].n_input = encoded_length(&ctx->cache, seq);
         if (outputs && outputs[row] >= 0) step_wanted(step)[step->n_wanted++] = i;
-        append_token(ctx, seq, step->rows[i].token);
+        qn_append_token(ctx, seq, step->rows[i].token);
     }
     for (int i = step->n_rows - 2; i >= 0; i--)
         if (is_joined(g, batch, first + i)) step->rows[i].joined_end = step->rows[i + 1].joined_end;
     link_rows(ctx);
     for (int i = 0; i < step->n_sequences; i++) describe_sequence(ctx, step_firsts(step)[i]);
     qn_executor_start(&ctx->executor, step);
-    for (int i = 0; i < g->n_inputs; i++) {
-        const size_t width = g->values[g->inputs[i]].width;
-        qn_pass_write(ctx, g->inputs[i], batch->inputs[i] + first * width);
+    for (int i = 0; i < ctx->entry->n_inputs; i++) {
+        const ValueId in = ctx->entry->inputs[i];
+        qn_pass_write(ctx, in, batch->inputs[i] + (size_t)first * g->values[in].width);
     }
 }

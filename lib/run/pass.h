@@ -1,6 +1,7 @@
 /* Cutting a checked batch into passes. */
 #pragma once
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "run/context_internal.h"
@@ -9,6 +10,24 @@
  * their step and their inputs. A row is wanted unless its place in `outputs` is negative, or that
  * is NULL. The pass ends before any later row at which LongRoPE switches. */
 void qn_start_pass(QuernContext *ctx, const Batch *batch, const int32_t *outputs, int first);
+
+/* Gives a token its place in the KV cache, and computes nothing. */
+void qn_append_token(QuernContext *ctx, int seq, int32_t token);
+
+/* encoder.c */
+
+/* The rows of an encoder-decoder's batch that the decoder runs, and their places in the outputs. */
+typedef struct Answers {
+    Batch batch;
+    const int32_t *outputs;
+} Answers;
+
+/* Appends the rows that are input, gives the wanted ones their logits, and lists the others. */
+QuernStatus qn_take_inputs(QuernContext *ctx, const Batch *batch, Answers *answers,
+                           QuernError *err);
+
+/* Starts a pass of the encoder for inputs that these answers still lack; false if there is none. */
+bool qn_start_encoding(QuernContext *ctx, const Answers *answers);
 
 /* batch.c. It changes nothing. */
 QuernStatus qn_check_batch(QuernContext *ctx, const Batch *batch, QuernError *err);
@@ -20,6 +39,13 @@ void qn_expect_batch(QuernContext *ctx, const Batch *batch);
 
 /* If a sequence's next token needs the other frequencies, computes its tokens again with those. */
 void qn_switch_rope(QuernContext *ctx, int seq);
+
+static inline bool reserve(Allocation *a, size_t size) {
+    if (size <= a->size) return true;
+    void *grown = realloc(a->data, size);
+    if (grown) *a = (Allocation){grown, size};
+    return grown;
+}
 
 static inline int sequence_of(const Batch *batch, int row) {
     return batch->sequences ? batch->sequences[row] : 0;

@@ -34,7 +34,7 @@ typedef struct Units {
 
 static Units units_of(const QuernContext *ctx, CacheId id, const SavedExtents *extents) {
     const StateKind state = ctx->graph->caches[id].kind;
-    if (!extents->each->length) return (Units){0};
+    if (!extents->each->length || !cache_unit(&ctx->plan, ctx->graph, id)) return (Units){0};
     return (Units){
         .state = state,
         .count = state < N_PAGE_KINDS ? DIV_UP(extents->each->length, PAGE) : extents->count,
@@ -119,7 +119,9 @@ static QuernStatus put_unit(Writer *w, CacheId id, Units units, int index, uint8
 
     const Extent *extent = &w->extents.each[holder];
     uint8_t *clean = raw + units.size;
-    if (units.state == STATE_RECURRENT)
+    if (w->ctx->cache.has_encoder && !extent->floor) /* nothing has been written to its pages yet */
+        memset(clean, 0, units.size);
+    else if (units.state == STATE_RECURRENT)
         TRY(qn_scrub_slot(w->ctx, id, extent, clean, raw, err));
     else if (index == extent->length / PAGE)
         TRY(qn_scrub_page(w->ctx, id, extent->length % PAGE, clean, raw, err));

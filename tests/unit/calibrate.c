@@ -285,7 +285,8 @@ TEST(a_tape_gives_the_bits_of_a_plain_run) {
 static int32_t usual_tokens(int rows, int cols) {
     Weight matrices[] = {[1] = {.rows = rows, .cols = cols}};
     Op op = {.kind = OP_LINEAR, .out = 1, .linear.parts[0].weight = 1};
-    return qn_usual_tokens(&(Graph){.ops = &op, .n_ops = 1, .weights = matrices, .outputs = {2}});
+    return qn_usual_tokens(
+        &(Graph){.ops = &op, .n_ops = 1, .weights = matrices, .entries = {{.outputs = {2}}}});
 }
 
 TEST(only_very_wide_models_get_less_text) {
