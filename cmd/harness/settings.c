@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include <string.h>
+#include <unistd.h>
 
 #include "base/pool.h"
 #include "cmd/harness/commit.h"
@@ -299,6 +300,17 @@ static QuernStatus add_shapes(json_t *models, QuernError *err) {
     return QUERN_OK;
 }
 
+/* llama.cpp once downloaded to the path of -m, so scripts give the name of -hff there too. */
+static void add_paths(json_t *models) {
+    for (size_t i = 0; word_at(&paths, i); i++) {
+        const char *path = word_at(&paths, i);
+        if (list_has(repo_files.values, path) && access(path, F_OK))
+            report_warning("-m %s: ignored, as -hf keeps that file in the hub's cache", path);
+        else
+            add_model(models, path);
+    }
+}
+
 static QuernStatus add_repos(json_t *models, QuernError *err) {
     const size_t n_repos = json_array_size(repos.values);
     const size_t n_files = json_array_size(repo_files.values);
@@ -380,7 +392,7 @@ QuernStatus settings_plan(json_t *rows, QuernError *err) {
     TRY(check_cache_types(&type_k, "-ctk", err));
     TRY(check_cache_types(&type_v, "-ctv", err));
     json_t *models = new_list();
-    for (size_t i = 0; word_at(&paths, i); i++) add_model(models, word_at(&paths, i));
+    add_paths(models);
     TRY(add_shapes(models, err));
     TRY(add_repos(models, err));
     if (!json_array_size(models))
