@@ -1,12 +1,11 @@
-/* Every flag and variable of llama.cpp that a tool's own options may lack. Where a tool has a name,
- * its own row counts, so a flag is implemented without a change here but to its class. */
+/* Every variable of llama.cpp, and every flag that some tool's own options lack. Where a tool has a
+ * name, its own row counts. */
 #include <assert.h>
 #include <string.h>
 
 #include "cli/llama.h"
 
-/* Each tool stands for the programs that it replaces: GENERATE for llama-completion and llama-cli.
- */
+/* Each stands for the programs that it replaces: GENERATE for llama-completion and llama-cli. */
 enum {
     BATCHED = 1 << 0,
     BENCH = 1 << 1,
@@ -50,7 +49,6 @@ enum {
 
 #define NOT_CHAT "--no-conversation --prompt-ids"
 #define BY_HUB REFUSED("only -hf downloads models")
-#define BY_REQUEST REFUSED("put it in each request")
 #define NO_MEDIA REFUSED("quern reads only text")
 #define NO_TLS REFUSED("put a proxy in front for TLS")
 #define NO_TOOLS REFUSED("the server runs no tools and is no proxy")
@@ -69,14 +67,15 @@ enum {
 const LlamaFlag llama_flags[] = {
     /* names, values, tools, variable, class */
 
+    /* Short names that other tools must never read as a letter with its value. */
+    {"-cnv -co -hft -if -mli -no-cnv -npl -npp -ntg -oe -ofreq -pg -pps -sp -st -sys -sysf -tgs", 0,
+     0, NULL, OURS},
+
     /* llama-bench gives its switches lists of 0 and 1. */
     {"-mmp --mmap", OPTIONAL_SWITCH, BENCH | BATCHED, NULL, TUNING, .neutral = "1"},
     {"-nkvo --no-kv-offload -nopo --no-op-offload --no-host -dio --direct-io", OPTIONAL_SWITCH,
      BENCH | BATCHED, NULL, TUNING, .neutral = "0"},
     {"-embd --embeddings", 1, BATCHED, NULL, REFUSED("quern-bench times encoders"), .neutral = "0"},
-    {"-pg -oe", 1, BENCH, NULL, OURS},
-    {"-npp -ntg -npl", 1, BATCHED, NULL, OURS},
-    {"-pps -tgs", 0, BATCHED, NULL, OURS},
 
     /* Messages */
     {"--log-file", 1, COMMON, "LOG_FILE LLAMA_LOG_FILE", OURS, OR_EMPTY},
@@ -86,19 +85,19 @@ const LlamaFlag llama_flags[] = {
     {"--log-colors", OPTIONAL_SWITCH, COMMON, "LOG_COLORS", TUNING, .neutral = "auto"},
     {"--log-prefix", 0, COMMON, "LOG_PREFIX", TUNING},
     {"--log-timestamps", 0, COMMON, "LOG_TIMESTAMPS", TUNING},
-    {"--no-log-prefix --no-log-timestamps --no-perf", 0, COMMON, NULL, DEFAULT},
+    {"--no-log-prefix --no-log-timestamps", 0, COMMON, NULL, DEFAULT},
     {"--perf", 0, ENGINE, "PERF", TUNING},
+    {"--no-perf", 0, ENGINE, "NO_PERF", DEFAULT},
     {"--verbose-prompt", 0, COMMON, NULL, TUNING},
     {"--log-prompts-dir --log-format", 1, MEDIA, NULL, TUNING},
-    {"-cl --cache-list", 0, COMMON, NULL, REFUSED("`hf cache ls` lists the hub's cache")},
+    {"-cl --cache-list", 0, COMMON, NULL, REFUSED("quern shares the cache that `hf cache ls` lists")},
     {"--license", 0, COMMON, NULL, REFUSED("quern is under the MIT licence")},
 
     /* The model */
     {"-m --model", 1, COMMON, "MODEL", OURS, OR_EMPTY, .excluded = "--hf-repo"},
     {"-hf -hfr --hf-repo", 1, COMMON, "HF_REPO", OURS, OR_EMPTY, .excluded = "--model"},
-    {"-hff --hf-file", 1, COMMON | BENCH, "HF_FILE", OURS, OR_EMPTY,
+    {"-hff --hf-file", 1, COMMON, "HF_FILE", OURS, OR_EMPTY,
      .excluded = "--model --hf-repo"},
-    {"-hft --hf-token", 1, COMMON | BENCH, NULL, OURS},
     {"--offline", 0, COMMON, "OFFLINE LLAMA_OFFLINE", OURS},
     {"-mu --model-url", 1, COMMON, "MODEL_URL", BY_HUB, OR_EMPTY, .excluded = "--model --hf-repo"},
     {"-dr --docker-repo", 1, COMMON, "DOCKER_REPO", BY_HUB, OR_EMPTY,
@@ -180,25 +179,17 @@ const LlamaFlag llama_flags[] = {
     {"--op-offload --no-op-offload", 0, ENGINE, NULL, TUNING},
 
     /* Prompts and their ends */
-    {"-p --prompt -f --file -bf --binary-file", 1, (COMMON & ~(BATCHED | SERVER)) | IDLE(BATCHED),
-     NULL, REFUSED("-f reads the text from a file")},
-    {"-e --escape", 0, (COMMON & ~(BATCHED | SERVER)) | SHARED, NULL,
-     REFUSED("backslashes in a file are text")},
+    {"-p --prompt", 1, SCORERS | IDLE(BATCHED), NULL, REFUSED("-f - reads the text from a pipe")},
+    {"-f --file -bf --binary-file", 1, IDLE(BATCHED), NULL, OURS},
+    {"-e --escape", 0, SCORERS | SHARED, NULL, REFUSED("backslashes in a file are text")},
     {"--no-escape", 0, COMMON, NULL, DEFAULT},
     {"-n --predict --n-predict", 1, SAMPLING, "N_PREDICT", OURS},
     {"--ignore-eos", 0, SAMPLING, NULL, OURS},
-    {"--context-shift", 0, WRITERS | IDLE(SCORERS), "CONTEXT_SHIFT",
-     REFUSED("a full context ends the text")},
-    {"--no-context-shift", 0, WRITERS | IDLE(SCORERS), "NO_CONTEXT_SHIFT", DEFAULT},
-    {"--keep", 1, SAMPLING, NULL, TUNING, .neutral = "0"}, /* idle without a shift */
-    {"--prompt-cache", 1, GENERATE, NULL, OURS},
-    {"--prompt-cache-all --prompt-cache-ro", 0, GENERATE, NULL, OURS},
-    {"-r --reverse-prompt", 1, SERVER, NULL, BY_REQUEST},
-    {"-sp --special", 0, MEDIA, NULL, REFUSED("a reply can list its tokens")},
-    {"--display-prompt", 0, GENERATE, NULL, OURS},
-    {"--no-display-prompt --simple-io --no-show-timings", 0, GENERATE | SPECULATIVE, NULL, DEFAULT},
-    {"--show-timings", 0, GENERATE, "SHOW_TIMINGS", TUNING},
-    {"-co --color", OPTIONAL_SWITCH, GENERATE, NULL, TUNING, .neutral = "off|auto"},
+    {"--context-shift", 0, WRITERS | IDLE(SCORERS), "CONTEXT_SHIFT", OURS},
+    {"--no-context-shift", 0, WRITERS | IDLE(SCORERS), "NO_CONTEXT_SHIFT", OURS},
+    {"--keep", 1, SAMPLING, NULL, OURS},
+    {"--show-timings", 0, GENERATE, "SHOW_TIMINGS", OURS},
+    {"--no-show-timings", 0, GENERATE, "NO_SHOW_TIMINGS", OURS},
     {"-ptc --print-token-count", 1, GENERATE, NULL, TUNING, .neutral = "-1"},
     {"-o --output --output-file", 1, GENERATE, NULL, REFUSED("redirect standard output")},
     {"--server-base", 1, GENERATE, NULL, REFUSED("quern-generate runs the model itself")},
@@ -211,20 +202,13 @@ const LlamaFlag llama_flags[] = {
      "--dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --dynatemp-range "
      "--dynatemp-exp --mirostat --mirostat-lr --mirostat-ent -l --logit-bias", 1, SAMPLING, NULL,
      OURS},
-    {"--grammar --grammar-file -j --json-schema -jf --json-schema-file", 1, SAMPLING, NULL,
-     BY_REQUEST},
-    {"--adaptive-target", 1, SAMPLING, NULL, REFUSED("there is no adaptive-p"), .neutral = "-1"},
-    {"--adaptive-decay", 1, SAMPLING, NULL, TUNING}, /* idle without a target */
+    {"--adaptive-target --adaptive-decay --grammar --grammar-file -j --json-schema -jf "
+     "--json-schema-file", 1, SAMPLING, NULL, OURS},
     {"--tfs", 1, SAMPLING, NULL, REFUSED("there is no tail-free sampling"), .neutral = "1"},
     {"--penalize-nl", 0, SAMPLING, NULL, DEFAULT},
     {"-bs --backend-sampling", 0, SAMPLING, "BACKEND_SAMPLING", TUNING},
 
     /* Chat */
-    {"-cnv -no-cnv -st", 0, GENERATE, NULL, OURS},
-    {"-sys -sysf", 1, GENERATE, NULL, OURS},
-    {"-i --interactive -if --interactive-first -mli --multiline-input --in-prefix-bos", 0, GENERATE,
-     NULL, OURS},
-    {"--in-prefix --in-suffix", 1, GENERATE, NULL, OURS},
     {"--jinja", 0, WRITERS, "JINJA", DEFAULT},
     {"--no-jinja", 0, WRITERS, "NO_JINJA", REFUSED("templates are always run as Jinja")},
     {"--chat-template", 1, WRITERS, "CHAT_TEMPLATE", OURS, OR_EMPTY,
@@ -233,9 +217,9 @@ const LlamaFlag llama_flags[] = {
      .excluded = "--chat-template " NOT_CHAT},
     {"--chat-template-kwargs", 1, WRITERS, "CHAT_TEMPLATE_KWARGS LLAMA_CHAT_TEMPLATE_KWARGS", OURS,
      .excluded = NOT_CHAT},
-    {"-rea --reasoning", 1, WRITERS, "REASONING", BY_TEMPLATE, .neutral = "auto",
+    {"-rea --reasoning", 1, WRITERS, "REASONING", OURS,
      .excluded = "--reasoning-budget " NOT_CHAT},
-    {"--reasoning-budget", 1, WRITERS, "THINK_BUDGET", BY_TEMPLATE, .neutral = "-1",
+    {"--reasoning-budget", 1, WRITERS, "THINK_BUDGET", OURS,
      .excluded = "--reasoning " NOT_CHAT},
     {"--reasoning-budget-message", 1, WRITERS, "THINK_BUDGET_MESSAGE",
      REFUSED("reasoning is never cut short"), OR_EMPTY, .excluded = NOT_CHAT},
@@ -273,14 +257,15 @@ const LlamaFlag llama_flags[] = {
     {"--spec-default", 0, DRAFTING, NULL, TUNING},
     {"--spec-replace", 2, DRAFTING, NULL, TUNING},
     {"-td --threads-draft --spec-draft-threads -tbd --threads-batch-draft "
-     "--spec-draft-threads-batch -Cd --cpu-mask-draft --spec-draft-cpu-mask -Crd --cpu-range-draft "
-     "--spec-draft-cpu-range --cpu-strict-draft --spec-draft-cpu-strict --prio-draft "
-     "--spec-draft-prio --poll-draft --spec-draft-poll -Cbd --cpu-mask-batch-draft "
-     "--spec-draft-cpu-mask-batch -Crbd --cpu-range-batch-draft --spec-draft-cpu-range-batch "
-     "--cpu-strict-batch-draft --spec-draft-cpu-strict-batch --prio-batch-draft "
-     "--spec-draft-prio-batch --poll-batch-draft --spec-draft-poll-batch -otd "
-     "--override-tensor-draft --spec-draft-override-tensor -devd --device-draft --spec-draft-device "
-     "-cd --ctx-size-draft", 1, DRAFTING, NULL, TUNING},
+     "--spec-draft-threads-batch -devd --device-draft --spec-draft-device -cd --ctx-size-draft", 1,
+     DRAFTING, NULL, OURS},
+    {"-Cd --cpu-mask-draft --spec-draft-cpu-mask -Crd --cpu-range-draft --spec-draft-cpu-range "
+     "--cpu-strict-draft --spec-draft-cpu-strict --prio-draft --spec-draft-prio --poll-draft "
+     "--spec-draft-poll -Cbd --cpu-mask-batch-draft --spec-draft-cpu-mask-batch -Crbd "
+     "--cpu-range-batch-draft --spec-draft-cpu-range-batch --cpu-strict-batch-draft "
+     "--spec-draft-cpu-strict-batch --prio-batch-draft --spec-draft-prio-batch --poll-batch-draft "
+     "--spec-draft-poll-batch -otd --override-tensor-draft --spec-draft-override-tensor", 1,
+     DRAFTING, NULL, TUNING},
     {"-lcs --lookup-cache-static -lcd --lookup-cache-dynamic --spec-ngram-mod-n-min "
      "--spec-ngram-mod-n-max --spec-ngram-mod-n-match --spec-ngram-simple-size-n "
      "--spec-ngram-simple-size-m --spec-ngram-simple-min-hits --spec-ngram-map-k-size-n "
@@ -314,7 +299,7 @@ const LlamaFlag llama_flags[] = {
     {"--cors-headers", 1, SERVER, "CORS_HEADERS", ANY_ROUTE, .neutral = "*"},
     {"--cors-credentials", 0, SERVER, "CORS_CREDENTIALS", ANY_ROUTE},
     {"--no-cors-credentials", 0, SERVER, "NO_CORS_CREDENTIALS", DEFAULT},
-    {"--slots", 0, SERVER, "ENDPOINT_SLOTS", DEFAULT},
+    {"--slots", 0, SERVER, "ENDPOINT_SLOTS", OURS},
     {"--no-slots", 0, SERVER, "NO_ENDPOINT_SLOTS", OURS},
     {"--path", 1, SERVER, "STATIC_PATH", REFUSED("the server has no static files"), OR_EMPTY},
     {"--tools", 1, SERVER, "TOOLS", NO_TOOLS, OR_EMPTY},
@@ -345,11 +330,11 @@ const LlamaFlag llama_flags[] = {
     {"--models-autoload", 0, SERVER, "MODELS_AUTOLOAD", TUNING},
     {"--no-models-autoload", 0, SERVER, "NO_MODELS_AUTOLOAD", DEFAULT},
     {"--lora-init-without-apply", 0, SERVER, NULL, REFUSED("adapters apply to every request")},
-    {"--prefill-assistant", 0, SERVER, "PREFILL_ASSISTANT", DEFAULT},
+    {"--prefill-assistant", 0, SERVER, "PREFILL_ASSISTANT", OURS},
     {"--no-prefill-assistant", 0, SERVER, "NO_PREFILL_ASSISTANT", OURS},
     {"-cb --cont-batching", 0, SERVER, "CONT_BATCHING", DEFAULT},
     {"-nocb --no-cont-batching", 0, SERVER, "NO_CONT_BATCHING", TUNING},
-    {"--cache-prompt", 0, SERVER, "CACHE_PROMPT", DEFAULT},
+    {"--cache-prompt", 0, SERVER, "CACHE_PROMPT", OURS},
     {"--no-cache-prompt", 0, SERVER, "NO_CACHE_PROMPT", OURS},
     {"--cache-reuse", 1, SERVER, "CACHE_REUSE", TUNING, .neutral = "0"},
     {"-sps --slot-prompt-similarity", 1, SERVER, NULL, TUNING},
@@ -367,21 +352,9 @@ const LlamaFlag llama_flags[] = {
     {"--rerank --reranking", 0, SERVER, "RERANKING", OURS},
     {"--attention", 1, EMBED, NULL, REFUSED("an encoder's tokens always see one another"),
      .neutral = "non-causal"},
-    {"--embd-output-format --embd-separator --cls-separator", 1, EMBED, NULL, OURS},
-
-    /* Scores and importance */
-    {"--hellaswag --winogrande --multiple-choice", 0, PERPLEXITY, NULL, OURS},
-    {"--hellaswag-tasks --winogrande-tasks --multiple-choice-tasks", 1, PERPLEXITY, NULL, OURS},
-    {"--ppl-stride", 1, PERPLEXITY, NULL, REFUSED("chunks never overlap"), .neutral = "0"},
-    {"--ppl-output-type", 1, PERPLEXITY, NULL, REFUSED("--json gives the figures"), .neutral = "0"},
-    {"--ppl", 0, IMATRIX, NULL, TUNING},
-    {"--no-ppl", 0, IMATRIX, NULL, DEFAULT},
-    {"-ofreq --output-frequency --save-frequency", 1, IMATRIX, NULL, OURS},
-    {"--show-statistics", 0, IMATRIX, NULL, OURS},
 
     /* Writing models */
     {"-o", 1, QUANTIZE, NULL, REFUSED("name the output between IN and TYPE")},
-    {"--prune-layers", 1, QUANTIZE, NULL, OURS},
     {"--use-temp-file --no-lazy --trust-remote-code", 0, CONVERT, NULL, TUNING},
     {"--bigendian", 0, CONVERT, NULL, REFUSED("files are little-endian")},
     {"--mmproj", 0, CONVERT, NULL, NO_MEDIA},

@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-#include "cli/llama.h"
-
 Row *table_find(Table *table, const char *name, size_t length) {
     for (Row *row = table->rows; row < table->rows + table->n_rows; row++)
         for (int i = 0; i < row->n_names; i++)
@@ -24,10 +22,7 @@ static bool add_row(Table *table, const Option *option) {
     for (const char *name = option->names; *name; name += strspn(name, " ")) {
         const size_t length = strcspn(name, " ");
         if (length >= sizeof(Name) || table->n_names + row.n_names == MAX_NAMES) return false;
-        const bool is_listed =
-            option->kind == KIND_ACCEPTED && llama_find(table->tool, (Text){name, length});
-        if (!is_listed && !table_find(table, name, length))
-            memcpy(row.names[row.n_names++], name, length);
+        if (!table_find(table, name, length)) memcpy(row.names[row.n_names++], name, length);
         name += length;
     }
     if (!row.n_names) return true;

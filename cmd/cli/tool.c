@@ -128,9 +128,7 @@ QuernStatus store_option(const Row *row, const char *value, QuernError *err) {
     double real;
     if (o->choices) {
         value = as_listed(value, o->choices);
-        const QuernStatus status = parse_choice(value, o->choices, &index, err);
-        if (status && o->kind == KIND_ACCEPTED) qn_error_prefix(err, "not supported");
-        TRY(status);
+        TRY(parse_choice(value, o->choices, &index, err));
     }
     switch (o->kind) {
     case KIND_SET: *o->to.flag = true; break;

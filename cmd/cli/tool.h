@@ -54,7 +54,7 @@ typedef enum OptionKind {
 #define OPT_CALL(function, p) .kind = KIND_CALL, .call = (function), .to.any = (p)
 /* Runs in the place of the tool, as --help does, and returns the exit status. */
 #define OPT_ACTION(function) .kind = KIND_ACTION, .action = (function)
-/* A llama.cpp flag that asks for what quern always does. */
+/* A switch that asks for what the tool always does. */
 #define OPT_ACCEPTED .kind = KIND_ACCEPTED
 
 typedef enum Completion {
