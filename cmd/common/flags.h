@@ -72,7 +72,6 @@ extern const Option engine_options[];
 /* Parts of engine_options. */
 extern const Option device_options[]; /* -dev --list-devices -ngl --isa */
 extern const Option lock_options[];   /* --mlock -lm, which load_model() applies */
-extern const Option llama_options[];  /* flags that are accepted without effect */
 
 extern const char *const cache_type_names[], *const isa_names[];
 

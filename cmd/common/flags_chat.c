@@ -51,7 +51,6 @@ const Option chat_options[] = {
      .value = "JSON",
      OPT_STRING(FLAG(template_variables)),
      .help = "an object of more variables for the template, such as enable_thinking"},
-    {.names = "--jinja", OPT_ACCEPTED, .help = "no effect: templates are always run as Jinja"},
     {.names = "-rea --reasoning",
      .value = "MODE",
      OPT_CALL(parse_auto_switch, &chat_flags.reasoning),

@@ -141,28 +141,6 @@ const Option lock_options[] = {
     {0},
 };
 
-const Option llama_options[] = {
-    {.names = "-fa --flash-attn",
-     .value = "MODE",
-     OPT_ACCEPTED,
-     .choices = CHOICES("on", "auto", "1"),
-     .help = "no effect, since attention is always fused"},
-    {.names = "--mmap --repack",
-     OPT_ACCEPTED,
-     .help = "no effect: weights are always mapped, then repacked"},
-    {.names = "-sm --split-mode",
-     .value = "MODE",
-     OPT_ACCEPTED,
-     .choices = CHOICES("layer", "none"),
-     .help = "no effect, since whole layers go on one GPU"},
-    {.names = "-mg --main-gpu -ncmoe --n-cpu-moe",
-     .value = "0",
-     OPT_ACCEPTED,
-     .choices = CHOICES("0"),
-     .help = "no effect, since -dev and -ngl place the layers"},
-    {0},
-};
-
 const Option engine_options[] = {
     {.heading = "Engine", .group = cpu_options},
     {.group = batch_cpu_options},
@@ -198,7 +176,6 @@ const Option engine_options[] = {
     {.group = lock_options},
     {.group = adapter_options},
     {.group = override_options},
-    {.group = llama_options},
     {0},
 };
 

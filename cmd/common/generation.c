@@ -249,7 +249,7 @@ static void report_speeds(const Generator *g) {
              g->prompt.length - g->n_cached, prompt_rate(g), g->gen.n_predicted,
              generator_rate(g, g->generation_seconds), g->gen.params.sampling.base.seed);
     if (generation_flags.timings)
-        fprintf(stderr, "quern-%s: %s\n", cli.name, line);
+        report_asked("%s", line);
     else if (!option_given("--no-perf"))
         report_note("%s", line);
 }

@@ -119,16 +119,6 @@ const Option constraint_options[] = {
     {0},
 };
 
-static const Option llama_generation_options[] = {
-    {.names = "--no-warmup", OPT_ACCEPTED, .help = "no effect: there is never a warm-up"},
-    {.names = "-np --parallel",
-     .value = "1",
-     OPT_ACCEPTED,
-     .choices = CHOICES("1"),
-     .help = "no effect, since a run has one sequence"},
-    {0},
-};
-
 const Option generation_options[] = {
     {.group = model_options},
     {.group = prompt_options},
@@ -139,6 +129,5 @@ const Option generation_options[] = {
     {.heading = "Constraints", .group = constraint_options},
     {.heading = "Sampling", .group = sampling_options},
     {.group = engine_options},
-    {.group = llama_generation_options},
     {0},
 };

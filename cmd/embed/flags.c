@@ -39,7 +39,7 @@ const Option embed_options[] = {
     {.group = model_options},
 
     {.heading = "Input"},
-    {.names = "-f --file",
+    {.names = "-f --file -bf --binary-file",
      .value = "FILE",
      OPT_LIST(&embed_flags.files),
      .complete = COMPLETE_FILE,
@@ -118,11 +118,6 @@ const Option embed_options[] = {
      OPT_CALL(set_normalizing, NULL),
      .help = "2 and -1 are those two; 0 scales vectors to the range of int16, and any other is the "
              "p of a p-norm"},
-    {.names = "--attention",
-     .value = "KIND",
-     OPT_ACCEPTED,
-     .choices = CHOICES("non-causal"),
-     .help = "no effect: an encoder's tokens always see one another"},
 
     {.heading = "Engine"},
     {.names = "-ctk --cache-type-k",
@@ -141,7 +136,6 @@ const Option embed_options[] = {
      .value = "N",
      OPT_INT(&unused_batch, 1, INT32_MAX),
      .help = "no effect: a batch is one pass, which -ub sets"},
-    {.names = "--no-warmup", OPT_ACCEPTED, .help = "no effect: there is no warm-up"},
     {.group = engine_options},
     {0},
 };

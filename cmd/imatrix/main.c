@@ -234,9 +234,11 @@ static int check_usage(void) {
     static const char *const for_engine[] = {
         "-b", "-ub", "-ctk", "-ctv", "-dev", "-ngl", "--isa", "-ofreq", "--save-frequency"};
     if (!text_path && !in_files.count) return report_usage("no input: give -f TEXT or --in-file");
-    for (size_t i = 0; !text_path && i < COUNT(for_text); i++)
-        if (option_given(for_text[i]))
-            return report_usage("%s: needs a text, with -f", for_text[i]);
+    for (size_t i = 0; !text_path && i < COUNT(for_text); i++) {
+        if (!option_given(for_text[i])) continue;
+        if (!show_statistics) return report_usage("%s: needs a text, with -f", for_text[i]);
+        report_warning("%s: no effect with --show-statistics", for_text[i]);
+    }
     if (!max_chunks) return report_usage("--chunks: 0 would run nothing");
     if ((cli.json || with_perplexity) && !show_statistics && qn_is_stdout(output))
         return report_usage("%s: the matrix itself goes to standard output",
@@ -274,7 +276,7 @@ static int run(int n_operands, char **operands) {
 
 static const Option options[] = {
     {.group = model_options},
-    {.names = "-f --file",
+    {.names = "-f --file -bf --binary-file",
      .value = "FILE",
      OPT_STRING(&text_path),
      .complete = COMPLETE_FILE,
@@ -334,9 +336,6 @@ static const Option options[] = {
      OPT_INT(&saves.save_frequency, 0, INT32_MAX),
      .initial = "0",
      .help = "keep a copy every N chunks, as FILE.at_CHUNKS; 0 for never"},
-    {.names = "--no-warmup --no-escape",
-     OPT_ACCEPTED,
-     .help = "no effect: nothing is timed, and backslashes are text"},
     {.group = engine_options},
     {0},
 };

@@ -136,9 +136,6 @@ static const Option options[] = {
      .help = "the format to write; llama.cpp reads only its own"},
 
     {.group = engine_options},
-    {.names = "--no-warmup --no-escape",
-     OPT_ACCEPTED,
-     .help = "no effect: nothing is timed, and backslashes are text"},
     {0},
 };
 

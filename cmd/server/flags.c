@@ -9,8 +9,6 @@ ServerFlags flags = {
     .reasoning_format = 1,
 };
 
-static int32_t unused;
-
 static const char *const norms[] = {"2", "-1", NULL}, *const budgets[] = {"-1", "0", NULL};
 
 static QuernStatus set_normalizing(void *target, const char *value, QuernError *err) {
@@ -131,7 +129,11 @@ static const Option route_options[] = {
      OPT_STRING(&flags.slot_folder),
      .complete = COMPLETE_FOLDER,
      .help = "let clients save slots to files here, and restore them"},
+    {.names = "--slots", OPT_CLEAR(&flags.hides_slots), .help = "serve GET /slots (the default)"},
     {.names = "--no-slots", OPT_SET(&flags.hides_slots), .help = "turn off GET /slots"},
+    {.names = "--cache-prompt",
+     OPT_CLEAR(&flags.cold),
+     .help = "reuse earlier prompts (the default)"},
     {.names = "--no-cache-prompt",
      OPT_SET(&flags.cold),
      .help = "reuse no earlier prompt unless a request asks to"},
@@ -161,6 +163,9 @@ static const Option route_options[] = {
      .value = "FORMAT",
      OPT_INDEX(&flags.reasoning_format, reasoning_formats),
      .help = "none leaves reasoning in the content"},
+    {.names = "--prefill-assistant",
+     OPT_CLEAR(&flags.no_prefill),
+     .help = "continue a last message from the assistant (the default)"},
     {.names = "--no-prefill-assistant",
      OPT_SET(&flags.no_prefill),
      .help = "answer a last message from the assistant, rather than continue it"},
@@ -213,25 +218,6 @@ static const Option drafting_options[] = {
     {0},
 };
 
-static const Option llama_server_options[] = {
-    {.names = "--jinja --metrics --slots -cb --cont-batching -kvu --kv-unified --cache-prompt "
-              "--prefill-assistant",
-     OPT_ACCEPTED,
-     .help = "no effect: these are the defaults"},
-    {.names = "--no-webui --no-ui --no-warmup --no-mmproj --no-perf",
-     OPT_ACCEPTED,
-     .help = "no effect: there is none of these"},
-    {.names = "--cache-reuse",
-     .value = "N",
-     OPT_INT(&unused, 0, INT32_MAX),
-     .help = "no effect: only a prompt's start is reused, which keeps results exact"},
-    {.names = "--threads-http",
-     .value = "N",
-     OPT_INT(&unused, -1, INT32_MAX),
-     .help = "no effect: each connection has a thread"},
-    {0},
-};
-
 const Option server_options[] = {
     {.group = model_options},
     {.heading = "Network", .group = network_options},
@@ -241,6 +227,5 @@ const Option server_options[] = {
     {.heading = "Drafting", .group = drafting_options},
     {.heading = "Presets", .group = preset_options},
     {.group = engine_options},
-    {.group = llama_server_options},
     {0},
 };

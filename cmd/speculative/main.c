@@ -185,11 +185,9 @@ static int report_verdict(const Generator *g, const Verdict *v, int status) {
     }
     /* This was asked for, so it is said in a pipe too. */
     if (!cli.json && cli.verbosity >= 0)
-        fprintf(stderr,
-                "quern-%s: the same %d tokens as plain decoding; speed-up %.2f (%.1f t/s "
-                "against %.1f)\n",
-                cli.name, g->gen.n_predicted, v->speedup, generator_rate(g, g->generation_seconds),
-                v->plain_ts);
+        report_asked("the same %d tokens as plain decoding; speed-up %.2f (%.1f t/s against %.1f)",
+                     g->gen.n_predicted, v->speedup, generator_rate(g, g->generation_seconds),
+                     v->plain_ts);
     return status;
 }
 

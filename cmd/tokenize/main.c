@@ -19,7 +19,7 @@ static const Option options[] = {
     {.group = thread_options},
     {.heading = "Input"},
     {.names = "-p --prompt", .value = "TEXT", OPT_STRING(&job.prompt), .help = "the text itself"},
-    {.names = "-f --file",
+    {.names = "-f --file -bf --binary-file",
      .value = "FILE",
      OPT_LIST(&files),
      .complete = COMPLETE_FILE,
@@ -79,7 +79,6 @@ static const Option options[] = {
     {.names = "--show-count",
      OPT_SET(&job.show_count),
      .help = "end with the total number of tokens"},
-    {.names = "--log-disable", OPT_ACCEPTED, .help = "quern logs nothing anyway"},
     {0},
 };
 
