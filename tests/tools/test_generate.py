@@ -245,7 +245,6 @@ def test_a_full_context_is_said(recites):
         (["-j", "{}", "--grammar", "a"], "only one"),
         (["-j", "{}", "--ignore-eos"], "--ignore-eos: conflicts"),
         (["--grammar-file", "-"], "standard input can hold only one"),
-        (["-i"], "-i: not supported"),
     ],
 )
 def test_bad_usage(model, args, said):
