@@ -1,4 +1,5 @@
 #include "common/corpus.h"
+#include "common/flags.h"
 
 #include <stdlib.h>
 
@@ -22,7 +23,7 @@ static QuernStatus corpus_cut(const Corpus *corpus, Chunks *chunks, const char *
                               const ChunkParams *params, QuernError *err) {
     QuernVocab *vocab;
     *chunks = (Chunks){0};
-    TRY(quern_vocab_open(&vocab, model, err));
+    TRY(open_model_vocab(&vocab, model, err));
     const QuernStatus status =
         qn_chunks_cut(chunks, vocab, (Text){corpus->text, corpus->size}, corpus->name, params, err);
     quern_vocab_close(vocab);

@@ -9,6 +9,8 @@
 #include <termios.h>
 #include <unistd.h>
 
+#include "base/os.h"
+
 #define PASTE_ON "\033[?2004h"
 #define PASTE_OFF "\033[?2004l"
 #define COLOR_OFF "\033[0m"
@@ -56,13 +58,13 @@ static void suspend(void) {
     send_text(terminal.screen, PASTE_ON);
 }
 
-/* Leaves the signal to whoever had it before. A fault comes again by itself, with its address. */
+/* Leaves the signal to whoever had it before. A lost page faults again by itself, with its address.
+ */
 static void pass_on(int number, const siginfo_t *info) {
     release();
     for (size_t i = 0; i < COUNT(signals); i++)
         if (signals[i] == number) sigaction(number, &terminal.previous[i], NULL);
-    const bool is_fault = (number == SIGBUS || number == SIGSEGV) && info->si_code != SI_USER;
-    if (!is_fault) raise(number);
+    if (number != SIGBUS || !qn_os_is_lost_page(info)) raise(number);
 }
 
 static void on_signal(int number, siginfo_t *info, void *context) {

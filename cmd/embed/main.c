@@ -149,7 +149,7 @@ static QuernStatus prepare(EmbedJob *job, Source *source, QuernError *err) {
         TRY(qn_source_embedding(source, &job->kind, err));
     }
     TRY(choose_output(job, source, err));
-    return quern_vocab_open(&job->vocab, qn_source_name(source), err);
+    return open_model_vocab(&job->vocab, qn_source_name(source), err);
 }
 
 static QuernStatus take_result(void *arg, const Embedded *result, QuernError *err) {
@@ -166,7 +166,7 @@ static QuernStatus take_result(void *arg, const Embedded *result, QuernError *er
 static QuernStatus load(EmbedJob *job, const char *path, QuernError *err) {
     EngineFlags engine = engine_flags();
     Source *source;
-    TRY(qn_source_open(&source, path, 0, err));
+    TRY(open_model_source(&source, path, err));
     const QuernStatus status = prepare(job, source, err);
     if (status) {
         qn_source_close(source);

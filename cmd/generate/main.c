@@ -105,7 +105,8 @@ static const Option options[] = {
 static const Tool tool = {
     .name = "generate",
     .summary = "continue a prompt",
-    .usage = "(-m PATH | -hf REPO) [-p TEXT] [-f FILE] [options]",
+    .usage = "(-m PATH | -hf REPO) [-p TEXT] [-f FILE] [options]\n"
+             "(-m PATH | -hf REPO) --prompts FILE [-np N] [options]",
     .description = "Writes a model's continuation of a prompt as it is generated, and nothing "
                    "else. Without -p, -f or --prompt-ids the prompt is read from standard input. "
                    "The sampling defaults are llama.cpp's.",

@@ -20,6 +20,7 @@ harness_sources = files(
   'settings.c',
   'sheet.c',
   'stats.c',
+  'svg.c',
   'sweep.c',
 )
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "cli/escape.h"
+#include "svg.h"
 
 enum {
     WIDTH = 880,
@@ -21,15 +21,6 @@ static const char *const colours[] = {"#2f81f7", "#e16f24", "#1a9e62", "#b45fd6"
                                       "#e5484d", "#1598b0", "#a88700", "#7d8590"};
 static const char *const dashes[] = {"none", "7 4", "2 3"};
 
-/* The picture brings its own background, so it reads on a page of either shade. */
-static const char style[] =
-    "text{font-family:system-ui,'Segoe "
-    "UI',Helvetica,Arial,sans-serif;font-size:12px;fill:#1f2328}\n"
-    ".title{font-size:16px;font-weight:600} .value{font-weight:600} .soft{fill:#59636e}\n"
-    ".card{fill:#fff;stroke:#d1d9e0} .grid{stroke:#e4e8ec} .ink{stroke:#59636e}\n"
-    "@media (prefers-color-scheme:dark){text{fill:#f0f6fc} .soft{fill:#9198a1}\n"
-    ".card{fill:#0d1117;stroke:#3d444d} .grid{stroke:#262c36} .ink{stroke:#d1d7e0}}\n";
-
 static const char *colour(int series) {
     return colours[(size_t)series % COUNT(colours)];
 }
@@ -40,23 +31,6 @@ static const char *dash(int series) {
 
 static const char *label(const Chart *c, int series) {
     return json_string_value(json_array_get(c->labels, (size_t)series));
-}
-
-/* A guess, since the reader's font is not known. */
-static double text_width(const char *text) {
-    return 6.7 * write_escaped(NULL, text, SYNTAX_XML);
-}
-
-/* Text too long for `room` is set smaller. */
-static void draw_text(FILE *out, double x, double y, double room, const char *attributes,
-                      const char *text) {
-    if (!*text) return;
-    fprintf(out, "<text x='%.1f' y='%.1f' %s", x, y, attributes);
-    if (room && text_width(text) > room)
-        fprintf(out, " style='font-size:%.1fpx'", 12 * room / text_width(text));
-    fputc('>', out);
-    write_escaped(out, text, SYNTAX_XML);
-    fputs("</text>\n", out);
 }
 
 static void draw_value(FILE *out, double x, double y, const char *anchor, double value) {
@@ -77,7 +51,7 @@ static void draw_bars(FILE *out, const Chart *c, double width) {
         const Point *p = &c->points[i];
         const double y = HEADING + (double)i * BAR_ROW + 18;
         const double low = fmax(p->y - p->spread, 0) * scale, high = (p->y + p->spread) * scale;
-        draw_text(out, 0, y - 5, width, "", label(c, p->series));
+        svg_text(out, 0, y - 5, width, "", label(c, p->series));
         fprintf(out, "<rect y='%.1f' width='%.1f' height='18' rx='2' fill='%s'/>\n", y,
                 p->y * scale, colour(p->group));
         if (p->spread)
@@ -118,9 +92,8 @@ static Frame frame_of(const Chart *c, double width) {
     const double second = next_x(c, f.x_min), third = next_x(c, second);
     f.logarithmic = f.x_min > 0 && isfinite(third) && third - second > second - f.x_min;
 
-    const double top = 1.08 * highest(c), power = pow(10, floor(log10(top / 6)));
-    const double least = top / 6 / power;
-    f.y_step = power * (least <= 1 ? 1 : least <= 2 ? 2 : least <= 5 ? 5 : 10);
+    const double top = 1.08 * highest(c);
+    f.y_step = svg_round_step(top / 6);
     f.y_max = f.y_step * ceil(top / f.y_step);
     return f;
 }
@@ -132,22 +105,22 @@ static void draw_axes(FILE *out, const Chart *c, const Frame *f) {
         fprintf(out, "<path class='%s' d='M%d %.1fH%.1f'/>\n", i ? "grid" : "ink", Y_LABELS, y,
                 f->width);
         snprintf(text, sizeof(text), "%.10g", i * f->y_step);
-        draw_text(out, Y_LABELS - 6, y + 4, Y_LABELS, "class='soft' text-anchor='end'", text);
+        svg_text(out, Y_LABELS - 6, y + 4, Y_LABELS, "class='soft' text-anchor='end'", text);
     }
     const char *centred = "class='soft' text-anchor='middle'";
     const double base = to_y(f, 0);
     double x = f->x_min, taken = 0;
     while (isfinite(x)) {
         snprintf(text, sizeof(text), "%.0f", x);
-        const double at = to_x(f, x), half = text_width(text) / 2 + 4;
+        const double at = to_x(f, x), half = svg_text_width(text) / 2 + 4;
         if (at - half >= taken) {
             fprintf(out, "<path class='ink' d='M%.1f %.1fv4'/>\n", at, base);
-            draw_text(out, at, base + 18, 0, centred, text);
+            svg_text(out, at, base + 18, 0, centred, text);
             taken = at + half;
         }
         x = next_x(c, x);
     }
-    draw_text(out, (Y_LABELS + f->width) / 2, base + 36, 0, centred, c->x->axis);
+    svg_text(out, (Y_LABELS + f->width) / 2, base + 36, 0, centred, c->x->axis);
 }
 
 static void draw_series(FILE *out, const Frame *f, const Point *points, size_t n) {
@@ -189,7 +162,7 @@ static void draw_lines(FILE *out, const Chart *c, double width) {
         const int y = HEADING + PLOT_HEIGHT + X_LABELS + s * LEGEND_ROW + 8;
         fprintf(out, "<path d='M%d %dh20' stroke='%s' stroke-width='3' stroke-dasharray='%s'/>\n",
                 Y_LABELS, y, colour(s), dash(s));
-        draw_text(out, Y_LABELS + 28, y + 4, width - Y_LABELS - 28, "", label(c, s));
+        svg_text(out, Y_LABELS + 28, y + 4, width - Y_LABELS - 28, "", label(c, s));
     }
 }
 
@@ -205,11 +178,7 @@ static void draw_charts(FILE *out, const Chart charts[MAX_PANELS], int n, const 
         tops[i / 2 + 1] = tops[i / 2] + MAX(chart_height(&charts[i]), chart_height(&charts[i + 1]));
     const size_t height = tops[MAX_PANELS / 2] + MARGIN;
 
-    fprintf(
-        out,
-        "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%zu' viewBox='0 0 %d %zu'>\n"
-        "<style>\n%s</style>\n<rect class='card' x='.5' y='.5' width='%d' height='%zu' rx='8'/>\n",
-        WIDTH, height, WIDTH, height, style, WIDTH - 1, height - 1);
+    svg_begin(out, WIDTH, height);
     const int full = WIDTH - 2 * MARGIN, half = (full - GUTTER) / 2;
     for (int i = 0; i < n; i++) {
         const Chart *c = &charts[i];
@@ -219,11 +188,11 @@ static void draw_charts(FILE *out, const Chart charts[MAX_PANELS], int n, const 
         fprintf(out,
                 "<text y='14'><tspan class='title'>%s</tspan><tspan dx='8'>%s</tspan></text>\n",
                 c->panel->title, c->panel->unit);
-        draw_text(out, 0, 33, width, "class='soft'", c->note);
+        svg_text(out, 0, 33, width, "class='soft'", c->note);
         (c->x ? draw_lines : draw_bars)(out, c, width);
         fputs("</g>\n", out);
     }
-    draw_text(out, MARGIN, (double)height - 18, full, "class='soft'", caption);
+    svg_text(out, MARGIN, (double)height - 18, full, "class='soft'", caption);
     fputs("</svg>\n", out);
 }
 

@@ -148,7 +148,7 @@ static QuernStatus merge_files(ImatrixJob *job, const char *names, QuernError *e
 
 static QuernStatus read_inputs(ImatrixJob *job, QuernError *err) {
     if (job->model_path) {
-        TRY(qn_source_open(&job->source, job->model_path, 0, err));
+        TRY(open_model_source(&job->source, job->model_path, err));
         add_model_files(&job->inputs, job->source);
     }
 

@@ -141,7 +141,7 @@ static QuernStatus count_scored_tasks(void *arg, size_t n_done, QuernError *err)
 static QuernStatus sit(Sitting *s, const char *path, const TaskSet *set, QuernError *err) {
     const PerplexityJob *job = s->job;
     QuernVocab *vocab;
-    TRY(quern_vocab_open(&vocab, path, err));
+    TRY(open_model_vocab(&vocab, path, err));
     QuernStatus status = qn_exam_prepare(&s->exam, set, vocab, err);
     quern_vocab_close(vocab);
     if (status) {

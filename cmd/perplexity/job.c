@@ -186,7 +186,7 @@ static QuernStatus open_plot(ScoringRun *s, QuernError *err) {
 }
 
 QuernStatus open_decoder(Source **source, const char *path, QuernError *err) {
-    TRY(qn_source_open(source, path, 0, err));
+    TRY(open_model_source(source, path, err));
     const QuernStatus status = qn_source_need_decoder(*source, err);
     if (status) qn_source_close(*source);
     return status;
@@ -195,7 +195,7 @@ QuernStatus open_decoder(Source **source, const char *path, QuernError *err) {
 /* Takes over the source. */
 static QuernStatus load(ScoringRun *s, Loaded *l, Source *source, const char *path,
                         QuernError *err) {
-    QuernStatus status = quern_vocab_open(&l->vocab, path, err);
+    QuernStatus status = open_model_vocab(&l->vocab, path, err);
     if (!status) status = choose_tokens(s, l->vocab, path, err);
     if (!status && s->job->saved) status = open_saved(s, source, l->vocab, err);
     if (status) {
@@ -228,7 +228,7 @@ static QuernStatus open_recorded(ScoringRun *s, QuernError *err) {
 static QuernStatus open_base(ScoringRun *s, QuernError *err) {
     const char *path = s->job->base;
     Source *source;
-    TRY(quern_vocab_open(&s->base.vocab, path, err));
+    TRY(open_model_vocab(&s->base.vocab, path, err));
     TRY(cut_text(s, &s->own, s->base.vocab, err));
     TRY(open_decoder(&source, path, err));
     QuernModelParams params = s->job->engine.model;

@@ -259,7 +259,7 @@ static int score_named(ModelName *models, char **operands) {
             i < paths.count ? paths.items[i] : operands[i - paths.count];
     for (size_t i = 0; i < repos.count && status != EXIT_USAGE; i++) {
         char *path = NULL;
-        status = fetch_model(&path, repos.items[i], false);
+        status = fetch_model_file(&path, repos.items[i], flag_hub_file);
         models[n_local + i] = (ModelName){repos.items[i], path};
     }
     job.models = models;
@@ -269,6 +269,7 @@ static int score_named(ModelName *models, char **operands) {
 }
 
 static int run(int n_operands, char **operands) {
+    if (flag_hub_file && !repos.count) return report_usage("-hff: needs -hf REPO");
     job.n_models = paths.count + n_operands + repos.count;
     if (raw_text && job.text) return report_usage("-f and -bf: give only one of them");
     job.text_is_raw = raw_text;

@@ -5,6 +5,7 @@
 
 #include "base/os.h"
 #include "base/output.h"
+#include "common/card.h"
 #include "quantize/calibrate.h"
 
 /* Whether TYPE is among the operands. */
@@ -17,11 +18,25 @@ static void show_progress(void *arg, uint64_t done, uint64_t total) {
     progress_show(flags.dry_run ? "measuring" : "quantizing", (double)done, (double)total);
 }
 
+/* A folder gets the keys that quern-convert gives it, under those of --override-kv. */
+static QuernStatus add_card(QuantizeJob *job, QuernError *err) {
+    Gguf keys = {0};
+    Buffer readme = {0};
+    QuernStatus status = add_card_keys(&keys, job->source, NULL, &readme, err);
+    if (readme.size) memcpy(new_input(job), readme.data, sizeof(FileId));
+    free(readme.data);
+    if (!status) status = qn_gguf_copy_keys(&keys, &flags.keys, err);
+    qn_gguf_close(&flags.keys);
+    flags.keys = keys;
+    return status;
+}
+
 /* Adapters name the layers of IN, so they come first. */
 static QuernStatus open_source(QuantizeJob *job, QuernError *err) {
     size_t n_adapters;
     const QuernAdapter *adapters = flag_adapters(&n_adapters);
     TRY(qn_source_open(&job->source, job->input, SOURCE_VOCAB, err));
+    TRY(add_card(job, err));
     if (n_adapters) TRY(qn_source_merge(&job->source, adapters, n_adapters, err));
     if (option_given("--prune-layers") && qn_source_prune(&job->source, flags.pruned, err)) {
         qn_error_prefix(err, "--prune-layers");

@@ -140,6 +140,8 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
         report_note(
             "the context holds %d of the model's %d tokens, as many as fit; -c sets another",
             server.info.max_tokens, trained);
+    const Sampling sampling = flag_sampling(server.vocab);
+    TRY(qn_generation_check_sampling(&sampling, server.info.vocab_size, err));
     TRY(qn_lexicon_new(&server.lexicon, server.vocab, server.info.vocab_size, err));
     return defaults_check(err);
 }

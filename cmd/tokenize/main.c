@@ -16,6 +16,7 @@ enum { MAX_CHUNK = 1 << 22, MAX_TEMPLATE_BYTES = 64 << 20 };
 
 static const Option options[] = {
     {.group = model_options},
+    {.group = key_override_options},
     {.group = thread_options},
     {.heading = "Input"},
     {.names = "-p --prompt", .value = "TEXT", OPT_STRING(&job.prompt), .help = "the text itself"},
@@ -185,7 +186,7 @@ static int run_with_vocab(void) {
     int status = find_model(&path, true);
     if (!status) status = survey_inputs();
     if (status) return status;
-    if (quern_vocab_open(&vocab, path, &err)) return report_error(&err);
+    if (open_model_vocab(&vocab, path, &err)) return report_error(&err);
     job.vocab = vocab;
     if (job.id_size == 2 && qn_vocab_size(vocab) > 1 << 16)
         status = report_failure("--binary u16: cannot hold the ids of %d tokens; use u32",

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse
-from conftest import BUILD, SANITIZED, need_program, quern
+from conftest import BUILD, SANITIZED, quern
 from desk import TOKENS
 from encoder import Encoder
+from test_perplexity import labelled, llama_perplexity
 
 ORIGINAL = 64
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": ORIGINAL}
@@ -78,12 +79,11 @@ def test_rope_flags_undo_or_leave_a_models_own_scaling(tmp_path):
 
 @pytest.mark.parametrize("case", ["base", "linear", "yarn", "betas"])
 def test_llama_cpp_reads_the_rope_flags_alike(tmp_path, case):
-    program, model = need_program("llama-perplexity"), converted(saved(tmp_path / "model"))
+    model = converted(saved(tmp_path / "model"))
     (tmp_path / "text").write_bytes(TEXT)
     common = ["-m", model, "-f", tmp_path / "text", "-c", "128", "--chunks", "2", "-t", "1"]
     flags = ROPE_CASES[case][0].split()
-    done = subprocess.run([program, *common, *flags], capture_output=True, text=True, check=True)
-    theirs = float((done.stdout + done.stderr).split("Final estimate: PPL = ")[1].split()[0])
+    theirs = labelled(llama_perplexity(*common, *flags), "Final estimate: PPL")
     plain, ours = (
         json.loads(quern("perplexity", *common, *more, "--json").stdout)["ppl"]
         for more in ([], flags)
@@ -155,6 +155,20 @@ def test_a_bad_override_is_named(tmp_path, flag, value, status, message):
     model = saved(tmp_path / "model")
     done = quern("generate", "-m", model, "-p", "a", "-n", 1, flag, value, status=status)
     assert message in done.stderr.decode()
+
+
+@pytest.mark.parametrize(
+    "tool", ["embed", "generate", "imatrix", "perplexity", "server", "speculative"]
+)
+def test_every_tool_that_takes_an_override_applies_it(tmp_path, tool):
+    text = ["-f", "-", "-c", 32]
+    rest = {
+        "imatrix": [*text, "-o", tmp_path / "out.gguf"],
+        "perplexity": text,
+        "server": ["--port", 0],
+    }.get(tool, [])
+    flags = ["-m", saved(tmp_path / "model"), "--override-kv", "llama.novelty=int:1", *rest]
+    assert b"llama.novelty" in quern(tool, *flags, stdin=TEXT, status=1).stderr
 
 
 def while_running(model, *flags, read):

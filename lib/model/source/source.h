@@ -9,7 +9,8 @@
 typedef struct Source Source;
 
 typedef enum SourceFlags {
-    SOURCE_VOCAB = 1, /* convert a checkpoint's tokenizer too; running a model does not need it */
+    /* For converting: a checkpoint's tokenizer comes too, and FP8 matrices are F32, not BF16. */
+    SOURCE_VOCAB = 1,
 } SourceFlags;
 
 /* Opens a GGUF file of any architecture, or a checkpoint folder of a known family. */
