@@ -22,8 +22,18 @@ static float *ring_row(const Block *b, int position) {
     return b->ring + (size_t)(position % b->job->ring) * ROUND_UP(b->job->channels, SPAN);
 }
 
-static const float *input_row(const Block *b, int row) {
-    return stored_row(b->job->program, b->job->op->conv.in, row) + b->first;
+static const float *block_row(const Block *b, ValueId value, int row) {
+    return stored_row(b->job->program, value, row) + b->first;
+}
+
+/* What a row gives the taps. Behind a gate, that has to be worked out in `room`. */
+static const float *input_row(const Block *b, int row, float *restrict room) {
+    const Conv *op = &b->job->op->conv;
+    const float *in = block_row(b, op->in, row);
+    if (!op->in_gate) return in;
+    const float *gate = block_row(b, op->in_gate, row);
+    for (int i = 0; i < b->n; i++) room[i] = in[i] * gate[i];
+    return room;
 }
 
 /* `inputs` has a row for each tap, or NULL before the start of the sequence. */
@@ -38,7 +48,12 @@ static void convolve(const Block *b, const float *const *inputs, int row) {
         if (!in) continue;
         for (int i = 0; i < b->n; i++) sums[i] += taps[i] * in[i];
     }
-    p->kernels->activate(sums, NULL, ROUND_UP(b->n, SPAN), ACT_SILU, (Curve){0});
+    if (op->out_gate) {
+        const float *gate = block_row(b, op->out_gate, row);
+        for (int i = 0; i < b->n; i++) sums[i] *= gate[i];
+    } else {
+        p->kernels->activate(sums, NULL, ROUND_UP(b->n, SPAN), ACT_SILU, (Curve){0});
+    }
     memcpy(stored_row(p, b->job->op->out, row) + b->first, sums, b->n * sizeof(float));
 }
 
@@ -49,19 +64,20 @@ static void run_task(void *arg, int task, int thread) {
     const int first = task % job->n_blocks * BLOCK, last_tap = job->op->conv.n_taps - 1;
     const Block b = {job, state_of(job->program, job->op, &rows[first_row]) + first, first,
                      MIN(BLOCK, job->channels - first)};
-    (void)thread;
+    float(*rooms)[BLOCK] = thread_scratch(job->program, thread); /* one for each tap */
 
     const float *inputs[MAX_TAPS] = {0};
     for (int back = 1; back <= MIN(last_tap, rows[first_row].position); back++)
         inputs[last_tap - back] = ring_row(&b, rows[first_row].position - back);
     for (int row = first_row; row >= 0; row = rows[row].next) {
-        inputs[last_tap] = input_row(&b, row);
+        inputs[last_tap] = input_row(&b, row, rooms[rows[row].position % (last_tap + 1)]);
         convolve(&b, inputs, row);
         memmove(inputs, inputs + 1, last_tap * sizeof(*inputs));
     }
     for (int row = first_row; row >= 0; row = rows[row].next)
         if (rows[row].position >= rows[row].length - job->ring)
-            memcpy(ring_row(&b, rows[row].position), input_row(&b, row), b.n * sizeof(float));
+            memcpy(ring_row(&b, rows[row].position), input_row(&b, row, rooms[0]),
+                   b.n * sizeof(float));
 }
 
 static void run(CpuProgram *p, const Op *op) {
@@ -71,4 +87,9 @@ static void run(CpuProgram *p, const Op *op) {
     qn_pool_run(p->bound.pool, p->step->n_sequences * job.n_blocks, run_task, &job);
 }
 
-const CpuOp qn_cpu_conv = {.run = run};
+static ScratchSize scratch(const CpuProgram *p, const Op *op) {
+    (void)p;
+    return (ScratchSize){.thread = op->conv.n_taps * sizeof(float[BLOCK])};
+}
+
+const CpuOp qn_cpu_conv = {.scratch = scratch, .run = run};

@@ -62,6 +62,37 @@ static void scan(float *out, float *state, const ScanToken *t) {
     }
 }
 
+static void ssd_rates(float *steps, float *a, int n, float min_step, float max_step) {
+    for (int i = 0; i < n; i += LANES) {
+        vfloat step = at_most(softplus(load(steps + i)), max_step);
+        step = choose(step < min_step, splat(min_step), step);
+        store(steps + i, step);
+        store(a + i, exp_negative(step * load(a + i)));
+    }
+}
+
+static void ssd(float *out, float *state, const SsdToken *t) {
+    const float *b = t->b, *c = t->c;
+    const int size = t->size;
+    for (int i = 0; i < SPAN; i += TOGETHER * LANES) {
+        vfloat push[TOGETHER], decay[TOGETHER], y[TOGETHER] = {0};
+        UNROLLED for (int v = 0; v < TOGETHER; v++) {
+            push[v] = load(t->push + i + v * LANES);
+            decay[v] = load(t->decay + i + v * LANES);
+        }
+        for (int n = 0; n < size; n++) {
+            const vfloat along = splat(b[n]), asked = splat(c[n]);
+            UNROLLED for (int v = 0; v < TOGETHER; v++) {
+                float *at = state + n * SPAN + i + v * LANES;
+                const vfloat h = fused(load(at), decay[v], push[v] * along);
+                store(at, h);
+                y[v] = fused(h, asked, y[v]);
+            }
+        }
+        UNROLLED for (int v = 0; v < TOGETHER; v++) store(out + i + v * LANES, y[v]);
+    }
+}
+
 typedef struct DeltaFactors {
     float decay, rate, key_scale, query_scale;
 } DeltaFactors;
@@ -114,5 +145,7 @@ void FOR_ISA(qn_cpu_curves)(Kernels *k) {
     k->activate = activate;
     k->softmax = softmax;
     k->scan = scan;
+    k->ssd = ssd;
+    k->ssd_rates = ssd_rates;
     k->delta = delta;
 }

@@ -86,6 +86,12 @@ typedef struct ScanToken {
     int size;
 } ScanToken;
 
+typedef struct SsdToken {
+    const float *push, *decay; /* for a span of channels; the first is step * x */
+    const float *b, *c;
+    int size;
+} SsdToken;
+
 typedef struct DeltaToken {
     const float *query, *key, *value; /* the value is padded to whole spans */
     float alpha, beta, a, epsilon;
@@ -121,6 +127,9 @@ typedef struct Kernels {
 
     /* One token's step. A scan's state is [size][SPAN]; a delta's [span of values][key][SPAN]. */
     void (*scan)(float *out, float *state, const ScanToken *token);
+    void (*ssd)(float *out, float *state, const SsdToken *token); /* its state is as a scan's */
+    /* Turns whole spans of raw steps into Ssd's, and rates `a` into decays. */
+    void (*ssd_rates)(float *steps, float *a, int n, float min_step, float max_step);
     void (*delta)(float *out, float *state, const DeltaToken *token);
 
     /* Loops that find the machine's limits. Each returns the bytes or multiply-adds that it did. */

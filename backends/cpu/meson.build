@@ -12,6 +12,7 @@ backend_sources += files(
   'recur.c',
   'rowwise.c',
   'slab.c',
+  'ssd.c',
   'store.c',
   'weight.c',
 )

@@ -1,34 +1,6 @@
-/* The scan and delta ops, which take a unit of a sequence through its tokens one by one. With
+/* The scan and delta ops, and the loop that takes a unit of any such op through its tokens. With
  * rollback a unit's state is followed by two earlier ones and a log of inputs; see ROLLBACK. */
-#include <string.h>
-
-#include "cpu.h"
-
-typedef struct Unit {
-    const CpuProgram *program;
-    const Op *op;
-    Recurrence sizes;
-    int index;
-    float *state;
-    float *input, *output, *tables; /* working space */
-} Unit;
-
-typedef struct Rule {
-    void (*begin)(const Unit *u);
-    void (*gather)(const Unit *u, int row, float *input);
-    void (*step)(const Unit *u, const float *input);
-    void (*store)(const Unit *u, int row);
-} Rule;
-
-/* Copies `n` floats and pads them with zeros to whole spans. */
-static void copy_padded(float *out, const float *in, int n) {
-    memcpy(out, in, n * sizeof(float));
-    memset(out + n, 0, (ROUND_UP(n, SPAN) - n) * sizeof(float));
-}
-
-static const float *row_of(const Unit *u, ValueId value, int row) {
-    return stored_row(u->program, value, row);
-}
+#include "recur.h"
 
 /* Scan: a unit is a span of channels. */
 
@@ -148,7 +120,7 @@ static void advance(const Unit *u, const Rule *rule, int row) {
 static void run_task(void *arg, int task, int thread) {
     Unit u = *(const Unit *)arg;
     const CpuProgram *p = u.program;
-    const Rule *rule = u.op->kind == OP_SCAN ? &scan_rule : &delta_rule;
+    const Rule *rule = u.rule;
     const int first_row = step_firsts(p->step)[task / u.sizes.units];
     const StepRow *first = &p->step->rows[first_row];
     u.index = task % u.sizes.units;
@@ -162,15 +134,22 @@ static void run_task(void *arg, int task, int thread) {
     for (int row = first_row; row >= 0; row = p->step->rows[row].next) advance(&u, rule, row);
 }
 
-static void run(CpuProgram *p, const Op *op) {
-    Unit any = {.program = p, .op = op, .sizes = qn_recurrence(p->bound.graph, op)};
+void qn_cpu_recur(CpuProgram *p, const Op *op, const Rule *rule) {
+    Unit any = {.program = p, .op = op, .rule = rule, .sizes = qn_recurrence(p->bound.graph, op)};
     qn_pool_run(p->bound.pool, p->step->n_sequences * any.sizes.units, run_task, &any);
+}
+
+size_t qn_cpu_recur_scratch(const CpuProgram *p, const Op *op, size_t tables) {
+    return (qn_recurrence(p->bound.graph, op).input + MAX_HEAD_SIZE + tables) * sizeof(float);
+}
+
+static void run(CpuProgram *p, const Op *op) {
+    qn_cpu_recur(p, op, op->kind == OP_SCAN ? &scan_rule : &delta_rule);
 }
 
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {
     const size_t tables = op->kind == OP_SCAN ? (1 + op->scan.size) * SPAN : 0;
-    const size_t floats = qn_recurrence(p->bound.graph, op).input + MAX_HEAD_SIZE + tables;
-    return (ScratchSize){.thread = floats * sizeof(float)};
+    return (ScratchSize){.thread = qn_cpu_recur_scratch(p, op, tables)};
 }
 
 const CpuOp qn_cpu_scan = {.scratch = scratch, .run = run};

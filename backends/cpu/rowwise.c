@@ -58,10 +58,15 @@ static void embed_row(const CpuProgram *p, const Op *op, int row, float *out, fl
 
 static void norm_row(const CpuProgram *p, const Op *op, int row, float *out, float *space) {
     const Normalize *n = &op->norm;
-    const NormArgs args = norm_args(p, n->norm);
-    const int width = out_width(p, op), group = matrix_of(p, n->norm.weight)->cols;
+    NormArgs args = norm_args(p, n->norm);
+    const int width = out_width(p, op);
+    const int group = n->group ? n->group : matrix_of(p, n->norm.weight)->cols;
     const float *in = value_row(p, op, n->in, row);
-    for (int i = 0; i < width; i += group) p->kernels->norm(out + i, in + i, group, &args);
+    for (int i = 0; i < width; i += group) {
+        p->kernels->norm(out + i, in + i, group, &args);
+        args.weight += n->group;
+        if (args.bias) args.bias += n->group;
+    }
     if (n->gate) {
         memcpy(space, value_row(p, op, n->gate, row), width * sizeof(float));
         p->kernels->activate(space, NULL, ROUND_UP(width, SPAN), ACT_SILU, (Curve){0});

@@ -30,8 +30,8 @@ static const char *embed_lacks(const Op *op) {
 
 static const char *norm_lacks(const Op *op) {
     const Normalize *n = &op->norm;
-    FIELDS(Normalize, n->in, n->norm, n->gate, n->residual, n->scale);
-    return any_norm_lacks(n->norm);
+    FIELDS(Normalize, n->in, n->norm, n->gate, n->residual, n->scale, n->group);
+    return n->group ? "weights by group" : any_norm_lacks(n->norm);
 }
 
 static const char *linear_lacks(const Op *op) {
@@ -84,8 +84,8 @@ static const char *experts_lacks(const Op *op) {
 
 static const char *conv_lacks(const Op *op) {
     const Conv *c = &op->conv;
-    FIELDS(Conv, c->in, c->taps, c->bias, c->n_taps);
-    return NULL;
+    FIELDS(Conv, c->in, c->taps, c->bias, c->n_taps, c->in_gate, c->out_gate);
+    return c->in_gate || c->out_gate ? "gates" : NULL;
 }
 
 static const char *scan_lacks(const Op *op) {

@@ -39,6 +39,7 @@ static int print_model_types(const char *unused) {
     const Family *family;
     for (size_t i = 0; (family = qn_family_at(i)); i++) {
         for (const ModelType *type = family->types; type->name; type++) {
+            if (type->fits && !type->fits(NULL)) continue; /* another family lists it */
             Text name;
             for (int j = 0; (name = qn_spelling(type->name, j)).data; j++)
                 printf("%.*s\n", (int)name.size, name.data);

@@ -77,11 +77,42 @@ QuernStatus qn_json_parse(json_t **json, const void *text, size_t size, const ch
     return parse(json, text, size, JSON_REJECT_DUPLICATES, what, err);
 }
 
+/* Python writes an infinity as a word that JSON lacks, and Mamba-2's settings all have one. It
+ * becomes a number past every limit, with as many characters, so that messages keep their columns.
+ */
+static void respell_infinities(char *text, size_t size) {
+    static const char word[] = "Infinity", number[sizeof(word)] = "1.79e308";
+    const size_t length = sizeof(word) - 1;
+    bool quoted = false;
+    for (size_t i = 0; i + length <= size; i++) {
+        if (text[i] == '"')
+            quoted = !quoted;
+        else if (quoted && text[i] == '\\')
+            i++;
+        else if (!quoted && i && strchr("[,:- \t\r\n", text[i - 1]) &&
+                 !memcmp(text + i, word, length))
+            memcpy(text + i, number, length);
+    }
+}
+
+static QuernStatus parse_file(json_t **json, const MappedFile *file, const char *path,
+                              QuernError *err) {
+    QuernStatus status = parse(json, file->data, file->size, 0, path, err);
+    if (status != QUERN_ERR_FORMAT || !file->size || file->size > JSON_MAX_BYTES) return status;
+    char *text = malloc(file->size);
+    if (!text) return FAIL_MEMORY(err);
+    respell_infinities(memcpy(text, file->data, file->size), file->size);
+    if (memcmp(text, file->data, file->size) != 0)
+        status = parse(json, text, file->size, 0, path, err);
+    free(text);
+    return status;
+}
+
 QuernStatus qn_json_load(json_t **json, const char *path, QuernError *err) {
     MappedFile file;
     *json = NULL;
     TRY(qn_file_map(&file, path, err));
-    const QuernStatus status = parse(json, file.data, file.size, 0, path, err);
+    const QuernStatus status = parse_file(json, &file, path, err);
     qn_file_unmap(&file);
     if (status || json_is_object(*json)) return status;
     json_decref(*json);

@@ -67,6 +67,7 @@ typedef struct Normalize {
     Norm norm;
     ValueId gate, residual;
     float scale;
+    int group; /* if set, groups are this wide instead, and each has its own part of the weight */
 } Normalize;
 
 typedef enum Activation {
@@ -205,7 +206,9 @@ typedef struct Experts {
 typedef struct Conv {
     ValueId in;
     WeightId taps, bias;
-    int n_taps; /* the graph fills this in */
+    int n_taps;       /* the graph fills this in */
+    ValueId in_gate;  /* multiplies the input */
+    ValueId out_gate; /* multiplies the result, in place of SiLU */
 } Conv;
 
 /* Mamba's selective scan. For each channel, h = h * e^(step * a) + step * x * b over the state, and
@@ -215,6 +218,17 @@ typedef struct Scan {
     WeightId a, d;
     int size; /* of a channel's state; the graph fills this in */
 } Scan;
+
+/* Mamba-2's scan, or state space duality: a Scan in which a head's channels share their step, `a`
+ * and `d`, and a group's heads share b and c. `in` holds x, then each group's b, and then each
+ * group's c. A head's step is softplus(step + step_bias), kept between the limits. */
+typedef struct Ssd {
+    ValueId in, step, gate;
+    WeightId a, d, step_bias;
+    int n_heads, head_size, n_groups;
+    int size;                 /* of a channel's state */
+    float min_step, max_step; /* 0: none */
+} Ssd;
 
 /* The gated delta rule. `in` holds queries and keys for each key head, and then values; value head
  * h uses key head h % n_keys. Queries and keys are divided by sqrt(sum of squares + epsilon), and
@@ -256,6 +270,7 @@ typedef struct Pooler {
     X(OP_EXPERTS, experts, Experts)                                                                \
     X(OP_CONV, conv, Conv)                                                                         \
     X(OP_SCAN, scan, Scan)                                                                         \
+    X(OP_SSD, ssd, Ssd)                                                                            \
     X(OP_DELTA, delta, Delta)                                                                      \
     X(OP_GATHER, gather, Gather)                                                                   \
     X(OP_POOL, pool, Pooler)
@@ -386,6 +401,7 @@ ValueId qn_route(Graph *g, const char *name, Route op);
 ValueId qn_experts(Graph *g, const char *name, Experts op);
 ValueId qn_conv(Graph *g, const char *name, Conv op);
 ValueId qn_scan(Graph *g, const char *name, Scan op);
+ValueId qn_ssd(Graph *g, const char *name, Ssd op);
 ValueId qn_delta(Graph *g, const char *name, Delta op);
 ValueId qn_gather(Graph *g, const char *name, Gather op);
 ValueId qn_pool(Graph *g, const char *name, Pooler op);

@@ -24,6 +24,12 @@ static OpState conv_state(const Graph *g, const Op *op, const Capacity *c) {
 }
 
 Recurrence qn_recurrence(const Graph *g, const Op *op) {
+    if (op->kind == OP_SSD) { /* a span of a group's channels; step * x and the decay, then b */
+        const Ssd *s = &op->ssd;
+        const int spans = DIV_UP(s->n_heads / s->n_groups * s->head_size, SPAN);
+        return (Recurrence){s->n_groups * spans, (size_t)s->size * SPAN,
+                            2 * SPAN + ROUND_UP(s->size, SPAN)};
+    }
     assert(op->kind == OP_SCAN || op->kind == OP_DELTA);
     if (op->kind == OP_SCAN) /* a span of channels; x and step, then b and c */
         return (Recurrence){DIV_UP(g->values[op->out].width, SPAN), (size_t)op->scan.size * SPAN,
@@ -181,7 +187,7 @@ static const OpRow experts_row = {
 };
 
 static const OpRow conv_row = {
-    {AT(conv.in)},
+    {AT(conv.in), AT(conv.in_gate), AT(conv.out_gate)},
     {AT(conv.taps), AT(conv.bias)},
     conv_state,
     negligible,
@@ -190,6 +196,13 @@ static const OpRow conv_row = {
 static const OpRow scan_row = {
     {AT(scan.x), AT(scan.step), AT(scan.b), AT(scan.c), AT(scan.gate)},
     {AT(scan.a), AT(scan.d)},
+    recurrent_state,
+    scan_cost,
+};
+
+static const OpRow ssd_row = {
+    {AT(ssd.in), AT(ssd.step), AT(ssd.gate)},
+    {AT(ssd.a), AT(ssd.d), AT(ssd.step_bias)},
     recurrent_state,
     scan_cost,
 };

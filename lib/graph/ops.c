@@ -1,4 +1,6 @@
 /* Adding the ops that read no matrix. */
+#include <math.h>
+
 #include "graph/checks.h"
 
 static int width_of(const Graph *g, ValueId value) {
@@ -11,9 +13,10 @@ static int64_t size_of(const Graph *g, WeightId id) {
 
 ValueId qn_normalize(Graph *g, const char *name, Normalize op) {
     if (!REQUIRE(g, op.in && op.norm.weight, "%s: no input or no weight", name)) return 0;
-    const int width = width_of(g, op.in), group = g->weights[op.norm.weight].cols;
+    const int width = width_of(g, op.in);
+    const int group = op.group ? op.group : g->weights[op.norm.weight].cols;
     (void)REQUIRE(g, width % group == 0, "%s: %d values in groups of %d", name, width, group);
-    qn_use_norm(g, op.norm, group);
+    qn_use_norm(g, op.norm, op.group ? width : group);
     if (op.gate) qn_check_width(g, name, op.gate, width);
     if (op.residual) qn_check_width(g, name, op.residual, width);
     op.scale = scale_or_one(op.scale);
@@ -135,6 +138,8 @@ static bool use_table(Graph *g, const char *name, ValueId in, WeightId table, in
 ValueId qn_conv(Graph *g, const char *name, Conv op) {
     if (!use_table(g, name, op.in, op.taps, &op.n_taps, MAX_TAPS)) return 0;
     qn_use_vector(g, op.bias, width_of(g, op.in));
+    if (op.in_gate) qn_check_width(g, name, op.in_gate, width_of(g, op.in));
+    if (op.out_gate) qn_check_width(g, name, op.out_gate, width_of(g, op.in));
     return qn_graph_add_op(g, name, (Op){.kind = OP_CONV, .conv = op}, width_of(g, op.in));
 }
 
@@ -148,6 +153,25 @@ ValueId qn_scan(Graph *g, const char *name, Scan op) {
     qn_check_width(g, name, op.b, op.size);
     qn_check_width(g, name, op.c, op.size);
     return qn_graph_add_op(g, name, (Op){.kind = OP_SCAN, .scan = op}, channels);
+}
+
+ValueId qn_ssd(Graph *g, const char *name, Ssd op) {
+    if (!REQUIRE(g, op.a && op.d && op.step_bias, "%s: no weight", name) ||
+        !REQUIRE(g, op.n_heads > 0 && op.n_groups > 0 && op.n_heads % op.n_groups == 0,
+                 "%s: %d heads cannot form %d groups", name, op.n_heads, op.n_groups) ||
+        !REQUIRE(g, op.head_size > 0 && op.size > 0 && op.size <= MAX_HEAD_SIZE,
+                 "%s: heads of %d channels with a state of %d; the largest state is %d", name,
+                 op.head_size, op.size, MAX_HEAD_SIZE))
+        return 0;
+    const int64_t channels = (int64_t)op.n_heads * op.head_size;
+    qn_check_width(g, name, op.in, channels + 2 * (int64_t)op.n_groups * op.size);
+    qn_check_width(g, name, op.step, op.n_heads);
+    qn_check_width(g, name, op.gate, channels);
+    qn_use_vector(g, op.a, op.n_heads);
+    qn_use_vector(g, op.d, op.n_heads);
+    qn_use_vector(g, op.step_bias, op.n_heads);
+    if (!op.max_step) op.max_step = INFINITY;
+    return qn_graph_add_op(g, name, (Op){.kind = OP_SSD, .ssd = op}, channels);
 }
 
 ValueId qn_delta(Graph *g, const char *name, Delta op) {

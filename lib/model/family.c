@@ -51,6 +51,7 @@ QuernStatus qn_family_of_config(const Family **family, const ModelType **type, c
     for (size_t i = 0; i < COUNT(families); i++) {
         *family = families[i];
         for (*type = families[i]->types; (*type)->name; ++*type) {
+            if ((*type)->fits && !(*type)->fits(config)) continue;
             Text spelling;
             for (int j = 0; (spelling = qn_spelling((*type)->name, j)).data; j++) {
                 snprintf(item, sizeof(item), "%.*s", (int)spelling.size, spelling.data);

@@ -110,6 +110,7 @@ typedef enum TensorFlags {
     FIRST_OF_TWO = 1 << 8,
     SECOND_OF_TWO = 1 << 9,
     BY_TURNS = 1 << 10,
+    FLAT = 1 << 11, /* it holds all the rows in one vector */
 } TensorFlags;
 
 #define VECTOR(size) .dims = {FIELD(size)}
@@ -159,6 +160,8 @@ typedef struct ModelType {
     const ClassDefault *defaults;
     void (*adjust)(Hyper *h); /* what it does otherwise than its family; runs before convert */
     const char *rope;         /* its default rope_parameters, in JSON */
+    /* Where two families share a type: whether a config.json, or NULL, is for this one. */
+    bool (*fits)(const json_t *config);
 } ModelType;
 
 typedef struct Builder Builder;

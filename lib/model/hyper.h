@@ -51,6 +51,7 @@ typedef struct Hyper {
         int original_context;
         float base, factor, attn_factor, beta_fast, beta_slow;
         bool truncate;
+        bool applied;    /* where a family leaves that open */
         int sections[4]; /* of the pairs, among the axes of an image; text has no use for them */
     } rope;
 
@@ -78,10 +79,13 @@ typedef struct Hyper {
         int rank, in_width, x_width; /* Mamba's */
         bool normed;
         float epsilon;
-        int n_keys, n_values; /* a delta net's heads */
-        bool grouped;         /* value heads that share a key head are neighbours */
-        int n_rates;          /* two for each value head */
-        bool fused;           /* its gates are one tensor with its queries, keys and values */
+        int n_heads, n_groups, group_width; /* Mamba-2's */
+        int n_norm_groups;                  /* 0 for as many */
+        float step_limits[2];               /* the least and the most; 0 for none */
+        int n_keys, n_values;               /* a delta net's heads */
+        bool grouped;                       /* value heads that share a key head are neighbours */
+        int n_rates;                        /* two for each value head */
+        bool fused; /* its gates are one tensor with its queries, keys and values */
     } ssm;
 
     /* T5's. `n_layers` is the greater of its two depths. */
@@ -112,7 +116,11 @@ typedef struct Hyper {
         bool tied, use_window, has_layer_types;
         bool keys_are_values, double_wide, has_experts;
         int n_full_layers, global_kv_heads, value_size;
-        float query_scalar, expand;
+        float query_scalar, expand, min_step;
+        bool narrow_ffn; /* LFM2's, with the next two */
+        float ffn_multiplier;
+        int ffn_multiple;
+        int has_rope;       /* 0 or 1 */
         int sigmoid_scores; /* 0 or 1 */
         int rope_type;      /* a RopeScaling */
         int original_context;

@@ -7,6 +7,7 @@ lib_sources += files(
   'experts.c',
   'family.c',
   'foreign_keys.c',
+  'hybrid.c',
   'hyper.c',
   'hyper_config.c',
   'hyper_gguf.c',

@@ -88,13 +88,17 @@ static void keep_conv(const Copy *c, const QuernContext *ctx, const CacheLayout 
         keep_floats(c, position % ring * stride, channels);
 }
 
-/* One unit of a scan or delta op. */
+/* One unit of a scan, ssd or delta op. An ssd's holds zeros wherever it is padded. */
 typedef struct Unit {
     const Op *op;
     size_t width; /* a scan's channels; or the stride of a delta's rows */
 } Unit;
 
 static void keep_state(const Copy *c, Unit u, size_t first) {
+    if (u.op->kind == OP_SSD) {
+        keep_floats(c, first, u.op->ssd.size * u.width);
+        return;
+    }
     if (u.op->kind == OP_DELTA) {
         keep_floats(c, first, u.op->delta.size * u.width);
         return;
@@ -105,6 +109,10 @@ static void keep_state(const Copy *c, Unit u, size_t first) {
 /* A scan's c gives only outputs, which a replay discards. A GPU logs no query, for the same reason.
  */
 static void keep_input(const Copy *c, const CacheLayout *layout, Unit u, size_t first) {
+    if (u.op->kind == OP_SSD) {
+        keep_floats(c, first, 2 * u.width + u.op->ssd.size);
+        return;
+    }
     if (u.op->kind == OP_DELTA) {
         keep_floats(c, first, u.width + (1 + layout->pads_rows) * u.op->delta.size + 2);
         return;
@@ -115,6 +123,7 @@ static void keep_input(const Copy *c, const CacheLayout *layout, Unit u, size_t 
 }
 
 static Unit unit_of(const Graph *g, const CacheLayout *layout, const Op *op, int index) {
+    if (op->kind == OP_SSD) return (Unit){op, SPAN};
     if (op->kind == OP_SCAN) return (Unit){op, MIN(SPAN, g->values[op->out].width - index * SPAN)};
     return (Unit){op, layout->pads_rows ? ROUND_UP(op->delta.size, SPAN) : op->delta.size};
 }
@@ -148,7 +157,7 @@ QuernStatus qn_scrub_slot(const QuernContext *ctx, CacheId id, const Extent *ext
         const Copy c = {out, in, ctx->plan.state_offsets[i]};
         if (op->kind == OP_CONV)
             keep_conv(&c, ctx, layout, op, extent);
-        else if (op->kind == OP_SCAN || op->kind == OP_DELTA)
+        else if (op->kind == OP_SCAN || op->kind == OP_SSD || op->kind == OP_DELTA)
             keep_recurrence(&c, ctx, layout, op, extent);
         else
             return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: the state of a %s op cannot be saved",

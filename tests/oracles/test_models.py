@@ -174,6 +174,12 @@ def test_real_models_match_transformers(real, repo, worst_limit, tmp_path):
     assert overall < 1e-8 and worst < worst_limit
 
 
+def llama_cpp_version():
+    return subprocess.run(
+        [need_program("llama-perplexity"), "--version"], capture_output=True
+    ).stderr
+
+
 def distance_from_llama_cpp(model, scratch, length):
     chunks, theirs = llama_logits(model, scratch, length, 1, "f32")
     return divergence(scored_logits(model, chunks, scratch, "f32"), theirs)
@@ -181,6 +187,8 @@ def distance_from_llama_cpp(model, scratch, length):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_llama_cpp_runs_our_tiny_files(tiny, name, tmp_path):
+    if name.startswith("mamba2") and b"(3c585b3)" in llama_cpp_version():
+        pytest.skip("this llama.cpp leaves the heads out of ssm_in, and so loads no Mamba-2")
     distance = distance_from_llama_cpp(in_floats(tiny(name), tmp_path), tmp_path, 256)
     print(f"{name}: KL divergence {distance:.1e}")
     assert np.isfinite(distance) if VARIANTS[name].beyond_llama_cpp else distance < 1e-5

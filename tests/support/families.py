@@ -5,6 +5,7 @@ transformers saves with its logits (scripts/tiny-model). Quick tests run on all 
 slow test on those that ask for it. encoder.py has the encoders.
 """
 
+import families_hybrid
 import families_moe
 import tensors
 from family import (
@@ -282,6 +283,7 @@ FAMILIES = {
     ),
 }
 FAMILIES |= families_moe.FAMILIES
+FAMILIES |= families_hybrid.FAMILIES
 
 VARIANTS = {name: v for family in FAMILIES.values() for name, v in family.variants.items()}
 

@@ -113,4 +113,4 @@ def test_a_vocabulary_needs_no_weights_and_replaces_none(tmp_path):
 
 def test_the_supported_models_are_listed():
     listed = quern("convert", "--print-supported-models").stdout.decode().split()
-    assert set(FAMILIES) <= set(listed)
+    assert {Checkpoint(kind).config["model_type"] for kind in FAMILIES} <= set(listed)

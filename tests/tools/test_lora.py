@@ -181,7 +181,7 @@ def adapt_file(model, scratch):
     quern("convert", model.save(scratch), "-o", paths[0])
     (keys, tensors), pairs, rng = gguf_file.read(paths[0]), [], np.random.default_rng(1)
     for t in tensors:
-        is_table = re.search("_embd|token_types|conv1d", t.name)
+        is_table = re.search(r"_embd|token_types|conv1d|conv\.conv|ssm_norm", t.name)
         if len(t.dims) > 1 and t.name.endswith(".weight") and not is_table:
             b, a = halves(t.dims[::-1], 3, rng)
             t.data = (np.frombuffer(t.data, "<f4") + (b @ a).ravel()).astype("<f4").tobytes()

@@ -1,7 +1,7 @@
-/* Mamba and FalconMamba: every layer is one selective scan. */
+/* Mamba, FalconMamba and Mamba-2: every layer is one selective scan. */
 #include <string.h>
 
-#include "model/builder.h"
+#include "model/hybrid.h"
 
 /* FalconMamba normalizes each of the scan's inputs. */
 static ValueId scan_input(Builder *b, const char *name, ValueId all, int first, int width) {
@@ -38,7 +38,7 @@ static ValueId scan_block(Builder *b, ValueId x) {
 
 static ValueId forward(Builder *b) {
     ValueId x = qn_embed(b->g, "embeddings", (Embed){.tokens = qn_weight(b, TOKEN_EMBD)});
-    while (qn_next_layer(b, x)) x = scan_block(b, x);
+    while (qn_next_layer(b, x)) x = qn_has(b, SSM_X) ? scan_block(b, x) : qn_ssd_block(b, x);
     return qn_build_logits(b, x);
 }
 
@@ -49,20 +49,13 @@ static const ClassDefault defaults[] = {
     {FIELD(config.tied), true}, {0},
 };
 
-static const Param params[] = {
+static const Param stack_params[] = {
     {PARAM(n_layers), "block_count", "num_hidden_layers", 0, 1, MAX_LAYERS, KEY_REQUIRED},
     {PARAM(context), "context_length", NULL, 1 << 20, 1, MAX_TRAINED_CONTEXT, KEY_USUAL},
     {PARAM(vocab), "vocab_size", "vocab_size", 0, 1, MAX_VOCAB},
     {PARAM(width), "embedding_length", "hidden_size", 0, 1, MAX_WIDTH >> 4, KEY_REQUIRED},
     {PARAM(epsilon), "attention.layer_norm_rms_epsilon", "layer_norm_epsilon", 0, 0, 1,
      KEY_REQUIRED},
-    {PARAM(ssm.taps), "ssm.conv_kernel", "conv_kernel", 0, 1, MAX_TAPS, KEY_REQUIRED},
-    {PARAM(ssm.state), "ssm.state_size", "state_size", 0, 1, MAX_HEAD_SIZE, KEY_REQUIRED},
-    {PARAM(ssm.inner), "ssm.inner_size", "intermediate_size", 0, 1, MAX_WIDTH},
-    {PARAM(ssm.rank), "ssm.time_step_rank", "time_step_rank", 0, 1, MAX_WIDTH},
-    {PARAM(ssm.normed), "ssm.dt_b_c_rms", NULL, .need = KEY_USUAL},
-    {PARAM(ssm.epsilon), "ssm.dt_b_c_rms_epsilon", "mixer_rms_eps", 1e-6, 0, 1},
-    {PARAM(config.expand), NULL, "expand", 2, 1, 16},
     {PARAM(config.tied), NULL, "tie_word_embeddings"},
     {ONLY(CHOICE), NULL, "hidden_act", .choices = "silu|swish"},
     /* llama.cpp could not load the others. */
@@ -71,11 +64,29 @@ static const Param params[] = {
     {0},
 };
 
-static const TensorRow tensors[] = {
+static const TensorRow stack_tensors[] = {
     {TOKEN_EMBD, "token_embd", "embeddings|embedding", MATRIX(width, vocab)},
     {OUTPUT_NORM, "output_norm", "norm_f", VECTOR(width)},
     {OUTPUT, "output", "lm_head", MATRIX(width, vocab), OPTIONAL},
     {ATTN_NORM, "blk.#.attn_norm", "layers.#.norm", VECTOR(width)},
+    {0},
+};
+
+/* All that is outside the mixers. */
+static const Trait stack = {.params = stack_params, .tensors = stack_tensors};
+
+static const Param params[] = {
+    {PARAM(ssm.taps), "ssm.conv_kernel", "conv_kernel", 0, 1, MAX_TAPS, KEY_REQUIRED},
+    {PARAM(ssm.state), "ssm.state_size", "state_size", 0, 1, MAX_HEAD_SIZE, KEY_REQUIRED},
+    {PARAM(ssm.inner), "ssm.inner_size", "intermediate_size", 0, 1, MAX_WIDTH},
+    {PARAM(ssm.rank), "ssm.time_step_rank", "time_step_rank", 0, 1, MAX_WIDTH},
+    {PARAM(ssm.normed), "ssm.dt_b_c_rms", NULL, .need = KEY_USUAL},
+    {PARAM(ssm.epsilon), "ssm.dt_b_c_rms_epsilon", "mixer_rms_eps", 1e-6, 0, 1},
+    {PARAM(config.expand), NULL, "expand", 2, 1, 16},
+    {0},
+};
+
+static const TensorRow tensors[] = {
     {SSM_IN, "blk.#.ssm_in", "layers.#.mixer.in_proj", MATRIX(width, ssm.in_width)},
     {SSM_CONV, "blk.#.ssm_conv1d", "layers.#.mixer.conv1d", MATRIX(ssm.taps, ssm.inner),
      BIAS | KEEP_F32},
@@ -116,6 +127,30 @@ const Family qn_mamba = {
               {"falcon_mamba", defaults, .adjust = adjust_falcon}},
     .prefix = "backbone.",
     .respell = respell,
-    .traits = {&own},
+    .traits = {&stack, &own},
+    .forward = forward,
+};
+
+static const ClassDefault mamba2_defaults[] = {
+    {FIELD(n_layers), 64},          {FIELD(vocab), 32768},
+    {FIELD(width), 4096},           {FIELD(epsilon), 1e-5},
+    {FIELD(ssm.taps), 4},           {FIELD(ssm.state), 128},
+    {FIELD(ssm.n_groups), 8},       {FIELD(ssm.n_heads), 128},
+    {FIELD(config.value_size), 64}, {0},
+};
+
+static const Param mamba2_params[] = {
+    SSD_PARAMS("conv_kernel", "state_size", "n_groups", "num_heads", "head_dim"),
+    {0},
+};
+
+static const Trait mamba2_names = {.params = mamba2_params};
+
+const Family qn_mamba2 = {
+    .name = "mamba2",
+    .types = {{"mamba2", mamba2_defaults, .adjust = qn_adjust_whole_norm}},
+    .prefix = "backbone.|model.backbone.|model.",
+    .respell = qn_respell_step_limit,
+    .traits = {&stack, &qn_ssd_mixer, &mamba2_names},
     .forward = forward,
 };

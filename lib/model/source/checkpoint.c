@@ -213,8 +213,12 @@ static QuernStatus check_pieces(const Origin *o, bool is_vector, int n_experts, 
     Dims dims = {0};
     if (o->n_pieces < n_experts) add_dim(&dims, n_experts);
     if (o->scales) return check_mxfp4(o, dims, err);
-    add_dim(&dims, o->flags & TRANSPOSED ? o->cols : o->stored_rows);
-    if (!is_vector) add_dim(&dims, o->flags & TRANSPOSED ? o->stored_rows : o->cols);
+    if (o->flags & FLAT) {
+        add_dim(&dims, o->stored_rows * o->cols);
+    } else {
+        add_dim(&dims, o->flags & TRANSPOSED ? o->cols : o->stored_rows);
+        if (!is_vector) add_dim(&dims, o->flags & TRANSPOSED ? o->stored_rows : o->cols);
+    }
     for (int i = 0; i < o->n_pieces; i++) {
         if (!o->fp8 || !o->fp8[i].codes) TRY(qn_safetensors_usable(o->pieces[i], err));
         TRY(check_dims(o->pieces[i], dims, err));

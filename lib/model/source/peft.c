@@ -282,7 +282,7 @@ static QuernStatus claim_copy(Peft *p, const Slot *slot, QuernError *err) {
 static bool is_adaptable(const Slot *slot) {
     const Role role = slot->row->role;
     if (slot->is_bias || role == POSITION_EMBD || role == SEGMENT_EMBD || role == LAYER_EMBD ||
-        role == SSM_CONV || role == SSM_A)
+        role == SSM_CONV || role == SSM_A || role == SSM_D || role == SSM_NORM)
         return false;
     return slot->n_dims > 1 || role == SHARED_ROUTER;
 }

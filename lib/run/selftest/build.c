@@ -244,6 +244,8 @@ static WeightId rates(Maker *m, int n) {
 static ValueId conv(Maker *m, const Case *c, ValueId in) {
     Conv op = {.in = in, .taps = floats(m, c->taps * c->cols, 1)};
     if (c->bias) op.bias = floats(m, c->cols, 1);
+    if (c->gated) op.in_gate = input(m, c->cols);
+    if (c->gated) op.out_gate = input(m, c->cols);
     return qn_conv(&m->g, "tested", op);
 }
 
@@ -279,6 +281,23 @@ static ValueId build_recurrent(Maker *m, const Case *c) {
     return finish(m, out);
 }
 
+static ValueId build_ssd(Maker *m, const Case *c) {
+    const Heads h = c->heads;
+    Ssd op = {.n_heads = h.n_query, .head_size = h.size, .n_groups = h.n_kv, .size = c->outputs};
+    op.min_step = 0.3f;
+    op.max_step = 1.5f;
+    op.in = input(m, h.n_query * h.size + 2 * h.n_kv * c->outputs);
+    op.step = input(m, h.n_query);
+    op.gate = input(m, h.n_query * h.size);
+    op.a = rates(m, h.n_query);
+    op.d = floats(m, h.n_query, 1);
+    op.step_bias = floats(m, h.n_query, 1);
+    qn_graph_begin_layer(&m->g, op.in);
+    const ValueId out = qn_ssd(&m->g, "tested", op);
+    qn_graph_end_layer(&m->g, out);
+    return finish(m, out);
+}
+
 QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelParams *params,
                           QuernError *err) {
     static ValueId (*const builders[N_OP_KINDS])(Maker *, const Case *) = {
@@ -287,7 +306,8 @@ QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelPar
         [OP_ATTEND] = build_attention, [OP_ROUTE] = build_route,
         [OP_EXPERTS] = build_experts,  [OP_CONV] = build_recurrent,
         [OP_SCAN] = build_recurrent,   [OP_DELTA] = build_recurrent,
-        [OP_POOL] = build_attention,   [OP_GATHER] = build_gather,
+        [OP_SSD] = build_ssd,          [OP_POOL] = build_attention,
+        [OP_GATHER] = build_gather,
     };
     assert(builders[c->kind]);
     Maker m = {0};

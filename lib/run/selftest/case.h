@@ -22,7 +22,8 @@ typedef struct Case {
     int n_experts, n_chosen;
     Scoring scoring;
 
-    Heads heads; /* of attention; a delta op's queries stand for its values */
+    Heads heads; /* of attention; a delta op's queries stand for its values, an ssd's keys for
+                    groups */
     int taps;
     bool adjacent, long_rope, sinks, bidirectional;
     bool joined;  /* rows go in blocks that share an angle and see each other, as an image's do */

@@ -15,6 +15,7 @@
 #define EXPERTS(n, k) .kind = OP_EXPERTS, .n_experts = (n), .n_chosen = (k), .n_parts
 #define CONV .kind = OP_CONV, .taps
 #define SCAN .kind = OP_SCAN, .outputs
+#define SSD(state) .kind = OP_SSD, .outputs = (state), .heads
 #define DELTA .kind = OP_DELTA, .heads
 #define GATHER .kind = OP_GATHER, .outputs
 #define POOL .kind = OP_POOL, .heads = HEADS(2, 2, 18), .bidirectional = true, .pooling
@@ -109,11 +110,17 @@ static const Case checked[] = {
     {CONV = 4, .rows = 2, .cols = 600, .bias = true},
     {CONV = 4, .rows = 50, .cols = 33, .history = 40, .sequences = 3, .rewound = true, ONCE},
     {CONV = 4, .rows = 3, .cols = 33, .history = 3, ONCE}, /* replays the history's step */
+    {CONV = 3, .rows = 50, .cols = 530, .history = 40, .sequences = 2, .gated = true,
+     .rewound = true},
 
     {SCAN = 1, .rows = 1, .cols = 1},
     {SCAN = 16, .rows = 40, .cols = 70, .history = 3, .sequences = 2, ONCE},
     {SCAN = 5, .rows = 3, .cols = 32, .history = 45, .rewound = true},
     {SCAN = 37, .rows = 3, .cols = 33, .history = 45, .rewound = true, ONCE},
+
+    {SSD(1) = HEADS(1, 1, 1), .rows = 2},
+    {SSD(128) = HEADS(4, 2, 80), .rows = 20, .history = 3, .sequences = 2},
+    {SSD(37) = HEADS(33, 3, 5), .rows = 3, .history = 45, .rewound = true},
 
     {DELTA = HEADS(1, 1, 1), .rows = 2},
     {DELTA = HEADS(4, 2, 128), .rows = 20, .history = 3, .sequences = 2, ONCE},
@@ -149,6 +156,8 @@ static const Case timed[] = {
     {EXPERTS(128, 8) = 1, .rows = 512, .cols = 768, .outputs = 2048, .combined = true},
     {CONV = 4, .rows = 512, .cols = 8192},
     {SCAN = 16, .rows = 512, .cols = 4096},
+    {SSD(128) = HEADS(64, 1, 64), .rows = 512},
+    {SSD(128) = HEADS(64, 1, 64), .rows = 32, .history = 1, .sequences = 32},
     {DELTA = HEADS(32, 16, 128), .rows = 512},
     {DELTA = HEADS(32, 16, 128), .rows = 32, .history = 1, .sequences = 32},
     {POOL = POOL_MEAN, .rows = 512, .sequences = 16},

@@ -28,7 +28,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     if (c->kind == OP_GATHER) APPEND(" piece=%d", c->outputs);
     if (c->kind == OP_ROUTE) APPEND(" %s", scorings[c->scoring]);
     if (c->kind == OP_CONV) APPEND(" taps=%d", c->taps);
-    if (c->kind == OP_SCAN) APPEND(" state=%d", c->outputs);
+    if (c->kind == OP_SCAN || c->kind == OP_SSD) APPEND(" state=%d", c->outputs);
     if (c->kind == OP_POOL) APPEND(" %s", poolings[c->pooling]);
     FLAG(c->mixed, "mixed");
     APPEND("%s", norms[c->norm]);
@@ -68,6 +68,9 @@ CaseCost qn_case_cost(const Case *c) {
     case OP_ROUTE: return (CaseCost){row_of_floats * c->n_experts, 0};
     case OP_CONV: return (CaseCost){row_of_floats * c->cols, rows * c->cols * c->taps};
     case OP_SCAN: return (CaseCost){3 * row_of_floats * c->cols, 2 * rows * c->cols * c->outputs};
+    case OP_SSD:
+        return (CaseCost){(c->sequences * c->outputs + 3 * rows) * head_values * sizeof(float),
+                          2 * rows * head_values * c->outputs};
     case OP_DELTA:
         return (CaseCost){(c->sequences * h.size + rows) * head_values * sizeof(float),
                           3 * rows * head_values * h.size};
