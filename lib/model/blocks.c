@@ -10,6 +10,17 @@ static CacheId earlier_cache(const Builder *b) {
     return owner->first_cache < owner->end_cache ? owner->first_cache : 0;
 }
 
+ValueId qn_build_embeddings(Builder *b) {
+    const Embed op = {.tokens = qn_weight(b, TOKEN_EMBD), .scale = b->h->embedding_scale};
+    return qn_embed(b->g, "embeddings", op);
+}
+
+Linear qn_narrowing(Builder *b, ValueId in, Role role, ValueId residual) {
+    Linear op = qn_scaled_product(b, in, role, b->h->residual_scale);
+    op.residual = residual;
+    return op;
+}
+
 ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
     const Hyper *h = b->h;
     const Heads heads = {h->n_heads, h->n_kv_heads, h->head_size, h->value_size};
@@ -34,6 +45,9 @@ ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
         .window = h->slides[b->layer] ? h->window : 0,
         .sinks = qn_weight(b, ATTN_SINKS),
         .gates = h->gated_queries ? qkv : 0,
+        .score_limit = h->score_limit,
+        .growth = h->scale_growth,
+        .growth_step = h->scale_growth ? h->rope.original_context : 0,
     };
     return qn_attend(b->g, "attn_heads", cache, attend);
 }
@@ -47,8 +61,7 @@ ValueId qn_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual) {
         qkv.parts[2] = qn_part(b, qn_has(b, ATTN_V) ? ATTN_V : ATTN_K);
     }
     const ValueId heads = qn_build_attention(b, qn_linear(b->g, "attn_qkv", qkv), rope);
-    const Linear out = {.in = heads, .parts = {qn_part(b, ATTN_OUTPUT)}, .residual = residual};
-    return qn_linear(b->g, "attn_out", out);
+    return qn_linear(b->g, "attn_out", qn_narrowing(b, heads, ATTN_OUTPUT, residual));
 }
 
 Linear qn_widening(Builder *b, ValueId x, Role norm, Role gate, Role up, Role both) {
@@ -72,8 +85,7 @@ ValueId qn_ffn_hidden(Builder *b, ValueId x) {
 
 ValueId qn_ffn_block(Builder *b, ValueId x, ValueId residual) {
     const ValueId hidden = qn_ffn_hidden(b, x);
-    const Linear down = {.in = hidden, .parts = {qn_part(b, FFN_DOWN)}, .residual = residual};
-    return qn_linear(b->g, "ffn_out", down);
+    return qn_linear(b->g, "ffn_out", qn_narrowing(b, hidden, FFN_DOWN, residual));
 }
 
 ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, ValueId residual) {
@@ -82,11 +94,12 @@ ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, V
 }
 
 ValueId qn_build_logits(Builder *b, ValueId x) {
-    Linear op = {.in = x,
-                 .norm = qn_norm(b, OUTPUT_NORM),
-                 .parts = {qn_part(b, OUTPUT)},
-                 .activation = b->h->logit_limit ? ACT_TANH : ACT_NONE,
-                 .curve = {.limit = b->h->logit_limit}};
+    const Hyper *h = b->h;
+    const Norm norm = qn_norm(b, OUTPUT_NORM);
+    Linear op = qn_scaled_product(b, x, OUTPUT, h->logit_divisor ? 1 / h->logit_divisor : 0);
+    op.norm = norm;
+    op.activation = h->logit_limit ? ACT_TANH : ACT_NONE;
+    op.curve.limit = h->logit_limit;
     if (!op.parts[0].weight) op.parts[0].weight = qn_weight(b, TOKEN_EMBD);
     return qn_linear(b->g, "logits", op);
 }

@@ -54,13 +54,36 @@ Norm qn_plain_norm(Builder *b, int width, float epsilon) {
     return (Norm){.weight = weight, .epsilon = epsilon};
 }
 
+/* A tensor's n values come second, after room for as many. */
+static float *read_beside(Builder *b, const GgufTensor *t, size_t n) {
+    float *values = new_floats(b, 2 * n + DIV_UP(t->size, sizeof(float)));
+    if (!values) return NULL;
+    qn_source_read(b->source, t, 0, tensor_rows(t), values + 2 * n);
+    qn_decode(t->type, values + n, values + 2 * n, n);
+    return values;
+}
+
+Linear qn_scaled_product(Builder *b, ValueId in, Role role, float scale) {
+    const GgufTensor *bias = find(b, role, true);
+    if (!bias || !scale || scale == 1)
+        return (Linear){.in = in, .parts = {qn_part(b, role)}, .scale = scale};
+
+    /* The op adds its bias after scaling. */
+    Linear op = {.in = in, .parts = {{.weight = qn_weight(b, role)}}, .scale = scale};
+    const int n = (int)bias->dims[0];
+    float *values = read_beside(b, bias, n);
+    if (!values) return op;
+    for (int i = 0; i < n; i++) values[i] = values[n + i] * scale;
+    op.parts[0].bias = qn_graph_constant(b->g, bias->name, values, n);
+    free(values);
+    return op;
+}
+
 WeightId qn_transposed(Builder *b, Role role) {
     const GgufTensor *t = find(b, role, false);
     const size_t cols = t->dims[0], rows = t->dims[1], n = cols * rows;
-    float *values = new_floats(b, 2 * n + DIV_UP(t->size, sizeof(float)));
+    float *values = read_beside(b, t, n);
     if (!values) return 0;
-    qn_source_read(b->source, t, 0, t->dims[1], values + 2 * n);
-    qn_decode(t->type, values + n, values + 2 * n, n);
     for (size_t i = 0; i < n; i++) values[i % cols * rows + i / cols] = values[n + i];
     const WeightId id = qn_graph_constant(b->g, t->name, values, (int)n);
     free(values);

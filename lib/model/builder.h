@@ -29,6 +29,9 @@ WeightId qn_bias(Builder *b, Role role);
 LinearPart qn_part(Builder *b, Role role);
 Norm qn_norm(Builder *b, Role role);
 
+/* The product of `in` and a role, plus its bias, and all that times `scale`; 0 stands for 1. */
+Linear qn_scaled_product(Builder *b, ValueId in, Role role, float scale);
+
 /* An RMSNorm with no weight. */
 Norm qn_plain_norm(Builder *b, int width, float epsilon);
 
@@ -40,6 +43,9 @@ bool qn_read_vector(Builder *b, Role role, float *values, int n);
 
 /* Ends the layer being built with the output `x`, and starts the next, if any, with that input. */
 bool qn_next_layer(Builder *b, ValueId x);
+
+/* The tokens' rows, with the model's embedding_scale. */
+ValueId qn_build_embeddings(Builder *b);
 
 /* The second is for sliding layers that have settings of their own. */
 Rope qn_build_rope(Builder *b);
@@ -62,6 +68,9 @@ ValueId qn_feed_forward(Builder *b, ValueId x, ValueId residual);
  * in one tensor. A `norm` of 0 is none. */
 Linear qn_widening(Builder *b, ValueId x, Role norm, Role gate, Role up, Role both);
 
+/* The product that ends a block, with the model's residual_scale. */
+Linear qn_narrowing(Builder *b, ValueId in, Role role, ValueId residual);
+
 /* The first half of qn_ffn_block(). */
 ValueId qn_ffn_hidden(Builder *b, ValueId x);
 
@@ -72,5 +81,6 @@ ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, V
 ValueId qn_build_logits(Builder *b, ValueId x);
 
 /* Shared by the families that differ from one of these in their tables alone. */
+ValueId qn_gemma_forward(Builder *b);
 ValueId qn_llama_forward(Builder *b);
 ValueId qn_qwen35_forward(Builder *b);

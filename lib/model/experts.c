@@ -19,6 +19,7 @@ static ValueId build_routes(Builder *b, ValueId x) {
                    .n_groups = h->experts.n_groups,
                    .n_open_groups = h->experts.n_open_groups,
                    .n_summed = sigmoid ? 2 : 1};
+    if (h->residual_scale) route.scale = h->residual_scale * (route.scale ? route.scale : 1);
     route.selection_bias = qn_weight(b, SELECTION_BIAS);
     route.expert_scales = qn_weight(b, EXPERT_SCALES);
     /* A softmax that is normalized after choosing is a softmax of the chosen. */
@@ -30,7 +31,7 @@ static ValueId build_routes(Builder *b, ValueId x) {
 }
 
 static ValueId shared_expert(Builder *b, ValueId x, ValueId residual) {
-    Linear down = {.residual = residual};
+    Linear down = {.scale = b->h->residual_scale, .residual = residual};
     if (qn_has(b, SHARED_ROUTER)) {
         const Linear router = {.in = x,
                                .norm = qn_norm(b, FFN_NORM),

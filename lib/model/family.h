@@ -206,8 +206,13 @@ extern const Trait qn_head_norms;
 extern const Trait qn_own_output; /* where llama.cpp cannot tie it */
 extern const Trait qn_silu_ffn;   /* in the layers that have no experts */
 extern const Trait qn_windows;
-extern const Trait qn_rope; /* plain, linear and YaRN; the others are in addition */
+/* Granite's, of the embeddings, scores, blocks' results and logits. Its classes have the default
+ * {FIELD(attention_scale), 1}. */
+extern const Trait qn_multipliers;
+extern const Trait qn_granite_experts; /* their names, with the shared one; follows qn_mixture */
+extern const Trait qn_rope;            /* plain, linear and YaRN; the others are in addition */
 extern const Trait qn_partial_rope, qn_llama3_rope, qn_long_rope, qn_proportional_rope;
+extern const Trait qn_divided_yarn;
 extern const Trait qn_delta_net;     /* Qwen's layers: delta nets, and attention with gated heads */
 extern const Trait qn_qwen_routing;  /* the keys that Qwen3 adds to qn_mixture's */
 extern const Trait qn_shared_router; /* the weight and width of Qwen's shared expert */
@@ -232,8 +237,9 @@ bool qn_has_experts(const Hyper *h, int layer);
 Presence qn_experts_presence(const Hyper *h, int layer, Role role);
 
 /* Pieces of those, for families that combine them otherwise. */
-extern const TensorRow qn_ffn_tensors[];
+extern const TensorRow qn_ffn_tensors[], qn_gemma_norms[];
 QuernStatus qn_settle_heads(Hyper *h, QuernError *err);
+void qn_settle_gemma_scale(Hyper *h, int layers_of_27b);
 void qn_always_slide(Hyper *h);
 QuernStatus qn_split_rope(json_t *config, QuernError *err);
 

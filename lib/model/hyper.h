@@ -34,9 +34,14 @@ typedef struct Hyper {
     float epsilon, logit_limit;
     bool centered_norms;
 
+    /* Each is 0 for none. The second multiplies what a block adds to the residual. */
+    float embedding_scale, residual_scale, logit_divisor;
+
     int n_heads, n_kv_heads, head_size, value_size;
     int q_width, kv_width, qkv_width, gated_q_width;
     float attention_scale; /* 0 for one over the root of the head size */
+    float score_limit;     /* see Attend */
+    float scale_growth;    /* likewise; its step is the original context */
     bool gated_queries, normed_values;
     bool normed_heads; /* where a family leaves that open */
     int n_kv_shared;   /* last layers, which read the cache of an earlier one */
@@ -44,6 +49,7 @@ typedef struct Hyper {
 
     int window;
     bool slides[MAX_LAYERS], recurrent[MAX_LAYERS];
+    bool has_rope[MAX_LAYERS]; /* where a family leaves that open for each layer */
 
     struct RopeSettings {
         int dims, pairs;
@@ -51,7 +57,8 @@ typedef struct Hyper {
         int original_context;
         float base, factor, attn_factor, beta_fast, beta_slow;
         bool truncate;
-        bool applied;    /* where a family leaves that open */
+        float mscale_all_dim; /* Mistral divides YaRN's scale by one with this weight */
+        bool applied;         /* where a family leaves that open */
         int sections[4]; /* of the pairs, among the axes of an image; text has no use for them */
     } rope;
 

@@ -164,6 +164,24 @@ static const Param partial_params[] = {
 
 const Trait qn_partial_rope = {.params = partial_params};
 
+/* Mistral's files keep mscale_all_dim, so that the scale follows a factor that is changed later. */
+static const Param divided_params[] = {
+    {PARAM(rope.mscale_all_dim), "rope.scaling.yarn_log_multiplier", NULL, 0, 0, 100},
+    {0},
+};
+
+static QuernStatus convert_divided(Hyper *h, QuernError *err) {
+    (void)err;
+    const double factor = h->rope.factor;
+    if (h->rope.scaling != ROPE_YARN || h->config.attention_factor) return QUERN_OK;
+    if (!h->config.mscale || !h->config.mscale_all_dim) return QUERN_OK;
+    h->rope.mscale_all_dim = h->config.mscale_all_dim;
+    h->rope.attn_factor = (float)(yarn_scale(factor, h->config.mscale) / yarn_scale(factor, 1));
+    return QUERN_OK;
+}
+
+const Trait qn_divided_yarn = {.params = divided_params, .convert = convert_divided};
+
 /* LongRoPE lists its divisors: one set for contexts up to the original, and one for longer. */
 static bool copy_divisors(const Hyper *h, float *divisors, const float *given) {
     memcpy(divisors, given, h->rope.pairs * sizeof(float));
@@ -305,6 +323,7 @@ Rope qn_build_rope(Builder *b) {
         .adjacent = h->family->adjacent_rope,
         .scale = (float)(h->rope.attn_factor * (yarn ? yarn_scale(h->rope.factor, 1) : 1)),
     };
+    if (yarn) rope.scale /= (float)yarn_scale(h->rope.factor, h->rope.mscale_all_dim);
     if (qn_has(b, ROPE_LONG_FREQS)) {
         rope.long_frequencies = build_frequencies(b, h, "long_rope_frequencies", ROPE_LONG_FREQS);
         rope.short_context = h->rope.original_context ? h->rope.original_context : h->context;

@@ -113,6 +113,16 @@ static Presence unless_experts(const Hyper *h, int layer, Role role) {
 
 const Trait qn_silu_ffn = {silu_params, qn_ffn_tensors, .presence = unless_experts};
 
+static const Param multiplier_params[] = {
+    {PARAM(embedding_scale), "embedding_scale", "embedding_multiplier", 1, 1e-9, 1e9, KEY_USUAL},
+    {PARAM(residual_scale), "residual_scale", "residual_multiplier", 1, 1e-9, 1e3, KEY_USUAL},
+    {PARAM(attention_scale), "attention.scale", "attention_multiplier", 0, 1e-9, 1e3},
+    {PARAM(logit_divisor), "logit_scale", "logits_scaling", 1, 1e-9, 1e9, KEY_USUAL},
+    {0},
+};
+
+const Trait qn_multipliers = {.params = multiplier_params};
+
 static const Param window_params[] = {
     {PARAM(window), "attention.sliding_window", "sliding_window", 0, 0, MAX_TRAINED_CONTEXT},
     {PARAM(slides), "attention.sliding_window_pattern", "layer_types",

@@ -5,6 +5,7 @@ transformers saves with its logits (scripts/tiny-model). Quick tests run on all 
 slow test on those that ask for it. encoder.py has the encoders.
 """
 
+import families_dense
 import families_hybrid
 import families_moe
 import tensors
@@ -282,6 +283,7 @@ FAMILIES = {
         CALIBRATION,
     ),
 }
+FAMILIES |= families_dense.FAMILIES
 FAMILIES |= families_moe.FAMILIES
 FAMILIES |= families_hybrid.FAMILIES
 

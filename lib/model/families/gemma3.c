@@ -3,9 +3,10 @@
 
 #include "model/builder.h"
 
-static ValueId forward(Builder *b) {
+ValueId qn_gemma_forward(Builder *b) {
     const Hyper *h = b->h;
-    const Rope ropes[] = {qn_build_rope(b), qn_build_local_rope(b)};
+    const Rope rope = qn_build_rope(b);
+    const Rope ropes[] = {rope, h->local.rope_base ? qn_build_local_rope(b) : rope};
     const Embed embed = {.tokens = qn_weight(b, TOKEN_EMBD), .scale = sqrtf((float)h->width)};
     ValueId x = qn_embed(b->g, "embeddings", embed);
     while (qn_next_layer(b, x)) {
@@ -30,7 +31,7 @@ static const Param layer_params[] = {
     {0},
 };
 
-static const TensorRow layer_tensors[] = {
+const TensorRow qn_gemma_norms[] = {
     {ATTN_POST_NORM, "blk.#.post_attention_norm", "layers.#.post_attention_layernorm",
      VECTOR(width), GAIN},
     {FFN_NORM, "blk.#.ffn_norm", "layers.#.pre_feedforward_layernorm", VECTOR(width), GAIN},
@@ -39,7 +40,7 @@ static const TensorRow layer_tensors[] = {
     {0},
 };
 
-const Trait qn_gemma_layers = {.params = layer_params, .tensors = layer_tensors};
+const Trait qn_gemma_layers = {.params = layer_params, .tensors = qn_gemma_norms};
 const Trait qn_gemma_ffn = {.tensors = qn_ffn_tensors};
 
 /* Gemma 3's own. */
@@ -79,12 +80,16 @@ static QuernStatus inspect(Hyper *h, const Gguf *gguf, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus settle(Hyper *h, QuernError *err) {
-    (void)err;
-    /* llama.cpp's files have no key for it, and the 27B model is known by its depth. */
-    const int usual = h->n_layers == 62 ? MAX(h->width / h->n_heads, 1) : h->head_size;
+/* llama.cpp's files have no key for it, and the 27B model is known by its depth. */
+void qn_settle_gemma_scale(Hyper *h, int layers_of_27b) {
+    const int usual = h->n_layers == layers_of_27b ? MAX(h->width / h->n_heads, 1) : h->head_size;
     const double scalar = h->config.given ? h->config.query_scalar : (double)usual;
     if (!h->attention_scale) h->attention_scale = (float)(1 / sqrt(scalar));
+}
+
+static QuernStatus settle(Hyper *h, QuernError *err) {
+    (void)err;
+    qn_settle_gemma_scale(h, 62);
 
     bool any = false;
     for (int i = 0; i < h->n_layers; i++) {
@@ -107,5 +112,5 @@ const Family qn_gemma3 = {
     .traits = {&qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_gemma_ffn, &qn_rope,
                &qn_gemma_layers, &own},
     .activation = ACT_GELU_TANH,
-    .forward = forward,
+    .forward = qn_gemma_forward,
 };

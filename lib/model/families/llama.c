@@ -3,7 +3,7 @@
 
 ValueId qn_llama_forward(Builder *b) {
     const Rope rope = qn_build_rope(b);
-    ValueId x = qn_embed(b->g, "embeddings", (Embed){.tokens = qn_weight(b, TOKEN_EMBD)});
+    ValueId x = qn_build_embeddings(b);
     while (qn_next_layer(b, x)) {
         x = qn_attention_block(b, x, rope, x);
         x = qn_feed_forward(b, x, x);
