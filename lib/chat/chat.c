@@ -4,6 +4,7 @@
 
 #include "chat/internal.h"
 #include "tokenizer/encode.h"
+#include "tokenizer/rwkv.h"
 #include "tokenizer/vocab.h"
 
 #define TEMPLATE_KEY "tokenizer.chat_template"
@@ -11,7 +12,10 @@
 static bool stored_source(const QuernVocab *vocab, const char *variant, Text *source) {
     char key[160] = TEMPLATE_KEY;
     if (strcmp(variant, "default") != 0) snprintf(key, sizeof(key), TEMPLATE_KEY ".%s", variant);
-    return qn_gguf_text(qn_gguf_key(&vocab->gguf, key), 0, source) && source->size;
+    if (qn_gguf_text(qn_gguf_key(&vocab->gguf, key), 0, source) && source->size) return true;
+    if (vocab->model != qn_rwkv || strcmp(variant, "default") != 0) return false;
+    *source = TEXT(RWKV_TEMPLATE);
+    return true;
 }
 
 static QuernStatus blame_template(QuernStatus status, QuernError *err) {

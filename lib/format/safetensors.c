@@ -270,6 +270,7 @@ bool qn_is_checkpoint_file(const char *name) {
         "tokenizer_config.json",
         "tokenizer.model",
         "spiece.model",
+        "rwkv_vocab_v20230424.txt",
         "special_tokens_map.json",
         "added_tokens.json",
         "vocab.json",

@@ -6,14 +6,14 @@
 
 /* No piece is longer than its spelling. */
 static size_t write_piece(const QuernVocab *v, int32_t id, uint8_t *out) {
-    Text text = v->stored[id];
+    Text text = v->unescaped ? v->unescaped[id] : v->stored[id];
     const uint8_t *data = (const uint8_t *)text.data;
     if (v->types[id] == TOKEN_UNUSED) return 0;
     if (v->types[id] == TOKEN_BYTE && qn_spelled_byte(text) >= 0) {
         *out = qn_spelled_byte(text);
         return 1;
     }
-    if (v->types[id] != TOKEN_NORMAL) {
+    if (v->types[id] != TOKEN_NORMAL || v->unescaped) {
         memcpy(out, data, text.size);
         return text.size;
     }

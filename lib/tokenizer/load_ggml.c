@@ -97,6 +97,11 @@ static QuernStatus load_unigram(QuernVocab *v, const Gguf *gguf, QuernError *err
     return qn_vocab_index(v, err);
 }
 
+static QuernStatus load_rwkv(QuernVocab *v, const Gguf *gguf, QuernError *err) {
+    read_affixes(v, gguf, false, false);
+    return qn_rwkv_load(v, err);
+}
+
 static const struct {
     const char *name;
     ModelRun *model;
@@ -108,6 +113,7 @@ static const struct {
     {"gemma4", qn_bpe, load_gemma4, NO_TOKEN, NO_TOKEN, NO_TOKEN},
     {"bert", qn_wordpiece, load_wordpiece, 101, NO_TOKEN, 100},
     {"t5", qn_unigram, load_unigram, NO_TOKEN, 1, 2},
+    {"rwkv", qn_rwkv, load_rwkv, NO_TOKEN, NO_TOKEN, NO_TOKEN},
 };
 
 static bool key_mentions(const Gguf *gguf, const char *key, const char *word) {
@@ -159,6 +165,6 @@ QuernStatus qn_load_ggml(QuernVocab *v, const Gguf *gguf, QuernError *err) {
         return add_tokens(v, gguf, err);
     }
     return FAIL(err, QUERN_ERR_UNSUPPORTED,
-                "tokenizer '%.*s': is not one of llama, gpt2, gemma4, bert and t5",
+                "tokenizer '%.*s': is not one of llama, gpt2, gemma4, bert, t5 and rwkv",
                 (int)MIN(name.size, 80), name.data);
 }

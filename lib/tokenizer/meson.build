@@ -20,6 +20,7 @@ lib_sources += files(
   'plan.c',
   'regex.c',
   'rewrite.c',
+  'rwkv.c',
   'scan.c',
   'split.c',
   'stops.c',

@@ -84,7 +84,7 @@ void qn_each_match(Encoder *e, const TextStep *step, const Slice *slice, MatchVi
 /* Models */
 StepRun qn_step_model;
 typedef void ModelRun(Encoder *e, const Slice *piece);
-ModelRun qn_bpe, qn_wordpiece, qn_unigram;
+ModelRun qn_bpe, qn_wordpiece, qn_unigram, qn_rwkv;
 
 typedef struct StepScratch {
     Buffer text, sources, other;

@@ -8,6 +8,7 @@
 #include "base/pages.h"
 #include "tokenizer/convert/convert.h"
 #include "tokenizer/encode.h"
+#include "tokenizer/rwkv.h"
 
 int32_t qn_vocab_key_id(const QuernVocab *v, const Gguf *gguf, const char *key, int32_t otherwise) {
     int64_t id;
@@ -170,8 +171,8 @@ static bool needs_converting(const char *path) {
     const Text start = text_at(file.data, file.size);
     const bool is_gguf = text_starts(start, TEXT("GGUF")), is_json = text_starts(start, TEXT("{"));
     qn_file_unmap(&file);
-    return !is_gguf &&
-           (is_json || text_ends(name, TEXT(".json")) || text_ends(name, TEXT(".model")));
+    return !is_gguf && (is_json || text_ends(name, TEXT(".json")) ||
+                        text_ends(name, TEXT(".model")) || text_ends(name, TEXT(RWKV_VOCAB_FILE)));
 }
 
 /* Our pipeline stands in for some standard keys. Who overrides one of those means it to count. */
@@ -222,6 +223,8 @@ void quern_vocab_close(QuernVocab *v) {
         v->flags,
         v->scores,
         v->index.slots,
+        v->unescaped,
+        v->trie.nodes,
         v->pieces,
         v->piece_starts,
         v->added.tokens.data,

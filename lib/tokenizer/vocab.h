@@ -67,6 +67,13 @@ typedef struct TokenList {
     size_t count;
 } TokenList;
 
+typedef struct TrieNode TrieNode;
+
+typedef struct Trie {
+    TrieNode *nodes;
+    size_t size;
+} Trie;
+
 /* The tokens that lay out an infill prompt, in the order of the table in stops.c. */
 typedef enum InfillRole {
     INFILL_PREFIX,
@@ -85,6 +92,7 @@ struct QuernVocab {
     int32_t n_tokens;
     const Text *stored;    /* as tokenizer.ggml.tokens has them */
     const Text *spellings; /* as the model has them */
+    Text *unescaped;       /* owns those, in RWKV's vocabulary */
     uint8_t *types, *flags;
     double *scores;
     TokenIndex index;
@@ -115,6 +123,7 @@ struct QuernVocab {
     double unknown_score;
     Text word_start, word_inner, word_end; /* what marks each place in a word */
     size_t max_word_chars;
+    Trie trie; /* RWKV's */
 
     bool spells_bytes;
     Text space; /* what stands for a space in tokens */
@@ -136,6 +145,9 @@ QuernStatus qn_load_pipeline(QuernVocab *v, const Gguf *gguf, QuernError *err);
 /* Two parts of the second. */
 QuernStatus qn_load_normalizer(QuernVocab *v, const Gguf *gguf, QuernError *err);
 QuernStatus qn_load_pre_tokenizer(QuernVocab *v, const Gguf *gguf, QuernError *err);
+
+/* Part of the first: unescapes RWKV's tokens, and indexes them. */
+QuernStatus qn_rwkv_load(QuernVocab *v, QuernError *err);
 
 /* Also finds the byte tokens, so `from_bytes` must be settled. */
 QuernStatus qn_vocab_index(QuernVocab *v, QuernError *err);

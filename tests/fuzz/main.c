@@ -21,6 +21,7 @@ static const struct {
     {"tasks", fuzz_tasks},
     {"vocab", fuzz_vocab},
     {"spm", fuzz_spm},
+    {"rwkv", fuzz_rwkv},
     {"tokenizer", fuzz_tokenizer},
     {"template", fuzz_template},
     {"grammar", fuzz_grammar},

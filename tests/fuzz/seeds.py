@@ -29,6 +29,7 @@ BY_NAME = {
     "tasks": r"\.tasks$",
     "imatrix": r"imatrix|\.dat$",
     "spm": r"^tokenizer\.model$",
+    "rwkv": r"^rwkv_vocab",
     "template": r"\.jinja$",
     "grammar": r"\.gbnf$",
 }

@@ -37,6 +37,13 @@ void fuzz_spm(Text input) {
     tokenize(".");
 }
 
+/* RWKV's vocabulary, a zero, and tokenizer_config.json. */
+void fuzz_rwkv(Text input) {
+    put_file("rwkv_vocab_v20230424.txt", take_part(&input), 0);
+    put_file("tokenizer_config.json", input.size ? input : (Text){"{}", 2}, 0);
+    tokenize(".");
+}
+
 /* tokenizer.json, a zero, and tokenizer_config.json. */
 void fuzz_tokenizer(Text input) {
     put_file("tokenizer.json", take_part(&input), 0);

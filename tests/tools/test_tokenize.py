@@ -367,7 +367,7 @@ def test_refused_by_name(tmp_path, changes, message):
 def test_bad_models(tmp_path):
     assert "no tokenizer.json" in refusal(tmp_path)
     assert "'novel'" in refusal(named_splitter(tmp_path / "v.gguf", "novel"))
-    assert "'rwkv'" in refusal(vocab_gguf(tmp_path / "v.gguf", "rwkv", tokens=["a"]))
+    assert "'plamo2'" in refusal(vocab_gguf(tmp_path / "v.gguf", "plamo2", tokens=["a"]))
     keys = {"tokenizer.ggml.tokens": ["a"], "tokenizer.quern.version": 2}
     assert "version: is 2" in refusal(gguf_file.write(tmp_path / "v.gguf", keys))
     (tmp_path / "tokenizer.model").write_bytes(b"\n\x03\n\x01a\n\x05\n")

@@ -9,6 +9,7 @@
 #include "base/math.h"
 #include "model/embedding.h"
 #include "study/check/stages.h"
+#include "tokenizer/rwkv.h"
 #include "tokenizer/vocab.h"
 
 #define TEMPLATE_KEY "tokenizer.chat_template"
@@ -157,6 +158,7 @@ static void compare_affix(Sides *s, const char *key, const char *place, const To
 
 static void compare_template(Sides *s, const char *name, Text wanted) {
     Text found;
+    if (text_equal(wanted, TEXT(RWKV_TEMPLATE))) return; /* each converter supplies its own */
     if (!qn_gguf_text(qn_gguf_key(s->found.gguf, name), 0, &found)) {
         qn_fault(s->check, name, "the checkpoint has this template, and the file lacks it");
         return;

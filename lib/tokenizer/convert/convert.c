@@ -8,6 +8,7 @@
 
 #include "format/sniff.h"
 #include "tokenizer/convert/spec.h"
+#include "tokenizer/rwkv.h"
 #include "tokenizer/vocab.h"
 
 enum { MAX_TEMPLATES = 16, MAX_LISTED_TEMPLATES = 4096 };
@@ -46,6 +47,9 @@ static QuernStatus read_tokenizer(Conversion *c, const char *path, QuernError *e
     if (text_ends(text_of(path), TEXT(".model"))) {
         TRY(qn_refuse_other_kind(c->model.data, c->model.size, path, "a SentencePiece model", err));
         status = qn_spec_from_sentencepiece(&c->spec, text_at(c->model.data, c->model.size), err);
+    } else if (text_ends(text_of(path), TEXT(RWKV_VOCAB_FILE))) {
+        TRY(qn_refuse_other_kind(c->model.data, c->model.size, path, "RWKV's vocabulary", err));
+        status = qn_spec_from_rwkv(&c->spec, text_at(c->model.data, c->model.size), err);
     } else {
         TRY(qn_spec_parse(&c->spec, &c->tokenizer, text_at(c->model.data, c->model.size), path,
                           err));
@@ -55,7 +59,8 @@ static QuernStatus read_tokenizer(Conversion *c, const char *path, QuernError *e
 }
 
 static QuernStatus read_folder(Conversion *c, QuernError *err) {
-    static const char *const names[] = {"tokenizer.json", "tokenizer.model", "spiece.model"};
+    static const char *const names[] = {RWKV_VOCAB_FILE, "tokenizer.json", "tokenizer.model",
+                                        "spiece.model"};
     char path[PATH_MAX];
     for (int i = 0; i < N_SETTINGS; i++) {
         TRY(qn_path(path, err, "%s/%s", c->folder, qn_settings_files[i]));
@@ -218,7 +223,10 @@ static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, Quer
     if (!spec->pipeline) return FAIL_MEMORY(err);
     if (!c->folder) note_file(c, path);
     TRY(c->folder ? read_folder(c, err) : read_tokenizer(c, path, err));
-    TRY(in_path(path, qn_spec_apply_settings(spec, n_rows, err), err));
+    const bool is_rwkv = spec->kind == SPEC_RWKV;
+    TRY(in_path(path,
+                (is_rwkv ? qn_spec_name_rwkv_tokens : qn_spec_apply_settings)(spec, n_rows, err),
+                err));
     if (n_rows) drop_image_token(spec, n_rows);
     adapt_to_gemma4(c);
 
@@ -232,8 +240,12 @@ static QuernStatus convert(Conversion *c, const char *path, int64_t n_rows, Quer
     if (n_rows > spec_size(spec))
         TRY(qn_spec_set(spec, n_rows - 1, (SpecToken){.score = -1000, .type = TOKEN_UNUSED}, err));
     TRY(qn_spec_write(spec, c->gguf, err));
-    TRY(in_path(path, qn_spec_write_ids(spec, c->gguf, err), err));
-    TRY(write_pipeline(c, err));
+    if (is_rwkv) {
+        TRY(in_path(path, qn_spec_write_rwkv_ids(spec, c->gguf, err), err));
+    } else {
+        TRY(in_path(path, qn_spec_write_ids(spec, c->gguf, err), err));
+        TRY(write_pipeline(c, err));
+    }
     return c->folder ? convert_templates(c, err) : QUERN_OK;
 }
 

@@ -208,7 +208,7 @@ static QuernStatus write_settings(const TokenizerSpec *spec, Gguf *gguf, QuernEr
 }
 
 QuernStatus qn_spec_write(const TokenizerSpec *spec, Gguf *gguf, QuernError *err) {
-    static const char *const names[] = {"gpt2", "llama", "bert", "t5", "gemma4"};
+    static const char *const names[] = {"gpt2", "llama", "bert", "t5", "gemma4", "rwkv"};
     Lists l = {0};
     QuernStatus status = qn_gguf_set_string(gguf, GGML_KEY("model"), names[spec->kind], err);
     if (!status) status = write_tokens(spec, &l, gguf, err);

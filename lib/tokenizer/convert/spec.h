@@ -16,6 +16,7 @@ typedef enum SpecKind {
     SPEC_WORDPIECE,
     SPEC_UNIGRAM,
     SPEC_GEMMA4, /* SPM, but llama.cpp goes by its merges */
+    SPEC_RWKV,
 } SpecKind;
 
 /* The settings beside a tokenizer. A bare file has none. */
@@ -37,8 +38,8 @@ typedef struct TokenizerSpec {
     Buffer tokens; /* of SpecToken, by id */
     Buffer merges; /* pairs of int32_t */
     Buffer charsmap;
-    bool masks_nul; /* a noncharacter stands for a zero in the JSON's keys */
-    Buffer unmasked;
+    bool masks_nul;  /* a noncharacter stands for a zero in the JSON's keys */
+    Buffer unmasked; /* those keys with their zeros; or RWKV's tokens, escaped */
     bool from_sentencepiece, has_merges, byte_level, space_prefix, squeezes_spaces;
     bool doubles_separator;             /* between the two texts of a pair */
     int32_t bos, eos, unknown, padding; /* as far as the tokenizer's own file says */
@@ -71,6 +72,11 @@ QuernStatus qn_spec_parse(TokenizerSpec *spec, json_t **tokenizer, Text text, co
 
 QuernStatus qn_spec_from_json(TokenizerSpec *spec, json_t *tokenizer, QuernError *err);
 QuernStatus qn_spec_from_sentencepiece(TokenizerSpec *spec, Text model, QuernError *err);
+QuernStatus qn_spec_from_rwkv(TokenizerSpec *spec, Text file, QuernError *err);
+
+/* For RWKV's, in the place of qn_spec_apply_settings() and qn_spec_write_ids(). */
+QuernStatus qn_spec_name_rwkv_tokens(TokenizerSpec *spec, int64_t n_rows, QuernError *err);
+QuernStatus qn_spec_write_rwkv_ids(const TokenizerSpec *spec, Gguf *gguf, QuernError *err);
 
 /* Applies the settings that change the ids of a text. `n_rows` is as for qn_tokenizer_convert(). */
 QuernStatus qn_spec_apply_settings(TokenizerSpec *spec, int64_t n_rows, QuernError *err);
