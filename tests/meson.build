@@ -77,6 +77,7 @@ unit_tests = [
   'state',
   'text',
   'tuner',
+  'wkv',
 ]
 tiny = static_library('tiny', 'unit/tiny.c', dependencies: [quern_dep, cmocka])
 foreach name : unit_tests

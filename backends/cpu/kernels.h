@@ -98,6 +98,13 @@ typedef struct DeltaToken {
     int size;
 } DeltaToken;
 
+typedef struct WkvToken {
+    WkvRule rule;
+    const float *r, *k, *v, *w, *a; /* one head's, with zeros up to whole spans */
+    const float *bonus, *k_k, *k_a; /* likewise */
+    int size;
+} WkvToken;
+
 typedef struct NormArgs {
     const float *weight, *bias;
     bool centered;
@@ -131,6 +138,8 @@ typedef struct Kernels {
     /* Turns whole spans of raw steps into Ssd's, and rates `a` into decays. */
     void (*ssd_rates)(float *steps, float *a, int n, float min_step, float max_step);
     void (*delta)(float *out, float *state, const DeltaToken *token);
+    /* Its state is as a delta's. It leaves out the norm, and returns the b of WkvRule. */
+    float (*wkv)(float *out, float *state, const WkvToken *token);
 
     /* Loops that find the machine's limits. Each returns the bytes or multiply-adds that it did. */
     double (*read_peak)(const uint8_t *data, size_t size, int streams);
@@ -142,7 +151,8 @@ QuernStatus qn_cpu_kernels(Kernels *kernels, const char *isa, QuernError *err);
 
 #define DECLARE_ISA(isa)                                                                           \
     void qn_cpu_rows_##isa(Kernels *), qn_cpu_attend_##isa(Kernels *),                             \
-        qn_cpu_curves_##isa(Kernels *), qn_cpu_limits_##isa(Kernels *)
+        qn_cpu_curves_##isa(Kernels *), qn_cpu_wkv_##isa(Kernels *),                               \
+        qn_cpu_limits_##isa(Kernels *)
 DECLARE_ISA(scalar);
 DECLARE_ISA(avx2);
 DECLARE_ISA(avx512);

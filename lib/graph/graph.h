@@ -250,6 +250,41 @@ typedef struct Gather {
     int size;
 } Gather;
 
+/* Gives each token the row of the token before it, and zeros to a sequence's first. */
+typedef struct Shift {
+    ValueId in;
+} Shift;
+
+/* from + (to - from) * (share + shares + extra), where what is left out is zero. The last two may
+ * be several times as wide as `from`, and the output then has as many mixtures side by side. */
+typedef struct Mix {
+    ValueId from, to, extra;
+    WeightId shares;
+    float share;
+} Mix;
+
+/* Each has a decay d for each row of the state S. N is the norm, and b the sum of r * k * bonus. */
+typedef enum WkvRule {
+    /* d = e^-e^w. The output is N(S'r + b v), and then S = d * S + k v'. */
+    WKV_6,
+    /* d = e^(-sigmoid(w) / sqrt(e)), u is k * k_k at length one, and k becomes
+     * k * (1 + (a - 1) * k_a). S = d * S - (a * u) u'S + k v', and the output is N(S'r) + b v. */
+    WKV_7,
+    /* d = e^-min(e^w, 5). S = d * S + ((1 - d) * k) v', and the output is N(S'r / sqrt(size)). */
+    WKV_GATED,
+} WkvRule;
+
+/* Linear attention with a square state for each head, as in RWKV. Heads share k and v as in Attend.
+ * The weights, the norm's too, have values for each head in turn. The gate multiplies the output.
+ */
+typedef struct Wkv {
+    WkvRule rule;
+    ValueId r, k, v, w, a, gate;
+    WeightId bonus, k_k, k_a;
+    Norm norm;
+    Heads heads;
+} Wkv;
+
 typedef enum Pooling { POOL_MEAN, POOL_FIRST, POOL_LAST } Pooling;
 
 /* For each wanted row, sums up the rows of its sequence. Only an encoder has it. */
@@ -273,6 +308,9 @@ typedef struct Pooler {
     X(OP_SSD, ssd, Ssd)                                                                            \
     X(OP_DELTA, delta, Delta)                                                                      \
     X(OP_GATHER, gather, Gather)                                                                   \
+    X(OP_SHIFT, shift, Shift)                                                                      \
+    X(OP_MIX, mix, Mix)                                                                            \
+    X(OP_WKV, wkv, Wkv)                                                                            \
     X(OP_POOL, pool, Pooler)
 
 #define AS_KIND(kind, name, Type) kind,
@@ -404,6 +442,9 @@ ValueId qn_scan(Graph *g, const char *name, Scan op);
 ValueId qn_ssd(Graph *g, const char *name, Ssd op);
 ValueId qn_delta(Graph *g, const char *name, Delta op);
 ValueId qn_gather(Graph *g, const char *name, Gather op);
+ValueId qn_shift(Graph *g, const char *name, Shift op);
+ValueId qn_mix(Graph *g, const char *name, Mix op);
+ValueId qn_wkv(Graph *g, const char *name, Wkv op);
 ValueId qn_pool(Graph *g, const char *name, Pooler op);
 
 /* A rope_store op that writes to an earlier one's cache, or with 0 to a new one. */

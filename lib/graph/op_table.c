@@ -23,12 +23,21 @@ static OpState conv_state(const Graph *g, const Op *op, const Capacity *c) {
     return (OpState){.kind = STATE_RECURRENT, .slot_floats = conv_ring(c, &op->conv) * channels};
 }
 
+static OpState shift_state(const Graph *g, const Op *op, const Capacity *c) {
+    const size_t channels = ROUND_UP(g->values[op->out].width, SPAN);
+    return (OpState){.kind = STATE_RECURRENT, .slot_floats = shift_ring(c) * channels};
+}
+
 Recurrence qn_recurrence(const Graph *g, const Op *op) {
     if (op->kind == OP_SSD) { /* a span of a group's channels; step * x and the decay, then b */
         const Ssd *s = &op->ssd;
         const int spans = DIV_UP(s->n_heads / s->n_groups * s->head_size, SPAN);
         return (Recurrence){s->n_groups * spans, (size_t)s->size * SPAN,
                             2 * SPAN + ROUND_UP(s->size, SPAN)};
+    }
+    if (op->kind == OP_WKV) { /* a head; r, k, v, w and any a */
+        const size_t size = op->wkv.heads.size, padded = ROUND_UP(size, SPAN);
+        return (Recurrence){op->wkv.heads.n_query, size * padded, (op->wkv.a ? 5 : 4) * padded};
     }
     assert(op->kind == OP_SCAN || op->kind == OP_DELTA);
     if (op->kind == OP_SCAN) /* a span of channels; x and step, then b and c */
@@ -109,6 +118,10 @@ static void scan_cost(OpCost *sum, const Graph *g, const Op *op, Workload load) 
 
 static void delta_cost(OpCost *sum, const Graph *g, const Op *op, Workload load) {
     add_recurrence(sum, qn_recurrence(g, op), load.rows, 3);
+}
+
+static void wkv_cost(OpCost *sum, const Graph *g, const Op *op, Workload load) {
+    add_recurrence(sum, qn_recurrence(g, op), load.rows, op->wkv.rule == WKV_7 ? 4 : 2);
 }
 
 /* The table */
@@ -219,6 +232,27 @@ static const OpRow gather_row = {
     {AT(gather.order)},
     stateless,
     negligible,
+};
+
+static const OpRow shift_row = {
+    {AT(shift.in)},
+    {NONE},
+    shift_state,
+    negligible,
+};
+
+static const OpRow mix_row = {
+    {AT(mix.from), AT(mix.to), AT(mix.extra)},
+    {AT(mix.shares)},
+    stateless,
+    negligible,
+};
+
+static const OpRow wkv_row = {
+    {AT(wkv.r), AT(wkv.k), AT(wkv.v), AT(wkv.w), AT(wkv.a), AT(wkv.gate)},
+    {AT(wkv.bonus), AT(wkv.k_k), AT(wkv.k_a), WITH_BIAS(wkv.norm)},
+    recurrent_state,
+    wkv_cost,
 };
 
 static const OpRow pool_row = {

@@ -203,6 +203,45 @@ ValueId qn_gather(Graph *g, const char *name, Gather op) {
     return qn_graph_add_op(g, name, (Op){.kind = OP_GATHER, .gather = op}, (int64_t)n * op.size);
 }
 
+ValueId qn_shift(Graph *g, const char *name, Shift op) {
+    if (!REQUIRE(g, op.in, "%s: no input", name)) return 0;
+    return qn_graph_add_op(g, name, (Op){.kind = OP_SHIFT, .shift = op}, width_of(g, op.in));
+}
+
+ValueId qn_mix(Graph *g, const char *name, Mix op) {
+    if (!REQUIRE(g, op.from, "%s: no input", name)) return 0;
+    const int width = width_of(g, op.from);
+    const int64_t total = ROUND_UP(MAX(size_of(g, op.shares), width_of(g, op.extra)), width);
+    if (op.to) qn_check_width(g, name, op.to, width);
+    if (op.extra) qn_check_width(g, name, op.extra, total);
+    qn_use_vector(g, op.shares, total);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_MIX, .mix = op}, MAX(total, width));
+}
+
+ValueId qn_wkv(Graph *g, const char *name, Wkv op) {
+    const bool is_7 = op.rule == WKV_7;
+    if (!settle_heads(g, name, &op.heads) ||
+        !REQUIRE(g, op.heads.n_kv && op.heads.value_size == op.heads.size,
+                 "%s: the state is not square", name) ||
+        !REQUIRE(g,
+                 !op.bonus == (op.rule == WKV_GATED) && !op.a != is_7 && !op.k_k != is_7 &&
+                     !op.k_a != is_7,
+                 "%s: the operands are not those of its rule", name))
+        return 0;
+    const int64_t width = (int64_t)op.heads.n_query * op.heads.size;
+    qn_check_width(g, name, op.r, width);
+    qn_check_width(g, name, op.k, (int64_t)op.heads.n_kv * op.heads.size);
+    qn_check_width(g, name, op.v, (int64_t)op.heads.n_kv * op.heads.size);
+    qn_check_width(g, name, op.w, width);
+    if (op.a) qn_check_width(g, name, op.a, width);
+    qn_check_width(g, name, op.gate, width);
+    qn_use_vector(g, op.bonus, width);
+    qn_use_vector(g, op.k_k, width);
+    qn_use_vector(g, op.k_a, width);
+    qn_use_norm(g, op.norm, (int)width);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_WKV, .wkv = op}, width);
+}
+
 ValueId qn_pool(Graph *g, const char *name, Pooler op) {
     if (!REQUIRE(g, op.in && g->kind == MODEL_ENCODER, "%s: only an encoder can be pooled", name))
         return 0;

@@ -77,5 +77,10 @@ static inline int conv_ring(const Capacity *capacity, const Conv *op) {
     return op->n_taps + (capacity->rollback ? LOGGED : 0);
 }
 
+/* And so does a shift op. */
+static inline int shift_ring(const Capacity *capacity) {
+    return 1 + (capacity->rollback ? LOGGED : 0);
+}
+
 /* What the caches take for this many tokens, over this many sequences of equal length. */
 size_t qn_state_bytes(const Graph *graph, const Capacity *capacity, int tokens, int sequences);

@@ -102,7 +102,8 @@ void qn_spell_name(char *out, size_t size, Text pattern, int layer, int expert,
         if (c == '#' || c == '@')
             used += snprintf(out + used, size - used, "%d", c == '#' ? layer : expert);
         else
-            out[used++] = c;
+            out[used++] = c == '{' ? pattern.data[i + 1 + expert] : c;
+        if (c == '{') i += strcspn(pattern.data + i, "}");
     }
     if (used < size) snprintf(out + used, size - used, "%s", endings[bare]);
 }

@@ -81,6 +81,36 @@ typedef enum Role {
     CROSS_V,
     CROSS_OUTPUT,
     CROSS_BUCKETS,
+    TIME_LERP_X, /* RWKV's, whose order rwkv.c relies on */
+    TIME_LERPS,
+    TIME_LERP_W,
+    TIME_LERP_K,
+    TIME_LERP_V,
+    TIME_LERP_R,
+    TIME_LERP_G,
+    LERP_DOWN,
+    LERP_UP,
+    DECAY_DOWN,
+    DECAY_UP,
+    DECAY_BIAS,
+    RATE_DOWN,
+    RATE_UP,
+    RATE_BIAS,
+    VALUE_DOWN,
+    VALUE_UP,
+    VALUE_BIAS,
+    SPARE_DOWN,
+    SPARE_UP,
+    SPARE_BIAS,
+    GATE_DOWN,
+    GATE_UP,
+    TIME_GATE,
+    TIME_BONUS,
+    TIME_K_K,
+    TIME_K_A,
+    TIME_NORM,
+    FFN_LERP_K,
+    FFN_LERP_R,
     LAYER_EMBD,
     LAYER_EMBD_PROJ,
     LAYER_EMBD_NORM,
@@ -103,9 +133,13 @@ typedef enum TensorFlags {
 
     /* How the checkpoint differs. */
     TRANSPOSED = 1 << 4,
-    GAIN = 1 << 5,         /* a norm's weight; see Family.gains_from_zero */
-    LOG_RATE = 1 << 6,     /* it holds log(-x) */
-    COLUMNS_MOVE = 1 << 7, /* source_row applies to them instead */
+    GAIN = 1 << 5,             /* a norm's weight; see Family.gains_from_zero */
+    LOG_RATE = 1 << 6,         /* it holds log(-x) */
+    COLUMNS_MOVE = 1 << 7,     /* source_row applies to them instead */
+    STACK_MOVES = 1 << 20,     /* or to the matrices of a stack */
+    BARE_TRANSPOSED = 1 << 21, /* TRANSPOSED under the spellings that end with '$' */
+    IN_ROWS = 1 << 22,         /* it holds a vector as rows of any length */
+    RESCALED = 1 << 23,        /* it lacks the factor of qn_origin_factor() */
     /* Where it stacks the experts, each has the rows of two tensors, in halves or by turns. */
     FIRST_OF_TWO = 1 << 8,
     SECOND_OF_TWO = 1 << 9,
@@ -121,7 +155,7 @@ typedef struct TensorRow {
     Role role;
     /* Without ".weight" and ".bias"; one that takes neither ends with '$'. A name with '#' stands
      * for one tensor in each layer. A checkpoint's may list spellings, as "first|second", and with
-     * '@' stands for one tensor for each expert. */
+     * '@' stands for one tensor for each expert, or with "{abc}" for one for each letter. */
     const char *name, *checkpoint_name;
     Field dims[GGUF_MAX_DIMS];
     uint64_t flags; /* TensorFlags */

@@ -104,6 +104,15 @@ typedef struct Hyper {
         bool scaled;                 /* the logits, by one over the root of the width */
     } t5;
 
+    struct {
+        int n_lerps, lerp_rank, lerp_width; /* of the token shift before time mixing */
+        int decay_rank, rate_rank, value_rank, gate_rank;
+        int n_shifts;      /* in a layer */
+        int rescale_every; /* after each so many layers the residual is halved */
+        float head_epsilon, head_divisor;
+        bool lerps_apart; /* each input's shares are a tensor of their own */
+    } rwkv;
+
     /* Embeddings that each layer has for itself. */
     struct {
         int width, total;

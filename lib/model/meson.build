@@ -12,6 +12,7 @@ lib_sources += files(
   'hyper_config.c',
   'hyper_gguf.c',
   'rope.c',
+  'rwkv.c',
   'traits.c',
 )
 

@@ -88,7 +88,14 @@ static void keep_conv(const Copy *c, const QuernContext *ctx, const CacheLayout 
         keep_floats(c, position % ring * stride, channels);
 }
 
-/* One unit of a scan, ssd or delta op. An ssd's holds zeros wherever it is padded. */
+static void keep_shift(const Copy *c, const QuernContext *ctx, const Op *op, const Extent *extent) {
+    const size_t channels = ctx->graph->values[op->out].width;
+    const int ring = shift_ring(&ctx->plan.capacity);
+    for (int position = MAX(extent->floor - 1, 0); position < extent->length; position++)
+        keep_floats(c, position % ring * ROUND_UP(channels, SPAN), channels);
+}
+
+/* One unit of a scan, ssd, delta or wkv op. An ssd's and a wkv's are padded with zeros. */
 typedef struct Unit {
     const Op *op;
     size_t width; /* a scan's channels; or the stride of a delta's rows */
@@ -97,6 +104,10 @@ typedef struct Unit {
 static void keep_state(const Copy *c, Unit u, size_t first) {
     if (u.op->kind == OP_SSD) {
         keep_floats(c, first, u.op->ssd.size * u.width);
+        return;
+    }
+    if (u.op->kind == OP_WKV) {
+        keep_floats(c, first, u.op->wkv.heads.size * u.width);
         return;
     }
     if (u.op->kind == OP_DELTA) {
@@ -113,6 +124,10 @@ static void keep_input(const Copy *c, const CacheLayout *layout, Unit u, size_t 
         keep_floats(c, first, 2 * u.width + u.op->ssd.size);
         return;
     }
+    if (u.op->kind == OP_WKV) {
+        keep_floats(c, first, (u.op->wkv.a ? 5 : 4) * u.width);
+        return;
+    }
     if (u.op->kind == OP_DELTA) {
         keep_floats(c, first, u.width + (1 + layout->pads_rows) * u.op->delta.size + 2);
         return;
@@ -125,6 +140,7 @@ static void keep_input(const Copy *c, const CacheLayout *layout, Unit u, size_t 
 static Unit unit_of(const Graph *g, const CacheLayout *layout, const Op *op, int index) {
     if (op->kind == OP_SSD) return (Unit){op, SPAN};
     if (op->kind == OP_SCAN) return (Unit){op, MIN(SPAN, g->values[op->out].width - index * SPAN)};
+    if (op->kind == OP_WKV) return (Unit){op, ROUND_UP(op->wkv.heads.size, SPAN)};
     return (Unit){op, layout->pads_rows ? ROUND_UP(op->delta.size, SPAN) : op->delta.size};
 }
 
@@ -157,7 +173,10 @@ QuernStatus qn_scrub_slot(const QuernContext *ctx, CacheId id, const Extent *ext
         const Copy c = {out, in, ctx->plan.state_offsets[i]};
         if (op->kind == OP_CONV)
             keep_conv(&c, ctx, layout, op, extent);
-        else if (op->kind == OP_SCAN || op->kind == OP_SSD || op->kind == OP_DELTA)
+        else if (op->kind == OP_SHIFT)
+            keep_shift(&c, ctx, op, extent);
+        else if (op->kind == OP_SCAN || op->kind == OP_SSD || op->kind == OP_DELTA ||
+                 op->kind == OP_WKV)
             keep_recurrence(&c, ctx, layout, op, extent);
         else
             return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: the state of a %s op cannot be saved",

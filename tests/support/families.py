@@ -8,6 +8,7 @@ slow test on those that ask for it. encoder.py has the encoders.
 import families_dense
 import families_hybrid
 import families_moe
+import families_rwkv
 import tensors
 from family import (
     ALL,
@@ -286,6 +287,7 @@ FAMILIES = {
 FAMILIES |= families_dense.FAMILIES
 FAMILIES |= families_moe.FAMILIES
 FAMILIES |= families_hybrid.FAMILIES
+FAMILIES |= families_rwkv.FAMILIES
 
 VARIANTS = {name: v for family in FAMILIES.values() for name, v in family.variants.items()}
 

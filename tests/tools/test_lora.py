@@ -182,6 +182,7 @@ def adapt_file(model, scratch):
     (keys, tensors), pairs, rng = gguf_file.read(paths[0]), [], np.random.default_rng(1)
     for t in tensors:
         is_table = re.search(r"_embd|token_types|conv1d|conv\.conv|ssm_norm", t.name)
+        is_table = is_table or re.search(r"lerp_fused|mix_first|blk\.0\.time_mix_v[12]", t.name)
         if len(t.dims) > 1 and t.name.endswith(".weight") and not is_table:
             b, a = halves(t.dims[::-1], 3, rng)
             t.data = (np.frombuffer(t.data, "<f4") + (b @ a).ravel()).astype("<f4").tobytes()

@@ -32,7 +32,10 @@ def test_every_op_and_type_has_the_scalar_bits(threads):
             "rope_store": CACHE_TYPES,
             "attend": CACHE_TYPES,
             "experts": WEIGHT_TYPES,
-            **{op: {"f32"} for op in ("norm", "route", "gather", "conv", "scan", "delta", "pool")},
+            **{
+                op: {"f32"}
+                for op in ("norm", "route", "gather", "conv", "scan", "delta", "wkv", "pool")
+            },
         }
 
 

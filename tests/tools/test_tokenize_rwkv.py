@@ -89,7 +89,7 @@ def test_settings_name_the_free_ids(tmp_path):
 @pytest.mark.parametrize(
     "text, words",
     [
-        ("", "no tokens"),
+        ("\n", "no tokens"),
         ("1 'a' 1\n3 'b' 1\n", "line 2: the id is 3"),
         ("1 'é' 1\n", "line 1: the token has 2 bytes"),
         ("1 'a 1\n", "line 1: not an id"),

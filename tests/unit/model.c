@@ -18,9 +18,9 @@ static int64_t count_weights(const Gguf *gguf) {
 
 TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
     /* As transformers counts them. */
-    static const int64_t published[] = {1235814400, 6738415616, 8030261248,  223372800,
-                                        155199488,  596049920,  2559593472,  752393024,
-                                        8953803264, 3465014336, 20914757184, 3481494464};
+    static const int64_t published[] = {1235814400,  6738415616, 8030261248, 223372800,  155199488,
+                                        596049920,   2559593472, 752393024,  8953803264, 3465014336,
+                                        20914757184, 3481494464, 399974400,  382054400};
     assert_null(qn_shape_names[COUNT(published)]);
     for (size_t i = 0; i < COUNT(published); i++) {
         Source *source;
@@ -34,7 +34,8 @@ TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
             const Weight *w = &graph.weights[id]; /* a convolution's taps become a constant */
             n_used += w->uses && (w->origin || strstr(w->name, "ssm_conv1d"));
         }
-        assert_int_equal(n_used, qn_source_gguf(source)->n_tensors);
+        const size_t n_spare = strcmp(info.family, "rwkv7") ? 0 : 3; /* its first layer's */
+        assert_int_equal(n_used + n_spare, qn_source_gguf(source)->n_tensors);
         qn_graph_free(&graph);
         qn_source_close(source);
     }

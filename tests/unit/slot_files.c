@@ -230,6 +230,9 @@ TEST(gpus_restore_their_own_files_and_the_cpu_refuses_those) {
 /* Sizes that are not whole spans, so that there is padding. */
 static const char *const ODD_MODELS[] = {
     TINY_LLAMA(", \"head_dim\": 48"),
+    "{\"model_type\": \"rwkv7\", \"vocab_size\": 20, \"hidden_size\": 20,"
+    "\"num_hidden_layers\": 2, \"head_dim\": 10}",
+    "{\"model_type\": \"rwkv6qwen2\", " TINY_SIZES "}",
     "{\"model_type\": \"mamba\", \"vocab_size\": 20, \"hidden_size\": 20,"
     "\"intermediate_size\": 40, \"num_hidden_layers\": 1, \"state_size\": 5}",
     "{\"model_type\": \"qwen3_5_text\", " TINY_SIZES ", \"num_key_value_heads\": 1,"

@@ -17,6 +17,9 @@ lib_sources += files(
   'qwen2.c',
   'qwen3.c',
   'qwen35.c',
+  'rwkv6.c',
+  'rwkv6qwen2.c',
+  'rwkv7.c',
   'qwen3next.c',
   'smollm3.c',
 )

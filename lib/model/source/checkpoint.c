@@ -91,7 +91,8 @@ static QuernStatus refuse_missing(Text pattern, int layer, int expert, Endings e
 }
 
 static int n_experts_of(const Hyper *h, const TensorRow *row) {
-    return row->dims[2] ? hyper_int(h, row->dims[2]) : 1;
+    const Field last = row->dims[3] ? row->dims[3] : row->dims[2];
+    return last ? hyper_int(h, last) : 1;
 }
 
 /* Fills in the pieces of the first spelling that the checkpoint has, if it has any. */
@@ -108,7 +109,9 @@ static QuernStatus claim_pieces(Checkpoint *c, const Slot *slot, Origin *o, Quer
         }
         if (!o->pieces[0]) continue;
         o->n_pieces = 1;
-        if (!memchr(name.data, '@', name.size)) return QUERN_OK;
+        if (o->flags & BARE_TRANSPOSED && text_ends(name, TEXT("$"))) o->flags |= TRANSPOSED;
+        if (!memchr(name.data, '@', name.size) && !memchr(name.data, '{', name.size))
+            return QUERN_OK;
         o->flags &= ~(FIRST_OF_TWO | SECOND_OF_TWO | BY_TURNS);
         for (; o->n_pieces < n_experts_of(&c->hyper, slot->row); o->n_pieces++)
             if (!(o->pieces[o->n_pieces] = claim(c, name, slot->layer, o->n_pieces, endings)))
@@ -215,6 +218,10 @@ static QuernStatus check_pieces(const Origin *o, bool is_vector, int n_experts, 
     if (o->scales) return check_mxfp4(o, dims, err);
     if (o->flags & FLAT) {
         add_dim(&dims, o->stored_rows * o->cols);
+    } else if (o->flags & IN_ROWS && o->pieces[0]->n_dims == 2 && o->pieces[0]->shape[1]) {
+        const int64_t length = o->pieces[0]->shape[1];
+        add_dim(&dims, o->rows % length ? o->rows : o->rows / length);
+        add_dim(&dims, o->rows % length ? 1 : length);
     } else {
         add_dim(&dims, o->flags & TRANSPOSED ? o->cols : o->stored_rows);
         if (!is_vector) add_dim(&dims, o->flags & TRANSPOSED ? o->stored_rows : o->cols);
@@ -239,6 +246,7 @@ static QuernStatus claim_fp8_scales(Checkpoint *c, Origin *o, QuernError *err) {
 static const WeightType *converted_type(const Checkpoint *c, const Origin *o, bool is_vector) {
     if (o->scales) return qn_type(TYPE_MXFP4);
     bool widened = is_vector || o->flags & KEEP_F32;
+    widened |= o->flags & RESCALED && o->pieces[0]->type == qn_type(TYPE_F16); /* or bits go */
     for (int i = 1; i < o->n_pieces; i++) widened |= o->pieces[i]->type != o->pieces[0]->type;
     if (widened) return qn_type(TYPE_F32);
     return o->fp8 ? c->fp8_type : o->pieces[0]->type;
@@ -255,6 +263,8 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
     if (!o->pieces) return FAIL_MEMORY(err);
     if (is_vector) o->flags &= ~TRANSPOSED;
     if (slot->is_bias || !c->hyper.family->gains_from_zero) o->flags &= ~GAIN;
+    o->factor = qn_origin_factor(&c->hyper, slot);
+    if (o->factor == 1) o->flags &= ~RESCALED;
     TRY(find_pieces(c, slot, o, err));
     if (!o->n_pieces) {
         free(c->origins[--c->n_origins].pieces);

@@ -2,14 +2,16 @@
  * nothing is held in memory. */
 #include "model/source/origin.h"
 
+#include <math.h>
 #include <string.h>
 
+#include "base/half.h"
 #include "base/math.h"
 #include "model/source/maker.h"
 #include "quant/blocks.h"
 #include "quant/encode.h"
 
-enum { CHANGES_VALUES = GAIN | LOG_RATE | COLUMNS_MOVE };
+enum { CHANGES_VALUES = GAIN | LOG_RATE | COLUMNS_MOVE | RESCALED };
 
 /* Some rows of one expert. */
 typedef struct RowRange {
@@ -20,6 +22,11 @@ typedef struct RowRange {
     int64_t rows_before; /* this expert's, in the piece */
     int64_t first, count;
 } RowRange;
+
+float qn_origin_factor(const Hyper *h, const Slot *slot) {
+    const int every = h->rwkv.rescale_every;
+    return slot->row->flags & RESCALED && every ? ldexpf(1, -(slot->layer / every)) : 1;
+}
 
 const uint8_t *qn_origin_mapped(const Origin *o, const GgufTensor *t) {
     if (o->n_pieces != 1 || o->row->source_row || o->rows != o->stored_rows ||
@@ -38,7 +45,7 @@ static int64_t unpair(const Origin *o, int64_t row) {
 }
 
 int64_t qn_origin_row(const Origin *o, const Hyper *h, int64_t row) {
-    const bool moves = o->row->source_row && !(o->flags & COLUMNS_MOVE);
+    const bool moves = o->row->source_row && !(o->flags & (COLUMNS_MOVE | STACK_MOVES));
     return unpair(o, moves ? o->row->source_row(h, row) : row);
 }
 
@@ -52,14 +59,19 @@ static int64_t stored_row(const RowRange *r, int64_t i) {
 
 static float change_value(const Origin *o, float value) {
     if (o->flags & GAIN) value += 1;
+    if (o->flags & RESCALED) value *= o->factor;
     return o->flags & LOG_RATE ? (float)-qn_exp(value) : value;
 }
 
-/* A value either keeps its type or is widened to F32, as all are that change. */
+/* A value either keeps its type or is widened to F32, as all are that change, but for BF16's
+ * halves. */
 static void copy_value(const RowRange *r, uint8_t *out, const uint8_t *in) {
     float value;
     if (r->to->id != TYPE_F32) {
-        memcpy(out, in, sizeof(uint16_t));
+        uint16_t bits;
+        memcpy(&bits, in, sizeof(bits));
+        if (r->o->flags & RESCALED) bits = f32_to_bf16(bf16_to_f32(bits) * r->o->factor);
+        memcpy(out, &bits, sizeof(bits));
         return;
     }
     if (r->from == r->to)
@@ -126,7 +138,7 @@ static void read_fp8(const RowRange *r, const Fp8Tensor *fp8, uint8_t *out) {
                     o->flags & TRANSPOSED ? col * o->stored_rows + row : row * o->cols + col;
                 qn_fp8_decode(fp8, &values[j], start + at, 1);
             }
-            for (int64_t j = 0; o->flags & (GAIN | LOG_RATE) && j < n; j++)
+            for (int64_t j = 0; o->flags & (GAIN | LOG_RATE | RESCALED) && j < n; j++)
                 values[j] = change_value(o, values[j]);
             qn_encode_weighted(r->to, out, values, NULL, n);
         }
@@ -166,7 +178,8 @@ void qn_origin_read(const Origin *o, const Hyper *h, const GgufTensor *t, int64_
     }
     const int64_t per_row = t->dims[0] / o->cols, end = (first_row + n_rows) * per_row;
     for (int64_t row = first_row * per_row; row < end;) {
-        const int64_t expert = row / o->rows;
+        const int64_t expert =
+            o->flags & STACK_MOVES ? o->row->source_row(h, row / o->rows) : row / o->rows;
         const SafeTensor *piece = o->pieces[expert % o->n_pieces];
         const RowRange run = {.o = o,
                               .h = h,

@@ -16,7 +16,11 @@ typedef struct Origin {
     float *computed;          /* if nothing is stored */
     int64_t cols, rows, stored_rows;
     uint64_t flags; /* those of the row's that apply to it */
+    float factor;   /* if RESCALED */
 } Origin;
+
+/* Where the residual is halved every few layers, what is added to it has to shrink too. */
+float qn_origin_factor(const Hyper *h, const Slot *slot);
 
 /* Where a row or a column of one matrix is stored. */
 int64_t qn_origin_row(const Origin *o, const Hyper *h, int64_t row);

@@ -155,7 +155,7 @@ static void fill_matrix(const Peft *p, const Slot *slot, const Module *m, int64_
                         int64_t rank, float *a, float *b) {
     const int64_t cols = slot->dims[0], rows = slot->dims[1];
     const Origin origin = {.row = slot->row, .rows = rows, .flags = m->flags};
-    const float factor = correction(p, m, rank);
+    const float factor = correction(p, m, rank) * qn_origin_factor(p->h, slot);
     for (int64_t k = 0; k < m->rank; k++)
         for (int64_t col = 0; col < cols; col++)
             a[k * cols + col] =
@@ -284,6 +284,7 @@ static bool is_adaptable(const Slot *slot) {
     if (slot->is_bias || role == POSITION_EMBD || role == SEGMENT_EMBD || role == LAYER_EMBD ||
         role == SSM_CONV || role == SSM_A || role == SSM_D || role == SSM_NORM)
         return false;
+    if (role == TIME_LERPS || role == TIME_BONUS || role == LERP_UP) return false;
     return slot->n_dims > 1 || role == SHARED_ROUTER;
 }
 

@@ -215,6 +215,13 @@ static QuernStatus check_depth(const Gguf *gguf, const Pruned *p, QuernError *er
     Hyper h;
     float scale, old_scale;
     TRY(qn_hyper_from_gguf(&h, gguf, err));
+    const int every = h.rwkv.rescale_every;
+    for (int i = 0; every && i < p->n_run; i++)
+        if (p->kept[i] / every != i / every)
+            return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                        "rescale_every_n_layers: layer %d has weights scaled for its place, and "
+                        "cannot become layer %d",
+                        p->kept[i], i);
     TRY(usual_scale(gguf, &scale, err));
     TRY(usual_scale(&p->derived.base->gguf, &old_scale, err));
     if (scale == old_scale && h.rope.factor == p->old.rope.factor) return QUERN_OK;

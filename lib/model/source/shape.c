@@ -22,9 +22,9 @@ typedef struct Shape {
 } Shape;
 
 const char *const qn_shape_names[] = {
-    "llama-1b",  "llama-7b",     "llama-8b",   "llama-0.2b",  "llama-shallow", "qwen3-0.6b",
-    "qwen3-moe", "qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-moe", "gpt-oss-20b",   "gpt-oss-moe",
-    NULL};
+    "llama-1b",    "llama-7b",    "llama-8b",      "llama-0.2b",    "llama-shallow",
+    "qwen3-0.6b",  "qwen3-moe",   "qwen3.5-0.8b",  "qwen3.5-9b",    "qwen3.5-moe",
+    "gpt-oss-20b", "gpt-oss-moe", "rwkv6-shallow", "rwkv7-shallow", NULL};
 
 // clang-format off
 static const Shape shapes[COUNT(qn_shape_names) - 1] = {
@@ -48,6 +48,10 @@ static const Shape shapes[COUNT(qn_shape_names) - 1] = {
      .biased = true},
     {"gpt-oss",    4, 2880,  2880, 64,  8,  64,  32768, .n_experts = 32, 4, .window = 128,
      .biased = true},
+
+    /* Six layers of RWKV-6 1.6B and of RWKV-7 1.5B, with a vocabulary cut to match. */
+    {"rwkv6",      6, 2048,  7168, 32, 32,  64,  16384, .tied = false},
+    {"rwkv7",      6, 2048,  8192, 32, 32,  64,  16384, .tied = false},
 };
 // clang-format on
 
@@ -124,7 +128,7 @@ static QuernStatus make_pool(Random *random, const WeightType *type, QuernError 
 
 static float vector_value(const char *name, uint64_t seed) {
     const float weight = random_weight(seed), gain = 1 + 5 * weight;
-    if (strstr(name, "_norm.")) return gain;
+    if (strstr(name, "_norm.") || strstr(name, "_norm_2.") || strstr(name, "_ln.")) return gain;
     /* A recurrent state must fade, but not so fast that products of its decays are subnormal. */
     return strstr(name, ".ssm_a") ? -gain / 16 : weight;
 }

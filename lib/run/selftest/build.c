@@ -298,6 +298,36 @@ static ValueId build_ssd(Maker *m, const Case *c) {
     return finish(m, out);
 }
 
+/* The inputs are slices of one, and the receptance goes through a token shift. */
+static ValueId build_wkv(Maker *m, const Case *c) {
+    Graph *g = &m->g;
+    const int width = c->heads.n_query * c->heads.size, shared = c->heads.n_kv * c->heads.size;
+    const ValueId in = input(m, 5 * width);
+    Wkv op = {.rule = c->rule, .heads = c->heads, .w = qn_slice(g, in, 0, width)};
+    op.k = qn_slice(g, in, width, shared);
+    op.v = qn_slice(g, in, 2 * width, shared);
+    op.gate = qn_slice(g, in, 3 * width, width);
+    if (c->rule != WKV_GATED) {
+        op.bonus = floats(m, width, 1);
+        op.norm = norm(m, &(Case){.norm = LAYER_NORM}, width);
+    }
+    if (c->rule == WKV_7) {
+        op.k_k = floats(m, width, 1);
+        op.k_a = floats(m, width, 1);
+        /* Rates must lie between 0 and 1, or the state would grow without bound. */
+        Linear rates = {.in = input(m, 2), .activation = ACT_SIGMOID};
+        rates.parts[0].weight = floats(m, 2, width);
+        op.a = qn_linear(g, "rates", rates);
+    }
+    qn_graph_begin_layer(g, in);
+    Mix mix = {.from = qn_slice(g, in, 4 * width, width), .shares = floats(m, width, 1)};
+    mix.to = qn_shift(g, "shift", (Shift){mix.from});
+    op.r = qn_mix(g, "mix", mix);
+    const ValueId out = qn_wkv(g, "tested", op);
+    qn_graph_end_layer(g, out);
+    return finish(m, out);
+}
+
 QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelParams *params,
                           QuernError *err) {
     static ValueId (*const builders[N_OP_KINDS])(Maker *, const Case *) = {
@@ -306,8 +336,8 @@ QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelPar
         [OP_ATTEND] = build_attention, [OP_ROUTE] = build_route,
         [OP_EXPERTS] = build_experts,  [OP_CONV] = build_recurrent,
         [OP_SCAN] = build_recurrent,   [OP_DELTA] = build_recurrent,
-        [OP_SSD] = build_ssd,          [OP_POOL] = build_attention,
-        [OP_GATHER] = build_gather,
+        [OP_SSD] = build_ssd,          [OP_WKV] = build_wkv,
+        [OP_POOL] = build_attention,   [OP_GATHER] = build_gather,
     };
     assert(builders[c->kind]);
     Maker m = {0};

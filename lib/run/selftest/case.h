@@ -24,6 +24,7 @@ typedef struct Case {
 
     Heads heads; /* of attention; a delta op's queries stand for its values, an ssd's keys for
                     groups */
+    WkvRule rule;
     int taps;
     bool adjacent, long_rope, sinks, bidirectional;
     bool joined;  /* rows go in blocks that share an angle and see each other, as an image's do */

@@ -18,6 +18,7 @@
 #define SSD(state) .kind = OP_SSD, .outputs = (state), .heads
 #define DELTA .kind = OP_DELTA, .heads
 #define GATHER .kind = OP_GATHER, .outputs
+#define WKV(name) .kind = OP_WKV, .rule = WKV_##name, .heads
 #define POOL .kind = OP_POOL, .heads = HEADS(2, 2, 18), .bidirectional = true, .pooling
 #define ONCE .brief = ONE_TYPE
 #define EACH .brief = EACH_TYPE
@@ -127,6 +128,12 @@ static const Case checked[] = {
     {DELTA = HEADS(3, 3, 37), .rows = 3, .history = 45, .rewound = true, ONCE},
     {DELTA = HEADS(1, 1, 130), .rows = 2, .history = 1, ONCE},
 
+    {WKV(6) = HEADS(1, 1, 2), .rows = 2},
+    {WKV(6) = HEADS(3, 3, 64), .rows = 20, .history = 3, .sequences = 2},
+    {WKV(7) = HEADS(2, 2, 64), .rows = 20, .history = 3, .sequences = 2},
+    {WKV(7) = HEADS(3, 3, 38), .rows = 3, .history = 45, .rewound = true},
+    {WKV(GATED) = HEADS(4, 2, 130), .rows = 5, .history = 20, .rewound = true},
+
     {POOL = POOL_MEAN, .rows = 40, .sequences = 3, ONCE},
     {POOL = POOL_FIRST, .rows = 5, .sequences = 5, ONCE},
     {POOL = POOL_LAST, .rows = 7, .sequences = 2, ONCE},
@@ -160,6 +167,9 @@ static const Case timed[] = {
     {SSD(128) = HEADS(64, 1, 64), .rows = 32, .history = 1, .sequences = 32},
     {DELTA = HEADS(32, 16, 128), .rows = 512},
     {DELTA = HEADS(32, 16, 128), .rows = 32, .history = 1, .sequences = 32},
+    {WKV(6) = HEADS(32, 32, 64), .rows = 512},
+    {WKV(7) = HEADS(32, 32, 64), .rows = 512},
+    {WKV(7) = HEADS(32, 32, 64), .rows = 32, .history = 1, .sequences = 32},
     {POOL = POOL_MEAN, .rows = 512, .sequences = 16},
 };
 

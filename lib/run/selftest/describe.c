@@ -7,6 +7,7 @@
 
 static const char *const norms[] = {"", " rms-norm", " layer-norm"};
 static const char *const scorings[] = {"softmax", "sigmoid", "softmax-chosen"};
+static const char *const rules[] = {"rwkv6", "rwkv7", "gated"};
 static const char *const poolings[] = {"mean", "first", "last"};
 static const char *const activations[N_ACTIVATIONS] = {
     "",          " silu", " gelu",  " exact-gelu",  " sigmoid",
@@ -29,6 +30,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     if (c->kind == OP_ROUTE) APPEND(" %s", scorings[c->scoring]);
     if (c->kind == OP_CONV) APPEND(" taps=%d", c->taps);
     if (c->kind == OP_SCAN || c->kind == OP_SSD) APPEND(" state=%d", c->outputs);
+    if (c->kind == OP_WKV) APPEND(" %s", rules[c->rule]);
     if (c->kind == OP_POOL) APPEND(" %s", poolings[c->pooling]);
     FLAG(c->mixed, "mixed");
     APPEND("%s", norms[c->norm]);
@@ -74,6 +76,9 @@ CaseCost qn_case_cost(const Case *c) {
     case OP_DELTA:
         return (CaseCost){(c->sequences * h.size + rows) * head_values * sizeof(float),
                           3 * rows * head_values * h.size};
+    case OP_WKV:
+        return (CaseCost){(c->sequences * h.size + 5 * rows) * head_values * sizeof(float),
+                          (c->rule == WKV_7 ? 4 : 2) * rows * head_values * h.size};
     case OP_POOL: return (CaseCost){row_of_floats * head_values, 0};
     case OP_EMBED:
     case OP_GATHER:
