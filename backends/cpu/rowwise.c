@@ -76,6 +76,13 @@ static void norm_row(const CpuProgram *p, const Op *op, int row, float *out, flo
     scale_by(out, n->scale, width);
 }
 
+static void join_row(const CpuProgram *p, const Op *op, int row, float *out, float *space) {
+    const int n_first = value_of(p, op->join.first)->width, n_second = out_width(p, op) - n_first;
+    (void)space;
+    memcpy(out, value_row(p, op, op->join.first, row), n_first * sizeof(float));
+    memcpy(out + n_first, value_row(p, op, op->join.second, row), n_second * sizeof(float));
+}
+
 /* An insertion sort that keeps the best. Even NaNs leave it with distinct indexes. Both outputs
  * need room for one more. */
 static void choose_best(int *chosen, float *best, int n_chosen, const float *keys, int n) {
@@ -159,5 +166,6 @@ static ScratchSize scores_and_keys(const CpuProgram *p, const Op *op) {
 
 const CpuOp qn_cpu_embed = {.scratch = one_row, .row = embed_row};
 const CpuOp qn_cpu_norm = {.scratch = one_row, .row = norm_row};
+const CpuOp qn_cpu_join = {.row = join_row};
 const CpuOp qn_cpu_route = {.scratch = scores_and_keys, .row = route_row};
 const CpuOp qn_cpu_pool = {.row = pool_row};

@@ -12,7 +12,14 @@ typedef struct Race {
     bool looping; /* the later half of the new tokens only repeats earlier ones */
 } Race;
 
+/* What random weights lack: a drafter that is often right, and a text of common tokens. */
+typedef struct Imposition {
+    bool has_rate;
+    float rate;    /* of right guesses, each by its own draw */
+    int32_t n_ids; /* that may be sampled; 0 for all */
+} Imposition;
+
 /* Runs in a new context of the engine, for the row's n_gen and temperature. The parameters need a
  * vocabulary. Tokens that differ are a failure. */
 QuernStatus race_run(Race *race, Engine *engine, const Row *row, const SpeculatorParams *params,
-                     const json_t *prompt, QuernError *err);
+                     Imposition imposed, const json_t *prompt, QuernError *err);

@@ -11,10 +11,11 @@
 #include "harness/stats.h"
 #include "race.h"
 
-static const char *const drafter_names[] = {"lookup", "model", "both", "corpus", NULL};
+static const char *const drafter_names[] = {"lookup", "model", "both", "corpus", "head", NULL};
 
 static const char *prompts_path, *corpus_path;
 static float temperature;
+static Imposition imposed;
 static Axis drafts, drafters = {.choices = drafter_names};
 static Axis least = {.initial = "0", .max = MAX_DRAFT}, most = {.initial = "15", .max = MAX_DRAFT};
 
@@ -32,7 +33,7 @@ const Option speculation_options[] = {
      .value = "PATHS",
      OPT_CALL(axis_add_paths, &drafts),
      .complete = COMPLETE_GGUF,
-     .help = "draft models"},
+     .help = "draft models, or prediction heads for --drafter head"},
     {.names = "--corpus",
      .value = "FILE",
      OPT_STRING(&corpus_path),
@@ -41,7 +42,7 @@ const Option speculation_options[] = {
     {.names = "--drafter",
      LIST_OF(drafters),
      .choices = drafter_names,
-     .help = "drafters; by default, all that have their inputs"},
+     .help = "drafters; by default, all but head that have their inputs"},
     {.names = "--draft-max", LIST_OF(most), .initial = "15", .help = "most tokens in a draft"},
     {.names = "--draft-min", LIST_OF(least), .initial = "0", .help = "fewest tokens in a draft"},
     {.names = "--temp",
@@ -49,6 +50,14 @@ const Option speculation_options[] = {
      OPT_FLOAT(&temperature, 0, 1e6),
      .initial = "0",
      .help = "the temperature; the other settings are those of quern-generate -s 1"},
+    {.names = "--acceptance",
+     .value = "X",
+     OPT_FLOAT(&imposed.rate, 0, 1),
+     .help = "make this share of a head's or a model's guesses right, as for random weights"},
+    {.names = "--text-ids",
+     .value = "N",
+     OPT_INT(&imposed.n_ids, 2, INT32_MAX),
+     .help = "sample only the first N ids, as a text of common tokens does"},
     {0},
 };
 
@@ -59,7 +68,7 @@ static const char *first_given(const char *const *names) {
 
 static const char *first_own_flag(void) {
     return first_given(CHOICES("--prompts", "-md", "--corpus", "--drafter", "--draft-max",
-                               "--draft-min", "--temp"));
+                               "--draft-min", "--temp", "--acceptance", "--text-ids"));
 }
 
 bool speculation_wanted(void) {
@@ -71,7 +80,8 @@ static bool is_drafter(const Row *row, const char *name) {
 }
 
 static QuernStatus add_drafter(json_t *list, const char *name, QuernError *err) {
-    const bool has_model = !strcmp(name, "model") || !strcmp(name, "both");
+    const bool has_model =
+        !strcmp(name, "model") || !strcmp(name, "both") || (!strcmp(name, "head") && drafts.values);
     if (has_model ? !drafts.values : !strcmp(name, "corpus") && !corpus_path)
         return FAIL(err, QUERN_ERR_ARGUMENT, "--drafter %s: needs %s", name,
                     has_model ? "-md" : "--corpus");
@@ -83,7 +93,7 @@ static QuernStatus add_drafter(json_t *list, const char *name, QuernError *err) 
 
 static QuernStatus list_drafters(json_t *list, QuernError *err) {
     for (const char *const *name = drafter_names; *name && !drafters.values; name++)
-        add_drafter(list, *name, NULL);
+        if (strcmp(*name, "head") != 0) add_drafter(list, *name, NULL);
     for (size_t i = 0; i < json_array_size(drafters.values); i++)
         TRY(add_drafter(list, json_string_value(json_array_get(drafters.values, i)), err));
 
@@ -108,6 +118,7 @@ static QuernStatus plan(json_t *rows, const json_t *lengths, QuernError *err) {
     for (size_t i = 0; i < json_array_size(lengths); i++)
         if (json_integer_value(json_array_get(lengths, i)) < 2)
             return FAIL(err, QUERN_ERR_ARGUMENT, "-n: speculation needs at least 2 tokens");
+    imposed.has_rate = option_given("--acceptance");
     if (!option_given("-r")) settings.repetitions = 1;
 
     json_auto_t *list = json_array();
@@ -165,7 +176,7 @@ static QuernStatus run_prompts(Totals *t, Engine *engine, const Row *row,
                                const SpeculatorParams *params, QuernError *err) {
     for (size_t i = 0; i < json_array_size(prompts); i++) {
         Race race;
-        if (race_run(&race, engine, row, params, json_array_get(prompts, i), err)) {
+        if (race_run(&race, engine, row, params, imposed, json_array_get(prompts, i), err)) {
             char name[32];
             snprintf(name, sizeof(name), "prompt %zu", i + 1);
             qn_error_prefix(err, name);
@@ -211,6 +222,8 @@ static QuernStatus repeat(Engine *engine, Row *row, const SpeculatorParams *para
 
 static QuernStatus choose_drafters(const Engine *engine, SpeculatorParams *p, const Row *row,
                                    QuernError *err) {
+    p->head = is_drafter(row, "head");
+    if (p->head) return QUERN_OK;
     p->lookup = !is_drafter(row, "model");
     if (is_drafter(row, "corpus")) {
         TRY(draft_corpus_tokenize(&corpus, p->vocab, err));

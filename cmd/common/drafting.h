@@ -9,8 +9,12 @@
 /* The draft model and the bounds on a draft, for quern-speculative and quern-server. */
 extern const Option draft_options[];
 
+/* The kinds of drafter that --spec-type names. */
+enum { DRAFT_LOOKUP = 1, DRAFT_MODEL = 2, DRAFT_HEAD = 4, DRAFT_NONE = 8 };
+
 typedef struct DraftFlags {
     const char *path, *repo;
+    unsigned kinds; /* 0 without that flag */
     int32_t least, most;
     const char *device, *key_type, *value_type;
     int32_t gpu_layers, threads, batch_threads, length;
@@ -20,6 +24,19 @@ extern DraftFlags draft_flags;
 
 /* Returns an exit status. */
 int check_draft_usage(void);
+
+/* Whether drafts are on, and --spec-type has this kind or was not given. */
+bool may_draft(unsigned kind);
+
+/* Downloads what -hfd names, and sets *path to that or to what -md names. The caller frees
+ * *fetched. Returns an exit status. */
+int find_draft(const char **path, char **fetched);
+
+/* Has the target load the prediction head that is to draft, if any: the one at `path`, its own, or
+ * the one beside it on the hub. Where `path` is a draft model instead, that goes to *draft, which
+ * is to be closed even after a failure. `path` and `vocab` may be NULL. */
+QuernStatus open_drafter(struct Source *target, const char *path, const QuernVocab *vocab,
+                         struct Source **draft, QuernError *err);
 
 /* The target's parameters, but for those that the draft model has flags of its own for. */
 QuernContextParams draft_context(QuernContextParams target);

@@ -7,5 +7,9 @@
 int find_model_as(const char **path, HubParams params);
 int fetch_model_as(char **path, const char *spec, HubParams params);
 
+/* Sets *path, which the caller frees, to the prediction head beside the model of -hf, or to NULL.
+ */
+QuernStatus fetch_model_head(char **path, QuernError *err);
+
 /* Refuses a checkpoint whose settings quern cannot honour. Its weights need not be there. */
 QuernStatus vet_checkpoint(void *user, const char *folder, QuernError *err);

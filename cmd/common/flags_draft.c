@@ -1,17 +1,49 @@
 /* llama.cpp's flags for a draft model, under their old and new names. */
+#include <stdlib.h>
+#include <string.h>
+
 #include "common/drafting.h"
+#include "common/fetch.h"
+#include "model/embedding.h"
+#include "model/head.h"
+#include "model/source/checkpoint.h"
 #include "run/model.h"
 
 DraftFlags draft_flags;
 
 #define FLAG(field) (&draft_flags.field)
 
+static const char *const type_names[] = {"none",         "draft-simple", "draft-mtp",
+                                         "ngram-simple", "ngram-map-k",  "ngram-map-k4v",
+                                         "ngram-mod",    "ngram-cache",  NULL};
+
+/* Lookup stands for all of llama.cpp's n-gram drafters. */
+static QuernStatus parse_kinds(void *target, const char *list, QuernError *err) {
+    static const unsigned kinds[] = {DRAFT_NONE, DRAFT_MODEL, DRAFT_HEAD, DRAFT_LOOKUP};
+    do {
+        char name[32];
+        int32_t index;
+        const size_t length = strcspn(list, ",");
+        snprintf(name, sizeof(name), "%.*s", (int)MIN(length, sizeof(name)), list);
+        TRY(parse_choice(name, type_names, &index, err));
+        *(unsigned *)target |= kinds[MIN((size_t)index, COUNT(kinds) - 1)];
+        list += length;
+    } while (*list++);
+    return QUERN_OK;
+}
+
 const Option draft_options[] = {
+    {.names = "--spec-type",
+     .value = "TYPES",
+     OPT_CALL(parse_kinds, FLAG(kinds)),
+     .choices = type_names,
+     .help = "only these drafters, with commas between: draft-mtp is a prediction head, "
+             "draft-simple a draft model, and each ngram type lookup"},
     {.names = "-md --model-draft --spec-draft-model",
      .value = "PATH",
      OPT_STRING(FLAG(path)),
      .complete = COMPLETE_GGUF,
-     .help = "draft with this smaller model, which has the same vocabulary"},
+     .help = "draft with this prediction head, or this smaller model with the same vocabulary"},
     {.names = "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
      .value = "REPO[:TYPE]",
      OPT_STRING(FLAG(repo)),
@@ -67,6 +99,74 @@ int check_draft_usage(void) {
         return report_usage("--draft-min: %d is more than --draft-max, %d", flags->least,
                             flags->most);
     return EXIT_OK;
+}
+
+bool may_draft(unsigned kind) {
+    if (!flags->most || flags->kinds & DRAFT_NONE) return false;
+    return !flags->kinds || flags->kinds & kind;
+}
+
+static bool asks_for_head(void) {
+    return (flags->kinds & (DRAFT_HEAD | DRAFT_MODEL | DRAFT_NONE)) == DRAFT_HEAD;
+}
+
+int find_draft(const char **path, char **fetched) {
+    int status = EXIT_OK;
+    if (flags->repo && asks_for_head())
+        status = fetch_model_as(fetched, flags->repo, (HubParams){.kind = HUB_GGUF, .head = true});
+    if (flags->repo && !status && !(*fetched && **fetched)) {
+        free(*fetched);
+        status = fetch_model(fetched, flags->repo, false);
+    }
+    *path = flags->repo ? *fetched : flags->path;
+    return status;
+}
+
+static QuernStatus use_head_at(Source *target, const char *path, QuernError *err) {
+    Source *side;
+    TRY(qn_source_open(&side, path, SOURCE_HEAD_ONLY, err));
+    return qn_source_use_head(target, side, err);
+}
+
+static QuernStatus find_head(Source *target, QuernError *err) {
+    TRY(qn_source_use_head(target, NULL, err));
+    if (qn_source_head(target) || qn_checkpoint_hyper(target) || !qn_source_may_have_head(target))
+        return QUERN_OK;
+    char *path;
+    TRY(fetch_model_head(&path, err));
+    const QuernStatus status = path ? use_head_at(target, path, err) : QUERN_OK;
+    free(path);
+    return status;
+}
+
+/* A head that was not asked for is no reason to fail. */
+static QuernStatus use_own_head(Source *target, QuernError *err) {
+    const QuernStatus status = find_head(target, err);
+    if (status == QUERN_ERR_MEMORY || (status && asks_for_head())) return status;
+    if (status) report_warning("no prediction head drafts: %s", err->message);
+    if (qn_source_head(target) || !asks_for_head()) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_ARGUMENT, "--spec-type draft-mtp: %s has no prediction head",
+                 qn_source_name(target));
+    qn_error_hint(err, "-md takes one from another file");
+    return QUERN_ERR_ARGUMENT;
+}
+
+QuernStatus open_drafter(Source *target, const char *path, const QuernVocab *vocab, Source **draft,
+                         QuernError *err) {
+    *draft = NULL;
+    if (!path) return may_draft(DRAFT_HEAD) ? use_own_head(target, err) : QUERN_OK;
+    if (flags->kinds & DRAFT_NONE) return QUERN_OK;
+    if (asks_for_head()) return use_head_at(target, path, err);
+    TRY(qn_source_open(draft, path, 0, err));
+    if (qn_source_is_head(*draft)) {
+        Source *side = *draft;
+        *draft = NULL;
+        return qn_source_use_head(target, side, err);
+    }
+    TRY(qn_source_need_decoder(*draft, err));
+    if (vocab) return check_draft_model(path, vocab, err);
+    report_note("%s: not checked, since the target has no vocabulary", path);
+    return QUERN_OK;
 }
 
 QuernContextParams draft_context(QuernContextParams params) {

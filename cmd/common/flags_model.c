@@ -87,14 +87,30 @@ int fetch_model_file(char **path, const char *spec, const char *file) {
     return fetch_model_as(path, spec, (HubParams){.file = file, .vet = vet_checkpoint});
 }
 
-int fetch_model_as(char **path, const char *spec, HubParams params) {
+static QuernStatus fetch(char **path, const char *spec, HubParams params, QuernError *err) {
     params.progress = show_download;
     params.warn = show_warning;
     params.offline = offline;
     params.token = token;
-    QuernError err;
-    const QuernStatus status = qn_hub_fetch(path, spec, &params, &err);
+    const QuernStatus status = qn_hub_fetch(path, spec, &params, err);
     progress_clear();
+    return status;
+}
+
+QuernStatus fetch_model_head(char **path, QuernError *err) {
+    *path = NULL;
+    if (!hub_spec) return QUERN_OK;
+    TRY(fetch(path, hub_spec, (HubParams){.kind = HUB_GGUF, .file = flag_hub_file, .head = true},
+              err));
+    if (**path) return QUERN_OK;
+    free(*path);
+    *path = NULL;
+    return QUERN_OK;
+}
+
+int fetch_model_as(char **path, const char *spec, HubParams params) {
+    QuernError err;
+    const QuernStatus status = fetch(path, spec, params, &err);
     if (status == QUERN_ERR_ARGUMENT) return report_usage_error(&err);
     return status ? report_error(&err) : EXIT_OK;
 }

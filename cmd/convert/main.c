@@ -18,7 +18,7 @@ enum { TENSOR_OVERHEAD = 160, SHARD_HEADER = 256 };
 
 static const char *pattern, *type_name, *base, *base_id;
 static CardParams card;
-static bool vocab_only, dry_run, remote, fp8_as_q8, bare_first;
+static bool head_only, no_head, vocab_only, dry_run, remote, fp8_as_q8, bare_first;
 static int32_t max_tensors;
 static size_t max_bytes;
 
@@ -83,8 +83,9 @@ static const Option options[] = {
      OPT_ACTION(print_model_types),
      .help = "list the values of model_type that convert"},
     {.names = "--no-nextn --no-mtp",
-     OPT_ACCEPTED,
-     .help = "multi-token-prediction tensors are always left out"},
+     OPT_SET(&no_head),
+     .help = "leave out the multi-token-prediction head"},
+    {.names = "--mtp", OPT_SET(&head_only), .help = "write only that head, as a side file for -md"},
     {.group = thread_options},
     {.heading = "The model card"},
     {.names = "--name --model-name",
@@ -235,9 +236,7 @@ static QuernStatus choose_types(Conversion *c, QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus name_output(Conversion *c, QuernError *err) {
-    if (pattern && (qn_is_stdout(pattern) || !is_folder(pattern)))
-        return fill_pattern(c->output, pattern, c->preset->name, err);
+static QuernStatus choose_name(Conversion *c, QuernError *err) {
     if (!pattern && c->repo) {
         char name[PATH_MAX];
         TRY(qn_path(name, err, "%s-{ftype}.gguf", c->repo));
@@ -248,6 +247,18 @@ static QuernStatus name_output(Conversion *c, QuernError *err) {
     if (vocab_only) return name_by_keys(c->output, folder, &c->keys, NULL, "vocab", err);
     return name_by_keys(c->output, folder, &c->keys, c->preset->name, c->base_model ? "LoRA" : NULL,
                         err);
+}
+
+/* -hf tells a head from its model by the start of the name. */
+static QuernStatus name_output(Conversion *c, QuernError *err) {
+    if (pattern && (qn_is_stdout(pattern) || !is_folder(pattern)))
+        return fill_pattern(c->output, pattern, c->preset->name, err);
+    TRY(choose_name(c, err));
+    if (!head_only) return QUERN_OK;
+    char plain[PATH_MAX];
+    memcpy(plain, c->output, PATH_MAX);
+    const char *name = file_name_of(plain);
+    return qn_path(c->output, err, "%.*smtp-%s", (int)(name - plain), plain, name);
 }
 
 /* The most that a tensor adds to a file: its bytes, its record and their padding. */
@@ -317,6 +328,7 @@ static int open_folder(Conversion *c) {
         return report_error(&err);
     }
     if (base || base_id || is_peft_folder(c->folder)) {
+        if (head_only) return report_usage("--mtp: does not apply to an adapter");
         if (vocab_only || fp8_as_q8)
             return report_usage("%s: does not apply to an adapter",
                                 vocab_only ? "--vocab-only" : "--fp8-as-q8");
@@ -324,9 +336,13 @@ static int open_folder(Conversion *c) {
     }
     if (vocab_only && !qn_visit_files(c->folder, 0, add_weights_file, &c->inputs))
         c->inputs.failed = true;
-    const QuernStatus status = (vocab_only ? qn_source_settings : qn_source_open)(
-        &c->source, c->folder, SOURCE_VOCAB, &err);
-    return status ? report_error(&err) : EXIT_OK;
+    unsigned flags = SOURCE_VOCAB;
+    if (!no_head) flags |= head_only ? SOURCE_HEAD_ONLY : SOURCE_HEAD;
+    if ((vocab_only ? qn_source_settings : qn_source_open)(&c->source, c->folder, flags, &err))
+        return report_error(&err);
+    const char *fault = qn_checkpoint_head_fault(c->source);
+    if (fault) report_warning("the prediction head is left out: %s", fault);
+    return EXIT_OK;
 }
 
 static int convert_folder(const char *folder, const char *repo) {
@@ -390,6 +406,9 @@ static int run(int n_operands, char **operands) {
     if (!n_operands && !flag_given) return report_usage("no checkpoint: give DIR or -hf REPO");
     if (remote && option_given("-m")) return report_usage("--remote: takes REPO, not -m");
     if (card.name && !is_utf8(card.name)) return report_usage("--name: not valid UTF-8");
+    if (head_only && (no_head || vocab_only))
+        return report_usage("--mtp and %s: give only one of them",
+                            no_head ? "--no-mtp" : "--vocab-only");
     if (base && base_id) return report_usage("--base and --base-model-id: give only one of them");
     int status = check_pattern();
     if (status) return status;
@@ -417,7 +436,10 @@ static const Section sections[] = {
      "converted. Settings that config.json leaves out get the defaults of transformers.\n\n"
      "A model type, setting or tensor that quern cannot honour is refused by name, before anything "
      "is written. Norms, biases, routers and position embeddings are always stored as F32. Tied "
-     "embeddings are stored once."},
+     "embeddings are stored once.\n\n"
+     "A multi-token-prediction head is kept, as the block after the last, for quern-speculative "
+     "and quern-server to draft with. With --mtp the file has only the head, the embeddings and "
+     "the output, and a name that the tool chooses starts with mtp-."},
     {"The model card",
      "The front matter of README.md gives the name, licence, tags, languages, base models and "
      "datasets, under the keys that llama.cpp's converter writes. What it leaves out comes from "

@@ -9,6 +9,7 @@
 #include "common/flags.h"
 #include "describe.h"
 #include "graph/cache_types.h"
+#include "model/head.h"
 #include "run/context.h"
 #include "run/model.h"
 #include "settings.h"
@@ -106,6 +107,19 @@ static void lock_weights(Engine *engine, const Row *row) {
         report_warning("--mlock: %s; raise ulimit -l to lock all the weights", why.message);
 }
 
+static bool has_head(const Row *row) {
+    return row_text(row, "drafter") && !strcmp(row_text(row, "drafter"), "head");
+}
+
+static QuernStatus use_head(Source *source, const Row *row, QuernError *err) {
+    const char *path = row_text(row, "draft_filename");
+    Source *side = NULL;
+    if (path) TRY(qn_source_open(&side, path, SOURCE_HEAD_ONLY, err));
+    TRY(qn_source_use_head(source, side, err));
+    if (qn_source_head(source)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "%s: has no prediction head", qn_source_name(source));
+}
+
 static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
     TRY(choose_device(&engine->device, row, err));
     report_detail("loading %s", row_text(row, "model_filename"));
@@ -115,6 +129,10 @@ static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
         TRY(qn_source_shape(&source, row_text(row, "shape"), row_text(row, "preset"), err));
     else
         TRY(qn_source_open(&source, row_text(row, "model_filename"), 0, err));
+    if (has_head(row) && use_head(source, row, err)) {
+        qn_source_close(source);
+        return err->status;
+    }
     const QuernContextParams context = cache_params(row);
     TRY(load_model(&engine->model, source, model_params(row, engine->device.name), &context, err));
     lock_weights(engine, row);
@@ -136,7 +154,8 @@ static bool same_model(const Row *a, const Row *b) {
     return rows_agree(a, b, "model_filename") && rows_agree(a, b, "devices") &&
            rows_same(a, b, "isa") && rows_same(a, b, "load_mode") &&
            rows_agree(a, b, "n_gpu_layers") && (rows_share_threads(a, b) || !qn_os_has_nodes()) &&
-           has_cpu_only_cache(a) == has_cpu_only_cache(b);
+           has_cpu_only_cache(a) == has_cpu_only_cache(b) && has_head(a) == has_head(b) &&
+           (!has_head(a) || rows_same(a, b, "draft_filename"));
 }
 
 QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {

@@ -166,6 +166,9 @@ const Option editing_options[] = {
      .value = "LIST",
      OPT_CALL(take_layers, NULL),
      .help = "leave out these layers, counted from 0, such as 20,21 or 20-22"},
+    {.names = "--no-nextn --no-mtp",
+     OPT_SET(&flags.no_head),
+     .help = "leave out a checkpoint's multi-token-prediction head"},
     {0},
 };
 

@@ -35,7 +35,7 @@ typedef struct Flags {
     const char *imatrix, *recipe_in, *recipe_out, *overrides_file;
     StringList included, excluded; /* parts of the names of tensors to weight, or not to */
     bool pruned[MAX_LAYERS];
-    bool allow_requantize, keep_split, dry_run, skip_errors;
+    bool allow_requantize, keep_split, dry_run, skip_errors, no_head;
 } Flags;
 
 extern Flags flags;

@@ -6,6 +6,8 @@
 #include "base/os.h"
 #include "base/output.h"
 #include "common/card.h"
+#include "model/head.h"
+#include "model/source/checkpoint.h"
 #include "quantize/calibrate.h"
 
 /* Whether TYPE is among the operands. */
@@ -35,7 +37,16 @@ static QuernStatus add_card(QuantizeJob *job, QuernError *err) {
 static QuernStatus open_source(QuantizeJob *job, QuernError *err) {
     size_t n_adapters;
     const QuernAdapter *adapters = flag_adapters(&n_adapters);
-    TRY(qn_source_open(&job->source, job->input, SOURCE_VOCAB, err));
+    const bool spoils_head = option_given("--rescale-norms");
+    const unsigned head = flags.no_head || spoils_head ? 0 : SOURCE_HEAD;
+    TRY(qn_source_open(&job->source, job->input, SOURCE_VOCAB | head, err));
+    if (flags.no_head && qn_source_has_mtp_layer(job->source))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "--no-mtp: is for a checkpoint; use --prune-layers %d",
+                    qn_first_prediction_layer(qn_source_gguf(job->source)));
+    const char *fault = qn_checkpoint_head_fault(job->source);
+    if (spoils_head && !flags.no_head && qn_checkpoint_has_head(job->source))
+        fault = "--rescale-norms would spoil it";
+    if (fault) report_warning("the prediction head is left out: %s", fault);
     TRY(add_card(job, err));
     if (n_adapters) TRY(qn_source_merge(&job->source, adapters, n_adapters, err));
     if (option_given("--prune-layers") && qn_source_prune(&job->source, flags.pruned, err)) {

@@ -97,8 +97,13 @@ QuernStatus choose_types(QuantizeJob *job, Rung *rung, const WeightType *const *
     recipe.report_idle = warns ? warn_of_idle_pattern : NULL;
     if (flags.recipe_in) {
         TRY(read_recipe(job, rung, &n_foreign, err));
-        for (size_t i = 0; i < job->model->n_tensors; i++)
-            if (!rung->listed[i]) rung->listed[i] = UNLISTED;
+        /* A prediction head that it omits gets the types of its preset. */
+        if (!recipe.preset) recipe.preset = rung->params.preset;
+        const int32_t head = qn_first_prediction_layer(job->model);
+        for (size_t i = 0; i < job->model->n_tensors; i++) {
+            const bool in_head = qn_tensor_layer(job->model->tensors[i].name) >= head;
+            if (!rung->listed[i] && !in_head) rung->listed[i] = UNLISTED;
+        }
     }
     TRY(qn_choose_types(job->model, &recipe, rung->types, rung->wanted, err));
     if (warns) warn_of_idle_options(job, rung);

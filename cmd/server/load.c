@@ -35,7 +35,8 @@ static QuernStatus open_chat(QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus prepare_decoder(const Source *source, const char *draft, QuernError *err) {
+static QuernStatus prepare_decoder(Source *source, const char *draft_path, Source **draft,
+                                   QuernError *err) {
     static const char *const encoder_flags[] = {"--embeddings", "--reranking", "--pooling",
                                                 "--embd-normalize", "--truncate"};
     for (size_t i = 0; i < COUNT(encoder_flags); i++)
@@ -43,7 +44,7 @@ static QuernStatus prepare_decoder(const Source *source, const char *draft, Quer
             return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s is not an encoder, such as BERT",
                         encoder_flags[i], qn_source_name(source));
     TRY(take_sampling_defaults(source, err));
-    if (draft) TRY(check_draft_model(draft, server.vocab, err));
+    TRY(open_drafter(source, draft_path, server.vocab, draft, err));
     return open_chat(err);
 }
 
@@ -72,41 +73,34 @@ static QuernStatus prepare_encoder(Source *source, SchedulerParams *params,
     return QUERN_OK;
 }
 
-static QuernStatus load_draft(const char *path, const QuernContextParams *context,
-                              QuernError *err) {
-    Source *source;
-    TRY(qn_source_open(&source, path, 0, err));
-    if (qn_source_need_decoder(source, err)) {
-        qn_source_close(source);
-        return err->status;
-    }
-    return load_draft_model(&server.draft, source, context, err);
-}
-
-static QuernStatus load_models(SchedulerParams *params, const char *draft, QuernError *err) {
+/* The caller closes *draft, unless the draft model has taken it. */
+static QuernStatus load_models(SchedulerParams *params, const char *draft_path, Source **draft,
+                               QuernError *err) {
     Source *source;
     TRY(open_model_source(&source, server.path, err));
     QuernContextParams expected = qn_scheduler_context(params);
     const bool encoder = qn_source_need_decoder(source, NULL) != QUERN_OK;
     QuernStatus status = open_model_vocab(&server.vocab, server.path, err);
-    if (!status && encoder && draft)
+    if (!status && encoder && draft_path)
         status = FAIL(err, QUERN_ERR_UNSUPPORTED, "-md: %s is an encoder", server.path);
     if (!status)
         status = encoder ? prepare_encoder(source, params, &expected, err)
-                         : prepare_decoder(source, draft, err);
+                         : prepare_decoder(source, draft_path, draft, err);
     if (status) {
         qn_source_close(source);
         return status;
     }
     TRY(load_model(&server.model, source, engine_flags().model, &expected, err));
-    if (!draft) return QUERN_OK;
+    if (!*draft) return QUERN_OK;
 
     /* The draft model's context is as long, and the default has to hold both. */
     Capacity capacity;
     TRY(qn_capacity_for(&capacity, server.model, &expected, err));
     QuernContextParams target = expected;
     target.length = capacity.tokens;
-    TRY(load_draft(draft, &target, err));
+    source = *draft;
+    *draft = NULL;
+    TRY(load_draft_model(&server.draft, source, &target, err));
     TRY(qn_capacity_beside(&capacity, server.model, server.draft, &expected, err));
     params->context.length = capacity.tokens;
     return QUERN_OK;
@@ -122,13 +116,18 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
     params.context = engine.context;
     params.context.sequences = flags.slots > 0 ? flags.slots : DEFAULT_SLOTS;
     params.drafting.least = draft_flags.least;
-    params.drafting.most = draft || params.drafting.lookup ? MIN(draft_flags.most, MAX_DRAFT) : 0;
+    params.drafting.most = MIN(draft_flags.most, MAX_DRAFT);
+    params.drafting.lookup &= may_draft(DRAFT_LOOKUP);
     params.draft_context = draft_context;
     TRY(defaults_read(err));
-    TRY(load_models(&params, draft, err));
+    Source *draft_source = NULL;
+    const QuernStatus status = load_models(&params, draft, &draft_source, err);
+    qn_source_close(draft_source);
+    TRY(status);
 
     params.vocab = server.vocab;
     params.drafting.model = server.draft;
+    params.drafting.head = qn_model_head(server.model);
     TRY(qn_scheduler_new(&server.scheduler, server.model, &params, err));
     server.info = *qn_scheduler_info(server.scheduler);
     if (server.info.encoder) return QUERN_OK;

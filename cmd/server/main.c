@@ -129,16 +129,15 @@ static int check_usage(void) {
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
     QuernError err;
-    const char *path;
+    const char *path, *draft;
     char *fetched = NULL;
     int status = check_usage();
     if (!status && read_keys(&err)) status = report_error(&err);
     if (!status && flags.slot_folder && check_folder(flags.slot_folder, &err))
         status = report_error(&err);
     if (!status) status = find_model(&path, false);
-    if (!status && draft_flags.repo) status = fetch_model(&fetched, draft_flags.repo, false);
-    if (!status && serve(path, fetched ? fetched : draft_flags.path, &err))
-        status = report_error(&err);
+    if (!status) status = find_draft(&draft, &fetched);
+    if (!status && serve(path, draft, &err)) status = report_error(&err);
     free(fetched);
     key_folders_free();
     access_free(&flags.access);

@@ -6,7 +6,7 @@
 #include "common/conversation.h"
 #include "common/drafting.h"
 #include "common/generation.h"
-#include "model/embedding.h"
+#include "model/head.h"
 #include "run/model.h"
 
 static struct {
@@ -15,6 +15,7 @@ static struct {
 } flags;
 
 static struct {
+    const char *path; /* of -md or -hfd */
     char *fetched;
     Source *source; /* the draft's, until its model takes it */
     QuernModel *model;
@@ -25,11 +26,7 @@ static struct {
 } spec;
 
 static int check_usage(void) {
-    const bool has_model = draft_flags.path || draft_flags.repo;
-    if (!option_given("--lookup") && !option_given("--no-lookup")) flags.lookup = !has_model;
     if (check_draft_usage()) return EXIT_USAGE;
-    if (!flags.lookup && !has_model && !flags.corpus)
-        return report_usage("--no-lookup: leaves no drafter; add -md or --corpus");
     if (chat_flags.color == SWITCH_ON && cli.json)
         return report_usage("--color: conflicts with --json");
     if (flags.corpus && strcmp(flags.corpus, "-") == 0 && generation_stdin_readers())
@@ -37,14 +34,12 @@ static int check_usage(void) {
     return EXIT_OK;
 }
 
-static QuernStatus open_draft(Generator *g, const char *path, QuernError *err) {
-    TRY(qn_source_open(&spec.source, path, 0, err));
-    TRY(qn_source_need_decoder(spec.source, err));
-    if (g->vocab)
-        TRY(check_draft_model(path, g->vocab, err));
-    else
-        report_note("%s: not checked, since the target has no vocabulary", path);
-    return generator_protect_model(g, spec.source, err);
+static QuernStatus open_draft(Generator *g, QuernError *err) {
+    TRY(open_drafter(g->source, spec.path, g->vocab, &spec.source, err));
+    if (!option_given("--lookup") && !option_given("--no-lookup"))
+        flags.lookup = draft_flags.kinds ? may_draft(DRAFT_LOOKUP) : !spec.source;
+    const Source *other = spec.source ? spec.source : qn_source_head(g->source);
+    return other ? generator_protect_model(g, other, err) : QUERN_OK;
 }
 
 static QuernStatus open_corpus(Generator *g, QuernError *err) {
@@ -62,13 +57,11 @@ static QuernStatus load_draft(const Generator *g, QuernError *err) {
 }
 
 static QuernStatus load(Generator *g, QuernError *err) {
-    const char *draft = spec.fetched ? spec.fetched : draft_flags.path;
-    if (draft) TRY(open_draft(g, draft, err));
     if (flags.corpus) TRY(open_corpus(g, err));
     g->engine.context.rollback = true;
     g->shift.keeps_output |= flags.verify;
     TRY(generator_load(g, err));
-    if (draft) {
+    if (spec.source) {
         TRY(load_draft(g, err));
         TRY(generator_leave_room(g, spec.model, err));
     }
@@ -77,6 +70,7 @@ static QuernStatus load(Generator *g, QuernError *err) {
         .corpus = spec.corpus.tokens,
         .n_corpus = spec.corpus.n_tokens,
         .model = spec.model,
+        .head = qn_model_head(g->model),
         .context = draft_context(g->engine.context),
         .vocab = g->vocab,
         .least = draft_flags.least,
@@ -208,14 +202,17 @@ static int take_turn(Generator *g) {
 static int speculate(Generator *g) {
     if (flags.verify && g->converses)
         return report_usage("--verify: needs a prompt, not a conversation");
-    if (draft_flags.repo) {
-        const int status = fetch_model(&spec.fetched, draft_flags.repo, false);
-        if (status) return status;
-    }
+    QuernError err;
+    const int status = find_draft(&spec.path, &spec.fetched);
+    if (status) return status;
+    if (open_draft(g, &err)) return report_error(&err);
+    const bool has_drafter =
+        flags.lookup || flags.corpus || spec.source || qn_source_head(g->source);
+    if (option_given("--no-lookup") && !has_drafter)
+        return report_usage("--no-lookup: leaves no drafter; add -md or --corpus");
     const char *no_color = getenv("NO_COLOR");
     spec.color = chat_flags.color == SWITCH_ON && !(no_color && *no_color);
     if (option_given("--color") && chat_flags.color == SWITCH_AUTO) spec.color = use_color(stdout);
-    QuernError err;
     return load(g, &err) ? report_error(&err) : generator_take_turns(g, take_turn);
 }
 
@@ -267,6 +264,8 @@ static const Section sections[] = {
      "tool times its passes and counts which guesses are right, and then picks the length, zero "
      "included, that should give the most tokens per second. So the counts vary from run to run, "
      "though the tokens do not.\n\n"
+     "A model's multi-token-prediction head drafts by default, beside lookup. -md takes one from "
+     "a side file, or Gemma 4's assistant, and -hf fetches a repository's mtp- file.\n\n"
      "A draft model's vocabulary is compared with the target's before any weights are read. They "
      "may differ in padding rows, and in up to 128 tokens that one has where the other has padding "
      "or nothing. A corpus is taken byte for byte, up to 128 MiB."},
@@ -302,7 +301,8 @@ static const Tool tool = {
     .usage = "(-m PATH | -hf REPO) [-md PATH] [-p TEXT] [-f FILE] [options]",
     .description = "Writes exactly what quern-generate writes for the same flags and seed, but "
                    "guesses several tokens ahead and checks them in one pass. The guesses come "
-                   "from the text so far, a corpus or a smaller model. There is nothing to tune.",
+                   "from the text so far, a corpus, a prediction head or a smaller model. There is "
+                   "nothing to tune.",
     .sections = sections,
     .examples = examples,
     .options = options,

@@ -91,13 +91,13 @@ static void stop(Drafter *drafter, int32_t seq) {
     forget((ModelDrafter *)drafter, seq);
 }
 
-/* A guess is graded by the probability that the draft gives it. These are the least of each. */
+/* The least probability of each grade. */
 static const float GRADE_SHARES[] = {0, 0.15f, 0.3f, 0.45f, 0.6f, 0.75f, 0.88f, 0.96f};
-static const float PRIORS[GRADES] = {0.25f, 0.35f, 0.45f, 0.58f, 0.7f, 0.82f, 0.92f, 0.98f};
+const float qn_model_priors[GRADES] = {0.25f, 0.35f, 0.45f, 0.58f, 0.7f, 0.82f, 0.92f, 0.98f};
 
 /* `total` is the softmax's sum with the token's own term at 1, and so 1 over its probability. Tiny
  * terms are left out, and the sum stops once it means the lowest grade, as a NaN does too. */
-static int grade_of(const float *logits, int32_t n_ids, int32_t token) {
+int qn_grade_guess(const float *logits, int32_t n_ids, int32_t token) {
     const float own = logits[token], least = own - 7;
     float total = 0;
     for (int32_t id = 0; id < n_ids && total * GRADE_SHARES[1] <= 1; id++)
@@ -115,7 +115,7 @@ static QuernStatus guess_next(Drafter *drafter, const Turn *turn, int depth, Gue
     if (!guess->rows) return QUERN_OK;
     memcpy(m->logits, quern_logits(m->ctx, -1), m->n_ids * sizeof(float));
     guess->token = quern_sample(turn->sampler, m->logits, turn->tokens, turn->n_tokens + depth);
-    guess->grade = grade_of(m->logits, m->n_ids, guess->token);
+    guess->grade = qn_grade_guess(m->logits, m->n_ids, guess->token);
     return QUERN_OK;
 }
 
@@ -133,7 +133,7 @@ QuernStatus qn_model_drafter(Drafter **out, const QuernContext *target, const Sp
     const Capacity *capacity = qn_context_capacity(target);
     ModelDrafter *m = calloc(1, sizeof(*m) + capacity->sequences * sizeof(Place));
     if (!m) return FAIL_MEMORY(err);
-    m->base = (Drafter){.priors = PRIORS,
+    m->base = (Drafter){.priors = qn_model_priors,
                         .costly = true,
                         .start = start,
                         .stop = stop,

@@ -26,9 +26,14 @@ struct Drafter {
     void (*free)(Drafter *drafter);
 };
 
+/* A model's guess is graded by the probability that it gives it. These are the grades' priors. */
+int qn_grade_guess(const float *logits, int32_t n_ids, int32_t token);
+extern const float qn_model_priors[GRADES];
+
 /* These set *drafter as soon as there is something to free, even if they then fail. */
 QuernStatus qn_lookup_drafter(Drafter **drafter, int n_sequences, QuernError *err);
 QuernStatus qn_corpus_drafter(Drafter **drafter, const int32_t *tokens, int32_t n_tokens,
                               QuernError *err);
+QuernStatus qn_head_drafter(Drafter **drafter, QuernContext *target, QuernError *err);
 QuernStatus qn_model_drafter(Drafter **drafter, const QuernContext *target,
                              const SpeculatorParams *params, QuernError *err);

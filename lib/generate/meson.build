@@ -1,4 +1,5 @@
 lib_sources += files(
+  'draft_head.c',
   'draft_lookup.c',
   'draft_model.c',
   'draft_vocab.c',

@@ -15,6 +15,8 @@ enum { MAX_DRAFTERS = 3 };
 /* A step of the draft model that reads more rows is catching up with the text, and is not timed. */
 enum { STEP_ROWS = 2 };
 
+enum { IMPOSED_GRADE = 3 }; /* whose prior is about even */
+
 /* What is kept for one sequence. */
 typedef struct Lane {
     bool started;
@@ -56,6 +58,10 @@ static QuernStatus ask(Speculator *s, int d, const Turn *turn, Forecast *f, Gues
     TRY(drafter->guess(drafter, turn, f->length, guess, err));
     if (guess->token >= qn_context_graph(s->ctx)->vocab_size) guess->token = -1;
     if (!guess->rows) return QUERN_OK;
+    if (s->params.impose) {
+        guess->token = s->params.impose(s->params.impose_arg, turn, f->length);
+        guess->grade = IMPOSED_GRADE;
+    }
     if (guess->rows <= STEP_ROWS) qn_note_step(&s->prices, qn_seconds() - start);
     f->seconds += qn_step_price(&s->prices);
     return QUERN_OK;
@@ -252,6 +258,7 @@ static QuernStatus set_up(Speculator *s, int n_sequences, QuernError *err) {
     if (p->lookup) TRY(qn_lookup_drafter(&s->drafters[s->n_drafters++], n_sequences, err));
     if (p->n_corpus > 0)
         TRY(qn_corpus_drafter(&s->drafters[s->n_drafters++], p->corpus, p->n_corpus, err));
+    if (p->head) TRY(qn_head_drafter(&s->drafters[s->n_drafters++], s->ctx, err));
     if (p->model) TRY(qn_model_drafter(&s->drafters[s->n_drafters++], s->ctx, p, err));
     return QUERN_OK;
 }
@@ -265,6 +272,9 @@ QuernStatus qn_speculator_new(Speculator **out, QuernContext *ctx, const Specula
     if (qn_context_graph(ctx)->kind == MODEL_ENCODER ||
         (params->model && qn_model_graph(params->model)->kind == MODEL_ENCODER))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "speculation: an encoder predicts no next token");
+    if (params->head && (params->model || !qn_model_head(qn_context_model(ctx))))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "speculation: %s",
+                    params->model ? "a head cannot draft beside a model" : "the model has no head");
     if (qn_context_graph(ctx)->recurrent && !qn_context_capacity(ctx)->rollback)
         return FAIL(err, QUERN_ERR_ARGUMENT, "speculation: the context was made without rollback");
     const int n_sequences = qn_context_capacity(ctx)->sequences;

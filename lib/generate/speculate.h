@@ -11,12 +11,21 @@
 
 typedef struct Speculator Speculator;
 
-/* Any mix of the three drafters. What the pointers name must outlast the speculator. */
+struct Turn;
+
+/* Any mix of the drafters, but for a head with a model. What the pointers name must outlast the
+ * speculator. */
 typedef struct SpeculatorParams {
     bool lookup;           /* in each sequence's own text */
     const int32_t *corpus; /* tokens to look in as well */
     int32_t n_corpus;
     QuernModel *model; /* check it with qn_check_draft_vocab() */
+    bool head;         /* that the target was loaded with; it learns from the passes that follow */
+
+    /* For benchmarks: gives the token to draft in the place of each guess of the head or the model,
+     * which runs all the same. Its confidence then counts for nothing. */
+    int32_t (*impose)(void *arg, const struct Turn *turn, int depth);
+    void *impose_arg;
 
     QuernContextParams context; /* those of the target's context; the draft model's follows them */
     const QuernVocab *vocab;    /* if given, drafts stop where the text would end */
@@ -40,7 +49,7 @@ typedef struct Turn {
     QuernError *failure;
 } Turn;
 
-/* `ctx` must have been made with rollback. */
+/* `ctx` must have been made with rollback, and must outlast the speculator. */
 QuernStatus qn_speculator_new(Speculator **speculator, QuernContext *ctx,
                               const SpeculatorParams *params, QuernError *err);
 void qn_speculator_free(Speculator *speculator);

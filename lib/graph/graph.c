@@ -130,6 +130,15 @@ static CacheId cache_for(Graph *g, const char *name, StateKind kind) {
     return id;
 }
 
+CacheId qn_graph_borrow_cache(Graph *g, const Graph *owner, CacheId id) {
+    const CacheId own = cache_for(g, "a borrowed cache", owner->caches[id].kind);
+    if (!own) return 0;
+    g->caches[own] = owner->caches[id];
+    g->caches[own].writer = g->n_ops;
+    g->caches[own].borrowed = id;
+    return own;
+}
+
 CacheId qn_cache_of(const Graph *g, ValueId value) {
     for (int i = g->n_ops; i--;)
         if (g->ops[i].out == value) return g->ops[i].cache;

@@ -70,6 +70,11 @@ typedef struct Normalize {
     int group; /* if set, groups are this wide instead, and each has its own part of the weight */
 } Normalize;
 
+/* Two values side by side. */
+typedef struct Join {
+    ValueId first, second;
+} Join;
+
 typedef enum Activation {
     ACT_NONE,
     ACT_SILU,
@@ -301,6 +306,7 @@ typedef struct Pooler {
     X(OP_LINEAR, linear, Linear)                                                                   \
     X(OP_ROPE_STORE, rope_store, RopeStore)                                                        \
     X(OP_ATTEND, attend, Attend)                                                                   \
+    X(OP_JOIN, join, Join)                                                                         \
     X(OP_ROUTE, route, Route)                                                                      \
     X(OP_EXPERTS, experts, Experts)                                                                \
     X(OP_CONV, conv, Conv)                                                                         \
@@ -359,7 +365,8 @@ typedef struct GraphCache {
     int writer;  /* the first op that writes it */
     Heads heads; /* of a KV cache */
     bool is_read;
-    EntryKind owner; /* only contexts for this entry have it */
+    EntryKind owner;  /* only contexts for this entry have it */
+    CacheId borrowed; /* its number in another graph, which writes it; `writer` only reads it */
 } GraphCache;
 
 /* A run of ops. Most read only the layer's input, its own caches and values from before the first
@@ -398,6 +405,7 @@ typedef struct Graph {
     int window;                      /* the widest of the attend ops' */
     int short_context;               /* of the ropes that have long frequencies; 0 if none has */
     bool recurrent;
+    bool repeats_tail; /* the ops for wanted rows may run again after a pass, for other rows */
 
     EntryKind entry; /* that is being built */
     bool in_layer;
@@ -432,6 +440,7 @@ ValueId qn_slice(Graph *g, ValueId value, int first, int width);
 
 ValueId qn_embed(Graph *g, const char *name, Embed op);
 ValueId qn_normalize(Graph *g, const char *name, Normalize op);
+ValueId qn_join(Graph *g, const char *name, Join op);
 ValueId qn_linear(Graph *g, const char *name, Linear op);
 ValueId qn_rope_store(Graph *g, const char *name, RopeStore op);
 ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op);
@@ -449,6 +458,9 @@ ValueId qn_pool(Graph *g, const char *name, Pooler op);
 
 /* A rope_store op that writes to an earlier one's cache, or with 0 to a new one. */
 ValueId qn_rope_store_in(Graph *g, const char *name, CacheId cache, RopeStore op);
+
+/* Another graph's KV cache, for the op that is added next to read. */
+CacheId qn_graph_borrow_cache(Graph *g, const Graph *owner, CacheId id);
 
 /* The cache of the op that gave this value. */
 CacheId qn_cache_of(const Graph *g, ValueId value);

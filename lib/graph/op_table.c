@@ -162,6 +162,13 @@ static const OpRow norm_row = {
     negligible,
 };
 
+static const OpRow join_row = {
+    {AT(join.first), AT(join.second)},
+    {NONE},
+    stateless,
+    negligible,
+};
+
 static const OpRow linear_row = {
     {LINEAR_INPUTS},
     {LINEAR_WEIGHTS},

@@ -23,6 +23,12 @@ ValueId qn_normalize(Graph *g, const char *name, Normalize op) {
     return qn_graph_add_op(g, name, (Op){.kind = OP_NORM, .norm = op}, width);
 }
 
+ValueId qn_join(Graph *g, const char *name, Join op) {
+    if (!REQUIRE(g, op.first && op.second, "%s: no input", name)) return 0;
+    const int64_t width = (int64_t)width_of(g, op.first) + width_of(g, op.second);
+    return qn_graph_add_op(g, name, (Op){.kind = OP_JOIN, .join = op}, width);
+}
+
 static bool check_head_size(Graph *g, const char *name, int size) {
     return REQUIRE(g, size > 0 && size <= MAX_HEAD_SIZE && size % 2 == 0,
                    "%s: the head size is %d, not an even number up to %d", name, size,

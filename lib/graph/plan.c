@@ -39,10 +39,21 @@ static void place_value(Plan *plan, Lifetime *lives, ValueId out, int index) {
     plan->value_bytes = MAX(plan->value_bytes, offset + lives[out].size);
 }
 
+static void keep_tail_inputs(Lifetime *lives, const Graph *g) {
+    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
+        ValueId inputs[MAX_INPUTS];
+        for (int i = g->values[op->out].wanted_only ? qn_op_inputs(op, inputs) : 0; i--;) {
+            const Value *in = &g->values[inputs[i]];
+            if (!in->wanted_only) lives[in->whole].last_reader = g->n_ops;
+        }
+    }
+}
+
 /* No value outlives a pass, so each entry has the whole buffer. */
 static void place_entry(Plan *plan, const Graph *g, const EntryPoint *entry, Lifetime *lives) {
     lives[0].next = 0;
     for (int i = entry->first_op; i < entry->end_op; i++) mark_inputs(lives, g, i);
+    if (g->repeats_tail) keep_tail_inputs(lives, g);
     for (int i = 0; i < entry->n_outputs; i++)
         lives[g->values[entry->outputs[i]].whole].last_reader = entry->end_op;
 
@@ -70,7 +81,7 @@ size_t qn_state_bytes(const Graph *g, const Capacity *c, int tokens, int sequenc
     size_t bytes = 0;
     for (int i = 0; i < g->n_ops; i++) bytes += sequences * op_state_bytes(g, c, &g->ops[i]);
     for (CacheId id = 1; id < g->n_caches; id++) {
-        size_t kept = tokens;
+        size_t kept = g->caches[id].borrowed ? 0 : tokens;
         if (g->caches[id].kind == STATE_WINDOW) kept = MIN(kept, (size_t)sequences * g->window);
         bytes += kept * page_bytes(c, &g->caches[id]) / PAGE;
     }

@@ -163,6 +163,34 @@ const char *qn_hub_choose_gguf(const Repo *repo, bool *named_whole) {
     return name;
 }
 
+static bool is_head_name(const Repo *repo, const char *name) {
+    return classify_name(repo, name) <= NAME_DOUBTFUL && matches("mtp-*", file_name_of(name));
+}
+
+/* The model's own name counts first. Then the type that was asked for, and then a small one, since
+ * rounding costs a head only a few hits. */
+static int head_rank(const Repo *repo, const char *name, const char *model) {
+    if (model && !strcasecmp(file_name_of(name) + strlen("mtp-"), file_name_of(model))) return 0;
+    if (repo->type && names_type(name, repo->type)) return 1;
+    int rank = 0;
+    while (!names_type(name, default_types[rank])) rank++;
+    return 2 + rank;
+}
+
+const char *qn_hub_choose_head(const Repo *repo, const char *model) {
+    const char *name, *best = NULL;
+    int best_rank = INT_MAX;
+    json_t *unused;
+    json_object_foreach(repo->files, name, unused) {
+        if (!is_head_name(repo, name)) continue;
+        const int rank = head_rank(repo, name, model);
+        if (rank > best_rank || (rank == best_rank && !is_plainer(name, best))) continue;
+        best = name;
+        best_rank = rank;
+    }
+    return best;
+}
+
 void qn_hub_name_ggufs(const Repo *repo, bool side_files, char *list, size_t capacity) {
     const NameClass worst = worst_allowed(repo);
     const char *name;

@@ -189,6 +189,10 @@ static QuernStatus fetch_gguf(Repo *repo, json_t *missing, char *path, QuernErro
     const bool vocab_only = repo->params->vocab_only;
     bool named_whole;
     const char *chosen = qn_hub_choose_gguf(repo, &named_whole);
+    if (repo->params->head) {
+        *path = '\0';
+        if (!(chosen = qn_hub_choose_head(repo, chosen))) return QUERN_OK;
+    }
     if (!chosen) return no_such_gguf(repo, err);
 
     char first[PATH_MAX], later[PATH_MAX];
@@ -204,7 +208,8 @@ static QuernStatus fetch_gguf(Repo *repo, json_t *missing, char *path, QuernErro
     TRY(fetch_wanted(repo, missing, err));
     TRY(qn_path(path, err, "%s/%s", repo->snapshot, first));
 
-    const char *kind = named_whole ? NULL : qn_hub_side_kind(path, vocab_only);
+    const char *kind =
+        named_whole || repo->params->head ? NULL : qn_hub_side_kind(path, vocab_only);
     if (!kind) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_FORMAT, "%s: %s is %s, not a model", repo->id, first, kind);
     qn_error_hint(err, "give a model's type, or any file's whole name, after a colon");

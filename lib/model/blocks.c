@@ -4,7 +4,8 @@
 #include "model/builder.h"
 
 /* 0 if that layer has none, which qn_attend() refuses. */
-static CacheId earlier_cache(const Builder *b) {
+static CacheId earlier_cache(Builder *b) {
+    if (b->target) return qn_target_cache(b);
     if (b->h->layers_back > b->layer) return 0;
     const Layer *owner = &b->g->layers[b->layer - b->h->layers_back];
     return owner->first_cache < owner->end_cache ? owner->first_cache : 0;

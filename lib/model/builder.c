@@ -4,6 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "model/head.h"
+#include "model/source/checkpoint.h"
+
 /* The tensors of one layer; the first Binding holds those outside the layers. */
 typedef struct Binding {
     const GgufTensor *tensors[N_ROLES][2]; /* weight and bias */
@@ -108,37 +111,68 @@ bool qn_next_layer(Builder *b, ValueId x) {
     return true;
 }
 
-static QuernStatus bind_tensors(Builder *b, const Gguf *gguf, bool *claimed, QuernError *err) {
-    for (Slot slot = {0}; qn_next_slot(b->h, &slot);) {
-        const GgufTensor *t = qn_gguf_tensor(gguf, slot.name);
-        if (!t && slot.optional) continue;
-        if (!t) return FAIL(err, QUERN_ERR_FORMAT, "%s: the tensor is missing", slot.name);
-        const int n_dims = MAX(t->n_dims, slot.n_dims); /* trailing ones may be left out */
-        TRY(qn_check_shape(t->name, n_dims, t->dims, n_dims, slot.dims, err));
-        b->bindings[slot.layer + 1].tensors[slot.row->role][slot.is_bias] = t;
-        claimed[t - gguf->tensors] = true;
+static QuernStatus bind_slot(Builder *b, const Slot *slot, bool *claimed, QuernError *err) {
+    const Gguf *gguf = qn_source_gguf(b->source);
+    const GgufTensor *t = qn_gguf_tensor(gguf, slot->name);
+    if (!t && slot->optional) return QUERN_OK;
+    if (!t) return FAIL(err, QUERN_ERR_FORMAT, "%s: the tensor is missing", slot->name);
+    const int n_dims = MAX(t->n_dims, slot->n_dims); /* trailing ones may be left out */
+    TRY(qn_check_shape(t->name, n_dims, t->dims, n_dims, slot->dims, err));
+    b->bindings[slot->layer + 1].tensors[slot->row->role][slot->is_bias] = t;
+    claimed[t - gguf->tensors] = true;
+    return QUERN_OK;
+}
+
+/* A head takes its embeddings and its output from the target, and has no use for the other layers.
+ */
+static QuernStatus bind_mtp_tensors(Builder *b, bool *claimed, QuernError *err) {
+    for (Slot slot = {0}; qn_next_slot(b->h, &slot) && slot.layer < 0;) {
+        slot.optional = true;
+        TRY(bind_slot(b, &slot, claimed, err));
     }
+    for (Slot slot = {0}; qn_next_mtp_slot(b->h, &slot);) TRY(bind_slot(b, &slot, claimed, err));
+    return QUERN_OK;
+}
+
+static bool is_unused(const Hyper *h, const char *name) {
+    return h->family->assists ? qn_checkpoint_ignores(h->family, name) : qn_is_mtp_tensor(h, name);
+}
+
+static QuernStatus bind_tensors(Builder *b, bool *claimed, QuernError *err) {
+    const Gguf *gguf = qn_source_gguf(b->source);
+    for (Slot slot = {0}; qn_next_slot(b->h, &slot);) TRY(bind_slot(b, &slot, claimed, err));
     for (size_t i = 0; i < gguf->n_tensors; i++)
-        if (!claimed[i] && !qn_is_mtp_tensor(b->h, gguf->tensors[i].name))
+        if (!claimed[i] && !is_unused(b->h, gguf->tensors[i].name))
             return qn_refuse_tensor(b->h, gguf->tensors[i].name, err);
     return QUERN_OK;
 }
 
-static QuernStatus build(const Source *source, Graph *graph, ModelInfo *info, QuernError *err) {
-    const Gguf *gguf = qn_source_gguf(source);
-    Hyper h;
-    TRY(qn_hyper_from_gguf(&h, gguf, err));
-    snprintf(info->family, sizeof(info->family), "%s", h.family->name);
-    info->context_length = h.context;
-
-    Builder b = {graph, &h, -1, source, calloc(h.n_layers + 1, sizeof(Binding)), .whole = &h};
-    bool *claimed = calloc(gguf->n_tensors, sizeof(bool));
-    QuernStatus status =
-        b.bindings && claimed ? bind_tensors(&b, gguf, claimed, err) : FAIL_MEMORY(err);
-    if (!status) status = qn_graph_finish(graph, h.family->forward(&b), err);
+QuernStatus qn_build_graph(const Source *source, const Hyper *h, const Graph *target, Graph *graph,
+                           QuernError *err) {
+    const bool is_mtp = target && !h->family->assists;
+    Builder b = {.g = graph, .h = h, .layer = -1, .source = source, .whole = h, .target = target};
+    b.bindings = calloc(1 + h->n_layers + is_mtp, sizeof(Binding));
+    bool *claimed = calloc(qn_source_gguf(source)->n_tensors, sizeof(bool));
+    QuernStatus status = b.bindings && claimed ? QUERN_OK : FAIL_MEMORY(err);
+    if (!status) status = (is_mtp ? bind_mtp_tensors : bind_tensors)(&b, claimed, err);
+    if (!status)
+        status = qn_graph_finish(graph, is_mtp ? qn_mtp_forward(&b) : h->family->forward(&b), err);
     free(claimed);
     free(b.bindings);
     return status;
+}
+
+static QuernStatus build(const Source *source, Graph *graph, ModelInfo *info, QuernError *err) {
+    Hyper h;
+    TRY(qn_hyper_from_gguf(&h, qn_source_gguf(source), err));
+    if (qn_source_is_head(source)) {
+        qn_error_set(err, QUERN_ERR_UNSUPPORTED, "is a prediction head, which cannot run alone");
+        qn_error_hint(err, "give it to -md, beside the model that it drafts for");
+        return QUERN_ERR_UNSUPPORTED;
+    }
+    snprintf(info->family, sizeof(info->family), "%s", h.family->name);
+    info->context_length = h.context;
+    return qn_build_graph(source, &h, NULL, graph, err);
 }
 
 QuernStatus qn_source_graph(const Source *source, Graph *graph, ModelInfo *info, QuernError *err) {

@@ -13,6 +13,7 @@ struct Builder {
     struct Binding *bindings;
     const Hyper *whole;
     Hyper varied;
+    const Graph *target; /* of the model whose prediction head this is; or NULL */
 };
 
 /* Keeps the first failure, as the graph does. */
@@ -21,6 +22,10 @@ struct Builder {
                             : qn_error_set(&(b)->g->failure, QUERN_ERR_FORMAT, __VA_ARGS__))
 
 typedef struct LinearPart LinearPart;
+
+/* Binds the source's tensors, and builds its model; or with a `target`, its prediction head. */
+QuernStatus qn_build_graph(const Source *source, const Hyper *h, const Graph *target, Graph *graph,
+                           QuernError *err);
 
 /* A role is looked for in the current layer, then outside the layers. */
 bool qn_has(const Builder *b, Role role);
@@ -79,6 +84,19 @@ ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, V
 
 /* The last norm and the output weight, or the embeddings where they are tied. */
 ValueId qn_build_logits(Builder *b, ValueId x);
+
+/* The two ends of a prediction head, as model/head.h describes it. The first gives the input of its
+ * layers. The second takes their normed output, and the state for the next guess; an `output` of 0
+ * stands for the target's matrix. */
+ValueId qn_build_head_input(Builder *b);
+ValueId qn_build_head_logits(Builder *b, ValueId normed, ValueId state, WeightId output);
+
+/* The forward pass around a family's mtp_layer, and the usual such layer. */
+ValueId qn_mtp_forward(Builder *b);
+ValueId qn_mtp_layer(Builder *b, ValueId x);
+
+/* The cache of the target's last layer of this one's kind, sliding or not. */
+CacheId qn_target_cache(Builder *b);
 
 /* Shared by the families that differ from one of these in their tables alone. */
 ValueId qn_gemma_forward(Builder *b);

@@ -65,18 +65,18 @@ QuernStatus qn_family_of_config(const Family **family, const ModelType **type, c
 }
 
 /* Moves to the next row of any trait, and round to the next layer after the last. */
-static bool next_row(const Hyper *h, Slot *slot) {
+static bool next_row(const Hyper *h, Slot *slot, int first_layer, int end_layer) {
     const Trait *const *traits = h->family->traits;
     if (slot->row)
         slot->row++;
     else
-        *slot = (Slot){.row = traits[0]->tensors, .layer = -1};
+        *slot = (Slot){.row = traits[0]->tensors, .layer = first_layer};
     while (!slot->row || !slot->row->role) {
         if (!traits[++slot->trait]) {
             slot->trait = 0;
             slot->layer++;
         }
-        if (slot->layer == h->n_layers) return false;
+        if (slot->layer == end_layer) return false;
         slot->row = traits[slot->trait]->tensors;
     }
     return true;
@@ -108,13 +108,13 @@ void qn_spell_name(char *out, size_t size, Text pattern, int layer, int expert,
     if (used < size) snprintf(out + used, size - used, "%s", endings[bare]);
 }
 
-bool qn_next_slot(const Hyper *h, Slot *slot) {
+static bool next_slot(const Hyper *h, Slot *slot, int first_layer, int end_layer) {
     static const char *const endings[2][2] = {{".weight", ""}, {".bias", "_bias"}};
     /* A weight's bias comes right after it. Otherwise move on to a row that this model has. */
     slot->is_bias = slot->row && !slot->is_bias && slot->row->flags & (BIAS | MAYBE_BIAS);
     if (!slot->is_bias) {
         do {
-            if (!next_row(h, slot)) return false;
+            if (!next_row(h, slot, first_layer, end_layer)) return false;
         } while (presence_of(h, slot) == ABSENT);
     }
 
@@ -139,12 +139,22 @@ bool qn_next_slot(const Hyper *h, Slot *slot) {
 }
 
 bool qn_any_layer_has(const Hyper *h, const Gguf *gguf, const char *name) {
-    for (int layer = 0; layer < h->n_layers; layer++) {
+    for (int layer = 0; layer < h->n_layers + h->n_mtp_layers; layer++) {
         char whole[GGUF_MAX_NAME + 1];
         snprintf(whole, sizeof(whole), "blk.%d.%s.weight", layer, name);
         if (qn_gguf_tensor(gguf, whole)) return true;
     }
     return false;
+}
+
+bool qn_next_slot(const Hyper *h, Slot *slot) {
+    return next_slot(h, slot, -1, h->n_layers);
+}
+
+/* Of several prediction layers only the first drafts. */
+bool qn_next_mtp_slot(const Hyper *h, Slot *slot) {
+    return h->n_mtp_layers && h->family->mtp_layer &&
+           next_slot(h, slot, h->n_layers, h->n_layers + 1);
 }
 
 static void spell_shape(char list[LIST_SIZE], int n_dims, const int64_t *dims) {

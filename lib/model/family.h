@@ -118,6 +118,13 @@ typedef enum Role {
     LAYER_INPUT_PROJ,
     LAYER_INPUT_NORM,
     LAYER_SCALE,
+    MTP_EMBD,
+    MTP_EMBD_NORM,
+    MTP_STATE_NORM,
+    MTP_IN,
+    MTP_NORM,
+    MTP_OUTPUT,
+    MTP_NEXT_STATE,
     SEGMENT_EMBD,
     EMBD_NORM,
     POOLER,
@@ -230,6 +237,10 @@ typedef struct Family {
     bool ungated;          /* they have no gate, and the activation applies to `up` */
     Curve curve;
     ValueId (*forward)(Builder *b);
+
+    /* With qn_mtp: the layer of its prediction head, which is built as the one after its last. */
+    ValueId (*mtp_layer)(Builder *b, ValueId x);
+    const char *assists; /* for one that is only a head: the family of its target */
 } Family;
 
 /* Shared traits. */
@@ -240,6 +251,7 @@ extern const Trait qn_head_norms;
 extern const Trait qn_own_output; /* where llama.cpp cannot tie it */
 extern const Trait qn_silu_ffn;   /* in the layers that have no experts */
 extern const Trait qn_windows;
+extern const Trait qn_mtp; /* what a prediction head has beside a layer's usual tensors */
 /* Granite's, of the embeddings, scores, blocks' results and logits. Its classes have the default
  * {FIELD(attention_scale), 1}. */
 extern const Trait qn_multipliers;
@@ -316,6 +328,9 @@ typedef struct Slot {
 
 /* Steps through them in file order: for (Slot slot = {0}; qn_next_slot(h, &slot);) */
 bool qn_next_slot(const Hyper *h, Slot *slot);
+
+/* Likewise, through those of its prediction head, which follow the others. */
+bool qn_next_mtp_slot(const Hyper *h, Slot *slot);
 
 /* Spells a row's name for a layer and an expert. `endings` are for one with no '$', and with it. */
 void qn_spell_name(char *out, size_t size, Text pattern, int layer, int expert,

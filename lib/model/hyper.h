@@ -144,7 +144,13 @@ typedef struct Hyper {
         float rotary_share, long_factors[MAX_PAIRS], short_factors[MAX_PAIRS];
     } config;
 
-    int n_mtp_layers; /* multi-token prediction: they follow in a file, and are not run */
+    int n_mtp_layers; /* multi-token prediction: they follow in a file, and run only to draft */
+
+    /* Of the hidden state that a prediction head takes, and of that joined to an embedding. */
+    struct {
+        int width, joined_width;
+        int n_layers; /* an assistant's files count all their layers as such */
+    } mtp;
 } Hyper;
 
 #define ROPE_SCALINGS "none|linear|yarn" /* as a GGUF spells them */

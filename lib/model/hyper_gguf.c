@@ -64,6 +64,7 @@ static QuernStatus find_vocab(Hyper *h, const Gguf *gguf, QuernError *err) {
 
 /* A file's block_count includes its multi-token prediction layers. */
 static QuernStatus drop_mtp_layers(Hyper *h, const Gguf *gguf, QuernError *err) {
+    if (h->family->assists) return QUERN_OK; /* it has no others */
     const Param mtp_layers = {PARAM(n_mtp_layers), MTP_LAYERS_KEY, .max = h->n_layers - 1};
     TRY(read_key(h, &mtp_layers, gguf, err));
     h->n_layers -= h->n_mtp_layers;
@@ -130,6 +131,7 @@ static QuernStatus write_key(const Hyper *h, const Param *p, Gguf *gguf, QuernEr
     }
     GgufKey key = {name, types[p->kind], is_list(p), qn_param_count(h, p),
                    (const char *)h + p->field};
+    if (is_list(p) && !p->length) key.count += h->n_mtp_layers;
     Text choice;
     if (p->kind == PARAM_CHOICE) {
         choice = qn_spelling(p->choices, hyper_int(h, p->field));
@@ -142,5 +144,11 @@ QuernStatus qn_hyper_write(const Hyper *h, Gguf *gguf, QuernError *err) {
     TRY(qn_gguf_set_string(gguf, "general.architecture", h->family->name, err));
     TRY(qn_gguf_set_string(gguf, "general.type", "model", err));
     for (ParamWalk w = {0}; qn_next_param(h, &w);) TRY(write_key(h, w.param, gguf, err));
-    return QUERN_OK;
+    if (!h->n_mtp_layers) return QUERN_OK;
+
+    char name[KEY_SIZE];
+    qn_param_key(name, h, &(Param){.key = "block_count"}, 0);
+    TRY(qn_gguf_set_u32(gguf, name, h->n_layers + h->n_mtp_layers, err));
+    qn_param_key(name, h, &(Param){.key = MTP_LAYERS_KEY}, 0);
+    return qn_gguf_set_u32(gguf, name, h->n_mtp_layers, err);
 }

@@ -69,6 +69,12 @@ static bool fits(const QuernModel *model, const QuernModel *draft, const QuernCo
         for (WeightId id = 1; id < g->n_weights; id++)
             beside.fixed += weight_bytes(&g->weights[id]);
     }
+    if (qn_model_head(model)) {
+        const Graph *g = qn_model_graph(qn_model_head(model));
+        const Capacity *c = &plan->capacity;
+        beside.history += qn_state_bytes(g, c, c->tokens, c->sequences);
+        beside.fixed += qn_head_bytes(g, qn_model_graph(model));
+    }
     return qn_placement_fits(qn_model_placement(model), qn_model_graph(model), plan, beside);
 }
 

@@ -3,6 +3,8 @@
 #include <assert.h>
 #include <stdlib.h>
 
+#include "run/head.h"
+
 static QuernStatus find_pools(QuernContext *ctx, const QuernContextParams *params,
                               const QuernContext *other, QuernError *err) {
     Affinity single, batch;
@@ -170,6 +172,7 @@ QuernStatus quern_sequence_copy(QuernContext *ctx, int32_t to, int32_t from, Que
                     from, to, ctx->plan.capacity.sequences - 1);
     if (to == from) return QUERN_OK;
     qn_cache_share(&ctx->cache, to, from);
+    if (ctx->head) qn_head_copy_sequence(ctx->head, to, from);
     if (ctx->cache.lengths[from]) qn_executor_copy(&ctx->executor, STATE_RECURRENT, to, from);
     return QUERN_OK;
 }

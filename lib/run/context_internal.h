@@ -21,6 +21,8 @@ struct QuernContext {
     Pools pools;
     bool borrows_pools; /* from another context, rather than from the model */
 
+    struct Head *head; /* that follows its passes; or NULL */
+
     Step *step;
     int32_t *per_sequence; /* working space */
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "run/head.h"
 #include "run/pass.h"
 
 /* Numbers the wanted rows in `outputs`, if given, and returns their count. */
@@ -136,6 +137,7 @@ static QuernStatus run_passes(QuernContext *ctx, const Batch *batch, const int32
         qn_start_pass(ctx, batch, outputs, row);
         TRY(probe->run ? probe->run(probe->arg, row, err)
                        : run_pass(ctx, probe, outputs, row, err));
+        if (ctx->head && !probe->end_op) TRY(qn_head_follow(ctx->head, err));
     }
     return QUERN_OK;
 }

@@ -16,7 +16,11 @@ static QuernStatus make_caches(Executor *e, QuernError *err) {
         Device *device = cache_device(e, id);
         const size_t unit = cache_unit(e->plan, e->graph, id);
         const size_t size = unit ? cache_bytes(e->plan, e->graph, id) : LEAST_CACHE_BYTES;
-        TRY(device->backend->buffer_new(device, &e->caches[id], size, unit ? unit : size, err));
+        const CacheId borrowed = e->graph->caches[id].borrowed;
+        if (borrowed)
+            e->caches[id] = e->lender->caches[borrowed];
+        else
+            TRY(device->backend->buffer_new(device, &e->caches[id], size, unit ? unit : size, err));
     }
     return QUERN_OK;
 }
@@ -94,7 +98,8 @@ void qn_executor_free(Executor *e) {
     }
     for (CacheId id = 1; e->caches && id < e->graph->n_caches; id++) {
         Device *device = cache_device(e, id);
-        if (e->caches[id]) device->backend->buffer_free(device, e->caches[id]);
+        if (e->caches[id] && !e->graph->caches[id].borrowed)
+            device->backend->buffer_free(device, e->caches[id]);
     }
     free(e->caches);
     free(e->holders);
@@ -168,7 +173,7 @@ void qn_execute(Executor *e, int first_op, int end_op) {
 void qn_executor_copy(Executor *e, StateKind kind, int to, int from) {
     for (CacheId id = 1; id < e->graph->n_caches; id++) {
         const size_t size = cache_unit(e->plan, e->graph, id);
-        if (e->graph->caches[id].kind != kind || !size) continue;
+        if (e->graph->caches[id].kind != kind || e->graph->caches[id].borrowed || !size) continue;
         cache_device(e, id)->backend->copy(e->caches[id], to * size, from * size, size);
     }
 }

@@ -25,9 +25,10 @@ typedef struct Executor {
     DeviceSet *holders;    /* by value: the devices that have it */
     void *carried;         /* a value on its way */
     QuernError failure;
+    const struct Executor *lender; /* of the caches that the graph borrows */
 } Executor;
 
-/* Starts from a zeroed struct, which has to be freed even on failure. */
+/* Starts from a struct that is zeroed but for its lender, and has to be freed even on failure. */
 QuernStatus qn_executor_init(Executor *e, const QuernModel *model, const Plan *plan, Pools pools,
                              QuernError *err);
 void qn_executor_free(Executor *e);

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "model/adapter.h"
+#include "model/head.h"
 #include "run/context.h"
 
 struct QuernModel {
@@ -21,6 +22,10 @@ struct QuernModel {
     DeviceWeight **weights[MAX_DEVICES];
     Pool *pool;
     atomic_bool pool_is_taken;
+
+    /* A prediction head has its target's source and threads, and such devices and weights as that
+     * has already. */
+    QuernModel *head, *target;
 };
 
 typedef struct Reader {
@@ -73,15 +78,29 @@ static QuernStatus upload_weight(Device *device, DeviceWeight **out, Reader read
     return (reader.weight->uses == USE_VECTOR ? upload_vector : upload)(device, out, reader, err);
 }
 
+static Device *lent_device(const QuernModel *model, int device) {
+    return model->target ? model->target->devices[device] : NULL;
+}
+
+static DeviceWeight *lent_weight(const QuernModel *model, int device, WeightId id) {
+    if (!lent_device(model, device)) return NULL;
+    const WeightId same = qn_same_weight(&model->target->graph, &model->graph.weights[id]);
+    return model->target->weights[device][same];
+}
+
 /* Gives a weight to each device that reads it. On failure they all keep what they had. */
 static QuernStatus share_weight(QuernModel *model, WeightId id, Reader reader, QuernError *err) {
     DeviceWeight *fresh[MAX_DEVICES] = {0};
     QuernStatus status = QUERN_OK;
     reader.model = model;
     reader.id = id;
-    for (int i = 0; i < model->placement.n_devices && !status; i++)
-        if (has_device(model->placement.users[id], i))
+    for (int i = 0; i < model->placement.n_devices && !status; i++) {
+        if (!has_device(model->placement.users[id], i)) continue;
+        if (lent_weight(model, i, id))
+            model->weights[i][id] = lent_weight(model, i, id);
+        else
             status = upload_weight(model->devices[i], &fresh[i], reader, err);
+    }
     for (int i = 0; i < model->placement.n_devices; i++) {
         if (!fresh[i]) continue;
         DeviceWeight **held = &model->weights[i][id];
@@ -99,6 +118,7 @@ static QuernStatus open_device(QuernModel *model, int device, QuernModelParams p
         if (has_device(model->placement.users[id], device)) bytes += weight_bytes(&g->weights[id]);
     model->weights[device] = calloc(g->n_weights + 1, sizeof(**model->weights));
     if (!model->weights[device]) return FAIL_MEMORY(err);
+    if ((model->devices[device] = lent_device(model, device))) return QUERN_OK;
     params.device = model->placement.devices[device].info.name;
     return qn_device_open(&model->devices[device], &params, bytes, err);
 }
@@ -109,26 +129,56 @@ static QuernStatus place_ops(QuernModel *model, const QuernModelParams *params, 
     const QuernContextParams least = {.length = 1}; /* a bare graph has no length of its own */
     const bool has_length = params->context || model->source;
     TRY(qn_capacity_for(&capacity, model, has_length ? params->context : &least, err));
+    if (model->head)
+        qn_reserve_for_head(&model->placement, &model->graph, &model->head->graph, &capacity);
     return qn_offload(&model->placement, &model->graph, params->gpu_layers, &capacity, err);
 }
 
-static QuernStatus place_on_devices(QuernModel *model, const QuernModelParams *given,
-                                    QuernError *err) {
-    const QuernModelParams params = given ? *given : (QuernModelParams){0};
+static const Source *source_of(const QuernModel *model, const Weight *w) {
+    if (!model->target) return model->source;
+    const Source *head = qn_source_head(model->source);
+    return qn_gguf_tensor(qn_source_gguf(head), w->name) == w->origin ? head : model->source;
+}
+
+static QuernStatus load_weights(QuernModel *model, QuernModelParams params, QuernError *err) {
     const Graph *g = &model->graph;
-    if (!model->placement.is_placed) TRY(place_ops(model, &params, err));
-    Affinity affinity;
-    TRY(qn_affinity_init(&affinity, params.threads, ALL_CORES, params.cpus, err));
-    TRY(qn_pool_placed(&model->pool, &affinity, err));
     for (int i = 0; i < model->placement.n_devices; i++)
         if (has_device(model->placement.in_use, i)) TRY(open_device(model, i, params, err));
 
     for (WeightId id = 1; id < g->n_weights; id++) {
         const Weight *w = &g->weights[id];
-        Reader reader = {.weight = w, .source = model->source, .rows = (uint8_t *)w->constant};
+        Reader reader = {
+            .weight = w, .source = source_of(model, w), .rows = (uint8_t *)w->constant};
         if (!model->source && !w->constant) reader.rows = w->origin;
         if (!model->bare || w->uses == USE_VECTOR) TRY(share_weight(model, id, reader, err));
     }
+    return QUERN_OK;
+}
+
+static QuernStatus place_on_devices(QuernModel *model, const QuernModelParams *given,
+                                    QuernError *err) {
+    const QuernModelParams params = given ? *given : (QuernModelParams){0};
+    if (!model->placement.is_placed) TRY(place_ops(model, &params, err));
+    Affinity affinity;
+    TRY(qn_affinity_init(&affinity, params.threads, ALL_CORES, params.cpus, err));
+    TRY(qn_pool_placed(&model->pool, &affinity, err));
+    TRY(load_weights(model, params, err));
+
+    QuernModel *head = model->head;
+    if (!head) return QUERN_OK;
+    head->pool = model->pool;
+    TRY(qn_place_head(&head->placement, &head->graph, &model->placement, &model->graph, err));
+    return load_weights(head, params, err);
+}
+
+static QuernStatus build_head(QuernModel *model, QuernError *err) {
+    QuernModel *head = model->head = calloc(1, sizeof(*head));
+    if (!head) return FAIL_MEMORY(err);
+    head->references = 1;
+    head->target = model;
+    head->source = model->source;
+    TRY(qn_head_graph(model->source, &model->graph, &head->graph, err));
+    model->graph.repeats_tail = !borrows_caches(&head->graph);
     return QUERN_OK;
 }
 
@@ -144,7 +194,7 @@ static QuernStatus build_graph(QuernModel *model, const QuernModelParams *params
     TRY(qn_source_graph(model->source, &model->graph, &model->info, err));
     for (size_t i = 0; i < n; i++)
         TRY(qn_adapter_check_used(&model->adapters[i], &model->graph, err));
-    return QUERN_OK;
+    return qn_source_head(model->source) ? build_head(model, err) : QUERN_OK;
 }
 
 static QuernStatus finish_loading(QuernModel **out, QuernModel *model,
@@ -216,7 +266,7 @@ QuernStatus qn_model_lock(const QuernModel *model, QuernError *err) {
             if (model->weights[i][id] && !backend->weight_lock(model->weights[i][id]))
                 return FAIL_ERRNO(err, "%s", model->graph.weights[id].name);
     }
-    return QUERN_OK;
+    return model->head ? qn_model_lock(model->head, err) : QUERN_OK;
 }
 
 QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const WeightType *type,
@@ -233,7 +283,8 @@ QuernStatus qn_model_replace_weight(QuernModel *model, WeightId id, const Weight
 void qn_model_drop_weight(QuernModel *model, WeightId id) {
     for (int i = 0; i < model->placement.n_devices; i++) {
         if (!model->devices[i]) continue;
-        model->devices[i]->backend->weight_free(model->devices[i], model->weights[i][id]);
+        if (!lent_weight(model, i, id))
+            model->devices[i]->backend->weight_free(model->devices[i], model->weights[i][id]);
         model->weights[i][id] = NULL;
     }
 }
@@ -274,17 +325,19 @@ QuernModel *qn_model_retain(QuernModel *model) {
 
 void quern_model_close(QuernModel *model) {
     if (!model || atomic_fetch_sub(&model->references, 1) > 1) return;
+    quern_model_close(model->head);
     for (WeightId id = 1; id < model->graph.n_weights; id++) qn_model_drop_weight(model, id);
     for (int i = 0; i < model->placement.n_devices; i++) {
-        if (model->devices[i]) model->devices[i]->backend->close(model->devices[i]);
+        if (model->devices[i] != lent_device(model, i) && model->devices[i])
+            model->devices[i]->backend->close(model->devices[i]);
         free(model->weights[i]);
     }
-    qn_pool_free(model->pool);
+    if (!model->target) qn_pool_free(model->pool);
     qn_placement_free(&model->placement);
     qn_graph_free(&model->graph);
     for (size_t i = 0; i < model->n_adapters; i++) qn_adapter_close(&model->adapters[i]);
     free(model->adapters);
-    if (!model->bare) qn_source_close(model->source);
+    if (!model->bare && !model->target) qn_source_close(model->source);
     free(model);
 }
 
@@ -309,6 +362,10 @@ const char *quern_model_notice(const QuernModel *model) {
 
 const Source *qn_model_source(const QuernModel *model) {
     return model->source;
+}
+
+const QuernModel *qn_model_head(const QuernModel *model) {
+    return model->head;
 }
 
 const Graph *qn_model_graph(const QuernModel *model) {

@@ -43,6 +43,7 @@ QuernStatus qn_model_take_pool(QuernModel *model, Pool **pool, const Affinity *a
 void qn_model_return_pool(QuernModel *model, Pool *pool);
 
 const Source *qn_model_source(const QuernModel *model);
+const QuernModel *qn_model_head(const QuernModel *model); /* NULL without qn_source_use_head() */
 const Graph *qn_model_graph(const QuernModel *model);
 const Placement *qn_model_placement(const QuernModel *model);
 Device *qn_model_device(const QuernModel *model, int device); /* NULL if it has no ops */

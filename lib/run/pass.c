@@ -2,6 +2,8 @@
 
 #include <assert.h>
 
+#include "run/head.h"
+
 static int pass_end(QuernContext *ctx, const Batch *batch, const int32_t *outputs, int first) {
     const Capacity *c = &ctx->plan.capacity;
     int32_t *growth = cleared_per_sequence(ctx);
@@ -23,7 +25,9 @@ void qn_append_token(QuernContext *ctx, int seq, int32_t token) {
     qn_cache_append(&ctx->cache, seq, token, copies);
     for (int kind = 0; kind < ctx->cache.n_kinds; kind++) {
         const PageCopy copy = copies[kind];
-        if (copy.to != copy.from) qn_executor_copy(&ctx->executor, kind, copy.to, copy.from);
+        if (copy.to == copy.from) continue;
+        qn_executor_copy(&ctx->executor, kind, copy.to, copy.from);
+        if (ctx->head) qn_head_copy_page(ctx->head, kind, copy.to, copy.from);
     }
 }
 

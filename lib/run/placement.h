@@ -48,6 +48,22 @@ QuernStatus qn_placement_check_cache(const Placement *placement, const Graph *gr
 QuernStatus qn_offload(Placement *placement, const Graph *graph, int gpu_layers,
                        const Capacity *capacity, QuernError *err);
 
+/* place_head.c. A prediction head goes where its target is, so that they can share weights. */
+
+/* The weight of `graph` that a device can hold in the place of `weight`, of another graph; or 0. */
+WeightId qn_same_weight(const Graph *graph, const Weight *weight);
+
+/* The size of the weights that a head does not share. */
+size_t qn_head_bytes(const Graph *head, const Graph *target);
+
+/* Before the target is placed: keeps it from filling a GPU. */
+void qn_reserve_for_head(Placement *placement, const Graph *target, const Graph *head,
+                         const Capacity *capacity);
+
+/* Starts from a zeroed placement, which has to be freed even on failure. */
+QuernStatus qn_place_head(Placement *placement, const Graph *head, const Placement *beside,
+                          const Graph *target, QuernError *err);
+
 /* Bytes: those that grow with a context's length, and all the others. */
 typedef struct Footprint {
     size_t history, fixed;

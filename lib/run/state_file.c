@@ -5,6 +5,7 @@
 #include <zlib.h>
 
 #include "graph/cache_types.h"
+#include "run/head.h"
 #include "run/state_scrub.h"
 
 /* Raise it whenever a back end changes what lies where in a page or a slot, or any bit of it.
@@ -356,6 +357,7 @@ void qn_state_load_start(QuernContext *ctx, const int32_t *seqs, int n_seqs, con
         const Extent *extent = &loaded.extents.each[i];
         qn_cache_fill(&ctx->cache, seqs[i], extent, seqs, i);
         qn_cache_set_text(&ctx->cache, seqs[i], file->tokens, extent->long_rope);
+        if (ctx->head) qn_head_forget(ctx->head, seqs[i]);
     }
 
     const uint8_t *data = file->cache;

@@ -193,7 +193,8 @@ static QuernStatus set_up_decoder(Scheduler *s, QuernModel *model, QuernError *e
 
     /* With no drafter, a round of speculation is plain decoding. */
     SpeculatorParams *drafting = &s->params.drafting;
-    if (!drafting->most || !(drafting->lookup || drafting->n_corpus || drafting->model))
+    if (!drafting->most ||
+        !(drafting->lookup || drafting->n_corpus || drafting->model || drafting->head))
         *drafting = (SpeculatorParams){0};
     drafting->context = s->params.draft_context ? s->params.draft_context(context) : context;
     drafting->vocab = s->params.vocab;

@@ -25,6 +25,7 @@ from calibrating import (
     rms,
 )
 from conftest import BUILD, ROOT, SANITIZED, quern
+from heads import with_head
 from quant_files import read_gguf, write_gguf
 
 # Shared fixtures
@@ -149,6 +150,15 @@ def test_released_state_of_a_checkpoint_outlasts_the_order_of_its_keys(family, t
     flags = ["-v", "-t", 1, *SHORT, "--calibrate", RELEASED / "text.txt", "--state", state]
     types = ["COPY", "--tensor-type", "attn_q=q4_0"]
     assert not refitted(quern("quantize", *flags, RELEASED / family, tmp_path / "out", *types))
+
+
+def test_state_of_a_checkpoint_serves_with_and_without_its_head(tmp_path):
+    folder, out = with_head().save(tmp_path / "model"), tmp_path / "out"
+    flags = ["-v", "-t", 1, *SHORT, "--calibrate", RELEASED / "text.txt", folder, out, "Q4_0"]
+    flags += ["--state", tmp_path / "state"]
+    assert refitted(quern("quantize", "--no-mtp", *flags))
+    assert not refitted(quern("quantize", *flags))
+    assert "blk.2.nextn.eh_proj.weight" in read_gguf(out)[1]
 
 
 def test_state_never_replaces_another_file(bench, tmp_path):

@@ -38,6 +38,7 @@ def edit_file(desk, model, edit):
 
 def test_no_architecture_is_missing_from_the_list_of_families(desk):
     listed = {"bert"}  # encoder.py has it
+    listed.add("gemma4-assistant")  # and heads.py this one
     for kind in FAMILIES:
         desk.convert(Checkpoint(kind))
         keys, tensors = gguf_file.read(desk.out)

@@ -6,6 +6,7 @@
 
 #include "check.h"
 #include "model/family.h"
+#include "model/head.h"
 #include "model/source/source.h"
 #include "quant/presets.h"
 
@@ -17,9 +18,10 @@ static int64_t count_weights(const Gguf *gguf) {
 }
 
 TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
-    /* As transformers counts them. */
-    static const int64_t published[] = {1235814400,  6738415616, 8030261248, 223372800,  155199488,
-                                        596049920,   2559593472, 752393024,  8953803264, 3465014336,
+    /* As transformers counts them, and a prediction head's from its sizes. */
+    static const int64_t published[] = {1235814400,  6738415616, 8030261248, 223372800,
+                                        155199488,   596049920,  2559593472, 752393024,
+                                        772845888,   8953803264, 9197093888, 3465014336,
                                         20914757184, 3481494464, 399974400,  382054400};
     assert_null(qn_shape_names[COUNT(published)]);
     for (size_t i = 0; i < COUNT(published); i++) {
@@ -34,8 +36,12 @@ TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
             const Weight *w = &graph.weights[id]; /* a convolution's taps become a constant */
             n_used += w->uses && (w->origin || strstr(w->name, "ssm_conv1d"));
         }
+        const Gguf *gguf = qn_source_gguf(source);
+        assert_ok(qn_source_use_head(source, NULL, &err));
+        for (size_t t = 0; qn_source_head(source) && t < gguf->n_tensors; t++)
+            n_used += qn_tensor_layer(gguf->tensors[t].name) == graph.n_layers;
         const size_t n_spare = strcmp(info.family, "rwkv7") ? 0 : 3; /* its first layer's */
-        assert_int_equal(n_used + n_spare, qn_source_gguf(source)->n_tensors);
+        assert_int_equal(n_used + n_spare, gguf->n_tensors);
         qn_graph_free(&graph);
         qn_source_close(source);
     }

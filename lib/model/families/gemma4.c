@@ -1,10 +1,10 @@
 /* Gemma 4. To Gemma 3 it adds wider heads in the layers that see everything, last layers that read
  * an earlier one's cache, an embedding for each layer, and experts beside the feed-forward block.
  */
+#include "model/families/gemma4.h"
+
 #include <math.h>
 #include <stdlib.h>
-
-#include "model/builder.h"
 
 /* Side by side for all layers: a table's row, mixed with a projection of the token's embedding. */
 static ValueId build_layer_inputs(Builder *b, ValueId x) {
@@ -47,11 +47,8 @@ static ValueId end_layer(Builder *b, ValueId result, Role norm, ValueId x) {
     return qn_normalize(b->g, "layer_out", op);
 }
 
-static ValueId forward(Builder *b) {
+ValueId qn_gemma4_layers(Builder *b, ValueId x, const Rope ropes[2]) {
     const Hyper *h = b->h;
-    const Rope ropes[] = {qn_build_rope(b), qn_build_local_rope(b)};
-    const Embed embed = {.tokens = qn_weight(b, TOKEN_EMBD), .scale = sqrtf((float)h->width)};
-    ValueId x = qn_embed(b->g, "embeddings", embed);
     const ValueId inputs = h->layer_input.width ? build_layer_inputs(b, x) : 0;
     while (qn_next_layer(b, x)) {
         const ValueId attended = qn_attention_block(b, x, ropes[h->slides[b->layer]], 0);
@@ -63,10 +60,16 @@ static ValueId forward(Builder *b) {
             x = end_layer(b, feed_forward(b, x), FFN_POST_NORM, x);
         }
     }
-    return qn_build_logits(b, x);
+    return x;
 }
 
-static const ClassDefault shared_defaults[] = {
+static ValueId forward(Builder *b) {
+    const Rope ropes[] = {qn_build_rope(b), qn_build_local_rope(b)};
+    const Embed embed = {.tokens = qn_weight(b, TOKEN_EMBD), .scale = sqrtf((float)b->h->width)};
+    return qn_build_logits(b, qn_gemma4_layers(b, qn_embed(b->g, "embeddings", embed), ropes));
+}
+
+const ClassDefault qn_gemma4_defaults[] = {
     {FIELD(n_layers), 30},      {FIELD(vocab), 262144},
     {FIELD(width), 2304},       {FIELD(each.ffn_width), 9216},
     {FIELD(n_heads), 8},        {FIELD(each.kv_heads), 4},
@@ -80,8 +83,8 @@ static const ClassDefault defaults[] = {
 static const ClassDefault unified_defaults[] = {
     {FIELD(context), 262144}, {FIELD(window), 1024}, {0}};
 
-static const char default_rope[] = "{\"full_attention\": {\"rope_type\": \"proportional\","
-                                   "\"partial_rotary_factor\": 0.25, \"rope_theta\": 1e6}}";
+const char qn_gemma4_rope[] = "{\"full_attention\": {\"rope_type\": \"proportional\","
+                              "\"partial_rotary_factor\": 0.25, \"rope_theta\": 1e6}}";
 
 enum { MAX_LAYER_INPUT = MAX_WIDTH / MAX_LAYERS };
 
@@ -160,7 +163,7 @@ static Presence presence(const Hyper *h, int layer, Role role) {
 
 /* Newer configs list the heads of each layer that differs. The last layer sees everything, so its
  * entry gives the older keys, and the tensors' shapes show whether the rest agree. */
-static QuernStatus respell(json_t *config, QuernError *err) {
+QuernStatus qn_gemma4_respell(json_t *config, QuernError *err) {
     json_t *listed = qn_config_get(config, "per_layer_config"), *last = NULL, *entry;
     if (!json_is_true(json_object_get(config, "attention_k_eq_v")))
         json_object_del(config, "num_global_key_value_heads");
@@ -185,7 +188,7 @@ static QuernStatus respell(json_t *config, QuernError *err) {
     return qn_split_rope(config, err);
 }
 
-static void adjust(Hyper *h) {
+void qn_gemma4_adjust(Hyper *h) {
     if (!h->head_size) h->head_size = h->local.head_size;
     if (!h->config.has_experts) h->experts.count = 0;
     if (h->config.rope_type == ROPE_NONE) h->config.rotary_share = 1;
@@ -209,14 +212,16 @@ static QuernStatus settle(Hyper *h, QuernError *err) {
                 h->local.rope_dims, h->local.head_size);
 }
 
-static QuernStatus vary(Hyper *h, int layer, QuernError *err) {
+QuernStatus qn_gemma4_vary(Hyper *h, int layer, QuernError *err) {
     h->ffn_width = h->each.ffn_width[layer];
     h->n_kv_heads = h->each.kv_heads[layer];
     if (h->slides[layer]) {
         h->head_size = h->local.head_size;
         h->value_size = h->local.value_size;
     }
-    if (layer >= first_kv_shared(h)) {
+    if (h->family->assists) {
+        h->layers_back = 1; /* to a cache of its target */
+    } else if (layer >= first_kv_shared(h)) {
         int owner = first_kv_shared(h) - 1;
         while (owner >= 0 && h->slides[owner] != h->slides[layer]) owner--;
         if (owner < 0)
@@ -227,20 +232,20 @@ static QuernStatus vary(Hyper *h, int layer, QuernError *err) {
     return qn_settle_heads(h, err);
 }
 
-static const Trait own = {params, tensors, presence, .settle = settle};
+const Trait qn_gemma4_own = {params, tensors, presence, .settle = settle};
 
 const Family qn_gemma4 = {
     .name = "gemma4",
-    .types = {{"gemma4|gemma4_text", defaults, adjust, default_rope},
-              {"gemma4_unified|gemma4_unified_text", unified_defaults, adjust, default_rope}},
-    .defaults = shared_defaults,
+    .types = {{"gemma4|gemma4_text", defaults, qn_gemma4_adjust, qn_gemma4_rope},
+              {"gemma4_unified|gemma4_unified_text", unified_defaults, qn_gemma4_adjust,
+               qn_gemma4_rope}},
+    .defaults = qn_gemma4_defaults,
     .prefix = TEXT_PREFIXES,
     .ignored = {"vision_tower.*", "audio_tower.*", "embed_vision.*", "embed_audio.*",
                 "vision_embedder.*"},
-    .respell = respell,
-    .traits = {&qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_gemma_ffn, &qn_mixture,
-               &qn_rope, &qn_proportional_rope, &qn_gemma_layers, &own},
-    .vary = vary,
+    .respell = qn_gemma4_respell,
+    .traits = {GEMMA4_TRAITS},
+    .vary = qn_gemma4_vary,
     .activation = ACT_GELU_TANH,
     .forward = forward,
 };

@@ -72,6 +72,7 @@ const Family qn_glm4moe = {
     .prefix = TEXT_PREFIXES,
     .ignored = {"visual.*"},
     .traits = {&qn_decoder, &qn_attention, &qn_silu_ffn, &qn_rope, &qn_partial_rope, &qn_mixture,
-               &qn_routing, &qn_shared_expert, &own},
+               &qn_routing, &qn_shared_expert, &qn_mtp, &own},
     .forward = qn_llama_forward,
+    .mtp_layer = qn_mtp_layer,
 };

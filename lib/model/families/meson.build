@@ -4,6 +4,7 @@ lib_sources += files(
   'gemma2.c',
   'gemma3.c',
   'gemma4.c',
+  'gemma4_assistant.c',
   'glm4moe.c',
   'gpt2.c',
   'gpt_oss.c',

@@ -82,7 +82,7 @@ const Trait qn_shared_router = {.params = shared_params, .tensors = shared_tenso
 
 #define TRAITS                                                                                     \
     &qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_silu_ffn, &qn_rope,              \
-        &qn_partial_rope, &qn_delta_net, &own
+        &qn_partial_rope, &qn_delta_net, &qn_mtp, &own
 
 const Family qn_qwen35 = {
     .name = "qwen35",
@@ -93,6 +93,7 @@ const Family qn_qwen35 = {
     .gains_from_zero = true,
     .traits = {TRAITS},
     .forward = qn_qwen35_forward,
+    .mtp_layer = qn_mtp_layer,
 };
 
 const Family qn_qwen35moe = {
@@ -104,4 +105,5 @@ const Family qn_qwen35moe = {
     .gains_from_zero = true,
     .traits = {TRAITS, &qn_mixture, &qn_shared_router, &qn_shared_expert},
     .forward = qn_qwen35_forward,
+    .mtp_layer = qn_mtp_layer,
 };

@@ -87,6 +87,7 @@ const Family qn_qwen3next = {
     .gains_from_zero = true,
     .traits = {&qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_silu_ffn, &qn_rope,
                &qn_partial_rope, &qn_delta_net, &own, &qn_mixture, &qn_qwen_routing,
-               &qn_shared_router, &qn_shared_expert},
+               &qn_shared_router, &qn_shared_expert, &qn_mtp},
     .forward = qn_qwen35_forward,
+    .mtp_layer = qn_mtp_layer,
 };

@@ -26,6 +26,10 @@ typedef struct Checkpoint {
     bool *claimed;              /* for each of the set's tensors */
     Origin *origins;
     size_t n_origins;
+    unsigned flags; /* SourceFlags */
+    int n_declared; /* prediction layers, by config.json */
+    bool has_head;
+    QuernError head_fault;
 } Checkpoint;
 
 static const uint8_t *mapped_tensor(const Maker *maker, const GgufTensor *t, size_t index) {
@@ -38,13 +42,18 @@ static void read_tensor(const Maker *maker, const GgufTensor *t, size_t index, i
     qn_origin_read(&c->origins[index], &c->hyper, t, first_row, n_rows, out);
 }
 
+static void drop_origins(Checkpoint *c, size_t n_kept) {
+    for (; c->n_origins > n_kept; c->n_origins--) {
+        Origin *o = &c->origins[c->n_origins - 1];
+        free(o->pieces);
+        free(o->fp8);
+        free(o->computed);
+    }
+}
+
 static void free_checkpoint(Maker *maker) {
     Checkpoint *c = (Checkpoint *)maker;
-    for (size_t i = 0; i < c->n_origins; i++) {
-        free(c->origins[i].pieces);
-        free(c->origins[i].fp8);
-        free(c->origins[i].computed);
-    }
+    drop_origins(c, 0);
     qn_safetensors_close(&c->set);
     free(c->claimed);
     free(c->origins);
@@ -78,6 +87,10 @@ static const SafeTensor *claim(Checkpoint *c, Text pattern, int layer, int exper
     for (int i = 0; !t && i < 2 && endings[i][0]; i++) {
         char name[CHECKPOINT_NAME_SIZE];
         qn_spell_name(name, sizeof(name), pattern, layer, expert, endings[i]);
+        t = claim_named(c, name);
+        if (t || !c->has_head || layer != c->hyper.n_layers) continue;
+        memcpy(name, "mtp.", 4); /* where a head's layers may be numbered apart */
+        qn_spell_name(name + 4, sizeof(name) - 4, pattern, 0, expert, endings[i]);
         t = claim_named(c, name);
     }
     return t;
@@ -316,28 +329,69 @@ bool qn_checkpoint_ignores(const Family *family, const char *name) {
 }
 
 /* Some checkpoints number their multi-token prediction layers on from the others. */
-static bool in_mtp_layer(const Hyper *h, const char *name) {
+static bool in_mtp_layer(const Checkpoint *c, const char *name) {
+    const int first = c->hyper.n_layers;
     const char *layers = strstr(name, "layers.");
     const long layer = layers ? strtol(layers + strlen("layers."), NULL, 10) : -1;
-    return layer >= h->n_layers && layer < h->n_layers + h->n_mtp_layers;
+    return layer >= first && layer < first + MAX(c->n_declared, c->has_head);
+}
+
+/* The prediction head. Its tensors tell whether there is one, since config.json may declare a head
+ * that was dropped, as by fine-tuning, or say nothing of one that is there. */
+
+static bool find_head(Checkpoint *c) {
+    Hyper h = c->hyper;
+    const SafeTensor *found = NULL;
+    h.n_mtp_layers = h.n_layers < MAX_LAYERS;
+    for (Slot slot = {0}; qn_next_mtp_slot(&h, &slot);)
+        if (slot.row->role == MTP_IN) /* one piece cannot fail */
+            (void)claim_pieces(c, &slot, &(Origin){.pieces = &found}, NULL);
+    return found;
+}
+
+static QuernStatus add_head_slots(Checkpoint *c, Gguf *gguf, QuernError *err) {
+    for (Slot slot = {0}; qn_next_mtp_slot(&c->hyper, &slot);) TRY(add_stored(c, gguf, &slot, err));
+    return QUERN_OK;
+}
+
+/* A model works without its head, so one that is not whole is left out. */
+static QuernStatus add_head(Checkpoint *c, Gguf *gguf, QuernError *err) {
+    if (c->flags & SOURCE_HEAD_ONLY) return add_head_slots(c, gguf, err);
+    const size_t n_origins = c->n_origins;
+    Gguf trial = {0};
+    const QuernStatus status = add_head_slots(c, &trial, &c->head_fault);
+    qn_gguf_close(&trial);
+    drop_origins(c, n_origins);
+    if (status == QUERN_ERR_MEMORY) return FAIL_MEMORY(err);
+    if (status) c->hyper.n_mtp_layers = 0;
+    return add_head_slots(c, gguf, err);
 }
 
 static QuernStatus add_tensors(Checkpoint *c, Gguf *gguf, QuernError *err) {
     const Hyper *h = &c->hyper;
+    const bool head_only = c->flags & SOURCE_HEAD_ONLY && !h->family->assists;
+    c->claimed = calloc(c->set.n_tensors + 1, sizeof(bool));
+    if (!c->claimed) return FAIL_MEMORY(err);
+    c->has_head = find_head(c);
+    if (head_only && !c->has_head) return FAIL(err, QUERN_ERR_FORMAT, "has no prediction head");
+    c->hyper.n_mtp_layers = c->has_head && c->flags & (SOURCE_HEAD | SOURCE_HEAD_ONLY);
+
     size_t n_slots = 0;
     for (Slot slot = {0}; qn_next_slot(h, &slot);) n_slots++;
+    for (Slot slot = {0}; qn_next_mtp_slot(h, &slot);) n_slots++;
     c->origins = calloc(n_slots + 1, sizeof(Origin));
-    c->claimed = calloc(c->set.n_tensors + 1, sizeof(bool));
-    if (!c->origins || !c->claimed) return FAIL_MEMORY(err);
+    if (!c->origins) return FAIL_MEMORY(err);
 
-    for (Slot slot = {0}; qn_next_slot(h, &slot);)
+    for (Slot slot = {0}; qn_next_slot(h, &slot) && !(head_only && slot.layer >= 0);)
         TRY((slot.row->compute ? add_computed : add_stored)(c, gguf, &slot, err));
+    TRY(add_head(c, gguf, err));
+    if (head_only) return QUERN_OK;
     for (ParamWalk w = {0}; qn_next_param(h, &w);)
         if (w.param->config && strchr(w.param->config, '#')) TRY(read_scalars(c, w.param, err));
     for (size_t i = 0; i < c->set.n_tensors; i++) {
         const char *name = c->set.tensors[i].name;
         if (c->claimed[i] || (c->fp8.enabled && qn_is_activation_scale(name))) continue;
-        if (!qn_checkpoint_ignores(h->family, name) && !in_mtp_layer(h, name))
+        if (!qn_checkpoint_ignores(h->family, name) && !in_mtp_layer(c, name))
             return qn_refuse_tensor(h, name, err);
     }
     return QUERN_OK;
@@ -421,10 +475,13 @@ static QuernStatus open_folder(Source *source, unsigned flags, bool with_weights
     Checkpoint *c = calloc(1, sizeof(Checkpoint));
     if (!c) return FAIL_MEMORY(err);
     c->maker = (Maker){mapped_tensor, read_tensor, free_checkpoint};
+    c->flags = flags;
     source->maker = &c->maker;
 
     c->fp8_type = qn_type(flags & SOURCE_VOCAB ? TYPE_F32 : TYPE_BF16);
     TRY(read_config(source, c, with_weights, err));
+    c->n_declared = c->hyper.n_mtp_layers;
+    c->hyper.n_mtp_layers = 0;
     if (with_weights) TRY(open_weights(source, c, err));
     TRY(qn_hyper_write(&c->hyper, &source->gguf, err));
     TRY(set_file_type(&source->gguf, err));
@@ -446,6 +503,16 @@ QuernStatus qn_source_settings(Source **source, const char *folder, unsigned fla
 const Hyper *qn_checkpoint_hyper(const Source *source) {
     const Maker *maker = source->maker;
     return maker && maker->free == free_checkpoint ? &((const Checkpoint *)maker)->hyper : NULL;
+}
+
+bool qn_checkpoint_has_head(const Source *source) {
+    return qn_checkpoint_hyper(source) && ((const Checkpoint *)source->maker)->has_head;
+}
+
+const char *qn_checkpoint_head_fault(const Source *source) {
+    if (!qn_checkpoint_has_head(source)) return NULL;
+    const QuernError *fault = &((const Checkpoint *)source->maker)->head_fault;
+    return fault->status ? fault->message : NULL;
 }
 
 bool qn_checkpoint_is_fp8(const Source *source, const GgufTensor *tensor) {

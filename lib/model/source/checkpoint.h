@@ -15,5 +15,10 @@ const Hyper *qn_checkpoint_hyper(const Source *source);
  * F32 with SOURCE_VOCAB, so that converting rounds it only once. */
 bool qn_checkpoint_is_fp8(const Source *source, const GgufTensor *tensor);
 
+/* Whether a checkpoint has a prediction head, however it was opened. The second says why
+ * SOURCE_HEAD left that out, or is NULL. */
+bool qn_checkpoint_has_head(const Source *source);
+const char *qn_checkpoint_head_fault(const Source *source);
+
 /* Whether a checkpoint's tensor belongs to a part that text does not need. */
 bool qn_checkpoint_ignores(const Family *family, const char *name);

@@ -20,6 +20,7 @@ struct Source {
     FileId *files;
     size_t n_files;
     Maker *maker;
+    Source *head; /* see qn_source_use_head(); owned, unless it is this one */
 };
 
 QuernStatus qn_source_new(Source **source, const char *name, QuernError *err);

@@ -19,12 +19,14 @@ typedef struct Shape {
     int n_experts, n_chosen;
     int n_delta_heads; /* of values, in Qwen3.5's recurrent layers */
     int window;
+    bool has_head; /* for multi-token prediction */
 } Shape;
 
 const char *const qn_shape_names[] = {
-    "llama-1b",    "llama-7b",    "llama-8b",      "llama-0.2b",    "llama-shallow",
-    "qwen3-0.6b",  "qwen3-moe",   "qwen3.5-0.8b",  "qwen3.5-9b",    "qwen3.5-moe",
-    "gpt-oss-20b", "gpt-oss-moe", "rwkv6-shallow", "rwkv7-shallow", NULL};
+    "llama-1b",       "llama-7b",    "llama-8b",     "llama-0.2b",       "llama-shallow",
+    "qwen3-0.6b",     "qwen3-moe",   "qwen3.5-0.8b", "qwen3.5-0.8b-mtp", "qwen3.5-9b",
+    "qwen3.5-9b-mtp", "qwen3.5-moe", "gpt-oss-20b",  "gpt-oss-moe",      "rwkv6-shallow",
+    "rwkv7-shallow",  NULL};
 
 // clang-format off
 static const Shape shapes[COUNT(qn_shape_names) - 1] = {
@@ -42,7 +44,10 @@ static const Shape shapes[COUNT(qn_shape_names) - 1] = {
     {"qwen3",     28, 1024,  3072, 16,  8, 128, 151936, .tied = true},
     {"qwen3moe",   4, 2048,   768, 32,  4, 128,  16384, .n_experts = 128, 8},
     {"qwen35",    24, 1024,  3584,  8,  2, 256, 248320, .tied = true, .n_delta_heads = 16},
+    {"qwen35",    24, 1024,  3584,  8,  2, 256, 248320, .tied = true, .n_delta_heads = 16,
+     .has_head = true},
     {"qwen35",    32, 4096, 12288, 16,  4, 256, 248320, .n_delta_heads = 32},
+    {"qwen35",    32, 4096, 12288, 16,  4, 256, 248320, .n_delta_heads = 32, .has_head = true},
     {"qwen35moe",  4, 2048,   512, 16,  2, 256,  24576, .n_experts = 256, 8, .n_delta_heads = 32},
     {"gpt-oss",   24, 2880,  2880, 64,  8,  64, 201088, .n_experts = 32, 4, .window = 128,
      .biased = true},
@@ -128,7 +133,7 @@ static QuernStatus make_pool(Random *random, const WeightType *type, QuernError 
 
 static float vector_value(const char *name, uint64_t seed) {
     const float weight = random_weight(seed), gain = 1 + 5 * weight;
-    if (strstr(name, "_norm.") || strstr(name, "_norm_2.") || strstr(name, "_ln.")) return gain;
+    if (strstr(name, "norm.") || strstr(name, "_norm_2.") || strstr(name, "_ln.")) return gain;
     /* A recurrent state must fade, but not so fast that products of its decays are subnormal. */
     return strstr(name, ".ssm_a") ? -gain / 16 : weight;
 }
@@ -171,7 +176,13 @@ static void set_delta_net(Hyper *h, int n_heads) {
 
 static bool has_tensor(const Shape *shape, const Slot *slot) {
     if (slot->is_bias) return !slot->optional || shape->biased;
+    if (slot->row->role == MTP_NORM) return true;
     return slot->row->role == OUTPUT ? !shape->tied : !slot->optional;
+}
+
+static QuernStatus add_slot(Gguf *gguf, const Shape *shape, const Slot *slot, QuernError *err) {
+    if (!has_tensor(shape, slot)) return QUERN_OK;
+    return qn_gguf_add_tensor(gguf, slot->name, qn_type(TYPE_F32), slot->n_dims, slot->dims, err);
 }
 
 static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
@@ -189,16 +200,15 @@ static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
     h.experts.count = shape->n_experts;
     h.experts.n_chosen = shape->n_chosen;
     h.window = shape->window;
+    h.n_mtp_layers = shape->has_head;
     h.context = 32768;
     h.epsilon = 1e-5f;
     h.rope.base = 500000;
     if (shape->n_delta_heads) set_delta_net(&h, shape->n_delta_heads);
     TRY(qn_hyper_settle(&h, err));
     TRY(qn_hyper_write(&h, gguf, err));
-    for (Slot slot = {0}; qn_next_slot(&h, &slot);) {
-        if (!has_tensor(shape, &slot)) continue;
-        TRY(qn_gguf_add_tensor(gguf, slot.name, qn_type(TYPE_F32), slot.n_dims, slot.dims, err));
-    }
+    for (Slot slot = {0}; qn_next_slot(&h, &slot);) TRY(add_slot(gguf, shape, &slot, err));
+    for (Slot slot = {0}; qn_next_mtp_slot(&h, &slot);) TRY(add_slot(gguf, shape, &slot, err));
     return QUERN_OK;
 }
 

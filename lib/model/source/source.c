@@ -46,6 +46,7 @@ QuernStatus qn_source_open(Source **source, const char *path, unsigned flags, Qu
 
 void qn_source_close(Source *source) {
     if (!source) return;
+    if (source->head != source) qn_source_close(source->head);
     if (source->maker) source->maker->free(source->maker);
     qn_gguf_close(&source->gguf);
     free(source->files);

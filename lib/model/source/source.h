@@ -11,6 +11,10 @@ typedef struct Source Source;
 typedef enum SourceFlags {
     /* For converting: a checkpoint's tokenizer comes too, and FP8 matrices are F32, not BF16. */
     SOURCE_VOCAB = 1,
+
+    /* A checkpoint's prediction head, if it has a whole one; or that and nothing of its layers. */
+    SOURCE_HEAD = 2,
+    SOURCE_HEAD_ONLY = 4,
 } SourceFlags;
 
 /* Opens a GGUF file of any architecture, or a checkpoint folder of a known family. */

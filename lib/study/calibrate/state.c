@@ -6,7 +6,9 @@
 #include <zlib.h>
 
 #include "format/json.h"
+#include "model/source/checkpoint.h"
 #include "model/source/maker.h"
+#include "recipe/recipe.h"
 #include "study/calibrate/balance.h"
 #include "study/calibrate/internal.h"
 #include "tokenizer/fields.h"
@@ -91,9 +93,17 @@ static Digest digest_keys(const Gguf *model) {
     return d;
 }
 
+/* No work depends on a checkpoint's prediction head, so the same state serves with and without. */
+static bool shows_head(const Calibration *c) {
+    return qn_checkpoint_has_head(c->source) && qn_first_prediction_layer(c->model) < INT32_MAX;
+}
+
 uint32_t qn_types_digest(const Calibration *c, const WeightType *const *types) {
     uLong crc = 0;
-    for (size_t i = 0; i < c->model->n_tensors; i++) crc = crc32_z(crc, &(Bytef){types[i]->id}, 1);
+    const int32_t end = shows_head(c) ? qn_first_prediction_layer(c->model) : INT32_MAX;
+    for (size_t i = 0; i < c->model->n_tensors; i++)
+        if (qn_tensor_layer(c->model->tensors[i].name) < end)
+            crc = crc32_z(crc, &(Bytef){types[i]->id}, 1);
     return (uint32_t)crc;
 }
 
@@ -152,16 +162,17 @@ static bool is_new_or_moved(const GgufKey *key) {
 }
 
 /* A checkpoint's keys are made as it is opened, so this undoes what has changed in them. */
-static QuernStatus digest_old_keys(Digest *d, const Calibration *c, QuernError *err) {
+static QuernStatus digest_old_keys(Digest *d, const Calibration *c, const Gguf *gguf,
+                                   QuernError *err) {
     const bool is_checkpoint = c->source->maker;
-    for (const GgufKey *key = c->model->keys; key < c->model->keys + c->model->n_keys; key++) {
+    for (const GgufKey *key = gguf->keys; key < gguf->keys + gguf->n_keys; key++) {
         if (is_checkpoint && !strcmp(key->name, QUERN_KEY("pipeline")))
             TRY(digest_old_pipeline(d, c, key, err));
         else if (!is_checkpoint || !is_new_or_moved(key))
             digest_key(d, key);
         for (size_t i = 0; is_checkpoint && i < COUNT(moved); i++) {
             if (strcmp(key->name, moved[i].after) != 0) continue;
-            const GgufKey *next = qn_gguf_key(c->model, moved[i].key);
+            const GgufKey *next = qn_gguf_key(gguf, moved[i].key);
             if (next) digest_key(d, next);
         }
     }
@@ -201,12 +212,14 @@ static bool is_still_valid(const void *arg, const Journal *journal, uint64_t key
     return true;
 }
 
-QuernStatus qn_calibration_resume(Calibration *c, const char *state, QuernError *err) {
+/* `model` is the calibration's own, or that without its head. */
+static QuernStatus resume(Calibration *c, const Source *model, const char *state, QuernError *err) {
+    const Gguf *gguf = qn_source_gguf(model);
     const bool rescales = c->params.rescale_norms;
     Digest tensors = EMPTY_DIGEST, old_keys = EMPTY_DIGEST;
-    for (size_t i = 0; i < c->model->n_tensors; i++)
-        TRY(digest_tensor(&tensors, c->source, &c->model->tensors[i], err));
-    TRY(digest_old_keys(&old_keys, c, err));
+    for (size_t i = 0; i < gguf->n_tensors; i++)
+        TRY(digest_tensor(&tensors, model, &gguf->tensors[i], err));
+    TRY(digest_old_keys(&old_keys, c, gguf, err));
 
     /* The old setting was --keep-norms, and what it made is of no use for rescaling. */
     const Migration migration = {
@@ -215,6 +228,15 @@ QuernStatus qn_calibration_resume(Calibration *c, const char *state, QuernError 
         .keeps = is_still_valid,
         .arg = c,
     };
-    const uint64_t current = fingerprint(c, "", rescales, digest_keys(c->model), tensors);
+    const uint64_t current = fingerprint(c, "", rescales, digest_keys(gguf), tensors);
     return qn_journal_open(&c->journal, state, current, &migration, err);
+}
+
+QuernStatus qn_calibration_resume(Calibration *c, const char *state, QuernError *err) {
+    if (!shows_head(c)) return resume(c, c->source, state, err);
+    Source *headless;
+    TRY(qn_source_open(&headless, qn_source_name(c->source), SOURCE_VOCAB, err));
+    const QuernStatus status = resume(c, headless, state, err);
+    qn_source_close(headless);
+    return status;
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "model/head.h"
 #include "model/source/checkpoint.h"
 #include "model/source/override.h"
 #include "model/source/peft.h"
@@ -96,8 +97,11 @@ static QuernStatus open_sources(Check *c, QuernError *err) {
     }
     TRY(qn_source_open(&c->file, p->file, 0, err));
     if (p->base) return open_adapter(c, err);
-    TRY((p->vocab_only ? qn_source_settings : qn_source_open)(&c->checkpoint, p->checkpoint,
-                                                              SOURCE_VOCAB, err));
+    unsigned flags = SOURCE_VOCAB; /* a file may leave out the prediction head, or the rest */
+    if (qn_source_has_mtp_layer(c->file))
+        flags |= qn_source_is_head(c->file) ? SOURCE_HEAD_ONLY : SOURCE_HEAD;
+    TRY((p->vocab_only ? qn_source_settings : qn_source_open)(&c->checkpoint, p->checkpoint, flags,
+                                                              err));
     return p->keys ? qn_source_override(c->checkpoint, p->keys, err) : QUERN_OK;
 }
 
@@ -122,11 +126,12 @@ static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
         qn_check_adapter_keys(c);
         return qn_check_tensors(c, err);
     }
-    TRY(qn_reference_open(reference, c, err));
+    const bool runs = !qn_source_is_head(c->checkpoint); /* a head needs its model for that */
+    if (runs || c->params->n_references) TRY(qn_reference_open(reference, c, err));
     TRY(qn_check_metadata(c, err));
     TRY(qn_check_tokenizer(c, err));
     TRY(qn_check_tensors(c, err));
-    return qn_check_activations(c, reference, err);
+    return runs ? qn_check_activations(c, reference, err) : QUERN_OK;
 }
 
 QuernStatus qn_check(const CheckParams *params, CheckResult *result, QuernError *err) {

@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "model/family.h"
+#include "model/head.h"
+#include "model/source/checkpoint.h"
 #include "study/check/values.h"
 
 typedef struct TensorMatcher {
@@ -103,6 +104,8 @@ static QuernStatus compare_all(TensorMatcher *c, QuernError *err) {
         c->done += (double)t->size;
         qn_check_progress(c->check, c->done, c->total);
     }
+    if (qn_checkpoint_has_head(c->check->checkpoint) && !qn_source_has_mtp_layer(c->check->file))
+        qn_note(c->check, MTP_LAYERS_KEY, "the file lacks the checkpoint's prediction head");
     Hyper h;
     const bool understood = !qn_hyper_from_gguf(&h, file, NULL);
     for (size_t i = 0; i < file->n_tensors; i++)
