@@ -350,8 +350,6 @@ const LlamaFlag llama_flags[] = {
     {"--pooling", 1, EMBED | SERVER, "POOLING", OURS},
     {"--embedding --embeddings", 0, SERVER, "EMBEDDINGS", OURS},
     {"--rerank --reranking", 0, SERVER, "RERANKING", OURS},
-    {"--attention", 1, EMBED, NULL, REFUSED("an encoder's tokens always see one another"),
-     .neutral = "non-causal"},
 
     /* Writing models */
     {"-o", 1, QUANTIZE, NULL, REFUSED("name the output between IN and TYPE")},
@@ -361,7 +359,7 @@ const LlamaFlag llama_flags[] = {
     {"--dspark", 0, CONVERT, NULL, REFUSED("only prediction heads convert; see --mtp")},
     {"--target-model-dir", 1, CONVERT, NULL, REFUSED("only prediction heads convert; see --mtp")},
     {"--mistral-format --disable-mistral-community-chat-template "
-     "--sentence-transformers-dense-modules --fuse-gate-up-exps", 0, CONVERT, NULL,
+     "--fuse-gate-up-exps", 0, CONVERT, NULL,
      REFUSED("each family has one layout")},
     {0},
 };

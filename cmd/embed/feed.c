@@ -21,8 +21,7 @@ typedef struct ParsedLine {
 
 static void advise_on_length(const EmbedJob *job, QuernError *err) {
     const int32_t most = quern_model_context_length(job->model);
-    const int32_t given = flags->params.context.length;
-    if ((given ? given : job->kind.max_tokens) < most)
+    if (qn_embedder_max_tokens(job->embedder) < most)
         qn_error_hint(err, "-c raises the limit, up to %d; --truncate cuts to fit", most);
     else if (!flags->params.truncate)
         qn_error_hint(err, "--truncate cuts to fit");
@@ -156,13 +155,13 @@ static QuernStatus run_line(EmbedJob *job, const Lines *lines, char *line, size_
     ParsedLine r;
     QuernStatus status = read_line(job, &r, line, size, err);
     if (status) return blame(job, lines, status, err);
+    TRY(results_expect(&job->results, r.line, err));
     /* Other failures come from the earlier lines that this one pushes out. */
     status = qn_embedder_add(job->embedder, query_of(&r), r.text, err);
     if (status == QUERN_ERR_FULL || status == QUERN_ERR_ARGUMENT)
         return blame(job, lines, status, err);
     TRY(status);
     if (flags->shows_tokens) TRY(show_tokens(job, &r, err));
-    TRY(results_expect(&job->results, r.line, err));
     return flags->line_buffered ? qn_embedder_flush(job->embedder, err) : QUERN_OK;
 }
 

@@ -3,6 +3,7 @@
 
 EmbedFlags embed_flags = {.format = FORMAT_BY_NAME,
                           .pooling = POOLING_DECLARED,
+                          .causal = -1,
                           .norm = NORM_NONE,
                           .pair_separator = "\t"};
 
@@ -107,6 +108,10 @@ const Option embed_options[] = {
      .value = "KIND",
      OPT_INDEX(&embed_flags.pooling, qn_pooling_names),
      .help = "how tokens become one vector, if not as the model declares"},
+    {.names = "--dimensions",
+     .value = "N",
+     OPT_INT(&embed_flags.params.dimensions, 1, INT32_MAX),
+     .help = "cut each vector to its first N values and normalize it, if the model allows"},
     {.names = "--normalize",
      OPT_CALL(set_normalizing, NULL),
      .help = "give vectors a length of 1, and put a reranker's scores through a sigmoid"},
@@ -118,6 +123,10 @@ const Option embed_options[] = {
      OPT_CALL(set_normalizing, NULL),
      .help = "2 and -1 are those two; 0 scales vectors to the range of int16, and any other is the "
              "p of a p-norm"},
+    {.names = "--attention",
+     .value = "KIND",
+     OPT_INDEX(&embed_flags.causal, CHOICES("non-causal", "causal")),
+     .help = "make sure that the model is an encoder, or a decoder"},
 
     {.heading = "Engine"},
     {.names = "-ctk --cache-type-k",

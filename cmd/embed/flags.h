@@ -11,6 +11,7 @@ typedef struct EmbedFlags {
     const char *prompt, *query, *output;
     int32_t format;  /* a Format */
     int32_t pooling; /* a PoolingType */
+    int32_t causal;  /* what --attention says, or -1 */
     int32_t top;
     int32_t norm; /* NORM_NONE, or one that the embedder lacks */
     LlamaFormat llama_format;

@@ -134,20 +134,17 @@ static QuernStatus choose_output(EmbedJob *job, const Source *source, QuernError
     if (flags->top && (ranks ? kind->n_labels != 1 : !flags->query))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--top: needs one score for each line%s",
                     ranks ? "" : ", so give --query");
-    if (ranks && !kind->has_pooler)
-        report_warning("%s: has no pooler, which llama.cpp's converter drops, so its scores are "
-                       "not the checkpoint's; quern-convert keeps it",
-                       name);
+    if (flags->causal >= 0 && flags->causal != kind->causal)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "--attention: %s is always %scausal", name,
+                    kind->causal ? "" : "non-");
+    if (kind->caveat) report_warning("%s: %s", name, kind->caveat);
     return open_model_output(&job->results.file, output_name(), source, job->input_ids,
                              job->n_inputs, err);
 }
 
 static QuernStatus prepare(EmbedJob *job, Source *source, QuernError *err) {
+    TRY(qn_source_embed(source, flags->pooling, err));
     TRY(qn_source_embedding(source, &job->kind, err));
-    if (flags->pooling != POOLING_DECLARED) {
-        TRY(qn_source_set_pooling(source, flags->pooling, err));
-        TRY(qn_source_embedding(source, &job->kind, err));
-    }
     TRY(choose_output(job, source, err));
     return open_model_vocab(&job->vocab, qn_source_name(source), err);
 }
@@ -176,9 +173,7 @@ static QuernStatus load(EmbedJob *job, const char *path, QuernError *err) {
     set_cpu_flags(&engine.model, &params.context);
     params.context.pass_rows = engine.context.pass_rows;
     params.context.bf16_inputs = engine.context.bf16_inputs;
-    const int longest = params.context.length ? params.context.length : job->kind.max_tokens;
-    const QuernContextParams expected =
-        qn_embedder_context(&params, MAX(longest, params.context.pass_rows));
+    const QuernContextParams expected = qn_embedder_context(&params, &job->kind);
     TRY(load_model(&job->model, source, engine.model, &expected, err));
 
     params.sink = take_result;
@@ -228,11 +223,11 @@ static const Section sections[] = {
      "meanwhile to a nameless file in TMPDIR, or else in the output's folder or /tmp. JSON lines "
      "on "
      "standard output come as they are made, up to the first bad line.\n\n"
-     "Lines are packed into passes of -ub tokens, or of the most that a line may have. On the CPU "
-     "a "
-     "line's result is the same to the bit whatever its neighbours, the threads or the passes."},
+     "Lines are packed into passes of -ub tokens. An encoder takes a longer line in one pass, and "
+     "a decoder in several. On the CPU a line's result is the same to the bit whatever its "
+     "neighbours, the threads or the passes."},
     {"Scores",
-     "A reranker (a cross-encoder) reads the query and each line together. With any other encoder "
+     "A reranker (a cross-encoder) reads the query and each line together. With any other model "
      "the score is the cosine of their two vectors. A classifier with several labels gives a score "
      "for each, with or without a query.\n\n"
      "With --pooling rank and no --query, a line with a tab holds its own query before the tab."},
@@ -265,9 +260,10 @@ static const Tool tool = {
     .name = "embed",
     .summary = "turn lines of text into vectors, or rank them",
     .usage = "(-m PATH | -hf REPO) [options] [FILE...]",
-    .description = "Runs an encoder of the BERT family on each line of the files, or of standard "
-                   "input, and writes its vector as JSON lines or a .npy file. With --query it "
-                   "writes a score. Pooling and normalizing are as the model declares.",
+    .description = "Runs an embedding model or a reranker on each line of the files, or of "
+                   "standard input, and writes its vector as JSON lines or a .npy file. With "
+                   "--query it writes a score. Pooling and normalizing are as the model declares; "
+                   "any language model runs with --pooling.",
     .sections = sections,
     .examples = examples,
     .options = embed_options,

@@ -8,6 +8,7 @@
 
 #include "base/output.h"
 #include "common/corpus.h"
+#include "model/embedding.h"
 #include "study/calibrate/calibrate.h"
 
 /* Stands for a type that is still to be chosen. No quantizable tensor has it. */
@@ -174,8 +175,14 @@ static bool has_work(const QuantizeJob *job, const Rung *rung) {
     return has_budget();
 }
 
-/* A prediction block reads the output matrix through a norm of its own. */
+/* A prediction block reads the output matrix through a norm of its own, and an embedder's vectors
+ * come from the norm that would change. */
 static QuernStatus check_rescaling(const QuantizeJob *job, QuernError *err) {
+    for (size_t i = 0; i < job->model->n_keys; i++)
+        if (text_ends(text_of(job->model->keys[i].name), TEXT(".pooling_type")) &&
+            qn_source_predicts(job->source))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "--rescale-norms: would spoil the vectors of %s",
+                        job->input);
     if (qn_first_prediction_layer(job->model) == INT32_MAX) return QUERN_OK;
     return FAIL(err, QUERN_ERR_ARGUMENT, "--rescale-norms: would spoil the prediction block of %s",
                 job->input);

@@ -14,6 +14,7 @@ typedef struct Batch {
     Item *items;
     size_t count;
     json_int_t n_tokens;
+    int32_t dimensions; /* of the vectors that are wanted */
     Text query;
     Job *job;
 } Batch;
@@ -42,6 +43,7 @@ static QuernStatus open_batch(Batch **batch, Request *r, const char *name, size_
     b->items = calloc(count + 1, sizeof(*b->items));
     if (!b->inputs || !b->items) return FAIL_MEMORY(err);
     b->count = count;
+    b->dimensions = server.info.width;
     return QUERN_OK;
 }
 
@@ -56,8 +58,15 @@ static QuernStatus keep_result(Batch *b, const Event *event, size_t *n_kept, Que
     Item *item = &b->items[event->index];
     item->index = event->index;
     b->n_tokens += result->n_tokens;
-    buffer_add(&item->values, result->values, count * sizeof(float));
-    return item->values.failed ? FAIL_MEMORY(err) : QUERN_OK;
+    for (size_t at = 0; at < count; at += result->width) {
+        float *row = buffer_room(&item->values, result->width * sizeof(float));
+        if (!row) return FAIL_MEMORY(err);
+        memcpy(row, result->values + at, result->width * sizeof(float));
+        qn_shorten_vector(&server.embedding, row, result->width, b->dimensions,
+                          server.unit_vectors);
+        item->values.size += b->dimensions * sizeof(float);
+    }
+    return QUERN_OK;
 }
 
 /* An encoder that turns text to lower case by itself tokenizes another text than this. */
@@ -95,14 +104,16 @@ static json_t *list_reply(const Batch *b, const char *name, json_t *list) {
 
 /* Embeddings */
 
-static void check_vectors(Fields *f) {
+static void check_vectors(Fields *f, int32_t *dimensions) {
     static const char *const media[] = {"image_data", "multimodal_data"};
     for (size_t i = 0; i < COUNT(media); i++)
         if (asks_for_something(get_any(f, media[i])))
             field_fails(f, media[i], "is not supported: quern has only text");
+    *dimensions = server.info.width;
+    if (get_int(f, "dimensions", 1, INT32_MAX, dimensions) && !f->status &&
+        *dimensions != server.info.width)
+        f->status = qn_check_dimensions(&server.embedding, server.info.width, *dimensions, f->err);
     int32_t value;
-    if (get_int(f, "dimensions", 1, INT32_MAX, &value) && value != server.info.width)
-        field_fails(f, "dimensions", "the model's vectors have %d", server.info.width);
     const int32_t norm = server.unit_vectors ? 2 : -1;
     if (get_int(f, "embd_normalize", -1, INT32_MAX, &value) && value != norm)
         field_fails(f, "embd_normalize", "the server was started with %d", norm);
@@ -110,17 +121,20 @@ static void check_vectors(Fields *f) {
 
 static QuernStatus embed(Batch **batch, Request *r, QuernError *err) {
     if (!server.info.encoder)
-        return REFUSE(r, 501, err, "%s: needs an encoder, such as BERT", r->route->path);
+        return REFUSE(r, 501, err, "%s: needs an encoder, or a server started with --embeddings",
+                      r->route->path);
     Fields f = {.json = r->json, .err = err};
     const char *name = get_any(&f, "content") && !get_any(&f, "input") ? "content" : "input";
     field_is_needed(&f, name);
-    check_vectors(&f);
+    int32_t dimensions;
+    check_vectors(&f, &dimensions);
     TRY(f.status);
 
     const json_t *inputs = get_any(&f, name);
     const bool listed = is_prompt_list(inputs);
     TRY(open_batch(batch, r, name, listed ? json_array_size(inputs) : 1, err));
     Batch *b = *batch;
+    b->dimensions = dimensions;
     for (size_t i = 0; i < b->count; i++) {
         const json_t *input = listed ? json_array_get(inputs, i) : inputs;
         Buffer *ids = &b->items[i].ids;
@@ -139,10 +153,10 @@ static QuernStatus embed(Batch **batch, Request *r, QuernError *err) {
     return run_batch(b, r, err);
 }
 
-static json_t *describe_row(const Item *item, size_t row) {
-    const float *values = (const float *)item->values.data + row * server.info.width;
+static json_t *describe_row(const Batch *b, const Item *item, size_t row) {
+    const float *values = (const float *)item->values.data + row * b->dimensions;
     json_t *list = json_array();
-    for (int i = 0; i < server.info.width; i++) list_add(&list, json_real(values[i]));
+    for (int i = 0; i < b->dimensions; i++) list_add(&list, json_real(values[i]));
     return list;
 }
 
@@ -167,9 +181,8 @@ QuernStatus post_embedding(Request *r, QuernError *err) {
     json_t *list = json_array();
     for (size_t i = 0; i < b->count; i++) {
         json_t *rows = json_array();
-        for (size_t row = 0; row < BUFFER_COUNT(b->items[i].values, float) / server.info.width;
-             row++)
-            list_add(&rows, frozen(describe_row(&b->items[i], row)));
+        for (size_t row = 0; row < BUFFER_COUNT(b->items[i].values, float) / b->dimensions; row++)
+            list_add(&rows, frozen(describe_row(b, &b->items[i], row)));
         list_add(&list, json_pack("{sI so}", "index", (json_int_t)i, "embedding", rows));
     }
     return reply_json(r, list, err);
@@ -187,7 +200,7 @@ QuernStatus post_openai_embedding(Request *r, QuernError *err) {
     TRY(embed(&b, r, err));
     json_t *list = json_array();
     for (size_t i = 0; i < b->count; i++) {
-        json_t *vector = packed ? base64(b->items[i].values) : describe_row(&b->items[i], 0);
+        json_t *vector = packed ? base64(b->items[i].values) : describe_row(b, &b->items[i], 0);
         list_add(&list, frozen(json_pack("{ss sI so}", "object", "embedding", "index",
                                          (json_int_t)i, "embedding", vector)));
     }
@@ -237,7 +250,8 @@ static json_t *describe_ranking(Batch *b, size_t count, bool jina, bool with_tex
 
 QuernStatus post_rerank(Request *r, QuernError *err) {
     if (!server.info.encoder || server.info.pooling != POOLING_RANK || server.info.width != 1)
-        return REFUSE(r, 501, err, "%s: needs a reranker with one label", r->route->path);
+        return REFUSE(r, 501, err, "%s: needs a reranker with one label%s", r->route->path,
+                      server.info.encoder ? "" : ", and --reranking");
     Fields f = {.json = r->json, .err = err};
     const bool jina = get_any(&f, "documents") || !get_any(&f, "texts");
     const char *name = jina ? "documents" : "texts";

@@ -171,7 +171,7 @@ static const Option route_options[] = {
      .help = "answer a last message from the assistant, rather than continue it"},
     {.names = "--embeddings --embedding",
      OPT_SET(&flags.embeddings),
-     .help = "make sure that the model is an encoder; one serves embeddings without this"},
+     .help = "serve vectors or scores rather than text; an encoder does without this"},
     {.names = "--reranking --rerank", OPT_SET(&flags.reranking), .help = "--pooling rank"},
     {.names = "--pooling",
      .value = "KIND",

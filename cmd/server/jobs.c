@@ -6,7 +6,8 @@ static const double patience = 0.05; /* seconds between looks at the client */
 
 QuernStatus need_decoder(Request *r, QuernError *err) {
     if (!server.info.encoder) return QUERN_OK;
-    return REFUSE(r, 501, err, "%s: the model is an encoder, which writes no text", r->route->path);
+    return REFUSE(r, 501, err, "%s: the model runs as an encoder, which writes no text",
+                  r->route->path);
 }
 
 QuernStatus scheduled(Request *r, QuernStatus status) {

@@ -37,12 +37,12 @@ static QuernStatus open_chat(QuernError *err) {
 
 static QuernStatus prepare_decoder(Source *source, const char *draft_path, Source **draft,
                                    QuernError *err) {
-    static const char *const encoder_flags[] = {"--embeddings", "--reranking", "--pooling",
-                                                "--embd-normalize", "--truncate"};
-    for (size_t i = 0; i < COUNT(encoder_flags); i++)
-        if (option_given(encoder_flags[i]))
-            return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: %s is not an encoder, such as BERT",
-                        encoder_flags[i], qn_source_name(source));
+    static const char *const embedding_flags[] = {"--embd-normalize", "--truncate"};
+    for (size_t i = 0; i < COUNT(embedding_flags); i++)
+        if (option_given(embedding_flags[i]))
+            return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                        "%s: %s is not an encoder, and there is no --embeddings",
+                        embedding_flags[i], qn_source_name(source));
     TRY(take_sampling_defaults(source, err));
     TRY(open_drafter(source, draft_path, server.vocab, draft, err));
     return open_chat(err);
@@ -52,12 +52,10 @@ static QuernStatus prepare_decoder(Source *source, const char *draft_path, Sourc
 static QuernStatus prepare_encoder(Source *source, SchedulerParams *params,
                                    QuernContextParams *expected, QuernError *err) {
     const int pooling = flags.reranking ? POOLING_RANK : flags.pooling;
-    if (pooling != POOLING_DECLARED) TRY(qn_source_set_pooling(source, pooling, err));
-    Embedding kind;
-    TRY(qn_source_embedding(source, &kind, err));
-    if (kind.pooling == POOLING_RANK && !kind.has_pooler)
-        report_warning("%s: has no pooler, so its scores are not the checkpoint's",
-                       qn_source_name(source));
+    TRY(qn_source_embed(source, pooling, err));
+    TRY(qn_source_embedding(source, &server.embedding, err));
+    const Embedding kind = server.embedding;
+    if (kind.caveat) report_warning("%s: %s", qn_source_name(source), kind.caveat);
     if (params->normalizing == NORMALIZE_DECLARED && kind.pooling != POOLING_RANK)
         params->normalizing = kind.pooling == POOLING_NONE ? NORMALIZE_OFF : NORMALIZE_ON;
     server.lowercases = kind.lowercase && !qn_vocab_is_uncased(server.vocab);
@@ -66,9 +64,7 @@ static QuernStatus prepare_encoder(Source *source, SchedulerParams *params,
     QuernContextParams *context = &params->context;
     if (!option_given("--cache-type-k")) context->key_type = NULL;
     if (!option_given("--cache-type-v")) context->value_type = NULL;
-    const int longest = context->length ? context->length : kind.max_tokens;
-    *expected =
-        qn_embedder_context(&(EmbedParams){.context = *context}, MAX(longest, context->pass_rows));
+    *expected = qn_embedder_context(&(EmbedParams){.context = *context}, &kind);
     params->drafting.most = 0;
     return QUERN_OK;
 }
@@ -79,7 +75,8 @@ static QuernStatus load_models(SchedulerParams *params, const char *draft_path, 
     Source *source;
     TRY(open_model_source(&source, server.path, err));
     QuernContextParams expected = qn_scheduler_context(params);
-    const bool encoder = qn_source_need_decoder(source, NULL) != QUERN_OK;
+    const bool encoder = flags.embeddings || flags.reranking || flags.pooling != POOLING_DECLARED ||
+                         !qn_source_predicts(source);
     QuernStatus status = open_model_vocab(&server.vocab, server.path, err);
     if (!status && encoder && draft_path)
         status = FAIL(err, QUERN_ERR_UNSUPPORTED, "-md: %s is an encoder", server.path);

@@ -51,6 +51,7 @@ typedef struct Server {
     Scheduler *scheduler;
     SchedulerInfo info;
     int32_t batch;
+    Embedding embedding;
     bool unit_vectors, lowercases; /* an encoder's */
 
     /* For a decoder. Without a usable template, `chat` is NULL and `no_chat` says why. */

@@ -239,6 +239,26 @@ QuernStatus qn_safetensors_open_file(Safetensors *set, const char *folder, const
     return finish(set, add_file(set, folder, name, NULL, err));
 }
 
+static QuernStatus add_module(Safetensors *set, const char *folder, const char *module,
+                              QuernError *err) {
+    char path[PATH_MAX];
+    const size_t first = set->n_tensors;
+    TRY(qn_path(path, err, "%s/" SAFE_SINGLE_NAME, module));
+    TRY(add_file(set, folder, path, NULL, err));
+    for (size_t i = first; i < set->n_tensors; i++) {
+        char *name;
+        if (asprintf(&name, "%s/%s", module, set->tensors[i].name) < 0) return FAIL_MEMORY(err);
+        free(set->tensors[i].name);
+        set->tensors[i].name = name;
+    }
+    return QUERN_OK;
+}
+
+QuernStatus qn_safetensors_add_module(Safetensors *set, const char *folder, const char *module,
+                                      QuernError *err) {
+    return finish(set, add_module(set, folder, module, err));
+}
+
 void qn_safetensors_close(Safetensors *set) {
     for (size_t i = 0; i < set->n_tensors; i++) free(set->tensors[i].name);
     for (size_t i = 0; i < set->n_files; i++) qn_file_unmap(&set->files[i]);

@@ -33,6 +33,12 @@ QuernStatus qn_safetensors_open(Safetensors *set, const char *folder, QuernError
 QuernStatus qn_safetensors_open_file(Safetensors *set, const char *folder, const char *name,
                                      QuernError *err);
 
+/* Adds the model.safetensors of a subfolder, whose tensors get names such as
+ * "2_Dense/linear.weight".
+ */
+QuernStatus qn_safetensors_add_module(Safetensors *set, const char *folder, const char *module,
+                                      QuernError *err);
+
 /* Accepts a zeroed struct. */
 void qn_safetensors_close(Safetensors *set);
 

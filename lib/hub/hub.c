@@ -1,6 +1,7 @@
 /* Gathering the files that make up a model, from the hub's list or the cache's. */
 #include <ctype.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -121,6 +122,9 @@ static QuernStatus want_modules(const Repo *repo, json_t *missing, QuernError *e
         const char *folder = json_string_value(json_object_get(json_array_get(modules, i), "path"));
         TRY(qn_path(path, err, "%s/config.json", folder ? folder : ""));
         if (has_file(repo, path)) TRY(want(repo, missing, path, err));
+        TRY(qn_path(path, err, "%s/" SAFE_SINGLE_NAME, folder ? folder : ""));
+        const bool is_dense = !fnmatch("[0-9]_Dense/*", path, 0) && !repo->params->vocab_only;
+        if (is_dense && has_file(repo, path)) TRY(want(repo, missing, path, err));
     }
     return QUERN_OK;
 }

@@ -1,7 +1,7 @@
 /* The blocks that decoders are made of. */
 #include <math.h>
 
-#include "model/builder.h"
+#include "model/pooling.h"
 
 /* 0 if that layer has none, which qn_attend() refuses. */
 static CacheId earlier_cache(Builder *b) {
@@ -20,6 +20,13 @@ Linear qn_narrowing(Builder *b, ValueId in, Role role, ValueId residual) {
     Linear op = qn_scaled_product(b, in, role, b->h->residual_scale);
     op.residual = residual;
     return op;
+}
+
+/* An encoder's window is centred on the query. */
+static int layer_window(const Builder *b) {
+    const Hyper *h = b->h;
+    if (!h->slides[b->layer] || !h->window) return 0;
+    return h->family->encoder ? h->window / 2 + 1 : h->window;
 }
 
 ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
@@ -43,7 +50,8 @@ ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
         .in = queries,
         .heads = heads,
         .scale = h->attention_scale ? h->attention_scale : (float)(1 / sqrt(h->head_size)),
-        .window = h->slides[b->layer] ? h->window : 0,
+        .window = layer_window(b),
+        .bidirectional = h->family->encoder,
         .sinks = qn_weight(b, ATTN_SINKS),
         .gates = h->gated_queries ? qkv : 0,
         .score_limit = h->score_limit,
@@ -95,6 +103,7 @@ ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, V
 }
 
 ValueId qn_build_logits(Builder *b, ValueId x) {
+    if (!qn_source_predicts(b->source)) return qn_build_vectors(b, x);
     const Hyper *h = b->h;
     const Norm norm = qn_norm(b, OUTPUT_NORM);
     Linear op = qn_scaled_product(b, x, OUTPUT, h->logit_divisor ? 1 / h->logit_divisor : 0);

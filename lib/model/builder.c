@@ -151,6 +151,7 @@ QuernStatus qn_build_graph(const Source *source, const Hyper *h, const Graph *ta
                            QuernError *err) {
     const bool is_mtp = target && !h->family->assists;
     Builder b = {.g = graph, .h = h, .layer = -1, .source = source, .whole = h, .target = target};
+    if (h->family->encoder) graph->kind = MODEL_ENCODER;
     b.bindings = calloc(1 + h->n_layers + is_mtp, sizeof(Binding));
     bool *claimed = calloc(qn_source_gguf(source)->n_tensors, sizeof(bool));
     QuernStatus status = b.bindings && claimed ? QUERN_OK : FAIL_MEMORY(err);

@@ -82,7 +82,8 @@ ValueId qn_ffn_hidden(Builder *b, ValueId x);
 /* Normalizes a block's result before adding it, as Gemma does. */
 ValueId qn_add_normed(Builder *b, const char *name, ValueId result, Role norm, ValueId residual);
 
-/* The last norm and the output weight, or the embeddings where they are tied. */
+/* The last norm and the output weight, or the embeddings where they are tied. A model that is to
+ * embed gets qn_build_vectors() instead. */
 ValueId qn_build_logits(Builder *b, ValueId x);
 
 /* The two ends of a prediction head, as model/head.h describes it. The first gives the input of its

@@ -128,7 +128,10 @@ typedef enum Role {
     SEGMENT_EMBD,
     EMBD_NORM,
     POOLER,
+    POOLER_NORM,
     CLASSIFIER,
+    DENSE_FIRST,
+    DENSE_SECOND,
     N_ROLES
 } Role;
 
@@ -167,7 +170,8 @@ typedef struct TensorRow {
     Field dims[GGUF_MAX_DIMS];
     uint64_t flags; /* TensorFlags */
 
-    /* The checkpoint's row that becomes this one, if they differ. It moves the bias too. */
+    /* The checkpoint's row that becomes this one, if they differ. It moves the bias too. A
+     * negative one stands for zeros, in a matrix that is not transposed. */
     int64_t (*source_row)(const Hyper *h, int64_t row);
     size_t stored_rows; /* the FIELD with how many it has, if that differs */
 
@@ -221,6 +225,7 @@ typedef struct Family {
     /* Endings, perhaps with wildcards, of the checkpoint's tensors that text does not need. */
     const char *ignored[MAX_IGNORED + 1];
     bool gains_from_zero; /* checkpoints hold each GAIN less one */
+    bool encoder;         /* every token sees every other, and the result is a vector or a score */
 
     /* Each may change config.json before the rows read it: the first with the folder's other files,
      * the second in a copy of its text settings. */
@@ -281,6 +286,9 @@ extern const Trait qn_gemma_layers, qn_gemma_ffn;
 extern const Trait qn_mixture, qn_routing, qn_shared_expert;
 bool qn_has_experts(const Hyper *h, int layer);
 Presence qn_experts_presence(const Hyper *h, int layer, Role role);
+
+/* Every family has these rows too, after its own, which replace them. */
+extern const Param qn_embedding_params[];
 
 /* Pieces of those, for families that combine them otherwise. */
 extern const TensorRow qn_ffn_tensors[], qn_gemma_norms[];

@@ -38,7 +38,7 @@ static const InertKey inert_keys[] = {
     {"attention.key_length", SAME_AS, .field = FIELD(head_size)},
     {"attention.value_length", SAME_AS, .field = FIELD(head_size)},
 
-    /* Settings of a part that the family lacks: the other kind of norm, rope, experts, pooling. */
+    /* Settings of a part that the family lacks: the other kind of norm, rope, experts. */
     {.pattern = "attention.layer_norm_epsilon"},
     {.pattern = "attention.layer_norm_rms_epsilon"},
     {.pattern = "rope.freq_base"},
@@ -46,7 +46,6 @@ static const InertKey inert_keys[] = {
     {.pattern = "expert_group_used_count"},
     {.pattern = "expert_weights_norm"},
     {.pattern = "norm_top_k_prob"},
-    {.pattern = "pooling_type"},
 
     /* For images and sound. Text has the same position on each of rope's axes. */
     {.pattern = "vision.*"},

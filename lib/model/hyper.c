@@ -26,17 +26,21 @@ static bool is_replaced(const Trait *const *later, const Param *p) {
     return false;
 }
 
+/* The walk takes the family's traits, then the rows that all families have, and ends at -1. */
 bool qn_next_param(const Hyper *h, ParamWalk *w) {
     const Trait *const *traits = h->family->traits;
-    if (!traits[w->trait]) return false;
-    do {
-        w->param = w->param ? w->param + 1 : traits[0]->params;
-        while (!is_row(w->param)) {
-            if (!traits[++w->trait]) return false;
-            w->param = traits[w->trait]->params;
-        }
-    } while (is_replaced(traits + w->trait + 1, w->param));
-    return true;
+    while (w->trait >= 0) {
+        const Trait *trait = traits[w->trait];
+        if (w->param)
+            w->param++;
+        else
+            w->param = trait ? trait->params : qn_embedding_params;
+        if (!is_row(w->param))
+            *w = (ParamWalk){.trait = trait ? w->trait + 1 : -1};
+        else if (!is_replaced(trait ? traits + w->trait + 1 : traits, w->param))
+            return true;
+    }
+    return false;
 }
 
 bool qn_param_key(char name[KEY_SIZE], const Hyper *h, const Param *p, int spelling) {

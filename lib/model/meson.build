@@ -13,6 +13,7 @@ lib_sources += files(
   'hyper_config.c',
   'hyper_gguf.c',
   'mtp.c',
+  'pooling.c',
   'rope.c',
   'rwkv.c',
   'traits.c',

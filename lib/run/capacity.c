@@ -2,6 +2,7 @@
 #include "run/context.h"
 
 #include "graph/cache_types.h"
+#include "model/embedding.h"
 
 /* Logits are wide, so a pass takes only so many wanted rows; it bounds the largest buffer. */
 enum { DEFAULT_PASS_ROWS = 512, MAX_PASS_WANTED = 128 };
@@ -53,10 +54,13 @@ static QuernStatus read_params(Capacity *c, const QuernModel *model,
     c->wanted = MIN(c->rows, MAX_PASS_WANTED);
     set_length(c, g, tokens);
     if (g->kind == MODEL_ENCODER || has_entry(g, ENTRY_ENCODER)) { /* an input is one pass */
+        c->rows = MAX(c->rows, MIN(c->positions, MAX_PASS_ROWS));
+        set_length(c, g, tokens); /* windows need pages for a whole pass */
         c->positions = MIN(c->positions, MAX_PASS_ROWS);
-        c->rows = MAX(c->rows, c->positions);
     }
-    if (g->kind == MODEL_ENCODER) c->wanted = c->rows; /* its outputs are narrow */
+    const Source *source = qn_model_source(model);
+    if (g->kind == MODEL_ENCODER || (source && !qn_source_predicts(source)))
+        c->wanted = c->rows; /* its outputs are narrow */
     return QUERN_OK;
 }
 

@@ -1,94 +1,139 @@
+/* Running texts. An encoder takes each whole, and pools it in its graph. A decoder gives a row for
+ * each token, which are pooled here, so that a long text can take many passes. */
 #include "run/embed.h"
 
-#include <math.h>
 #include <stdlib.h>
-#include <utf8proc.h>
 
-#include "base/buffer.h"
 #include "base/math.h"
 #include "run/context.h"
-#include "tokenizer/encode.h"
-#include "tokenizer/tokens.h"
+#include "run/embed_internal.h"
 
-enum { DEFAULT_ROWS = 512 };
+/* Each of a decoder's sequences may have a recurrent state, of many megabytes. The last is for a
+ * long text. */
+enum { DEFAULT_ROWS = 512, DECODER_SEQUENCES = 17, LONG_SEQUENCE = DECODER_SEQUENCES - 1 };
 
-struct EmbedReader {
-    const Embedder *embedder;
-    Encoder *encoders[2]; /* for the query and the text, so that the ids of both last */
-    Buffer lowered;
-};
+/* The rows that a text has given so far. */
+typedef struct Pooled {
+    Buffer rows;
+    double *sums; /* in their place, for a decoder's mean */
+} Pooled;
 
 struct Embedder {
     EmbedParams params;
     Embedding model;
-    const QuernVocab *vocab;
+    TextFormat format;
     QuernContext *ctx;
-    int max_tokens, max_positions, max_rows, width;
+    int pass_rows;    /* that short texts are packed into */
+    int output_width; /* of the graph */
+    int width;        /* of a result */
     bool normalizes;
 
-    Encoded before, after; /* a text */
     EmbedReader *reader;
     EmbedTokens latest;
 
-    /* The batch that is filling. */
+    /* The batch that is filling, and after it room for a piece of a long text. */
     int32_t *tokens, *sequences;
     uint8_t *segments;
     bool *wanted;
     int n_rows, n_waiting;
     Embedded waiting[MAX_EMBED_BATCH];
     size_t n_taken;
-    float *values; /* of one result */
+    Pooled short_text, long_text;
 };
 
 static int result_rows(const Embedder *e, int n_tokens) {
     return e->model.pooling == POOLING_NONE ? n_tokens : 1;
 }
 
-static QuernStatus choose_limits(Embedder *e, QuernModel *model, QuernError *err) {
-    const QuernContextParams *p = &e->params.context;
-    const int n_added = (int)(e->before.count + e->after.count);
-    e->max_positions = MIN(quern_model_context_length(model), MAX_PASS_ROWS);
-    e->max_tokens = p->length ? p->length : MIN(e->model.max_tokens, e->max_positions);
-    if (e->max_tokens <= n_added || e->max_tokens > e->max_positions)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "%d tokens of context: the model takes %d to %d",
-                    e->max_tokens, n_added + 1, e->max_positions);
-    e->max_rows = MAX(p->pass_rows ? p->pass_rows : DEFAULT_ROWS, e->max_tokens);
-    return QUERN_OK;
+static int pass_rows(const EmbedParams *params) {
+    return params->context.pass_rows ? MIN(params->context.pass_rows, MAX_PASS_ROWS) : DEFAULT_ROWS;
 }
 
-QuernContextParams qn_embedder_context(const EmbedParams *params, int rows) {
+QuernContextParams qn_embedder_context(const EmbedParams *params, const Embedding *model) {
     QuernContextParams p = params->context;
-    p.length = p.pass_rows = MIN(rows, MAX_PASS_ROWS);
-    p.sequences = MAX_EMBED_BATCH;
+    const int longest = p.length ? p.length : model->max_tokens;
     if (!p.key_type) p.key_type = "f32";
     if (!p.value_type) p.value_type = "f32";
+    p.pass_rows = pass_rows(params);
+    p.sequences = model->causal ? DECODER_SEQUENCES : MAX_EMBED_BATCH;
+    if (!model->causal)
+        p.length = p.pass_rows = MIN(MAX(longest, p.pass_rows), MAX_PASS_ROWS);
+    else if (p.length) /* a long text, and a pass of short ones beside it */
+        p.length = MIN(p.length, MAX_CONTEXT - p.pass_rows) + p.pass_rows;
     return p;
 }
 
-static QuernStatus prepare(Embedder *e, QuernModel *model, QuernError *err) {
+/* By default a decoder takes as long a text as there is memory for. */
+static QuernStatus choose_limits(Embedder *e, QuernModel *model, QuernError *err) {
+    TextFormat *f = &e->format;
+    const int n_added = (int)(f->before.count + f->after.count);
+    const int most = MIN(quern_model_context_length(model),
+                         e->model.causal ? MAX_CONTEXT - MAX_PASS_ROWS : MAX_PASS_ROWS);
+    f->max_tokens = e->params.context.length;
+    if (!f->max_tokens) f->max_tokens = MIN(e->model.max_tokens, most);
+    if (!e->params.context.length && e->model.causal) {
+        const QuernContextParams p = qn_embedder_context(&e->params, &e->model);
+        Capacity fitting;
+        TRY(qn_capacity_for(&fitting, model, &p, err));
+        f->max_tokens = MIN(f->max_tokens, fitting.tokens);
+    }
+    if (f->max_tokens <= n_added || f->max_tokens > most)
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%d tokens of context: the model takes %d to %d",
+                    f->max_tokens, n_added + 1, most);
+    e->params.context.length = f->max_tokens;
+
+    /* An encoder's pass holds its longest text, but to fill one that long only takes memory. */
+    e->pass_rows = pass_rows(&e->params);
+    if (!e->model.causal) e->pass_rows = MAX(e->pass_rows, MIN(f->max_tokens, DEFAULT_ROWS));
+    return QUERN_OK;
+}
+
+static QuernStatus choose_width(Embedder *e, const Graph *g, QuernError *err) {
+    const int dimensions = e->params.dimensions;
+    e->output_width = output_width(g);
+    e->width = e->model.yes_no ? 1 : e->output_width;
+    if (dimensions) TRY(qn_check_dimensions(&e->model, e->width, dimensions, err));
+    const bool shortens = dimensions && dimensions < e->width;
+    if (shortens) e->width = dimensions;
+    const bool declared =
+        e->model.pooling == POOLING_RANK ? e->model.sigmoid : e->model.unit_length || shortens;
+    e->normalizes = e->params.normalizing ? e->params.normalizing == NORMALIZE_ON : declared;
+    return QUERN_OK;
+}
+
+static QuernStatus allocate(Embedder *e, QuernError *err) {
+    const size_t rows =
+        e->model.causal ? 2 * e->pass_rows : MAX(e->pass_rows, e->format.max_tokens);
+    e->tokens = calloc(rows, sizeof(*e->tokens));
+    e->sequences = calloc(rows, sizeof(*e->sequences));
+    e->segments = calloc(rows, sizeof(*e->segments));
+    e->wanted = calloc(rows, sizeof(*e->wanted));
+    if (!e->tokens || !e->sequences || !e->segments || !e->wanted) return FAIL_MEMORY(err);
+    if (!e->model.causal || e->model.pooling != POOLING_MEAN) return QUERN_OK;
+    e->short_text.sums = calloc(e->output_width, sizeof(double));
+    e->long_text.sums = calloc(e->output_width, sizeof(double));
+    return e->short_text.sums && e->long_text.sums ? QUERN_OK : FAIL_MEMORY(err);
+}
+
+static QuernStatus prepare(Embedder *e, QuernModel *model, const QuernVocab *vocab,
+                           QuernError *err) {
     const Graph *g = qn_model_graph(model);
     TRY(qn_source_embedding(qn_model_source(model), &e->model, err));
-    e->before.ids = qn_vocab_affix(e->vocab, false, &e->before.count);
-    e->after.ids = qn_vocab_affix(e->vocab, true, &e->after.count);
-    TRY(choose_limits(e, model, err));
-    e->width = output_width(g);
-    const bool declared =
-        e->model.pooling == POOLING_RANK ? e->model.sigmoid : e->model.unit_length;
-    e->normalizes = e->params.normalizing ? e->params.normalizing == NORMALIZE_ON : declared;
     /* Where the tokenizer does it, the spelling of a control token keeps its capitals. */
-    if (qn_vocab_is_uncased(e->vocab)) e->model.lowercase = false;
+    if (qn_vocab_is_uncased(vocab)) e->model.lowercase = false;
+    e->format = (TextFormat){.model = &e->model,
+                             .vocab = vocab,
+                             .vocab_size = g->vocab_size,
+                             .truncate = e->params.truncate,
+                             .literal = e->params.literal};
+    TRY(qn_text_format_init(&e->format, qn_model_source(model), err));
+    TRY(choose_limits(e, model, err));
+    TRY(choose_width(e, g, err));
 
-    const QuernContextParams p = qn_embedder_context(&e->params, e->max_rows);
+    const QuernContextParams p = qn_embedder_context(&e->params, &e->model);
     TRY(quern_context_new(&e->ctx, model, &p, err));
     TRY(qn_embed_reader_new(&e->reader, e, err));
-
-    e->tokens = calloc(e->max_rows, sizeof(*e->tokens));
-    e->sequences = calloc(e->max_rows, sizeof(*e->sequences));
-    e->segments = calloc(e->max_rows, sizeof(*e->segments));
-    e->wanted = calloc(e->max_rows, sizeof(*e->wanted));
-    e->values = calloc((size_t)result_rows(e, e->max_tokens) * e->width, sizeof(*e->values));
-    return e->tokens && e->sequences && e->segments && e->wanted && e->values ? QUERN_OK
-                                                                              : FAIL_MEMORY(err);
+    return allocate(e, err);
 }
 
 QuernStatus qn_embedder_new(Embedder **embedder, QuernModel *model, const QuernVocab *vocab,
@@ -97,8 +142,7 @@ QuernStatus qn_embedder_new(Embedder **embedder, QuernModel *model, const QuernV
     *embedder = NULL;
     if (!e) return FAIL_MEMORY(err);
     e->params = *params;
-    e->vocab = vocab;
-    const QuernStatus status = prepare(e, model, err);
+    const QuernStatus status = prepare(e, model, vocab, err);
     if (status)
         qn_embedder_free(e);
     else
@@ -110,8 +154,12 @@ void qn_embedder_free(Embedder *e) {
     if (!e) return;
     quern_context_free(e->ctx);
     qn_embed_reader_free(e->reader);
-    void *const blocks[] = {e->latest.ids, e->tokens, e->sequences,
-                            e->segments,   e->wanted, e->values};
+    qn_text_format_free(&e->format);
+    void *const blocks[] = {e->latest.ids,      e->tokens,
+                            e->sequences,       e->segments,
+                            e->wanted,          e->short_text.rows.data,
+                            e->short_text.sums, e->long_text.rows.data,
+                            e->long_text.sums};
     for (size_t i = 0; i < COUNT(blocks); i++) free(blocks[i]);
     free(e);
 }
@@ -121,162 +169,140 @@ int qn_embedder_width(const Embedder *e) {
 }
 
 int qn_embedder_max_tokens(const Embedder *e) {
-    return e->max_tokens;
+    return e->format.max_tokens;
+}
+
+const TextFormat *qn_embedder_format(const Embedder *e) {
+    return &e->format;
+}
+
+/* Pooling */
+
+static bool is_wanted(const Embedder *e, int position, int n_tokens) {
+    const PoolingType pooling = e->model.pooling;
+    if (pooling == POOLING_NONE || (e->model.causal && pooling == POOLING_MEAN)) return true;
+    return position == (e->model.causal && pooling == POOLING_CLS ? 0 : n_tokens - 1);
+}
+
+static void start_text(const Embedder *e, Pooled *p) {
+    p->rows.size = 0;
+    p->rows.failed = false;
+    if (p->sums) memset(p->sums, 0, e->output_width * sizeof(*p->sums));
+}
+
+/* Takes the wanted ones among some rows of the latest batch. */
+static void collect(const Embedder *e, Pooled *p, int first_row, int n_rows) {
+    for (int i = first_row; i < first_row + n_rows; i++) {
+        const float *row = quern_logits(e->ctx, i);
+        if (row && !p->sums) buffer_add(&p->rows, row, e->output_width * sizeof(*row));
+        for (int j = 0; row && p->sums && j < e->output_width; j++) p->sums[j] += row[j];
+    }
+}
+
+/* Leaves a result's values at the start of the row. */
+static void finish_row(const Embedder *e, float *row) {
+    if (e->model.pooling != POOLING_RANK) {
+        if (e->normalizes) qn_make_unit(row, e->output_width);
+        qn_shorten_vector(&e->model, row, e->output_width, e->width, e->normalizes);
+        return;
+    }
+    if (e->model.yes_no) row[0] -= row[1];
+    for (int i = 0; e->normalizes && i < e->width; i++) row[i] = (float)(1 / (1 + qn_exp(-row[i])));
+}
+
+static QuernStatus deliver(const Embedder *e, Pooled *p, Embedded result, QuernError *err) {
+    for (int i = 0; p->sums && i < e->output_width; i++)
+        buffer_add(&p->rows, &(float){(float)(p->sums[i] / result.n_tokens)}, sizeof(float));
+    if (p->rows.failed) return FAIL_MEMORY(err);
+    float *values = (float *)p->rows.data;
+    for (size_t i = 0; i < (size_t)result.n_rows; i++) {
+        finish_row(e, values + i * e->output_width);
+        memmove(values + i * e->width, values + i * e->output_width, e->width * sizeof(float));
+    }
+    result.values = values;
+    return e->params.sink(e->params.arg, &result, err);
 }
 
 /* Running */
 
-static void normalize(const Embedder *e, float *row) {
-    if (e->model.pooling == POOLING_RANK) {
-        for (int i = 0; i < e->width; i++) row[i] = (float)(1 / (1 + qn_exp(-row[i])));
-        return;
-    }
-    double squares = 0;
-    for (int i = 0; i < e->width; i++) squares += (double)row[i] * row[i];
-    const double length = MAX(sqrt(squares), 1e-12);
-    for (int i = 0; i < e->width; i++) row[i] = (float)(row[i] / length);
+static Embedded describe(Embedder *e, const EmbedTokens *tokens) {
+    return (Embedded){.index = e->n_taken++,
+                      .n_tokens = tokens->count,
+                      .n_cut = tokens->n_cut,
+                      .n_rows = result_rows(e, tokens->count),
+                      .width = e->width};
 }
 
-static QuernStatus deliver(Embedder *e, Embedded result, int end_row, QuernError *err) {
-    for (int i = 0; i < result.n_rows; i++) {
-        float *row = e->values + (size_t)i * e->width;
-        memcpy(row, quern_logits(e->ctx, end_row - result.n_rows + i), e->width * sizeof(*row));
-        if (e->normalizes) normalize(e, row);
+/* Writes the rows from `first` to `end` of a text after those that wait. */
+static void write_rows(Embedder *e, const EmbedTokens *tokens, int first, int end, int sequence) {
+    for (int i = first, row = e->n_rows; i < end; i++, row++) {
+        e->tokens[row] = tokens->ids[i];
+        e->sequences[row] = sequence;
+        e->segments[row] = i >= tokens->n_first;
+        e->wanted[row] = is_wanted(e, i, tokens->count);
     }
-    result.values = e->values;
-    return e->params.sink(e->params.arg, &result, err);
+    qn_sequence_expect(e->ctx, sequence, tokens->count);
+}
+
+static QuernStatus run_rows(Embedder *e, int first, int n_rows, QuernError *err) {
+    const Batch batch = {.n_rows = n_rows,
+                         .tokens = e->tokens + first,
+                         .sequences = e->sequences + first,
+                         .wanted = e->wanted + first,
+                         .segments = e->model.n_segments > 1 ? e->segments + first : NULL};
+    return qn_eval(e->ctx, &batch, err);
+}
+
+bool qn_embedder_is_long(const Embedder *e, const EmbedTokens *tokens) {
+    return e->model.causal && tokens->count > e->pass_rows;
+}
+
+bool qn_embedder_put(Embedder *e, const EmbedTokens *tokens) {
+    const int most = e->model.causal ? LONG_SEQUENCE : MAX_EMBED_BATCH;
+    if (e->n_waiting == most || (e->n_waiting && tokens->count > e->pass_rows - e->n_rows))
+        return false;
+    write_rows(e, tokens, 0, tokens->count, e->n_waiting);
+    e->n_rows += tokens->count;
+    e->waiting[e->n_waiting++] = describe(e, tokens);
+    return true;
 }
 
 QuernStatus qn_embedder_flush(Embedder *e, QuernError *err) {
     if (!e->n_waiting) return QUERN_OK;
-    const Batch batch = {.n_rows = e->n_rows,
-                         .tokens = e->tokens,
-                         .sequences = e->sequences,
-                         .wanted = e->wanted,
-                         .segments = e->model.n_segments > 1 ? e->segments : NULL};
-    QuernStatus status = qn_eval(e->ctx, &batch, err);
-    for (int i = 0, end_row = 0; i < e->n_waiting; i++) {
-        end_row += e->waiting[i].n_tokens;
-        if (!status) status = deliver(e, e->waiting[i], end_row, err);
+    QuernStatus status = run_rows(e, 0, e->n_rows, err);
+    for (int i = 0, row = 0; i < e->n_waiting; row += e->waiting[i++].n_tokens) {
+        start_text(e, &e->short_text);
+        if (!status) collect(e, &e->short_text, row, e->waiting[i].n_tokens);
+        if (!status) status = deliver(e, &e->short_text, e->waiting[i], err);
         quern_sequence_drop(e->ctx, i);
     }
     e->n_rows = e->n_waiting = 0;
     return status;
 }
 
-/* Taking texts */
-
-static Text lowercase(Buffer *out, Text text) {
-    out->size = 0;
-    for (size_t at = 0; at < text.size;) {
-        int32_t code;
-        uint8_t bytes[4] = {text.data[at]};
-        const ssize_t size =
-            utf8proc_iterate((const uint8_t *)text.data + at, (ssize_t)(text.size - at), &code);
-        buffer_add(out, bytes, size > 0 ? utf8proc_encode_char(utf8proc_tolower(code), bytes) : 1);
-        at += MAX(size, 1);
+QuernStatus qn_embedder_advance(Embedder *e, const EmbedTokens *tokens, int *n_done,
+                                QuernError *err) {
+    const int n_rows = MIN(tokens->count - *n_done, e->pass_rows);
+    if (!*n_done) {
+        quern_sequence_drop(e->ctx, LONG_SEQUENCE);
+        start_text(e, &e->long_text);
     }
-    return out->size ? text_at(out->data, out->size) : TEXT("");
-}
-
-QuernStatus qn_embed_reader_new(EmbedReader **reader, const Embedder *e, QuernError *err) {
-    EmbedReader *r = *reader = calloc(1, sizeof(*r));
-    if (!r) return FAIL_MEMORY(err);
-    r->embedder = e;
-    for (size_t i = 0; i < COUNT(r->encoders); i++)
-        TRY(qn_encoder_new(&r->encoders[i], e->vocab, NULL,
-                           e->params.literal ? 0 : QUERN_PARSE_SPECIAL, err));
-    return QUERN_OK;
-}
-
-void qn_embed_reader_free(EmbedReader *r) {
-    if (!r) return;
-    for (size_t i = 0; i < COUNT(r->encoders); i++) qn_encoder_free(r->encoders[i]);
-    free(r->lowered.data);
-    free(r);
-}
-
-static QuernStatus encode(EmbedReader *r, int part, Text text, Encoded *ids, QuernError *err) {
-    if (r->embedder->model.lowercase) text = lowercase(&r->lowered, text);
-    if (r->lowered.failed) return FAIL_MEMORY(err);
-    return qn_encode(r->encoders[part], (Chunk){text, true, true}, ids, err);
-}
-
-/* Hugging Face's "longest_first": the shorter part loses tokens only beyond half of the room. */
-static void cut_to_fit(Encoded parts[2], size_t room) {
-    const int shorter = parts[0].count > parts[1].count;
-    parts[shorter].count = MIN(parts[shorter].count, room / 2);
-    parts[!shorter].count = room - parts[shorter].count;
-}
-
-static void append(EmbedTokens *tokens, Encoded part) {
-    for (size_t i = 0; i < part.count; i++) tokens->ids[tokens->count++] = part.ids[i];
-}
-
-static QuernStatus read_parts(EmbedReader *r, const EmbedInput *in, Encoded parts[2],
-                              QuernError *err) {
-    if (in->ids) {
-        parts[1] = (Encoded){.ids = in->ids, .count = in->n_ids};
-        return qn_check_ids(in->ids, in->n_ids, qn_context_graph(r->embedder->ctx)->vocab_size,
-                            "ids", err);
-    }
-    if (in->query) TRY(encode(r, 0, *in->query, &parts[0], err));
-    return encode(r, 1, in->text, &parts[1], err);
-}
-
-QuernStatus qn_embed_read(EmbedReader *r, const EmbedInput *in, EmbedTokens *tokens,
-                          QuernError *err) {
-    const Embedder *e = r->embedder;
-    Encoded parts[2] = {0};
-    TRY(read_parts(r, in, parts, err));
-
-    /* BERT reads "[CLS] query [SEP] text [SEP]", with the text in its second segment. RoBERTa has
-     * one segment, and reads "<s> query </s> </s> text </s>". */
-    const Encoded none = {0}, before = in->ids ? none : e->before,
-                  after = in->ids ? none : e->after;
-    const size_t n_separators = in->query && !in->ids ? qn_vocab_separators(e->vocab) : 0;
-    const size_t n_added = before.count + (n_separators + 1) * after.count;
-    const size_t n_tokens = n_added + parts[0].count + parts[1].count, limit = e->max_tokens;
-    if (!n_tokens) return FAIL(err, QUERN_ERR_ARGUMENT, "it has 0 tokens, and needs at least 1");
-    if (n_tokens > limit && (!e->params.truncate || n_added >= limit))
-        return FAIL(err, QUERN_ERR_FULL, "its %zu tokens%s exceed the limit of %zu", n_tokens,
-                    in->query ? ", with the query's," : "", limit);
-    if (n_tokens > limit) cut_to_fit(parts, limit - n_added);
-
-    const size_t n_kept = MIN(n_tokens, limit);
-    int32_t *ids = realloc(tokens->ids, n_kept * sizeof(*ids));
-    if (!ids) return FAIL_MEMORY(err);
-    *tokens = (EmbedTokens){.ids = ids, .n_cut = (int)MIN(n_tokens - n_kept, INT32_MAX)};
-    append(tokens, before);
-    append(tokens, parts[0]);
-    for (size_t i = 0; i < n_separators; i++) append(tokens, after);
-    tokens->n_first = n_separators == 1 ? tokens->count : (int)n_kept;
-    append(tokens, parts[1]);
-    append(tokens, after);
-    return QUERN_OK;
-}
-
-bool qn_embedder_put(Embedder *e, const EmbedTokens *tokens) {
-    if (e->n_waiting == MAX_EMBED_BATCH || tokens->count > e->max_rows - e->n_rows) return false;
-    for (int i = 0; i < tokens->count; i++, e->n_rows++) {
-        e->tokens[e->n_rows] = tokens->ids[i];
-        e->sequences[e->n_rows] = e->n_waiting;
-        e->segments[e->n_rows] = i >= tokens->n_first;
-        e->wanted[e->n_rows] = e->model.pooling == POOLING_NONE || i == tokens->count - 1;
-    }
-    e->waiting[e->n_waiting++] = (Embedded){
-        .index = e->n_taken++,
-        .n_tokens = tokens->count,
-        .n_cut = tokens->n_cut,
-        .n_rows = result_rows(e, tokens->count),
-        .width = e->width,
-    };
-    return true;
+    write_rows(e, tokens, *n_done, *n_done + n_rows, LONG_SEQUENCE);
+    TRY(run_rows(e, e->n_rows, n_rows, err));
+    collect(e, &e->long_text, 0, n_rows);
+    *n_done += n_rows;
+    return *n_done < tokens->count ? QUERN_OK : deliver(e, &e->long_text, describe(e, tokens), err);
 }
 
 QuernStatus qn_embedder_add(Embedder *e, const Text *query, Text text, QuernError *err) {
     TRY(qn_embed_read(e->reader, &(EmbedInput){.query = query, .text = text}, &e->latest, err));
-    while (!qn_embedder_put(e, &e->latest)) TRY(qn_embedder_flush(e, err));
+    if (!qn_embedder_is_long(e, &e->latest)) {
+        while (!qn_embedder_put(e, &e->latest)) TRY(qn_embedder_flush(e, err));
+        return QUERN_OK;
+    }
+    TRY(qn_embedder_flush(e, err));
+    for (int n_done = 0; n_done < e->latest.count;)
+        TRY(qn_embedder_advance(e, &e->latest, &n_done, err));
     return QUERN_OK;
 }
 

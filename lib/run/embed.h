@@ -30,18 +30,20 @@ typedef QuernStatus EmbedSink(void *arg, const Embedded *result, QuernError *err
 typedef enum Normalizing { NORMALIZE_DECLARED, NORMALIZE_ON, NORMALIZE_OFF } Normalizing;
 
 typedef struct EmbedParams {
-    /* Its `length` is the most tokens in one text: by default, what the model was tuned for. The
-     * cache is f32 by default, and a pass is never shorter than a text. */
+    /* Its `length` is the most tokens in one text: by default, what the model was tuned for, or
+     * as many as a decoder has memory for. The cache is f32 by default, and an encoder's pass is
+     * never shorter than a text. */
     QuernContextParams context;
     Normalizing normalizing; /* vectors to unit length; scores through a sigmoid */
+    int dimensions; /* to cut vectors to, after which they are normalized by default; or 0 */
     bool truncate;
     bool literal; /* the spelling of a control token is plain text */
     EmbedSink *sink;
     void *arg;
 } EmbedParams;
 
-/* The context that an embedder makes for passes of so many rows. */
-QuernContextParams qn_embedder_context(const EmbedParams *params, int rows);
+/* The context that an embedder makes. */
+QuernContextParams qn_embedder_context(const EmbedParams *params, const Embedding *model);
 
 /* The vocabulary must outlast the embedder. */
 QuernStatus qn_embedder_new(Embedder **embedder, QuernModel *model, const QuernVocab *vocab,
@@ -52,8 +54,8 @@ void qn_embedder_free(Embedder *embedder);
 int qn_embedder_width(const Embedder *embedder);
 int qn_embedder_max_tokens(const Embedder *embedder);
 
-/* Takes a text, or a query and a text to be read together, and may deliver earlier results. One
- * that is too long gives QUERN_ERR_FULL and changes nothing. */
+/* Takes a text, or a query and a text to be read together, and may deliver results, its own too.
+ * One that is too long gives QUERN_ERR_FULL and changes nothing. */
 QuernStatus qn_embedder_add(Embedder *embedder, const Text *query, Text text, QuernError *err);
 
 /* Fails as qn_embedder_add() would, but takes nothing. Sets the rows that its result would have. */
@@ -81,5 +83,13 @@ void qn_embed_reader_free(EmbedReader *reader);
 QuernStatus qn_embed_read(EmbedReader *reader, const EmbedInput *input, EmbedTokens *tokens,
                           QuernError *err);
 
-/* False if the pass has no room, which a flush always makes. */
+/* Whether a text needs several passes, as only a decoder's can. */
+bool qn_embedder_is_long(const Embedder *embedder, const EmbedTokens *tokens);
+
+/* For a text that does not. False if the pass has no room, which a flush always makes. */
 bool qn_embedder_put(Embedder *embedder, const EmbedTokens *tokens);
+
+/* For one that does: runs its next pass, adds to `*n_done`, and delivers the result after the last.
+ * Short texts may run meanwhile. A count of 0 starts a text, and gives up any earlier long one. */
+QuernStatus qn_embedder_advance(Embedder *embedder, const EmbedTokens *tokens, int *n_done,
+                                QuernError *err);

@@ -5,6 +5,7 @@ lib_sources += files(
   'choose.c',
   'context.c',
   'embed.c',
+  'embed_text.c',
   'encoder.c',
   'eval.c',
   'executor.c',

@@ -133,6 +133,7 @@ struct Scheduler {
     TokenLogprob logprobs[MAX_SLOTS][MAX_PROBS + 1]; /* by slot, of the token to be taken next */
     Task *members[MAX_SLOTS];                        /* of a pass */
     int n_members, n_embedded;
+    Task *long_text; /* that is being embedded, a pass at a time; or NULL */
 };
 
 /* The bytes that one token takes in an Output: its logprobs, and all but its text. */

@@ -18,7 +18,7 @@ enum {
 /* These two need the lock. */
 
 static void show_stats(Scheduler *s) {
-    s->stats.running = s->ctx ? s->n_running : s->n_members;
+    s->stats.running = s->ctx ? s->n_running : s->n_members + (s->long_text != NULL);
     if (s->ctx) s->stats.pages_used = s->stats.pages - qn_context_spare_pages(s->ctx);
     s->shown = s->stats;
     for (int slot = 0; s->ctx && slot < s->info.slots; slot++)
@@ -107,6 +107,11 @@ static void end_early(Scheduler *s, Task *task) {
 }
 
 static void end_cancelled(Scheduler *s, bool all) {
+    Task *text = s->long_text;
+    if (text && (all || text->job->cancelled)) {
+        s->long_text = NULL;
+        end_early(s, text);
+    }
     for (int i = s->n_running; i-- > 0;)
         if (all || s->running[i]->job->cancelled) end_early(s, s->running[i]);
     for (Job **link = &s->queue, *job; (job = *link);) {

@@ -1,4 +1,5 @@
-/* An encoder's work: the jobs take turns to put a text into each pass. */
+/* Embedding: the jobs take turns to put a text into each pass. Of the texts that need several
+ * passes, one at a time gets every other pass. */
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -8,7 +9,7 @@ _Static_assert(MAX_EMBED_BATCH <= (int)MAX_SLOTS, "a pass's texts must fit in `m
 
 static QuernStatus keep_result(void *arg, const Embedded *result, QuernError *err) {
     Scheduler *s = arg;
-    Task *task = s->members[s->n_embedded++];
+    Task *task = s->n_embedded < s->n_members ? s->members[s->n_embedded++] : s->long_text;
     const size_t size = (size_t)result->n_rows * result->width * sizeof(float);
     task->values = malloc(size);
     if (!task->values) return FAIL_MEMORY(err);
@@ -49,24 +50,38 @@ QuernStatus qn_submit_texts(Scheduler *s, Job **job, const EmbedInput *texts, si
     return qn_job_start(job, status, err);
 }
 
-void qn_embed_texts(Scheduler *s) {
-    const double start = qn_seconds();
-    while (s->queue && qn_embedder_put(s->embedder, &s->queue->waiting->to_embed)) {
-        Task *task = qn_queue_take(s, s->queue);
-        s->members[s->n_members++] = task;
-        s->stats.prompt_tokens += task->to_embed.count;
+static void take_texts(Scheduler *s) {
+    for (Job *job = s->queue; job;) {
+        const EmbedTokens *tokens = &job->waiting->to_embed;
+        if (!qn_embedder_is_long(s->embedder, tokens)) {
+            if (!qn_embedder_put(s->embedder, tokens)) return;
+            s->members[s->n_members++] = qn_queue_take(s, job);
+            s->stats.prompt_tokens += tokens->count;
+        } else if (s->long_text) {
+            job = job->next;
+            continue;
+        } else {
+            s->long_text = qn_queue_take(s, job);
+        }
+        job = s->queue;
     }
-    const int n_texts = s->n_members;
-    if (!n_texts) return;
-    qn_show_stats(s);
+}
 
+static double count_pass(Scheduler *s, double start) {
+    const double seconds = qn_seconds() - start;
+    s->stats.prompt_seconds += seconds;
+    s->stats.prompt_passes++;
+    return seconds;
+}
+
+static void run_short_texts(Scheduler *s) {
+    const double start = qn_seconds();
+    const int n_texts = s->n_members;
     QuernError err;
     s->n_embedded = 0;
     const QuernStatus status = qn_embedder_flush(s->embedder, &err);
     if (status) qn_check_device(s, &err);
-    const double seconds = qn_seconds() - start;
-    s->stats.prompt_seconds += seconds;
-    s->stats.prompt_passes++;
+    const double seconds = count_pass(s, start);
     for (int i = 0; i < n_texts; i++) {
         Task *task = s->members[i];
         task->timings = (Timings){.n_prompt = task->to_embed.count, .prompt_seconds = seconds};
@@ -74,4 +89,26 @@ void qn_embed_texts(Scheduler *s) {
         s->n_members--;
         qn_task_end(s, task, task->values ? FINISH_EOS : FINISH_FAILED);
     }
+}
+
+static void advance_long_text(Scheduler *s) {
+    const double start = qn_seconds();
+    Task *task = s->long_text;
+    int n_done = task->timings.n_prompt;
+    const QuernStatus status =
+        qn_embedder_advance(s->embedder, &task->to_embed, &n_done, &task->error);
+    if (status) qn_check_device(s, &task->error);
+    s->stats.prompt_tokens += n_done - task->timings.n_prompt;
+    task->timings.n_prompt = n_done;
+    task->timings.prompt_seconds += count_pass(s, start);
+    if (!status && !task->values) return;
+    s->long_text = NULL;
+    qn_task_end(s, task, status ? FINISH_FAILED : FINISH_EOS);
+}
+
+void qn_embed_texts(Scheduler *s) {
+    take_texts(s);
+    qn_show_stats(s);
+    if (s->n_members) run_short_texts(s);
+    if (s->long_text) advance_long_text(s);
 }

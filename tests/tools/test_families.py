@@ -11,6 +11,7 @@ import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import quern
 from desk import Desk
+from embedders import ENCODERS
 from families import FAMILIES
 
 LONG = {"short_factor": [1.5] * 8, "long_factor": [*range(2, 10)]}
@@ -37,7 +38,7 @@ def edit_file(desk, model, edit):
 
 
 def test_no_architecture_is_missing_from_the_list_of_families(desk):
-    listed = {"bert"}  # encoder.py has it
+    listed = {"bert", "nomic-bert-moe", *ENCODERS}  # encoder.py and embedders.py have these
     listed.add("gemma4-assistant")  # and heads.py this one
     for kind in FAMILIES:
         desk.convert(Checkpoint(kind))
@@ -264,7 +265,6 @@ def test_a_file_may_join_its_experts_gates_and_ups(desk, kind):
         ("apertus", {"hidden_act": "silu"}, ["hidden_act", "xielu"]),
         ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, ["quantization_config"]),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, ["attn_logit_softcapping"]),
-        ("gemma3_text", {"use_bidirectional_attention": True}, ["use_bidirectional_attention"]),
         ("gemma3_text", {"rope_parameters": {"sliding_attention": LINEAR}}, ["'linear'"]),
         ("gemma3_text", {"rope_parameters": LINEAR}, ["full_attention"]),
         ("gemma3_text", {"rope_scaling": {"rope_type": "proportional"}}, ["'proportional'"]),

@@ -1,4 +1,6 @@
 /* A scheduler with an encoder, whose jobs are texts to embed. */
+#include <sched.h>
+
 #include "scheduler.h"
 
 enum { TEXTS = 300, TINY_WIDTH = 32 };
@@ -58,30 +60,72 @@ TEST(texts_share_passes_and_get_the_vectors_that_they_would_alone) {
     quern_vocab_close(vocab);
 }
 
-TEST(jobs_take_turns_to_put_a_text_into_a_pass) {
-    QuernVocab *vocab = tiny_vocab();
-    QuernModel *model = tiny_model(TINY_BERT, 1);
-    Scheduler *s = scheduler_for(model, (SchedulerParams){.context.length = 64, .vocab = vocab});
-    const size_t sizes[] = {TEXTS, 2};
-    Job *jobs[2];
-    for (int j = 0; j < 2; j++) {
-        assert_ok(qn_job_new(s, &jobs[j], TASK_TEXT, sizes[j], &err));
-        for (size_t i = 0; i < sizes[j]; i++)
-            jobs[j]->tasks[i].to_embed =
-                (EmbedTokens){calloc(60, sizeof(int32_t)), 60, .n_first = 60};
-    }
-    /* Both reach the engine at once. */
+/* Both reach the engine at once. */
+static void start_together(Scheduler *s, Job *jobs[2]) {
     pthread_mutex_lock(&s->lock);
     s->inbox = jobs[0];
     jobs[0]->next = jobs[1];
     s->inbox_end = &jobs[1]->next;
     for (int j = 0; j < 2; j++) {
-        s->n_live += jobs[j]->n_live = sizes[j];
+        s->n_live += jobs[j]->n_live = jobs[j]->n_tasks;
         LIST_INSERT_HEAD(&s->live, jobs[j], live);
     }
     pthread_cond_signal(&s->wake);
     pthread_mutex_unlock(&s->lock);
+}
 
+static Job *job_of_zeros(Scheduler *s, size_t n_texts, int n_tokens) {
+    Job *job;
+    assert_ok(qn_job_new(s, &job, TASK_TEXT, n_texts, &err));
+    for (size_t i = 0; i < n_texts; i++)
+        job->tasks[i].to_embed =
+            (EmbedTokens){calloc(n_tokens, sizeof(int32_t)), n_tokens, .n_first = n_tokens};
+    return job;
+}
+
+TEST(short_texts_pass_the_long_ones_of_a_decoder) {
+    QuernVocab *vocab = tiny_vocab();
+    quern_model_close(tiny_model(TINY_LLAMA(""), 1));
+    Source *source;
+    QuernModel *model;
+    assert_ok(qn_source_open(&source, "model.gguf", 0, &err));
+    assert_ok(qn_source_embed(source, POOLING_MEAN, &err));
+    assert_ok(qn_model_load(&model, source, &(QuernModelParams){.threads = 1}, &err));
+    Scheduler *s = scheduler_for(
+        model, (SchedulerParams){.context = {.length = 400, .pass_rows = 8}, .vocab = vocab});
+    Job *jobs[] = {job_of_zeros(s, 2, 400), job_of_zeros(s, 20, 8)};
+    start_together(s, jobs);
+    Event e;
+    float expected[TINY_WIDTH];
+    for (int j = 2; j--;)
+        while (qn_job_wait(jobs[j], 100, &e) == WAITED_EVENT) {
+            assert_int_equal(e.finish, FINISH_EOS);
+            memcpy(expected, e.embedded.values, sizeof(expected));
+        }
+    assert_int_equal(qn_scheduler_stats(s).prompt_passes, 2 * 50 + 20);
+    /* The second long text started after all of the short ones. */
+    assert_true(jobs[1]->ticket < jobs[0]->ticket);
+    for (int j = 0; j < 2; j++) qn_job_close(jobs[j]);
+
+    /* One that is given up leaves nothing to the next. */
+    Job *again[] = {job_of_zeros(s, 50, 400), job_of_zeros(s, 1, 400)};
+    start_together(s, again);
+    while (qn_scheduler_stats(s).prompt_passes == 2 * 50 + 20) sched_yield();
+    qn_job_close(again[0]);
+    assert_int_equal(qn_job_wait(again[1], 100, &e), WAITED_EVENT);
+    assert_memory_equal(e.embedded.values, expected, sizeof(expected));
+    qn_job_close(again[1]);
+    qn_scheduler_free(s);
+    quern_model_close(model);
+    quern_vocab_close(vocab);
+}
+
+TEST(jobs_take_turns_to_put_a_text_into_a_pass) {
+    QuernVocab *vocab = tiny_vocab();
+    QuernModel *model = tiny_model(TINY_BERT, 1);
+    Scheduler *s = scheduler_for(model, (SchedulerParams){.context.length = 64, .vocab = vocab});
+    Job *jobs[] = {job_of_zeros(s, TEXTS, 60), job_of_zeros(s, 2, 60)};
+    start_together(s, jobs);
     for (int j = 0; j < 2; j++)
         for (Event e; qn_job_wait(jobs[j], 100, &e) == WAITED_EVENT;)
             assert_int_equal(e.finish, FINISH_EOS);
@@ -95,6 +139,7 @@ TEST(jobs_take_turns_to_put_a_text_into_a_pass) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(texts_share_passes_and_get_the_vectors_that_they_would_alone),
+        SCRATCH_TEST(short_texts_pass_the_long_ones_of_a_decoder),
         SCRATCH_TEST(jobs_take_turns_to_put_a_text_into_a_pass),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,88 +1,69 @@
 /* BERT, RoBERTa and XLM-RoBERTa: every token sees every other, and norms follow the residuals. */
-#include <math.h>
-
 #include "format/json.h"
-#include "model/builder.h"
+#include "model/pooling.h"
 
-static ValueId summarize(Builder *b, ValueId x) {
-    static const Pooling kinds[] = {[POOLING_MEAN] = POOL_MEAN,
-                                    [POOLING_CLS] = POOL_FIRST,
-                                    [POOLING_LAST] = POOL_LAST,
-                                    [POOLING_RANK] = POOL_FIRST};
-    const PoolingType pooling = b->h->embedding.pooling;
-    if (pooling != POOLING_NONE) x = qn_pool(b->g, "pooled", (Pooler){x, kinds[pooling]});
-    if (pooling != POOLING_RANK) return x;
+static ValueId classify(Builder *b, ValueId x) {
+    x = qn_pool(b->g, "pooled", (Pooler){x, POOL_FIRST});
     const Linear pooler = {
         .in = x, .parts = {qn_part(b, POOLER)}, .activation = ACT_TANH, .curve.limit = 1};
     if (pooler.parts[0].weight) x = qn_linear(b->g, "pooler", pooler);
     return qn_linear(b->g, "scores", (Linear){.in = x, .parts = {qn_part(b, CLASSIFIER)}});
 }
 
-static ValueId add_and_norm(Builder *b, const char *name, const char *norm_name, Linear op,
-                            Role norm) {
-    const ValueId sum = qn_linear(b->g, name, op);
-    return qn_normalize(b->g, norm_name, (Normalize){.in = sum, .norm = qn_norm(b, norm)});
+static ValueId attend(Builder *b, ValueId x, Rope rope) {
+    const Linear qkv = {.in = x,
+                        .parts = {qn_part(b, qn_has(b, ATTN_Q) ? ATTN_Q : ATTN_QKV),
+                                  qn_part(b, ATTN_K), qn_part(b, ATTN_V)}};
+    const ValueId heads = qn_build_attention(b, qn_linear(b->g, "attn_qkv", qkv), rope);
+    return qn_linear(b->g, "attn_sum",
+                     (Linear){.in = heads, .parts = {qn_part(b, ATTN_OUTPUT)}, .residual = x});
 }
 
-static ValueId forward(Builder *b) {
+static ValueId feed_forward(Builder *b, ValueId x) {
+    const Linear up = {.in = x,
+                       .parts = {qn_part(b, FFN_UP)},
+                       .activation = b->h->embedding.activation ? ACT_GELU_TANH : ACT_GELU};
+    const ValueId hidden =
+        qn_has(b, FFN_GATE) ? qn_ffn_hidden(b, x) : qn_linear(b->g, "ffn_hidden", up);
+    return qn_linear(b->g, "ffn_sum",
+                     (Linear){.in = hidden, .parts = {qn_part(b, FFN_DOWN)}, .residual = x});
+}
+
+/* Nomic's, which have no gates. */
+static ValueId experts(Builder *b, ValueId x) {
     Graph *g = b->g;
-    const Hyper *h = b->h;
-    const Heads heads = {.n_query = h->n_heads, .n_kv = h->n_kv_heads, .size = h->head_size};
+    const ValueId logits =
+        qn_linear(g, "ffn_router", (Linear){.in = x, .parts = {qn_part(b, ROUTER)}});
+    const ValueId routes =
+        qn_route(g, "ffn_routes", (Route){.in = logits, .n_chosen = b->h->experts.n_chosen});
+    const Linear up = {.in = x, .parts = {qn_part(b, EXPERTS_UP)}, .activation = ACT_GELU};
+    const ValueId hidden =
+        qn_experts(g, "experts_hidden", (Experts){.linear = up, .routes = routes});
+    const Linear down = {.in = hidden, .parts = {qn_part(b, EXPERTS_DOWN)}, .residual = x};
+    return qn_experts(g, "ffn_sum", (Experts){.linear = down, .routes = routes, .combined = true});
+}
+
+ValueId qn_bert_forward(Builder *b) {
+    const Rope rope = b->h->rope.pairs ? qn_build_rope(b) : (Rope){0};
     const Embed tables = {.tokens = qn_weight(b, TOKEN_EMBD),
                           .positions = qn_weight(b, POSITION_EMBD),
                           .segments = qn_weight(b, SEGMENT_EMBD)};
-    g->kind = MODEL_ENCODER;
-    ValueId x = qn_embed(g, "embedding_sum", tables);
-    x = qn_normalize(g, "embeddings", (Normalize){.in = x, .norm = qn_norm(b, EMBD_NORM)});
+    ValueId x =
+        qn_add_normed(b, "embeddings", qn_embed(b->g, "embedding_sum", tables), EMBD_NORM, 0);
     while (qn_next_layer(b, x)) {
-        const Linear qkv = {.in = x,
-                            .parts = {qn_part(b, ATTN_Q), qn_part(b, ATTN_K), qn_part(b, ATTN_V)}};
-        const RopeStore store = {.in = qn_linear(g, "attn_qkv", qkv), .heads = heads};
-        const Attend attend = {.in = qn_rope_store(g, "attn_query", store),
-                               .heads = heads,
-                               .scale = (float)(1 / sqrt(h->head_size)),
-                               .bidirectional = true};
-        const ValueId joined = qn_attend(g, "attn_heads", qn_cache_of(g, attend.in), attend);
-        x = add_and_norm(b, "attn_sum", "attn_out",
-                         (Linear){.in = joined, .parts = {qn_part(b, ATTN_OUTPUT)}, .residual = x},
-                         ATTN_POST_NORM);
-
-        const Linear up = {.in = x,
-                           .parts = {qn_part(b, FFN_UP)},
-                           .activation = h->embedding.gelu ? ACT_GELU_TANH : ACT_GELU};
-        const ValueId hidden = qn_linear(g, "ffn_hidden", up);
-        x = add_and_norm(b, "ffn_sum", "ffn_out",
-                         (Linear){.in = hidden, .parts = {qn_part(b, FFN_DOWN)}, .residual = x},
-                         FFN_POST_NORM);
+        x = qn_add_normed(b, "attn_out", attend(b, x, rope), ATTN_POST_NORM, 0);
+        x = qn_has(b, ROUTER) ? experts(b, x) : feed_forward(b, x);
+        x = qn_add_normed(b, "ffn_out", x, FFN_POST_NORM, 0);
     }
-    return summarize(b, x);
+    return b->h->embedding.pooling == POOLING_RANK ? classify(b, x) : qn_build_pooled(b, x);
 }
 
-/* qn_embedding_gather() makes config.json's "embedding". llama.cpp ignores the keys of that name.
- */
 static const Param params[] = {
-    {PARAM(n_layers), "block_count", "num_hidden_layers", 0, 1, MAX_LAYERS, KEY_REQUIRED},
-    {PARAM(context), "context_length", "max_position_embeddings", 0, 1, MAX_VOCAB, KEY_REQUIRED},
-    {PARAM(vocab), "vocab_size", "vocab_size", 0, 1, MAX_VOCAB},
-    {PARAM(width), "embedding_length", "hidden_size", 0, 1, MAX_WIDTH, KEY_REQUIRED},
-    {PARAM(ffn_width), "feed_forward_length", "intermediate_size", 0, 1, MAX_WIDTH, KEY_REQUIRED},
-    {PARAM(n_heads), "attention.head_count", "num_attention_heads", 0, 1, MAX_WIDTH, KEY_REQUIRED},
-    {PARAM(epsilon), "attention.layer_norm_epsilon", "layer_norm_eps", 0, 0, 1, KEY_REQUIRED},
-    {PARAM(embedding.causal), "attention.causal", "is_decoder", .need = KEY_USUAL},
     {PARAM(embedding.n_segments), "/tokenizer.ggml.token_type_count", "type_vocab_size", 0, 1, 256,
      KEY_REQUIRED},
-    {CHOICE(embedding.gelu), "embedding.activation", "hidden_act",
+    {CHOICE(embedding.activation), "embedding.activation", "hidden_act",
      .choices = "gelu|gelu_new|gelu_fast|gelu_pytorch_tanh"},
-    {PARAM(embedding.pooling), "pooling_type", "embedding.pooling", POOLING_DECLARED, POOLING_NONE,
-     POOLING_RANK},
-    {PARAM(embedding.unit_length), "embedding.unit_length|normalize_embeddings",
-     "embedding.unit_length", true},
-    {PARAM(embedding.sigmoid), "embedding.sigmoid", "embedding.sigmoid"},
-    {PARAM(embedding.lowercase), "embedding.lowercase", "embedding.lowercase"},
-    {PARAM(embedding.max_tokens), "embedding.max_tokens", "embedding.max_tokens", 0, 1, MAX_VOCAB},
-    {PARAM(embedding.n_labels), NULL, "embedding.n_labels", 0, 0, MAX_WIDTH},
     {PARAM(embedding.padding), NULL, "pad_token_id", 0, 0, MAX_VOCAB},
-    {ONLY(BOOL), NULL, "is_causal", 0, 0, 0},
     {ONLY(CHOICE), NULL, "position_embedding_type", .choices = "absolute"},
     {0},
 };
@@ -156,35 +137,20 @@ static Presence presence(const Hyper *h, int layer, Role role) {
     return role == CLASSIFIER || h->config.given || h->embedding.has_pooler ? NEEDED : ABSENT;
 }
 
-static QuernStatus inspect(Hyper *h, const Gguf *gguf, QuernError *err) {
-    const GgufTensor *classifier = qn_gguf_tensor(gguf, "cls.output.weight");
-    (void)err;
-    /* A count out of range then shows as a wrong shape. */
-    h->embedding.n_labels = classifier ? (int)MAX(1, MIN(classifier->dims[1], MAX_WIDTH)) : 0;
-    h->embedding.has_pooler = qn_gguf_tensor(gguf, "cls.weight");
-    return QUERN_OK;
-}
-
 static QuernStatus settle(Hyper *h, QuernError *err) {
     Embedding *e = &h->embedding;
-    h->centered_norms = true;
-    if (e->pooling == POOLING_DECLARED) e->pooling = e->n_labels ? POOLING_RANK : POOLING_MEAN;
-    if (e->pooling == POOLING_RANK && !e->n_labels)
-        return FAIL(err, QUERN_ERR_FORMAT, "rank pooling: the model has no classifier");
-    if (e->causal)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: true is not supported",
-                    h->config.given ? "is_decoder" : "bert.attention.causal");
-    if (h->width % h->n_heads)
-        return FAIL(err, QUERN_ERR_FORMAT, "%d heads do not divide a width of %d", h->n_heads,
-                    h->width);
-    return qn_settle_heads(h, err);
+    (void)err;
+    if (e->pooling == POOLING_RANK && !e->has_pooler)
+        e->caveat = "has no pooler, which llama.cpp's converter drops, so its scores are not the "
+                    "checkpoint's; quern-convert keeps it";
+    return QUERN_OK;
 }
 
 static const Trait own = {.params = params,
                           .tensors = tensors,
                           .presence = presence,
                           .convert = convert,
-                          .inspect = inspect,
+                          .inspect = qn_inspect_classifier,
                           .settle = settle};
 
 const Family qn_bert = {
@@ -195,8 +161,9 @@ const Family qn_bert = {
     .prefix = "bert.|roberta.",
     .ignored = {"embeddings.position_ids", "embeddings.token_type_ids", "pooler.dense.*",
                 "cls.predictions.*", "cls.seq_relationship.*", "lm_head.*"},
+    .encoder = true,
     .gather = qn_embedding_gather,
     .respell = respell,
-    .traits = {&own},
-    .forward = forward,
+    .traits = {&qn_encoder, &own},
+    .forward = qn_bert_forward,
 };

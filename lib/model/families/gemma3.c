@@ -1,7 +1,7 @@
 /* Gemma 3: a norm after each block as well as before it, and a window in five layers of six. */
 #include <math.h>
 
-#include "model/builder.h"
+#include "model/pooling.h"
 
 ValueId qn_gemma_forward(Builder *b) {
     const Hyper *h = b->h;
@@ -111,6 +111,44 @@ const Family qn_gemma3 = {
     .respell = qn_split_rope,
     .traits = {&qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_gemma_ffn, &qn_rope,
                &qn_gemma_layers, &own},
+    .activation = ACT_GELU_TANH,
+    .forward = qn_gemma_forward,
+};
+
+/* EmbeddingGemma: the same layers, in which a token sees later ones too. */
+
+static const Param embedding_params[] = {
+    {ONLY(BOOL), NULL, "use_bidirectional_attention", 1, 1, 1},
+    {ONLY(BOOL), "attention.causal", "is_causal", 0, 0, 0},
+    {PARAM(window), "attention.sliding_window", "sliding_window", 0, 1, MAX_VOCAB, KEY_REQUIRED},
+    {PARAM(embedding.matryoshka), "embedding.matryoshka", NULL, true},
+    {0},
+};
+
+static QuernStatus settle_embedding(Hyper *h, QuernError *err) {
+    Embedding *e = &h->embedding;
+    if (!e->dense[0].out && e->pooling != POOLING_NONE)
+        e->caveat = "has no Dense modules, which llama.cpp's converter drops by default, so its "
+                    "vectors are not EmbeddingGemma's; quern-convert keeps them";
+    return qn_settle_pooling(h, err);
+}
+
+static bool sees_both_ways(const json_t *config) {
+    return json_is_true(json_object_get(config, "use_bidirectional_attention"));
+}
+
+static const Trait embedding = {.params = embedding_params, .settle = settle_embedding};
+
+const Family qn_gemma_embedding = {
+    .name = "gemma-embedding",
+    .types = {{"gemma3_text", defaults, .fits = sees_both_ways}},
+    .prefix = "model.",
+    .gains_from_zero = true,
+    .encoder = true,
+    .gather = qn_embedding_gather,
+    .respell = qn_split_rope,
+    .traits = {&qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_gemma_ffn, &qn_rope,
+               &qn_gemma_layers, &own, &qn_dense_modules, &embedding},
     .activation = ACT_GELU_TANH,
     .forward = qn_gemma_forward,
 };

@@ -165,12 +165,18 @@ static const SafeTensor *tie(Checkpoint *c, const Slot *slot, const SafeTensor *
     return stored && embeddings && !same_tensor(embeddings, stored) ? stored : NULL;
 }
 
+static bool needs_no_output(const Embedding *e) {
+    return e->headless || (e->pooling != POOLING_DECLARED && e->pooling != POOLING_RANK);
+}
+
 static QuernStatus find_pieces(Checkpoint *c, const Slot *slot, Origin *o, QuernError *err) {
     const bool is_output = slot->row->role == OUTPUT && !slot->is_bias;
     TRY(claim_pieces(c, slot, o, err));
     if (c->hyper.config.tied && (is_output || slot->row->role == TOKEN_EMBD)) {
         o->pieces[0] = tie(c, slot, o->pieces[0]);
         o->n_pieces = o->pieces[0] != NULL;
+    } else if (is_output && !o->n_pieces && needs_no_output(&c->hyper.embedding)) {
+        c->hyper.embedding.headless = true;
     } else if (is_output && !o->n_pieces) {
         return FAIL(err, QUERN_ERR_FORMAT,
                     "%s: the tensor is missing, and tie_word_embeddings is not set",
@@ -426,8 +432,8 @@ static QuernStatus take_config(Source *source, Checkpoint *c, json_t *config, co
                                QuernError *err) {
     const Family *family;
     const ModelType *type;
-    if (!qn_family_of_config(&family, &type, config, NULL) && family->gather)
-        TRY(family->gather(config, source, err));
+    if (!qn_family_of_config(&family, &type, config, NULL))
+        TRY((family->gather ? family->gather : qn_gather_pooled)(config, source, err));
     QuernStatus status = qn_fp8_take_config(&c->fp8, config, err);
     if (!status) status = qn_hyper_from_config(&c->hyper, config, err);
     if (status) qn_error_prefix(err, path);
@@ -464,6 +470,8 @@ static QuernStatus add_tokenizer(Source *source, const Hyper *h, QuernError *err
 
 static QuernStatus open_weights(Source *source, Checkpoint *c, QuernError *err) {
     TRY(qn_safetensors_open(&c->set, source->name, err));
+    for (int i = 0; i < MAX_DENSE && c->hyper.embedding.dense[i].out; i++)
+        TRY(qn_safetensors_add_module(&c->set, source->name, i ? "3_Dense" : "2_Dense", err));
     for (size_t i = 0; i < c->set.n_files; i++)
         TRY(qn_source_add_file(source, c->set.files[i].id, err));
     const QuernStatus status = add_tensors(c, &source->gguf, err);

@@ -21,6 +21,7 @@ struct Source {
     size_t n_files;
     Maker *maker;
     Source *head; /* see qn_source_use_head(); owned, unless it is this one */
+    bool embeds;  /* see qn_source_embed() */
 };
 
 QuernStatus qn_source_new(Source **source, const char *name, QuernError *err);

@@ -8,7 +8,9 @@ lib_sources += files(
   'peft.c',
   'peft_config.c',
   'prune.c',
+  'reranker.c',
   'sampling.c',
+  'sentences.c',
   'shape.c',
   'source.c',
 )

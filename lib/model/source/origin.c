@@ -84,7 +84,8 @@ static void copy_value(const RowRange *r, uint8_t *out, const uint8_t *in) {
 
 /* source_row never moves rows far, so these are the pages that the run has read. */
 static void release_rows(const RowRange *r, const uint8_t *data, size_t row_size) {
-    const int64_t first = unpair(r->o, r->first), last = unpair(r->o, r->first + r->count - 1);
+    const int64_t first = unpair(r->o, r->first);
+    const int64_t last = MIN(unpair(r->o, r->first + r->count - 1), r->o->stored_rows - 1);
     qn_release_behind(data, (r->rows_before + first) * row_size, (last - first + 1) * row_size);
 }
 
@@ -92,6 +93,10 @@ static void read_rows(const RowRange *r, uint8_t *out) {
     const Origin *o = r->o;
     const size_t in_size = type_bytes(r->from, o->cols), out_size = type_bytes(r->to, o->cols);
     for (int64_t i = 0; i < r->count; i++, out += out_size) {
+        if (stored_row(r, i) < 0) {
+            memset(out, 0, out_size);
+            continue;
+        }
         const uint8_t *in = r->data + (r->rows_before + stored_row(r, i)) * in_size;
         if (r->to == r->from && !(o->flags & CHANGES_VALUES)) {
             memcpy(out, in, out_size);
@@ -131,7 +136,10 @@ static void read_fp8(const RowRange *r, const Fp8Tensor *fp8, uint8_t *out) {
         for (int64_t first = 0, n; first < o->cols; first += n, out += type_bytes(r->to, n)) {
             float values[STEP];
             n = MIN(STEP, o->cols - first);
-            if (in_order) qn_fp8_decode(fp8, values, start + row * o->cols + first, n);
+            if (row < 0)
+                memset(values, 0, sizeof(values));
+            else if (in_order)
+                qn_fp8_decode(fp8, values, start + row * o->cols + first, n);
             for (int64_t j = 0; !in_order && j < n; j++) {
                 const int64_t col = qn_origin_col(o, r->h, first + j);
                 const int64_t at =

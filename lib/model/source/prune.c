@@ -222,6 +222,11 @@ static QuernStatus check_depth(const Gguf *gguf, const Pruned *p, QuernError *er
                         "rescale_every_n_layers: layer %d has weights scaled for its place, and "
                         "cannot become layer %d",
                         p->kept[i], i);
+    for (int i = 0; h.embedding.global_every && i < p->n_run; i++)
+        if (h.slides[i] != p->old.slides[p->kept[i]])
+            return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                        "layer %d: would %s a window; prune runs of %d layers, or the last ones",
+                        p->kept[i], h.slides[i] ? "gain" : "lose", h.embedding.global_every);
     TRY(usual_scale(gguf, &scale, err));
     TRY(usual_scale(&p->derived.base->gguf, &old_scale, err));
     if (scale == old_scale && h.rope.factor == p->old.rope.factor) return QUERN_OK;
