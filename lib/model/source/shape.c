@@ -22,11 +22,12 @@ typedef struct Shape {
     bool has_head; /* for multi-token prediction */
 } Shape;
 
-const char *const qn_shape_names[] = {
-    "llama-1b",       "llama-7b",    "llama-8b",     "llama-0.2b",       "llama-shallow",
-    "qwen3-0.6b",     "qwen3-moe",   "qwen3.5-0.8b", "qwen3.5-0.8b-mtp", "qwen3.5-9b",
-    "qwen3.5-9b-mtp", "qwen3.5-moe", "gpt-oss-20b",  "gpt-oss-moe",      "rwkv6-shallow",
-    "rwkv7-shallow",  NULL};
+const char *const qn_shape_names[] = {"llama-1b",       "llama-7b",       "llama-8b",
+                                      "llama-0.2b",     "llama-shallow",  "qwen3-0.6b",
+                                      "qwen3-moe",      "qwen3.5-0.8b",   "qwen3.5-0.8b-mtp",
+                                      "qwen3.5-9b",     "qwen3.5-9b-mtp", "qwen3.5-moe",
+                                      "qwen3-next-moe", "gpt-oss-20b",    "gpt-oss-moe",
+                                      "rwkv6-shallow",  "rwkv7-shallow",  NULL};
 
 // clang-format off
 static const Shape shapes[COUNT(qn_shape_names) - 1] = {
@@ -49,6 +50,8 @@ static const Shape shapes[COUNT(qn_shape_names) - 1] = {
     {"qwen35",    32, 4096, 12288, 16,  4, 256, 248320, .n_delta_heads = 32},
     {"qwen35",    32, 4096, 12288, 16,  4, 256, 248320, .n_delta_heads = 32, .has_head = true},
     {"qwen35moe",  4, 2048,   512, 16,  2, 256,  24576, .n_experts = 256, 8, .n_delta_heads = 32},
+    /* Four layers of Qwen3-Next-80B-A3B, with a quarter of its experts. */
+    {"qwen3next",  4, 2048,   512, 16,  2, 256,  16384, .n_experts = 128, 10, .n_delta_heads = 32},
     {"gpt-oss",   24, 2880,  2880, 64,  8,  64, 201088, .n_experts = 32, 4, .window = 128,
      .biased = true},
     {"gpt-oss",    4, 2880,  2880, 64,  8,  64,  32768, .n_experts = 32, 4, .window = 128,
