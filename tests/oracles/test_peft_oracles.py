@@ -26,6 +26,8 @@ CASES = {
     "mamba": ("mamba", {"target_modules": ["in_proj", "x_proj", "dt_proj"]}),
     "qwen3.5": ("qwen3_5_text", LINEAR),
     "qwen3.5 moe": ("qwen3_5_moe_text", LINEAR | {"target_parameters": STACKS}),
+    "qwen3-next": ("qwen3_next", LINEAR | {"target_parameters": STACKS}),
+    "glm": ("glm4_moe", LINEAR | {"target_parameters": STACKS}),
     "mixtral": ("mixtral", {"target_modules": ["q_proj", "gate", "w1", "w2", "w3"]}),
     "one stack": ("qwen3_moe", {"target_modules": [], "target_parameters": STACKS[:1]}),
     "the other": ("qwen3_moe", {"target_modules": [], "target_parameters": STACKS[1:]}),
