@@ -4,6 +4,7 @@ import gguf_file
 import numpy as np
 import pytest
 from checkpoint import Checkpoint
+from conftest import quern
 from desk import Desk
 
 # The settings of GLM-4.5-Air and Qwen3-Next-80B-A3B, but for their sizes.
@@ -98,3 +99,4 @@ def test_qwen3_next_may_have_its_gates_with_its_keys_as_the_checkpoint_does(desk
     joined.name, joined.data, joined.dims[1] = "blk.0.ssm_in.weight", rows.tobytes(), len(rows)
     gguf_file.write(desk.out, keys, tensors)
     assert np.array_equal(desk.logits(), expected)
+    assert b"faithful" in quern("convert-check", desk.folder(model), desk.out).stdout

@@ -490,6 +490,7 @@ static QuernStatus open_folder(Source *source, unsigned flags, bool with_weights
     TRY(read_config(source, c, with_weights, err));
     c->n_declared = c->hyper.n_mtp_layers;
     c->hyper.n_mtp_layers = 0;
+    if (flags & SOURCE_FUSED_SSM) c->hyper.ssm.fused = true;
     if (with_weights) TRY(open_weights(source, c, err));
     TRY(qn_hyper_write(&c->hyper, &source->gguf, err));
     TRY(set_file_type(&source->gguf, err));

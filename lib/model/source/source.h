@@ -15,6 +15,8 @@ typedef enum SourceFlags {
     /* A checkpoint's prediction head, if it has a whole one; or that and nothing of its layers. */
     SOURCE_HEAD = 2,
     SOURCE_HEAD_ONLY = 4,
+
+    SOURCE_FUSED_SSM = 8, /* give a Qwen3-Next checkpoint the earlier layout of files */
 } SourceFlags;
 
 /* Opens a GGUF file of any architecture, or a checkpoint folder of a known family. */

@@ -100,6 +100,9 @@ static QuernStatus open_sources(Check *c, QuernError *err) {
     unsigned flags = SOURCE_VOCAB; /* a file may leave out the prediction head, or the rest */
     if (qn_source_has_mtp_layer(c->file))
         flags |= qn_source_is_head(c->file) ? SOURCE_HEAD_ONLY : SOURCE_HEAD;
+    Hyper h;
+    if (!qn_hyper_from_gguf(&h, qn_source_gguf(c->file), NULL) && h.ssm.fused)
+        flags |= SOURCE_FUSED_SSM;
     TRY((p->vocab_only ? qn_source_settings : qn_source_open)(&c->checkpoint, p->checkpoint, flags,
                                                               err));
     return p->keys ? qn_source_override(c->checkpoint, p->keys, err) : QUERN_OK;
