@@ -75,6 +75,7 @@ unit_tests = [
   'scheduler_turns',
   'slot_files',
   'speculate',
+  'ssd',
   'state',
   'text',
   'tuner',

@@ -35,6 +35,7 @@ void qn_list_add(char list[LIST_SIZE], const char *item) {
 QuernStatus qn_family_named(const Family **family, Text name, QuernError *err) {
     char known[LIST_SIZE] = "";
     for (size_t i = 0; i < COUNT(families); i++) {
+        if (!families[i]->forward) continue; /* it only converts, for another of its name */
         *family = families[i];
         if (text_equal(name, text_of(families[i]->name))) return QUERN_OK;
         qn_list_add(known, families[i]->name);

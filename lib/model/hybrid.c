@@ -27,14 +27,14 @@ ValueId qn_ssd_block(Builder *b, ValueId x) {
     ssd.a = qn_weight(b, SSM_A);
     ssd.d = qn_weight(b, SSM_D);
 
-    Linear out = {.in = qn_ssd(g, "ssm_scan", ssd), .norm = qn_norm(b, SSM_NORM), .residual = x};
+    Linear out = qn_narrowing(b, qn_ssd(g, "ssm_scan", ssd), SSM_OUT, x);
+    out.norm = qn_norm(b, SSM_NORM);
     const int n_norms = h->ssm.n_norm_groups ? h->ssm.n_norm_groups : h->ssm.n_groups;
     if (n_norms > 1) { /* a product can only normalize its input whole */
         const Normalize groups = {.in = out.in, .norm = out.norm, .group = inner / n_norms};
         out.in = qn_normalize(g, "ssm_groups", groups);
         out.norm = (Norm){0};
     }
-    out.parts[0] = qn_part(b, SSM_OUT);
     return qn_linear(g, "ssm_out", out);
 }
 

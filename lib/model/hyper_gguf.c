@@ -3,8 +3,20 @@
 
 #include "model/param.h"
 
+/* Whether a key is a list with one number for all the layers. */
+static bool repeats(const Hyper *h, const GgufKey *key, double *number) {
+    if (key->count != (size_t)h->n_layers || !qn_gguf_real(key, 0, number)) return false;
+    double other;
+    for (size_t i = 1; i < key->count; i++)
+        if (!qn_gguf_real(key, i, &other) || other != *number) return false;
+    return true;
+}
+
 static QuernStatus take_key(Hyper *h, const Param *p, const GgufKey *key, QuernError *err) {
     const char *name = key->name;
+    double n_heads; /* llama.cpp's converter lists them for a Granite 4 with no Mamba layers */
+    if (p->field == FIELD(n_kv_heads) && repeats(h, key, &n_heads))
+        return qn_param_take_number(h, p, name, WHOLE, n_heads, err);
     if (key->is_array) TRY(qn_param_take_length(h, p, name, key->count, err));
     for (size_t i = 0; i < key->count; i++) {
         const int index = key->is_array ? (int)i : WHOLE;

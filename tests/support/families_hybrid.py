@@ -16,6 +16,7 @@ from family import (
     decoder,
     experts,
     scaled,
+    stack,
 )
 from tensors import norms, under
 
@@ -69,6 +70,20 @@ def nemotron(c):
     }
     pattern = c["hybrid_override_pattern"]
     return backbone(c, [blocks.get(letter) or nemotron_experts(c) for letter in pattern])
+
+
+def granite_layer(c, i):
+    width, shared, size = c["hidden_size"], c["shared_intermediate_size"], c["intermediate_size"]
+    sizes = (c[f"mamba_{key}"] for key in ["n_heads", "d_head", "n_groups", "d_state", "d_conv"])
+    attends = c["layer_types"][i] == "attention"
+    shapes = tensors.attention(c) if attends else under("mamba.", mixer(c, *sizes))
+    shapes["shared_mlp.input_linear.weight"] = (2 * shared, width)
+    shapes["shared_mlp.output_linear.weight"] = (width, shared)
+    if count := c["num_local_experts"]:
+        shapes["block_sparse_moe.router.layer.weight"] = (count, width)
+        shapes["block_sparse_moe.input_linear.weight"] = (count, 2 * size, width)
+        shapes["block_sparse_moe.output_linear.weight"] = (count, width, size)
+    return shapes | norms(c, "input_layernorm", "post_attention_layernorm")
 
 
 def lfm2_layer(c, i):
@@ -125,6 +140,26 @@ NEMOTRON_MOE = NEMOTRON | {
     "moe_shared_expert_intermediate_size": 64,
     "routed_scaling_factor": 2.5,
 }
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.09,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+GRANITE = {
+    **DECODER,
+    **MULTIPLIERS,
+    "layer_types": ["mamba", "attention"],
+    "intermediate_size": 32,
+    "shared_intermediate_size": 64,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "mamba_n_heads": 4,
+    "mamba_d_head": 32,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 24,
+    "mamba_d_conv": 4,
+}
 LFM2 = DECODER | {
     "layer_types": ["conv", "full_attention"],
     "conv_L_cache": 3,
@@ -149,6 +184,14 @@ def nemotron_moe_variant(pattern, **settings):
     sizes = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
     sizes["moe_shared_expert_intermediate_size"] = 256
     return nemotron_variant(pattern, **sizes | settings)
+
+
+def granite_variant(pattern, **settings):
+    types = [{"m": "mamba", "a": "attention"}[letter] for letter in pattern]
+    sizes = {"num_hidden_layers": len(pattern), "layer_types": types, "mamba_chunk_size": 32}
+    sizes |= {"mamba_n_heads": 16, "mamba_d_state": 32, "shared_intermediate_size": 256}
+    sizes |= {"num_local_experts": 0, "num_experts_per_tok": 0}
+    return decoder("granitemoehybrid", **sizes | MULTIPLIERS | settings)
 
 
 def lfm2_layers(pattern):
@@ -197,6 +240,39 @@ FAMILIES = {
             ),
         },
         CALIBRATION,
+        cpu_ops=True,
+    ),
+    "granitemoehybrid": Family(
+        GRANITE,
+        stack(granite_layer),
+        {
+            "granite-hybrid": Variant(
+                granite_variant("mam", position_embedding_type="nope", tie_word_embeddings=True)
+            ),
+            "granite-hybrid-moe": Variant(
+                granite_variant(
+                    "ma",
+                    position_embedding_type="rope",
+                    attention_bias=True,
+                    intermediate_size=32,
+                    num_local_experts=9,
+                    num_experts_per_tok=3,
+                ),
+                DEFAULTS | IMATRIX,
+            ),
+            "granite-hybrid-attention": Variant(
+                granite_variant("aa", position_embedding_type="rope")
+            ),
+            "granite-hybrid-attention-moe": Variant(
+                granite_variant(
+                    "aa", intermediate_size=32, num_local_experts=4, num_experts_per_tok=2
+                )
+            ),
+            "granite-hybrid-groups": Variant(
+                granite_variant("ma", mamba_n_groups=2, time_step_limit=[0.1, 2.0]),
+                beyond_llama_cpp=True,
+            ),
+        },
         cpu_ops=True,
     ),
     "lfm2": Family(

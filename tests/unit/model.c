@@ -19,10 +19,10 @@ static int64_t count_weights(const Gguf *gguf) {
 
 TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
     /* As transformers counts them, and a prediction head's from its sizes. */
-    static const int64_t published[] = {1235814400,  6738415616, 8030261248, 223372800,
-                                        155199488,   596049920,  2559593472, 752393024,
-                                        772845888,   8953803264, 9197093888, 3465014336,
-                                        20914757184, 3481494464, 399974400,  382054400};
+    static const int64_t published[] = {1235814400, 6738415616, 8030261248,  223372800,  155199488,
+                                        596049920,  2559593472, 752393024,   772845888,  8953803264,
+                                        9197093888, 3465014336, 20914757184, 3481494464, 399974400,
+                                        382054400,  335883520,  472671424,   716321536,  440453376};
     assert_null(qn_shape_names[COUNT(published)]);
     for (size_t i = 0; i < COUNT(published); i++) {
         Source *source;
@@ -34,7 +34,7 @@ TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
         size_t n_used = 0;
         for (WeightId id = 1; id < graph.n_weights; id++) {
             const Weight *w = &graph.weights[id]; /* a convolution's taps become a constant */
-            n_used += w->uses && (w->origin || strstr(w->name, "ssm_conv1d"));
+            n_used += w->uses && (w->origin || strstr(w->name, "conv"));
         }
         const Gguf *gguf = qn_source_gguf(source);
         assert_ok(qn_source_use_head(source, NULL, &err));

@@ -238,6 +238,11 @@ static const char *const ODD_MODELS[] = {
     "{\"model_type\": \"qwen3_5_text\", " TINY_SIZES ", \"num_key_value_heads\": 1,"
     "\"head_dim\": 64, \"full_attention_interval\": 2, \"linear_num_key_heads\": 1,"
     "\"linear_num_value_heads\": 2, \"linear_key_head_dim\": 20, \"linear_value_head_dim\": 20}",
+    "{\"model_type\": \"nemotron_h\", " TINY_SIZES ", \"hybrid_override_pattern\": \"M-\","
+    "\"num_key_value_heads\": 1, \"mamba_num_heads\": 4, \"mamba_head_dim\": 10,"
+    "\"n_groups\": 2, \"ssm_state_size\": 5}",
+    "{\"model_type\": \"lfm2\", " TINY_SIZES ", \"num_key_value_heads\": 1,"
+    "\"full_attn_idxs\": [1]}",
 };
 
 static void check_scrubbing(const char *device, const char *config, const char *type) {

@@ -9,6 +9,7 @@ lib_sources += files(
   'gpt2.c',
   'gpt_oss.c',
   'granite.c',
+  'granite_hybrid.c',
   'lfm2.c',
   'llama.c',
   'mamba.c',

@@ -58,13 +58,13 @@ static const Param params[] = {
 };
 
 /* Nor could it load a model with both kinds of feed-forward block. */
+// clang-format off
 #define LAYER_PARAMS(ffn)                                                                          \
     {PARAM(recurrent), NULL, "layers_block_type",                                                  \
      .choices = "full_attention|linear_attention|" ffn},                                           \
-    {                                                                                              \
-        PARAM(experts.none_in), NULL, "layers_block_type",                                         \
-            .choices = ffn "|full_attention|linear_attention"                                      \
-    }
+    {PARAM(experts.none_in), NULL, "layers_block_type",                                            \
+     .choices = ffn "|full_attention|linear_attention"}
+// clang-format on
 
 #define MIXER(name) "layers.#.mixer." name
 

@@ -17,17 +17,24 @@ typedef struct Shape {
     bool tied;
     bool biased; /* it has every bias that its family allows */
     int n_experts, n_chosen;
+    const char *layers; /* of a hybrid: M is recurrent, * attends and - only feeds forward */
+    int n_ssd_groups;
     int n_delta_heads; /* of values, in Qwen3.5's recurrent layers */
     int window;
     bool has_head; /* for multi-token prediction */
 } Shape;
 
-const char *const qn_shape_names[] = {"llama-1b",       "llama-7b",       "llama-8b",
-                                      "llama-0.2b",     "llama-shallow",  "qwen3-0.6b",
-                                      "qwen3-moe",      "qwen3.5-0.8b",   "qwen3.5-0.8b-mtp",
-                                      "qwen3.5-9b",     "qwen3.5-9b-mtp", "qwen3.5-moe",
-                                      "qwen3-next-moe", "gpt-oss-20b",    "gpt-oss-moe",
-                                      "rwkv6-shallow",  "rwkv7-shallow",  NULL};
+const char *const qn_shape_names[] = {"llama-1b",          "llama-7b",
+                                      "llama-8b",          "llama-0.2b",
+                                      "llama-shallow",     "qwen3-0.6b",
+                                      "qwen3-moe",         "qwen3.5-0.8b",
+                                      "qwen3.5-0.8b-mtp",  "qwen3.5-9b",
+                                      "qwen3.5-9b-mtp",    "qwen3.5-moe",
+                                      "qwen3-next-moe",    "gpt-oss-20b",
+                                      "gpt-oss-moe",       "rwkv6-shallow",
+                                      "rwkv7-shallow",     "mamba2-shallow",
+                                      "granite-h-shallow", "nemotron-h-shallow",
+                                      "lfm2-shallow",      NULL};
 
 // clang-format off
 static const Shape shapes[COUNT(qn_shape_names) - 1] = {
@@ -60,6 +67,13 @@ static const Shape shapes[COUNT(qn_shape_names) - 1] = {
     /* Six layers of RWKV-6 1.6B and of RWKV-7 1.5B, with a vocabulary cut to match. */
     {"rwkv6",      6, 2048,  7168, 32, 32,  64,  16384, .tied = false},
     {"rwkv7",      6, 2048,  8192, 32, 32,  64,  16384, .tied = false},
+
+    /* A few layers of Mamba-2 1.3B, Granite 4.0 H Micro, Nemotron-H 8B and LFM2 1.2B, with a
+     * vocabulary cut to match. */
+    {"mamba2",        12, 2048,     0,  0, 0,   0, 12544, .tied = true, .n_ssd_groups = 1},
+    {"granitehybrid",  6, 2048,  8192, 32, 8,  64, 15104, .tied = true, .layers = "MMMMM*", 1},
+    {"nemotron_h",     5, 4096, 21504, 32, 8, 128, 12544, .layers = "M-M*-", 8},
+    {"lfm2",           6, 2048,  8192, 32, 8,  64, 24576, .tied = true, .layers = "MM*MM*"},
 };
 // clang-format on
 
@@ -144,9 +158,9 @@ static float vector_value(const char *name, uint64_t seed) {
 static void read_random(const Maker *maker, const GgufTensor *t, size_t index, int64_t first_row,
                         int64_t n_rows, uint8_t *out) {
     const uint64_t seed = (uint64_t)index << 32;
-    if (t->n_dims == 1) {
+    if (t->n_dims == 1 || t->dims[0] == 1 || strstr(t->name, "ssm_norm.")) {
         for (int64_t i = 0; i < n_rows * t->dims[0]; i++) {
-            const float value = vector_value(t->name, seed + i);
+            const float value = vector_value(t->name, seed + first_row * t->dims[0] + i);
             memcpy(out + i * sizeof(value), &value, sizeof(value));
         }
         return;
@@ -175,6 +189,19 @@ static void set_delta_net(Hyper *h, int n_heads) {
     h->experts.shared_width = h->ffn_width;
     h->rope.dims = h->head_size / 4;
     memcpy(h->rope.sections, (int[]){11, 11, 10, 0}, sizeof(h->rope.sections));
+}
+
+static void set_hybrid(Hyper *h, const Shape *shape) {
+    for (int i = 0; shape->layers && i < h->n_layers; i++) {
+        h->each.kv_heads[i] = shape->layers[i] == '*' ? shape->n_kv_heads : 0;
+        h->each.ffn_width[i] = shape->layers[i] == '-' ? shape->ffn_width : 0;
+    }
+    h->ssm.taps = shape->n_ssd_groups ? 4 : 3;
+    h->ssm.state = 128;
+    h->ssm.inner = 2 * h->width;
+    h->ssm.n_heads = h->ssm.inner / 64;
+    h->ssm.n_groups = shape->n_ssd_groups;
+    h->rope.applied = false;
 }
 
 static bool has_tensor(const Shape *shape, const Slot *slot) {
@@ -207,6 +234,7 @@ static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
     h.context = 32768;
     h.epsilon = 1e-5f;
     h.rope.base = 500000;
+    if (shape->layers || shape->n_ssd_groups) set_hybrid(&h, shape);
     if (shape->n_delta_heads) set_delta_net(&h, shape->n_delta_heads);
     TRY(qn_hyper_settle(&h, err));
     TRY(qn_hyper_write(&h, gguf, err));

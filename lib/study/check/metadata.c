@@ -23,6 +23,8 @@ static void simplify(Hyper *h) {
     if (!rope->beta_slow || rope->scaling != ROPE_YARN) rope->beta_slow = 1;
     if (rope->scaling != ROPE_YARN) rope->truncate = true;
 
+    if (!h->experts.count) h->experts.shared_width = 0;
+
     bool any = false;
     for (int i = 0; i < h->n_layers; i++) any |= h->slides[i];
     if (!any || h->window >= h->context) h->window = 0;
@@ -162,6 +164,9 @@ QuernStatus qn_check_metadata(Check *c, QuernError *err) {
         compare_as_written(c, &wanted);
         return qn_fault_from(c, "settings", &cause, err);
     }
+    /* llama.cpp's converter gives this length to any model with Mamba-2 layers and no rope. */
+    if (found.ssm.n_heads && !found.rope.applied && found.context == 1 << 20)
+        found.context = wanted.context;
     simplify(&wanted);
     simplify(&found);
     for (ParamWalk w = {0}; qn_next_param(&wanted, &w);) compare_param(c, &wanted, &found, w.param);
