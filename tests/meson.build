@@ -55,6 +55,7 @@ unit_tests = [
   'chat',
   'checkpoint_files',
   'engine',
+  'entries',
   'generation',
   'gguf',
   'graph',

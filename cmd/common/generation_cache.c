@@ -19,7 +19,7 @@ static QuernStatus take_saved_text(Generator *g, QuernError *err) {
     StateFile file;
     TRY(qn_state_open_text(&file, flags->cache_file, err));
     qn_prompt_free(&g->prompt);
-    const Prompt text = {(int32_t *)file.tokens, file.n_tokens};
+    const Prompt text = {.ids = (int32_t *)file.tokens, .length = file.n_tokens};
     const QuernStatus status = qn_prompt_copy(&g->prompt, text, err);
     qn_file_unmap(&file.mapped);
     g->cache.gave_prompt = true;
@@ -111,7 +111,7 @@ void prompt_cache_cut(Generator *g, int32_t length) {
 
 static void load_common(Generator *g, const StateFile *file) {
     if (file->extents.each->long_rope != qn_text_is_long(g->ctx, g->prompt.length)) return;
-    const Prompt saved = {(int32_t *)file->tokens, file->n_tokens};
+    const Prompt saved = {(int32_t *)file->tokens, file->n_tokens, file->n_input};
     g->cache.n_common = qn_prompt_common(saved, g->prompt);
 
     /* No logits are saved, so the rows that have to give some are run again. */

@@ -158,7 +158,7 @@ QuernStatus generator_lay_out(Generator *g, QuernError *err) {
     ChatPrompt prompt;
     TRY(qn_chat_prompt(g->chat, &request, &prompt, err));
     qn_prompt_free(&g->prompt);
-    g->prompt = (Prompt){prompt.ids, (int32_t)MIN(prompt.n_ids, INT32_MAX)};
+    g->prompt = (Prompt){.ids = prompt.ids, .length = (int32_t)MIN(prompt.n_ids, INT32_MAX)};
     g->reply_start = g->grammar ? REPLY_CONTENT : prompt.start;
     prompt.ids = NULL;
     qn_chat_prompt_free(&prompt);

@@ -217,6 +217,7 @@ GenerationParams generator_params(const Generator *g) {
 
 QuernStatus generator_restart(Generator *g, QuernError *err) {
     const int32_t vocab_size = quern_model_vocab_size(g->model);
+    TRY(qn_prompt_start_answer(&g->prompt, qn_model_graph(g->model), err));
     const QuernStatus status = qn_prompt_check(g->prompt, vocab_size, g->length, err);
     if (status == QUERN_ERR_FULL && g->prompt.length <= quern_model_context_length(g->model))
         qn_error_hint(err, "raise -c");
@@ -265,6 +266,11 @@ QuernStatus generator_load(Generator *g, QuernError *err) {
     if (!expected.length && flags->predict >= 0 && !g->converses)
         expected.length = (int32_t)MIN((int64_t)g->prompt.length + flags->predict, MAX_CONTEXT);
     TRY(load_model(&g->model, source, g->engine.model, &expected, err));
+    const Graph *graph = qn_model_graph(g->model);
+    TRY(qn_generation_check_shift(&g->shift, graph, err));
+    if (g->converses && has_entry(graph, ENTRY_ENCODER))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "conversation: an encoder-decoder answers each prompt by itself");
     TRY(choose_seed(err));
 
     Capacity capacity; /* a model with learned positions may allow fewer than -c */

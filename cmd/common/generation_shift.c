@@ -41,7 +41,8 @@ static QuernStatus find_message(const Generator *g, int32_t *start, QuernError *
                                    : qn_chat_prompt(g->chat, &request, &other, err);
     json_decref(messages);
     TRY(status);
-    *start = qn_prompt_common(g->prompt, (Prompt){other.ids, (int32_t)MIN(other.n_ids, INT32_MAX)});
+    *start = qn_prompt_common(
+        g->prompt, (Prompt){.ids = other.ids, .length = (int32_t)MIN(other.n_ids, INT32_MAX)});
     qn_chat_prompt_free(&other);
     return QUERN_OK;
 }

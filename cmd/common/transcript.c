@@ -10,7 +10,7 @@ static Text as_text(Bytes bytes) {
 }
 
 static Prompt as_prompt(Buffer ids) {
-    return (Prompt){(int32_t *)ids.data, (int32_t)BUFFER_COUNT(ids, int32_t)};
+    return (Prompt){.ids = (int32_t *)ids.data, .length = (int32_t)BUFFER_COUNT(ids, int32_t)};
 }
 
 static void add_ids(Buffer *ids, Prompt more) {

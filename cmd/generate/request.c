@@ -313,7 +313,7 @@ static QuernStatus apply_template(const Request *r, const Generator *g, Prompt *
     ChatPrompt laid_out;
     const QuernStatus status = qn_chat_prompt(g->chat, &request, &laid_out, err);
     if (status) return status == QUERN_ERR_FULL ? too_long(laid_out.n_ids, g->length, err) : status;
-    *prompt = (Prompt){laid_out.ids, (int32_t)MIN(laid_out.n_ids, INT32_MAX)};
+    *prompt = (Prompt){.ids = laid_out.ids, .length = (int32_t)MIN(laid_out.n_ids, INT32_MAX)};
     laid_out.ids = NULL;
     qn_chat_prompt_free(&laid_out);
     return QUERN_OK;
@@ -355,6 +355,7 @@ QuernStatus request_read(Request *r, RequestReader *reader, Text line, QuernErro
     TRY(read_params(r, reader, &params, err));
     Prompt prompt = {0};
     QuernStatus status = read_prompt(r, reader->g, &params, &prompt, err);
+    if (!status) status = qn_prompt_start_answer(&prompt, qn_model_graph(reader->g->model), err);
     if (!status) status = qn_prompt_check(prompt, reader->vocab_size, length, err);
     if (!status)
         status = qn_generation_init(&r->gen, prompt, &params, reader->vocab_size, length, err);

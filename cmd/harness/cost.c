@@ -5,7 +5,9 @@
 void cost_add_pass(Cost *cost, const CostModel *model, int depth, int rows, bool wanted) {
     const Graph *g = model->graph;
     OpCost pass = {0};
-    for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
+    const bool encodes = has_entry(g, ENTRY_ENCODER) && rows > 1;
+    const EntryPoint *entry = &g->entries[encodes ? ENTRY_ENCODER : ENTRY_MAIN];
+    for (const Op *op = g->ops + entry->first_op; op < g->ops + entry->end_op; op++) {
         const int n = g->values[op->out].wanted_only ? wanted : rows;
         if (n)
             qn_op_add_cost(&pass, g, op,

@@ -213,6 +213,7 @@ QuernStatus engine_start(Engine *engine, const Row *row, int64_t length, int seq
 
     QuernContextParams params = engine_context_params(row);
     params.length = settings.context ? settings.context : (int32_t)length;
+    if (has_entry(qn_model_graph(engine->model), ENTRY_ENCODER)) params.length += sequences;
     params.sequences = sequences;
     return quern_context_new(&engine->ctx, engine->model, &params, err);
 }
@@ -225,8 +226,21 @@ void engine_stop(Engine *engine) {
     engine->tokens = engine->sequences = NULL;
 }
 
+/* The token for a sequence that is to get `n_left` more after it. The first that an encoder-decoder
+ * is fed are an input and its answer's start. With no room for the input's end, that comes extra.
+ */
+static QuernStatus next_token(Engine *engine, int32_t sequence, int index, int n_left,
+                              int32_t *token, QuernError *err) {
+    const Graph *g = qn_model_graph(engine->model);
+    *token = (int32_t)(hash64(engine->seed++) % (uint64_t)g->vocab_size);
+    if (!has_entry(g, ENTRY_ENCODER) || qn_sequence_floor(engine->ctx, sequence)) return QUERN_OK;
+    if (n_left < 2) *token = n_left ? g->input_end : g->answer_start;
+    if (index || n_left) return QUERN_OK;
+    return qn_eval(engine->ctx,
+                   &(Batch){.n_rows = 1, .tokens = &g->input_end, .sequences = &sequence}, err);
+}
+
 QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *err) {
-    const uint64_t vocab_size = (uint64_t)quern_model_vocab_size(engine->model);
     Batch batch = {.tokens = engine->tokens, .sequences = engine->sequences};
     int most_rows = engine->batch_rows;
     if (count && qn_model_graph(engine->model)->kind == MODEL_ENCODER) {
@@ -240,8 +254,9 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
     for (int done = 0; done < sequences * count; done += batch.n_rows) {
         batch.n_rows = MIN(most_rows, sequences * count - done);
         for (int i = 0; i < batch.n_rows; i++) {
-            engine->tokens[i] = (int32_t)(hash64(engine->seed++) % vocab_size);
-            engine->sequences[i] = (done + i) / count;
+            const int sequence = (done + i) / count, index = (done + i) % count;
+            engine->sequences[i] = sequence;
+            TRY(next_token(engine, sequence, index, count - 1 - index, &engine->tokens[i], err));
         }
         TRY(qn_eval_probe(engine->ctx, &batch, &(Probe){0}, err)); /* takes encoders too */
     }
@@ -249,8 +264,8 @@ QuernStatus engine_feed(Engine *engine, int sequences, int count, QuernError *er
 }
 
 QuernStatus engine_step(Engine *engine, int32_t sequence, QuernError *err) {
-    const uint64_t vocab_size = (uint64_t)quern_model_vocab_size(engine->model);
-    const int32_t token = (int32_t)(hash64(engine->seed++) % vocab_size);
+    int32_t token;
+    TRY(next_token(engine, sequence, 0, 0, &token, err));
     const Batch batch = {.tokens = &token, .sequences = &sequence, .n_rows = 1};
     return qn_eval_probe(engine->ctx, &batch, &(Probe){0}, err);
 }

@@ -172,6 +172,9 @@ static QuernStatus run_model(ImatrixJob *job, QuernError *err) {
         qn_error_hint(err, "give -c %d", graph->max_positions);
         return QUERN_ERR_ARGUMENT;
     }
+    if (with_perplexity && has_entry(graph, ENTRY_ENCODER))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "--ppl: an encoder-decoder does not predict a text");
     TRY(quern_context_new(&job->ctx, job->model, &engine.context, err));
     params.progress = after_chunk;
     params.progress_arg = &job->imatrix;

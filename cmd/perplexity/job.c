@@ -79,6 +79,9 @@ QuernStatus check_positions(const QuernModel *model, const char *path, const cha
     const Graph *g = qn_model_graph(model);
     if (g->kind == MODEL_ENCODER)
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "%s: an encoder does not predict tokens", path);
+    if (has_entry(g, ENTRY_ENCODER))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "%s: an encoder-decoder answers a text, and does not predict it", path);
     if (g->max_positions && length > g->max_positions)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: %s of %d tokens, but it has only %d positions",
                     path, what, length, g->max_positions);

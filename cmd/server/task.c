@@ -85,7 +85,8 @@ QuernStatus task_add_infill(Task *t, Infill *infill, QuernError *err) {
 
 /* The length must have been checked. */
 static Prompt prompt_of(const Input *input) {
-    return (Prompt){(int32_t *)input->ids.data, (int32_t)BUFFER_COUNT(input->ids, int32_t)};
+    return (Prompt){.ids = (int32_t *)input->ids.data,
+                    .length = (int32_t)BUFFER_COUNT(input->ids, int32_t)};
 }
 
 static QuernStatus check_length(Task *t, const Input *input, QuernError *err) {

@@ -15,6 +15,12 @@ QuernStatus qn_generation_check_sampling(const Sampling *sampling, int32_t vocab
     return QUERN_OK;
 }
 
+QuernStatus qn_generation_check_shift(const ContextShift *shift, const Graph *graph,
+                                      QuernError *err) {
+    if (!shift->on || !has_entry(graph, ENTRY_ENCODER)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "context shift: an encoder-decoder cannot drop tokens");
+}
+
 /* The latest token is not in the cache yet. Like llama.cpp, this counts only those that are. */
 Discard qn_shift_discard(const ContextShift *shift, const QuernVocab *vocab,
                          int32_t context_length) {
@@ -49,6 +55,7 @@ QuernStatus qn_generation_init(Generation *g, Prompt prompt, const GenerationPar
         .params = *params,
         .vocab_size = vocab_size,
         .n_prompt = prompt.length,
+        .opens_text = prompt.n_input && prompt.length == prompt.n_input + 1 && !params->grammar,
         .max_length = prompt.length + most_new,
         .stream = {.stops = params->stops,
                    .n_stops = params->n_stops,
@@ -71,6 +78,7 @@ QuernStatus qn_generation_start(Generation *g, QuernError *err) {
     sampling.matcher = g->matcher;
     TRY(qn_sampler_new(&g->sampler, g->vocab_size, &sampling, err));
     qn_sampler_drop(g->sampler, g->n_dropped);
+    qn_sampler_skip(g->sampler, g->sequence.n_input);
     return QUERN_OK;
 }
 
@@ -103,6 +111,15 @@ static Text piece_of(const Generation *g, int32_t token) {
     Text piece = {0};
     if (vocab) piece.data = quern_token_text(vocab, token, &piece.size);
     return piece;
+}
+
+/* A tokenizer may put a space before a text, which is no part of it. */
+static Text next_piece(Generation *g, int32_t token) {
+    const Text piece = piece_of(g, token);
+    if (!g->opens_text || !piece.size) return piece;
+    g->opens_text = false;
+    const QuernVocab *vocab = g->params.sampling.vocab;
+    return vocab && *piece.data == ' ' ? qn_decode_token(vocab, -1, token) : piece;
 }
 
 static bool is_out_of_time(const Generation *g) {
@@ -151,7 +168,7 @@ QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked, 
         const bool is_shown = g->params.special && !g->params.spell;
         return is_shown ? qn_stream_add(&g->stream, piece_of(g, token), marked, err) : QUERN_OK;
     }
-    TRY(qn_stream_add(&g->stream, piece_of(g, token), marked, err));
+    TRY(qn_stream_add(&g->stream, next_piece(g, token), marked, err));
     g->finish = finish_after_text(g);
     return QUERN_OK;
 }

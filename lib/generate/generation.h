@@ -88,6 +88,7 @@ typedef struct Generation {
     int32_t max_length;  /* of the sequence, where n_predict or the context ends it */
     TextStream stream;
     Finish finish;
+    bool opens_text; /* an encoder-decoder's answer continues nothing, and has no text yet */
 
     /* A shift takes tokens out of `sequence`, but not off n_prompt and n_predicted. */
     Discard discard;
@@ -106,8 +107,12 @@ typedef struct Generation {
 QuernStatus qn_generation_check_sampling(const Sampling *sampling, int32_t vocab_size,
                                          QuernError *err);
 
-/* Takes a prompt that has passed qn_prompt_check(). If there is no room for a new token, `finish`
- * is set at once. Free the generation even after a failure. */
+/* Refuses shifting for a model that cannot do it. */
+QuernStatus qn_generation_check_shift(const ContextShift *shift, const Graph *graph,
+                                      QuernError *err);
+
+/* Takes a prompt that has passed qn_prompt_start_answer() and qn_prompt_check(). If there is no
+ * room for a new token, `finish` is set at once. Free the generation even after a failure. */
 QuernStatus qn_generation_init(Generation *g, Prompt prompt, const GenerationParams *params,
                                int32_t vocab_size, int32_t context_length, QuernError *err);
 

@@ -2,12 +2,13 @@
  * so need not know what one is made of. */
 #pragma once
 
-#include "base/error.h"
+#include "graph/graph.h"
 
 /* It is passed by value, and borrows its ids unless it says otherwise. */
 typedef struct Prompt {
     int32_t *ids;
-    int32_t length; /* the positions that it takes in a context */
+    int32_t length;  /* the positions that it takes in a context */
+    int32_t n_input; /* of an encoder-decoder's whole text, those that the encoder reads; or 0 */
 } Prompt;
 
 /* The first refuses an empty prompt, and needs no model. The second refuses that too, an id outside
@@ -16,11 +17,16 @@ QuernStatus qn_prompt_check_not_empty(Prompt prompt, QuernError *err);
 QuernStatus qn_prompt_check(Prompt prompt, int32_t vocab_size, int32_t context_length,
                             QuernError *err);
 
+/* Makes a prompt that owns its ids into an encoder-decoder's text, and leaves that of any other
+ * model alone. It ends the input and starts the answer, unless the prompt has done both. In that
+ * case it drops a last end token, which a tokenizer puts after any text. */
+QuernStatus qn_prompt_start_answer(Prompt *prompt, const Graph *graph, QuernError *err);
+
 /* Its first `length` positions, which it must have. Nothing is copied. */
 Prompt qn_prompt_prefix(Prompt prompt, int32_t length);
 
 /* The length of the longest common prefix: as much of the KV cache as one can reuse for the other.
- */
+ * An encoder's input counts only whole. */
 int32_t qn_prompt_common(Prompt a, Prompt b);
 
 /* Removes `count` positions from `first` on, in place. */

@@ -173,7 +173,9 @@ static QuernStatus build(const Source *source, Graph *graph, ModelInfo *info, Qu
     }
     snprintf(info->family, sizeof(info->family), "%s", h.family->name);
     info->context_length = h.context;
-    return qn_build_graph(source, &h, NULL, graph, err);
+    TRY(qn_build_graph(source, &h, NULL, graph, err));
+    if (has_entry(graph, ENTRY_ENCODER)) info->context_length *= 2; /* an input and an answer */
+    return QUERN_OK;
 }
 
 QuernStatus qn_source_graph(const Source *source, Graph *graph, ModelInfo *info, QuernError *err) {

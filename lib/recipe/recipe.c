@@ -10,7 +10,8 @@
 
 enum { FAMILY_SIZE = 64 };
 
-/* Presets count the tensors of a role in the order of their layers, and then of their names. */
+/* Presets count the tensors of a role in the order of their layers, and then of their names. Those
+ * with a prefix, such as T5's "enc.blk.", go by their names alone, as in llama-quantize. */
 typedef struct Ranked {
     QuantRole role;
     int64_t layer;
@@ -90,7 +91,8 @@ static int compare_ranked(const void *a, const void *b) {
 static void find_places(Chooser *c, Ranked *ranked) {
     const GgufTensor *tensors = c->model->tensors;
     for (size_t i = 0; i < c->model->n_tensors; i++)
-        ranked[i] = (Ranked){qn_tensor_role(&tensors[i]), layer_of(&tensors[i]), &tensors[i]};
+        ranked[i] =
+            (Ranked){qn_tensor_role(&tensors[i]), qn_tensor_layer(tensors[i].name), &tensors[i]};
     qsort(ranked, c->model->n_tensors, sizeof(*ranked), compare_ranked);
     for (size_t i = 0, first = 0; i < c->model->n_tensors; i++) {
         if (ranked[i].role != ranked[first].role) first = i;

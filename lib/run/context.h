@@ -18,6 +18,13 @@ QuernStatus qn_capacity_beside(Capacity *capacity, const QuernModel *model, cons
 QuernStatus qn_check_ids(const int32_t *ids, size_t n_ids, int32_t vocab_size, const char *what,
                          QuernError *err);
 
+/* Where the answer starts in an encoder-decoder's text; 0 if it does not, or for another model. */
+int32_t qn_input_length(const Graph *graph, const int32_t *tokens, int32_t n_tokens);
+
+/* Makes a text of two tokens or more into an input and an answer, by replacing those in its middle.
+ * It leaves another model's alone. */
+void qn_split_text(const Graph *graph, int32_t *tokens, int32_t n_tokens);
+
 /* Makes a context that takes turns with `other`, as a draft's does with its target's. It shares the
  * threads of that one, if it asks for the same, and so cannot run once that is freed. */
 QuernStatus qn_context_beside(QuernContext **ctx, QuernModel *model,

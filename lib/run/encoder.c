@@ -6,6 +6,18 @@
 /* Finite, so that sums of logits stay so, but never sampled. */
 #define RULED_OUT (-1e4f)
 
+int32_t qn_input_length(const Graph *g, const int32_t *tokens, int32_t n_tokens) {
+    for (int32_t i = 1; has_entry(g, ENTRY_ENCODER) && i < n_tokens; i++)
+        if (tokens[i - 1] == g->input_end && tokens[i] == g->answer_start) return i;
+    return 0;
+}
+
+void qn_split_text(const Graph *g, int32_t *tokens, int32_t n_tokens) {
+    if (!has_entry(g, ENTRY_ENCODER) || n_tokens < 2) return;
+    tokens[n_tokens / 2 - 1] = g->input_end;
+    tokens[n_tokens / 2] = g->answer_start;
+}
+
 static bool starts_answer(const QuernContext *ctx, int seq, int32_t token) {
     const int length = ctx->cache.lengths[seq];
     return token == ctx->graph->answer_start && length &&

@@ -274,6 +274,7 @@ static bool find_parts(StateFile *file, const QuernContext *ctx) {
     if (!n_checkpoints) return false;
     for (uint32_t i = 0; i < *n_checkpoints; i++)
         if (!add_record(&file->extents, take(&rest, sizeof(Extent)), &ctx->cache)) return false;
+    if (ctx->cache.has_encoder) file->n_input = first.floor;
     file->cache = (const uint8_t *)rest.data;
     return rest.size == saved_bytes(ctx, &file->extents);
 }

@@ -37,6 +37,7 @@ typedef struct StateFile {
     MappedFile mapped; /* the caller unmaps it */
     const int32_t *tokens;
     int32_t n_tokens;
+    int32_t n_input; /* of those, that an encoder has read */
     SavedExtents extents;
     const uint8_t *cache;
 } StateFile;

@@ -21,6 +21,7 @@ struct QuernSampler {
     Sampling params; /* without its arrays; top_p and the repeat penalty are not 0 */
     int32_t vocab_size;
     size_t n_dropped; /* from the history */
+    size_t n_skipped; /* at its start */
 
     /* Of the stages that do anything, the first few are applied while the candidates are collected,
      * so that most tokens are never copied. `order` has the rest, less a temperature at its end. */
@@ -302,11 +303,20 @@ static int32_t pick(QuernSampler *s, const Step *step) {
 }
 
 /* Only DRY can fail, which quern.h does not offer. */
+static Step step_of(const QuernSampler *s, const float *logits, const int32_t *history, size_t n) {
+    const size_t skipped = MIN(s->n_skipped, n);
+    return (Step){logits, skipped ? history + skipped : history, n - skipped};
+}
+
 int32_t quern_sample(QuernSampler *s, const float *logits, const int32_t *history,
                      size_t n_history) {
-    const Step step = {logits, history, n_history};
+    const Step step = step_of(s, logits, history, n_history);
     s->mask = NULL;
     return begin_step(s, &step, NULL) ? -1 : pick(s, &step);
+}
+
+void qn_sampler_skip(QuernSampler *s, size_t n_skipped) {
+    s->n_skipped = n_skipped;
 }
 
 void qn_sampler_drop(QuernSampler *s, size_t n_dropped) {
@@ -316,7 +326,7 @@ void qn_sampler_drop(QuernSampler *s, size_t n_dropped) {
 QuernStatus qn_sampler_narrow(QuernSampler *s, const float *logits, const int32_t *history,
                               size_t n_history, Candidates *list, double *temperature,
                               QuernError *err) {
-    const Step step = {logits, history, n_history};
+    const Step step = step_of(s, logits, history, n_history);
     s->mask = NULL;
     TRY(begin_step(s, &step, err));
     *temperature = s->kept.n ? narrow(s, &step) : 1;
@@ -342,7 +352,7 @@ void qn_sampler_accept(QuernSampler *s, int32_t token) {
 
 QuernStatus qn_sample_next(QuernSampler *s, const float *logits, const int32_t *history,
                            size_t n_history, int32_t *token, QuernError *err) {
-    const Step step = {logits, history, n_history};
+    const Step step = step_of(s, logits, history, n_history);
     Matcher *matcher = s->params.matcher;
     s->mask = NULL;
     if (matcher) TRY(qn_matcher_mask(matcher, &s->mask, err));

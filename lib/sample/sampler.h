@@ -97,6 +97,9 @@ void *qn_sampling_copy(Sampling *sampling, void *block);
 QuernStatus qn_sampler_new(QuernSampler **sampler, int32_t vocab_size, const Sampling *sampling,
                            QuernError *err);
 
+/* Has it pass over so many tokens at the start of every history, such as an encoder's input. */
+void qn_sampler_skip(QuernSampler *sampler, size_t n_skipped);
+
 /* Says that so many more tokens have been taken out of the history, as by a context shift. The
  * noise of a draw goes by the position in the whole text, and would otherwise repeat. */
 void qn_sampler_drop(QuernSampler *sampler, size_t n_dropped);

@@ -114,6 +114,7 @@ static QuernStatus check_params(const Scheduler *s, const GenerationParams *p, Q
         if (p->stops[i].size > MAX_STOP_BYTES)
             return FAIL(err, QUERN_ERR_ARGUMENT, "a stop string of %zu bytes: the limit is %d",
                         p->stops[i].size, MAX_STOP_BYTES);
+    TRY(qn_generation_check_shift(&p->shift, qn_context_graph(s->ctx), err));
     return qn_generation_check_sampling(&p->sampling, s->info.vocab_size, err);
 }
 
@@ -144,10 +145,9 @@ static void copy_arrays(GenerationParams *p, uint8_t *at) {
     p->n_stops = n_stops;
 }
 
-static QuernStatus take_completion(const Scheduler *s, Task *task, const CompletionRequest *given,
-                                   QuernError *err) {
+static QuernStatus take_prompt(const Scheduler *s, Task *task, const CompletionRequest *given,
+                               Prompt prompt, QuernError *err) {
     const SchedulerInfo *info = &s->info;
-    const Prompt prompt = given->prompt;
     GenerationParams params = given->params;
     params.sampling.vocab = s->params.vocab;
     params.sampling.matcher = NULL;
@@ -167,6 +167,18 @@ static QuernStatus take_completion(const Scheduler *s, Task *task, const Complet
     if (!task->copies) return FAIL_MEMORY(err);
     copy_arrays(&params, task->copies);
     return qn_generation_init(&task->gen, prompt, &params, info->vocab_size, info->max_tokens, err);
+}
+
+static QuernStatus take_completion(const Scheduler *s, Task *task, const CompletionRequest *given,
+                                   QuernError *err) {
+    const Graph *graph = qn_context_graph(s->ctx);
+    if (!has_entry(graph, ENTRY_ENCODER)) return take_prompt(s, task, given, given->prompt, err);
+    Prompt text;
+    QuernStatus status = qn_prompt_copy(&text, given->prompt, err);
+    if (!status) status = qn_prompt_start_answer(&text, graph, err);
+    if (!status) status = take_prompt(s, task, given, text, err);
+    qn_prompt_free(&text);
+    return status;
 }
 
 QuernStatus qn_submit_completions(Scheduler *s, Job **job, const CompletionRequest *completions,

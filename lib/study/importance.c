@@ -56,7 +56,7 @@ QuernStatus qn_needed_importance(const Source *source, bool *needed, QuernError 
         for (int part = 0; part < linear_parts(&op->linear); part++) {
             const GgufTensor *t =
                 tensor_of(model, op, &graph.weights[op->linear.parts[part].weight]);
-            if (t) needed[t - model->tensors] = qn_tensor_layer(t->name) >= 0;
+            if (t) needed[t - model->tensors] = strstr(t->name, "blk.");
         }
     }
     qn_graph_free(&graph);
@@ -116,6 +116,7 @@ static QuernStatus run_chunk(ImatrixRun *g, int32_t chunk, QuernError *err) {
                          .arg = &watch};
     const Batch batch = {.n_rows = g->chunks->length, .tokens = g->tokens, .wanted = g->wanted};
     qn_chunk_tokens(g->chunks, chunk, g->tokens);
+    qn_split_text(graph, g->tokens, g->chunks->length);
     quern_sequence_drop(g->ctx, 0);
     TRY(qn_eval_probe(g->ctx, &batch, &probe, err));
     if (watch.failure.status && err) *err = watch.failure;

@@ -30,6 +30,7 @@ from devices import (  # noqa: F401
 )
 from encoder import Encoder, words
 from families import FAMILIES
+from t5 import FLAN, T5
 from test_lora import LAYERS, TABLE, adapt
 
 KINDS = os.environ.get("QUERN_TEST_DEVICES", "vulkan emulated").split()
@@ -109,6 +110,16 @@ def test_each_family_agrees_with_the_cpu(kind, tmp_path):
     part = logits(model, *GPU, "-ub", 36, "-ngl", some, notice=notice)
     assert 0 < nmse(whole, expected) < 1e-8 and 0 < nmse(part, expected) < 1e-8
     assert whole.tobytes() != part.tobytes()
+
+
+@pytest.mark.parametrize("kind, limit", [("f32", 1e-8), ("f16", 1e-4), ("q8_0", 1e-2)])
+def test_an_encoder_decoder_with_huge_activations_agrees_with_the_cpu(kind, limit, tmp_path):
+    checkpoint, model = T5(**FLAN), tmp_path / "model.gguf"
+    checkpoint.tensors["encoder.block.0.layer.1.DenseReluDense.wi_1.weight"] *= 65536
+    quern("convert", checkpoint.save(tmp_path / "model"), "-o", model, "--type", kind)
+    expected = logits(model, *CPU)[-1:]
+    found = logits(model, *GPU, notice=b"leaves some ops to the CPU")[-1:]
+    assert 0 < nmse(found, expected) < limit
 
 
 @pytest.mark.parametrize("options", [{}, {"labels": 1}])

@@ -40,6 +40,7 @@ def edit_file(desk, model, edit):
 def test_no_architecture_is_missing_from_the_list_of_families(desk):
     listed = {"bert", "nomic-bert-moe", *ENCODERS}  # encoder.py and embedders.py have these
     listed.add("gemma4-assistant")  # and heads.py this one
+    listed |= {"t5", "t5encoder"}  # and t5.py these
     for kind in FAMILIES:
         desk.convert(Checkpoint(kind))
         keys, tensors = gguf_file.read(desk.out)

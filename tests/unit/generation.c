@@ -9,13 +9,14 @@
 enum { N_IDS = 20, SPACE = 12, NEWLINE = 14, E_FIRST = 15, E_SECOND = 16, END = -1 };
 
 static int32_t PROMPT_IDS[] = {TINY_X, TINY_Y, TINY_X};
-static const Prompt PROMPT = {PROMPT_IDS, COUNT(PROMPT_IDS)};
+static const Prompt PROMPT = {.ids = PROMPT_IDS, .length = COUNT(PROMPT_IDS)};
 
 TEST(a_prompt_is_refused_with_the_numbers) {
     assert_ok(qn_prompt_check(PROMPT, TINY_Y + 1, 3, &err));
     assert_refused(qn_prompt_check((Prompt){0}, N_IDS, 3, &err), "it has 0 tokens");
     assert_refused(qn_prompt_check(PROMPT, TINY_Y, 3, &err), "id 11 at position 1 is outside");
-    assert_refused(qn_prompt_check((Prompt){(int32_t[]){-1}, 1}, N_IDS, 3, &err), "id -1");
+    assert_refused(qn_prompt_check((Prompt){.ids = (int32_t[]){-1}, .length = 1}, N_IDS, 3, &err),
+                   "id -1");
     assert_refused(qn_prompt_check(PROMPT, N_IDS, 2, &err), "its 3 tokens exceed the context of 2");
     assert_int_equal(qn_prompt_check(PROMPT, N_IDS, 2, NULL), QUERN_ERR_FULL);
 }

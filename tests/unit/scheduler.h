@@ -44,7 +44,7 @@ static inline void start_gate(Gate *gate, SchedulerParams params, int n_tokens) 
     sem_init(&gate->reached, 0, 0);
     sem_init(&gate->opened, 0, 0);
     const CompletionRequest prompt = {
-        .prompt = {(int32_t[]){1}, 1},
+        .prompt = {.ids = (int32_t[]){1}, .length = 1},
         .params = {.n_predict = n_tokens, .spell = wait_at_gate, .spell_arg = gate},
         .stream = true};
     gate->job = submit(gate->scheduler, &prompt, 1);

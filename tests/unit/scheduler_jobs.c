@@ -186,13 +186,14 @@ TEST(bad_prompts_are_refused_with_the_numbers) {
     } cases[] = {
         {probe(ZEROS, 0, 0), "input 1: prompt: it has 0 tokens"},
         {probe(ZEROS, LONGEST + 1, 0), "its 401 tokens exceed the context of 400"},
-        {{.prompt = {(int32_t[]){1, 20}, 2}},
+        {{.prompt = {.ids = (int32_t[]){1, 20}, .length = 2}},
          "id 20 at position 1 is outside the vocabulary of 20"},
-        {{{ONE, 1}, .params = {.n_probs = 101}}, "the range is 0 to 100"},
-        {{{ONE, 1}, .params = {.n_stops = 65}}, "65 stop strings"},
-        {{{ONE, 1}, .params = {.stops = &long_stop, .n_stops = 1}}, "1025 bytes"},
-        {{{ONE, 1}, .params = {.sampling.base.top_p = 2}}, "top_p of 2"},
-        {{{ONE, 1}, .params = {.sampling = {.biases = &(LogitBias){20, 1}, .n_biases = 1}}},
+        {{{.ids = ONE, .length = 1}, .params = {.n_probs = 101}}, "the range is 0 to 100"},
+        {{{.ids = ONE, .length = 1}, .params = {.n_stops = 65}}, "65 stop strings"},
+        {{{.ids = ONE, .length = 1}, .params = {.stops = &long_stop, .n_stops = 1}}, "1025 bytes"},
+        {{{.ids = ONE, .length = 1}, .params = {.sampling.base.top_p = 2}}, "top_p of 2"},
+        {{{.ids = ONE, .length = 1},
+          .params = {.sampling = {.biases = &(LogitBias){20, 1}, .n_biases = 1}}},
          "token 20"},
     };
     Job *job;

@@ -46,7 +46,8 @@ static void make_story(Story *stories, int index, uint64_t *seed) {
     random_ids(t->ids + n, more, seed);
 
     const int32_t lengths[] = {0, 1, 5, 40, 90, 150, -1};
-    t->request = (CompletionRequest){.prompt = {t->ids, n + more}, .params.stops = STOPS};
+    t->request =
+        (CompletionRequest){.prompt = {.ids = t->ids, .length = n + more}, .params.stops = STOPS};
     t->request.params.n_predict = lengths[random_below(seed, COUNT(lengths))];
     t->request.params.sampling = random_sampling(seed);
     t->request.params.n_stops = random_below(seed, 2) ? 0 : random_below(seed, COUNT(STOPS) + 1);

@@ -51,9 +51,11 @@ TEST(texts_share_passes_and_get_the_vectors_that_they_would_alone) {
 
     texts[1] = (EmbedInput){.ids = ZEROS, .n_ids = 65};
     assert_refused(qn_submit_texts(s, &dropped, texts, 2, &err), "input 1: its 65 tokens exceed");
-    assert_refused(qn_submit_completions(
-                       s, &dropped, &(CompletionRequest){.prompt = {(int32_t[]){1}, 1}}, 1, &err),
-                   "an encoder");
+    assert_refused(
+        qn_submit_completions(s, &dropped,
+                              &(CompletionRequest){.prompt = {.ids = (int32_t[]){1}, .length = 1}},
+                              1, &err),
+        "an encoder");
     free(ids);
     qn_scheduler_free(s);
     quern_model_close(model);

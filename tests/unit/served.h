@@ -150,7 +150,7 @@ static inline void random_ids(int32_t *ids, int n, uint64_t *seed) {
 
 /* Its logprobs show any bit of the cache that is wrong. */
 static inline CompletionRequest probe(const int32_t *ids, size_t n_ids, int32_t n_predict) {
-    return (CompletionRequest){.prompt = {(int32_t *)ids, (int32_t)n_ids},
+    return (CompletionRequest){.prompt = {.ids = (int32_t *)ids, .length = (int32_t)n_ids},
                                .params = {.n_predict = n_predict,
                                           .n_probs = N_PROBS,
                                           .sampling = {.base.temperature = 1, .ignore_eos = true}}};

@@ -26,4 +26,5 @@ lib_sources += files(
   'rwkv7.c',
   'qwen3next.c',
   'smollm3.c',
+  't5.c',
 )

@@ -28,6 +28,9 @@ QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_
     *runner = (OpRunner){0};
     TRY(qn_model_bare(&runner->model, source, &(QuernModelParams){.threads = threads}, err));
     const Graph *g = runner->graph = qn_model_graph(runner->model);
+    if (has_entry(g, ENTRY_ENCODER))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "calibration: an encoder-decoder is not supported; an imatrix is");
     const QuernContextParams params = {.length = chunk_length,
                                        .pass_rows = chunk_length,
                                        .threads = threads,

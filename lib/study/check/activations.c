@@ -201,6 +201,7 @@ static QuernStatus run_group(Runner *r, QuernError *err) {
 
 /* A layer that reads another's cache or values has to run with it, and with all between. */
 static int end_of_group(const Runner *r, int first) {
+    if (r->reference->n_input) return r->n_layers; /* an encoder-decoder runs only whole */
     int end = first + 1;
     for (int layer = end; layer < r->n_layers; layer++)
         for (int i = 0; i < N_MODELS; i++) {

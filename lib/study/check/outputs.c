@@ -74,6 +74,7 @@ static double output_error(const float *wanted, const float *found, bool unit, i
 
 static void compare_position(void *arg, int row, int thread) {
     const Outputs *o = arg;
+    if (o->first + row < o->reference->n_input) return;
     const Rows *stored = &o->reference->logits;
     const float *own = quern_logits(o->checkpoint, row), *found = quern_logits(o->file, row);
     const float *fresh = quern_logits(o->fresh, row);

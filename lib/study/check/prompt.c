@@ -1,6 +1,7 @@
 /* The prompt of a check, where no reference brings its own tokens. */
 #include <stdlib.h>
 
+#include "run/context.h"
 #include "study/check/reference.h"
 #include "tokenizer/vocab.h"
 
@@ -11,8 +12,8 @@ static int32_t choose_length(const Graph *g, int32_t context_length) {
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++)
         if (op->kind == OP_ATTEND && op->attend.window < context_length)
             length = MAX(length, op->attend.window + MAX(op->attend.window / 8, 128));
-    return (int32_t)MIN(length, g->kind == MODEL_ENCODER ? MIN(context_length, MAX_ENCODER_PROMPT)
-                                                         : context_length);
+    const bool encodes = g->kind == MODEL_ENCODER || has_entry(g, ENTRY_ENCODER);
+    return (int32_t)MIN(length, encodes ? MIN(context_length, MAX_ENCODER_PROMPT) : context_length);
 }
 
 static QuernStatus tokenize(Reference *r, const QuernVocab *vocab, Text text, QuernError *err) {
@@ -65,6 +66,8 @@ QuernStatus qn_make_prompt(Reference *r, const Check *c, const Graph *graph, int
     TRY(qn_vocab_load(&vocab, qn_source_gguf(c->checkpoint), err));
     const QuernStatus status =
         p->text.data ? tokenize(r, vocab, p->text, err) : own_prompt(r, vocab, length, err);
+    if (!status && !qn_input_length(graph, r->tokens, r->n_tokens))
+        qn_split_text(graph, r->tokens, r->n_tokens);
     quern_vocab_close(vocab);
     return status;
 }

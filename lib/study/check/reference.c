@@ -1,5 +1,6 @@
 /* Finding a reference's tokens, logits and hidden states in .npz, .npy and raw files. */
 #include "study/check/reference.h"
+#include "run/context.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -158,7 +159,17 @@ static QuernStatus settle_prompt(ReferenceReader *g, QuernError *err) {
             ? copy_tokens(r, &g->arrays[TOKENS], err)
             : qn_make_prompt(r, g->check, &g->graph, g->info.context_length, err));
 
-    int32_t most = g->graph.kind == MODEL_ENCODER ? MAX_ENCODER_PROMPT : MAX_CHECK_PROMPT;
+    const bool answers = has_entry(&g->graph, ENTRY_ENCODER);
+    r->n_input = qn_input_length(&g->graph, r->tokens, r->n_tokens);
+    if (answers && !r->n_input)
+        return FAIL(err, QUERN_ERR_ARGUMENT,
+                    "an encoder-decoder's prompt needs the ids %d,%d between its input and answer",
+                    g->graph.input_end, g->graph.answer_start);
+    if (answers && g->paths[STATES])
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "%s: an encoder-decoder's hidden states are not compared", g->paths[STATES]);
+    int32_t most =
+        answers || g->graph.kind == MODEL_ENCODER ? MAX_ENCODER_PROMPT : MAX_CHECK_PROMPT;
     if (g->graph.max_positions) most = MIN(most, g->graph.max_positions);
     if (r->n_tokens < 1 || r->n_tokens > most)
         return FAIL(err, QUERN_ERR_ARGUMENT, "a prompt of %d tokens: this model takes 1 to %d",

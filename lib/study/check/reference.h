@@ -16,6 +16,7 @@ enum { MAX_REFERENCE_FILES = 4, N_REFERENCE_KINDS = 3 };
 typedef struct Reference {
     int32_t *tokens;
     int32_t n_tokens;
+    int32_t n_input; /* of those, an encoder-decoder's input, which has no logits */
 
     Rows logits;
     /* As transformers has them: each layer's input, and the last one's output after the final norm.

@@ -229,6 +229,15 @@ static int apply_prefix_setting(TokenizerSpec *spec) {
            set_prefix(spec, json_object_get(spec->pipeline, "pre_tokenizer"), wanted, scheme);
 }
 
+/* T5 was trained on text with no spaces at its ends, but Flan-T5's file makes tokens of them. */
+static int split_at_spaces(TokenizerSpec *spec) {
+    json_t *step = json_object_get(spec->pipeline, "pre_tokenizer");
+    if (!has_class(spec, "T5Tokenizer", "t5") || !field_is(step, "type", "Metaspace")) return 0;
+    return json_object_set_new(spec->pipeline, "pre_tokenizer",
+                               json_pack("{ss s[{ss} O]}", "type", "Sequence", "pretokenizers",
+                                         "type", "WhitespaceSplit", step));
+}
+
 static QuernStatus apply_to_steps(TokenizerSpec *spec, QuernError *err) {
     const json_t *config = spec->settings[TOKENIZER_CONFIG];
     if (field_flag(config, "split_special_tokens", false))
@@ -240,7 +249,7 @@ static QuernStatus apply_to_steps(TokenizerSpec *spec, QuernError *err) {
                     qn_settings_files[TOKENIZER_CONFIG]);
     if (spec->bert && has_class(spec, "BertTokenizer", "bert") && set_bert_flags(spec))
         return FAIL_MEMORY(err);
-    return apply_prefix_setting(spec) ? FAIL_MEMORY(err) : QUERN_OK;
+    return apply_prefix_setting(spec) || split_at_spaces(spec) ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
 QuernStatus qn_spec_apply_settings(TokenizerSpec *spec, int64_t n_rows, QuernError *err) {
