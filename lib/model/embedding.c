@@ -96,7 +96,8 @@ static bool answers_yes_or_no(const Source *source, const Hyper *h) {
 static QuernStatus read_embedding(const Source *source, Embedding *e, QuernError *err) {
     Hyper h;
     TRY(qn_hyper_from_gguf(&h, &source->gguf, err));
-    if (qn_source_predicts(source) || h.embedding.pooling == POOLING_DECLARED) {
+    const bool has_encoder = h.family->encoder || h.t5.n_encoding;
+    if (qn_source_predicts(source) || (h.embedding.pooling == POOLING_DECLARED && !has_encoder)) {
         qn_error_set(err, QUERN_ERR_UNSUPPORTED,
                      "is a %s language model, not an encoder, and declares no pooling",
                      h.family->name);
@@ -108,7 +109,7 @@ static QuernStatus read_embedding(const Source *source, Embedding *e, QuernError
     if (!e->max_tokens || e->max_tokens > h.context) e->max_tokens = h.context;
     if (!own_key(source, h.family, "embedding.matryoshka"))
         e->matryoshka |= has_matryoshka_name(&source->gguf);
-    e->causal = !h.family->encoder;
+    e->causal = !has_encoder;
     e->yes_no = e->causal && e->pooling == POOLING_RANK && answers_yes_or_no(source, &h);
     if (e->yes_no) e->n_labels = 1;
     return QUERN_OK;

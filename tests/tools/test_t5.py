@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf_file
+import numpy as np
 import pytest
 from checkpoint import nmse, quern_logits
 from conftest import isas_present, quern
@@ -161,6 +162,24 @@ def test_the_server_reuses_streams_constrains_and_saves(model, alone, tmp_path):
         server.call("/slots/1?action=restore", {"filename": "first"})
         reply = server.complete(STORY, 20)
         assert (reply["tokens"], reply["timings"]["cache_n"]) == (alone[0], n_input)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_the_encoder_alone_embeds(tmp_path, whole):
+    desk, checkpoint = Desk(tmp_path), T5(**FLAN)
+    folder = desk.folder(checkpoint if whole else checkpoint.encoder_alone())
+    desk.convert(folder)
+    quern("convert-check", folder, desk.out)
+    with Server(desk.out, *["--embeddings"] * whole) as server:
+        states = checkpoint.states(server.ids(STORY * 3, add_special=True))
+        served = server.call("/v1/embeddings", {"input": ["a", STORY * 3]})["data"][1]
+    mean = states.mean(0)
+    assert np.allclose(served["embedding"], mean / np.linalg.norm(mean), atol=1e-5)
+    for flags, expected in [([], mean), (["--pooling", "none"], states)]:
+        done = quern("embed", "-m", desk.out, "-p", STORY * 3, "--no-normalize", *flags)
+        assert np.allclose(json.loads(done.stdout)["embedding"], expected, atol=1e-4)
+    if not whole:
+        assert b"is an encoder" in quern("generate", "-m", desk.out, "-p", "a", status=1).stderr
 
 
 def test_every_matrix_gets_its_importance_and_the_result_is_checked(model, tmp_path):

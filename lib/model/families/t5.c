@@ -1,11 +1,10 @@
 /* T5, Flan-T5 and mT5: an encoder and a decoder, which know of positions only by biases. */
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/math.h"
-#include "model/builder.h"
+#include "model/pooling.h"
 #include "tokenizer/fields.h"
 
 enum { MAX_HEADS = 256, MAX_BUCKETS = 1024, MAX_DISTANCE = 4096 };
@@ -132,7 +131,20 @@ static ValueId encode(Builder *b, CacheId *caches) {
     return x;
 }
 
+static ValueId embed(Builder *b) {
+    Hyper pooled = *b->h;
+    if (qn_settle_pooling(&pooled, &b->g->failure)) return 0;
+    b->g->kind = MODEL_ENCODER;
+    b->h = &pooled;
+    const ValueId x = encode(b, NULL);
+    const Normalize last = {.in = x, .norm = qn_norm(b, OUTPUT_NORM)};
+    const ValueId out = qn_build_pooled(b, qn_normalize(b->g, "states", last));
+    b->h = b->whole;
+    return out;
+}
+
 static ValueId forward(Builder *b) {
+    if (!qn_source_predicts(b->source)) return embed(b);
     Graph *g = b->g;
     const Hyper *h = b->h;
     g->input_end = h->t5.input_end;
@@ -332,11 +344,35 @@ static const Trait encoding = {encoder_params, encoder_tensors, in_encoder,
 static const Trait decoding = {decoder_params, decoder_tensors, in_decoder,
                                .settle = settle_decoder};
 
+static bool is_encoder_alone(const json_t *config) {
+    const json_t *name = json_array_get(json_object_get(config, "architectures"), 0);
+    return text_ends(json_as_text(name), TEXT("EncoderModel"));
+}
+
+static bool has_decoder(const json_t *config) {
+    return !is_encoder_alone(config);
+}
+
 const Family qn_t5 = {
     .name = "t5",
-    .types = {{.name = "t5", .defaults = t5_defaults}, {"mt5", mt5_defaults, never_scale}},
+    .types = {{"t5", t5_defaults, .fits = has_decoder},
+              {"mt5", mt5_defaults, never_scale, .fits = has_decoder}},
     .ignored = {"embed_tokens.weight", "EncDecAttention.relative_attention_bias.weight"},
     .respell = respell,
     .traits = {&encoding, &decoding},
     .forward = forward,
+};
+
+static const Trait pooling = {.settle = qn_settle_pooling};
+
+const Family qn_t5encoder = {
+    .name = "t5encoder",
+    .types = {{"t5", t5_defaults, .fits = is_encoder_alone},
+              {"mt5", mt5_defaults, .fits = is_encoder_alone}},
+    .ignored = {"embed_tokens.weight", "decoder.*"},
+    .encoder = true,
+    .gather = qn_embedding_gather,
+    .respell = respell,
+    .traits = {&encoding, &pooling, &qn_dense_modules},
+    .forward = embed,
 };

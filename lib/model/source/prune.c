@@ -244,7 +244,8 @@ static QuernStatus check_loads(const Source *source, QuernError *err) {
 
 static QuernStatus choose_layers(Pruned *p, const bool *pruned, QuernError *err) {
     if (p->old.t5.n_encoding)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "an encoder-decoder's layers cannot be pruned");
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "the layers of an encoder-decoder, or of its encoder, cannot be pruned");
     const int n_layers = p->old.n_layers + p->old.n_mtp_layers;
     for (int layer = 0; layer < MAX_LAYERS; layer++) {
         if (layer >= n_layers && pruned[layer])
