@@ -50,6 +50,7 @@ unit_env = ['CMOCKA_MESSAGE_OUTPUT=TAP', 'XDG_CACHE_HOME=' + meson.project_build
 
 unit_tests = [
   'attention',
+  'latent',
   'base',
   'calibrate',
   'chat',

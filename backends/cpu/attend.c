@@ -7,9 +7,10 @@
 #include "hadamard.h"
 
 enum {
-    MAX_SPLIT_ROWS = 16,  /* the most rows whose segments may be shared out as well */
-    TASKS_PER_THREAD = 4, /* fewer than this would leave threads waiting */
-    SMALL_BUNDLE = 12,    /* a smaller one is slower for each query */
+    MAX_SPLIT_ROWS = 16,        /* the most rows whose segments may be shared out as well */
+    MAX_SPLIT_FLOATS = 1 << 18, /* of their outputs, which are kept for every segment */
+    TASKS_PER_THREAD = 4,       /* fewer than this would leave threads waiting */
+    SMALL_BUNDLE = 12,          /* a smaller one is slower for each query */
 };
 
 /* For one key head, queries are numbered by row and then by the heads that share it. A bundle is a
@@ -51,9 +52,13 @@ static size_t bundles_bytes(const CpuProgram *p, const Op *op) {
     return (size_t)op_max_rows(p, op) * group * sizeof(Range);
 }
 
+static int max_split_rows(Heads h) {
+    return MIN(MAX(MAX_SPLIT_FLOATS / h.n_query / h.value_size, 1), MAX_SPLIT_ROWS);
+}
+
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {
     const Heads h = op->attend.heads;
-    const size_t parts = (size_t)MIN(op_max_rows(p, op), MAX_SPLIT_ROWS) * h.n_query *
+    const size_t parts = (size_t)MIN(op_max_rows(p, op), max_split_rows(h)) * h.n_query *
                          DIV_UP(p->bound.plan->capacity.positions, SEGMENT);
     return (ScratchSize){
         .shared = bundles_bytes(p, op) +
@@ -71,8 +76,7 @@ static int query_head(const AttendJob *job, int head, int query) {
 }
 
 static float *head_of(const AttendJob *job, ValueId value, int head, int query) {
-    const Heads h = job->op->attend.heads;
-    const int size = value == job->op->out ? h.value_size : h.size;
+    const int size = value_of(job->program, value)->width / job->op->attend.heads.n_query;
     return value_row(job->program, job->op, value, query / job->group) +
            query_head(job, head, query) * size;
 }
@@ -124,6 +128,7 @@ static float query_scale(const Attend *op, const StepRow *token) {
 static void load_queries(const AttendJob *job, Work w, SegmentJob *s) {
     const Attend *op = &job->op->attend;
     const int size = op->heads.size, padded = ROUND_UP(size, SPAN);
+    const int start = op->turned ? op->heads.value_size : size;
     History *h = &s->history;
     *h = qn_cpu_history(job->program, job->op->cache, w.head, token_of(job, w.queries.first));
     h->values += w.floats.first / SPAN * tile_bytes(h->value_type);
@@ -137,7 +142,9 @@ static void load_queries(const AttendJob *job, Work w, SegmentJob *s) {
         const float scale = query_scale(op, token);
         const float *in = head_of(job, op->in, w.head, w.queries.first + i);
         float *query = s->queries[i];
-        for (int d = 0; d < size; d++) query[d] = in[d] * scale;
+        for (int d = 0; d < start; d++) query[d] = in[d] * scale;
+        if (op->turned) in = head_of(job, op->turned, w.head, w.queries.first + i);
+        for (int d = start; d < size; d++) query[d] = in[d - start] * scale;
         for (int d = size; d < padded; d++) query[d] = 0;
         if (job->key_rotation) hadamard(query, padded, job->key_rotation);
         if (h->key_type == TYPE_Q4_0) round_query(s->query_spans[i], query, padded);
@@ -288,20 +295,22 @@ static void run(CpuProgram *p, const Op *op) {
     const Heads h = op->attend.heads;
     const Capacity *c = &p->bound.plan->capacity;
     const int n_rows = op_rows(p, op), threads = qn_pool_threads(p->bound.pool);
+    const bool latent = op->attend.turned;
+    const WeightType *value_type = latent ? c->key_type : c->value_type;
     AttendJob job = {
         .program = p,
         .op = op,
         .group = h.n_query / h.n_kv,
         .padded_size = ROUND_UP(h.value_size, SPAN),
-        .key_rotation = rotation_size(c->key_type->id, h.size, true),
-        .value_rotation = rotation_size(c->value_type->id, h.value_size, false),
+        .key_rotation = rotation_size(c->key_type->id, h.size, !latent),
+        .value_rotation = rotation_size(value_type->id, h.value_size, false),
         .bundles = (Range *)p->scratch,
         .n_queries = n_rows * (h.n_query / h.n_kv),
     };
     make_bundles(&job, BUNDLE);
     const int n_segments = length(job.segments);
     const bool is_split = threads > 1 && n_head_bundles(&job) < threads * TASKS_PER_THREAD &&
-                          n_segments > 1 && n_rows <= MAX_SPLIT_ROWS;
+                          n_segments > 1 && n_rows <= max_split_rows(h);
     if (is_split) {
         job.parts = (float *)(p->scratch + bundles_bytes(p, op));
         share_queries(&job, n_segments, threads);

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "curves.h"
+#include "transpose.h"
 
 _Static_assert((int)SEGMENT <= (int)HEAD_STRIDE && BUNDLE % QUERY_TILE == 0, "");
 
@@ -363,6 +364,11 @@ static void weigh_pages(SegmentJob *job, const Sight *sight, Range pages, const 
         const uint8_t *tiles[SEGMENT_PAGES], *values = h->values + span * tile_bytes(h->value_type);
         for (int page = pages.first; page < pages.end; page++)
             tiles[page] = page_of(job, values, page);
+        for (int page = pages.first; h->latent && page < pages.end; page++) {
+            uint8_t *turned = job->transposed + (page - pages.first) * tile_bytes(h->value_type);
+            keys_to_values(turned, tiles[page], h->value_type);
+            tiles[page] = turned;
+        }
         const size_t fetched =
             before + (span * (pages.end - pages.first) - pages.first) * ahead->per_tile;
         Chain c = {

@@ -3,10 +3,8 @@
 
 #include "slab.h"
 
-enum {
-    GROUP_ROWS = 128, /* a thread prepares this many for itself */
-    READ_COST = 6,    /* reading a strip takes about as long as multiplying it by this many rows */
-};
+/* Reading a strip takes about as long as multiplying it by this many rows. */
+enum { READ_COST = 6 };
 
 /* Rows that go through one expert together. Tasks divide the groups' summed cost. */
 typedef struct Group {
@@ -44,7 +42,7 @@ static size_t held_at(const CpuProgram *p, const Op *op) {
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {
     const size_t held = op->experts.combined * max_choices(p, op) * value_of(p, op->out)->width;
     return (ScratchSize){.shared = held_at(p, op) + held * sizeof(float),
-                         .thread = slab_space_bytes(p, op, MIN(op_max_rows(p, op), GROUP_ROWS))};
+                         .thread = slab_space_bytes(p, op, MIN(op_max_rows(p, op), OWN_ROWS))};
 }
 
 static const float *routes_of(const ExpertsJob *job, int row) {
@@ -56,7 +54,7 @@ static int expert_of(const ExpertsJob *job, int row, int rank) {
 }
 
 static void add_groups(ExpertsJob *job, int expert, int first, int count) {
-    for (int left = DIV_UP(count, GROUP_ROWS), n; left; left--, first += n, count -= n) {
+    for (int left = DIV_UP(count, OWN_ROWS), n; left; left--, first += n, count -= n) {
         n = MIN(ROUND_UP(DIV_UP(count, left), TILE_ROWS), count);
         job->groups[job->n_groups++] = (Group){expert, first, n, job->cost};
         job->cost += (int64_t)(n + READ_COST) * job->n_strips;

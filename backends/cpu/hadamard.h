@@ -9,7 +9,8 @@
 #include "kernels.h"
 
 /* The size of the blocks that a head is rotated in, or 0. A key's are the largest power of two that
- * divides its padded size; values gain nothing from more than a span. */
+ * divides its padded size; values gain nothing from more than a span, and a latent is rotated as a
+ * value. */
 static inline int rotation_size(TypeId type, int head_size, bool is_key) {
     if (!cache_types[type].rotated) return 0;
     const int padded = ROUND_UP(head_size, SPAN);

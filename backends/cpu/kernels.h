@@ -13,7 +13,10 @@
  * way a lane owns one sum. A tile of a scaled type ends with a 16-bit scale for each position.
  *
  * With q4_0 a value has dimensions i and i + 16 in the low and the high half of byte i. A key has
- * a word for each 8 dimensions, [word][position], with i and i + 4 in its byte i. */
+ * a word for each 8 dimensions, [word][position], with i and i + 4 in its byte i.
+ *
+ * A latent cache has only the keys. Their tiles are transposed into those of values as they are
+ * used, which all the query heads share. */
 
 _Static_assert((int)PAGE == (int)SPAN, "cache tiles are square");
 
@@ -23,6 +26,7 @@ typedef struct History {
     size_t page_bytes;
     const int32_t *pages;
     int key_size, value_size;
+    bool latent; /* the values are the keys, in their type and layout */
 } History;
 
 static inline size_t tile_scales_at(TypeId type) {
@@ -34,7 +38,7 @@ static inline size_t tile_bytes(TypeId type) {
 }
 
 /* The padding keeps the rows of a tile out of each other's cache sets. */
-enum { HEAD_STRIDE = MAX_HEAD_SIZE + 16 };
+enum { HEAD_STRIDE = MAX_LATENT_SIZE + 16 };
 typedef float HeadRow[HEAD_STRIDE];
 
 typedef struct Range {
@@ -48,7 +52,7 @@ typedef struct Softmax {
 
 enum {
     BUNDLE = 48, /* the most queries that go over a segment together */
-    HEAD_SPANS = MAX_HEAD_SIZE / SPAN,
+    HEAD_SPANS = MAX_LATENT_SIZE / SPAN,
 };
 
 /* Thirty-two dimensions of a query, for keys of four bits. */
@@ -75,6 +79,7 @@ typedef struct SegmentJob {
 
     HeadRow scores[BUNDLE]; /* working space, as is the rest */
     float floats[HEAD_SPANS][PAGE * SPAN];
+    uint8_t transposed[SEGMENT * SPAN * sizeof(float)]; /* a tile of each page */
 } SegmentJob;
 
 /* Recurrences */

@@ -11,6 +11,8 @@ typedef struct LinearJob {
 } LinearJob;
 
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {
+    if (op->linear.n_heads)
+        return (ScratchSize){.thread = slab_space_bytes(p, op, MIN(op_max_rows(p, op), OWN_ROWS))};
     return (ScratchSize){.shared = inputs_bytes(p, op, MIN(op_max_rows(p, op), BAND)),
                          .thread = slab_space_bytes(p, op, 0)};
 }
@@ -51,7 +53,40 @@ static void multiply(Pool *pool, LinearJob *job) {
         qn_pool_run(pool, job->strips.n_shares * job->strips.tasks_each, run_strips, job);
 }
 
+/* A product by heads has a task for each head, block of rows, and cut of the head's strips. Its
+ * inputs are short, so each task prepares its own. */
+typedef struct HeadsJob {
+    const CpuProgram *program;
+    const Op *op;
+    int n_blocks, n_cuts;
+} HeadsJob;
+
+static void run_head(void *arg, int task, int thread) {
+    const HeadsJob *job = arg;
+    const CpuProgram *p = job->program;
+    const int cut = task % job->n_cuts, first = task / job->n_cuts % job->n_blocks * OWN_ROWS;
+    Products block = {p, job->op, first, MIN(OWN_ROWS, op_rows(p, job->op) - first),
+                      .head = task / job->n_cuts / job->n_blocks};
+    qn_cpu_lay_out(&block, block.head, job->op->linear.n_heads);
+    const Range strips = {cut * block.n_strips / job->n_cuts,
+                          (cut + 1) * block.n_strips / job->n_cuts};
+    qn_cpu_prepare_rows(&block, (Range){0, block.n_rows}, thread_scratch(p, thread));
+    qn_cpu_run_strips(&block, strips, thread_scratch(p, thread));
+}
+
+static void run_heads(const CpuProgram *p, const Op *op) {
+    const int n_heads = op->linear.n_heads, n_blocks = DIV_UP(op_rows(p, op), OWN_ROWS);
+    const int n_strips = DIV_UP(value_of(p, op->out)->width / n_heads, STRIP);
+    const int cuts_wanted = DIV_UP(2 * qn_pool_threads(p->bound.pool), n_heads * n_blocks);
+    HeadsJob job = {p, op, n_blocks, MIN(cuts_wanted, n_strips)};
+    qn_pool_run(p->bound.pool, n_heads * n_blocks * job.n_cuts, run_head, &job);
+}
+
 static void run(CpuProgram *p, const Op *op) {
+    if (op->linear.n_heads) {
+        run_heads(p, op);
+        return;
+    }
     for (int first = 0; first < op_rows(p, op); first += BAND) {
         const int n_rows = MIN(BAND, op_rows(p, op) - first);
         LinearJob job = {.products = {p, op, first, n_rows, .inputs = p->scratch}};

@@ -73,10 +73,10 @@ void qn_cpu_lay_out(Products *job, int expert, int n_experts) {
 }
 
 static Choice choice_of(const Products *job, int row) {
-    return job->choices ? job->choices[row] : (Choice){job->first_row + row, 0};
+    return job->choices ? job->choices[row] : (Choice){job->first_row + row, job->head};
 }
 
-/* A value is `width` wide, or has that much for each chosen expert. */
+/* A value is `width` wide, or has that much for each chosen expert or each head. */
 static float *operand(const Products *job, ValueId id, int row, int width) {
     const Choice c = choice_of(job, row);
     float *values = value_row(job->program, job->op, id, c.row);

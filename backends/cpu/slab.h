@@ -7,6 +7,7 @@
 enum {
     BAND = 512,      /* the most rows that go through a matrix together */
     SLAB = BAND * 2, /* rows times strips that are multiplied before they are finished */
+    OWN_ROWS = 128,  /* the most that a thread prepares for itself */
     TASKS_PER_THREAD = 6,
 };
 
@@ -28,12 +29,13 @@ typedef struct Choice {
     int32_t row, rank;
 } Choice;
 
-/* Some rows of an op, through all of its parts, or through one expert's share of them. */
+/* Some rows of an op, through all of its parts, or through one expert's or head's share of them. */
 typedef struct Products {
     const CpuProgram *program;
     const Op *op;
     int first_row, n_rows;
     const Choice *choices; /* the rows, if they are not consecutive */
+    int head;              /* of a product by heads */
     uint8_t *inputs;       /* where they are prepared; NULL if each thread has its own */
     float *held;           /* takes the outputs in place of the op's value, by row and rank */
 

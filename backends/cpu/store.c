@@ -11,13 +11,14 @@ History qn_cpu_history(const CpuProgram *p, CacheId id, int head, const StepRow 
     uint8_t *keys = ((CpuBuffer *)p->bound.caches[id])->data + head * (page / cache->heads.n_kv);
     return (History){
         .keys = keys,
-        .values = keys + page_head_bytes(c->key_type, cache->heads.size),
+        .values = cache->latent ? keys : keys + page_head_bytes(c->key_type, cache->heads.size),
         .key_type = c->key_type->id,
-        .value_type = c->value_type->id,
+        .value_type = (cache->latent ? c->key_type : c->value_type)->id,
         .page_bytes = page,
         .pages = step_pages(p->step) + row->tables[cache->kind],
         .key_size = cache->heads.size,
         .value_size = cache->heads.value_size,
+        .latent = cache->latent,
     };
 }
 
@@ -107,7 +108,7 @@ static void store_head(const Kernels *k, const History *h, int position, bool is
     uint8_t *tiles = (is_key ? h->keys : h->values) + h->pages[position / PAGE] * h->page_bytes;
     const int size = is_key ? h->key_size : h->value_size;
     for (int i = size; i % SPAN; i++) head[i] = 0;
-    const int rotation = rotation_size(type, size, is_key);
+    const int rotation = rotation_size(type, size, is_key && !h->latent);
     if (rotation) hadamard(head, ROUND_UP(size, SPAN), rotation);
     for (int s = spans.first; s < spans.end; s++)
         store_span(k, tiles + s * tile_bytes(type), type, position % PAGE, is_key, head + s * SPAN);
@@ -141,6 +142,12 @@ static void place_head(const RopeStoreJob *job, float *out, const float *in, int
     if (angles) k->rotate(out, angles->cosines, angles->sines, job->n_pairs, op->rope.adjacent);
 }
 
+static void find_angles(const RopeStoreJob *job, Angles *angles, const StepRow *token) {
+    job->program->kernels->angles(angles->cosines, angles->sines,
+                                  job->frequencies[token->long_rope], job->n_pairs,
+                                  token->rope_position, job->op->rope_store.rope.scale);
+}
+
 static void store_pieces(const RopeStoreJob *job, int row, int head, Range pieces) {
     const CpuProgram *p = job->program;
     const RopeStore *op = &job->op->rope_store;
@@ -151,8 +158,7 @@ static void store_pieces(const RopeStoreJob *job, int row, int head, Range piece
     float *out = value_row(p, job->op, job->op->out, row);
 
     Angles angles;
-    p->kernels->angles(angles.cosines, angles.sines, job->frequencies[token->long_rope],
-                       job->n_pairs, token->rope_position, op->rope.scale);
+    find_angles(job, &angles, token);
     for (int q = head * group + pieces.first; q < head * group + MIN(pieces.end, group); q++)
         place_head(job, out + q * size, in + q * query_stride, size, &job->query_norm, &angles);
     if (pieces.end <= group) return;
@@ -185,6 +191,40 @@ static void run_task(void *arg, int task, int thread) {
         store_pieces(job, row, head, pieces);
 }
 
+static void store_latent(const RopeStoreJob *job, int row) {
+    const CpuProgram *p = job->program;
+    const RopeStore *op = &job->op->rope_store;
+    const Heads h = op->heads;
+    const int turned = h.size - h.value_size;
+    const int plain = value_of(p, op->in)->width / h.n_query - turned;
+    const StepRow *token = &p->step->rows[step_row(p, job->op, row)];
+    const NormArgs no_norm = {0};
+    Angles angles;
+    find_angles(job, &angles, token);
+
+    const float *query = value_row(p, job->op, op->in, row);
+    float *starts = value_row(p, job->op, job->op->out, row), *ends = starts + h.n_query * plain;
+    for (int q = 0; q < h.n_query; q++, query += plain + turned) {
+        memcpy(starts + q * plain, query, plain * sizeof(float));
+        place_head(job, ends + q * turned, query + plain, turned, &no_norm, &angles);
+    }
+
+    const History history = qn_cpu_history(p, job->op->cache, 0, token);
+    const float *key = value_row(p, job->op, op->latent, row);
+    float staged[MAX_LATENT_SIZE];
+    place_head(job, staged, key, h.value_size, &job->key_norm, NULL);
+    place_head(job, staged + h.value_size, key + h.value_size, turned, &no_norm, &angles);
+    store_head(p->kernels, &history, token->position, true, staged,
+               (Range){0, DIV_UP(h.size, SPAN)});
+}
+
+static void latent_task(void *arg, int task, int thread) {
+    const RopeStoreJob *job = arg;
+    (void)thread;
+    for (int row = task * PAGE; row < MIN((task + 1) * PAGE, op_rows(job->program, job->op)); row++)
+        store_latent(job, row);
+}
+
 static void run(CpuProgram *p, const Op *op) {
     const RopeStore *store = &op->rope_store;
     const Rope *rope = &store->rope;
@@ -201,6 +241,10 @@ static void run(CpuProgram *p, const Op *op) {
     };
     const Heads h = store->heads;
     const int n_tasks = DIV_UP(op_rows(p, op), PAGE) * job.n_groups;
+    if (store->latent) {
+        qn_pool_run(p->bound.pool, n_tasks, latent_task, &job);
+        return;
+    }
     job.n_pieces = h.n_query / job.n_groups + (h.n_kv ? DIV_UP(h.size, SPAN) + 1 : 0);
     job.n_cuts = MIN(DIV_UP(qn_pool_threads(p->bound.pool), n_tasks), job.n_pieces);
     qn_pool_run(p->bound.pool, n_tasks * job.n_cuts, run_task, &job);

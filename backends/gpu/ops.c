@@ -37,18 +37,20 @@ static const char *norm_lacks(const Op *op) {
 static const char *linear_lacks(const Op *op) {
     const Linear *l = &op->linear;
     FIELDS(Linear, l->in, l->norm, {l->parts[0]}, l->scale, l->activation, l->curve, l->gated,
-           l->times, l->residual);
+           l->times, l->residual, l->n_heads);
     FIELDS(struct LinearPart, l->parts->weight, l->parts->bias, l->parts->extra);
     FIELDS(Curve, l->curve.limit, l->curve.linear, l->curve.above, l->curve.below);
+    if (l->n_heads) return "heads";
     return l->activation > ACT_CLAMPED_SILU ? "activation" : any_norm_lacks(l->norm);
 }
 
 static const char *rope_store_lacks(const Op *op) {
     const RopeStore *s = &op->rope_store;
     const Rope *r = &s->rope;
-    FIELDS(RopeStore, s->in, s->heads, s->query_norm, s->key_norm, s->rope, s->value_norm,
-           s->gated);
+    FIELDS(RopeStore, s->in, s->heads, s->query_norm, s->key_norm, s->rope, s->value_norm, s->gated,
+           s->latent);
     FIELDS(Rope, r->frequencies, r->adjacent, r->scale, r->long_frequencies, r->short_context);
+    if (s->latent) return "latent cache";
     const char *lack = s->heads.n_query ? heads_lack(s->heads) : "keys without queries";
     if (!lack) lack = any_norm_lacks(s->query_norm);
     if (!lack) lack = any_norm_lacks(s->key_norm);
@@ -59,7 +61,8 @@ static const char *rope_store_lacks(const Op *op) {
 static const char *attend_lacks(const Op *op) {
     const Attend *a = &op->attend;
     FIELDS(Attend, a->in, a->heads, a->scale, a->window, a->bidirectional, a->sinks, a->gates,
-           a->score_limit, a->biases, a->reach, a->growth, a->growth_step, a->scope);
+           a->score_limit, a->biases, a->reach, a->growth, a->growth_step, a->scope, a->turned);
+    if (a->turned) return "latent cache";
     if (a->window && a->bidirectional) return "two-way window";
     if (a->score_limit) return "score limit";
     if (a->biases) return "position biases";

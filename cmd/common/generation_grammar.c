@@ -3,6 +3,7 @@
 
 #include "common/generation.h"
 #include "format/json.h"
+#include "model/source/derive.h"
 
 static const GenerationFlags *const flags = &generation_flags;
 
@@ -39,6 +40,7 @@ QuernStatus generation_parse_schema(json_t **schema, Bytes text, const char *nam
 static QuernStatus make_lexicon(Generator *g, QuernError *err) {
     Graph graph = {0};
     ModelInfo info;
+    TRY(qn_source_split_latents(&g->source, err));
     QuernStatus status = qn_source_graph(g->source, &graph, &info, err);
     if (!status) status = qn_lexicon_new(&g->lexicon, g->vocab, graph.vocab_size, err);
     qn_graph_free(&graph);

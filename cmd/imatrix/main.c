@@ -7,6 +7,7 @@
 #include "common/corpus.h"
 #include "common/flags.h"
 #include "common/outputs.h"
+#include "model/source/derive.h"
 #include "run/context.h"
 #include "saves.h"
 #include "statistics.h"
@@ -149,6 +150,7 @@ static QuernStatus merge_files(ImatrixJob *job, const char *names, QuernError *e
 static QuernStatus read_inputs(ImatrixJob *job, QuernError *err) {
     if (job->model_path) {
         TRY(open_model_source(&job->source, job->model_path, err));
+        TRY(qn_source_split_latents(&job->source, err));
         add_model_files(&job->inputs, job->source);
     }
 

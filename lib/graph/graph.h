@@ -13,9 +13,10 @@ typedef int WeightId;
 typedef int CacheId;
 
 enum {
-    MAX_PARTS = 3,       /* weights in one linear op */
-    MAX_HEAD_SIZE = 512, /* any even size up to this */
-    MAX_PORTS = 8,       /* inputs of a model, and outputs */
+    MAX_PARTS = 3,         /* weights in one linear op */
+    MAX_HEAD_SIZE = 512,   /* any even size up to this */
+    MAX_LATENT_SIZE = 576, /* of a latent key, which has its value in it */
+    MAX_PORTS = 8,         /* inputs of a model, and outputs */
     MAX_NAME = 64,
     MAX_EXPERTS = 1024,
     MAX_TAPS = 16,
@@ -111,6 +112,10 @@ typedef struct Linear {
     Curve curve;
     bool gated;
     ValueId times, residual;
+
+    /* A product by heads: the one part holds a matrix for each, and the input and the output have
+     * them side by side. It has no norm, gate or `times`. */
+    int n_heads;
 } Linear;
 
 typedef struct Heads {
@@ -144,6 +149,12 @@ typedef struct RopeStore {
     Rope rope;
     Norm value_norm;
     bool gated; /* each query head is followed by a gate as wide, which is skipped */
+
+    /* Latent attention has one key head, given here, whose first value_size dimensions are also its
+     * value, and are what key_norm normalizes. Rope turns the rest, and as many at the end of each
+     * query. `in` has only queries, of any size. The output is the unturned start of each, and then
+     * the turned end of each. */
+    ValueId latent;
 } RopeStore;
 
 /* The part of its sequence that a query of an encoder-decoder's decoder sees. */
@@ -170,6 +181,9 @@ typedef struct Attend {
     int growth_step;
 
     Scope scope;
+
+    /* Over a latent cache, `in` has value_size dimensions of each query, and this has the rest. */
+    ValueId turned;
 } Attend;
 
 typedef enum Scoring {
@@ -364,6 +378,7 @@ typedef struct GraphCache {
     StateKind kind;
     int writer;  /* the first op that writes it */
     Heads heads; /* of a KV cache */
+    bool latent; /* its values are the start of its keys, and are not stored again */
     bool is_read;
     EntryKind owner;  /* only contexts for this entry have it */
     CacheId borrowed; /* its number in another graph, which writes it; `writer` only reads it */

@@ -103,7 +103,8 @@ static void attend_cost(OpCost *sum, const Graph *g, const Op *op, Workload load
     const double positions = a->window ? MIN(length, a->window - 1.0 + rows) : length;
     (void)g;
     sum->f32_macs += pairs * h.n_query * (h.size + h.value_size);
-    sum->bytes += positions * h.n_kv * (load.key_bytes * h.size + load.value_bytes * h.value_size);
+    const int stored_values = a->turned ? 0 : h.value_size;
+    sum->bytes += positions * h.n_kv * (load.key_bytes * h.size + load.value_bytes * stored_values);
 }
 
 static void add_recurrence(OpCost *sum, Recurrence r, int rows, int macs_each) {
@@ -177,7 +178,7 @@ static const OpRow linear_row = {
 };
 
 static const OpRow rope_store_row = {
-    {AT(rope_store.in)},
+    {AT(rope_store.in), AT(rope_store.latent)},
     {WITH_BIAS(rope_store.query_norm), WITH_BIAS(rope_store.key_norm),
      WITH_BIAS(rope_store.value_norm), AT(rope_store.rope.frequencies),
      AT(rope_store.rope.long_frequencies)},
@@ -186,7 +187,7 @@ static const OpRow rope_store_row = {
 };
 
 static const OpRow attend_row = {
-    {AT(attend.in), AT(attend.gates)},
+    {AT(attend.in), AT(attend.gates), AT(attend.turned)},
     {AT(attend.sinks), AT(attend.biases)},
     stateless, /* it only reads the cache */
     attend_cost,

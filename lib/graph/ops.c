@@ -29,49 +29,76 @@ ValueId qn_join(Graph *g, const char *name, Join op) {
     return qn_graph_add_op(g, name, (Op){.kind = OP_JOIN, .join = op}, width);
 }
 
-static bool check_head_size(Graph *g, const char *name, int size) {
-    return REQUIRE(g, size > 0 && size <= MAX_HEAD_SIZE && size % 2 == 0,
-                   "%s: the head size is %d, not an even number up to %d", name, size,
-                   MAX_HEAD_SIZE);
+static bool check_head_size(Graph *g, const char *name, int size, int most) {
+    return REQUIRE(g, size > 0 && size <= most && size % 2 == 0,
+                   "%s: the head size is %d, not an even number up to %d", name, size, most);
 }
 
-static bool settle_heads(Graph *g, const char *name, Heads *h) {
+static bool settle_heads(Graph *g, const char *name, Heads *h, bool latent) {
     if (!h->value_size) h->value_size = h->size;
     return REQUIRE(g, g->in_layer, "%s: attention outside a layer", name) &&
            REQUIRE(g,
                    MIN(h->n_kv, h->n_query) >= 0 && (h->n_query || h->n_kv) &&
                        h->n_query % MAX(h->n_kv, 1) == 0,
                    "%s: %d heads cannot share %d key heads", name, h->n_query, h->n_kv) &&
-           check_head_size(g, name, h->size) && check_head_size(g, name, h->value_size);
+           check_head_size(g, name, h->size, latent ? MAX_LATENT_SIZE : MAX_HEAD_SIZE) &&
+           check_head_size(g, name, h->value_size, MAX_HEAD_SIZE);
 }
 
-static bool holds_heads(const Graph *g, CacheId id, Heads h) {
+/* These check a store's inputs and norms, and return the width of its output. */
+
+static int64_t check_stored_heads(Graph *g, const char *name, const RopeStore *op) {
+    const Heads h = op->heads;
+    const int64_t queries = (int64_t)h.n_query * h.size, gates = op->gated ? queries : 0;
+    const int64_t stored = (int64_t)h.n_kv * (h.size + h.value_size);
+    qn_check_width(g, name, op->in, queries + gates + stored);
+    qn_use_norm(g, op->query_norm, h.size);
+    qn_use_norm(g, op->key_norm, h.size);
+    qn_use_norm(g, op->value_norm, h.value_size);
+    return queries;
+}
+
+static int64_t check_stored_latent(Graph *g, const char *name, const RopeStore *op) {
+    const Heads h = op->heads;
+    const int turned = h.size - h.value_size, queries = width_of(g, op->in);
+    (void)REQUIRE(g, h.n_kv == 1 && !op->gated && !op->query_norm.weight && !op->value_norm.weight,
+                  "%s: a latent has one key head, one norm and no gates", name);
+    (void)REQUIRE(g, turned > 0 && turned == 2 * size_of(g, op->rope.frequencies),
+                  "%s: rope does not turn the last %d dimensions of the key", name, turned);
+    (void)REQUIRE(g, h.n_query && queries % h.n_query == 0 && queries / h.n_query > turned,
+                  "%s: %d values are not %d queries of more than %d", name, queries, h.n_query,
+                  turned);
+    qn_check_width(g, name, op->latent, h.size);
+    qn_use_norm(g, op->key_norm, h.value_size);
+    return queries;
+}
+
+static bool holds_heads(const Graph *g, CacheId id, Heads h, bool latent) {
     if (id < 1 || id >= g->n_caches || g->caches[id].kind >= N_PAGE_KINDS) return false;
     const Heads held = g->caches[id].heads;
-    return held.n_kv == h.n_kv && held.size == h.size && held.value_size == h.value_size;
+    return g->caches[id].latent == latent && held.n_kv == h.n_kv && held.size == h.size &&
+           held.value_size == h.value_size;
 }
 
 ValueId qn_rope_store_in(Graph *g, const char *name, CacheId cache, RopeStore op) {
-    if (!settle_heads(g, name, &op.heads)) return 0;
+    if (!settle_heads(g, name, &op.heads, op.latent)) return 0;
     const Heads h = op.heads;
-    const int64_t queries = (int64_t)h.n_query * h.size, gates = op.gated ? queries : 0;
-    const int64_t stored = (int64_t)h.n_kv * (h.size + h.value_size);
-    if (!qn_check_width(g, name, op.in, queries + gates + stored)) return 0;
-    (void)REQUIRE(g, !cache || holds_heads(g, cache, h), "%s: its cache stores no such heads",
-                  name);
+    const int64_t queries = (op.latent ? check_stored_latent : check_stored_heads)(g, name, &op);
+    (void)REQUIRE(g, !cache || holds_heads(g, cache, h, op.latent),
+                  "%s: its cache stores no such heads", name);
     const int64_t pairs = size_of(g, op.rope.frequencies);
     (void)REQUIRE(g, 2 * pairs <= h.size, "%s: %lld rotated pairs in a head of %d", name,
                   (long long)pairs, h.size);
     qn_use_vector(g, op.rope.frequencies, pairs);
     qn_use_vector(g, op.rope.long_frequencies, pairs);
     if (op.rope.long_frequencies) g->short_context = op.rope.short_context;
-    qn_use_norm(g, op.query_norm, h.size);
-    qn_use_norm(g, op.key_norm, h.size);
-    qn_use_norm(g, op.value_norm, h.value_size);
     op.rope.scale = scale_or_one(op.rope.scale);
     const ValueId out = qn_graph_add_op(
         g, name, (Op){.kind = OP_ROPE_STORE, .cache = cache, .rope_store = op}, queries);
-    if (out && h.n_kv) g->caches[qn_cache_of(g, out)].heads = h;
+    if (!out || !h.n_kv) return out;
+    GraphCache *written = &g->caches[qn_cache_of(g, out)];
+    written->heads = h;
+    written->latent = op.latent;
     return out;
 }
 
@@ -80,12 +107,13 @@ ValueId qn_rope_store(Graph *g, const char *name, RopeStore op) {
 }
 
 ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op) {
-    if (!settle_heads(g, name, &op.heads)) return 0;
+    if (!settle_heads(g, name, &op.heads, op.turned)) return 0;
     const Heads h = op.heads;
-    const int64_t queries = (int64_t)h.n_query * h.size;
+    const int64_t queries = (int64_t)h.n_query * (op.turned ? h.value_size : h.size);
+    if (op.turned) qn_check_width(g, name, op.turned, (int64_t)h.n_query * h.size - queries);
     if (!qn_check_width(g, name, op.in, queries) ||
-        !REQUIRE(g, h.n_query && holds_heads(g, cache, h), "%s: its cache stores no such heads",
-                 name))
+        !REQUIRE(g, h.n_query && holds_heads(g, cache, h, op.turned),
+                 "%s: its cache stores no such heads", name))
         return 0;
     (void)REQUIRE(g, op.window >= 0, "%s: the window is %d", name, op.window);
     (void)REQUIRE(g, !op.scope || has_entry(g, ENTRY_ENCODER), "%s: there is no encoder", name);
@@ -226,7 +254,7 @@ ValueId qn_mix(Graph *g, const char *name, Mix op) {
 
 ValueId qn_wkv(Graph *g, const char *name, Wkv op) {
     const bool is_7 = op.rule == WKV_7;
-    if (!settle_heads(g, name, &op.heads) ||
+    if (!settle_heads(g, name, &op.heads, false) ||
         !REQUIRE(g, op.heads.n_kv && op.heads.value_size == op.heads.size,
                  "%s: the state is not square", name) ||
         !REQUIRE(g,

@@ -44,6 +44,7 @@ static inline size_t page_head_bytes(const WeightType *type, int head_size) {
 
 static inline size_t page_bytes(const Capacity *capacity, const GraphCache *cache) {
     if (cache->kind >= N_PAGE_KINDS || cache->owner != capacity->entry) return 0;
+    if (cache->latent) return page_head_bytes(capacity->key_type, cache->heads.size);
     return cache->heads.n_kv * (page_head_bytes(capacity->key_type, cache->heads.size) +
                                 page_head_bytes(capacity->value_type, cache->heads.value_size));
 }

@@ -58,9 +58,21 @@ static int64_t check_parts(Graph *g, const char *name, const Linear *op, int col
     return width / 2;
 }
 
+static int64_t check_heads(Graph *g, const char *name, const Linear *op) {
+    const int cols = g->weights[op->parts[0].weight].cols;
+    if (!REQUIRE(g,
+                 op->n_heads > 0 && linear_parts(op) == 1 && !op->norm.weight && !op->gated &&
+                     !op->times,
+                 "%s: a product by heads has one weight, and no norm or gate", name))
+        return 0;
+    qn_check_width(g, name, op->in, (int64_t)op->n_heads * cols);
+    return op->n_heads * check_parts(g, name, op, cols, op->n_heads);
+}
+
 static ValueId add_linear(Graph *g, const char *name, Linear op) {
     if (!REQUIRE(g, op.in && linear_parts(&op), "%s: no input or no weight", name)) return 0;
-    const int64_t width = check_parts(g, name, &op, g->values[op.in].width, 1);
+    const int64_t width = op.n_heads ? check_heads(g, name, &op)
+                                     : check_parts(g, name, &op, g->values[op.in].width, 1);
     if (op.times && g->values[op.times].width != 1) qn_check_width(g, name, op.times, width);
     if (op.residual) qn_check_width(g, name, op.residual, width);
     return qn_graph_add_op(g, name, (Op){.kind = OP_LINEAR, .linear = op}, width);
@@ -106,11 +118,13 @@ static void adapt(Graph *g, Linear *op, ValueId routes) {
             const Linear down = {.in = op->in,
                                  .norm = op->norm,
                                  .parts = {{.weight = adapter->a}},
-                                 .scale = op->scale * adapter->scale};
+                                 .scale = op->scale * adapter->scale,
+                                 .n_heads = op->n_heads};
             const Linear up = {.in = add_product(g, "lora_a", down, routes),
                                .parts = {{.weight = adapter->b}},
                                .scale = 1,
-                               .residual = part->extra};
+                               .residual = part->extra,
+                               .n_heads = op->n_heads};
             part->extra = add_product(g, "lora_b", up, routes);
         }
     }

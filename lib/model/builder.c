@@ -6,6 +6,7 @@
 
 #include "model/head.h"
 #include "model/source/checkpoint.h"
+#include "model/source/derive.h"
 
 /* The tensors of one layer; the first Binding holds those outside the layers. */
 typedef struct Binding {
@@ -149,6 +150,7 @@ static QuernStatus bind_tensors(Builder *b, bool *claimed, QuernError *err) {
 
 QuernStatus qn_build_graph(const Source *source, const Hyper *h, const Graph *target, Graph *graph,
                            QuernError *err) {
+    if (h->latent.rank) TRY(qn_refuse_joined_latents(qn_source_gguf(source), err));
     const bool is_mtp = target && !h->family->assists;
     Builder b = {.g = graph, .h = h, .layer = -1, .source = source, .whole = h, .target = target};
     if (h->family->encoder) graph->kind = MODEL_ENCODER;

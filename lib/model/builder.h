@@ -63,6 +63,7 @@ ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope);
 /* The usual blocks. Each normalizes `x`, and adds `residual`, which may be 0, to its result. */
 ValueId qn_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual);
 ValueId qn_delta_block(Builder *b, ValueId x, ValueId residual);
+ValueId qn_latent_attention_block(Builder *b, ValueId x, Rope rope, ValueId residual);
 ValueId qn_ffn_block(Builder *b, ValueId x, ValueId residual);
 ValueId qn_experts_block(Builder *b, ValueId x, ValueId residual);
 

@@ -25,6 +25,13 @@ typedef enum Role {
     ATTN_QKV,
     ATTN_Q_NORM,
     ATTN_K_NORM,
+    ATTN_Q_A,
+    ATTN_Q_A_NORM,
+    ATTN_Q_B,
+    ATTN_KV_A,
+    ATTN_KV_A_NORM,
+    ATTN_K_B,
+    ATTN_V_B,
     ATTN_SINKS,
     ATTN_BUCKETS,
     ATTN_OUTPUT,
@@ -155,6 +162,8 @@ typedef enum TensorFlags {
     SECOND_OF_TWO = 1 << 9,
     BY_TURNS = 1 << 10,
     FLAT = 1 << 11, /* it holds all the rows in one vector */
+    /* It has one matrix, with stored_rows for each head in turn; this has a matrix for each. */
+    BY_HEADS = 1 << 12,
 } TensorFlags;
 
 #define VECTOR(size) .dims = {FIELD(size)}
@@ -253,8 +262,9 @@ extern const Trait qn_decoder;   /* sizes, heads, embeddings and norms, under th
 extern const Trait qn_attention; /* queries, keys, values and the output, in layers that attend */
 extern const Trait qn_unbiased;  /* in addition, where llama.cpp could not load their biases */
 extern const Trait qn_head_norms;
-extern const Trait qn_own_output; /* where llama.cpp cannot tie it */
-extern const Trait qn_silu_ffn;   /* in the layers that have no experts */
+extern const Trait qn_latent_attention; /* in place of qn_attention; it follows qn_rope */
+extern const Trait qn_own_output;       /* where llama.cpp cannot tie it */
+extern const Trait qn_silu_ffn;         /* in the layers that have no experts */
 extern const Trait qn_windows;
 extern const Trait qn_mtp; /* what a prediction head has beside a layer's usual tensors */
 /* Granite's, of the embeddings, scores, blocks' results and logits. Its classes have the default

@@ -47,6 +47,16 @@ typedef struct Hyper {
     int n_kv_shared;   /* last layers, which read the cache of an earlier one */
     int layers_back;   /* to that one, in a layer's Hyper */
 
+    /* Latent attention. head_size is the part of a query or key that rope turns. */
+    struct {
+        int query_rank, rank;
+        int plain_size, head_size, value_size; /* of a head; the second is a whole query's */
+        int key_length, value_length;          /* of the cached key, and of its value */
+        int q_width, out_width, expanded_size;
+        float epsilon;
+        bool interleaved; /* the checkpoint's rope pairs neighbours, as a GGUF's does */
+    } latent;
+
     int window;
     bool slides[MAX_LAYERS], recurrent[MAX_LAYERS];
     bool has_rope[MAX_LAYERS]; /* where a family leaves that open for each layer */
@@ -56,6 +66,7 @@ typedef struct Hyper {
         int scaling; /* a RopeScaling */
         int original_context;
         float base, factor, attn_factor, beta_fast, beta_slow;
+        float score_growth; /* DeepSeek's YaRN scales scores by (1 + this * ln(factor))^2 */
         bool truncate;
         float mscale_all_dim; /* Mistral divides YaRN's scale by one with this weight */
         bool applied;         /* where a family leaves that open */

@@ -12,6 +12,7 @@ lib_sources += files(
   'hyper.c',
   'hyper_config.c',
   'hyper_gguf.c',
+  'latent.c',
   'mtp.c',
   'pooling.c',
   'rope.c',

@@ -46,13 +46,19 @@ static double yarn_scale(double factor, double weight) {
     return factor <= 1 ? 1 : 0.1 * weight * qn_log(factor) + 1;
 }
 
+/* The scale that attn_factor multiplies. DeepSeek has moved it to the scores. */
+static double usual_scale(const Hyper *h) {
+    return h->rope.score_growth ? 1 : yarn_scale(h->rope.factor, 1);
+}
+
 /* llama.cpp reads no key that replaces YaRN's scale, but reads one that multiplies it. */
 static void convert_yarn(Hyper *h) {
     const double factor = h->rope.factor;
     double scale = h->config.attention_factor;
     if (!scale && h->config.mscale && h->config.mscale_all_dim)
         scale = yarn_scale(factor, h->config.mscale) / yarn_scale(factor, h->config.mscale_all_dim);
-    if (scale) h->rope.attn_factor = (float)(scale / yarn_scale(factor, 1));
+    if (!scale) scale = yarn_scale(factor, 1);
+    h->rope.attn_factor = (float)(scale / usual_scale(h));
     h->rope.scaling = ROPE_YARN;
     h->rope.original_context = h->config.original_context;
 }
@@ -68,9 +74,10 @@ static QuernStatus inspect_yarn(Hyper *h, const Gguf *gguf, QuernError *err) {
         return QUERN_OK;
     const double usual = yarn_scale(h->rope.factor, 1);
     if (scale == 1 || fabs(scale * usual - 1) < 1e-3) return QUERN_OK;
-    if (h->rope.attn_factor != 1 && fabs(h->rope.attn_factor * usual - scale) > 1e-5 * scale)
+    const double factor = scale / usual_scale(h);
+    if (h->rope.attn_factor != 1 && fabs(h->rope.attn_factor - factor) > 1e-5 * factor)
         return FAIL(err, QUERN_ERR_FORMAT, "%s: disagrees with rope.scaling.attn_factor", name);
-    h->rope.attn_factor = (float)(scale / usual);
+    h->rope.attn_factor = (float)factor;
     return QUERN_OK;
 }
 
@@ -97,6 +104,8 @@ static QuernStatus convert_rope(Hyper *h, QuernError *err) {
     if (!h->config.rope_factor)
         return FAIL(err, QUERN_ERR_FORMAT, SETTING("factor: a value is needed"));
     if (!needs[type]) h->rope.factor = h->config.rope_factor;
+    if (has_trait(h->family, &qn_latent_attention))
+        h->rope.score_growth = (float)(0.1 * h->config.mscale_all_dim);
     if (type == ROPE_YARN) convert_yarn(h);
     return QUERN_OK;
 }
@@ -321,7 +330,7 @@ Rope qn_build_rope(Builder *b) {
     Rope rope = {
         .frequencies = build_frequencies(b, h, "rope_frequencies", ROPE_FREQS),
         .adjacent = h->family->adjacent_rope,
-        .scale = (float)(h->rope.attn_factor * (yarn ? yarn_scale(h->rope.factor, 1) : 1)),
+        .scale = (float)(h->rope.attn_factor * (yarn ? usual_scale(h) : 1)),
     };
     if (yarn) rope.scale /= (float)yarn_scale(h->rope.factor, h->rope.mscale_all_dim);
     if (qn_has(b, ROPE_LONG_FREQS)) {

@@ -7,6 +7,7 @@
 
 #include "model/adapter.h"
 #include "model/head.h"
+#include "model/source/derive.h"
 #include "run/context.h"
 
 struct QuernModel {
@@ -201,7 +202,8 @@ static QuernStatus finish_loading(QuernModel **out, QuernModel *model,
                                   const QuernModelParams *params, QuernError *err) {
     QuernStatus status = QUERN_OK;
     model->references = 1;
-    if (model->source) status = build_graph(model, params, err);
+    if (model->source && !model->bare) status = qn_source_split_latents(&model->source, err);
+    if (model->source && !status) status = build_graph(model, params, err);
     if (!status) status = place_on_devices(model, params, err);
     if (status)
         quern_model_close(model);

@@ -50,11 +50,12 @@ static bool gpu_takes(const Offloader *o, const Op *op, QuernError *why) {
 }
 
 /* An op that the GPU refuses runs on the host. If it reads a matrix, its whole stage does: what is
- * left would not pay for the transfers. */
+ * left would not pay for the transfers. A product by heads is small, and lies beside attention. */
 static void offload_stage(Offloader *o, int stage) {
     for (int i = stage_start(o->g, stage); i < stage_start(o->g, stage + 1); i++) {
         const Op *op = &o->g->ops[i];
-        const bool takes_stage = reads_matrix(o->g, op);
+        const bool takes_stage =
+            reads_matrix(o->g, op) && !(op->kind == OP_LINEAR && op->linear.n_heads);
         QuernError *why = takes_stage ? &o->stage_refusal : &o->op_refusal;
         if (gpu_takes(o, op, why->status ? NULL : why)) {
             o->op_devices[i] = GPU;

@@ -66,7 +66,8 @@ QuernStatus qn_scrub_page(const QuernContext *ctx, CacheId id, int n_positions, 
     Copy c = {memset(out, 0, cache_unit(&ctx->plan, ctx->graph, id)), in, 0};
     for (int head = 0; head < heads.n_kv; head++) {
         keep_head(&c, layout, capacity->key_type, key_size, true, n_positions);
-        keep_head(&c, layout, capacity->value_type, value_size, false, n_positions);
+        if (!ctx->graph->caches[id].latent)
+            keep_head(&c, layout, capacity->value_type, value_size, false, n_positions);
     }
     return QUERN_OK;
 }

@@ -44,11 +44,11 @@ QuernStatus qn_needed_importance(const Source *source, bool *needed, QuernError 
     ModelInfo info = {0};
     const QuernStatus status = qn_source_graph(source, &graph, &info, err);
 
-    /* Of a model that quern cannot run, only the names tell. */
+    /* Of a model that quern cannot run, only the names tell. An attn_kv_b runs as two others. */
     const int32_t end = status ? qn_first_prediction_layer(model) : 0;
     for (size_t i = 0; i < model->n_tensors; i++) {
         const int layer = qn_tensor_layer(model->tensors[i].name);
-        needed[i] = layer >= 0 && layer < end;
+        needed[i] = layer >= 0 && layer < end && !strstr(model->tensors[i].name, ".attn_kv_b.");
     }
     for (int i = 0; !status && i < graph.n_ops; i++) {
         const Op *op = &graph.ops[i];

@@ -58,7 +58,7 @@ QuernStatus qn_pick_inputs(const QuernModel *model, const Op *op, int expert, co
     int n = 0;
     for (int token = 0; token < n_tokens; token++) {
         const float *route = n_chosen ? routes + (size_t)token * 2 * n_chosen : NULL;
-        int slot = 0;
+        int slot = route ? 0 : expert;
         while (slot < n_chosen && route[n_chosen + slot] != (float)expert) slot++;
         if (route && slot == n_chosen) continue;
         /* After the first experts op, a row has an input for each chosen expert. */

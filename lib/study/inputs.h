@@ -7,7 +7,7 @@
 /* Every part of op->linear multiplies these rows. */
 typedef struct Inputs {
     const Op *op;
-    int expert; /* 0 in a linear op */
+    int expert; /* in a linear op, the head or 0 */
     const float *rows;
     int n_rows, cols;
 } Inputs;
@@ -27,8 +27,9 @@ static inline bool has_matrices(const Op *op) {
     return op->kind == OP_LINEAR || op->kind == OP_EXPERTS;
 }
 
+/* The heads of a product by heads count as experts that every row chooses. */
 static inline int op_experts(const Op *op) {
-    return op->kind == OP_EXPERTS ? op->experts.n_experts : 1;
+    return op->kind == OP_EXPERTS ? op->experts.n_experts : MAX(op->linear.n_heads, 1);
 }
 
 /* Rows of any weight of a model that has a source, as floats. Threads may call it at once. */

@@ -14,6 +14,14 @@
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
 #define GGML_UPPER "[^\\P{L}a-z]"
 #define GGML_LOWER "[^\\P{L}A-Z]"
+#define KIMI(han, words) "[" han "]+|" words "|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*|" BLANKS
+#define KIMI_WORDS(upper, lower)                                                                   \
+    LEAD upper "*" lower "+" CONTRACTION "?|" LEAD upper "+" lower "*" CONTRACTION "?"
+#define BUT_HAN(cased) "[" cased "\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]"
+#define NOR_HAN(other_case) "[^" other_case "\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}\\p{Han}]"
+#define GGML_HAN                                                                                   \
+    "\\u3400-\\u4dbf\\u4e00-\\u9fff\\uf900-\\ufaff\\x{20000}-\\x{2a6df}\\x{2a700}-\\x{2ebef}"      \
+    "\\x{2f800}-\\x{2fa1f}"
 #define V3_AFFIX "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+"
 
 static const char llm_letters[] =
@@ -63,13 +71,20 @@ const Pattern qn_patterns[N_PATTERNS] = {
     [PATTERN_LLM_PUNCTUATION] =
         {"\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
          .ggml = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+"},
-    [PATTERN_TRAILING_WHITE] = {"\\s+$", .ggml = "(?<!\\s)\\s++\\z"},
+    /* As it is spelled, this starts over at every character of a run. */
+    [PATTERN_TRAILING_WHITE] = {"\\s+$", .ggml = "(?<!\\s)\\s++\\z",
+                                .compiled = "(?:\\G|(?<!\\s))\\s+$"},
     [PATTERN_V3_CJK] = {.spelling = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"},
     /* And its \p{S} lacks the tilde. */
     [PATTERN_V3] = {V3_AFFIX "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
                              " ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|" TRAILING,
                     .ggml = V3_AFFIX "|(?:[^\r\n\\p{L}\\p{P}\\p{S}]|~)?[\\p{L}\\p{M}]+|"
                                      " ?[^\\p{L}\\p{M}\\p{N}\\p{Z}\\p{C}~]+[\r\n]*|" BLANKS},
+    /* llama.cpp's words know nothing of case or marks. */
+    [PATTERN_KIMI] = {KIMI("\\p{Han}", KIMI_WORDS(BUT_HAN("\\p{Lu}\\p{Lt}"), BUT_HAN("\\p{Ll}"))),
+                      .ggml = KIMI(GGML_HAN, LEAD "[^\\P{L}" GGML_HAN "]+" ASCII_CONTRACTION "?"),
+                      .compiled = KIMI("\\p{Han}",
+                                       KIMI_WORDS(NOR_HAN("\\p{Ll}"), NOR_HAN("\\p{Lu}\\p{Lt}")))},
 };
 
 PatternId qn_pattern_id(Text spelling) {
@@ -87,10 +102,8 @@ QuernStatus qn_pattern_step(TextStep *step, PatternId id, bool ggml, QuernError 
     if (step->find == qn_scan_llama3 && !ggml) step->options |= SCAN_LONG_S;
     if (step->find) return QUERN_OK;
     step->find = qn_find_regex;
-    /* As it is spelled, \s+$ starts over at every character of a run. */
-    const char *spelling = ggml && pattern->ggml          ? pattern->ggml
-                           : id == PATTERN_TRAILING_WHITE ? "(?:\\G|(?<!\\s))\\s+$"
-                                                          : pattern->spelling;
+    const char *spelling = pattern->compiled ? pattern->compiled : pattern->spelling;
+    if (ggml && pattern->ggml) spelling = pattern->ggml;
     return qn_regex_compile(&step->regex, text_of(spelling), err);
 }
 
@@ -195,6 +208,7 @@ const Pre qn_pres[] = {
      deepseek_cuts},
     {"tekken", {PATTERN_TEKKEN}, PRE_WHOLE | PRE_BOS, cased_cuts},
     {"gpt-4o llama4 kanana2 talkie minimax-m2", {PATTERN_GPT4O}, 0, cased_cuts},
+    {"kimi-k2", {PATTERN_KIMI}, 0, cased_cuts},
     {"gemma4 granite-embed-multi-311m", {PATTERN_LINES}, PRE_CHARS | PRE_WHOLE_LINES, NULL},
     {"sarvam-moe", {PATTERN_LINES}, PRE_CHARS, NULL},
     {0},

@@ -29,6 +29,7 @@ typedef enum PatternId {
     PATTERN_TRAILING_WHITE,
     PATTERN_V3_CJK,
     PATTERN_V3,
+    PATTERN_KIMI,
     N_PATTERNS
 } PatternId;
 
@@ -36,6 +37,7 @@ typedef struct Pattern {
     const char *spelling; /* as tokenizer.json has it */
     const char *ggml;     /* what llama.cpp runs for it, if that differs */
     TextStep fast;        /* if it has a finder, it does the same without PCRE2 */
+    const char *compiled; /* the same as the spelling, where PCRE2 would be slow on that or fail */
 } Pattern;
 
 extern const Pattern qn_patterns[N_PATTERNS];

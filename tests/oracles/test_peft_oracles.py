@@ -31,6 +31,7 @@ CASES = {
     "mixtral": ("mixtral", {"target_modules": ["q_proj", "gate", "w1", "w2", "w3"]}),
     "one stack": ("qwen3_moe", {"target_modules": [], "target_parameters": STACKS[:1]}),
     "the other": ("qwen3_moe", {"target_modules": [], "target_parameters": STACKS[1:]}),
+    "latent": ("deepseek_v3", {"target_modules": r".*self_attn\..*proj.*"}),
     "gpt-oss": ("gpt_oss", {"target_modules": ATTENTION, "target_parameters": STACKS}),
 }
 

@@ -275,11 +275,13 @@ GPT4O = (
     rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?"
     rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{BLANKS}"
 )
+KIMI = r"[\p{Han}]+|" + GPT4O.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/]", "]")
 BEHAVIORS = ["Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
 SPLITTERS = {
     "qwen2": [split(QWEN2)],
     "llama3": [split(QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"))],
     "gpt-4o": [split(GPT4O, "Removed", invert=True)],
+    "kimi-k2": [split(KIMI)],
     "bloom": [split(r" ?[^(\s|[.,!?…。，、।۔،])]+")],
     "repeated count": [split(r"\p{N}{1,2}+|[a-z]{,3}")],
     "empty matches": [split(r"(?=(\d{3})+(?!\d))")],

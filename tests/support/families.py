@@ -7,6 +7,7 @@ slow test on those that ask for it. encoder.py has the encoders.
 
 import families_dense
 import families_hybrid
+import families_latent
 import families_moe
 import families_rwkv
 import tensors
@@ -288,6 +289,7 @@ FAMILIES |= families_dense.FAMILIES
 FAMILIES |= families_moe.FAMILIES
 FAMILIES |= families_hybrid.FAMILIES
 FAMILIES |= families_rwkv.FAMILIES
+FAMILIES |= families_latent.FAMILIES
 
 VARIANTS = {name: v for family in FAMILIES.values() for name, v in family.variants.items()}
 

@@ -68,7 +68,14 @@ def desk(tmp_path):
         ("llama", "blocks", "F8_E5M2"),
         *(
             (model_type, form, "F8_E4M3")
-            for model_type in ["gpt2", "mixtral", "gpt_oss", "qwen3_5_moe_text", "phi3"]
+            for model_type in [
+                "gpt2",
+                "mixtral",
+                "gpt_oss",
+                "qwen3_5_moe_text",
+                "phi3",
+                "deepseek_v3",
+            ]
             for form in ["blocks", "tensor"]
         ),
     ],

@@ -268,7 +268,7 @@ def small_stack_and_little_time():
     resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 
 
-SPLITTERS = "gpt-2 llama-bpe qwen2 qwen35 smollm falcon default tekken gpt-4o".split()
+SPLITTERS = "gpt-2 llama-bpe qwen2 qwen35 smollm falcon default tekken gpt-4o kimi-k2".split()
 
 
 @pytest.mark.parametrize("pre", [*SPLITTERS, "deepseek-coder", "deepseek-llm", "deepseek-v3"])

@@ -1,6 +1,7 @@
 lib_sources += files(
   'apertus.c',
   'bert.c',
+  'deepseek2.c',
   'gemma2.c',
   'gemma3.c',
   'gemma4.c',

@@ -114,7 +114,8 @@ static QuernStatus claim_pieces(Checkpoint *c, const Slot *slot, Origin *o, Quer
     Text name;
     for (int i = 0; (name = qn_spelling(slot->row->checkpoint_name, i)).data; i++) {
         o->pieces[0] = claim(c, name, slot->layer, 0, endings);
-        if (!o->pieces[0] && slot->n_dims == 3) { /* MXFP4 experts have codes and scales apart */
+        /* MXFP4 experts have codes and scales apart. */
+        if (!o->pieces[0] && slot->n_dims == 3 && !(o->flags & BY_HEADS)) {
             o->pieces[0] = claim(c, name, slot->layer, 0, code_endings);
             if (!o->pieces[0]) continue;
             o->scales = claim(c, name, slot->layer, 0, scale_endings);
@@ -233,7 +234,8 @@ static QuernStatus check_mxfp4(const Origin *o, Dims dims, QuernError *err) {
 
 static QuernStatus check_pieces(const Origin *o, bool is_vector, int n_experts, QuernError *err) {
     Dims dims = {0};
-    if (o->n_pieces < n_experts) add_dim(&dims, n_experts);
+    const int n_joined = o->flags & BY_HEADS ? n_experts : 1;
+    if (o->n_pieces < n_experts / n_joined) add_dim(&dims, n_experts);
     if (o->scales) return check_mxfp4(o, dims, err);
     if (o->flags & FLAT) {
         add_dim(&dims, o->stored_rows * o->cols);
@@ -242,7 +244,7 @@ static QuernStatus check_pieces(const Origin *o, bool is_vector, int n_experts, 
         add_dim(&dims, o->rows % length ? o->rows : o->rows / length);
         add_dim(&dims, o->rows % length ? 1 : length);
     } else {
-        add_dim(&dims, o->flags & TRANSPOSED ? o->cols : o->stored_rows);
+        add_dim(&dims, n_joined * (o->flags & TRANSPOSED ? o->stored_cols : o->stored_rows));
         if (!is_vector) add_dim(&dims, o->flags & TRANSPOSED ? o->stored_rows : o->cols);
     }
     for (int i = 0; i < o->n_pieces; i++) {
@@ -291,7 +293,11 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
     }
     o->cols = is_vector ? 1 : slot->dims[0];
     o->rows = slot->dims[is_vector ? 0 : 1];
-    o->stored_rows = row->stored_rows ? hyper_int(&c->hyper, row->stored_rows) : o->rows;
+    o->stored_cols = o->cols;
+    o->stored_rows = o->rows;
+    if (row->stored_rows)
+        *(o->flags & TRANSPOSED ? &o->stored_cols : &o->stored_rows) =
+            hyper_int(&c->hyper, row->stored_rows);
     if (o->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) o->stored_rows *= 2;
     TRY(claim_fp8_scales(c, o, err));
     TRY(check_pieces(o, is_vector, n_experts, err));

@@ -14,5 +14,12 @@ QuernStatus qn_source_merge(Source **source, const QuernAdapter *adapters, size_
  * Refuses a choice that the keys cannot describe, to quern or to llama.cpp. */
 QuernStatus qn_source_prune(Source **source, const bool *pruned, QuernError *err);
 
+/* Gives an older file of latent attention the attn_k_b and attn_v_b that the family runs, in place
+ * of its attn_kv_b. It leaves any other source as it is. */
+QuernStatus qn_source_split_latents(Source **source, QuernError *err);
+
+/* For those who write a model again, and so cannot take that. */
+QuernStatus qn_refuse_joined_latents(const Gguf *gguf, QuernError *err);
+
 /* The tensor of the file or checkpoint that this one was made from; in any other source, itself. */
 const GgufTensor *qn_source_original(const Source *source, const GgufTensor *tensor);

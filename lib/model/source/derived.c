@@ -22,7 +22,7 @@ QuernStatus qn_derive(Source **source, const char *how, size_t size, QuernError 
     made->maker = &d->maker;
     *source = made;
 
-    d->origins = calloc(base->gguf.n_tensors + 1, sizeof(*d->origins));
+    d->origins = calloc(2 * base->gguf.n_tensors + 1, sizeof(*d->origins));
     if (!d->origins) return FAIL_MEMORY(err);
     for (size_t i = 0; i < base->n_files; i++) TRY(qn_source_add_file(made, base->files[i], err));
     TRY(qn_gguf_add_shards(&made->gguf, base->gguf.n_files, err));
@@ -33,7 +33,7 @@ QuernStatus qn_derive_tensor(Source *source, const GgufTensor *like, const GgufT
                              const GgufTensor *shard_of, QuernError *err) {
     Derived *d = (Derived *)source->maker;
     const Gguf *base = &d->base->gguf;
-    assert(source->gguf.n_tensors <= base->n_tensors);
+    assert(source->gguf.n_tensors <= 2 * base->n_tensors);
     d->origins[source->gguf.n_tensors] = origin;
     TRY(qn_gguf_add_tensor(&source->gguf, like->name, like->type, like->n_dims, like->dims, err));
     if (!base->n_files) return QUERN_OK;

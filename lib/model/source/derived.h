@@ -13,8 +13,8 @@ typedef struct Derived {
 } Derived;
 
 /* Replaces *source with one that has its files, keys and number of shards, but no tensors yet, and
- * is named "NAME (how)". Its maker is a zeroed struct of `size` bytes, and has room for one more
- * tensor than the base has. */
+ * is named "NAME (how)". Its maker is a zeroed struct of `size` bytes, and has room for twice the
+ * base's tensors. */
 QuernStatus qn_derive(Source **source, const char *how, size_t size, QuernError *err);
 
 /* Appends a tensor with the name, type and shape of `like`, in the shard that `shard_of` lies in.

@@ -2,6 +2,7 @@ lib_sources += files(
   'checkpoint.c',
   'derived.c',
   'fp8.c',
+  'latents.c',
   'merge.c',
   'origin.c',
   'override.c',

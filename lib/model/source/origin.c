@@ -114,7 +114,7 @@ static void read_rows(const RowRange *r, uint8_t *out) {
 static void read_transposed(const RowRange *r, uint8_t *out) {
     enum { BAND = 32 };
     const Origin *o = r->o;
-    const uint8_t *in = r->data + type_bytes(r->from, r->rows_before * o->cols);
+    const uint8_t *in = r->data + type_bytes(r->from, r->rows_before * o->stored_cols);
     for (int64_t band = 0; band < r->count; band += BAND)
         for (int64_t col = 0; col < o->cols; col++)
             for (int64_t i = band; i < MIN(band + BAND, r->count); i++)
@@ -129,7 +129,7 @@ static void read_transposed(const RowRange *r, uint8_t *out) {
 static void read_fp8(const RowRange *r, const Fp8Tensor *fp8, uint8_t *out) {
     enum { STEP = 512 };
     const Origin *o = r->o;
-    const int64_t start = r->rows_before * o->cols;
+    const int64_t start = r->rows_before * o->stored_cols;
     const bool in_order = !(o->flags & (TRANSPOSED | COLUMNS_MOVE));
     for (int64_t i = 0; i < r->count; i++) {
         const int64_t row = stored_row(r, i);

@@ -15,8 +15,9 @@ typedef struct Origin {
     Fp8Tensor *fp8;           /* for each piece, if any of them is FP8 */
     float *computed;          /* if nothing is stored */
     int64_t cols, rows, stored_rows;
-    uint64_t flags; /* those of the row's that apply to it */
-    float factor;   /* if RESCALED */
+    int64_t stored_cols; /* may differ from `cols` if TRANSPOSED */
+    uint64_t flags;      /* those of the row's that apply to it */
+    float factor;        /* if RESCALED */
 } Origin;
 
 /* Where the residual is halved every few layers, what is added to it has to shrink too. */

@@ -104,7 +104,10 @@ static QuernStatus claim_module(Peft *p, const Slot *slot, Text pattern, int exp
     *m = (Module){.n_stacked = 1, .stored_rows = rows, .flags = slot->row->flags};
     if (slot->row->stored_rows) m->stored_rows = hyper_int(p->h, slot->row->stored_rows);
     spell_module(module, pattern, slot->layer, expert);
-    if (slot->n_dims == 3 && !memchr(pattern.data, '@', pattern.size)) {
+    if (m->flags & BY_HEADS) {
+        m->stored_rows = slot->dims[2] * hyper_int(p->h, slot->row->stored_rows);
+        find_matrix(p, module, false, m, key);
+    } else if (slot->n_dims == 3 && !memchr(pattern.data, '@', pattern.size)) {
         m->n_stacked = slot->dims[2];
         if (m->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) m->stored_rows *= 2;
         find_stack(p, module, m, key);
@@ -123,7 +126,8 @@ static QuernStatus claim_module(Peft *p, const Slot *slot, Text pattern, int exp
         return FAIL(err, QUERN_ERR_FORMAT, "%s: %g is not a rank", key, rank);
     m->rank = (int64_t)rank;
     if (p->config.rank_stabilized) m->alpha *= sqrt(rank);
-    TRY(claim(p, m->a, m->rank * m->n_stacked, is_table ? rows : cols, err));
+    const bool takes_rows = is_table || (m->flags & BY_HEADS && m->flags & TRANSPOSED);
+    TRY(claim(p, m->a, m->rank * m->n_stacked, takes_rows ? rows : cols, err));
     return claim(p, m->b, is_table ? cols : m->stored_rows, m->rank * m->n_stacked, err);
 }
 
@@ -167,6 +171,27 @@ static void fill_matrix(const Peft *p, const Slot *slot, const Module *m, int64_
     }
 }
 
+/* Each head has all of A and its own rows of B. Where its matrix is transposed, they trade places.
+ */
+static void fill_head(const Peft *p, const Slot *slot, const Module *m, int64_t head, float *a,
+                      float *b) {
+    const int64_t cols = slot->dims[0], rows = slot->dims[1];
+    const int64_t first = head * (m->stored_rows / slot->dims[2]);
+    const Origin origin = {.row = slot->row, .rows = rows, .flags = m->flags};
+    const bool transposed = m->flags & TRANSPOSED;
+    const float factor = correction(p, m, m->rank);
+    for (int64_t k = 0; k < m->rank; k++) {
+        for (int64_t col = 0; col < cols; col++)
+            a[k * cols + col] =
+                transposed ? value_at(m->b, first + col, k) : value_at(m->a, k, col);
+        for (int64_t row = 0; row < rows; row++) {
+            const int64_t stored = qn_origin_row(&origin, p->h, row);
+            b[row * m->rank + k] = factor * (transposed ? value_at(m->a, k, stored)
+                                                        : value_at(m->b, first + stored, k));
+        }
+    }
+}
+
 /* Readers give up the pages of a tensor that has `data`. Shared pages keep their contents through
  * that, as a file's do. They start as zeros. */
 static QuernStatus add_half(Peft *p, const Slot *slot, char letter, int64_t cols, int64_t rows,
@@ -204,7 +229,9 @@ static QuernStatus add_pair(Peft *p, const Slot *slot, const Module *modules, in
     if (is_table) fill_table(p, slot, modules, a, b);
     for (int64_t e = 0; !is_table && e < slot->dims[2]; e++) {
         const Module *m = &modules[e % n_modules];
-        if (m->a)
+        if (m->flags & BY_HEADS)
+            fill_head(p, slot, m, e, a + e * rank * cols, b + e * rows * rank);
+        else if (m->a)
             fill_matrix(p, slot, m, e / n_modules, rank, a + e * rank * cols, b + e * rows * rank);
     }
     return QUERN_OK;

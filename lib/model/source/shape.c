@@ -21,20 +21,18 @@ typedef struct Shape {
     int n_ssd_groups;
     int n_delta_heads; /* of values, in Qwen3.5's recurrent layers */
     int window;
-    bool has_head; /* for multi-token prediction */
+    bool has_head;              /* for multi-token prediction */
+    int query_rank, value_size; /* of latent attention */
+    int n_shared;
 } Shape;
 
-const char *const qn_shape_names[] = {"llama-1b",          "llama-7b",
-                                      "llama-8b",          "llama-0.2b",
-                                      "llama-shallow",     "qwen3-0.6b",
-                                      "qwen3-moe",         "qwen3.5-0.8b",
-                                      "qwen3.5-0.8b-mtp",  "qwen3.5-9b",
-                                      "qwen3.5-9b-mtp",    "qwen3.5-moe",
-                                      "qwen3-next-moe",    "gpt-oss-20b",
-                                      "gpt-oss-moe",       "rwkv6-shallow",
-                                      "rwkv7-shallow",     "mamba2-shallow",
-                                      "granite-h-shallow", "nemotron-h-shallow",
-                                      "lfm2-shallow",      NULL};
+const char *const qn_shape_names[] = {
+    "llama-1b",         "llama-7b",       "llama-8b",          "llama-0.2b",
+    "llama-shallow",    "qwen3-0.6b",     "qwen3-moe",         "qwen3.5-0.8b",
+    "qwen3.5-0.8b-mtp", "qwen3.5-9b",     "qwen3.5-9b-mtp",    "qwen3.5-moe",
+    "qwen3-next-moe",   "gpt-oss-20b",    "gpt-oss-moe",       "rwkv6-shallow",
+    "rwkv7-shallow",    "mamba2-shallow", "granite-h-shallow", "nemotron-h-shallow",
+    "lfm2-shallow",     "glm-4.7-flash",  "deepseek-v2-lite",  NULL};
 
 // clang-format off
 static const Shape shapes[COUNT(qn_shape_names) - 1] = {
@@ -74,6 +72,12 @@ static const Shape shapes[COUNT(qn_shape_names) - 1] = {
     {"granitehybrid",  6, 2048,  8192, 32, 8,  64, 15104, .tied = true, .layers = "MMMMM*", 1},
     {"nemotron_h",     5, 4096, 21504, 32, 8, 128, 12544, .layers = "M-M*-", 8},
     {"lfm2",           6, 2048,  8192, 32, 8,  64, 24576, .tied = true, .layers = "MM*MM*"},
+
+    /* Two layers of GLM-4.7-Flash and of DeepSeek-V2-Lite, and a vocabulary cut to match. */
+    {"deepseek2",  2, 2048,  1536, 20,  1, 256,   6656, .n_experts = 64, 4, .query_rank = 768,
+     .value_size = 256, .n_shared = 1},
+    {"deepseek2",  2, 2048,  1408, 16,  1, 192,   7680, .n_experts = 64, 6, .value_size = 128,
+     .n_shared = 2},
 };
 // clang-format on
 
@@ -204,6 +208,16 @@ static void set_hybrid(Hyper *h, const Shape *shape) {
     h->rope.applied = false;
 }
 
+static void set_latents(Hyper *h, const Shape *shape) {
+    h->head_size = 64;
+    h->latent.rank = 512;
+    h->latent.query_rank = shape->query_rank;
+    h->latent.head_size = shape->head_size;
+    h->latent.value_size = shape->value_size;
+    h->experts.n_shared = shape->n_shared;
+    h->experts.gating = GATING_SOFTMAX;
+}
+
 static bool has_tensor(const Shape *shape, const Slot *slot) {
     if (slot->is_bias) return !slot->optional || shape->biased;
     if (slot->row->role == MTP_NORM) return true;
@@ -236,6 +250,7 @@ static QuernStatus describe(Gguf *gguf, const Shape *shape, QuernError *err) {
     h.rope.base = 500000;
     if (shape->layers || shape->n_ssd_groups) set_hybrid(&h, shape);
     if (shape->n_delta_heads) set_delta_net(&h, shape->n_delta_heads);
+    if (shape->value_size) set_latents(&h, shape);
     TRY(qn_hyper_settle(&h, err));
     TRY(qn_hyper_write(&h, gguf, err));
     for (Slot slot = {0}; qn_next_slot(&h, &slot);) TRY(add_slot(gguf, shape, &slot, err));

@@ -138,10 +138,12 @@ static ValueId build_norm(Maker *m, const Case *c) {
 }
 
 static Linear linear(Maker *m, const Case *c) {
-    const int width = c->n_parts * c->outputs >> c->gated, n_experts = MAX(c->n_experts, 1);
+    const int width = c->n_parts * c->outputs * MAX(c->n_heads, 1) >> c->gated;
+    const int n_experts = MAX(c->n_experts + c->n_heads, 1);
     Linear op = {.activation = c->activation, .curve = {3, 1.7f, 0.8f, 1.3f}, .gated = c->gated};
     if (c->activation == ACT_CLAMPED_SILU) op.scale = 1e-3f; /* or nearly all would be cut off */
-    const int cols = c->cols * (c->combined ? c->n_chosen : 1);
+    const int cols = c->cols * (c->combined ? c->n_chosen : MAX(c->n_heads, 1));
+    op.n_heads = c->n_heads;
     if (c->exact)
         op.in = exact_input(m, cols);
     else
@@ -197,9 +199,36 @@ static ValueId projection(Maker *m, int width) {
     return qn_linear(&m->g, "projection", op);
 }
 
+static RopeStore latent_store(Maker *m, const Case *c) {
+    const Heads h = c->heads;
+    RopeStore store = {.heads = h, .rope = {.adjacent = c->adjacent}};
+    store.in = input(m, h.n_query * h.size);
+    store.latent = input(m, h.size);
+    store.key_norm = norm(m, c, h.value_size);
+    store.rope.frequencies = floats(m, (h.size - h.value_size) / 2, 1);
+    return store;
+}
+
+/* The queries' starts stand in for what a model absorbs into them. */
+static ValueId build_latent(Maker *m, const Case *c) {
+    const Heads h = c->heads;
+    const int starts = h.n_query * h.value_size;
+    const RopeStore store = latent_store(m, c);
+    qn_graph_begin_layer(&m->g, store.in);
+    ValueId out = qn_rope_store(&m->g, "queries", store);
+    Attend attend = {.heads = h, .scale = 2 / sqrtf((float)h.size), .window = c->window};
+    attend.in = qn_slice(&m->g, out, 0, starts);
+    attend.turned = qn_slice(&m->g, out, starts, h.n_query * h.size - starts);
+    if (c->kind == OP_ATTEND) out = qn_attend(&m->g, "attention", qn_cache_of(&m->g, out), attend);
+    qn_rope_store(&m->g, "again", store);
+    qn_graph_end_layer(&m->g, out);
+    return finish(m, out);
+}
+
 /* A second store keeps the op from being run for the wanted rows only. */
 static ValueId build_attention(Maker *m, const Case *c) {
     const Heads h = c->heads;
+    if (h.value_size) return build_latent(m, c);
     RopeStore store = {
         .heads = h, .rope = {.adjacent = c->adjacent, .scale = 1.25f}, .gated = c->gated};
     store.in =

@@ -16,14 +16,16 @@ typedef struct Case {
     bool outliers; /* a few of a product's inputs are far larger than the rest */
     bool exact;    /* a product's inputs, even after its norm, are ones that 8 bits hold */
     bool bf16_inputs;
+    int n_heads; /* of a product by heads */
     Activation activation;
     enum { NO_NORM, RMS_NORM, LAYER_NORM } norm; /* of the input, or of queries and keys */
 
     int n_experts, n_chosen;
     Scoring scoring;
 
-    Heads heads; /* of attention; a delta op's queries stand for its values, an ssd's keys for
-                    groups */
+    /* Of attention, which is latent if they have a value_size. A delta op's queries stand for its
+     * values, and an ssd's keys for groups. */
+    Heads heads;
     WkvRule rule;
     int taps;
     bool adjacent, long_rope, sinks, bidirectional;

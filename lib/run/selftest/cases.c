@@ -8,6 +8,8 @@
 #define LINEAR .kind = OP_LINEAR, .n_parts
 #define HEADS(queries, keys, head_size)                                                            \
     { .n_query = (queries), .n_kv = (keys), .size = (head_size) }
+#define LATENT(queries, key_size, values)                                                          \
+    { .n_query = (queries), .n_kv = 1, .size = (key_size), .value_size = (values) }
 #define STORE .kind = OP_ROPE_STORE, .heads
 #define ATTEND .kind = OP_ATTEND, .heads
 #define NORM .kind = OP_NORM, .norm
@@ -53,6 +55,8 @@ static const Case checked[] = {
     {LINEAR = 1, .rows = 1, .cols = 1100, .outputs = 33, .outliers = true},
     {LINEAR = 1, .rows = 7, .cols = 1100, .outputs = 33, .outliers = true},
     {LINEAR = 1, .rows = 14, .cols = 1100, .outputs = 33, .outliers = true},
+    {LINEAR = 1, .rows = 1, .cols = 64, .outputs = 70, .n_heads = 3},
+    {LINEAR = 1, .rows = 131, .cols = 40, .outputs = 9, .n_heads = 2, .residual = true},
     {LINEAR = 1, .rows = 1, .cols = 32800, .outputs = 3, ONCE}, /* too wide for shared memory */
 
     {STORE = HEADS(1, 1, 2), .rows = 1, .pairs = 1},
@@ -60,6 +64,7 @@ static const Case checked[] = {
     {STORE = HEADS(4, 4, 80), .rows = 9, .pairs = 10, .norm = RMS_NORM, .sequences = 3, ONCE},
     {STORE = HEADS(2, 1, 100), .rows = 3, .pairs = 50, .norm = LAYER_NORM, .history = 255, ONCE},
     {STORE = HEADS(2, 1, 32), .rows = 6, .pairs = 16, .long_rope = true, ONCE},
+    {STORE = LATENT(3, 50, 40), .rows = 37, .norm = RMS_NORM, .adjacent = true, .history = 30},
 
     {ATTEND = HEADS(1, 1, 2), .rows = 1},
     {ATTEND = HEADS(2, 2, 32), .rows = 1, .history = 256},
@@ -69,6 +74,8 @@ static const Case checked[] = {
     {ATTEND = HEADS(7, 1, 16), .rows = 270},
     {ATTEND = HEADS(2, 2, 100), .rows = 40, .history = 300, .window = 70, EACH},
     {ATTEND = HEADS(2, 1, 34), .rows = 60, .history = 230, .window = 3},
+    {ATTEND = LATENT(5, 576, 512), .rows = 1, .history = 270, .norm = RMS_NORM},
+    {ATTEND = LATENT(7, 50, 40), .rows = 30, .history = 250, .sequences = 2, .mixed = true},
     {ATTEND = HEADS(71, 1, 8), .rows = 3, .history = 260},
     {ATTEND = HEADS(2, 1, 512), .rows = 11, .history = 20, .sequences = 2, ONCE},
     {ATTEND = HEADS(6, 2, 40), .rows = 5, .history = 600, .window = 300, .sinks = true,
@@ -155,6 +162,8 @@ static const Case timed[] = {
     {ATTEND = HEADS(32, 8, 64), .rows = 512, .history = 2048},
     {ATTEND = HEADS(32, 8, 128), .rows = 1, .history = 32767},
     {ATTEND = HEADS(32, 8, 128), .rows = 24, .history = 32744},
+    {ATTEND = LATENT(20, 576, 512), .rows = 1, .history = 32767},
+    {ATTEND = LATENT(20, 576, 512), .rows = 48, .history = 4096},
     {NORM = RMS_NORM, .rows = 512, .cols = 4096, .outputs = 4096, .residual = true},
     {ROUTE(128, 8), .rows = 512},
     {GATHER = 128, .rows = 512, .cols = 8192},

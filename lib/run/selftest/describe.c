@@ -21,8 +21,10 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     snprintf(text, size, "rows=%d", c->rows);
     if (c->cols) APPEND(" cols=%d", c->cols);
     if (c->n_experts) APPEND(" experts=%d/%d", c->n_chosen, c->n_experts);
+    if (c->n_heads) APPEND(" heads=%d", c->n_heads);
     if (c->n_parts) APPEND(" outputs=%dx%d", c->n_parts, c->outputs);
     if (h.size) APPEND(" heads=%d/%dx%d", h.n_query, h.n_kv, h.size);
+    if (h.value_size) APPEND(" latent=%d", h.value_size);
     if (h.size || c->history) APPEND(" history=%dx%d", c->sequences, c->history);
     if (c->kind == OP_ROPE_STORE || c->kind == OP_ATTEND) APPEND(" window=%d", c->window);
     if (c->kind == OP_NORM) APPEND(" group=%d", c->outputs);
@@ -54,7 +56,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
 CaseCost qn_case_cost(const Case *c) {
     const Heads h = c->heads;
     const double rows = c->rows, own = rows / c->sequences, row_of_floats = rows * sizeof(float);
-    const double outputs = (double)c->n_parts * c->outputs,
+    const double outputs = (double)c->n_parts * c->outputs * MAX(c->n_heads, 1),
                  head_values = (double)h.n_query * h.size;
     const double matrix_bytes = outputs * (double)type_bytes(c->type, c->cols);
     switch (c->kind) {
@@ -64,9 +66,10 @@ CaseCost qn_case_cost(const Case *c) {
                           rows * c->n_chosen * outputs * c->cols};
     case OP_ROPE_STORE: return (CaseCost){row_of_floats * (h.n_query + 2 * h.n_kv) * h.size, 0};
     case OP_ATTEND:
-        return (CaseCost){(c->history + own) * c->sequences * h.n_kv * 2 *
+        return (CaseCost){(c->history + own) * c->sequences * h.n_kv * (h.value_size ? 1 : 2) *
                               (double)type_bytes(c->type, h.size),
-                          rows * (c->history + (own + 1) / 2) * 2 * head_values};
+                          rows * (c->history + (own + 1) / 2) * h.n_query *
+                              (h.size + (h.value_size ? h.value_size : h.size))};
     case OP_ROUTE: return (CaseCost){row_of_floats * c->n_experts, 0};
     case OP_CONV: return (CaseCost){row_of_floats * c->cols, rows * c->cols * c->taps};
     case OP_SCAN: return (CaseCost){3 * row_of_floats * c->cols, 2 * rows * c->cols * c->outputs};

@@ -25,8 +25,8 @@ typedef struct Gatherer {
 
 static Aim aim_for(const Graph *g, const Op *op) {
     const Linear *l = &op->linear;
-    const bool adds = op->kind == OP_LINEAR && l->residual && linear_parts(l) == 1 && !l->gated &&
-                      !l->activation && !l->times && (l->scale == 0 || l->scale == 1);
+    const bool adds = op->kind == OP_LINEAR && !l->n_heads && l->residual && linear_parts(l) == 1 &&
+                      !l->gated && !l->activation && !l->times && (l->scale == 0 || l->scale == 1);
     return adds && op->out != main_output(g) ? AIM_OUTPUT : AIM_INPUT;
 }
 

@@ -7,6 +7,7 @@
 
 #include "model/head.h"
 #include "model/source/checkpoint.h"
+#include "model/source/derive.h"
 #include "model/source/override.h"
 #include "model/source/peft.h"
 #include "study/check/reference.h"
@@ -97,6 +98,7 @@ static QuernStatus open_sources(Check *c, QuernError *err) {
     }
     TRY(qn_source_open(&c->file, p->file, 0, err));
     if (p->base) return open_adapter(c, err);
+    TRY(qn_source_split_latents(&c->file, err));
     unsigned flags = SOURCE_VOCAB; /* a file may leave out the prediction head, or the rest */
     if (qn_source_has_mtp_layer(c->file))
         flags |= qn_source_is_head(c->file) ? SOURCE_HEAD_ONLY : SOURCE_HEAD;
