@@ -142,7 +142,8 @@ static ValueId lerp(Builder *b, const char *name, Mix shift, Role shares, ValueI
 static ValueId varying_shares(Builder *b, Mix shift) {
     const ValueId mixed = lerp(b, "time_lerp_x", shift, TIME_LERP_X, 0);
     const ValueId low = qn_project(b, "time_shares_low", mixed, LERP_DOWN, ACT_TANH);
-    /* Each input has its own matrix, as an expert would. This bias chooses all, in order. */
+    /* Each input has its own matrix. Taken as experts, which this bias chooses all of in order,
+     * they can run on a GPU. */
     static const float order[] = {8, 6, 4, 2, 0};
     const Route all = {.in = qn_slice(b->g, low, 0, N_INPUTS),
                        .n_chosen = N_INPUTS,

@@ -1,12 +1,15 @@
 """The layouts and settings of RWKV's checkpoints and files."""
 
+import json
+
 import gguf_file
 import numpy as np
 import pytest
-from checkpoint import Checkpoint, nmse
+from checkpoint import Checkpoint, nmse, write_safetensors
 from conftest import quern
 from desk import Desk
 from families_rwkv import native
+from test_lora import logits
 
 
 @pytest.fixture
@@ -60,14 +63,32 @@ def test_older_rwkv6_files_have_their_shares_apart(desk):
 
 
 def test_rescaling_changes_only_what_the_epsilon_does(desk):
-    def logits(dtype="F32", **settings):
+    def scaled(dtype="F32", **settings):
         model = Checkpoint("rwkv6", num_hidden_layers=4, layer_norm_epsilon=0, **settings)
         return desk.logits(desk.folder(model, dtype))
 
-    expected = logits(rescale_every=0)
+    expected = scaled(rescale_every=0)
     for dtype in ["F32", "F16", "BF16"]:
-        assert nmse(logits(dtype, rescale_every=2), expected) < 1e-12
-    assert nmse(logits(head_size_divisor=200), expected) > 1e-6
+        assert nmse(scaled(dtype, rescale_every=2), expected) < 1e-12
+    assert nmse(scaled(head_size_divisor=200), expected) > 1e-6
+
+
+# A GGUF holds the first at half its size, and the second twice.
+@pytest.mark.parametrize(
+    "kind, module",
+    [("rwkv6", "rwkv.blocks.1.attention.output"), ("rwkv7", "model.layers.0.attn.a_lora.lora.0")],
+)
+def test_adapters_follow_their_weights(desk, kind, module, tmp_path):
+    merged, name = Checkpoint(kind), f"{module}.weight"
+    a, b = np.random.default_rng(1).integers(-4, 5, (2, 2, 64)) / np.float32(16)
+    b = b.T[: len(merged.tensors[name])]
+    merged.tensors[name] += b @ a
+    pair = {f"base_model.model.{module}.lora_{x}.weight": half for x, half in [("A", a), ("B", b)]}
+    write_safetensors(tmp_path / "adapter_model.safetensors", pair)
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": [module]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    adapted = logits(desk.folder(Checkpoint(kind)), tmp_path, "--lora", tmp_path)
+    assert nmse(adapted, logits(desk.folder(merged), tmp_path)) < 1e-7
 
 
 def test_rescaled_layers_keep_their_places(desk):

@@ -40,7 +40,7 @@ def random_bytes(seed, count):
     return b"".join(rng.choices(pool, k=count))
 
 
-@pytest.mark.parametrize("end, start", [("\n", ""), ("\r\n", "\ufeff"), (" \n\n", "")])
+@pytest.mark.parametrize("end, start", [("\n", ""), ("\r\n", "\ufeff"), (" \r\r", "")])
 def test_the_longest_token_wins_and_any_bytes_come_back(end, start, tmp_path):
     vocab, data = save(tmp_path, end=end, start=start), random_bytes(1, 4000)
     ids = ids_of(vocab, data)

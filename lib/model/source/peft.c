@@ -311,7 +311,9 @@ static bool is_adaptable(const Slot *slot) {
     if (slot->is_bias || role == POSITION_EMBD || role == SEGMENT_EMBD || role == LAYER_EMBD ||
         role == SSM_CONV || role == SSM_A || role == SSM_D || role == SSM_NORM)
         return false;
-    if (role == TIME_LERPS || role == TIME_BONUS || role == LERP_UP) return false;
+    if (role == TIME_LERPS || role == TIME_BONUS || role == LERP_UP || role == SPARE_DOWN ||
+        role == SPARE_UP)
+        return false;
     return slot->n_dims > 1 || role == SHARED_ROUTER;
 }
 

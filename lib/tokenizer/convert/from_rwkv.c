@@ -103,12 +103,11 @@ QuernStatus qn_spec_from_rwkv(TokenizerSpec *spec, Text file, QuernError *err) {
     file = without_bom(file);
     Line l = {0};
     for (size_t at = 0, number = 1; at < file.size; number++) {
-        const char *feed = memchr(file.data + at, '\n', file.size - at);
         l.at = file.data + at;
-        l.end = feed ? feed : file.data + file.size;
-        at = l.end - file.data + 1;
-        while (l.end > l.at && (l.end[-1] == '\r' || l.end[-1] == ' ' || l.end[-1] == '\t'))
-            l.end--;
+        while (at < file.size && file.data[at] != '\n' && file.data[at] != '\r') at++;
+        l.end = file.data + at;
+        at += 1 + text_starts((Text){l.end, file.size - at}, TEXT("\r\n"));
+        while (l.end > l.at && (l.end[-1] == ' ' || l.end[-1] == '\t')) l.end--;
         if (l.at < l.end) TRY(read_line(spec, &l, number, err));
     }
     return spec_size(spec) > 1 ? QUERN_OK : FAIL(err, QUERN_ERR_FORMAT, "has no tokens");
