@@ -41,7 +41,7 @@ static const char *linear_lacks(const Op *op) {
     FIELDS(struct LinearPart, l->parts->weight, l->parts->bias, l->parts->extra);
     FIELDS(Curve, l->curve.limit, l->curve.linear, l->curve.above, l->curve.below);
     if (l->n_heads) return "heads";
-    return l->activation > ACT_CLAMPED_SILU ? "activation" : any_norm_lacks(l->norm);
+    return l->activation > ACT_RELU_SQUARED ? "activation" : any_norm_lacks(l->norm);
 }
 
 static const char *rope_store_lacks(const Op *op) {

@@ -83,6 +83,8 @@ DEVICE float activated(const ProductArgs &args, float x) {
     case ACT_XIELU:
         return args.linear * x + (x > 0 ? args.above * x * x : args.below * (expm1f(capped) - x));
     case ACT_CLAMPED_SILU: return capped * sigmoid(args.linear * capped);
+    case ACT_RELU: return x < 0 ? 0 : x;
+    case ACT_RELU_SQUARED: return x < 0 ? 0 : x * x;
     default: return x;
     }
 }

@@ -60,6 +60,8 @@ precise float activated(float x) {
         return args.linear * x +
                (x > 0 ? args.above * x * x : args.below * (expm1(min(x, min(args.limit, 0))) - x));
     case ACT_CLAMPED_SILU: return min(x, args.limit) * sigmoid(args.linear * min(x, args.limit));
+    case ACT_RELU: return x < 0 ? 0 : x;
+    case ACT_RELU_SQUARED: return x < 0 ? 0 : x * x;
     }
     return x;
 }
