@@ -92,7 +92,7 @@ static Text fill_template(Buffer *out, Text template, const Text values[N_SLOTS]
         buffer_add(out, piece.data, piece.size);
         at += slot == N_SLOTS ? 1 : strlen(slot_names[slot]);
     }
-    return out->size ? text_at(out->data, out->size) : TEXT("");
+    return out->data ? text_at(out->data, out->size) : TEXT("");
 }
 
 /* Reading */

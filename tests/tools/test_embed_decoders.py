@@ -183,6 +183,7 @@ def test_a_language_model_that_answers_yes_or_no(tied, tmp_path):
     keys = {name: value for name, value in keys.items() if ".embedding." not in name}
     tensors = [replace(t, offset=None) for t in tensors if t.name != "output.weight"]
     theirs = gguf_file.write(tmp_path / "theirs.gguf", keys, tensors)
+    quern("convert-check", folder, theirs, "-t", 1)
     quern("generate", "-m", theirs, "-p", "ba", "-n", 1, status=1)
     with Server(theirs) as server:
         reply = server.call("/rerank", {"query": "{document}", "documents": texts})["results"]

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, ROOT, missing, need_module, quern
+from embedders import Gemma
 from encoder import Encoder, sentence_files
 from gguf_file import encode, random_tensor
 from hub_server import CHECKPOINT, UNSET, WEIGHTS, Hub, blob_name
@@ -357,7 +358,8 @@ def test_a_fetched_checkpoint_converts_as_its_folder_does(hub, tmp_path):
     encoder.files = sentence_files("cls_token", max_seq_length=48)
     encoder.files["modules.json"][1]["path"] = "pool"
     encoder.files["pool/config.json"] = encoder.files.pop("1_Pooling/config.json")
-    for digit, folder in ("a", decoder), ("b", encoder.save(tmp_path / "encoder")):
+    folders = decoder, encoder.save(tmp_path / "encoder"), Gemma().save(tmp_path / "dense")
+    for digit, folder in zip("abc", folders, strict=True):
         hub.commit, hub.files = digit * 40, contents(folder)
         fetched = hub.run("-hf", "org/model", "-o", "-", tool="convert").stdout
         named_alike = tmp_path / digit / "models--org--model/snapshots"

@@ -5,9 +5,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "model/embedding.h"
 #include "model/head.h"
 #include "model/source/checkpoint.h"
 #include "model/source/derive.h"
+#include "model/source/maker.h"
 #include "model/source/override.h"
 #include "model/source/peft.h"
 #include "study/check/reference.h"
@@ -119,6 +121,14 @@ static Method method_of(const Check *c) {
     return METHOD_PLAIN;
 }
 
+/* llama.cpp's file of a reranker gives only scores, so those are what is compared. */
+static QuernStatus follow_reranker(Check *c, QuernError *err) {
+    Gguf *keys = &c->checkpoint->gguf;
+    if (!qn_gguf_key(keys, "qwen3.embedding.yes_token") || qn_source_predicts(c->file))
+        return QUERN_OK;
+    return qn_gguf_set_bool(keys, "qwen3.embedding.headless", true, err);
+}
+
 static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
     TRY(open_sources(c, err));
     c->result->method = method_of(c);
@@ -131,6 +141,7 @@ static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
         qn_check_adapter_keys(c);
         return qn_check_tensors(c, err);
     }
+    TRY(follow_reranker(c, err));
     const bool runs = !qn_source_is_head(c->checkpoint); /* a head needs its model for that */
     if (runs || c->params->n_references) TRY(qn_reference_open(reference, c, err));
     TRY(qn_check_metadata(c, err));

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/embedding.h"
 #include "model/head.h"
 #include "model/source/checkpoint.h"
 #include "study/check/values.h"
@@ -99,7 +100,7 @@ static QuernStatus compare_all(TensorMatcher *c, QuernError *err) {
         if (!found) found = find_joined(file, t->name, &part);
         if (found)
             TRY(compare(c, t, found, part, err));
-        else
+        else if (strcmp(t->name, "output.weight") != 0 || qn_source_predicts(c->check->checkpoint))
             qn_fault(c->check, t->name, "the checkpoint has this tensor, and the file lacks it");
         c->done += (double)t->size;
         qn_check_progress(c->check, c->done, c->total);
