@@ -91,7 +91,7 @@ int check_edits(const char *const *words, bool removes) {
  * and starts again if it was replaced meanwhile. A file system without locks goes without. */
 static QuernStatus open_locked(Editor *e, QuernError *err) {
     for (;;) {
-        TRY(qn_source_open(&e->before, e->path, 0, err));
+        TRY(qn_source_open(&e->before, e->path, SOURCE_AS_STORED, err));
         const Gguf *gguf = &e->before->gguf;
         TRY(gguf->n_files > 1 ? qn_gguf_shard_path(e->first_file, e->path, 0, gguf->n_files, err)
                               : qn_path(e->first_file, err, "%s", e->path));
@@ -108,14 +108,17 @@ static QuernStatus open_locked(Editor *e, QuernError *err) {
     }
 }
 
-/* A file in the hub's cache is named after its hash, and is trusted to have it. */
+/* A file in the hub's cache or Ollama's store is named after its hash, and is trusted to have it.
+ */
 static QuernStatus check_replaceable(const Editor *e, QuernError *err) {
     char real[PATH_MAX];
     if (!realpath(e->first_file, real)) return FAIL_ERRNO(err, "%s", e->first_file);
-    if (fnmatch("*/models--*/blobs/*", real, 0) && fnmatch("*/models--*/snapshots/*", real, 0))
+    const bool in_ollama = !fnmatch("*/blobs/sha256-*", real, 0);
+    if (!in_ollama && fnmatch("*/models--*/blobs/*", real, 0) &&
+        fnmatch("*/models--*/snapshots/*", real, 0))
         return QUERN_OK;
-    qn_error_set(err, QUERN_ERR_ARGUMENT,
-                 "%s: lies in the hub's cache, whose files must not change", e->path);
+    qn_error_set(err, QUERN_ERR_ARGUMENT, "%s: lies in %s, whose files must not change", e->path,
+                 in_ollama ? "Ollama's store" : "the hub's cache");
     qn_error_hint(err, "-o OUT writes the edited model elsewhere");
     return QUERN_ERR_ARGUMENT;
 }
@@ -150,7 +153,7 @@ static QuernStatus edit(Editor *e, const char *const *words, QuernError *err) {
         return FAIL(err, QUERN_ERR_IO, "%s: is a folder, not a GGUF file", e->path);
     TRY(open_locked(e, err));
     if (!e->params->output) TRY(check_replaceable(e, err));
-    TRY(qn_source_open(&e->after, e->path, 0, err));
+    TRY(qn_source_open(&e->after, e->path, SOURCE_AS_STORED, err));
     for (const char *const *word = words; *word; word++) TRY(apply_word(e, *word, err));
     if (qn_gguf_alignment(&e->after->gguf, &(size_t){0}, err))
         return err->status = QUERN_ERR_ARGUMENT;

@@ -47,6 +47,9 @@ static QuernStatus open_source(QuantizeJob *job, QuernError *err) {
     if (spoils_head && !flags.no_head && qn_checkpoint_has_head(job->source))
         fault = "--rescale-norms would spoil it";
     if (fault) report_warning("the prediction head is left out: %s", fault);
+    if (qn_source_dropped(job->source))
+        report_warning("%s: its %zu tensors for images, sound or drafting are left out", job->input,
+                       qn_source_dropped(job->source));
     TRY(add_card(job, err));
     if (n_adapters) TRY(qn_source_merge(&job->source, adapters, n_adapters, err));
     if (option_given("--prune-layers") && qn_source_prune(&job->source, flags.pruned, err)) {

@@ -264,6 +264,33 @@ void qn_gguf_remove(Gguf *gguf, const char *name) {
     fill_index(gguf, &gguf->store->keys, gguf->n_keys);
 }
 
+static QuernStatus refill_index(const Gguf *gguf, Index *index, size_t count, QuernError *err) {
+    if (!index->slots) return QUERN_OK;
+    fill_index(gguf, index, count);
+    for (size_t i = 0; i < count; i++)
+        if (*find_slot(gguf, index, index->name(gguf, i)) != i + 1)
+            return FAIL(err, QUERN_ERR_FORMAT, "%.200s: the file has it under two names",
+                        index->name(gguf, i));
+    return QUERN_OK;
+}
+
+QuernStatus qn_gguf_reindex(Gguf *gguf, QuernError *err) {
+    size_t n_keys = 0, n_tensors = 0, shard = 0;
+    for (size_t i = 0; i < gguf->n_keys; i++)
+        if (*gguf->keys[i].name) gguf->keys[n_keys++] = gguf->keys[i];
+    for (size_t i = 0, shard_end = 0; i < gguf->n_tensors; i++) {
+        while (i == shard_end && shard < gguf->n_files) shard_end += gguf->shard_tensors[shard++];
+        if (*gguf->tensors[i].name)
+            gguf->tensors[n_tensors++] = gguf->tensors[i];
+        else if (shard)
+            gguf->shard_tensors[shard - 1]--;
+    }
+    gguf->n_keys = n_keys;
+    gguf->n_tensors = n_tensors;
+    TRY(refill_index(gguf, &gguf->store->keys, n_keys, err));
+    return refill_index(gguf, &gguf->store->tensors, n_tensors, err);
+}
+
 QuernStatus qn_gguf_add_shards(Gguf *gguf, size_t n_shards, QuernError *err) {
     assert(!gguf->n_files);
     gguf->files = qn_gguf_alloc(gguf, n_shards * sizeof(*gguf->files));

@@ -24,5 +24,9 @@ void *qn_gguf_alloc(Gguf *gguf, size_t size);
 /* Like qn_gguf_set(), for a name and value that already last as long as the Gguf. */
 QuernStatus qn_gguf_adopt(Gguf *gguf, GgufKey key, QuernError *err);
 
+/* Call it after renaming keys or tensors where they stand. Those whose names were emptied go. After
+ * a failure, for a name that two have, the Gguf can only be closed. */
+QuernStatus qn_gguf_reindex(Gguf *gguf, QuernError *err);
+
 /* The length of the "-00001-of-00003.gguf" that ends `path`, or 0. */
 size_t qn_gguf_shard_suffix(const char *path, size_t *shard, size_t *n_shards);

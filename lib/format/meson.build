@@ -1,6 +1,7 @@
 lib_sources += files(
   'gguf.c',
   'gguf_hash.c',
+  'gguf_layouts.c',
   'gguf_read.c',
   'gguf_value.c',
   'gguf_write.c',

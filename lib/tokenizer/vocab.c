@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "base/pages.h"
+#include "format/gguf_layouts.h"
 #include "tokenizer/convert/convert.h"
 #include "tokenizer/encode.h"
 #include "tokenizer/rwkv.h"
@@ -190,6 +191,13 @@ static QuernStatus override_keys(Gguf *gguf, const Gguf *keys, QuernError *err) 
     return qn_gguf_copy_keys(gguf, keys, err);
 }
 
+static QuernStatus open_standard_keys(Gguf *gguf, const char *path, QuernError *err) {
+    TRY(qn_gguf_open_keys(gguf, path, err));
+    const QuernStatus status = qn_gguf_standardize(gguf, NULL, err);
+    if (status) qn_error_prefix(err, path);
+    return status;
+}
+
 QuernStatus quern_vocab_open(QuernVocab **vocab, const char *path, QuernError *err) {
     return qn_vocab_open(vocab, path, &(Gguf){0}, err);
 }
@@ -199,7 +207,7 @@ QuernStatus qn_vocab_open(QuernVocab **vocab, const char *path, const Gguf *keys
     *vocab = NULL;
     QuernStatus status;
     if (!needs_converting(path))
-        status = qn_gguf_open_keys(&gguf, path, err);
+        status = open_standard_keys(&gguf, path, err);
     else /* the first also names the splitter, which the standard keys would need */
         status =
             (keys->n_keys ? qn_tokenizer_convert : qn_tokenizer_keys)(&gguf, path, 0, NULL, err);

@@ -69,17 +69,6 @@ static const Param params[] = {
     {0},
 };
 
-/* Ollama's files, known by their name for the local base, leave out the linear scaling of the 4B,
- * 12B and 27B models, and it goes by their depths. */
-static QuernStatus inspect(Hyper *h, const Gguf *gguf, QuernError *err) {
-    (void)err;
-    const bool scaled = h->n_layers == 34 || h->n_layers == 48 || h->n_layers == 62;
-    if (scaled && qn_gguf_key(gguf, "gemma3.rope.local.freq_base") &&
-        !qn_gguf_key(gguf, "gemma3.rope.scaling.factor"))
-        h->rope.factor = 8;
-    return QUERN_OK;
-}
-
 /* llama.cpp's files have no key for it, and the 27B model is known by its depth. */
 void qn_settle_gemma_scale(Hyper *h, int layers_of_27b) {
     const int usual = h->n_layers == layers_of_27b ? MAX(h->width / h->n_heads, 1) : h->head_size;
@@ -100,7 +89,7 @@ static QuernStatus settle(Hyper *h, QuernError *err) {
     return QUERN_OK;
 }
 
-static const Trait own = {.params = params, .inspect = inspect, .settle = settle};
+static const Trait own = {.params = params, .settle = settle};
 
 const Family qn_gemma3 = {
     .name = "gemma3",

@@ -19,6 +19,7 @@ struct Source {
     Gguf gguf;
     FileId *files;
     size_t n_files;
+    size_t n_dropped;
     Maker *maker;
     Source *head; /* see qn_source_use_head(); owned, unless it is this one */
     bool embeds;  /* see qn_source_embed() */

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "format/gguf_layouts.h"
 #include "model/source/maker.h"
 
 QuernStatus qn_source_new(Source **source, const char *name, QuernError *err) {
@@ -29,11 +30,14 @@ QuernStatus qn_source_finish(Source **source, QuernStatus status) {
     return status;
 }
 
-static QuernStatus open_gguf(Source *source, QuernError *err) {
+static QuernStatus open_gguf(Source *source, unsigned flags, QuernError *err) {
     TRY(qn_gguf_open(&source->gguf, source->name, err));
     for (size_t i = 0; i < source->gguf.n_files; i++)
         TRY(qn_source_add_file(source, source->gguf.files[i].id, err));
-    return QUERN_OK;
+    if (flags & SOURCE_AS_STORED) return QUERN_OK;
+    const QuernStatus status = qn_gguf_standardize(&source->gguf, &source->n_dropped, err);
+    if (status) qn_error_prefix(err, source->name);
+    return status;
 }
 
 QuernStatus qn_source_open(Source **source, const char *path, unsigned flags, QuernError *err) {
@@ -41,7 +45,7 @@ QuernStatus qn_source_open(Source **source, const char *path, unsigned flags, Qu
     const bool is_folder = !stat(path, &info) && S_ISDIR(info.st_mode);
     TRY(qn_source_new(source, path, err));
     return qn_source_finish(source, is_folder ? qn_open_checkpoint(*source, flags, err)
-                                              : open_gguf(*source, err));
+                                              : open_gguf(*source, flags, err));
 }
 
 void qn_source_close(Source *source) {
@@ -60,6 +64,10 @@ const char *qn_source_name(const Source *source) {
 
 const Gguf *qn_source_gguf(const Source *source) {
     return &source->gguf;
+}
+
+size_t qn_source_dropped(const Source *source) {
+    return source->n_dropped;
 }
 
 const FileId *qn_source_files(const Source *source, size_t *n_files) {

@@ -16,7 +16,8 @@ typedef enum SourceFlags {
     SOURCE_HEAD = 2,
     SOURCE_HEAD_ONLY = 4,
 
-    SOURCE_FUSED_SSM = 8, /* give a Qwen3-Next checkpoint the earlier layout of files */
+    SOURCE_FUSED_SSM = 8,  /* give a Qwen3-Next checkpoint the earlier layout of files */
+    SOURCE_AS_STORED = 16, /* a GGUF file keeps its own layout, and all its tensors */
 } SourceFlags;
 
 /* Opens a GGUF file of any architecture, or a checkpoint folder of a known family. */
@@ -33,6 +34,9 @@ void qn_source_close(Source *source);
 const char *qn_source_name(const Source *source);
 
 const Gguf *qn_source_gguf(const Source *source);
+
+/* How many of a file's tensors it has left out, since text does not need them. */
+size_t qn_source_dropped(const Source *source);
 
 /* Every file that the source reads, so that no output replaces one. */
 const FileId *qn_source_files(const Source *source, size_t *n_files);
