@@ -35,7 +35,7 @@ int find_draft(const char **path, char **fetched);
 /* Has the target load the prediction head that is to draft, if any: the one at `path`, its own, or
  * the one beside it on the hub. Where `path` is a draft model instead, that goes to *draft, which
  * is to be closed even after a failure. `path` and `vocab` may be NULL. */
-QuernStatus open_drafter(struct Source *target, const char *path, const QuernVocab *vocab,
+QuernStatus open_drafter(struct Source **target, const char *path, const QuernVocab *vocab,
                          struct Source **draft, QuernError *err);
 
 /* The target's parameters, but for those that the draft model has flags of its own for. */

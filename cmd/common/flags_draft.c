@@ -122,15 +122,16 @@ int find_draft(const char **path, char **fetched) {
     return status;
 }
 
-static QuernStatus use_head_at(Source *target, const char *path, QuernError *err) {
+static QuernStatus use_head_at(Source **target, const char *path, QuernError *err) {
     Source *side;
     TRY(qn_source_open(&side, path, SOURCE_HEAD_ONLY, err));
     return qn_source_use_head(target, side, err);
 }
 
-static QuernStatus find_head(Source *target, QuernError *err) {
+static QuernStatus find_head(Source **target, QuernError *err) {
     TRY(qn_source_use_head(target, NULL, err));
-    if (qn_source_head(target) || qn_checkpoint_hyper(target) || !qn_source_may_have_head(target))
+    if (qn_source_head(*target) || qn_checkpoint_hyper(*target) ||
+        !qn_source_may_have_head(*target))
         return QUERN_OK;
     char *path;
     TRY(fetch_model_head(&path, err));
@@ -140,18 +141,18 @@ static QuernStatus find_head(Source *target, QuernError *err) {
 }
 
 /* A head that was not asked for is no reason to fail. */
-static QuernStatus use_own_head(Source *target, QuernError *err) {
+static QuernStatus use_own_head(Source **target, QuernError *err) {
     const QuernStatus status = find_head(target, err);
     if (status == QUERN_ERR_MEMORY || (status && asks_for_head())) return status;
     if (status) report_warning("no prediction head drafts: %s", err->message);
-    if (qn_source_head(target) || !asks_for_head()) return QUERN_OK;
+    if (qn_source_head(*target) || !asks_for_head()) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_ARGUMENT, "--spec-type draft-mtp: %s has no prediction head",
-                 qn_source_name(target));
+                 qn_source_name(*target));
     qn_error_hint(err, "-md takes one from another file");
     return QUERN_ERR_ARGUMENT;
 }
 
-QuernStatus open_drafter(Source *target, const char *path, const QuernVocab *vocab, Source **draft,
+QuernStatus open_drafter(Source **target, const char *path, const QuernVocab *vocab, Source **draft,
                          QuernError *err) {
     *draft = NULL;
     if (!path) return may_draft(DRAFT_HEAD) ? use_own_head(target, err) : QUERN_OK;

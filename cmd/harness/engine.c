@@ -111,13 +111,13 @@ static bool has_head(const Row *row) {
     return row_text(row, "drafter") && !strcmp(row_text(row, "drafter"), "head");
 }
 
-static QuernStatus use_head(Source *source, const Row *row, QuernError *err) {
+static QuernStatus use_head(Source **source, const Row *row, QuernError *err) {
     const char *path = row_text(row, "draft_filename");
     Source *side = NULL;
     if (path) TRY(qn_source_open(&side, path, SOURCE_HEAD_ONLY, err));
     TRY(qn_source_use_head(source, side, err));
-    if (qn_source_head(source)) return QUERN_OK;
-    return FAIL(err, QUERN_ERR_ARGUMENT, "%s: has no prediction head", qn_source_name(source));
+    if (qn_source_head(*source)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_ARGUMENT, "%s: has no prediction head", qn_source_name(*source));
 }
 
 static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
@@ -129,7 +129,7 @@ static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
         TRY(qn_source_shape(&source, row_text(row, "shape"), row_text(row, "preset"), err));
     else
         TRY(qn_source_open(&source, row_text(row, "model_filename"), 0, err));
-    if (has_head(row) && use_head(source, row, err)) {
+    if (has_head(row) && use_head(&source, row, err)) {
         qn_source_close(source);
         return err->status;
     }

@@ -35,8 +35,7 @@ static QuernStatus open_chat(QuernError *err) {
     return QUERN_OK;
 }
 
-static QuernStatus prepare_decoder(Source *source, const char *draft_path, Source **draft,
-                                   QuernError *err) {
+static QuernStatus prepare_decoder(const Source *source, QuernError *err) {
     static const char *const embedding_flags[] = {"--embd-normalize", "--truncate"};
     for (size_t i = 0; i < COUNT(embedding_flags); i++)
         if (option_given(embedding_flags[i]))
@@ -44,7 +43,6 @@ static QuernStatus prepare_decoder(Source *source, const char *draft_path, Sourc
                         "%s: %s is not an encoder, and there is no --embeddings",
                         embedding_flags[i], qn_source_name(source));
     TRY(take_sampling_defaults(source, err));
-    TRY(open_drafter(source, draft_path, server.vocab, draft, err));
     return open_chat(err);
 }
 
@@ -82,7 +80,8 @@ static QuernStatus load_models(SchedulerParams *params, const char *draft_path, 
         status = FAIL(err, QUERN_ERR_UNSUPPORTED, "-md: %s is an encoder", server.path);
     if (!status)
         status = encoder ? prepare_encoder(source, params, &expected, err)
-                         : prepare_decoder(source, draft_path, draft, err);
+                         : prepare_decoder(source, err);
+    if (!status && !encoder) status = open_drafter(&source, draft_path, server.vocab, draft, err);
     if (status) {
         qn_source_close(source);
         return status;

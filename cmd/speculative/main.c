@@ -35,7 +35,7 @@ static int check_usage(void) {
 }
 
 static QuernStatus open_draft(Generator *g, QuernError *err) {
-    TRY(open_drafter(g->source, spec.path, g->vocab, &spec.source, err));
+    TRY(open_drafter(&g->source, spec.path, g->vocab, &spec.source, err));
     if (!option_given("--lookup") && !option_given("--no-lookup"))
         flags.lookup = draft_flags.kinds ? may_draft(DRAFT_LOOKUP) : !spec.source;
     const Source *other = spec.source ? spec.source : qn_source_head(g->source);
@@ -70,7 +70,7 @@ static QuernStatus load(Generator *g, QuernError *err) {
         .corpus = spec.corpus.tokens,
         .n_corpus = spec.corpus.n_tokens,
         .model = spec.model,
-        .head = qn_model_head(g->model),
+        .head = qn_model_head(g->model) && draft_flags.most,
         .context = draft_context(g->engine.context),
         .vocab = g->vocab,
         .least = draft_flags.least,

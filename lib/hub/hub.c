@@ -292,12 +292,14 @@ static QuernStatus fetch(Repo *repo, const char *spec, char *path, QuernError *e
         qn_hub_warn(repo, "%s; using the cached copy", cause.message);
         return QUERN_OK;
     }
+    /* A head must not move the ref to a commit whose model was never fetched. */
+    const bool keeps_ref = repo->params->head && repo->has_fallback;
     repo->has_fallback = false;
     repo->online = true;
     TRY(place_snapshot(repo, err));
     TRY(fetch_model(repo, path, err));
     /* Last, so that a broken download leaves the older commit usable offline. */
-    return write_ref(repo, ref, err);
+    return keeps_ref ? QUERN_OK : write_ref(repo, ref, err);
 }
 
 QuernStatus qn_hub_fetch(char **path, const char *spec, const HubParams *params, QuernError *err) {

@@ -5,6 +5,7 @@
 
 #include "model/builder.h"
 #include "model/source/checkpoint.h"
+#include "model/source/derive.h"
 #include "model/source/maker.h"
 
 static const Family *family_of(const Source *source) {
@@ -99,12 +100,18 @@ static QuernStatus try_head(const Source *target, QuernError *err) {
 
 /* A checkpoint that is opened to be run shows no head, so that it has the same keys, and so takes
  * the same saved caches, whether or not it drafts. */
-QuernStatus qn_source_use_head(Source *target, Source *side, QuernError *err) {
+QuernStatus qn_source_use_head(Source **source, Source *side, QuernError *err) {
+    QuernStatus status = qn_source_split_latents(source, err); /* as loading would */
+    if (status) {
+        qn_source_close(side);
+        return status;
+    }
+    Source *target = *source;
     if (!side && qn_checkpoint_has_head(target))
         TRY(qn_source_open(&side, target->name, SOURCE_HEAD_ONLY, err));
     if (!side && !qn_source_has_mtp_layer(target)) return QUERN_OK;
     target->head = side ? side : target;
-    const QuernStatus status = try_head(target, err);
+    status = try_head(target, err);
     if (!status) return QUERN_OK;
     target->head = NULL;
     qn_source_close(side);

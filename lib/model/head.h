@@ -27,8 +27,9 @@ bool qn_source_is_head(const Source *source);
 bool qn_source_may_have_head(const Source *source);
 
 /* Has the model that is loaded from `target` bring a head: that of `side`, which this takes over
- * even on failure, or with NULL its own, if it has one. Refuses a head that does not fit. */
-QuernStatus qn_source_use_head(Source *target, Source *side, QuernError *err);
+ * even on failure, or with NULL its own, if it has one. Refuses a head that does not fit. It may
+ * replace *target with a source that owns it. */
+QuernStatus qn_source_use_head(Source **target, Source *side, QuernError *err);
 
 /* The source of that head, which may be `target` itself; or NULL. */
 const Source *qn_source_head(const Source *target);

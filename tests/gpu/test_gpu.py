@@ -30,6 +30,7 @@ from devices import (  # noqa: F401
 )
 from encoder import Encoder, words
 from families import FAMILIES
+from heads import assistant_for, guesses, with_head
 from t5 import FLAN, T5
 from test_lora import LAYERS, TABLE, adapt
 
@@ -97,6 +98,18 @@ def test_the_limits_can_be_measured():
 
 
 # Models
+
+
+@pytest.mark.parametrize("layers", [1, 99])
+def test_prediction_heads_agree_with_the_cpu(device, full, layers, tmp_path):
+    if not full:
+        pytest.skip("slow on a software driver")
+    gemma, plan = Checkpoint("gemma4_text"), "r30g4f3w2r3g2s1r1g2"
+    assistant = assistant_for(gemma).save(tmp_path / "assistant")
+    for model, head in [(with_head(), "-"), (gemma, assistant)]:
+        folder = model.save(tmp_path / "model")
+        found = guesses(folder, plan, head, device=device, layers=layers)
+        assert len(found) == 8 and 0 < nmse(found, guesses(folder, plan, head)) < 1e-8
 
 
 @pytest.mark.parametrize("kind", sorted(FAMILIES))

@@ -1,6 +1,6 @@
 /* Writes a prediction head's logits to standard output, as floats.
  *
- *     head-probe MODEL HEAD|- DEVICE PLAN < ids
+ *     head-probe MODEL HEAD|- DEVICE LAYERS PLAN < ids
  *
  * The letters of PLAN act on sequence 0, and each has a number:
  *
@@ -79,7 +79,7 @@ static QuernStatus run(char **argv, QuernError *err) {
     QuernModel *model;
     TRY(qn_source_open(&source, argv[1], 0, err));
     if (strcmp(argv[2], "-") != 0) TRY(qn_source_open(&side, argv[2], SOURCE_HEAD_ONLY, err));
-    TRY(qn_source_use_head(source, side, err));
+    TRY(qn_source_use_head(&source, side, err));
     const QuernContextParams params = {.length = 2 * MAX_IDS,
                                        .sequences = 2,
                                        .pass_rows = 160,
@@ -87,12 +87,13 @@ static QuernStatus run(char **argv, QuernError *err) {
                                        .key_type = "f32",
                                        .value_type = "f32",
                                        .rollback = true};
-    const QuernModelParams where = {.device = argv[3], .threads = 1, .gpu_layers = INT32_MAX};
+    const QuernModelParams where = {
+        .device = argv[3], .threads = 1, .gpu_layers = (int)strtol(argv[4], NULL, 10)};
     TRY(qn_model_load(&model, source, &where, err));
     TRY(quern_context_new(&ctx, model, &params, err));
     quern_model_close(model);
     TRY(qn_head_new(&head, ctx, err));
-    for (char *plan = argv[4]; *plan;) {
+    for (char *plan = argv[5]; *plan;) {
         const char action = *plan++;
         TRY(act(action, (int)strtol(plan, &plan, 10), err));
     }
@@ -100,7 +101,7 @@ static QuernStatus run(char **argv, QuernError *err) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 5 || !fread(ids, sizeof(*ids), MAX_IDS, stdin)) return 2;
+    if (argc != 6 || !fread(ids, sizeof(*ids), MAX_IDS, stdin)) return 2;
     QuernError err;
     const QuernStatus status = run(argv, &err);
     if (status) fprintf(stderr, "%s\n", err.message);

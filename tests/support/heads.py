@@ -6,7 +6,7 @@ import numpy as np
 from checkpoint import Checkpoint
 from conftest import BUILD
 
-KINDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "glm4_moe"]
+KINDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "glm4_moe", "deepseek_v3"]
 IDS = np.random.default_rng(3).integers(1, 288, 400, np.int32)
 
 
@@ -51,9 +51,11 @@ def assistant_for(target):
     return model
 
 
-def guesses(model, plan, head="-", ids=IDS, width=288, device="cpu"):
+def guesses(model, plan, head="-", ids=IDS, width=288, device=None, layers=999):
     """head_probe.c explains the plan."""
-    command = [BUILD / "tests/head-probe", model, head, device, plan]
+    folder = "tests/gpu/cuda" if device and device["kind"] == "emulated" else "tests"
+    name = device["name"] if device else "cpu"
+    command = [BUILD / folder / "head-probe", model, head, name, str(layers), plan]
     data = np.asarray(ids, np.int32).tobytes()
     done = subprocess.run(command, input=data, capture_output=True, cwd=model.parent, timeout=600)
     assert not done.returncode, done.stderr

@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, FULL, SANITIZED, quern
+from heads import with_head
 from quant_files import random_means, tiny_llama, write_imatrix
 from test_card import CARD
 from test_peft import Adapter
@@ -29,6 +30,7 @@ JOBS = [
     "tokenize -m model.gguf --decode -p 5,270,17",
     f"{GENERATE} -t 2 --stop xyz --logits out",
     f"{GENERATE} -t 1 --repeat-penalty 1.2 --json",
+    "speculative -m headed -p mill -n 4 -s 1 -t 1 --draft-min 2",
     "generate -m checkpoint -p mill -n 1 -s 1 -t 1 --logits out",
 ]
 
@@ -42,6 +44,7 @@ def inputs(tmp_path_factory):
     adapter = Adapter(Checkpoint(), modules, alpha_pattern={"q_proj": 8}).save(folder / "adapter")
     (adapter / "README.md").write_text(CARD)
     write_imatrix(folder / "imatrix", random_means(folder / "model.gguf"))
+    with_head().save(folder / "headed")
     (folder / "prompt.txt").write_text("the thin mill")
     (folder / "text.txt").write_text(" ".join(mixed_texts(1, 20)))
     return folder

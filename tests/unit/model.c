@@ -37,7 +37,7 @@ TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
             n_used += w->uses && (w->origin || strstr(w->name, "conv"));
         }
         const Gguf *gguf = qn_source_gguf(source);
-        assert_ok(qn_source_use_head(source, NULL, &err));
+        assert_ok(qn_source_use_head(&source, NULL, &err));
         for (size_t t = 0; qn_source_head(source) && t < gguf->n_tensors; t++)
             n_used += qn_tensor_layer(gguf->tensors[t].name) == graph.n_layers;
         const size_t n_spare = strcmp(info.family, "rwkv7") ? 0 : 3; /* its first layer's */

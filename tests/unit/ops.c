@@ -203,6 +203,19 @@ TEST(gathers_pieces_in_any_order) {
             assert_true(out[row][i] == in[row][(int)order[i / SIZE] * SIZE + i % SIZE]);
 }
 
+TEST(joins_a_slice_and_a_whole_value) {
+    enum { WIDTH = 7, FIRST = 2, PART = 3 };
+    float in[ROWS][WIDTH], out[ROWS][PART + WIDTH];
+    fill(in[0], (size_t)ROWS * WIDTH, 1, 8);
+    Maker m = {0};
+    const ValueId whole = input(&m, in[0], WIDTH);
+    run(&m, qn_join(&m.g, "out", (Join){qn_slice(&m.g, whole, FIRST, PART), whole}), out[0]);
+    for (int row = 0; row < ROWS; row++) {
+        assert_memory_equal(out[row], in[row] + FIRST, PART * sizeof(float));
+        assert_memory_equal(out[row] + PART, in[row], sizeof(in[row]));
+    }
+}
+
 TEST(routes_stay_in_range_on_nans) {
     float logits[ROWS][5], out[ROWS][6];
     for (int i = 0; i < ROWS * 5; i++) logits[i / 5][i % 5] = i % 3 ? NAN : -INFINITY;
@@ -413,6 +426,7 @@ int main(void) {
         cmocka_unit_test(routes_for_any_count_and_scoring),
         cmocka_unit_test(routes_keep_to_the_best_groups),
         cmocka_unit_test(gathers_pieces_in_any_order),
+        cmocka_unit_test(joins_a_slice_and_a_whole_value),
         cmocka_unit_test(routes_stay_in_range_on_nans),
         cmocka_unit_test(adapters_add_to_their_weight),
         cmocka_unit_test(adapted_experts_combine_by_their_weights),

@@ -16,6 +16,10 @@ static ValueId forward(Builder *b) {
     return qn_build_logits(b, x);
 }
 
+static ValueId mtp_layer(Builder *b, ValueId x) {
+    return layer(b, x, qn_build_rope(b));
+}
+
 static const ClassDefault defaults[] = {
     {FIELD(latent.query_rank), 1536},
     {FIELD(latent.rank), 512},
@@ -139,7 +143,7 @@ static const Trait own = {.params = params, .convert = convert, .inspect = inspe
 
 #define TRAITS                                                                                     \
     &qn_decoder, &qn_unbiased, &qn_rope, &qn_latent_attention, &qn_silu_ffn, &qn_mixture,          \
-        &qn_routing, &qn_shared_expert, &own
+        &qn_routing, &qn_shared_expert, &qn_mtp, &own
 
 const Family qn_deepseek2 = {
     .name = "deepseek2",
@@ -153,6 +157,7 @@ const Family qn_deepseek2 = {
     .traits = {TRAITS},
     .adjacent_rope = true,
     .forward = forward,
+    .mtp_layer = mtp_layer,
 };
 
 /* Ollama's name for GLM-4.7-Flash. */
@@ -162,4 +167,5 @@ const Family qn_glm4moelite = {
     .traits = {TRAITS},
     .adjacent_rope = true,
     .forward = forward,
+    .mtp_layer = mtp_layer,
 };

@@ -19,3 +19,6 @@ foreach name : [
     dependencies: cmd_dep,
   )
 endforeach
+executable(
+  'head-probe', '../../support/head_probe.c', link_whole: emulation, dependencies: quern_dep,
+)
