@@ -14,10 +14,10 @@ ValueId qn_ssd_block(Builder *b, ValueId x);
     {PARAM(ssm.state), "ssm.state_size", state_name, 0, 1, MAX_HEAD_SIZE, KEY_REQUIRED},           \
     {PARAM(ssm.n_groups), "ssm.group_count", groups_name, 0, 1, MAX_SSD_HEADS, KEY_REQUIRED},      \
     {PARAM(ssm.n_heads), "ssm.time_step_rank", heads_name, 0, 1, MAX_SSD_HEADS, KEY_REQUIRED},     \
-    {PARAM(config.value_size), NULL, head_size_name, 0, 1, MAX_WIDTH / MAX_SSD_HEADS}
+    {PARAM(config.value_size), NULL, head_size_name, 0, 1, MAX_SSD_HEAD_SIZE}
 // clang-format on
 
-enum { MAX_SSD_HEADS = 1024 };
+enum { MAX_SSD_HEADS = 1024, MAX_SSD_HEAD_SIZE = MAX_WIDTH / MAX_SSD_HEADS };
 
 /* For Family.respell: takes the infinity out of time_step_limit. */
 QuernStatus qn_respell_step_limit(json_t *config, QuernError *err);

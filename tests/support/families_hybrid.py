@@ -111,6 +111,7 @@ def lfm2(c):
     return shapes
 
 
+# Each ends with a recurrent layer, so that a GPU with one layer has to leave ops to the CPU.
 MAMBA2 = {
     "vocab_size": 288,
     "hidden_size": 64,
@@ -124,7 +125,7 @@ MAMBA2 = {
 }
 NEMOTRON = DECODER | {
     "num_hidden_layers": 3,
-    "hybrid_override_pattern": "M*-",
+    "hybrid_override_pattern": "*-M",
     "mamba_num_heads": 8,
     "mamba_head_dim": 20,  # so that spans hold parts of heads, and groups end inside spans
     "n_groups": 2,
@@ -133,7 +134,7 @@ NEMOTRON = DECODER | {
 }
 NEMOTRON_MOE = NEMOTRON | {
     "model_type": "nemotron_h",
-    "hybrid_override_pattern": "ME*",
+    "hybrid_override_pattern": "*EM",
     "n_routed_experts": 5,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
@@ -149,7 +150,7 @@ MULTIPLIERS = {
 GRANITE = {
     **DECODER,
     **MULTIPLIERS,
-    "layer_types": ["mamba", "attention"],
+    "layer_types": ["attention", "mamba"],
     "intermediate_size": 32,
     "shared_intermediate_size": 64,
     "num_local_experts": 5,
@@ -161,7 +162,7 @@ GRANITE = {
     "mamba_d_conv": 4,
 }
 LFM2 = DECODER | {
-    "layer_types": ["conv", "full_attention"],
+    "layer_types": ["full_attention", "conv"],
     "conv_L_cache": 3,
     "block_auto_adjust_ff_dim": False,
 }

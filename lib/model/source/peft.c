@@ -104,15 +104,16 @@ static QuernStatus claim_module(Peft *p, const Slot *slot, Text pattern, int exp
     *m = (Module){.n_stacked = 1, .stored_rows = rows, .flags = slot->row->flags};
     if (slot->row->stored_rows) m->stored_rows = hyper_int(p->h, slot->row->stored_rows);
     spell_module(module, pattern, slot->layer, expert);
+    const bool is_one_expert = memchr(pattern.data, '@', pattern.size);
+    if (is_one_expert) m->flags &= ~(FIRST_OF_TWO | SECOND_OF_TWO | BY_TURNS);
+    if (m->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) m->stored_rows *= 2;
     if (m->flags & BY_HEADS) {
         m->stored_rows = slot->dims[2] * hyper_int(p->h, slot->row->stored_rows);
         find_matrix(p, module, false, m, key);
-    } else if (slot->n_dims == 3 && !memchr(pattern.data, '@', pattern.size)) {
+    } else if (slot->n_dims == 3 && !is_one_expert) {
         m->n_stacked = slot->dims[2];
-        if (m->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) m->stored_rows *= 2;
         find_stack(p, module, m, key);
     } else {
-        m->flags &= ~(FIRST_OF_TWO | SECOND_OF_TWO | BY_TURNS);
         find_matrix(p, module, is_table, m, key);
     }
     if (!m->a && !m->b) return QUERN_OK;
