@@ -71,7 +71,9 @@ static QuernStatus add_entries(ImatrixRun *g, const Op *op, QuernError *err) {
         const GgufTensor *t = tensor_of(model, op, &qn_context_graph(g->ctx)->weights[id]);
         ImatrixEntry *e;
         if (!t) continue;
-        TRY(qn_imatrix_entry(g->imatrix, t->name, t->dims[0] * t->dims[2], t->dims[2], &e, err));
+        /* Heads all see every token, so as in llama.cpp's files they share one count. */
+        const int64_t n_counts = op->linear.n_heads ? 1 : t->dims[2];
+        TRY(qn_imatrix_entry(g->imatrix, t->name, t->dims[0] * t->dims[2], n_counts, &e, err));
         g->entries[id] = e - g->imatrix->entries + 1;
     }
     return QUERN_OK;
@@ -90,7 +92,7 @@ static void add_squares(void *arg, const Inputs *in) {
             const float *x = in->rows + (size_t)row * in->cols;
             for (int i = 0; i < in->cols; i++) sums[i] += (double)x[i] * x[i];
         }
-        e->counts[in->expert] += in->n_rows;
+        if (!in->op->linear.n_heads || !in->expert) e->counts[in->expert] += in->n_rows;
     }
 }
 
