@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gguf_file
 import numpy as np
 import pytest
-from checkpoint import nmse, quern_logits
+from checkpoint import nmse, quern_logits, write_safetensors
 from conftest import isas_present, quern
 from desk import Desk
 from quant_files import read_imatrix
@@ -197,6 +197,24 @@ def test_every_matrix_gets_its_importance_and_the_result_is_checked(model, tmp_p
     del keys["t5.scale_decoder_outputs"]
     gguf_file.write(tmp_path / "wrong.gguf", keys | {"t5.scale_decoder_outputs": True}, tensors)
     quern("convert-check", folder, tmp_path / "wrong.gguf", status=3)
+
+
+def test_an_adapter_applies_to_both_stacks(model, tmp_path):
+    merged, ids, factors, rng = T5(**FLAN), text_of(20, 9), {}, np.random.default_rng(0)
+    for name, weight in merged.tensors.items():
+        if name.endswith((".q.weight", ".v.weight")):
+            a, b = rng.normal(0, 0.1, (4, weight.shape[1])), rng.normal(0, 0.1, (len(weight), 4))
+            stem = "base_model.model." + name.removesuffix("weight")
+            factors |= {stem + "lora_A.weight": a, stem + "lora_B.weight": b}
+            weight += 2 * b @ a
+    config = {"peft_type": "LORA", "task_type": "SEQ_2_SEQ_LM", "r": 4, "lora_alpha": 8}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    write_safetensors(tmp_path / "adapter_model.safetensors", factors)
+    quern("convert", tmp_path, "--base", MODEL.save(tmp_path / "base"), "-o", tmp_path / "a.gguf")
+    flags = ["--prompt-ids", listed(ids), "-n", 0, "--logits", tmp_path / "l.npy"]
+    quern("generate", "-m", model, "--lora", tmp_path / "a.gguf", *flags)
+    logits = np.load(tmp_path / "l.npy")[20:]
+    assert nmse(logits, merged.logits(ids)) < 1e-4 < nmse(logits, MODEL.logits(ids))
 
 
 def test_the_benchmarks_run_both_stacks(model):

@@ -279,8 +279,9 @@ static const TensorRow decoder_tensors[] = {
     ATTENTION("dec", "decoder", CROSS_NORM, CROSS_Q, CROSS_K, CROSS_V, CROSS_OUTPUT, "cross_attn",
               "1", "EncDecAttention"),
     /* The first checkpoints have it, and nothing reads it. */
-    {CROSS_BUCKETS, "dec.blk.#.cross_attn_rel_b", NULL, MATRIX(n_heads, t5.n_buckets),
-     OPTIONAL | KEEP_F32},
+    {CROSS_BUCKETS,
+     LAYER("dec", "decoder", "cross_attn_rel_b", "1.EncDecAttention.relative_attention_bias"),
+     MATRIX(n_heads, t5.n_buckets), OPTIONAL | KEEP_F32},
     {0},
 };
 
@@ -357,7 +358,7 @@ const Family qn_t5 = {
     .name = "t5",
     .types = {{"t5", t5_defaults, .fits = has_decoder},
               {"mt5", mt5_defaults, never_scale, .fits = has_decoder}},
-    .ignored = {"embed_tokens.weight", "EncDecAttention.relative_attention_bias.weight"},
+    .ignored = {"embed_tokens.weight"},
     .respell = respell,
     .traits = {&encoding, &decoding},
     .forward = forward,
