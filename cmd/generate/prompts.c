@@ -98,7 +98,6 @@ typedef struct Pipeline {
 
 static int check_usage(void) {
     const char *path = generation_flags.prompts_file;
-    if (!path) return report_usage("-np: needs --prompts, since one prompt is one sequence");
     if (!n_parallel && option_given("--parallel"))
         return report_usage("-np 0: at least one line must run at a time");
     for (size_t i = 0; i < COUNT(lone_flags); i++)
@@ -269,7 +268,7 @@ static void report_totals(const Pipeline *p, double seconds) {
              p->n_read, p->n_failed, p->n_prompt, p->n_computed, p->n_predicted,
              rate(p->n_computed + p->n_predicted, seconds));
     if (generation_flags.timings)
-        fprintf(stderr, "quern-%s: %s\n", cli.name, line);
+        report_asked("%s", line);
     else if (!option_given("--no-perf"))
         report_note("%s", line);
 }
@@ -309,7 +308,9 @@ static int run_pipeline(Pipeline *p) {
 }
 
 bool prompts_wanted(void) {
-    return generation_flags.prompts_file || (option_typed("--parallel") && abs(n_parallel) != 1);
+    if (!generation_flags.prompts_file && option_typed("--parallel") && abs(n_parallel) != 1)
+        report_warning("-np: no effect without --prompts, since one prompt is one sequence");
+    return generation_flags.prompts_file;
 }
 
 int run_prompts(void) {

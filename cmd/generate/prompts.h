@@ -6,7 +6,7 @@
 extern const Option prompts_options[];
 extern const char prompts_manual[];
 
-/* Whether the flags ask for more than one prompt or sequence. */
+/* Whether --prompts was given. If not, it warns of a -np that then does nothing. */
 bool prompts_wanted(void);
 
 /* Returns the exit status. */

@@ -5,7 +5,6 @@
 #include <sys/random.h>
 
 #include "common/conversation.h"
-#include "common/outputs.h"
 #include "format/json.h"
 #include "run/context.h"
 #include "tokenizer/length.h"
@@ -28,7 +27,6 @@ static const char *const own_fields[] = {
     "grammar",
     "json_schema",
     "logit_bias",
-    NULL,
 };
 
 /* Where llama-server's name for a setting is not its flag's. */
@@ -110,6 +108,12 @@ static QuernStatus set_flag(const char *name, const json_t *value, QuernError *e
     return QUERN_OK;
 }
 
+static bool is_own_field(const char *name) {
+    for (size_t i = 0; i < COUNT(own_fields); i++)
+        if (!strcmp(name, own_fields[i])) return true;
+    return false;
+}
+
 /* A line's settings take the place of the flags for a moment, so that they mean just the same. */
 static QuernStatus read_sampling(const Request *r, const Generator *g, GenerationParams *params,
                                  QuernError *err) {
@@ -118,7 +122,7 @@ static QuernStatus read_sampling(const Request *r, const Generator *g, Generatio
     const char *name;
     json_t *value;
     json_object_foreach(r->json, name, value) {
-        if (!status && !is_one_of(name, own_fields)) status = set_flag(name, value, err);
+        if (!status && !is_own_field(name)) status = set_flag(name, value, err);
     }
     *params = generator_params(g);
     sampling_flags = flags;

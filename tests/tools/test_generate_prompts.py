@@ -184,6 +184,7 @@ BAD_LINES = {
     b'{"messages": [1]}': "messages",
     b'{"prompt": "a", "tools": [{}]}': "--chat",
     b'{"prompt": "a", "temprature": 1}': "temprature: unknown field",
+    b'{"prompt": "a", "Max_Tokens": 1}': "Max_Tokens: unknown field",
     b'{"prompt": "a", "temperature": "1"}': "must be a number",
     b'{"prompt": "a", "top_k": 1.5}': "whole number",
     b'{"prompt": "a", "n_predict": 1, "max_tokens": 2}': "only one",
@@ -300,5 +301,7 @@ def test_flags_that_cannot_apply(model, flags):
     assert run(model, [{"prompt": "a"}], *flags.split(), status=2)[0] == []
 
 
-def test_parallel_needs_prompts(model):
-    assert b"--prompts" in quern("generate", "-m", model, "-p", "a", "-np", 2, status=2).stderr
+def test_parallel_without_prompts_only_warns(model):
+    lone = ["generate", "-m", model, "-p", "a", "-n", 4, "-s", 1]
+    done = quern(*lone, "-np", 2)
+    assert b"no effect without --prompts" in done.stderr and done.stdout == quern(*lone).stdout
