@@ -26,6 +26,8 @@ static bool is_named(FileId id, const StringList *named, bool in_folders) {
     for (size_t i = 0; i < named->count; i++) {
         const char *list = named->items[i];
         visit(&search, list, NULL);
+        const char *mark = strchr(list, '@'); /* as in quern-gguf's KEY=@FILE */
+        if (mark) visit(&search, mark + 1, NULL);
         if (in_folders && !qn_visit_files(list, 1, visit, &search)) return true;
         for (Text item; next_word(&list, ',', &item);) {
             char path[PATH_MAX];

@@ -11,6 +11,7 @@
 #include "format/gguf_value.h"
 #include "format/json.h"
 #include "model/source/maker.h"
+#include "tokenizer/edits.h"
 
 typedef struct Editor {
     const char *path;
@@ -157,7 +158,12 @@ static QuernStatus edit(Editor *e, const char *const *words, QuernError *err) {
     for (const char *const *word = words; *word; word++) TRY(apply_word(e, *word, err));
     if (qn_gguf_alignment(&e->after->gguf, &(size_t){0}, err))
         return err->status = QUERN_ERR_ARGUMENT;
+    const char *replaced = qn_honour_tokenizer_edits(&e->after->gguf, &e->before->gguf);
     if (!e->params->force) TRY(check_still_loads(e->before, e->after, err));
+    if (replaced)
+        report_warning("%s: for it to count, tokenizer.quern.version is removed, and quern reads "
+                       "only the standard keys",
+                       replaced);
     return write_edited(e, err);
 }
 

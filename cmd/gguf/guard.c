@@ -2,7 +2,9 @@
 #include <fnmatch.h>
 #include <stdio.h>
 
+#include "chat/chat.h"
 #include "commands.h"
+#include "format/gguf_value.h"
 #include "jinja/template.h"
 #include "tokenizer/vocab.h"
 
@@ -31,23 +33,14 @@ static QuernStatus compare_loads(Loader *load, const Source *before, const Sourc
     return load(after, err);
 }
 
-static bool same_value(const GgufKey *a, const GgufKey *b) {
-    if (!a || !b || a->type != b->type || a->is_array != b->is_array || a->count != b->count)
-        return false;
-    if (a->type != GGUF_STRING)
-        return !memcmp(a->data, b->data, a->count * qn_gguf_types[a->type].size);
-    Text x, y;
-    for (size_t i = 0; qn_gguf_text(a, i, &x) && qn_gguf_text(b, i, &y); i++)
-        if (!text_equal(x, y)) return false;
-    return true;
-}
-
 static QuernStatus check_template(const GgufKey *key, QuernError *err) {
     Text text;
     Template *compiled;
     if (key->is_array || !qn_gguf_text(key, 0, &text))
         return FAIL(err, QUERN_ERR_FORMAT, "%s: is not a string", key->name);
-    const QuernStatus status = qn_template_compile(&compiled, text, err);
+    /* Plain text compiles too, such as the name of a file without its @. */
+    QuernStatus status = qn_chat_check_name(text, err);
+    if (!status) status = qn_template_compile(&compiled, text, err);
     if (status)
         qn_error_prefix(err, key->name);
     else
@@ -55,12 +48,25 @@ static QuernStatus check_template(const GgufKey *key, QuernError *err) {
     return status;
 }
 
-static QuernStatus check_templates(const Gguf *old, const Gguf *new, QuernError *err) {
+/* Loaders pass over an id that names no token, and a model without its end token never stops. */
+static QuernStatus check_token_ids(const Gguf *gguf, const GgufKey *key, QuernError *err) {
+    const GgufKey *tokens = qn_gguf_key(gguf, "tokenizer.ggml.tokens");
+    int64_t id;
+    for (size_t i = 0; tokens && qn_gguf_int(key, i, &id); i++)
+        if ((uint64_t)id >= tokens->count)
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: %lld is not among the ids of the %zu tokens",
+                        key->name, (long long)id, (size_t)tokens->count);
+    return QUERN_OK;
+}
+
+static QuernStatus check_new_values(const Gguf *old, const Gguf *new, QuernError *err) {
     for (const GgufKey *key = new->keys; key < new->keys + new->n_keys; key++) {
-        const bool is_template = !strcmp(key->name, "tokenizer.chat_template") ||
-                                 !fnmatch("tokenizer.chat_template.*", key->name, 0);
-        if (is_template && !same_value(key, qn_gguf_key(old, key->name)))
+        if (qn_gguf_same_value(key, qn_gguf_key(old, key->name))) continue;
+        if (!strcmp(key->name, "tokenizer.chat_template") ||
+            !fnmatch("tokenizer.chat_template.*", key->name, 0))
             TRY(check_template(key, err));
+        if (!fnmatch("tokenizer.ggml.*_token_id*", key->name, 0))
+            TRY(check_token_ids(new, key, err));
     }
     return QUERN_OK;
 }
@@ -81,7 +87,7 @@ static QuernStatus check_old_keys(const Gguf *old, const Gguf *new, bool is_know
                                   QuernError *err) {
     for (const GgufKey *key = old->keys; key < old->keys + old->n_keys; key++) {
         const GgufKey *now = qn_gguf_key(new, key->name);
-        if (!is_for_loaders(old, key->name) || same_value(key, now)) continue;
+        if (!is_for_loaders(old, key->name) || qn_gguf_same_value(key, now)) continue;
         if (now && now->type != key->type)
             return FAIL(err, QUERN_ERR_FORMAT, "%s: llama.cpp expects the type %s", key->name,
                         qn_gguf_types[key->type].name);
@@ -97,7 +103,7 @@ static QuernStatus find_damage(const Source *before, const Source *after, QuernE
     bool is_known, has_vocab;
     TRY(compare_loads(load_graph, before, after, &is_known, err));
     TRY(compare_loads(load_vocab, before, after, &has_vocab, err));
-    TRY(check_templates(old, new, err));
+    TRY(check_new_values(old, new, err));
     return check_old_keys(old, new, is_known, err);
 }
 

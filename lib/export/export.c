@@ -19,6 +19,7 @@
 #include "format/gguf_write.h"
 #include "quant/encode.h"
 #include "quant/lanes.h"
+#include "tokenizer/edits.h"
 
 enum {
     PIECE_VALUES = 1 << 17,     /* unless one row is longer */
@@ -83,6 +84,7 @@ static QuernStatus make_header(Gguf *header, const Gguf *model, const ExportPara
         TRY(qn_gguf_set_u32(header, "general.file_type", params->preset->id, err));
     }
     for (size_t i = 0; i < params->n_keys; i++) TRY(qn_gguf_set(header, params->keys[i], err));
+    qn_honour_tokenizer_edits(header, model);
     for (size_t i = 0; i < model->n_tensors; i++) {
         const GgufTensor *t = &model->tensors[i];
         const WeightType *type = new_type(model, params, i);

@@ -311,3 +311,14 @@ QuernStatus qn_gguf_set_text(Gguf *gguf, const char *name, ValueType type, Text 
     if (status) qn_error_prefix(err, name);
     return status;
 }
+
+bool qn_gguf_same_value(const GgufKey *a, const GgufKey *b) {
+    if (!a || !b || a->type != b->type || a->is_array != b->is_array || a->count != b->count)
+        return false;
+    if (a->type != GGUF_STRING)
+        return !memcmp(a->data, b->data, a->count * qn_gguf_types[a->type].size);
+    Text x, y;
+    for (size_t i = 0; qn_gguf_text(a, i, &x) && qn_gguf_text(b, i, &y); i++)
+        if (!text_equal(x, y)) return false;
+    return true;
+}

@@ -1,4 +1,4 @@
-/* A key's value from the text that a person writes. */
+/* A key's value: setting it from the text that a person writes, and comparing it. */
 #pragma once
 
 #include "format/gguf.h"
@@ -24,3 +24,6 @@ ValueType qn_take_value_type(Text *text);
  * text. A value that its type cannot hold is QUERN_ERR_ARGUMENT. Messages start with the name. */
 QuernStatus qn_gguf_set_text(Gguf *gguf, const char *name, ValueType type, Text text,
                              QuernError *err);
+
+/* Whether both keys exist, with one type and value. */
+bool qn_gguf_same_value(const GgufKey *a, const GgufKey *b);

@@ -7,6 +7,7 @@ lib_sources += files(
   'charsmap.c',
   'cuts.c',
   'decode.c',
+  'edits.c',
   'encode.c',
   'forms.c',
   'length.c',

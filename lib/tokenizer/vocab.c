@@ -8,6 +8,7 @@
 #include "base/pages.h"
 #include "format/gguf_layouts.h"
 #include "tokenizer/convert/convert.h"
+#include "tokenizer/edits.h"
 #include "tokenizer/encode.h"
 #include "tokenizer/rwkv.h"
 
@@ -176,21 +177,6 @@ static bool needs_converting(const char *path) {
                         text_ends(name, TEXT(".model")) || text_ends(name, TEXT(RWKV_VOCAB_FILE)));
 }
 
-/* Our pipeline stands in for some standard keys. Who overrides one of those means it to count. */
-static QuernStatus override_keys(Gguf *gguf, const Gguf *keys, QuernError *err) {
-    static const char *const replaced[] = {
-        GGML_KEY("model"),
-        GGML_KEY("pre"),
-        GGML_KEY("add_space_prefix"),
-        GGML_KEY("remove_extra_whitespaces"),
-        GGML_KEY("bos_token_id"),
-        GGML_KEY("unknown_token_id"),
-    };
-    for (size_t i = 0; i < COUNT(replaced); i++)
-        if (qn_gguf_key(keys, replaced[i])) qn_gguf_remove(gguf, QUERN_KEY("version"));
-    return qn_gguf_copy_keys(gguf, keys, err);
-}
-
 static QuernStatus open_standard_keys(Gguf *gguf, const char *path, QuernError *err) {
     TRY(qn_gguf_open_keys(gguf, path, err));
     const QuernStatus status = qn_gguf_standardize(gguf, NULL, err);
@@ -211,7 +197,7 @@ QuernStatus qn_vocab_open(QuernVocab **vocab, const char *path, const Gguf *keys
     else /* the first also names the splitter, which the standard keys would need */
         status =
             (keys->n_keys ? qn_tokenizer_convert : qn_tokenizer_keys)(&gguf, path, 0, NULL, err);
-    if (!status) status = override_keys(&gguf, keys, err);
+    if (!status) status = qn_override_tokenizer(&gguf, keys, err);
     if (!status) {
         status = qn_vocab_load(vocab, &gguf, err);
         if (status) qn_error_prefix(err, path);

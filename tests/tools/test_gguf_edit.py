@@ -200,6 +200,10 @@ def test_edits_at_once_all_count(path):
         ("set", "llama.blok_count=2", "llama.blok_count"),
         ("set", "llama.context_length=i64:9", "expects the type u32"),
         ("set", "tokenizer.chat_template={% if %}", "tokenizer.chat_template"),
+        ("set", "tokenizer.chat_template=chat.jinja", "neither Jinja nor"),
+        ("set", "tokenizer.chat_template=", "neither Jinja nor"),
+        ("set", "tokenizer.ggml.eos_token_id=99999", "99999 is not among the ids"),
+        ("set", "tokenizer.ggml.eos_token_ids=[1, -1]", "-1 is not among the ids"),
         ("remove", "general.architecture", "general.architecture"),
         ("remove", "tokenizer.ggml.tokens", "tokenizer.ggml.tokens"),
     ],
@@ -210,6 +214,50 @@ def test_an_edit_that_breaks_the_model_needs_force(converted, path, command, wor
     assert cause in message and "--force" in message
     quern("gguf", command, path, word, "--force")
     assert path.read_bytes() != converted
+
+
+def test_a_templates_name_and_a_tokens_id_are_taken(converted, path):
+    path.write_bytes(converted)
+    quern("gguf", "set", path, "tokenizer.chat_template=chatml", "tokenizer.ggml.eos_token_id=5")
+    quern("generate", "-m", path, "--chat", "-p", "a", "-n", 1)
+
+
+@pytest.mark.parametrize("tool", ["gguf", "quantize"])
+def test_a_changed_tokenizer_key_counts_in_a_converted_file(converted, path, tool):
+    def edited(*words):
+        out = path.with_name("out.gguf")
+        words = [f"tokenizer.ggml.{word}" for word in words]
+        if tool == "gguf":
+            quern("gguf", "set", path, *words, "-o", out)
+        else:
+            quern("quantize", *(f"--override-kv={word}" for word in words), path, out, "COPY")
+        return out
+
+    def ids(model):
+        return json.loads(quern("tokenize", "-m", model, "-p", "the", "--ids").stdout)
+
+    path.write_bytes(converted)
+    pre = read(path)[0]["tokenizer.ggml.pre"][1].decode()
+    for harmless in [f"pre=str:{pre}", "eos_token_id=int:5", "bos_token_id=int:5"]:
+        assert "tokenizer.quern.version" in read(edited(harmless))[0]
+    keys = read(edited("pre=str:qwen2"))[0]
+    assert "tokenizer.quern.version" not in keys and "tokenizer.quern.pipeline" in keys
+
+    plain = ids(path)
+    pipeline = json.loads(keys["tokenizer.quern.pipeline"][1]) | {"before": [0]}
+    words = [
+        f"tokenizer.quern.pipeline={json.dumps(pipeline)}",
+        "tokenizer.ggml.add_bos_token=true",
+    ]
+    quern("gguf", "set", path, *words)
+    assert ids(path) == [0, *plain]
+    assert ids(edited("bos_token_id=int:7")) == [7, *plain]
+
+
+def test_a_values_file_is_never_the_log(path, tmp_path):
+    (tmp_path / "licence").write_text("Anyone may grind.")
+    words = ["general.license=str:@licence", "--log-file", "licence"]
+    assert "also an input" in refused("set", path, *words, cwd=tmp_path, status=1)
 
 
 def test_a_broken_model_can_be_mended(converted, path):
