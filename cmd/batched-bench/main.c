@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "common/flags.h"
 #include "harness/harness.h"
 #include "harness/layouts.h"
 #include "harness/settings.h"
@@ -32,6 +33,13 @@ static size_t count_steps(Test t) {
     return (size_t)t.tg * (separate ? (size_t)t.pl : 1);
 }
 
+static void note_overrides(const json_t *rows) {
+    char *overrides = describe_overrides();
+    for (size_t i = 0; overrides && i < json_array_size(rows); i++)
+        row_set_text(json_array_get(rows, i), "overrides", overrides);
+    free(overrides);
+}
+
 static QuernStatus plan(json_t *rows, QuernError *err) {
     TRY(settings_plan(rows, err));
     Axis *const axes[] = {&prompts, &gens, &sequences};
@@ -50,6 +58,7 @@ static QuernStatus plan(json_t *rows, QuernError *err) {
         if (!row_int(row, "n_threads_batch"))
             row_set_int(row, "n_threads_batch", row_int(row, "n_threads"));
     }
+    note_overrides(rows);
     return QUERN_OK;
 }
 
@@ -210,6 +219,7 @@ static const Option options[] = {
      .initial = "3",
      .help = "timed runs of each test"},
     {.group = sweep_options},
+    {.heading = "Changing the models", .group = override_options},
     {.group = output_options},
     {0},
 };

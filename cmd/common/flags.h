@@ -61,6 +61,12 @@ OptionCall parse_key_override;
 QuernStatus open_model_source(struct Source **source, const char *path, QuernError *err);
 QuernStatus open_model_vocab(QuernVocab **vocab, const char *path, QuernError *err);
 
+/* Applies them to a source that was made in another way. */
+QuernStatus override_model(struct Source *source, QuernError *err);
+
+/* Those that were given, as a command line for the caller to free; or NULL if there are none. */
+char *describe_overrides(void);
+
 /* flags_engine.c */
 
 struct DeviceInfo;

@@ -3,11 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffer.h"
 #include "common/flags.h"
+#include "model/hyper.h"
 #include "model/source/override.h"
 #include "tokenizer/vocab.h"
 
-static Gguf overrides; /* lasts until the tool ends */
+static Gguf overrides;         /* lasts until the tool ends */
+static Buffer typed_overrides; /* the same as they were given, each after a comma */
 static RopeOverride rope;
 static bool changes_rope;
 
@@ -59,6 +62,9 @@ static bool starts_override(const char *text) {
 
 /* A comma parts two overrides, or else belongs to a string. */
 static QuernStatus take_overrides(void *keys, const char *text, QuernError *err) {
+    buffer_add(&typed_overrides, ",", 1);
+    buffer_add(&typed_overrides, text, strlen(text));
+    if (typed_overrides.failed) return FAIL_MEMORY(err);
     for (;;) {
         const char *end = text + strcspn(text, ",");
         while (*end && !starts_override(end + 1)) end += 1 + strcspn(end + 1, ",");
@@ -175,7 +181,21 @@ static void warn_of_strays(const Source *source) {
     }
 }
 
-static QuernStatus override(Source *source, QuernError *err) {
+/* Some RoPE flags count only beside others, or beside the model's own settings. */
+static void warn_of_idle_rope(const Source *source) {
+    Hyper h;
+    if (qn_hyper_from_gguf(&h, qn_source_gguf(source), NULL)) return; /* loading will say why */
+    const bool scales = h.rope.scaling != ROPE_NONE;
+    if (rope.factor && rope.factor != 1 && !scales)
+        report_warning("--rope-scale: no effect with --rope-scaling none");
+    if (rope.scaling && scales && !rope.factor && (!h.rope.factor || h.rope.factor == 1))
+        report_warning("--rope-scaling: stretches nothing without --rope-scale");
+    if ((rope.beta_fast || rope.beta_slow) && h.rope.scaling != ROPE_YARN)
+        report_warning("--yarn-beta-%s: no effect without --rope-scaling yarn",
+                       rope.beta_fast ? "fast" : "slow");
+}
+
+QuernStatus override_model(Source *source, QuernError *err) {
     if (overrides.n_keys) {
         warn_of_strays(source);
         TRY(qn_source_override(source, &overrides, err));
@@ -183,14 +203,16 @@ static QuernStatus override(Source *source, QuernError *err) {
     if (!changes_rope && !rope.original_context) return QUERN_OK;
     bool applies;
     TRY(qn_source_override_rope(source, rope, &applies, err));
-    if (!applies)
+    if (applies)
+        warn_of_idle_rope(source);
+    else
         report_warning("%s: has no RoPE, so its flags are ignored", qn_source_name(source));
     return QUERN_OK;
 }
 
 QuernStatus open_model_source(Source **source, const char *path, QuernError *err) {
     TRY(qn_source_open(source, path, 0, err));
-    const QuernStatus status = override(*source, err);
+    const QuernStatus status = override_model(*source, err);
     if (status) {
         qn_source_close(*source);
         *source = NULL;
@@ -200,4 +222,32 @@ QuernStatus open_model_source(Source **source, const char *path, QuernError *err
 
 QuernStatus open_model_vocab(QuernVocab **vocab, const char *path, QuernError *err) {
     return qn_vocab_open(vocab, path, &overrides, err);
+}
+
+char *describe_overrides(void) {
+    const struct {
+        const char *flag;
+        double value;
+    } numbers[] = {
+        {"--rope-scale", rope.factor},
+        {"--rope-freq-base", rope.base},
+        {"--yarn-orig-ctx", rope.original_context},
+        {"--yarn-attn-factor", rope.attn_factor},
+        {"--yarn-beta-fast", rope.beta_fast},
+        {"--yarn-beta-slow", rope.beta_slow},
+    };
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (!out) return NULL;
+    if (typed_overrides.size)
+        fprintf(out, " --override-kv %.*s", (int)typed_overrides.size - 1,
+                (const char *)typed_overrides.data + 1);
+    if (rope.scaling) fprintf(out, " --rope-scaling %s", rope.scaling);
+    if (rope.ramp != RAMP_AS_SCALING) fprintf(out, " --yarn-ext-factor %d", rope.ramp == RAMP_ON);
+    for (size_t i = 0; i < COUNT(numbers); i++)
+        if (numbers[i].value) fprintf(out, " %s %.8g", numbers[i].flag, numbers[i].value);
+    if (!fclose(out) && size) return memmove(text, text + 1, size);
+    free(text);
+    return NULL;
 }

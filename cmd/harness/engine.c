@@ -129,7 +129,7 @@ static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
         TRY(qn_source_shape(&source, row_text(row, "shape"), row_text(row, "preset"), err));
     else
         TRY(qn_source_open(&source, row_text(row, "model_filename"), 0, err));
-    if (has_head(row) && use_head(&source, row, err)) {
+    if (override_model(source, err) || (has_head(row) && use_head(&source, row, err))) {
         qn_source_close(source);
         return err->status;
     }

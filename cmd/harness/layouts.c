@@ -136,6 +136,7 @@ static const Field batched_fields[] = {
     OPTIONAL(bf16_inputs, BOOL),
     OPTIONAL(load_mode, TEXT),
     OPTIONAL(is_tg_separate, INT),
+    OPTIONAL(overrides, TEXT),
     {0},
 };
 

@@ -171,6 +171,26 @@ def test_every_tool_that_takes_an_override_applies_it(tmp_path, tool):
     assert b"llama.novelty" in quern(tool, *flags, stdin=TEXT, status=1).stderr
 
 
+def test_a_batched_bench_runs_and_records_overrides(tmp_path):
+    def row(*flags, status=0):
+        test = ["-npp", 2, "-ntg", 1, "-npl", 1, "-r", 1, "-t", 1, "-o", "jsonl"]
+        return json.loads(quern("batched-bench", "-m", model, *test, *flags, status=status).stdout)
+
+    model = saved(tmp_path / "model")
+    assert "overrides" not in row()
+    flags = "--override-kv llama.context_length=int:99 --rope-scaling yarn --rope-scale 4"
+    assert row(*flags.split())["overrides"] == flags
+    assert "llama.novelty" in row("--override-kv", "llama.novelty=int:1", status=1)["error"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--rope-scale 2 --rope-scaling none", "--rope-scaling yarn", "--yarn-beta-fast 4"]
+)
+def test_a_rope_flag_that_needs_another_says_so(tmp_path, flags):
+    done = quern("generate", "-m", saved(tmp_path), "--prompt-ids", 1, "-n", 0, *flags.split())
+    assert f"warning: {flags.split()[0]}: ".encode() in done.stderr
+
+
 def while_running(model, *flags, read):
     """What `read` finds in the /proc folder of a tool that has loaded its model."""
     command = [BUILD / "quern-embed", "-m", model, "--line-buffered", "--pooling", "mean", *flags]
