@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/generation.h"
+#include "common/outputs.h"
 
 enum { SEQUENCES = 8 };
 
@@ -31,6 +32,8 @@ QuernStatus prompt_cache_open(Generator *g, QuernError *err) {
     if (!path) return QUERN_OK;
     if (!*path || qn_is_stdout(path))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--prompt-cache: needs a file of its own");
+    if (flags->logits_file && same_place(path, flags->logits_file))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is both the cache and the logits file", path);
     size_t size;
     const QuernStatus status = qn_state_check_path(path, &size, err);
     if (status == QUERN_ERR_FORMAT)

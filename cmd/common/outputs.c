@@ -1,5 +1,6 @@
 #include "common/outputs.h"
 
+#include <libgen.h>
 #include <stdlib.h>
 
 #include "common/flags.h"
@@ -18,6 +19,20 @@ QuernStatus check_output(const char *path, QuernError *err) {
     const QuernStatus status = qn_output_open(&file, path, NULL, 0, err);
     qn_output_close(file);
     return status;
+}
+
+bool same_place(const char *a, const char *b) {
+    FileId x, y;
+    if (!qn_file_id(&x, a) || !qn_file_id(&y, b)) {
+        /* a, b, a, b: basename() and dirname() may change their argument */
+        char copies[4][PATH_MAX];
+        for (int i = 0; i < 4; i++)
+            if (qn_path(copies[i], NULL, "%s", i % 2 ? b : a)) return false;
+        if (strcmp(basename(copies[0]), basename(copies[1])) != 0) return false;
+        if (!qn_file_id(&x, dirname(copies[2])) || !qn_file_id(&y, dirname(copies[3])))
+            return false;
+    }
+    return same_file(x, y);
 }
 
 bool is_one_of(const char *path, const char *const *words) {

@@ -12,6 +12,9 @@ bool names_stream(const char *path);
  * A stream is not touched. */
 QuernStatus check_output(const char *path, QuernError *err);
 
+/* Whether two paths lead to one file, which need not exist yet. */
+bool same_place(const char *a, const char *b);
+
 /* Whether the name is just one of these words, in any case, and so is meant as a format or a type.
  */
 bool is_one_of(const char *path, const char *const *words);

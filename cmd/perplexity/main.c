@@ -226,7 +226,7 @@ static int check_usage(void) {
     /* "--plot *.gguf" would cost a model. */
     if (job.plot && !names_stream(job.plot) && !has_svg_suffix(job.plot))
         return report_usage("--plot: %s: the picture is SVG, so end its name with .svg", job.plot);
-    if (job.plot && job.saved && !strcmp(job.plot, job.saved))
+    if (job.plot && job.saved && same_place(job.plot, job.saved))
         return report_usage("--plot and --save-all-logits: both name %s", job.plot);
     if (!job.text && !job.recorded) return report_usage("no text: give -f FILE");
     if (job.text && job.recorded && !strcmp(job.text, "-") && !strcmp(job.recorded, "-"))

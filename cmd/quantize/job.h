@@ -6,6 +6,7 @@
 #include <assert.h>
 
 #include "common/flags.h"
+#include "common/outputs.h"
 #include "export/export.h"
 #include "model/hyper.h"
 #include "model/source/derive.h"
@@ -109,9 +110,6 @@ QuernStatus take_operands(QuantizeJob *job, int n_operands, char **operands, boo
 
 /* Whether operands, of which the first is IN, include OUT. */
 bool names_output(int n_operands, char **operands, bool has_type);
-
-/* Whether two paths lead to one file, which need not exist yet. */
-bool same_place(const char *a, const char *b);
 
 /* recipe.c */
 

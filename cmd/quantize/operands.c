@@ -1,6 +1,5 @@
 /* The operands, in llama-quantize's order: IN [OUT] TYPE [THREADS]. */
 #include <ctype.h>
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -63,20 +62,6 @@ static QuernStatus take_threads(const char *text, QuernError *err) {
         return FAIL(err, QUERN_ERR_ARGUMENT, "THREADS: differs from --threads");
     flag_threads = (int32_t)threads;
     return QUERN_OK;
-}
-
-bool same_place(const char *a, const char *b) {
-    FileId x, y;
-    if (!qn_file_id(&x, a) || !qn_file_id(&y, b)) {
-        char copies[4]
-                   [PATH_MAX]; /* a, b, a, b: basename() and dirname() may change their argument */
-        for (int i = 0; i < 4; i++)
-            if (qn_path(copies[i], NULL, "%s", i % 2 ? b : a)) return false;
-        if (strcmp(basename(copies[0]), basename(copies[1])) != 0) return false;
-        if (!qn_file_id(&x, dirname(copies[2])) || !qn_file_id(&y, dirname(copies[3])))
-            return false;
-    }
-    return same_file(x, y);
 }
 
 /* Beside the input's weights, under llama-quantize's name. */

@@ -423,6 +423,7 @@ def test_max_kld(files):
         "m n -f t --ppl-output-type 1",
         "m -f t --base b --plot n.gguf",
         "m -f t --base b --plot -",
+        "m -f t --base b --plot p.svg --save-all-logits ./p.svg",
     ],
 )
 def test_bad_usage(flags):

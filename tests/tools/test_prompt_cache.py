@@ -102,6 +102,8 @@ def test_logits_are_those_of_the_whole_prompt(model, cache, tmp_path):
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
     saved = cache.read_bytes()
     failure(model, "-p", "x", "--prompt-cache", cache, "--logits", cache)
+    failure(model, "-p", "x", "--prompt-cache", tmp_path / "new", "--logits", tmp_path / "new")
+    assert not (tmp_path / "new").exists()
     assert cache.read_bytes() == saved
 
 
