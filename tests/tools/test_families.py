@@ -41,7 +41,6 @@ def test_no_architecture_is_missing_from_the_list_of_families(desk):
     listed = {"bert", "nomic-bert-moe", *ENCODERS}  # encoder.py and embedders.py have these
     listed.add("gemma4-assistant")  # and heads.py this one
     listed |= {"t5", "t5encoder"}  # and t5.py these
-    listed.add("glm4moelite")  # test_latent.py has it
     for kind in FAMILIES:
         desk.convert(Checkpoint(kind))
         keys, tensors = gguf_file.read(desk.out)

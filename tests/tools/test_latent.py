@@ -55,6 +55,18 @@ def test_other_layouts_give_the_same_bits(desk, layout):
     assert quern("generate", "-m", old, "-p", "a", "-n", 1, "--grammar", 'root ::= "b"').stdout
 
 
+@pytest.mark.parametrize("groups", [8, 1])
+def test_a_file_of_v3s_sizes_without_group_keys_has_v3s_groups(desk, groups):
+    heads = {"num_attention_heads": 128, "num_key_value_heads": 128, "qk_nope_head_dim": 2}
+    experts = {"n_routed_experts": 256, "num_experts_per_tok": 8, "topk_group": min(groups, 4)}
+    desk.convert(Checkpoint("deepseek_v3", v_head_dim=2, n_group=groups, **heads, **experts))
+    keys, tensors = gguf_file.read(desk.out)
+    old = write(
+        desk.path / "old.gguf", {k: v for k, v in keys.items() if "group" not in k}, tensors
+    )
+    assert (desk.logits(old).tobytes() == desk.logits().tobytes()) == (groups == 8)
+
+
 @pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0", "q4_K"])
 def test_a_joined_matrix_of_any_type(desk, kind):
     old = rewrite(desk, Checkpoint("deepseek_v3", kv_lora_rank=256), "joined")

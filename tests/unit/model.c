@@ -19,10 +19,11 @@ static int64_t count_weights(const Gguf *gguf) {
 
 TEST(shapes_have_the_published_sizes_and_use_every_tensor) {
     /* As transformers counts them, and a prediction head's from its sizes. */
-    static const int64_t published[] = {1235814400, 6738415616, 8030261248,  223372800,  155199488,
-                                        596049920,  2559593472, 752393024,   772845888,  8953803264,
-                                        9197093888, 3465014336, 20914757184, 3481494464, 399974400,
-                                        382054400,  335883520,  472671424,   716321536,  440453376};
+    static const int64_t published[] = {1235814400, 6738415616, 8030261248, 223372800,   155199488,
+                                        596049920,  2559593472, 752393024,  772845888,   8953803264,
+                                        9197093888, 3465014336, 1819798592, 20914757184, 3481494464,
+                                        399974400,  382054400,  335883520,  472671424,   716321536,
+                                        440453376,  3892610560, 3602412544};
     assert_null(qn_shape_names[COUNT(published)]);
     for (size_t i = 0; i < COUNT(published); i++) {
         Source *source;

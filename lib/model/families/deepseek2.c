@@ -116,6 +116,7 @@ static QuernStatus respell(json_t *config, QuernError *err) {
 static const Param params[] = {
     {PARAM(experts.width), "expert_feed_forward_length", "moe_intermediate_size", 0, 0, MAX_WIDTH,
      KEY_USUAL},
+    {PARAM(experts.n_groups), "expert_group_count", "n_group", 0, 0, MAX_EXPERTS, KEY_USUAL},
     {PARAM(n_mtp_layers), NULL, "num_nextn_predict_layers|num_mtp_layers", 0, 0, MAX_LAYERS},
     {ONLY(CHOICE), NULL, "topk_method", .choices = "greedy|group_limited_greedy|noaux_tc"},
     {ONLY(BOOL), NULL, "mlp_bias", 0, 0, 0},
@@ -129,10 +130,24 @@ static QuernStatus convert(Hyper *h, QuernError *err) {
     return QUERN_OK;
 }
 
+/* Ollama's files and llama.cpp's older ones leave out the groups. Only DeepSeek's large models have
+ * them, and those are known by their sizes. */
+static void assume_groups(Hyper *h) {
+    static const struct {
+        int n_heads, n_experts, n_groups, n_open_groups;
+    } models[] = {{128, 160, 8, 3}, /* V2 */ {128, 256, 8, 4} /* V3 and R1 */};
+    for (size_t i = 0; i < COUNT(models); i++) {
+        if (h->n_heads != models[i].n_heads || h->experts.count != models[i].n_experts) continue;
+        h->experts.n_groups = models[i].n_groups;
+        h->experts.n_open_groups = models[i].n_open_groups;
+    }
+}
+
 /* Early files of GLM-4.7-Flash name no gating. Only models that score by sigmoid have this bias. */
 static QuernStatus inspect(Hyper *h, const Gguf *gguf, QuernError *err) {
     char name[GGUF_MAX_NAME + 1];
     (void)err;
+    if (!qn_gguf_key(gguf, "deepseek2.expert_group_count")) assume_groups(h);
     snprintf(name, sizeof(name), "blk.%d.exp_probs_b.bias", h->experts.n_dense);
     if (!h->experts.gating)
         h->experts.gating = qn_gguf_tensor(gguf, name) ? GATING_SIGMOID : GATING_SOFTMAX;
@@ -140,10 +155,6 @@ static QuernStatus inspect(Hyper *h, const Gguf *gguf, QuernError *err) {
 }
 
 static const Trait own = {.params = params, .convert = convert, .inspect = inspect};
-
-#define TRAITS                                                                                     \
-    &qn_decoder, &qn_unbiased, &qn_rope, &qn_latent_attention, &qn_silu_ffn, &qn_mixture,          \
-        &qn_routing, &qn_shared_expert, &qn_mtp, &own
 
 const Family qn_deepseek2 = {
     .name = "deepseek2",
@@ -154,17 +165,8 @@ const Family qn_deepseek2 = {
     .prefix = "model.",
     .ignored = {".rotary_emb.inv_freq"},
     .respell = respell,
-    .traits = {TRAITS},
-    .adjacent_rope = true,
-    .forward = forward,
-    .mtp_layer = mtp_layer,
-};
-
-/* Ollama's name for GLM-4.7-Flash. */
-const Family qn_glm4moelite = {
-    .name = "glm4moelite",
-    .prefix = "model.",
-    .traits = {TRAITS},
+    .traits = {&qn_decoder, &qn_unbiased, &qn_rope, &qn_latent_attention, &qn_silu_ffn, &qn_mixture,
+               &qn_routing, &qn_shared_expert, &qn_mtp, &own},
     .adjacent_rope = true,
     .forward = forward,
     .mtp_layer = mtp_layer,

@@ -73,10 +73,10 @@ static const Shape shapes[COUNT(qn_shape_names) - 1] = {
     {"nemotron_h",     5, 4096, 21504, 32, 8, 128, 12544, .layers = "M-M*-", 8},
     {"lfm2",           6, 2048,  8192, 32, 8,  64, 24576, .tied = true, .layers = "MM*MM*"},
 
-    /* Two layers of GLM-4.7-Flash and of DeepSeek-V2-Lite, and a vocabulary cut to match. */
-    {"deepseek2",  2, 2048,  1536, 20,  1, 256,   6656, .n_experts = 64, 4, .query_rank = 768,
+    /* Six layers of GLM-4.7-Flash and of DeepSeek-V2-Lite, and a vocabulary cut to match. */
+    {"deepseek2",  6, 2048,  1536, 20,  1, 256,  19712, .n_experts = 64, 4, .query_rank = 768,
      .value_size = 256, .n_shared = 1},
-    {"deepseek2",  2, 2048,  1408, 16,  1, 192,   7680, .n_experts = 64, 6, .value_size = 128,
+    {"deepseek2",  6, 2048,  1408, 16,  1, 192,  22784, .n_experts = 64, 6, .value_size = 128,
      .n_shared = 2},
 };
 // clang-format on
