@@ -89,8 +89,8 @@ static const SafeTensor *claim(Checkpoint *c, Text pattern, int layer, int exper
         qn_spell_name(name, sizeof(name), pattern, layer, expert, endings[i]);
         t = claim_named(c, name);
         if (t || !c->has_head || layer != c->hyper.n_layers) continue;
-        memcpy(name, "mtp.", 4); /* where a head's layers may be numbered apart */
-        qn_spell_name(name + 4, sizeof(name) - 4, pattern, 0, expert, endings[i]);
+        const int used = snprintf(name, sizeof(name), "mtp."); /* whose layers count from 0 */
+        qn_spell_name(name + used, sizeof(name) - used, pattern, 0, expert, endings[i]);
         t = claim_named(c, name);
     }
     return t;
