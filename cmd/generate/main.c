@@ -58,7 +58,7 @@ static const Section sections[] = {
      "--prompt-cache reuses as much of the prompt's start as the file has, and then saves the "
      "prompt. The output is that of a run without it. An empty prompt stands for the file's whole "
      "text. A cache that is damaged, or of another model or cache type, is named in a warning and "
-     "replaced. Any other file is refused and left as it is. docs/slots.md has the details."},
+     "replaced. Any other file is refused and left as it is. docs/context.md has the details."},
     {"Sampling", sampling_manual},
     {"Output",
      "The text is always valid UTF-8, with U+FFFD for each byte that is not part of a whole "
