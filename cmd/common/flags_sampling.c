@@ -231,6 +231,45 @@ QuernStatus choose_seed(QuernError *err) {
     return QUERN_OK;
 }
 
+static bool runs_stage(const Sampling *s, SamplerStage stage) {
+    if (s->mirostat) return false;
+    return s->order.given ? memchr(s->order.stages, (int)stage, s->order.count) != NULL
+                          : stage != STAGE_ADAPTIVE_P;
+}
+
+void warn_of_idle_samplers(void) {
+    const Sampling *s = &sampling_flags.given;
+    const struct {
+        const char *flag;
+        SamplerStage stage;
+        bool is_on;
+    } settings[] = {
+        {"--repeat-penalty", STAGE_PENALTIES, s->base.repeat_penalty != 1},
+        {"--presence-penalty", STAGE_PENALTIES, s->presence_penalty != 0},
+        {"--frequency-penalty", STAGE_PENALTIES, s->frequency_penalty != 0},
+        {"--dry-multiplier", STAGE_DRY, s->dry.multiplier != 0},
+        {"--top-n-sigma", STAGE_TOP_N_SIGMA, s->top_n_sigma > 0},
+        {"--top-k", STAGE_TOP_K, s->base.top_k > 0},
+        {"--typical", STAGE_TYPICAL, s->typical_p < 1},
+        {"--top-p", STAGE_TOP_P, s->base.top_p < 1},
+        {"--min-p", STAGE_MIN_P, s->base.min_p > 0},
+        {"--xtc-probability", STAGE_XTC, s->xtc_probability > 0},
+        {"--temp", STAGE_TEMPERATURE, s->base.temperature != 1 && !s->mirostat},
+        {"--dynatemp-range", STAGE_TEMPERATURE, s->dynatemp_range > 0},
+        {"--adaptive-target", STAGE_ADAPTIVE_P, s->adaptive_target >= 0},
+    };
+    char idle[256]; /* holds them all */
+    size_t size = 0;
+    for (size_t i = 0; i < COUNT(settings); i++)
+        if (settings[i].is_on && option_typed(settings[i].flag) &&
+            !runs_stage(s, settings[i].stage))
+            size += snprintf(idle + size, sizeof(idle) - size, "%s%s", size ? ", " : "",
+                             settings[i].flag);
+    if (size)
+        report_warning("%s: no effect %s", idle,
+                       s->mirostat ? "with Mirostat" : "unless --samplers lists the stage");
+}
+
 Sampling translate_sampling(const Sampling *given) {
     const float next_to_nothing = 1e-30f;
     Sampling s = *given;

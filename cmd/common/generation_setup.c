@@ -181,6 +181,7 @@ static QuernStatus read_inputs(Generator *g, QuernError *err) {
     TRY(open_model_source(&g->source, g->path, err));
     TRY(qn_source_need_decoder(g->source, err));
     if (flags->predict) TRY(take_sampling_defaults(g->source, err));
+    warn_of_idle_samplers();
     if (flags->prompt_ids)
         TRY(try_vocab(g, g->path, err));
     else

@@ -12,6 +12,9 @@ extern const char sampling_manual[];
  * model's that quern lacks. */
 QuernStatus take_sampling_defaults(const Source *source, QuernError *err);
 
+/* Names, in one line, the flags that ask for a stage which will not run. */
+void warn_of_idle_samplers(void);
+
 /* Picks a seed, unless one was given. */
 QuernStatus choose_seed(QuernError *err);
 

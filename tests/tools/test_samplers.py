@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from checkpoint import softmax
+from checkpoint import Checkpoint, softmax
 from conftest import BUILD, quern
 from llama_samplers import Llama
 from serving import CHATS, HELLO, Server, model_folder, running_server, tiny_model  # noqa: F401
@@ -194,3 +194,19 @@ def test_a_bad_flag_is_named(folder, flags):
 def test_a_bias_outside_the_vocabulary_is_refused(folder):
     said = quern("generate", "-m", folder, "-p", "a", "-l", "288+1", status=1).stderr
     assert b"288 is outside the vocabulary" in said
+
+
+@pytest.mark.parametrize(
+    "flags, warning",
+    [
+        ("--mirostat 2 --temp 2 --repeat-penalty 1.2 --top-k 3", "--repeat-penalty, --top-k: no"),
+        ("--samplers top_k --top-k 3 --dry-multiplier 1 --temp 0", "--dry-multiplier, --temp: no"),
+        ("--adaptive-target 0.3", "--adaptive-target: no effect unless --samplers"),
+        ("--mirostat 2 --top-k 0 --top-p 1", ""),
+        ("--sampler-seq ka --adaptive-target 0.3", ""),
+    ],
+)
+def test_a_flag_whose_stage_does_not_run_is_named(tmp_path, flags, warning):
+    model = Checkpoint().save(tmp_path)
+    said = quern("generate", "-m", model, "-p", "the", "-n", 1, *flags.split()).stderr.decode()
+    assert f"warning: {warning}" in said if warning else not said
