@@ -15,6 +15,7 @@ complete -c quern-quantize -l exclude-weights -r -f -d 'do not use it for tensor
 complete -c quern-quantize -l lora -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'apply a LoRA adapter, a GGUF file or a PEFT folder; repeat the flag or use commas for several'
 complete -c quern-quantize -l lora-scaled -r -f -a '(__fish_complete_path (commandline -ct | string replace -r "^-[^=]*=" "") | string match -er "(?:\\.gguf|/)(?:\\t|\$)")' -d 'the same, with the adapter\'s effect multiplied by a number'
 complete -c quern-quantize -l prune-layers -r -f -d 'leave out these layers, counted from 0, such as 20,21 or 20-22'
+complete -c quern-quantize -l no-nextn -l no-mtp -d 'leave out a checkpoint\'s multi-token-prediction head'
 complete -c quern-quantize -l calibrate -r -F -d 'run the model on this text file, and round its weights to keep its outputs'
 complete -c quern-quantize -l bpw -r -f -d 'in the place of TYPE, the best types within this many bits per weight'
 complete -c quern-quantize -l size -r -f -d 'or within this file size, such as 350M or 4GiB; either may be a list'

@@ -125,7 +125,7 @@ static CacheId cache_for(Graph *g, const char *name, StateKind kind) {
     g->caches = grow(g, g->caches, id, sizeof(GraphCache));
     if (g->failure.status) return 0;
     g->caches[0] = (GraphCache){.kind = STATE_NONE};
-    g->caches[id] = (GraphCache){.kind = kind, .writer = g->n_ops, .owner = owner_of(g->entry)};
+    g->caches[id] = (GraphCache){.kind = kind, .writer = g->n_ops};
     g->n_caches = layer->end_cache = id + 1;
     return id;
 }

@@ -357,8 +357,8 @@ typedef enum StateKind { STATE_FULL, STATE_WINDOW, STATE_RECURRENT, STATE_NONE }
  *
  * An encoder-decoder's sequence is its input, which ends with `input_end`, then `answer_start`, and
  * then the answer. The encoder leaves its keys and values at the input's positions, in the caches
- * that the main entry goes on to fill. A head has a context of its own (qn_context_for_entry). */
-typedef enum EntryKind { ENTRY_MAIN, ENTRY_ENCODER, ENTRY_HEAD, N_ENTRIES } EntryKind;
+ * that the main entry goes on to fill. */
+typedef enum EntryKind { ENTRY_MAIN, ENTRY_ENCODER, N_ENTRIES } EntryKind;
 
 typedef struct EntryPoint {
     int first_op, end_op;       /* equal if the graph has no such entry */
@@ -366,11 +366,6 @@ typedef struct EntryPoint {
     ValueId outputs[MAX_PORTS]; /* kept for the wanted rows; the first is the main one */
     int n_inputs, n_outputs;
 } EntryPoint;
-
-/* The entry whose contexts run this one. */
-static inline EntryKind owner_of(EntryKind entry) {
-    return entry == ENTRY_ENCODER ? ENTRY_MAIN : entry;
-}
 
 /* The keys and values of one rope_store op, or the states of all the recurrent ops of a layer. A KV
  * cache is STATE_WINDOW, and lets go of old pages, if every op that reads it has a window. */
@@ -380,7 +375,6 @@ typedef struct GraphCache {
     Heads heads; /* of a KV cache */
     bool latent; /* its values are the start of its keys, and are not stored again */
     bool is_read;
-    EntryKind owner;  /* only contexts for this entry have it */
     CacheId borrowed; /* its number in another graph, which writes it; `writer` only reads it */
 } GraphCache;
 

@@ -69,11 +69,10 @@ static void place_values(Plan *plan, const Graph *g, Lifetime *lives) {
         lives[id].size = ROUND_UP(rows * value->width * sizeof(float), VALUE_ALIGNMENT);
     }
     for (EntryKind kind = 0; kind < N_ENTRIES; kind++)
-        if (owner_of(kind) == plan->capacity.entry) place_entry(plan, g, &g->entries[kind], lives);
+        place_entry(plan, g, &g->entries[kind], lives);
 }
 
 static size_t op_state_bytes(const Graph *g, const Capacity *c, const Op *op) {
-    if (op->cache && g->caches[op->cache].owner != c->entry) return 0;
     return sizeof(float) * qn_op_state(g, op, c).slot_floats;
 }
 

@@ -22,7 +22,6 @@ typedef struct Capacity {
     int pages[N_PAGE_KINDS]; /* in a KV cache, by its StateKind */
     bool rollback, bf16_inputs;
     const WeightType *key_type, *value_type;
-    EntryKind entry; /* that the context is for; the values and caches of others take no room */
 } Capacity;
 
 typedef struct Plan {
@@ -43,7 +42,7 @@ static inline size_t page_head_bytes(const WeightType *type, int head_size) {
 }
 
 static inline size_t page_bytes(const Capacity *capacity, const GraphCache *cache) {
-    if (cache->kind >= N_PAGE_KINDS || cache->owner != capacity->entry) return 0;
+    if (cache->kind >= N_PAGE_KINDS) return 0;
     if (cache->latent) return page_head_bytes(capacity->key_type, cache->heads.size);
     return cache->heads.n_kv * (page_head_bytes(capacity->key_type, cache->heads.size) +
                                 page_head_bytes(capacity->value_type, cache->heads.value_size));

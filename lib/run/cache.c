@@ -23,12 +23,6 @@ static bool init_long_rope(LongRope *r, int short_context, const Capacity *c) {
     return r->expected && r->is_long;
 }
 
-static bool is_recurrent(const Graph *g, EntryKind entry) {
-    for (CacheId id = 1; id < g->n_caches; id++)
-        if (g->caches[id].kind == STATE_RECURRENT && g->caches[id].owner == entry) return true;
-    return false;
-}
-
 QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, QuernError *err) {
     *cache = (Cache){
         .lengths = calloc(c->sequences, sizeof(int32_t)),
@@ -37,7 +31,7 @@ QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, Quern
         .n_kinds = g->window ? 2 : 1,
         .table_size = DIV_UP(c->positions, PAGE),
         .window = g->window,
-        .recurrent = is_recurrent(g, c->entry),
+        .recurrent = g->recurrent,
         .rollback = c->rollback,
         .has_encoder = has_entry(g, ENTRY_ENCODER),
     };

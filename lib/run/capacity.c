@@ -40,7 +40,7 @@ static QuernStatus read_params(Capacity *c, const QuernModel *model,
                                const QuernContextParams *params, QuernError *err) {
     const QuernContextParams p = params ? *params : (QuernContextParams){0};
     int tokens;
-    *c = (Capacity){.entry = ENTRY_MAIN};
+    *c = (Capacity){0};
     TRY(setting(&tokens, p.length, quern_model_context_length(model), MAX_CONTEXT,
                 "tokens of context", err));
     TRY(setting(&c->sequences, p.sequences, 1, MAX_SEQUENCES, "sequences", err));

@@ -28,11 +28,10 @@ static void return_pools(QuernContext *ctx) {
     qn_model_return_pool(ctx->model, ctx->pools.batch);
 }
 
-static QuernStatus build(QuernContext *ctx, EntryKind entry, const QuernContextParams *params,
+static QuernStatus build(QuernContext *ctx, const QuernContextParams *params,
                          const QuernContext *other, QuernError *err) {
     Capacity capacity;
     TRY(qn_capacity_for(&capacity, ctx->model, params, err));
-    capacity.entry = entry;
     TRY(qn_placement_check_cache(qn_model_placement(ctx->model), ctx->graph, &capacity, err));
     TRY(qn_plan_init(&ctx->plan, ctx->graph, capacity, err));
     TRY(qn_cache_init(&ctx->cache, ctx->graph, &capacity, err));
@@ -48,28 +47,21 @@ static QuernStatus build(QuernContext *ctx, EntryKind entry, const QuernContextP
     return status;
 }
 
-QuernStatus qn_context_for_entry(QuernContext **out, QuernModel *model, EntryKind entry,
-                                 const QuernContextParams *params, const QuernContext *other,
-                                 QuernError *err) {
+QuernStatus qn_context_beside(QuernContext **out, QuernModel *model,
+                              const QuernContextParams *params, const QuernContext *other,
+                              QuernError *err) {
     *out = NULL;
-    assert(entry == owner_of(entry) && has_entry(qn_model_graph(model), entry));
     QuernContext *ctx = calloc(1, sizeof(*ctx));
     if (!ctx) return FAIL_MEMORY(err);
     ctx->model = qn_model_retain(model);
     ctx->graph = qn_model_graph(model);
-    ctx->entry = &ctx->graph->entries[entry];
-    const QuernStatus status = build(ctx, entry, params, other, err);
+    ctx->entry = &ctx->graph->entries[ENTRY_MAIN];
+    const QuernStatus status = build(ctx, params, other, err);
     if (status)
         quern_context_free(ctx);
     else
         *out = ctx;
     return status;
-}
-
-QuernStatus qn_context_beside(QuernContext **out, QuernModel *model,
-                              const QuernContextParams *params, const QuernContext *other,
-                              QuernError *err) {
-    return qn_context_for_entry(out, model, ENTRY_MAIN, params, other, err);
 }
 
 QuernStatus quern_context_new(QuernContext **out, QuernModel *model,

@@ -31,12 +31,6 @@ QuernStatus qn_context_beside(QuernContext **ctx, QuernModel *model,
                               const QuernContextParams *params, const QuernContext *other,
                               QuernError *err);
 
-/* The same for another entry of the model's graph, such as ENTRY_HEAD. Batches then bring that
- * entry's inputs and get its outputs, and the context has only that entry's caches. */
-QuernStatus qn_context_for_entry(QuernContext **ctx, QuernModel *model, EntryKind entry,
-                                 const QuernContextParams *params, const QuernContext *other,
-                                 QuernError *err);
-
 Pool *qn_context_pool(const QuernContext *ctx); /* for work between batches */
 QuernModel *qn_context_model(const QuernContext *ctx);
 const Graph *qn_context_graph(const QuernContext *ctx);

@@ -57,23 +57,6 @@ static QuernStatus add_weights(StateIdentity *id, const QuernModel *model, Buffe
     return QUERN_OK;
 }
 
-/* The family's keys hold what the weights do not: epsilons, scales, windows. */
-static void add_keys(uint32_t *total, const Gguf *gguf) {
-    Text family = TEXT("");
-    qn_gguf_text(qn_gguf_key(gguf, "general.architecture"), 0, &family);
-    for (size_t k = 0; k < gguf->n_keys; k++) {
-        const GgufKey *key = &gguf->keys[k];
-        if (!text_starts(text_of(key->name), family)) continue;
-        uint32_t sum = 0;
-        Text text;
-        add(&sum, key->name, strlen(key->name));
-        for (size_t i = 0; qn_gguf_text(key, i, &text); i++) add(&sum, text.data, text.size);
-        if (key->type != GGUF_STRING)
-            add(&sum, key->data, key->count * qn_gguf_types[key->type].size);
-        *total += (uint32_t)hash64(sum);
-    }
-}
-
 static void add_cache(uint32_t *sum, const char *backend, StateKind kind, size_t unit) {
     add(sum, backend, strlen(backend));
     add_number(sum, kind);
@@ -106,7 +89,7 @@ QuernStatus qn_state_identify(const QuernContext *ctx, StateIdentity *id, QuernE
     const Source *source = qn_model_source(ctx->model);
     *id = (StateIdentity){.key_type = c->key_type->id, .value_type = c->value_type->id};
     id->bf16_inputs = c->bf16_inputs && has_bf16_products(ctx->graph);
-    if (source) add_keys(&id->weights, qn_source_gguf(source));
+    if (source) id->weights = qn_source_keys_sum(source);
     for (int i = 0; i < ctx->graph->n_layers; i++) add_layer(&id->layout, ctx, i);
 
     Buffer chunk = {0};

@@ -313,3 +313,14 @@ def test_a_character_map_in_base64(size, tmp_path):
     path = gguf_file.write(tmp_path / "in", keys, [random_tensor("token_embd.weight", 32, 2)])
     quern("quantize", path, tmp_path / "out.gguf", "COPY")
     assert gguf_file.read(tmp_path / "out.gguf")[0][name] == ("u8", list(data))
+
+
+def test_a_cache_saved_before_a_layout_was_known_still_fits(tmp_path):
+    f = File(tmp_path, "gemma3_text", num_hidden_layers=26, layer_types=None)
+    f.change({"~final_logit_softcapping": 30.0})
+    flags = ["-p", "rye and oats", "-n", 1, "--prompt-cache", tmp_path / "cache"]
+    as_stored = f.logits(f.save())
+    quern("generate", "-m", f.save(), *flags)
+    f.change({"tokenizer.ggml.add_padding_token": False})  # now it is known as Ollama's
+    assert (f.logits(f.save()) != as_stored).any()
+    assert not quern("generate", "-m", f.save(), *flags).stderr

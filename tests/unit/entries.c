@@ -1,4 +1,4 @@
-/* Graphs with several entry points: a head in its own context, and an encoder before a decoder. */
+/* A graph with two entry points: an encoder before a decoder. */
 #include "graphs.h"
 #include "scratch.h"
 
@@ -39,28 +39,6 @@ static QuernStatus feed(QuernContext *ctx, int32_t seq, const int32_t *tokens, i
     for (int i = 0; i < n; i++) sequences[i] = seq;
     return quern_eval(ctx, &(QuernBatch){.n_rows = n, .tokens = tokens, .sequences = sequences},
                       err);
-}
-
-TEST(a_head_has_its_own_inputs_and_caches) {
-    Maker m = {0};
-    qn_graph_next_entry(&m.g, attend(&m, embed(&m), 0, SEES_ALL), ENTRY_HEAD);
-    QuernModel *model =
-        finish_model(&m, attend(&m, qn_graph_input(&m.g, WIDTH), 0, SEES_ALL), NULL);
-    const QuernContextParams params = {.length = LENGTH};
-    QuernContext *body = context_for(model, params), *head;
-    assert_ok(qn_context_for_entry(&head, model, ENTRY_HEAD, &params, body, &err));
-    assert_true(qn_context_cache_bytes(body, 0) && !qn_context_cache_bytes(body, 1));
-    assert_true(!qn_context_cache_bytes(head, 0) && qn_context_cache_bytes(head, 1));
-
-    write_text();
-    for (int i = 0; i < LENGTH; i++) {
-        const Batch row = {.n_rows = 1, .tokens = text, .inputs = {table[text[i]]}};
-        assert_ok(feed(body, 0, text + i, 1, &err));
-        assert_ok(qn_eval(head, &row, &err));
-        assert_memory_equal(quern_logits(head, 0), quern_logits(body, 0), SIZE * sizeof(float));
-    }
-    quern_context_free(head);
-    quern_context_free(body);
 }
 
 static QuernContext *encoder_decoder(int length) {
@@ -119,7 +97,6 @@ TEST(the_logits_of_an_input_lead_to_the_answer) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_head_has_its_own_inputs_and_caches),
         cmocka_unit_test(copies_of_an_unfinished_input_go_their_own_ways),
         cmocka_unit_test(an_encoded_input_is_kept_whole_or_not_at_all),
         cmocka_unit_test(the_logits_of_an_input_lead_to_the_answer),

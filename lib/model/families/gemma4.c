@@ -236,9 +236,9 @@ const Trait qn_gemma4_own = {params, tensors, presence, .settle = settle};
 
 const Family qn_gemma4 = {
     .name = "gemma4",
-    .types = {{"gemma4|gemma4_text", defaults, qn_gemma4_adjust, qn_gemma4_rope},
+    .types = {{"gemma4|gemma4_text", defaults, qn_gemma4_adjust, .rope = qn_gemma4_rope},
               {"gemma4_unified|gemma4_unified_text", unified_defaults, qn_gemma4_adjust,
-               qn_gemma4_rope}},
+               .rope = qn_gemma4_rope}},
     .defaults = qn_gemma4_defaults,
     .prefix = TEXT_PREFIXES,
     .ignored = {"vision_tower.*", "audio_tower.*", "embed_vision.*", "embed_audio.*",

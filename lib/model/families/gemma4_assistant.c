@@ -42,8 +42,9 @@ static const Trait own = {params, tensors, .settle = settle};
 
 const Family qn_gemma4_assistant = {
     .name = "gemma4-assistant",
-    .types = {{"gemma4_assistant", defaults, qn_gemma4_adjust, qn_gemma4_rope},
-              {"gemma4_unified_assistant", unified_defaults, qn_gemma4_adjust, qn_gemma4_rope}},
+    .types = {{"gemma4_assistant", defaults, qn_gemma4_adjust, .rope = qn_gemma4_rope},
+              {"gemma4_unified_assistant", unified_defaults, qn_gemma4_adjust,
+               .rope = qn_gemma4_rope}},
     .defaults = qn_gemma4_defaults,
     .prefix = "model.",
     .ignored = {"masked_emb*"}, /* clusters of tokens, which only spare some of the logits */

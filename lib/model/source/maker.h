@@ -20,6 +20,7 @@ struct Source {
     FileId *files;
     size_t n_files;
     size_t n_dropped;
+    uint32_t respelled_sum; /* what the standard layout added to the sum of the keys */
     Maker *maker;
     Source *head; /* see qn_source_use_head(); owned, unless it is this one */
     bool embeds;  /* see qn_source_embed() */

@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <zlib.h>
 
+#include "base/math.h"
 #include "format/gguf_layouts.h"
 #include "model/source/maker.h"
 
@@ -30,12 +32,36 @@ QuernStatus qn_source_finish(Source **source, QuernStatus status) {
     return status;
 }
 
+/* Each key has a checksum of its own, so their order does not count. */
+static uint32_t sum_keys(const Gguf *gguf) {
+    uint32_t total = 0;
+    Text family = TEXT("");
+    qn_gguf_text(qn_gguf_key(gguf, "general.architecture"), 0, &family);
+    for (const GgufKey *key = gguf->keys; key < gguf->keys + gguf->n_keys; key++) {
+        if (!text_starts(text_of(key->name), family)) continue;
+        uLong sum = crc32_z(0, (const Bytef *)key->name, strlen(key->name));
+        Text text;
+        for (size_t i = 0; qn_gguf_text(key, i, &text); i++)
+            if (text.size) sum = crc32_z(sum, (const Bytef *)text.data, text.size);
+        if (key->type != GGUF_STRING && key->count)
+            sum = crc32_z(sum, key->data, key->count * qn_gguf_types[key->type].size);
+        total += (uint32_t)hash64(sum);
+    }
+    return total;
+}
+
+uint32_t qn_source_keys_sum(const Source *source) {
+    return sum_keys(&source->gguf) - source->respelled_sum;
+}
+
 static QuernStatus open_gguf(Source *source, unsigned flags, QuernError *err) {
     TRY(qn_gguf_open(&source->gguf, source->name, err));
     for (size_t i = 0; i < source->gguf.n_files; i++)
         TRY(qn_source_add_file(source, source->gguf.files[i].id, err));
     if (flags & SOURCE_AS_STORED) return QUERN_OK;
+    const uint32_t stored_sum = sum_keys(&source->gguf);
     const QuernStatus status = qn_gguf_standardize(&source->gguf, &source->n_dropped, err);
+    source->respelled_sum = sum_keys(&source->gguf) - stored_sum;
     if (status) qn_error_prefix(err, source->name);
     return status;
 }

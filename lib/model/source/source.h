@@ -38,6 +38,10 @@ const Gguf *qn_source_gguf(const Source *source);
 /* How many of a file's tensors it has left out, since text does not need them. */
 size_t qn_source_dropped(const Source *source);
 
+/* A checksum of the family's keys, which hold what the weights do not: epsilons, scales, windows.
+ * They count as the file spells them, so that saved slots outlast a new rule for its layout. */
+uint32_t qn_source_keys_sum(const Source *source);
+
 /* Every file that the source reads, so that no output replaces one. */
 const FileId *qn_source_files(const Source *source, size_t *n_files);
 
