@@ -137,6 +137,8 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
             server.info.max_tokens, trained);
     const Sampling sampling = flag_sampling(server.vocab);
     TRY(qn_generation_check_sampling(&sampling, server.info.vocab_size, err));
+    const ContextShift shift = {.on = generation_flags.shift};
+    TRY(qn_generation_check_shift(&shift, qn_model_graph(server.model), err));
     TRY(qn_lexicon_new(&server.lexicon, server.vocab, server.info.vocab_size, err));
     return defaults_check(err);
 }

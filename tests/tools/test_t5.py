@@ -10,7 +10,7 @@ from checkpoint import nmse, quern_logits, write_safetensors
 from conftest import isas_present, quern
 from desk import Desk
 from quant_files import read_imatrix
-from serving import Server
+from serving import Server, need_server
 from t5 import EOS, FLAN, START, T5, VARIANTS, text_of
 
 MODEL = T5(**FLAN)
@@ -162,6 +162,12 @@ def test_the_server_reuses_streams_constrains_and_saves(model, alone, tmp_path):
         server.call("/slots/1?action=restore", {"filename": "first"})
         reply = server.complete(STORY, 20)
         assert (reply["tokens"], reply["timings"]["cache_n"]) == (alone[0], n_input)
+
+
+def test_the_server_does_not_start_with_a_context_shift(model):
+    need_server()
+    done = quern("server", "-m", model, "--port", 0, "--context-shift", status=1)
+    assert b"an encoder-decoder" in done.stderr
 
 
 @pytest.mark.parametrize("whole", [True, False])
