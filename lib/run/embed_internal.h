@@ -26,4 +26,7 @@ typedef struct TextFormat {
 QuernStatus qn_text_format_init(TextFormat *format, const Source *source, QuernError *err);
 void qn_text_format_free(TextFormat *format);
 
+/* The step of that which fills in `pair`. The template must outlast the format. */
+QuernStatus qn_divide_template(TextFormat *format, Text template, QuernError *err);
+
 const TextFormat *qn_embedder_format(const Embedder *embedder);

@@ -43,7 +43,7 @@ static QuernStatus find_slots(Text template, size_t *first, size_t *end, QuernEr
                 RERANK_TEMPLATE_KEY ": needs {query} and {document}, each from 1 to 4 times");
 }
 
-static QuernStatus divide_template(TextFormat *f, Text template, QuernError *err) {
+QuernStatus qn_divide_template(TextFormat *f, Text template, QuernError *err) {
     size_t first, end, body_first = 0, body_end = template.size;
     Encoded all;
     TRY(find_slots(template, &first, &end, err));
@@ -76,7 +76,7 @@ QuernStatus qn_text_format_init(TextFormat *f, const Source *source, QuernError 
     const GgufKey *key = qn_gguf_key(&f->vocab->gguf, RERANK_TEMPLATE_KEY);
     if (!key) key = qn_gguf_key(qn_source_gguf(source), RERANK_TEMPLATE_KEY);
     Text template;
-    return qn_gguf_text(key, 0, &template) ? divide_template(f, template, err) : QUERN_OK;
+    return qn_gguf_text(key, 0, &template) ? qn_divide_template(f, template, err) : QUERN_OK;
 }
 
 void qn_text_format_free(TextFormat *f) {

@@ -9,7 +9,7 @@ Target fuzz_model, fuzz_adapter, fuzz_checkpoint, fuzz_npz, fuzz_imatrix, fuzz_l
 Target fuzz_tasks;
 Target fuzz_rwkv;
 Target fuzz_peft, fuzz_card;
-Target fuzz_prompts, fuzz_passages;
+Target fuzz_prompts, fuzz_passages, fuzz_rerank_template;
 Target fuzz_vocab, fuzz_spm, fuzz_tokenizer, fuzz_template, fuzz_grammar, fuzz_samplers;
 Target fuzz_key_value, fuzz_manifest;
 Target fuzz_cache, fuzz_request, fuzz_embed_request, fuzz_hub, fuzz_cpus;

@@ -33,6 +33,7 @@ static const struct {
     {"hub", fuzz_hub},
     {"prompts", fuzz_prompts},
     {"passages", fuzz_passages},
+    {"rerank-template", fuzz_rerank_template},
 };
 
 static Target *target;

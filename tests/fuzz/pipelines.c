@@ -1,9 +1,11 @@
-/* The lines of quern-generate --prompts, and the passages of quern-tokenize --chunk. */
+/* The lines of --prompts, the passages of quern-tokenize --chunk, and a reranker's template. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "../../cmd/generate/line_feed.h"
 #include "../../cmd/generate/request.h"
 #include "fuzz.h"
+#include "run/embed_internal.h"
 #include "tokenizer/passages.h"
 
 static QuernError err;
@@ -54,4 +56,25 @@ void fuzz_passages(Text input) {
     qn_divider_free(&d);
     qn_encoder_free(d.encoder);
     qn_words_free(cache);
+}
+
+static bool has_slot(Text text) {
+    return memmem(text.data, text.size, "{query}", 7) ||
+           memmem(text.data, text.size, "{document}", 10);
+}
+
+/* A byte that says whether texts are literal, and a template. No slot may be cut off its body. */
+void fuzz_rerank_template(Text input) {
+    if (!input.size) return;
+    TextFormat f = {.vocab = served_vocab(), .literal = input.data[0] & 1};
+    const Text template = {input.data + 1, input.size - 1};
+    if (OK(qn_divide_template(&f, template, &err))) {
+        const size_t first = f.pair.body.data - template.data, end = first + f.pair.body.size;
+        if (first > end || end > template.size) abort();
+        if (has_slot((Text){template.data, first})) abort();
+        if (has_slot((Text){template.data + end, template.size - end})) abort();
+        touch(f.pair.before.ids, f.pair.before.count * sizeof(int32_t));
+        touch(f.pair.after.ids, f.pair.after.count * sizeof(int32_t));
+    }
+    qn_text_format_free(&f);
 }

@@ -169,6 +169,7 @@ def main(files, out):
         [("prompts", b'{"prompt": "a", "id": 1, "top_k": 2, "stop": ["b"], "json_schema": {}}\n')],
         [("prompts", gzip.compress(b'{"messages": [{"role": "user", "content": "a"}]}', mtime=0))],
         [("passages", "\t\3Dr. A, b.\r\n\r\n一。」e\u0301 🇫🇷🇫🇷 the mill".encode() * 9)],
+        [("rerank-template", b"0<|im_start|>Is {document} about {query}?<|im_end|>\n<think>")],
         [("samplers", b"dry;top_k;typ_p;xtc;infill;temp;adaptive_p\0ab\0\n\0abc abc ab")],
         [("key-value", b'u16:7\0-3\0f32[]:[1, 2.5e3, "inf"]\0str[]:["a", "\\u00e9"]')],
         [("manifest", b"# note\r\nxxh64 0 a\nsha256    " + b"0f" * 32 + b"  a.gguf:output\n")],
