@@ -92,6 +92,8 @@ def pruned_by_hand(kind, settings, layers):
         settings["layer_types"] = [model.config["layer_types"][i] for i in kept]
     if shared := model.config.get("num_kv_shared_layers"):
         settings["num_kv_shared_layers"] = sum(i >= n - shared for i in kept)
+    if n_dense := settings.get("first_k_dense_replace"):
+        settings["first_k_dense_replace"] = sum(i < n_dense for i in kept)
     small = Checkpoint(kind, **settings)
     for name in small.tensors:
         old = re.sub(r"\b(layers|h)\.(\d+)", lambda m: f"{m[1]}.{kept[int(m[2])]}", name)
@@ -110,6 +112,8 @@ PRUNINGS = [
     ("mamba", {}, [3, 1]),
     ("apertus", {}, [1]),
     ("qwen3_moe", {}, [2]),
+    ("glm4_moe", {"first_k_dense_replace": 2}, [1, 3]),
+    ("deepseek_v3", {"first_k_dense_replace": 1}, [0]),
     ("gemma3_text", {"layer_types": [S, S, F] * 2}, [0, 4]),
     ("gemma3_text", {"layer_types": [S, S, F] * 2}, [2, 3, 4]),
     ("gemma3_text", {"layer_types": [S, S, F] * 2}, [5]),
@@ -144,6 +148,7 @@ def test_pruning_equals_a_smaller_checkpoint(kind, settings, layers, tmp_path):
         ("llama", {}, "1-0", "--prune-layers", 2),
         ("llama", {}, "-1", "--prune-layers", 2),
         ("gpt_oss", {"num_hidden_layers": 4, "layer_types": [S, F] * 2}, "0", "runs of 2", 1),
+        ("rwkv7", {"v_low_rank_dim": 12}, "0", "mixes in its values", 1),
         ("gemma3_text", {}, "1", "a layer of each kind", 1),
         ("gemma4_text", {}, "1", "layer 1: later layers read its KV cache", 1),
     ],

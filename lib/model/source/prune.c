@@ -189,6 +189,11 @@ static QuernStatus prune_param(Gguf *gguf, const Pruned *p, const Param *param, 
 static QuernStatus prune_keys(Gguf *gguf, const Pruned *p, QuernError *err) {
     TRY(set_count(gguf, p, "block_count", p->n_kept, err));
     if (p->old.n_mtp_layers) TRY(set_count(gguf, p, MTP_LAYERS_KEY, p->n_kept - p->n_run, err));
+    if (p->old.experts.n_dense) {
+        int n_dense = 0;
+        for (int i = 0; i < p->n_kept; i++) n_dense += p->kept[i] < p->old.experts.n_dense;
+        TRY(set_count(gguf, p, "leading_dense_block_count", n_dense, err));
+    }
     if (p->old.n_kv_shared) TRY(prune_sharing(gguf, p, err));
     for (ParamWalk w = {0}; qn_next_param(&p->old, &w);) TRY(prune_param(gguf, p, w.param, err));
     return QUERN_OK;
@@ -246,6 +251,8 @@ static QuernStatus choose_layers(Pruned *p, const bool *pruned, QuernError *err)
     if (p->old.t5.n_encoding)
         return FAIL(err, QUERN_ERR_UNSUPPORTED,
                     "the layers of an encoder-decoder, or of its encoder, cannot be pruned");
+    if (p->old.rwkv.value_rank && pruned[0])
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "layer 0: every later layer mixes in its values");
     const int n_layers = p->old.n_layers + p->old.n_mtp_layers;
     for (int layer = 0; layer < MAX_LAYERS; layer++) {
         if (layer >= n_layers && pruned[layer])
