@@ -28,6 +28,7 @@ from devices import (  # noqa: F401
     ops,
     quantized,
 )
+from embedders import ENCODERS, ModernBert
 from encoder import Encoder, words
 from families import FAMILIES
 from heads import assistant_for, guesses, with_head
@@ -137,9 +138,15 @@ def test_an_encoder_decoder_with_huge_activations_agrees_with_the_cpu(kind, limi
     assert 0 < nmse(found, expected) < limit
 
 
-@pytest.mark.parametrize("options", [{}, {"labels": 1}])
-def test_encoders_agree_with_the_cpu(options, tmp_path):
-    model = Encoder(**options).save(tmp_path)
+@pytest.mark.parametrize(
+    "kind, options",
+    [(kind, {}) for kind in [Encoder, *ENCODERS.values()]]
+    + [(kind, {"labels": 1}) for kind in [Encoder, ModernBert]],
+)
+def test_encoders_agree_with_the_cpu(kind, options, full, tmp_path):
+    if kind is not Encoder and not full:
+        pytest.skip("slow on a software driver")
+    model = kind(**options).save(tmp_path)
     args = ["-m", model, *(["--query", words(3)] if options else ["--pooling", "mean"])]
     texts = "".join(words(n, seed=n) + "\n" for n in [5, 30, 12]).encode()
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from checkpoint import Checkpoint, nmse
 from conftest import isas_present, quern
+from embedders import ENCODERS
 from encoder import Encoder, results, words
 from families import FAMILIES
 from gguf_file import Tensor
@@ -200,8 +201,10 @@ def test_every_family_takes_adapters(kind, tmp_path):
     assert nmse(logits(plain, tmp_path), expected) > 1e-3
 
 
-def test_encoders_take_adapters(tmp_path):
-    plain, adapter, merged = adapt_file(Encoder(labels=3), tmp_path)
+@pytest.mark.parametrize("kind", ["bert", *ENCODERS])
+def test_encoders_take_adapters(kind, tmp_path):
+    model = Encoder(labels=3) if kind == "bert" else ENCODERS[kind]()
+    plain, adapter, merged = adapt_file(model, tmp_path)
     texts = [words(5), words(40)]
     expected = results(merged, texts)
     assert nmse(results(plain, texts, "--lora", adapter), expected) < 1e-7

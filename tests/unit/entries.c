@@ -1,5 +1,6 @@
 /* A graph with two entry points: an encoder before a decoder. */
 #include "graphs.h"
+#include "run/state_file.h"
 #include "scratch.h"
 
 enum { VOCAB = 40, SIZE = 8, WIDTH = 3 * SIZE, END = 1, START = 0, N_INPUT = 45, LENGTH = 50 };
@@ -71,6 +72,36 @@ TEST(copies_of_an_unfinished_input_go_their_own_ways) {
     quern_context_free(ctx);
 }
 
+TEST(an_unfinished_input_is_saved_as_its_tokens_alone) {
+    QuernContext *ctx = encoder_decoder(LENGTH);
+    float expected[VOCAB];
+    assert_ok(feed(ctx, 0, text, LENGTH, &err)); /* which soils the pages */
+    memcpy(expected, quern_logits(ctx, -1), sizeof(expected));
+    quern_sequence_drop(ctx, 0);
+    assert_ok(feed(ctx, 0, text, 40, &err));
+
+    const StateIdentity identity = {0};
+    OutputFile *out;
+    size_t size;
+    assert_ok(qn_state_create(&out, "slot", &err));
+    assert_ok(qn_state_write(ctx, &(SavedSequence){0, 40}, 1, text, &identity, out, &size, &err));
+    assert_ok(qn_output_commit(out, &err));
+    qn_output_close(out);
+    quern_context_free(ctx);
+
+    StateFile file;
+    ctx = encoder_decoder(LENGTH);
+    assert_ok(qn_state_open(&file, "slot", ctx, &identity, &err));
+    const uint8_t *end = (const uint8_t *)file.mapped.data + size - sizeof(uint32_t);
+    assert_true(file.cache < end && !file.n_input);
+    for (const uint8_t *byte = file.cache; byte < end; byte++) assert_int_equal(*byte, 0);
+    qn_state_load(ctx, (int32_t[]){1}, 1, &file);
+    assert_ok(feed(ctx, 1, text + 40, LENGTH - 40, &err));
+    assert_memory_equal(quern_logits(ctx, -1), expected, sizeof(expected));
+    qn_file_unmap(&file.mapped);
+    quern_context_free(ctx);
+}
+
 TEST(an_encoded_input_is_kept_whole_or_not_at_all) {
     QuernContext *ctx = encoder_decoder(LENGTH);
     assert_ok(feed(ctx, 0, text, LENGTH, &err));
@@ -98,6 +129,7 @@ TEST(the_logits_of_an_input_lead_to_the_answer) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(copies_of_an_unfinished_input_go_their_own_ways),
+        SCRATCH_TEST(an_unfinished_input_is_saved_as_its_tokens_alone),
         cmocka_unit_test(an_encoded_input_is_kept_whole_or_not_at_all),
         cmocka_unit_test(the_logits_of_an_input_lead_to_the_answer),
     };
