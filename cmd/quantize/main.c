@@ -8,6 +8,7 @@
 #include "common/card.h"
 #include "model/head.h"
 #include "model/source/checkpoint.h"
+#include "model/source/override.h"
 #include "quantize/calibrate.h"
 
 /* Whether TYPE is among the operands. */
@@ -27,6 +28,8 @@ static QuernStatus add_card(QuantizeJob *job, QuernError *err) {
     QuernStatus status = add_card_keys(&keys, job->source, NULL, &readme, err);
     if (readme.size) memcpy(new_input(job), readme.data, sizeof(FileId));
     free(readme.data);
+    if (!status && option_given("--prune-layers")) /* its new keys follow these, as in a file */
+        status = qn_source_override(job->source, &keys, err);
     if (!status) status = qn_gguf_copy_keys(&keys, &flags.keys, err);
     qn_gguf_close(&flags.keys);
     flags.keys = keys;
