@@ -193,7 +193,7 @@ def test_importance_shards_and_prediction_blocks_follow(tmp_path):
     [
         "quantize -q -t 1 --lora adapter model.gguf out Q8_0",
         "quantize -q -t 1 --dry-run --json --prune-layers 0 two.gguf Q8_0,Q4_0",
-        'gguf set model.gguf a=["b"] tokenizer.chat_template=@prompt.txt -o out',
+        'gguf set model.gguf a=["b"] general.description=@prompt.txt -o out',
     ],
 )
 def test_each_allocation_and_write_may_fail(inputs, job):  # noqa: F811
