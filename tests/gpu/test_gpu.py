@@ -120,8 +120,6 @@ def test_each_family_agrees_with_the_cpu(kind, tmp_path):
     # Gemma 4's last two layers read the caches of its first two, so here the devices take turns.
     lacking = b"leaves some ops to the CPU" if FAMILIES[kind].cpu_ops else b""
     some, notice = (3, b"2 of 4 layers") if kind == "gemma4_text" else (1, lacking)
-    if kind.startswith("nemotron_h"):  # the GPU has all the ops of its last layer
-        notice = b""
     whole = logits(model, *GPU, "-ub", 36, notice=lacking)
     part = logits(model, *GPU, "-ub", 36, "-ngl", some, notice=notice)
     assert 0 < nmse(whole, expected) < 1e-8 and 0 < nmse(part, expected) < 1e-8

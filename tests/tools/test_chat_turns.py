@@ -121,11 +121,12 @@ def test_what_a_token_has_after_a_reverse_prompt_is_dropped(model):
 
 
 def test_a_shift_makes_room_for_the_users_text(model):
-    args = ["-if", "-no-cnv", "-c", 24, *DIGITS]
+    greedy = [*DIGITS, "--temp", 0]  # the random stream goes on after a shift
+    args = ["-if", "-no-cnv", "-c", 24, *greedy]
     assert len(turns(model, "987654321\n" * 4, *args, status=1)) == 1
     first, second, *_ = shifted = turns(model, "987654321\n" * 4, *args, "--context-shift")
     assert len(shifted) == 4
-    assert same(second, model, f"987654321{first['text']}{END}987654321"[11:], *DIGITS)
+    assert same(second, model, f"987654321{first['text']}{END}987654321"[11:], *greedy)
 
 
 def test_typed_text_spells_no_control_token(model):

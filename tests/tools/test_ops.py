@@ -34,7 +34,7 @@ def test_every_op_and_type_has_the_scalar_bits(threads):
             "experts": WEIGHT_TYPES,
             **{
                 op: {"f32"}
-                for op in ("norm", "route", "gather", "conv", "scan", "delta", "wkv", "pool")
+                for op in ("norm", "route", "gather", "conv", "scan", "ssd", "delta", "wkv", "pool")
             },
         }
 

@@ -46,7 +46,7 @@ def test_a_port_that_is_taken_is_named(server, folder):
         (["--chat-template", "llama9"], 2, "chatml"),
         (["--chat-template", "{% if %}"], 1, "line 1"),
         (["--embeddings"], 1, "not an encoder"),
-        (["--context-shift"], 2, "--context-shift"),
+        (["--control-vector", "v.gguf"], 2, "--control-vector"),
     ],
 )
 def test_bad_flags(folder, flags, status, message):
