@@ -58,7 +58,7 @@ def notes(results: Results, rows: list[Row]) -> Iterator[str]:
         if row.work != 1:
             yield (
                 f"{row.title}: quern skips the last layer's attention, which counts for much in "
-                f"so few layers, so its speed-up is multiplied by {row.work}."
+                f"so few layers, so its speed-up is multiplied by {row.work:.2g}."
             )
         if row.job.model == BF16_MODEL:
             yield f"{BF16_MODEL}: quern runs with `{BF16_FLAGS}`, which is not its default."

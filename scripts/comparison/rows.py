@@ -83,8 +83,22 @@ def extra_rows() -> Iterator[Row]:
     yield Row("avx2", title, Job("short", MAIN_MODEL), "prompt", QUERN_AVX2, (LLAMA,))
 
 
+def family_rows() -> Iterator[Row]:
+    """One shape for each op that Llama and Qwen3.5 lack. ik_llama.cpp has only the first."""
+    latent = "glm-4.7-flash-Q4_K_M"
+    yield prompt(latent, "op-latent")
+    yield decode(latent, "op-latent")
+    long = Job("long", latent)  # mostly attention, of which quern skips one layer in six
+    yield Row("long-prompt-op-latent", "Prompt 4096", long, "prompt", peers=BUILT, work=5 / 6)
+    yield Row("long-decode-op-latent", "Decoding after 4096", long, "decode", peers=BUILT)
+    for name, shape in ("op-wkv", "rwkv7-shallow"), ("op-ssd", "mamba2-shallow"):
+        for row in prompt, decode:
+            yield row(f"{shape}-Q4_K_M", name)._replace(peers=(LLAMA, BINDING))
+
+
 def all_rows() -> list[Row]:
-    return [*usual_rows(), *(row._replace(extra=True) for row in extra_rows())]
+    extra = [*extra_rows(), *family_rows()]
+    return [*usual_rows(), *(row._replace(extra=True) for row in extra)]
 
 
 def goodness(metric: str, value: float) -> float:
