@@ -30,8 +30,11 @@ OPTIONS = {option["name"]: option["value"] for option in OPTIONS}
 SANITIZED = OPTIONS["b_sanitize"] != "none"
 
 # Tools take a GPU where they find one. Only the tests of that get to see any.
-SYSTEM_DRIVERS = os.environ.get("VK_ICD_FILENAMES")
-SYSTEM_CARDS = os.environ.get("CUDA_VISIBLE_DEVICES")
+# Parallel workers inherit the changed environment, so the system's values travel beside it.
+VISIBLE = [os.environ.get(name) for name in ("VK_ICD_FILENAMES", "CUDA_VISIBLE_DEVICES")]
+SYSTEM_DRIVERS, SYSTEM_CARDS = json.loads(
+    os.environ.setdefault("QUERN_TEST_GPUS", json.dumps(VISIBLE))
+)
 os.environ["VK_ICD_FILENAMES"] = os.devnull
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

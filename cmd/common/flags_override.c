@@ -1,5 +1,6 @@
 /* --override-kv and the RoPE flags, which change a model's keys for one run. */
 #include <float.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,6 +8,7 @@
 #include "common/flags.h"
 #include "model/hyper.h"
 #include "model/source/override.h"
+#include "tokenizer/keys.h"
 #include "tokenizer/vocab.h"
 
 static Gguf overrides;         /* lasts until the tool ends */
@@ -165,7 +167,25 @@ const Option override_options[] = {
     {0},
 };
 
-/* A key under another architecture's name is a common slip, and nothing would read it. */
+/* The tokenizer's single values, which a file may lack. */
+static bool is_tokenizer_key(const char *name) {
+    static const char *const patterns[] = {
+        "tokenizer.chat_template*",
+        GGML_KEY("add_[be]os_token"),
+        GGML_KEY("add_sep_token"),
+        GGML_KEY("add_space_prefix"),
+        GGML_KEY("remove_extra_whitespaces"),
+        GGML_KEY("normalizer.*"),
+        GGML_KEY("*_token_id"),
+        GGML_KEY("model"),
+        GGML_KEY("pre"),
+    };
+    for (size_t i = 0; i < COUNT(patterns); i++)
+        if (!fnmatch(patterns[i], name, 0)) return true;
+    return false;
+}
+
+/* A misspelt key, or one under another architecture's name, is a common slip that nothing reads. */
 static void warn_of_strays(const Source *source) {
     const Gguf *gguf = qn_source_gguf(source);
     Text family = TEXT("");
@@ -174,10 +194,13 @@ static void warn_of_strays(const Source *source) {
     for (const GgufKey *key = overrides.keys; key < overrides.keys + overrides.n_keys; key++) {
         const Text prefix = {key->name, strcspn(key->name, ".")};
         if (qn_gguf_key(gguf, key->name) || text_equal(prefix, family) ||
-            text_equal(prefix, TEXT("general")) || text_equal(prefix, TEXT("tokenizer")))
+            text_equal(prefix, TEXT("general")) || is_tokenizer_key(key->name))
             continue;
-        report_warning("--override-kv %s: ignored, as the model's keys start with '%.*s.'",
-                       key->name, (int)MIN(family.size, 64), family.data);
+        if (text_equal(prefix, TEXT("tokenizer")))
+            report_warning("--override-kv %s: ignored, as tokenizers have no such key", key->name);
+        else
+            report_warning("--override-kv %s: ignored, as the model's keys start with '%.*s.'",
+                           key->name, (int)MIN(family.size, 64), family.data);
     }
 }
 

@@ -34,7 +34,8 @@ def tiny(tmp_path_factory):
     def make(name):
         folder = tmp_path_factory.mktemp(name)
         script["save"](folder, name)
-        quern("convert", folder, "-o", folder / "model.gguf")
+        # llama.cpp looks for Phi-3's own tokens in any model that is named so.
+        quern("convert", folder, "-o", folder / "model.gguf", "--no-card")
         return folder
 
     return make
@@ -154,7 +155,8 @@ def test_keys_left_out_get_the_defaults_of_transformers(tiny, name, tmp_path):
         del text[key]
     (folder / "config.json").unlink()
     (folder / "config.json").write_text(json.dumps(config))
-    assert quern("convert", folder, "-o", "-").stdout == (folder / "model.gguf").read_bytes()
+    again = quern("convert", folder, "-o", "-", "--no-card").stdout
+    assert again == (folder / "model.gguf").read_bytes()
 
 
 # At a few positions GPT-2 magnifies rounding: transformers in float32 is 2e-7 from itself in
@@ -237,7 +239,7 @@ def test_quantized_real_files_lose_no_more_than_in_llama_cpp(real, preset, tmp_p
 @pytest.mark.parametrize("name", ["llama-llama3", "gpt2"])
 def test_llama_cpp_runs_every_converted_type(tiny, name, type_name, tmp_path):
     out = tmp_path / "out.gguf"
-    quern("convert", tiny(name), "-o", out, "--type", type_name)
+    quern("convert", tiny(name), "-o", out, "--type", type_name, "--no-card")
     chunks, theirs = llama_logits(out, tmp_path, 128, 1, "f32")
     base = scored_logits(tiny(name) / "model.gguf", chunks, tmp_path, "f32")
     distance = divergence(base, theirs)

@@ -217,6 +217,11 @@ def need_libedit():
         missing("libedit")
 
 
+def take_terminal():
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+
+
 @contextmanager
 def on_terminal(model, *args, tool="generate", redirected=True, **env):
     """However the tool ends, it must leave the terminal as it found it."""
@@ -229,7 +234,7 @@ def on_terminal(model, *args, tool="generate", redirected=True, **env):
         stderr=terminal,
         env=os.environ | {"TERM": "xterm", "EDITRC": os.devnull, "NO_COLOR": ""} | env,
         start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        preexec_fn=take_terminal,
     ) as process:
         try:
             yield (session := Session(process, keyboard))

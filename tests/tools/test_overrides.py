@@ -146,6 +146,7 @@ def test_tokenizer_keys_apply_too(tmp_path, kind):
         ("--override-kv", "llama.block_count=int:3", 1, "blk.2"),
         ("--override-kv", "llama.novelty=int:3", 1, "llama.novelty"),
         ("--override-kv", "qwen2.block_count=int:1", 0, "ignored, as the model's keys start with"),
+        ("--override-kv", "tokenizer.ggml.add_bos=bool:true", 0, "have no such key"),
         ("--rope-scale", "-0.5", 2, "too small"),
         ("--rope-freq-base", "1", 1, "rope.freq_base"),
         ("--yarn-ext-factor", "0.5", 2, "not supported"),
