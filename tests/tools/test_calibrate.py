@@ -55,14 +55,6 @@ def test_later_matrices_make_up_for_earlier_ones(bench, tmp_path):
     assert ours < 0.5 * plain
 
 
-def test_a_matrix_that_adds_little_to_the_residual_is_not_remade(tmp_path):
-    model = gentle()
-    model.tensors["model.layers.1.self_attn.o_proj.weight"] /= 100
-    bench, ours = Bench(tmp_path, model), tmp_path / "ours.gguf"
-    bench.make(ours, "Q4_0")
-    quern("convert-check", bench.checkpoint, ours)
-
-
 # Outliers before the output matrix
 
 

@@ -1,6 +1,5 @@
 /* Two tapes go through the model side by side: the original's, and that of the model as it is
  * quantized so far. Each matrix is fitted to turn the second's inputs into the first's outputs. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -177,24 +176,10 @@ static QuernStatus save_fitting(const CalibrationRun *r, const Fitting *f, Quern
     return QUERN_OK;
 }
 
-/* A matrix that adds little to a large residual would be remade whole to cancel that residual's
- * error, and no check could tell it from a wrong one. This stays inside qn_tensor_limit(). Only a
- * rescaled table of tokens needs more. */
-static double most_shift(const CalibrationRun *r) {
-    if (r->c->params.rescale_norms) return INFINITY;
-    double coarsest = 0;
-    for (size_t i = 0; i < r->c->model->n_tensors; i++)
-        coarsest = MAX(coarsest, r->types[i]->loss.error);
-    return MIN(8 * coarsest, 0.25);
-}
-
 static QuernStatus fit_op(const CalibrationRun *r, int op, Tape *tape, Tape *original,
                           QuernError *err) {
-    Fitting f = {.op = op,
-                 .tape = tape,
-                 .original = original,
-                 .rescale_norms = r->c->params.rescale_norms,
-                 .most_shift = most_shift(r)};
+    Fitting f = {
+        .op = op, .tape = tape, .original = original, .rescale_norms = r->c->params.rescale_norms};
     WeightId ids[MAX_PARTS];
     for (int i = qn_op_weights(&r->graph->ops[op], ids); i--;)
         if (is_pending(r, ids[i])) f.parts[i].type = r->types[tensor_of(r->c, ids[i])];

@@ -185,19 +185,13 @@ static float best_shift_share(const Fit *f, const float *shifts) {
     return along > 0 && squares > 0 ? (float)MIN(along / squares, 1) : 0;
 }
 
-static float largest_shift_share(const Fit *f, const float *shifts) {
-    const double moved = qn_row_energy(shifts, f->n_sampled, f->cols);
-    const double own = qn_row_energy(f->sample, f->n_sampled, f->cols);
-    return moved > f->job->most_shift * own ? (float)sqrt(f->job->most_shift * own / moved) : 1;
-}
-
 static void aim_sample(Fit *f) {
     Worker *w = &f->workers[0];
     memcpy(f->aimed, f->sample, (size_t)f->n_sampled * f->cols * sizeof(float));
     f->shift_share = 0;
     if (!f->moments.aim || !f->metric.usable || f->moments.n_held < LEAST_HELD) return;
     find_shifts(f, w, f->sample, f->n_sampled, 0, f->sampled);
-    f->shift_share = fminf(best_shift_share(f, w->shifts), largest_shift_share(f, w->shifts));
+    f->shift_share = best_shift_share(f, w->shifts);
     shift_rows(f, f->aimed, w->shifts, f->n_sampled);
 }
 
