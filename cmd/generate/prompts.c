@@ -1,5 +1,6 @@
 /* Reads lines while there is room for them, runs a batch, and writes the results that are due. */
 #include "prompts.h"
+#include "run/model.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -158,7 +159,8 @@ static QuernStatus load(Pipeline *p, QuernError *err) {
     QuernContextParams expected = g->engine.context;
     expected.sequences = n_parallel + KEPT_SEQUENCES;
     TRY(load_model(&g->model, source, g->engine.model, &expected, err));
-    p->reader = (RequestReader){.g = g, .vocab_size = quern_model_vocab_size(g->model)};
+    p->reader = (RequestReader){
+        .g = g, .graph = qn_model_graph(g->model), .vocab_size = quern_model_vocab_size(g->model)};
     const Sampling sampling = generator_params(g).sampling;
     TRY(qn_generation_check_sampling(&sampling, p->reader.vocab_size, err));
     TRY(make_context(g, err));

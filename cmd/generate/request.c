@@ -359,7 +359,7 @@ QuernStatus request_read(Request *r, RequestReader *reader, Text line, QuernErro
     TRY(read_params(r, reader, &params, err));
     Prompt prompt = {0};
     QuernStatus status = read_prompt(r, reader->g, &params, &prompt, err);
-    if (!status) status = qn_prompt_start_answer(&prompt, qn_model_graph(reader->g->model), err);
+    if (!status) status = qn_prompt_start_answer(&prompt, reader->graph, err);
     if (!status) status = qn_prompt_check(prompt, reader->vocab_size, length, err);
     if (!status)
         status = qn_generation_init(&r->gen, prompt, &params, reader->vocab_size, length, err);

@@ -20,6 +20,7 @@ typedef struct Request {
 
 typedef struct RequestReader {
     Generator *g; /* gives the defaults, and gains a lexicon or a template once a line needs one */
+    const Graph *graph;
     int32_t vocab_size;
 } RequestReader;
 

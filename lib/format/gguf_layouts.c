@@ -344,7 +344,8 @@ static void trim_tokens(Gguf *gguf, const char *last) {
 
 /* An ending with no dot before it is a whole name. */
 static QuernStatus rename_ending(Gguf *gguf, const Step *step, QuernError *err) {
-    for (GgufTensor *t = gguf->tensors; t < gguf->tensors + gguf->n_tensors; t++) {
+    for (size_t i = 0; i < gguf->n_tensors; i++) {
+        GgufTensor *t = &gguf->tensors[i];
         if (!text_ends(text_of(t->name), text_of(step->name))) continue;
         const size_t kept = strlen(t->name) - strlen(step->name), size = strlen(step->other) + 1;
         if ((*step->name == '.' || !kept) && kept + size <= sizeof(t->name))

@@ -20,7 +20,8 @@ static QuernVocab *served_vocab(void) {
 void fuzz_prompts(Text input) {
     enum { MAX_LINES = 64 };
     static Generator g = {.length = 96};
-    static RequestReader reader = {.g = &g};
+    static const Graph decoder;
+    static RequestReader reader = {.g = &g, .graph = &decoder};
     static LineFeed feed;
     g.vocab = served_vocab();
     reader.vocab_size = qn_vocab_size(g.vocab);

@@ -144,9 +144,13 @@ def test_requests_together_stay_within_the_budget(folder):
     request = encoded("/tokenize", {"content": "a", "more": "b" * 3_000_000})
     modest = {"content": "a", "more": "b" * 400_000}
     with Server(folder, "--max-memory", 4) as server:
-        with server.socket(request[:-1]) as holder:
-            while server.fetch("/tokenize", modest).status == 200:
-                continue
+        # If a modest request is under way as its bytes come, the holder is the one that is refused.
+        for _ in range(20):
+            holder = server.socket(request[:-1])
+            if any(server.fetch("/tokenize", modest).status != 200 for _ in range(50)):
+                break
+            holder.close()
+        with holder:
             assert "hold all 4 MiB" in server.error("/tokenize", modest, 503)
             assert server.complete("a")["tokens"]
             holder.shutdown(socket.SHUT_RDWR)

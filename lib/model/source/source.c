@@ -37,7 +37,8 @@ static uint32_t sum_keys(const Gguf *gguf) {
     uint32_t total = 0;
     Text family = TEXT("");
     qn_gguf_text(qn_gguf_key(gguf, "general.architecture"), 0, &family);
-    for (const GgufKey *key = gguf->keys; key < gguf->keys + gguf->n_keys; key++) {
+    for (size_t k = 0; k < gguf->n_keys; k++) {
+        const GgufKey *key = &gguf->keys[k];
         if (!text_starts(text_of(key->name), family)) continue;
         uLong sum = crc32_z(0, (const Bytef *)key->name, strlen(key->name));
         Text text;
