@@ -71,7 +71,7 @@ static QuernStatus parse_line(Request *r, Text line, QuernError *err) {
 
 /* Whether one of the flag's long names is this one, with dashes for its underscores. */
 static bool has_name(const Option *option, const char *name) {
-    for (const char *at = option->names; (at = strstr(at, "--")); at++) {
+    for (const char *at = option->names; at && (at = strstr(at, "--")); at++) {
         size_t i = 0;
         while (name[i] && (at[2 + i] == '-' ? '_' : at[2 + i]) == name[i]) i++;
         if (!name[i] && (!at[2 + i] || at[2 + i] == ' ')) return true;

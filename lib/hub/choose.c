@@ -173,7 +173,7 @@ static int head_rank(const Repo *repo, const char *name, const char *model) {
     if (model && !strcasecmp(file_name_of(name) + strlen("mtp-"), file_name_of(model))) return 0;
     if (repo->type && names_type(name, repo->type)) return 1;
     int rank = 0;
-    while (!names_type(name, default_types[rank])) rank++;
+    while (rank + 1 < (int)COUNT(default_types) && !names_type(name, default_types[rank])) rank++;
     return 2 + rank;
 }
 

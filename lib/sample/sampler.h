@@ -77,9 +77,10 @@ typedef struct Sampling {
     int32_t mirostat; /* 1 or 2: a fixed temperature and Mirostat take the place of all stages */
     float mirostat_tau, mirostat_eta;
 
+    bool ignore_eos;
+
     /* Borrowed. It bans what it suppresses, and ignore_eos, infill and DRY's breakers need it. */
     const QuernVocab *vocab;
-    bool ignore_eos;
 
     Matcher *matcher; /* borrowed; or NULL */
 } Sampling;

@@ -59,7 +59,7 @@ QuernStatus qn_pick_inputs(const QuernModel *model, const Op *op, int expert, co
     for (int token = 0; token < n_tokens; token++) {
         const float *route = n_chosen ? routes + (size_t)token * 2 * n_chosen : NULL;
         int slot = route ? 0 : expert;
-        while (slot < n_chosen && route[n_chosen + slot] != (float)expert) slot++;
+        while (route && slot < n_chosen && route[n_chosen + slot] != (float)expert) slot++;
         if (route && slot == n_chosen) continue;
         /* After the first experts op, a row has an input for each chosen expert. */
         const size_t offset = width > cols ? slot * cols : 0;

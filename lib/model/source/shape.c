@@ -15,13 +15,13 @@ typedef struct Shape {
     const char *family;
     int n_layers, width, ffn_width, n_heads, n_kv_heads, head_size, vocab;
     bool tied;
-    bool biased; /* it has every bias that its family allows */
+    bool biased;   /* it has every bias that its family allows */
+    bool has_head; /* for multi-token prediction */
     int n_experts, n_chosen;
     const char *layers; /* of a hybrid: M is recurrent, * attends and - only feeds forward */
     int n_ssd_groups;
     int n_delta_heads; /* of values, in Qwen3.5's recurrent layers */
     int window;
-    bool has_head;              /* for multi-token prediction */
     int query_rank, value_size; /* of latent attention */
     int n_shared;
 } Shape;
