@@ -11,7 +11,7 @@ from checkpoint import Checkpoint, nmse
 from conftest import BUILD, SANITIZED, quern
 from desk import TOKENS
 from encoder import Encoder
-from test_perplexity import labelled, llama_perplexity
+from test_perplexity import figures, llama_perplexity
 
 ORIGINAL = 64
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": ORIGINAL}
@@ -83,12 +83,11 @@ def test_llama_cpp_reads_the_rope_flags_alike(tmp_path, case):
     (tmp_path / "text").write_bytes(TEXT)
     common = ["-m", model, "-f", tmp_path / "text", "-c", "128", "--chunks", "2", "-t", "1"]
     flags = ROPE_CASES[case][0].split()
-    theirs = labelled(llama_perplexity(*common, *flags), "Final estimate: PPL")
-    plain, ours = (
-        json.loads(quern("perplexity", *common, *more, "--json").stdout)["ppl"]
-        for more in ([], flags)
-    )
-    assert abs(ours - theirs) < 0.1 * abs(plain - theirs)
+    theirs = tmp_path / "theirs"
+    llama_perplexity(*common, *flags, "--save-all-logits", theirs, last="")
+    against = ["--kl-divergence", "--kl-divergence-base", theirs]
+    (plain,), (ours,) = (figures(*common, *against, *more) for more in ([], flags))
+    assert ours["kld_mean"] < 0.01 * plain["kld_mean"]
 
 
 def test_a_factor_stretches_the_default_context(tmp_path):

@@ -470,7 +470,7 @@ def test_nor_does_memory_grow_when_logits_are_saved_or_compared(tmp_path):
 def llama_perplexity(*args, last=r"(Final estimate|Same top p):.*\n"):
     """It can exit with 0 before the end of its log is written, and is then run again."""
     command = [need_program("llama-perplexity"), "-t", "2", "--no-warmup", *map(str, args)]
-    for _ in range(5):
+    for _ in range(30):
         done = subprocess.run(command, capture_output=True)
         assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
         text = (done.stdout + done.stderr).decode(errors="replace")
