@@ -61,6 +61,7 @@ static inline Text cut_breaker(Text breaker) {
 typedef struct Sampling {
     QuernSamplerParams base;
     SamplerOrder order;
+    bool ignore_eos;
 
     /* Taken from the logit of a token in the repeat window: once, and for each time it is there. */
     float presence_penalty, frequency_penalty;
@@ -76,8 +77,6 @@ typedef struct Sampling {
 
     int32_t mirostat; /* 1 or 2: a fixed temperature and Mirostat take the place of all stages */
     float mirostat_tau, mirostat_eta;
-
-    bool ignore_eos;
 
     /* Borrowed. It bans what it suppresses, and ignore_eos, infill and DRY's breakers need it. */
     const QuernVocab *vocab;
