@@ -44,6 +44,17 @@ hwloc = dependency('hwloc', version: '>= 2.5', required: get_option('hwloc'))
 libedit = dependency('libedit', required: get_option('libedit'))
 libyaml = dependency('yaml-0.1', required: get_option('yaml'))
 
+# Nettle gives the digest that caches know a picture by.
+image_deps = []
+has_images = true
+foreach name : ['libjpeg', 'libpng', 'libwebp', 'libwebpdemux', 'libexif', 'nettle']
+  image_deps += dependency(name, required: get_option('images'))
+  has_images = has_images and image_deps[-1].found()
+endforeach
+if not has_images
+  image_deps = []
+endif
+
 lib_deps = [
   dependency('threads'),
   cc.find_library('m'),
@@ -57,6 +68,7 @@ config = configuration_data()
 config.set_quoted('QN_VERSION', meson.project_version())
 config.set10('QN_HAVE_CURL', can_download)
 config.set10('QN_HAVE_HWLOC', hwloc.found())
+config.set10('QN_HAVE_IMAGES', has_images)
 config.set10('QN_HAVE_LIBEDIT', libedit.found())
 config.set10('QN_HAVE_OPENBLAS', openblas.found())
 config.set10('QN_HAVE_YAML', libyaml.found())

@@ -1,7 +1,7 @@
 lib_sources = []
 foreach part : [
-  'base', 'chat', 'export', 'format', 'generate', 'grammar', 'graph', 'hub', 'jinja', 'model', 'quant',
-  'recipe', 'run', 'sample', 'serve', 'study', 'tokenizer',
+  'base', 'chat', 'export', 'format', 'generate', 'grammar', 'graph', 'hub', 'image', 'jinja', 'model',
+  'quant', 'recipe', 'run', 'sample', 'serve', 'study', 'tokenizer', 'train', 'vision',
 ]
   subdir(part)
 endforeach
@@ -23,7 +23,9 @@ libquern = static_library(
   'quern', lib_sources, backend_sources, build_digest,
   link_whole: backend_kernels,
   include_directories: includes,
-  dependencies: [lib_deps, download_deps, hwloc.partial_dependency(compile_args: true), dl, cuda_deps],
+  dependencies: [
+    lib_deps, download_deps, image_deps, hwloc.partial_dependency(compile_args: true), dl, cuda_deps,
+  ],
   install: true,
 )
 quern_dep = declare_dependency(

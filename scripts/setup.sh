@@ -8,9 +8,10 @@ build=${QUERN_BUILD:-build}
 {
     build_packages=(gcc libc6-dev meson ninja-build pkgconf zlib1g-dev libjansson-dev libpcre2-dev
         libutf8proc-dev libcurl4-openssl-dev nettle-dev libopenblas-dev libvulkan-dev glslc
-        libmicrohttpd-dev libhwloc-dev libedit-dev libyaml-dev ca-certificates)
+        libmicrohttpd-dev libhwloc-dev libedit-dev libyaml-dev libjpeg-dev libpng-dev libwebp-dev
+        libexif-dev ca-certificates)
     test_packages=(g++ libcmocka-dev python3-pytest python3-pytest-xdist python3-numpy python3-jinja2
-        mesa-vulkan-drivers vulkan-validationlayers)
+        python3-pil mesa-vulkan-drivers vulkan-validationlayers)
 }
 
 say() {

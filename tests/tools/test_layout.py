@@ -10,6 +10,7 @@ from conftest import BUILD, ROOT, SANITIZED
 USES = {
     "base": [],
     "quant": ["base"],
+    "image": ["base"],
     "format": ["quant"],
     "graph": ["quant"],
     "backends": ["graph"],
@@ -23,10 +24,12 @@ USES = {
     "model": ["graph", "recipe", "tokenizer"],
     "export": ["model"],
     "run": ["model"],
-    "generate": ["run", "sample"],
+    "vision": ["image", "run"],
+    "train": ["export", "run"],
+    "generate": ["sample", "vision"],
     "serve": ["generate"],
-    "study": ["export", "run"],
-    "cmd": ["chat", "hub", "serve", "study"],
+    "study": ["export", "vision"],
+    "cmd": ["chat", "hub", "serve", "study", "train"],
 }
 
 

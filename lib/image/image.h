@@ -1,0 +1,28 @@
+/* Picture files, to the pixels that Pillow would give transformers. */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+
+enum { MAX_IMAGE_BYTES = 256 << 20, MAX_IMAGE_PIXELS = 1 << 27 };
+
+typedef struct ImageSize {
+    int width, height;
+} ImageSize;
+
+/* Upright, with three bytes for each pixel, row after row. */
+typedef struct Image {
+    ImageSize size;
+    uint8_t *rgb;
+} Image;
+
+/* What becomes of transparent pixels. */
+typedef enum Backdrop { BACKDROP_NONE, BACKDROP_WHITE } Backdrop;
+
+/* Both take a JPEG, PNG or WebP file, and refuse one past the limits. The first reads only its
+ * headers, and gives the upright size. */
+QuernStatus qn_image_measure(ImageSize *size, Text file, QuernError *err);
+QuernStatus qn_image_decode(Image *image, Text file, Backdrop backdrop, QuernError *err);
+
+/* Accepts a zeroed image. */
+void qn_image_free(Image *image);
