@@ -20,7 +20,8 @@ typedef struct Tiling {
     Backdrop backdrop;
     int side;
     int longest_edge; /* that a grid's picture is first resized to; 0 for no grid, only the whole */
-    int unit;         /* the side of the square that becomes one row of the text model */
+    bool no_splitting; /* only the whole too, but by way of longest_edge: do_image_splitting off */
+    int unit;          /* the side of the square that becomes one row of the text model */
     int64_t min_pixels, max_pixels;
     float mean[3], std[3]; /* a value is (byte / 255 - mean) / std */
 } Tiling;
