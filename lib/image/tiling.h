@@ -2,10 +2,7 @@
  * alone. */
 #pragma once
 
-#include "base/pool.h"
-#include "image/image.h"
-
-typedef enum Filter { FILTER_BILINEAR, FILTER_BICUBIC, FILTER_LANCZOS } Filter;
+#include "image/resize.h"
 
 typedef enum TilingRule {
     TILING_SQUARE, /* Gemma 3: one square of `side` */
