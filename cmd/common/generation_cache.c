@@ -114,7 +114,7 @@ void prompt_cache_cut(Generator *g, int32_t length) {
 
 static void load_common(Generator *g, const StateFile *file) {
     if (file->extents.each->long_rope != qn_text_is_long(g->ctx, g->prompt.length)) return;
-    const Prompt saved = {(int32_t *)file->tokens, file->n_tokens, file->n_input};
+    const Prompt saved = qn_prompt_of_file(file);
     g->cache.n_common = qn_prompt_common(saved, g->prompt);
 
     /* No logits are saved, so the rows that have to give some are run again. */
@@ -187,7 +187,7 @@ static QuernStatus save(Generator *g, QuernError *err) {
     OutputFile *file;
     size_t size;
     TRY(qn_state_create(&file, flags->cache_file, err));
-    QuernStatus status = qn_state_write(g->ctx, list, count, g->gen.sequence.ids,
+    QuernStatus status = qn_state_write(g->ctx, list, count, g->gen.sequence.ids, NULL,
                                         &g->cache.identity, file, &size, err);
     if (!status) status = qn_output_commit(file, err);
     qn_output_close(file);

@@ -51,17 +51,20 @@ static bool is_too_long(const Generator *g) {
     return g->shift.on && g->prompt.length >= g->length;
 }
 
-/* Every shift drops as many tokens from the same place. So to drop a multiple of that gives the
+/* Every shift drops as many tokens from the same place. So to drop in the same steps gives the
  * text that shifts along the way would have left, and that the KV cache has. */
 QuernStatus generator_make_room(Generator *g, int32_t message, QuernError *err) {
     if (!is_too_long(g)) return QUERN_OK;
-    const Discard discard = qn_shift_discard(&g->shift, g->vocab, g->length);
+    const Discard discard = qn_shift_discard(&g->shift, g->prompt, g->vocab, g->length);
     const int32_t excess = g->prompt.length - (g->length - 1), most = message - discard.first;
     if (!discard.count || most < excess)
         return FAIL(err, QUERN_ERR_FULL,
                     "message: its %d tokens and the %d that are kept fill the context of %d",
                     g->prompt.length - message, discard.first, g->length);
-    const int32_t count = MIN(DIV_UP(excess, discard.count) * discard.count, most);
+    int32_t end = discard.first;
+    while (end - discard.first < excess)
+        end = qn_prompt_past_picture(g->prompt, end + discard.count);
+    const int32_t count = MIN(end - discard.first, most);
     qn_prompt_remove(&g->prompt, discard.first, count);
     g->shift.n_dropped += count;
     return QUERN_OK;

@@ -236,6 +236,7 @@ QuernStatus qn_chat_prompt(const Chat *chat, const ChatRequest *request, ChatPro
     QuernStatus status = choose_template(chat, request, &t, err);
     if (!status) status = qn_chat_variables(&variables, &t, request, err);
     if (!status) status = render(&t, variables, &out, err);
+    if (!status && request->pictures) status = qn_chat_frame_pictures(&out, request->pictures, err);
     if (!status) status = end_prompt(&out, request, &prompt->start, err);
     if (!status && !request->text_only)
         status = qn_chat_encode(chat, &out, request->max_tokens, prompt, err);

@@ -7,6 +7,7 @@
 
 #include <jansson.h>
 
+#include "base/buffer.h"
 #include "format/gguf.h"
 
 /* A model's compiled templates. Any number of threads may use one at once. */
@@ -34,12 +35,38 @@ typedef enum ChatEnding {
     CHAT_CALL,     /* open the assistant's turn and a tool call; see qn_chat_call_schema() */
 } ChatEnding;
 
+/* Whether a part of a message's content is a picture, and its URL, which may be empty. The caller
+ * finds the bytes: nothing here fetches any. */
+bool qn_chat_is_picture(const json_t *part);
+Text qn_chat_picture_url(const json_t *part);
+
+/* Counts those parts, and lists them in order unless `parts` is NULL. It takes any JSON. */
+size_t qn_chat_pictures(const json_t *messages, const json_t **parts);
+
+/* The text that stands for each picture; see generate/picture.h. */
+typedef struct PictureFrames {
+    Text placeholder;   /* what a template writes for a picture, and a frame replaces */
+    Text before, after; /* what it writes around that */
+    Text *each;
+    size_t count;
+} PictureFrames;
+
+/* Appends a frame, with what a template would put around it. */
+void qn_add_picture(Buffer *out, const PictureFrames *frames, size_t index);
+
+/* Appends a text with the next picture at each placeholder or marker, and returns how many of those
+ * it has. If it has `origins`, only a template's placeholders count, and `out_origins` is filled.
+ */
+size_t qn_place_pictures(Buffer *out, Buffer *out_origins, Text text, const uint8_t *origins,
+                         Text marker, const PictureFrames *frames);
+
 /* All but `messages` may be zero, and JSON's null counts as absent. */
 typedef struct ChatRequest {
-    const json_t *messages;  /* content is a string, null or a list of text parts */
+    const json_t *messages;  /* content is a string, null or a list of text and picture parts */
     const json_t *tools;     /* an empty list counts as absent */
     const json_t *variables; /* chat_template_kwargs: an object of more names for the template */
     const char *variant;     /* a named template; otherwise "tool_use" for tools, or the default */
+    const PictureFrames *pictures; /* one for each such part; without it they are refused */
     ChatEnding ending;
     bool text_only;        /* leave the prompt without ids */
     bool closes_reasoning; /* if the template opens some, so that the model answers at once */

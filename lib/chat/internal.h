@@ -54,6 +54,15 @@ OriginRule qn_chat_origin;
  * survives tells whether the template trims. */
 #define CONTINUE_MARK "QUERN_CONTINUES_HERE "
 
+/* pictures.c */
+
+/* Stands for a picture in a template that takes only text. No message can spell it, since it is not
+ * UTF-8. */
+#define PICTURE_MARK "<\xff>"
+
+QuernStatus qn_chat_frame_pictures(Rendering *rendering, const PictureFrames *frames,
+                                   QuernError *err);
+
 /* named.c */
 
 /* Appends the Jinja of the template that has this name, and returns whether there is one. */

@@ -1,1 +1,1 @@
-lib_sources += files('calls.c', 'chat.c', 'messages.c', 'named.c', 'reply.c', 'strict.c', 'tokens.c')
+lib_sources += files('calls.c', 'chat.c', 'messages.c', 'named.c', 'pictures.c', 'reply.c', 'strict.c', 'tokens.c')

@@ -46,11 +46,17 @@ TextOrigin qn_chat_origin(const JsonPlace *place) {
 
 enum { CALL_NULL_CONTENT = 1, CALL_TEXT_ARGUMENTS = 2, N_CALL_STYLES = 4, UNTRIED = -1 };
 
+/* The forms that a message's content may have. */
+typedef enum ContentForm { AS_STRING, AS_PARTS, WITH_PICTURE, N_FORMS } ContentForm;
+
 typedef struct TemplateProbe {
     const ChatTemplate *t;
+    Text placeholder; /* of a picture */
     bool has_tools;
     bool knows_developer, wants_thinking;
-    int takes_parts[N_SPEAKERS], call_style;
+    bool may_need_parts; /* some templates for pictures lose a text that is not in a list */
+    bool tried[N_FORMS][N_SPEAKERS], takes[N_FORMS][N_SPEAKERS];
+    int call_style;
     bool failed; /* for lack of memory */
 } TemplateProbe;
 
@@ -58,9 +64,9 @@ static void set(TemplateProbe *a, json_t *object, const char *key, json_t *value
     a->failed |= json_object_set_new_nocheck(object, key, value) != 0;
 }
 
-/* Whether what the template makes of some messages has "q1x" and then "q2x", but not the JSON or
- * Python of a list of parts between them. */
-static bool shows(TemplateProbe *a, json_t *messages) {
+/* Whether what the template makes of some messages has "q1x", `between` and then "q2x", but not the
+ * JSON or Python of a list of parts among them. */
+static bool shows(TemplateProbe *a, json_t *messages, Text between) {
     json_t *tools = a->has_tools ? json_pack("[{ss s{ss ss s{ss s{s{ss ss}} s[s]}}}]", "type",
                                              "function", "function", "name", "f", "description",
                                              "f", "parameters", "type", "object", "properties", "a",
@@ -74,7 +80,9 @@ static bool shows(TemplateProbe *a, json_t *messages) {
     a->failed |= !variables || status == QUERN_ERR_MEMORY;
     const char *first = status ? NULL : strstr(out.text, "q1x");
     const char *second = first ? strstr(first, "q2x") : NULL;
-    const bool shown = second && !text_find((Text){first, second - first}, TEXT("text"));
+    const Text middle = {first, second ? second - first : 0};
+    const bool shown =
+        second && !text_find(middle, TEXT("text")) && (!between.size || text_find(middle, between));
     free(out.text);
     json_decref(variables);
     return shown;
@@ -101,14 +109,29 @@ static json_t *trial_call(int style, const char *argument, json_t *result) {
 /* The first way of writing a call that the template shows. */
 static int call_style(TemplateProbe *a) {
     for (int style = 0; a->call_style == UNTRIED && style < N_CALL_STYLES; style++)
-        if (shows(a, trial_call(style, "q1x q2x", json_string("a")))) a->call_style = style;
+        if (shows(a, trial_call(style, "q1x q2x", json_string("a")), TEXT("")))
+            a->call_style = style;
     if (a->call_style == UNTRIED) a->call_style = 0;
     return a->call_style;
 }
 
-static json_t *trial_parts(TemplateProbe *a, Speaker speaker) {
-    json_t *parts = json_pack("[{ss ss} {ss ss}]", "type", "text", "text", "q1x", "type", "text",
-                              "text", "q2x");
+static json_t *text_part(json_t *text) {
+    return json_pack("{ss so}", "type", "text", "text", text);
+}
+
+/* This is how transformers has one. */
+static json_t *picture_part(void) {
+    return json_pack("{ss}", "type", "image");
+}
+
+static json_t *trial_content(ContentForm form) {
+    if (form == AS_STRING) return json_string("q1x q2x");
+    json_t *first = text_part(json_string("q1x")), *second = text_part(json_string("q2x"));
+    return form == AS_PARTS ? json_pack("[oo]", first, second)
+                            : json_pack("[ooo]", first, picture_part(), second);
+}
+
+static json_t *trial_conversation(TemplateProbe *a, Speaker speaker, json_t *parts) {
     if (speaker == BY_SYSTEM)
         return json_pack("[oo]", trial_message("system", parts), trial_question());
     if (speaker == BY_USER) return json_pack("[o]", trial_message("user", parts));
@@ -117,11 +140,13 @@ static json_t *trial_parts(TemplateProbe *a, Speaker speaker) {
                      trial_question());
 }
 
-static bool takes_parts(TemplateProbe *a, Speaker speaker) {
-    if (speaker == N_SPEAKERS) return false;
-    if (a->takes_parts[speaker] == UNTRIED)
-        a->takes_parts[speaker] = shows(a, trial_parts(a, speaker));
-    return a->takes_parts[speaker];
+static bool takes(TemplateProbe *a, ContentForm form, Speaker speaker) {
+    if (speaker == N_SPEAKERS) return form == AS_STRING;
+    if (!a->tried[form][speaker])
+        a->takes[form][speaker] = shows(a, trial_conversation(a, speaker, trial_content(form)),
+                                        form == WITH_PICTURE ? a->placeholder : TEXT(""));
+    a->tried[form][speaker] = true;
+    return a->takes[form][speaker];
 }
 
 static json_t *joined(const Text *texts, size_t count) {
@@ -133,12 +158,15 @@ static json_t *joined(const Text *texts, size_t count) {
     return string;
 }
 
+/* Newlines part texts from each other, but not from pictures. */
 static json_t *join_parts(const json_t *parts) {
     const size_t count = 2 * json_array_size(parts);
     Text *texts = calloc(count + 1, sizeof(*texts));
     for (size_t i = 0; texts && i < count; i += 2) {
-        texts[i] = i ? TEXT("\n") : TEXT("");
-        texts[i + 1] = field_text(json_array_get(parts, i / 2), "text");
+        const json_t *part = json_array_get(parts, i / 2);
+        const bool follows_text = i && !qn_chat_is_picture(json_array_get(parts, i / 2 - 1));
+        texts[i] = follows_text && !qn_chat_is_picture(part) ? TEXT("\n") : TEXT("");
+        texts[i + 1] = qn_chat_is_picture(part) ? TEXT(PICTURE_MARK) : field_text(part, "text");
     }
     json_t *string = texts ? joined(texts, count) : NULL;
     free(texts);
@@ -158,11 +186,27 @@ static void parse_arguments(TemplateProbe *a, json_t *function) {
         json_decref(parsed);
 }
 
+/* Also takes the URLs from its pictures. */
+static ContentForm form_of_parts(TemplateProbe *a, json_t *parts) {
+    ContentForm form = AS_PARTS;
+    for (size_t i = 0; i < json_array_size(parts); i++) {
+        if (!qn_chat_is_picture(json_array_get(parts, i))) continue;
+        a->failed |= json_array_set_new(parts, i, picture_part()) != 0;
+        form = WITH_PICTURE;
+    }
+    return form;
+}
+
 static void adapt_content(TemplateProbe *a, json_t *message, bool has_calls) {
-    const json_t *content = json_object_get(message, "content");
+    const Speaker speaker = speaker_of(message);
+    json_t *content = json_object_get(message, "content");
     if (json_is_array(content) &&
-        (!json_array_size(content) || !takes_parts(a, speaker_of(message))))
+        (!json_array_size(content) || !takes(a, form_of_parts(a, content), speaker)))
         set(a, message, "content", join_parts(content));
+    content = json_object_get(message, "content");
+    if (a->may_need_parts && json_as_text(content).size && !takes(a, AS_STRING, speaker) &&
+        takes(a, AS_PARTS, speaker))
+        set(a, message, "content", json_pack("[o]", text_part(json_incref(content))));
     content = json_object_get(message, "content");
     if (json_is_array(content) || json_as_text(content).size) return;
     const bool as_null = has_calls && call_style(a) & CALL_NULL_CONTENT;
@@ -209,7 +253,7 @@ static void mark_end(TemplateProbe *a, json_t *message) {
     set(a, holder, key, joined((Text[]){field_text(holder, key), TEXT(CONTINUE_MARK)}, 2));
 }
 
-static const char *fault_of(const json_t *message) {
+static const char *fault_of(const json_t *message, bool sees) {
     if (!json_is_object(message)) return ": should be an object";
     if (!field_text(message, "role").size) return ".role: should be a name such as \"user\"";
     const json_t *content = json_object_get(message, "content");
@@ -217,12 +261,15 @@ static const char *fault_of(const json_t *message) {
         return ".content: should be a string, a list of parts or null";
     for (size_t i = 0; i < json_array_size(content); i++) {
         const json_t *part = json_array_get(content, i);
-        if (!field_is(part, "type", "text") || !json_is_string(json_object_get(part, "text")))
-            return ".content: has a part that is not text, and quern reads only text";
+        const bool is_text =
+            field_is(part, "type", "text") && json_is_string(json_object_get(part, "text"));
+        if (!is_text && !qn_chat_is_picture(part))
+            return ".content: has a part that is not text or a picture";
+        if (!is_text && !sees) return ".content: has a picture, which needs a vision tower";
     }
-    if (!json_is_absent(json_object_get(message, "audio"))) return ".audio: quern reads only text";
+    if (!json_is_absent(json_object_get(message, "audio"))) return ".audio: quern takes no sound";
     if (json_array_size(json_object_get(message, "images")))
-        return ".images: quern reads only text";
+        return ".images: is not supported: use parts of the type image_url";
     if (!json_is_absent(json_object_get(message, "function_call")))
         return ".function_call: is not supported: use tool_calls";
     const json_t *calls = json_object_get(message, "tool_calls");
@@ -238,7 +285,7 @@ static QuernStatus check_request(const ChatRequest *request, QuernError *err) {
     const size_t count = json_array_size(request->messages);
     if (!count) return FAIL(err, QUERN_ERR_ARGUMENT, "messages: should be a list of at least one");
     for (size_t i = 0; i < count; i++) {
-        const char *fault = fault_of(json_array_get(request->messages, i));
+        const char *fault = fault_of(json_array_get(request->messages, i), request->pictures);
         if (fault) return FAIL(err, QUERN_ERR_ARGUMENT, "messages[%zu]%s", i, fault);
     }
     if (request->ending == CHAT_CONTINUE &&
@@ -303,10 +350,11 @@ QuernStatus qn_chat_variables(json_t **variables, const ChatTemplate *t, const C
     TRY(check_request(request, err));
     TemplateProbe a = {
         .t = t,
+        .placeholder = request->pictures ? request->pictures->placeholder : TEXT(""),
         .has_tools = json_array_size(request->tools),
         .knows_developer = mentions(t, "'developer'") || mentions(t, "\"developer\""),
         .wants_thinking = mentions(t, "message.thinking") && !mentions(t, "reasoning_content"),
-        .takes_parts = {UNTRIED, UNTRIED, UNTRIED, UNTRIED},
+        .may_need_parts = mentions(t, "image"),
         .call_style = UNTRIED,
     };
     json_t *messages = json_deep_copy(request->messages);

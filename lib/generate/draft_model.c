@@ -61,6 +61,16 @@ static QuernStatus read_tokens(ModelDrafter *m, const Turn *turn, int32_t first,
     return QUERN_OK;
 }
 
+/* The rows of a picture are of no use to another model, nor is a long run of placeholders. */
+static QuernStatus read_text(ModelDrafter *m, const Turn *turn, int32_t first, int32_t end,
+                             QuernError *err) {
+    for (int32_t i = 0; i < turn->n_spans; i++) {
+        TRY(read_tokens(m, turn, first, turn->spans[i].start, err));
+        first = MAX(first, span_end(&turn->spans[i]));
+    }
+    return read_tokens(m, turn, first, end, err);
+}
+
 static void forget(ModelDrafter *m, int32_t seq) {
     quern_sequence_drop(m->ctx, seq);
     m->places[seq] = (Place){0};
@@ -72,7 +82,7 @@ static QuernStatus catch_up(ModelDrafter *m, const Turn *turn, int depth, int *r
     assert(depth <= MAX_DRAFT);
     const int32_t end = turn->n_tokens + depth;
     const int32_t first = rewind_to_text(m, turn, end);
-    const QuernStatus status = read_tokens(m, turn, first, end, err);
+    const QuernStatus status = read_text(m, turn, first, end, err);
     Place *p = &m->places[turn->seq];
     *p = (Place){.n_read = end, .n_sure = turn->n_tokens};
     memcpy(p->unsure, turn->tokens + turn->n_tokens, depth * sizeof(int32_t));

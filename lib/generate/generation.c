@@ -22,12 +22,12 @@ QuernStatus qn_generation_check_shift(const ContextShift *shift, const Graph *gr
 }
 
 /* The latest token is not in the cache yet. Like llama.cpp, this counts only those that are. */
-Discard qn_shift_discard(const ContextShift *shift, const QuernVocab *vocab,
+Discard qn_shift_discard(const ContextShift *shift, Prompt prompt, const QuernVocab *vocab,
                          int32_t context_length) {
     size_t n_bos = 0;
     if (vocab) qn_vocab_affix(vocab, false, &n_bos);
     const int64_t asked = shift->n_keep < 0 ? INT32_MAX : shift->n_keep + (int64_t)n_bos;
-    const int32_t kept = (int32_t)MIN(asked, shift->n_prompt);
+    const int32_t kept = qn_prompt_past_picture(prompt, (int32_t)MIN(asked, shift->n_prompt));
     const int32_t rest = context_length - 1 - kept;
     if (!shift->on || rest < 2) return (Discard){.first = kept};
     return (Discard){kept, shift->n_discard > 0 ? MIN(shift->n_discard, rest - 1) : rest / 2};
@@ -63,7 +63,7 @@ QuernStatus qn_generation_init(Generation *g, Prompt prompt, const GenerationPar
     };
     ContextShift *shift = &g->params.shift;
     if (!shift->n_prompt) shift->n_prompt = prompt.length;
-    g->discard = qn_shift_discard(shift, params->sampling.vocab, context_length);
+    g->discard = qn_shift_discard(shift, prompt, params->sampling.vocab, context_length);
     g->n_dropped = shift->n_dropped;
     TRY(qn_prompt_copy(&g->sequence, prompt, err));
     g->finish = finish_by_length(g);
@@ -95,7 +95,9 @@ Turn qn_generation_turn(const Generation *g, int32_t seq) {
                   .tokens = g->sequence.ids,
                   .n_tokens = g->sequence.length,
                   .max_tokens = g->max_length,
-                  .seq = seq};
+                  .seq = seq,
+                  .spans = g->sequence.spans,
+                  .n_spans = g->sequence.n_spans};
 }
 
 static bool is_end_token(const Generation *g, int32_t token) {
@@ -179,10 +181,12 @@ bool qn_generation_is_full(const Generation *g) {
 
 void qn_generation_shift(Generation *g) {
     assert(qn_generation_is_full(g) && g->discard.count);
-    qn_prompt_remove(&g->sequence, g->discard.first, g->discard.count);
-    qn_sampler_drop(g->sampler, g->discard.count);
-    g->n_dropped += g->discard.count;
-    g->max_length = g->sequence.length + MIN(g->discard.count, tokens_left(g));
+    const int32_t first = g->discard.first;
+    const int32_t count = qn_prompt_past_picture(g->sequence, first + g->discard.count) - first;
+    qn_prompt_remove(&g->sequence, first, count);
+    qn_sampler_drop(g->sampler, count);
+    g->n_dropped += count;
+    g->max_length = g->sequence.length + MIN(count, tokens_left(g));
     if (!g->params.shift.keeps_output) qn_stream_forget(&g->stream);
 }
 

@@ -49,8 +49,8 @@ typedef struct Discard {
 } Discard;
 
 /* What each shift drops: nothing, if it is off or the kept tokens leave too few. `n_prompt` must be
- * set, and `vocab` may be NULL. */
-Discard qn_shift_discard(const ContextShift *shift, const QuernVocab *vocab,
+ * set, and `vocab` may be NULL. A picture of the prompt that is kept in part is kept whole. */
+Discard qn_shift_discard(const ContextShift *shift, Prompt prompt, const QuernVocab *vocab,
                          int32_t context_length);
 
 /* What the pointers name must outlast the generation. */
@@ -138,8 +138,8 @@ QuernStatus qn_generation_take(Generation *g, const float *logits, bool marked, 
 /* Whether it has to be shifted before the next token is sampled. Never, unless shifting is on. */
 bool qn_generation_is_full(const Generation *g);
 
-/* Takes `discard` out of the sequence. The caller cuts its context back to `discard.first`, and
- * shows the drafters the new text. */
+/* Takes `discard` out of the sequence, and the rest of any picture in which that ends. The caller
+ * cuts its context back to `discard.first`, and shows the drafters the new text. */
 void qn_generation_shift(Generation *g);
 
 /* Its n_predicted new tokens. With shifting, that needs keeps_output. */

@@ -5,8 +5,11 @@ lib_sources += files(
   'draft_vocab.c',
   'generation.c',
   'infill.c',
+  'picture.c',
+  'picture_layout.c',
   'prompt.c',
   'speculate.c',
   'stream.c',
+  'tile_encoder.c',
   'tuner.c',
 )

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "generate/tuner.h"
+#include "run/tile_span.h"
 #include "sample/sampler.h"
 
 typedef struct Speculator Speculator;
@@ -39,6 +40,8 @@ typedef struct Turn {
     int32_t *tokens; /* the text, with room for max_tokens */
     int32_t n_tokens, max_tokens;
     int32_t seq;
+    const TileSpan *spans; /* of the text's pictures, which a draft model passes over */
+    int32_t n_spans;
 
     /* A round puts n_accept + 1 new tokens after the text, and leaves n_tokens to the caller, who
      * takes them all or ends the text. The logits of the first are in row first_row. */

@@ -9,8 +9,9 @@
 #include "run/state_scrub.h"
 
 /* Raise it whenever a back end changes what lies where in a page or a slot, or any bit of it.
- * Version 1 has no checkpoints, nor their count. */
-enum { VERSION = 2 };
+ * Version 1 has no checkpoints, nor their count. Version 2 has no pictures, and is still what a
+ * text without any is saved as. */
+enum { TEXT_VERSION = 2, VERSION = 3 };
 
 static const char MAGIC[8] = {'Q', 'U', 'E', 'R', 'N', 'S', 'E', 'Q'};
 
@@ -23,6 +24,13 @@ typedef struct Header {
 } Header;
 
 _Static_assert(sizeof(Header) == 64, "the header has no padding");
+
+typedef struct PicturesHeader {
+    uint32_t tower;
+    int32_t n_spans;
+} PicturesHeader;
+
+_Static_assert(sizeof(TileSpan) == 60, "nor has a span");
 
 /* The units of a cache that a file can have: entries of the page table, which its sequences
  * share, or a recurrent slot for each sequence. */
@@ -150,21 +158,35 @@ static Extent saved_extent(const Cache *cache, SavedSequence saved) {
 }
 
 QuernStatus qn_state_write(QuernContext *ctx, const SavedSequence *seqs, int n_seqs,
-                           const int32_t *tokens, const StateIdentity *identity, OutputFile *file,
-                           size_t *size, QuernError *err) {
+                           const int32_t *tokens, const SavedPictures *pictures,
+                           const StateIdentity *identity, OutputFile *file, size_t *size,
+                           QuernError *err) {
     Writer w = {.ctx = ctx, .seqs = seqs, .extents.count = n_seqs, .file = file};
     Extent *records = w.extents.each;
     for (int i = 0; i < n_seqs; i++) records[i] = saved_extent(&ctx->cache, seqs[i]);
     const uint32_t n_checkpoints = n_seqs - 1;
     const size_t token_bytes = seqs->length * sizeof(*tokens);
-    *size = sizeof(Header) + token_bytes + sizeof(n_checkpoints) + n_checkpoints * sizeof(Extent) +
-            saved_bytes(ctx, &w.extents) + sizeof(w.sum);
-    Header h = {.version = VERSION, .identity = *identity, .first = *records, .file_size = *size};
+    PicturesHeader p = {.tower = pictures ? pictures->tower : 0};
+    while (pictures && p.n_spans < pictures->n_spans &&
+           pictures->spans[p.n_spans].start < seqs->length)
+        p.n_spans++;
+    const size_t span_bytes = p.n_spans * sizeof(TileSpan);
+    *size = sizeof(Header) + token_bytes + (p.n_spans ? sizeof(p) + span_bytes : 0) +
+            sizeof(n_checkpoints) + n_checkpoints * sizeof(Extent) + saved_bytes(ctx, &w.extents) +
+            sizeof(w.sum);
+    Header h = {.version = p.n_spans ? VERSION : TEXT_VERSION,
+                .identity = *identity,
+                .first = *records,
+                .file_size = *size};
     memcpy(h.magic, MAGIC, sizeof(MAGIC));
 
     TRY(qn_output_reserve(file, *size, err));
     TRY(put(&w, &h, sizeof(h), err));
     TRY(put(&w, tokens, token_bytes, err));
+    if (p.n_spans) {
+        TRY(put(&w, &p, sizeof(p), err));
+        TRY(put(&w, pictures->spans, span_bytes, err));
+    }
     TRY(put(&w, &n_checkpoints, sizeof(n_checkpoints), err));
     TRY(put(&w, records + 1, n_checkpoints * sizeof(Extent), err));
     for (CacheId id = 1; id < ctx->graph->n_caches; id++) TRY(put_cache(&w, id, err));
@@ -254,10 +276,29 @@ static Text body_of(const StateFile *file) {
     return text_at(file->mapped.data + sizeof(Header), size);
 }
 
-static bool find_tokens(StateFile *file, Text *rest) {
-    file->n_tokens = ((const Header *)file->mapped.data)->first.length;
+/* `least` is where the span before it ends. */
+static bool is_sound(const TileSpan *s, int32_t least, int32_t n_tokens) {
+    if (s->start < least || s->start >= MIN(n_tokens, MAX_CONTEXT)) return false;
+    if (s->width < 1 || s->height < 1 || (int64_t)s->width * s->height > MAX_CONTEXT) return false;
+    if (s->lead < 0 || s->lead > s->start - least || s->trail < 0 || s->trail > 1) return false;
+    return s->tile >= 0 && s->flags <= (TILE_TWO_WAY | TILE_HAS_AXES);
+}
+
+static bool find_pictures(StateFile *file, Text *rest) {
+    const PicturesHeader *h = take(rest, sizeof(*h));
+    const TileSpan *spans = h && h->n_spans > 0 ? take(rest, h->n_spans * sizeof(*spans)) : NULL;
+    if (!spans) return false;
+    for (int32_t i = 0; i < h->n_spans; i++)
+        if (!is_sound(&spans[i], i ? span_end(&spans[i - 1]) : 0, file->n_tokens)) return false;
+    file->pictures = (SavedPictures){spans, h->n_spans, h->tower};
+    return true;
+}
+
+static bool find_text(StateFile *file, Text *rest) {
+    const Header *h = (const Header *)file->mapped.data;
+    file->n_tokens = h->first.length;
     file->tokens = file->n_tokens < 0 ? NULL : take(rest, file->n_tokens * sizeof(int32_t));
-    return file->tokens;
+    return file->tokens && (h->version <= TEXT_VERSION || find_pictures(file, rest));
 }
 
 static QuernStatus lengths_disagree(QuernError *err) {
@@ -269,7 +310,7 @@ static bool find_parts(StateFile *file, const QuernContext *ctx) {
     const Header *h = (const Header *)file->mapped.data;
     Text rest = body_of(file);
     const Extent first = first_record(h, ctx->graph);
-    if (!add_record(&file->extents, &first, &ctx->cache) || !find_tokens(file, &rest)) return false;
+    if (!add_record(&file->extents, &first, &ctx->cache) || !find_text(file, &rest)) return false;
     const uint32_t *n_checkpoints = h->version > 1 ? take(&rest, sizeof(uint32_t)) : &(uint32_t){0};
     if (!n_checkpoints) return false;
     for (uint32_t i = 0; i < *n_checkpoints; i++)
@@ -322,13 +363,21 @@ QuernStatus qn_state_open_long(StateFile *file, const char *path, const QuernCon
 static QuernStatus check_text(StateFile *file, QuernError *err) {
     TRY(check_whole(&file->mapped, err));
     Text rest = body_of(file);
-    return find_tokens(file, &rest) ? QUERN_OK : lengths_disagree(err);
+    return find_text(file, &rest) ? QUERN_OK : lengths_disagree(err);
 }
 
 QuernStatus qn_state_open_text(StateFile *file, const char *path, QuernError *err) {
     *file = (StateFile){0};
     TRY(qn_file_map(&file->mapped, path, err));
     return name_and_unmap(file, path, check_text(file, err), err);
+}
+
+QuernStatus qn_state_check_tower(const StateFile *file, const char *path, const uint32_t *tower,
+                                 QuernError *err) {
+    if (!file->pictures.n_spans || (tower && *tower == file->pictures.tower)) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, "%s: saved with pictures, %s", path,
+                tower ? "by another vision tower or with other settings of it"
+                      : "and there is no vision tower");
 }
 
 /* Those of a file's sequences that are loaded, and the place of each among them, or -1. */

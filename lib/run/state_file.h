@@ -4,6 +4,7 @@
 #include "base/output.h"
 #include "run/context.h"
 #include "run/extent.h"
+#include "run/tile_span.h"
 
 /* All that decides what a cache's bytes mean. */
 typedef struct StateIdentity {
@@ -33,11 +34,19 @@ typedef struct SavedExtents {
     int count;
 } SavedExtents;
 
+/* The pictures of a text, without their pixels. */
+typedef struct SavedPictures {
+    const TileSpan *spans;
+    int32_t n_spans;
+    uint32_t tower; /* qn_vision_identity() of the one that gave their rows */
+} SavedPictures;
+
 typedef struct StateFile {
     MappedFile mapped; /* the caller unmaps it */
     const int32_t *tokens;
     int32_t n_tokens;
     int32_t n_input; /* of those, that an encoder has read */
+    SavedPictures pictures;
     SavedExtents extents;
     const uint8_t *cache;
 } StateFile;
@@ -50,8 +59,12 @@ QuernStatus qn_state_open(StateFile *file, const char *path, const QuernContext 
 QuernStatus qn_state_open_long(StateFile *file, const char *path, const QuernContext *ctx,
                                const StateIdentity *identity, QuernError *err);
 
-/* Checks only that a file is whole, and finds its tokens, which may be any model's. */
+/* Checks only that a file is whole, and finds its tokens and pictures, which may be any model's. */
 QuernStatus qn_state_open_text(StateFile *file, const char *path, QuernError *err);
+
+/* Refuses an open file if it has pictures of another tower. `tower` is NULL if there is none. */
+QuernStatus qn_state_check_tower(const StateFile *file, const char *path, const uint32_t *tower,
+                                 QuernError *err);
 
 /* Fills empty sequences with the file's first `n_seqs`. They share their pages, of which the cache
  * must have enough to spare for the first. */
@@ -68,7 +81,9 @@ typedef struct SavedSequence {
     int32_t seq, length;
 } SavedSequence;
 
-/* Writes 1 to MAX_SAVED sequences, the longest first. The caller commits the file. */
+/* Writes 1 to MAX_SAVED sequences, the longest first. `pictures` may be NULL, and spans that start
+ * after the first sequence's end are left out. The caller commits the file. */
 QuernStatus qn_state_write(QuernContext *ctx, const SavedSequence *seqs, int n_seqs,
-                           const int32_t *tokens, const StateIdentity *identity, OutputFile *file,
-                           size_t *size, QuernError *err);
+                           const int32_t *tokens, const SavedPictures *pictures,
+                           const StateIdentity *identity, OutputFile *file, size_t *size,
+                           QuernError *err);

@@ -225,7 +225,7 @@ QuernStatus qn_prefixes_restore(Prefixes *p, int slot, int32_t owner, const Stat
                                 int64_t *n_evictions, QuernError *err) {
     const int n = MIN(file->extents.count, 1 + p->n_sequences - p->n_slots);
     int32_t seqs[MAX_SAVED] = {slot};
-    const Prompt saved = {(int32_t *)file->tokens, file->n_tokens, file->n_input};
+    const Prompt saved = qn_prompt_of_file(file);
     Prompt kept[MAX_SAVED];
     for (int i = 0; i < n; i++) {
         const Prompt part = qn_prompt_prefix(saved, file->extents.each[i].length);

@@ -20,7 +20,7 @@ static QuernStatus save(Scheduler *s, Task *task, int seq) {
     SavedSequence list[MAX_SAVED] = {0};
     const int count = seq < 0 ? 1 : qn_prefixes_gather(&s->prefixes, task->request.slot, seq, list);
     const int32_t *ids = seq < 0 ? NULL : qn_prefixes_held(&s->prefixes, seq).prompt.ids;
-    return qn_state_write(s->ctx, list, count, ids, &s->identity, task->to_save,
+    return qn_state_write(s->ctx, list, count, ids, NULL, &s->identity, task->to_save,
                           &task->report.n_bytes, &task->error);
 }
 

@@ -41,7 +41,7 @@ static QuernStatus restore(int name, QuernError *err) {
     snprintf(path, sizeof(path), "%d", name);
     TRY(qn_state_identify(ctx, &identity, err));
     TRY(qn_state_create(&out, path, err));
-    TRY(qn_state_write(ctx, &saved, 1, ids, &identity, out, &size, err));
+    TRY(qn_state_write(ctx, &saved, 1, ids, NULL, &identity, out, &size, err));
     TRY(qn_output_commit(out, err));
     qn_output_close(out);
     quern_sequence_drop(ctx, seq);

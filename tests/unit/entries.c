@@ -84,7 +84,8 @@ TEST(an_unfinished_input_is_saved_as_its_tokens_alone) {
     OutputFile *out;
     size_t size;
     assert_ok(qn_state_create(&out, "slot", &err));
-    assert_ok(qn_state_write(ctx, &(SavedSequence){0, 40}, 1, text, &identity, out, &size, &err));
+    assert_ok(
+        qn_state_write(ctx, &(SavedSequence){0, 40}, 1, text, NULL, &identity, out, &size, &err));
     assert_ok(qn_output_commit(out, &err));
     qn_output_close(out);
     quern_context_free(ctx);

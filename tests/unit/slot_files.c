@@ -134,8 +134,8 @@ TEST(a_file_holds_nothing_of_tokens_that_were_cut_off) {
             assert_ok(quern_eval(ctx, &(QuernBatch){.n_rows = 99 + n_cut, .tokens = ids}, &err));
             assert_int_equal(quern_sequence_cut(ctx, 0, 99), 99);
             assert_ok(qn_state_create(&file, n_cut ? "cut" : "whole", &err));
-            assert_ok(qn_state_write(ctx, &(SavedSequence){0, 99}, 1, ids, &(StateIdentity){0},
-                                     file, &size, &err));
+            assert_ok(qn_state_write(ctx, &(SavedSequence){0, 99}, 1, ids, NULL,
+                                     &(StateIdentity){0}, file, &size, &err));
             assert_ok(qn_output_commit(file, &err));
             qn_output_close(file);
         }

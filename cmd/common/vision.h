@@ -1,0 +1,23 @@
+/* The flags of a vision tower, and finding the one that goes with a model. */
+#pragma once
+
+#include "common/flags.h"
+#include "model/source/source.h"
+#include "vision/vision.h"
+
+/* -mm, --no-mmproj, --no-mmproj-offload, --image-min-tokens, --image-max-tokens */
+extern const Option vision_options[];
+
+/* Checks them, and returns an exit status. */
+int check_vision_usage(void);
+
+/* Opens the file of -mm, or else a checkpoint folder's own tower, or else the vision file beside
+ * the model of -hf. It reads no weights. *tower is NULL if there is none, or with --no-mmproj. */
+QuernStatus find_tower(Source **tower, const char *model_path, QuernError *err);
+
+/* The error for a picture when there is no tower, with a hint. */
+QuernStatus lacks_tower(const char *model_path, QuernError *err);
+
+/* For qn_vision_open(). The tower runs where the model does, unless --no-mmproj-offload is given.
+ */
+VisionParams vision_params(void);
