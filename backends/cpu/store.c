@@ -139,13 +139,31 @@ static void place_head(const RopeStoreJob *job, float *out, const float *in, int
         k->norm(out, in, size, norm);
     else
         memcpy(out, in, size * sizeof(float));
-    if (angles) k->rotate(out, angles->cosines, angles->sines, job->n_pairs, op->rope.adjacent);
+    if (!angles) return;
+    const int n = job->n_pairs >> op->rope.by_halves;
+    for (int i = 0; i < job->n_pairs; i += n)
+        k->rotate(out + 2 * i, angles->cosines + i, angles->sines + i, n, op->rope.adjacent);
+}
+
+static void turn_pairs(float *radians, const float *frequencies, RopePairs pairs, int position) {
+    for (int i = pairs.first; i < pairs.end; i += pairs.step)
+        radians[i] = (float)position * frequencies[i];
 }
 
 static void find_angles(const RopeStoreJob *job, Angles *angles, const StepRow *token) {
-    job->program->kernels->angles(angles->cosines, angles->sines,
-                                  job->frequencies[token->long_rope], job->n_pairs,
-                                  token->rope_position, job->op->rope_store.rope.scale);
+    const Kernels *k = job->program->kernels;
+    const Rope *rope = &job->op->rope_store.rope;
+    const float *frequencies = job->frequencies[token->long_rope];
+    const int t = token->rope_position, n = job->n_pairs;
+    if (!token->rope_dy && !token->rope_dx) {
+        k->angles(angles->cosines, angles->sines, frequencies, n, t, rope->scale);
+        return;
+    }
+    float radians[MAX_HEAD_SIZE / 2];
+    turn_pairs(radians, frequencies, (RopePairs){0, n, 1}, t);
+    turn_pairs(radians, frequencies, rope->y, t + token->rope_dy);
+    turn_pairs(radians, frequencies, rope->x, t + token->rope_dx);
+    k->angles(angles->cosines, angles->sines, radians, n, 1, rope->scale);
 }
 
 static void store_pieces(const RopeStoreJob *job, int row, int head, Range pieces) {

@@ -138,12 +138,18 @@ RECORD(CacheArgs) {
     uint32_t kind, n_heads;
 };
 
+/* A RopePairs. */
+RECORD(AxisArgs) {
+    uint32_t first, end, step, unused;
+};
+
 RECORD(StoreArgs) {
     Rows source, result;
     CacheArgs cache;
     NormRecord query_norm, key_norm, value_norm;
     uint64_t frequencies, long_frequencies;
-    uint32_t n_queries, size, query_stride, n_pairs, adjacent;
+    AxisArgs y, x;
+    uint32_t n_queries, size, query_stride, n_pairs, pair_distance;
     float scale;
 };
 

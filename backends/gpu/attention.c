@@ -14,9 +14,14 @@ Kernel qn_gpu_cache_kernel(const Recorder *r, uint32_t id, Heads heads) {
     return (Kernel){id, c->key_type->id, c->value_type->id, .size = ROUND_UP(heads.size, SPAN)};
 }
 
+static AxisArgs axis_args(RopePairs pairs) {
+    return (AxisArgs){.first = pairs.first, .end = pairs.end, .step = pairs.step};
+}
+
 StoreArgs qn_gpu_store_args(const Recorder *r, const Op *store) {
     const RopeStore *op = &store->rope_store;
     const Heads h = op->heads;
+    const int n_pairs = r->bound->graph->weights[op->rope.frequencies].cols;
     return (StoreArgs){
         .source = rows_of(r, op->in),
         .result = rows_of(r, store->out),
@@ -29,8 +34,10 @@ StoreArgs qn_gpu_store_args(const Recorder *r, const Op *store) {
         .n_queries = h.n_query,
         .size = h.size,
         .query_stride = h.size * (1 + op->gated),
-        .n_pairs = r->bound->graph->weights[op->rope.frequencies].cols,
-        .adjacent = op->rope.adjacent,
+        .n_pairs = n_pairs,
+        .pair_distance = pair_distance(&op->rope, n_pairs),
+        .y = axis_args(op->rope.y),
+        .x = axis_args(op->rope.x),
         .scale = op->rope.scale,
     };
 }
@@ -53,7 +60,8 @@ AttendArgs qn_gpu_attend_args(const Recorder *r) {
     const Attend *op = &r->op->attend;
     const Heads h = op->heads;
     const uint32_t n_blocks = r->shape.n_blocks;
-    const uint32_t seen = op->window ? MIN(n_blocks, op->window / THREADS + 2u) : n_blocks;
+    const uint32_t ahead = op->sees_joined ? r->shape.n_rows - 1 : 0;
+    const uint32_t seen = op->window ? MIN(n_blocks, (op->window + ahead) / THREADS + 2) : n_blocks;
     const bool split = r->n_rows <= FEW_ROWS;
     return (AttendArgs){
         .source = rows_of(r, op->in),
@@ -66,7 +74,7 @@ AttendArgs qn_gpu_attend_args(const Recorder *r) {
         .n_queries = h.n_query,
         .size = h.size,
         .window = op->window,
-        .bidirectional = op->bidirectional,
+        .bidirectional = op->bidirectional || op->sees_joined,
         .by_row = attends_by_row(r->n_rows, r->shape.n_sequences),
         .n_parts = split ? MIN(seen, MAX_SPLIT) : 1,
         .end_block = n_blocks,

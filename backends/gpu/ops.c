@@ -49,7 +49,8 @@ static const char *rope_store_lacks(const Op *op) {
     const Rope *r = &s->rope;
     FIELDS(RopeStore, s->in, s->heads, s->query_norm, s->key_norm, s->rope, s->value_norm, s->gated,
            s->latent);
-    FIELDS(Rope, r->frequencies, r->adjacent, r->scale, r->long_frequencies, r->short_context);
+    FIELDS(Rope, r->frequencies, r->adjacent, r->scale, r->long_frequencies, r->short_context, r->y,
+           r->x, r->by_halves);
     if (s->latent) return "latent cache";
     const char *lack = s->heads.n_query ? heads_lack(s->heads) : "keys without queries";
     if (!lack) lack = any_norm_lacks(s->query_norm);
@@ -61,7 +62,8 @@ static const char *rope_store_lacks(const Op *op) {
 static const char *attend_lacks(const Op *op) {
     const Attend *a = &op->attend;
     FIELDS(Attend, a->in, a->heads, a->scale, a->window, a->bidirectional, a->sinks, a->gates,
-           a->score_limit, a->biases, a->reach, a->growth, a->growth_step, a->scope, a->turned);
+           a->score_limit, a->biases, a->reach, a->growth, a->growth_step, a->scope, a->turned,
+           a->sees_joined);
     if (a->turned) return "latent cache";
     if (a->window && a->bidirectional) return "two-way window";
     if (a->score_limit) return "score limit";

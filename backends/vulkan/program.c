@@ -6,7 +6,7 @@
 
 #include "shaders/constants.h"
 
-_Static_assert(sizeof(StepRow) == 12 * sizeof(int32_t), "common.glsl has its own StepRow");
+_Static_assert(sizeof(StepRow) == 14 * sizeof(int32_t), "common.glsl has its own StepRow");
 
 /* The most that an op's arguments take, and each further dispatch of attention's. */
 enum { OP_ARGS_BYTES = 4 * sizeof(ProductArgs), BLOCK_ARGS_BYTES = sizeof(AttendArgs) };

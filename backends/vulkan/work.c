@@ -16,7 +16,7 @@ double qn_vk_attend_work(const Bindings *bound, const Op *op, int first_block, i
     for (int i = 0; i < n_rows; i++) {
         const StepRow *row = &step->rows[wanted_only ? step_wanted(step)[i] : i];
         const int end = seen_end(row, attend);
-        const int first = attend->window ? end - attend->window : 0;
+        const int first = seen_first(row, attend);
         positions += MAX(MIN(end, end_block * THREADS) - MAX(first, first_block * THREADS), 0);
     }
     const int reading = attends_by_row(n_rows, step->n_sequences) * READ_WORK;

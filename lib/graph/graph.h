@@ -20,6 +20,7 @@ enum {
     MAX_NAME = 64,
     MAX_EXPERTS = 1024,
     MAX_TAPS = 16,
+    MAX_SUPPLIED = 16, /* parts of a supplied row */
     MAX_VALUE_WIDTH = 1 << 26,
 };
 
@@ -124,6 +125,11 @@ typedef struct Heads {
     int value_size; /* 0 stands for the same */
 } Heads;
 
+/* Pairs first, first + step and so on, below `end`. */
+typedef struct RopePairs {
+    int first, end, step;
+} RopePairs;
+
 typedef struct Rope {
     WeightId frequencies; /* radians per position for each rotated pair; none, no rotation */
     bool adjacent;        /* pairs are (2i, 2i + 1) rather than (i, i + number of pairs) */
@@ -132,7 +138,17 @@ typedef struct Rope {
     /* LongRoPE: used instead, at every position, in a text of more than short_context tokens. */
     WeightId long_frequencies;
     int short_context;
+
+    /* The pairs that turn by a row's y and by its x. The others turn by its t. */
+    RopePairs y, x;
+    bool by_halves; /* each half of the rotated dimensions is paired within itself */
 } Rope;
+
+/* From a pair's first dimension to its second. Pairs come in blocks of this many. */
+static inline int pair_distance(const Rope *rope, int n_pairs) {
+    if (rope->adjacent) return 1;
+    return rope->by_halves ? n_pairs / 2 : n_pairs;
+}
 
 static inline WeightId rope_frequencies(const Rope *rope, bool is_long) {
     return is_long && rope->long_frequencies ? rope->long_frequencies : rope->frequencies;
@@ -184,6 +200,10 @@ typedef struct Attend {
 
     /* Over a latent cache, `in` has value_size dimensions of each query, and this has the rest. */
     ValueId turned;
+
+    /* As `bidirectional`, but the window only limits how far back a query sees. So a decoder stays
+     * causal on text, and lets a picture's rows see each other. */
+    bool sees_joined;
 } Attend;
 
 typedef enum Scoring {
@@ -392,6 +412,15 @@ typedef struct Adapter {
     float scale;
 } Adapter;
 
+/* Where rows from outside, such as a picture's, enter in place of tokens. Each has so many parts,
+ * as wide as an embedding. The first is scaled and replaces its value; the others add to theirs. */
+typedef struct Supply {
+    int n_parts;                  /* 0 if the model takes no such rows */
+    ValueId values[MAX_SUPPLIED]; /* ops' whole outputs; 0 for a later part that goes nowhere */
+    float scale;                  /* 0 stands for 1 */
+    int32_t token;                /* that any other table gives such a row */
+} Supply;
+
 typedef enum ModelKind {
     MODEL_DECODER, /* gives logits for the next token of a sequence that grows */
     MODEL_ENCODER, /* takes each sequence whole, in one pass, and gives vectors or scores */
@@ -413,6 +442,8 @@ typedef struct Graph {
     int n_segments;                  /* likewise */
     int window;                      /* the widest of the attend ops' */
     int short_context;               /* of the ropes that have long frequencies; 0 if none has */
+    Supply supply;
+    bool two_way; /* some attend op lets a query see the rows that it is joined to */
     bool recurrent;
     bool repeats_tail; /* the ops for wanted rows may run again after a pass, for other rows */
 

@@ -73,6 +73,11 @@ static int64_t check_stored_latent(Graph *g, const char *name, const RopeStore *
     return queries;
 }
 
+static bool settle_axis(RopePairs *set, int64_t n_pairs) {
+    set->step = MAX(set->step, 1);
+    return set->first >= 0 && set->end >= 0 && set->end <= n_pairs;
+}
+
 static bool holds_heads(const Graph *g, CacheId id, Heads h, bool latent) {
     if (id < 1 || id >= g->n_caches || g->caches[id].kind >= N_PAGE_KINDS) return false;
     const Heads held = g->caches[id].heads;
@@ -89,6 +94,10 @@ ValueId qn_rope_store_in(Graph *g, const char *name, CacheId cache, RopeStore op
     const int64_t pairs = size_of(g, op.rope.frequencies);
     (void)REQUIRE(g, 2 * pairs <= h.size, "%s: %lld rotated pairs in a head of %d", name,
                   (long long)pairs, h.size);
+    (void)REQUIRE(g, settle_axis(&op.rope.y, pairs) && settle_axis(&op.rope.x, pairs),
+                  "%s: an axis lies outside the %lld rotated pairs", name, (long long)pairs);
+    (void)REQUIRE(g, !op.rope.by_halves || pairs % 2 == 0, "%s: %lld rotated pairs have no halves",
+                  name, (long long)pairs);
     qn_use_vector(g, op.rope.frequencies, pairs);
     qn_use_vector(g, op.rope.long_frequencies, pairs);
     if (op.rope.long_frequencies) g->short_context = op.rope.short_context;
@@ -131,6 +140,7 @@ ValueId qn_attend(Graph *g, const char *name, CacheId cache, Attend op) {
     read->kind = op.window && others_have_windows ? STATE_WINDOW : STATE_FULL;
     read->is_read = true;
     g->window = MAX(g->window, op.window);
+    g->two_way |= op.bidirectional || op.sees_joined;
     op.scale = scale_or_one(op.scale);
     return qn_graph_add_op(g, name, (Op){.kind = OP_ATTEND, .cache = cache, .attend = op},
                            (int64_t)h.n_query * h.value_size);

@@ -6,10 +6,11 @@
 
 typedef struct StepRow {
     int32_t token, segment, sequence;
-    int32_t position;      /* in its sequence, and so in the cache */
-    int32_t rope_position; /* that its queries and keys are rotated for */
+    int32_t position;         /* in its sequence, and so in the cache */
+    int32_t rope_position;    /* that its queries and keys are rotated for */
+    int32_t rope_dy, rope_dx; /* what the axes y and x add to that; 0 in text */
     union {
-        int32_t joined_end; /* bidirectional attention sees the positions below this */
+        int32_t joined_end; /* two-way attention sees the positions below this */
         int32_t n_input;    /* in an encoder-decoder's answer: the positions before that */
     };
     int32_t length;               /* of its sequence, after this pass */
@@ -34,6 +35,7 @@ static inline int seen_first(const StepRow *row, const Attend *op) {
 
 static inline int seen_end(const StepRow *row, const Attend *op) {
     if (op->scope == SEES_INPUT) return row->n_input;
+    if (op->sees_joined) return row->joined_end;
     if (!op->bidirectional) return row->position + 1;
     const int ahead = row->joined_end - row->position;
     return row->position + (op->window ? MIN(ahead, op->window) : ahead);

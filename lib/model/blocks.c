@@ -11,9 +11,19 @@ static CacheId earlier_cache(Builder *b) {
     return owner->first_cache < owner->end_cache ? owner->first_cache : 0;
 }
 
+ValueId qn_build_scaled_embeddings(Builder *b, float table_scale) {
+    const Hyper *h = b->h;
+    const Embed op = {.tokens = qn_weight(b, TOKEN_EMBD), .scale = table_scale};
+    const ValueId x = qn_embed(b->g, "embeddings", op);
+    b->g->supply = (Supply){.n_parts = 1 + h->pictures.n_deepstack,
+                            .values = {x},
+                            .scale = h->embedding_scale,
+                            .token = h->pictures.pad_token};
+    return x;
+}
+
 ValueId qn_build_embeddings(Builder *b) {
-    const Embed op = {.tokens = qn_weight(b, TOKEN_EMBD), .scale = b->h->embedding_scale};
-    return qn_embed(b->g, "embeddings", op);
+    return qn_build_scaled_embeddings(b, b->h->embedding_scale);
 }
 
 Linear qn_narrowing(Builder *b, ValueId in, Role role, ValueId residual) {
@@ -27,6 +37,13 @@ static int layer_window(const Builder *b) {
     const Hyper *h = b->h;
     if (!h->slides[b->layer] || !h->window) return 0;
     return h->family->encoder ? h->window / 2 + 1 : h->window;
+}
+
+static bool sees_joined(const Builder *b) {
+    const Hyper *h = b->h;
+    if (b->target || h->family->encoder) return false;
+    return h->pictures.two_way == TWO_WAY_ALL ||
+           (h->pictures.two_way == TWO_WAY_SLIDING && h->slides[b->layer]);
 }
 
 ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
@@ -52,6 +69,7 @@ ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
         .scale = h->attention_scale ? h->attention_scale : (float)(1 / sqrt(h->head_size)),
         .window = layer_window(b),
         .bidirectional = h->family->encoder,
+        .sees_joined = sees_joined(b),
         .sinks = qn_weight(b, ATTN_SINKS),
         .gates = h->gated_queries ? qkv : 0,
         .score_limit = h->score_limit,

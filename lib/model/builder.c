@@ -105,6 +105,8 @@ bool qn_read_vector(Builder *b, Role role, float *values, int n) {
 
 bool qn_next_layer(Builder *b, ValueId x) {
     if (b->layer >= 0) qn_graph_end_layer(b->g, x);
+    if (b->layer >= 0 && b->layer < b->h->pictures.n_deepstack)
+        b->g->supply.values[1 + b->layer] = x;
     if (++b->layer == b->h->n_layers) b->layer = -1;
     b->h = qn_layer_hyper(b->whole, b->layer, &b->varied);
     if (b->layer < 0) return false;

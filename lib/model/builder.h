@@ -49,8 +49,10 @@ bool qn_read_vector(Builder *b, Role role, float *values, int n);
 /* Ends the layer being built with the output `x`, and starts the next, if any, with that input. */
 bool qn_next_layer(Builder *b, ValueId x);
 
-/* The tokens' rows, with the model's embedding_scale. */
+/* The tokens' rows, for which a batch may supply its own. As in transformers, the model's
+ * embedding_scale applies to both. The second scales the tokens' rows alone, as Gemma does. */
 ValueId qn_build_embeddings(Builder *b);
+ValueId qn_build_scaled_embeddings(Builder *b, float table_scale);
 
 /* The second is for sliding layers that have settings of their own. */
 Rope qn_build_rope(Builder *b);

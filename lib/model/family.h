@@ -164,6 +164,7 @@ typedef enum TensorFlags {
     FLAT = 1 << 11, /* it holds all the rows in one vector */
     /* It has one matrix, with stored_rows for each head in turn; this has a matrix for each. */
     BY_HEADS = 1 << 12,
+    MAYBE_TRANSPOSED = 1 << 19, /* a stack is TRANSPOSED if only that fits its shape */
 } TensorFlags;
 
 #define VECTOR(size) .dims = {FIELD(size)}
@@ -274,6 +275,8 @@ extern const Trait qn_granite_experts; /* their names, with the shared one; foll
 extern const Trait qn_rope;            /* plain, linear and YaRN; the others are in addition */
 extern const Trait qn_partial_rope, qn_llama3_rope, qn_long_rope, qn_proportional_rope;
 extern const Trait qn_divided_yarn;
+extern const Trait qn_rope_axes; /* Qwen's, for pictures; the family's settle calls the next */
+void qn_default_sections(Hyper *h, int t, int y, int x);
 extern const Trait qn_delta_net;     /* Qwen's layers: delta nets, and attention with gated heads */
 extern const Trait qn_qwen_routing;  /* the keys that Qwen3 adds to qn_mixture's */
 extern const Trait qn_shared_router; /* the weight and width of Qwen's shared expert */

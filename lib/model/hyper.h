@@ -26,6 +26,9 @@ typedef enum RopeScaling {
 /* How a router's logits become scores, as a GGUF numbers the ways. Unset stands for a softmax. */
 typedef enum Gating { GATING_UNSET, GATING_SOFTMAX, GATING_SIGMOID } Gating;
 
+/* The layers in which a picture's rows see each other. Unset leaves it to the family. */
+typedef enum TwoWay { TWO_WAY_UNSET, TWO_WAY_NONE, TWO_WAY_SLIDING, TWO_WAY_ALL } TwoWay;
+
 typedef struct Hyper {
     const struct Family *family;
     int n_layers, context, vocab, width, ffn_width;
@@ -70,7 +73,8 @@ typedef struct Hyper {
         bool truncate;
         float mscale_all_dim; /* Mistral divides YaRN's scale by one with this weight */
         bool applied;         /* where a family leaves that open */
-        int sections[4]; /* of the pairs, among the axes of an image; text has no use for them */
+        int sections[4];      /* how many pairs each of the axes t, y and x has */
+        bool has_axes;        /* those take turns, a pair each */
     } rope;
 
     /* What sliding layers have instead, where a family tells them apart. */
@@ -129,6 +133,13 @@ typedef struct Hyper {
         int width, total;
     } layer_input;
 
+    /* How it takes a picture's rows. */
+    struct {
+        int n_deepstack; /* first layers, after each of which a further part of them is added */
+        int two_way;     /* a TwoWay */
+        int pad_token;   /* whose embeddings for each layer they get */
+    } pictures;
+
     Embedding embedding; /* an encoder's */
 
     /* Values for each layer. */
@@ -141,7 +152,7 @@ typedef struct Hyper {
     struct {
         bool given; /* this Hyper comes from one */
         bool tied, use_window, has_layer_types;
-        bool keys_are_values, double_wide, has_experts;
+        bool keys_are_values, double_wide, has_experts, two_way;
         int n_full_layers, global_kv_heads, value_size;
         float query_scalar, expand, min_step;
         bool narrow_ffn; /* LFM2's, with the next two */

@@ -77,7 +77,7 @@ json_t *qn_config_get(const json_t *config, const char *name) {
 static json_t *copy_text_settings(const json_t *config) {
     static const char *const outer[] = {
         "tie_word_embeddings", "quantization_config",  "is_causal", "transformers_weights",
-        "configuration_files", "backbone_hidden_size", "embedding"};
+        "configuration_files", "backbone_hidden_size", "embedding", "vision_config"};
     const json_t *text = json_object_get(config, "text_config");
     json_t *copy = json_deep_copy(json_is_object(text) ? text : config);
     for (size_t i = 0; copy && json_is_object(text) && i < COUNT(outer); i++) {

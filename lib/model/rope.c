@@ -271,6 +271,25 @@ static const TensorRow proportional_tensors[] = {
 
 const Trait qn_proportional_rope = {.params = partial_params, .tensors = proportional_tensors};
 
+static const Param axes_params[] = {
+    {PARAM(rope.sections), "rope.dimension_sections", SETTING("mrope_section"), 0, 0, MAX_PAIRS,
+     KEY_USUAL, .length = 4},
+    {0},
+};
+
+const Trait qn_rope_axes = {.params = axes_params};
+
+void qn_default_sections(Hyper *h, int t, int y, int x) {
+    h->rope.has_axes = true;
+    if (!h->rope.sections[0])
+        memcpy(h->rope.sections, (int[]){t, y, x, 0}, sizeof(h->rope.sections));
+}
+
+/* The axes take turns, until each but t has had its section. */
+static RopePairs pairs_of_axis(const Hyper *h, int axis) {
+    return (RopePairs){axis, MIN(3 * h->rope.sections[axis], h->rope.pairs), 3};
+}
+
 /* Gemma keeps settings for each type of layer. Those of full attention take the usual place, and
  * the others go to "sliding_attention". */
 QuernStatus qn_split_rope(json_t *config, QuernError *err) {
@@ -333,6 +352,10 @@ Rope qn_build_rope(Builder *b) {
         .scale = (float)(h->rope.attn_factor * (yarn ? usual_scale(h) : 1)),
     };
     if (yarn) rope.scale /= (float)yarn_scale(h->rope.factor, h->rope.mscale_all_dim);
+    if (h->rope.has_axes) {
+        rope.y = pairs_of_axis(h, 1);
+        rope.x = pairs_of_axis(h, 2);
+    }
     if (qn_has(b, ROPE_LONG_FREQS)) {
         rope.long_frequencies = build_frequencies(b, h, "long_rope_frequencies", ROPE_LONG_FREQS);
         rope.short_context = h->rope.original_context ? h->rope.original_context : h->context;

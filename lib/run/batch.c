@@ -30,17 +30,23 @@ static QuernStatus check_inputs(const QuernContext *ctx, const Batch *batch, Que
 
 static QuernStatus check_row(const Graph *g, const Batch *batch, int row, QuernError *err) {
     const int token = batch->tokens ? batch->tokens[row] : 0;
-    if (batch->tokens && (token < 0 || token >= g->vocab_size))
+    const bool supplied = is_supplied(batch, row);
+    if (supplied && !qn_supplied_width(g))
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "row %d: the model takes only tokens", row);
+    if (batch->tokens && !supplied && (token < 0 || token >= g->vocab_size))
         return FAIL(err, QUERN_ERR_ARGUMENT, "token %d: the vocabulary has ids 0 to %d", token,
                     g->vocab_size - 1);
     const int n_segments = MAX(g->n_segments, 1);
     if (batch->segments && batch->segments[row] >= n_segments)
         return FAIL(err, QUERN_ERR_ARGUMENT, "segment %d: the model has 0 to %d",
                     batch->segments[row], n_segments - 1);
-    const int rope_position = batch->rope_positions ? batch->rope_positions[row] : 0;
-    if (rope_position < 0 || rope_position >= MAX_CONTEXT)
-        return FAIL(err, QUERN_ERR_ARGUMENT, "rope position %d: the range is 0 to %d",
-                    rope_position, MAX_CONTEXT - 1);
+    if (!batch->rope_positions) return QUERN_OK;
+    const RopePosition at = batch->rope_positions[row];
+    const int32_t axes[] = {at.t, at.y, at.x};
+    for (size_t i = 0; i < COUNT(axes); i++)
+        if (axes[i] < 0 || axes[i] >= MAX_CONTEXT)
+            return FAIL(err, QUERN_ERR_ARGUMENT, "rope position %d: the range is 0 to %d", axes[i],
+                        MAX_CONTEXT - 1);
     return QUERN_OK;
 }
 
@@ -119,5 +125,6 @@ QuernStatus qn_check_batch(QuernContext *ctx, const Batch *batch, QuernError *er
     TRY(check_rows(ctx, batch, growth, err));
     TRY(check_room(ctx, growth, batch->n_rows, err));
     if (ctx->graph->kind == MODEL_ENCODER) return check_encoding(ctx, batch, err);
-    return batch->joined ? check_joins(&ctx->plan.capacity, batch, err) : QUERN_OK;
+    if (!batch->joined || !joins_matter(ctx->graph)) return QUERN_OK;
+    return check_joins(&ctx->plan.capacity, batch, err);
 }

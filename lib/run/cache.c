@@ -28,6 +28,7 @@ QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, Quern
         .lengths = calloc(c->sequences, sizeof(int32_t)),
         .floors = calloc(c->sequences, sizeof(int32_t)),
         .rewound = calloc(c->sequences, sizeof(bool)),
+        .rope_offsets = calloc(c->sequences, sizeof(int32_t)),
         .n_kinds = g->window ? 2 : 1,
         .table_size = DIV_UP(c->positions, PAGE),
         .window = g->window,
@@ -38,7 +39,7 @@ QuernStatus qn_cache_init(Cache *cache, const Graph *g, const Capacity *c, Quern
     cache->n_kept = cache->has_encoder ? c->positions : MIN(g->short_context, c->positions);
     cache->tokens = calloc((size_t)c->sequences * cache->n_kept + 1, sizeof(int32_t));
     bool allocated = cache->lengths && cache->floors && cache->rewound && cache->tokens;
-    allocated &= init_long_rope(&cache->rope, g->short_context, c);
+    allocated &= cache->rope_offsets && init_long_rope(&cache->rope, g->short_context, c);
     for (int kind = 0; kind < cache->n_kinds; kind++)
         allocated &=
             init_pages(&cache->pages[kind], c->pages[kind], c->sequences, cache->table_size);
@@ -49,6 +50,7 @@ void qn_cache_free(Cache *cache) {
     free(cache->lengths);
     free(cache->floors);
     free(cache->rewound);
+    free(cache->rope_offsets);
     free(cache->tokens);
     free(cache->rope.expected);
     free(cache->rope.is_long);
@@ -169,6 +171,7 @@ void qn_cache_cut(Cache *cache, int seq, int length) {
     }
     cache->lengths[seq] = length;
     cache->rewound[seq] = length > 0;
+    if (!length) cache->rope_offsets[seq] = 0;
 }
 
 void qn_cache_set_text(Cache *cache, int seq, const int32_t *tokens, bool is_long) {
@@ -185,6 +188,7 @@ void qn_cache_share(Cache *cache, int to, int from) {
     cache->lengths[to] = cache->lengths[from];
     cache->floors[to] = cache->floors[from];
     cache->rewound[to] = cache->rewound[from];
+    cache->rope_offsets[to] = cache->rope_offsets[from];
     qn_cache_set_text(cache, to, cache_tokens(cache, from), is_long_sequence(cache, from));
     for (int kind = 0; kind < cache->n_kinds; kind++) {
         Pages *p = &cache->pages[kind];

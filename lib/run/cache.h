@@ -23,9 +23,10 @@ typedef struct LongRope {
 } LongRope;
 
 typedef struct Cache {
-    int32_t *lengths; /* by sequence */
-    int32_t *floors;  /* by sequence, the least length but 0 that it can be cut to */
-    bool *rewound;    /* by sequence; see StepRow */
+    int32_t *lengths;      /* by sequence */
+    int32_t *floors;       /* by sequence, the least length but 0 that it can be cut to */
+    bool *rewound;         /* by sequence; see StepRow */
+    int32_t *rope_offsets; /* by sequence, what RoPE adds to its positions */
     Pages pages[N_PAGE_KINDS];
     int n_kinds, table_size, window;
     bool recurrent, rollback;
@@ -50,6 +51,10 @@ static inline int32_t *cache_table(const Cache *cache, StateKind kind, int seq) 
 
 static inline int32_t *cache_tokens(const Cache *cache, int seq) {
     return cache->tokens + (size_t)seq * cache->n_kept;
+}
+
+static inline int32_t rope_position_of(const Cache *cache, int seq, int position) {
+    return MAX(position + cache->rope_offsets[seq], 0);
 }
 
 /* The tokens of a sequence that the encoder has read, or 0. */

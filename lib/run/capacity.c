@@ -124,6 +124,11 @@ QuernStatus qn_capacity_for(Capacity *c, const QuernModel *model, const QuernCon
     return qn_capacity_beside(c, model, NULL, params, err);
 }
 
+void qn_allow_joins(QuernContextParams *params, int32_t n_rows) {
+    if (n_rows > (params->pass_rows ? params->pass_rows : DEFAULT_PASS_ROWS))
+        params->pass_rows = n_rows;
+}
+
 size_t qn_model_cache_bytes(const QuernModel *model, const QuernContextParams *params, int tokens) {
     Capacity c;
     if (read_params(&c, model, params, NULL)) return 0;

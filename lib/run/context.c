@@ -79,6 +79,7 @@ void quern_context_free(QuernContext *ctx) {
     free(ctx->per_sequence);
     free(ctx->answers.data);
     free(ctx->encoding.data);
+    free(ctx->patched.data);
     free(ctx->output_rows.data);
     for (int i = 0; i < MAX_PORTS; i++) free(ctx->outputs[i].data);
     quern_model_close(ctx->model);
@@ -172,12 +173,22 @@ QuernStatus quern_sequence_copy(QuernContext *ctx, int32_t to, int32_t from, Que
 int32_t quern_sequence_cut(QuernContext *ctx, int32_t seq, int32_t length) {
     if (MAX(length, 0) < quern_sequence_length(ctx, seq))
         qn_cache_cut(&ctx->cache, seq, MAX(length, 0));
+    if (length <= 0) qn_sequence_set_rope_offset(ctx, seq, 0);
     qn_sequence_expect(ctx, seq, 0);
     return quern_sequence_length(ctx, seq);
 }
 
 void qn_sequence_expect(QuernContext *ctx, int32_t seq, int32_t length) {
     if (ctx->graph->short_context && has_sequence(ctx, seq)) ctx->cache.rope.expected[seq] = length;
+}
+
+void qn_sequence_set_rope_offset(QuernContext *ctx, int32_t seq, int32_t offset) {
+    if (has_sequence(ctx, seq))
+        ctx->cache.rope_offsets[seq] = MIN(MAX(offset, -MAX_CONTEXT), MAX_CONTEXT);
+}
+
+int32_t qn_sequence_rope_offset(const QuernContext *ctx, int32_t seq) {
+    return has_sequence(ctx, seq) ? ctx->cache.rope_offsets[seq] : 0;
 }
 
 void quern_sequence_drop(QuernContext *ctx, int32_t seq) {

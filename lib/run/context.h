@@ -60,6 +60,29 @@ bool qn_sequence_is_long(const QuernContext *ctx, int32_t seq);
  * none is computed twice. */
 void qn_sequence_expect(QuernContext *ctx, int32_t seq, int32_t length);
 
+/* A row's place for RoPE. In text the three are equal, and most models turn by `t` alone. */
+typedef struct RopePosition {
+    int32_t t, y, x;
+} RopePosition;
+
+/* Rows without rope_positions turn by their position plus this, on all axes. A copy of the sequence
+ * takes it along, and cutting it to 0 clears it. */
+void qn_sequence_set_rope_offset(QuernContext *ctx, int32_t seq, int32_t offset);
+int32_t qn_sequence_rope_offset(const QuernContext *ctx, int32_t seq);
+
+/* The floats of a supplied row: an embedding as transformers scatters it, and then one more for
+ * each deepstack layer. 0 if the model takes none. */
+int qn_supplied_width(const Graph *graph);
+
+/* Whether joined rows see each other in any layer. If not, Batch.joined is ignored. */
+static inline bool joins_matter(const Graph *graph) {
+    return graph->two_way;
+}
+
+/* Widens the passes of a context yet to be made, if need be, to take a run of so many joined rows.
+ */
+void qn_allow_joins(QuernContextParams *params, int32_t n_rows);
+
 /* A QuernBatch, and what only some models take. Each array has an entry for each row.
  *
  * An encoder's batch holds whole sequences, one after another, and each is joined throughout. */
@@ -72,10 +95,11 @@ typedef struct Batch {
     const float *inputs[MAX_PORTS]; /* one for each of the entry's */
 
     /* These are optional. LongRoPE, which computes a text again from its tokens, takes none. */
-    const uint8_t *segments;       /* rows of the model's table of segments */
-    const int32_t *rope_positions; /* in place of the positions, for rotating */
+    const uint8_t *segments;            /* rows of the model's table of segments */
+    const RopePosition *rope_positions; /* in place of the positions, for rotating */
     const bool *joined; /* to the next row, of the same sequence. Joined rows go in one pass, and
                          * see each other where attention is bidirectional. */
+    const float *const *supplied; /* in place of the row's token, which is not read; or NULL */
 } Batch;
 
 /* quern_eval() and quern_logits(), for any kind of model and any of its outputs. */

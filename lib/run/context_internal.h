@@ -27,6 +27,7 @@ struct QuernContext {
     int32_t *per_sequence; /* working space */
 
     Allocation answers, encoding; /* likewise, for encoder.c */
+    Allocation patched;           /* and for supply.c */
 
     /* The latest batch. */
     int32_t n_rows;

@@ -84,10 +84,9 @@ void qn_pass_write(QuernContext *ctx, ValueId value, const float *rows) {
                           (const uint8_t *)rows + step_wanted(ctx->step)[i] * size, size);
 }
 
-static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index, QuernError *err) {
+static QuernStatus observe(QuernContext *ctx, const Probe *probe, int index, QuernError *err) {
     const Op *op = &ctx->graph->ops[index];
     const int n_rows = value_rows(ctx, op->out);
-    qn_execute(&ctx->executor, index, index + 1);
     if (!n_rows || !row_bytes(ctx->graph, op->out)) return QUERN_OK;
     float *rows = malloc(n_rows * row_bytes(ctx->graph, op->out));
     if (!rows) return FAIL_MEMORY(err);
@@ -97,28 +96,30 @@ static QuernStatus run_observed(QuernContext *ctx, const Probe *probe, int index
     return status;
 }
 
-/* Runs what a probe wants of an entry's ops, from `first_op` on. */
-static QuernStatus run_ops(QuernContext *ctx, const Probe *probe, const EntryPoint *entry,
-                           int first_op, QuernError *err) {
-    const int end_op = probe->end_op ? MIN(probe->end_op, entry->end_op) : entry->end_op;
-    if (probe->observe)
-        for (int i = first_op; i < end_op; i++) TRY(run_observed(ctx, probe, i, err));
-    else
-        qn_execute(&ctx->executor, first_op, end_op);
+/* Runs what a probe wants of some ops, in the pass that starts at `first_row` of the batch. */
+static QuernStatus run_ops(QuernContext *ctx, const Batch *batch, int first_row, const Probe *probe,
+                           OpRange ops, QuernError *err) {
+    if (probe->end_op) ops.end = MIN(ops.end, probe->end_op);
+    for (int first = ops.first, end; first < ops.end; first = end) {
+        end = probe->observe ? first + 1 : qn_supply_stop(ctx, batch, first_row, first, ops.end);
+        qn_execute(&ctx->executor, first, end);
+        TRY(qn_supply(ctx, batch, first_row, end - 1, err));
+        if (probe->observe) TRY(observe(ctx, probe, first, err));
+    }
     return QUERN_OK;
 }
 
-static QuernStatus run_pass(QuernContext *ctx, const Probe *probe, const int32_t *outputs,
-                            int first_row, QuernError *err) {
+static QuernStatus run_pass(QuernContext *ctx, const Batch *batch, const Probe *probe,
+                            const int32_t *outputs, int first_row, QuernError *err) {
     const Graph *g = ctx->graph;
     const EntryPoint *entry = ctx->entry;
     const int first_op = probe->input ? g->layers[probe->first_layer].first_op : entry->first_op;
     if (probe->input) {
         const ValueId in = g->layers[probe->first_layer].in;
-        qn_execute(&ctx->executor, 0, g->layers[0].first_op);
+        TRY(run_ops(ctx, batch, first_row, &(Probe){0}, (OpRange){0, g->layers[0].first_op}, err));
         qn_pass_write(ctx, in, probe->input + (size_t)first_row * g->values[in].width);
     }
-    TRY(run_ops(ctx, probe, entry, first_op, err));
+    TRY(run_ops(ctx, batch, first_row, probe, (OpRange){first_op, entry->end_op}, err));
 
     if (probe->end_op || !ctx->step->n_wanted) return QUERN_OK;
     const size_t first_output = outputs[first_row + step_wanted(ctx->step)[0]];
@@ -136,7 +137,7 @@ static QuernStatus run_passes(QuernContext *ctx, const Batch *batch, const int32
         qn_switch_rope(ctx, sequence_of(batch, row));
         qn_start_pass(ctx, batch, outputs, row);
         TRY(probe->run ? probe->run(probe->arg, row, err)
-                       : run_pass(ctx, probe, outputs, row, err));
+                       : run_pass(ctx, batch, probe, outputs, row, err));
         if (ctx->head && !probe->end_op) TRY(qn_head_follow(ctx->head, err));
     }
     return QUERN_OK;
@@ -153,7 +154,8 @@ static QuernStatus run_batch(QuernContext *ctx, const Batch *batch, const Probe 
     Answers answers;
     TRY(qn_take_inputs(ctx, batch, &answers, err));
     while (qn_start_encoding(ctx, &answers))
-        TRY(run_ops(ctx, probe, encoder, encoder->first_op, err));
+        TRY(run_ops(ctx, &(Batch){0}, 0, probe, (OpRange){encoder->first_op, encoder->end_op},
+                    err));
     return run_passes(ctx, &answers.batch, answers.outputs, probe, err);
 }
 
@@ -164,6 +166,9 @@ QuernStatus qn_eval_probe(QuernContext *ctx, const Batch *batch, const Probe *pr
               end_op = probe->end_op ? probe->end_op : ctx->entry->end_op;
     if (ctx->cache.has_encoder && (probe->input || probe->run))
         return FAIL(err, QUERN_ERR_UNSUPPORTED, "an encoder-decoder cannot run a layer at a time");
+    if (probe->run && batch->supplied)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED,
+                    "a probe that runs its own passes takes only tokens");
     const int source = probe->input ? qn_first_source(g, first, end_op) : first;
     if (source < first)
         return FAIL(err, QUERN_ERR_ARGUMENT, "starting at layer %d: layer %d has to run too", first,

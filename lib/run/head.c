@@ -165,14 +165,14 @@ void qn_head_forget(Head *h, int32_t seq) {
 
 /* Guessing */
 
-static StepRow *start_step(Head *h, int position, int rope_position) {
+static StepRow *start_step(Head *h, int position, int turned_for) {
     Step *step = h->step;
     *step = (Step){.n_rows = 1, .n_wanted = 1, .n_sequences = 1};
     step_wanted(step)[0] = step_firsts(step)[0] = 0;
     step->rows[0] = (StepRow){.token = h->tokens[h->n_steps],
                               .sequence = h->seq,
                               .position = position,
-                              .rope_position = rope_position,
+                              .rope_position = rope_position_of(&h->ctx->cache, h->seq, turned_for),
                               .joined_end = position + 1,
                               .length = position + 1,
                               .next = -1};

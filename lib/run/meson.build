@@ -19,6 +19,7 @@ lib_sources += files(
   'state_file.c',
   'state_identity.c',
   'state_scrub.c',
+  'supply.c',
 )
 
 subdir('selftest')

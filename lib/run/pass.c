@@ -65,6 +65,12 @@ static void describe_sequence(QuernContext *ctx, int first_row) {
     qn_cache_settle(cache, seq);
 }
 
+static void place_for_rope(StepRow *row, RopePosition at) {
+    row->rope_position = at.t;
+    row->rope_dy = at.y - at.t;
+    row->rope_dx = at.x - at.t;
+}
+
 void qn_start_pass(QuernContext *ctx, const Batch *batch, const int32_t *outputs, int first) {
     const Graph *g = ctx->graph;
     Step *step = ctx->step;
@@ -77,10 +83,12 @@ void qn_start_pass(QuernContext *ctx, const Batch *batch, const int32_t *outputs
             .segment = batch->segments ? batch->segments[row] : 0,
             .sequence = seq,
             .position = position,
-            .rope_position = batch->rope_positions ? batch->rope_positions[row] : position,
+            .rope_position = rope_position_of(&ctx->cache, seq, position),
             .joined_end = position + 1,
             .next = -1,
         };
+        if (is_supplied(batch, row)) step->rows[i].token = g->supply.token;
+        if (batch->rope_positions) place_for_rope(&step->rows[i], batch->rope_positions[row]);
         if (encoded_length(&ctx->cache, seq))
             step->rows[i].n_input = encoded_length(&ctx->cache, seq);
         if (outputs && outputs[row] >= 0) step_wanted(step)[step->n_wanted++] = i;

@@ -32,6 +32,16 @@ bool qn_start_encoding(QuernContext *ctx, const Answers *answers);
 /* batch.c. It changes nothing. */
 QuernStatus qn_check_batch(QuernContext *ctx, const Batch *batch, QuernError *err);
 
+/* supply.c. The pass starts at row `first` of the batch. */
+
+/* The end of the ops, from `first_op` up to at most `end_op`, that can run before the pass's
+ * supplied rows have to enter. */
+int qn_supply_stop(const QuernContext *ctx, const Batch *batch, int first, int first_op,
+                   int end_op);
+
+/* Lets them enter the output of an op that has just run, if that takes any. */
+QuernStatus qn_supply(QuernContext *ctx, const Batch *batch, int first, int op, QuernError *err);
+
 /* long_rope.c */
 
 /* Spares the short frequencies where none of a batch's logits would come from them. */
@@ -51,9 +61,13 @@ static inline int sequence_of(const Batch *batch, int row) {
     return batch->sequences ? batch->sequences[row] : 0;
 }
 
+static inline bool is_supplied(const Batch *batch, int row) {
+    return batch->supplied && batch->supplied[row];
+}
+
 /* Whether a row and the next must go in one pass. */
 static inline bool is_joined(const Graph *g, const Batch *batch, int row) {
-    if (g->kind != MODEL_ENCODER) return batch->joined && batch->joined[row];
+    if (g->kind != MODEL_ENCODER) return joins_matter(g) && batch->joined && batch->joined[row];
     return row + 1 < batch->n_rows && sequence_of(batch, row + 1) == sequence_of(batch, row);
 }
 

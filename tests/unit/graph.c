@@ -59,7 +59,7 @@ static double score(const float *query, const float *key, int apart) {
 }
 
 /* Compares a row's output with attention over the rows before `end`, by its definition. */
-static void assert_attends(const float *got, int row, int end, const int32_t *rope_positions) {
+static void assert_attends(const float *got, int row, int end, const RopePosition *rope_positions) {
     for (int q = 0; q < QUERIES; q++) {
         const int head = q / (QUERIES / KEYS);
         double sums[VALUE] = {0}, total = 0;
@@ -67,7 +67,7 @@ static void assert_attends(const float *got, int row, int end, const int32_t *ro
             const float *key = qkv[seen] + (QUERIES + head) * KEY;
             const float *value = qkv[seen] + (QUERIES + KEYS) * KEY + head * VALUE;
             const int apart =
-                rope_positions ? rope_positions[row] - rope_positions[seen] : row - seen;
+                rope_positions ? rope_positions[row].t - rope_positions[seen].t : row - seen;
             const double share = exp(score(qkv[row] + q * KEY, key, apart));
             for (int d = 0; d < VALUE; d++) sums[d] += share * value[d];
             total += share;
@@ -128,10 +128,10 @@ TEST(a_four_bit_cache_bears_a_large_dimension) {
 /* Rows 20 to 59 and 240 to 269 stand for images, whose rows share one angle and see each other. */
 TEST(a_row_has_its_slot_its_angle_and_its_reach_apart) {
     bool joined[ROWS];
-    int32_t rope_positions[ROWS];
+    RopePosition rope_positions[ROWS];
     for (int row = 0, next = 0; row < ROWS; row++) {
         joined[row] = (row >= 20 && row < 59) || (row >= 240 && row < 269);
-        rope_positions[row] = next;
+        rope_positions[row] = (RopePosition){.t = next, .y = row};
         next += !joined[row];
     }
     const Batch batch = {ROWS, .wanted = all_wanted, .inputs = {qkv[0]},
@@ -160,7 +160,8 @@ TEST(a_batch_that_does_not_fit_the_model_is_refused) {
     } cases[] = {
         {{.n_rows = 2}, "no rows for input 0"},
         {{2, .tokens = two, .inputs = {qkv[0]}}, "token 0"},
-        {{1, .inputs = {qkv[0]}, .rope_positions = (int32_t[]){-1}}, "rope position -1"},
+        {{1, .inputs = {qkv[0]}, .rope_positions = (RopePosition[]){{.x = -1}}},
+         "rope position -1"},
         {{2, .inputs = {qkv[0]}, .joined = all_wanted}, "row 1: it is joined to no row"},
         {{2, .sequences = two, .inputs = {qkv[0]}, .joined = all_wanted}, "row 0: it is joined"},
         {{ROWS, .inputs = {qkv[0]}, .joined = all_wanted}, "row 8: a pass joins up to 8 rows"},

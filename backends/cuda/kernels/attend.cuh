@@ -12,7 +12,7 @@ struct alignas(16) View {
 DEVICE View view_of(const Push &push, const AttendArgs &args, uint32_t row, int part) {
     const StepRow &token = token_of(push, row);
     const int end = args.bidirectional ? token.joined_end : token.position + 1;
-    View view = {args.window ? MAX(end - (int)args.window, 0) : 0, end,
+    View view = {args.window ? MAX(token.position + 1 - (int)args.window, 0) : 0, end,
                  table_of(args.cache, token)};
     if (args.n_parts == 1) return view;
     const int skipped = view.first / THREADS;

@@ -20,11 +20,21 @@ DEVICE uint16_t *scale_at(uint8_t *head, uint32_t size, uint32_t index) {
     return (uint16_t *)(head + PAGE * size) + index / SPAN;
 }
 
+DEVICE bool has_pair(const AxisArgs &axis, uint32_t pair) {
+    return pair >= axis.first && pair < axis.end && (pair - axis.first) % axis.step == 0;
+}
+
+DEVICE int position_for(const StoreArgs &args, uint32_t pair, const StepRow &token) {
+    if (has_pair(args.x, pair)) return token.rope_position + token.rope_dx;
+    return token.rope_position + (has_pair(args.y, pair) ? token.rope_dy : 0);
+}
+
 /* sincosf() would need a stack for large angles, so whole turns go first, in two floats. */
 DEVICE float2 rotate(float2 x, const StoreArgs &args, uint32_t pair, const StepRow &token) {
     const float high = 0.159154937f, low = 6.42063824e-9f; /* 1 / 2 pi */
     const uint64_t frequencies = token.long_rope ? args.long_frequencies : args.frequencies;
-    const float angle = token.rope_position * at<float>(frequencies)[pair], turns = angle * high;
+    const float angle = position_for(args, pair, token) * at<float>(frequencies)[pair];
+    const float turns = angle * high;
     float sine, cosine;
     sincospif(2 * (turns - rintf(turns) + fmaf(angle, low, fmaf(angle, high, -turns))), &sine,
               &cosine);

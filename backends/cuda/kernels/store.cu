@@ -36,7 +36,7 @@ KERNEL(store, StoreJob, THREADS, 1) {
         head[i] = i < args.size ? x[i] : 0;
     sync_block();
     for (uint32_t i = thread_index(); !is_value && i < args.n_pairs; i += THREADS) {
-        const uint32_t a = args.adjacent ? 2 * i : i, b = a + (args.adjacent ? 1 : args.n_pairs);
+        const uint32_t a = 2 * i - i % args.pair_distance, b = a + args.pair_distance;
         const float2 turned = rotate({head[a], head[b]}, args, i, token);
         head[a] = turned.x;
         head[b] = turned.y;

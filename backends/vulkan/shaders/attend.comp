@@ -42,7 +42,7 @@ uint query_index(uint q) {
 ivec4 view_of(uint row, uint part) {
     const StepRow token = token_of(row);
     const int end = args.bidirectional != 0 ? token.joined_end : token.position + 1;
-    const int first = args.window != 0 ? max(end - int(args.window), 0) : 0;
+    const int first = args.window != 0 ? max(token.position + 1 - int(args.window), 0) : 0;
     uvec2 blocks = uvec2(args.first_block, args.end_block);
     if (args.n_parts > 1) {
         const uint share = div_up(div_up(end, THREADS) - first / THREADS, MAX_SPLIT);

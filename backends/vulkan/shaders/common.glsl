@@ -45,7 +45,7 @@ layout(buffer_reference, buffer_reference_align = 8) readonly buffer Arguments {
 };
 
 struct StepRow {
-    int token, segment, sequence, position, rope_position, joined_end;
+    int token, segment, sequence, position, rope_position, rope_dy, rope_dx, joined_end;
     int end, next, rewound, long_rope, full_table, window_table;
 };
 layout(buffer_reference, buffer_reference_align = 4) readonly buffer StepRows {

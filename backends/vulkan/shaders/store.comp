@@ -23,11 +23,19 @@ vec2 cos_sin(float angle) {
     return (int(quarters) & 2) != 0 ? -series : series;
 }
 
-void rotate(int position, Floats frequencies) {
+bool has_pair(AxisArgs axis, uint pair) {
+    return pair >= axis.first && pair < axis.end && (pair - axis.first) % axis.step == 0;
+}
+
+int position_for(StepRow token, uint pair) {
+    if (has_pair(args.x, pair)) return token.rope_position + token.rope_dx;
+    return token.rope_position + (has_pair(args.y, pair) ? token.rope_dy : 0);
+}
+
+void rotate(StepRow token, Floats frequencies) {
     for (uint i = thread; i < args.n_pairs; i += THREADS) {
-        const uint a = args.adjacent != 0 ? 2 * i : i,
-                   b = a + (args.adjacent != 0 ? 1 : args.n_pairs);
-        precise float angle = position * frequencies.at[i];
+        const uint a = 2 * i - i % args.pair_distance, b = a + args.pair_distance;
+        precise float angle = position_for(token, i) * frequencies.at[i];
         const vec2 turn = cos_sin(angle) * args.scale, x = vec2(head[a], head[b]);
         head[a] = x.x * turn.x - x.y * turn.y;
         head[b] = x.x * turn.y + x.y * turn.x;
@@ -77,7 +85,7 @@ void main() {
     // With ?: here, the optimizer of shaderc 2026 never ends.
     uint64_t frequencies = args.frequencies;
     if (token.long_rope != 0) frequencies = args.long_frequencies;
-    if (!is_value) rotate(token.rope_position, Floats(frequencies));
+    if (!is_value) rotate(token, Floats(frequencies));
     barrier();
 
     if (is_query) {

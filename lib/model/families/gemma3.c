@@ -7,8 +7,7 @@ ValueId qn_gemma_forward(Builder *b) {
     const Hyper *h = b->h;
     const Rope rope = qn_build_rope(b);
     const Rope ropes[] = {rope, h->local.rope_base ? qn_build_local_rope(b) : rope};
-    const Embed embed = {.tokens = qn_weight(b, TOKEN_EMBD), .scale = sqrtf((float)h->width)};
-    ValueId x = qn_embed(b->g, "embeddings", embed);
+    ValueId x = qn_build_scaled_embeddings(b, sqrtf((float)h->width));
     while (qn_next_layer(b, x)) {
         const ValueId attended = qn_attention_block(b, x, ropes[h->slides[b->layer]], 0);
         x = qn_add_normed(b, "attn_sum", attended, ATTN_POST_NORM, x);
@@ -79,6 +78,7 @@ void qn_settle_gemma_scale(Hyper *h, int layers_of_27b) {
 static QuernStatus settle(Hyper *h, QuernError *err) {
     (void)err;
     qn_settle_gemma_scale(h, 62);
+    h->pictures.two_way = TWO_WAY_ALL;
 
     bool any = false;
     for (int i = 0; i < h->n_layers; i++) {

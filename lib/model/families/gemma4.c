@@ -65,8 +65,8 @@ ValueId qn_gemma4_layers(Builder *b, ValueId x, const Rope ropes[2]) {
 
 static ValueId forward(Builder *b) {
     const Rope ropes[] = {qn_build_rope(b), qn_build_local_rope(b)};
-    const Embed embed = {.tokens = qn_weight(b, TOKEN_EMBD), .scale = sqrtf((float)b->h->width)};
-    return qn_build_logits(b, qn_gemma4_layers(b, qn_embed(b->g, "embeddings", embed), ropes));
+    const ValueId x = qn_build_scaled_embeddings(b, sqrtf((float)b->h->width));
+    return qn_build_logits(b, qn_gemma4_layers(b, x, ropes));
 }
 
 const ClassDefault qn_gemma4_defaults[] = {
@@ -81,7 +81,7 @@ const ClassDefault qn_gemma4_defaults[] = {
 static const ClassDefault defaults[] = {
     {FIELD(context), 131072}, {FIELD(window), 512}, {FIELD(layer_input.width), 256}, {0}};
 static const ClassDefault unified_defaults[] = {
-    {FIELD(context), 262144}, {FIELD(window), 1024}, {0}};
+    {FIELD(context), 262144}, {FIELD(window), 1024}, {FIELD(config.two_way), true}, {0}};
 
 const char qn_gemma4_rope[] = "{\"full_attention\": {\"rope_type\": \"proportional\","
                               "\"partial_rotary_factor\": 0.25, \"rope_theta\": 1e6}}";
@@ -114,6 +114,11 @@ static const Param params[] = {
     {PARAM(config.double_wide), NULL, "use_double_wide_mlp"},
     {PARAM(config.has_experts), NULL, "enable_moe_block"},
     {ONLY(CHOICE), NULL, "use_bidirectional_attention", .choices = "vision"},
+    {GIVEN(config.two_way), NULL, "use_bidirectional_attention"},
+    /* llama.cpp has no keys for these. They change no text, so they lie outside the architecture's
+     * keys, which saved slots are tied to. */
+    {CHOICE(pictures.two_way), "/pictures.two_way", .choices = "usual|none|sliding"},
+    {PARAM(pictures.pad_token), "/pictures.pad_token_id", "pad_token_id", 0, -MAX_VOCAB, MAX_VOCAB},
     {0},
 };
 
@@ -188,7 +193,20 @@ QuernStatus qn_gemma4_respell(json_t *config, QuernError *err) {
     return qn_split_rope(config, err);
 }
 
+/* Of the published models, those with embeddings for each layer stay causal in a picture. */
+static TwoWay usual_two_way(const Hyper *h) {
+    return h->layer_input.width ? TWO_WAY_NONE : TWO_WAY_SLIDING;
+}
+
+static void adjust_pictures(Hyper *h) {
+    const TwoWay two_way = h->config.two_way ? TWO_WAY_SLIDING : TWO_WAY_NONE;
+    if (two_way != usual_two_way(h) && !h->family->assists) h->pictures.two_way = two_way;
+    if (h->pictures.pad_token < 0) h->pictures.pad_token += h->vocab; /* as Python counts */
+    if (!h->layer_input.width) h->pictures.pad_token = 0;
+}
+
 void qn_gemma4_adjust(Hyper *h) {
+    adjust_pictures(h);
     if (!h->head_size) h->head_size = h->local.head_size;
     if (!h->config.has_experts) h->experts.count = 0;
     if (h->config.rope_type == ROPE_NONE) h->config.rotary_share = 1;
@@ -205,6 +223,10 @@ static QuernStatus settle(Hyper *h, QuernError *err) {
     if (!h->attention_scale) h->attention_scale = 1;
     h->normed_values = true;
     h->layer_input.total = h->n_layers * h->layer_input.width;
+    if (h->pictures.pad_token < 0 || h->pictures.pad_token >= h->vocab)
+        return FAIL(err, QUERN_ERR_FORMAT,
+                    "pad_token_id: %d is outside the vocabulary of %d tokens",
+                    h->pictures.pad_token, h->vocab);
     if (!h->local.value_size) h->local.value_size = h->local.head_size;
     if (!h->local.rope_dims) h->local.rope_dims = h->local.head_size;
     if (h->local.rope_dims % 2 == 0 && h->local.rope_dims <= h->local.head_size) return QUERN_OK;
@@ -215,6 +237,7 @@ static QuernStatus settle(Hyper *h, QuernError *err) {
 QuernStatus qn_gemma4_vary(Hyper *h, int layer, QuernError *err) {
     h->ffn_width = h->each.ffn_width[layer];
     h->n_kv_heads = h->each.kv_heads[layer];
+    if (!h->pictures.two_way) h->pictures.two_way = usual_two_way(h);
     if (h->slides[layer]) {
         h->head_size = h->local.head_size;
         h->value_size = h->local.value_size;

@@ -26,6 +26,7 @@ lib_sources += files(
   'rwkv6qwen2.c',
   'rwkv7.c',
   'qwen3next.c',
+  'qwen3vl.c',
   'smollm3.c',
   't5.c',
 )

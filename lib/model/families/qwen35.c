@@ -4,7 +4,7 @@
 
 ValueId qn_qwen35_forward(Builder *b) {
     const Rope rope = qn_build_rope(b);
-    ValueId x = qn_embed(b->g, "embeddings", (Embed){.tokens = qn_weight(b, TOKEN_EMBD)});
+    ValueId x = qn_build_embeddings(b);
     while (qn_next_layer(b, x)) {
         x = b->h->recurrent[b->layer] ? qn_delta_block(b, x, x) : qn_attention_block(b, x, rope, x);
         x = qn_feed_forward(b, x, x);
@@ -45,24 +45,13 @@ static const ClassDefault moe_defaults[] = {
     {0},
 };
 
-static const Param params[] = {
-    {PARAM(rope.sections), "rope.dimension_sections", "rope_parameters.mrope_section", 0, 0,
-     MAX_PAIRS, KEY_USUAL, .length = 4},
-    {0},
-};
-
-static QuernStatus convert(Hyper *h, QuernError *err) {
+static QuernStatus settle(Hyper *h, QuernError *err) {
     (void)err;
-    int *sections = h->rope.sections;
-    if (!sections[0]) {
-        sections[0] = 11;
-        sections[1] = 11;
-        sections[2] = 10;
-    }
+    qn_default_sections(h, 11, 11, 10);
     return QUERN_OK;
 }
 
-static const Trait own = {.params = params, .convert = convert};
+static const Trait own = {.settle = settle};
 
 static const Param shared_params[] = {
     {ONLY(INT), "feed_forward_length", NULL, 0, 0, MAX_WIDTH},
@@ -82,7 +71,7 @@ const Trait qn_shared_router = {.params = shared_params, .tensors = shared_tenso
 
 #define TRAITS                                                                                     \
     &qn_decoder, &qn_attention, &qn_unbiased, &qn_head_norms, &qn_silu_ffn, &qn_rope,              \
-        &qn_partial_rope, &qn_delta_net, &qn_mtp, &own
+        &qn_partial_rope, &qn_delta_net, &qn_mtp, &qn_rope_axes, &own
 
 const Family qn_qwen35 = {
     .name = "qwen35",

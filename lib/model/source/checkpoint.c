@@ -254,6 +254,11 @@ static QuernStatus check_pieces(const Origin *o, bool is_vector, int n_experts, 
     return QUERN_OK;
 }
 
+static bool is_transposed_stack(const Origin *o) {
+    const SafeTensor *t = o->pieces[0];
+    return o->flags & MAYBE_TRANSPOSED && t->n_dims == 3 && t->shape[2] != o->cols;
+}
+
 static QuernStatus claim_fp8_scales(Checkpoint *c, Origin *o, QuernError *err) {
     for (int i = 0; c->fp8.enabled && i < o->n_pieces; i++) {
         if (!qn_is_fp8(o->pieces[i])) continue;
@@ -295,6 +300,7 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
     o->rows = slot->dims[is_vector ? 0 : 1];
     o->stored_cols = o->cols;
     o->stored_rows = o->rows;
+    if (is_transposed_stack(o)) o->flags |= TRANSPOSED;
     if (row->stored_rows)
         *(o->flags & TRANSPOSED ? &o->stored_cols : &o->stored_rows) =
             hyper_int(&c->hyper, row->stored_rows);

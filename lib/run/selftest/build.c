@@ -236,6 +236,14 @@ static ValueId build_attention(Maker *m, const Case *c) {
     store.query_norm = norm(m, c, h.size);
     store.key_norm = store.value_norm = norm(m, c, h.size);
     if (c->pairs) store.rope.frequencies = floats(m, c->pairs, 1);
+    if (c->axes == AXES_BY_TURNS) {
+        store.rope.y = (RopePairs){1, c->pairs, 3};
+        store.rope.x = (RopePairs){2, c->pairs - 3, 3};
+    } else if (c->axes == AXES_BY_HALVES) {
+        store.rope.x = (RopePairs){0, c->pairs / 2, 1};
+        store.rope.y = (RopePairs){c->pairs / 2, c->pairs, 1};
+        store.rope.by_halves = true;
+    }
     if (c->long_rope) {
         store.rope.long_frequencies = floats(m, c->pairs, 1);
         store.rope.short_context = 1;
@@ -248,7 +256,8 @@ static ValueId build_attention(Maker *m, const Case *c) {
         .heads = h,
         .scale = 2 / sqrtf((float)h.size),
         .window = c->window,
-        .bidirectional = c->bidirectional || c->joined,
+        .bidirectional = c->bidirectional,
+        .sees_joined = c->joined,
         .sinks = c->sinks ? floats(m, h.n_query, 1) : 0,
         .gates = c->gated ? store.in : 0,
     };

@@ -29,10 +29,11 @@ typedef struct Case {
     WkvRule rule;
     int taps;
     bool adjacent, long_rope, sinks, bidirectional;
-    bool joined;  /* rows go in blocks that share an angle and see each other, as an image's do */
-    bool rewound; /* the history ends with a cut */
-    bool copied;  /* the second sequence's history is a copy of the first's */
-    bool whole;   /* a product feeds the attention, and the output is the wanted rows' logits */
+    bool joined; /* rows go in blocks that share an angle and see each other, as an image's do */
+    enum { ONE_AXIS, AXES_BY_TURNS, AXES_BY_HALVES } axes; /* of rope; the last pairs by halves */
+    bool rewound;                                          /* the history ends with a cut */
+    bool copied; /* the second sequence's history is a copy of the first's */
+    bool whole;  /* a product feeds the attention, and the output is the wanted rows' logits */
     Pooling pooling;
     int pairs, window;
     int sequences, history; /* rows go round the sequences, each this long already */

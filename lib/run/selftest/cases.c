@@ -64,6 +64,8 @@ static const Case checked[] = {
     {STORE = HEADS(4, 4, 80), .rows = 9, .pairs = 10, .norm = RMS_NORM, .sequences = 3, ONCE},
     {STORE = HEADS(2, 1, 100), .rows = 3, .pairs = 50, .norm = LAYER_NORM, .history = 255, ONCE},
     {STORE = HEADS(2, 1, 32), .rows = 6, .pairs = 16, .long_rope = true, ONCE},
+    {STORE = HEADS(2, 1, 32), .rows = 25, .pairs = 11, .axes = AXES_BY_TURNS, ONCE},
+    {STORE = HEADS(2, 2, 36), .rows = 25, .pairs = 18, .axes = AXES_BY_HALVES, ONCE},
     {STORE = LATENT(3, 50, 40), .rows = 37, .norm = RMS_NORM, .adjacent = true, .history = 30},
 
     {ATTEND = HEADS(1, 1, 2), .rows = 1},
@@ -84,6 +86,8 @@ static const Case checked[] = {
     {ATTEND = HEADS(2, 2, 32), .rows = 1, .history = 8300},
     {ATTEND = HEADS(2, 2, 32), .rows = 300, .bidirectional = true},
     {ATTEND = HEADS(4, 2, 32), .rows = 40, .history = 250, .pairs = 16, .joined = true, ONCE},
+    {ATTEND = HEADS(4, 2, 32), .rows = 40, .history = 250, .window = 7, .joined = true, ONCE},
+    {ATTEND = HEADS(2, 1, 32), .rows = 11, .history = 250, .window = 126, .joined = true, ONCE},
     {ATTEND = HEADS(3, 3, 20), .rows = 11, .sequences = 3, .bidirectional = true, ONCE},
     {ATTEND = HEADS(1, 1, 32), .rows = 17, .history = 4100, ONCE},
     {ATTEND = HEADS(4, 2, 32), .rows = 2, .history = 40, .sequences = 2, .mixed = true,

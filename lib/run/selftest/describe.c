@@ -42,6 +42,8 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     FLAG(c->times, "times");
     FLAG(c->combined, "combined");
     FLAG(c->long_rope, "long-rope");
+    FLAG(c->axes == AXES_BY_TURNS, "axes-by-turns");
+    FLAG(c->axes == AXES_BY_HALVES, "axes-by-halves");
     FLAG(c->sinks, "sinks");
     FLAG(c->bidirectional, "bidirectional");
     FLAG(c->joined, "joined");

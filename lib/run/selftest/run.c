@@ -38,20 +38,21 @@ static QuernStatus open_context(CaseRun *run, const Case *c, const QuernModelPar
 
 /* Runs the ops before `end_op` on rows that go round the sequences, unless those must be whole. */
 static QuernStatus feed(CaseRun *run, const Case *c, int n_rows, int end_op, QuernError *err) {
-    int32_t *tokens = calloc(n_rows, 3 * sizeof(int32_t) + sizeof(bool));
+    int32_t *tokens = calloc(n_rows, 2 * sizeof(int32_t) + sizeof(RopePosition) + sizeof(bool));
     if (!tokens) return FAIL_MEMORY(err);
-    int32_t *sequences = tokens + n_rows, *rope_positions = sequences + n_rows;
+    int32_t *sequences = tokens + n_rows;
+    RopePosition *rope_positions = (RopePosition *)(sequences + n_rows);
     bool *joined = (bool *)(rope_positions + n_rows);
     for (int i = 0; i < n_rows; i++) {
         tokens[i] = (i + i / CASE_VOCAB) % CASE_VOCAB;
         sequences[i] = c->bidirectional ? i * c->sequences / n_rows : i % c->sequences;
-        rope_positions[i] = i / JOINED_ROWS;
+        rope_positions[i] = (RopePosition){i / JOINED_ROWS, i / 3, i % 7};
         joined[i] = (i + 1) % JOINED_ROWS && i + 1 < n_rows;
     }
     const Batch batch = {.n_rows = n_rows,
                          .tokens = tokens,
                          .sequences = sequences,
-                         .rope_positions = c->joined ? rope_positions : NULL,
+                         .rope_positions = c->joined || c->axes ? rope_positions : NULL,
                          .joined = c->joined ? joined : NULL};
     const QuernStatus status = qn_eval_probe(run->ctx, &batch, &(Probe){.end_op = end_op}, err);
     free(tokens);

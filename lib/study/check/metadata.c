@@ -78,9 +78,11 @@ static void compare_param(Check *c, const Hyper *wanted, const Hyper *found, con
         i++;
     if (i == count) return;
 
-    /* llama.cpp leaves what happens to an encoder's output to its command line. */
+    /* llama.cpp leaves what happens to an encoder's output to its command line. It has no keys
+     * for how a model takes pictures, which change no text. */
     const bool present = has_key(qn_source_gguf(c->file), found, p);
-    const bool optional = !present && text_starts(text_of(p->key), TEXT("embedding."));
+    const bool optional = !present && (text_starts(text_of(p->key), TEXT("embedding.")) ||
+                                       text_starts(text_of(p->key), TEXT("/pictures.")));
     if (count > 1) snprintf(entry, sizeof(entry), "entry %d is ", i);
     (optional ? qn_note
               : qn_fault)(c, name, "%s%s %s, but %s by the checkpoint's settings", entry,
