@@ -8,6 +8,7 @@ lib_sources += files(
   'picture.c',
   'picture_layout.c',
   'prompt.c',
+  'prompt_batch.c',
   'speculate.c',
   'stream.c',
   'tile_encoder.c',

@@ -67,6 +67,17 @@ QuernStatus qn_layout_init(PictureLayout *l, const VisionInfo *tower, const Quer
     return QUERN_OK;
 }
 
+bool qn_layout_varies(const PictureLayout *l) {
+    return l->tiling.rule == TILING_AREA || l->tiling.rule == TILING_BUDGET;
+}
+
+int32_t qn_layout_joined_rows(const PictureLayout *l) {
+    if (!(l->flags & TILE_TWO_WAY)) return 1;
+    const Tiling *t = &l->tiling;
+    const int64_t pixels = qn_layout_varies(l) ? t->max_pixels : (int64_t)t->side * t->side;
+    return (int32_t)MIN(pixels / t->unit / t->unit, MAX_PASS_ROWS);
+}
+
 /* Frames */
 
 static void add_string(Buffer *text, const char *string) {

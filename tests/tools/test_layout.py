@@ -26,7 +26,7 @@ USES = {
     "run": ["model"],
     "vision": ["image", "run"],
     "train": ["export", "run"],
-    "generate": ["sample", "vision"],
+    "generate": ["chat", "sample", "vision"],
     "serve": ["generate"],
     "study": ["export", "vision"],
     "cmd": ["chat", "hub", "serve", "study", "train"],
