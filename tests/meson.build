@@ -60,6 +60,7 @@ unit_tests = [
   'entries',
   'generation',
   'gguf',
+  'gradients',
   'graph',
   'model',
   'ops',

@@ -15,6 +15,12 @@ backend_sources += files(
   'slab.c',
   'ssd.c',
   'store.c',
+  'train/attention.c',
+  'train/gemm.c',
+  'train/isa.c',
+  'train/product.c',
+  'train/tiled.c',
+  'train/trainer.c',
   'weight.c',
   'wkv.c',
 )
@@ -24,6 +30,7 @@ cpu_templates = files(
   'attend_tmpl.c', 'curves_tmpl.c', 'pack_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c',
   'types_tmpl.c', 'wkv_tmpl.c',
 )
+train_templates = files('train/floats_tmpl.c', 'train/rounded_tmpl.c', 'train/slopes_tmpl.c')
 bf16_dot_source = files('bf16_dot.c')
 instruction_sets = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'
@@ -53,6 +60,11 @@ foreach isa, flags : instruction_sets
   backend_kernels += static_library(
     'cpu-product-' + isa, unrolled ? ['pack_tmpl.c', 'product_tmpl.c', 'types_tmpl.c'] : 'reference.c',
     c_args: isa_args + (unrolled and get_option('optimization') == '3' ? ['-O2'] : []),
+    include_directories: includes,
+  )
+  backend_kernels += static_library(
+    'cpu-train-' + isa, train_templates,
+    c_args: isa_args + (get_option('optimization') == '3' ? ['-O2'] : []),
     include_directories: includes,
   )
   # Not every CPU with AVX-512 has this extension, so no other code may be compiled for it.

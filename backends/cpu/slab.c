@@ -21,19 +21,24 @@ static int margin_for(const WeightType *type, bool is_output) {
     return is_output ? margins[i].at_output : margins[i].in_layers;
 }
 
-static InputForm form_for(const Products *job, const WeightType *type) {
+InputForm qn_cpu_input_form(const Kernels *k, const WeightType *type, bool is_output) {
     const Layout *l = &layouts[type->id];
-    if (type->id == TYPE_BF16 && job->program->bound.plan->capacity.bf16_inputs)
-        return (InputForm){.floats = job->program->kernels->bf16_dot ? BF16_PAIRS : BF16_FLOATS};
     if (!type->unpack) return (InputForm){0};
     assert(l->group == type->group); /* it has a row in PACKED_TYPES */
     return (InputForm){
         .group = l->group,
-        .offset = l->reach == WIDE ? job->program->kernels->matrix.wide_offset : l->offset,
+        .offset = l->reach == WIDE ? k->matrix.wide_offset : l->offset,
         .has_min = l->has_min,
         .narrow = l->reach == NARROW && !l->has_min,
-        .margin = margin_for(type, job->op->out == main_output(job->program->bound.graph)),
+        .margin = margin_for(type, is_output),
     };
+}
+
+static InputForm form_for(const Products *job, const WeightType *type) {
+    if (type->id == TYPE_BF16 && job->program->bound.plan->capacity.bf16_inputs)
+        return (InputForm){.floats = job->program->kernels->bf16_dot ? BF16_PAIRS : BF16_FLOATS};
+    return qn_cpu_input_form(job->program->kernels, type,
+                             job->op->out == main_output(job->program->bound.graph));
 }
 
 void qn_cpu_lay_out(Products *job, int expert, int n_experts) {

@@ -50,6 +50,9 @@ typedef struct SlabSpace {
     uint8_t rest[]; /* the product's scratch, which first holds a normalized row; own inputs */
 } SlabSpace;
 
+/* What a matrix asks of its input, unless that is to be rounded to BF16. */
+InputForm qn_cpu_input_form(const Kernels *k, const WeightType *type, bool is_output);
+
 void qn_cpu_lay_out(Products *job, int expert, int n_experts);
 void qn_cpu_prepare_rows(const Products *job, Range rows, SlabSpace *space);
 void qn_cpu_run_strips(const Products *job, Range strips, SlabSpace *space);

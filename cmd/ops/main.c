@@ -6,13 +6,14 @@
 #include "cli/json_out.h"
 #include "common/flags.h"
 #include "ops/self_test.h"
-#include "run/selftest/case.h"
+#include "ops/training.h"
 
 static bool perf, self_test;
 static const char *only_op, *only_type;
 static int32_t only_rows;
 
-static const char *op_choices[N_OP_KINDS + 1]; /* the ops that have cases, and then NULL */
+/* The ops that have cases, the steps of training, and then NULL. */
+static const char *op_choices[N_OP_KINDS + N_TRAIN_STEPS + 1];
 
 static QuernModelParams device;
 static DeviceLimits limits;
@@ -23,18 +24,29 @@ static bool stop(const QuernError *err) {
     return false;
 }
 
+/* A case of an op, or else of a step of training. */
+typedef struct Entry {
+    const Case *op;
+    const TrainCase *step;
+    const char *name;
+    const WeightType *type;
+    int rows;
+} Entry;
+
 /* Prints a case with the fields of its result, or with the same as text. */
-static bool print_result(const Case *c, json_t *fields, const char *text) {
+static bool print_result(const Entry *c, json_t *fields, const char *text) {
     char shape[160];
-    qn_case_describe(c, shape, sizeof(shape));
+    if (c->op)
+        qn_case_describe(c->op, shape, sizeof(shape));
+    else
+        train_case_describe(c->step, shape, sizeof(shape));
     if (!cli.json) {
         json_decref(fields);
-        printf("%-10s %-7s %-52s %s\n", qn_op_names[c->kind], c->type->name, shape, text);
+        printf("%-10s %-7s %-52s %s\n", c->name, c->type->name, shape, text);
         return flush_output();
     }
     QuernError err;
-    json_t *line =
-        json_pack("{ss ss ss}", "op", qn_op_names[c->kind], "type", c->type->name, "case", shape);
+    json_t *line = json_pack("{ss ss ss}", "op", c->name, "type", c->type->name, "case", shape);
     if (json_object_update_new(line, fields)) {
         json_decref(line);
         line = NULL;
@@ -48,10 +60,12 @@ static bool skip(void) {
     return true;
 }
 
-static bool check(const Case *c) {
+static bool check(const Entry *c) {
     CaseResult r;
     QuernError err;
-    if (qn_case_check(&r, c, &device, &err)) return stop(&err);
+    if (c->op ? qn_case_check(&r, c->op, &device, &err)
+              : train_case_check(&r, c->step, &device, &err))
+        return stop(&err);
     if (r.skipped) return skip();
     n_failed += !r.ok;
     if (r.ok && !cli.json && cli.verbosity <= 0) return true;
@@ -68,33 +82,40 @@ static bool check(const Case *c) {
                         text);
 }
 
+static QuernStatus run_op(const CaseRun *run, QuernError *err) {
+    qn_pass_run(run->ctx, run->op);
+    return qn_pass_read(run->ctx, qn_context_graph(run->ctx)->ops[run->op].out, run->output, 1,
+                        err);
+}
+
 /* The best of as many runs as fit in a third of a second, and of at least three. */
-static QuernStatus best_seconds(const CaseRun *run, double *best, QuernError *err) {
-    QuernContext *ctx = run->ctx;
+static QuernStatus best_seconds(const CaseRun *op, TrainRun *step, double *best, QuernError *err) {
     const double begin = qn_seconds();
     *best = INFINITY;
     for (int i = 0; i < 3 || qn_seconds() - begin < 1.0 / 3; i++) {
         const double start = qn_seconds();
-        qn_pass_run(ctx, run->op);
-        TRY(qn_pass_read(ctx, qn_context_graph(ctx)->ops[run->op].out, run->output, 1, err));
+        TRY(step ? train_run_step(step, err) : run_op(op, err));
         *best = fmin(*best, qn_seconds() - start);
     }
     return QUERN_OK;
 }
 
-static bool measure(const Case *c) {
-    CaseRun run = {0};
+static bool measure(const Entry *c) {
+    CaseRun op = {0};
+    TrainRun *step = NULL;
     QuernError err;
     double seconds = 0;
-    const bool failed =
-        qn_case_run(&run, c, &device, &err) || (run.ctx && best_seconds(&run, &seconds, &err));
-    qn_case_run_free(&run);
-    if (failed) return stop(&err);
+    QuernStatus status = c->op ? qn_case_run(&op, c->op, &device, &err)
+                               : train_run_new(&step, c->step, &device, &err);
+    if (!status && (op.ctx || step)) status = best_seconds(&op, step, &seconds, &err);
+    qn_case_run_free(&op);
+    train_run_free(step);
+    if (status) return stop(&err);
     if (!seconds) return skip();
 
-    const CaseCost cost = qn_case_cost(c);
+    const CaseCost cost = c->op ? qn_case_cost(c->op) : train_case_cost(c->step);
     const double bytes = cost.bytes / seconds, macs = cost.macs / seconds;
-    const bool int8 = c->n_parts && c->type->unpack;
+    const bool int8 = (c->step || c->op->n_parts) && c->type->unpack;
     const double of_memory = bytes / limits.bytes_per_second;
     const double of_arithmetic =
         macs / (int8 ? limits.int8_macs_per_second : limits.f32_macs_per_second);
@@ -108,22 +129,38 @@ static bool measure(const Case *c) {
                         text);
 }
 
-static bool is_chosen(const Case *c) {
-    return (!only_op || !strcmp(only_op, qn_op_names[c->kind])) &&
+static bool is_chosen(const Entry *c) {
+    return (!only_op || !strcmp(only_op, c->name)) &&
            (!only_type || !strcasecmp(only_type, c->type->name)) &&
            (!only_rows || only_rows == c->rows);
 }
 
-static bool visit(const Case *c, void *arg) {
-    (void)arg;
+static bool visit(const Entry *c) {
     if (!is_chosen(c)) return true;
     n_run++;
+    if (c->step && strcmp(device.device, "cpu") != 0) return skip();
     return (perf ? measure : check)(c);
 }
 
-static bool is_not_chosen(const Case *c, void *arg) {
-    (void)arg;
+static bool is_not_chosen(const Entry *c) {
     return !is_chosen(c);
+}
+
+typedef bool EntryVisit(const Entry *c);
+
+static bool visit_op(const Case *c, void *arg) {
+    const Entry entry = {.op = c, .name = qn_op_names[c->kind], .type = c->type, .rows = c->rows};
+    return (*(EntryVisit **)arg)(&entry);
+}
+
+static bool visit_step(const TrainCase *c, void *arg) {
+    const Entry entry = {
+        .step = c, .name = train_step_names[c->step], .type = c->type, .rows = c->rows};
+    return (*(EntryVisit **)arg)(&entry);
+}
+
+static bool each_entry(CaseSet set, EntryVisit *function) {
+    return qn_each_case(set, visit_op, &function) && each_train_case(set, visit_step, &function);
 }
 
 static int run(int n_operands, char **operands) {
@@ -133,7 +170,7 @@ static int run(int n_operands, char **operands) {
             "--self-test: has its own cases, so takes no --perf, --op, --type or --rows");
     if (self_test) return run_self_tests(flag_device());
     const CaseSet set = perf ? CASES_TIMED : CASES_CHECKED;
-    if (qn_each_case(set, is_not_chosen, NULL))
+    if (each_entry(set, is_not_chosen))
         return report_usage("--op, --type and --rows: no case matches");
 
     QuernError err;
@@ -151,7 +188,7 @@ static int run(int n_operands, char **operands) {
     /* While this is open, cases share what the device has compiled. */
     Device *held;
     if (qn_device_open(&held, &device, 0, &err)) return report_error(&err);
-    qn_each_case(set, visit, NULL);
+    each_entry(set, visit);
     held->backend->close(held);
     if (exit_status) return exit_status;
     n_run -= n_skipped;
@@ -196,6 +233,9 @@ static const Tool tool = {
         "any does. "
         "The checksums that --json adds are the same on every CPU. The exception is the cases "
         "marked bf16-inputs on AVX-512, which may use AVX512-BF16 and so get a tolerance.\n\n"
+        "The steps of quern-finetune come last, and a GPU passes over them: product and transposed "
+        "multiply by a weight, gemm by an adapter, causal and causal_bwd are attention and its "
+        "gradients, and slopes the activations with theirs.\n\n"
         "The other tools take a GPU by default only if it is a discrete card and has passed a "
         "self-test, which is a part of these cases. They run that on first use, and remember the "
         "result for the card, its driver and this build. --self-test runs it again, on the GPU "
@@ -208,21 +248,22 @@ static const Tool tool = {
             {"Check the AVX2 kernels.", "quern-ops --isa avx2"},
             {"Give a card that was passed over another chance.", "quern-ops --self-test"},
             {"Time the products of one type.", "quern-ops --perf --op linear --type q4_K"},
+            {"Time the product that carries gradients back.",
+             "quern-ops --perf --op transposed --type q8_0 --rows 32"},
             {0},
         },
     .options = options,
     .run = run,
 };
 
-static bool offer_op(const Case *c, void *arg) {
+static bool offer_op(const Entry *c) {
     const char **choice = op_choices;
-    (void)arg;
-    while (*choice && *choice != qn_op_names[c->kind]) choice++;
-    *choice = qn_op_names[c->kind];
+    while (*choice && *choice != c->name) choice++;
+    *choice = c->name;
     return true;
 }
 
 int main(int argc, char **argv) {
-    qn_each_case(CASES_CHECKED, offer_op, NULL);
+    each_entry(CASES_CHECKED, offer_op);
     return tool_main(&tool, argc, argv);
 }

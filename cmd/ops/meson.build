@@ -1,1 +1,1 @@
-sources = files('main.c', 'self_test.c')
+sources = files('main.c', 'self_test.c', 'training.c', 'training_cases.c')

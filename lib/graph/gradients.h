@@ -17,6 +17,13 @@ typedef struct WeightProduct {
     int first_output, n_outputs;
     FloatRows in, out; /* as wide as the weight; n_outputs wide */
     int n_rows;
+
+    /* For the forward product alone. */
+    bool is_output;  /* it gives the logits, whose inputs a linear op rounds more finely */
+    bool same_input; /* `in` and n_rows are the last product's, unchanged, so are rounded already */
+    /* Allows the arithmetic of the transposed product where that is faster: nearly twice as fast
+     * with Q8_0. It is for the passes that lead to a gradient. */
+    bool rough;
 } WeightProduct;
 
 /* c += scale * a b, for the thin matrices of an adapter. `a` is m by k, and `b` k by n. */
@@ -50,7 +57,9 @@ typedef struct Trainer Trainer;
 QuernStatus qn_trainer_new(Trainer **trainer, Device *cpu, Pool *pool, QuernError *err);
 void qn_trainer_free(Trainer *trainer);
 
-/* out = W in, with the bits of a linear op; and in += W' out. */
+/* out = W in, with the bits of a linear op; and in += W' out. With quantized weights the second
+ * rounds both factors to bytes, in groups of 64 outputs, for an NMSE of about 2e-4. An outlier, as
+ * among the logits' gradients, coarsens only its own group. */
 QuernStatus qn_train_product(Trainer *t, const WeightProduct *product, QuernError *err);
 QuernStatus qn_train_transposed(Trainer *t, const WeightProduct *product, QuernError *err);
 
@@ -67,7 +76,7 @@ const float *qn_train_vector(const DeviceWeight *weight);
 
 /* Each of these takes any n. The first gives activation(x) and, unless `slopes` is NULL, its
  * derivative; for ACT_CLAMPED_SILU that is the gate's factor alone. The second replaces x with
- * e^(x - shift), and returns the sum. */
+ * e^(x - shift), where that power is at most 88, and returns the sum. */
 void qn_train_activate(const Trainer *t, float *out, float *slopes, const float *x, int n,
                        Activation activation, Curve curve);
 float qn_train_exp(const Trainer *t, float *x, int n, float shift);

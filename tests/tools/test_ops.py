@@ -32,6 +32,9 @@ def test_every_op_and_type_has_the_scalar_bits(threads):
             "rope_store": CACHE_TYPES,
             "attend": CACHE_TYPES,
             "experts": WEIGHT_TYPES,
+            "product": WEIGHT_TYPES,
+            "transposed": WEIGHT_TYPES,
+            **{op: {"f32"} for op in ("gemm", "causal", "causal_bwd", "slopes")},
             **{
                 op: {"f32"}
                 for op in ("norm", "route", "gather", "conv", "scan", "ssd", "delta", "wkv", "pool")
@@ -39,7 +42,7 @@ def test_every_op_and_type_has_the_scalar_bits(threads):
         }
 
 
-@pytest.mark.parametrize("op", ["rope_store", "attend"])
+@pytest.mark.parametrize("op", ["rope_store", "attend", "causal", "causal_bwd"])
 def test_attention_keeps_its_bits_when_many_threads_cut_it_finely(op):
     results = lines(quern("ops", "--json", "--op", op, "-t", 40))
     assert results and all(r["ok"] and not r["different"] for r in results)

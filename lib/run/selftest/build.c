@@ -30,32 +30,51 @@ static bool is_moderate(const WeightType *type, const uint8_t *block) {
 
 /* Any bytes make a block, so draw until its scales are sane. Some blocks repeat one byte but for
  * their scales, which gives the extreme codes that could overflow a kernel's sums. */
-static void random_block(Maker *m, const WeightType *type, uint8_t *block, int index) {
+static void random_block(uint64_t *seed, const WeightType *type, uint8_t *block, int index) {
     static const int extremes[] = {0x00, 0xff, 0x7f, 0x80};
     const int size = type->block_bytes;
     for (int try = 0;; try++) {
         const bool extreme = type->unpack && index % 3 == 0 && try < 4 * size;
         for (int i = 0; i < size; i++)
-            block[i] = (uint8_t)(extreme ? (uint64_t)extremes[index % 4] : hash64(m->seed++));
+            block[i] = (uint8_t)(extreme ? (uint64_t)extremes[index % 4] : hash64((*seed)++));
         if (extreme) block[try % size] = block[(try + 2) % size] = 0x10;
         if (is_moderate(type, block)) return;
     }
 }
 
+void qn_case_blocks(uint8_t *blocks, size_t size, const WeightType *type, uint64_t *seed) {
+    uint8_t pool[POOL_BLOCKS * MAX_BLOCK_BYTES];
+    const size_t pool_bytes = (size_t)POOL_BLOCKS * type->block_bytes;
+    for (int i = 0; i < POOL_BLOCKS; i++) random_block(seed, type, pool + i * type->block_bytes, i);
+    for (size_t at = 0; at < size; at += pool_bytes)
+        memcpy(blocks + at, pool, MIN(pool_bytes, size - at));
+}
+
+static void read_rows(const void *arg, int first_row, int n_rows, void *out) {
+    const Weight *w = arg;
+    const size_t bytes = type_bytes(w->type, w->cols);
+    memcpy(out, (const uint8_t *)w->origin + first_row * bytes, n_rows * bytes);
+}
+
+QuernStatus qn_case_weight(DeviceWeight **out, Device *device, Pool *pool, const Weight *weight,
+                           const void *blocks, QuernError *err) {
+    static const Graph no_ops;
+    Weight own = *weight;
+    own.origin = blocks;
+    const WeightData data = {.read = read_rows, .arg = &own, .pool = pool, .graph = &no_ops};
+    return device->backend->weight_new(device, out, &own, &data, err);
+}
+
 static WeightId add_weight(Maker *m, const WeightType *type, int cols, int rows, uint8_t **data) {
-    *data = m->data[m->n_data++] = malloc(rows * type_bytes(type, cols));
+    *data = m->data[m->n_data++] = calloc(rows, type_bytes(type, cols));
     if (!*data) (void)FAIL_MEMORY(&m->g.failure);
     return qn_graph_weight(&m->g, "weight", type, cols, rows, *data);
 }
 
 static WeightId matrix(Maker *m, const WeightType *type, int cols, int rows) {
-    uint8_t pool[POOL_BLOCKS * MAX_BLOCK_BYTES], *data;
-    const size_t pool_bytes = (size_t)POOL_BLOCKS * type->block_bytes;
-    const size_t size = rows * type_bytes(type, cols);
+    uint8_t *data;
     const WeightId id = add_weight(m, type, cols, rows, &data);
-    for (int i = 0; i < POOL_BLOCKS; i++) random_block(m, type, pool + i * type->block_bytes, i);
-    for (size_t at = 0; data && at < size; at += pool_bytes)
-        memcpy(data + at, pool, MIN(pool_bytes, size - at));
+    if (data) qn_case_blocks(data, rows * type_bytes(type, cols), type, &m->seed);
     return id;
 }
 

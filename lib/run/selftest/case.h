@@ -1,6 +1,7 @@
 /* One op at one size, inside the smallest model that can feed it. */
 #pragma once
 
+#include "graph/backend.h"
 #include "graph/op_table.h"
 #include "run/context.h"
 
@@ -55,6 +56,8 @@ bool qn_each_case(CaseSet set, CaseVisit *visit, void *arg);
 /* Such as "rows=5 cols=512 outputs=2x33 gated". */
 void qn_case_describe(const Case *c, char *text, size_t size);
 
+extern const char *const qn_case_activations[N_ACTIVATIONS]; /* each after a space */
+
 /* What a timed case cannot avoid: reading its weights or history once, and its multiply-adds. An op
  * that runs alone also has to read its rows, which qn_op_add_cost() neglects. */
 typedef struct CaseCost {
@@ -62,6 +65,13 @@ typedef struct CaseCost {
 } CaseCost;
 
 CaseCost qn_case_cost(const Case *c);
+
+/* Fills `size` bytes with seeded blocks, some of which have the most extreme codes. */
+void qn_case_blocks(uint8_t *blocks, size_t size, const WeightType *type, uint64_t *seed);
+
+/* Loads a weight that belongs to no model. */
+QuernStatus qn_case_weight(DeviceWeight **out, Device *device, Pool *pool, const Weight *weight,
+                           const void *blocks, QuernError *err);
 
 /* Loads the case's model, with seeded weights. Its op is the first of that kind. */
 QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelParams *params,
@@ -87,6 +97,9 @@ typedef struct CaseResult {
     double error; /* squared, over the reference's square; at most 1 */
     uint32_t crc; /* of the device's output */
 } CaseResult;
+
+/* It is ok if they have the same bits, and are finite. */
+CaseResult qn_case_compare(const float *got, const float *want, size_t n_values);
 
 /* Compares a device with the scalar code. The CPU must give the same bits. A GPU must come close,
  * as must AVX-512 with BF16 inputs. */

@@ -9,9 +9,9 @@ static const char *const norms[] = {"", " rms-norm", " layer-norm"};
 static const char *const scorings[] = {"softmax", "sigmoid", "softmax-chosen"};
 static const char *const rules[] = {"rwkv6", "rwkv7", "gated"};
 static const char *const poolings[] = {"mean", "first", "last"};
-static const char *const activations[N_ACTIVATIONS] = {
-    "",          " silu", " gelu",  " exact-gelu",  " sigmoid",
-    " softplus", " tanh", " xielu", " clamped-silu"};
+const char *const qn_case_activations[N_ACTIVATIONS] = {
+    "",      " silu",  " gelu",         " exact-gelu", " sigmoid",     " softplus",
+    " tanh", " xielu", " clamped-silu", " relu",       " squared-relu"};
 
 #define APPEND(...) snprintf(text + strlen(text), size - strlen(text), __VA_ARGS__)
 #define FLAG(flag, word) APPEND("%s", (flag) ? " " word : "")
@@ -37,7 +37,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     FLAG(c->mixed, "mixed");
     APPEND("%s", norms[c->norm]);
     FLAG(c->bias, "bias");
-    APPEND("%s", activations[c->activation]);
+    APPEND("%s", qn_case_activations[c->activation]);
     FLAG(c->gated, "gated");
     FLAG(c->times, "times");
     FLAG(c->combined, "combined");

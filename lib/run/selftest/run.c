@@ -94,19 +94,19 @@ static double tolerance(const Case *c) {
     return c->kind == OP_ATTEND && (c->type->id != TYPE_F32 || c->mixed) ? 1e-6 : 1e-9;
 }
 
-static CaseResult compare(const Case *c, const CaseRun *got, const CaseRun *want, bool same_bits) {
-    CaseResult r = {.n_values = want->n_outputs};
+CaseResult qn_case_compare(const float *got, const float *want, size_t n_values) {
+    CaseResult r = {.n_values = n_values};
     double error = 0, power = 0;
     for (size_t i = 0; i < r.n_values; i++) {
-        r.different += f32_bits(got->output[i]) != f32_bits(want->output[i]);
-        r.not_finite += !isfinite(want->output[i]) || !isfinite(got->output[i]);
-        error += pow((double)got->output[i] - want->output[i], 2);
-        power += pow(want->output[i], 2);
+        r.different += f32_bits(got[i]) != f32_bits(want[i]);
+        r.not_finite += !isfinite(want[i]) || !isfinite(got[i]);
+        error += pow((double)got[i] - want[i], 2);
+        power += pow(want[i], 2);
     }
     r.error = r.not_finite ? 1 : error ? fmin(error / power, 1) : 0;
     /* The inputs are finite, so a NaN on both sides would be a shared fault, not agreement. */
-    r.ok = !r.not_finite && (same_bits ? !r.different : r.error <= tolerance(c));
-    r.crc = (uint32_t)crc32_z(0, (const Bytef *)got->output, r.n_values * sizeof(float));
+    r.ok = !r.not_finite && !r.different;
+    r.crc = (uint32_t)crc32_z(0, (const Bytef *)got, r.n_values * sizeof(float));
     return r;
 }
 
@@ -132,7 +132,10 @@ QuernStatus qn_case_check(CaseResult *result, const Case *c, const QuernModelPar
     *result = (CaseResult){.skipped = true};
     QuernStatus status = qn_case_run(&got, &own, params, err);
     if (!status && got.ctx) status = qn_case_run(&want, &own, &scalar, err);
-    if (!status && got.ctx) *result = compare(&own, &got, &want, same_bits);
+    if (!status && got.ctx) {
+        *result = qn_case_compare(got.output, want.output, want.n_outputs);
+        if (!same_bits) result->ok = !result->not_finite && result->error <= tolerance(&own);
+    }
     qn_case_run_free(&got);
     qn_case_run_free(&want);
     return status;

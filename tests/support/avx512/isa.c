@@ -2,7 +2,7 @@
  * asked for. */
 #include <string.h>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/train/train.h"
 
 QuernStatus qn_cpu_kernels(Kernels *k, const char *isa, QuernError *err) {
     const bool scalar = isa && strcmp(isa, "scalar") == 0;
@@ -15,4 +15,8 @@ QuernStatus qn_cpu_kernels(Kernels *k, const char *isa, QuernError *err) {
     (scalar ? qn_cpu_wkv_scalar : qn_cpu_wkv_avx512)(k);
     (scalar ? qn_cpu_product_scalar : qn_cpu_product_avx512)(&k->matrix);
     return QUERN_OK;
+}
+
+void qn_cpu_train_kernels(TrainKernels *k, const char *isa) {
+    (strcmp(isa, "scalar") == 0 ? fill_train_scalar : fill_train_avx512)(k);
 }
