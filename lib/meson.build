@@ -35,4 +35,8 @@ quern_dep = declare_dependency(
 )
 
 install_headers('quern.h')
-import('pkgconfig').generate(libquern, description: 'Run GGUF language models')
+# Only what quern.h can reach. Given libquern itself, Meson would require the tools' libraries too.
+import('pkgconfig').generate(
+  name: 'quern', description: 'Run GGUF language models',
+  libraries: ['-L${libdir}', '-lquern', lib_deps, dl, cuda_deps],
+)

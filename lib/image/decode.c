@@ -1,4 +1,5 @@
 /* Telling a file's format, and the steps from its raster to upright RGB. */
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -95,7 +96,10 @@ static void flatten(Raster *raster, Backdrop backdrop) {
 }
 
 static QuernStatus read_file(Raster *raster, Orientation *orientation, Text file, QuernError *err) {
+    errno = 0;
     QuernStatus status = read_raster(raster, file, err);
+    /* Not all of the libraries have another way to say that the fault was not the file's. */
+    if (status && errno == ENOMEM) status = FAIL_MEMORY(err);
     if (!status) status = qn_find_orientation(orientation, raster, err);
     free(raster->texts);
     if (status) free(raster->pixels);

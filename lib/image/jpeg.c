@@ -33,7 +33,6 @@ static _Noreturn void leave(Jpeg *jpeg, QuernStatus status) {
 /* Describes libjpeg's latest message. */
 static QuernStatus failure(Jpeg *jpeg) {
     const int code = jpeg->errors.msg_code;
-    if (code == JERR_OUT_OF_MEMORY) return FAIL_MEMORY(jpeg->err);
     if (jpeg->ran_out) return FAIL_CUT(jpeg->err, "JPEG");
     char message[JMSG_LENGTH_MAX];
     jpeg->errors.format_message((j_common_ptr)jpeg, message);

@@ -1,4 +1,5 @@
 /* Cameras store rows as the sensor lies, and note in EXIF or XMP which way is up. */
+#include <errno.h>
 #include <stdlib.h>
 
 #include "image/raster.h"
@@ -34,9 +35,11 @@ static QuernStatus read_exif(uint32_t *value, Text exif, QuernError *err) {
     memcpy(block, header.data, header.size);
     memcpy(block + header.size, exif.data, size);
     exif_data_unset_option(data, EXIF_DATA_OPTION_FOLLOW_SPECIFICATION); /* it would add tags */
+    errno = 0;
     exif_data_load_data(data, block, header.size + size);
 
     const ExifEntry *entry = exif_content_get_entry(data->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION);
+    const bool lost = !entry && errno == ENOMEM; /* libexif skips what it has no memory for */
     const ExifByteOrder order = exif_data_get_byte_order(data);
     if (entry && entry->format == EXIF_FORMAT_SHORT && entry->size >= 2)
         *value = exif_get_short(entry->data, order);
@@ -44,7 +47,7 @@ static QuernStatus read_exif(uint32_t *value, Text exif, QuernError *err) {
         *value = exif_get_long(entry->data, order);
     exif_data_unref(data);
     free(block);
-    return QUERN_OK;
+    return lost ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
 /* As an attribute or as an element; 0 if it is neither. */

@@ -14,7 +14,6 @@ typedef struct Png {
     png_infop info;
     Text unread;
     size_t allowance; /* of bytes that libpng may still take for the row at hand */
-    bool out_of_memory;
     Raster *raster;
     QuernStatus status;
     QuernError *err;
@@ -31,7 +30,8 @@ static Text after_byte(Text text, char byte) {
     return after(text, found ? (size_t)(found - text.data) + 1 : text.size);
 }
 
-/* Puts the start of a tEXt, zTXt or iTXt chunk's text in MAX_TEXT bytes. */
+/* Puts the start of a tEXt, zTXt or iTXt chunk's text in MAX_TEXT bytes, or as much of it as is
+ * sound. It has no data if memory ran out. */
 static Text unpack_text(char *text, char kind, Text chunk) {
     Text rest = after_byte(chunk, 0); /* the keyword */
     const bool deflated = kind == 'z' || (kind == 'i' && rest.size && rest.data[0]);
@@ -41,7 +41,7 @@ static Text unpack_text(char *text, char kind, Text chunk) {
     if (!deflated)
         memcpy(text, rest.data, size);
     else if (uncompress((Bytef *)text, &size, (const Bytef *)rest.data, rest.size) == Z_MEM_ERROR)
-        size = 0;
+        return (Text){0};
     return (Text){text, size};
 }
 
@@ -76,6 +76,7 @@ static QuernStatus find_metadata(Raster *raster, Text file, QuernError *err) {
         if (!raster->texts && !(raster->texts = malloc(2 * MAX_TEXT))) return FAIL_MEMORY(err);
         char *place = raster->texts + (xmp ? 0 : MAX_TEXT);
         const Text text = unpack_text(place, type[0], chunk);
+        if (!text.data) return FAIL_MEMORY(err);
         if (xmp)
             raster->xmp = text;
         else
@@ -86,7 +87,6 @@ static QuernStatus find_metadata(Raster *raster, Text file, QuernError *err) {
 
 static void on_error(png_structp reader, const char *message) {
     Png *png = png_get_error_ptr(reader);
-    if (png->out_of_memory) png->status = FAIL_MEMORY(png->err);
     if (!png->status)
         png->status = FAIL(png->err, QUERN_ERR_FORMAT, "the PNG file is damaged (%s)", message);
     png_longjmp(reader, 1);
@@ -94,14 +94,6 @@ static void on_error(png_structp reader, const char *message) {
 
 static void on_warning(png_structp reader, const char *message) {
     (void)reader, (void)message;
-}
-
-/* libpng's errors have no codes, so this notes the one that is not the file's fault. */
-static void *on_malloc(png_structp reader, png_alloc_size_t size) {
-    Png *png = png_get_mem_ptr(reader);
-    void *memory = malloc(size);
-    png->out_of_memory |= !memory;
-    return memory;
 }
 
 static void on_read(png_structp reader, png_bytep data, size_t size) {
@@ -151,8 +143,7 @@ static QuernStatus try_reading(Png *png) {
 
 QuernStatus qn_read_png(Raster *raster, Text file, QuernError *err) {
     Png png = {.unread = file, .allowance = SIZE_MAX, .raster = raster, .err = err};
-    png.reader = png_create_read_struct_2(PNG_LIBPNG_VER_STRING, &png, on_error, on_warning, &png,
-                                          on_malloc, NULL);
+    png.reader = png_create_read_struct(PNG_LIBPNG_VER_STRING, &png, on_error, on_warning);
     png.info = png_create_info_struct(png.reader);
     const QuernStatus status = png.info ? try_reading(&png) : FAIL_MEMORY(err);
     png_destroy_read_struct(&png.reader, &png.info, NULL);

@@ -82,7 +82,7 @@ static Span weigh(double *weights, const Kernel *kernel, int from, int to, int i
 
 static bool plan_axis(Axis *axis, Filter filter, int from, int to, Span out) {
     const Kernel *kernel = from == to ? &identity : &kernels[filter];
-    double *exact = calloc((size_t)(2 * kernel->radius * DIV_UP(from, to)) + 2, sizeof(*exact));
+    double *exact = calloc((size_t)(2 * kernel->radius) * DIV_UP(from, to) + 2, sizeof(*exact));
     if (!exact) return false;
     *axis = (Axis){.unchanged = from == to, .out = out, .max_taps = 1};
 
@@ -290,8 +290,10 @@ QuernStatus qn_image_resize(Image *result, const Image *image, const Resizing *r
                    .n_stages = resizing->n_sizes,
                    .n_bands = MIN(threads, DIV_UP(resizing->crop.height, MIN_BAND_ROWS))};
     const bool planned = plan_chain(&chain, resizing);
-    if (planned && pool) qn_pool_run(pool, chain.n_bands, make_band, &chain);
-    if (planned && !pool) make_band(&chain, 0, 0);
+    if (planned && pool)
+        qn_pool_run(pool, chain.n_bands, make_band, &chain);
+    else if (planned)
+        for (int b = 0; b < chain.n_bands; b++) make_band(&chain, b, 0);
     free_chain(&chain);
     if (planned) return QUERN_OK;
     qn_image_free(result);

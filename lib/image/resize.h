@@ -1,5 +1,5 @@
 /* Antialiased resizing, to the bytes that torchvision gives on a CPU. Pillow's weights have more
- * bits, so its bytes differ from these here and there. */
+ * bits, so its bytes can differ by a level after each pass. */
 #pragma once
 
 #include "base/pool.h"

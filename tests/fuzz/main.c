@@ -31,6 +31,7 @@ static const struct {
     {"embed-request", fuzz_embed_request},
     {"cpus", fuzz_cpus},
     {"hub", fuzz_hub},
+    {"image", fuzz_image},
     {"prompts", fuzz_prompts},
     {"passages", fuzz_passages},
     {"rerank-template", fuzz_rerank_template},

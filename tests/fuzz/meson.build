@@ -1,5 +1,5 @@
 fuzz_targets = static_library(
-  'fuzz', 'cache.c', 'hub.c', 'main.c', 'numbers.c', 'pipelines.c', 'requests.c', 'text.c',
+  'fuzz', 'cache.c', 'hub.c', 'image.c', 'main.c', 'numbers.c', 'pipelines.c', 'requests.c', 'text.c',
   '../../cmd/generate/line_feed.c', '../../cmd/generate/request.c',
   dependencies: cmd_dep,
 )

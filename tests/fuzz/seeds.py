@@ -18,6 +18,7 @@ TESTS = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(TESTS), str(TESTS / "support")]
 
 import gguf_file  # noqa: E402
+import picture_files  # noqa: E402
 from checkpoint import Checkpoint  # noqa: E402
 from conftest import quern  # noqa: E402
 from encoder import Encoder  # noqa: E402
@@ -166,6 +167,7 @@ def main(files, out):
         *map(from_source, TESTS.glob("*/*.py")),
         *map(requests_in, TESTS.glob("*/test_server*.py")),
         saved_caches(out),
+        [("image", file) for file in picture_files.samples()],
         [("prompts", b'{"prompt": "a", "id": 1, "top_k": 2, "stop": ["b"], "json_schema": {}}\n')],
         [("prompts", gzip.compress(b'{"messages": [{"role": "user", "content": "a"}]}', mtime=0))],
         [("passages", "\t\3Dr. A, b.\r\n\r\n一。」e\u0301 🇫🇷🇫🇷 the mill".encode() * 9)],

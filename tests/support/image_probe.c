@@ -60,7 +60,7 @@ static QuernStatus answer(const char *command, char *line, QuernError *err) {
     if (!strcmp(command, "plan"))
         return print_tiles(NULL, (ImageSize){first, (int)strtol(line, NULL, 10)}, err);
     char *file = malloc(MAX(first, 1));
-    if (!file) abort();
+    if (!file) exit(printf("error out of memory\n") < 0);
     const Text read = {file, fread(file, 1, first, stdin)};
     const QuernStatus status = print_picture(read, !strcmp(command, "tiles"), err);
     free(file);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 
@@ -60,6 +61,10 @@ def test_a_program_links_with_plain_pkg_config(prefix, tmp_path):
     (tmp_path / "main.c").write_text(PROGRAM)
     env = {**os.environ, "PKG_CONFIG_PATH": str(tmp_path)}
     flags = shlex.split(run("pkg-config", "--cflags", "--libs", "quern", env=env))
+    assert not re.search("-l(jpeg|png|webp|exif|curl|hwloc|nettle)", " ".join(flags))
+    public = re.findall(r" T (quern_\w+)", run("nm", next(prefix.rglob("libquern.a"))))
+    assert len(public) > 20
+    flags[:0] = [f"-Wl,-u,{name}" for name in public]  # as if the program called them all
     if OPTIONS["b_sanitize"] != "none":
         flags.append(f"-fsanitize={OPTIONS['b_sanitize']}")
     run(

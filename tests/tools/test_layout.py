@@ -107,3 +107,12 @@ def test_the_small_tools_link_no_back_end(tool, tmp_path):
     assert "qn_gguf_open" in symbols and not re.search("backend|qn_cpu|vulkan|cuda", symbols)
     subprocess.run(["strip", "-o", stripped, program], check=True)
     assert SANITIZED or stripped.stat().st_size < 2_000_000
+
+
+@pytest.mark.parametrize(
+    "tool", ["convert", "embed", "gguf", "imatrix", "ops", "perplexity", "quantize", "tokenize"]
+)
+def test_a_tool_that_reads_no_picture_loads_no_decoder(tool):
+    command = ["readelf", "--dynamic", BUILD / f"quern-{tool}"]
+    needed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "libc.so" in needed and not re.search("lib(jpeg|png|webp|exif)", needed)
