@@ -34,6 +34,7 @@ subdir('fuzz')
 executable('sampler-probe', 'support/sampler_probe.c', dependencies: cmd_dep)
 executable('head-probe', 'support/head_probe.c', dependencies: quern_dep)
 executable('image-probe', 'support/image_probe.c', dependencies: quern_dep)
+executable('tower-probe', 'support/tower_probe.c', dependencies: quern_dep)
 executable('chat-driver', 'support/chat_driver.c', dependencies: quern_dep)
 
 executable(

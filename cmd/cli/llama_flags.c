@@ -355,7 +355,6 @@ const LlamaFlag llama_flags[] = {
     {"-o", 1, QUANTIZE, NULL, REFUSED("name the output between IN and TYPE")},
     {"--use-temp-file --no-lazy --trust-remote-code", 0, CONVERT, NULL, TUNING},
     {"--bigendian", 0, CONVERT, NULL, REFUSED("files are little-endian")},
-    {"--mmproj", 0, CONVERT, NULL, NO_MEDIA},
     {"--dspark", 0, CONVERT, NULL, REFUSED("only prediction heads convert; see --mtp")},
     {"--target-model-dir", 1, CONVERT, NULL, REFUSED("only prediction heads convert; see --mtp")},
     {"--mistral-format --disable-mistral-community-chat-template "

@@ -11,6 +11,7 @@
 #include "convert/convert.h"
 #include "export/export.h"
 #include "model/source/checkpoint.h"
+#include "model/tower.h"
 #include "recipe/recipe.h"
 
 /* More than a tensor's record and padding take in a file, and than a shard's own keys. */
@@ -18,7 +19,7 @@ enum { TENSOR_OVERHEAD = 160, SHARD_HEADER = 256 };
 
 static const char *pattern, *type_name, *base, *base_id;
 static CardParams card;
-static bool head_only, no_head, vocab_only, dry_run, remote, fp8_as_q8, bare_first;
+static bool tower_only, head_only, no_head, vocab_only, dry_run, remote, fp8_as_q8, bare_first;
 static int32_t max_tensors;
 static size_t max_bytes;
 
@@ -86,6 +87,9 @@ static const Option options[] = {
      OPT_SET(&no_head),
      .help = "leave out the multi-token-prediction head"},
     {.names = "--mtp", OPT_SET(&head_only), .help = "write only that head, as a side file for -md"},
+    {.names = "--mmproj",
+     OPT_SET(&tower_only),
+     .help = "write the vision file of a model that sees, in place of its text model"},
     {.names = "--sentence-transformers-dense-modules",
      OPT_ACCEPTED,
      .help = "an embedder's Dense modules are always kept"},
@@ -252,16 +256,17 @@ static QuernStatus choose_name(Conversion *c, QuernError *err) {
                         err);
 }
 
-/* -hf tells a head from its model by the start of the name. */
+/* -hf tells a head or a vision file from its model by the start of the name. */
 static QuernStatus name_output(Conversion *c, QuernError *err) {
     if (pattern && (qn_is_stdout(pattern) || !is_folder(pattern)))
         return fill_pattern(c->output, pattern, c->preset->name, err);
     TRY(choose_name(c, err));
-    if (!head_only) return QUERN_OK;
+    if (!head_only && !tower_only) return QUERN_OK;
     char plain[PATH_MAX];
     memcpy(plain, c->output, PATH_MAX);
     const char *name = file_name_of(plain);
-    return qn_path(c->output, err, "%.*smtp-%s", (int)(name - plain), plain, name);
+    return qn_path(c->output, err, "%.*s%s-%s", (int)(name - plain), plain,
+                   head_only ? "mtp" : "mmproj", name);
 }
 
 /* The most that a tensor adds to a file: its bytes, its record and their padding. */
@@ -331,7 +336,9 @@ static int open_folder(Conversion *c) {
         return report_error(&err);
     }
     if (base || base_id || is_peft_folder(c->folder)) {
-        if (head_only) return report_usage("--mtp: does not apply to an adapter");
+        if (head_only || tower_only)
+            return report_usage("%s: does not apply to an adapter",
+                                head_only ? "--mtp" : "--mmproj");
         if (vocab_only || fp8_as_q8)
             return report_usage("%s: does not apply to an adapter",
                                 vocab_only ? "--vocab-only" : "--fp8-as-q8");
@@ -340,6 +347,7 @@ static int open_folder(Conversion *c) {
     if (vocab_only && !qn_visit_files(c->folder, 0, add_weights_file, &c->inputs))
         c->inputs.failed = true;
     unsigned flags = SOURCE_VOCAB;
+    if (tower_only) flags |= SOURCE_VISION;
     if (!no_head) flags |= head_only ? SOURCE_HEAD_ONLY : SOURCE_HEAD;
     if ((vocab_only ? qn_source_settings : qn_source_open)(&c->source, c->folder, flags, &err))
         return report_error(&err);
@@ -348,11 +356,19 @@ static int open_folder(Conversion *c) {
     return EXIT_OK;
 }
 
+static void mention_tower(const char *folder) {
+    Source *tower;
+    if (qn_source_settings(&tower, folder, SOURCE_VISION, NULL)) return;
+    qn_source_close(tower);
+    report_warning("the model also sees: run this again with --mmproj to write its vision file");
+}
+
 static int convert_folder(const char *folder, const char *repo) {
     QuernError err;
     Conversion c = {.folder = folder, .repo = repo};
     int status = open_folder(&c);
     if (!status && convert(&c, &err)) status = report_error(&err);
+    if (!status && !tower_only && !head_only && !vocab_only) mention_tower(folder);
     free(c.shard_tensors);
     free(c.types);
     free(c.inputs.data);
@@ -393,7 +409,7 @@ static QuernStatus vet_folder(void *user, const char *folder, QuernError *err) {
     TRY(vet_checkpoint(user, folder, err));
     TRY(quern_vocab_open(&vocab, folder, err));
     quern_vocab_close(vocab);
-    TRY(qn_source_settings(&source, folder, 0, err));
+    TRY(qn_source_settings(&source, folder, tower_only ? SOURCE_VISION : 0, err));
     const bool can_reread = card.metadata && !names_stream(card.metadata);
     const CardParams params = {.skip_card = card.skip_card,
                                .metadata = can_reread ? card.metadata : NULL};
@@ -412,6 +428,12 @@ static int run(int n_operands, char **operands) {
     if (head_only && (no_head || vocab_only))
         return report_usage("--mtp and %s: give only one of them",
                             no_head ? "--no-mtp" : "--vocab-only");
+    if (tower_only && (head_only || vocab_only))
+        return report_usage("--mmproj and %s: give only one of them",
+                            head_only ? "--mtp" : "--vocab-only");
+    if (tower_only && splits())
+        return report_usage(
+            "--mmproj: llama.cpp reads a vision file only in one piece, so it is not split");
     if (base && base_id) return report_usage("--base and --base-model-id: give only one of them");
     int status = check_pattern();
     if (status) return status;
@@ -443,6 +465,12 @@ static const Section sections[] = {
      "A multi-token-prediction head is kept, as the block after the last, for quern-speculative "
      "and quern-server to draft with. With --mtp the file has only the head, the embeddings and "
      "the output, and a name that the tool chooses starts with mtp-."},
+    {"Vision files",
+     "A model that sees becomes two files. --mmproj writes the second: the tower, its projector, "
+     "and the image processor's settings from processor_config.json or preprocessor_config.json. A "
+     "name that the tool chooses starts with mmproj-. The patches' kernel and the positions stay "
+     "F32. A processor's setting that quern cannot honour, such as do_pan_and_scan, is refused by "
+     "name."},
     {"The model card",
      "The front matter of README.md gives the name, licence, tags, languages, base models and "
      "datasets, under the keys that llama.cpp's converter writes. What it leaves out comes from "

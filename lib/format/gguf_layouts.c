@@ -91,6 +91,17 @@ static const GgufTensor *find_tensor(const Gguf *gguf, const char *pattern) {
     return NULL;
 }
 
+bool qn_is_vision_file(const Gguf *gguf) {
+    return says(gguf, ARCHITECTURE, TOWER_ARCHITECTURE);
+}
+
+QuernStatus qn_refuse_vision_file(const Gguf *gguf, QuernError *err) {
+    if (!qn_is_vision_file(gguf)) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_FORMAT, "is a vision file, not a text model");
+    qn_error_hint(err, "give it to --mmproj, beside the model that it belongs to");
+    return QUERN_ERR_FORMAT;
+}
+
 /* The table */
 
 static bool is_llama3(const Gguf *gguf) {
@@ -132,6 +143,12 @@ static bool has_original_context(const Gguf *gguf) {
 
 static bool has_experts(const Gguf *gguf) {
     return number_at(gguf, "~expert_count") != 0;
+}
+
+static bool swaps_up_and_down(const Gguf *gguf) {
+    const GgufTensor *down = qn_gguf_tensor(gguf, "v.blk.0.ffn_down.weight");
+    return down && down->dims[0] != down->dims[1] &&
+           (double)down->dims[0] == number_at(gguf, "~vision.embedding_length");
 }
 
 /* Each row sees what the rows above it have left. */
@@ -229,6 +246,16 @@ static const Layout layouts[] = {
                {DROP_TENSORS, .name = "mtp.*"}}},
 
     {{"bert"}, .steps = {{FROM_BASE64, .name = "tokenizer.ggml.precompiled_charsmap"}}},
+
+    /* llama.cpp's older vision files. */
+    {{TOWER_ARCHITECTURE},
+     .fits = swaps_up_and_down,
+     .steps = {{RENAME_ENDING, ".ffn_up.weight", .other = ".swapped.weight"},
+               {RENAME_ENDING, ".ffn_up.bias", .other = ".swapped.bias"},
+               {RENAME_ENDING, ".ffn_down.weight", .other = ".ffn_up.weight"},
+               {RENAME_ENDING, ".ffn_down.bias", .other = ".ffn_up.bias"},
+               {RENAME_ENDING, ".swapped.weight", .other = ".ffn_down.weight"},
+               {RENAME_ENDING, ".swapped.bias", .other = ".ffn_down.bias"}}},
 
     /* Encoders of images and sound, in the file of the text model. */
     {{"gemma3", "gemma4", "mistral3", "qwen35", "qwen35moe", "lfm2", "nemotron_h",
@@ -414,7 +441,8 @@ static bool has_layout(const Gguf *gguf, const Layout *layout) {
 
 QuernStatus qn_gguf_standardize(Gguf *gguf, size_t *n_dropped, QuernError *err) {
     const size_t n_tensors = gguf->n_tensors;
-    const bool is_model = !find(gguf, "general.type") || says(gguf, "general.type", "model");
+    const bool is_model = !find(gguf, "general.type") || says(gguf, "general.type", "model") ||
+                          qn_is_vision_file(gguf);
     for (const Layout *layout = layouts; is_model && layout < layouts + COUNT(layouts); layout++) {
         if (!has_layout(gguf, layout)) continue;
         for (int i = 0; i < MAX_STEPS && layout->steps[i].action; i++)

@@ -297,6 +297,8 @@ bool qn_is_checkpoint_file(const char *name) {
         "vocab.txt",
         "merges.txt",
         "chat_template.j*",
+        "preprocessor_config.json",
+        "processor_config.json",
         "additional_chat_templates/*.jinja",
         "modules.json",
         "*_Pooling/config.json",

@@ -60,7 +60,10 @@ ValueId qn_build_attention(Builder *b, ValueId qkv, Rope rope) {
         store.key_norm = qn_norm(b, ATTN_K_NORM);
         if (h->normed_values) store.value_norm = qn_plain_norm(b, h->value_size, h->epsilon);
     }
-    const ValueId queries = qn_rope_store(b->g, "attn_query", store);
+    /* A tower reads a layer's keys and values only once, so all its layers use the first's cache.
+     */
+    const CacheId reused = h->family->tower && b->layer ? 1 : 0;
+    const ValueId queries = qn_rope_store_in(b->g, "attn_query", reused, store);
     if (!queries) return 0;
     const CacheId cache = h->layers_back ? earlier_cache(b) : qn_cache_of(b->g, queries);
     const Attend attend = {

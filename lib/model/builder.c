@@ -94,6 +94,34 @@ WeightId qn_transposed(Builder *b, Role role) {
     return id;
 }
 
+static WeightId cut_into_rows(Graph *g, WeightId constant, int cols) {
+    if (!constant) return 0;
+    Weight *w = &g->weights[constant];
+    w->rows = w->cols / cols;
+    w->cols = cols;
+    return constant;
+}
+
+static bool fits_constant(Builder *b, const GgufTensor *t) {
+    if (t->dims[0] * tensor_rows(t) <= INT32_MAX) return true;
+    BUILD_FAIL(b, "%s: the tensor is too large", t->name);
+    return false;
+}
+
+WeightId qn_transposed_matrix(Builder *b, Role role) {
+    const GgufTensor *t = find(b, role, false);
+    return fits_constant(b, t) ? cut_into_rows(b->g, qn_transposed(b, role), (int)t->dims[1]) : 0;
+}
+
+WeightId qn_flattened(Builder *b, Role role, int cols) {
+    const GgufTensor *t = find(b, role, false);
+    const size_t n = t->dims[0] * tensor_rows(t);
+    float *values = fits_constant(b, t) ? read_beside(b, t, n) : NULL;
+    const WeightId id = values ? qn_graph_constant(b->g, t->name, values + n, (int)n) : 0;
+    free(values);
+    return cut_into_rows(b->g, id, cols);
+}
+
 bool qn_read_vector(Builder *b, Role role, float *values, int n) {
     const GgufTensor *tensor = find(b, role, false);
     double stored[MAX_HEAD_SIZE]; /* the widest type */
@@ -138,6 +166,8 @@ static QuernStatus bind_mtp_tensors(Builder *b, bool *claimed, QuernError *err) 
 }
 
 static bool is_unused(const Hyper *h, const char *name) {
+    if (h->family->tower) /* its file may have an encoder of sound too */
+        return text_starts(text_of(name), TEXT("a.")) || text_starts(text_of(name), TEXT("mm.a."));
     return h->family->assists ? qn_checkpoint_ignores(h->family, name) : qn_is_mtp_tensor(h, name);
 }
 
@@ -150,21 +180,26 @@ static QuernStatus bind_tensors(Builder *b, bool *claimed, QuernError *err) {
     return QUERN_OK;
 }
 
-QuernStatus qn_build_graph(const Source *source, const Hyper *h, const Graph *target, Graph *graph,
-                           QuernError *err) {
+QuernStatus qn_build_graph_by(Forward *forward, const Source *source, const Hyper *h,
+                              const Graph *target, Graph *graph, QuernError *err) {
     if (h->latent.rank) TRY(qn_refuse_joined_latents(qn_source_gguf(source), err));
     const bool is_mtp = target && !h->family->assists;
     Builder b = {.g = graph, .h = h, .layer = -1, .source = source, .whole = h, .target = target};
-    if (h->family->encoder) graph->kind = MODEL_ENCODER;
+    if (!forward && h->family->encoder) graph->kind = MODEL_ENCODER;
+    if (!forward) forward = is_mtp ? qn_mtp_forward : h->family->forward;
     b.bindings = calloc(1 + h->n_layers + is_mtp, sizeof(Binding));
     bool *claimed = calloc(qn_source_gguf(source)->n_tensors, sizeof(bool));
     QuernStatus status = b.bindings && claimed ? QUERN_OK : FAIL_MEMORY(err);
     if (!status) status = (is_mtp ? bind_mtp_tensors : bind_tensors)(&b, claimed, err);
-    if (!status)
-        status = qn_graph_finish(graph, is_mtp ? qn_mtp_forward(&b) : h->family->forward(&b), err);
+    if (!status) status = qn_graph_finish(graph, forward(&b), err);
     free(claimed);
     free(b.bindings);
     return status;
+}
+
+QuernStatus qn_build_graph(const Source *source, const Hyper *h, const Graph *target, Graph *graph,
+                           QuernError *err) {
+    return qn_build_graph_by(NULL, source, h, target, graph, err);
 }
 
 static QuernStatus build(const Source *source, Graph *graph, ModelInfo *info, QuernError *err) {

@@ -27,6 +27,11 @@ typedef struct LinearPart LinearPart;
 QuernStatus qn_build_graph(const Source *source, const Hyper *h, const Graph *target, Graph *graph,
                            QuernError *err);
 
+/* Likewise, with another forward pass than the family's, if that is not NULL. */
+typedef ValueId Forward(Builder *b);
+QuernStatus qn_build_graph_by(Forward *forward, const Source *source, const Hyper *h,
+                              const Graph *target, Graph *graph, QuernError *err);
+
 /* A role is looked for in the current layer, then outside the layers. */
 bool qn_has(const Builder *b, Role role);
 WeightId qn_weight(Builder *b, Role role);
@@ -42,6 +47,10 @@ Norm qn_plain_norm(Builder *b, int width, float epsilon);
 
 /* A constant with the tensor's columns one after another. */
 WeightId qn_transposed(Builder *b, Role role);
+
+/* Constant matrices: a tensor's transpose, and its values cut into rows of `cols`. */
+WeightId qn_transposed_matrix(Builder *b, Role role);
+WeightId qn_flattened(Builder *b, Role role, int cols);
 
 /* For a vector of at most MAX_HEAD_SIZE values that shapes the graph rather than joins it. */
 bool qn_read_vector(Builder *b, Role role, float *values, int n);

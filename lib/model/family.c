@@ -1,5 +1,5 @@
 /* The list of families, and the walk through the tensors that a model of one may have. */
-#include "model/family.h"
+#include "model/tower.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -7,11 +7,16 @@
 
 #define FAMILY(name) extern const Family qn_##name;
 #include "model/families/list.h"
+#include "model/towers/list.h"
 #undef FAMILY
 
 static const Family *const families[] = {
 #define FAMILY(name) &qn_##name,
 #include "model/families/list.h"
+};
+
+static const Family *const towers[] = {
+#include "model/towers/list.h"
 #undef FAMILY
 };
 
@@ -44,14 +49,25 @@ QuernStatus qn_family_named(const Family **family, Text name, QuernError *err) {
                 (int)MIN(name.size, 64), name.data, known);
 }
 
-QuernStatus qn_family_of_config(const Family **family, const ModelType **type, const json_t *config,
-                                QuernError *err) {
+QuernStatus qn_tower_named(const Family **family, Text projector, QuernError *err) {
+    char known[LIST_SIZE] = "";
+    for (size_t i = 0; i < COUNT(towers); i++) {
+        *family = towers[i];
+        if (text_equal(projector, text_of(towers[i]->tower->projector))) return QUERN_OK;
+        qn_list_add(known, towers[i]->tower->projector);
+    }
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "projector type '%.*s' is not supported; quern has %s",
+                (int)MIN(projector.size, 64), projector.data, known);
+}
+
+static QuernStatus find_type(const Family **family, const ModelType **type, const json_t *config,
+                             const Family *const *list, size_t count, QuernError *err) {
     const char *name = json_string_value(json_object_get(config, "model_type"));
     if (!name) return FAIL(err, QUERN_ERR_FORMAT, "model_type: a value is needed");
     char known[LIST_SIZE] = "", item[64];
-    for (size_t i = 0; i < COUNT(families); i++) {
-        *family = families[i];
-        for (*type = families[i]->types; (*type)->name; ++*type) {
+    for (size_t i = 0; i < count; i++) {
+        *family = list[i];
+        for (*type = list[i]->types; (*type)->name; ++*type) {
             if ((*type)->fits && !(*type)->fits(config)) continue;
             Text spelling;
             for (int j = 0; (spelling = qn_spelling((*type)->name, j)).data; j++) {
@@ -61,8 +77,20 @@ QuernStatus qn_family_of_config(const Family **family, const ModelType **type, c
             }
         }
     }
-    return FAIL(err, QUERN_ERR_UNSUPPORTED, "model_type '%.64s' is not supported; quern has %s",
-                name, known);
+    return FAIL(err, QUERN_ERR_UNSUPPORTED, "%smodel_type '%.64s' is not supported; quern has %s",
+                list == towers ? "the vision tower of " : "", name, known);
+}
+
+QuernStatus qn_family_of_config(const Family **family, const ModelType **type, const json_t *config,
+                                QuernError *err) {
+    return find_type(family, type, config, families, COUNT(families), err);
+}
+
+QuernStatus qn_tower_of_config(const Family **family, const ModelType **type, const json_t *config,
+                               QuernError *err) {
+    if (!json_is_object(json_object_get(config, "vision_config")))
+        return FAIL(err, QUERN_ERR_FORMAT, "has no vision tower: config.json has no vision_config");
+    return find_type(family, type, config, towers, COUNT(towers), err);
 }
 
 /* Moves to the next row of any trait, and round to the next layer after the last. */

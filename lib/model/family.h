@@ -139,6 +139,10 @@ typedef enum Role {
     CLASSIFIER,
     DENSE_FIRST,
     DENSE_SECOND,
+    PATCH_EMBD,
+    PATCH_BIAS,
+    PROJECTOR_NORM,
+    PROJECTOR,
     N_ROLES
 } Role;
 
@@ -157,6 +161,7 @@ typedef enum TensorFlags {
     BARE_TRANSPOSED = 1 << 21, /* TRANSPOSED under the spellings that end with '$' */
     IN_ROWS = 1 << 22,         /* it holds a vector as rows of any length */
     RESCALED = 1 << 23,        /* it lacks the factor of qn_origin_factor() */
+    KERNEL = 1 << 24, /* a convolution's, whose rows run through all the later dimensions */
     /* Where it stacks the experts, each has the rows of two tensors, in halves or by turns. */
     FIRST_OF_TWO = 1 << 8,
     SECOND_OF_TWO = 1 << 9,
@@ -256,6 +261,8 @@ typedef struct Family {
     /* With qn_mtp: the layer of its prediction head, which is built as the one after its last. */
     ValueId (*mtp_layer)(Builder *b, ValueId x);
     const char *assists; /* for one that is only a head: the family of its target */
+
+    const struct Tower *tower; /* for a vision tower; see model/tower.h */
 } Family;
 
 /* Shared traits. */

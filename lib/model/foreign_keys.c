@@ -92,6 +92,18 @@ static const InertKey inert_keys[] = {
     {"rope.freq_base_swa", IF_WINDOWS, .field = FIELD(rope.base)},
 };
 
+static const InertKey inert_tower_keys[] = {
+    {.pattern = "projector_type"}, /* which has chosen the family */
+    {.pattern = "vision.projector_type"},
+    {.pattern = "has_*_encoder"},
+    {.pattern = "audio.*"},
+    {.pattern = "gen.audio.*"},
+    {"has_llava_projector", IN_RANGE, .max = 0},
+    {"vision.attention.head_count_kv", SAME_AS, .field = FIELD(n_kv_heads)},
+    {"vision.attention.head_dim", SAME_AS, .field = FIELD(head_size)},
+    {"vision.num_channels", SAME_AS, .field = FIELD(tower.colours)},
+};
+
 static bool number_is_inert(const Hyper *h, const InertKey *row, double value) {
     if (row->condition == IN_RANGE) return value >= row->min && value <= row->max;
     if (row->field == FIELD(rope.base)) return value == h->rope.base;
@@ -126,7 +138,9 @@ QuernStatus qn_refuse_key(const GgufKey *key, const char *why, QuernError *err) 
 static QuernStatus check_own_key(const Hyper *h, const GgufKey *key, const char *name,
                                  QuernError *err) {
     if (!strcmp(name, MTP_LAYERS_KEY)) return QUERN_OK;
-    const InertKey *row = inert_keys, *const end = inert_keys + COUNT(inert_keys);
+    const bool is_tower = h->family->tower;
+    const InertKey *row = is_tower ? inert_tower_keys : inert_keys;
+    const InertKey *const end = row + (is_tower ? COUNT(inert_tower_keys) : COUNT(inert_keys));
     while (row < end && fnmatch(row->pattern, name, 0) != 0) row++;
     if ((row < end && is_inert(h, row, key)) || is_read(h, key->name)) return QUERN_OK;
     return qn_refuse_key(key,

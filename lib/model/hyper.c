@@ -26,15 +26,16 @@ static bool is_replaced(const Trait *const *later, const Param *p) {
     return false;
 }
 
-/* The walk takes the family's traits, then the rows that all families have, and ends at -1. */
+/* The walk takes the family's traits, then the rows that all of text have, and ends at -1. */
 bool qn_next_param(const Hyper *h, ParamWalk *w) {
     const Trait *const *traits = h->family->traits;
+    const Param *last = h->family->tower ? NULL : qn_embedding_params;
     while (w->trait >= 0) {
         const Trait *trait = traits[w->trait];
         if (w->param)
             w->param++;
         else
-            w->param = trait ? trait->params : qn_embedding_params;
+            w->param = trait ? trait->params : last;
         if (!is_row(w->param))
             *w = (ParamWalk){.trait = trait ? w->trait + 1 : -1};
         else if (!is_replaced(trait ? traits + w->trait + 1 : traits, w->param))

@@ -166,6 +166,26 @@ typedef struct Hyper {
         float rotary_share, long_factors[MAX_PAIRS], short_factors[MAX_PAIRS];
     } config;
 
+    /* A vision tower's. Sizes are in pixels, and `merge` in patches. */
+    struct {
+        int side, patch, merge; /* of a tile, of a patch and of a block; see model/tower.h */
+        int colours, n_positions;
+        int patch_width, block_width, out_width; /* values */
+        int longest_edge, min_pixels, max_pixels;
+        int resample; /* Pillow's number of a filter */
+        float mean[3], std[3];
+        bool splits; /* a picture into tiles */
+        bool is_present, uses_gelu;
+        int version; /* of the keys that llama.cpp lacks */
+
+        /* What only a checkpoint says. */
+        struct {
+            int width, height;
+        } tile;
+        int n_rows;
+        bool normalizes;
+    } tower;
+
     int n_mtp_layers; /* multi-token prediction: they follow in a file, and run only to draft */
 
     /* Of the hidden state that a prediction head takes, and of that joined to an embedding. */
@@ -241,6 +261,13 @@ typedef struct ClassDefault {
 /* Each gives a checked and complete Hyper, of whatever family the model names. */
 QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err);
 QuernStatus qn_hyper_from_config(Hyper *h, const json_t *config, QuernError *err);
+
+/* The same, once the family is known. */
+struct ModelType;
+QuernStatus qn_hyper_of_family(Hyper *h, const struct Family *family, const Gguf *gguf,
+                               QuernError *err);
+QuernStatus qn_hyper_of_type(Hyper *h, const struct Family *family, const struct ModelType *type,
+                             const json_t *config, QuernError *err);
 
 /* Refuses a key that no row reads, unless it is known to change nothing. The first is part of
  * qn_hyper_from_gguf(); the second is its rule for keys outside the architecture's own. */

@@ -138,14 +138,19 @@ static QuernStatus read_settings(Hyper *h, const ModelType *type, json_t *config
     return qn_hyper_settle(h, err);
 }
 
+QuernStatus qn_hyper_of_type(Hyper *h, const Family *family, const ModelType *type,
+                             const json_t *config, QuernError *err) {
+    qn_hyper_init(h, family);
+    h->config.given = true;
+    json_t *copy = family->tower ? json_deep_copy(config) : copy_text_settings(config);
+    const QuernStatus status = copy ? read_settings(h, type, copy, err) : FAIL_MEMORY(err);
+    json_decref(copy);
+    return status;
+}
+
 QuernStatus qn_hyper_from_config(Hyper *h, const json_t *config, QuernError *err) {
     const Family *family;
     const ModelType *type;
     TRY(qn_family_of_config(&family, &type, config, err));
-    qn_hyper_init(h, family);
-    h->config.given = true;
-    json_t *text = copy_text_settings(config);
-    const QuernStatus status = text ? read_settings(h, type, text, err) : FAIL_MEMORY(err);
-    json_decref(text);
-    return status;
+    return qn_hyper_of_type(h, family, type, config, err);
 }

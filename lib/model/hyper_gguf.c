@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "model/param.h"
+#include "model/tower.h"
 
 /* Whether a key is a list with one number for all the layers. */
 static bool repeats(const Hyper *h, const GgufKey *key, double *number) {
@@ -86,6 +87,7 @@ static QuernStatus drop_mtp_layers(Hyper *h, const Gguf *gguf, QuernError *err) 
 QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err) {
     Text name;
     const Family *family;
+    TRY(qn_refuse_vision_file(gguf, err));
     if (qn_gguf_text(qn_gguf_key(gguf, "general.type"), 0, &name) &&
         !text_equal(name, TEXT("model")))
         return FAIL(err, QUERN_ERR_FORMAT, "general.type is '%.*s', not a model",
@@ -93,10 +95,16 @@ QuernStatus qn_hyper_from_gguf(Hyper *h, const Gguf *gguf, QuernError *err) {
     if (!qn_gguf_text(qn_gguf_key(gguf, "general.architecture"), 0, &name))
         return FAIL(err, QUERN_ERR_FORMAT, "general.architecture: the key is missing");
     TRY(qn_family_named(&family, name, err));
+    return qn_hyper_of_family(h, family, gguf, err);
+}
+
+QuernStatus qn_hyper_of_family(Hyper *h, const Family *family, const Gguf *gguf, QuernError *err) {
     qn_hyper_init(h, family);
     for (ParamWalk w = {0}; qn_next_param(h, &w);) TRY(read_key(h, w.param, gguf, err));
-    TRY(drop_mtp_layers(h, gguf, err));
-    TRY(find_vocab(h, gguf, err));
+    if (!family->tower) {
+        TRY(drop_mtp_layers(h, gguf, err));
+        TRY(find_vocab(h, gguf, err));
+    }
     for (const Trait *const *trait = family->traits; *trait; trait++)
         if ((*trait)->inspect) TRY((*trait)->inspect(h, gguf, err));
     TRY(qn_hyper_settle(h, err));
@@ -154,7 +162,9 @@ static QuernStatus write_key(const Hyper *h, const Param *p, Gguf *gguf, QuernEr
 
 QuernStatus qn_hyper_write(const Hyper *h, Gguf *gguf, QuernError *err) {
     TRY(qn_gguf_set_string(gguf, "general.architecture", h->family->name, err));
-    TRY(qn_gguf_set_string(gguf, "general.type", "model", err));
+    const Tower *tower = h->family->tower;
+    TRY(qn_gguf_set_string(gguf, "general.type", tower ? "mmproj" : "model", err));
+    if (tower) TRY(qn_gguf_set_string(gguf, PROJECTOR_KEY, tower->projector, err));
     for (ParamWalk w = {0}; qn_next_param(h, &w);) TRY(write_key(h, w.param, gguf, err));
     if (!h->n_mtp_layers) return QUERN_OK;
 

@@ -17,8 +17,10 @@ lib_sources += files(
   'pooling.c',
   'rope.c',
   'rwkv.c',
+  'tower.c',
   'traits.c',
 )
 
 subdir('families')
 subdir('source')
+subdir('towers')

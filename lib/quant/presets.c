@@ -175,6 +175,7 @@ static const struct { const char *pattern; QuantRole role; } roles[] = {
     {"*time_mix_lerp_fused.weight",  QUANT_NEVER},
     {"*.position_embd*",             QUANT_NEVER},
     {"*.patch_embd*",                QUANT_NEVER},
+    {"mm.input_projection.weight",   QUANT_NEVER}, /* llama.cpp transposes Gemma 3's as it runs */
     {"*.patch_merger*",              QUANT_NEVER},
     {"*.rel_pos*",                   QUANT_NEVER},
     {"*sam.pos_embd*",               QUANT_NEVER},
@@ -191,6 +192,7 @@ static const struct { const char *pattern; QuantRole role; } roles[] = {
     {"*attn_qkv.weight",             QUANT_VALUE},
     {"*attn_kv_b.weight",            QUANT_VALUE},
     {"*attn_output.weight",          QUANT_ATTN_OUT},
+    {"v.*.attn_out.weight",          QUANT_ATTN_OUT},
     {"*ffn_gate*weight",             QUANT_GATE_UP},
     {"*ffn_up*weight",               QUANT_GATE_UP},
     {"*ffn_down*weight",             QUANT_DOWN},

@@ -9,10 +9,10 @@ static QuernStatus find_pools(QuernContext *ctx, const QuernContextParams *param
                               const QuernContext *other, QuernError *err) {
     Affinity single, batch;
     TRY(qn_context_affinities(&single, &batch, params, err));
-    ctx->borrows_pools = other &&
-                         qn_same_affinity(qn_pool_affinity(other->pools.single), &single) &&
-                         qn_same_affinity(qn_pool_affinity(other->pools.batch), &batch);
-    if (ctx->borrows_pools) {
+    ctx->borrows_pools |= other &&
+                          qn_same_affinity(qn_pool_affinity(other->pools.single), &single) &&
+                          qn_same_affinity(qn_pool_affinity(other->pools.batch), &batch);
+    if (other && ctx->borrows_pools) {
         ctx->pools = other->pools;
         return QUERN_OK;
     }
@@ -47,13 +47,14 @@ static QuernStatus build(QuernContext *ctx, const QuernContextParams *params,
     return status;
 }
 
-QuernStatus qn_context_beside(QuernContext **out, QuernModel *model,
-                              const QuernContextParams *params, const QuernContext *other,
-                              QuernError *err) {
+static QuernStatus new_context(QuernContext **out, QuernModel *model,
+                               const QuernContextParams *params, const QuernContext *other,
+                               bool borrows_pools, QuernError *err) {
     *out = NULL;
     QuernContext *ctx = calloc(1, sizeof(*ctx));
     if (!ctx) return FAIL_MEMORY(err);
     ctx->model = qn_model_retain(model);
+    ctx->borrows_pools = borrows_pools;
     ctx->graph = qn_model_graph(model);
     ctx->entry = &ctx->graph->entries[ENTRY_MAIN];
     const QuernStatus status = build(ctx, params, other, err);
@@ -62,6 +63,18 @@ QuernStatus qn_context_beside(QuernContext **out, QuernModel *model,
     else
         *out = ctx;
     return status;
+}
+
+QuernStatus qn_context_beside(QuernContext **out, QuernModel *model,
+                              const QuernContextParams *params, const QuernContext *other,
+                              QuernError *err) {
+    return new_context(out, model, params, other, false, err);
+}
+
+QuernStatus qn_context_within(QuernContext **out, QuernModel *model,
+                              const QuernContextParams *params, const QuernContext *other,
+                              QuernError *err) {
+    return new_context(out, model, params, other, true, err);
 }
 
 QuernStatus quern_context_new(QuernContext **out, QuernModel *model,

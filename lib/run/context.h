@@ -31,6 +31,11 @@ QuernStatus qn_context_beside(QuernContext **ctx, QuernModel *model,
                               const QuernContextParams *params, const QuernContext *other,
                               QuernError *err);
 
+/* Likewise, on the threads of `other` whatever the parameters say. */
+QuernStatus qn_context_within(QuernContext **ctx, QuernModel *model,
+                              const QuernContextParams *params, const QuernContext *other,
+                              QuernError *err);
+
 Pool *qn_context_pool(const QuernContext *ctx); /* for work between batches */
 QuernModel *qn_context_model(const QuernContext *ctx);
 const Graph *qn_context_graph(const QuernContext *ctx);

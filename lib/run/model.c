@@ -15,7 +15,7 @@ struct QuernModel {
     Source *source; /* NULL for a model made of a graph */
     Lora *adapters;
     size_t n_adapters;
-    bool bare;
+    bool bare, borrows_source;
     ModelInfo info;
     Graph graph;
     Placement placement;
@@ -136,7 +136,7 @@ static QuernStatus place_ops(QuernModel *model, const QuernModelParams *params, 
 }
 
 static const Source *source_of(const QuernModel *model, const Weight *w) {
-    if (!model->target) return model->source;
+    if (!model->target || model->borrows_source) return model->source;
     const Source *head = qn_source_head(model->source);
     return qn_gguf_tensor(qn_source_gguf(head), w->name) == w->origin ? head : model->source;
 }
@@ -162,7 +162,7 @@ static QuernStatus place_on_devices(QuernModel *model, const QuernModelParams *g
     if (!model->placement.is_placed) TRY(place_ops(model, &params, err));
     Affinity affinity;
     TRY(qn_affinity_init(&affinity, params.threads, ALL_CORES, params.cpus, err));
-    TRY(qn_pool_placed(&model->pool, &affinity, err));
+    if (!model->pool) TRY(qn_pool_placed(&model->pool, &affinity, err));
     TRY(load_weights(model, params, err));
 
     QuernModel *head = model->head;
@@ -202,8 +202,9 @@ static QuernStatus finish_loading(QuernModel **out, QuernModel *model,
                                   const QuernModelParams *params, QuernError *err) {
     QuernStatus status = QUERN_OK;
     model->references = 1;
-    if (model->source && !model->bare) status = qn_source_split_latents(&model->source, err);
-    if (model->source && !status) status = build_graph(model, params, err);
+    if (model->source && !model->borrows_source)
+        status = qn_source_split_latents(&model->source, err);
+    if (!model->graph.n_ops && model->source && !status) status = build_graph(model, params, err);
     if (!status) status = place_on_devices(model, params, err);
     if (status)
         quern_model_close(model);
@@ -228,7 +229,24 @@ QuernStatus qn_model_bare(QuernModel **out, const Source *source, const QuernMod
     QuernModel *model = calloc(1, sizeof(*model));
     if (!model) return FAIL_MEMORY(err);
     model->source = (Source *)source;
-    model->bare = true;
+    model->bare = model->borrows_source = true;
+    return finish_loading(out, model, params, err);
+}
+
+QuernStatus qn_model_of_source(QuernModel **out, Graph *graph, const Source *source,
+                               QuernModel *lender, const QuernModelParams *params,
+                               QuernError *err) {
+    QuernModel *model = calloc(1, sizeof(*model));
+    if (!model) {
+        qn_graph_free(graph);
+        return FAIL_MEMORY(err);
+    }
+    model->source = (Source *)source;
+    model->borrows_source = true;
+    model->target = lender;
+    model->pool = lender ? lender->pool : NULL;
+    model->graph = *graph;
+    *graph = (Graph){0};
     return finish_loading(out, model, params, err);
 }
 
@@ -339,7 +357,7 @@ void quern_model_close(QuernModel *model) {
     qn_graph_free(&model->graph);
     for (size_t i = 0; i < model->n_adapters; i++) qn_adapter_close(&model->adapters[i]);
     free(model->adapters);
-    if (!model->bare && !model->target) qn_source_close(model->source);
+    if (!model->borrows_source && !model->target) qn_source_close(model->source);
     free(model);
 }
 

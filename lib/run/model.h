@@ -13,7 +13,12 @@ QuernStatus qn_model_load(QuernModel **model, Source *source, const QuernModelPa
 QuernStatus qn_model_from_graph(QuernModel **model, Graph *graph, const QuernModelParams *params,
                                 QuernError *err);
 
-/* Likewise, with its ops placed by the caller. It takes over the placement too. */
+/* Likewise, of a graph that was built from `source`, which it borrows. Unless `lender` is NULL, it
+ * also borrows the devices and threads of that model of the same source, and is closed first. */
+QuernStatus qn_model_of_source(QuernModel **model, Graph *graph, const Source *source,
+                               QuernModel *lender, const QuernModelParams *params, QuernError *err);
+
+/* As qn_model_from_graph(), with its ops placed by the caller. It takes over the placement too. */
 QuernStatus qn_model_placed(QuernModel **model, Graph *graph, Placement *placement,
                             const QuernModelParams *params, QuernError *err);
 

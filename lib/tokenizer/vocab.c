@@ -94,6 +94,7 @@ static QuernStatus check_list(const QuernVocab *v, const GgufKey *key, bool of_s
 
 static QuernStatus load_tokens(QuernVocab *v, const Gguf *gguf, bool ours, QuernError *err) {
     const GgufKey *tokens = qn_gguf_key(gguf, GGML_KEY("tokens"));
+    TRY(qn_refuse_vision_file(gguf, err));
     if (!tokens || tokens->type != GGUF_STRING || !tokens->count)
         return FAIL(err, QUERN_ERR_FORMAT, "has no vocabulary (%s)", GGML_KEY("tokens"));
     if (tokens->count > MAX_TOKENS)

@@ -1,2 +1,4 @@
 lib_sources += files(
+  'encode.c',
+  'vision.c',
 )

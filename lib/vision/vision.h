@@ -2,13 +2,13 @@
  * the text model takes in the place of tokens' embeddings. */
 #pragma once
 
-#include "image/tiling.h"
+#include "model/tower.h"
 #include "run/context.h"
 
 typedef struct Vision Vision;
 
 typedef struct VisionParams {
-    QuernModelParams model;     /* its device and threads */
+    QuernModelParams model;     /* its device and threads; a GPU gets all its layers, or none */
     int32_t min_rows, max_rows; /* of a picture, where the family can vary them; 0 for its own */
 } VisionParams;
 
@@ -19,9 +19,6 @@ typedef struct VisionInfo {
     bool two_way;  /* a tile's rows are joined, and so go in one pass */
     bool has_axes; /* RoPE turns them by their places in the tile */
 } VisionInfo;
-
-/* Whether a checkpoint folder has a tower, of a kind that we run or not. */
-bool qn_checkpoint_has_tower(const char *path);
 
 /* Takes over `tower`, even on failure. It is a vision file, or a folder opened with SOURCE_VISION.
  * Refuses one that does not fit the text model. Without `beside` it fits any, and has threads of
@@ -36,6 +33,8 @@ const VisionInfo *qn_vision_info(const Vision *vision);
 uint32_t qn_vision_identity(const Vision *vision);
 
 Pool *qn_vision_pool(const Vision *vision); /* for cutting tiles */
+const QuernModel *
+qn_vision_model(const Vision *vision); /* the encoder, for its device and notice */
 
 /* The rows of a tile form a grid of this size, and come row after row. */
 static inline ImageSize tile_grid(const Tiling *tiling, ImageSize tile) {

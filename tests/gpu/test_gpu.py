@@ -34,6 +34,7 @@ from families import FAMILIES
 from heads import assistant_for, guesses, with_head
 from t5 import FLAN, T5
 from test_lora import LAYERS, TABLE, adapt
+from towers import Seeing, probe
 
 KINDS = os.environ.get("QUERN_TEST_DEVICES", "vulkan emulated").split()
 TYPES = set(
@@ -270,3 +271,13 @@ def test_the_other_tools_take_a_device(llama, tmp_path):
     assert not quern("imatrix", *args, *GPU, "-o", tmp_path / "imatrix.gguf").stderr
     quern("convert", llama, "-o", model)
     assert json.loads(quern("convert-check", llama, model, *GPU, "--json").stdout)["ok"]
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+def test_a_vision_tower_runs_whole(kind, device, tmp_path):
+    model = Seeing(kind)
+    folder, tiles = model.save(tmp_path), [model.tile(1), model.tile(2)][: 1 + (kind == "idefics3")]
+    done = probe(folder, tiles, device=device)
+    assert json.loads(done.stderr)["device"] == device["name"]
+    expected = np.concatenate([model.rows(tile) for tile in tiles])
+    assert nmse(np.frombuffer(done.stdout, np.float32).reshape(expected.shape), expected) < 1e-6

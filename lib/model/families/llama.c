@@ -44,13 +44,19 @@ static void adjust_mistral(Hyper *h) {
     h->experts.count = 0;
 }
 
+static bool wraps_llama(const json_t *config) {
+    const json_t *type = json_object_get(json_object_get(config, "text_config"), "model_type");
+    return !json_is_string(type) || !strcmp(json_string_value(type), "llama");
+}
+
 const Family qn_llama = {
     .name = "llama",
     .types = {{"llama", llama_defaults, .adjust = adjust_llama},
               {"mistral", mistral_defaults, .adjust = adjust_mistral},
-              {"mixtral", mixtral_defaults, .adjust = qn_always_slide}},
-    .prefix = "model.",
-    .ignored = {".rotary_emb.inv_freq"},
+              {"mixtral", mixtral_defaults, .adjust = qn_always_slide},
+              {"idefics3|smolvlm", llama_defaults, .adjust = adjust_llama, .fits = wraps_llama}},
+    .prefix = "model.|model.text_model.",
+    .ignored = {".rotary_emb.inv_freq", "model.vision_model.*", "model.connector.*"},
     .traits = {&qn_decoder, &qn_attention, &qn_silu_ffn, &qn_mixture, &qn_windows, &qn_rope,
                &qn_llama3_rope},
     .adjacent_rope = true,

@@ -14,6 +14,7 @@
 #include "model/param.h"
 #include "model/source/maker.h"
 #include "model/source/origin.h"
+#include "model/tower.h"
 #include "quant/presets.h"
 #include "tokenizer/convert/convert.h"
 
@@ -105,7 +106,7 @@ static QuernStatus refuse_missing(Text pattern, int layer, int expert, Endings e
 
 static int n_experts_of(const Hyper *h, const TensorRow *row) {
     const Field last = row->dims[3] ? row->dims[3] : row->dims[2];
-    return last ? hyper_int(h, last) : 1;
+    return last && !(row->flags & KERNEL) ? hyper_int(h, last) : 1;
 }
 
 /* Fills in the pieces of the first spelling that the checkpoint has, if it has any. */
@@ -259,6 +260,17 @@ static bool is_transposed_stack(const Origin *o) {
     return o->flags & MAYBE_TRANSPOSED && t->n_dims == 3 && t->shape[2] != o->cols;
 }
 
+/* A source_row picks one of several kernels that are stored together, as for frames of a video. */
+static QuernStatus check_kernel(const Origin *o, const Slot *slot, QuernError *err) {
+    Dims dims = {0};
+    for (int i = slot->n_dims; i--;) {
+        if (i == 1 && o->stored_rows > o->rows) add_dim(&dims, o->stored_rows / o->rows);
+        add_dim(&dims, slot->dims[i]);
+    }
+    TRY(qn_safetensors_usable(o->pieces[0], err));
+    return check_dims(o->pieces[0], dims, err);
+}
+
 static QuernStatus claim_fp8_scales(Checkpoint *c, Origin *o, QuernError *err) {
     for (int i = 0; c->fp8.enabled && i < o->n_pieces; i++) {
         if (!qn_is_fp8(o->pieces[i])) continue;
@@ -298,6 +310,7 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
     }
     o->cols = is_vector ? 1 : slot->dims[0];
     o->rows = slot->dims[is_vector ? 0 : 1];
+    if (o->flags & KERNEL) o->rows *= slot->dims[2] * slot->dims[3];
     o->stored_cols = o->cols;
     o->stored_rows = o->rows;
     if (is_transposed_stack(o)) o->flags |= TRANSPOSED;
@@ -306,7 +319,8 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
             hyper_int(&c->hyper, row->stored_rows);
     if (o->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) o->stored_rows *= 2;
     TRY(claim_fp8_scales(c, o, err));
-    TRY(check_pieces(o, is_vector, n_experts, err));
+    TRY(o->flags & KERNEL ? check_kernel(o, slot, err)
+                          : check_pieces(o, is_vector, n_experts, err));
     return qn_gguf_add_tensor(gguf, slot->name, converted_type(c, o, is_vector), slot->n_dims,
                               slot->dims, err);
 }
@@ -452,6 +466,19 @@ static QuernStatus take_config(Source *source, Checkpoint *c, json_t *config, co
     return status;
 }
 
+/* Its settings come from several files, so a fault is put down to the folder. */
+static QuernStatus take_tower_config(Source *source, Checkpoint *c, json_t *config,
+                                     QuernError *err) {
+    const Family *family;
+    const ModelType *type;
+    QuernStatus status = qn_tower_of_config(&family, &type, config, err);
+    if (!status) TRY(qn_gather_processor(config, source, err));
+    if (!status) status = qn_fp8_take_config(&c->fp8, config, err);
+    if (!status) status = qn_hyper_of_type(&c->hyper, family, type, config, err);
+    if (status) qn_error_prefix(err, source->name);
+    return status;
+}
+
 static QuernStatus read_config(Source *source, Checkpoint *c, bool with_weights, QuernError *err) {
     char path[PATH_MAX + 16];
     struct stat info;
@@ -468,7 +495,8 @@ static QuernStatus read_config(Source *source, Checkpoint *c, bool with_weights,
         json_object_del(config, "quantization_config");
         json_object_del(json_object_get(config, "text_config"), "quantization_config");
     }
-    const QuernStatus status = take_config(source, c, config, path, err);
+    const QuernStatus status = c->flags & SOURCE_VISION ? take_tower_config(source, c, config, err)
+                                                        : take_config(source, c, config, path, err);
     json_decref(config);
     return status;
 }
@@ -506,6 +534,7 @@ static QuernStatus open_folder(Source *source, unsigned flags, bool with_weights
     if (with_weights) TRY(open_weights(source, c, err));
     TRY(qn_hyper_write(&c->hyper, &source->gguf, err));
     TRY(set_file_type(&source->gguf, err));
+    if (flags & SOURCE_VISION) return QUERN_OK;
     const bool generates = !qn_source_need_decoder(source, NULL);
     if (generates) TRY(qn_convert_sampling(source, c->hyper.context, err));
     return flags & SOURCE_VOCAB ? add_tokenizer(source, &c->hyper, err) : QUERN_OK;

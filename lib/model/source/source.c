@@ -127,3 +127,18 @@ void qn_source_read(const Source *source, const GgufTensor *tensor, int64_t firs
     memcpy(out, mapped + first_row * row_size, n_rows * row_size);
     qn_release_behind(mapped, first_row * row_size, n_rows * row_size);
 }
+
+float *qn_source_floats(const Source *source, const GgufTensor *tensor) {
+    const size_t n = tensor->dims[0] * tensor_rows(tensor);
+    float *values = reallocarray(NULL, n, sizeof(float));
+    void *stored = values && tensor->type->id != TYPE_F32 ? malloc(tensor->size) : values;
+    if (!stored) {
+        free(values);
+        return NULL;
+    }
+    qn_source_read(source, tensor, 0, tensor_rows(tensor), stored);
+    if (stored == values) return values;
+    qn_decode(tensor->type, values, stored, n);
+    free(stored);
+    return values;
+}

@@ -18,6 +18,8 @@ typedef enum SourceFlags {
 
     SOURCE_FUSED_SSM = 8,  /* give a Qwen3-Next checkpoint the earlier layout of files */
     SOURCE_AS_STORED = 16, /* a GGUF file keeps its own layout, and all its tensors */
+
+    SOURCE_VISION = 32, /* a checkpoint's tower, as its vision file, in place of the text model */
 } SourceFlags;
 
 /* Opens a GGUF file of any architecture, or a checkpoint folder of a known family. */
@@ -52,6 +54,9 @@ const uint8_t *qn_source_mapped(const Source *source, const GgufTensor *tensor);
  * Threads may call it at once. */
 void qn_source_read(const Source *source, const GgufTensor *tensor, int64_t first_row,
                     int64_t n_rows, void *out);
+
+/* All of a tensor's values, to be released with free(); NULL if memory ran out. */
+float *qn_source_floats(const Source *source, const GgufTensor *tensor);
 
 typedef struct ModelInfo {
     char family[32];

@@ -22,3 +22,6 @@ endforeach
 executable(
   'head-probe', '../../support/head_probe.c', link_whole: emulation, dependencies: quern_dep,
 )
+executable(
+  'tower-probe', '../../support/tower_probe.c', link_whole: emulation, dependencies: quern_dep,
+)

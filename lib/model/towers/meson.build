@@ -1,0 +1,5 @@
+lib_sources += files(
+  'gemma3.c',
+  'idefics3.c',
+  'siglip.c',
+)

@@ -1,0 +1,33 @@
+/* The inside of a Vision, for the files of this folder. */
+#pragma once
+
+#include <pthread.h>
+
+#include "vision/vision.h"
+
+struct Vision {
+    Source *source;
+    Hyper hyper;
+    VisionInfo info;
+    int max_patches;  /* of a tile, by its settings */
+    float *positions; /* the values of POSITION_EMBD */
+
+    const QuernContext *beside;
+    QuernModel *encoder, *projector;
+    QuernContext *projecting;
+    QuernContext *encoding; /* sized for the latest tile, and on the threads of the other */
+
+    pthread_mutex_t lock; /* of the rest */
+    uint32_t identity;
+    uint8_t *chunk; /* room for a row or more of any tensor */
+    size_t chunk_bytes;
+};
+
+static inline bool has_varying_tiles(const Tiling *tiling) {
+    return tiling->rule == TILING_AREA || tiling->rule == TILING_BUDGET;
+}
+
+/* Only one layer's keys and values are kept, so rounding them would save little. */
+static inline QuernContextParams encoder_params(int n_patches) {
+    return (QuernContextParams){.length = n_patches, .key_type = "f32", .value_type = "f32"};
+}
