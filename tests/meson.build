@@ -32,6 +32,7 @@ shared_module('failing', 'support/failing.c', dependencies: dl, override_options
 
 subdir('fuzz')
 executable('sampler-probe', 'support/sampler_probe.c', dependencies: cmd_dep)
+executable('gradient-probe', 'support/gradient_probe.c', dependencies: quern_dep)
 executable('head-probe', 'support/head_probe.c', dependencies: quern_dep)
 executable('image-probe', 'support/image_probe.c', dependencies: quern_dep)
 executable('tower-probe', 'support/tower_probe.c', dependencies: quern_dep)

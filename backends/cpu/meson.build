@@ -10,6 +10,7 @@ backend_sources += files(
   'linear.c',
   'program.c',
   'recur.c',
+  'row_kernels.c',
   'rowwise.c',
   'shift.c',
   'slab.c',

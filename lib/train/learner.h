@@ -9,12 +9,18 @@ typedef struct LearnerParams {
     QuernModelParams model; /* its threads and instruction set; it runs on the CPU */
     int32_t max_rows;       /* of a TrainBatch */
 
-    /* A new adapter has A drawn from the seed as PEFT draws it, and B zero. */
+    /* While all activations fit in this many bytes, layers keep theirs rather than run twice. It
+     * changes no result. 0 stands for 256 MiB. */
+    size_t room;
+
+    /* A new adapter is drawn from the seed as PEFT draws it, and changes nothing yet. */
     int rank;
     float alpha;
-    const char
-        *targets; /* GGUF's or PEFT's names, with commas; NULL for all the layers' matrices */
     uint64_t seed;
+
+    /* GGUF's or PEFT's names, or their last parts, with commas. "all", as NULL does, stands for the
+     * layers' matrices but for routers. */
+    const char *targets;
 
     const char *start; /* an adapter to go on from instead, with its own ranks and targets */
 } LearnerParams;

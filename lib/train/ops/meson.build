@@ -1,0 +1,15 @@
+lib_sources += files(
+  'attend.c',
+  'conv.c',
+  'delta.c',
+  'embed.c',
+  'experts.c',
+  'gather.c',
+  'linear.c',
+  'loss.c',
+  'norm.c',
+  'projection.c',
+  'rope.c',
+  'route.c',
+  'table.c',
+)
