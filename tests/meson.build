@@ -36,6 +36,7 @@ executable('gradient-probe', 'support/gradient_probe.c', dependencies: quern_dep
 executable('head-probe', 'support/head_probe.c', dependencies: quern_dep)
 executable('image-probe', 'support/image_probe.c', dependencies: quern_dep)
 executable('tower-probe', 'support/tower_probe.c', dependencies: quern_dep)
+executable('supply-probe', 'support/supply_probe.c', dependencies: quern_dep)
 executable('chat-driver', 'support/chat_driver.c', dependencies: quern_dep)
 
 executable(

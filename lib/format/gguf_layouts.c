@@ -22,6 +22,7 @@ typedef enum Action {
     SET_TEXT,      /* to `other` */
     SET_COUNT,     /* to `number` */
     SET_SIZE,      /* to dimension `number` of the tensor `other`, if there is one */
+    SET_LENGTH,    /* to that of the list `other`, if there is one */
     DEFAULT_TEXT,  /* to `other`, where the key is absent, empty or "default" */
     NAME_SPLITTER, /* likewise, in a byte-level BPE that quern did not convert */
     DEFAULT_REAL,  /* to `number`, where it is absent */
@@ -228,6 +229,14 @@ static const Layout layouts[] = {
                {RENAME_KEY, "~rope.scaling.beta_slow", .other = "~rope.scaling.yarn_beta_slow"}}},
     {{"granite", "granitemoe"}, .steps = {{ONE_FOR_ALL, .name = "~attention.head_count_kv"}}},
 
+    {{"qwen3vl", "qwen3vlmoe"},
+     "~vision.block_count",
+     .steps = {{RENAME_KEY, "~rope.mrope_section", .other = "~rope.dimension_sections"},
+               {PAD_LIST, "~rope.dimension_sections", .number = 4},
+               {SET_LENGTH, "~n_deepstack_layers", .other = "~vision.deepstack_visual_indexes"},
+               {SET_SIZE, "~expert_feed_forward_length", "blk.0.ffn_gate_exps.weight", 1},
+               {NAME_SPLITTER, SPLITTER, .other = "qwen2"}}},
+
     /* Hybrids. */
     {{"qwen35", "qwen35moe", "qwen3next"},
      .steps = {{ONE_FOR_ALL, .name = "~attention.head_count_kv"},
@@ -258,8 +267,8 @@ static const Layout layouts[] = {
                {RENAME_ENDING, ".swapped.bias", .other = ".ffn_down.bias"}}},
 
     /* Encoders of images and sound, in the file of the text model. */
-    {{"gemma3", "gemma4", "mistral3", "qwen35", "qwen35moe", "lfm2", "nemotron_h",
-      "nemotron_h_moe"},
+    {{"gemma3", "gemma4", "mistral3", "qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "lfm2",
+      "nemotron_h", "nemotron_h_moe"},
      "[av].*",
      .steps = {{DROP_TENSORS, .name = "[av].*"},
                {DROP_TENSORS, .name = "mm.*"},
@@ -417,6 +426,10 @@ static QuernStatus take_step(Gguf *gguf, const Step *step, QuernError *err) {
     case SET_SIZE: {
         const GgufTensor *t = find_tensor(gguf, step->other);
         return t ? qn_gguf_set_u32(gguf, name, t->dims[(int)step->number], err) : QUERN_OK;
+    }
+    case SET_LENGTH: {
+        const GgufKey *list = find(gguf, step->other);
+        return list ? qn_gguf_set_u32(gguf, name, list->count, err) : QUERN_OK;
     }
     case DEFAULT_REAL:
         return key ? QUERN_OK : qn_gguf_set_f32(gguf, name, (float)step->number, err);

@@ -32,6 +32,7 @@ from embedders import ENCODERS, ModernBert
 from encoder import Encoder, words
 from families import FAMILIES
 from heads import assistant_for, guesses, with_head
+from supplying import Prompt, with_deepstack
 from t5 import FLAN, T5
 from test_lora import LAYERS, TABLE, adapt
 from towers import Seeing, probe
@@ -100,6 +101,19 @@ def test_the_limits_can_be_measured():
 
 
 # Models
+
+
+@pytest.mark.parametrize("kind, layers", [("qwen", 1), ("qwen", 99), ("gemma", 99)])
+def test_supplied_rows_agree_with_the_cpu(device, full, kind, layers, tmp_path):
+    if not full and layers == 1:
+        pytest.skip("slow on a software driver")
+    if kind == "qwen":
+        model, width = with_deepstack(Checkpoint("qwen3_vl_text")), 3 * 64
+    else:
+        model, width = Checkpoint("gemma3_text"), 64
+    folder = model.save(tmp_path / "model")
+    prompt = Prompt([3, (4, 5), 1, (2, 3), 2], width, axes=kind == "qwen")
+    assert nmse(prompt.logits(folder, device=device, layers=layers), prompt.logits(folder)) < 1e-8
 
 
 @pytest.mark.parametrize("layers", [1, 99])

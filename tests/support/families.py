@@ -46,6 +46,8 @@ from family import (
     stack,
 )
 
+QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 256, "deepstack_visual_indexes": [0]}
+
 # By model_type.
 FAMILIES = {
     "llama": Family(
@@ -126,6 +128,24 @@ FAMILIES = {
                 experts("qwen3_moe", 31, 3, use_sliding_window=True, sliding_window=45),
                 DEFAULTS,
                 beyond_llama_cpp=True,
+            ),
+        },
+    ),
+    "qwen3_vl_text": Family(
+        DECODER,
+        stack(tensors.llama_layer, normed=True),
+        {
+            "qwen3-vl": Variant(
+                seeing("qwen3_vl", decoder("qwen3_vl_text", head_dim=128), **QWEN_TOWER), DEFAULTS
+            ),
+        },
+    ),
+    "qwen3_vl_moe_text": Family(
+        DECODER | EXPERTS,
+        stack(tensors.llama_layer, normed=True, ffn=tensors.qwen_experts),
+        {
+            "qwen3-vl-moe": Variant(
+                seeing("qwen3_vl_moe", experts("qwen3_vl_moe_text", 60, 4), **QWEN_TOWER), DEFAULTS
             ),
         },
     ),

@@ -89,6 +89,15 @@ def qwen35moe(folder):
     return f
 
 
+def qwen3vlmoe(folder):
+    f = File(folder, "qwen3_vl_moe_text")
+    f.change(dict.fromkeys(["~rope.dimension_sections", "~n_deepstack_layers"]))
+    f.change({"~rope.mrope_section": ("i32", [24, 20, 20]), "~expert_feed_forward_length": None})
+    f.change({"~vision.block_count": 3, "~vision.deepstack_visual_indexes": ("i32", [0, 2])})
+    f.bundle(*VISION)
+    return f
+
+
 def qwen3next(folder):
     f = File(folder, "qwen3_next", norm_topk_prob=False)
     f.change({"~attention.head_count_kv": [0, 2]})
@@ -199,6 +208,7 @@ LAYOUTS = [
     gptoss,
     qwen35,
     qwen35moe,
+    qwen3vlmoe,
     qwen3next,
     gemma3_1b,
     gemma3_4b,
@@ -240,6 +250,13 @@ def test_embeddinggemma_under_the_name_of_gemma3(tmp_path):
     keys = gguf_file.read(f.standard)[0]
     f.change({name: value for name, value in keys.items() if name.startswith("tokenizer.")})
     assert np.array_equal(results(f.save(), texts), results(f.standard, texts))
+
+
+def test_qwen3vl_gets_the_keys_that_pictures_need(tmp_path):
+    quern("quantize", qwen3vlmoe(tmp_path).save(), tmp_path / "out.gguf", "F32")
+    keys = gguf_file.read(tmp_path / "out.gguf")[0]
+    assert keys["qwen3vlmoe.n_deepstack_layers"] == ("u32", 2)
+    assert keys["qwen3vlmoe.rope.dimension_sections"] == ("i32", [24, 20, 20, 0])
 
 
 def test_a_split_file_loses_tensors_in_several_shards(tmp_path):

@@ -19,9 +19,9 @@ foreach name : [
     dependencies: cmd_dep,
   )
 endforeach
-executable(
-  'head-probe', '../../support/head_probe.c', link_whole: emulation, dependencies: quern_dep,
-)
-executable(
-  'tower-probe', '../../support/tower_probe.c', link_whole: emulation, dependencies: quern_dep,
-)
+foreach name : ['head', 'supply', 'tower']
+  executable(
+    name + '-probe', '../../support' / name + '_probe.c',
+    link_whole: emulation, dependencies: quern_dep,
+  )
+endforeach
