@@ -152,6 +152,54 @@ TEST(a_row_has_its_slot_its_angle_and_its_reach_apart) {
     }
 }
 
+/* As in Gemma 4's tower: the first half of a head turns by x, and the second by y. */
+TEST(each_half_of_a_head_can_turn_by_its_own_axis) {
+    enum { QUARTER = KEY / 4 };
+    Maker m = {0};
+    const Rope rope = {.frequencies = qn_graph_constant(&m.g, "rope", frequencies, KEY / 2),
+                       .y = {.first = QUARTER, .end = 2 * QUARTER},
+                       .x = {.end = QUARTER},
+                       .by_halves = true};
+    const RopeStore op = {
+        .in = qn_graph_input(&m.g, KEY), .heads = {.n_query = 1, .size = KEY}, .rope = rope};
+    qn_graph_begin_layer(&m.g, op.in);
+    const ValueId out = qn_rope_store(&m.g, "queries", op);
+    qn_graph_end_layer(&m.g, out);
+    QuernContext *ctx = context_for(finish_model(&m, out, NULL), (QuernContextParams){.length = 1});
+    const RopePosition at = {.t = 3, .y = 700, .x = 5};
+    assert_ok(qn_eval(ctx, &(Batch){.n_rows = 1, .inputs = {qkv[0]}, .rope_positions = &at}, &err));
+    for (int half = 0; half < 2; half++) {
+        const float *in = qkv[0] + half * KEY / 2, *got = qn_output(ctx, 0, 0) + half * KEY / 2;
+        for (int i = 0, j = QUARTER; i < QUARTER; i++, j++) {
+            const double angle = (half ? at.y : at.x) * (double)frequencies[half * QUARTER + i];
+            assert_true(fabs(got[i] - (in[i] * cos(angle) - in[j] * sin(angle))) < 1e-5);
+            assert_true(fabs(got[j] - (in[i] * sin(angle) + in[j] * cos(angle))) < 1e-5);
+        }
+    }
+    quern_context_free(ctx);
+}
+
+TEST(a_supplied_row_escapes_the_scale_and_the_adapters_of_the_table) {
+    enum { WIDTH = 32, VOCAB = 5, RANK = 2 };
+    Maker m = {0};
+    const WeightId table = weight(&m, TYPE_F32, WIDTH, VOCAB),
+                   a = weight(&m, TYPE_F32, RANK, VOCAB);
+    qn_graph_adapt(
+        &m.g, (Adapter){.base = table, .a = a, .b = weight(&m, TYPE_F32, RANK, WIDTH), .scale = 1});
+    const ValueId out = qn_embed(&m.g, "embeddings", (Embed){.tokens = table, .scale = 3});
+    m.g.supply = (Supply){.n_parts = 1, .values = {out}};
+    QuernContext *ctx = context_for(finish_model(&m, out, NULL), (QuernContextParams){.length = 3});
+    const Batch batch = {.n_rows = 3,
+                         .tokens = (int32_t[]){1, 1, 1},
+                         .wanted = all_wanted,
+                         .supplied = (const float *[]){NULL, qkv[0], NULL}};
+    assert_ok(qn_eval(ctx, &batch, &err));
+    assert_memory_equal(qn_output(ctx, 0, 1), qkv[0], sizeof(float[WIDTH]));
+    assert_memory_equal(qn_output(ctx, 0, 0), qn_output(ctx, 0, 2), sizeof(float[WIDTH]));
+    assert_memory_not_equal(qn_output(ctx, 0, 0), qkv[0], sizeof(float[WIDTH]));
+    quern_context_free(ctx);
+}
+
 TEST(a_batch_that_does_not_fit_the_model_is_refused) {
     const int32_t two[] = {0, 1};
     const struct {
@@ -296,6 +344,8 @@ int main(void) {
         cmocka_unit_test(keys_and_values_can_differ_in_size),
         cmocka_unit_test(a_four_bit_cache_bears_a_large_dimension),
         cmocka_unit_test(a_row_has_its_slot_its_angle_and_its_reach_apart),
+        cmocka_unit_test(each_half_of_a_head_can_turn_by_its_own_axis),
+        cmocka_unit_test(a_supplied_row_escapes_the_scale_and_the_adapters_of_the_table),
         cmocka_unit_test(a_batch_that_does_not_fit_the_model_is_refused),
         cmocka_unit_test(tokens_and_floats_go_in_and_several_outputs_come_out),
         cmocka_unit_test(a_layer_can_have_several_caches_and_a_copy_takes_them_all),
