@@ -273,16 +273,16 @@ const LlamaFlag llama_flags[] = {
      "--spec-ngram-map-k4v-size-m --spec-ngram-map-k4v-min-hits --spec-ngram-size-n "
      "--spec-ngram-size-m --spec-ngram-min-hits", 1, DRAFTING, NULL, TUNING},
 
-    /* Images and sound. What tunes them is idle without them. */
-    {"-mm --mmproj", 1, MEDIA, "MMPROJ", NO_MEDIA, OR_EMPTY},
-    {"-mmu --mmproj-url", 1, MEDIA, "MMPROJ_URL", NO_MEDIA, OR_EMPTY},
+    /* Images and sound */
+    {"-mm --mmproj", 1, WRITERS, "MMPROJ", NO_MEDIA, OR_EMPTY},
+    {"-mmu --mmproj-url", 1, MEDIA, "MMPROJ_URL", BY_HUB, OR_EMPTY},
     {"--image --audio --video --media-path", 1, MEDIA, NULL, NO_MEDIA},
-    {"--mmproj-auto", 0, MEDIA, "MMPROJ_AUTO", TUNING},
-    {"--no-mmproj --no-mmproj-auto", 0, MEDIA, "NO_MMPROJ_AUTO NO_MMPROJ", DEFAULT},
-    {"--mmproj-offload", 0, MEDIA, "MMPROJ_OFFLOAD", TUNING},
-    {"--no-mmproj-offload", 0, MEDIA, "NO_MMPROJ_OFFLOAD", DEFAULT},
-    {"--image-min-tokens", 1, MEDIA, "IMAGE_MIN_TOKENS", TUNING},
-    {"--image-max-tokens", 1, MEDIA, "IMAGE_MAX_TOKENS", TUNING},
+    {"--mmproj-auto", 0, WRITERS, "MMPROJ_AUTO", TUNING},
+    {"--no-mmproj --no-mmproj-auto", 0, WRITERS, "NO_MMPROJ_AUTO NO_MMPROJ", DEFAULT},
+    {"--mmproj-offload", 0, WRITERS, "MMPROJ_OFFLOAD", TUNING},
+    {"--no-mmproj-offload", 0, WRITERS, "NO_MMPROJ_OFFLOAD", DEFAULT},
+    {"--image-min-tokens", 1, WRITERS, "IMAGE_MIN_TOKENS", TUNING},
+    {"--image-max-tokens", 1, WRITERS, "IMAGE_MAX_TOKENS", TUNING},
     {"--mtmd-batch-max-tokens", 1, SERVER, "MTMD_BATCH_MAX_TOKENS", TUNING},
     {"-hfv -hfrv --hf-repo-v -hffv --hf-file-v -mv --model-vocoder", 1, SHARED, NULL, TUNING},
     {"--tts-use-guide-tokens", 0, IDLE(SERVER), NULL, TUNING},

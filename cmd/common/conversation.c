@@ -105,6 +105,7 @@ static int take_turn(Conversation *c, bool again) {
     if (before && !answered) {
         json_decref(g->messages);
         g->messages = json_incref(before);
+        if (!again) pictures_keep(&g->pictures, qn_chat_pictures(before, NULL));
     }
     json_decref(before);
     return result;
@@ -144,6 +145,7 @@ static int run_clear(Conversation *c, const char *operand) {
     keep_messages(c->g->messages, c->n_opening);
     if (transcript_clear(&c->transcript, &err)) return fail(c, &err);
     c->waiting.size = 0;
+    pictures_keep(&c->g->pictures, 0);
     c->has_answer = false;
     report_note("the conversation starts again");
     return EXIT_OK;
@@ -157,11 +159,21 @@ static int run_regen(Conversation *c, const char *operand) {
     return take_turn(c, true);
 }
 
-static QuernStatus read_attachment(Generator *g, const char *name, Bytes *text, QuernError *err) {
-    if (!*name || !strcmp(name, "-")) return FAIL(err, QUERN_ERR_ARGUMENT, "/read: needs a file");
-    char path[2 * PATH_MAX]; /* so that one which is cut short here is still too long to open */
+/* So long that one which is cut short is still too long to open. */
+typedef char TypedPath[2 * PATH_MAX];
+
+static QuernStatus expand_path(TypedPath path, const char *command, const char *name,
+                               QuernError *err) {
+    if (!*name || !strcmp(name, "-"))
+        return FAIL(err, QUERN_ERR_ARGUMENT, "%s: needs a file", command);
     const char *home = strncmp(name, "~/", 2) ? NULL : getenv("HOME");
-    snprintf(path, sizeof(path), "%s%s", home ? home : "", home ? name + 1 : name);
+    snprintf(path, sizeof(TypedPath), "%s%s", home ? home : "", home ? name + 1 : name);
+    return QUERN_OK;
+}
+
+static QuernStatus read_attachment(Generator *g, const char *name, Bytes *text, QuernError *err) {
+    TypedPath path;
+    TRY(expand_path(path, "/read", name, err));
     TRY(generator_read_file(g, input_read_settings, path, MAX_PROMPT_BYTES, text, err));
     json_t *string = json_stringn(text->bytes, text->size);
     const bool is_valid = string;
@@ -180,6 +192,19 @@ static int run_read(Conversation *c, const char *name) {
     return EXIT_OK;
 }
 
+static int run_image(Conversation *c, const char *name) {
+    Generator *g = c->g;
+    if (!g->chat)
+        return fail(c, &(QuernError){QUERN_ERR_UNSUPPORTED, "/image: needs a chat template", ""});
+    TypedPath path;
+    QuernError err;
+    if (expand_path(path, "/image", name, &err) ||
+        generator_add_picture(g, &g->pictures, path, &err))
+        return fail(c, &err);
+    report_note("%s: will open the next message", name);
+    return EXIT_OK;
+}
+
 static Command run_help;
 
 static const struct {
@@ -190,6 +215,7 @@ static const struct {
     {"/clear", "", "forget it, but for the system message", run_clear},
     {"/regen", "", "answer the last message again, with the next seed", run_regen},
     {"/read", "FILE", "open the next message with a text file", run_read},
+    {"/image", "FILE", "open it with a picture", run_image},
     {"/help", "", "show this", run_help},
 };
 
@@ -266,9 +292,11 @@ static int converse(Conversation *c) {
         const char *operand;
         Command *command = find_command(&typed, &operand);
         const bool is_blank = strspn((char *)typed.data, " \t\n") == typed.size;
+        const bool has_picture =
+            pictures_in(&c->g->pictures).count > qn_chat_pictures(c->g->messages, NULL);
         if (command)
             c->status = command(c, operand);
-        else if (!is_blank || c->waiting.size || c->transcript.ids.size)
+        else if (!is_blank || c->waiting.size || has_picture || c->transcript.ids.size)
             c->status = send_message(c, &typed);
     }
     free(typed.data);

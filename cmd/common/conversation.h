@@ -21,7 +21,10 @@ typedef struct ChatFlags {
 
 extern ChatFlags chat_flags;
 
-/* Makes `prompt` of `messages`. */
+/* The first makes a prompt of any messages, which have the first of the generator's pictures. The
+ * second makes `prompt` of `messages`. */
+QuernStatus generator_render(const Generator *g, const json_t *messages, Prompt *prompt,
+                             ReplyStart *start, QuernError *err);
 QuernStatus generator_lay_out(Generator *g, QuernError *err);
 
 /* Adds the answer that was just generated to `messages`. */

@@ -11,5 +11,8 @@ int fetch_model_as(char **path, const char *spec, HubParams params);
  */
 QuernStatus fetch_model_head(char **path, QuernError *err);
 
+/* Likewise for its vision file. */
+QuernStatus fetch_model_tower(char **path, QuernError *err);
+
 /* Refuses a checkpoint whose settings quern cannot honour. Its weights need not be there. */
 QuernStatus vet_checkpoint(void *user, const char *folder, QuernError *err);

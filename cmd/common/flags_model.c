@@ -108,6 +108,13 @@ QuernStatus fetch_model_head(char **path, QuernError *err) {
     return QUERN_OK;
 }
 
+/* The hub's client does not look for vision files, so -mm has to name one. */
+QuernStatus fetch_model_tower(char **path, QuernError *err) {
+    (void)err;
+    *path = NULL;
+    return QUERN_OK;
+}
+
 int fetch_model_as(char **path, const char *spec, HubParams params) {
     QuernError err;
     const QuernStatus status = fetch(path, spec, params, &err);

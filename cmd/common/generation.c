@@ -76,24 +76,48 @@ static QuernStatus display_prompt(const Generator *g, QuernError *err) {
     return status;
 }
 
-static QuernStatus eval_batch(Generator *g, int32_t first, int32_t n_rows, QuernError *err) {
-    bool all[MAX_LOGIT_ROWS];
-    memset(all, true, sizeof(all));
-    const QuernBatch batch = {
-        .n_rows = n_rows, .tokens = g->prompt.ids + first, .wanted = g->logits_file ? all : NULL};
+QuernStatus generator_read_piece(Generator *g, int32_t end, bool wants_all, QuernError *err) {
+    const PromptPiece piece = {.prompt = g->gen.sequence,
+                               .pictures = pictures_in(&g->pictures),
+                               .first = quern_sequence_length(g->ctx, 0),
+                               .end = end,
+                               .wants_all = wants_all};
+    if (piece.prompt.n_spans) TRY(generator_load_tower(g, err));
+    TRY(qn_tiles_prepare(g->tower.tiles, &piece, err));
+    g->batch.ctx = g->ctx;
+    g->batch.tiles = g->tower.tiles;
+    qn_batch_clear(&g->batch);
+    qn_batch_add_piece(&g->batch, &piece);
+    return qn_batch_eval(&g->batch, err);
+}
+
+static QuernStatus eval_batch(Generator *g, int32_t end, QuernError *err) {
     const double start = qn_seconds();
-    TRY(quern_eval(g->ctx, &batch, err));
+    TRY(generator_read_piece(g, end, g->logits_file, err));
     g->prompt_seconds += qn_seconds() - start;
 
     const size_t row_size = quern_model_vocab_size(g->model) * sizeof(float);
-    for (int32_t row = 0; row < n_rows && g->logits_file; row++)
+    for (int32_t row = 0; row < g->batch.n_rows && g->logits_file; row++)
         TRY(qn_output_write(g->logits_file, quern_logits(g->ctx, row), row_size, err));
     return QUERN_OK;
+}
+
+/* A tile takes far longer than its tokens would, so while there are any they are what counts. */
+static void show_progress(const Generator *g, int32_t done, int32_t n_rows) {
+    const TileSpan *next = qn_prompt_next_span(g->prompt, done);
+    const TileSpan *first = qn_prompt_next_span(g->prompt, g->n_cached);
+    if (next)
+        progress_show("tiles", (double)(next - first),
+                      (double)(g->prompt.spans + g->prompt.n_spans - first));
+    else if (n_rows < g->prompt.length)
+        progress_show("prompt", done, g->prompt.length);
 }
 
 QuernStatus generator_read_prompt(Generator *g, QuernError *err) {
     if (generation_flags.verbose_prompt) list_prompt(g);
     if (generation_flags.display_prompt && !g->converses) TRY(display_prompt(g, err));
+    if (g->prompt.n_spans) TRY(generator_load_tower(g, err));
+    const int64_t encoded_before = qn_tiles_encoded(g->tower.tiles);
     TRY(prompt_cache_load(g, err));
     int32_t step = g->engine.batch;
     if (g->logits_file) {
@@ -106,13 +130,14 @@ QuernStatus generator_read_prompt(Generator *g, QuernError *err) {
     for (int32_t done = g->n_cached; done < g->prompt.length;) {
         const int32_t halt = prompt_cache_next_halt(g, done);
         const int32_t n_rows = generator_batch_size(g, MIN(step, halt - done));
-        if (n_rows < g->prompt.length) progress_show("prompt", done, g->prompt.length);
-        TRY(eval_batch(g, done, n_rows, err));
-        done += n_rows;
+        show_progress(g, done, n_rows);
+        TRY(eval_batch(g, done + n_rows, err));
+        done += g->batch.n_rows;
         if (done == halt) prompt_cache_checkpoint(g);
         if (generator_check_interrupt(g)) break;
     }
     progress_clear();
+    g->n_encoded = qn_tiles_encoded(g->tower.tiles) - encoded_before;
     if (g->logits_file) TRY(qn_output_commit(g->logits_file, err));
     return prompt_cache_save_prompt(g, err);
 }
@@ -178,10 +203,16 @@ json_t *generation_result(const Generation *gen, double prompt_ts, double gen_ts
     return result;
 }
 
+void add_tile_counts(json_t **result, int32_t n_tiles, int64_t n_encoded) {
+    object_add(result, "n_tiles", json_integer(n_tiles));
+    object_add(result, "n_tiles_encoded", json_integer(n_encoded));
+}
+
 static QuernStatus print_result(const Generator *g, QuernError *err) {
     json_t *result =
         generation_result(&g->gen, prompt_rate(g), generator_rate(g, g->generation_seconds));
     if (generation_flags.cache_file) object_add(&result, "n_cached", json_integer(g->n_cached));
+    if (g->prompt.n_spans) add_tile_counts(&result, g->prompt.n_spans, g->n_encoded);
     bool failed = g->extra && json_object_update(result, g->extra);
     if (g->interrupted) failed |= json_object_set_new(result, "ending", json_string("interrupted"));
     if (!failed) return print_json(result, err);

@@ -10,6 +10,7 @@
 #include "common/input.h"
 #include "common/sampling.h"
 #include "generate/generation.h"
+#include "generate/prompt_batch.h"
 #include "model/source/source.h"
 #include "run/state_file.h"
 
@@ -31,7 +32,7 @@ typedef struct GenerationFlags {
     const char *prompts_file; /* quern-generate's: the prompts are read later, a line at a time */
     const char *grammar, *grammar_file, *schema, *schema_file;
     const char *system, *system_file, *template, *template_file, *template_variables;
-    StringList stops;
+    StringList stops, images;
     int32_t predict; /* or one of the two below */
     bool escape, ignore_eos, chat, no_chat, single_turn;
 
@@ -53,12 +54,27 @@ typedef struct Bytes {
 
 typedef struct PromptCache {
     StateIdentity identity;
+    uint32_t tower; /* its identity, once has_tower is set */
+    bool has_tower;
     int32_t n_common; /* tokens at the start of both the file's text and the prompt */
     bool exists, was_read;
     bool gave_prompt; /* the prompt was empty, and is the file's text */
     bool has_prompt;  /* the file needs no update for the prompt's sake */
     bool will_save;
 } PromptCache;
+
+/* Pictures that own their files' bytes and names. A zeroed list is empty. */
+typedef struct PictureList {
+    Buffer each;
+} PictureList;
+
+/* It is all zero until there is a picture. */
+typedef struct LazyTower {
+    Source *source; /* until `vision` takes it */
+    PictureLayout layout;
+    Vision *vision; /* these two come when the picture is to be read */
+    TileEncoder *tiles;
+} LazyTower;
 
 typedef struct Generator {
     EngineFlags engine;
@@ -85,6 +101,11 @@ typedef struct Generator {
     bool default_length; /* -c did not set it */
     ContextShift shift;
     PromptCache cache;
+
+    PictureList pictures; /* the prompt's, and then any that wait for the next message */
+    LazyTower tower;
+    int64_t n_encoded; /* tiles, for this turn's prompt */
+    PromptBatch batch;
 
     Bytes prompt_text, constraint;
     FileId *inputs; /* that --logits may not replace */
@@ -155,6 +176,9 @@ GenerationParams generator_params(const Generator *g);
 /* What --json says of a finished generation, or NULL if memory ran out. */
 json_t *generation_result(const Generation *gen, double prompt_ts, double gen_ts);
 
+/* What it adds for a prompt with pictures. */
+void add_tile_counts(json_t **result, int32_t n_tiles, int64_t n_encoded);
+
 /* Fails if a finished generation, not yet stopped, gave less than was asked of it. */
 QuernStatus generation_check_ending(const Generation *gen, bool has_schema, QuernError *err);
 
@@ -169,6 +193,9 @@ QuernStatus generation_copy_text(Bytes *copy, const char *text, QuernError *err)
 
 /* Checks that the prompt fits, and starts a new generation from it. */
 QuernStatus generator_restart(Generator *g, QuernError *err);
+
+/* Runs the generation's next tokens, up to `end` at most, and encodes a tile if they need that. */
+QuernStatus generator_read_piece(Generator *g, int32_t end, bool wants_all, QuernError *err);
 
 /* Runs the generation's tokens that the context lacks, up to `end`. */
 QuernStatus generator_read_up_to(Generator *g, int32_t end, QuernError *err);
@@ -197,6 +224,28 @@ void prompt_cache_cut(Generator *g, int32_t length);
 QuernStatus prompt_cache_save_prompt(Generator *g, QuernError *err);
 QuernStatus prompt_cache_save_text(Generator *g, QuernError *err);
 
+Pictures pictures_in(const PictureList *list);
+
+/* Drops all but the first so many. With 0 the list holds no memory. */
+void pictures_keep(PictureList *list, size_t count);
+
+/* The first reads the files of --image. The second reads and checks one file, "-" for standard
+ * input, and the tower's settings if it is the first. */
+QuernStatus generator_read_pictures(Generator *g, QuernError *err);
+QuernStatus generator_add_picture(Generator *g, PictureList *list, const char *path,
+                                  QuernError *err);
+
+/* A user's message of so many pictures and then a text, which it takes over; NULL on failure. */
+json_t *message_with_pictures(json_t *text, size_t n_pictures);
+
+/* Between loading the model and making its context, widens the passes for two-way tiles. */
+void generator_allow_pictures(Generator *g);
+
+/* The first does nothing if there has been no picture, or if it has been done. The second must come
+ * before the context is freed. */
+QuernStatus generator_load_tower(Generator *g, QuernError *err);
+void generator_unload_tower(Generator *g);
+
 /* Parses the text of -j or -jf, which messages call `name`. */
 QuernStatus generation_parse_schema(json_t **schema, Bytes text, const char *name, QuernError *err);
 
@@ -216,6 +265,7 @@ int32_t generator_batch_size(const Generator *g, int32_t limit);
 void generator_close_chat(Generator *g);
 
 /* The first reads the template and the system message, if this is a chat. The second makes
- * `prompt_text` the user's next message, and `prompt` the whole conversation. */
+ * `prompt_text` and the pictures that wait the user's next message, and `prompt` the whole
+ * conversation. */
 QuernStatus generator_open_chat(Generator *g, QuernError *err);
 QuernStatus generator_ask(Generator *g, QuernError *err);

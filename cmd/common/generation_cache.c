@@ -20,8 +20,8 @@ static QuernStatus take_saved_text(Generator *g, QuernError *err) {
     StateFile file;
     TRY(qn_state_open_text(&file, flags->cache_file, err));
     qn_prompt_free(&g->prompt);
-    const Prompt text = {.ids = (int32_t *)file.tokens, .length = file.n_tokens};
-    const QuernStatus status = qn_prompt_copy(&g->prompt, text, err);
+    const QuernStatus status = qn_prompt_copy(&g->prompt, qn_prompt_of_file(&file), err);
+    g->cache.tower = file.pictures.tower; /* whose rows stay in use, though it is not loaded */
     qn_file_unmap(&file.mapped);
     g->cache.gave_prompt = true;
     return status;
@@ -45,8 +45,8 @@ QuernStatus prompt_cache_open(Generator *g, QuernError *err) {
     /* Rollback lets a repeated prompt give up its last token, whose logits are needed. */
     g->engine.context.rollback = true;
     g->engine.context.sequences = SEQUENCES;
-    const bool is_empty =
-        !flags->chat && !g->converses && !flags->prompt_ids && !g->prompt_text.size;
+    const bool is_empty = !flags->chat && !g->converses && !flags->prompt_ids &&
+                          !g->prompt_text.size && !flags->images.count;
     return is_empty && size ? take_saved_text(g, err) : QUERN_OK;
 }
 
@@ -101,7 +101,10 @@ int32_t prompt_cache_next_halt(const Generator *g, int32_t done) {
     const int32_t end = g->prompt.length;
     int32_t halt = end;
     if (!takes_checkpoints(g)) return halt;
-    for (int32_t back = FIRST_STEP_BACK; end - back > done; back *= STEP_FACTOR) halt = end - back;
+    for (int32_t back = FIRST_STEP_BACK; end - back > done; back *= STEP_FACTOR) {
+        const int32_t place = qn_prompt_boundary(g->prompt, end - back);
+        if (place > done) halt = place;
+    }
     return g->cache.n_common > done ? MIN(halt, g->cache.n_common) : halt;
 }
 
@@ -112,13 +115,26 @@ void prompt_cache_cut(Generator *g, int32_t length) {
 
 /* Reading */
 
+/* It reads all of the tower's weights, so it is asked for only once. */
+static uint32_t tower_identity(Generator *g) {
+    if (g->tower.vision && !g->cache.has_tower)
+        g->cache.tower = qn_vision_identity(g->tower.vision);
+    g->cache.has_tower |= g->tower.vision != NULL;
+    return g->cache.tower;
+}
+
+/* All but the prompt's last token, which has to give logits. */
+static int32_t most_reused(const Generator *g) {
+    return qn_prompt_boundary(g->prompt, g->prompt.length - 1);
+}
+
 static void load_common(Generator *g, const StateFile *file) {
     if (file->extents.each->long_rope != qn_text_is_long(g->ctx, g->prompt.length)) return;
     const Prompt saved = qn_prompt_of_file(file);
     g->cache.n_common = qn_prompt_common(saved, g->prompt);
 
     /* No logits are saved, so the rows that have to give some are run again. */
-    const int32_t length = g->logits_file ? 0 : MIN(g->cache.n_common, g->prompt.length - 1);
+    const int32_t length = g->logits_file ? 0 : MIN(g->cache.n_common, most_reused(g));
     int32_t seqs[SEQUENCES];
     for (int seq = 0; seq < SEQUENCES; seq++) seqs[seq] = seq;
     const int n_seqs = qn_context_graph(g->ctx)->short_context ? 1 : SEQUENCES;
@@ -128,13 +144,22 @@ static void load_common(Generator *g, const StateFile *file) {
                 g->cache.n_common, g->prompt.length, g->n_cached);
 }
 
+/* A prompt without pictures shares no rows with the file, whatever tower they are from. */
+static QuernStatus open_file(Generator *g, StateFile *file, QuernError *err) {
+    TRY(qn_state_open_long(file, flags->cache_file, g->ctx, &g->cache.identity, err));
+    if (!g->prompt.n_spans) return QUERN_OK;
+    const uint32_t tower = tower_identity(g);
+    const QuernStatus status = qn_state_check_tower(file, flags->cache_file, &tower, err);
+    if (status) qn_file_unmap(&file->mapped);
+    return status;
+}
+
 /* A cache that does not fit only costs time, unless the prompt itself came from it. */
 static QuernStatus read_file(Generator *g, QuernError *err) {
     TRY(qn_state_identify(g->ctx, &g->cache.identity, err));
     if (!g->cache.exists) return QUERN_OK;
     StateFile file;
-    const QuernStatus status =
-        qn_state_open_long(&file, flags->cache_file, g->ctx, &g->cache.identity, err);
+    const QuernStatus status = open_file(g, &file, err);
     if (status == QUERN_ERR_FORMAT && !g->cache.gave_prompt) {
         report_warning("%s; it is not used%s", err->message,
                        flags->cache_read_only ? "" : ", and will be replaced");
@@ -157,7 +182,7 @@ QuernStatus prompt_cache_load(Generator *g, QuernError *err) {
         TRY(read_file(g, err));
         cache->was_read = true;
         const int32_t length = g->prompt.length;
-        cache->has_prompt = cache->n_common == length && g->n_cached == length - 1;
+        cache->has_prompt = cache->n_common == length && g->n_cached == most_reused(g);
     }
     cache->will_save = !flags->cache_read_only && (!cache->has_prompt || flags->cache_all);
     prompt_cache_checkpoint(g);
@@ -184,10 +209,12 @@ static QuernStatus save(Generator *g, QuernError *err) {
     for (int seq = 0; (seq = next_checkpoint(g, seq));)
         list[count++] = (SavedSequence){seq, length_of(g, seq)};
 
+    const Prompt text = g->gen.sequence;
+    const SavedPictures pictures = {text.spans, text.n_spans, tower_identity(g)};
     OutputFile *file;
     size_t size;
     TRY(qn_state_create(&file, flags->cache_file, err));
-    QuernStatus status = qn_state_write(g->ctx, list, count, g->gen.sequence.ids, NULL,
+    QuernStatus status = qn_state_write(g->ctx, list, count, text.ids, &pictures,
                                         &g->cache.identity, file, &size, err);
     if (!status) status = qn_output_commit(file, err);
     qn_output_close(file);

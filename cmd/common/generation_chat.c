@@ -20,6 +20,12 @@ static bool asks_for_template(void) {
            (chat_flags.reasoning_budget == 0 && option_typed("--reasoning-budget"));
 }
 
+/* As in llama-mtmd-cli: a model that sees was taught to do so through its template. */
+static bool is_for_pictures(void) {
+    return !flags->no_chat && !flags->prompts_file && !flags->prompt_ids &&
+           (flags->images.count || option_typed("--mmproj"));
+}
+
 /* Whether -cnv goes on after its prompt. In a script that wants the answer, it must not wait. */
 static bool is_attended(void) {
     return isatty(STDOUT_FILENO) && tcgetpgrp(STDIN_FILENO) == getpgrp() && !cli.json &&
@@ -61,7 +67,7 @@ int generator_check_chat(Generator *g) {
         return EXIT_OK;
     }
     g->converses = isatty(STDIN_FILENO);
-    if (g->converses && (!flags->chat || flags->logits_file))
+    if (g->converses && (!(flags->chat || is_for_pictures()) || flags->logits_file))
         return report_usage("no prompt: give -p TEXT or -f FILE, or pipe one in");
     return EXIT_OK;
 }
@@ -113,11 +119,9 @@ static QuernStatus read_variables(Generator *g, QuernError *err) {
     return set_default(g, "enable_thinking", chat_flags.reasoning == SWITCH_ON, err);
 }
 
-static QuernStatus add_message(Generator *g, const char *role, Bytes text, QuernError *err) {
-    json_t *content = json_stringn(text.size ? text.bytes : "", text.size);
-    if (!content) return FAIL(err, QUERN_ERR_FORMAT, "%s message: not valid UTF-8", role);
-    json_t *message = json_pack("{ss so}", "role", role, "content", content);
-    return json_array_append_new(g->messages, message) ? FAIL_MEMORY(err) : QUERN_OK;
+static QuernStatus make_content(json_t **content, const char *role, Bytes text, QuernError *err) {
+    *content = json_stringn(text.size ? text.bytes : "", text.size);
+    return *content ? QUERN_OK : FAIL(err, QUERN_ERR_FORMAT, "%s message: not valid UTF-8", role);
 }
 
 static QuernStatus add_system(Generator *g, QuernError *err) {
@@ -129,14 +133,17 @@ static QuernStatus add_system(Generator *g, QuernError *err) {
                                 err));
         if (flags->escape) text.size = unescape(text.bytes, text.size);
     }
-    const QuernStatus status = add_message(g, "system", text, err);
+    json_t *content;
+    const QuernStatus status = make_content(&content, "system", text, err);
     free(text.bytes);
-    return status;
+    TRY(status);
+    json_t *message = json_pack("{ss so}", "role", "system", "content", content);
+    return json_array_append_new(g->messages, message) ? FAIL_MEMORY(err) : QUERN_OK;
 }
 
 QuernStatus generator_open_chat(Generator *g, QuernError *err) {
     /* As in llama-completion, -i takes the model's template unless a flag stands in for that. */
-    if (chat_flags.interactive && !flags->no_chat && !has_affixes())
+    if ((chat_flags.interactive || is_for_pictures()) && !flags->no_chat && !has_affixes())
         generation_flags.chat |= qn_chat_has_template(g->vocab);
     if (!flags->chat) return QUERN_OK;
     TRY(open_template(g, err));
@@ -147,21 +154,34 @@ QuernStatus generator_open_chat(Generator *g, QuernError *err) {
 }
 
 QuernStatus generator_ask(Generator *g, QuernError *err) {
-    TRY(add_message(g, "user", g->prompt_text, err));
+    const size_t n_waiting = pictures_in(&g->pictures).count - qn_chat_pictures(g->messages, NULL);
+    const Bytes text = g->prompt_text;
+    json_t *content;
+    TRY(make_content(&content, "user", text, err));
+    if (json_array_append_new(g->messages, message_with_pictures(content, n_waiting)))
+        return FAIL_MEMORY(err);
+    if (n_waiting && text.size && memmem(text.bytes, text.size, MEDIA_MARKER, strlen(MEDIA_MARKER)))
+        report_warning(MEDIA_MARKER ": is only text in a message, whose pictures come first");
     return generator_lay_out(g, err);
 }
 
-QuernStatus generator_lay_out(Generator *g, QuernError *err) {
-    const ChatRequest request = {.messages = g->messages,
+QuernStatus generator_render(const Generator *g, const json_t *messages, Prompt *prompt,
+                             ReplyStart *start, QuernError *err) {
+    const ChatRequest request = {.messages = messages,
                                  .variables = g->variables,
                                  .closes_reasoning = chat_flags.reasoning_budget == 0};
-    ChatPrompt prompt;
-    TRY(qn_chat_prompt(g->chat, &request, &prompt, err));
+    const Pictures pictures = {pictures_in(&g->pictures).each, qn_chat_pictures(messages, NULL)};
+    ChatPrompt rendered;
+    TRY(qn_layout_chat(&g->tower.layout, g->chat, &request, pictures, prompt, &rendered, err));
+    *start = rendered.start;
+    qn_chat_prompt_free(&rendered);
+    return QUERN_OK;
+}
+
+QuernStatus generator_lay_out(Generator *g, QuernError *err) {
     qn_prompt_free(&g->prompt);
-    g->prompt = (Prompt){.ids = prompt.ids, .length = (int32_t)MIN(prompt.n_ids, INT32_MAX)};
-    g->reply_start = g->grammar ? REPLY_CONTENT : prompt.start;
-    prompt.ids = NULL;
-    qn_chat_prompt_free(&prompt);
+    TRY(generator_render(g, g->messages, &g->prompt, &g->reply_start, err));
+    if (g->grammar) g->reply_start = REPLY_CONTENT;
     if (!g->prompt.length) return FAIL(err, QUERN_ERR_FORMAT, "chat template: it wrote nothing");
     return QUERN_OK;
 }

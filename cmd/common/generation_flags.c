@@ -1,4 +1,5 @@
 #include "common/generation.h"
+#include "common/vision.h"
 
 GenerationFlags generation_flags;
 
@@ -97,6 +98,17 @@ static const Option cache_options[] = {
     {0},
 };
 
+static const Option picture_options[] = {
+    {.names = "--image",
+     .value = "FILE",
+     OPT_LIST(FLAG(images)),
+     .complete = COMPLETE_FILE,
+     .help = "a JPEG, PNG or WebP picture to come before the text; may be repeated, and implies "
+             "--chat unless -no-cnv is given"},
+    {.group = vision_options},
+    {0},
+};
+
 const Option constraint_options[] = {
     {.names = "--grammar",
      .value = "GBNF",
@@ -126,6 +138,7 @@ const Option generation_options[] = {
     {.heading = "Context", .group = shift_options},
     {.group = cache_options},
     {.heading = "Chat", .group = chat_options},
+    {.heading = "Pictures", .group = picture_options},
     {.heading = "Constraints", .group = constraint_options},
     {.heading = "Sampling", .group = sampling_options},
     {.group = engine_options},

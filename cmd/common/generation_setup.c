@@ -8,6 +8,7 @@
 #include "cli/escape.h"
 #include "common/generation.h"
 #include "common/outputs.h"
+#include "common/vision.h"
 #include "model/embedding.h"
 #include "run/context.h"
 
@@ -24,7 +25,9 @@ static bool reads_stdin(void) {
 }
 
 int generation_stdin_readers(void) {
-    return reads_stdin() + is_dash(flags->grammar_file) + is_dash(flags->schema_file) +
+    int n_pictures = 0;
+    for (size_t i = 0; i < flags->images.count; i++) n_pictures += is_dash(flags->images.items[i]);
+    return n_pictures + reads_stdin() + is_dash(flags->grammar_file) + is_dash(flags->schema_file) +
            is_dash(flags->system_file) + is_dash(flags->template_file);
 }
 
@@ -56,7 +59,9 @@ static int check_usage(Generator *g) {
         return report_usage("--prompt-ids and -p or -f: give only one of them");
     if (flags->binary_prompt && option_given("--file"))
         return report_usage("-f and -bf: give only one of them");
-    if (check_context_usage()) return EXIT_USAGE;
+    if (flags->prompt_ids && flags->images.count)
+        return report_usage("--prompt-ids and --image: a picture needs a prompt of text");
+    if (check_context_usage() || check_vision_usage()) return EXIT_USAGE;
     if (check_shift_and_constraint(flags->ignore_eos)) return EXIT_USAGE;
     if (generation_stdin_readers() > 1)
         return report_usage("-: standard input can hold only one of the prompt and the files");
@@ -143,10 +148,14 @@ static QuernStatus read_prompt(Generator *g, QuernError *err) {
 static QuernStatus tokenize_prompt(Generator *g, const char *path, QuernError *err) {
     TRY(open_model_vocab(&g->vocab, path, err));
     TRY(generator_open_chat(g, err));
+    TRY(generator_read_pictures(g, err));
     if (flags->prompts_file) return QUERN_OK;
     if (g->converses) return reads_stdin() ? QUERN_OK : read_prompt(g, err);
     TRY(read_prompt(g, err));
     if (flags->chat) return generator_ask(g, err);
+    if (flags->images.count)
+        return qn_layout_text(&g->tower.layout, (Text){g->prompt_text.bytes, g->prompt_text.size},
+                              QUERN_ADD_SPECIAL, pictures_in(&g->pictures), 0, &g->prompt, err);
     size_t count;
     TRY(quern_tokenize(g->vocab, g->prompt_text.bytes, g->prompt_text.size,
                        QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL, &g->prompt.ids, &count, err));
@@ -222,6 +231,8 @@ QuernStatus generator_restart(Generator *g, QuernError *err) {
     const QuernStatus status = qn_prompt_check(g->prompt, vocab_size, g->length, err);
     if (status == QUERN_ERR_FULL && g->prompt.length <= quern_model_context_length(g->model))
         qn_error_hint(err, "raise -c");
+    else if (status == QUERN_ERR_FULL && g->prompt.n_spans && qn_layout_varies(&g->tower.layout))
+        qn_error_hint(err, "--image-max-tokens makes pictures shorter");
     TRY(status);
 
     const GenerationParams params = generator_params(g);
@@ -273,6 +284,7 @@ QuernStatus generator_load(Generator *g, QuernError *err) {
         return FAIL(err, QUERN_ERR_UNSUPPORTED,
                     "conversation: an encoder-decoder answers each prompt by itself");
     TRY(choose_seed(err));
+    generator_allow_pictures(g);
 
     Capacity capacity; /* a model with learned positions may allow fewer than -c */
     TRY(qn_capacity_for(&capacity, g->model, &g->engine.context, err));
@@ -312,6 +324,10 @@ void generator_close(Generator *g) {
     qn_grammar_free(g->grammar);
     qn_lexicon_free(g->lexicon);
     generator_close_chat(g);
+    qn_batch_free(&g->batch);
+    generator_unload_tower(g);
+    qn_source_close(g->tower.source);
+    pictures_keep(&g->pictures, 0);
     quern_context_free(g->ctx);
     quern_vocab_close(g->vocab);
     quern_model_close(g->model);

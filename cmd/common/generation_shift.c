@@ -1,16 +1,14 @@
 /* --context-shift. Cached keys are never rotated into new places, which would only approximate the
  * shorter text, and which recurrent layers cannot do. What is left of the text is read again. */
-#include "common/generation.h"
+#include "common/conversation.h"
 #include "run/context.h"
 
 QuernStatus generator_read_up_to(Generator *g, int32_t end, QuernError *err) {
     const Prompt text = g->gen.sequence;
     qn_sequence_expect(g->ctx, 0, text.length);
-    for (int32_t done; (done = quern_sequence_length(g->ctx, 0)) < end;) {
-        const QuernBatch batch = {.n_rows = MIN(end - done, g->engine.batch),
-                                  .tokens = text.ids + done};
-        TRY(quern_eval(g->ctx, &batch, err));
-    }
+    for (int32_t done; (done = quern_sequence_length(g->ctx, 0)) < end;)
+        TRY(generator_read_piece(g, done + MIN(end - done, g->engine.batch), false, err));
+    qn_sequence_set_rope_offset(g->ctx, 0, qn_prompt_rope_offset(text, end)); /* if none was read */
     return QUERN_OK;
 }
 
@@ -34,16 +32,14 @@ QuernStatus generator_step(Generator *g, QuernError *err) {
 static QuernStatus find_message(const Generator *g, int32_t *start, QuernError *err) {
     json_t *messages = json_copy(g->messages);
     json_t *empty = json_pack("{ss ss}", "role", "user", "content", "");
-    const ChatRequest request = {.messages = messages, .variables = g->variables};
-    ChatPrompt other;
+    Prompt other;
     const QuernStatus status = json_array_set_new(messages, json_array_size(messages) - 1, empty)
                                    ? FAIL_MEMORY(err)
-                                   : qn_chat_prompt(g->chat, &request, &other, err);
+                                   : generator_render(g, messages, &other, &(ReplyStart){0}, err);
     json_decref(messages);
     TRY(status);
-    *start = qn_prompt_common(
-        g->prompt, (Prompt){.ids = other.ids, .length = (int32_t)MIN(other.n_ids, INT32_MAX)});
-    qn_chat_prompt_free(&other);
+    *start = qn_prompt_common(g->prompt, other);
+    qn_prompt_free(&other);
     return QUERN_OK;
 }
 

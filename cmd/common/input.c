@@ -98,8 +98,8 @@ static QuernStatus discard(char **text, QuernStatus status) {
     return status;
 }
 
-static QuernStatus read_all(TextInput *input, size_t limit, char **text, size_t *size,
-                            QuernError *err) {
+QuernStatus input_read_bytes(TextInput *input, size_t limit, char **text, size_t *size,
+                             QuernError *err) {
     *text = NULL;
     *size = 0;
     const QuernStatus status = read_growing(input, limit, text, size, err);
@@ -108,7 +108,7 @@ static QuernStatus read_all(TextInput *input, size_t limit, char **text, size_t 
 
 QuernStatus input_read_text(TextInput *input, size_t limit, char **text, size_t *size,
                             QuernError *err) {
-    TRY(read_all(input, limit, text, size, err));
+    TRY(input_read_bytes(input, limit, text, size, err));
     QuernError doubt;
     if (qn_refuse_encoded((Text){*text, *size}, input->name, &doubt))
         report_warning("%s, and is taken byte for byte; %s", doubt.message, doubt.hint);
@@ -117,7 +117,7 @@ QuernStatus input_read_text(TextInput *input, size_t limit, char **text, size_t 
 
 QuernStatus input_read_settings(TextInput *input, size_t limit, char **text, size_t *size,
                                 QuernError *err) {
-    TRY(read_all(input, limit, text, size, err));
+    TRY(input_read_bytes(input, limit, text, size, err));
     const Text bare = without_bom((Text){*text, *size});
     const QuernStatus status = qn_refuse_encoded(bare, input->name, err);
     if (status) return discard(text, status);

@@ -31,6 +31,9 @@ QuernStatus input_read(TextInput *input, void *buffer, size_t capacity, size_t *
 typedef QuernStatus ReadWhole(TextInput *input, size_t limit, char **text, size_t *size,
                               QuernError *err);
 
+/* For binary data. */
+ReadWhole input_read_bytes;
+
 /* For text to be tokenized, which is taken byte for byte. UTF-16 or an archive gets a warning. */
 ReadWhole input_read_text;
 

@@ -18,6 +18,7 @@ common_sources = files(
   'generation_chat.c',
   'generation_flags.c',
   'generation_grammar.c',
+  'generation_pictures.c',
   'generation_setup.c',
   'generation_shift.c',
   'input.c',
@@ -26,4 +27,5 @@ common_sources = files(
   'sampling_defaults.c',
   'terminal.c',
   'transcript.c',
+  'vision.c',
 )

@@ -15,6 +15,9 @@ int check_vision_usage(void);
  * the model of -hf. It reads no weights. *tower is NULL if there is none, or with --no-mmproj. */
 QuernStatus find_tower(Source **tower, const char *model_path, QuernError *err);
 
+/* False if that is sure to find none. It fetches nothing. */
+bool may_have_tower(const char *model_path);
+
 /* The error for a picture when there is no tower, with a hint. */
 QuernStatus lacks_tower(const char *model_path, QuernError *err);
 

@@ -9,7 +9,7 @@
 /* Fewer tokens than this cost less to compute again than to wait a batch for. */
 enum { WORTH_WAITING = 16, NO_SEQUENCE = -1 };
 
-typedef struct Slot {
+typedef struct BatchSlot {
     Request *request;
     int32_t seq; /* NO_SEQUENCE until it starts */
 
@@ -18,7 +18,7 @@ typedef struct Slot {
      * text, and `pause` the nearest place at which to stop in this batch. */
     int32_t fork, pause;
     int32_t n_rows, last_row; /* in this batch */
-} Slot;
+} BatchSlot;
 
 typedef struct Sequence {
     const Request *request; /* that runs in it, or NULL */
@@ -29,14 +29,13 @@ typedef struct Sequence {
 struct Batcher {
     QuernContext *ctx;
     int32_t n_parallel, n_sequences, batch_size;
-    Slot *slots; /* the oldest first */
+    BatchSlot *slots; /* the oldest first */
     int32_t n_slots;
     int32_t n_allowed; /* only so many of them run; fewer than n_parallel once the cache filled */
     Sequence *sequences;
     uint64_t clock;
 
-    int32_t n_rows, *tokens, *row_sequences;
-    bool *wanted;
+    PromptBatch batch;
     int32_t *growth; /* by sequence */
 };
 
@@ -45,23 +44,19 @@ QuernStatus batcher_new(Batcher **batcher, QuernContext *ctx, int32_t n_parallel
     Batcher *b = *batcher = malloc(sizeof(*b));
     if (!b) return FAIL_MEMORY(err);
     batch_size = MIN(batch_size, qn_context_capacity(ctx)->tokens);
-    const int32_t n_sequences = n_parallel + KEPT_SEQUENCES, max_rows = batch_size + n_parallel;
+    const int32_t n_sequences = n_parallel + KEPT_SEQUENCES;
     *b = (Batcher){
         .ctx = ctx,
         .n_parallel = n_parallel,
         .n_sequences = n_sequences,
         .batch_size = batch_size,
-        .slots = calloc(n_parallel, sizeof(Slot)),
+        .slots = calloc(n_parallel, sizeof(BatchSlot)),
         .n_allowed = n_parallel,
         .sequences = calloc(n_sequences, sizeof(Sequence)),
-        .tokens = calloc(max_rows, sizeof(int32_t)),
-        .row_sequences = calloc(max_rows, sizeof(int32_t)),
-        .wanted = calloc(max_rows, sizeof(bool)),
+        .batch = {.ctx = ctx},
         .growth = calloc(n_sequences, sizeof(int32_t)),
     };
-    const bool whole =
-        b->slots && b->sequences && b->tokens && b->row_sequences && b->wanted && b->growth;
-    return whole ? QUERN_OK : FAIL_MEMORY(err);
+    return b->slots && b->sequences && b->growth ? QUERN_OK : FAIL_MEMORY(err);
 }
 
 void batcher_free(Batcher *b) {
@@ -70,9 +65,7 @@ void batcher_free(Batcher *b) {
         qn_prompt_free(&b->sequences[seq].kept);
     free(b->slots);
     free(b->sequences);
-    free(b->tokens);
-    free(b->row_sequences);
-    free(b->wanted);
+    qn_batch_free(&b->batch);
     free(b->growth);
     free(b);
 }
@@ -83,19 +76,19 @@ int32_t batcher_count(const Batcher *b) {
 
 void batcher_add(Batcher *b, Request *request) {
     assert(b->n_slots < b->n_parallel && !request_is_over(request));
-    b->slots[b->n_slots++] = (Slot){.request = request, .seq = NO_SEQUENCE};
+    b->slots[b->n_slots++] = (BatchSlot){.request = request, .seq = NO_SEQUENCE};
 }
 
 static int32_t n_running(const Batcher *b) {
     return MIN(b->n_slots, b->n_allowed);
 }
 
-static Prompt text_of_slot(const Slot *slot) {
+static Prompt text_of_slot(const BatchSlot *slot) {
     return slot->request->gen.sequence;
 }
 
 /* How many of its tokens are in the cache. */
-static int32_t n_held(const Batcher *b, const Slot *slot) {
+static int32_t n_held(const Batcher *b, const BatchSlot *slot) {
     return slot->seq == NO_SEQUENCE ? 0 : quern_sequence_length(b->ctx, slot->seq);
 }
 
@@ -103,6 +96,7 @@ static int32_t n_held(const Batcher *b, const Slot *slot) {
 
 static void drop(Batcher *b, int32_t seq) {
     quern_sequence_drop(b->ctx, seq);
+    qn_tiles_release(b->batch.tiles, seq);
     qn_prompt_free(&b->sequences[seq].kept);
     b->sequences[seq] = (Sequence){0};
 }
@@ -163,11 +157,11 @@ static Donor find_donor(const Batcher *b, Prompt text) {
 
 /* If an older request is about to compute much more of this one's text than `at_hand`, tells it to
  * pause there. */
-static bool waits_for_older(Batcher *b, const Slot *slot, int32_t at_hand) {
+static bool waits_for_older(Batcher *b, const BatchSlot *slot, int32_t at_hand) {
     const Prompt text = text_of_slot(slot);
-    Slot *leader = NULL;
+    BatchSlot *leader = NULL;
     int32_t most = at_hand + WORTH_WAITING - 1;
-    for (Slot *older = b->slots; older < slot; older++) {
+    for (BatchSlot *older = b->slots; older < slot; older++) {
         const Prompt other = text_of_slot(older);
         if (qn_text_is_long(b->ctx, other.length) != qn_text_is_long(b->ctx, text.length)) continue;
         const int32_t common = shareable(text, other);
@@ -179,7 +173,7 @@ static bool waits_for_older(Batcher *b, const Slot *slot, int32_t at_hand) {
     return leader;
 }
 
-static QuernStatus try_to_start(Batcher *b, Slot *slot, QuernError *err) {
+static QuernStatus try_to_start(Batcher *b, BatchSlot *slot, QuernError *err) {
     const Prompt text = text_of_slot(slot);
     const Donor donor = find_donor(b, text);
     if (waits_for_older(b, slot, donor.length)) return QUERN_OK;
@@ -194,7 +188,7 @@ static QuernStatus try_to_start(Batcher *b, Slot *slot, QuernError *err) {
 }
 
 static QuernStatus start_requests(Batcher *b, QuernError *err) {
-    for (Slot *slot = b->slots; slot < b->slots + n_running(b); slot++) {
+    for (BatchSlot *slot = b->slots; slot < b->slots + n_running(b); slot++) {
         if (slot->seq == NO_SEQUENCE) TRY(try_to_start(b, slot, err));
         slot->pause = slot->fork > n_held(b, slot) ? slot->fork : INT32_MAX;
     }
@@ -203,27 +197,43 @@ static QuernStatus start_requests(Batcher *b, QuernError *err) {
 
 /* Batches */
 
+/* What a request would read next. The one row of a request that is decoding needs no budget. */
+static PromptPiece next_piece(const Batcher *b, const BatchSlot *slot, int32_t budget) {
+    const Prompt text = text_of_slot(slot);
+    const int32_t held = n_held(b, slot), left = MIN(text.length, slot->pause) - held;
+    return (PromptPiece){.prompt = text,
+                         .pictures = pictures_in(&slot->request->pictures),
+                         .first = held,
+                         .end = held + (left > 1 ? MIN(left, budget) : left),
+                         .seq = slot->seq};
+}
+
+static void encode_tiles(Batcher *b) {
+    TileEncoder *tiles = b->batch.tiles;
+    for (BatchSlot *slot = b->slots; tiles && slot < b->slots + n_running(b); slot++) {
+        if (slot->seq == NO_SEQUENCE) continue;
+        Request *r = slot->request;
+        const PromptPiece piece = next_piece(b, slot, b->batch_size);
+        const int64_t before = qn_tiles_encoded(tiles);
+        const double start = qn_seconds();
+        qn_tiles_prepare(tiles, &piece, &r->err);
+        r->prompt_seconds += qn_seconds() - start;
+        r->n_encoded += qn_tiles_encoded(tiles) - before;
+    }
+}
+
 /* Every request that is decoding gets its row, and prompts share `batch_size` more. */
 static void fill_batch(Batcher *b) {
     memset(b->growth, 0, b->n_sequences * sizeof(*b->growth));
-    b->n_rows = 0;
+    qn_batch_clear(&b->batch);
     int32_t budget = b->batch_size;
-    for (Slot *slot = b->slots; slot < b->slots + n_running(b); slot++) {
+    for (BatchSlot *slot = b->slots; slot < b->slots + n_running(b); slot++) {
         slot->n_rows = 0;
-        if (slot->seq == NO_SEQUENCE) continue;
-        const Prompt text = text_of_slot(slot);
-        const int32_t held = n_held(b, slot);
-        slot->n_rows = MIN(text.length, slot->pause) - held;
-        if (slot->n_rows > 1) {
-            slot->n_rows = MIN(slot->n_rows, budget);
-            budget -= slot->n_rows;
-        }
-        for (int32_t at = held; at < held + slot->n_rows; at++, b->n_rows++) {
-            b->tokens[b->n_rows] = text.ids[at];
-            b->row_sequences[b->n_rows] = slot->seq;
-            b->wanted[b->n_rows] = at == text.length - 1;
-        }
-        slot->last_row = b->n_rows - 1;
+        if (slot->seq == NO_SEQUENCE || request_is_over(slot->request)) continue;
+        const PromptPiece piece = next_piece(b, slot, budget);
+        slot->n_rows = qn_batch_add_piece(&b->batch, &piece);
+        if (slot->n_rows > 1) budget = MAX(budget - slot->n_rows, 0);
+        slot->last_row = b->batch.n_rows - 1;
         b->growth[slot->seq] = slot->n_rows;
     }
 }
@@ -237,23 +247,24 @@ static bool make_room(Batcher *b) {
     }
     if (n_running(b) == 1) return false;
     b->n_allowed = n_running(b) - 1;
-    Slot *youngest = &b->slots[b->n_allowed];
+    BatchSlot *youngest = &b->slots[b->n_allowed];
     if (youngest->seq != NO_SEQUENCE) drop(b, youngest->seq);
-    *youngest = (Slot){.request = youngest->request, .seq = NO_SEQUENCE};
+    *youngest = (BatchSlot){.request = youngest->request, .seq = NO_SEQUENCE};
     return true;
 }
 
 static void sample(void *arg, int task, int thread) {
     (void)thread;
     const Batcher *b = arg;
-    const Slot *slot = &b->slots[task];
+    const BatchSlot *slot = &b->slots[task];
     const float *logits = slot->n_rows ? quern_logits(b->ctx, slot->last_row) : NULL;
     Request *r = slot->request;
     if (logits && !qn_generation_sample(&r->gen, logits, &r->err))
         qn_generation_take(&r->gen, logits, false, &r->err);
 }
 
-static QuernStatus note_prefill(Batcher *b, const Slot *slot, double seconds, QuernError *err) {
+static QuernStatus note_prefill(Batcher *b, const BatchSlot *slot, double seconds,
+                                QuernError *err) {
     Request *r = slot->request;
     if (slot->n_rows && !r->gen.n_predicted) {
         r->n_computed += slot->n_rows;
@@ -267,7 +278,7 @@ static QuernStatus note_prefill(Batcher *b, const Slot *slot, double seconds, Qu
 
 static QuernStatus release_finished(Batcher *b, QuernError *err) {
     int32_t n_left = 0;
-    for (const Slot *slot = b->slots; slot < b->slots + b->n_slots; slot++) {
+    for (const BatchSlot *slot = b->slots; slot < b->slots + b->n_slots; slot++) {
         if (request_is_over(slot->request)) {
             TRY(keep(b, slot->seq, text_of_slot(slot), err));
             b->n_allowed = MIN(b->n_allowed + 1, b->n_parallel);
@@ -279,17 +290,15 @@ static QuernStatus release_finished(Batcher *b, QuernError *err) {
     return QUERN_OK;
 }
 
-QuernStatus batcher_step(Batcher *b, QuernError *err) {
+QuernStatus batcher_step(Batcher *b, TileEncoder *tiles, QuernError *err) {
+    b->batch.tiles = tiles;
     TRY(start_requests(b, err));
+    encode_tiles(b);
     do fill_batch(b);
     while (!qn_context_has_room(b->ctx, b->growth) && make_room(b));
 
-    const QuernBatch batch = {.n_rows = b->n_rows,
-                              .tokens = b->tokens,
-                              .sequences = b->row_sequences,
-                              .wanted = b->wanted};
     const double start = qn_seconds();
-    TRY(quern_eval(b->ctx, &batch, err));
+    if (b->batch.n_rows) TRY(qn_batch_eval(&b->batch, err));
     const double seconds = qn_seconds() - start;
     for (int32_t i = 0; i < n_running(b); i++) TRY(note_prefill(b, &b->slots[i], seconds, err));
     qn_pool_run(qn_context_pool(b->ctx), n_running(b), sample, b);

@@ -26,4 +26,4 @@ void batcher_add(Batcher *batcher, Request *request);
 
 /* Runs one batch, and lets go of the requests that it ends. It must hold some. A failure is the
  * context's; a request's own is left in the request. */
-QuernStatus batcher_step(Batcher *batcher, QuernError *err);
+QuernStatus batcher_step(Batcher *batcher, TileEncoder *tiles, QuernError *err);

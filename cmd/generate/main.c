@@ -38,6 +38,14 @@ static const Section sections[] = {
      "With --prompt-ids a model runs even if its vocabulary is missing or unsupported. The output "
      "is then the new ids, parted by commas, and no token ends the text."},
     {"Chat", chat_manual},
+    {"Pictures",
+     "--image makes the prompt a user's message that starts with the pictures, if the model has a "
+     "chat template. With -no-cnv the prompt is raw: each <__media__> in it, or the model's own "
+     "placeholder, stands for the next picture, and without any the pictures come first. A value "
+     "that names no file is read as a list parted by commas, and - is standard input.\n\n"
+     "A GGUF model needs its vision file, from -mm or -hf, and a checkpoint folder has its own "
+     "tower. A picture is encoded once for a conversation, and not at all if --prompt-cache has "
+     "it. docs/images.md has the families and the limits."},
     {"Many prompts", prompts_manual},
     {"Constraints",
      "A grammar in llama.cpp's GBNF, or a JSON Schema, bans every token that would lead outside it "
@@ -72,7 +80,9 @@ static const Section sections[] = {
      "  ending     eos, stop, limit, context or interrupted\n"
      "  seed       the seed in use\n"
      "  prompt_ts  prompt tokens per second\n"
-     "  gen_ts     new tokens per second, after the first"},
+     "  gen_ts     new tokens per second, after the first\n\n"
+     "A prompt with pictures adds n_tiles, and n_tiles_encoded for those that the tower had to "
+     "read. Their time counts in prompt_ts."},
     {0},
 };
 

@@ -46,7 +46,9 @@ const char prompts_manual[] =
     "  temperature   and any sampling flag that takes a number, as top_k\n"
     "  stop          a string or a list\n"
     "  grammar, json_schema, logit_bias, ignore_eos\n"
-    "  tools, chat_template_kwargs\n\n"
+    "  tools, chat_template_kwargs\n"
+    "  images        a list of files, which are to \"prompt\" as --image is;\n"
+    "                in \"messages\", the URL of an image_url part names a file\n\n"
     "A line that is bad, or has any other field, gives {\"error\": \"why\", \"line\": N}. The "
     "others still run, and the exit status is 1. A text that was cut short gets those two fields "
     "beside its own. Blank lines are skipped. docs/pipelines.md has more.";
@@ -57,6 +59,7 @@ static const char *const lone_flags[] = {
     "--file",
     "--binary-file",
     "--prompt-ids",
+    "--image",
     "--logits",
     "--context-shift",
     "--keep",
@@ -163,6 +166,7 @@ static QuernStatus load(Pipeline *p, QuernError *err) {
         .g = g, .graph = qn_model_graph(g->model), .vocab_size = quern_model_vocab_size(g->model)};
     const Sampling sampling = generator_params(g).sampling;
     TRY(qn_generation_check_sampling(&sampling, p->reader.vocab_size, err));
+    generator_allow_pictures(g);
     TRY(make_context(g, err));
     return batcher_new(&p->batcher, g->ctx, n_parallel, g->engine.batch, err);
 }
@@ -184,6 +188,7 @@ static json_t *describe(Pipeline *p, const Entry *entry) {
             json_decref(result);
             return NULL;
         }
+        if (gen->sequence.n_spans) add_tile_counts(&result, gen->sequence.n_spans, r->n_encoded);
         p->n_prompt += gen->n_prompt;
         p->n_computed += r->n_computed;
         p->n_predicted += gen->n_predicted;
@@ -281,7 +286,7 @@ static QuernStatus run_lines(Pipeline *p, QuernError *err) {
         TRY(take_lines(p, err));
         if (!write_results(p)) return QUERN_OK;
         if (!batcher_count(p->batcher)) continue;
-        TRY(batcher_step(p->batcher, err));
+        TRY(batcher_step(p->batcher, p->g.tower.tiles, err));
         for (size_t i = p->n_written; i < p->n_read; i++)
             TRY(settle(p, &p->entries[i % MAX_WAITING], err));
         if (!write_results(p)) return QUERN_OK;

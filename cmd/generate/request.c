@@ -13,20 +13,11 @@ enum { MAX_LINE_VALUES = MAX_CONTEXT + (1 << 16), MAX_LINE_DEPTH = 512 };
 
 /* The rest are the sampling flags that take a number. */
 static const char *const own_fields[] = {
-    "id",
-    "prompt",
-    "messages",
-    "tools",
-    "chat_template_kwargs",
-    "n_predict",
-    "max_tokens",
-    "max_completion_tokens",
-    "seed",
-    "stop",
-    "ignore_eos",
-    "grammar",
-    "json_schema",
-    "logit_bias",
+    "id",        "prompt",      "messages",
+    "images",    "tools",       "chat_template_kwargs",
+    "n_predict", "max_tokens",  "max_completion_tokens",
+    "seed",      "stop",        "ignore_eos",
+    "grammar",   "json_schema", "logit_bias",
 };
 
 /* Where llama-server's name for a setting is not its flag's. */
@@ -259,6 +250,35 @@ static QuernStatus tokenize(const Generator *g, Text text, Prompt *prompt, Quern
     return QUERN_OK;
 }
 
+static QuernStatus add_picture(Request *r, Generator *g, Text name, QuernError *err) {
+    if (text_starts(name, TEXT("file://"))) name = (Text){name.data + 7, name.size - 7};
+    if (!name.size || text_equal(name, TEXT("-")) || strlen(name.data) != name.size)
+        return BAD_FIELD(err, "a picture must have the name of a file");
+    if (text_starts(name, TEXT("data:")) || strstr(name.data, "://"))
+        return BAD_FIELD(err, "%.40s: a picture must be a file, and no URL is read", name.data);
+    return generator_add_picture(g, &r->pictures, name.data, err);
+}
+
+static QuernStatus read_pictures(Request *r, Generator *g, QuernError *err) {
+    const json_t *names = field(r, "images"), *messages = field(r, "messages");
+    if (names && !json_is_array(names)) return BAD_FIELD(err, "images: must be a list of files");
+    if (json_array_size(names) && !json_is_string(field(r, "prompt")))
+        return BAD_FIELD(err, "images: needs a \"prompt\" that is a string");
+    const size_t count = json_array_size(names) + qn_chat_pictures(messages, NULL);
+    if (!count) return QUERN_OK;
+    const json_t **parts = (const json_t **)calloc(count, sizeof(json_t *));
+    if (!parts) return FAIL_MEMORY(err);
+    qn_chat_pictures(messages, parts);
+    QuernStatus status = QUERN_OK;
+    for (size_t i = 0; i < count && !status; i++) {
+        const Text name =
+            parts[i] ? qn_chat_picture_url(parts[i]) : text_of_json(json_array_get(names, i));
+        status = add_picture(r, g, name, err);
+    }
+    free((void *)parts);
+    return status ? status : generator_load_tower(g, err);
+}
+
 static QuernStatus read_ids(const json_t *list, Prompt *prompt, QuernError *err) {
     TRY(qn_prompt_reserve(prompt, (int32_t)json_array_size(list), err));
     for (size_t i = 0; i < json_array_size(list); i++) {
@@ -275,7 +295,9 @@ static json_t *whole_conversation(const Request *r, const Generator *g) {
     const Text role = text_of_json(json_object_get(json_array_get(own, 0), "role"));
     const bool has_system = text_equal(role, TEXT("system")) || text_equal(role, TEXT("developer"));
     json_t *all = has_system ? json_array() : json_copy(g->messages);
-    if (!own) list_add(&all, json_pack("{ss sO}", "role", "user", "content", field(r, "prompt")));
+    if (!own)
+        list_add(&all, message_with_pictures(json_incref(field(r, "prompt")),
+                                             pictures_in(&r->pictures).count));
     for (size_t i = 0; i < json_array_size(own); i++)
         list_add(&all, json_incref(json_array_get(own, i)));
     return all;
@@ -315,10 +337,9 @@ static QuernStatus apply_template(const Request *r, const Generator *g, Prompt *
                                  .closes_reasoning = chat_flags.reasoning_budget == 0,
                                  .max_tokens = g->length};
     ChatPrompt laid_out;
-    const QuernStatus status = qn_chat_prompt(g->chat, &request, &laid_out, err);
+    const QuernStatus status = qn_layout_chat(&g->tower.layout, g->chat, &request,
+                                              pictures_in(&r->pictures), prompt, &laid_out, err);
     if (status) return status == QUERN_ERR_FULL ? too_long(laid_out.n_ids, g->length, err) : status;
-    *prompt = (Prompt){.ids = laid_out.ids, .length = (int32_t)MIN(laid_out.n_ids, INT32_MAX)};
-    laid_out.ids = NULL;
     qn_chat_prompt_free(&laid_out);
     return QUERN_OK;
 }
@@ -331,13 +352,16 @@ static QuernStatus open_chat(Generator *g, QuernError *err) {
     return status;
 }
 
-static QuernStatus read_prompt(const Request *r, Generator *g, GenerationParams *params,
-                               Prompt *prompt, QuernError *err) {
+static QuernStatus read_prompt(Request *r, Generator *g, GenerationParams *params, Prompt *prompt,
+                               QuernError *err) {
     const json_t *text = field(r, "prompt"), *messages = field(r, "messages");
-    const bool chats = generation_flags.chat;
+    const bool asks_of_pictures = json_array_size(field(r, "images")) && !generation_flags.no_chat;
+    const bool chats =
+        generation_flags.chat || (asks_of_pictures && qn_chat_has_template(g->vocab));
     if (!text == !messages) return BAD_FIELD(err, "needs either \"prompt\" or \"messages\"");
     if (text && !json_is_string(text) && (chats || !json_is_array(text)))
         return BAD_FIELD(err, "prompt: must be a string%s", chats ? "" : " or a list of ids");
+    TRY(read_pictures(r, g, err));
     if (messages || chats) {
         if (!g->chat) TRY(open_chat(g, err));
         params->spell = generator_params(g).spell;
@@ -348,6 +372,9 @@ static QuernStatus read_prompt(const Request *r, Generator *g, GenerationParams 
     if (field(r, "tools") || field(r, "chat_template_kwargs"))
         return BAD_FIELD(err, "%s: needs \"messages\" or --chat",
                          field(r, "tools") ? "tools" : "chat_template_kwargs");
+    if (pictures_in(&r->pictures).count)
+        return qn_layout_text(&g->tower.layout, text_of_json(text), QUERN_ADD_SPECIAL,
+                              pictures_in(&r->pictures), g->length, prompt, err);
     return json_is_array(text) ? read_ids(text, prompt, err)
                                : tokenize(g, text_of_json(text), prompt, err);
 }
@@ -370,6 +397,7 @@ QuernStatus request_read(Request *r, RequestReader *reader, Text line, QuernErro
 void request_free(Request *r) {
     qn_generation_free(&r->gen);
     qn_grammar_free(r->grammar);
+    pictures_keep(&r->pictures, 0);
     free(r->stops);
     free(r->biases.data);
     json_decref(r->json);

@@ -10,10 +10,12 @@ typedef struct Request {
     Grammar *grammar;
     Buffer biases;
     bool has_schema;
+    PictureList pictures;
     Generation gen;
 
     /* What a batch makes of it. */
     int32_t n_computed; /* of the prompt's tokens; the others were shared */
+    int64_t n_encoded;  /* of its tiles */
     double prompt_seconds;
     QuernError err; /* its status is set if the request failed */
 } Request;

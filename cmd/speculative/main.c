@@ -149,6 +149,7 @@ static QuernStatus decode_plainly(Generator *g, const Generation *drafted, Verdi
 static QuernStatus verify(Generator *g, Verdict *v, QuernError *err) {
     qn_speculator_free(spec.speculator);
     spec.speculator = NULL;
+    generator_unload_tower(g);
     quern_context_free(g->ctx);
     g->engine.context.rollback = false;
     TRY(quern_context_new(&g->ctx, g->model, &g->engine.context, err));
@@ -268,9 +269,11 @@ static const Section sections[] = {
      "a side file, or Gemma 4's assistant, and -hf fetches a repository's mtp- file.\n\n"
      "A draft model's vocabulary is compared with the target's before any weights are read. They "
      "may differ in padding rows, and in up to 128 tokens that one has where the other has padding "
-     "or nothing. A corpus is taken byte for byte, up to 128 MiB."},
+     "or nothing. It reads a prompt's text without the pictures. A corpus is taken byte for byte, "
+     "up to 128 MiB."},
     {"Output",
-     "The prompt and its cache, chat, constraints, the context, sampling and the output are those "
+     "The prompt and its cache, pictures, chat, constraints, the context, sampling and the output "
+     "are those "
      "of "
      "quern-generate(1). The counts "
      "and the speed go to standard error on a terminal or with -v. --json adds these fields, the "

@@ -70,7 +70,7 @@ static int32_t add_tile(PromptBatch *b, const PromptPiece *piece, int32_t at,
     return at;
 }
 
-int32_t qn_batch_add(PromptBatch *b, const PromptPiece *piece) {
+int32_t qn_batch_add_piece(PromptBatch *b, const PromptPiece *piece) {
     int32_t at = piece->first;
     while (at < piece->end) {
         const TileSpan *span = qn_prompt_next_span(piece->prompt, at);

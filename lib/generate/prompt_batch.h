@@ -2,11 +2,12 @@
  * A loop that reads prompts goes:
  *
  *     qn_tiles_prepare() for one piece or more; each call encodes at most one tile
- *     qn_batch_clear(), and qn_batch_add() for each piece
+ *     qn_batch_clear(), and qn_batch_add_piece() for each piece
  *     qn_batch_eval()
  *
  * So a tile is encoded only if the KV cache lacks its rows, and just before they are read. A batch
- * points into the encoder: prepare nothing between the first qn_batch_add() and qn_batch_eval(). */
+ * points into the encoder: prepare nothing between the first qn_batch_add_piece() and
+ * qn_batch_eval(). */
 #pragma once
 
 #include "base/buffer.h"
@@ -65,7 +66,7 @@ void qn_batch_free(PromptBatch *batch);
  * ready. A two-way tile goes in whole: past `end` if the piece starts with it, and otherwise not at
  * all unless it fits. Later rows of the sequence, such as drafts, get the RoPE offset of its end.
  */
-int32_t qn_batch_add(PromptBatch *batch, const PromptPiece *piece);
+int32_t qn_batch_add_piece(PromptBatch *batch, const PromptPiece *piece);
 
-/* Also reports that a qn_batch_add() ran out of memory. */
+/* Also reports that a qn_batch_add_piece() ran out of memory. */
 QuernStatus qn_batch_eval(PromptBatch *batch, QuernError *err);

@@ -85,13 +85,27 @@ static QuernStatus load_models(Vision *v, Graph *encoder, Graph *projector, Quer
     return quern_context_new(&v->projecting, v->projector, &blocks, err);
 }
 
-static QuernStatus load(Vision *v, const VisionParams *params, QuernError *err) {
-    const Gguf *gguf = qn_source_gguf(v->source);
+static QuernStatus read_settings(Vision *v, const Gguf *gguf, const VisionParams *params,
+                                 QuernError *err) {
     TRY(qn_tower_hyper(&v->hyper, gguf, err));
     const Tower *tower = v->hyper.family->tower;
     v->info = (VisionInfo){
         .projector = tower->projector, .two_way = tower->two_way, .has_axes = tower->has_axes};
-    TRY(settle_tiling(v, params, err));
+    return settle_tiling(v, params, err);
+}
+
+QuernStatus qn_vision_describe(VisionInfo *info, const Source *tower, const VisionParams *params,
+                               QuernError *err) {
+    Vision v = {0};
+    const QuernStatus status = read_settings(&v, qn_source_gguf(tower), params, err);
+    if (status) qn_error_prefix(err, qn_source_name(tower));
+    *info = v.info;
+    return status;
+}
+
+static QuernStatus load(Vision *v, const VisionParams *params, QuernError *err) {
+    const Gguf *gguf = qn_source_gguf(v->source);
+    TRY(read_settings(v, gguf, params, err));
     if (v->beside) TRY(check_fit(v, v->beside, err));
 
     Graph encoder = {0}, projector = {0};

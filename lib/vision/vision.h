@@ -20,6 +20,11 @@ typedef struct VisionInfo {
     bool has_axes; /* RoPE turns them by their places in the tile */
 } VisionInfo;
 
+/* What qn_vision_info() will give, but for row_width. It reads no weights, so that a prompt can be
+ * laid out before there is a context. */
+QuernStatus qn_vision_describe(VisionInfo *info, const Source *tower, const VisionParams *params,
+                               QuernError *err);
+
 /* Takes over `tower`, even on failure. It is a vision file, or a folder opened with SOURCE_VISION.
  * Refuses one that does not fit the text model. Without `beside` it fits any, and has threads of
  * its own; otherwise it takes turns with that context, on its threads, and must be closed first. */

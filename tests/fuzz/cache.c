@@ -4,6 +4,7 @@
 #include <zlib.h>
 
 #include "fuzz.h"
+#include "generate/prompt.h"
 #include "run/context_internal.h"
 #include "run/state_file.h"
 
@@ -62,6 +63,17 @@ static void go_on(Subject *s, const StateFile *file, const int32_t *seqs, int n_
         if (s->ctx->cache.pages[kind].n_spare != s->ctx->plan.capacity.pages[kind]) abort();
 }
 
+/* Whatever the spans of a file say, no answer about its text may lie outside it. */
+static void walk_text(const StateFile *file) {
+    const Prompt text = qn_prompt_of_file(file);
+    for (int32_t at = 0; at <= text.length; at += 1 + at / 8) {
+        const int32_t common = qn_prompt_common(text, qn_prompt_prefix(text, at));
+        const int32_t past = qn_prompt_past_picture(text, at);
+        if (common < 0 || common > at || past < at || past > text.length) abort();
+        if (qn_prompt_rope_offset(text, at) + at < 0) abort();
+    }
+}
+
 /* As a slot, and then as a prompt cache, of which only a start is wanted. */
 static void restore(Subject *s) {
     const int32_t seqs[SEQUENCES] = {0, 1, 2};
@@ -72,7 +84,10 @@ static void restore(Subject *s) {
         go_on(s, &file, seqs, n_seqs);
         qn_file_unmap(&file.mapped);
     }
-    if (OK(qn_state_open_text(&file, "cache", &err))) qn_file_unmap(&file.mapped);
+    if (OK(qn_state_open_text(&file, "cache", &err))) {
+        walk_text(&file);
+        qn_file_unmap(&file.mapped);
+    }
     if (!OK(qn_state_open_long(&file, "cache", s->ctx, &s->identity, &err))) return;
     if (file.n_tokens) {
         const int32_t length = 1 + file.tokens[file.n_tokens - 1] % quern_context_length(s->ctx);

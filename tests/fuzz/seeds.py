@@ -141,6 +141,15 @@ def make_models(out):
         quern("convert", model.save(out / "checkpoints" / name), "-o", out / f"{name}.gguf")
 
 
+def with_pictures(saved):
+    """A file of version 2 as one of version 3, with a two-way tile and one that has axes."""
+    (n_tokens,), (size,) = struct.unpack_from("<i", saved, 36), struct.unpack_from("<Q", saved, 56)
+    spans = [struct.pack("<7i32x", 2 + 9 * i, 2, 3, i, 1, i, 1 + i) for i in range(2)]
+    added = struct.pack("<Ii", 1, len(spans)) + b"".join(spans)
+    header = saved[:8] + struct.pack("<I", 3) + saved[12:56] + struct.pack("<Q", size + len(added))
+    return header + saved[64 : 64 + 4 * n_tokens] + added + saved[64 + 4 * n_tokens :]
+
+
 def saved_caches(out):
     """Only what comes before the cache, since the target makes up the rest."""
     for path in TESTS.glob("released/*/*.slot"):
@@ -150,7 +159,8 @@ def saved_caches(out):
             for length in 3, 70, 200:
                 server.complete([length] * length, 50)
                 server.call("/slots/0?action=save", {"filename": "saved"})
-                yield "cache", (out / "saved").read_bytes()[: 128 + 4 * (length + 50)]
+                saved = (out / "saved").read_bytes()[: 128 + 4 * (length + 50)]
+                yield from [("cache", saved), ("cache", with_pictures(saved))]
 
 
 def likeness(target, data):

@@ -47,6 +47,17 @@ def test_a_saved_slot_continues_as_its_text_does(slot, model, tokens, tmp_path):
     assert len(both) > 90 and max(abs(warm[id] - cold[id]) for id in both) < 0.02
 
 
+def test_a_slot_of_version_2_opens_with_its_checkpoint():
+    saved = FILES.parent / "slots-2/gemma3.slot"
+    assert saved.read_bytes()[8] == 2
+    for ids, reused in [(SAVED + [5], 70), (SAVED[:6] + [5], 6)]:
+        flags = ["-m", FILES / "gemma3.gguf", "--prompt-ids", ",".join(map(str, ids))]
+        flags += ["-n", 4, "--temp", 0, "--json"]
+        warm = quern("generate", *flags, "--prompt-cache", saved, "--prompt-cache-ro")
+        warm, cold = json.loads(warm.stdout), json.loads(quern("generate", *flags).stdout)
+        assert warm["n_cached"] == reused and warm["tokens"] == cold["tokens"]
+
+
 def test_a_logits_file_gives_the_perplexity_that_it_was_saved_with():
     flags = ["--kl-divergence-base", FILES / "llama.logits", "--kl-divergence", "--json"]
     result = json.loads(quern("perplexity", "-m", FILES / "llama.gguf", *flags).stdout)

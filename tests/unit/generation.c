@@ -36,6 +36,64 @@ TEST(prompts_have_in_common_what_comes_before_their_first_difference) {
     }
 }
 
+/* A token, a picture of two tiles of 2 by 3 with a mark before each and after both, a token, a
+ * picture of one such tile without marks, and two tokens. */
+enum { PICTURED_LENGTH = 25 };
+
+static Prompt pictured(uint32_t flags) {
+    TileSpan spans[] = {
+        {.start = 2, .lead = 1, .digest = {1}},
+        {.start = 9, .tile = 1, .lead = 1, .trail = 1, .digest = {1}},
+        {.start = 17, .digest = {2}},
+    };
+    for (size_t i = 0; i < COUNT(spans); i++) {
+        spans[i].width = 2;
+        spans[i].height = 3;
+        spans[i].flags = flags;
+    }
+    int32_t ids[PICTURED_LENGTH];
+    for (int i = 0; i < PICTURED_LENGTH; i++) ids[i] = TINY_X;
+    const Prompt borrowed = {
+        .ids = ids, .length = COUNT(ids), .spans = spans, .n_spans = COUNT(spans)};
+    Prompt prompt;
+    assert_ok(qn_prompt_copy(&prompt, borrowed, &err));
+    return prompt;
+}
+
+TEST(a_match_ends_before_another_picture_and_never_inside_a_two_way_tile) {
+    for (uint32_t flags = 0; flags <= TILE_TWO_WAY; flags++) {
+        Prompt a = pictured(flags), b = pictured(flags);
+        assert_int_equal(qn_prompt_common(a, b), PICTURED_LENGTH);
+        assert_int_equal(qn_prompt_common(a, qn_prompt_prefix(b, 12)), flags ? 9 : 12);
+        assert_int_equal(qn_prompt_common(qn_prompt_prefix(a, 12), b), flags ? 9 : 12);
+        assert_int_equal(qn_prompt_common(a, qn_prompt_prefix(b, 15)), 15);
+        assert_int_equal(qn_prompt_prefix(a, 9).n_spans, 1);
+        b.spans[2].digest[PICTURE_DIGEST_SIZE - 1] = 1;
+        assert_int_equal(qn_prompt_common(a, b), 17);
+        b.spans[1].width = 3;
+        b.spans[1].height = 2;
+        assert_int_equal(qn_prompt_common(a, b), 9);
+        b.n_spans = 0; /* the same ids, as text */
+        assert_int_equal(qn_prompt_common(a, b), 2);
+        assert_int_equal(qn_prompt_common(b, a), 2);
+        assert_int_equal(qn_prompt_bytes(a) - qn_prompt_bytes(b), 3 * sizeof(TileSpan));
+        assert_refused(qn_prompt_check(a, N_IDS, 24, &err), "25 tokens, of which pictures take 18");
+        qn_prompt_free(&a);
+        qn_prompt_free(&b);
+    }
+}
+
+TEST(a_tile_with_axes_takes_as_many_rope_positions_as_its_longer_side) {
+    Prompt plain = pictured(0), turned = pictured(TILE_HAS_AXES);
+    for (int32_t at = 0; at <= PICTURED_LENGTH; at++) {
+        assert_int_equal(qn_prompt_rope_offset(plain, at), 0);
+        assert_int_equal(qn_prompt_rope_offset(turned, at),
+                         -3 * ((at >= 8) + (at >= 15) + (at >= 23)));
+    }
+    qn_prompt_free(&plain);
+    qn_prompt_free(&turned);
+}
+
 /* Greedy, with room in the context for so many new tokens. */
 static Generation started(const QuernVocab *vocab, GenerationParams params, int32_t room) {
     Generation g;
@@ -223,10 +281,40 @@ TEST(an_endless_text_keeps_its_start_and_takes_no_more_memory) {
     quern_vocab_close(vocab);
 }
 
+TEST(a_shift_keeps_or_drops_each_picture_whole) {
+    static const struct {
+        int32_t n_keep, n_discard, first, count, n_spans, last_start;
+    } cases[] = {
+        {0, 1, 0, 1, 3, 16},  {0, 2, 0, 16, 1, 1}, {1, 7, 1, 15, 1, 2},   {1, 16, 1, 16, 1, 1},
+        {2, 1, 16, 1, 3, 16}, {8, 2, 16, 7, 2, 9}, {18, 1, 23, 1, 3, 17},
+    };
+    Prompt prompt = pictured(0);
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        const GenerationParams params = {
+            .n_predict = -1,
+            .shift = {.on = true, .n_keep = cases[i].n_keep, .n_discard = cases[i].n_discard}};
+        Generation g;
+        assert_ok(qn_generation_init(&g, prompt, &params, N_IDS, PICTURED_LENGTH + 3, &err));
+        assert_ok(qn_generation_start(&g, &err));
+        while (!qn_generation_is_full(&g)) offer(&g, TINY_A);
+        qn_generation_shift(&g);
+        assert_int_equal(g.discard.first, cases[i].first);
+        assert_int_equal(g.n_dropped, cases[i].count);
+        assert_int_equal(g.max_length, PICTURED_LENGTH + 3);
+        assert_int_equal(g.sequence.n_spans, cases[i].n_spans);
+        assert_int_equal(g.sequence.spans[g.sequence.n_spans - 1].start, cases[i].last_start);
+        qn_generation_free(&g);
+    }
+    qn_prompt_free(&prompt);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(a_prompt_is_refused_with_the_numbers),
         SCRATCH_TEST(prompts_have_in_common_what_comes_before_their_first_difference),
+        SCRATCH_TEST(a_match_ends_before_another_picture_and_never_inside_a_two_way_tile),
+        SCRATCH_TEST(a_tile_with_axes_takes_as_many_rope_positions_as_its_longer_side),
+        SCRATCH_TEST(a_shift_keeps_or_drops_each_picture_whole),
         SCRATCH_TEST(each_finish_reason_and_which_comes_first),
         SCRATCH_TEST(time_runs_out_only_after_a_newline_and_yields_to_the_limit),
         SCRATCH_TEST(text_waits_for_a_whole_character_and_for_what_may_be_a_stop_string),
