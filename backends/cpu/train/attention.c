@@ -84,7 +84,7 @@ static void dot_with(const AttentionJob *job, float *out, ByHead all, int head, 
                                                  .m = keys.end - keys.first,
                                                  .n = SPAN,
                                                  .k = all.size,
-                                                 .fresh = true});
+                                                 .chains = CHAINS_START});
 }
 
 /* sums[][query] += weights[key][query] * rows[key] */

@@ -9,7 +9,7 @@ SIMD void multiply_tile(int rows, int vectors, const FloatBlock *p, int row, int
     const float *a = p->a + row * a_row, *b = p->b + col;
     float *c = p->c + row * c_stride + col;
     vfloat sums[MOST_ROWS][TILE_VECTORS];
-    if (p->fresh) {
+    if (p->chains != CHAINS_GO_ON) {
         EACH_SUM(r, rows, v, vectors) sums[r][v] = splat(0);
     } else {
         EACH_SUM(r, rows, v, vectors) sums[r][v] = load(c + r * c_stride + v * LANES);
@@ -22,6 +22,9 @@ SIMD void multiply_tile(int rows, int vectors, const FloatBlock *p, int row, int
         EACH_SUM(r, rows, v, vectors) {
             sums[r][v] = fused(splat(a[i * a_step + r * a_row]), terms[v], sums[r][v]);
         }
+    }
+    if (p->chains == CHAINS_ADD) {
+        EACH_SUM(r, rows, v, vectors) sums[r][v] = load(c + r * c_stride + v * LANES) + sums[r][v] * p->scale;
     }
     EACH_SUM(r, rows, v, vectors) store(c + r * c_stride + v * LANES, sums[r][v]);
 }

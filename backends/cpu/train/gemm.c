@@ -75,18 +75,24 @@ static void run_block(void *arg, int task, int thread) {
                         .c_stride = sums.stride,
                         .m = MIN(job->block_rows, g->m - row),
                         .n = MIN(job->block_cols, g->n - col)};
+    const bool in_place = g->k <= job->depth && !job->c_transposed && block.n % k->lanes == 0;
+    if (in_place) {
+        block.c = rows_from(g->c, row, col).data;
+        block.c_stride = g->c.stride;
+        block.scale = g->scale;
+    }
     for (int first = 0; first < g->k; first += job->depth) {
         block.a = g->a.data + row * block.a_row + first * block.a_step;
         block.b = rows_from(job->b, first, col).data;
         block.k = MIN(job->depth, g->k - first);
-        block.fresh = !first;
+        block.chains = in_place ? CHAINS_ADD : first ? CHAINS_GO_ON : CHAINS_START;
         k->multiply(&block);
     }
     if (job->c_transposed) {
         const FloatRows turned = {sums.data + block.m * sums.stride, block.m};
         k->transpose(turned, sums, block.m, block.n);
         k->add_scaled(rows_from(g->c, col, row), turned, block.n, block.m, g->scale);
-    } else {
+    } else if (!in_place) {
         k->add_scaled(rows_from(g->c, row, col), sums, block.m, block.n, g->scale);
     }
 }
@@ -103,7 +109,7 @@ static int divide(GemmJob *job) {
     job->n_cuts = DIV_UP(g->n, job->block_cols);
     /* Rows that lie far apart are read a few at a time, which the prefetcher can follow. */
     const bool far_apart = job->b.data == g->b.data && job->b.stride > 256;
-    job->depth = far_apart ? 8 : g->n <= THIN ? g->k : 128;
+    job->depth = far_apart ? (g->m > THIN ? 32 : 8) : g->n <= THIN ? g->k : 128;
     return n_blocks * job->n_cuts;
 }
 

@@ -147,23 +147,30 @@ static void round_group(Rounded *out, const float *in, bool is_weights) {
 
 enum { SHORT_ROWS = 4, MOST_ROWS = LANES == 16 ? 8 : LANES == 8 ? 6 : SHORT_ROWS };
 
-SIMD void multiply_tile(int rows, float *sums, const Rounded *x, const Rounded *w, int row,
-                        int col) {
+/* A tile's part of a group starts this many lanes in. */
+SIMD const uint8_t *from_lane(const Rounded *group, int lane) {
+    return (const uint8_t *)group + lane * sizeof(float);
+}
+
+SIMD void multiply_tile(int rows, float *sums, const uint8_t *x, const uint8_t *w) {
+    const int32_t *starts = (const int32_t *)(x + offsetof(Rounded, start));
+    const float *x_scales = (const float *)(x + offsetof(Rounded, scale));
+    const float *w_scales = (const float *)(w + offsetof(Rounded, scale));
     vint dots[MOST_ROWS][TILE_VECTORS];
-    EACH_SUM(r, rows, v, TILE_VECTORS) dots[r][v] = (vint){0} + (OFFSET ? x->start[row + r] : 0);
-    UNROLLED for (int i = 0; i < GROUP_WORDS; i++) {
+    EACH_SUM(r, rows, v, TILE_VECTORS) dots[r][v] = (vint){0} + (OFFSET ? starts[r] : 0);
+#pragma GCC unroll 1
+    for (size_t i = 0; i < GROUP_WORDS; i++) {
+        const size_t word = i * sizeof(uint32_t[SPAN]);
         vword codes[TILE_VECTORS];
-        EACH_SUM(r, 1, v, TILE_VECTORS) codes[v] = (vword)load(&w->codes[i][col + v * LANES]);
+        EACH_SUM(r, 1, v, TILE_VECTORS) codes[v] = (vword)load(w + word + v * sizeof(vword));
         EACH_SUM(r, rows, v, TILE_VECTORS) {
-            dots[r][v] =
-                dot_add(NARROW, dots[r][v], codes[v], (const int8_t *)&x->codes[i][row], r);
+            dots[r][v] = dot_add(NARROW, dots[r][v], codes[v], (const int8_t *)x + word, r);
         }
     }
     EACH_SUM(r, rows, v, TILE_VECTORS) {
-        float *at = sums + (row + r) * SPAN + col + v * LANES;
+        float *at = sums + r * SPAN + v * LANES;
         const vfloat dot = to_float(dot_finish(NARROW, dots[r][v]));
-        store(at,
-              fused(dot * load(w->scale + col + v * LANES), splat(x->scale[row + r]), load(at)));
+        store(at, fused(dot * load(w_scales + v * LANES), splat(x_scales[r]), load(at)));
     }
 }
 
@@ -172,11 +179,9 @@ SIMD int multiply_rows(int rows, float *sums, const Rounded *x, const Rounded *w
 #pragma GCC unroll 1
     for (int col = 0; col < SPAN; col += TILE_VECTORS * LANES) {
 #pragma GCC unroll 1
-        for (int g = 0; g < n_groups; g++) {
-            /* Otherwise the compiler keeps loads from one turn for the next, on the stack. */
-            __asm__ volatile("" ::: "memory");
-            multiply_tile(rows, sums, x + g, w + g, row, col);
-        }
+        for (int g = 0; g < n_groups; g++)
+            multiply_tile(rows, sums + row * SPAN + col, from_lane(x + g, row),
+                          from_lane(w + g, col));
     }
     return rows;
 }

@@ -88,7 +88,7 @@ static void decode_plain(const WeightTile *tile, const Matrix *m) {
     }
 }
 
-static WeightTile decode(const TiledJob *job, TileSpace *space, Range results, int first,
+static void decode(const TiledJob *job, TileSpace *space, Range results, int first,
                          int depth) {
     const Range terms = {first, MIN(first + depth, job->terms.end)};
     const WeightTile tile = {.floats = space->floats,
@@ -100,7 +100,6 @@ static WeightTile decode(const TiledJob *job, TileSpace *space, Range results, i
         decode_plain(&tile, job->matrix);
     else
         job->trainer->kernels.decode(&tile, &job->matrix->panels);
-    return tile;
 }
 
 static int spans_in(Range results) {
@@ -126,40 +125,6 @@ static void round_weights(const TiledJob *job, TileSpace *space, Range results, 
         }
 }
 
-static void sum_rounded(const TiledJob *job, TileSpace *space, Range results, Range packs) {
-    for (int g = 0; g < job->n_groups; g += TILE_GROUPS) {
-        const int n_groups = MIN(TILE_GROUPS, job->n_groups - g);
-        round_weights(job, space, results, job->origin + g * GROUP, n_groups);
-        for (int pack = packs.first; pack < packs.end; pack++)
-            for (int s = 0; s < spans_in(results); s++)
-                job->trainer->kernels.multiply_rounded(
-                    space->sums[pack - packs.first][s],
-                    &job->rounded[(size_t)pack * job->n_groups + g], space->weights[s], n_groups,
-                    pack_rows(job, pack));
-    }
-}
-
-static void sum_floats(const TiledJob *job, TileSpace *space, Range results, Range packs) {
-    for (int first = job->origin; first < job->terms.end; first += FLOAT_DEPTH) {
-        const WeightTile tile = decode(job, space, results, first, FLOAT_DEPTH);
-        const Range own = overlap(job->terms, (Range){first, first + FLOAT_DEPTH});
-        for (int pack = packs.first; pack < packs.end; pack++)
-            for (int s = 0; s < spans_in(results); s++)
-                job->trainer->kernels.multiply(&(FloatBlock){
-                    .a = rows_from(job->from, pack * SPAN, own.first - job->terms.first).data,
-                    .a_row = job->from.stride,
-                    .a_step = 1,
-                    .b = tile.floats + s * tile.span_stride + (own.first - first) * SPAN,
-                    .b_stride = SPAN,
-                    .c = space->sums[pack - packs.first][s],
-                    .c_stride = SPAN,
-                    .m = pack_rows(job, pack),
-                    .n = MIN(SPAN, results.end - results.first - s * SPAN),
-                    .k = own.end - own.first,
-                });
-    }
-}
-
 static void store_sums(const TiledJob *job, float *sums, int pack, int first) {
     const Range own = overlap(job->results, (Range){first, first + SPAN});
     const FloatRows to = rows_from(job->to, pack * SPAN, own.first - job->results.first);
@@ -168,6 +133,46 @@ static void store_sums(const TiledJob *job, float *sums, int pack, int first) {
         job->trainer->kernels.add_scaled(to, from, pack_rows(job, pack), own.end - own.first, 1);
     else
         copy_rows(to, from, pack_rows(job, pack), own.end - own.first);
+}
+
+static void multiply_floats(const TiledJob *job, float *sums, int pack, const float *weights,
+                            int first) {
+    const Range own = overlap(job->terms, (Range){first, first + FLOAT_DEPTH});
+    job->trainer->kernels.multiply(&(FloatBlock){
+        .a = rows_from(job->from, pack * SPAN, own.first - job->terms.first).data,
+        .a_row = job->from.stride,
+        .a_step = 1,
+        .b = weights + (own.first - first) * SPAN,
+        .b_stride = SPAN,
+        .c = sums,
+        .c_stride = SPAN,
+        .m = pack_rows(job, pack),
+        .n = SPAN,
+        .k = own.end - own.first,
+    });
+}
+
+/* Adds the terms from `first` to `end`. Sums are cleared and stored while they are in cache. */
+static void sum_tile(const TiledJob *job, TileSpace *space, Range results, Range packs, int first,
+                     int end) {
+    const int n_groups = DIV_UP(end - first, GROUP);
+    if (job->rounded)
+        round_weights(job, space, results, first, n_groups);
+    else
+        decode(job, space, results, first, FLOAT_DEPTH);
+    for (int pack = packs.first; pack < packs.end; pack++) {
+        const size_t group = (size_t)pack * job->n_groups + (first - job->origin) / GROUP;
+        for (int s = 0; s < spans_in(results); s++) {
+            float *sums = space->sums[pack - packs.first][s];
+            if (first == job->origin) memset(sums, 0, sizeof(float[SPAN][SPAN]));
+            if (job->rounded)
+                job->trainer->kernels.multiply_rounded(sums, job->rounded + group, space->weights[s],
+                                                       n_groups, pack_rows(job, pack));
+            else
+                multiply_floats(job, sums, pack, space->floats + s * FLOAT_DEPTH * SPAN, first);
+            if (end == job->terms.end) store_sums(job, sums, pack, results.first + s * SPAN);
+        }
+    }
 }
 
 static Range part_of(int total, int part, int n_parts) {
@@ -183,12 +188,9 @@ static void run_task(void *arg, int task, int thread) {
     const int start = job->results.first / SPAN * SPAN;
     const Range results = {start + spans.first * SPAN,
                            MIN(start + spans.end * SPAN, job->results.end)};
-    for (int i = 0; i < packs.end - packs.first; i++)
-        memset(space->sums[i], 0, spans_in(results) * sizeof(space->sums[i][0]));
-    (job->rounded ? sum_rounded : sum_floats)(job, space, results, packs);
-    for (int pack = packs.first; pack < packs.end; pack++)
-        for (int s = 0; s < spans_in(results); s++)
-            store_sums(job, space->sums[pack - packs.first][s], pack, results.first + s * SPAN);
+    const int depth = job->rounded ? TILE_GROUPS * GROUP : FLOAT_DEPTH;
+    for (int first = job->origin; first < job->terms.end; first += depth)
+        sum_tile(job, space, results, packs, first, MIN(first + depth, job->terms.end));
 }
 
 /* Each block of rows decodes the weights again, so the results are cut first. */

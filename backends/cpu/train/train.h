@@ -9,7 +9,7 @@
 
 enum { MAX_LANES = 16 };
 
-/* c = a b, or c += a b: a chain of `fma` for each element. `a` may lie either way. The rows of b
+/* c = a b, with a chain of `fma` for each element. `a` may lie either way. The rows of b
  * and c have room for n rounded up to whole vectors. */
 typedef struct FloatBlock {
     const float *a, *b;
@@ -17,7 +17,12 @@ typedef struct FloatBlock {
     size_t a_row, a_step; /* to the next row of `a`, and to the next element in one */
     size_t b_stride, c_stride;
     int m, n, k;
-    bool fresh;
+    enum {
+        CHAINS_GO_ON, /* from what c holds */
+        CHAINS_START,
+        CHAINS_ADD, /* they start, and c += scale * a b */
+    } chains;
+    float scale;
 } FloatBlock;
 
 /* Integer products
