@@ -15,14 +15,12 @@ Pictures pictures_in(const PictureList *list) {
     return (Pictures){(const Picture *)list->each.data, BUFFER_COUNT(list->each, Picture)};
 }
 
-static void free_picture(const Picture *picture) {
-    free((char *)picture->file.data);
-    free((char *)picture->name);
-}
-
 void pictures_keep(PictureList *list, size_t count) {
     const Pictures all = pictures_in(list);
-    for (size_t i = count; i < all.count; i++) free_picture(&all.each[i]);
+    for (size_t i = count; i < all.count; i++) {
+        free((char *)all.each[i].file.data);
+        free((char *)all.each[i].name);
+    }
     list->each.size = MIN(count, all.count) * sizeof(Picture);
     if (list->each.size) return;
     free(list->each.data);
@@ -107,30 +105,32 @@ void generator_unload_tower(Generator *g) {
 
 /* Files */
 
-static QuernStatus read_picture(Generator *g, Picture *picture, TextInput *input, QuernError *err) {
-    char *bytes;
-    TRY(input_read_bytes(input, MAX_IMAGE_BYTES, &bytes, &picture->file.size, err));
-    picture->file.data = bytes;
-    picture->name = strdup(input->name);
-    if (!picture->name) return FAIL_MEMORY(err);
-    TRY(qn_picture_check(picture->file, picture->name, err));
+/* If it succeeds, the list owns the bytes and the name. */
+static QuernStatus append(Generator *g, PictureList *list, Bytes bytes, char *name,
+                          QuernError *err) {
+    if (!name || !buffer_room(&list->each, sizeof(Picture))) return FAIL_MEMORY(err);
+    Picture *picture = (Picture *)(list->each.data + list->each.size);
+    *picture = (Picture){.file = {bytes.bytes, bytes.size}, .name = name};
+    TRY(qn_picture_check(picture->file, name, err));
     TRY(describe_tower(g, err));
-    return qn_picture_init(picture, picture->file, picture->name, &g->tower.layout.tiling, err);
+    TRY(qn_picture_init(picture, picture->file, name, &g->tower.layout.tiling, err));
+    list->each.size += sizeof(*picture);
+    return QUERN_OK;
 }
 
 QuernStatus generator_add_picture(Generator *g, PictureList *list, const char *path,
                                   QuernError *err) {
     TextInput input;
-    Picture picture = {0};
+    Bytes bytes = {0};
     TRY(input_open_raw(&input, path, err));
-    QuernStatus status = read_picture(g, &picture, &input, err);
-    if (!status && !g->model) status = generator_protect(g, &input.id, 1, err);
+    char *name = strdup(input.name);
+    QuernStatus status = input_read_bytes(&input, MAX_IMAGE_BYTES, &bytes.bytes, &bytes.size, err);
     input_close(&input);
-    if (!status && !buffer_room(&list->each, sizeof(picture))) status = FAIL_MEMORY(err);
-    if (status)
-        free_picture(&picture);
-    else
-        buffer_add(&list->each, &picture, sizeof(picture));
+    if (!status && !g->model) status = generator_protect(g, &input.id, 1, err);
+    if (!status) status = append(g, list, bytes, name, err);
+    if (!status) return QUERN_OK;
+    free(bytes.bytes);
+    free(name);
     return status;
 }
 

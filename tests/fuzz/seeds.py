@@ -19,6 +19,7 @@ sys.path[:0] = [str(TESTS), str(TESTS / "support")]
 
 import gguf_file  # noqa: E402
 import picture_files  # noqa: E402
+import towers  # noqa: E402
 from checkpoint import Checkpoint  # noqa: E402
 from conftest import quern  # noqa: E402
 from encoder import Encoder  # noqa: E402
@@ -150,6 +151,13 @@ def with_pictures(saved):
     return header + saved[64 : 64 + 4 * n_tokens] + added + saved[64 + 4 * n_tokens :]
 
 
+def chats_with_pictures():
+    parts = [{"type": "image_url", "image_url": {"url": "a"}}, {"type": "text", "text": "<image>"}]
+    request = json.dumps({"messages": [{"role": "user", "content": parts * 2}]})
+    for template in ["chatml", towers.IDEFICS3_TEMPLATE]:
+        yield "template", f"{template}\0{request}".encode()
+
+
 def saved_caches(out):
     """Only what comes before the cache, since the target makes up the rest."""
     for path in TESTS.glob("released/*/*.slot"):
@@ -176,6 +184,7 @@ def main(files, out):
         *map(from_file, paths),
         *map(from_source, TESTS.glob("*/*.py")),
         *map(requests_in, TESTS.glob("*/test_server*.py")),
+        chats_with_pictures(),
         saved_caches(out),
         [("image", file) for file in picture_files.samples()],
         [("prompts", b'{"prompt": "a", "id": 1, "top_k": 2, "stop": ["b"], "json_schema": {}}\n')],

@@ -85,7 +85,12 @@ void fuzz_template(Text input) {
     if (!OK(qn_chat_open(&chat, small_vocab(), take_part(&input), &err))) return;
     if (!input.size) input = (Text){usual, sizeof(usual) - 1};
     json_t *json = json_loadb(input.data, input.size, JSON_ALLOW_NUL, NULL);
-    const ChatRequest request = {.messages = json_object_get(json, "messages"),
+    const json_t *messages = json_object_get(json, "messages");
+    Text each[] = {TEXT("<|endoftext|>"), TEXT("\n")};
+    const size_t n_pictures = MIN(qn_chat_pictures(messages, NULL), COUNT(each));
+    const PictureFrames frames = {TEXT("<image>"), TEXT("("), TEXT(")"), each, n_pictures};
+    const ChatRequest request = {.messages = messages,
+                                 .pictures = n_pictures ? &frames : NULL,
                                  .tools = json_object_get(json, "tools"),
                                  .variables = json_object_get(json, "variables")};
     ChatPrompt prompt;

@@ -96,7 +96,7 @@ def test_a_real_model_gives_the_same_text(smolvlm, shape, tmp_path):
     question, n_tokens = "Describe this picture.", 32 if FULL else 12
     text = laid_out(processor, 1, question)
     ids, logits, new = answer(model, processor, text, files, n_tokens)
-    got = ask(folder, files, tmp_path, "-p", question, "-n", n_tokens)
+    got = ask(folder, files, tmp_path, "-p", question, "-n", n_tokens, "-t", 1)
     assert got[0] == ids
     print(
         f"{shape}: {got[2]['n_tiles']} tiles, NMSE {nmse(got[1], logits):.1e}, {got[2]['text']!r}"
