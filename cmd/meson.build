@@ -16,8 +16,8 @@ subdir('server')
 # Each of these folders sets `sources`, and becomes quern-NAME.
 tool_sources = {}
 foreach name : [
-  'batched-bench', 'bench', 'convert', 'convert-check', 'embed', 'generate', 'gguf', 'imatrix', 'ops',
-  'perplexity', 'quantize', 'speculative', 'tokenize',
+  'batched-bench', 'bench', 'convert', 'convert-check', 'embed', 'finetune', 'generate', 'gguf',
+  'imatrix', 'ops', 'perplexity', 'quantize', 'speculative', 'tokenize',
 ]
   subdir(name)
   tool_sources += {name: sources}

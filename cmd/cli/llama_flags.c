@@ -18,13 +18,14 @@ enum {
     SERVER = 1 << 8,
     SPECULATIVE = 1 << 9,
     TOKENIZE = 1 << 10,
-    OTHER = 1 << 11,
+    FINETUNE = 1 << 11,
+    OTHER = 1 << 12,
     EVERY = 2 * OTHER - 1,
 };
 
 static const char *const tool_names[] = {"batched-bench", "bench",       "convert",    "embed",
                                          "generate",      "imatrix",     "perplexity", "quantize",
-                                         "server",        "speculative", "tokenize"};
+                                         "server",        "speculative", "tokenize",   "finetune"};
 
 /* Programs that take a flag and do nothing with it. Their tools ignore the flag with the warning,
  * and the variable without, since it was set for another. */
@@ -34,9 +35,10 @@ enum {
     WRITERS = GENERATE | SPECULATIVE | SERVER,
     SCORERS = IMATRIX | PERPLEXITY,
     RUNNERS = WRITERS | SCORERS | EMBED,
-    COMMON = RUNNERS | BATCHED | TOKENIZE, /* these share llama.cpp's parser, and its variables */
+    /* These share llama.cpp's parser, and its variables. */
+    COMMON = RUNNERS | BATCHED | TOKENIZE | FINETUNE,
     SHARED = IDLE(COMMON),
-    ENGINE = RUNNERS | BATCHED | SHARED,
+    ENGINE = RUNNERS | BATCHED | FINETUNE | SHARED,
     SAMPLING = WRITERS | SHARED,
     DRAFTING = SPECULATIVE | SERVER | IDLE(GENERATE),
     MEDIA = GENERATE | SERVER,
@@ -76,6 +78,21 @@ const LlamaFlag llama_flags[] = {
     {"-nkvo --no-kv-offload -nopo --no-op-offload --no-host -dio --direct-io", OPTIONAL_SWITCH,
      BENCH | BATCHED, NULL, TUNING, .neutral = "0"},
     {"-embd --embeddings", 1, BATCHED, NULL, REFUSED("quern-bench times encoders"), .neutral = "0"},
+
+    /* Training runs on the CPU, and keeps no KV cache. */
+    {"-epochs -lr -lr-min -opt -val-split -wd", 0, 0, NULL, OURS},
+    {"-decay-epochs --learning-rate-decay-epochs", 1, FINETUNE, NULL,
+     REFUSED("--schedule decays the rate over the whole run"), .neutral = "-1|0"},
+    {"-dev --device", 1, FINETUNE, "DEVICE", TUNING, .neutral = "cpu|none"},
+    {"-ngl --gpu-layers --n-gpu-layers", 1, FINETUNE, "N_GPU_LAYERS", TUNING, .neutral = "0"},
+    {"--list-devices", 0, FINETUNE, NULL, REFUSED("training runs on the CPU")},
+    {"--mlock", 0, FINETUNE, "MLOCK", TUNING},
+    {"-ctk --cache-type-k -ctv --cache-type-v", 1, FINETUNE, NULL, TUNING, .neutral = "f32"},
+    {"--lora-scaled", 1, FINETUNE, NULL, REFUSED("--lora starts from one adapter, as it is")},
+    {"--control-vector --control-vector-scaled", 1, FINETUNE, NULL, NO_VECTORS},
+    {"--control-vector-layer-range", 2, FINETUNE, NULL, NO_VECTORS},
+    {"-p --prompt", 1, FINETUNE, NULL, REFUSED("-f - reads the data from a pipe")},
+    {"-e --escape", 0, FINETUNE, NULL, REFUSED("backslashes in a file are text")},
 
     /* Messages */
     {"--log-file", 1, COMMON, "LOG_FILE LLAMA_LOG_FILE", OURS, OR_EMPTY},

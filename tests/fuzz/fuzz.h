@@ -12,6 +12,7 @@ Target fuzz_image;
 Target fuzz_peft, fuzz_card;
 Target fuzz_prompts, fuzz_passages, fuzz_rerank_template;
 Target fuzz_vocab, fuzz_spm, fuzz_tokenizer, fuzz_template, fuzz_grammar, fuzz_samplers;
+Target fuzz_examples, fuzz_saved_run;
 Target fuzz_key_value, fuzz_manifest;
 Target fuzz_cache, fuzz_request, fuzz_embed_request, fuzz_hub, fuzz_cpus;
 

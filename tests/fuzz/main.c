@@ -19,6 +19,8 @@ static const struct {
     {"key-value", fuzz_key_value},
     {"manifest", fuzz_manifest},
     {"tasks", fuzz_tasks},
+    {"examples", fuzz_examples},
+    {"saved-run", fuzz_saved_run},
     {"vocab", fuzz_vocab},
     {"spm", fuzz_spm},
     {"rwkv", fuzz_rwkv},

@@ -171,6 +171,19 @@ def saved_caches(out):
                 yield from [("cache", saved), ("cache", with_pictures(saved))]
 
 
+def training_files():
+    answer = {"role": "assistant", "content": "<think>a</think>b", "weight": 1}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    lines = [{"text": "the mill " * 9}, {"prompt": "th", "completion": "e mill"}]
+    lines += [{"messages": [{"role": "user", "content": "a"}, m] * 2} for m in (answer, call)]
+    template = "{% for m in messages %}{{ m }}{% endfor %}{{ '<think>' if add_generation_prompt }}"
+    for head in "a", "f", "o", "g" + template:
+        for text in "the mill\r\n" * 9, *map(json.dumps, lines):
+            yield "examples", f"{head}\0{text}\n".encode()
+    header = struct.pack("<8s2I2Q16x4i48x", b"QNTRAIN\n", 1, 1, 2, 2, 1, 1, 0, 0)
+    yield "saved-run", header + struct.pack("32s64s", b"--lr", b"1") + bytes(2 * 16 + 4 * 8)
+
+
 def likeness(target, data):
     """Thousands of files are nearly alike. Models differ by their names, and the rest by length."""
     return frozenset(re.findall(rb"[a-z][a-z_.]{7,}", data)) if target == "model" else len(data)
@@ -186,6 +199,7 @@ def main(files, out):
         *map(requests_in, TESTS.glob("*/test_server*.py")),
         chats_with_pictures(),
         saved_caches(out),
+        training_files(),
         [("image", file) for file in picture_files.samples()],
         [("prompts", b'{"prompt": "a", "id": 1, "top_k": 2, "stop": ["b"], "json_schema": {}}\n')],
         [("prompts", gzip.compress(b'{"messages": [{"role": "user", "content": "a"}]}', mtime=0))],

@@ -1,6 +1,7 @@
 """The examples in the man pages, run as they stand on tiny files with the names that they use."""
 
 import gzip
+import json
 import os
 import re
 import shutil
@@ -61,6 +62,8 @@ def files(tmp_path_factory):
         (folder / name).write_text("the mill grinds thin grain\n" * (1 if "prompt" in name else 60))
     (folder / "corpus.txt.gz").write_bytes(gzip.compress(b"the mill\nthe grain\n"))
     (folder / "prompts.jsonl").write_text('{"prompt": "the mill"}\n')
+    chat = [{"role": "user", "content": "the mill"}, {"role": "assistant", "content": "grinds"}]
+    (folder / "chats.jsonl").write_text(json.dumps({"messages": chat}) + "\n")
     shutil.copy(folder / "SmolLM2-135M/tokenizer.json", folder)
 
     def make(tool, words):

@@ -13,6 +13,7 @@ REPLACES = {
     "batched-bench": ["batched-bench"],
     "bench": ["bench"],
     "embed": ["embedding"],
+    "finetune": ["finetune"],
     "generate": ["completion", "cli"],
     "gguf": ["gguf-split"],
     "imatrix": ["imatrix"],

@@ -37,6 +37,7 @@ perplexity -m m.gguf -f endings.txt --hellaswag --hellaswag-tasks 1
 imatrix -m m.gguf -f text.txt -c 64 --chunk 1 --output-frequency 20 --save-frequency 50 --no-ppl
 imatrix --in-file old.gguf --output-format dat -o old.dat
 imatrix --in-file old.gguf --show-statistics
+finetune --file text.txt -ngl 999 --model m.gguf -c 64 -b 64 -ub 64 -epochs 1 -o tuned.gguf
 quantize m.gguf q.gguf q4_k 2
 quantize --allow-requantize --leave-output-tensor --pure m.gguf q4_k_m 2
 quantize --imatrix old.gguf --tensor-type attn_v=q5_k --prune-layers 1 m.gguf q.gguf q4_k_m
