@@ -53,8 +53,7 @@ typedef struct TemplateProbe {
     const ChatTemplate *t;
     Text placeholder; /* of a picture */
     bool has_tools;
-    bool knows_developer, wants_thinking;
-    bool may_need_parts; /* some templates for pictures lose a text that is not in a list */
+    bool knows_developer, knows_pictures, wants_thinking;
     bool tried[N_FORMS][N_SPEAKERS], takes[N_FORMS][N_SPEAKERS];
     int call_style;
     bool failed; /* for lack of memory */
@@ -141,7 +140,7 @@ static json_t *trial_conversation(TemplateProbe *a, Speaker speaker, json_t *par
 }
 
 static bool takes(TemplateProbe *a, ContentForm form, Speaker speaker) {
-    if (speaker == N_SPEAKERS) return form == AS_STRING;
+    if (speaker == N_SPEAKERS) return false;
     if (!a->tried[form][speaker])
         a->takes[form][speaker] = shows(a, trial_conversation(a, speaker, trial_content(form)),
                                         form == WITH_PICTURE ? a->placeholder : TEXT(""));
@@ -204,13 +203,17 @@ static void adapt_content(TemplateProbe *a, json_t *message, bool has_calls) {
         (!json_array_size(content) || !takes(a, form_of_parts(a, content), speaker)))
         set(a, message, "content", join_parts(content));
     content = json_object_get(message, "content");
-    if (a->may_need_parts && json_as_text(content).size && !takes(a, AS_STRING, speaker) &&
-        takes(a, AS_PARTS, speaker))
-        set(a, message, "content", json_pack("[o]", text_part(json_incref(content))));
-    content = json_object_get(message, "content");
     if (json_is_array(content) || json_as_text(content).size) return;
     const bool as_null = has_calls && call_style(a) & CALL_NULL_CONTENT;
     set(a, message, "content", as_null ? json_null() : json_string(""));
+}
+
+/* Some templates for pictures lose a text that is not in a list, and fail on an empty one. */
+static void put_text_in_list(TemplateProbe *a, json_t *message) {
+    json_t *content = json_object_get(message, "content");
+    if (!a->knows_pictures || !json_is_string(content) || takes(a, AS_STRING, BY_USER)) return;
+    if (takes(a, AS_PARTS, BY_USER) && !takes(a, AS_STRING, speaker_of(message)))
+        set(a, message, "content", json_pack("[o]", text_part(json_incref(content))));
 }
 
 static void adapt_reasoning(TemplateProbe *a, json_t *message, bool has_calls) {
@@ -243,6 +246,7 @@ static void adapt_message(TemplateProbe *a, json_t *message) {
         set(a, message, "role", json_string("system"));
     adapt_content(a, message, n_calls);
     adapt_reasoning(a, message, n_calls);
+    put_text_in_list(a, message);
 }
 
 static void mark_end(TemplateProbe *a, json_t *message) {
@@ -354,7 +358,7 @@ QuernStatus qn_chat_variables(json_t **variables, const ChatTemplate *t, const C
         .has_tools = json_array_size(request->tools),
         .knows_developer = mentions(t, "'developer'") || mentions(t, "\"developer\""),
         .wants_thinking = mentions(t, "message.thinking") && !mentions(t, "reasoning_content"),
-        .may_need_parts = mentions(t, "image"),
+        .knows_pictures = mentions(t, "image"),
         .call_style = UNTRIED,
     };
     json_t *messages = json_deep_copy(request->messages);

@@ -48,6 +48,13 @@ def conversations():
         yield [m | {"content": parts(m["content"], "too")} for m in start + [question, answer]]
 
 
+def in_a_list(message):
+    """SmolVLM's template loses a text that is not a part."""
+    text = message["content"]
+    is_plain = isinstance(text, str)
+    return message | {"content": [{"type": "text", "text": text}]} if is_plain else message
+
+
 def adaptations(messages):
     """The forms in which a template may be given these."""
     yield messages
@@ -55,6 +62,7 @@ def adaptations(messages):
     yield sent
     yield [m | {"content": s["content"]} for m, s in zip(messages, sent, strict=True)]
     yield [s | {"content": m["content"]} for m, s in zip(messages, sent, strict=True)]
+    yield [in_a_list(m) for m in messages]
     if isinstance(messages[0]["content"], list):
         for chosen in range(1, 1 << len(messages)):
             yield [
