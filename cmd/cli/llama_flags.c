@@ -51,7 +51,7 @@ enum {
 
 #define NOT_CHAT "--no-conversation --prompt-ids"
 #define BY_HUB REFUSED("only -hf downloads models")
-#define NO_MEDIA REFUSED("quern reads only text")
+#define NO_MEDIA REFUSED("quern reads only text and pictures")
 #define NO_TLS REFUSED("put a proxy in front for TLS")
 #define NO_TOOLS REFUSED("the server runs no tools and is no proxy")
 #define ONE_MODEL REFUSED("a server has one model")
@@ -291,15 +291,17 @@ const LlamaFlag llama_flags[] = {
      "--spec-ngram-size-m --spec-ngram-min-hits", 1, DRAFTING, NULL, TUNING},
 
     /* Images and sound */
-    {"-mm --mmproj", 1, WRITERS, "MMPROJ", NO_MEDIA, OR_EMPTY},
+    {"-mm --mmproj", 1, WRITERS, "MMPROJ", OURS, OR_EMPTY},
     {"-mmu --mmproj-url", 1, MEDIA, "MMPROJ_URL", BY_HUB, OR_EMPTY},
-    {"--image --audio --video --media-path", 1, MEDIA, NULL, NO_MEDIA},
-    {"--mmproj-auto", 0, WRITERS, "MMPROJ_AUTO", TUNING},
-    {"--no-mmproj --no-mmproj-auto", 0, WRITERS, "NO_MMPROJ_AUTO NO_MMPROJ", DEFAULT},
-    {"--mmproj-offload", 0, WRITERS, "MMPROJ_OFFLOAD", TUNING},
-    {"--no-mmproj-offload", 0, WRITERS, "NO_MMPROJ_OFFLOAD", DEFAULT},
-    {"--image-min-tokens", 1, WRITERS, "IMAGE_MIN_TOKENS", TUNING},
-    {"--image-max-tokens", 1, WRITERS, "IMAGE_MAX_TOKENS", TUNING},
+    {"--image", 1, SERVER, NULL, REFUSED("a request brings its own pictures")},
+    {"--media-path", 1, GENERATE, NULL, REFUSED("name a picture with --image")},
+    {"--audio --video", 1, MEDIA, NULL, NO_MEDIA},
+    {"--mmproj-auto", 0, WRITERS, "MMPROJ_AUTO", OURS},
+    {"--no-mmproj --no-mmproj-auto", 0, WRITERS, "NO_MMPROJ_AUTO NO_MMPROJ", OURS},
+    {"--mmproj-offload", 0, WRITERS, "MMPROJ_OFFLOAD", OURS},
+    {"--no-mmproj-offload", 0, WRITERS, "NO_MMPROJ_OFFLOAD", OURS},
+    {"--image-min-tokens", 1, WRITERS, "IMAGE_MIN_TOKENS", OURS},
+    {"--image-max-tokens", 1, WRITERS, "IMAGE_MAX_TOKENS", OURS},
     {"--mtmd-batch-max-tokens", 1, SERVER, "MTMD_BATCH_MAX_TOKENS", TUNING},
     {"-hfv -hfrv --hf-repo-v -hffv --hf-file-v -mv --model-vocoder", 1, SHARED, NULL, TUNING},
     {"--tts-use-guide-tokens", 0, IDLE(SERVER), NULL, TUNING},

@@ -1,6 +1,7 @@
 /* /v1/chat/completions, and the routes that only apply the template. */
 #include <stdlib.h>
 
+#include "media.h"
 #include "task.h"
 
 const char *const reasoning_formats[] = {"none", "auto", "deepseek", NULL};
@@ -157,7 +158,21 @@ static json_t *read_variables(const Task *t, const Conversation *c, Fields *f) {
     return variables;
 }
 
-/* `c` starts with only the request's `text_only` and `max_tokens`. */
+static QuernStatus make_input(Task *t, const ChatRequest *request, ChatPrompt *rendered,
+                              QuernError *err) {
+    Input *input = &t->inputs[t->n_inputs++];
+    TRY(read_chat_pictures(&input->pictures, t->request, request->messages, err));
+    if (request->text_only && input->pictures.count)
+        return render_with_markers(*request, input->pictures.count, rendered, err);
+    Prompt prompt;
+    TRY(qn_layout_chat(server.info.layout, server.chat, request, input->pictures, &prompt, rendered,
+                       err));
+    input_take(input, prompt);
+    return QUERN_OK;
+}
+
+/* `c` starts with only the request's `text_only` and `max_tokens`. The ids go to the task's input.
+ */
 static QuernStatus render(Task **task, Request *r, Conversation *c, ChatPrompt *prompt,
                           QuernError *err) {
     TRY(task_open(task, r, &chat, err));
@@ -175,7 +190,7 @@ static QuernStatus render(Task **task, Request *r, Conversation *c, ChatPrompt *
     json_t *variables = read_variables(*task, c, &f);
     ChatRequest request = c->request;
     request.variables = variables;
-    if (!f.status) f.status = qn_chat_prompt(server.chat, &request, prompt, err);
+    if (!f.status) f.status = make_input(*task, &request, prompt, err);
     json_decref(variables);
     return f.status;
 }
@@ -211,10 +226,7 @@ QuernStatus post_chat(Request *r, QuernError *err) {
     if (status) return prompt.n_ids ? task_refuse_length(t, prompt.n_ids, false, err) : status;
     const bool unparted = !c.reasoning_format || t->settings.constraint;
     t->start = unparted && prompt.start != REPLY_CALL ? REPLY_CONTENT : prompt.start;
-    Buffer *ids = &t->inputs[t->n_inputs++].ids;
-    buffer_add(ids, prompt.ids, prompt.n_ids * sizeof(*prompt.ids));
     qn_chat_prompt_free(&prompt);
-    if (ids->failed) return FAIL_MEMORY(err);
 
     t->settings.completion.params.spell = spell;
     t->settings.completion.params.spell_arg = server.chat;
@@ -231,9 +243,10 @@ static QuernStatus describe_prompt(Request *r, bool as_text, QuernError *err) {
         .request = {.text_only = as_text, .max_tokens = MAX(server.info.max_tokens, MAX_ITEMS)}};
     ChatPrompt prompt;
     TRY(render(&t, r, &c, &prompt, err));
-    json_t *reply = as_text ? json_pack("{so}", "prompt", json_bytes(prompt.text, prompt.size))
-                            : json_pack("{ss sI}", "object", "response.input_tokens",
-                                        "input_tokens", (json_int_t)prompt.n_ids);
+    json_t *reply = as_text
+                        ? json_pack("{so}", "prompt", json_bytes(prompt.text, prompt.size))
+                        : json_pack("{ss sI}", "object", "response.input_tokens", "input_tokens",
+                                    (json_int_t)BUFFER_COUNT(t->inputs->ids, int32_t));
     qn_chat_prompt_free(&prompt);
     return reply_json(r, reply, err);
 }

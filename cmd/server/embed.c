@@ -2,14 +2,14 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "server.h"
+#include "media.h"
 
 typedef struct Item {
     Buffer ids, values;
     size_t index;
 } Item;
 
-typedef struct Batch {
+typedef struct TextList {
     EmbedInput *inputs;
     Item *items;
     size_t count;
@@ -17,10 +17,10 @@ typedef struct Batch {
     int32_t dimensions; /* of the vectors that are wanted */
     Text query;
     Job *job;
-} Batch;
+} TextList;
 
 static void release(void *state) {
-    Batch *b = state;
+    TextList *b = state;
     qn_job_close(b->job);
     for (size_t i = 0; i < b->count; i++) {
         free(b->items[i].ids.data);
@@ -31,12 +31,12 @@ static void release(void *state) {
     free(b);
 }
 
-static QuernStatus open_batch(Batch **batch, Request *r, const char *name, size_t count,
+static QuernStatus open_batch(TextList **batch, Request *r, const char *name, size_t count,
                               QuernError *err) {
     if (count > MAX_TEXTS)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: has %zu items; the limit is %d", name, count,
                     MAX_TEXTS);
-    Batch *b = r->state = *batch = calloc(1, sizeof(*b));
+    TextList *b = r->state = *batch = calloc(1, sizeof(*b));
     if (!b) return FAIL_MEMORY(err);
     r->release = release;
     b->inputs = calloc(count + 1, sizeof(*b->inputs));
@@ -47,7 +47,7 @@ static QuernStatus open_batch(Batch **batch, Request *r, const char *name, size_
     return QUERN_OK;
 }
 
-static QuernStatus keep_result(Batch *b, const Event *event, size_t *n_kept, QuernError *err) {
+static QuernStatus keep_result(TextList *b, const Event *event, size_t *n_kept, QuernError *err) {
     const Embedded *result = &event->embedded;
     const size_t count = (size_t)result->n_rows * result->width;
     if ((*n_kept += count) > MAX_NUMBERS)
@@ -77,7 +77,7 @@ static QuernStatus check_text(const char *name, Text text, QuernError *err) {
     return check_text_length(&field, text, 0, err);
 }
 
-static QuernStatus run_batch(Batch *b, Request *r, QuernError *err) {
+static QuernStatus run_batch(TextList *b, Request *r, QuernError *err) {
     if (!b->count) return QUERN_OK;
     TRY(check_text("query", b->query, err));
     for (size_t i = 0; i < b->count; i++) {
@@ -97,7 +97,7 @@ static QuernStatus run_batch(Batch *b, Request *r, QuernError *err) {
     }
 }
 
-static json_t *list_reply(const Batch *b, const char *name, json_t *list) {
+static json_t *list_reply(const TextList *b, const char *name, json_t *list) {
     return json_pack("{ss so so s{sI sI}}", "object", "list", "model", json_text(server.name), name,
                      list, "usage", "prompt_tokens", b->n_tokens, "total_tokens", b->n_tokens);
 }
@@ -105,10 +105,7 @@ static json_t *list_reply(const Batch *b, const char *name, json_t *list) {
 /* Embeddings */
 
 static void check_vectors(Fields *f, int32_t *dimensions) {
-    static const char *const media[] = {"image_data", "multimodal_data"};
-    for (size_t i = 0; i < COUNT(media); i++)
-        if (asks_for_something(get_any(f, media[i])))
-            field_fails(f, media[i], "is not supported: quern has only text");
+    refuse_media(f);
     *dimensions = server.info.width;
     if (get_int(f, "dimensions", 1, INT32_MAX, dimensions) && !f->status &&
         *dimensions != server.info.width)
@@ -119,7 +116,7 @@ static void check_vectors(Fields *f, int32_t *dimensions) {
         field_fails(f, "embd_normalize", "the server was started with %d", norm);
 }
 
-static QuernStatus embed(Batch **batch, Request *r, QuernError *err) {
+static QuernStatus embed(TextList **batch, Request *r, QuernError *err) {
     if (!server.info.encoder)
         return REFUSE(r, 501, err, "%s: needs an encoder, or a server started with --embeddings",
                       r->route->path);
@@ -133,7 +130,7 @@ static QuernStatus embed(Batch **batch, Request *r, QuernError *err) {
     const json_t *inputs = get_any(&f, name);
     const bool listed = is_prompt_list(inputs);
     TRY(open_batch(batch, r, name, listed ? json_array_size(inputs) : 1, err));
-    Batch *b = *batch;
+    TextList *b = *batch;
     b->dimensions = dimensions;
     for (size_t i = 0; i < b->count; i++) {
         const json_t *input = listed ? json_array_get(inputs, i) : inputs;
@@ -153,7 +150,7 @@ static QuernStatus embed(Batch **batch, Request *r, QuernError *err) {
     return run_batch(b, r, err);
 }
 
-static json_t *describe_row(const Batch *b, const Item *item, size_t row) {
+static json_t *describe_row(const TextList *b, const Item *item, size_t row) {
     const float *values = (const float *)item->values.data + row * b->dimensions;
     json_t *list = json_array();
     for (int i = 0; i < b->dimensions; i++) list_add(&list, json_real(values[i]));
@@ -176,7 +173,7 @@ static json_t *base64(Buffer bytes) {
 }
 
 QuernStatus post_embedding(Request *r, QuernError *err) {
-    Batch *b;
+    TextList *b;
     TRY(embed(&b, r, err));
     json_t *list = json_array();
     for (size_t i = 0; i < b->count; i++) {
@@ -196,7 +193,7 @@ QuernStatus post_openai_embedding(Request *r, QuernError *err) {
     if (server.info.encoder && server.info.pooling == POOLING_NONE)
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: the model does not pool; use /embeddings",
                     r->route->path);
-    Batch *b;
+    TextList *b;
     TRY(embed(&b, r, err));
     json_t *list = json_array();
     for (size_t i = 0; i < b->count; i++) {
@@ -219,9 +216,13 @@ static int by_score(const void *left, const void *right) {
     return a->index < b->index ? -1 : 1;
 }
 
-static QuernStatus read_documents(Batch *b, const json_t *list, const char *name, QuernError *err) {
+static QuernStatus read_documents(TextList *b, const json_t *list, const char *name,
+                                  QuernError *err) {
     for (size_t i = 0; i < b->count; i++) {
         const json_t *document = json_array_get(list, i);
+        Fields f = {.json = document, .err = err};
+        refuse_media(&f);
+        TRY(f.status);
         if (json_is_object(document)) document = json_object_get(document, "text");
         if (!json_is_string(document))
             return FAIL(err, QUERN_ERR_ARGUMENT, "%s: item %zu must be a string", name, i);
@@ -231,7 +232,7 @@ static QuernStatus read_documents(Batch *b, const json_t *list, const char *name
 }
 
 /* Jina's form has `documents`. That of Text Embeddings Inference has `texts`, and a bare list. */
-static json_t *describe_ranking(Batch *b, size_t count, bool jina, bool with_text) {
+static json_t *describe_ranking(TextList *b, size_t count, bool jina, bool with_text) {
     qsort(b->items, b->count, sizeof(*b->items), by_score);
     json_t *list = json_array();
     for (const Item *item = b->items; item < b->items + MIN(count, b->count); item++) {
@@ -258,6 +259,7 @@ QuernStatus post_rerank(Request *r, QuernError *err) {
     Text query = {0};
     int32_t top = INT32_MAX;
     bool with_text = false;
+    refuse_media(&f);
     field_is_needed(&f, "query");
     field_is_needed(&f, name);
     get_text(&f, "query", &query);
@@ -266,7 +268,7 @@ QuernStatus post_rerank(Request *r, QuernError *err) {
     get_flag(&f, jina ? "return_documents" : "return_text", &with_text);
     TRY(f.status);
 
-    Batch *b;
+    TextList *b;
     TRY(open_batch(&b, r, name, json_array_size(documents), err));
     b->query = query;
     TRY(read_documents(b, documents, name, err));

@@ -1,5 +1,6 @@
 #include "common/drafting.h"
 #include "common/generation.h"
+#include "common/vision.h"
 #include "server.h"
 
 ServerFlags flags = {
@@ -93,8 +94,7 @@ static const Option limit_options[] = {
     {.names = "--max-body",
      .value = "N",
      OPT_INT(&flags.max_body_mib, 1, 1024),
-     .initial = "8",
-     .help = "the most MiB in a request"},
+     .help = "the most MiB in a request (default: 8, or 32 with a vision tower)"},
     {.names = "--max-memory",
      .value = "N",
      OPT_INT(&flags.max_memory_mib, 1, INT32_MAX),
@@ -218,11 +218,22 @@ static const Option drafting_options[] = {
     {0},
 };
 
+static const Option picture_options[] = {
+    {.group = vision_options},
+    {.names = "--media-path",
+     .value = "FOLDER",
+     OPT_STRING(&flags.media_folder),
+     .complete = COMPLETE_FOLDER,
+     .help = "let every client name the pictures in this folder, as file://NAME"},
+    {0},
+};
+
 const Option server_options[] = {
     {.group = model_options},
     {.heading = "Network", .group = network_options},
     {.heading = "Limits", .group = limit_options},
     {.heading = "Routes", .group = route_options},
+    {.heading = "Pictures", .group = picture_options},
     {.heading = "Defaults for requests", .group = request_options},
     {.heading = "Drafting", .group = drafting_options},
     {.heading = "Presets", .group = preset_options},

@@ -3,6 +3,8 @@
 
 #include "common/drafting.h"
 #include "common/generation.h"
+#include "common/vision.h"
+#include "graph/devices.h"
 #include "run/context.h"
 #include "server.h"
 #include "tokenizer/encode.h"
@@ -67,17 +69,64 @@ static QuernStatus prepare_encoder(Source *source, SchedulerParams *params,
     return QUERN_OK;
 }
 
+static bool asks_for_encoder(void) {
+    return flags.embeddings || flags.reranking || flags.pooling != POOLING_DECLARED;
+}
+
+/* A model still serves text if a tower that nobody named cannot run. */
+static QuernStatus do_without_tower(const QuernError *cause) {
+    if (option_given("--mmproj")) return cause->status;
+    server.no_pictures = *cause;
+    report_note("%s; pictures are off", cause->message);
+    return QUERN_OK;
+}
+
+QuernStatus server_find_tower(const char *path, QuernError *err) {
+    lacks_tower(path, &server.no_pictures);
+    if (asks_for_encoder() && !option_given("--mmproj")) return QUERN_OK;
+    return find_tower(&server.tower, path, err) ? do_without_tower(err) : QUERN_OK;
+}
+
+/* Rows that see each other need a pass that takes them all. open_tower() reports any failure. */
+static void widen_passes(QuernContextParams *context) {
+    const VisionParams params = vision_params();
+    VisionInfo info;
+    if (!server.tower || qn_vision_describe(&info, server.tower, &params, NULL)) return;
+    const PictureLayout layout = {.tiling = info.tiling, .flags = info.two_way ? TILE_TWO_WAY : 0};
+    qn_allow_joins(context, qn_layout_joined_rows(&layout));
+}
+
+static QuernStatus open_tower(QuernError *err) {
+    if (!server.tower) return QUERN_OK;
+    VisionParams params = vision_params();
+    DeviceInfo device;
+    TRY(settle_device(&params.model, &device, err));
+    Source *tower = server.tower;
+    server.tower = NULL;
+    if (qn_scheduler_open_tower(server.scheduler, tower, &params, err))
+        return do_without_tower(err);
+
+    const SchedulerInfo *info = qn_scheduler_info(server.scheduler);
+    const char *notice = qn_model_placement(qn_vision_model(info->vision))->notice;
+    if (*notice) report_warning("vision tower: %s", notice);
+    if ((params.min_rows || params.max_rows) && !qn_layout_varies(info->layout))
+        report_warning("--image-%s-tokens: no effect, as this model's tiles have one size",
+                       params.max_rows ? "max" : "min");
+    return QUERN_OK;
+}
+
 /* The caller closes *draft, unless the draft model has taken it. */
 static QuernStatus load_models(SchedulerParams *params, const char *draft_path, Source **draft,
                                QuernError *err) {
     Source *source;
     TRY(open_model_source(&source, server.path, err));
     QuernContextParams expected = qn_scheduler_context(params);
-    const bool encoder = flags.embeddings || flags.reranking || flags.pooling != POOLING_DECLARED ||
-                         !qn_source_predicts(source);
+    const bool encoder = asks_for_encoder() || !qn_source_predicts(source);
     QuernStatus status = open_model_vocab(&server.vocab, server.path, err);
     if (!status && encoder && draft_path)
         status = FAIL(err, QUERN_ERR_UNSUPPORTED, "-md: %s is an encoder", server.path);
+    if (!status && encoder && server.tower)
+        status = FAIL(err, QUERN_ERR_UNSUPPORTED, "-mm: %s is an encoder", server.path);
     if (!status)
         status = encoder ? prepare_encoder(source, params, &expected, err)
                          : prepare_decoder(source, err);
@@ -115,6 +164,7 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
     params.drafting.most = MIN(draft_flags.most, MAX_DRAFT);
     params.drafting.lookup &= may_draft(DRAFT_LOOKUP);
     params.draft_context = draft_context;
+    widen_passes(&params.context);
     TRY(defaults_read(err));
     Source *draft_source = NULL;
     const QuernStatus status = load_models(&params, draft, &draft_source, err);
@@ -125,6 +175,7 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
     params.drafting.model = server.draft;
     params.drafting.head = qn_model_head(server.model);
     TRY(qn_scheduler_new(&server.scheduler, server.model, &params, err));
+    TRY(open_tower(err));
     server.info = *qn_scheduler_info(server.scheduler);
     if (server.info.encoder) return QUERN_OK;
     const int32_t trained = quern_model_context_length(server.model);
@@ -145,6 +196,7 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
 
 void server_unload(void) {
     qn_scheduler_free(server.scheduler);
+    qn_source_close(server.tower);
     defaults_free();
     qn_lexicon_free(server.lexicon);
     qn_chat_close(server.chat);

@@ -9,11 +9,15 @@
 #include "base/clock.h"
 #include "common/drafting.h"
 #include "common/generation.h"
+#include "common/vision.h"
 #include "key_folders.h"
 #include "memory.h"
 #include "server.h"
 
 enum { DEFAULT_MEMORY_MIB = 512, BODIES_IN_MEMORY = 64 };
+
+/* The second has room for a phone's largest photos, in base64. */
+enum { TEXT_BODY_MIB = 8, PICTURE_BODY_MIB = 32 };
 
 /* A pipe that gets a byte for each signal, whichever thread takes it. */
 static int signals[2];
@@ -64,6 +68,8 @@ static QuernStatus announce(const Http *http, QuernError *err) {
 
 /* The port is taken first, so that a mistake there costs no time and /health can say "loading". */
 static QuernStatus serve(const char *path, const char *draft, QuernError *err) {
+    TRY(server_find_tower(path, err));
+    if (!flags.max_body_mib) flags.max_body_mib = server.tower ? PICTURE_BODY_MIB : TEXT_BODY_MIB;
     flags.http.max_body = (size_t)flags.max_body_mib << 20;
     flags.http.access = &flags.access;
     flags.http.routes = server_routes;
@@ -91,7 +97,6 @@ static QuernStatus serve(const char *path, const char *draft, QuernError *err) {
         status = qn_scheduler_health(server.scheduler, err);
     }
     http_stop(http);
-    server_unload();
     return status;
 }
 
@@ -106,15 +111,17 @@ static QuernStatus read_keys(QuernError *err) {
     return flags.key_file ? access_read_keys(&flags.access, flags.key_file, err) : QUERN_OK;
 }
 
-static QuernStatus check_folder(const char *path, QuernError *err) {
+static QuernStatus check_folder(const char *flag, const char *path, QuernError *err) {
+    if (!path) return QUERN_OK;
     char inside[PATH_MAX];
     TRY(qn_path(inside, err, "%s/.", path));
-    if (!*path) return FAIL(err, QUERN_ERR_ARGUMENT, "--slot-save-path: is empty");
+    if (!*path) return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is empty", flag);
     return access(inside, R_OK | X_OK) ? FAIL_ERRNO(err, "%s", path) : QUERN_OK;
 }
 
 static int check_usage(void) {
-    if (apply_preset() || check_draft_usage() || check_shift_and_constraint(flags.ignore_eos))
+    if (apply_preset() || check_draft_usage() || check_vision_usage() ||
+        check_shift_and_constraint(flags.ignore_eos))
         return EXIT_USAGE;
     if (flags.template && flags.template_file)
         return report_usage("--chat-template and --chat-template-file: give only one of them");
@@ -133,11 +140,13 @@ static int run(int n_operands, char **operands) {
     char *fetched = NULL;
     int status = check_usage();
     if (!status && read_keys(&err)) status = report_error(&err);
-    if (!status && flags.slot_folder && check_folder(flags.slot_folder, &err))
+    if (!status && (check_folder("--slot-save-path", flags.slot_folder, &err) ||
+                    check_folder("--media-path", flags.media_folder, &err)))
         status = report_error(&err);
     if (!status) status = find_model(&path, false);
     if (!status) status = find_draft(&draft, &fetched);
     if (!status && serve(path, draft, &err)) status = report_error(&err);
+    server_unload();
     free(fetched);
     key_folders_free();
     access_free(&flags.access);
@@ -150,7 +159,7 @@ static const Section sections[] = {
                "docs/server.md lists them.\n\n"
                "  POST /completion, /v1/completions   continue prompts\n"
                "  POST /infill                        fill in code\n"
-               "  POST /v1/chat/completions           chat, with tool calls\n"
+               "  POST /v1/chat/completions           chat, with tool calls and pictures\n"
                "  POST /apply-template                show a chat's prompt\n"
                "  POST /v1/embeddings, /embeddings    vectors, from an encoder\n"
                "  POST /v1/rerank                     scores, from a reranker\n"
@@ -164,6 +173,12 @@ static const Section sections[] = {
      "the others. On the CPU a request with a "
      "seed gives the same text whatever else runs, whatever was cached, and with or without "
      "speculation."},
+    {"Pictures",
+     "With a vision tower, a chat takes image_url parts, and a completion's prompt takes "
+     "multimodal_data. A picture is a JPEG, PNG or WebP file, given as a data URI, as base64, or "
+     "as "
+     "file://NAME under --media-path. The server fetches no URL. A picture is cached by its "
+     "content, so a second question about it encodes nothing again."},
     {"Access",
      "A request from a web page is refused unless --cors-origins has the page's origin. On "
      "loopback, so is one whose Host is not localhost, an address or a name of --allow-host. With "

@@ -9,6 +9,7 @@ enum {
     SMALL_BODY = 16 << 10, /* it is read at once */
     LARGE_BLOCK = 1 << 20,
     MAX_COMPILING = 2,
+    MAX_DECODING = 2,
 };
 
 static Budget budget;
@@ -20,6 +21,7 @@ static struct {
 } reading = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
 
 static Semaphore compilers = SEMAPHORE_INIT(MAX_COMPILING);
+static Semaphore decoders = SEMAPHORE_INIT(MAX_DECODING);
 
 static json_malloc_t allocate; /* qn_json_guard_memory()'s */
 static _Thread_local Account *json_account;
@@ -85,6 +87,15 @@ void memory_begin_compiling(void) {
 
 void memory_end_compiling(void) {
     qn_semaphore_post(&compilers);
+}
+
+void memory_begin_decoding(Request *r) {
+    memory_end_reading(r);
+    qn_semaphore_wait(&decoders);
+}
+
+void memory_end_decoding(void) {
+    qn_semaphore_post(&decoders);
 }
 
 QuernStatus memory_outcome(Request *r, QuernStatus status, QuernError *err) {

@@ -1,7 +1,7 @@
-/* What requests hold, and the bound on it. Bodies, JSON values, prompts, grammars, results and
- * replies are charged to a request's account. What it takes to parse and tokenize a body is gone
- * again before the request waits for anything, so that is bounded by how many bytes are read at
- * once. */
+/* What requests hold, and the bound on it. Bodies, JSON values, prompts, pictures, grammars,
+ * results and replies are charged to a request's account. What it takes to parse and tokenize a
+ * body is gone again before the request waits for anything, so that is bounded by how many bytes
+ * are read at once. */
 #pragma once
 
 #include "http.h"
@@ -22,6 +22,11 @@ void memory_end_reading(Request *r);
 /* Waits until a grammar may be compiled. A short one can take far more space than its text. */
 void memory_begin_compiling(void);
 void memory_end_compiling(void);
+
+/* Waits until a picture may be decoded, so that a burst of them takes turns and is not refused. The
+ * request has been read by then. */
+void memory_begin_decoding(Request *r);
+void memory_end_decoding(void);
 
 /* A route sees a refused charge only as a lack of memory. This puts the real cause in its place. */
 QuernStatus memory_outcome(Request *r, QuernStatus status, QuernError *err);

@@ -1,4 +1,4 @@
-# What needs no socket and no Nettle, which the fuzzer runs too.
+# What needs no socket and no keys, which the fuzzer runs too.
 route_sources = files(
   'access.c',
   'body.c',
@@ -8,6 +8,8 @@ route_sources = files(
   'flags.c',
   'jobs.c',
   'load.c',
+  'media.c',
+  'media_files.c',
   'memory.c',
   'native.c',
   'openai.c',

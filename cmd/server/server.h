@@ -22,7 +22,7 @@ typedef enum Thinking { THINKING_AUTO, THINKING_ON, THINKING_OFF } Thinking;
 typedef struct ServerFlags {
     HttpParams http;
     Access access;
-    const char *key_file, *alias, *slot_folder;
+    const char *key_file, *alias, *slot_folder, *media_folder;
     int32_t max_body_mib, max_memory_mib, drain_seconds, ping_seconds;
     SchedulerParams scheduler;
     int32_t slots, pooling;
@@ -58,6 +58,10 @@ typedef struct Server {
     Lexicon *lexicon;
     Chat *chat;
     QuernError no_chat;
+
+    /* The scheduler takes the tower over. Without one that runs, `info.layout` is NULL. */
+    Source *tower;
+    QuernError no_pictures;
 } Server;
 
 extern Server server;
@@ -66,7 +70,9 @@ static inline double ratio(double a, double b) {
     return b > 0 ? a / b : 0;
 }
 
-/* load.c. `draft` may be NULL. Unload even after a failure. */
+/* load.c. The first reads no weights, and comes first. `draft` may be NULL. Unload even after a
+ * failure. */
+QuernStatus server_find_tower(const char *path, QuernError *err);
 QuernStatus server_load(const char *path, const char *draft, QuernError *err);
 void server_unload(void);
 

@@ -4,8 +4,9 @@
 #include <stdlib.h>
 
 #include "common/generation.h"
+#include "media.h"
 
-static const char only_text[] = "quern has only text", no_budget[] = "reasoning runs to its end",
+static const char only_text[] = "quern writes only text", no_budget[] = "reasoning runs to its end",
                   own_parser[] = "replies are divided as the chat template says";
 
 /* Fields that ask for what quern lacks, unless they are false, empty, or a number in the range. */
@@ -27,8 +28,6 @@ static const struct {
     {"lora", "the adapters are those that the server started with", 0, 0},
     {"functions", "use tools", 0, 0},
     {"function_call", "use tool_choice", 0, 0},
-    {"multimodal_data", only_text, 0, 0},
-    {"image_data", only_text, 0, 0},
     {"audio", only_text, 0, 0},
 };
 
@@ -156,6 +155,7 @@ QuernStatus read_settings(Settings *s, const json_t *request, QuernError *err) {
     *s = default_settings();
     Fields f = {.json = request, .err = err};
     refuse_lacking(&f);
+    refuse_media(&f);
     read_endings(s, &f);
     read_placement(&s->completion, &f);
     read_output(s, &f);

@@ -36,8 +36,19 @@ static json_t *describe_model(void) {
     /* clang-format on */
 }
 
+/* llama.cpp's clients look for these in a second list, which has Ollama's shape. */
+static json_t *describe_capabilities(void) {
+    json_t *list = json_pack("[s]", server.info.encoder ? "embedding" : "completion");
+    if (server.info.layout) list_add(&list, json_string("multimodal"));
+    return json_pack("{so so ss so}", "name", json_text(server.name), "model",
+                     json_text(server.name), "type", "model", "capabilities", list);
+}
+
 QuernStatus get_models(Request *r, QuernError *err) {
-    return reply_json(r, json_pack("{ss s[o]}", "object", "list", "data", describe_model()), err);
+    return reply_json(r,
+                      json_pack("{ss s[o] s[o]}", "object", "list", "data", describe_model(),
+                                "models", describe_capabilities()),
+                      err);
 }
 
 QuernStatus get_model(Request *r, QuernError *err) {
@@ -57,7 +68,7 @@ QuernStatus get_props(Request *r, QuernError *err) {
     const Settings settings = default_settings();
     const Text template = server.chat ? qn_chat_source(server.chat) : TEXT("");
     /* clang-format off */
-    return reply_json(r, json_pack("{s{si so} si so so so so so s{sb sb} sb sb ss+}",
+    return reply_json(r, json_pack("{s{si so} si so so so so so s{sb sb sb} ss sb sb ss+}",
         "default_generation_settings",
             "n_ctx", server.info.max_tokens,
             "params", describe_settings(&settings, settings.sampling.base.seed),
@@ -67,7 +78,8 @@ QuernStatus get_props(Request *r, QuernError *err) {
         "chat_template", json_bytes(template.data, template.size),
         "bos_token", affix_text(false),
         "eos_token", affix_text(true),
-        "modalities", "vision", false, "audio", false,
+        "modalities", "vision", server.info.layout != NULL, "video", false, "audio", false,
+        "media_marker", MEDIA_MARKER,
         "endpoint_slots", !flags.hides_slots,
         "endpoint_metrics", true,
         "build_info", "quern-", quern_version()), err);
@@ -110,6 +122,8 @@ QuernStatus get_metrics(Request *r, QuernError *err) {
         {"llamacpp:spec_decode_num_accepted_tokens_total", "Drafted tokens accepted",
          s.accepted_tokens},
         {"quern:cached_tokens_total", "Prompt tokens found in the cache", s.cached_tokens},
+        {"quern:tiles_encoded_total", "Tiles of pictures encoded", s.tiles},
+        {"quern:tiles_seconds_total", "Time spent on those", s.tile_seconds},
         {"quern:finished_total", "Prompts that ran to their end", s.finished},
         {"quern:cancelled_total", "Prompts whose client left", s.cancelled},
         {"quern:failed_total", "Prompts that failed while running", s.failed},

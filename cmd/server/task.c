@@ -4,13 +4,18 @@
 #include <stdlib.h>
 
 #include "generate/infill.h"
+#include "media.h"
 #include "memory.h"
 
 static void release(void *state) {
     Task *t = state;
-    qn_job_close(t->job); /* first, since the engine uses the grammar */
+    qn_job_close(t->job); /* first, since the engine uses the grammar and the pictures */
     for (size_t i = 0; i < t->n_choices; i++) qn_reply_free(t->choices[i].reply);
-    for (size_t i = 0; i < t->n_inputs; i++) free(t->inputs[i].ids.data);
+    for (size_t i = 0; i < t->n_inputs; i++) {
+        free(t->inputs[i].ids.data);
+        free(t->inputs[i].spans);
+        free_pictures(t->inputs[i].pictures);
+    }
     qn_grammar_free(t->grammar);
     json_decref(t->call_schema);
     free_settings(&t->settings);
@@ -39,11 +44,52 @@ QuernStatus task_refuse_length(Task *t, size_t count, bool exact, QuernError *er
                 exact ? "" : " or more", length);
 }
 
+void input_take(Input *input, Prompt prompt) {
+    input->ids = (Buffer){.data = (uint8_t *)prompt.ids, .size = prompt.length * sizeof(int32_t)};
+    input->spans = prompt.spans;
+    input->n_spans = prompt.n_spans;
+}
+
+static size_t count_markers(Text text) {
+    const Text marker = TEXT(MEDIA_MARKER);
+    size_t count = 0;
+    for (size_t at = 0; at < text.size; at++)
+        count += text.data[at] == *marker.data &&
+                 text_starts((Text){text.data + at, text.size - at}, marker);
+    return count;
+}
+
+/* The pictures' headers tell their length. */
+static QuernStatus read_with_pictures(Input *input, Request *r, const json_t *object,
+                                      IdField *field, QuernError *err) {
+    TRY(read_listed_pictures(&input->pictures, r, object, err));
+    Fields f = {.json = object, .err = err};
+    Text text = TEXT("");
+    field_is_needed(&f, "prompt_string");
+    get_text(&f, "prompt_string", &text);
+    const size_t n_markers = count_markers(text), rows = picture_rows(input->pictures);
+    if (n_markers != input->pictures.count)
+        field_fails(&f, "prompt_string",
+                    "needs " MEDIA_MARKER " once for each picture: %zu, not %zu times",
+                    input->pictures.count, n_markers);
+    TRY(f.status);
+    TRY(check_text_length(field, text, 0, err));
+    Prompt prompt;
+    const QuernStatus status =
+        qn_layout_text(server.info.layout, text, field->token_flags, input->pictures,
+                       server.info.max_tokens, &prompt, err);
+    if (status == QUERN_ERR_FULL) field->least = rows;
+    input_take(input, prompt);
+    return status;
+}
+
 static QuernStatus read_prompt(Task *t, Input *input, const json_t *prompt, QuernError *err) {
     IdField field = {"prompt", QUERN_ADD_SPECIAL | QUERN_PARSE_SPECIAL,
                      .limit = server.info.max_tokens};
     input->text = json_is_string(prompt) ? prompt : NULL;
-    const QuernStatus status = read_ids(&input->ids, prompt, &field, err);
+    const QuernStatus status = asks_for_something(json_object_get(prompt, "multimodal_data"))
+                                   ? read_with_pictures(input, t->request, prompt, &field, err)
+                                   : read_ids(&input->ids, prompt, &field, err);
     return field.least ? task_refuse_length(t, field.least, false, err) : status;
 }
 
@@ -86,7 +132,9 @@ QuernStatus task_add_infill(Task *t, Infill *infill, QuernError *err) {
 /* The length must have been checked. */
 static Prompt prompt_of(const Input *input) {
     return (Prompt){.ids = (int32_t *)input->ids.data,
-                    .length = (int32_t)BUFFER_COUNT(input->ids, int32_t)};
+                    .length = (int32_t)BUFFER_COUNT(input->ids, int32_t),
+                    .spans = input->spans,
+                    .n_spans = input->n_spans};
 }
 
 static QuernStatus check_length(Task *t, const Input *input, QuernError *err) {
@@ -158,6 +206,7 @@ static QuernStatus make_choice(Task *t, size_t index, CompletionRequest *complet
 
     *completion = s->completion;
     completion->prompt = prompt_of(choice->input);
+    completion->pictures = choice->input->pictures;
     completion->params.sampling.base.seed = choice->seed;
     completion->params.grammar = t->grammar;
     return QUERN_OK;
@@ -173,6 +222,9 @@ static QuernStatus submit(Task *t, QuernError *err) {
         const size_t index = t->n_choices++;
         status = make_choice(t, index, &completions[index], err);
     }
+    for (size_t i = 0; i < t->n_inputs && !status; i++)
+        status =
+            check_pictures(t->inputs[i].pictures, t->request, t->settings.completion.cold, err);
     if (!status) status = qn_submit_completions(server.scheduler, &t->job, completions, count, err);
     free(completions);
     return scheduled(t->request, status);
@@ -247,6 +299,10 @@ json_t *describe_timings(const Timings *t) {
         "predicted_per_token_ms", ratio(1e3 * t->predict_seconds, t->n_predicted),
         "predicted_per_second", ratio(t->n_predicted, t->predict_seconds));
     /* clang-format on */
+    if (server.info.layout) {
+        object_add(&json, "tiles_n", json_integer(t->n_tiles));
+        object_add(&json, "tiles_ms", json_real(1e3 * t->tile_seconds));
+    }
     if (!t->n_drafted) return json;
     object_add(&json, "draft_n", json_integer(t->n_drafted));
     object_add(&json, "draft_n_accepted", json_integer(t->n_accepted));

@@ -10,6 +10,10 @@ typedef struct Input {
     Buffer ids;
     const json_t *text; /* the request's own string, if it was one */
     bool trimmed;
+
+    Pictures pictures;
+    TileSpan *spans;
+    int32_t n_spans;
 } Input;
 
 /* One continuation of one input. */
@@ -67,6 +71,9 @@ QuernStatus task_open(Task **task, Request *r, const Dialect *dialect, QuernErro
 QuernStatus task_add_prompts(Task *t, QuernError *err);
 struct Infill;
 QuernStatus task_add_infill(Task *t, struct Infill *infill, QuernError *err);
+
+/* Takes over a prompt's ids and spans. */
+void input_take(Input *input, Prompt prompt);
 
 /* Fails for a prompt that has `count` tokens, or at least so many. */
 QuernStatus task_refuse_length(Task *t, size_t count, bool exact, QuernError *err);

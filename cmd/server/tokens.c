@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "format/json.h"
-#include "server.h"
+#include "media.h"
 #include "tokenizer/length.h"
 
 bool is_prompt_list(const json_t *value) {
@@ -46,8 +46,9 @@ static QuernStatus add_text(Buffer *ids, Text text, IdField *field, QuernError *
 
 QuernStatus read_ids(Buffer *ids, const json_t *prompt, IdField *field, QuernError *err) {
     const char *name = field->name;
-    if (asks_for_something(json_object_get(prompt, "multimodal_data")))
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "multimodal_data: quern reads only text");
+    Fields f = {.json = prompt, .err = err};
+    refuse_media(&f);
+    TRY(f.status);
     if (json_is_object(prompt)) prompt = json_object_get(prompt, "prompt_string");
     if (json_is_string(prompt)) return add_text(ids, text_of_json(prompt), field, err);
     if (!json_is_array(prompt))
@@ -114,6 +115,7 @@ QuernStatus post_tokenize(Request *r, QuernError *err) {
     get_flag(&f, "add_special", &add_special);
     get_flag(&f, "parse_special", &parse_special);
     get_flag(&f, "with_pieces", &with_pieces);
+    refuse_media(&f);
     field_is_needed(&f, "content");
     TRY(f.status);
 

@@ -35,6 +35,12 @@ static Task *find_leader(const Scheduler *s, const Task *task, int32_t have, int
     return leader;
 }
 
+/* The end of a prompt's last picture, where other questions about it will part; or 0. */
+static int32_t after_pictures(Prompt prompt) {
+    if (!prompt.n_spans) return 0;
+    return qn_prompt_past_picture(prompt, span_end(&prompt.spans[prompt.n_spans - 1]));
+}
+
 /* After a slot has taken what the cache had for it. */
 static void plan_reading(Scheduler *s, Task *task, Match match) {
     const int32_t length = cached_length(s, task);
@@ -51,7 +57,7 @@ static void plan_reading(Scheduler *s, Task *task, Match match) {
     /* Another text shared much with this one, but could not be cut back to there. A copy at that
      * place will serve the next prompt with the same start. */
     const bool missed_much = match.common >= LEAST_SHARED && length < match.common / 2;
-    task->fork = missed_much ? match.common : 0;
+    task->fork = missed_much ? match.common : after_pictures(task->gen.sequence);
 }
 
 void qn_catch_up(Scheduler *s) {
@@ -141,6 +147,7 @@ QuernStatus qn_seat(Scheduler *s, Task *task, int slot) {
 
 static void leave(Scheduler *s, Task *task, Prompt kept) {
     qn_speculator_stop(s->speculator, task->slot);
+    qn_release_tiles(s, task);
     qn_prefixes_release(&s->prefixes, task->slot, kept);
     int n = 0;
     for (int i = 0; i < s->n_running; i++) {

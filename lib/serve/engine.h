@@ -10,6 +10,7 @@
 
 #include "base/buffer.h"
 #include "base/output.h"
+#include "generate/prompt_batch.h"
 #include "run/state_file.h"
 #include "serve/prefixes.h"
 #include "serve/scheduler.h"
@@ -62,11 +63,14 @@ struct Task {
     int32_t n_rows, last_row; /* of the pass */
     bool halts;               /* the pass ends at a fork, or at the end of the prompt */
 
+    int32_t readable;  /* how far it can read before a tile has to be encoded */
+    int64_t last_tile; /* the number, among all that were encoded, of its latest */
+
     int64_t credit;  /* the work left in its turn; negative beyond that */
     int32_t n_read;  /* rows of prompt since it took its slot */
     int32_t reached; /* what its slot held when it was last preempted */
 
-    size_t matcher_bytes; /* that its account was charged */
+    size_t matcher_bytes, pixel_bytes, row_bytes; /* that its account was charged */
     Timings timings;
     double started; /* when it first took a slot; 0 until then */
     QuernError error;
@@ -86,6 +90,7 @@ struct Job {
     Job *next; /* in the inbox, or in the queue while it has tasks waiting */
     Task *waiting;
     uint64_t ticket; /* its place in the queue */
+    uint64_t serial; /* its first ticket */
     int n_running;
     uint64_t crowded_until; /* it lost pages, and gets no more until n_ended reaches this */
 
@@ -100,8 +105,12 @@ struct Scheduler {
     pthread_t thread;
     bool has_thread;
 
+    Vision *vision; /* or NULL */
+    PictureLayout layout;
+
     pthread_mutex_t identity_lock;
     StateIdentity identity;
+    uint32_t tower_identity;
     bool has_identity;
 
     pthread_mutex_t lock; /* guards these */
@@ -125,10 +134,12 @@ struct Scheduler {
     Speculator *speculator;
     double row_seconds[2]; /* per row of recent prefill: without a long prompt, and with one */
     double owed_seconds;   /* that the others may run before a long prompt's next chunk */
+    double owed_by_tower;  /* likewise before the next tile */
+    TileEncoder *tiles;    /* NULL without a tower */
 
     /* Working space: the rows of a batch, and by how many each sequence is to grow. */
-    int32_t *tokens, *sequences, *growth;
-    bool *wanted;
+    PromptBatch batch;
+    int32_t *growth;
     Turn turns[MAX_SLOTS];
     TokenLogprob logprobs[MAX_SLOTS][MAX_PROBS + 1]; /* by slot, of the token to be taken next */
     Task *members[MAX_SLOTS];                        /* of a pass */
@@ -238,6 +249,31 @@ static inline CacheKey reusable(const Task *task) {
 static inline int32_t cached_length(const Scheduler *s, const Task *task) {
     return quern_sequence_length(s->ctx, task->slot);
 }
+
+static inline bool is_prefilling(const Task *task) {
+    return !task->decoding && !task->leader;
+}
+
+/* tiles.c */
+
+/* Encodes at most one tile, and sets `readable` for each task that is not decoding. */
+void qn_encode_tile(Scheduler *s);
+
+static inline bool awaits_tile(const Scheduler *s, const Task *task) {
+    return is_prefilling(task) && task->readable < task->gen.sequence.length &&
+           task->readable == cached_length(s, task);
+}
+
+/* The next rows of a running task's prompt. */
+PromptPiece qn_next_piece(const Scheduler *s, const Task *task, int32_t n_rows);
+
+/* For a running task that has read its prompt, or is giving up its slot. */
+void qn_release_tiles(Scheduler *s, Task *task);
+
+/* Refuses pictures that no pass could take. Any thread may call it. */
+QuernStatus qn_check_spans(const Scheduler *s, Prompt prompt, QuernError *err);
+
+void qn_close_tower(Scheduler *s);
 
 /* passes.c: each runs one pass, if it has anything to do. */
 void qn_read_prompts(Scheduler *s);

@@ -152,6 +152,7 @@ static QuernStatus take_prompt(const Scheduler *s, Task *task, const CompletionR
     params.sampling.vocab = s->params.vocab;
     params.sampling.matcher = NULL;
     TRY(qn_prompt_check(prompt, info->vocab_size, info->max_tokens, err));
+    TRY(qn_check_spans(s, prompt, err));
     TRY(check_params(s, &params, err));
     params.n_probs = MIN(params.n_probs, info->vocab_size);
 

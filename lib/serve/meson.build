@@ -8,4 +8,5 @@ lib_sources += files(
   'scheduler.c',
   'slots.c',
   'texts.c',
+  'tiles.c',
 )

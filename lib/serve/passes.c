@@ -43,10 +43,6 @@ static void fail_members(Scheduler *s, const QuernError *err) {
 
 /* Prefill */
 
-static bool is_prefilling(const Task *task) {
-    return !task->decoding && !task->leader;
-}
-
 /* Where a task's prefill has to end a pass. The cache of a windowed or recurrent model cannot be
  * cut back, so it is copied at each place that another prompt will start from. */
 static int32_t next_halt(const Scheduler *s, const Task *task) {
@@ -74,7 +70,7 @@ static Piece plan_piece(const Scheduler *s) {
         const Task *task = s->running[i];
         any_decodes |= task->decoding;
         any_long |= is_long(task);
-        any_other |= !is_long(task) && !task->leader;
+        any_other |= !is_long(task) && !task->leader && !awaits_tile(s, task);
     }
     const bool long_must_wait = any_other && s->owed_seconds > 0;
     Piece piece = {.rows = qn_context_capacity(s->ctx)->rows,
@@ -92,7 +88,7 @@ static Piece plan_piece(const Scheduler *s) {
 /* The rows that a task could take beyond those that it has. */
 static int32_t rows_wanted(const Scheduler *s, const Task *task, Piece piece) {
     if (!is_prefilling(task) || (is_long(task) && !piece.has_long)) return 0;
-    return next_halt(s, task) - cached_length(s, task) - task->n_rows;
+    return MIN(next_halt(s, task), task->readable) - cached_length(s, task) - task->n_rows;
 }
 
 static Task *shortest_prompt(const Scheduler *s, Piece piece) {
@@ -107,8 +103,15 @@ static Task *shortest_prompt(const Scheduler *s, Piece piece) {
     return shortest;
 }
 
+/* It gives more than `most` rather than split a two-way tile. No halt lies inside one. */
 static int give_rows(const Scheduler *s, Task *task, Piece piece, int most) {
-    const int32_t wanted = rows_wanted(s, task, piece), rows = MIN(wanted, most);
+    const int32_t wanted = rows_wanted(s, task, piece);
+    if (!wanted || most <= 0) return 0;
+    const int32_t first = cached_length(s, task) + task->n_rows;
+    int32_t end = first + MIN(wanted, most);
+    if (qn_prompt_boundary(task->gen.sequence, end) < end)
+        end = span_end(qn_prompt_next_span(task->gen.sequence, end));
+    const int32_t rows = end - first;
     task->n_rows += rows;
     return rows;
 }
@@ -119,39 +122,38 @@ static void share_piece(Scheduler *s) {
     const Piece piece = plan_piece(s);
     for (int i = 0; i < s->n_running; i++) s->running[i]->n_rows = 0;
     int left = piece.rows / 2;
-    for (Task *task; left && (task = shortest_prompt(s, piece));)
+    for (Task *task; left > 0 && (task = shortest_prompt(s, piece));)
         left -= give_rows(s, task, piece, left);
-    left += piece.rows - piece.rows / 2;
+    left = MAX(left, 0) + piece.rows - piece.rows / 2;
     for (int i = 0; i < s->n_running; i++) left -= give_rows(s, s->running[i], piece, left);
 }
 
-static int fill_piece(Scheduler *s) {
-    int n = s->n_members = 0;
+static void fill_piece(Scheduler *s) {
+    PromptBatch *batch = &s->batch;
+    qn_batch_clear(batch);
+    s->n_members = 0;
     for (int i = 0; i < s->n_running; i++) {
         Task *task = s->running[i];
         if (!task->n_rows) continue;
-        const int32_t first = cached_length(s, task);
-        for (int32_t at = first; at < first + task->n_rows; at++, n++) {
-            s->tokens[n] = task->gen.sequence.ids[at];
-            s->sequences[n] = task->slot;
-            s->wanted[n] = at == reusable(task).prompt.length;
-        }
-        task->last_row = n - 1;
-        task->halts = first + task->n_rows == next_halt(s, task);
+        const PromptPiece piece = qn_next_piece(s, task, task->n_rows);
+        task->n_rows = qn_batch_add_piece(batch, &piece);
+        assert(piece.first + task->n_rows == piece.end);
+        task->last_row = batch->n_rows - 1;
+        task->halts = piece.end == next_halt(s, task);
         s->members[s->n_members++] = task;
+
+        /* One that only warms the cache needs no logits. */
+        if (task->gen.finish && !batch->wanted.failed) batch->wanted.data[task->last_row] = false;
     }
-    return n;
 }
 
 static void run_piece(Scheduler *s) {
-    const QuernBatch batch = {.n_rows = fill_piece(s),
-                              .tokens = s->tokens,
-                              .sequences = s->sequences,
-                              .wanted = s->wanted};
-    if (!batch.n_rows) return;
+    fill_piece(s);
+    const int32_t n_rows = s->batch.n_rows;
+    if (!n_rows) return;
     QuernError err;
     const double start = qn_seconds();
-    if (quern_eval(s->ctx, &batch, &err)) {
+    if (qn_batch_eval(&s->batch, &err)) {
         fail_members(s, &err);
         return;
     }
@@ -163,10 +165,11 @@ static void run_piece(Scheduler *s) {
         task->n_read += task->n_rows;
         has_long |= is_long(task);
     }
-    if (batch.n_rows >= LEAST_PIECE / 2) s->row_seconds[has_long] = seconds / batch.n_rows;
+    if (n_rows >= LEAST_PIECE / 2) s->row_seconds[has_long] = seconds / n_rows;
     s->owed_seconds = has_long ? seconds : s->owed_seconds - seconds;
+    s->owed_by_tower -= seconds;
     s->stats.prompt_seconds += seconds;
-    s->stats.prompt_tokens += batch.n_rows;
+    s->stats.prompt_tokens += n_rows;
     s->stats.prompt_passes++;
 
     for (int i = 0; i < s->n_members; i++) {
@@ -183,6 +186,7 @@ static Finish end_prefill(Scheduler *s, Task *task) {
     if (task->gen.finish) return task->gen.finish;
     const float *logits = quern_logits(s->ctx, task->last_row);
     task->decoding = true;
+    qn_release_tiles(s, task);
     if (qn_generation_sample(&task->gen, logits, &task->error)) return FINISH_FAILED;
     qn_generation_logprobs(&task->gen, logits, s->logprobs[task->slot]);
     return publish_token(s, task, logits);
@@ -190,6 +194,7 @@ static Finish end_prefill(Scheduler *s, Task *task) {
 
 void qn_read_prompts(Scheduler *s) {
     qn_catch_up(s);
+    qn_encode_tile(s);
     share_piece(s);
     while (!qn_make_room(s)) {
         qn_preempt(s);
@@ -286,6 +291,7 @@ void qn_decode_round(Scheduler *s) {
     }
     const double seconds = qn_seconds() - start;
     s->owed_seconds -= seconds;
+    s->owed_by_tower -= seconds;
     s->stats.predict_seconds += seconds;
     s->stats.decode_passes++;
     s->stats.decode_turns += s->n_members;

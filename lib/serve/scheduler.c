@@ -141,7 +141,7 @@ static bool take_news(Scheduler *s) {
 
     for (Job *next; fresh; fresh = next) {
         next = fresh->next;
-        fresh->ticket = s->n_tickets++;
+        fresh->serial = fresh->ticket = s->n_tickets++;
         qn_queue_add(s, fresh);
     }
     if (has_cancels || aborting) end_cancelled(s, aborting);
@@ -190,11 +190,9 @@ static QuernStatus set_up_decoder(Scheduler *s, QuernModel *model, QuernError *e
     s->info.max_tokens = c->positions;
     s->stats.pages = c->pages[STATE_FULL];
 
-    s->tokens = calloc(c->rows, sizeof(*s->tokens));
-    s->sequences = calloc(c->rows, sizeof(*s->sequences));
-    s->wanted = calloc(c->rows, sizeof(*s->wanted));
+    s->batch.ctx = s->ctx;
     s->growth = calloc(c->sequences, sizeof(*s->growth));
-    if (!s->tokens || !s->sequences || !s->wanted || !s->growth) return FAIL_MEMORY(err);
+    if (!s->growth) return FAIL_MEMORY(err);
 
     /* With no drafter, a round of speculation is plain decoding. */
     SpeculatorParams *drafting = &s->params.drafting;
@@ -279,11 +277,10 @@ void qn_scheduler_free(Scheduler *s) {
     if (s->has_thread) pthread_join(s->thread, NULL);
     qn_speculator_free(s->speculator);
     qn_prefixes_free(&s->prefixes);
+    qn_close_tower(s);
     quern_context_free(s->ctx);
     qn_embedder_free(s->embedder);
-    free(s->tokens);
-    free(s->sequences);
-    free(s->wanted);
+    qn_batch_free(&s->batch);
     free(s->growth);
     pthread_cond_destroy(&s->wake);
     pthread_mutex_destroy(&s->lock);

@@ -4,11 +4,12 @@
  * On the CPU a request's tokens depend on its own fields alone: not on the others, on what was
  * cached, or on speculation. Any thread may call these functions; a job serves one at a time.
  *
- * Every text has an owner, which is any number. Nothing that was cached for one owner is reused for
- * another, shown to it, saved by it or erased by it. */
+ * Every text has an owner, which is any number from 0 up. Nothing that was cached for one owner is
+ * reused for another, shown to it, saved by it or erased by it. */
 #pragma once
 
 #include "generate/generation.h"
+#include "generate/picture.h"
 #include "run/embed.h"
 #include "serve/budget.h"
 
@@ -42,6 +43,15 @@ QuernContextParams qn_scheduler_context(const SchedulerParams *params);
 QuernStatus qn_scheduler_new(Scheduler **scheduler, QuernModel *model,
                              const SchedulerParams *params, QuernError *err);
 
+/* Lets prompts have pictures. Call it before the first job. It takes over `tower`, and after a
+ * failure the scheduler still serves text. The context's passes must be wide enough for a two-way
+ * tile; see qn_allow_joins(). */
+QuernStatus qn_scheduler_open_tower(Scheduler *scheduler, Source *tower, const VisionParams *params,
+                                    QuernError *err);
+
+/* The most that decoding a picture and encoding one of its tiles take, beside the tower's own. */
+size_t qn_encoding_bytes(const Scheduler *scheduler, const Picture *picture);
+
 /* Refuses new jobs from now on, and ends the others with FINISH_FAILED and QN_ERR_BUSY. It does not
  * wait for them. */
 void qn_scheduler_abort(Scheduler *scheduler);
@@ -56,6 +66,10 @@ typedef struct SchedulerInfo {
     bool encoder;
     PoolingType pooling; /* an encoder's; POOLING_RANK gives scores */
     int width;           /* of an encoder's rows */
+
+    /* NULL without a tower. */
+    const Vision *vision;
+    const PictureLayout *layout;
 } SchedulerInfo;
 
 const SchedulerInfo *qn_scheduler_info(const Scheduler *scheduler);
@@ -69,7 +83,9 @@ typedef struct SchedulerStats {
     int64_t cached_tokens, prompt_tokens, predicted_tokens, drafted_tokens, accepted_tokens;
     int64_t prompt_passes, decode_passes, decode_turns; /* a turn is one request in one pass */
     int64_t evictions, preemptions;
+    int64_t tiles;                          /* that were encoded */
     double prompt_seconds, predict_seconds; /* of the engine's time */
+    double tile_seconds;                    /* the tower's part of the first */
 } SchedulerStats;
 
 SchedulerStats qn_scheduler_stats(Scheduler *scheduler);
@@ -87,7 +103,8 @@ typedef struct SlotState {
 /* Fills in one for each slot. Of another owner's it says only whether it is busy. */
 void qn_scheduler_slots(Scheduler *scheduler, int32_t owner, SlotState *slots);
 
-/* Submitting. A job is taken whole or not at all, and everything but a grammar is copied. Refusals:
+/* Submitting. A job is taken whole or not at all, and all but grammars and pictures is copied.
+ * Refusals:
  *
  *   QUERN_ERR_ARGUMENT     a bad field, or more than the queue or the budget could ever hold
  *   QUERN_ERR_FULL         a prompt or text is too long
@@ -96,6 +113,7 @@ void qn_scheduler_slots(Scheduler *scheduler, int32_t owner, SlotState *slots);
 
 typedef struct CompletionRequest {
     Prompt prompt;
+    Pictures pictures; /* that its spans name; they must outlast the job */
 
     /* An n_predict of 0 only warms the cache. The sampling's `vocab` is filled in, and empty stop
      * strings are ignored. The grammar must outlast the job. The engine's thread calls `spell`. */
@@ -106,8 +124,9 @@ typedef struct CompletionRequest {
      * as a request that wants tokens is waiting behind it. */
     double max_prompt_seconds;
 
-    /* Is charged for the copy, for a matcher while it is in use and for results until they are
-     * read, if not NULL. It must outlast the job, and closing that refunds nothing. */
+    /* Is charged for the copy, for a matcher, pixels and a tile's rows while they are in use, and
+     * for results until they are read, if not NULL. It must outlast the job, and closing that
+     * refunds nothing. */
     Account *account;
 
     int32_t slot; /* taken modulo the number of slots */
@@ -130,8 +149,10 @@ typedef struct Timings {
     int32_t n_cached, n_prompt; /* of the prompt: reused, and computed */
     int32_t n_predicted;        /* with the token that ended the text */
     int32_t n_drafted, n_accepted;
-    bool shifted; /* the context filled, and tokens were dropped */
+    int32_t n_tiles; /* of its pictures, that were encoded for it */
+    bool shifted;    /* the context filled, and tokens were dropped */
     double prompt_seconds, predict_seconds;
+    double tile_seconds; /* the tower's part of the first */
 } Timings;
 
 /* What is new for one prompt or text; its events add up to its whole result. Pointers last until
@@ -167,8 +188,8 @@ typedef enum Waited {
 /* Events of different prompts come in any order. */
 Waited qn_job_wait(Job *job, double seconds, Event *event);
 
-/* Cancels what is left of the job, and frees it. It waits for at most the pass that is running.
- * What was computed stays cached. Accepts NULL. */
+/* Cancels what is left of the job, and frees it. It waits for at most the tile and the passes that
+ * are due. What was computed stays cached. Accepts NULL. */
 void qn_job_close(Job *job);
 
 /* A slot's cache. These wait while their owner has a request running in it, and restoring while

@@ -19,8 +19,9 @@ static QuernStatus restore(Scheduler *s, Task *task) {
 static QuernStatus save(Scheduler *s, Task *task, int seq) {
     SavedSequence list[MAX_SAVED] = {0};
     const int count = seq < 0 ? 1 : qn_prefixes_gather(&s->prefixes, task->request.slot, seq, list);
-    const int32_t *ids = seq < 0 ? NULL : qn_prefixes_held(&s->prefixes, seq).prompt.ids;
-    return qn_state_write(s->ctx, list, count, ids, NULL, &s->identity, task->to_save,
+    const Prompt text = seq < 0 ? (Prompt){0} : qn_prefixes_held(&s->prefixes, seq).prompt;
+    const SavedPictures pictures = {text.spans, text.n_spans, s->tower_identity};
+    return qn_state_write(s->ctx, list, count, text.ids, &pictures, &s->identity, task->to_save,
                           &task->report.n_bytes, &task->error);
 }
 
@@ -44,6 +45,7 @@ static QuernStatus identify(Scheduler *s, QuernError *err) {
     pthread_mutex_lock(&s->identity_lock);
     const QuernStatus status =
         s->has_identity ? QUERN_OK : qn_state_identify(s->ctx, &s->identity, err);
+    if (!s->has_identity && s->vision) s->tower_identity = qn_vision_identity(s->vision);
     s->has_identity = !status;
     pthread_mutex_unlock(&s->identity_lock);
     return status;
@@ -93,7 +95,9 @@ QuernStatus qn_slot_restore(Scheduler *s, const SlotAction *action, SlotReport *
     TRY(check_slot(s, action->slot, err));
     TRY(identify(s, err));
     TRY(qn_state_open(&file, action->path, s->ctx, &s->identity, err));
-    const QuernStatus status = ask_engine(s, TASK_RESTORE, action, NULL, &file, report, err);
+    QuernStatus status =
+        qn_state_check_tower(&file, action->path, s->vision ? &s->tower_identity : NULL, err);
+    if (!status) status = ask_engine(s, TASK_RESTORE, action, NULL, &file, report, err);
     if (status == QN_ERR_BUSY) qn_error_prefix(err, action->path);
     report->n_bytes = file.mapped.size;
     report->seconds = qn_seconds() - start;

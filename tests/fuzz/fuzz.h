@@ -14,7 +14,7 @@ Target fuzz_prompts, fuzz_passages, fuzz_rerank_template;
 Target fuzz_vocab, fuzz_spm, fuzz_tokenizer, fuzz_template, fuzz_grammar, fuzz_samplers;
 Target fuzz_examples, fuzz_saved_run;
 Target fuzz_key_value, fuzz_manifest;
-Target fuzz_cache, fuzz_request, fuzz_embed_request, fuzz_hub, fuzz_cpus;
+Target fuzz_cache, fuzz_request, fuzz_picture_request, fuzz_embed_request, fuzz_hub, fuzz_cpus;
 
 /* Takes from `input` what comes before its first zero, or all of it, and drops the zero. */
 Text take_part(Text *input);

@@ -30,6 +30,7 @@ static const struct {
     {"samplers", fuzz_samplers},
     {"cache", fuzz_cache},
     {"request", fuzz_request},
+    {"picture-request", fuzz_picture_request},
     {"embed-request", fuzz_embed_request},
     {"cpus", fuzz_cpus},
     {"hub", fuzz_hub},

@@ -7,6 +7,7 @@ fuzz_targets = static_library(
 if '-fsanitize=fuzzer-no-link' in get_option('c_args')
   executable(
     'fuzz', route_sources,
-    link_whole: fuzz_targets, dependencies: cmd_dep, link_args: '-fsanitize=fuzzer',
+    link_whole: fuzz_targets, dependencies: [cmd_dep, dependency('nettle')],
+    link_args: '-fsanitize=fuzzer',
   )
 endif

@@ -24,7 +24,9 @@ QuernStatus key_folder(char *path, int32_t key, bool create, QuernError *error) 
 }
 
 static int load(int n_operands, char **operands) {
-    if (n_operands != 1 || server_load(operands[0], NULL, &err)) abort();
+    if (n_operands != 1 || server_find_tower(operands[0], &err) ||
+        server_load(operands[0], NULL, &err))
+        abort();
     return EXIT_OK;
 }
 
@@ -32,7 +34,8 @@ static int load(int n_operands, char **operands) {
 static void start(char *model) {
     static const Tool tool = {
         .name = "fuzz", .options = server_options, .max_operands = 1, .run = load};
-    char *words[] = {"fuzz", "-q", "-t", "1", "-c", "96", "-np", "2", model, NULL};
+    char *words[] = {"fuzz", "-q", "-t",           "1",        "-c",  "96",
+                     "-np",  "2",  "--media-path", "../media", model, NULL};
     if (!server.scheduler && tool_main(&tool, COUNT(words) - 1, words)) abort();
 }
 
@@ -43,7 +46,8 @@ static void post(Text input) {
     while (route->path && !text_starts(path, (Text){route->path, strcspn(route->path, "*")}))
         route++;
     if (!route->path) return;
-    Request r = {.code = 200, .route = route, .tail = "0"};
+    Budget budget = {.limit = 256 << 20}; /* or a header alone could ask for gigabytes of pixels */
+    Request r = {.code = 200, .route = route, .tail = "0", .account.budget = &budget};
     bool ok = OK(parse_body(&r.json, (const uint8_t *)input.data, input.size, &err)) &&
               OK(route->handle(&r, &err));
     while (ok && r.next && !r.done) ok = OK(r.next(&r, &r.done, &err));
@@ -55,6 +59,11 @@ static void post(Text input) {
 
 void fuzz_request(Text input) {
     start("../served.gguf");
+    post(input);
+}
+
+void fuzz_picture_request(Text input) {
+    start("../checkpoints/seeing");
     post(input);
 }
 

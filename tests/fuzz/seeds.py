@@ -23,7 +23,9 @@ import towers  # noqa: E402
 from checkpoint import Checkpoint  # noqa: E402
 from conftest import quern  # noqa: E402
 from encoder import Encoder  # noqa: E402
-from serving import Server, tiny_model  # noqa: E402
+from pictures import data_uri, encode, noise  # noqa: E402
+from serving import CHATS, Server, asking, tiny_model  # noqa: E402
+from towers import Seeing  # noqa: E402
 
 LARGEST_FILE, LARGEST_SEED, MOST_SEEDS = 1 << 20, 1 << 15, 200
 BY_NAME = {
@@ -184,6 +186,19 @@ def training_files():
     yield "saved-run", header + struct.pack("32s64s", b"--lr", b"1") + bytes(2 * 16 + 4 * 8)
 
 
+def picture_requests(out):
+    Seeing("gemma3").save(out / "checkpoints/seeing")
+    files = [encode(noise(4, 3), kind) for kind in ["PNG", "JPEG", "WEBP"]]
+    (out / "media/in").mkdir(parents=True, exist_ok=True)
+    (out / "media/in/a.png").write_bytes(files[0])
+    for url in [*map(data_uri, files), data_uri(files[0]).split(",")[1], "file://in/a.png"]:
+        prompt = {"prompt_string": "a<__media__>b<__media__>", "multimodal_data": [url] * 2}
+        messages = [asking("a", [url]), asking([url], role="tool")]
+        body = {"prompt": [prompt, "a"], "messages": messages, "n": 2, "n_predict": 3}
+        for route in ["/completion", CHATS, f"{CHATS}/input_tokens", "/apply-template"]:
+            yield "picture-request", f"{route}\0{json.dumps(body)}".encode()
+
+
 def likeness(target, data):
     """Thousands of files are nearly alike. Models differ by their names, and the rest by length."""
     return frozenset(re.findall(rb"[a-z][a-z_.]{7,}", data)) if target == "model" else len(data)
@@ -200,6 +215,7 @@ def main(files, out):
         chats_with_pictures(),
         saved_caches(out),
         training_files(),
+        picture_requests(out),
         [("image", file) for file in picture_files.samples()],
         [("prompts", b'{"prompt": "a", "id": 1, "top_k": 2, "stop": ["b"], "json_schema": {}}\n')],
         [("prompts", gzip.compress(b'{"messages": [{"role": "user", "content": "a"}]}', mtime=0))],

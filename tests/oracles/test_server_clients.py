@@ -1,12 +1,16 @@
 """OpenAI's own Python client, on real models."""
 
 import json
+import os
+import shutil
 
 import numpy as np
 import pytest
 from conftest import need_model, need_module
 from encoder import results
-from serving import WEATHER, Server
+from pictures import encode
+from PIL import Image, ImageDraw
+from serving import WEATHER, Server, asking
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 ASK_WEATHER = [{"role": "user", "content": "What is the weather like in Oslo today?"}]
@@ -130,3 +134,30 @@ def test_embeddings(openai):
     assert (vectors == np.array([item.embedding for item in plain.data], "f4")).all()
     assert (vectors == results(model, texts).astype("f4")).all()
     assert vectors[0] @ vectors[1] > vectors[0] @ vectors[2] + 0.2
+
+
+def test_two_questions_about_a_picture(openai, tmp_path):
+    real, folder = need_model("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "model"
+    name, one_tile = "preprocessor_config.json", {"size": {"longest_edge": 512}}
+    shutil.copytree(real, folder, ignore=shutil.ignore_patterns(name), copy_function=os.symlink)
+    (folder / name).write_text(json.dumps(json.loads((real / name).read_text()) | one_tile))
+    picture = Image.new("RGB", (640, 480), "white")
+    ImageDraw.Draw(picture).ellipse([170, 90, 470, 390], fill="red")
+    file = encode(picture, "JPEG")
+
+    with Server(folder, threads=2) as server, connect(openai, server) as client:
+
+        def ask(*messages):
+            request = {"model": "any", "messages": messages, "temperature": 0, "max_tokens": 16}
+            reply = client.chat.completions.create(**request)
+            return reply.choices[0].message.content, reply.timings["tiles_n"], reply.usage
+
+        question = asking(file, "What color is the shape?")
+        answer, tiles, usage = ask(question)
+        assert "red" in answer.lower() and tiles == 1 and 64 < usage.prompt_tokens < 100
+        turns = [question, {"role": "assistant", "content": answer.strip()}]
+        for before, parts in [(turns, []), ([], [file])]:
+            answer, tiles, usage = ask(*before, asking(*parts, "What shape is it?"))
+            assert "circle" in answer.lower() and tiles == 0
+            assert usage.prompt_tokens_details.cached_tokens > 64
+        assert server.metric("tiles_encoded_total") == 1

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, missing
+from pictures import data_uri
 from vocab_files import added
 
 CHAT = ["<|im_start|>", "<|im_end|>"]
@@ -69,6 +70,18 @@ MODEL = tiny_model()
 def saying(text):
     """Fields that make any model write this text, and then end."""
     return {"grammar": "root ::= " + json.dumps(text, ensure_ascii=False), "ignore_eos": False}
+
+
+def asking(*parts, role="user"):
+    """A message of texts, and of pictures' files or URLs, the latter each in a list."""
+
+    def part(item):
+        if isinstance(item, str):
+            return {"type": "text", "text": item}
+        url = data_uri(item) if isinstance(item, bytes) else item[0]
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    return {"role": role, "content": list(map(part, parts))}
 
 
 def wait_until(condition):

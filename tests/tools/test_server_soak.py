@@ -14,15 +14,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from conftest import FULL, SANITIZED
+from conftest import BUILD, FULL, SANITIZED
 from encoder import Encoder, words
-from serving import WEATHER, Server, encoded, tiny_model
+from pictures import data_uri, encode, noise
+from serving import CHATS, WEATHER, Server, asking, encoded, tiny_model
+from towers import Seeing
 
 ODD_VALUES = [None, True, -1, 0, 3, 2**40, 0.5, "", "a\0é", [], [[]], [1, "a"], {}, {"type": 1}]
 FIELDS = """prompt messages tools tool_choice stop seed n_probs logprobs top_logprobs logit_bias
     samplers grammar json_schema response_format response_fields id_slot n_indent input_extra
     input_prefix suffix echo stream_options temperature top_k top_p content tokens filename input
     query documents top_n chat_template_kwargs""".split()
+PICTURES = [encode(noise(30, 20, i), kind) for i, kind in enumerate(["PNG", "JPEG", "WEBP"] * 2)]
 
 
 def text_request(rng):
@@ -44,6 +47,23 @@ def text_request(rng):
                 {"messages": messages, "tools": [WEATHER], "tool_choice": "required"},
             ),
             ("/tokenize", {"content": text, "with_pieces": True}),
+            ("/apply-template", {"messages": messages}),
+            (f"/slots/1?action={rng.choice(['save', 'restore', 'erase'])}", {"filename": "slot"}),
+        ]
+    )
+    return path, body | {"n_predict": rng.randrange(24), "stream": rng.random() < 0.5}
+
+
+def picture_request(rng):
+    files = rng.sample(PICTURES, rng.randrange(1, 4))
+    messages = [asking(*files, str(rng.randrange(3)))]
+    prompt = {"prompt_string": "<__media__>a" * len(files)}
+    prompt["multimodal_data"] = list(map(data_uri, files))
+    path, body = rng.choice(
+        [
+            (CHATS, {"messages": messages}),
+            (CHATS, {"messages": messages, "n": 2, "cache_prompt": False}),
+            ("/completion", {"prompt": [prompt, "the mill"], "id_slot": rng.randrange(-1, 4)}),
             ("/apply-template", {"messages": messages}),
             (f"/slots/1?action={rng.choice(['save', 'restore', 'erase'])}", {"filename": "slot"}),
         ]
@@ -94,14 +114,24 @@ def usage(server):
     return int(kib) << 10, len(os.listdir(process / "fd"))
 
 
-@pytest.mark.parametrize("kind", ["decoder", "encoder"])
+@pytest.mark.parametrize("kind", ["decoder", "encoder", "pictures"])
 def test_soak(kind, tmp_path):
-    decodes = kind == "decoder"
-    total = 5000 if FULL else 500 if decodes else 200
-    folder = (tiny_model() if decodes else Encoder(labels=1)).save(tmp_path / "model")
+    if kind == "pictures" and "QN_HAVE_IMAGES 0" in (BUILD / "config.h").read_text():
+        pytest.skip("a build without images")
+    decodes = kind != "encoder"
+    model, make, usual = {
+        "decoder": (tiny_model, text_request, 500),
+        "encoder": (lambda: Encoder(labels=1), encoder_request, 200),
+        "pictures": (lambda: Seeing("gemma3"), picture_request, 150),
+    }[kind]
+    total = 5000 if FULL else usual
+    folder = model().save(tmp_path / "model")
     flags = ["-np", 4, "--max-queue", 12 if decodes else 44, "--slot-save-path", tmp_path]
     with Server(folder, *flags, threads=2) as server, ThreadPoolExecutor(10) as pool:
         request = {"prompt": "the mill grinds ", "n_predict": 16, "seed": 1, "input": words(5)}
+        if kind == "pictures":
+            media = [data_uri(PICTURES[0])]
+            request["prompt"] = {"prompt_string": "<__media__>a", "multimodal_data": media}
         path, field = ("/completion", "content") if decodes else ("/v1/embeddings", "data")
         expected = server.call(path, request)[field]
         if decodes:
@@ -112,7 +142,6 @@ def test_soak(kind, tmp_path):
             assert response.status == 503 or json.loads(response.data)[field] == expected
 
         def run(seeds):
-            make = text_request if decodes else encoder_request
             return list(pool.map(lambda seed: visit(server, make, seed, probe), seeds))
 
         statuses = run(range(total // 5))
@@ -122,4 +151,5 @@ def test_soak(kind, tmp_path):
         print(f"{kind}: {memory >> 10} KiB, then {memory_after >> 10} KiB; {Counter(statuses)}")
         assert statuses.count(200) > total / 3 and 400 in statuses and None in statuses
         assert files_after == files and server.call(path, request)[field] == expected
-        assert SANITIZED or memory_after - memory < 4 << 20
+        kept = server.metric("tiles_encoded_total") * 16 * 64 * 4  # their rows
+        assert SANITIZED or memory_after - memory < (4 << 20) + kept
