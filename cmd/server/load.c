@@ -4,6 +4,7 @@
 #include "common/drafting.h"
 #include "common/generation.h"
 #include "common/vision.h"
+#include "config.h"
 #include "graph/devices.h"
 #include "run/context.h"
 #include "server.h"
@@ -84,6 +85,11 @@ static QuernStatus do_without_tower(const QuernError *cause) {
 QuernStatus server_find_tower(const char *path, QuernError *err) {
     lacks_tower(path, &server.no_pictures);
     if (asks_for_encoder() && !option_given("--mmproj")) return QUERN_OK;
+    if (!QN_HAVE_IMAGES && may_have_tower(path)) {
+        qn_error_set(err, QUERN_ERR_UNSUPPORTED,
+                     "a vision tower needs a build with -Dimages=enabled");
+        return do_without_tower(err);
+    }
     return find_tower(&server.tower, path, err) ? do_without_tower(err) : QUERN_OK;
 }
 
