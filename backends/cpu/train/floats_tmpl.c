@@ -24,7 +24,8 @@ SIMD void multiply_tile(int rows, int vectors, const FloatBlock *p, int row, int
         }
     }
     if (p->chains == CHAINS_ADD) {
-        EACH_SUM(r, rows, v, vectors) sums[r][v] = load(c + r * c_stride + v * LANES) + sums[r][v] * p->scale;
+        EACH_SUM(r, rows, v, vectors)
+        sums[r][v] = load(c + r * c_stride + v * LANES) + sums[r][v] * p->scale;
     }
     EACH_SUM(r, rows, v, vectors) store(c + r * c_stride + v * LANES, sums[r][v]);
 }

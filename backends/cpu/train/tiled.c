@@ -88,8 +88,7 @@ static void decode_plain(const WeightTile *tile, const Matrix *m) {
     }
 }
 
-static void decode(const TiledJob *job, TileSpace *space, Range results, int first,
-                         int depth) {
+static void decode(const TiledJob *job, TileSpace *space, Range results, int first, int depth) {
     const Range terms = {first, MIN(first + depth, job->terms.end)};
     const WeightTile tile = {.floats = space->floats,
                              .span_stride = depth * SPAN,
@@ -166,8 +165,8 @@ static void sum_tile(const TiledJob *job, TileSpace *space, Range results, Range
             float *sums = space->sums[pack - packs.first][s];
             if (first == job->origin) memset(sums, 0, sizeof(float[SPAN][SPAN]));
             if (job->rounded)
-                job->trainer->kernels.multiply_rounded(sums, job->rounded + group, space->weights[s],
-                                                       n_groups, pack_rows(job, pack));
+                job->trainer->kernels.multiply_rounded(
+                    sums, job->rounded + group, space->weights[s], n_groups, pack_rows(job, pack));
             else
                 multiply_floats(job, sums, pack, space->floats + s * FLOAT_DEPTH * SPAN, first);
             if (end == job->terms.end) store_sums(job, sums, pack, results.first + s * SPAN);
