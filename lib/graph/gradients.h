@@ -21,8 +21,9 @@ typedef struct WeightProduct {
     /* For the forward product alone. */
     bool is_output;  /* it gives the logits, whose inputs a linear op rounds more finely */
     bool same_input; /* `in` and n_rows are the last product's, unchanged, so are rounded already */
-    /* Allows the arithmetic of the transposed product where that is faster: nearly twice as fast
-     * with Q8_0. It is for the passes that lead to a gradient. */
+    /* Allows the arithmetic of the transposed product where that is faster: twice as fast with
+     * Q8_0. A row's rounding errors then depend on the other rows. It is for the passes that lead
+     * to a gradient. */
     bool rough;
 } WeightProduct;
 

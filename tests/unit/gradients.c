@@ -236,6 +236,28 @@ TEST(forward_products_share_an_input) {
     close_bench(&b);
 }
 
+/* As in real models, the large columns have small weights, so the others give the result. */
+TEST(a_rough_product_bears_columns_that_are_large_in_every_row) {
+    Bench b = open_bench(NULL, 2);
+    float *values = random_rows(&b.seed, TYPE_F32, COLS, OUTPUTS, 0.2f);
+    for (int i = 0; i < COLS * OUTPUTS; i += 48) values[i] /= 30;
+    void *blocks = malloc(type_bytes(qn_type(TYPE_Q8_0), COLS * OUTPUTS));
+    qn_type(TYPE_Q8_0)->encode(blocks, values, COLS * OUTPUTS);
+    const FloatRows w = load(&b, qn_type(TYPE_Q8_0), COLS, OUTPUTS, blocks, USE_MATRIX);
+    free(values);
+    free(blocks);
+    WeightProduct p = whole_product(&b);
+    p.rough = true;
+    assert_ok(qn_train_product(b.t, &p, &err));
+    for (int i = 0; i < OUTPUTS; i++) assert_true(*at(p.out, 0, i) == 0);
+    p.in = random_floats(&b, ROWS, COLS);
+    for (int row = 0; row < ROWS; row++)
+        for (int i = 0; i < COLS; i += 48) *at(p.in, row, i) += 30;
+    assert_ok(qn_train_product(b.t, &p, &err));
+    assert_within(product_error(&p, w, COLS, false), 1e-3);
+    close_bench(&b);
+}
+
 static void check_gemm(Gemm g) {
     Bench b = open_bench(NULL, 2);
     g.a = g.a_transposed ? random_floats(&b, g.k, g.m) : random_floats(&b, g.m, g.k);
@@ -414,6 +436,7 @@ int main(void) {
         cmocka_unit_test(a_gradient_that_is_not_finite_spoils_its_own_row),
         cmocka_unit_test(the_forward_product_has_the_bits_of_a_linear_op),
         cmocka_unit_test(forward_products_share_an_input),
+        cmocka_unit_test(a_rough_product_bears_columns_that_are_large_in_every_row),
         cmocka_unit_test(thin_products_take_every_shape_and_transposition),
         cmocka_unit_test(attention_and_its_gradients_follow_their_definitions),
         cmocka_unit_test(slopes_are_the_derivatives_of_the_activations),

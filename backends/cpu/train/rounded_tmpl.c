@@ -134,7 +134,13 @@ SIMD void round_lanes(Rounded *out, const float *in, int lane, vfloat scale, boo
     for (int i = 0; i < LANES; i++) out->start[lane + i] = dot_start(low[i], high[i]);
 }
 
-static void round_group(Rounded *out, const float *in, bool is_weights) {
+static void round_group(Rounded *out, float *in, const float *factors, bool is_weights) {
+    for (int i = 0; factors && i < GROUP; i++) {
+        const float factor = factors[i];
+        UNROLLED for (int j = 0; j < SPAN; j += LANES) {
+            store(in + i * SPAN + j, load(in + i * SPAN + j) * factor);
+        }
+    }
     vfloat scales[SPAN / LANES];
     for (int v = 0; v < SPAN / LANES; v++) scales[v] = group_scale_for(in + v * LANES);
     for (int v = 0; v < SPAN / LANES; v++) {

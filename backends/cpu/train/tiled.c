@@ -4,6 +4,8 @@
  * A transposed product sums over a matrix's outputs and has a result for each column, and a forward
  * one the reverse. Both are counted as the matrix counts them, so groups and spans lie on its
  * panels wherever an expert starts. Rows go in packs of SPAN. */
+#include <math.h>
+
 #include "train.h"
 
 enum {
@@ -12,6 +14,7 @@ enum {
     FLOAT_DEPTH = 128,
     MOST_PACKS = 20, /* of a task */
     LEAST_PACKS = 4,
+    SAMPLED_ROWS = 32,
 };
 
 typedef struct TileSpace {
@@ -31,6 +34,7 @@ typedef struct TiledJob {
     int n_rows, n_packs;
     int origin, n_groups; /* the first term of the first group */
     Rounded *rounded;     /* [pack][group] of `from`; NULL with float weights */
+    float *shrink, *grow; /* for each term, factors of `from` and of the weights; or NULL */
     int n_spans, n_cuts, n_blocks;
 } TiledJob;
 
@@ -49,6 +53,33 @@ static void clear_others(const TiledJob *job, float *group, int first) {
     memset(group + (own.end - first) * SPAN, 0, (first + GROUP - own.end) * sizeof(float[SPAN]));
 }
 
+/* A model's activations have a few columns that are large in every row, and would take most of a
+ * group's precision. Moving the square root of a column's size to its weights halves the error, and
+ * more in the worst matrices. Gradients are left alone: those of logits have no usual size. */
+static void balance(const TiledJob *job) {
+    const int cols = job->terms.end, padded = job->n_groups * GROUP;
+    float *restrict sizes = job->grow, *restrict shrink = job->shrink;
+    memset(sizes, 0, padded * sizeof(float));
+    for (int i = 0; i < SAMPLED_ROWS; i++) {
+        const size_t row = (size_t)job->n_rows * (2 * i + 1) / (2 * (size_t)SAMPLED_ROWS);
+        const float *restrict x = rows_from(job->from, row, 0).data;
+        const float squares = job->trainer->kernels.dot(x, x, cols);
+        if (!isnormal(squares)) continue;
+        const float inverse = 1 / sqrtf(squares);
+        for (int j = 0; j < cols; j++) sizes[j] += fabsf(x[j]) * inverse;
+    }
+    /* A column that is small in these rows may be large in others, so none is made much larger. */
+    const float usual = sqrtf(job->trainer->kernels.dot(sizes, sizes, cols) / (float)cols);
+    for (int j = 0; j < padded; j++) {
+        sizes[j] = sqrtf(sizes[j] / (usual + 0x1p-20f) + 0.25f);
+        shrink[j] = 1 / sizes[j];
+    }
+}
+
+static const float *factors_at(const float *factors, int term) {
+    return factors ? factors + term : NULL;
+}
+
 static void round_rows(void *arg, int task, int thread) {
     const TiledJob *job = arg;
     const TrainKernels *k = &job->trainer->kernels;
@@ -63,7 +94,8 @@ static void round_rows(void *arg, int task, int thread) {
                      rows_from(job->from, pack * SPAN, own.first - job->terms.first), n_rows,
                      own.end - own.first);
         clear_others(job, floats, first);
-        k->round(&job->rounded[(size_t)pack * job->n_groups + g], floats, false);
+        k->round(&job->rounded[(size_t)pack * job->n_groups + g], floats,
+                 factors_at(job->shrink, first), false);
     }
 }
 
@@ -117,9 +149,10 @@ static void round_weights(const TiledJob *job, TileSpace *space, Range results, 
             decode(job, space, piece, first + g * GROUP, groups * GROUP);
             for (int i = 0; i < spans * groups; i++) {
                 float *floats = space->floats + i * GROUP * SPAN;
-                clear_others(job, floats, first + (g + i % groups) * GROUP);
+                const int term = first + (g + i % groups) * GROUP;
+                clear_others(job, floats, term);
                 job->trainer->kernels.round(&space->weights[s + i / groups][g + i % groups], floats,
-                                            true);
+                                            factors_at(job->grow, term), true);
             }
         }
 }
@@ -203,6 +236,24 @@ static int divide(TiledJob *job) {
     return job->n_cuts * job->n_blocks;
 }
 
+static QuernStatus round_input(Trainer *t, TiledJob *job, bool same_input, QuernError *err) {
+    const bool is_rounded = !job->transposed && same_input && t->holds == HOLDS_GROUPS;
+    const size_t bytes = sizeof(Rounded) * job->n_packs * job->n_groups;
+    const size_t n_terms = (size_t)job->n_groups * GROUP;
+    t->holds = HOLDS_NOTHING;
+    TRY(qn_trainer_reserve(&t->input, bytes + 2 * n_terms * sizeof(float), err));
+    job->rounded = (Rounded *)t->input.data;
+    if (!job->transposed) {
+        job->shrink = (float *)(t->input.data + bytes);
+        job->grow = job->shrink + n_terms;
+        t->holds = HOLDS_GROUPS;
+        if (is_rounded) return QUERN_OK;
+        balance(job);
+    }
+    qn_pool_run(t->pool, job->n_packs * DIV_UP(job->n_groups, TILE_GROUPS), round_rows, job);
+    return QUERN_OK;
+}
+
 QuernStatus qn_trainer_tiled(Trainer *t, const WeightProduct *p, bool transposed, QuernError *err) {
     const Matrix *m = matrix_in(p->weight);
     const Range outputs = {p->first_output, p->first_output + p->n_outputs}, cols = {0, m->cols};
@@ -217,16 +268,8 @@ QuernStatus qn_trainer_tiled(Trainer *t, const WeightProduct *p, bool transposed
                     .n_packs = DIV_UP(p->n_rows, SPAN)};
     job.origin = job.terms.first / GROUP * GROUP;
     job.n_groups = DIV_UP(job.terms.end - job.origin, GROUP);
-    const bool is_rounded = !transposed && p->same_input && t->holds == HOLDS_GROUPS;
-    t->holds = HOLDS_NOTHING;
     TRY(qn_trainer_reserve_threads(t, sizeof(TileSpace), err));
-    if (m->type->unpack) {
-        TRY(qn_trainer_reserve(&t->input, sizeof(Rounded) * job.n_packs * job.n_groups, err));
-        job.rounded = (Rounded *)t->input.data;
-        if (!is_rounded)
-            qn_pool_run(t->pool, job.n_packs * DIV_UP(job.n_groups, TILE_GROUPS), round_rows, &job);
-        if (!transposed) t->holds = HOLDS_GROUPS;
-    }
+    if (m->type->unpack) TRY(round_input(t, &job, p->same_input, err));
     qn_pool_run(t->pool, divide(&job), run_task, &job);
     return QUERN_OK;
 }

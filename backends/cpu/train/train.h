@@ -74,8 +74,8 @@ typedef struct TrainKernels {
 
     /* Only where matrices are packed. It may write the whole of a panel and of a span. */
     void (*decode)(const WeightTile *tile, const Panels *panels);
-    /* `in` is [GROUP][SPAN]. */
-    void (*round)(Rounded *out, const float *in, bool is_weights);
+    /* `in` is [GROUP][SPAN]. Unless `factors` is NULL, its rows are first multiplied by those. */
+    void (*round)(Rounded *out, float *in, const float *factors, bool is_weights);
     /* Adds to [row][SPAN], which has room for SPAN rows. */
     void (*multiply_rounded)(float *sums, const Rounded *rows, const Rounded *weights, int n_groups,
                              int n_rows);
