@@ -115,7 +115,7 @@ static bool measure(const Entry *c) {
 
     const CaseCost cost = c->op ? qn_case_cost(c->op) : train_case_cost(c->step);
     const double bytes = cost.bytes / seconds, macs = cost.macs / seconds;
-    const bool int8 = (c->step || c->op->n_parts) && c->type->unpack;
+    const bool int8 = (!c->op || c->op->n_parts) && c->type->unpack;
     const double of_memory = bytes / limits.bytes_per_second;
     const double of_arithmetic =
         macs / (int8 ? limits.int8_macs_per_second : limits.f32_macs_per_second);
@@ -248,8 +248,6 @@ static const Tool tool = {
             {"Check the AVX2 kernels.", "quern-ops --isa avx2"},
             {"Give a card that was passed over another chance.", "quern-ops --self-test"},
             {"Time the products of one type.", "quern-ops --perf --op linear --type q4_K"},
-            {"Time the product that carries gradients back.",
-             "quern-ops --perf --op transposed --type q8_0 --rows 32"},
             {0},
         },
     .options = options,

@@ -38,11 +38,11 @@ typedef struct Gemm {
 /* Causal attention within each of some texts that lie one after another, with no cache. */
 typedef struct TextAttention {
     Heads heads;
+    int n_texts;
     float scale, score_limit; /* these and the next two as in Attend */
     int window;
     const float *sinks;
-    const int32_t *lengths;
-    int n_texts;
+    const int32_t *lengths; /* of each text */
     FloatRows queries, keys, values, out;
     float *log_sums; /* [row][query head]; the forward pass leaves them for the backward one */
 } TextAttention;

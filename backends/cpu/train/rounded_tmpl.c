@@ -129,9 +129,10 @@ SIMD void round_lanes(Rounded *out, const float *in, int lane, vfloat scale, boo
     }
     store(out->scale + lane, scale);
     if (is_weights) return;
-    const vint low = (vint)(GROUP / 2 * zero - sums[0]) * OFFSET;
-    const vint high = (vint)(GROUP / 2 * zero - sums[1]) * OFFSET;
-    for (int i = 0; i < LANES; i++) out->start[lane + i] = dot_start(low[i], high[i]);
+    /* Minus the sum of each half's codes. It fits 16 bits, but for what a NaN has left. */
+    const vword low = GROUP / 2 * zero - sums[0], high = GROUP / 2 * zero - sums[1];
+    for (int i = 0; i < LANES; i++)
+        out->start[lane + i] = dot_start((int16_t)low[i] * OFFSET, (int16_t)high[i] * OFFSET);
 }
 
 static void round_group(Rounded *out, float *in, const float *factors, bool is_weights) {
@@ -159,11 +160,13 @@ SIMD const uint8_t *from_lane(const Rounded *group, int lane) {
 }
 
 SIMD void multiply_tile(int rows, float *sums, const uint8_t *x, const uint8_t *w) {
-    const int32_t *starts = (const int32_t *)(x + offsetof(Rounded, start));
     const float *x_scales = (const float *)(x + offsetof(Rounded, scale));
     const float *w_scales = (const float *)(w + offsetof(Rounded, scale));
     vint dots[MOST_ROWS][TILE_VECTORS];
-    EACH_SUM(r, rows, v, TILE_VECTORS) dots[r][v] = (vint){0} + (OFFSET ? starts[r] : 0);
+    EACH_SUM(r, rows, v, TILE_VECTORS) {
+        dots[r][v] =
+            (vint){0} + (OFFSET ? ((const int32_t *)(x + offsetof(Rounded, start)))[r] : 0);
+    }
 #pragma GCC unroll 1
     for (size_t i = 0; i < GROUP_WORDS; i++) {
         const size_t word = i * sizeof(uint32_t[SPAN]);
@@ -196,8 +199,9 @@ static void multiply_rounded(float *sums, const Rounded *x, const Rounded *w, in
                              int n_rows) {
     n_rows = ROUND_UP(n_rows, SHORT_ROWS);
     for (int row = 0; row < n_rows;) {
-        const int after = n_rows - row - MOST_ROWS;
-        if (MOST_ROWS > SHORT_ROWS && (!after || after >= SHORT_ROWS))
+        const int left = n_rows - row;
+        /* No short tile may reach past the end. */
+        if (left == MOST_ROWS || left >= MOST_ROWS + SHORT_ROWS)
             row += multiply_rows(MOST_ROWS, sums, x, w, n_groups, row);
         else
             row += multiply_rows(SHORT_ROWS, sums, x, w, n_groups, row);

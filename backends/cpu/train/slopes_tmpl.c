@@ -114,28 +114,34 @@ SIMD vfloat masked(const Scores *s, vfloat scores, int key, int query) {
     return choose(distance < reach, scores, splat(-INFINITY));
 }
 
+enum { QUERY_VECTORS = SPAN / LANES };
+
 static void weigh(const Scores *given, RunningSoftmax *softmax, float *out, int size) {
     const Scores s = *given;
+    float *const end = s.scores + s.n_keys * SPAN;
+    for (float *at = s.scores; s.limit && at < end; at += LANES)
+        store(at, s.limit * tanh_of(load(at) / s.limit));
     const bool edge = has_edge(&s);
-    for (int q = 0; q < SPAN; q += LANES) {
-        const vfloat before = load(softmax->max + q);
-        vfloat max = before;
-        for (int key = 0; key < s.n_keys; key++) {
-            vfloat score = load(s.scores + key * SPAN + q);
-            if (s.limit) score = s.limit * tanh_of(score / s.limit);
-            if (edge) score = masked(&s, score, key, q);
-            store(s.scores + key * SPAN + q, score);
-            max = maximum(score, max);
+    for (int i = 0; edge && i < s.n_keys * SPAN; i += LANES)
+        store(s.scores + i, masked(&s, load(s.scores + i), i / SPAN, i % SPAN));
+
+    vfloat max[QUERY_VECTORS], sum[QUERY_VECTORS] = {0};
+    memcpy(max, softmax->max, sizeof(max));
+    for (const float *at = s.scores; at < end; at += SPAN) {
+        UNROLLED for (int v = 0; v < QUERY_VECTORS; v++) max[v] =
+            maximum(load(at + v * LANES), max[v]);
+    }
+    for (float *at = s.scores; at < end; at += SPAN) {
+        UNROLLED for (int v = 0; v < QUERY_VECTORS; v++) {
+            const vfloat weight = exp_negative(load(at + v * LANES) - max[v]);
+            store(at + v * LANES, weight);
+            sum[v] += weight;
         }
-        vfloat sum = splat(0);
-        for (float *at = s.scores + q; at < s.scores + s.n_keys * SPAN; at += SPAN) {
-            const vfloat weight = exp_negative(load(at) - max);
-            store(at, weight);
-            sum += weight;
-        }
-        const vfloat kept = exp_negative(before - max);
-        store(softmax->max + q, max);
-        store(softmax->sum + q, fused(load(softmax->sum + q), kept, sum));
+    }
+    for (int v = 0, q = 0; v < QUERY_VECTORS; v++, q += LANES) {
+        const vfloat kept = exp_negative(load(softmax->max + q) - max[v]);
+        store(softmax->max + q, max[v]);
+        store(softmax->sum + q, fused(load(softmax->sum + q), kept, sum[v]));
         for (int i = 0; i < size; i++) store(out + i * SPAN + q, load(out + i * SPAN + q) * kept);
     }
 }
