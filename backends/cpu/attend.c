@@ -57,6 +57,7 @@ static int max_split_rows(Heads h) {
 }
 
 static ScratchSize scratch(const CpuProgram *p, const Op *op) {
+    if (qn_cpu_attends_whole(p, op)) return qn_cpu_whole_scratch(p, op);
     const Heads h = op->attend.heads;
     const size_t parts = (size_t)MIN(op_max_rows(p, op), max_split_rows(h)) * h.n_query *
                          DIV_UP(p->bound.plan->capacity.positions, SEGMENT);
@@ -292,6 +293,10 @@ static void run_slices(AttendJob *job, PoolTask *task, int total, int unit, int 
  * to merge them; then the queries of a bundle; and last a value's floats, which repeats the scores.
  */
 static void run(CpuProgram *p, const Op *op) {
+    if (qn_cpu_attends_whole(p, op)) {
+        qn_cpu_attend_whole(p, op);
+        return;
+    }
     const Heads h = op->attend.heads;
     const Capacity *c = &p->bound.plan->capacity;
     const int n_rows = op_rows(p, op), threads = qn_pool_threads(p->bound.pool);

@@ -74,6 +74,11 @@ QuernStatus qn_cpu_measure(Device *device, Pool *pool, DeviceLimits *limits, Que
 /* One key head's part of a KV cache, for the sequence of a row. */
 History qn_cpu_history(const CpuProgram *p, CacheId id, int head, const StepRow *row);
 
+/* whole.c. The other two take the attend op's place where the first says so. */
+bool qn_cpu_attends_whole(const CpuProgram *p, const Op *op);
+ScratchSize qn_cpu_whole_scratch(const CpuProgram *p, const Op *op);
+void qn_cpu_attend_whole(CpuProgram *p, const Op *op);
+
 /* A thread's own word, which outlasts ops. Its scratch starts a cache line later. */
 static inline uint64_t *thread_mark(const CpuProgram *p, int thread) {
     return (uint64_t *)(p->scratch + p->shared_bytes + thread * p->thread_bytes);

@@ -5,6 +5,8 @@
  * what that rounding left over, rounded to bytes. Products take it in as one more span. */
 #pragma once
 
+#include <math.h>
+
 #include "base/half.h"
 #include "quant/types.h"
 
@@ -26,8 +28,9 @@ typedef struct InputSpan {
     };
 } InputSpan;
 
-/* Inputs to a matrix of floats: as they are, or rounded to BF16 and kept in 32 bits or in 16. */
-typedef enum FloatForm { UNROUNDED, BF16_FLOATS, BF16_PAIRS } FloatForm;
+/* Inputs to a matrix of floats: as they are, or rounded to BF16 and kept in 32 bits or in 16. With
+ * the last, both they and the weights are rounded to 16-bit integers (fixed.h). */
+typedef enum FloatForm { UNROUNDED, BF16_FLOATS, BF16_PAIRS, FIXED_POINT } FloatForm;
 
 /* What a matrix's type asks of its input. */
 typedef struct InputForm {
@@ -52,6 +55,43 @@ typedef struct InputTile {
 typedef float FloatTile[CHUNK][TILE_ROWS][SPAN];
 typedef uint16_t PairTile[CHUNK][TILE_ROWS][SPAN];
 
+enum {
+    FIXED_GROUP = 128, /* values that share a scale */
+    FIXED_RUN = 8,     /* zeros pad a shorter group to a multiple of this */
+    CHUNK_GROUPS = CHUNK * SPAN / FIXED_GROUP,
+};
+
+/* A group of a tile of rows. */
+typedef struct FixedTile {
+    int16_t codes[TILE_ROWS][FIXED_GROUP];
+    float scales[TILE_ROWS];
+} FixedTile;
+
+/* A row's codes get the length 32760, and a column's at most 65500. Rounding adds under 6 to each,
+ * which leaves their product below 2^31. A NaN among the values reaches the scale. */
+static inline float fixed_row_scale(float squares) {
+    return sqrtf(squares) * (1.0f / 32760);
+}
+
+static inline float fixed_column_scale(float squares, float largest) {
+    const float by_length = sqrtf(squares) * (1.0f / 65500), by_largest = largest * (1.0f / 32760);
+    return by_largest > by_length ? by_largest : by_length;
+}
+
+/* Values so small that their squares lose bits become zeros. */
+static inline float fixed_inverse(float scale) {
+    return scale > 0x1p-64f ? 1 / scale : 0;
+}
+
+static inline int16_t fixed_code(float x, float inverse) {
+    return (int16_t)f32_bits(fmaf(x, inverse, ROUNDER));
+}
+
+/* The 32-bit words of a column of n values: its scales, and its codes. */
+static inline size_t fixed_lines(int n) {
+    return DIV_UP(n, FIXED_GROUP) + ROUND_UP(n, FIXED_RUN) / 2;
+}
+
 /* Tiles lie by chunk and then by rows, which is the order that they are read in. A chunk's
  * InputTiles are followed by as many with the remainders. One that a row lacks is all zeros, so
  * that rows can go together. */
@@ -63,6 +103,7 @@ typedef struct Input {
 
 static inline size_t input_tile_bytes(InputForm form) {
     if (form.floats == BF16_PAIRS) return sizeof(PairTile);
+    if (form.floats == FIXED_POINT) return CHUNK_GROUPS * sizeof(FixedTile);
     return form.group ? sizeof(InputTile) : sizeof(FloatTile);
 }
 
@@ -87,6 +128,10 @@ static inline InputSpan *input_span(const Input *in, size_t row, size_t span, bo
 static inline float *input_floats(const Input *in, size_t row, size_t span) {
     FloatTile *tile = input_tile(in, row, span);
     return (*tile)[span % CHUNK][row % TILE_ROWS];
+}
+
+static inline FixedTile *input_group(const Input *in, size_t row, size_t group) {
+    return (FixedTile *)input_tile(in, row, group * (FIXED_GROUP / SPAN)) + group % CHUNK_GROUPS;
 }
 
 /* Rounds a span to bytes, and returns their scale. */

@@ -34,15 +34,15 @@ static bool has_scalar(void) {
 
 #define ISA_ROW(isa)                                                                               \
     .name = #isa, .present = has_##isa, .fill_matrix = qn_cpu_product_##isa,                       \
-    .fill = {qn_cpu_rows_##isa, qn_cpu_attend_##isa, qn_cpu_curves_##isa, qn_cpu_wkv_##isa,        \
-             qn_cpu_limits_##isa}
+    .fill = {qn_cpu_rows_##isa, qn_cpu_attend_##isa, qn_cpu_curves_##isa,                          \
+             qn_cpu_wkv_##isa,  qn_cpu_whole_##isa,  qn_cpu_limits_##isa}
 
 /* Best first. */
 static const struct {
     const char *name;
     bool (*present)(void);
     void (*fill_matrix)(MatrixKernels *);
-    void (*fill[5])(Kernels *);
+    void (*fill[6])(Kernels *);
 } isas[] = {
 #if defined(__x86_64__)
     {ISA_ROW(avx512)},

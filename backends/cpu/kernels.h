@@ -82,6 +82,32 @@ typedef struct SegmentJob {
     uint8_t transposed[SEGMENT * SPAN * sizeof(float)]; /* a tile of each page */
 } SegmentJob;
 
+/* One head's whole history, of f32, and room for it as columns in fixed point. */
+typedef struct WholeHead {
+    History history;
+    int n_keys;
+    void *keys, *values;
+} WholeHead;
+
+enum { WHOLE_BUNDLE = 16 }; /* queries that go over it together */
+
+typedef struct WholeJob {
+    WholeHead head;
+    int n_queries;
+    float scale;
+    const float *queries[WHOLE_BUNDLE];
+    float *out[WHOLE_BUNDLE];
+
+    /* Working space for each query: whole_stride() floats, and groups for its scores or itself. */
+    float *floats;
+    FixedTile *tiles;
+} WholeJob;
+
+/* It is padded as HEAD_STRIDE is. */
+static inline size_t whole_stride(int n_keys) {
+    return ROUND_UP(MAX(n_keys, MAX_HEAD_SIZE), PAGE) + 16;
+}
+
 /* Recurrences */
 
 typedef struct ScanToken {
@@ -137,6 +163,10 @@ typedef struct Kernels {
     /* Folds a later segment into a running result of n values, padded to a span. */
     void (*merge)(Softmax *total, float *out, Softmax part, const float *weighted, int n);
 
+    /* The first fills in a head's keys and values, which the second reads. */
+    void (*round_whole)(const WholeHead *head);
+    void (*attend_whole)(const WholeJob *job);
+
     /* One token's step. A scan's state is [size][SPAN]; a delta's [span of values][key][SPAN]. */
     void (*scan)(float *out, float *state, const ScanToken *token);
     void (*ssd)(float *out, float *state, const SsdToken *token); /* its state is as a scan's */
@@ -157,7 +187,7 @@ QuernStatus qn_cpu_kernels(Kernels *kernels, const char *isa, QuernError *err);
 #define DECLARE_ISA(isa)                                                                           \
     void qn_cpu_rows_##isa(Kernels *), qn_cpu_attend_##isa(Kernels *),                             \
         qn_cpu_curves_##isa(Kernels *), qn_cpu_wkv_##isa(Kernels *),                               \
-        qn_cpu_limits_##isa(Kernels *)
+        qn_cpu_whole_##isa(Kernels *), qn_cpu_limits_##isa(Kernels *)
 DECLARE_ISA(scalar);
 DECLARE_ISA(avx2);
 DECLARE_ISA(avx512);

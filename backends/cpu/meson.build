@@ -23,13 +23,14 @@ backend_sources += files(
   'train/tiled.c',
   'train/trainer.c',
   'weight.c',
+  'whole.c',
   'wkv.c',
 )
 
 # Each template is compiled once for each instruction set, and one set is picked at run time.
 cpu_templates = files(
   'attend_tmpl.c', 'curves_tmpl.c', 'pack_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c',
-  'types_tmpl.c', 'wkv_tmpl.c',
+  'types_tmpl.c', 'whole_tmpl.c', 'wkv_tmpl.c',
 )
 train_templates = files('train/floats_tmpl.c', 'train/rounded_tmpl.c', 'train/slopes_tmpl.c')
 bf16_dot_source = files('bf16_dot.c')
@@ -52,7 +53,8 @@ foreach isa, flags : instruction_sets
     isa_args += ['-fno-sanitize=all', '-O2', '-UQN_ROLLED']
   endif
   backend_kernels += static_library(
-    'cpu-' + isa, 'attend_tmpl.c', 'curves_tmpl.c', 'limits_tmpl.c', 'rows_tmpl.c', 'wkv_tmpl.c',
+    'cpu-' + isa, 'attend_tmpl.c', 'curves_tmpl.c', 'limits_tmpl.c', 'rows_tmpl.c',
+    'whole_tmpl.c', 'wkv_tmpl.c',
     c_args: isa_args,
     include_directories: includes,
   )

@@ -2,6 +2,8 @@
  * cost of expanding a chunk of a panel, which they then read from the nearest cache. */
 #include "product.h"
 
+#include "fixed.h"
+
 SIMD void expanded_tile(int rows, Form f, const ChunkJob *job, int row, Prefetcher *ahead) {
     SpanWalk walk = walk_spans((const InputTile *)job->in + row / TILE_ROWS, rows, job->n_tiles);
     const Expanded *w = job->expanded->spans, *end = w + job->n_values / SPAN;
@@ -68,6 +70,53 @@ static ChunkKernel *const chunk_kernels[N_TYPE_IDS] = {[TYPE_F32] = chunk_f32,
                                                        [TYPE_BF16] = chunk_bf16,
                                                        PACKED_TYPES(TYPE_ROW)};
 
+/* Fixed point. Many rows share the cost of rounding a chunk, so the panels keep their own type. */
+
+SIMD void widen_floats(FloatLines out, TypeId type, const ChunkJob *job, int span) {
+    const size_t bytes = (size_t)layouts[type].block_bytes * PANEL;
+    const uint8_t *block = panel_block(job->panels, job->first_block + span, bytes);
+    for (int i = 0; i < SPAN; i += 2) {
+        FOR_TILE(r, v, 2) out[i + r][v] = float_weight(type, (Lanes){block, .vector = v}, i + r);
+    }
+}
+
+SIMD void widen_codes(FloatLines out, const Chunk *chunk, int span) {
+    for (int s = 0; s < STEPS; s++) {
+        FOR_TILE(b, v, 4) {
+            const vword four = chunk->spans[span].codes[s][v] ^ 0x01010101u * WIDE_OFFSET;
+            const vfloat code = to_float((vint)(four << (24 - 8 * b)) >> 24);
+            out[4 * s + b][v] = code * chunk->scales[span].scale[v];
+        }
+    }
+}
+
+static void round_chunk(FixedLine *out, const ChunkJob *job) {
+    const TypeId type = job->panels->type->id;
+    FloatLines lines;
+    for (int first = 0; first < job->n_values; first += FIXED_GROUP) {
+        const int n = MIN(job->n_values - first, FIXED_GROUP);
+        for (int i = 0; i < n; i += SPAN) {
+            const int span = (first + i) / SPAN;
+            if (type == TYPE_F16)
+                widen_floats(lines + i, TYPE_F16, job, span);
+            else if (type == TYPE_BF16)
+                widen_floats(lines + i, TYPE_BF16, job, span);
+            else
+                widen_codes(lines + i, job->expanded, span);
+        }
+        out = round_columns(out, lines, n);
+    }
+}
+
+static void chunk_fixed(const ChunkJob *job) {
+    FixedLine w[CHUNK_GROUPS * (1 + FIXED_GROUP / 2)];
+    round_chunk(w, job);
+    const FixedTile *in = job->in;
+    for (int row = 0; row < job->n_rows; row += TILE_ROWS, in += CHUNK_GROUPS)
+        WITH_ROWS(job->n_rows - row, fixed_tile, job->out + row * STRIP, STRIP, in,
+                  (const FixedLine *)w, job->n_values, job->fresh)
+}
+
 /* While few rows use a chunk, the next one has to be on its way already. */
 enum { MAX_PREFETCH_ROWS = 32 };
 
@@ -99,7 +148,8 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
     if (type_kernels[m->type->id].expand)
         type_kernels[m->type->id].expand(&expanded, &m->panels, job.first_block,
                                          job.n_values / SPAN);
-    ChunkKernel *kernel = chunk_kernels[m->type->id];
+    ChunkKernel *kernel =
+        p->in.form.floats == FIXED_POINT ? chunk_fixed : chunk_kernels[m->type->id];
 #if LANES == 16
     if (p->in.form.floats == BF16_PAIRS) kernel = qn_cpu_chunk_bf16_pairs;
 #endif
@@ -108,7 +158,7 @@ static void multiply_chunk(const Product *p, int panel, int first_span) {
 
 static void multiply_ready(const Product *p) {
     const TypeId type = p->matrix->type->id;
-    if (p->n_rows <= TALL_ROWS && type_kernels[type].direct) {
+    if (p->n_rows <= TALL_ROWS && type_kernels[type].direct && p->in.form.floats != FIXED_POINT) {
         type_kernels[type].direct(p);
         return;
     }

@@ -34,17 +34,52 @@ static float float_dot(const Product *p, const float *weights, int row) {
     return total;
 }
 
+/* Replaces each weight with its code, and gives each group's scale. */
+static void round_weights(float *weights, float *scales, int cols) {
+    for (int first = 0; first < cols; first += FIXED_GROUP) {
+        const int end = MIN(first + FIXED_GROUP, cols);
+        float squares = 0, largest = 0;
+        for (int i = first; i < end; i++) {
+            squares = fmaf(weights[i], weights[i], squares);
+            largest = MAX(fabsf(weights[i]), largest);
+        }
+        *scales = fixed_column_scale(squares, largest);
+        const float inverse = fixed_inverse(*scales++);
+        for (int i = first; i < end; i++) weights[i] = fixed_code(weights[i], inverse);
+    }
+}
+
+static float fixed_dot(const Product *p, const float *codes, const float *scales, int row) {
+    float total = 0;
+    for (int first = 0; first < p->matrix->cols; first += FIXED_GROUP) {
+        const FixedTile *in = input_group(&p->in, row, first / FIXED_GROUP);
+        int64_t dot = 0;
+        for (int i = 0; i < MIN(FIXED_GROUP, p->matrix->cols - first); i++)
+            dot += (int64_t)codes[first + i] * in->codes[row % TILE_ROWS][i];
+        total = fmaf((float)dot * *scales++, in->scales[row % TILE_ROWS], total);
+    }
+    return total;
+}
+
 static void multiply(const Product *p) {
+    const bool is_fixed = p->in.form.floats == FIXED_POINT;
     const Matrix *m = p->matrix;
     void *weights = p->scratch;
     for (int i = 0; i < p->n_strips * STRIP; i++) {
         const int output = MIN(p->first_strip * STRIP + i, m->rows - 1);
         const uint8_t *blocks = m->plain + output * type_bytes(m->type, m->cols);
-        if (m->type->unpack)
+        if (m->type->unpack && !is_fixed)
             m->type->unpack(weights, blocks, m->cols);
         else
             qn_decode(m->type, weights, blocks, m->cols);
         float *out = p->out + (size_t)(i / STRIP) * p->n_rows * STRIP + i % STRIP;
+        if (is_fixed) {
+            float *scales = (float *)weights + m->cols;
+            round_weights(weights, scales, m->cols);
+            for (int row = 0; row < p->n_rows; row++)
+                out[row * STRIP] = fixed_dot(p, weights, scales, row);
+            continue;
+        }
         for (int row = 0; row < p->n_rows; row++)
             out[row * STRIP] =
                 m->type->unpack ? quantized_dot(p, weights, row) : float_dot(p, weights, row);

@@ -1,8 +1,8 @@
 /* Kernels that work along one row. */
 #include <math.h>
 
+#include "fixed.h"
 #include "kernels.h"
-#include "vector.h"
 
 static void norm(float *restrict out, const float *restrict in, int n, const NormArgs *args) {
     const float *restrict weight = args->weight, *restrict bias = args->bias;
@@ -101,7 +101,18 @@ static void prepare_bf16(const Input *out, int row, const float *in, int n) {
     }
 }
 
+static void prepare_groups(const Input *out, int row, const float *in, int n) {
+    int group = 0;
+    for (; n >= FIXED_GROUP; n -= FIXED_GROUP, in += FIXED_GROUP)
+        round_row(input_group(out, row, group++), row % TILE_ROWS, in, FIXED_GROUP);
+    if (n) round_row(input_group(out, row, group), row % TILE_ROWS, in, n);
+}
+
 static void prepare(const Input *out, int row, const float *in, int n) {
+    if (out->form.floats == FIXED_POINT) {
+        prepare_groups(out, row, in, n);
+        return;
+    }
     if (out->form.floats != UNROUNDED) {
         prepare_bf16(out, row, in, n);
         return;

@@ -35,6 +35,8 @@ InputForm qn_cpu_input_form(const Kernels *k, const WeightType *type, bool is_ou
 }
 
 static InputForm form_for(const Products *job, const WeightType *type) {
+    if (job->program->bound.graph->fixed_point && takes_fixed_point(type->id))
+        return (InputForm){.floats = FIXED_POINT};
     if (type->id == TYPE_BF16 && job->program->bound.plan->capacity.bf16_inputs)
         return (InputForm){.floats = job->program->kernels->bf16_dot ? BF16_PAIRS : BF16_FLOATS};
     return qn_cpu_input_form(job->program->kernels, type,
@@ -146,6 +148,15 @@ static void add_to_row(const Products *job, const Slab *slab, int row, const flo
     }
 }
 
+static void add_bias(const Products *job, const Slab *slab) {
+    for (int strip = 0; strip < slab->n_strips; strip++) {
+        const Piece p = piece_of(job, slab, strip, 0);
+        const float *restrict bias = slab->part->bias + p.first;
+        for (int row = 0; row < job->n_rows; row++)
+            for (int i = 0; i < p.n; i++) p.sums[row * STRIP + i] += bias[i];
+    }
+}
+
 static Slab multiply(const Products *job, const Part *part, Range strips, float *sums,
                      SlabSpace *space) {
     const Slab slab = {part, sums, part->rows.first / STRIP + strips.first,
@@ -165,8 +176,7 @@ static Slab multiply(const Products *job, const Part *part, Range strips, float 
     for (int row = 0; part->extra && row < job->n_rows; row++)
         add_to_row(job, &slab, row, operand(job, part->extra, row, extra.end - extra.first),
                    extra.first);
-    for (int row = 0; part->bias && row < job->n_rows; row++)
-        add_to_row(job, &slab, row, part->bias, 0);
+    if (part->bias) add_bias(job, &slab);
     return slab;
 }
 
@@ -188,6 +198,21 @@ static void store_row(const Products *job, const Slab *slab, int row) {
     }
 }
 
+/* A slab has only a few cache lines of each row, which the hardware does not see coming. */
+enum { ROWS_AHEAD = 8 };
+
+static void prefetch_row(const Products *job, const Slab *slab, int row) {
+    const ValueId residual = job->held ? 0 : job->op->linear.residual;
+    const int first = MAX(slab->first_strip * STRIP - slab->part->rows.first, 0);
+    const int at = slab->part->first_output + first;
+    const float *out = output(job, row) + at;
+    const float *add = residual ? operand(job, residual, row, job->width) + at : out;
+    for (int i = 0; i < MIN(slab->n_strips, 4) * STRIP; i += CACHE_LINE / sizeof(float)) {
+        __builtin_prefetch(out + i, 1);
+        __builtin_prefetch(add + i);
+    }
+}
+
 static void run_slab(const Products *job, const Part *part, Range strips, SlabSpace *space) {
     const Linear *op = &job->op->linear;
     const Slab slab = multiply(job, part, strips, space->sums[0], space);
@@ -195,7 +220,10 @@ static void run_slab(const Products *job, const Part *part, Range strips, SlabSp
         op->gated ? multiply(job, part + 1, strips, space->sums[1], space).sums : NULL;
     job->program->kernels->activate(slab.sums, gate, (size_t)slab.n_strips * job->n_rows * STRIP,
                                     op->activation, op->curve);
-    for (int row = 0; row < job->n_rows; row++) store_row(job, &slab, row);
+    for (int row = 0; row < job->n_rows; row++) {
+        if (row + ROWS_AHEAD < job->n_rows) prefetch_row(job, &slab, row + ROWS_AHEAD);
+        store_row(job, &slab, row);
+    }
 }
 
 void qn_cpu_run_strips(const Products *job, Range strips, SlabSpace *space) {

@@ -6,6 +6,7 @@
 #include "base/os.h"
 #include "base/output.h"
 #include "common/card.h"
+#include "format/gguf_layouts.h"
 #include "model/head.h"
 #include "model/source/checkpoint.h"
 #include "model/source/override.h"
@@ -36,6 +37,23 @@ static QuernStatus add_card(QuantizeJob *job, QuernError *err) {
     return status;
 }
 
+static QuernStatus refuse_text_flags(QuernError *err) {
+    static const char *const for_text[] = {"--calibrate",
+                                           "--imatrix",
+                                           "--lora",
+                                           "--lora-scaled",
+                                           "--prune-layers",
+                                           "--no-mtp",
+                                           "--token-embedding-type",
+                                           "--output-tensor-type",
+                                           "--leave-output-tensor"};
+    for (size_t i = 0; i < COUNT(for_text); i++)
+        if (option_given(for_text[i]))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: does not apply to a vision file",
+                        for_text[i]);
+    return QUERN_OK;
+}
+
 /* Adapters name the layers of IN, so they come first. */
 static QuernStatus open_source(QuantizeJob *job, QuernError *err) {
     size_t n_adapters;
@@ -43,6 +61,7 @@ static QuernStatus open_source(QuantizeJob *job, QuernError *err) {
     const bool spoils_head = option_given("--rescale-norms");
     const unsigned head = flags.no_head || spoils_head ? 0 : SOURCE_HEAD;
     TRY(qn_source_open(&job->source, job->input, SOURCE_VOCAB | head, err));
+    if (qn_is_vision_file(qn_source_gguf(job->source))) TRY(refuse_text_flags(err));
     if (flags.no_head && qn_source_has_mtp_layer(job->source))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--no-mtp: is for a checkpoint; use --prune-layers %d",
                     qn_first_prediction_layer(qn_source_gguf(job->source)));
@@ -248,6 +267,11 @@ static const Section sections[] = {
      "else f16. The report counts these fallbacks.\n\n"
      "A recipe is a JSON object with recipe_version (1), preset (a TYPE or null) and tensors, "
      "which maps names to types. The other options for types win over it."},
+    {"Vision files",
+     "A vision file takes the same types, and Q8_0 is the usual one. Its patches' kernel, its "
+     "positions and Gemma's projection are copied, since llama.cpp needs them in floats. Options "
+     "that need a text model, such as --imatrix and --calibrate, are refused. A checkpoint folder "
+     "gives its text model; quern-convert --mmproj writes its vision file."},
     {"Ladders",
      "A list of types, such as Q4_K_M,Q6_K,Q8_0, writes a file for each, with its name for {type} "
      "in OUT and in --save-recipe. Each has the bytes that it would have alone. The model is read "

@@ -444,6 +444,8 @@ typedef struct Graph {
     int short_context;               /* of the ropes that have long frequencies; 0 if none has */
     Supply supply;
     bool two_way; /* some attend op lets a query see the rows that it is joined to */
+    /* The CPU may round the operands of its linear ops and its attention to 16 bits. */
+    bool fixed_point;
     bool recurrent;
     bool repeats_tail; /* the ops for wanted rows may run again after a pass, for other rows */
 
@@ -541,6 +543,11 @@ static inline int linear_parts(const Linear *op) {
     int n = 0;
     while (n < MAX_PARTS && op->parts[n].weight) n++;
     return n;
+}
+
+/* F32 is for exact results, and the types of fewer bits have faster kernels of their own. */
+static inline bool takes_fixed_point(TypeId type) {
+    return type == TYPE_F16 || type == TYPE_BF16 || type == TYPE_Q8_0;
 }
 
 /* Whether a matrix can have this type. */

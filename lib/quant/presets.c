@@ -192,7 +192,6 @@ static const struct { const char *pattern; QuantRole role; } roles[] = {
     {"*attn_qkv.weight",             QUANT_VALUE},
     {"*attn_kv_b.weight",            QUANT_VALUE},
     {"*attn_output.weight",          QUANT_ATTN_OUT},
-    {"v.*.attn_out.weight",          QUANT_ATTN_OUT},
     {"*ffn_gate*weight",             QUANT_GATE_UP},
     {"*ffn_up*weight",               QUANT_GATE_UP},
     {"*ffn_down*weight",             QUANT_DOWN},

@@ -183,3 +183,31 @@ def test_files_in_the_wrong_place_are_told_apart(tmp_path):
     wider = Checkpoint(hidden_size=96).save(tmp_path / "wider")
     assert "rows have 64 values, and the text model's embeddings 96" in refusal(path, text=wider)
     assert "the tower takes 64 x 64" in refusal(path, [np.zeros((64, 80, 3), np.uint8)])
+
+
+def test_a_vision_file_is_quantized(tmp_path):
+    model, small = Seeing("gemma3"), tmp_path / "small.gguf"
+    path = vision_file(model, tmp_path)
+    quern("quantize", path, small, "Q8_0")
+    types = {t.name: t.type for t in gguf_file.read(small)[1]}
+    assert types["v.blk.0.attn_q.weight"] == "q8_0"
+    for name in ["v.patch_embd", "v.position_embd", "mm.input_projection"]:
+        assert types[f"{name}.weight"] == "f32"
+    assert nmse(encode(small, [model.tile()]), model.rows(model.tile())) < 2e-3
+
+    text = tmp_path / "text.txt"
+    text.write_text("the " * 999)
+    for flag, value in [("--calibrate", text), ("--imatrix", path), ("--prune-layers", 1)]:
+        errors = quern("quantize", flag, value, path, small, "Q4_0", status=2).stderr.decode()
+        assert f"{flag}: does not apply to a vision file" in errors
+
+
+def test_fixed_point_holds_operands_that_point_one_way(tmp_path):
+    """Equal values, in a row and in a column, give the largest sum that a group can have."""
+    model = Seeing(vision={"hidden_size": 256, "num_hidden_layers": 1})
+    layer = "model.vision_model.encoder.layers.0."
+    model.tensors[layer + "layer_norm2.weight"][:] = 0
+    model.tensors[layer + "layer_norm2.bias"][:] = -3
+    model.tensors[layer + "mlp.fc1.weight"][:] = np.resize([1, -1], 160)[:, None] / 256
+    rows = encode(model.save(tmp_path, "BF16"), [model.tile()])
+    assert nmse(rows, model.rows(model.tile())) < 2e-7

@@ -104,3 +104,14 @@ SIMD vint dot_add(Reach reach, vint sum, vword codes, const int8_t *inputs, int 
 SIMD vint dot_finish(Reach reach, vint sum) {
     return reach >= PAIRED ? sum : widen_pairs((__m256i)sum);
 }
+
+SIMD vword pair_up(vword first, vword second) {
+    return (first & 0xffff) | second << 16;
+}
+
+SIMD vint pair_add(vint sum, vword pairs, const int16_t inputs[2]) {
+    const __m256i x = _mm256_set1_epi32(load_four((const int8_t *)inputs));
+    sum = (vint)((vword)sum + (vword)_mm256_madd_epi16((__m256i)pairs, x));
+    __asm__("" : "+x"(sum)); /* as in dot_add() */
+    return sum;
+}

@@ -100,3 +100,12 @@ SIMD vint dot_finish(Reach reach, vint sum) {
     (void)reach;
     return sum;
 }
+
+SIMD vword pair_up(vword first, vword second) {
+    return (first & 0xffff) | second << 16;
+}
+
+SIMD vint pair_add(vint sum, vword pairs, const int16_t inputs[2]) {
+    const __m512i x = _mm512_set1_epi32(load_four((const int8_t *)inputs));
+    return (vint)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)pairs, x);
+}

@@ -78,3 +78,15 @@ SIMD vint dot_finish(Reach reach, vint sum) {
     (void)reach;
     return sum;
 }
+
+/* The firsts fill one half of the vector, and the seconds the other. */
+SIMD vword pair_up(vword first, vword second) {
+    return vreinterpretq_u32_u16(
+        vuzp1q_u16(vreinterpretq_u16_u32(first), vreinterpretq_u16_u32(second)));
+}
+
+SIMD vint pair_add(vint sum, vword pairs, const int16_t inputs[2]) {
+    const int16x8_t w = vreinterpretq_s16_u32(pairs);
+    const int16x4_t x = vreinterpret_s16_s32(vdup_n_s32(load_four((const int8_t *)inputs)));
+    return vmlal_high_lane_s16(vmlal_lane_s16(sum, vget_low_s16(w), x, 0), w, x, 1);
+}

@@ -46,3 +46,15 @@ SIMD vint dot_finish(Reach reach, vint sum) {
     (void)reach;
     return sum;
 }
+
+/* Packs two 16-bit codes for each lane, as pair_add() takes them. */
+SIMD vword pair_up(vword first, vword second) {
+    return (first & 0xffff) | second << 16;
+}
+
+/* Sums wrap, as those of a lane that nobody reads may need to. */
+SIMD vint pair_add(vint sum, vword pairs, const int16_t inputs[2]) {
+    const uint32_t first = (int16_t)pairs[0] * inputs[0];
+    const uint32_t second = (int16_t)(pairs[0] >> 16) * inputs[1];
+    return (vint)((vword)sum + first + second);
+}

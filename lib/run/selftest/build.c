@@ -397,7 +397,7 @@ QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelPar
         [OP_POOL] = build_attention,   [OP_GATHER] = build_gather,
     };
     assert(builders[c->kind]);
-    Maker m = {0};
+    Maker m = {.g.fixed_point = c->fixed_point};
     QuernStatus status = qn_graph_finish(&m.g, builders[c->kind](&m, c), err);
     if (!status) status = qn_model_from_graph(model, &m.g, params, err);
     qn_graph_free(&m.g);

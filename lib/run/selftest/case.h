@@ -16,7 +16,7 @@ typedef struct Case {
     bool mixed, bias, residual, gated, times, combined;
     bool outliers; /* a few of a product's inputs are far larger than the rest */
     bool exact;    /* a product's inputs, even after its norm, are ones that 8 bits hold */
-    bool bf16_inputs;
+    bool bf16_inputs, fixed_point;
     int n_heads; /* of a product by heads */
     Activation activation;
     enum { NO_NORM, RMS_NORM, LAYER_NORM } norm; /* of the input, or of queries and keys */

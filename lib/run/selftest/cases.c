@@ -22,6 +22,7 @@
 #define GATHER .kind = OP_GATHER, .outputs
 #define WKV(name) .kind = OP_WKV, .rule = WKV_##name, .heads
 #define POOL .kind = OP_POOL, .heads = HEADS(2, 2, 18), .bidirectional = true, .pooling
+#define FIXED .fixed_point = true
 #define ONCE .brief = ONE_TYPE
 #define EACH .brief = EACH_TYPE
 
@@ -58,6 +59,9 @@ static const Case checked[] = {
     {LINEAR = 1, .rows = 1, .cols = 64, .outputs = 70, .n_heads = 3},
     {LINEAR = 1, .rows = 131, .cols = 40, .outputs = 9, .n_heads = 2, .residual = true},
     {LINEAR = 1, .rows = 1, .cols = 32800, .outputs = 3, ONCE}, /* too wide for shared memory */
+    {LINEAR = 1, .rows = 1, .cols = 5, .outputs = 3, FIXED},
+    {LINEAR = 2, .rows = 7, .cols = 650, .outputs = 33, .mixed = true, .outliers = true, FIXED},
+    {LINEAR = 1, .rows = 518, .cols = 128, .outputs = 17, .bias = true, .residual = true, FIXED},
 
     {STORE = HEADS(1, 1, 2), .rows = 1, .pairs = 1},
     {STORE = HEADS(6, 2, 64), .rows = 37, .pairs = 32, .adjacent = true, .history = 30, EACH},
@@ -89,6 +93,8 @@ static const Case checked[] = {
     {ATTEND = HEADS(4, 2, 32), .rows = 40, .history = 250, .window = 7, .joined = true, ONCE},
     {ATTEND = HEADS(2, 1, 32), .rows = 11, .history = 250, .window = 126, .joined = true, ONCE},
     {ATTEND = HEADS(3, 3, 20), .rows = 11, .sequences = 3, .bidirectional = true, ONCE},
+    {ATTEND = HEADS(4, 2, 72), .rows = 147, .bidirectional = true, FIXED},
+    {ATTEND = HEADS(1, 1, 130), .rows = 5, .bidirectional = true, FIXED},
     {ATTEND = HEADS(1, 1, 32), .rows = 17, .history = 4100, ONCE},
     {ATTEND = HEADS(4, 2, 32), .rows = 2, .history = 40, .sequences = 2, .mixed = true,
      .copied = true, EACH},
@@ -198,6 +204,8 @@ static int usual_type(OpKind kind) {
 }
 
 static bool is_in(CaseSet set, const Case *c, int type) {
+    if (c->fixed_point && c->kind == OP_ATTEND && type != TYPE_F32) return false;
+    if (c->fixed_point && c->kind == OP_LINEAR && !takes_fixed_point(type)) return false;
     if (set != CASES_BRIEF) return true;
     if (c->brief == EACH_TYPE) return !(takes_cache_types(c->kind) && cache_types[type].cpu_only);
     return c->brief == ONE_TYPE && type == usual_type(c->kind);
@@ -213,7 +221,7 @@ static bool visit_as(Case c, const WeightType *type, CaseVisit *visit, void *arg
 /* A product with BF16 weights is run again with its inputs rounded, which only the CPU does. */
 static bool visit_in(CaseSet set, Case c, const WeightType *type, CaseVisit *visit, void *arg) {
     if (!visit_as(c, type, visit, arg)) return false;
-    c.bf16_inputs = set != CASES_BRIEF && c.n_parts && type->id == TYPE_BF16;
+    c.bf16_inputs = set != CASES_BRIEF && c.n_parts && type->id == TYPE_BF16 && !c.fixed_point;
     return !c.bf16_inputs || visit_as(c, type, visit, arg);
 }
 

@@ -48,6 +48,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     FLAG(c->bidirectional, "bidirectional");
     FLAG(c->joined, "joined");
     FLAG(c->outliers, "outliers");
+    FLAG(c->fixed_point, "fixed-point");
     FLAG(c->bf16_inputs, "bf16-inputs");
     FLAG(c->rewound, "rewound");
     FLAG(c->copied, "copied");

@@ -126,6 +126,7 @@ QuernStatus qn_case_check(CaseResult *result, const Case *c, const QuernModelPar
     Case own = *c;
     own.exact = !is_cpu && c->type->unpack;
     own.bf16_inputs = is_cpu && c->bf16_inputs;
+    own.fixed_point = is_cpu && c->fixed_point;
     const bool same_bits = is_cpu && !may_use_bf16_dot(c, params->isa);
 
     CaseRun got = {0}, want = {0};

@@ -128,6 +128,14 @@ EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
     return sum;
 }
 
+EMULATED __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+    int16_t x[32], y[32];
+    memcpy(x, &a, sizeof(x));
+    memcpy(y, &b, sizeof(y));
+    for (int i = 0; i < 32; i++) sum[i / 2] = (int32_t)((uint32_t)sum[i / 2] + x[i] * y[i]);
+    return sum;
+}
+
 typedef EmulatedHalves __m512bh;
 
 static inline float flushed(float x) {

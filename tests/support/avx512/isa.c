@@ -12,6 +12,7 @@ QuernStatus qn_cpu_kernels(Kernels *k, const char *isa, QuernError *err) {
     (scalar ? qn_cpu_rows_scalar : qn_cpu_rows_avx512)(k);
     (scalar ? qn_cpu_attend_scalar : qn_cpu_attend_avx512)(k);
     (scalar ? qn_cpu_curves_scalar : qn_cpu_curves_avx512)(k);
+    (scalar ? qn_cpu_whole_scalar : qn_cpu_whole_avx512)(k);
     (scalar ? qn_cpu_wkv_scalar : qn_cpu_wkv_avx512)(k);
     (scalar ? qn_cpu_product_scalar : qn_cpu_product_avx512)(&k->matrix);
     return QUERN_OK;
