@@ -10,7 +10,6 @@ backend_sources += files(
   'linear.c',
   'program.c',
   'recur.c',
-  'row_kernels.c',
   'rowwise.c',
   'shift.c',
   'slab.c',
@@ -20,6 +19,7 @@ backend_sources += files(
   'train/gemm.c',
   'train/isa.c',
   'train/product.c',
+  'train/rows.c',
   'train/tiled.c',
   'train/trainer.c',
   'weight.c',
@@ -32,7 +32,9 @@ cpu_templates = files(
   'attend_tmpl.c', 'curves_tmpl.c', 'pack_tmpl.c', 'product_tmpl.c', 'rows_tmpl.c',
   'types_tmpl.c', 'whole_tmpl.c', 'wkv_tmpl.c',
 )
-train_templates = files('train/floats_tmpl.c', 'train/rounded_tmpl.c', 'train/slopes_tmpl.c')
+train_templates = files(
+  'train/floats_tmpl.c', 'train/rounded_tmpl.c', 'train/slopes_tmpl.c', 'train/state_tmpl.c',
+)
 bf16_dot_source = files('bf16_dot.c')
 instruction_sets = {'scalar': []}
 if host_machine.cpu_family() == 'x86_64'

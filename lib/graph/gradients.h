@@ -70,7 +70,7 @@ QuernStatus qn_train_attend(Trainer *t, const TextAttention *attention, QuernErr
 QuernStatus qn_train_attend_backward(Trainer *t, const TextAttention *attention,
                                      const AttentionGradients *gradients, QuernError *err);
 
-/* One row of a weight that has USE_LOOKUP, and the floats of one that has USE_VECTOR. Any thread
+/* One row of a table or a matrix, and the floats of one that has USE_VECTOR. Any thread
  * may call these and the rest. */
 void qn_train_lookup(const Trainer *t, const DeviceWeight *weight, int row, float *out);
 const float *qn_train_vector(const DeviceWeight *weight);

@@ -1,12 +1,12 @@
-/* Kernels of the CPU's own ops that training runs too, on one row in the host's memory. Any thread
- * may call them, and each instruction set gives the scalar path's bits. */
+/* The small steps of training that the CPU's back end provides, each for one token. Any thread may
+ * call them, and each instruction set gives the scalar path's bits. */
 #pragma once
 
-#include "graph/backend.h"
+#include "graph/gradients.h"
 
-/* The weights are given as floats, in the place of the norm's own. `bias` may be NULL. */
-void qn_row_norm(const Device *cpu, float *out, const float *in, int n, Norm norm,
-                 const float *weight, const float *bias);
+/* With the bits of the ops' own norms. The weights are given as floats; `bias` may be NULL. */
+void qn_train_norm(const Trainer *t, float *out, const float *in, int n, Norm norm,
+                   const float *weight, const float *bias);
 
 /* RoPE at one position. */
 typedef struct Rotation {
@@ -15,7 +15,13 @@ typedef struct Rotation {
     bool adjacent;
 } Rotation;
 
-/* Fills in the cosines and sines. */
-void qn_row_angles(const Device *cpu, Rotation *rotation, const float *frequencies, int position,
-                   float scale);
-void qn_row_rotate(const Device *cpu, float *head, const Rotation *rotation);
+/* The first fills in the cosines and sines. */
+void qn_train_angles(const Trainer *t, Rotation *rotation, const float *frequencies, int position,
+                     float scale);
+void qn_train_rotate(const Trainer *t, float *head, const Rotation *rotation);
+
+/* For a state of [size][SPAN]: state = decay * state + a b'; and out = state'x. */
+void qn_train_update(const Trainer *t, float *state, int size, float decay, const float *a,
+                     const float b[SPAN]);
+void qn_train_recall(const Trainer *t, float out[SPAN], const float *state, int size,
+                     const float *x);

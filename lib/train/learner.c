@@ -9,10 +9,11 @@
 
 enum { MAX_BATCH_ROWS = 1 << 20, USUAL_ROOM = 256 << 20 };
 
-/* Each has its gradients compared with PyTorch's. */
+/* Those whose gradients are tested. */
 static const char *const families[] = {
-    "gemma2", "gemma3", "gemma4", "gpt2",     "gpt-oss",   "granite", "granitemoe", "llama",
-    "phi3",   "qwen2",  "qwen3",  "qwen3moe", "qwen3next", "qwen35",  "qwen35moe",  "smollm3",
+    "gemma2",     "gemma3", "gemma4",    "gpt2",    "gpt-oss",    "granite",
+    "granitemoe", "llama",  "phi3",      "qwen2",   "qwen3",      "qwen3moe",
+    "qwen3next",  "qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe", "smollm3",
 };
 
 struct Learner {
@@ -91,11 +92,10 @@ static QuernStatus load(Learner *l, Source *source, QuernModelParams params, Que
     params.device = "cpu";
     params.context = &(QuernContextParams){.length = 1};
     TRY(qn_model_load(&l->model, source, &params, err));
-    p->cpu = qn_model_device(l->model, HOST);
     p->weights = qn_model_weights(l->model, HOST);
     TRY(qn_affinity_init(&affinity, params.threads, ALL_CORES, params.cpus, err));
     TRY(qn_model_take_pool(l->model, &p->pool, &affinity, err));
-    return qn_trainer_new(&p->trainer, p->cpu, p->pool, err);
+    return qn_trainer_new(&p->trainer, qn_model_device(l->model, HOST), p->pool, err);
 }
 
 static QuernStatus allocate(Learner *l, QuernError *err) {

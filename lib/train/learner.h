@@ -50,8 +50,7 @@ typedef struct TrainBatch {
 } TrainBatch;
 
 /* Takes over `source`, even on failure. Refuses by name a family or a target that cannot be
- * trained.
- */
+ * trained. */
 QuernStatus qn_learner_new(Learner **learner, Source *source, const LearnerParams *params,
                            QuernError *err);
 void qn_learner_free(Learner *learner);
@@ -60,7 +59,7 @@ Parameters *qn_learner_parameters(Learner *learner);
 
 /* Both give the sum of the targets' cross-entropies, in nats. The second also adds the gradient of
  * `weight` times that sum to `gradients`. The bits depend on neither threads nor instruction set.
- */
+ * With quantized weights the second rounds more coarsely, so its loss differs a little. */
 QuernStatus qn_learner_loss(Learner *learner, const TrainBatch *batch, double *loss,
                             QuernError *err);
 QuernStatus qn_learner_backward(Learner *learner, const TrainBatch *batch, float weight,

@@ -64,7 +64,6 @@ struct Pass {
     int *producers;           /* by ValueId, the op that gives it */
     int max_rows;
 
-    Device *cpu;
     Trainer *trainer;
     Pool *pool;
     DeviceWeight *const *weights;
@@ -101,6 +100,11 @@ static inline const float *vector_of(const Pass *p, WeightId id) {
     return id ? qn_train_vector(p->weights[id]) : NULL;
 }
 
+static inline FloatRows values_of(const Pass *p, ValueId id) {
+    const FloatRows whole = p->nodes[p->producers[id]].buffers[BUF_OUT];
+    return (FloatRows){whole.data + p->g->values[id].first, whole.stride};
+}
+
 /* Rows that do not exist have no data, and these pass that on. */
 
 static inline FloatRows rows_from(FloatRows rows, int row, int column) {
@@ -110,11 +114,6 @@ static inline FloatRows rows_from(FloatRows rows, int row, int column) {
 
 static inline float *row_of(FloatRows rows, int row) {
     return rows_from(rows, row, 0).data;
-}
-
-static inline FloatRows values_of(const Pass *p, ValueId id) {
-    if (!id) return (FloatRows){0};
-    return rows_from(p->nodes[p->producers[id]].buffers[BUF_OUT], 0, p->g->values[id].first);
 }
 
 static inline bool has_gradient(const Pass *p, ValueId id) {
@@ -135,7 +134,7 @@ static inline FloatRows temp_rows(const Pass *p, int which) {
 }
 
 static inline float *value(PassRow r, ValueId id) {
-    return row_of(values_of(r.p, id), r.index);
+    return id ? row_of(values_of(r.p, id), r.index) : NULL;
 }
 
 static inline float *gradient(PassRow r, ValueId id) {

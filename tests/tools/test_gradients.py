@@ -125,6 +125,21 @@ def test_a_lone_pair_loses_nothing_by_the_steps_that_are_skipped(adapted, kind, 
         assert relative_error(ours, expected[name]) < 1e-10
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_a_model_that_sees_learns_from_text_as_its_blind_twin_does(adapted, kind, tmp_path):
+    twin, seeing = adapted(kind), Adapted(tmp_path, kind.replace("3", "3_vl") + "_text")
+    assert seeing.family != twin.family and seeing.run().bytes == twin.run().bytes
+
+
+def test_a_start_without_alpha_keeps_its_scale_of_one(adapted, tmp_path):
+    m = adapted("llama")
+    keys, tensors = gguf_file.read(m.adapter)
+    del keys["adapter.lora.alpha"]
+    ours = m.run(start=gguf_file.write(tmp_path / "bare.gguf", keys, tensors))
+    same = m.run(start=write_adapter(tmp_path / "same.gguf", m.family, m.values, alpha=4.0))
+    assert ours.alpha == 0 and ours.loss == same.loss != m.run().loss
+
+
 def test_gradients_are_weighted_and_add_up(adapted):
     m = adapted("llama")
     once, thrice = m.run(), m.run(runs=3, weight=0.25)

@@ -89,6 +89,10 @@ typedef struct TrainKernels {
      * each query's mean of the given gradients under its probabilities. */
     void (*weigh_backward)(const Scores *s, float *gradients, const float *log_sums,
                            const float *means);
+
+    /* As qn_train_update() and qn_train_recall(). */
+    void (*update)(float *state, int size, float decay, const float *a, const float *b);
+    void (*recall)(float *out, const float *state, int size, const float *x);
 } TrainKernels;
 
 /* For one of the names that Kernels may have. */
@@ -96,11 +100,12 @@ void qn_cpu_train_kernels(TrainKernels *kernels, const char *isa);
 
 #define DECLARE_TRAIN_ISA(isa)                                                                     \
     void qn_cpu_floats_##isa(TrainKernels *), qn_cpu_rounded_##isa(TrainKernels *),                \
-        qn_cpu_slopes_##isa(TrainKernels *);                                                       \
+        qn_cpu_slopes_##isa(TrainKernels *), qn_cpu_state_##isa(TrainKernels *);                   \
     static inline void fill_train_##isa(TrainKernels *k) {                                         \
         qn_cpu_floats_##isa(k);                                                                    \
         qn_cpu_rounded_##isa(k);                                                                   \
         qn_cpu_slopes_##isa(k);                                                                    \
+        qn_cpu_state_##isa(k);                                                                     \
     }
 DECLARE_TRAIN_ISA(scalar)
 DECLARE_TRAIN_ISA(avx2)

@@ -16,6 +16,7 @@
 #include <math.h>
 
 #include "base/math.h"
+#include "graph/row_kernels.h"
 #include "train/ops/ops.h"
 
 enum { ERRORS }; /* saved */
@@ -88,42 +89,47 @@ typedef void SpanStep(const StateSpan *s);
 typedef struct HeadToken {
     const float *query, *key, *value;
     float *out, *error;
-    float *d_out, *d_query, *d_key, *d_value;
+    float *d_query, *d_key, *d_value;
     float decay, rate;
 } HeadToken;
 
+static float *at(FloatRows rows, int row, int column) {
+    return rows.data + row * rows.stride + column;
+}
+
 static HeadToken token_of(const Pass *p, int row, int head) {
     const Delta *d = &p->op->delta;
-    const PassRow r = {.p = p, .index = row};
     const int own = head * d->size, shared = head % d->n_keys * d->size, keys = d->n_keys * d->size;
-    return (HeadToken){.query = temp(r, UNITS) + shared,
-                       .key = temp(r, UNITS) + keys + shared,
-                       .value = value(r, d->in) + 2 * keys + own,
-                       .out = value(r, p->op->out) + own,
-                       .error = saved(r, ERRORS) + own,
-                       .d_out = rows_from(gradients_of(p, p->op->out), row, own).data,
-                       .d_query = temp(r, D_UNITS) + own,
-                       .d_key = temp(r, D_UNITS) + d->n_values * d->size + own,
-                       .d_value = temp(r, D_VALUES) + own,
-                       .decay = factors(r, DECAY)[head],
-                       .rate = factors(r, RATE)[head]};
+    const float *own_factors = at(temp_rows(p, FACTORS), row, head);
+    return (HeadToken){.query = at(temp_rows(p, UNITS), row, shared),
+                       .key = at(temp_rows(p, UNITS), row, keys + shared),
+                       .value = at(values_of(p, d->in), row, 2 * keys + own),
+                       .out = at(values_of(p, p->op->out), row, own),
+                       .error = at(saved_rows(p, ERRORS), row, own),
+                       .d_query = at(temp_rows(p, D_UNITS), row, own),
+                       .d_key = at(temp_rows(p, D_UNITS), row, d->n_values * d->size + own),
+                       .d_value = at(temp_rows(p, D_VALUES), row, own),
+                       .decay = own_factors[DECAY * d->n_values],
+                       .rate = own_factors[RATE * d->n_values]};
+}
+
+/* Only the backward step has it. */
+static const float *d_out_of(const Pass *p, int row, int head) {
+    return at(p->node->buffers[BUF_D_OUT], row, head * p->op->delta.size);
 }
 
 /* state = decay * state + scale * a b'. Like all vectors here, `b` is a whole head's. */
 static void update(const StateSpan *s, float decay, float scale, const float *a, const float *b) {
     float lanes[SPAN] = {0};
     set_scaled(lanes, b + s->first, scale, s->n);
-    for (int i = 0; i < s->size; i++) {
-        float *restrict row = s->state + i * SPAN;
-        for (int lane = 0; lane < SPAN; lane++) row[lane] = row[lane] * decay + lanes[lane] * a[i];
-    }
+    qn_train_update(s->p->trainer, s->state, s->size, decay, a, lanes);
 }
 
 /* out += scale * state'x */
 static void recall(const StateSpan *s, float *out, float scale, const float *x) {
-    float sums[SPAN] = {0};
-    for (int i = 0; i < s->size; i++) add_scaled(sums, s->state + i * SPAN, x[i], SPAN);
-    add_scaled(out + s->first, sums, scale, s->n);
+    float lanes[SPAN];
+    qn_train_recall(s->p->trainer, lanes, s->state, s->size, x);
+    add_scaled(out + s->first, lanes, scale, s->n);
 }
 
 typedef struct SpansJob {
@@ -180,7 +186,7 @@ static void values_backward_span(const StateSpan *s) {
     float decay = 0;
     for (int row = s->end_row; row-- > s->first_row;) {
         const HeadToken t = token_of(s->p, row, s->head);
-        update(s, decay, 1, t.query, t.d_out);
+        update(s, decay, 1, t.query, d_out_of(s->p, row, s->head));
         clear(t.d_value + s->first, s->n);
         recall(s, t.d_value, 1, t.key);
         update(s, 1, -t.rate, t.key, t.d_value);
@@ -196,7 +202,7 @@ static void values_backward_row(PassRow r) {
         if (d_beta) d_beta[head] += dot(t.d_value, t.error, d->size) * factors(r, RATE_SLOPE)[head];
         scale_by(t.d_value, t.rate, d->size);
         factors(r, D_LOG_DECAY)[head] =
-            dot(t.out, t.d_out, d->size) - dot(t.value, t.d_value, d->size);
+            dot(t.out, d_out_of(r.p, r.index, head), d->size) - dot(t.value, t.d_value, d->size);
     }
     if (d_in) add(d_in + 2 * d->n_keys * d->size, temp(r, D_VALUES), d->n_values * d->size);
 }
@@ -218,7 +224,7 @@ static void units_backward_span(const StateSpan *s) {
     float decay = 0;
     for (int row = s->end_row; row-- > s->first_row;) {
         const HeadToken t = token_of(s->p, row, s->head);
-        update(s, decay, 1, t.d_out, t.query);
+        update(s, decay, 1, d_out_of(s->p, row, s->head), t.query);
         clear(t.d_key + s->first, s->n);
         recall(s, t.d_key, t.rate, t.error);
         update(s, 1, -1, t.d_value, t.key);
@@ -230,7 +236,7 @@ static void units_backward_span(const StateSpan *s) {
         recall(s, t.d_key, -t.decay, t.d_value);
         update(s, t.decay, t.rate, t.error, t.key);
         clear(t.d_query + s->first, s->n);
-        recall(s, t.d_query, 1, t.d_out);
+        recall(s, t.d_query, 1, d_out_of(s->p, row, s->head));
     }
 }
 

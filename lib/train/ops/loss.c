@@ -1,10 +1,15 @@
 /* The product that gives the logits, and their cross-entropy. It takes only the rows that have a
  * target, a piece at a time, and a piece's gradient takes the place of its logits. */
+#include <math.h>
+
 #include "base/math.h"
 #include "train/ops/projection.h"
 
 /* Each piece reads the whole matrix, which more rows than the most would hardly repay. */
 enum { PIECE_LOGITS = 1 << 24, LEAST_ROWS = 16, MOST_ROWS = 256 };
+
+enum { SEARCH = 128 }; /* elements that are looked through at once */
+static const float LARGE_PROBABILITY = 1.0f / 512;
 
 typedef struct LossJob {
     LinearSizes sizes;
@@ -18,6 +23,7 @@ static int piece_rows(const Pass *p) {
 static OpNeeds needs(const Pass *p, const Op *op) {
     OpNeeds n = qn_projection_needs(p, op);
     n.rows = MIN(piece_rows(p), p->max_rows);
+    n.space = MAX(n.space, (size_t)width_of(p, op->linear.in));
     n.reads[0] = op->linear.in;
     return n;
 }
@@ -53,6 +59,28 @@ static void cross_entropy_row(PassRow r) {
     qn_sums_backward(p, &job->sizes, sums, x, r.space);
 }
 
+/* A product with quantized weights rounds the gradient in groups, and a large element would turn
+ * its neighbours to zeros. What they lose has one sign, and adds up over the rows. So the few large
+ * ones are taken out, and go through their own rows of the matrix. */
+static void large_backward_row(PassRow r) {
+    const Pass *p = r.p;
+    const Linear *l = &p->op->linear;
+    const LinearSizes *sizes = &((const LossJob *)r.job)->sizes;
+    const float large = fabsf(p->weight * l->scale) * LARGE_PROBABILITY;
+    float *d_sums = saved(r, SAVED_SUMS);
+    for (int first = 0; first < sizes->out; first += SEARCH) {
+        const int end = MIN(first + SEARCH, sizes->out);
+        int n_large = 0;
+        for (int i = first; i < end; i++) n_large += fabsf(d_sums[i]) > large;
+        for (int i = first; n_large && i < end; i++) {
+            if (fabsf(d_sums[i]) <= large) continue;
+            qn_train_lookup(p->trainer, p->weights[l->parts[0].weight], i, r.space);
+            add_scaled(temp(r, TEMP_D_IN), r.space, d_sums[i], sizes->cols);
+            d_sums[i] = 0;
+        }
+    }
+}
+
 static void input_backward_row(PassRow r) {
     const Linear *l = &r.p->op->linear;
     qn_norm_backward(r.p, l->norm, gradient(in_batch(r), l->in), temp(r, TEMP_D_IN),
@@ -70,8 +98,11 @@ static QuernStatus run_piece(const Pass *p, const LossJob *job, int n_rows) {
     TRY(qn_project_forward(p, &x));
     qn_each_row(p, n_rows, cross_entropy_row, job);
     if (!p->for_gradient) return QUERN_OK;
-    TRY(qn_project_backward(p, &x));
-    if (x.d_in.data) qn_each_row(p, n_rows, input_backward_row, job);
+    TRY(qn_adapters_backward(p, &x));
+    if (!x.d_in.data) return QUERN_OK;
+    qn_each_row(p, n_rows, large_backward_row, job);
+    TRY(qn_weights_backward(p, &x));
+    qn_each_row(p, n_rows, input_backward_row, job);
     return QUERN_OK;
 }
 

@@ -7,7 +7,7 @@
 /* `first` is where the group's part of the weight starts. */
 static void normalize(const Pass *p, Norm norm, int first, float *out, const float *in, int n) {
     const float *bias = norm.bias ? vector_of(p, norm.bias) + first : NULL;
-    qn_row_norm(p->cpu, out, in, n, norm, vector_of(p, norm.weight) + first, bias);
+    qn_train_norm(p->trainer, out, in, n, norm, vector_of(p, norm.weight) + first, bias);
 }
 
 /* Normalizing discards the input's length and, if centered, its mean. So the gradient loses its

@@ -91,6 +91,9 @@ static void add_narrowing(Factors *f, const TrainedPair *pair, int expert) {
 static Factors factors_of(const Pass *p, const Projection *x) {
     const Linear *l = &p->op->linear;
     const bool gives_logits = p->op->out == main_output(p->g);
+    /* A pass for a gradient may round more coarsely than inference does. That goes furthest after
+     * a layer's norms, where it saves most. Elsewhere outliers would make it bias the loss. */
+    const bool rough = p->for_gradient && l->norm.weight && !gives_logits;
     Factors f = {.n_parts = linear_parts(l), .cols = p->g->weights[l->parts[0].weight].cols};
     for (int i = 0, first_sum = 0; i < f.n_parts; i++) {
         const int n = outputs_of(p, p->op, i);
@@ -101,9 +104,9 @@ static Factors factors_of(const Pass *p, const Projection *x) {
                                              .in = x->in,
                                              .out = rows_from(x->sums, 0, first_sum),
                                              .n_rows = x->n_rows,
-                                             .is_output = gives_logits,
+                                             .is_output = gives_logits && !p->for_gradient,
                                              .same_input = i > 0,
-                                             .rough = p->for_gradient && !gives_logits};
+                                             .rough = rough};
         first_sum += n;
         if (!pair.rank) continue;
         const size_t first = (size_t)x->expert * n * pair.rank;
@@ -141,15 +144,13 @@ QuernStatus qn_project_forward(const Pass *p, const Projection *x) {
     return QUERN_OK;
 }
 
-QuernStatus qn_project_backward(const Pass *p, const Projection *x) {
-    Factors f = factors_of(p, x);
+QuernStatus qn_adapters_backward(const Pass *p, const Projection *x) {
+    const Factors f = factors_of(p, x);
     for (int row = 0; f.low && row < x->n_rows; row++) clear(row_of(x->d_low, row), f.low);
-    for (struct PartFactors *part = f.parts; part < f.parts + f.n_parts; part++) {
+    for (const struct PartFactors *part = f.parts; part < f.parts + f.n_parts; part++) {
         const FloatRows d_low = rows_from(x->d_low, 0, part->first_low);
         if (part->widening.rank)
             TRY(qn_widen_backward(p, part->widening, d_low, part->product.out));
-        part->product.in = x->d_in;
-        if (x->d_in.data) TRY(qn_train_transposed(p->trainer, &part->product, p->err));
     }
     for (const Narrowing *n = f.narrowings; n < f.narrowings + f.n_narrowings; n++) {
         const FloatRows d_low = rows_from(x->d_low, 0, n->first);
@@ -157,6 +158,20 @@ QuernStatus qn_project_backward(const Pass *p, const Projection *x) {
         if (x->d_in.data) TRY(gemm(p, "NN", x->d_in, 1, d_low, n->a, x->n_rows, f.cols, n->rank));
     }
     return QUERN_OK;
+}
+
+QuernStatus qn_weights_backward(const Pass *p, const Projection *x) {
+    Factors f = factors_of(p, x);
+    for (int i = 0; x->d_in.data && i < f.n_parts; i++) {
+        f.parts[i].product.in = x->d_in;
+        TRY(qn_train_transposed(p->trainer, &f.parts[i].product, p->err));
+    }
+    return QUERN_OK;
+}
+
+QuernStatus qn_project_backward(const Pass *p, const Projection *x) {
+    TRY(qn_adapters_backward(p, x));
+    return qn_weights_backward(p, x);
 }
 
 /* From sums to outputs */

@@ -28,6 +28,10 @@ typedef struct Projection {
 /* The first gives only `low`. The second gives that, and the sums before their scale and bias. */
 QuernStatus qn_project_low(const Pass *p, const Projection *x);
 QuernStatus qn_project_forward(const Pass *p, const Projection *x);
+
+/* The last is the other two. */
+QuernStatus qn_adapters_backward(const Pass *p, const Projection *x);
+QuernStatus qn_weights_backward(const Pass *p, const Projection *x);
 QuernStatus qn_project_backward(const Pass *p, const Projection *x);
 
 /* These take one row. The first brings in the scale and the biases. The last replaces the sums with

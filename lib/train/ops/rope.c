@@ -25,19 +25,15 @@ static void find_runs(HeadRun runs[N_RUNS], PassRow r, BufferKind out, BufferKin
     const Heads h = s->heads;
     const int query_stride = h.size * (1 + s->gated);
     const int first_key = h.n_query * query_stride, keys = h.n_kv * h.size;
-    const FloatRows *buffers = r.p->node->buffers;
+    const int first_value = first_key + keys;
     const bool turns = s->rope.frequencies;
-    runs[0] = (HeadRun){h.n_query,     h.size, 0, query_stride, row_of(buffers[out], r.index),
-                        s->query_norm, turns};
-    runs[1] = (HeadRun){h.n_kv,      h.size, first_key, h.size, row_of(buffers[cache], r.index),
-                        s->key_norm, turns};
-    runs[2] = (HeadRun){h.n_kv,
-                        h.value_size,
-                        first_key + keys,
-                        h.value_size,
-                        rows_from(buffers[cache], r.index, keys).data,
-                        s->value_norm,
-                        false};
+    const FloatRows stored = rows_from(r.p->node->buffers[cache], r.index, 0);
+    float *queries = row_of(r.p->node->buffers[out], r.index);
+    float *values = rows_from(stored, 0, keys).data;
+    runs[0] = (HeadRun){h.n_query, h.size, 0, query_stride, queries, s->query_norm, turns};
+    runs[1] = (HeadRun){h.n_kv, h.size, first_key, h.size, stored.data, s->key_norm, turns};
+    runs[2] =
+        (HeadRun){h.n_kv, h.value_size, first_value, h.value_size, values, s->value_norm, false};
 }
 
 static void find_rotation(Rotation *rotation, PassRow r) {
@@ -46,7 +42,8 @@ static void find_rotation(Rotation *rotation, PassRow r) {
     const WeightId frequencies = rope_frequencies(rope, place.length > rope->short_context);
     rotation->n_pairs = r.p->g->weights[frequencies].cols;
     rotation->adjacent = rope->adjacent;
-    qn_row_angles(r.p->cpu, rotation, vector_of(r.p, frequencies), place.position, rope->scale);
+    qn_train_angles(r.p->trainer, rotation, vector_of(r.p, frequencies), place.position,
+                    rope->scale);
 }
 
 static void forward_row(PassRow r) {
@@ -60,7 +57,7 @@ static void forward_row(PassRow r) {
             const int at = run->first_in + head * run->stride_in;
             float *out = run->out + head * run->size;
             qn_norm_forward(r.p, run->norm, out, in + at, run->size);
-            if (run->turns) qn_row_rotate(r.p->cpu, out, &rotation);
+            if (run->turns) qn_train_rotate(r.p->trainer, out, &rotation);
         }
     }
 }
@@ -78,7 +75,7 @@ static void backward_row(PassRow r) {
         for (int head = 0; head < run->n_heads; head++) {
             const int at = run->first_in + head * run->stride_in;
             float *d_out = run->out + head * run->size;
-            if (run->turns) qn_row_rotate(r.p->cpu, d_out, &rotation);
+            if (run->turns) qn_train_rotate(r.p->trainer, d_out, &rotation);
             qn_norm_backward(r.p, run->norm, d_in + at, d_out, in + at, run->size);
         }
     }

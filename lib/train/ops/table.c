@@ -33,6 +33,7 @@ static const char *linear_lacks(const Op *op) {
 
 static const char *loss_lacks(const Op *op) {
     const Linear *l = &op->linear;
+    if (linear_parts(l) > 1) return "parts";
     return l->gated || l->times || l->residual ? "gate or residual" : linear_lacks(op);
 }
 
