@@ -8,7 +8,7 @@ import zlib
 import pictures
 import pytest
 from checkpoint import Checkpoint
-from conftest import BUILD, isas_present, peak_memory, quern
+from conftest import BUILD, FULL, isas_present, peak_memory, quern
 from test_prompt_cache import SAMPLING
 from test_speculative import fixed
 from towers import TOWERS, Seeing
@@ -17,7 +17,9 @@ pytestmark = pytest.mark.skipif(
     "QN_HAVE_IMAGES 0" in (BUILD / "config.h").read_text(), reason="a build without images"
 )
 
-FAMILIES = [name for name in TOWERS if name != "smolvlm"]
+# A grid of tiles; a two-way tile and a window; RoPE on axes and a recurrent state.
+KINDS = ["idefics3", "gemma3", "qwen3_5"]
+FAMILIES = [name for name in TOWERS if FULL or name in KINDS]
 LONG = {"max_position_embeddings": 4096}
 
 
