@@ -97,22 +97,24 @@ static QuernStatus fetch(char **path, const char *spec, HubParams params, QuernE
     return status;
 }
 
-QuernStatus fetch_model_head(char **path, QuernError *err) {
+static QuernStatus fetch_side_file(char **path, HubParams params, QuernError *err) {
     *path = NULL;
     if (!hub_spec) return QUERN_OK;
-    TRY(fetch(path, hub_spec, (HubParams){.kind = HUB_GGUF, .file = flag_hub_file, .head = true},
-              err));
+    params.kind = HUB_GGUF;
+    params.file = flag_hub_file;
+    TRY(fetch(path, hub_spec, params, err));
     if (**path) return QUERN_OK;
     free(*path);
     *path = NULL;
     return QUERN_OK;
 }
 
-/* The hub's client does not look for vision files, so -mm has to name one. */
+QuernStatus fetch_model_head(char **path, QuernError *err) {
+    return fetch_side_file(path, (HubParams){.head = true}, err);
+}
+
 QuernStatus fetch_model_tower(char **path, QuernError *err) {
-    (void)err;
-    *path = NULL;
-    return QUERN_OK;
+    return fetch_side_file(path, (HubParams){.tower = true}, err);
 }
 
 int fetch_model_as(char **path, const char *spec, HubParams params) {

@@ -5,6 +5,7 @@
  * chosen one has the last word. */
 #include <ctype.h>
 #include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "format/gguf_internal.h"
@@ -68,6 +69,11 @@ static bool names_matrix(const char *base) {
     return true;
 }
 
+static bool names_projector(const Repo *repo, const char *name) {
+    return matches("*mmproj*", file_name_of(name)) ||
+           count_word(name, "mmproj") > count_word(file_name_of(repo->id), "mmproj");
+}
+
 static NameClass classify_name(const Repo *repo, const char *name) {
     size_t shard = 0, n_shards;
     qn_gguf_shard_suffix(name, &shard, &n_shards);
@@ -75,9 +81,7 @@ static NameClass classify_name(const Repo *repo, const char *name) {
 
     /* What the repository is called belongs to the model's own name. */
     const char *base = file_name_of(name), *own = file_name_of(repo->id);
-    if (matches("*mmproj*", base) || count_word(name, "mmproj") > count_word(own, "mmproj") ||
-        names_matrix(base))
-        return NAME_SIDE_FILE;
+    if (names_projector(repo, name) || names_matrix(base)) return NAME_SIDE_FILE;
     NameClass class = NAME_MODEL;
     for (size_t i = 0; i < COUNT(side_words); i++) {
         const char *word = side_words[i];
@@ -190,6 +194,86 @@ const char *qn_hub_choose_head(const Repo *repo, const char *model) {
     }
     return best;
 }
+
+/* Vision files */
+
+/* The bits of the type whose name starts here, such as "Q4_K_M" or "bf16"; 0 for another word. */
+static int bits_at(const char *word) {
+    static const char *const prefixes[] = {"q", "iq", "tq", "f", "fp", "bf", "mxfp", "nvfp"};
+    for (size_t i = 0; i < COUNT(prefixes); i++) {
+        const char *digits = word + strlen(prefixes[i]);
+        if (!strncasecmp(word, prefixes[i], strlen(prefixes[i])) && isdigit((uint8_t)*digits))
+            return (int)MIN(strtol(digits, NULL, 10), 64);
+    }
+    return 0;
+}
+
+typedef struct NameParts {
+    char type[32]; /* the last that it has, or nothing */
+    int n_foreign; /* other words that the model's path lacks */
+} NameParts;
+
+static NameParts split_name(const char *path, const char *model) {
+    NameParts parts = {0};
+    for (const char *at = path; *at;) {
+        const bool is_type = bits_at(at);
+        int length = 0;
+        while (isalnum((uint8_t)at[length]) || (is_type && at[length] == '_')) length++;
+        char word[sizeof(parts.type)];
+        snprintf(word, sizeof(word), "%.*s", length, at);
+        if (is_type)
+            memcpy(parts.type, word, sizeof(word));
+        else if (length && !count_word("mmproj model", word) && !count_word(model, word))
+            parts.n_foreign++;
+        at += MAX(length, 1);
+    }
+    return parts;
+}
+
+/* How many of the model's folders lie below the file's; more than any if it is not above them. */
+static int folders_apart(const char *name, const char *model) {
+    const size_t length = (size_t)(file_name_of(name) - name);
+    if (strncmp(name, model, length) != 0) return INT_MAX;
+    int count = 0;
+    for (const char *at = model + length; *at; at++) count += *at == '/';
+    return count;
+}
+
+enum { N_TOWER_RANKS = 4 };
+
+/* Each counts only where those before it are equal, and less is better. A repository may hold
+ * several models, so the name comes before the type. */
+static void rank_tower(int ranks[N_TOWER_RANKS], const char *name, const char *model) {
+    const NameParts own = split_name(name, model), wanted = split_name(model, model);
+    const int bits = *own.type ? bits_at(own.type) : 16;
+    const int wanted_bits = *wanted.type ? bits_at(wanted.type) : 16;
+    ranks[0] = folders_apart(name, model);
+    ranks[1] = own.n_foreign;
+    ranks[2] = abs(bits - wanted_bits);
+    ranks[3] = strcasecmp(own.type, wanted.type) != 0;
+}
+
+const char *qn_hub_choose_tower(const Repo *repo, const char *model) {
+    const char *name, *best = NULL;
+    int best_ranks[N_TOWER_RANKS] = {0};
+    json_t *unused;
+    if (!model) return NULL;
+    json_object_foreach(repo->files, name, unused) {
+        if (classify_name(repo, name) != NAME_SIDE_FILE || !names_projector(repo, name)) continue;
+        int ranks[N_TOWER_RANKS], i = 0;
+        rank_tower(ranks, name, model);
+        /* A file in another folder is another model's, unless that folder is for vision files. */
+        if (ranks[0] == INT_MAX && !starts_with_word(name, "mmproj")) continue;
+        while (i < N_TOWER_RANKS && ranks[i] == best_ranks[i]) i++;
+        if (best && !(i < N_TOWER_RANKS ? ranks[i] < best_ranks[i] : is_plainer(name, best)))
+            continue;
+        best = name;
+        memcpy(best_ranks, ranks, sizeof(ranks));
+    }
+    return best;
+}
+
+/* Messages */
 
 void qn_hub_name_ggufs(const Repo *repo, bool side_files, char *list, size_t capacity) {
     const NameClass worst = worst_allowed(repo);

@@ -189,13 +189,18 @@ static QuernStatus no_such_gguf(const Repo *repo, QuernError *err) {
     return QUERN_ERR_IO;
 }
 
+static bool wants_side_file(const Repo *repo) {
+    return repo->params->head || repo->params->tower;
+}
+
 static QuernStatus fetch_gguf(Repo *repo, json_t *missing, char *path, QuernError *err) {
     const bool vocab_only = repo->params->vocab_only;
     bool named_whole;
     const char *chosen = qn_hub_choose_gguf(repo, &named_whole);
-    if (repo->params->head) {
+    if (wants_side_file(repo)) {
         *path = '\0';
-        if (!(chosen = qn_hub_choose_head(repo, chosen))) return QUERN_OK;
+        chosen = (repo->params->head ? qn_hub_choose_head : qn_hub_choose_tower)(repo, chosen);
+        if (!chosen) return QUERN_OK;
     }
     if (!chosen) return no_such_gguf(repo, err);
 
@@ -213,7 +218,7 @@ static QuernStatus fetch_gguf(Repo *repo, json_t *missing, char *path, QuernErro
     TRY(qn_path(path, err, "%s/%s", repo->snapshot, first));
 
     const char *kind =
-        named_whole || repo->params->head ? NULL : qn_hub_side_kind(path, vocab_only);
+        named_whole || wants_side_file(repo) ? NULL : qn_hub_side_kind(path, vocab_only);
     if (!kind) return QUERN_OK;
     qn_error_set(err, QUERN_ERR_FORMAT, "%s: %s is %s, not a model", repo->id, first, kind);
     qn_error_hint(err, "give a model's type, or any file's whole name, after a colon");
@@ -292,8 +297,8 @@ static QuernStatus fetch(Repo *repo, const char *spec, char *path, QuernError *e
         qn_hub_warn(repo, "%s; using the cached copy", cause.message);
         return QUERN_OK;
     }
-    /* A head must not move the ref to a commit whose model was never fetched. */
-    const bool keeps_ref = repo->params->head && repo->has_fallback;
+    /* A side file must not move the ref to a commit whose model was never fetched. */
+    const bool keeps_ref = wants_side_file(repo) && repo->has_fallback;
     repo->has_fallback = false;
     repo->online = true;
     TRY(place_snapshot(repo, err));

@@ -12,6 +12,7 @@ typedef struct HubParams {
     const char *file;  /* if set, a GGUF file's name to take in the place of the spec's type */
     const char *token; /* if set, it replaces the environment's */
     bool head; /* fetch the prediction head that lies beside that model; without one, *path is "" */
+    bool tower; /* likewise, its vision file */
 
     /* Called often while a file downloads, last with done == total; never for a cached file. */
     void (*progress)(void *user, const char *file, uint64_t done, uint64_t total);

@@ -67,6 +67,9 @@ const char *qn_hub_choose_gguf(const Repo *repo, bool *named_whole);
 /* The "mtp-" file that goes best with a model, which may be NULL; or NULL. */
 const char *qn_hub_choose_head(const Repo *repo, const char *model);
 
+/* Likewise, the vision file; NULL if there is no model. */
+const char *qn_hub_choose_tower(const Repo *repo, const char *model);
+
 /* Writes the names of the models, or else of the side files, each after a space. */
 void qn_hub_name_ggufs(const Repo *repo, bool side_files, char *list, size_t capacity);
 
