@@ -7,7 +7,8 @@
 #include "harness/harness.h"
 #include "harness/layouts.h"
 #include "harness/settings.h"
-#include "harness/stats.h"
+#include "pictures.h"
+#include "results.h"
 #include "run/model.h"
 #include "save.h"
 #include "speculation.h"
@@ -152,25 +153,7 @@ static QuernStatus time_test(Engine *engine, const Row *row, double *ns, QuernEr
     return QUERN_OK;
 }
 
-/* Turns the times into speeds as it goes. */
-static void note_samples(Row *row, double *samples, size_t n, int tokens) {
-    const Summary time = summarize(samples, n);
-    json_t *ns = json_array(), *ts = json_array();
-    for (size_t i = 0; i < n; i++) {
-        json_array_append_new(ns, json_integer((json_int_t)samples[i]));
-        samples[i] = 1e9 * tokens / samples[i];
-        json_array_append_new(ts, json_real(samples[i]));
-    }
-    const Summary speed = summarize(samples, n);
-    json_object_set_new(row, "samples_ns", ns);
-    json_object_set_new(row, "samples_ts", ts);
-    row_set_int(row, "avg_ns", (int64_t)time.mean);
-    row_set_int(row, "stddev_ns", (int64_t)time.stddev);
-    row_set_real(row, "avg_ts", speed.mean);
-    row_set_real(row, "stddev_ts", speed.stddev);
-}
-
-static void note_ceiling(const Engine *engine, Row *row) {
+static void note_text_ceiling(const Engine *engine, Row *row) {
     const CostModel model = engine_cost_model(engine, row, latest.limits);
     const int prompt = row_int(row, "n_prompt"), tokens = prompt + row_int(row, "n_gen");
     const int depth = row_int(row, "n_depth"), batch = row_int(row, "n_batch");
@@ -180,16 +163,7 @@ static void note_ceiling(const Engine *engine, Row *row) {
         rows = MIN(left_in_batch, rows_per_pass(row));
         cost_add_pass(&cost, &model, depth + at, rows, rows == left_in_batch);
     }
-    const double ceiling = tokens / (cost.memory_seconds + cost.compute_seconds);
-    row_set_real(row, "bytes_per_token", cost.bytes / tokens);
-    row_set_real(row, "macs_per_token", (cost.int8_macs + cost.f32_macs) / tokens);
-    row_set_real(row, "limit_bytes_per_second", model.limits.bytes_per_second);
-    row_set_real(row, "limit_int8_macs_per_second", model.limits.int8_macs_per_second);
-    row_set_real(row, "limit_f32_macs_per_second", model.limits.f32_macs_per_second);
-    row_set_real(row, "ceiling_ts", ceiling);
-    row_set_real(row, "ceiling_share", row_real(row, "avg_ts") / ceiling);
-    row_set_text(row, "ceiling_bound",
-                 cost.memory_seconds > cost.compute_seconds ? "memory" : "compute");
+    note_ceiling(row, &cost, model.limits, tokens);
 }
 
 static QuernStatus measure(Engine *engine, Row *row, QuernError *err) {
@@ -206,7 +180,7 @@ static QuernStatus measure(Engine *engine, Row *row, QuernError *err) {
     TRY(status);
 
     engine_note_memory(engine, row, latest.most_tokens);
-    if (want_limits) note_ceiling(engine, row);
+    if (want_limits) note_text_ceiling(engine, row);
     if (baseline) baseline_compare(baseline, row);
     return QUERN_OK;
 }
@@ -252,6 +226,9 @@ static int judge(const json_t *rows) {
 
 static int run(int n_operands, char **operands) {
     (void)n_operands, (void)operands;
+    if (pictures_wanted() && speculation_wanted())
+        return report_usage("pictures and speculation: give the flags of only one of them");
+    if (pictures_wanted()) return pictures_run(want_limits);
     if (save_folder) return save_shapes(save_folder);
     if (speculation_wanted()) return speculation_run(axis_values(&gens));
     Benchmark benchmark = {
@@ -304,6 +281,7 @@ static const Option options[] = {
      .initial = "5",
      .help = "timed runs of each test"},
     {.group = speculation_options},
+    {.group = picture_options},
     {.group = sweep_options},
     {.group = output_options},
     {.names = "--save-shapes",
@@ -330,7 +308,8 @@ static const Option options[] = {
 static const Tool tool = {
     .name = "bench",
     .summary = "measure prompt and generation speed over a sweep of settings",
-    .usage = "-m MODEL [options]\n--shape NAME [--type PRESET] [options]",
+    .usage = "-m MODEL [options]\n--shape NAME [--type PRESET] [options]\n[-m MODEL] --mmproj FILE "
+             "[--image-size LIST] [options]",
     .description =
         "Times what llama-bench times (random tokens, the last position's logits, no sampling) and "
         "writes the same fields in the same formats. " LISTS_HELP,
@@ -344,6 +323,7 @@ static const Tool tool = {
              "count. The ratio is of mean speeds, and has Welch's 95% confidence interval if both "
              "sides ran at least twice."},
             {"Speculation", SPECULATION_HELP},
+            {"Pictures", PICTURES_HELP},
             {0}},
     .examples =
         (const Example[]){

@@ -1,2 +1,2 @@
-sources = files('baseline.c', 'main.c', 'race.c', 'save.c', 'speculation.c')
+sources = files('baseline.c', 'main.c', 'pictures.c', 'race.c', 'results.c', 'save.c', 'speculation.c')
 sources += [harness_sources, bench_commit]

@@ -61,11 +61,6 @@ const Option speculation_options[] = {
     {0},
 };
 
-static const char *first_given(const char *const *names) {
-    while (*names && !option_given(*names)) names++;
-    return *names;
-}
-
 static const char *first_own_flag(void) {
     return first_given(CHOICES("--prompts", "-md", "--corpus", "--drafter", "--draft-max",
                                "--draft-min", "--temp", "--acceptance", "--text-ids"));

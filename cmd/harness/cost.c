@@ -2,7 +2,7 @@
 
 #include "graph/op_table.h"
 
-void cost_add_pass(Cost *cost, const CostModel *model, int depth, int rows, bool wanted) {
+void cost_add_pass(Cost *cost, const CostModel *model, int depth, int rows, int wanted) {
     const Graph *g = model->graph;
     OpCost pass = {0};
     const bool encodes = has_entry(g, ENTRY_ENCODER) && rows > 1;

@@ -15,6 +15,6 @@ typedef struct CostModel {
     DeviceLimits limits;
 } CostModel;
 
-/* Adds one pass that appends `rows` tokens to a sequence of `depth`, and wants the logits of the
- * last of them or of none. */
-void cost_add_pass(Cost *cost, const CostModel *model, int depth, int rows, bool wanted);
+/* Adds one pass that appends `rows` tokens to a sequence of `depth`, and wants the outputs of
+ * the last `wanted`. */
+void cost_add_pass(Cost *cost, const CostModel *model, int depth, int rows, int wanted);

@@ -40,27 +40,45 @@ static const char *size_name(const Gguf *gguf, const char *family) {
     return "?B";
 }
 
-void describe_model(Row *row, const Gguf *gguf) {
-    int64_t size = 0, params = 0, by_type[N_TYPE_IDS] = {0};
+typedef struct Contents {
+    int64_t size, n_params;
+    char type[64];
+} Contents;
+
+static Contents contents_of(const Gguf *gguf) {
+    Contents c = {0};
+    int64_t by_type[N_TYPE_IDS] = {0};
     const WeightType *commonest = qn_type(TYPE_F32);
     for (const GgufTensor *t = gguf->tensors; t < gguf->tensors + gguf->n_tensors; t++) {
-        size += (int64_t)t->size;
-        params += t->dims[0] * tensor_rows(t);
+        c.size += (int64_t)t->size;
+        c.n_params += t->dims[0] * tensor_rows(t);
         by_type[t->type->id] += t->dims[0] * tensor_rows(t);
         if (by_type[t->type->id] > by_type[commonest->id]) commonest = t->type;
     }
-    row_set_int(row, "model_size", size);
-    row_set_int(row, "model_n_params", params);
+    int64_t id = -1;
+    qn_gguf_int(qn_gguf_key(gguf, "general.file_type"), 0, &id);
+    const char *type = qn_file_type_label(id);
+    snprintf(c.type, sizeof(c.type), "%s%s", type ? "" : "(guessed) ",
+             type ? type : commonest->name);
+    return c;
+}
+
+void describe_tower(Row *row, const Gguf *gguf, const char *projector) {
+    const Contents c = contents_of(gguf);
+    json_object_set_new(row, "mmproj_type", json_sprintf("%s %s", projector, c.type));
+    row_set_int(row, "mmproj_size", c.size);
+}
+
+void describe_model(Row *row, const Gguf *gguf) {
+    const Contents c = contents_of(gguf);
+    row_set_int(row, "model_size", c.size);
+    row_set_int(row, "model_n_params", c.n_params);
 
     Text name = {"", 0};
     char family[64], text[160];
     qn_gguf_text(qn_gguf_key(gguf, "general.architecture"), 0, &name);
     snprintf(family, sizeof(family), "%.*s", (int)MIN(name.size, sizeof(family)), name.data);
 
-    int64_t id = -1;
-    qn_gguf_int(qn_gguf_key(gguf, "general.file_type"), 0, &id);
-    const char *type = qn_file_type_label(id);
-    snprintf(text, sizeof(text), "%s %s %s%s", family, size_name(gguf, family),
-             type ? "" : "(guessed) ", type ? type : commonest->name);
+    snprintf(text, sizeof(text), "%s %s %s", family, size_name(gguf, family), c.type);
     row_set_text(row, "model_type", text);
 }

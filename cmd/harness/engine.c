@@ -27,6 +27,14 @@ static QuernModelParams model_params(const Row *row, const char *device) {
     return params;
 }
 
+/* With the threads that prompts have. */
+static QuernModelParams batch_params(const Row *row, const char *device) {
+    QuernModelParams params = model_params(row, device);
+    params.cpus = row_batch_cpus(row);
+    if (row_int(row, "n_threads_batch")) params.threads = row_int(row, "n_threads_batch");
+    return params;
+}
+
 /* An instruction set, or no layers to offload, rules out a GPU that was not named. */
 static QuernStatus choose_device(DeviceInfo *device, const Row *row, QuernError *err) {
     DeviceInfo named;
@@ -124,6 +132,7 @@ static QuernStatus load(Engine *engine, const Row *row, QuernError *err) {
     TRY(choose_device(&engine->device, row, err));
     report_detail("loading %s", row_text(row, "model_filename"));
     qn_os_reset_peak_memory();
+    if (row_is_true(row, "lacks_text")) return QUERN_OK;
     Source *source;
     if (row_text(row, "shape"))
         TRY(qn_source_shape(&source, row_text(row, "shape"), row_text(row, "preset"), err));
@@ -147,6 +156,20 @@ QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Ro
     params.context = &context;
     params.n_adapters = 0; /* they are the target's */
     return quern_model_open(model, row_text(row, "draft_filename"), &params, err);
+}
+
+QuernStatus engine_load_tower(const Engine *engine, Vision **vision, Source *source, Row *row,
+                              QuernError *err) {
+    const VisionParams params = {.model = batch_params(row, engine->device.name),
+                                 .max_rows = row_int(row, "image_max_tokens")};
+    if (!engine->model) qn_os_reset_peak_memory();
+    TRY(qn_vision_open(vision, source, &params, engine->ctx, err));
+    if (!engine->model) describe_model(row, qn_source_gguf(source));
+    describe_tower(row, qn_source_gguf(source), qn_vision_info(*vision)->projector);
+    DeviceInfo device;
+    TRY(qn_device_find(&device, NULL, quern_model_device(qn_vision_model(*vision)), err));
+    describe_device(row, &device);
+    return QUERN_OK;
 }
 
 /* Weights lie on the NUMA nodes of the threads that loaded them. */
@@ -173,7 +196,7 @@ QuernStatus engine_load(Engine *engine, Row *row, QuernError *err) {
         return err->status;
     }
     if (row_text(row, "load_mode") && !engine->is_locked) row_set_text(row, "load_mode", MAPPED);
-    describe_model(row, qn_source_gguf(qn_model_source(engine->model)));
+    if (engine->model) describe_model(row, qn_source_gguf(qn_model_source(engine->model)));
     return QUERN_OK;
 }
 
@@ -274,16 +297,20 @@ void engine_note_memory(const Engine *engine, Row *row, int64_t tokens) {
     const int64_t peak = (int64_t)qn_os_peak_memory();
     if (peak) row_set_int(row, "peak_memory", MAX(peak, engine->load_peak));
     row_set_int(row, "cache_size",
-                (int64_t)history_bytes(engine, row, tokens, engine->n_sequences));
+                engine->model ? (int64_t)history_bytes(engine, row, tokens, engine->n_sequences)
+                              : 0);
 }
 
 QuernStatus engine_limits(const Engine *engine, const Row *row, DeviceLimits *limits,
                           QuernError *err) {
-    QuernModelParams params = model_params(row, engine->device.name);
-    if (row_int(row, "n_prompt")) {
-        params.cpus = row_batch_cpus(row);
-        if (row_int(row, "n_threads_batch")) params.threads = row_int(row, "n_threads_batch");
-    }
+    const QuernModelParams params =
+        (row_int(row, "n_prompt") ? batch_params : model_params)(row, engine->device.name);
+    return qn_device_limits(&params, limits, err);
+}
+
+QuernStatus engine_tower_limits(const Vision *vision, const Row *row, DeviceLimits *limits,
+                                QuernError *err) {
+    const QuernModelParams params = batch_params(row, quern_model_device(qn_vision_model(vision)));
     return qn_device_limits(&params, limits, err);
 }
 

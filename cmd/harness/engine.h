@@ -3,11 +3,12 @@
 
 #include "cost.h"
 #include "row.h"
+#include "vision/vision.h"
 
 typedef struct Engine {
     Row *model_row;    /* the row that the model was loaded for */
     DeviceInfo device; /* that it runs on; with no name if none was found */
-    QuernModel *model;
+    QuernModel *model; /* NULL for a vision file alone */
     QuernError load_failure;
     int64_t load_peak;
     bool is_locked;
@@ -24,6 +25,11 @@ QuernStatus engine_load(Engine *engine, Row *row, QuernError *err);
 
 /* Opens the row's draft model, which the caller closes. */
 QuernStatus engine_load_draft(const Engine *engine, QuernModel **model, const Row *row,
+                              QuernError *err);
+
+/* Opens a tower beside the context, if there is one, and describes it and its device in the row.
+ * It takes over `source`. The caller closes it before the context is replaced. */
+QuernStatus engine_load_tower(const Engine *engine, Vision **vision, Source *source, Row *row,
                               QuernError *err);
 
 QuernContextParams engine_context_params(const Row *row);
@@ -46,6 +52,8 @@ void engine_note_memory(const Engine *engine, Row *row, int64_t tokens);
 /* Measures the ceilings of the row's device and threads. */
 QuernStatus engine_limits(const Engine *engine, const Row *row, DeviceLimits *limits,
                           QuernError *err);
+QuernStatus engine_tower_limits(const Vision *vision, const Row *row, DeviceLimits *limits,
+                                QuernError *err);
 CostModel engine_cost_model(const Engine *engine, const Row *row, DeviceLimits limits);
 
 void engine_free(Engine *engine);

@@ -10,6 +10,7 @@
 
 #include "base/output.h"
 #include "base/thread.h"
+#include "common/fetch.h"
 #include "common/flags.h"
 #include "common/outputs.h"
 #include "model/source/source.h"
@@ -104,6 +105,37 @@ static bool fetch_models(const json_t *rows) {
     return status != EXIT_USAGE;
 }
 
+static void find_tower(Row *row) {
+    const char *model = row_text(row, "model_filename");
+    if (qn_checkpoint_has_tower(model)) {
+        row_set_text(row, "mmproj_filename", model);
+    } else if (row_text(row, "repo")) {
+        const HubParams params = {
+            .kind = HUB_GGUF, .file = row_text(row, "repo_file"), .tower = true};
+        char *path = NULL;
+        if (fetch_model_as(&path, row_text(row, "repo"), params))
+            row_set_text(row, "error", "its vision file could not be fetched");
+        else if (*path)
+            row_set_text(row, "mmproj_filename", path);
+        free(path);
+    }
+}
+
+/* For pictures without --mmproj: a folder's own, or the file beside a model on the hub. */
+static void find_towers(const json_t *rows) {
+    for (size_t i = 0; i < json_array_size(rows); i++) {
+        Row *row = json_array_get(rows, i);
+        if (!row_int(row, "image_width") || row_text(row, "mmproj_filename") ||
+            row_text(row, "error"))
+            continue;
+        const Row *before = json_array_get(rows, i - 1);
+        if (rows_agree(row, before, "model_filename") && row_text(before, "mmproj_filename"))
+            row_set_text(row, "mmproj_filename", row_text(before, "mmproj_filename"));
+        else
+            find_tower(row);
+    }
+}
+
 static bool is_file(const char *path, FileId id) {
     struct stat s;
     return !stat(path, &s) && s.st_dev == id.device && s.st_ino == id.inode;
@@ -136,7 +168,8 @@ static bool models_have_file(const json_t *rows, const char *field, const char *
 
 static QuernStatus open_plot(const Benchmark *b, const json_t *rows, QuernError *err) {
     if (models_have_file(rows, "model_filename", settings.plot) ||
-        models_have_file(rows, "draft_filename", settings.plot))
+        models_have_file(rows, "draft_filename", settings.plot) ||
+        models_have_file(rows, "mmproj_filename", settings.plot))
         return FAIL(err, QUERN_ERR_ARGUMENT, "%s: is also an input", settings.plot);
     return qn_output_open(&run.plot, settings.plot, b->inputs, b->n_inputs, err);
 }
@@ -230,6 +263,7 @@ int harness_run(const Benchmark *b, json_t *rows) {
     QuernError err = {0};
     set_priority();
     if (!fetch_models(rows)) return EXIT_USAGE;
+    find_towers(rows);
     if (watch_signals(&err) || (settings.plot && open_plot(b, rows, &err)))
         return report_error(&err);
     open_sheets(b, rows);

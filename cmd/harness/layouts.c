@@ -17,8 +17,15 @@
     { .name = #field, .kind = FIELD_##type, .optional = true }
 #define PLACING_FIELDS                                                                             \
     OPTIONAL(numa, TEXT), OPTIONAL(cpu_mask_batch, TEXT), OPTIONAL(cpu_strict_batch, BOOL)
+#define RARE_FIELDS                                                                                \
+    OPTIONAL(n_threads_batch, INT), OPTIONAL(cpu_mask, TEXT), OPTIONAL(cpu_strict, BOOL),          \
+        PLACING_FIELDS, OPTIONAL(bf16_inputs, BOOL), OPTIONAL(load_mode, TEXT)
+#define CEILING_FIELDS                                                                             \
+    REAL(bytes_per_token), REAL(macs_per_token), REAL(limit_bytes_per_second),                     \
+        REAL(limit_int8_macs_per_second), REAL(limit_f32_macs_per_second), REAL(ceiling_ts),       \
+        REAL(ceiling_share), TEXT(ceiling_bound)
 
-static const Field bench_fields[] = {
+static const SheetField bench_fields[] = {
     TEXT(build_commit),
     INT(build_number),
     FIXED(cpu_info, TEXT, ""),
@@ -68,14 +75,7 @@ static const Field bench_fields[] = {
     TEXT(error),
     INT(peak_memory),
     INT(cache_size),
-    REAL(bytes_per_token),
-    REAL(macs_per_token),
-    REAL(limit_bytes_per_second),
-    REAL(limit_int8_macs_per_second),
-    REAL(limit_f32_macs_per_second),
-    REAL(ceiling_ts),
-    REAL(ceiling_share),
-    TEXT(ceiling_bound),
+    CEILING_FIELDS,
     REAL(baseline_ts),
     REAL(baseline_stddev_ts),
     REAL(ratio),
@@ -87,7 +87,7 @@ static const Field bench_fields[] = {
     {0},
 };
 
-static const Field batched_fields[] = {
+static const SheetField batched_fields[] = {
     INT(n_kv_max),
     INT(n_batch),
     INT(n_ubatch),
@@ -140,49 +140,71 @@ static const Field batched_fields[] = {
     {0},
 };
 
-static const Field speculation_fields[] = {
+static const SheetField speculation_fields[] = {
+    TEXT(build_commit),   TEXT(program),
+    TEXT(cpu_info),       TEXT(backends),
+    TEXT(devices),        TEXT(isa),
+    TEXT(lora),           TEXT(model_filename),
+    TEXT(model_type),     INT(model_size),
+    INT(model_n_params),  INT(n_batch),
+    INT(n_ubatch),        INT(n_threads),
+    TEXT(type_k),         TEXT(type_v),
+    INT(n_gpu_layers),    TEXT(drafter),
+    TEXT(draft_filename), INT(draft_min),
+    INT(draft_max),       REAL(temperature),
+    INT(n_gen),           TEXT(test_time),
+    INT(n_prompts),       INT(n_looping),
+    INT(n_tokens),        INT(n_drafted),
+    INT(n_accept),        REAL(plain_ts),
+    REAL(avg_ts),         REAL(stddev_ts),
+    REAL(speedup),        REAL(worst_speedup),
+    LIST(samples_ts),     TEXT(error),
+    RARE_FIELDS,          {0},
+};
+
+static const SheetField picture_fields[] = {
     TEXT(build_commit),
     TEXT(program),
     TEXT(cpu_info),
+    TEXT(gpu_info),
     TEXT(backends),
     TEXT(devices),
     TEXT(isa),
-    TEXT(lora),
     TEXT(model_filename),
     TEXT(model_type),
-    INT(model_size),
-    INT(model_n_params),
+    TEXT(mmproj_filename),
+    TEXT(mmproj_type),
+    INT(mmproj_size),
+    INT(n_threads),
+    INT(n_gpu_layers),
     INT(n_batch),
     INT(n_ubatch),
-    INT(n_threads),
     TEXT(type_k),
     TEXT(type_v),
-    INT(n_gpu_layers),
-    TEXT(drafter),
-    TEXT(draft_filename),
-    INT(draft_min),
-    INT(draft_max),
-    REAL(temperature),
-    INT(n_gen),
-    TEXT(test_time),
-    INT(n_prompts),
-    INT(n_looping),
+    TEXT(lora),
+    INT(image_width),
+    INT(image_height),
+    INT(image_max_tokens),
+    INT(n_tiles),
+    INT(tile_width),
+    INT(tile_height),
     INT(n_tokens),
-    INT(n_drafted),
-    INT(n_accept),
-    REAL(plain_ts),
+    TEXT(test_time),
+    INT(avg_ns),
+    INT(stddev_ns),
     REAL(avg_ts),
     REAL(stddev_ts),
-    REAL(speedup),
-    REAL(worst_speedup),
+    REAL(tile_ms),
+    REAL(cut_ms),
+    REAL(prefill_ms),
+    REAL(first_token_ms),
+    LIST(samples_ns),
     LIST(samples_ts),
     TEXT(error),
-    OPTIONAL(n_threads_batch, INT),
-    OPTIONAL(cpu_mask, TEXT),
-    OPTIONAL(cpu_strict, BOOL),
-    PLACING_FIELDS,
-    OPTIONAL(bf16_inputs, BOOL),
-    OPTIONAL(load_mode, TEXT),
+    INT(peak_memory),
+    INT(cache_size),
+    CEILING_FIELDS,
+    RARE_FIELDS,
     {0},
 };
 
@@ -197,6 +219,11 @@ void test_cell(char *text, const Row *row, const char *field) {
     if (prompt) text += sprintf(text, "pp%d%s", prompt, gen ? "+" : "");
     if (gen) text += sprintf(text, "tg%d", gen);
     if (row_int(row, "n_depth")) sprintf(text, " @ d%d", row_int(row, "n_depth"));
+}
+
+void picture_cell(char *text, const Row *row, const char *field) {
+    (void)field;
+    snprintf(text, CELL_SIZE, "%dx%d", row_int(row, "image_width"), row_int(row, "image_height"));
 }
 
 static void speed_cell(char *text, const Row *row, const char *field) {
@@ -233,6 +260,18 @@ static void interval_cell(char *text, const Row *row, const char *field) {
         COLUMN("mask_batch", -10, cpu_mask_batch, when, .usual = "null"),                          \
         COLUMN("strict_batch", 12, cpu_strict_batch, when, .usual = "null")
 
+#define SWEPT_COLUMNS                                                                              \
+    COLUMN("threads_batch", 13, own_batch_threads, IF_SWEPT, ), PLACING_COLUMNS(IF_SWEPT),         \
+        COLUMN("n_batch", 7, n_batch, IF_SWEPT, ), COLUMN("n_ubatch", 8, n_ubatch, IF_SWEPT, ),    \
+        COLUMN("type_k", 6, type_k, IF_SWEPT, ), COLUMN("type_v", 6, type_v, IF_SWEPT, ),          \
+        COLUMN("bf16_inputs", 11, bf16_inputs, IF_SWEPT, ),                                        \
+        COLUMN("lm", -10, load_mode, IF_SWEPT, )
+
+#define CEILING_COLUMNS                                                                            \
+    COLUMN("limit", 14, ceiling_bound, IF_LIMITS, .cell = limit_cell),                             \
+        COLUMN("ceiling t/s", 11, ceiling_ts, IF_LIMITS, .decimals = 2),                           \
+        COLUMN("share", 6, ceiling_share, IF_LIMITS, .cell = percent_cell)
+
 static const Column bench_columns[] = {
     COLUMN("model", -30, model_type, ALWAYS, ),
     COLUMN("size", 10, model_size, ALWAYS, .cell = size_cell),
@@ -256,9 +295,7 @@ static const Column bench_columns[] = {
     COLUMN("t/s", 20, avg_ts, ON_ERROR, .cell = speed_cell),
     COLUMN("peak memory", 11, peak_memory, IF_EXTRA, .cell = size_cell),
     COLUMN("cache", 11, cache_size, IF_EXTRA, .cell = size_cell),
-    COLUMN("limit", 14, ceiling_bound, IF_LIMITS, .cell = limit_cell),
-    COLUMN("ceiling t/s", 11, ceiling_ts, IF_LIMITS, .decimals = 2),
-    COLUMN("share", 6, ceiling_share, IF_LIMITS, .cell = percent_cell),
+    CEILING_COLUMNS,
     COLUMN("baseline t/s", 12, baseline_ts, IF_BASELINE, .decimals = 2),
     COLUMN("ratio", 6, ratio, IF_BASELINE, .decimals = 3),
     COLUMN("95% interval", 14, ratio_low, IF_BASELINE, .cell = interval_cell),
@@ -280,14 +317,7 @@ static const Column batched_columns[] = {
     COLUMN("P50 ms", 8, step_p50_ms, ALWAYS, .decimals = 2),
     COLUMN("P99 ms", 8, step_p99_ms, ALWAYS, .decimals = 2),
     COLUMN("threads", 7, n_threads, IF_SWEPT, ),
-    COLUMN("threads_batch", 13, own_batch_threads, IF_SWEPT, ),
-    PLACING_COLUMNS(IF_SWEPT),
-    COLUMN("n_batch", 7, n_batch, IF_SWEPT, ),
-    COLUMN("n_ubatch", 8, n_ubatch, IF_SWEPT, ),
-    COLUMN("type_k", 6, type_k, IF_SWEPT, ),
-    COLUMN("type_v", 6, type_v, IF_SWEPT, ),
-    COLUMN("bf16_inputs", 11, bf16_inputs, IF_SWEPT, ),
-    COLUMN("lm", -10, load_mode, IF_SWEPT, ),
+    SWEPT_COLUMNS,
     COLUMN("ngl", 3, n_gpu_layers, IF_SWEPT, ),
     COLUMN("dev", -8, devices, IF_SWEPT, ),
     COLUMN("isa", -6, isa, IF_SWEPT, ),
@@ -300,14 +330,7 @@ static const Column batched_columns[] = {
 static const Column speculation_columns[] = {
     COLUMN("model", -30, model_type, ALWAYS, ),
     COLUMN("threads", 7, n_threads, ALWAYS, ),
-    COLUMN("threads_batch", 13, own_batch_threads, IF_SWEPT, ),
-    PLACING_COLUMNS(IF_SWEPT),
-    COLUMN("n_batch", 7, n_batch, IF_SWEPT, ),
-    COLUMN("n_ubatch", 8, n_ubatch, IF_SWEPT, ),
-    COLUMN("type_k", 6, type_k, IF_SWEPT, ),
-    COLUMN("type_v", 6, type_v, IF_SWEPT, ),
-    COLUMN("bf16_inputs", 11, bf16_inputs, IF_SWEPT, ),
-    COLUMN("lm", -10, load_mode, IF_SWEPT, ),
+    SWEPT_COLUMNS,
     COLUMN("dev", -8, devices, IF_SWEPT, ),
     COLUMN("isa", -6, isa, IF_SWEPT, ),
     COLUMN("drafter", -7, drafter, ALWAYS, ),
@@ -323,6 +346,29 @@ static const Column speculation_columns[] = {
     COLUMN("worst", 5, worst_speedup, ALWAYS, .decimals = 2),
     COLUMN("file", -30, model_filename, IF_SWEPT, ),
     COLUMN("draft", -30, draft_filename, IF_SWEPT, ),
+    {0},
+};
+
+static const Column picture_columns[] = {
+    COLUMN("tower", -20, mmproj_type, ALWAYS, ),
+    COLUMN("size", 10, mmproj_size, ALWAYS, .cell = size_cell),
+    COLUMN("backend", -10, backends, ALWAYS, ),
+    COLUMN("threads", 7, n_threads, ALWAYS, ),
+    SWEPT_COLUMNS,
+    COLUMN("ngl", 3, n_gpu_layers, IF_SWEPT, ),
+    COLUMN("dev", -8, devices, IF_SWEPT, ),
+    COLUMN("isa", -6, isa, IF_SWEPT, ),
+    COLUMN("max tokens", 10, image_max_tokens, IF_SWEPT, ),
+    COLUMN("picture", 11, image_width, ALWAYS, .cell = picture_cell),
+    COLUMN("tiles", 5, n_tiles, ALWAYS, ),
+    COLUMN("tokens", 6, n_tokens, ALWAYS, ),
+    COLUMN("t/s", 16, avg_ts, ON_ERROR, .cell = speed_cell),
+    COLUMN("ms/tile", 9, tile_ms, ALWAYS, .decimals = 2),
+    COLUMN("first token ms", 14, first_token_ms, ALWAYS, .decimals = 2),
+    COLUMN("peak memory", 11, peak_memory, IF_EXTRA, .cell = size_cell),
+    CEILING_COLUMNS,
+    COLUMN("file", -30, model_filename, IF_SWEPT, ),
+    COLUMN("mmproj", -30, mmproj_filename, IF_SWEPT, ),
     {0},
 };
 
@@ -342,10 +388,19 @@ const Layout speculation_layout = {.sql_table = "quern_speculation",
                                    .first_extra = "",
                                    .columns = speculation_columns};
 
+const Layout picture_layout = {.sql_table = "quern_pictures",
+                               .fields = picture_fields,
+                               .first_extra = "",
+                               .columns = picture_columns};
+
 /* Of two numbers with as many values, the earlier becomes the x axis. */
 const Dimension plot_dimensions[] = {
     {"origin", "", "", NULL, false},
     {"model_filename", "", "", NULL, true},
+    {"mmproj_filename", "", "", NULL, false},
+    {"picture", "", "", NULL, true},
+    {"max_tiles", "", " tiles", "most tiles", false},
+    {"image_max_tokens", "max ", "", "most tokens for a picture", false},
     {"drafter", "", "", NULL, true},
     {"draft_filename", "", "", NULL, false},
     {"draft_max", "max ", "", "most tokens in a draft", false},

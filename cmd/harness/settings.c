@@ -36,6 +36,11 @@ json_t *axis_values(Axis *axis) {
     return axis->values;
 }
 
+const char *first_given(const char *const *names) {
+    while (*names && !option_given(*names)) names++;
+    return *names;
+}
+
 /* Those that quern lacks give rows with an error. */
 static const char *const llama_cache_types[] = {"f32",  "f16",  "q8_0", "q4_0",   "bf16",
                                                 "q4_1", "q5_0", "q5_1", "iq4_nl", NULL};
@@ -325,6 +330,15 @@ static QuernStatus add_repos(json_t *models, QuernError *err) {
     return QUERN_OK;
 }
 
+static void add_towers(json_t *models) {
+    for (size_t i = 0; i < json_array_size(settings.towers); i++) {
+        const char *path = json_string_value(json_array_get(settings.towers, i));
+        Row *model = add_model(models, path);
+        row_set_text(model, "mmproj_filename", path);
+        json_object_set_new(model, "lacks_text", json_true());
+    }
+}
+
 /* A sweep runs the types that it can, but with none it has nothing to run. */
 static QuernStatus check_cache_types(Axis *axis, const char *flag, QuernError *err) {
     for (const char *const *name = cache_type_names; *name; name++)
@@ -395,6 +409,8 @@ QuernStatus settings_plan(json_t *rows, QuernError *err) {
     add_paths(models);
     TRY(add_shapes(models, err));
     TRY(add_repos(models, err));
+    const bool lacks_text = !json_array_size(models);
+    if (lacks_text) add_towers(models);
     if (!json_array_size(models))
         return FAIL(err, QUERN_ERR_ARGUMENT, "no model: give -m, -hf or --shape");
 
@@ -402,6 +418,8 @@ QuernStatus settings_plan(json_t *rows, QuernError *err) {
                                           "quern", " ", quern_version(), "build_number", 0));
     row_set_int(json_array_get(rows, 0), "flash_attn", flash_attention);
     TRY(sweep_cross(rows, NULL, models, err));
+    if (settings.towers && !lacks_text)
+        TRY(sweep_cross(rows, "mmproj_filename", settings.towers, err));
     Axis *const axes[] = {&devices, &isa,        &gpu_layers,   &load_modes,   &batch, &ubatch,
                           &type_k,  &type_v,     &bf16_inputs,  &numa,         &mask,  &strict,
                           &threads, &batch_mask, &batch_strict, &batch_threads};

@@ -25,11 +25,15 @@ QuernStatus axis_add_paths(void *axis, const char *text, QuernError *err);
 /* The values that were given, or else the initial ones. */
 json_t *axis_values(Axis *axis);
 
+/* The first of these flags that was given, or NULL. */
+const char *first_given(const char *const *names);
+
 typedef struct Settings {
     int32_t context, repetitions, delay;
     int32_t format, error_format;
     bool no_warmup, progress, extra_fields;
     const char *plot;
+    const json_t *towers; /* paths; each goes with every model, or stands alone if there is none */
 } Settings;
 
 extern Settings settings;

@@ -13,7 +13,7 @@ const char *const format_names[] = {"md", "csv", "json", "jsonl", "sql", "none",
 enum { JSON_STYLE = JSON_ENCODE_ANY | JSON_REAL_PRECISION(10) };
 
 /* A new reference, to null if the row has no value. */
-static json_t *field_value(const Field *field, const Row *row) {
+static json_t *field_value(const SheetField *field, const Row *row) {
     json_t *value = json_object_get(row, field->name);
     if (json_is_string(value)) return json_text(json_string_value(value));
     if (value) return json_incref(value);
@@ -21,13 +21,13 @@ static json_t *field_value(const Field *field, const Row *row) {
     return field->kind == FIELD_LIST ? json_array() : json_null();
 }
 
-static bool is_left_out(const Sheet *s, const Field *field) {
+static bool is_left_out(const Sheet *s, const SheetField *field) {
     return field->optional && !sweep_has(s->plan, field->name);
 }
 
 static void write_object(const Sheet *s, const Row *row, const char *open, const char *between,
                          const char *close) {
-    for (const Field *f = s->layout->fields; f->name; f++) {
+    for (const SheetField *f = s->layout->fields; f->name; f++) {
         if (is_left_out(s, f)) continue;
         json_auto_t *value = field_value(f, row);
         char *text = dump_json(value, JSON_STYLE);
@@ -39,7 +39,7 @@ static void write_object(const Sheet *s, const Row *row, const char *open, const
 }
 
 /* The field after `f`, or with NULL the first, that CSV or SQL has; NULL after the last. */
-static const Field *next_flat(const Sheet *s, const Field *f) {
+static const SheetField *next_flat(const Sheet *s, const SheetField *f) {
     for (f = f ? f + 1 : s->layout->fields; f->name; f++) {
         if (s->format == FORMAT_SQL && !s->extra && !strcmp(f->name, s->layout->first_extra)) break;
         if (f->kind != FIELD_LIST && !is_left_out(s, f)) return f;
@@ -48,7 +48,7 @@ static const Field *next_flat(const Sheet *s, const Field *f) {
 }
 
 static void write_names(const Sheet *s, const char *between) {
-    for (const Field *f = next_flat(s, NULL); f; f = next_flat(s, f))
+    for (const SheetField *f = next_flat(s, NULL); f; f = next_flat(s, f))
         fprintf(s->out, "%s%s", f->name, next_flat(s, f) ? between : "");
 }
 
@@ -56,7 +56,7 @@ static void write_names(const Sheet *s, const char *between) {
 static void write_values(const Sheet *s, const Row *row) {
     const bool sql = s->format == FORMAT_SQL;
     const char quote = sql ? '\'' : '"';
-    for (const Field *f = next_flat(s, NULL); f; f = next_flat(s, f)) {
+    for (const SheetField *f = next_flat(s, NULL); f; f = next_flat(s, f)) {
         json_auto_t *v = field_value(f, row);
         if (sql && json_is_null(v)) {
             fputs("NULL", s->out);
@@ -105,7 +105,7 @@ static void sql_begin(Sheet *s) {
                                         [FIELD_BOOL] = "INTEGER",
                                         [FIELD_REAL] = "REAL"};
     fprintf(s->out, "CREATE TABLE IF NOT EXISTS %s (\n", s->layout->sql_table);
-    for (const Field *f = next_flat(s, NULL); f; f = next_flat(s, f))
+    for (const SheetField *f = next_flat(s, NULL); f; f = next_flat(s, f))
         fprintf(s->out, "  %s %s%s\n", f->name, types[f->kind], next_flat(s, f) ? "," : "");
     fputs(");\n\n", s->out);
 }

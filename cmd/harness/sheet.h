@@ -19,12 +19,12 @@ typedef enum FieldKind { FIELD_TEXT, FIELD_INT, FIELD_BOOL, FIELD_REAL, FIELD_LI
 
 /* Lists appear in JSON only. */
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): tables give the first fields in order
-typedef struct Field {
+typedef struct SheetField {
     const char *name;
     FieldKind kind;
     const char *fixed; /* as JSON: its value in every row that does not set it */
     bool optional;     /* written only if the sweep has it, so that other rows fit older tables */
-} Field;
+} SheetField;
 
 enum { CELL_SIZE = 4200 };
 
@@ -52,7 +52,7 @@ typedef struct Column {
 /* What a tool writes. Each list ends with an entry that has no name. */
 typedef struct Layout {
     const char *sql_table;
-    const Field *fields;
+    const SheetField *fields;
     const char *first_extra; /* SQL has the fields from this one on only on request */
     const Column *columns;
     bool tight; /* the table is ruled as llama-batched-bench's is */
