@@ -9,12 +9,16 @@ static json_t *number(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-static json_t *finding_json(Stage stage, const Finding *f) {
-    return json_pack("{ss so so}", "stage", stage_names[stage], "name", json_text(f->name),
-                     "detail", json_text(f->detail));
+static json_t *finding_json(const char *stage, const Finding *f) {
+    return json_pack("{ss so so}", "stage", stage, "name", json_text(f->name), "detail",
+                     json_text(f->detail));
 }
 
-static json_t *findings_json(Stage stage, const Findings *findings) {
+static json_t *found_json(Found f) {
+    return f.finding ? finding_json(stage_name(f.result, f.stage), f.finding) : json_null();
+}
+
+static json_t *findings_json(const char *stage, const Findings *findings) {
     json_t *list = json_array();
     for (size_t i = 0; i < MIN(findings->count, MAX_FINDINGS); i++)
         list_add(&list, finding_json(stage, &findings->kept[i]));
@@ -25,14 +29,16 @@ static json_t *stages_json(const CheckResult *r) {
     json_t *list = json_array();
     for (Stage stage = 0; stage < N_STAGES; stage++) {
         const StageResult *s = &r->stages[stage];
+        const char *name = stage_name(r, stage);
+        if (!name) continue;
         const bool known = s->ran && (s->faults.count || !s->doubts.count);
         list_add(&list,
-                 json_pack("{ss so sI sI so so so}", "stage", stage_names[stage], "ok",
+                 json_pack("{ss so sI sI so so so}", "stage", name, "ok",
                            known ? json_boolean(!s->faults.count) : json_null(), "n_checked",
                            (json_int_t)s->n_checked, "n_failures", (json_int_t)s->faults.count,
-                           "failures", findings_json(stage, &s->faults), "doubts",
-                           findings_json(stage, &s->doubts), "notes",
-                           findings_json(stage, &s->notes)));
+                           "failures", findings_json(name, &s->faults), "doubts",
+                           findings_json(name, &s->doubts), "notes",
+                           findings_json(name, &s->notes)));
     }
     return list;
 }
@@ -65,7 +71,8 @@ static json_t *layers_json(const CheckResult *r) {
     return list;
 }
 
-QuernStatus print_json_report(const CheckResult *r, QuernError *err) {
+/* The figures are the first result's, and the verdict is that of all. NULL if memory ran out. */
+static json_t *report_json(const CheckResult *r, size_t n_results) {
     const LogitsResult *l = &r->logits;
     const bool ran = r->stages[STAGE_LOGITS].ran;
     const struct {
@@ -86,17 +93,15 @@ QuernStatus print_json_report(const CheckResult *r, QuernError *err) {
         {"same_top", l->same_top, l->are_distributions},
         {"top_10", l->shared_top_k, l->are_distributions},
     };
-    Stage stage, unsure;
-    const Finding *fault = first_fault(r, &stage), *doubt = first_doubt(r, &unsure);
+    const Found fault = first_fault(r, n_results), doubt = first_doubt(r, n_results);
     const char *verdict = "faithful";
-    if (fault)
+    if (fault.finding)
         verdict = "failed";
-    else if (doubt)
+    else if (doubt.finding)
         verdict = "unsure";
-    json_t *report = json_pack("{sb ss so so ss}", "ok", !fault && !doubt, "verdict", verdict,
-                               "first_failure", fault ? finding_json(stage, fault) : json_null(),
-                               "first_doubt", doubt ? finding_json(unsure, doubt) : json_null(),
-                               "method", method_names[r->method]);
+    json_t *report = json_pack("{sb ss so so ss}", "ok", !fault.finding && !doubt.finding,
+                               "verdict", verdict, "first_failure", found_json(fault),
+                               "first_doubt", found_json(doubt), "method", method_names[r->method]);
     int failed = 0;
     for (size_t i = 0; i < COUNT(figures); i++)
         failed |= json_object_set_new(report, figures[i].name,
@@ -106,5 +111,15 @@ QuernStatus print_json_report(const CheckResult *r, QuernError *err) {
                           ran ? json_integer(l->worst_position) : json_null(), "stages",
                           stages_json(r), "layers", layers_json(r), "tensors", tensors_json(r)));
     if (failed) json_decref(report);
-    return print_json(failed ? NULL : report, err);
+    return failed ? NULL : report;
+}
+
+QuernStatus print_json_report(const Results *results, QuernError *err) {
+    json_t *report = report_json(results->each, results->count);
+    if (results->count > 1 &&
+        json_object_set_new(report, "mmproj", report_json(&results->each[1], 1))) {
+        json_decref(report);
+        report = NULL;
+    }
+    return print_json(report, err);
 }

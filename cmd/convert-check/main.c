@@ -6,15 +6,21 @@
 #include "common/card.h"
 #include "common/corpus.h"
 #include "common/flags.h"
+#include "format/gguf_layouts.h"
 #include "graph/devices.h"
 #include "print.h"
 
 static CheckParams params;
 static StringList references;
-static const char *hub_spec, *prompt, *prompt_file, *prompt_ids, *metadata;
+static const char *hub_spec, *prompt, *prompt_file, *prompt_ids, *metadata, *tower_path;
 static float max_nmse = -1;
 
 static const Option options[] = {
+    {.names = "-mm --mmproj",
+     .value = "FILE",
+     OPT_STRING(&tower_path),
+     .complete = COMPLETE_GGUF,
+     .help = "check this vision file too; it may also stand in the place of MODEL.gguf"},
     {.names = "--reference",
      .value = "FILE",
      OPT_LIST(&references),
@@ -74,7 +80,18 @@ static void show_progress(void *arg, Stage stage, double done, double total) {
     progress_show(stage_names[stage], done, total);
 }
 
-static QuernStatus check_and_print(CheckResult *result, QuernError *err) {
+/* The flags that are left out are the text model's. */
+static QuernStatus check_tower(CheckResult *result, QuernError *err) {
+    const CheckParams tower = {.checkpoint = params.checkpoint,
+                               .file = tower_path,
+                               .is_vision = true,
+                               .max_nmse = -1,
+                               .model = params.model,
+                               .progress = show_progress};
+    return qn_check(&tower, result, err);
+}
+
+static QuernStatus check_and_print(Results *results, QuernError *err) {
     static DeviceInfo device;
     params.model = engine_flags().model;
     /* The limits were set for the CPU's arithmetic, and few layers are loaded at a time. */
@@ -94,34 +111,75 @@ static QuernStatus check_and_print(CheckResult *result, QuernError *err) {
         &keys, NULL, &(CardParams){.skip_card = true, .metadata = metadata}, NULL, err);
     CheckParams with_keys = params;
     with_keys.keys = &keys;
-    if (!status) status = qn_check(&with_keys, result, err);
+    results->count = tower_path ? 2 : 1;
+    if (!status) status = qn_check(&with_keys, &results->each[0], err);
+    if (!status && tower_path) status = check_tower(&results->each[1], err);
     qn_gguf_close(&keys);
     free(corpus.text);
     if (status) return status;
 
     progress_clear();
-    if (cli.json) return print_json_report(result, err);
-    print_text_report(result);
+    if (tower_path && references.count)
+        report_warning("--reference: holds nothing of the tower, which is compared with the "
+                       "checkpoint on quern's engine");
+    if (cli.json) return print_json_report(results, err);
+    print_text_report(results);
     return QUERN_OK;
 }
 
 static int check(void) {
-    static CheckResult result;
+    static Results results;
     QuernError err;
-    Stage stage;
     int status = EXIT_OK;
-    if (check_and_print(&result, &err))
+    if (check_and_print(&results, &err))
         status = report_error(&err);
-    else if (first_fault(&result, &stage))
+    else if (first_fault(results.each, results.count).finding)
         status = EXIT_CHECK;
-    else if (first_doubt(&result, &stage))
+    else if (first_doubt(results.each, results.count).finding)
         status = EXIT_FAILED;
-    qn_check_free(&result);
+    for (size_t i = 0; i < results.count; i++) qn_check_free(&results.each[i]);
     return status;
 }
 
+static QuernStatus find_kind(const char *path, bool *is_vision, QuernError *err) {
+    Gguf gguf;
+    TRY(qn_gguf_open_keys(&gguf, path, err));
+    *is_vision = qn_is_vision_file(&gguf);
+    qn_gguf_close(&gguf);
+    return QUERN_OK;
+}
+
+/* Tells the two kinds of file apart, before any work is done. Returns an exit status. */
+static int sort_files(void) {
+    QuernError err;
+    bool is_vision = true;
+    if (tower_path && find_kind(tower_path, &is_vision, &err)) return report_error(&err);
+    if (!is_vision) return report_usage("--mmproj %s: is not a vision file", tower_path);
+    if (tower_path && (params.base || params.vocab_only))
+        return report_usage("--base and --vocab-only: each stands alone, and takes no --mmproj");
+    if (!params.file) {
+        params.file = tower_path;
+        tower_path = NULL;
+    }
+    params.tower_apart = tower_path;
+    if (find_kind(params.file, &params.is_vision, NULL) || !params.is_vision) return EXIT_OK;
+
+    if (tower_path)
+        return report_usage("%s: is a vision file, and --mmproj names another", params.file);
+    if (references.count)
+        return report_usage(
+            "--reference: holds a text model's values, and cannot check a vision file");
+    for (const char *const *flag =
+             CHOICES("-c", "-p", "-f", "--prompt-ids", "--metadata", "--base", "--vocab-only");
+         *flag; flag++)
+        if (option_given(*flag)) return report_usage("%s: does not apply to a vision file", *flag);
+    return EXIT_OK;
+}
+
 static int run(int n_operands, char **operands) {
-    if (n_operands + !!hub_spec + !!params.file != 2)
+    const int n_named = n_operands + !!hub_spec + !!params.file;
+    const bool tower_alone = tower_path && n_named == 1 && !params.file;
+    if (n_named != 2 && !tower_alone)
         return report_usage("give one checkpoint (DIR or -hf REPO) and one file (MODEL.gguf)");
     if (!!params.length + !!prompt + !!prompt_file + !!prompt_ids > 1)
         return report_usage("-c, -p, -f and --prompt-ids: give only one of them");
@@ -131,13 +189,13 @@ static int run(int n_operands, char **operands) {
         params.length || prompt || prompt_file || prompt_ids || references.count || max_nmse >= 0;
     if (!!params.base + params.vocab_only + runs_model > 1)
         return report_usage("--base and --vocab-only: each stands alone, and runs no prompt");
-    if (!params.file) params.file = operands[n_operands - 1];
+    if (!params.file && !tower_alone) params.file = operands[n_operands - 1];
 
     QuernError err;
     int32_t *ids = NULL;
     char *fetched = NULL;
-    int status = EXIT_OK;
-    if (prompt_ids && parse_ids(prompt_ids, &ids, &params.n_tokens, &err))
+    int status = sort_files();
+    if (!status && prompt_ids && parse_ids(prompt_ids, &ids, &params.n_tokens, &err))
         status = report_usage("--prompt-ids: %s", err.message);
     if (!status && hub_spec) status = fetch_model(&fetched, hub_spec, params.vocab_only);
     params.tokens = ids;
@@ -173,6 +231,14 @@ static const Section sections[] = {
      "replaces this stage's limits, and raises the others of the last two stages that are lower. "
      "An "
      "encoder's vectors or scores stand for its logits."},
+    {"Vision files",
+     "A vision file (mmproj) has the same stages but for the tokenizer. Its metadata include the "
+     "image processor's settings, and its layers run on one tile of a made-up picture. The last "
+     "stage is rows: what the projector gives the text model, from the pixels on. No reference "
+     "covers a tower, so it is always compared with the checkpoint on quern's engine.\n\n"
+     "With --mmproj beside a text model, the verdict is that of both files, and the flags for "
+     "prompts, references and limits apply to the text model. Without it, the verdict says that a "
+     "checkpoint's tower was not checked."},
     {"References",
      "Without --reference, quern reads the checkpoint with its own converter and runs both sides "
      "on "
@@ -201,7 +267,7 @@ static const Section sections[] = {
      "plain, imatrix or calibrated; the logits' nmse, fresh_nmse, max_nmse, worst_nmse, "
      "worst_position, checkpoint_nmse, shift, kld_mean, fresh_kld, kld_limit, kld_max, same_top "
      "and top_10; and the lists stages, layers and tensors. A figure that is unknown or infinite "
-     "is null."},
+     "is null. With --mmproj beside a text model, mmproj is such an object for the vision file."},
     {0},
 };
 
@@ -217,7 +283,8 @@ static const Example examples[] = {
 static const Tool tool = {
     .name = "convert-check",
     .summary = "check that a GGUF file is faithful to its checkpoint",
-    .usage = "[options] DIR MODEL.gguf\n[options] -hf REPO MODEL.gguf",
+    .usage =
+        "[options] DIR MODEL.gguf [--mmproj FILE]\n[options] -hf REPO MODEL.gguf [--mmproj FILE]",
     .description = "Compares a GGUF file, whoever converted or quantized it, with its Hugging Face "
                    "checkpoint: metadata, tokenizer, tensors, activations and logits. It names the "
                    "first thing that is wrong. The models run a layer at a time, so they need not "

@@ -11,16 +11,27 @@ const char *const stage_names[N_STAGES] = {"metadata", "tokenizer", "tensors", "
 
 const char *const method_names[N_METHODS] = {"plain", "imatrix", "calibrated"};
 
-const Finding *first_fault(const CheckResult *result, Stage *stage) {
-    for (*stage = 0; *stage < N_STAGES; ++*stage)
-        if (result->stages[*stage].faults.count) return result->stages[*stage].faults.kept;
-    return NULL;
+const char *stage_name(const CheckResult *result, Stage stage) {
+    if (result->is_vision && stage == STAGE_TOKENIZER) return NULL;
+    return result->is_vision && stage == STAGE_LOGITS ? "rows" : stage_names[stage];
 }
 
-const Finding *first_doubt(const CheckResult *result, Stage *stage) {
-    for (*stage = 0; *stage < N_STAGES; ++*stage)
-        if (result->stages[*stage].doubts.count) return result->stages[*stage].doubts.kept;
-    return NULL;
+static Found first_finding(const CheckResult *results, size_t count, bool of_faults) {
+    for (const CheckResult *r = results; r < results + count; r++) {
+        for (Stage stage = 0; stage < N_STAGES; stage++) {
+            const Findings *list = of_faults ? &r->stages[stage].faults : &r->stages[stage].doubts;
+            if (list->count) return (Found){list->kept, r, stage};
+        }
+    }
+    return (Found){0};
+}
+
+Found first_fault(const CheckResult *results, size_t count) {
+    return first_finding(results, count, true);
+}
+
+Found first_doubt(const CheckResult *results, size_t count) {
+    return first_finding(results, count, false);
 }
 
 static void print_finding(const char *prefix, const Finding *finding) {
@@ -101,8 +112,10 @@ static void print_stage(const CheckResult *r, Stage stage) {
     } outcomes[] = {{"ok", "\033[32m"}, {"UNSURE", "\033[33m"}, {"FAILED", "\033[31m"}};
     const StageResult *s = &r->stages[stage];
     const bool color = use_color(stdout);
+    const char *name = stage_name(r, stage);
+    if (!name) return;
     if (!s->ran) {
-        printf("%-12s not run\n", stage_names[stage]);
+        printf("%-12s not run\n", name);
         return;
     }
     int outcome = PASSED;
@@ -110,7 +123,7 @@ static void print_stage(const CheckResult *r, Stage stage) {
         outcome = FAILED;
     else if (s->doubts.count)
         outcome = UNSURE;
-    printf("%-12s %s%-7s%s %zu %s%s", stage_names[stage], color ? outcomes[outcome].color : "",
+    printf("%-12s %s%-7s%s %zu %s%s", name, color ? outcomes[outcome].color : "",
            outcomes[outcome].word, color ? "\033[0m" : "", s->n_checked, stages[stage].unit,
            s->n_checked == 1 ? "" : "s");
     if (stages[stage].describe)
@@ -122,18 +135,28 @@ static void print_stage(const CheckResult *r, Stage stage) {
     print_findings("    note: ", &s->notes);
 }
 
-void print_text_report(const CheckResult *result) {
-    Stage stage;
-    for (stage = 0; cli.verbosity >= 0 && stage < N_STAGES; stage++) print_stage(result, stage);
-    const Finding *fault = first_fault(result, &stage);
-    const Finding *doubt = fault ? NULL : first_doubt(result, &stage);
-    if (fault) {
-        printf("The file fails the check. First failure, in %s: ", stage_names[stage]);
-        print_finding("", fault);
-    } else if (doubt) {
-        printf("The check cannot tell whether the file is sound. In %s: ", stage_names[stage]);
-        print_finding("", doubt);
+static const char *file_with(const Results *results, Found found) {
+    return found.result == results->each ? "file" : "vision file";
+}
+
+void print_text_report(const Results *results) {
+    for (size_t i = 0; cli.verbosity >= 0 && i < results->count; i++) {
+        if (i) puts("\nThe vision file:");
+        for (Stage stage = 0; stage < N_STAGES; stage++) print_stage(&results->each[i], stage);
+    }
+    const Found fault = first_fault(results->each, results->count);
+    const Found doubt = first_doubt(results->each, results->count);
+    if (fault.finding) {
+        printf("The %s fails the check. First failure, in %s: ", file_with(results, fault),
+               stage_name(fault.result, fault.stage));
+        print_finding("", fault.finding);
+    } else if (doubt.finding) {
+        printf("The check cannot tell whether the %s is sound. In %s: ", file_with(results, doubt),
+               stage_name(doubt.result, doubt.stage));
+        print_finding("", doubt.finding);
     } else {
-        puts("The file is faithful to the checkpoint.");
+        printf("%s faithful to the checkpoint.%s\n",
+               results->count > 1 ? "Both files are" : "The file is",
+               results->each->omits_tower ? " Its vision tower was not checked." : "");
     }
 }

@@ -13,9 +13,6 @@
 
 enum { STEP = MAX_ENCODER_PROMPT, MAX_STALE_BYTES = 16 << 20 };
 
-/* Rows whose variance is under this are as good as zero, such as those of untrained tokens. */
-#define LEAST_VARIANCE 1e-8
-
 enum { CHECKPOINT, GGUF_FILE, FRESH, N_MODELS };
 enum { BASELINE, ISOLATED, CHAINED, FRESH_ISOLATED, FRESH_CHAINED, N_RUNS };
 
@@ -109,8 +106,7 @@ static void compare_row(Runner *r, int layer, int32_t position, int row) {
         for (int i = 0; i < N_RUNS; i++) normalize(&r->norm, rows[i], r->width);
 
     const float *wanted = a->with_reference ? r->row : rows[BASELINE];
-    const double variance = qn_spread(wanted, r->width).variance;
-    const double whole = ((variance >= 0 ? variance : 0) + LEAST_VARIANCE) * r->reference->n_tokens;
+    const double whole = qn_row_variance(wanted, r->width) * r->reference->n_tokens;
     a->own_nmse += qn_mean_square_error(wanted, rows[BASELINE], 1, r->width) / whole;
     a->nmse += qn_mean_square_error(wanted, rows[ISOLATED], 1, r->width) / whole;
     a->fresh_nmse += qn_mean_square_error(wanted, rows[FRESH_ISOLATED], 1, r->width) / whole;
@@ -149,16 +145,6 @@ static QuernStatus start_run(const Runner *r, ModelRun *run, QuernError *err) {
     return run->outs ? QUERN_OK : FAIL_MEMORY(err);
 }
 
-/* The type that the file gives a tensor of the checkpoint; NULL if it lacks it. Tied embeddings may
- * be there twice, the second time as the output matrix. */
-static const WeightType *type_in_file(const CheckResult *result, const GgufTensor *source,
-                                      bool as_output) {
-    const WeightType *type = NULL;
-    for (const TensorResult *t = result->tensors; t < result->tensors + result->n_tensors; t++)
-        if (t->source == source && (!type || as_output)) type = t->type;
-    return type;
-}
-
 /* Loads the matrices of the group, and those outside the layers, and drops the rest. */
 static QuernStatus hold_layers(const Runner *r, int which, QuernError *err) {
     QuernModel *model = r->models[which];
@@ -173,7 +159,7 @@ static QuernStatus hold_layers(const Runner *r, int which, QuernError *err) {
             continue;
         }
         const WeightType *type =
-            which == FRESH ? type_in_file(r->check->result, w->origin, is_last) : NULL;
+            which == FRESH ? qn_type_in_file(r->check->result, w->origin, is_last) : NULL;
         if (!qn_model_holds_weight(model, id) || (is_last && type && type != w->type))
             TRY(qn_load_afresh(model, id, type, r->check->pool, err));
     }
@@ -267,14 +253,6 @@ static bool can_run_beside(const Runner *r) {
            (!g->max_positions || g->max_positions >= r->reference->n_tokens);
 }
 
-/* A file that cannot run needs no second finding if a stage has already said why. */
-static QuernStatus give_up(Check *c, const QuernError *cause, QuernError *err) {
-    for (Stage stage = 0; stage < STAGE_ACTIVATIONS; stage++)
-        if (c->result->stages[stage].faults.count) return QUERN_OK;
-    qn_check_begin(c, STAGE_ACTIVATIONS);
-    return qn_fault_from(c, "model", cause, err);
-}
-
 static QuernStatus run_all(Runner *r, QuernError *err) {
     Check *c = r->check;
     QuernError cause;
@@ -283,10 +261,10 @@ static QuernStatus run_all(Runner *r, QuernError *err) {
     r->n_layers = g->n_layers;
     r->width = g->values[g->layers[0].in].width;
     if (qn_model_bare(&r->models[GGUF_FILE], c->file, &c->params->model, &cause))
-        return give_up(c, &cause, err);
+        return qn_give_up(c, &cause, err);
     if (!can_run_beside(r)) {
         qn_error_set(&cause, QUERN_ERR_FORMAT, "the file cannot run the checkpoint's prompt");
-        return give_up(c, &cause, err);
+        return qn_give_up(c, &cause, err);
     }
 
     qn_check_begin(c, STAGE_ACTIVATIONS);

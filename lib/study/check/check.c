@@ -12,6 +12,7 @@
 #include "model/source/maker.h"
 #include "model/source/override.h"
 #include "model/source/peft.h"
+#include "model/tower.h"
 #include "study/check/reference.h"
 #include "tokenizer/tokens.h"
 
@@ -70,6 +71,13 @@ QuernStatus qn_fault_from(Check *c, const char *name, const QuernError *cause, Q
     return QUERN_OK;
 }
 
+QuernStatus qn_give_up(Check *c, const QuernError *cause, QuernError *err) {
+    for (Stage stage = 0; stage < STAGE_ACTIVATIONS; stage++)
+        if (c->result->stages[stage].faults.count) return QUERN_OK;
+    qn_check_begin(c, STAGE_ACTIVATIONS);
+    return qn_fault_from(c, "model", cause, err);
+}
+
 const char *qn_quote(char *out, size_t size, Text text) {
     size_t shown = MIN(text.size, size - sizeof("\"\"..."));
     while (shown && shown < text.size && (text.data[shown] & 0xc0) == 0x80) shown--;
@@ -100,6 +108,7 @@ static QuernStatus open_sources(Check *c, QuernError *err) {
     }
     TRY(qn_source_open(&c->file, p->file, 0, err));
     if (p->base) return open_adapter(c, err);
+    if (p->is_vision) return qn_source_open(&c->checkpoint, p->checkpoint, SOURCE_VISION, err);
     TRY(qn_source_split_latents(&c->file, err));
     unsigned flags = SOURCE_VOCAB; /* a file may leave out the prediction head, or the rest */
     if (qn_source_has_mtp_layer(c->file))
@@ -129,6 +138,22 @@ static QuernStatus follow_reranker(Check *c, QuernError *err) {
     return qn_gguf_set_bool(keys, "qwen3.embedding.headless", true, err);
 }
 
+static QuernStatus run_tower_stages(Check *c, QuernError *err) {
+    TRY(qn_check_metadata(c, err));
+    TRY(qn_check_tensors(c, err));
+    if (qn_source_dropped(c->file))
+        qn_note(c, "tensors", "%zu of the file's are no part of the tower, and are not checked",
+                qn_source_dropped(c->file));
+    return qn_check_tower(c, err);
+}
+
+static void note_tower(Check *c) {
+    c->result->omits_tower =
+        !c->params->tower_apart && qn_checkpoint_has_tower(c->params->checkpoint);
+    if (c->result->omits_tower)
+        qn_note(c, "vision_config", "the tower is not checked; --mmproj takes its file");
+}
+
 static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
     TRY(open_sources(c, err));
     c->result->method = method_of(c);
@@ -141,12 +166,14 @@ static QuernStatus run_stages(Check *c, Reference *reference, QuernError *err) {
         qn_check_adapter_keys(c);
         return qn_check_tensors(c, err);
     }
+    if (c->params->is_vision) return run_tower_stages(c, err);
     TRY(follow_reranker(c, err));
     const bool runs = !qn_source_is_head(c->checkpoint); /* a head needs its model for that */
     if (runs || c->params->n_references) TRY(qn_reference_open(reference, c, err));
     TRY(qn_check_metadata(c, err));
     TRY(qn_check_tokenizer(c, err));
     TRY(qn_check_tensors(c, err));
+    if (runs) note_tower(c);
     return runs ? qn_check_activations(c, reference, err) : QUERN_OK;
 }
 
@@ -154,6 +181,7 @@ QuernStatus qn_check(const CheckParams *params, CheckResult *result, QuernError 
     Check c = {.params = params, .result = result};
     Reference reference = {0};
     memset(result, 0, sizeof(*result));
+    result->is_vision = params->is_vision;
     const QuernStatus status = run_stages(&c, &reference, err);
     qn_reference_close(&reference);
     qn_pool_free(c.pool);

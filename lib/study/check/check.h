@@ -9,7 +9,7 @@ typedef enum Stage {
     STAGE_TOKENIZER,
     STAGE_TENSORS,
     STAGE_ACTIVATIONS,
-    STAGE_LOGITS,
+    STAGE_LOGITS, /* of a vision file, the rows that the text model gets */
     N_STAGES
 } Stage;
 
@@ -66,7 +66,7 @@ typedef struct Agreement {
 } Agreement;
 
 typedef struct LayerResult {
-    char name[32];       /* "embeddings" or "blk.N" */
+    char name[32];       /* "embeddings", "blk.N" or "v.blk.N" */
     Agreement agreement; /* given the right input */
 } LayerResult;
 
@@ -89,12 +89,16 @@ typedef struct CheckResult {
     LogitsResult logits;
     Method method;
     bool is_rescaled; /* see rescale.h */
+    bool is_vision;   /* the file is a vision file, which has no tokenizer */
+    bool omits_tower; /* the checkpoint has one, and no check of it was asked for */
 } CheckResult;
 
 typedef struct CheckParams {
     const char *checkpoint, *file;
     const char *base; /* if set, the two are a PEFT folder and an adapter, of this model */
     bool vocab_only;  /* the file is to hold just the tokenizer */
+    bool is_vision;   /* or else the tower, which takes no keys, reference or prompt */
+    bool tower_apart; /* another check sees to the tower of this text model */
     const Gguf *keys; /* that were set over the checkpoint's on purpose; may be NULL */
     const char *const *references; /* .npz, .npy or raw files */
     size_t n_references;

@@ -13,6 +13,7 @@ lib_sources += files(
   'tensors.c',
   'tokenizer.c',
   'tolerance.c',
+  'tower.c',
   'values.c',
   'verdict.c',
 )

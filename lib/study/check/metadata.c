@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "model/embedding.h"
-#include "model/family.h"
+#include "model/tower.h"
 #include "study/check/stages.h"
 #include "tokenizer/tokens.h"
 
@@ -66,6 +66,14 @@ static bool is_exempt(const Check *c, const Hyper *wanted, const Param *p) {
     return p->field == FIELD(vocab) || p->field == FIELD(n_mtp_layers);
 }
 
+/* llama.cpp leaves to its command line what happens to an encoder's output, and how many tokens a
+ * picture may have. It has no keys for how a model takes pictures, which change no text. */
+static bool may_be_absent(const Param *p) {
+    return text_starts(text_of(p->key), TEXT("embedding.")) ||
+           text_starts(text_of(p->key), TEXT("/pictures.")) ||
+           p->field == FIELD(tower.min_pixels) || p->field == FIELD(tower.max_pixels);
+}
+
 static void compare_param(Check *c, const Hyper *wanted, const Hyper *found, const Param *p) {
     char name[KEY_SIZE], entry[32] = "";
     if (!p->field || !qn_param_key(name, wanted, p, 0) || is_exempt(c, wanted, p)) return;
@@ -78,11 +86,8 @@ static void compare_param(Check *c, const Hyper *wanted, const Hyper *found, con
         i++;
     if (i == count) return;
 
-    /* llama.cpp leaves what happens to an encoder's output to its command line. It has no keys
-     * for how a model takes pictures, which change no text. */
     const bool present = has_key(qn_source_gguf(c->file), found, p);
-    const bool optional = !present && (text_starts(text_of(p->key), TEXT("embedding.")) ||
-                                       text_starts(text_of(p->key), TEXT("/pictures.")));
+    const bool optional = !present && may_be_absent(p);
     if (count > 1) snprintf(entry, sizeof(entry), "entry %d is ", i);
     (optional ? qn_note
               : qn_fault)(c, name, "%s%s %s, but %s by the checkpoint's settings", entry,
@@ -95,12 +100,16 @@ static void compare_param(Check *c, const Hyper *wanted, const Hyper *found, con
 static void compare_as_written(Check *c, const Hyper *wanted) {
     char name[KEY_SIZE];
     double a, b;
-    for (ParamWalk w = {0}; qn_next_param(wanted, &w);)
+    for (ParamWalk w = {0}; qn_next_param(wanted, &w);) {
+        const Param *kind = w.param->kind == PARAM_BOOL ? w.param : &(Param){.kind = PARAM_REAL};
         if (qn_param_key(name, wanted, w.param, 0) && !is_exempt(c, wanted, w.param) &&
             qn_gguf_real(qn_gguf_key(qn_source_gguf(c->checkpoint), name), 0, &a) &&
             qn_gguf_real(qn_gguf_key(qn_source_gguf(c->file), name), 0, &b) &&
             !same_number(a, b, true))
-            qn_fault(c, name, "%.7g in the file, but %.7g by the checkpoint's settings", b, a);
+            qn_fault(c, name, "%s in the file, but %s by the checkpoint's settings",
+                     spell_value((char[VALUE_SIZE]){0}, kind, b),
+                     spell_value((char[VALUE_SIZE]){0}, kind, a));
+    }
 }
 
 static const char *spell_key(char out[VALUE_SIZE], const GgufKey *key) {
@@ -150,19 +159,34 @@ void qn_check_adapter_keys(Check *c) {
         compare_key(c, key, qn_gguf_key(found, key->name));
 }
 
+static QuernStatus read_hyper(const Check *c, Hyper *h, const Source *source, QuernError *err) {
+    return (c->params->is_vision ? qn_tower_hyper : qn_hyper_from_gguf)(h, qn_source_gguf(source),
+                                                                        err);
+}
+
+/* The settings of another family cannot be compared. */
+static bool names_family(Check *c, const char *key, const char *family) {
+    Text name = TEXT("");
+    qn_gguf_text(qn_gguf_key(qn_source_gguf(c->file), key), 0, &name);
+    if (text_equal(name, text_of(family))) return true;
+    qn_fault(c, key, "%s in the file, but \"%s\" by the checkpoint's model_type", QUOTED(name),
+             family);
+    return false;
+}
+
 QuernStatus qn_check_metadata(Check *c, QuernError *err) {
     Hyper wanted, found;
-    Text architecture = TEXT("");
     QuernError cause;
     qn_check_begin(c, STAGE_METADATA);
-    TRY(qn_hyper_from_gguf(&wanted, qn_source_gguf(c->checkpoint), err));
-    qn_gguf_text(qn_gguf_key(qn_source_gguf(c->file), ARCHITECTURE), 0, &architecture);
-    if (!text_equal(architecture, text_of(wanted.family->name))) {
-        qn_fault(c, ARCHITECTURE, "%s in the file, but \"%s\" by the checkpoint's model_type",
-                 QUOTED(architecture), wanted.family->name);
+    TRY(read_hyper(c, &wanted, c->checkpoint, err));
+    if (!names_family(c, ARCHITECTURE, wanted.family->name)) return QUERN_OK;
+    const Tower *tower = wanted.family->tower;
+    const bool is_plain =
+        qn_gguf_key(qn_source_gguf(c->file), PROJECTOR_KEY); /* or it also hears */
+    if (tower &&
+        !names_family(c, is_plain ? PROJECTOR_KEY : "clip.vision.projector_type", tower->projector))
         return QUERN_OK;
-    }
-    if (qn_hyper_from_gguf(&found, qn_source_gguf(c->file), &cause)) {
+    if (read_hyper(c, &found, c->file, &cause)) {
         compare_as_written(c, &wanted);
         return qn_fault_from(c, "settings", &cause, err);
     }
@@ -172,6 +196,6 @@ QuernStatus qn_check_metadata(Check *c, QuernError *err) {
     simplify(&wanted);
     simplify(&found);
     for (ParamWalk w = {0}; qn_next_param(&wanted, &w);) compare_param(c, &wanted, &found, w.param);
-    if (!qn_source_need_decoder(c->checkpoint, NULL)) compare_sampling(c);
+    if (!tower && !qn_source_need_decoder(c->checkpoint, NULL)) compare_sampling(c);
     return QUERN_OK;
 }

@@ -6,6 +6,9 @@
 
 #include "study/divergence.h"
 
+/* Rows whose variance is under this are as good as zero, such as those of untrained tokens. */
+#define LEAST_VARIANCE 1e-8
+
 typedef struct Position {
     bool compared;
     Spread spread;
@@ -30,6 +33,11 @@ Spread qn_spread(const float *row, int32_t width) {
         squares += x * x;
     }
     return (Spread){row[0] + sum / width, MAX(squares - sum * sum / width, 0) / width};
+}
+
+double qn_row_variance(const float *row, int32_t width) {
+    const double variance = qn_spread(row, width).variance;
+    return (variance >= 0 ? variance : 0) + LEAST_VARIANCE;
 }
 
 static double length_of(const float *row, int32_t width) {

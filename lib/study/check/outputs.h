@@ -35,3 +35,6 @@ typedef struct Spread {
 } Spread;
 
 Spread qn_spread(const float *row, int32_t width);
+
+/* What the error of a row is measured against; never 0. */
+double qn_row_variance(const float *row, int32_t width);

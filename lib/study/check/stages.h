@@ -23,6 +23,9 @@ void qn_note(Check *c, const char *name, const char *format, ...) PRINTF_LIKE(3,
  * only the failures that say nothing of the file. */
 QuernStatus qn_fault_from(Check *c, const char *name, const QuernError *cause, QuernError *err);
 
+/* For a file that cannot run. It needs no second finding if a stage has already said why. */
+QuernStatus qn_give_up(Check *c, const QuernError *cause, QuernError *err);
+
 /* In `size` bytes, as "text" or, where it is long, "its start"... */
 const char *qn_quote(char *out, size_t size, Text text);
 #define QUOTED(text) qn_quote((char[72]){0}, 72, text)
@@ -35,6 +38,7 @@ QuernStatus qn_check_tensors(Check *c, QuernError *err);
 /* The last two stages. */
 struct Reference;
 QuernStatus qn_check_activations(Check *c, const struct Reference *reference, QuernError *err);
+QuernStatus qn_check_tower(Check *c, QuernError *err); /* in their place, for a vision file */
 
 /* Texts for the tokenizer, each with what it is a sample of. The list ends with a zeroed entry. */
 typedef struct ProbeText {

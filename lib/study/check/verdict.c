@@ -74,7 +74,8 @@ void qn_judge_layers(Check *c, const Reference *reference, bool routed) {
     for (int i = 0; i < (int)result->n_layers; i++) {
         LayerResult *layer = &result->layers[i];
         Agreement *a = &layer->agreement;
-        snprintf(layer->name, sizeof(layer->name), i ? "blk.%d" : "embeddings", i - 1);
+        snprintf(layer->name, sizeof(layer->name), i ? "%sblk.%d" : "embeddings",
+                 result->is_vision ? "v." : "", i - 1);
         basis.file.routed = basis.own.routed = routed && i;
         a->own_limit = own_limit(c, qn_layer_limit(basis.own, 0));
 
@@ -108,6 +109,7 @@ void qn_judge_logits(Check *c, const Reference *reference, bool routed) {
     LogitsResult *l = &c->result->logits;
     Agreement *a = &l->agreement;
     const char *name = l->are_distributions ? "logits" : "output";
+    if (c->result->is_vision) name = "projector";
     const double given = c->params->max_nmse;
     qn_check_begin(c, STAGE_LOGITS);
     Basis basis = find_basis(c, reference, routed);

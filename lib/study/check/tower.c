@@ -1,0 +1,265 @@
+/* The last two stages for a vision file, on one tile of a made-up picture. The checkpoint's tower,
+ * the file's and a fresh rounding first run side by side, each layer on the right input, and then
+ * each runs whole, from the pixels to the rows that the text model would get. */
+#include <stdlib.h>
+
+#include "base/math.h"
+#include "study/check/fresh.h"
+#include "study/check/outputs.h"
+#include "study/check/verdict.h"
+#include "vision/vision.h"
+
+enum { COLOURS = 3, PICTURE_WIDTH = 640, PICTURE_HEIGHT = 480 };
+enum { CHECKPOINT, GGUF_FILE, FRESH, N_SIDES };
+
+typedef struct Side {
+    Vision *vision;
+    Hyper hyper;
+    QuernContext *ctx; /* of its encoder, for running a layer at a time */
+    float *out;        /* what it gave last */
+} Side;
+
+typedef struct TowerRunner {
+    Check *check;
+    Side sides[N_SIDES];
+    atomic_bool lacked_memory; /* while rounding afresh */
+    Image tile;
+    ImageSize patches;
+    int n_patches, n_rows;
+} TowerRunner;
+
+/* Slopes, edges and grain, since a tower makes little of noise alone. */
+static void draw(Image *tile) {
+    const int width = tile->size.width, height = tile->size.height;
+    uint8_t *byte = tile->rgb;
+    for (int y = 0; y < height; y++) {
+        for (int x = 0; x < width; x++) {
+            const uint64_t field = hash64(1 + 5 * x / width + 8 * (7 * y / height));
+            const uint64_t grain = hash64((uint64_t)(y + 1) << 32 | (uint64_t)x);
+            const int slopes[COLOURS] = {96 * x / width, 96 * y / height,
+                                         96 * (x + y) / (width + height)};
+            for (int c = 0; c < COLOURS; c++)
+                *byte++ = (uint8_t)(slopes[c] + (field >> 8 * c & 127) + (grain >> 8 * c & 31));
+        }
+    }
+}
+
+static QuernStatus make_tile(TowerRunner *r, QuernError *err) {
+    const Side *own = &r->sides[CHECKPOINT];
+    const Tiling *tiling = &qn_vision_info(own->vision)->tiling;
+    TilePlan plan;
+    TRY(qn_plan_tiles(&plan, tiling, (ImageSize){PICTURE_WIDTH, PICTURE_HEIGHT}, err));
+    TRY(qn_image_new(&r->tile, plan.tile, err));
+    draw(&r->tile);
+    const ImageSize blocks = tile_grid(tiling, plan.tile);
+    const int merge = own->hyper.tower.merge;
+    r->patches = (ImageSize){blocks.width * merge, blocks.height * merge};
+    r->n_patches = r->patches.width * r->patches.height;
+    r->n_rows = blocks.width * blocks.height;
+    return QUERN_OK;
+}
+
+/* Each row counts alike, or the few with huge activations would hide the rest. Returns the row that
+ * the file has worst. */
+static int32_t compare_sides(const TowerRunner *r, Agreement *a, int n_rows, int width,
+                             double *worst_nmse) {
+    int32_t worst = 0;
+    *worst_nmse = 0;
+    for (int row = 0; row < n_rows; row++) {
+        const size_t at = (size_t)row * width;
+        const float *wanted = r->sides[CHECKPOINT].out + at;
+        const double variance = qn_row_variance(wanted, width);
+        const double nmse =
+            qn_mean_square_error(wanted, r->sides[GGUF_FILE].out + at, 1, width) / variance;
+        a->nmse += nmse / n_rows;
+        a->fresh_nmse +=
+            qn_mean_square_error(wanted, r->sides[FRESH].out + at, 1, width) / variance / n_rows;
+        if (nmse > *worst_nmse) worst = row;
+        *worst_nmse = MAX(*worst_nmse, nmse);
+    }
+    return worst;
+}
+
+/* Layers */
+
+static void read_patch(const Hyper *h, const Image *tile, Patch patch, float *values) {
+    const int side = h->tower.patch, area = side * side;
+    const bool by_pixel = h->family->tower->by_pixel;
+    for (int i = 0; i < h->tower.patch_width; i++) {
+        const int c = by_pixel ? i % COLOURS : i / area, pixel = by_pixel ? i / COLOURS : i % area;
+        const size_t x = patch.x * side + pixel % side, y = patch.y * side + pixel / side;
+        const uint8_t level = tile->rgb[(y * tile->size.width + x) * COLOURS + c];
+        values[i] = (float)((level / 255.0 - h->tower.mean[c]) / h->tower.std[c]);
+    }
+}
+
+static const GgufTensor *position_table(const Hyper *h, const Source *source) {
+    for (Slot slot = {0}; qn_next_slot(h, &slot);)
+        if (slot.row->role == POSITION_EMBD)
+            return qn_gguf_tensor(qn_source_gguf(source), slot.name);
+    return NULL;
+}
+
+/* Starts a pass, and runs it up to the first layer. Each patch brings its place, so their order
+ * does not matter. */
+static QuernStatus embed(const TowerRunner *r, Side *side, int end_op, QuernError *err) {
+    const Hyper *h = &side->hyper;
+    const Source *source = qn_model_source(qn_vision_model(side->vision));
+    const GgufTensor *stored = position_table(h, source);
+    const size_t n = r->n_patches;
+    float *table = stored ? qn_source_floats(source, stored) : NULL;
+    float *pixels = calloc(n, h->tower.patch_width * sizeof(float));
+    RopePosition *places = calloc(n, sizeof(*places));
+    bool *wanted = calloc(n, sizeof(bool));
+    QuernStatus status =
+        (table || !stored) && pixels && places && wanted ? QUERN_OK : FAIL_MEMORY(err);
+    for (size_t i = 0; !status && i < n; i++) {
+        const Patch patch = {(int)i % r->patches.width, (int)i / r->patches.width, r->patches};
+        read_patch(h, &r->tile, patch, pixels + i * h->tower.patch_width);
+        h->family->tower->position(h, table, patch, side->out + i * h->width);
+        places[i] = (RopePosition){.y = patch.y, .x = patch.x};
+        wanted[i] = true;
+    }
+    const Batch batch = {.n_rows = r->n_patches,
+                         .wanted = wanted,
+                         .inputs = {pixels, side->out},
+                         .rope_positions = places};
+    if (!status) status = qn_eval_probe(side->ctx, &batch, &(Probe){.end_op = end_op}, err);
+    free(table);
+    free(pixels);
+    free(places);
+    free(wanted);
+    return status;
+}
+
+static QuernStatus start_side(const TowerRunner *r, Side *side, QuernError *err) {
+    const QuernModelParams *given = &r->check->params->model;
+    const QuernContextParams params = {.length = r->n_patches,
+                                       .threads = given->threads,
+                                       .cpus = given->cpus,
+                                       .key_type = "f32",
+                                       .value_type = "f32"};
+    /* A context takes a reference to its model, and changes nothing else. */
+    TRY(quern_context_new(&side->ctx, (QuernModel *)qn_vision_model(side->vision), &params, err));
+    const Graph *g = qn_context_graph(side->ctx);
+    const EntryPoint *entry = &g->entries[ENTRY_MAIN];
+    TRY(embed(r, side, g->n_layers ? g->layers[0].first_op : entry->end_op, err));
+    return qn_pass_read(side->ctx, g->n_layers ? g->layers[0].in : entry->outputs[0], side->out, 0,
+                        err);
+}
+
+static QuernStatus run_layer(Side *side, int index, const float *input, QuernError *err) {
+    const Layer *layer = &qn_context_graph(side->ctx)->layers[index];
+    qn_pass_write(side->ctx, layer->in, input);
+    for (int op = layer->first_op; op < layer->end_op; op++) qn_pass_run(side->ctx, op);
+    return qn_pass_read(side->ctx, layer->out, side->out, 0, err);
+}
+
+/* In units of one layer on one side. */
+static void show_progress(const TowerRunner *r, int done) {
+    qn_check_progress(r->check, done, 2.0 * N_SIDES * (double)r->check->result->n_layers);
+}
+
+static QuernStatus compare_layers(TowerRunner *r, QuernError *err) {
+    CheckResult *result = r->check->result;
+    const Side *own = &r->sides[CHECKPOINT];
+    const int n_layers = qn_model_graph(qn_vision_model(own->vision))->n_layers;
+    result->layers = calloc(n_layers + 1, sizeof(LayerResult));
+    if (!result->layers) return FAIL_MEMORY(err);
+    result->n_layers = n_layers + 1;
+    for (int layer = -1; layer < n_layers; layer++) {
+        /* The checkpoint goes last, since its output replaces the right input. */
+        for (int i = N_SIDES; i--;)
+            TRY(layer < 0 ? start_side(r, &r->sides[i], err)
+                          : run_layer(&r->sides[i], layer, own->out, err));
+        double worst;
+        compare_sides(r, &result->layers[layer + 1].agreement, r->n_patches, own->hyper.width,
+                      &worst);
+        show_progress(r, N_SIDES * (layer + 2));
+    }
+    qn_judge_layers(r->check, &(Reference){.n_tokens = r->n_patches}, false);
+    return QUERN_OK;
+}
+
+/* Rows */
+
+static void close_side(Side *side) {
+    quern_context_free(side->ctx);
+    qn_vision_close(side->vision);
+    side->ctx = NULL;
+    side->vision = NULL;
+}
+
+static QuernStatus compare_rows(TowerRunner *r, QuernError *err) {
+    CheckResult *result = r->check->result;
+    const int width = qn_vision_info(r->sides[CHECKPOINT].vision)->row_width;
+    for (int i = 0; i < N_SIDES; i++) {
+        TRY(qn_vision_encode(r->sides[i].vision, &r->tile, r->sides[i].out, err));
+        close_side(&r->sides[i]);
+        show_progress(r, (N_SIDES + i + 1) * (int)result->n_layers);
+    }
+    LogitsResult *l = &result->logits;
+    l->worst_position = compare_sides(r, &l->agreement, r->n_rows, width, &l->worst_nmse);
+    result->stages[STAGE_LOGITS].n_checked = r->n_rows;
+    qn_judge_logits(r->check, &(Reference){.n_tokens = r->n_rows}, false);
+    return QUERN_OK;
+}
+
+/* The three towers */
+
+static QuernStatus open_side(TowerRunner *r, int which, QuernError *err) {
+    const CheckParams *p = r->check->params;
+    Side *side = &r->sides[which];
+    Source *source;
+    if (which == FRESH)
+        TRY(qn_source_afresh(&source, r->check, &r->lacked_memory, err));
+    else
+        TRY(qn_source_open(&source, which == CHECKPOINT ? p->checkpoint : p->file, SOURCE_VISION,
+                           err));
+    TRY(qn_vision_open(&side->vision, source, &(VisionParams){.model = p->model}, NULL, err));
+    return qn_tower_hyper(&side->hyper, qn_source_gguf(source), err);
+}
+
+static bool can_run_beside(const Side *own, const Side *file) {
+    const Hyper *a = &own->hyper, *b = &file->hyper;
+    return a->family == b->family && a->n_layers == b->n_layers && a->width == b->width &&
+           a->tower.patch == b->tower.patch && a->tower.merge == b->tower.merge &&
+           a->tower.side == b->tower.side && a->tower.n_positions == b->tower.n_positions &&
+           qn_vision_info(own->vision)->row_width == qn_vision_info(file->vision)->row_width;
+}
+
+static QuernStatus run_all(TowerRunner *r, QuernError *err) {
+    const Side *own = &r->sides[CHECKPOINT];
+    QuernError cause;
+    TRY(open_side(r, CHECKPOINT, err));
+    if (open_side(r, GGUF_FILE, &cause)) return qn_give_up(r->check, &cause, err);
+    if (!can_run_beside(own, &r->sides[GGUF_FILE])) {
+        qn_error_set(&cause, QUERN_ERR_FORMAT, "the file cannot take the checkpoint's tiles");
+        return qn_give_up(r->check, &cause, err);
+    }
+
+    qn_check_begin(r->check, STAGE_ACTIVATIONS);
+    TRY(open_side(r, FRESH, err));
+    TRY(make_tile(r, err));
+    const size_t n_floats = MAX((size_t)r->n_patches * own->hyper.width,
+                                (size_t)r->n_rows * qn_vision_info(own->vision)->row_width);
+    for (int i = 0; i < N_SIDES; i++)
+        if (!(r->sides[i].out = calloc(n_floats, sizeof(float)))) return FAIL_MEMORY(err);
+    TRY(compare_layers(r, err));
+    TRY(compare_rows(r, err));
+    return r->lacked_memory ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+QuernStatus qn_check_tower(Check *c, QuernError *err) {
+    TowerRunner *r = calloc(1, sizeof(*r));
+    if (!r) return FAIL_MEMORY(err);
+    r->check = c;
+    const QuernStatus status = run_all(r, err);
+    for (int i = 0; i < N_SIDES; i++) {
+        close_side(&r->sides[i]);
+        free(r->sides[i].out);
+    }
+    qn_image_free(&r->tile);
+    free(r);
+    return status;
+}
