@@ -88,19 +88,15 @@ static QuernStatus add_windows(const DataReader *r, Dataset *data, Ids ids, int3
 
 /* The kinds of example. Each adds its texts to `texts`, whatever their length. */
 
-/* Without an end token the model would not learn to stop. It frees the tokens. */
-static QuernStatus add_ended(const DataReader *r, Dataset *texts, Buffer *tokens,
-                             QuernStatus status, QuernError *err) {
+/* Without an end token the model would not learn to stop. */
+static QuernStatus add_ended(const DataReader *r, Dataset *texts, Buffer *tokens, QuernError *err) {
     const int32_t end = qn_vocab_eos(r->vocab);
     const Ids ids = ids_in(tokens);
-    if (end >= 0 && ids.count && !quern_token_ends_text(r->vocab, id_of(ids.at[ids.count - 1])))
+    if (end >= 0 && ids.at && ids.count &&
+        !quern_token_ends_text(r->vocab, id_of(ids.at[ids.count - 1])))
         append_ids(tokens, (Ids){&end, 1}, 0, IS_TARGET);
-    if (!status && tokens->failed) status = FAIL_MEMORY(err);
-    if (!status)
-        status =
-            qn_dataset_add(texts, ids_in(tokens).at, ids_in(tokens).count, (TrainText){0}, err);
-    free(tokens->data);
-    return status;
+    if (tokens->failed) return FAIL_MEMORY(err);
+    return qn_dataset_add(texts, ids_in(tokens).at, ids_in(tokens).count, (TrainText){0}, err);
 }
 
 static QuernStatus check_string(const json_t *value, const char *name, QuernError *err) {
@@ -113,7 +109,10 @@ static QuernStatus read_text(const DataReader *r, Dataset *texts, const json_t *
                              QuernError *err) {
     Buffer tokens = {0};
     TRY(check_string(text, "text", err));
-    return add_ended(r, texts, &tokens, tokenize_whole(r, json_as_text(text), &tokens, err), err);
+    QuernStatus status = tokenize_whole(r, json_as_text(text), &tokens, err);
+    if (!status) status = add_ended(r, texts, &tokens, err);
+    free(tokens.data);
+    return status;
 }
 
 /* The prompt keeps the ids that it has alone, even where a token could span the two. */
@@ -151,9 +150,11 @@ static QuernStatus read_pair(DataReader *r, Dataset *texts, const json_t *line, 
     if (!json_is_array(completion)) TRY(check_string(completion, "completion", err));
     if (!r->chats && json_is_string(prompt) && json_is_string(completion)) {
         Buffer tokens = {0};
-        const QuernStatus status =
+        QuernStatus status =
             tokenize_pair(r, json_as_text(prompt), json_as_text(completion), &tokens, err);
-        return add_ended(r, texts, &tokens, status, err);
+        if (!status) status = add_ended(r, texts, &tokens, err);
+        free(tokens.data);
+        return status;
     }
     json_auto_t *messages = json_array();
     add_messages(&messages, "user", prompt);
@@ -185,6 +186,7 @@ static QuernStatus read_json(DataReader *r, Dataset *texts, Text line, QuernErro
     json_auto_t *json = json_loadb(
         line.data, line.size, JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, &error);
     if (json_is_object(json)) return read_fields(r, texts, json, err);
+    if (json_ran_out()) return FAIL_MEMORY(err);
     if (json)
         qn_error_set(err, QUERN_ERR_FORMAT, "not an object, such as {\"text\": \"A quern is\"}");
     else
@@ -279,7 +281,7 @@ static QuernStatus read_lines(DataReader *r, Dataset *data, Text rest, TrainText
                                                                  : QUERN_OK;
 }
 
-/* Makes LF of CRLF, since the model would learn to write it, and checks that the file is text. */
+/* Ends each line with LF, since the model would learn to write CR, and checks that it is text. */
 static QuernStatus clean_text(char *text, size_t *size, QuernError *err) {
     size_t kept = 0, line = 1;
     for (size_t at = 0; at < *size;) {
@@ -291,8 +293,9 @@ static QuernStatus clean_text(char *text, size_t *size, QuernError *err) {
             qn_error_hint(err, "save it as UTF-8");
             return QUERN_ERR_FORMAT;
         }
-        line += c == '\n';
-        if (c == '\n' && kept && text[kept - 1] == '\r') kept--;
+        if (text_starts((Text){text + at, *size - at}, TEXT("\r\n"))) at++;
+        if (c == '\r') text[at] = '\n';
+        line += text[at] == '\n';
         for (utf8proc_ssize_t i = 0; i < n; i++) text[kept++] = text[at++];
     }
     *size = kept;
@@ -329,7 +332,7 @@ static bool opens_with(Text text, char first, const char *next) {
 /* One bad line at the top must not turn a file of JSON into prose. */
 static bool looks_like_json(const char *name, Text text) {
     if (has_extension(name, "jsonl") || has_extension(name, "ndjson") ||
-        has_extension(name, "json") || opens_with(text, '[', "{"))
+        has_extension(name, "json") || opens_with(text, '[', "{\""))
         return true;
     for (int line = 0; line < 3; line++, take_line(&text))
         if (opens_with(text, '{', "\"'}")) return true;
@@ -348,7 +351,7 @@ static QuernStatus read_file(DataReader *r, Dataset *data, TrainText origin, con
     r->tally.is_plain =
         r->format == FORMAT_AUTO ? !looks_like_json(name, text) : r->format == FORMAT_TEXT;
     if (r->tally.is_plain) return read_plain(r, data, contents, size, origin, err);
-    if (!opens_with(text, '[', "{]")) return read_lines(r, data, text, origin, err);
+    if (!opens_with(text, '[', "{\"]")) return read_lines(r, data, text, origin, err);
     qn_error_set(err, QUERN_ERR_FORMAT, "starts with a JSON array, where JSON lines have objects");
     qn_error_hint(err, "jq -c '.[]' makes lines of an array of examples");
     return QUERN_ERR_FORMAT;

@@ -42,6 +42,12 @@ typedef struct DataReader {
 QuernStatus read_examples(DataReader *reader, Dataset *data, bool held_out, const char *name,
                           char *contents, size_t size, QuernError *err);
 
+/* Jansson may take a lack of memory for bad syntax; see qn_json_guard_memory(). */
+static inline bool json_ran_out(void) {
+    json_auto_t *trial = json_object();
+    return !trial;
+}
+
 /* The rest is for data.c and turns.c. */
 
 #define BAD_DATA(err, ...) FAIL(err, QUERN_ERR_FORMAT, __VA_ARGS__)

@@ -73,6 +73,7 @@ static QuernStatus set_variables(FinetuneJob *job, QuernError *err) {
     json_error_t error;
     json_auto_t *given = json_loads(flags.template_variables ? flags.template_variables : "{}",
                                     JSON_REJECT_DUPLICATES, &error);
+    if (json_ran_out()) return FAIL_MEMORY(err);
     if (!json_is_object(given))
         return FAIL(err, QUERN_ERR_FORMAT, "--chat-template-kwargs: %s",
                     given ? "not a JSON object" : error.text);

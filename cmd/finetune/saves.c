@@ -4,6 +4,7 @@
 #include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include "base/clock.h"
 #include "common/outputs.h"
@@ -88,10 +89,14 @@ static QuernStatus open_output(const FinetuneJob *job, OutputFile **file, const 
 /* An adapter that is there already stays until this run has ended well. */
 static QuernStatus name_partial(FinetuneJob *job, QuernError *err) {
     if (!flags.output || names_stream(flags.output)) return QUERN_OK;
-    for (uint32_t *n = &job->origin.output;; ++*n) {
+    const uint64_t output = crc32_z(0, (const Bytef *)flags.output, strlen(flags.output));
+    const bool has_name = is_resumed(job) && job->origin.output == output;
+    if (!has_name) job->origin.partial = 0;
+    job->origin.output = output;
+    for (uint32_t *n = &job->origin.partial;; ++*n) {
         TRY(*n ? qn_path(job->partial_path, err, "%s.partial_%u", flags.output, *n)
                : qn_path(job->partial_path, err, "%s", flags.output));
-        if (is_resumed(job) || !exists(job->partial_path)) return QUERN_OK;
+        if (has_name || !exists(job->partial_path)) return QUERN_OK;
     }
 }
 
@@ -106,7 +111,7 @@ QuernStatus check_outputs(FinetuneJob *job, QuernError *err) {
     TRY(name_partial(job, err));
     const char *const paths[] = {
         flags.output, flags.plot, *job->state_path ? job->state_path : NULL,
-        job->origin.output && *job->partial_path ? job->partial_path : NULL};
+        job->origin.partial && *job->partial_path ? job->partial_path : NULL};
     for (size_t i = 0; i < COUNT(paths); i++) {
         if (!paths[i] || (names_stream(paths[i]) && !qn_is_stdout(paths[i]))) continue;
         for (size_t j = 0; j < i; j++)
@@ -241,7 +246,7 @@ QuernStatus begin_saving(FinetuneJob *job, QuernError *err) {
         return FAIL_ERRNO(err, "%s", job->state_path);
     qn_file_unmap(&job->saved.file);
     job->saved = (SavedRun){0};
-    if (job->origin.output && *job->partial_path)
+    if (job->origin.partial && *job->partial_path)
         report_warning("%s: exists, and will be replaced when this run ends", flags.output);
     job->save_time = qn_seconds();
     return QUERN_OK;
@@ -321,7 +326,7 @@ QuernStatus save_finished(FinetuneJob *job, QuernError *err) {
             qn_error_hint(err, "the run is saved, and --resume will write the adapter");
         return err->status;
     }
-    if (job->origin.output && *job->partial_path) unlink(job->partial_path);
+    if (job->origin.partial && *job->partial_path) unlink(job->partial_path);
     if (*job->state_path) unlink(job->state_path);
     return write_plot(job, err);
 }

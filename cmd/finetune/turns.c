@@ -274,9 +274,28 @@ static bool is_taught(const json_t *message) {
            (json_is_absent(weight) || json_number_value(weight) == 1);
 }
 
-static const char *fault_of(const json_t *message) {
-    if (!field_text(message, "role").size) return "must be an object with a role and content";
+/* Most templates print any role, so that "User" or "human" would teach a header that no prompt has.
+ */
+static bool is_known_role(const Chat *chat, Text role) {
+    static const char *const usual[] = {"system", "developer", "user",   "assistant",
+                                        "tool",   "function",  "ipython"};
+    for (size_t i = 0; i < COUNT(usual); i++)
+        if (text_equal(role, text_of(usual[i]))) return true;
+    for (const char *quote = "'\""; *quote; quote++) {
+        char quoted[96];
+        snprintf(quoted, sizeof(quoted), "%c%.*s%c", *quote, SHOWN(role), *quote);
+        if (contains(qn_chat_source(chat), text_of(quoted))) return true;
+    }
+    return false;
+}
+
+static const char *fault_of(const Chat *chat, const json_t *message) {
+    const Text role = field_text(message, "role");
     const json_t *content = json_object_get(message, "content");
+    if (!role.size || (json_is_absent(content) && !text_equal(role, TEXT("assistant"))))
+        return "must be an object with a role and content";
+    if (!is_known_role(chat, role))
+        return "its role must be system, user, assistant, tool or one that the template names";
     const json_t *weight = json_object_get(message, "weight");
     bool says_something = !is_blank(json_as_text(content));
     if (!json_is_absent(content) && !json_is_string(content) && !json_is_array(content))
@@ -296,7 +315,8 @@ static const char *fault_of(const json_t *message) {
 }
 
 /* `first_taught` moves past a greeting: the model is never asked for what precedes the user. */
-static QuernStatus check_messages(const json_t *messages, size_t *first_taught, QuernError *err) {
+static QuernStatus check_messages(const Chat *chat, const json_t *messages, size_t *first_taught,
+                                  QuernError *err) {
     const size_t count = json_array_size(messages);
     if (!count) return BAD_DATA(err, "messages: must be a list that is not empty");
     if (count > MAX_MESSAGES)
@@ -304,7 +324,8 @@ static QuernStatus check_messages(const json_t *messages, size_t *first_taught, 
     size_t first_asked = count;
     for (size_t i = 0; i < count; i++) {
         const json_t *message = json_array_get(messages, i);
-        if (fault_of(message)) return BAD_DATA(err, "messages[%zu]: %s", i, fault_of(message));
+        const char *fault = fault_of(chat, message);
+        if (fault) return BAD_DATA(err, "messages[%zu]: %s", i, fault);
         if (field_is(message, "role", "user")) first_asked = MIN(first_asked, i);
     }
     *first_taught = MAX(*first_taught, first_asked < count ? first_asked : 1);
@@ -351,11 +372,11 @@ static QuernStatus add_turns(Dialogue *c, Dataset *texts, const json_t *messages
 
 QuernStatus read_conversation(DataReader *reader, Dataset *texts, const json_t *line,
                               const json_t *messages, size_t first_taught, QuernError *err) {
-    TRY(check_messages(messages, &first_taught, err));
     if (!reader->chat && qn_chat_open(&reader->chat, reader->vocab, (Text){0}, err)) {
         qn_error_hint(err, "--chat-template or --chat-template-file gives it one");
         return err->status;
     }
+    TRY(check_messages(reader->chat, messages, &first_taught, err));
     reader->tally.n_conversations++;
     Dialogue c = {.reader = reader, .vocab = reader->vocab};
     QuernStatus status = gather(&c, line, messages, err);

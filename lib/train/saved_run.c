@@ -7,7 +7,7 @@
 #define MAGIC "QNTRAIN\n"
 enum { VERSION = 1, MAX_SETTINGS = 256 };
 
-static_assert(sizeof(SavedHeader) == 112 && sizeof(Losses) == 16, "the layout of version 1");
+static_assert(sizeof(SavedHeader) == 120 && sizeof(Losses) == 16, "the layout of version 1");
 
 static size_t file_size(const SavedHeader *h) {
     return sizeof(*h) + h->n_settings * sizeof(RunSetting) +

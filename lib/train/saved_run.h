@@ -18,9 +18,10 @@ typedef struct RunSetting {
 
 /* What a run drew or chose as it began, and has to again. */
 typedef struct RunOrigin {
-    int64_t time;    /* chat templates may print the date */
-    uint32_t seed;   /* it may be a random one */
-    uint32_t output; /* the number of the name that the unfinished adapter has */
+    int64_t time;     /* chat templates may print the date */
+    uint32_t seed;    /* it may be a random one */
+    uint32_t partial; /* the number of the name that the unfinished adapter has */
+    uint64_t output;  /* a digest of the output's name, for which that number holds */
 } RunOrigin;
 
 typedef struct RunIdentity {

@@ -182,7 +182,7 @@ def training_files():
     for head in "a", "f", "o", "g" + template:
         for text in "the mill\r\n" * 9, *map(json.dumps, lines):
             yield "examples", f"{head}\0{text}\n".encode()
-    header = struct.pack("<8s2I2Q16x4i48x", b"QNTRAIN\n", 1, 1, 2, 2, 1, 1, 0, 0)
+    header = struct.pack("<8s2I2Q24x4i48x", b"QNTRAIN\n", 1, 1, 2, 2, 1, 1, 0, 0)
     yield "saved-run", header + struct.pack("32s64s", b"--lr", b"1") + bytes(2 * 16 + 4 * 8)
 
 

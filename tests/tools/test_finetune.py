@@ -245,6 +245,13 @@ def test_an_earlier_adapter_stays_until_the_run_has_ended(here):
     assert (here / "out.gguf").read_bytes() != earlier and not list(here.glob("out.gguf.*"))
 
 
+def test_a_run_that_resumes_to_another_name_spares_what_is_there(here):
+    interrupt(signal.SIGTERM, *LONG, "--state", "run")
+    (here / "next.gguf").write_text("an earlier one")
+    interrupt(signal.SIGTERM, *LONG, "--state", "run", "--resume", "-o", "next.gguf")
+    assert (here / "next.gguf").read_text() == "an earlier one"
+
+
 @pytest.mark.parametrize("flags", ["--steps 1", "--steps 5", "--steps 5 --val-split 0.2"])
 def test_a_loss_that_is_not_finite_keeps_the_last_good_adapter(here, flags):
     train("--steps", 3, "-o", "good.gguf", "--keep", "last")

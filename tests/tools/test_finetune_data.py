@@ -240,6 +240,8 @@ def test_other_ways_to_write_a_conversation(model):
     line["messages"][1]["weight"] = 0
     line["messages"].insert(0, say("assistant", "Hello"))
     assert targets(dry_run(model, [line])) == [["d<|im_end|>"]]
+    line["messages"][1]["role"] = "notes"
+    assert dry_run(model, [line], "--chat-template", "{# 'notes' #}" + CHATML)
     template = "{{ enable_thinking }}{{ x }}" + CHATML
     flags = ["--chat-template", template, "-rea", "off", "--chat-template-kwargs", '{"x": 1}']
     rows = dry_run(model, [chat("a", "b"), chat("a", "b", chat_template_kwargs={"x": 2})], *flags)
@@ -252,8 +254,9 @@ def test_files_as_people_save_them(model, clean):
         return [row["tokens"] for row in dry_run(model, data)]
 
     forms = [gzip.compress(clean), b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n")]
+    forms += [clean.replace(b"\n", b"\r")]
     if clean.startswith(b"{"):
-        forms += [clean.replace(b"\n", gap) for gap in (b"\r", b"\n \n\n", b"\n\xef\xbb\xbf")]
+        forms += [clean.replace(b"\n", gap) for gap in (b"\n \n\n", b"\n\xef\xbb\xbf")]
         forms += [b"\n\n\n\n " + clean.rstrip()]
     assert [tokens(form) for form in forms] == [tokens(clean)] * len(forms)
 
@@ -269,11 +272,12 @@ def test_files_as_people_save_them(model, clean):
         (jsonl(pairs(2)).decode().encode("utf-16"), "UTF-16"),
         ("a\nmill é".encode("latin-1"), "line 2: is not UTF-8"),
         (gzip.compress(jsonl(pairs(9)))[:-9], "incomplete gzip"),
+        (b'["a mill", "a quern"]', "JSON array"),
         (b"PAR1\x15\x04", "is a table"),
         (b"", "nothing to learn"),
         (b"\n \n", "nothing to learn"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_file_of_another_kind_is_named(model, data, cause):
     assert cause in refusal(model, data)
@@ -299,13 +303,15 @@ def test_prose_that_starts_with_a_bracket_is_prose(model):
         ({"prompt": 1, "completion": "a"}, "prompt: must be"),
         ({"messages": []}, "not empty"),
         ({"messages": [{"from": "human", "value": "a"}]}, "messages[0]: must be an object"),
+        ({"messages": [say("User", "a"), say("assistant", "b")]}, "messages[0]: its role"),
+        (chat(None, "b"), "messages[0]: must be an object with a role and content"),
         (chat("a"), "nothing to learn"),
         (chat("a", " "), "messages[1]: is empty"),
         (chat([{"type": "image_url", "image_url": {"url": "a"}}], "b"), "not text"),
         ({"messages": [say("user", "a"), say("assistant", "b", weight=0.5)]}, "0 or 1"),
         (chat(*"ab" * 513), "limit of 1024"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_bad_line_is_named_by_its_number(model, line, cause):
     bad = line if isinstance(line, str) else json.dumps(line)
