@@ -8,7 +8,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import BUILD, SANITIZED, quern
+from conftest import BUILD, FULL, SANITIZED, quern
 from encoder import Encoder
 from pictures import data_uri, draw, encode, noise
 from PIL import Image
@@ -20,6 +20,8 @@ pytestmark = pytest.mark.skipif(
     "QN_HAVE_IMAGES 0" in (BUILD / "config.h").read_text(), reason="a build without images"
 )
 
+# Several tiles; a window with two-way rows; RoPE on axes, with full attention and with recurrence.
+KINDS = [k for k in TOWERS if FULL or k in ["idefics3", "gemma3", "qwen3_vl", "qwen3_5"]]
 MARKER = "<__media__>"
 MILL, OTHER = encode(draw(120, 90, 1)), encode(draw(120, 90, 2))
 TALL = encode(draw(70, 160, 3), "JPEG")
@@ -68,10 +70,10 @@ def generate(folder, tmp_path, files, *args):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("seeing")
-    return {k: Seeing(k, max_position_embeddings=1 << 17).save(root / k) for k in TOWERS}
+    return {k: Seeing(k, max_position_embeddings=1 << 17).save(root / k) for k in KINDS}
 
 
-@pytest.fixture(scope="module", params=[kind for kind in TOWERS if kind != "smolvlm"])
+@pytest.fixture(scope="module", params=KINDS)
 def folder(request, folders):
     return folders[request.param]
 
@@ -100,6 +102,17 @@ def test_every_route_agrees_with_quern_generate(server, folder, tmp_path):
     assert (native["tokens"], native["tokens_evaluated"]) == (expected["tokens"], count)
     assert server.call("/v1/completions", body)["choices"][0]["text"] == native["content"]
     assert sum((e["tokens"] for e in server.stream("/completion", body)), []) == native["tokens"]
+
+
+def test_bounds_on_tokens_are_those_of_quern_generate(folder, tmp_path):
+    flags = ["-q", "-c", 512, "-ub", 8, "--image-min-tokens", 60]
+    expected = generate(
+        folder, tmp_path, [MILL], "-p", "?", "-n", 12, *flags, "--image-max-tokens", 70
+    )
+    with Server(folder, *flags, env={"LLAMA_ARG_IMAGE_MAX_TOKENS": "70"}) as bounded:
+        reply = chat(bounded, asking(MILL, "?"))
+        assert reply["usage"]["prompt_tokens"] == expected["n_prompt"]
+        assert tokens(reply) == expected["tokens"]
 
 
 def test_a_picture_is_encoded_once_and_known_by_its_content(server):
