@@ -170,9 +170,12 @@ static QuernStatus note_tower_ceiling(const PictureTest *t, Row *row, DeviceLimi
     Graph graphs[2] = {0};
     const QuernStatus status = qn_tower_graphs(source, &h, &graphs[0], &graphs[1], err);
     const int n_rows[] = {t->tile_rows * h.tower.merge * h.tower.merge, t->tile_rows};
+    const bool on_cpu = !strcmp(quern_model_device(qn_vision_model(t->vision)), "cpu");
     Cost cost = {0};
     for (size_t i = 0; i < COUNT(graphs); i++) {
-        const CostModel model = {&graphs[i], sizeof(float), sizeof(float), limits};
+        CostModel model = {&graphs[i], sizeof(float), sizeof(float), limits};
+        /* A vector holds twice as many 16-bit integers as floats. */
+        if (graphs[i].fixed_point && on_cpu) model.limits.f32_macs_per_second *= 2;
         if (!status) cost_add_pass(&cost, &model, 0, n_rows[i], n_rows[i]);
         qn_graph_free(&graphs[i]);
     }

@@ -59,6 +59,7 @@ def test_the_ceiling_counts_every_product(files):
     layer = 4 * width * width + 2 * width * ffn + 2 * patches * width
     macs = patches * (3 * 8 * 8 * width + 2 * layer) + 16 * 4 * width * 64
     assert row["macs_per_token"] == macs / 16
+    assert row["ceiling_ts"] * row["macs_per_token"] < 2 * row["limit_f32_macs_per_second"]
     assert row["ceiling_share"] == pytest.approx(row["avg_ts"] / row["ceiling_ts"])
 
 
