@@ -1,11 +1,16 @@
 """-hf and vision files, against a stand-in for the hub."""
 
 import json
+import os
+import subprocess
+from http.client import HTTPConnection
 
 import pictures
 import pytest
 import test_hub
 from conftest import BUILD, quern
+from hub_server import UNSET
+from serving import need_server
 from test_hub import contents
 from towers import Seeing
 
@@ -49,6 +54,24 @@ def test_the_vision_file_comes_only_for_a_picture(hub, files):
     assert hub.run(*flags, "--offline", tool="generate").stdout == expected and not hub.steps
     hub.code = 500
     assert hub.run(*flags, tool="generate").stdout == expected
+
+
+@needs_images
+@pytest.mark.parametrize("flags", [[], ["--no-mmproj"]])
+def test_the_server_fetches_it_as_it_starts(hub, files, flags):
+    _, text, tower, _ = files
+    hub.files = {"m-Q8_0.gguf": text.read_bytes(), "mmproj-m-f16.gguf": tower.read_bytes()}
+    env = UNSET | {"HF_HOME": str(hub.home), "HF_ENDPOINT": hub.site.url, "no_proxy": "*"}
+    command = [need_server(), "-hf", "org/model", "--port", "0", "-t", "1", "--json", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | env) as server:
+        try:
+            client = HTTPConnection("127.0.0.1", json.loads(server.stdout.readline())["port"])
+            client.request("GET", "/props")
+            assert json.load(client.getresponse())["modalities"]["vision"] == (not flags)
+            client.close()
+        finally:
+            server.terminate()
+    assert downloaded(hub) == list(hub.files)[: 1 if flags else 2]
 
 
 @needs_images
