@@ -71,7 +71,8 @@ static bool is_exempt(const Check *c, const Hyper *wanted, const Param *p) {
 static bool may_be_absent(const Param *p) {
     return text_starts(text_of(p->key), TEXT("embedding.")) ||
            text_starts(text_of(p->key), TEXT("/pictures.")) ||
-           p->field == FIELD(tower.min_pixels) || p->field == FIELD(tower.max_pixels);
+           p->field == FIELD(tower.min_pixels) || p->field == FIELD(tower.max_pixels) ||
+           p->field == FIELD(tower.n_rows);
 }
 
 static void compare_param(Check *c, const Hyper *wanted, const Hyper *found, const Param *p) {

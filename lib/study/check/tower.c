@@ -1,6 +1,6 @@
 /* The last two stages for a vision file, on one tile of a made-up picture. The checkpoint's tower,
- * the file's and a fresh rounding first run side by side, each layer on the right input, and then
- * each runs whole, from the pixels to the rows that the text model would get. */
+ * the file's and a fresh rounding first run whole, from the pixels to the rows that the text model
+ * would get, and then side by side, each layer on the right input. */
 #include <stdlib.h>
 
 #include "base/math.h"
@@ -155,11 +155,6 @@ static QuernStatus run_layer(Side *side, int index, const float *input, QuernErr
     return qn_pass_read(side->ctx, layer->out, side->out, 0, err);
 }
 
-/* In units of one layer on one side. */
-static void show_progress(const TowerRunner *r, int done) {
-    qn_check_progress(r->check, done, 2.0 * N_SIDES * (double)r->check->result->n_layers);
-}
-
 static QuernStatus compare_layers(TowerRunner *r, QuernError *err) {
     CheckResult *result = r->check->result;
     const Side *own = &r->sides[CHECKPOINT];
@@ -175,33 +170,8 @@ static QuernStatus compare_layers(TowerRunner *r, QuernError *err) {
         double worst;
         compare_sides(r, &result->layers[layer + 1].agreement, r->n_patches, own->hyper.width,
                       &worst);
-        show_progress(r, N_SIDES * (layer + 2));
+        qn_check_progress(r->check, n_layers + layer + 3, 2 * n_layers + 2);
     }
-    qn_judge_layers(r->check, &(Reference){.n_tokens = r->n_patches}, false);
-    return QUERN_OK;
-}
-
-/* Rows */
-
-static void close_side(Side *side) {
-    quern_context_free(side->ctx);
-    qn_vision_close(side->vision);
-    side->ctx = NULL;
-    side->vision = NULL;
-}
-
-static QuernStatus compare_rows(TowerRunner *r, QuernError *err) {
-    CheckResult *result = r->check->result;
-    const int width = qn_vision_info(r->sides[CHECKPOINT].vision)->row_width;
-    for (int i = 0; i < N_SIDES; i++) {
-        TRY(qn_vision_encode(r->sides[i].vision, &r->tile, r->sides[i].out, err));
-        close_side(&r->sides[i]);
-        show_progress(r, (N_SIDES + i + 1) * (int)result->n_layers);
-    }
-    LogitsResult *l = &result->logits;
-    l->worst_position = compare_sides(r, &l->agreement, r->n_rows, width, &l->worst_nmse);
-    result->stages[STAGE_LOGITS].n_checked = r->n_rows;
-    qn_judge_logits(r->check, &(Reference){.n_tokens = r->n_rows}, false);
     return QUERN_OK;
 }
 
@@ -238,16 +208,29 @@ static QuernStatus run_all(TowerRunner *r, QuernError *err) {
         return qn_give_up(r->check, &cause, err);
     }
 
-    qn_check_begin(r->check, STAGE_ACTIVATIONS);
     TRY(open_side(r, FRESH, err));
     TRY(make_tile(r, err));
-    const size_t n_floats = MAX((size_t)r->n_patches * own->hyper.width,
-                                (size_t)r->n_rows * qn_vision_info(own->vision)->row_width);
+    const int row_width = qn_vision_info(own->vision)->row_width;
+    const size_t n_floats =
+        MAX((size_t)r->n_patches * own->hyper.width, (size_t)r->n_rows * row_width);
     for (int i = 0; i < N_SIDES; i++)
         if (!(r->sides[i].out = calloc(n_floats, sizeof(float)))) return FAIL_MEMORY(err);
+
+    /* Encoding comes first, since it refuses a tile that a tower has no positions for. */
+    Check *c = r->check;
+    LogitsResult *l = &c->result->logits;
+    qn_check_begin(c, STAGE_ACTIVATIONS);
+    for (int i = 0; i < N_SIDES; i++) {
+        qn_check_progress(c, i, 2 * N_SIDES);
+        TRY(qn_vision_encode(r->sides[i].vision, &r->tile, r->sides[i].out, err));
+    }
+    l->worst_position = compare_sides(r, &l->agreement, r->n_rows, row_width, &l->worst_nmse);
+    c->result->stages[STAGE_LOGITS].n_checked = r->n_rows;
     TRY(compare_layers(r, err));
-    TRY(compare_rows(r, err));
-    return r->lacked_memory ? FAIL_MEMORY(err) : QUERN_OK;
+    if (r->lacked_memory) return FAIL_MEMORY(err);
+    qn_judge_layers(c, &(Reference){.n_tokens = r->n_patches}, false);
+    qn_judge_logits(c, &(Reference){.n_tokens = r->n_rows}, false);
+    return QUERN_OK;
 }
 
 QuernStatus qn_check_tower(Check *c, QuernError *err) {
@@ -256,7 +239,8 @@ QuernStatus qn_check_tower(Check *c, QuernError *err) {
     r->check = c;
     const QuernStatus status = run_all(r, err);
     for (int i = 0; i < N_SIDES; i++) {
-        close_side(&r->sides[i]);
+        quern_context_free(r->sides[i].ctx);
+        qn_vision_close(r->sides[i].vision);
         free(r->sides[i].out);
     }
     qn_image_free(&r->tile);
