@@ -1,5 +1,6 @@
 backend_sources += files(
   'attend.c',
+  'clamp.c',
   'conv.c',
   'device.c',
   'experts.c',

@@ -32,6 +32,7 @@ static void launch(Recorder *r, Kernel kernel, const void *args, size_t size, si
         [KERNEL_NORM] = &qn_cuda_norm,         [KERNEL_POOL] = &qn_cuda_pool,
         [KERNEL_ROUTE] = &qn_cuda_route,       [KERNEL_SCAN] = &qn_cuda_scan,
         [KERNEL_STORE] = &qn_cuda_store,       [KERNEL_GATHER] = &qn_cuda_gather,
+        [KERNEL_CLAMP] = &qn_cuda_clamp,
     };
     const bool is_large = kernel.id == KERNEL_DELTA && kernel.size > SMALL_DELTA;
     launch_as(r, is_large ? &qn_cuda_delta_large : functions[kernel.id], kernel, args, size,

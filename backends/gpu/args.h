@@ -71,6 +71,13 @@ RECORD(GatherArgs) {
     uint32_t width, size;
 };
 
+/* One part, which starts at `first` in the result; or with `times`, the two of a gate. */
+RECORD(ClampArgs) {
+    Rows source, times, result;
+    float low, high, times_low, times_high;
+    uint32_t width, first;
+};
+
 RECORD(PoolArgs) {
     Rows source, result;
     uint32_t width, pooling;

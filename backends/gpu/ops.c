@@ -112,6 +112,13 @@ static const char *gather_lacks(const Op *op) {
     return NULL;
 }
 
+static const char *clamp_lacks(const Op *op) {
+    const Clamp *c = &op->clamp;
+    FIELDS(Clamp, {c->parts[0]}, c->gated);
+    FIELDS(struct ClampPart, c->parts->in, c->parts->low, c->parts->high);
+    return NULL;
+}
+
 static const char *pool_lacks(const Op *op) {
     const Pooler *p = &op->pool;
     FIELDS(Pooler, p->in, p->pooling);
@@ -138,6 +145,7 @@ static const struct GpuOp {
     [OP_EXPERTS] = {product, experts_lacks},  [OP_CONV] = {qn_gpu_conv, conv_lacks},
     [OP_SCAN] = {qn_gpu_scan, scan_lacks},    [OP_DELTA] = {qn_gpu_delta, delta_lacks},
     [OP_POOL] = {qn_gpu_pool, pool_lacks},    [OP_GATHER] = {qn_gpu_gather, gather_lacks},
+    [OP_CLAMP] = {qn_gpu_clamp, clamp_lacks},
 };
 
 #define REFUSE(why, ...) (qn_error_set(why, QUERN_ERR_UNSUPPORTED, __VA_ARGS__), false)

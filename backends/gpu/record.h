@@ -7,6 +7,7 @@
 
 /* The kernels that take the same arguments and the same grid everywhere. */
 typedef enum KernelId {
+    KERNEL_CLAMP,
     KERNEL_COMBINE,
     KERNEL_CONV,
     KERNEL_DELTA,
@@ -95,6 +96,7 @@ void qn_gpu_embed(Recorder *r);
 void qn_gpu_norm(Recorder *r);
 void qn_gpu_route(Recorder *r);
 void qn_gpu_gather(Recorder *r);
+void qn_gpu_clamp(Recorder *r);
 void qn_gpu_pool(Recorder *r);
 void qn_gpu_conv(Recorder *r);
 void qn_gpu_scan(Recorder *r);

@@ -1,4 +1,4 @@
-/* Records the ops that take a row at a time: embed, norm, route, gather and pool. */
+/* Records the ops that take a row at a time: embed, norm, route, gather, clamp and pool. */
 #include "record.h"
 
 void qn_gpu_embed(Recorder *r) {
@@ -48,6 +48,30 @@ void qn_gpu_gather(Recorder *r) {
     const GatherArgs args = {rows_of(r, op->in), rows_of(r, r->op->out), vector_of(r, op->order),
                              width_of(r, r->op->out), op->size};
     LAUNCH(r, (Kernel){.id = KERNEL_GATHER}, args, (size_t)r->n_rows * DIV_UP(args.width, THREADS));
+}
+
+void qn_gpu_clamp(Recorder *r) {
+    const Clamp *op = &r->op->clamp;
+    const struct ClampPart times = op->gated ? op->parts[1] : (struct ClampPart){0};
+    uint32_t first = 0;
+    for (int i = 0; i < (op->gated ? 1 : MAX_PARTS); i++) {
+        const struct ClampPart *part = &op->parts[i];
+        if (!part->in) continue;
+        const ClampArgs args = {
+            .source = rows_of(r, part->in),
+            .times = rows_of(r, times.in),
+            .result = rows_of(r, r->op->out),
+            .low = part->low,
+            .high = part->high,
+            .times_low = times.low,
+            .times_high = times.high,
+            .width = width_of(r, part->in),
+            .first = first,
+        };
+        LAUNCH(r, (Kernel){.id = KERNEL_CLAMP}, args,
+               (size_t)r->n_rows * DIV_UP(args.width, THREADS));
+        first += args.width;
+    }
 }
 
 void qn_gpu_pool(Recorder *r) {

@@ -13,8 +13,8 @@ glsl = [glslc, '--target-env=vulkan1.3', '-Werror']
 # Each shader's source and flags.
 shaders = {}
 foreach name : [
-  'attend', 'combine', 'conv', 'delta', 'embed', 'gather', 'group', 'limits', 'matvec', 'merge',
-  'norm', 'pool', 'prepare', 'route', 'scan', 'store', 'tile',
+  'attend', 'clamp', 'combine', 'conv', 'delta', 'embed', 'gather', 'group', 'limits', 'matvec',
+  'merge', 'norm', 'pool', 'prepare', 'route', 'scan', 'store', 'tile',
 ]
   shaders += {name: [name, []]}
 endforeach

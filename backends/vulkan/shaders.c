@@ -5,6 +5,9 @@
 static const uint32_t attend[] = {
 #include "attend.inc"
 };
+static const uint32_t clamp[] = {
+#include "clamp.inc"
+};
 static const uint32_t combine[] = {
 #include "combine.inc"
 };
@@ -69,6 +72,7 @@ static const uint32_t coop[] = {
 
 const Shader qn_vk_shaders[N_SHADERS] = {
     [SHADER_ATTEND] = {attend, sizeof(attend)},
+    [KERNEL_CLAMP] = {clamp, sizeof(clamp)},
     [KERNEL_COMBINE] = {combine, sizeof(combine)},
     [KERNEL_CONV] = {conv, sizeof(conv)},
     [KERNEL_DELTA] = {delta, sizeof(delta)},

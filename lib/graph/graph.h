@@ -289,6 +289,16 @@ typedef struct Gather {
     int size;
 } Gather;
 
+/* Cuts each part off at its limits. The results lie side by side; or, if gated, the output is
+ * ACT_GELU_TANH of the first times the second. */
+typedef struct Clamp {
+    struct ClampPart {
+        ValueId in;
+        float low, high;
+    } parts[MAX_PARTS];
+    bool gated;
+} Clamp;
+
 /* Gives each token the row of the token before it, and zeros to a sequence's first. */
 typedef struct Shift {
     ValueId in;
@@ -348,6 +358,7 @@ typedef struct Pooler {
     X(OP_SSD, ssd, Ssd)                                                                            \
     X(OP_DELTA, delta, Delta)                                                                      \
     X(OP_GATHER, gather, Gather)                                                                   \
+    X(OP_CLAMP, clamp, Clamp)                                                                      \
     X(OP_SHIFT, shift, Shift)                                                                      \
     X(OP_MIX, mix, Mix)                                                                            \
     X(OP_WKV, wkv, Wkv)                                                                            \
@@ -493,6 +504,7 @@ ValueId qn_scan(Graph *g, const char *name, Scan op);
 ValueId qn_ssd(Graph *g, const char *name, Ssd op);
 ValueId qn_delta(Graph *g, const char *name, Delta op);
 ValueId qn_gather(Graph *g, const char *name, Gather op);
+ValueId qn_clamp(Graph *g, const char *name, Clamp op);
 ValueId qn_shift(Graph *g, const char *name, Shift op);
 ValueId qn_mix(Graph *g, const char *name, Mix op);
 ValueId qn_wkv(Graph *g, const char *name, Wkv op);

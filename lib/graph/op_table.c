@@ -242,6 +242,13 @@ static const OpRow gather_row = {
     negligible,
 };
 
+static const OpRow clamp_row = {
+    {AT(clamp.parts[0].in), AT(clamp.parts[1].in), AT(clamp.parts[2].in)},
+    {NONE},
+    stateless,
+    negligible,
+};
+
 static const OpRow shift_row = {
     {AT(shift.in)},
     {NONE},

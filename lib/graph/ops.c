@@ -247,6 +247,21 @@ ValueId qn_gather(Graph *g, const char *name, Gather op) {
     return qn_graph_add_op(g, name, (Op){.kind = OP_GATHER, .gather = op}, (int64_t)n * op.size);
 }
 
+ValueId qn_clamp(Graph *g, const char *name, Clamp op) {
+    if (!REQUIRE(g, op.parts[0].in, "%s: no input", name)) return 0;
+    int64_t width = 0;
+    for (const struct ClampPart *part = op.parts; part < op.parts + MAX_PARTS; part++) {
+        (void)REQUIRE(g, !isnan(part->low) && !isnan(part->high), "%s: a limit is NaN", name);
+        width += width_of(g, part->in);
+    }
+    if (op.gated) {
+        width = width_of(g, op.parts[0].in);
+        qn_check_width(g, name, op.parts[1].in, width);
+        (void)REQUIRE(g, !op.parts[2].in, "%s: a gate needs two parts", name);
+    }
+    return qn_graph_add_op(g, name, (Op){.kind = OP_CLAMP, .clamp = op}, width);
+}
+
 ValueId qn_shift(Graph *g, const char *name, Shift op) {
     if (!REQUIRE(g, op.in, "%s: no input", name)) return 0;
     return qn_graph_add_op(g, name, (Op){.kind = OP_SHIFT, .shift = op}, width_of(g, op.in));

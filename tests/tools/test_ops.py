@@ -36,8 +36,7 @@ def test_every_op_and_type_has_the_scalar_bits(threads):
             "transposed": WEIGHT_TYPES,
             **{op: {"f32"} for op in ("gemm", "causal", "causal_bwd", "slopes")},
             **{
-                op: {"f32"}
-                for op in ("norm", "route", "gather", "conv", "scan", "ssd", "delta", "wkv", "pool")
+                op: {"f32"} for op in "norm route gather clamp conv scan ssd delta wkv pool".split()
             },
         }
 

@@ -121,6 +121,10 @@ DEVICE float sigmoid(float x) {
     return (x < 0 ? e : 1) / (e + 1);
 }
 
+DEVICE float gelu_tanh(float x) {
+    return x * sigmoid(1.5957691216f * x * (1 + 0.044715f * x * x));
+}
+
 DEVICE float silu(float x) {
     return x * sigmoid(x);
 }

@@ -13,7 +13,7 @@ enum { WARP = 32, PRODUCT_WARPS = 8, PRODUCT_THREADS = PRODUCT_WARPS * WARP };
 
 // clang-format off
 #define EACH_KERNEL(K) \
-    K(embed) K(norm) K(route) K(gather) K(pool) K(group) K(combine) K(store) K(merge) \
+    K(embed) K(norm) K(route) K(gather) K(clamp) K(pool) K(group) K(combine) K(store) K(merge) \
     K(conv) K(scan) K(delta_small) K(delta_large) K(attend_floats) K(attend_halves) \
     K(prepare) K(matvec_1) K(matvec_4) K(matvec_16) K(tile) K(limit_read) K(limit_f32) K(limit_tensor)
 // clang-format on
@@ -35,6 +35,7 @@ SPECIALIZED(EmbedJob, EmbedArgs);
 SPECIALIZED(NormJob, NormOpArgs);
 SPECIALIZED(RouteJob, RouteArgs);
 SPECIALIZED(GatherJob, GatherArgs);
+SPECIALIZED(ClampJob, ClampArgs);
 SPECIALIZED(PoolJob, PoolArgs);
 SPECIALIZED(GroupJob, GroupArgs);
 SPECIALIZED(CombineJob, CombineArgs);

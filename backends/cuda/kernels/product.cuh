@@ -75,7 +75,7 @@ DEVICE float activated(const ProductArgs &args, float x) {
     const float capped = fminf(x, args.limit);
     switch (args.activation) {
     case ACT_SILU: return silu(x);
-    case ACT_GELU_TANH: return x * sigmoid(1.5957691216f * x * (1 + 0.044715f * x * x));
+    case ACT_GELU_TANH: return gelu_tanh(x);
     case ACT_GELU: return 0.5f * x * (1 + erff(x * 0.70710678f));
     case ACT_SIGMOID: return sigmoid(x);
     case ACT_SOFTPLUS: return softplus(x);

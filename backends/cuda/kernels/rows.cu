@@ -1,4 +1,4 @@
-/* The ops that take a row at a time: embed, norm and pool. */
+/* The ops that take a row at a time: embed, norm, gather, clamp and pool. */
 #include "weights.cuh"
 
 DEVICE void add_row(float sums[SPAN], uint32_t type, const uint8_t *row, uint32_t n_spans,
@@ -65,6 +65,24 @@ KERNEL(pool, PoolJob, THREADS, 1) {
     float sum = 0;
     for (uint32_t r = first; r < first + n; r++) sum += row_of(push, args.source, r)[i];
     row_of(push, args.result, row)[i] = sum / n;
+}
+
+DEVICE float cut_off(float x, float low, float high) {
+    const float raised = x < low ? low : x;
+    return raised > high ? high : raised;
+}
+
+/* A thread makes one value. */
+KERNEL(clamp, ClampJob, THREADS, 1) {
+    const ClampArgs &args = job.args;
+    const uint32_t across = DIV_UP(args.width, THREADS), row = block_index() / across;
+    const uint32_t i = block_index() % across * THREADS + thread_index();
+    if (i >= args.width) return;
+    float x = cut_off(row_of(push, args.source, row)[i], args.low, args.high);
+    if (args.times.address)
+        x = gelu_tanh(x) *
+            cut_off(row_of(push, args.times, row)[i], args.times_low, args.times_high);
+    row_of(push, args.result, row)[args.first + i] = x;
 }
 
 /* A thread moves one value. */

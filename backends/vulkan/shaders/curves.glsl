@@ -9,6 +9,10 @@ precise float silu(float x) {
     return x * sigmoid(x);
 }
 
+precise float gelu_tanh(float x) {
+    return x * sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x));
+}
+
 // For x up to 0.
 precise float expm1(float x) {
     float series = 1;

@@ -51,7 +51,7 @@ uint item_of(Tile tile, uint index) {
 precise float activated(float x) {
     switch (args.activation) {
     case ACT_SILU: return silu(x);
-    case ACT_GELU_TANH: return x * sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x));
+    case ACT_GELU_TANH: return gelu_tanh(x);
     case ACT_GELU: return gelu(x);
     case ACT_SIGMOID: return sigmoid(x);
     case ACT_SOFTPLUS: return softplus(x);

@@ -194,6 +194,17 @@ static ValueId build_route(Maker *m, const Case *c) {
 }
 
 /* Draws twice as many pieces as there are. */
+/* The parts are slices of one input, and the last has no upper limit. */
+static ValueId build_clamp(Maker *m, const Case *c) {
+    static const float limits[MAX_PARTS][2] = {{-0.5f, 0.7f}, {-0.8f, 0.2f}, {0.1f, INFINITY}};
+    const ValueId in = input(m, c->cols);
+    Clamp op = {.gated = c->gated};
+    for (int i = 0; i < c->cols / c->outputs; i++)
+        op.parts[i] = (struct ClampPart){qn_slice(&m->g, in, i * c->outputs, c->outputs),
+                                         limits[i][0], limits[i][1]};
+    return finish(m, qn_clamp(&m->g, "tested", op));
+}
+
 static ValueId build_gather(Maker *m, const Case *c) {
     float order[256];
     const int n_pieces = c->cols / c->outputs;
@@ -395,6 +406,7 @@ QuernStatus qn_case_model(QuernModel **model, const Case *c, const QuernModelPar
         [OP_SCAN] = build_recurrent,   [OP_DELTA] = build_recurrent,
         [OP_SSD] = build_ssd,          [OP_WKV] = build_wkv,
         [OP_POOL] = build_attention,   [OP_GATHER] = build_gather,
+        [OP_CLAMP] = build_clamp,
     };
     assert(builders[c->kind]);
     Maker m = {.g.fixed_point = c->fixed_point};

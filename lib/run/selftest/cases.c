@@ -20,6 +20,7 @@
 #define SSD(state) .kind = OP_SSD, .outputs = (state), .heads
 #define DELTA .kind = OP_DELTA, .heads
 #define GATHER .kind = OP_GATHER, .outputs
+#define CLAMP .kind = OP_CLAMP, .outputs
 #define WKV(name) .kind = OP_WKV, .rule = WKV_##name, .heads
 #define POOL .kind = OP_POOL, .heads = HEADS(2, 2, 18), .bidirectional = true, .pooling
 #define FIXED .fixed_point = true
@@ -106,6 +107,10 @@ static const Case checked[] = {
     {GATHER = 1, .rows = 1, .cols = 12},
     {GATHER = 24, .rows = 7, .cols = 264, ONCE},
 
+    {CLAMP = 1, .rows = 1, .cols = 1},
+    {CLAMP = 139, .rows = 7, .cols = 417, ONCE},
+    {CLAMP = 150, .rows = 5, .cols = 300, .gated = true, ONCE},
+
     {ROUTE(1, 1), .rows = 1},
     {ROUTE(8, 2), .rows = 9, ONCE},
     {ROUTE(31, 31), .rows = 5, .scoring = SCORE_SIGMOID, .bias = true, ONCE},
@@ -177,6 +182,7 @@ static const Case timed[] = {
     {NORM = RMS_NORM, .rows = 512, .cols = 4096, .outputs = 4096, .residual = true},
     {ROUTE(128, 8), .rows = 512},
     {GATHER = 128, .rows = 512, .cols = 8192},
+    {CLAMP = 3072, .rows = 512, .cols = 6144, .gated = true},
     {EXPERTS(128, 8) = 2, .rows = 512, .cols = 2048, .outputs = 768, .gated = true,
      .activation = ACT_SILU, .norm = RMS_NORM},
     {EXPERTS(128, 8) = 1, .rows = 512, .cols = 768, .outputs = 2048, .combined = true},

@@ -28,7 +28,7 @@ void qn_case_describe(const Case *c, char *text, size_t size) {
     if (h.size || c->history) APPEND(" history=%dx%d", c->sequences, c->history);
     if (c->kind == OP_ROPE_STORE || c->kind == OP_ATTEND) APPEND(" window=%d", c->window);
     if (c->kind == OP_NORM) APPEND(" group=%d", c->outputs);
-    if (c->kind == OP_GATHER) APPEND(" piece=%d", c->outputs);
+    if (c->kind == OP_GATHER || c->kind == OP_CLAMP) APPEND(" piece=%d", c->outputs);
     if (c->kind == OP_ROUTE) APPEND(" %s", scorings[c->scoring]);
     if (c->kind == OP_CONV) APPEND(" taps=%d", c->taps);
     if (c->kind == OP_SCAN || c->kind == OP_SSD) APPEND(" state=%d", c->outputs);
@@ -88,6 +88,7 @@ CaseCost qn_case_cost(const Case *c) {
     case OP_POOL: return (CaseCost){row_of_floats * head_values, 0};
     case OP_EMBED:
     case OP_GATHER:
+    case OP_CLAMP:
     case OP_NORM: return (CaseCost){row_of_floats * c->cols, 0};
     default: assert(!"a timed case needs a cost"); return (CaseCost){0};
     }
