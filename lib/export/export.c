@@ -162,6 +162,13 @@ static const float *spread_importance(float *out, const float *columns, const Gg
     return out;
 }
 
+/* A clamp's limit is infinite on a side that it leaves open. */
+static float largest_copied(const GgufTensor *t) {
+    const Text name = text_of(t->name);
+    const bool is_limit = text_ends(name, TEXT("put_min")) || text_ends(name, TEXT("put_max"));
+    return is_limit ? INFINITY : FLT_MAX;
+}
+
 /* A tensor that keeps its type is copied, and decoded only to be checked. */
 static void make_part(const Export *e, const Piece *piece, int output, const uint8_t *input) {
     const ExportParams *params = e->outputs[output].params;
@@ -180,7 +187,7 @@ static void make_part(const Export *e, const Piece *piece, int output, const uin
         const size_t n = MIN(n_values - first, STEP_VALUES);
         float values[STEP_VALUES], spread[STEP_VALUES];
         qn_decode(t->type, values, input + type_bytes(t->type, first), n);
-        const size_t bad = first_beyond(values, n, copy ? FLT_MAX : p->type->limit);
+        const size_t bad = first_beyond(values, n, copy ? largest_copied(t) : p->type->limit);
         if (bad < n) {
             p->bad_index = (int64_t)(first + bad);
             p->bad_value = values[bad];

@@ -122,6 +122,16 @@ WeightId qn_flattened(Builder *b, Role role, int cols) {
     return cut_into_rows(b->g, id, cols);
 }
 
+WeightId qn_flattened_sum(Builder *b, Role role, Role other, int cols) {
+    const GgufTensor *t = find(b, other, false);
+    const size_t n = t->dims[0] * tensor_rows(t);
+    const WeightId id = qn_flattened(b, role, cols);
+    float *values = b->g->failure.status ? NULL : read_beside(b, t, n);
+    for (size_t i = 0; values && i < n; i++) b->g->weights[id].constant[i] += values[n + i];
+    free(values);
+    return id;
+}
+
 bool qn_read_vector(Builder *b, Role role, float *values, int n) {
     const GgufTensor *tensor = find(b, role, false);
     double stored[MAX_HEAD_SIZE]; /* the widest type */

@@ -52,6 +52,9 @@ WeightId qn_transposed(Builder *b, Role role);
 WeightId qn_transposed_matrix(Builder *b, Role role);
 WeightId qn_flattened(Builder *b, Role role, int cols);
 
+/* The same for the sum of two tensors of one shape. */
+WeightId qn_flattened_sum(Builder *b, Role role, Role other, int cols);
+
 /* For a vector of at most MAX_HEAD_SIZE values that shapes the graph rather than joins it. */
 bool qn_read_vector(Builder *b, Role role, float *values, int n);
 
@@ -66,6 +69,9 @@ ValueId qn_build_scaled_embeddings(Builder *b, float table_scale);
 /* The second is for sliding layers that have settings of their own. */
 Rope qn_build_rope(Builder *b);
 Rope qn_build_local_rope(Builder *b);
+
+/* A tower's: the first half of the pairs turn by y, and the rest by x, at the same frequencies. */
+Rope qn_build_axial_rope(Builder *b);
 
 /* From queries, keys and values side by side to the joined heads, with whatever norms, window,
  * sinks and gates the layer has. */

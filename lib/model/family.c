@@ -150,11 +150,12 @@ static bool next_slot(const Hyper *h, Slot *slot, int first_layer, int end_layer
     const TensorRow *row = slot->row;
     slot->optional = row->flags & OPTIONAL || (slot->is_bias && row->flags & MAYBE_BIAS) ||
                      presence_of(h, slot) == ALLOWED;
+    slot->stored_layer = row->stored_layer ? row->stored_layer(h, slot->layer) : slot->layer;
     qn_spell_name(slot->name, sizeof(slot->name), qn_spelling(row->name, 0), slot->layer, 0,
                   endings[slot->is_bias]);
     qn_spell_name(slot->checkpoint_name, sizeof(slot->checkpoint_name),
                   qn_spelling(row->checkpoint_name ? row->checkpoint_name : row->name, 0),
-                  slot->layer, 0, endings[slot->is_bias]);
+                  slot->stored_layer, 0, endings[slot->is_bias]);
 
     Hyper room;
     const Hyper *sizes = qn_layer_hyper(h, slot->layer, &room);

@@ -140,9 +140,20 @@ typedef enum Role {
     DENSE_FIRST,
     DENSE_SECOND,
     PATCH_EMBD,
+    PATCH_EMBD_LATER, /* for the second of two frames */
     PATCH_BIAS,
+    PIXEL_NORM,
+    PATCH_NORM,
+    MEAN_BIAS,
+    MEAN_SCALE,
     PROJECTOR_NORM,
+    PROJECTOR_UP,
     PROJECTOR,
+    DEEPSTACK_NORM,
+    DEEPSTACK_UP,
+    DEEPSTACK_DOWN,
+    FIRST_LIMIT, /* four for each of the seven matrices in a layer of Gemma 4's tower */
+    LAST_LIMIT = FIRST_LIMIT + 4 * 7 - 1,
     N_ROLES
 } Role;
 
@@ -161,7 +172,8 @@ typedef enum TensorFlags {
     BARE_TRANSPOSED = 1 << 21, /* TRANSPOSED under the spellings that end with '$' */
     IN_ROWS = 1 << 22,         /* it holds a vector as rows of any length */
     RESCALED = 1 << 23,        /* it lacks the factor of qn_origin_factor() */
-    KERNEL = 1 << 24, /* a convolution's, whose rows run through all the later dimensions */
+    KERNEL = 1 << 24,      /* as a convolution's, its rows run through all the later dimensions */
+    VALUES_MOVE = 1 << 25, /* source_row applies to each value of a KERNEL instead */
     /* Where it stacks the experts, each has the rows of two tensors, in halves or by turns. */
     FIRST_OF_TWO = 1 << 8,
     SECOND_OF_TWO = 1 << 9,
@@ -188,7 +200,9 @@ typedef struct TensorRow {
     /* The checkpoint's row that becomes this one, if they differ. It moves the bias too. A
      * negative one stands for zeros, in a matrix that is not transposed. */
     int64_t (*source_row)(const Hyper *h, int64_t row);
-    size_t stored_rows; /* the FIELD with how many it has, if that differs */
+    size_t stored_rows;                   /* the FIELD with how many it has, if that differs */
+    Field stored_dims[GGUF_MAX_DIMS + 1]; /* a KERNEL's shape there, if that differs */
+    int (*stored_layer)(const Hyper *h, int layer); /* the number in its name there, likewise */
 
     /* For a vector that no checkpoint holds. Returns false if this model has none. */
     bool (*compute)(const Hyper *h, float *values);
@@ -346,7 +360,8 @@ enum { CHECKPOINT_NAME_SIZE = 128 };
 /* One tensor that a model may have: a row of the table, for one layer, as a weight or a bias. */
 typedef struct Slot {
     const TensorRow *row;
-    int layer; /* -1 outside the layers */
+    int layer;        /* -1 outside the layers */
+    int stored_layer; /* in the checkpoint's name */
     bool is_bias, optional;
     char name[GGUF_MAX_NAME + 1], checkpoint_name[CHECKPOINT_NAME_SIZE]; /* its first spelling */
     int n_dims;

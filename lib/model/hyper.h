@@ -170,9 +170,14 @@ typedef struct Hyper {
     struct {
         int side, patch, merge; /* of a tile, of a patch and of a block; see model/tower.h */
         int colours, n_positions;
+        int n_places; /* along each axis, where each has a table of positions; or 0 */
+        int two;      /* for the shapes of such tables, and of kernels for two frames */
         int patch_width, block_width, out_width; /* values */
         int longest_edge, min_pixels, max_pixels;
-        int resample; /* Pillow's number of a filter */
+        int n_rows;                 /* of a tile, or the most */
+        float mean_scale;           /* multiplies the mean of a block; 0 for 1 */
+        bool deepstack[MAX_LAYERS]; /* layers whose outputs are projected too */
+        int resample;               /* Pillow's number of a filter */
         float mean[3], std[3];
         bool splits; /* a picture into tiles */
         bool is_present, uses_gelu;
@@ -182,8 +187,8 @@ typedef struct Hyper {
         struct {
             int width, height;
         } tile;
-        int n_rows;
-        bool normalizes;
+        int processor_patch, processor_merge;
+        bool normalizes, clamps, standardizes;
     } tower;
 
     int n_mtp_layers; /* multi-token prediction: they follow in a file, and run only to draft */

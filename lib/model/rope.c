@@ -363,6 +363,19 @@ Rope qn_build_rope(Builder *b) {
     return rope;
 }
 
+Rope qn_build_axial_rope(Builder *b) {
+    Hyper axis = *b->h;
+    const int n = axis.head_size / 4;
+    float frequencies[MAX_PAIRS];
+    axis.rope.dims = 2 * n;
+    if (axis.head_size % 4)
+        BUILD_FAIL(b, "rope cannot share a head size of %d between two axes", axis.head_size);
+    for (int i = 0; i < n; i++) frequencies[i] = frequencies[n + i] = 1 / period(&axis, i);
+    return (Rope){.frequencies = qn_graph_constant(b->g, "rope_frequencies", frequencies, 2 * n),
+                  .y = {.first = 0, .end = n},
+                  .x = {.first = n, .end = 2 * n}};
+}
+
 Rope qn_build_local_rope(Builder *b) {
     Hyper local = *b->h;
     const int dims = local.local.rope_dims ? local.local.rope_dims : local.rope.dims;

@@ -4,13 +4,7 @@
 #include "format/json.h"
 #include "model/source/maker.h"
 
-/* Pillow's numbers, by which processors name their filters. */
-enum { LANCZOS = 1, BILINEAR, BICUBIC };
-
-enum { MAX_PATCH_SIDE = 128, MAX_TILE_SIDE = 1 << 13, COLOURS = 3 };
-
-#define VISION(name) "vision_config." name
-#define PROCESSOR(name) "image_processor." name
+enum { MAX_TILE_SIDE = 1 << 13, COLOURS = 3 };
 
 static const Param params[] = {
     {PARAM(tower.is_present), "has_vision_encoder", NULL, true, .need = KEY_USUAL},
@@ -42,7 +36,8 @@ static const Param params[] = {
 
     /* llama.cpp has no keys for these. */
     {PARAM(tower.version), "quern.version", NULL, 1, 1, 1, KEY_USUAL},
-    {PARAM(tower.resample), "quern.resample", PROCESSOR("resample"), BILINEAR, LANCZOS, BICUBIC},
+    {PARAM(tower.resample), "quern.resample", PROCESSOR("resample"), PILLOW_BILINEAR,
+     PILLOW_LANCZOS, PILLOW_BICUBIC},
     {0},
 };
 
@@ -70,12 +65,57 @@ static QuernStatus settle_tiles(Hyper *h, QuernError *err) {
     if (h->width > MAX_WIDTH / n_joined)
         return FAIL(err, QUERN_ERR_FORMAT, "%d patches of %d values are wider than %d", n_joined,
                     h->width, MAX_WIDTH);
+    h->tower.two = 2;
     h->tower.block_width = n_joined * h->width;
     h->tower.patch_width = COLOURS * h->tower.patch * h->tower.patch;
     return QUERN_OK;
 }
 
 const Trait qn_tiles = {.settle = settle_tiles};
+
+ValueId qn_embed_patches(Builder *b, WeightId kernel) {
+    const ValueId pixels = qn_graph_input(b->g, b->h->tower.patch_width);
+    const ValueId positions = qn_graph_input(b->g, b->h->width);
+    const LinearPart part = {.weight = kernel, .bias = qn_weight(b, PATCH_BIAS)};
+    return qn_linear(b->g, "embeddings",
+                     (Linear){.in = pixels, .parts = {part}, .residual = positions});
+}
+
+static const Param layer_params[] = {
+    {PARAM(tower.uses_gelu), "use_gelu", NULL, true, .need = KEY_USUAL},
+    {ONLY(BOOL), "use_silu", NULL, 0, 0, 0},
+    {ONLY(CHOICE), NULL, VISION("hidden_act|") VISION("hidden_activation"),
+     .choices = "gelu_pytorch_tanh|gelu_new"},
+    {0},
+};
+
+static QuernStatus settle_layers(Hyper *h, QuernError *err) {
+    if (!h->tower.uses_gelu)
+        return FAIL(err, QUERN_ERR_UNSUPPORTED, "clip.use_gelu: false is not supported");
+    return qn_settle_heads(h, err);
+}
+
+const Trait qn_tower_layers = {.params = layer_params, .settle = settle_layers};
+
+static const Param rope_params[] = {
+    {ONLY(CHOICE), NULL, VISION("rope_parameters.rope_type|") VISION("rope_parameters.type"),
+     .choices = "default|axial"},
+    {ONLY(GIVEN), NULL, VISION("rope_scaling")},
+    {0},
+};
+
+const Trait qn_axial_rope = {.params = rope_params};
+
+static QuernStatus check_same(const char *name, int value, int wanted, QuernError *err) {
+    if (value == wanted) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_FORMAT, PROCESSOR("%s: is %d, and the tower takes %d"), name, value,
+                wanted);
+}
+
+QuernStatus qn_check_patches(const Hyper *h, const char *merge_name, QuernError *err) {
+    TRY(check_same("patch_size", h->tower.processor_patch, h->tower.patch, err));
+    return check_same(merge_name, h->tower.processor_merge, h->tower.merge, err);
+}
 
 QuernStatus qn_check_tile_side(const Hyper *h, const char *name, int side, QuernError *err) {
     if (side == h->tower.side) return QUERN_OK;
@@ -85,8 +125,9 @@ QuernStatus qn_check_tile_side(const Hyper *h, const char *name, int side, Quern
 }
 
 Tiling qn_tower_tiling(const Hyper *h) {
-    static const Filter filters[] = {
-        [LANCZOS] = FILTER_LANCZOS, [BILINEAR] = FILTER_BILINEAR, [BICUBIC] = FILTER_BICUBIC};
+    static const Filter filters[] = {[PILLOW_LANCZOS] = FILTER_LANCZOS,
+                                     [PILLOW_BILINEAR] = FILTER_BILINEAR,
+                                     [PILLOW_BICUBIC] = FILTER_BICUBIC};
     Tiling tiling = {.rule = h->family->tower->rule,
                      .filter = filters[h->tower.resample],
                      .side = h->tower.side,

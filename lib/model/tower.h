@@ -14,6 +14,16 @@
 
 #define PROJECTOR_KEY "clip.projector_type"
 
+/* Where a row finds its setting. */
+#define VISION(name) "vision_config." name
+#define PROCESSOR(name) "image_processor." name
+#define AXIAL_ROPE_BASE VISION("rope_parameters.rope_theta|") VISION("rope_theta")
+
+/* Pillow's numbers, by which processors name their filters. */
+enum { PILLOW_LANCZOS = 1, PILLOW_BILINEAR, PILLOW_BICUBIC };
+
+enum { MAX_PATCH_SIDE = 128 };
+
 /* A patch's place in its tile, and the tile's size, all counted in patches. */
 typedef struct Patch {
     int x, y;
@@ -25,7 +35,7 @@ typedef struct Tower {
     const char *text_families; /* that take its rows, as "first|second" */
     TilingRule rule;
     bool two_way, has_axes; /* as in VisionInfo */
-    bool by_pixel;          /* a patch's values are [y][x][colour] rather than [colour][y][x] */
+    bool centres;           /* a pixel's value x, once normalized, becomes 2 * x - 1 */
     bool averages;          /* a block is the mean of its patches, rather than all side by side */
 
     /* Makes a patch's row of the encoder's second input from the values of POSITION_EMBD. */
@@ -42,10 +52,34 @@ extern const Trait qn_tower;
 /* Checks that tiles divide into blocks, and works out the sizes that follow from them. */
 extern const Trait qn_tiles;
 
+/* Layers of attention and a GELU, and the settings of a RoPE on two axes, but for its base. */
+extern const Trait qn_tower_layers, qn_axial_rope;
+
+/* What the encoder takes for a byte of a pixel. */
+static inline float pixel_value(const Hyper *h, int colour, int level) {
+    const double x = (level / 255.0 - h->tower.mean[colour]) / h->tower.std[colour];
+    return (float)(h->family->tower->centres ? 2 * x - 1 : x);
+}
+
+/* Makes an encoder's two inputs, and gives the patches times `kernel`, plus their positions. */
+ValueId qn_embed_patches(Builder *b, WeightId kernel);
+
 /* SigLIP, on tiles of one size. */
 extern const Trait qn_siglip;
 ValueId qn_siglip_forward(Builder *b);
 void qn_siglip_position(const Hyper *h, const float *table, Patch patch, float *row);
+
+/* What Gemma 4's two towers share: a budget of rows, a table of positions for each axis, and the
+ * projector. */
+extern const Trait qn_gemma4_pictures;
+void qn_gemma4_position(const Hyper *h, const float *table, Patch patch, float *row);
+ValueId qn_gemma4_project(Builder *b);
+
+/* The source_row of patches that a checkpoint has as [y][x][colour], not [colour][y][x]. */
+int64_t qn_by_pixel(const Hyper *h, int64_t index);
+
+/* Refuses a processor that cuts other patches or blocks than the tower takes. */
+QuernStatus qn_check_patches(const Hyper *h, const char *merge_name, QuernError *err);
 
 /* Refuses a side of the processor's tiles other than the one that the table of positions has. */
 QuernStatus qn_check_tile_side(const Hyper *h, const char *name, int side, QuernError *err);

@@ -20,13 +20,11 @@ typedef struct Patches {
 static void cut_patch(const Patches *p, Patch patch, float *out) {
     const Hyper *h = &p->vision->hyper;
     const size_t side = h->tower.patch, stride = (size_t)COLOURS * p->tile->size.width;
-    const bool by_pixel = h->family->tower->by_pixel;
-    const size_t pixel_step = by_pixel ? COLOURS : 1, colour_step = by_pixel ? 1 : side * side;
     const uint8_t *line = p->tile->rgb + patch.y * side * stride + patch.x * side * COLOURS;
     for (size_t y = 0; y < side; y++, line += stride)
-        for (size_t x = 0; x < side; x++, out += pixel_step)
+        for (size_t x = 0; x < side; x++, out++)
             for (size_t c = 0; c < COLOURS; c++)
-                out[c * colour_step] = p->values[c][line[x * COLOURS + c]];
+                out[c * side * side] = p->values[c][line[x * COLOURS + c]];
 }
 
 static void cut_block(void *arg, int block, int thread) {
@@ -55,8 +53,7 @@ static QuernStatus cut_patches(Patches *p, QuernError *err) {
     p->wanted = malloc(n * sizeof(bool));
     if (!p->pixels || !p->positions || !p->places || !p->wanted) return FAIL_MEMORY(err);
     for (int c = 0; c < COLOURS; c++)
-        for (int level = 0; level < LEVELS; level++)
-            p->values[c][level] = (float)((level / 255.0 - h->tower.mean[c]) / h->tower.std[c]);
+        for (int level = 0; level < LEVELS; level++) p->values[c][level] = pixel_value(h, c, level);
 
     Pool *pool = qn_vision_pool(p->vision);
     qn_pool_enter(pool);
@@ -88,13 +85,24 @@ static QuernStatus run_encoder(Vision *v, Patches *p, QuernError *err) {
     return qn_eval(v->encoding, &batch, err);
 }
 
-static void average_blocks(float *means, const float *rows, int n_blocks, int per_block,
-                           int width) {
+/* Gemma 4's means are large and share an offset, so a GPU's halves could not hold them. */
+static void standardize(const Vision *v, float *mean) {
+    const int width = v->hyper.width;
+    const float scale = v->hyper.tower.mean_scale;
+    for (int i = 0; scale && i < width; i++) mean[i] *= scale;
+    for (int i = 0; v->mean_biases && i < width; i++) mean[i] -= v->mean_biases[i];
+    for (int i = 0; v->mean_scales && i < width; i++) mean[i] *= v->mean_scales[i];
+}
+
+static void average_blocks(const Vision *v, float *means, const float *rows, int n_blocks,
+                           int per_block) {
+    const int width = v->hyper.width;
     for (int block = 0; block < n_blocks; block++, means += width) {
         memset(means, 0, width * sizeof(float));
         for (int patch = 0; patch < per_block; patch++, rows += width)
             for (int i = 0; i < width; i++) means[i] += rows[i];
         for (int i = 0; i < width; i++) means[i] /= (float)per_block;
+        standardize(v, means);
     }
 }
 
@@ -106,7 +114,7 @@ static QuernStatus run_projector(Vision *v, const Patches *p, float *rows, Quern
     for (int i = 0; i < entry->n_inputs; i++) batch.inputs[i] = qn_output(v->encoding, i, 0);
     if (v->hyper.family->tower->averages) {
         float *means = p->positions; /* which the encoder is done with */
-        average_blocks(means, batch.inputs[0], batch.n_rows, p->per_block, v->hyper.width);
+        average_blocks(v, means, batch.inputs[0], batch.n_rows, p->per_block);
         batch.inputs[0] = means;
     }
     quern_sequence_drop(v->projecting, 0);
@@ -135,12 +143,23 @@ static QuernStatus check_tile(const Tiling *t, ImageSize size, int per_block, Qu
     return QUERN_OK;
 }
 
+QuernStatus qn_check_places(const Hyper *h, ImageSize blocks, QuernError *err) {
+    const int longest = MAX(blocks.width, blocks.height) * h->tower.merge;
+    if (!h->tower.n_places || longest <= h->tower.n_places) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_ARGUMENT,
+                 "a tile has a side of %d patches, and the tower has positions for %d", longest,
+                 h->tower.n_places);
+    qn_error_hint(err, "lower --image-max-tokens");
+    return QUERN_ERR_ARGUMENT;
+}
+
 QuernStatus qn_vision_encode(Vision *v, const Image *tile, float *rows, QuernError *err) {
     Patches p = {.vision = v,
                  .tile = tile,
                  .blocks = tile_grid(&v->info.tiling, tile->size),
                  .per_block = v->hyper.tower.merge * v->hyper.tower.merge};
     TRY(check_tile(&v->info.tiling, tile->size, p.per_block, err));
+    TRY(qn_check_places(&v->hyper, p.blocks, err));
     p.count = p.blocks.width * p.blocks.height * p.per_block;
     QuernStatus status = run_encoder(v, &p, err);
     if (!status) status = run_projector(v, &p, rows, err);

@@ -9,8 +9,9 @@ struct Vision {
     Source *source;
     Hyper hyper;
     VisionInfo info;
-    int max_patches;  /* of a tile, by its settings */
-    float *positions; /* the values of POSITION_EMBD */
+    int max_patches; /* of a tile, by its settings */
+    /* The values of POSITION_EMBD, MEAN_BIAS and MEAN_SCALE, where it has them. */
+    float *positions, *mean_biases, *mean_scales;
 
     const QuernContext *beside;
     QuernModel *encoder, *projector;

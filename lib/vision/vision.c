@@ -19,6 +19,8 @@ static QuernStatus check_fit(const Vision *v, const QuernContext *text, QuernErr
     const Source *source = qn_model_source(qn_context_model(text));
     const Graph *g = qn_context_graph(text);
     const int width = g->values[g->layers[0].in].width;
+    int n_parts = 1;
+    for (int i = 0; i < v->hyper.n_layers; i++) n_parts += v->hyper.tower.deepstack[i];
     Text family;
     if (source &&
         qn_gguf_text(qn_gguf_key(qn_source_gguf(source), "general.architecture"), 0, &family) &&
@@ -29,6 +31,10 @@ static QuernStatus check_fit(const Vision *v, const QuernContext *text, QuernErr
         qn_error_set(err, QUERN_ERR_ARGUMENT,
                      "its rows have %d values, and the text model's embeddings %d",
                      v->hyper.tower.out_width, width);
+    else if (n_parts != g->supply.n_parts)
+        qn_error_set(err, QUERN_ERR_ARGUMENT,
+                     "has %d deepstack layers, and the text model takes %d", n_parts - 1,
+                     g->supply.n_parts - 1);
     else
         return QUERN_OK;
     qn_error_hint(err, "a vision file fits only the model that it was converted with");
@@ -52,21 +58,25 @@ static QuernStatus settle_tiling(Vision *v, const VisionParams *params, QuernErr
                         (long long)(t->min_pixels / area), (long long)(t->max_pixels / area));
         n_patches = t->max_pixels / area * block;
     }
-    if (n_patches > MAX_PASS_ROWS)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "a tile of %lld patches: the most is %d",
-                    (long long)n_patches, MAX_PASS_ROWS);
+    if (n_patches > MAX_PASS_ROWS) {
+        qn_error_set(err, QUERN_ERR_UNSUPPORTED, "a tile of %lld patches: the most is %d",
+                     (long long)n_patches, MAX_PASS_ROWS);
+        if (has_varying_tiles(t))
+            qn_error_hint(err, "give --image-max-tokens %d or less", (int)(MAX_PASS_ROWS / block));
+        return QUERN_ERR_UNSUPPORTED;
+    }
     v->max_patches = (int)n_patches;
     return QUERN_OK;
 }
 
-static QuernStatus read_positions(Vision *v, QuernError *err) {
+static QuernStatus read_values(const Vision *v, Role role, float **values, QuernError *err) {
     const Gguf *gguf = qn_source_gguf(v->source);
     const GgufTensor *table = NULL;
     for (Slot slot = {0}; !table && qn_next_slot(&v->hyper, &slot);)
-        if (slot.row->role == POSITION_EMBD) table = qn_gguf_tensor(gguf, slot.name);
+        if (slot.row->role == role) table = qn_gguf_tensor(gguf, slot.name);
     if (!table) return QUERN_OK;
-    v->positions = qn_source_floats(v->source, table);
-    return v->positions ? QUERN_OK : FAIL_MEMORY(err);
+    *values = qn_source_floats(v->source, table);
+    return *values ? QUERN_OK : FAIL_MEMORY(err);
 }
 
 /* The layers share a cache, so a GPU gets all of them or none. */
@@ -124,7 +134,9 @@ static QuernStatus load(Vision *v, const VisionParams *params, QuernError *err) 
     for (const GgufTensor *t = gguf->tensors; t < gguf->tensors + gguf->n_tensors; t++)
         v->chunk_bytes = MAX(v->chunk_bytes, type_bytes(t->type, t->dims[0]));
     if (!(v->chunk = malloc(v->chunk_bytes))) return FAIL_MEMORY(err);
-    return read_positions(v, err);
+    TRY(read_values(v, MEAN_BIAS, &v->mean_biases, err));
+    TRY(read_values(v, MEAN_SCALE, &v->mean_scales, err));
+    return read_values(v, POSITION_EMBD, &v->positions, err);
 }
 
 QuernStatus qn_vision_open(Vision **vision, Source *tower, const VisionParams *params,
@@ -154,6 +166,8 @@ void qn_vision_close(Vision *v) {
     qn_source_close(v->source);
     pthread_mutex_destroy(&v->lock);
     free(v->positions);
+    free(v->mean_biases);
+    free(v->mean_scales);
     free(v->chunk);
     free(v);
 }

@@ -46,5 +46,8 @@ static inline ImageSize tile_grid(const Tiling *tiling, ImageSize tile) {
     return (ImageSize){tile.width / tiling->unit, tile.height / tiling->unit};
 }
 
+/* Refuses a grid with a side that the tower has no positions for. */
+QuernStatus qn_check_places(const Hyper *h, ImageSize blocks, QuernError *err);
+
 /* Writes those rows, each of row_width floats. */
 QuernStatus qn_vision_encode(Vision *vision, const Image *tile, float *rows, QuernError *err);

@@ -287,7 +287,7 @@ def test_the_other_tools_take_a_device(llama, tmp_path):
     assert json.loads(quern("convert-check", llama, model, *GPU, "--json").stdout)["ok"]
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl", "gemma4", "gemma4_unified"])
 def test_a_vision_tower_runs_whole(kind, device, tmp_path):
     model = Seeing(kind)
     folder, tiles = model.save(tmp_path), [model.tile(1), model.tile(2)][: 1 + (kind == "idefics3")]

@@ -13,7 +13,7 @@ STAGES = ["metadata", "tensors", "activations", "rows"]
 
 class Converted:
     def __init__(self, kind, scratch, **options):
-        self.model = Seeing(kind, **options)
+        self.kind, self.model = kind, Seeing(kind, **options)
         self.folder, self.scratch = self.model.save(scratch / "model"), scratch
         self.file = self.convert("f32")
 
@@ -50,11 +50,12 @@ def test_sound_files_pass(each):
         passes(each.folder, each.convert(weights))
     for preset in ["Q4_0", "Q4_K_M"]:
         report = passes(each.folder, quantize(each.file, preset))
-        assert report["nmse"] == pytest.approx(report["fresh_nmse"]) and report["nmse"] > 0
+        assert report["nmse"] == pytest.approx(report["fresh_nmse"])
+        assert (report["nmse"] > 0) == (each.kind != "gemma4_unified")  # its two matrices stay
 
 
 def test_another_models_tower_fails(each, tmp_path):
-    other = Converted(each.model.config["model_type"], tmp_path, seed=2)
+    other = Converted(each.kind, tmp_path, seed=2)
     report = json.loads(run("--json", each.folder, other.file, status=3).stdout)
     assert [stage["ok"] for stage in report["stages"]] == [True, False, False, False]
     assert len(failed_layers(report)) == len(report["layers"]) and report["nmse"] > 0.01

@@ -35,14 +35,14 @@ def test_rows_are_the_definitions(kind, tmp_path):
     folder, tiles = model.save(tmp_path / "model"), [model.tile(1), model.tile(2)]
     rows = encode(folder, tiles, text=folder)
     assert nmse(rows, np.concatenate([model.rows(tile) for tile in tiles])) < 1e-10
-    assert describe(folder)["caches"] == 1
+    assert describe(folder)["caches"] == (kind != "gemma4_unified")  # which has no attention
 
     path = vision_file(model, tmp_path)
     assert encode(path, tiles).tobytes() == rows.tobytes()
     assert describe(path) == describe(folder)
 
 
-@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3", "qwen3_vl", "gemma4"])
 @pytest.mark.parametrize("weights, limit", [("f16", 2e-7), ("bf16", 2e-7), ("q8_0", 2e-3)])
 def test_bits_depend_on_neither_threads_nor_instruction_set(kind, weights, limit, tmp_path):
     model = Seeing(kind)

@@ -112,15 +112,16 @@ static int n_experts_of(const Hyper *h, const TensorRow *row) {
 /* Fills in the pieces of the first spelling that the checkpoint has, if it has any. */
 static QuernStatus claim_pieces(Checkpoint *c, const Slot *slot, Origin *o, QuernError *err) {
     const char *const(*endings)[2] = slot->is_bias ? bias_endings : weight_endings;
+    const int layer = slot->stored_layer;
     Text name;
     for (int i = 0; (name = qn_spelling(slot->row->checkpoint_name, i)).data; i++) {
-        o->pieces[0] = claim(c, name, slot->layer, 0, endings);
+        o->pieces[0] = claim(c, name, layer, 0, endings);
         /* MXFP4 experts have codes and scales apart. */
         if (!o->pieces[0] && slot->n_dims == 3 && !(o->flags & BY_HEADS)) {
-            o->pieces[0] = claim(c, name, slot->layer, 0, code_endings);
+            o->pieces[0] = claim(c, name, layer, 0, code_endings);
             if (!o->pieces[0]) continue;
-            o->scales = claim(c, name, slot->layer, 0, scale_endings);
-            if (!o->scales) return refuse_missing(name, slot->layer, 0, scale_endings, err);
+            o->scales = claim(c, name, layer, 0, scale_endings);
+            if (!o->scales) return refuse_missing(name, layer, 0, scale_endings, err);
         }
         if (!o->pieces[0]) continue;
         o->n_pieces = 1;
@@ -129,8 +130,8 @@ static QuernStatus claim_pieces(Checkpoint *c, const Slot *slot, Origin *o, Quer
             return QUERN_OK;
         o->flags &= ~(FIRST_OF_TWO | SECOND_OF_TWO | BY_TURNS);
         for (; o->n_pieces < n_experts_of(&c->hyper, slot->row); o->n_pieces++)
-            if (!(o->pieces[o->n_pieces] = claim(c, name, slot->layer, o->n_pieces, endings)))
-                return refuse_missing(name, slot->layer, o->n_pieces, endings, err);
+            if (!(o->pieces[o->n_pieces] = claim(c, name, layer, o->n_pieces, endings)))
+                return refuse_missing(name, layer, o->n_pieces, endings, err);
         return QUERN_OK;
     }
     return QUERN_OK;
@@ -260,13 +261,16 @@ static bool is_transposed_stack(const Origin *o) {
     return o->flags & MAYBE_TRANSPOSED && t->n_dims == 3 && t->shape[2] != o->cols;
 }
 
-/* A source_row picks one of several kernels that are stored together, as for frames of a video. */
-static QuernStatus check_kernel(const Origin *o, const Slot *slot, QuernError *err) {
+/* Also finds how many rows are stored. */
+static QuernStatus check_kernel(Origin *o, const Hyper *h, const Slot *slot, QuernError *err) {
+    const Field *stored = o->row->stored_dims;
     Dims dims = {0};
-    for (int i = slot->n_dims; i--;) {
-        if (i == 1 && o->stored_rows > o->rows) add_dim(&dims, o->stored_rows / o->rows);
-        add_dim(&dims, slot->dims[i]);
-    }
+    for (int i = COUNT(o->row->stored_dims); i--;)
+        if (stored[i]) add_dim(&dims, hyper_int(h, stored[i]));
+    for (int i = slot->n_dims; !*stored && i--;) add_dim(&dims, slot->dims[i]);
+    int64_t n_values = 1;
+    for (int i = 0; i < dims.count; i++) n_values *= dims.sizes[i];
+    o->stored_rows = n_values / o->cols;
     TRY(qn_safetensors_usable(o->pieces[0], err));
     return check_dims(o->pieces[0], dims, err);
 }
@@ -311,6 +315,10 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
     o->cols = is_vector ? 1 : slot->dims[0];
     o->rows = slot->dims[is_vector ? 0 : 1];
     if (o->flags & KERNEL) o->rows *= slot->dims[2] * slot->dims[3];
+    if (o->flags & VALUES_MOVE) {
+        o->rows *= o->cols;
+        o->cols = 1;
+    }
     o->stored_cols = o->cols;
     o->stored_rows = o->rows;
     if (is_transposed_stack(o)) o->flags |= TRANSPOSED;
@@ -319,7 +327,7 @@ static QuernStatus add_stored(Checkpoint *c, Gguf *gguf, const Slot *slot, Quern
             hyper_int(&c->hyper, row->stored_rows);
     if (o->flags & (FIRST_OF_TWO | SECOND_OF_TWO)) o->stored_rows *= 2;
     TRY(claim_fp8_scales(c, o, err));
-    TRY(o->flags & KERNEL ? check_kernel(o, slot, err)
+    TRY(o->flags & KERNEL ? check_kernel(o, &c->hyper, slot, err)
                           : check_pieces(o, is_vector, n_experts, err));
     return qn_gguf_add_tensor(gguf, slot->name, converted_type(c, o, is_vector), slot->n_dims,
                               slot->dims, err);

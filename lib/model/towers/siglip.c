@@ -2,13 +2,7 @@
 #include "model/tower.h"
 
 ValueId qn_siglip_forward(Builder *b) {
-    const Hyper *h = b->h;
-    const ValueId pixels = qn_graph_input(b->g, h->tower.patch_width);
-    const ValueId positions = qn_graph_input(b->g, h->width);
-    const LinearPart kernel = {.weight = qn_flattened(b, PATCH_EMBD, h->tower.patch_width),
-                               .bias = qn_weight(b, PATCH_BIAS)};
-    ValueId x = qn_linear(b->g, "embeddings",
-                          (Linear){.in = pixels, .parts = {kernel}, .residual = positions});
+    ValueId x = qn_embed_patches(b, qn_flattened(b, PATCH_EMBD, b->h->tower.patch_width));
     while (qn_next_layer(b, x)) {
         x = qn_attention_block(b, x, (Rope){0}, x);
         x = qn_ffn_block(b, x, x);
@@ -20,13 +14,6 @@ void qn_siglip_position(const Hyper *h, const float *table, Patch patch, float *
     const size_t index = (size_t)patch.y * patch.grid.width + patch.x;
     memcpy(row, table + index * h->width, h->width * sizeof(float));
 }
-
-static const Param params[] = {
-    {PARAM(tower.uses_gelu), "use_gelu", NULL, true, .need = KEY_USUAL},
-    {ONLY(BOOL), "use_silu", NULL, 0, 0, 0},
-    {ONLY(CHOICE), NULL, "vision_config.hidden_act", .choices = "gelu_pytorch_tanh|gelu_new"},
-    {0},
-};
 
 #define LAYER(name, stored) "v.blk.#." name, "encoder.layers.#." stored
 
@@ -50,10 +37,9 @@ static const TensorRow tensors[] = {
 };
 
 static QuernStatus settle(Hyper *h, QuernError *err) {
+    (void)err;
     h->centered_norms = true;
-    if (!h->tower.uses_gelu)
-        return FAIL(err, QUERN_ERR_UNSUPPORTED, "clip.use_gelu: false is not supported");
-    return qn_settle_heads(h, err);
+    return QUERN_OK;
 }
 
-const Trait qn_siglip = {.params = params, .tensors = tensors, .settle = settle};
+const Trait qn_siglip = {.tensors = tensors, .settle = settle};

@@ -56,7 +56,7 @@ static QuernStatus make_tile(TowerRunner *r, QuernError *err) {
     r->patches = (ImageSize){blocks.width * merge, blocks.height * merge};
     r->n_patches = r->patches.width * r->patches.height;
     r->n_rows = blocks.width * blocks.height;
-    return QUERN_OK;
+    return qn_check_places(&own->hyper, blocks, err);
 }
 
 /* Each row counts alike, or the few with huge activations would hide the rest. Returns the row that
@@ -84,12 +84,11 @@ static int32_t compare_sides(const TowerRunner *r, Agreement *a, int n_rows, int
 
 static void read_patch(const Hyper *h, const Image *tile, Patch patch, float *values) {
     const int side = h->tower.patch, area = side * side;
-    const bool by_pixel = h->family->tower->by_pixel;
     for (int i = 0; i < h->tower.patch_width; i++) {
-        const int c = by_pixel ? i % COLOURS : i / area, pixel = by_pixel ? i / COLOURS : i % area;
+        const int c = i / area, pixel = i % area;
         const size_t x = patch.x * side + pixel % side, y = patch.y * side + pixel / side;
         const uint8_t level = tile->rgb[(y * tile->size.width + x) * COLOURS + c];
-        values[i] = (float)((level / 255.0 - h->tower.mean[c]) / h->tower.std[c]);
+        values[i] = pixel_value(h, c, level);
     }
 }
 
@@ -195,6 +194,7 @@ static bool can_run_beside(const Side *own, const Side *file) {
     return a->family == b->family && a->n_layers == b->n_layers && a->width == b->width &&
            a->tower.patch == b->tower.patch && a->tower.merge == b->tower.merge &&
            a->tower.side == b->tower.side && a->tower.n_positions == b->tower.n_positions &&
+           a->tower.n_places == b->tower.n_places &&
            qn_vision_info(own->vision)->row_width == qn_vision_info(file->vision)->row_width;
 }
 
