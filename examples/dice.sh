@@ -4,7 +4,7 @@
 #     examples/dice.sh [COUNT [SEED]] > dice.jsonl
 #
 # The generator is spelled out, since rand() differs from one awk to the next.
-awk -v count="${1:-60}" -v state="${2:-1}" '
+awk -v count="${1:-150}" -v state="${2:-1}" '
 function draw(n) {
     state = state * 48271 % 2147483647
     return 1 + state % n
