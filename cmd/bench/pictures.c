@@ -222,12 +222,11 @@ static QuernStatus load_tower(PictureTest *t, Row *row, QuernError *err) {
     Source *source;
     bool two_way;
     TRY(qn_source_open(&source, path, SOURCE_VISION, err));
-    if (plan_tiles(t, source, row, &two_way, err) ||
-        (t->engine->model && start_text(t, row, two_way, err))) {
-        qn_source_close(source);
-        return err->status;
-    }
-    return engine_load_tower(t->engine, &t->vision, source, row, err);
+    QuernStatus status = plan_tiles(t, source, row, &two_way, err);
+    if (!status && t->engine->model) status = start_text(t, row, two_way, err);
+    if (!status) return engine_load_tower(t->engine, &t->vision, source, row, err);
+    qn_source_close(source);
+    return status;
 }
 
 static QuernStatus make_inputs(PictureTest *t, QuernError *err) {

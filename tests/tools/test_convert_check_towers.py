@@ -132,6 +132,24 @@ def test_tensors_that_are_missing_or_extra(small):
     small.fails(edited, "tensors", "v.post_ln.bias", "the file lacks it")
 
 
+def test_open_clamps_and_an_encoder_of_sound(tmp_path):
+    gemma, stored = Converted("gemma4", tmp_path), "model.vision_tower.encoder.layers.1.mlp.up_proj"
+    closed, name = Edited(gemma.file), "v.blk.1.ffn_up.input_max"
+    gemma.model.tensors[f"{stored}.input_max"] = np.array(np.inf)
+    gemma.model.save(gemma.folder)
+    gemma.fails(closed, "tensors", name)
+
+    edited = Edited(gemma.convert("f32"))
+    edited.keys["clip.vision.projector_type"] = edited.keys.pop("clip.projector_type")
+    del edited.keys["clip.quern.max_soft_tokens"]
+    edited.tensors |= dict.fromkeys(["a.blk.0.ln1.weight", "mm.a.fc.weight"], np.ones(4))
+    report = passes(gemma.folder, edited.save(tmp_path / "hears.gguf"))
+    notes = [note["name"] for stage in report["stages"] for note in stage["notes"]]
+    assert notes == ["clip.quern.max_soft_tokens", "a.*"]
+    edited.tensors[name] = np.array([-np.inf])
+    gemma.fails(edited, "tensors", name)
+
+
 def test_beside_the_text_model(small, tmp_path):
     text = tmp_path / "text.gguf"
     quern("convert", small.folder, "-o", text)

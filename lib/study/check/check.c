@@ -141,9 +141,6 @@ static QuernStatus follow_reranker(Check *c, QuernError *err) {
 static QuernStatus run_tower_stages(Check *c, QuernError *err) {
     TRY(qn_check_metadata(c, err));
     TRY(qn_check_tensors(c, err));
-    if (qn_source_dropped(c->file))
-        qn_note(c, "tensors", "%zu of the file's are no part of the tower, and are not checked",
-                qn_source_dropped(c->file));
     return qn_check_tower(c, err);
 }
 

@@ -1,5 +1,6 @@
 /* The third stage: finds each of the checkpoint's tensors in the file, and whatever else is there.
  */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +16,7 @@ typedef struct TensorMatcher {
     NormRescale rescale;
     double coarsest; /* the largest typical error among the file's types */
     double done, total;
+    size_t n_audio; /* tensors of a vision file that also hears */
 } TensorMatcher;
 
 /* Some converters join two tensors of experts, so that each matrix has the rows of both. */
@@ -29,6 +31,24 @@ static const GgufTensor *find_joined(const Gguf *file, const char *name, int *pa
         return qn_gguf_tensor(file, joined);
     }
     return NULL;
+}
+
+static float read_scalar(const Source *source, const GgufTensor *t) {
+    double stored; /* the widest type */
+    float value;
+    qn_source_read(source, t, 0, 1, &stored);
+    qn_decode(t->type, &value, &stored, 1);
+    return value;
+}
+
+/* A tower's clamp has an infinite limit on a side that it leaves open, and that has no error to
+ * measure. Returns whether this is one. */
+static bool compare_open_limit(Check *c, const GgufTensor *wanted, const GgufTensor *found) {
+    if (!c->params->is_vision || wanted->dims[0] * tensor_rows(wanted) != 1) return false;
+    const float own = read_scalar(c->checkpoint, wanted), given = read_scalar(c->file, found);
+    if (isinf(own) && given != own)
+        qn_fault(c, found->name, "it is %.4g, but %.4g in the checkpoint", given, own);
+    return isinf(own);
 }
 
 /* `part` is -1 unless `found` is two joined. */
@@ -53,6 +73,7 @@ static QuernStatus compare(TensorMatcher *c, const GgufTensor *wanted, const Ggu
     const int n_dims = MAX(wanted->n_dims, found->n_dims);
     if (qn_check_shape(found->name, n_dims, found->dims, n_dims, dims, &cause))
         return qn_fault_from(check, found->name, &cause, err);
+    if (compare_open_limit(check, wanted, found)) return QUERN_OK;
     /* Nothing comes before the embeddings, so they have no errors to make up for. */
     const bool is_first = !strcmp(found->name, "token_embd.weight");
     pair.limits = qn_type_limits(found->type, check->result->method, is_first ? 0 : c->coarsest);
@@ -69,7 +90,11 @@ static QuernStatus check_surplus(TensorMatcher *c, const GgufTensor *found, cons
     const GgufTensor *tied =
         qn_gguf_tensor(qn_source_gguf(c->check->checkpoint), "token_embd.weight");
     if (tied && !strcmp(found->name, "output.weight")) return compare(c, tied, found, -1, err);
-    if (h && qn_is_mtp_tensor(h, found->name))
+    const Text name = text_of(found->name);
+    if (c->check->params->is_vision &&
+        (text_starts(name, TEXT("a.")) || text_starts(name, TEXT("mm.a."))))
+        c->n_audio++;
+    else if (h && qn_is_mtp_tensor(h, found->name))
         qn_note(c->check, found->name, "the model does not use it, so it is not checked");
     else
         qn_fault(c->check, found->name, "the checkpoint has nothing that becomes this tensor");
@@ -111,6 +136,9 @@ static QuernStatus compare_all(TensorMatcher *c, QuernError *err) {
     const bool understood = !qn_hyper_from_gguf(&h, file, NULL);
     for (size_t i = 0; i < file->n_tensors; i++)
         if (!c->claimed[i]) TRY(check_surplus(c, &file->tensors[i], understood ? &h : NULL, err));
+    if (c->n_audio)
+        qn_note(c->check, "a.*",
+                "quern runs no encoder of sound, so its %zu tensors are not checked", c->n_audio);
     return QUERN_OK;
 }
 
