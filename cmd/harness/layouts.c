@@ -350,7 +350,7 @@ static const Column speculation_columns[] = {
 };
 
 static const Column picture_columns[] = {
-    COLUMN("tower", -20, mmproj_type, ALWAYS, ),
+    COLUMN("tower", -28, mmproj_type, ALWAYS, ),
     COLUMN("size", 10, mmproj_size, ALWAYS, .cell = size_cell),
     COLUMN("backend", -10, backends, ALWAYS, ),
     COLUMN("threads", 7, n_threads, ALWAYS, ),
