@@ -1,11 +1,11 @@
 /* From the flags, the model's header and the data to a plan. No weight is loaded yet. */
 #include <stdlib.h>
-#include <time.h>
 
 #include "base/math.h"
 #include "cli/json_out.h"
 #include "common/input.h"
 #include "common/outputs.h"
+#include "jinja/template.h"
 #include "job.h"
 #include "model/embedding.h"
 
@@ -60,13 +60,6 @@ static QuernStatus open_given_template(FinetuneJob *job, QuernError *err) {
     return status;
 }
 
-static json_t *date_of(time_t seconds, const char *format) {
-    char text[32];
-    struct tm local;
-    const bool is_valid = localtime_r(&seconds, &local);
-    return json_stringn(text, is_valid ? strftime(text, sizeof(text), format, &local) : 0);
-}
-
 /* A template that prints the date gets that of the run's start, or a run that was resumed on a
  * later day would have other data. */
 static QuernStatus set_variables(FinetuneJob *job, QuernError *err) {
@@ -77,10 +70,8 @@ static QuernStatus set_variables(FinetuneJob *job, QuernError *err) {
     if (!json_is_object(given))
         return FAIL(err, QUERN_ERR_FORMAT, "--chat-template-kwargs: %s",
                     given ? "not a JSON object" : error.text);
-    const time_t start = (time_t)job->origin.time;
     json_t **all = &job->reader.variables;
-    *all = json_pack("{so so}", "date_string", date_of(start, "%d %b %Y"), "datetime",
-                     date_of(start, "%b %d %Y"));
+    *all = json_pack("{sI}", TEMPLATE_TIME, (json_int_t)job->origin.time);
     if (flags.reasoning != REASONING_AUTO)
         object_add(all, "enable_thinking", json_boolean(flags.reasoning == REASONING_ON));
     return json_object_update(*all, given) ? FAIL_MEMORY(err) : QUERN_OK;

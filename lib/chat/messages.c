@@ -318,10 +318,10 @@ static void set_default(TemplateProbe *a, json_t *variables, const char *name, j
         json_decref(value);
 }
 
-static json_t *today(const char *format) {
+static json_t *today(const json_t *variables, const char *format) {
     char text[32];
     struct tm now;
-    const time_t seconds = time(NULL);
+    const time_t seconds = qn_template_time(variables);
     return json_stringn(
         text, localtime_r(&seconds, &now) ? strftime(text, sizeof(text), format, &now) : 0);
 }
@@ -341,8 +341,8 @@ static void set_defaults(TemplateProbe *a, json_t *variables) {
     set_default(a, variables, "documents", json_null());
     /* Apertus deliberates only on request, in llama.cpp as in transformers. */
     set_default(a, variables, "enable_thinking", json_boolean(!mentions(a->t, "<|inner_prefix|>")));
-    set_default(a, variables, "date_string", today("%d %b %Y"));
-    set_default(a, variables, "datetime", today("%b %d %Y"));
+    set_default(a, variables, "date_string", today(variables, "%d %b %Y"));
+    set_default(a, variables, "datetime", today(variables, "%b %d %Y"));
     const json_t *preserve = json_object_get(variables, "preserve_reasoning");
     for (size_t i = 0; json_is_boolean(preserve) && i < COUNT(switches); i++)
         set_default(a, variables, switches[i].name,

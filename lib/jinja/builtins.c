@@ -119,9 +119,8 @@ static Value strftime_now(Run *r, const Call *c) {
     /* The dot tells an empty result from one that does not fit. */
     qn_tpl_add(r, &format, OWN(".\0"));
     struct tm now;
-    const time_t seconds = time(NULL);
     const size_t size =
-        localtime_r(&seconds, &now) ? strftime(text, sizeof(text), format.data, &now) : 0;
+        localtime_r(&r->now, &now) ? strftime(text, sizeof(text), format.data, &now) : 0;
     if (!size) PAST_LIMIT(r, "%zu bytes in a date", sizeof(text) - 2);
     qn_tpl_add_as(r, &out, (Text){text, size - 1}, origin);
     return string_value(r, out);

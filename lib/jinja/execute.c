@@ -153,8 +153,14 @@ static const Scope *scope_of(Run *r, const json_t *names, OriginRule *rule, cons
     return NEW(r, Scope, *qn_tpl_from_json(r, &(JsonPlace){.value = names}, rule).dict, outer);
 }
 
+time_t qn_template_time(const json_t *given) {
+    const json_t *seconds = json_object_get(given, TEMPLATE_TIME);
+    return json_is_integer(seconds) ? (time_t)json_integer_value(seconds) : time(NULL);
+}
+
 static void render(Run *r, void *arg) {
     const RenderJob *job = arg;
+    r->now = qn_template_time(job->given);
     const Scope *scope = scope_of(r, job->given, job->rule, scope_of(r, job->own, NULL, NULL));
     const String s = *qn_tpl_capture(r, scope, job->body).string;
     char *text = calloc(s.size + 1, 2);

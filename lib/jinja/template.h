@@ -3,6 +3,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <time.h>
 
 #include "format/gguf.h"
 
@@ -44,6 +45,12 @@ typedef struct Rendering {
     uint8_t *origins; /* a TextOrigin for each byte */
     size_t size;
 } Rendering;
+
+/* A variable that sets the clock of a rendering, in seconds since 1970. */
+#define TEMPLATE_TIME "quern_time"
+
+/* That variable, or else the present. */
+time_t qn_template_time(const json_t *given);
 
 /* Names are looked up in `given`, then in `own_names`, which counts as the template's. Either may
  * be NULL. Whatever would raise an exception in Python gives QUERN_ERR_ARGUMENT. Threads may render

@@ -17,6 +17,7 @@ typedef struct Run {
     ArenaBlock *blocks;
     uint8_t *next;
     size_t room, memory, steps;
+    time_t now;
     int depth, line;
     QuernStatus status;
     QuernError *err;

@@ -225,9 +225,10 @@ def test_state_is_neither_misused_nor_lost(here):
     assert "is not the state" in refusal("--restart")
 
 
-def test_a_template_gets_the_date_on_which_the_run_began(here):
+@pytest.mark.parametrize("date", ["{{ date_string }}", "{{ strftime_now('%Y') }}"])
+def test_a_template_gets_the_date_on_which_the_run_began(here, date):
     (here / "chats.jsonl").write_bytes(jsonl([chat("a", "rye")]))
-    flags = [*LONG, "-f", "chats.jsonl", "--chat-template", "{{ date_string }}" + CHATML]
+    flags = [*LONG, "-f", "chats.jsonl", "--chat-template", date + CHATML]
     interrupt(signal.SIGTERM, *flags)
     state = here / "out.gguf.state"
     saved = state.read_bytes()
