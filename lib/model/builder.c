@@ -7,6 +7,7 @@
 #include "model/head.h"
 #include "model/source/checkpoint.h"
 #include "model/source/derive.h"
+#include "model/tower.h"
 
 /* The tensors of one layer; the first Binding holds those outside the layers. */
 typedef struct Binding {
@@ -176,8 +177,7 @@ static QuernStatus bind_mtp_tensors(Builder *b, bool *claimed, QuernError *err) 
 }
 
 static bool is_unused(const Hyper *h, const char *name) {
-    if (h->family->tower) /* its file may have an encoder of sound too */
-        return text_starts(text_of(name), TEXT("a.")) || text_starts(text_of(name), TEXT("mm.a."));
+    if (h->family->tower) return qn_is_audio_tensor(name);
     return h->family->assists ? qn_checkpoint_ignores(h->family, name) : qn_is_mtp_tensor(h, name);
 }
 

@@ -201,7 +201,7 @@ typedef struct TensorRow {
      * negative one stands for zeros, in a matrix that is not transposed. */
     int64_t (*source_row)(const Hyper *h, int64_t row);
     size_t stored_rows;                   /* the FIELD with how many it has, if that differs */
-    Field stored_dims[GGUF_MAX_DIMS + 1]; /* a KERNEL's shape there, if that differs */
+    Field stored_dims[GGUF_MAX_DIMS + 2]; /* a KERNEL's shape there, if that differs */
     int (*stored_layer)(const Hyper *h, int layer); /* the number in its name there, likewise */
 
     /* For a vector that no checkpoint holds. Returns false if this model has none. */

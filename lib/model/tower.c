@@ -188,6 +188,10 @@ QuernStatus qn_gather_processor(json_t *config, Source *source, QuernError *err)
 
 /* Files */
 
+bool qn_is_audio_tensor(const char *name) {
+    return text_starts(text_of(name), TEXT("a.")) || text_starts(text_of(name), TEXT("mm.a."));
+}
+
 QuernStatus qn_tower_hyper(Hyper *h, const Gguf *gguf, QuernError *err) {
     if (!qn_is_vision_file(gguf)) {
         qn_error_set(err, QUERN_ERR_FORMAT, "is not a vision file");

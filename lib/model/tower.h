@@ -101,5 +101,8 @@ Tiling qn_tower_tiling(const Hyper *h);
 QuernStatus qn_tower_graphs(const Source *source, const Hyper *h, Graph *encoder, Graph *projector,
                             QuernError *err);
 
+/* Whether a vision file's tensor belongs to the encoder of sound that it may have too. */
+bool qn_is_audio_tensor(const char *name);
+
 /* Whether a checkpoint folder has a tower, of a kind that we run or not. */
 bool qn_checkpoint_has_tower(const char *path);

@@ -114,7 +114,7 @@ static QuernStatus run_projector(Vision *v, const Patches *p, float *rows, Quern
     for (int i = 0; i < entry->n_inputs; i++) batch.inputs[i] = qn_output(v->encoding, i, 0);
     if (v->hyper.family->tower->averages) {
         float *means = p->positions; /* which the encoder is done with */
-        average_blocks(v, means, batch.inputs[0], batch.n_rows, p->per_block);
+        average_blocks(v, means, qn_output(v->encoding, 0, 0), batch.n_rows, p->per_block);
         batch.inputs[0] = means;
     }
     quern_sequence_drop(v->projecting, 0);

@@ -83,7 +83,8 @@ def test_llama_cpps_keys_and_an_encoder_of_sound(kind, tmp_path):
 
     model = Seeing(kind)
     path, tiles = vision_file(model, tmp_path), [model.tile()]
-    assert encode(rewritten(path, respell), tiles).tobytes() == encode(path, tiles).tobytes()
+    theirs = rewritten(path, respell)
+    assert encode(theirs, tiles).tobytes() == encode(path, tiles).tobytes()
 
 
 def test_qwens_tiles_of_one_block_and_larger_than_its_table(tmp_path):
@@ -162,6 +163,8 @@ def test_the_tokens_of_a_picture_follow_the_processor_and_the_flags(tmp_path):
     assert (n_rows(folder, small), n_rows(folder, large)) == (4, 25)
     assert n_rows(folder, small, "--image-min-tokens", 49) == 49
     assert n_rows(folder, large, "--image-max-tokens", 110) == 100
+    done = quern("generate", "-m", folder, "-p", "x", "--image", large, "-c", 32, status=1)
+    assert b"raise -c, or lower --image-max-tokens" in done.stderr
     qwen.image_processor["max_pixels"] = 10 * 12**2  # the older key wins
     assert n_rows(folder, large, "-mm", vision_file(qwen, tmp_path)) == 9
 

@@ -8,6 +8,7 @@
 #include "model/embedding.h"
 #include "model/head.h"
 #include "model/source/checkpoint.h"
+#include "model/tower.h"
 #include "study/check/values.h"
 
 typedef struct TensorMatcher {
@@ -90,9 +91,7 @@ static QuernStatus check_surplus(TensorMatcher *c, const GgufTensor *found, cons
     const GgufTensor *tied =
         qn_gguf_tensor(qn_source_gguf(c->check->checkpoint), "token_embd.weight");
     if (tied && !strcmp(found->name, "output.weight")) return compare(c, tied, found, -1, err);
-    const Text name = text_of(found->name);
-    if (c->check->params->is_vision &&
-        (text_starts(name, TEXT("a.")) || text_starts(name, TEXT("mm.a."))))
+    if (c->check->params->is_vision && qn_is_audio_tensor(found->name))
         c->n_audio++;
     else if (h && qn_is_mtp_tensor(h, found->name))
         qn_note(c->check, found->name, "the model does not use it, so it is not checked");
