@@ -72,7 +72,7 @@ SIMD void fixed_tile(int rows, float *out, size_t stride, const FixedTile *in, c
     for (; n > 0; n -= FIXED_GROUP, in++, fresh = false) {
         const vword *scales = *w++;
         const int16_t *codes = in->codes[0], *end = codes + MIN(n, FIXED_GROUP);
-        const int16_t *ahead = in[2].codes[0]; /* many rows outgrow the second-level cache */
+        const int16_t *ahead = in[4].codes[0]; /* many rows outgrow the second-level cache */
         vint dots[TILE_ROWS][PANEL_VECTORS];
         FOR_FIXED(r, v, rows) dots[r][v] = (vint){0};
 #pragma GCC unroll 1

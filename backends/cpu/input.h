@@ -56,8 +56,8 @@ typedef float FloatTile[CHUNK][TILE_ROWS][SPAN];
 typedef uint16_t PairTile[CHUNK][TILE_ROWS][SPAN];
 
 enum {
-    FIXED_GROUP = 128, /* values that share a scale */
-    FIXED_RUN = 8,     /* zeros pad a shorter group to a multiple of this */
+    FIXED_GROUP = 64, /* values that share a scale */
+    FIXED_RUN = 8,    /* zeros pad a shorter group to a multiple of this */
     CHUNK_GROUPS = CHUNK * SPAN / FIXED_GROUP,
 };
 

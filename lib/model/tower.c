@@ -219,7 +219,7 @@ static bool has_rounded_matrices(const Graph *g) {
     return false;
 }
 
-/* Fixed point loses less than storing the weights in 16 bits did. F32 files keep to floats. */
+/* Fixed point loses about what rounding weights to F16 does. F32 files keep to floats. */
 QuernStatus qn_tower_graphs(const Source *source, const Hyper *h, Graph *encoder, Graph *projector,
                             QuernError *err) {
     TRY(qn_build_graph(source, h, NULL, encoder, err));

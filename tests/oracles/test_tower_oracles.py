@@ -1,9 +1,11 @@
-"""Vision towers against transformers."""
+"""Vision towers against transformers, and their files in llama.cpp."""
+
+import subprocess
 
 import numpy as np
 import pytest
 from checkpoint import nmse, quern_logits
-from conftest import need_model, need_module
+from conftest import need_model, need_module, need_program, quern
 from towers import Seeing, encode
 
 
@@ -29,6 +31,20 @@ def test_a_checkpoint_that_transformers_saved(kind, tmp_path):
     tokens = list(range(1, 40))
     logits = reference(input_ids=need_module("torch").tensor([tokens])).logits[0].numpy()
     assert nmse(quern_logits(folder, tokens, tmp_path), logits) < 1e-9
+
+
+@pytest.mark.parametrize("kind, weights", [("idefics3", "f16"), ("gemma3", "q8_0")])
+def test_llama_cpp_encodes_a_picture_with_our_file(kind, weights, tmp_path):
+    model, text, tower = Seeing(kind), tmp_path / "text.gguf", tmp_path / "mmproj.gguf"
+    folder, picture = model.save(tmp_path / "model"), tmp_path / "tile.png"
+    quern("convert", folder, "-o", text)
+    quern("convert", folder, "--mmproj", "--type", weights, "-o", tower)
+    need_module("PIL.Image").fromarray(model.tile()).save(picture)
+    flags = ["-m", text, "--mmproj", tower, "--image", picture, "-p", "the", "-n", 4, "-t", 1]
+    flags += ["-c", 256, "--chat-template", "chatml", "--no-warmup"]
+    command = [need_program("llama-mtmd-cli"), *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=600)
+    assert not done.returncode and b"encod" in done.stderr, done.stderr.decode(errors="replace")
 
 
 def test_the_real_smolvlm():
