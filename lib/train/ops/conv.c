@@ -19,7 +19,6 @@ static void forward_row(PassRow r) {
     const int width = width_of(r.p, c->in);
     float *sums = saved(r, SUMS);
     clear(sums, width);
-    add(sums, vector_of(r.p, c->bias), width);
     for (int back = MIN(c->n_taps - 1, r.p->places[r.index].position); back >= 0; back--)
         add_product(sums, tap(r.p, back), row_of(values_of(r.p, c->in), r.index - back), width);
     qn_train_activate(r.p->trainer, value(r, r.p->op->out), NULL, sums, width, ACT_SILU,

@@ -4,17 +4,11 @@
 #include "graph/row_kernels.h"
 #include "train/ops/ops.h"
 
-/* `first` is where the group's part of the weight starts. */
-static void normalize(const Pass *p, Norm norm, int first, float *out, const float *in, int n) {
-    const float *bias = norm.bias ? vector_of(p, norm.bias) + first : NULL;
-    qn_train_norm(p->trainer, out, in, n, norm, vector_of(p, norm.weight) + first, bias);
-}
-
 /* Normalizing discards the input's length and, if centered, its mean. So the gradient loses its
  * share along the input, and its own mean. */
-static void normalize_backward(const Pass *p, Norm norm, int first, float *restrict d_in,
+static void normalize_backward(const Pass *p, Norm norm, float *restrict d_in,
                                float *restrict d_out, const float *restrict in, int n) {
-    multiply(d_out, vector_of(p, norm.weight) + first, n);
+    multiply(d_out, vector_of(p, norm.weight), n);
     const float mean = norm.centered ? mean_of(in, n) : 0;
     const float d_mean = norm.centered ? mean_of(d_out, n) : 0;
     const float variance = centered_dot(in, mean, in, mean, n) / (float)n + norm.epsilon;
@@ -25,14 +19,15 @@ static void normalize_backward(const Pass *p, Norm norm, int first, float *restr
 
 void qn_norm_forward(const Pass *p, Norm norm, float *out, const float *in, int n) {
     if (norm.weight)
-        normalize(p, norm, 0, out, in, n);
+        qn_train_norm(p->trainer, out, in, n, norm, vector_of(p, norm.weight),
+                      vector_of(p, norm.bias));
     else
         copy(out, in, n);
 }
 
 void qn_norm_backward(const Pass *p, Norm norm, float *d_in, float *d_out, const float *in, int n) {
     if (norm.weight)
-        normalize_backward(p, norm, 0, d_in, d_out, in, n);
+        normalize_backward(p, norm, d_in, d_out, in, n);
     else
         add(d_in, d_out, n);
 }
@@ -45,8 +40,7 @@ static OpNeeds needs(const Pass *p, const Op *op) {
 }
 
 static int group_size(const Pass *p) {
-    const Normalize *n = &p->op->norm;
-    return n->group ? n->group : p->g->weights[n->norm.weight].cols;
+    return p->g->weights[p->op->norm.norm.weight].cols;
 }
 
 static void normalize_groups(PassRow r, float *out) {
@@ -54,7 +48,7 @@ static void normalize_groups(PassRow r, float *out) {
     const int size = group_size(r.p);
     const float *in = value(r, n->in);
     for (int at = 0; at < width_of(r.p, n->in); at += size)
-        normalize(r.p, n->norm, n->group ? at : 0, out + at, in + at, size);
+        qn_norm_forward(r.p, n->norm, out + at, in + at, size);
 }
 
 static void forward_row(PassRow r) {
@@ -89,7 +83,7 @@ static void backward_row(PassRow r) {
     }
     const float *in = value(r, n->in);
     for (int at = 0; d_in && at < width; at += size)
-        normalize_backward(r.p, n->norm, n->group ? at : 0, d_in + at, d_out + at, in + at, size);
+        normalize_backward(r.p, n->norm, d_in + at, d_out + at, in + at, size);
 }
 
 const TrainOp qn_norm_steps = {

@@ -18,7 +18,7 @@ static const char *norm_lacks(const Op *op) {
     const Normalize *n = &op->norm;
     FIELDS(Normalize, n->in, n->norm, n->gate, n->residual, n->scale, n->group);
     FIELDS(Norm, n->norm.weight, n->norm.bias, n->norm.centered, n->norm.epsilon);
-    return NULL;
+    return n->group ? "groups" : NULL;
 }
 
 static const char *linear_lacks(const Op *op) {
@@ -80,6 +80,7 @@ static const char *experts_lacks(const Op *op) {
 static const char *conv_lacks(const Op *op) {
     const Conv *c = &op->conv;
     FIELDS(Conv, c->in, c->taps, c->bias, c->n_taps, c->in_gate, c->out_gate);
+    if (c->bias) return "bias";
     return c->in_gate || c->out_gate ? "gates" : NULL;
 }
 
