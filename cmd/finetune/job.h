@@ -48,7 +48,8 @@ typedef struct FinetuneJob {
 
     char state_path[PATH_MAX];   /* empty if none is kept */
     char partial_path[PATH_MAX]; /* where the adapter goes until the run ends; may be empty */
-    SavedRun saved;              /* its file is mapped while there is one to resume */
+    int claims[2];  /* descriptors that hold the names of the output and the state, or -1 */
+    SavedRun saved; /* its file is mapped while there is one to resume */
     RunOrigin origin;
     Buffer settings; /* of RunSetting */
 

@@ -1,6 +1,7 @@
 /* quern-finetune: a LoRA adapter from a model of any type and some examples. */
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "common/input.h"
@@ -118,6 +119,8 @@ static void close_job(FinetuneJob *job) {
     qn_chat_close(job->reader.chat);
     json_decref(job->reader.variables);
     quern_vocab_close(job->vocab);
+    for (size_t i = 0; i < COUNT(job->claims); i++)
+        if (job->claims[i] >= 0) close(job->claims[i]);
     free(job->inputs.data);
     free(job->settings.data);
 }
@@ -125,7 +128,7 @@ static void close_job(FinetuneJob *job) {
 static int run(int n_operands, char **operands) {
     (void)n_operands;
     (void)operands;
-    FinetuneJob job = {.model_path = flags.shape};
+    FinetuneJob job = {.model_path = flags.shape, .claims = {-1, -1}};
     QuernError err;
     int status = check_flags();
     /* A download should not come before the news that a path is wrong. */

@@ -1,4 +1,5 @@
 /* The files of a run: its state, its adapter and its plot. */
+#include <fcntl.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <sys/random.h>
@@ -15,6 +16,10 @@ enum { SECONDS_BETWEEN_SAVES = 60 };
 
 static bool exists(const char *path) {
     return !access(path, F_OK);
+}
+
+static uint32_t name_digest(const char *name) {
+    return (uint32_t)crc32_z(0, (const Bytef *)name, strlen(name));
 }
 
 static bool is_resumed(const FinetuneJob *job) {
@@ -55,13 +60,34 @@ static QuernStatus open_saved_run(FinetuneJob *job, QuernError *err) {
     return QUERN_OK;
 }
 
+/* Two runs would replace each other's saves. Each save is a new file, so the lock is on a byte of
+ * the folder that stands for the name, and a killed run leaves nothing behind. A folder takes only
+ * shared locks, so the run then looks for another's. Where there are no locks it goes on. */
+static QuernStatus claim_name(int *claim, const char *path, QuernError *err) {
+    const char *name = file_name_of(path);
+    char folder[PATH_MAX];
+    TRY(qn_path(folder, err, "%.*s.", (int)(name - path), path));
+    struct flock byte = {.l_type = F_RDLCK, .l_start = name_digest(name), .l_len = 1};
+    *claim = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (*claim < 0 || fcntl(*claim, F_OFD_SETLK, &byte)) return QUERN_OK;
+    byte.l_type = F_WRLCK;
+    if (fcntl(*claim, F_OFD_GETLK, &byte) || byte.l_type == F_UNLCK) return QUERN_OK;
+    return FAIL(err, QUERN_ERR_IO, "%s: another run is writing it", path);
+}
+
 QuernStatus find_saved_run(FinetuneJob *job, QuernError *err) {
     TRY(new_origin(&job->origin, err));
     if (flags.state)
         TRY(qn_path(job->state_path, err, "%s", flags.state));
     else if (flags.output && !names_stream(flags.output))
         TRY(qn_path(job->state_path, err, "%s.state", flags.output));
-    if (*job->state_path && !flags.dry_run) TRY(open_saved_run(job, err));
+    if (*job->state_path && !flags.dry_run) {
+        if (flags.output && !names_stream(flags.output))
+            TRY(claim_name(&job->claims[0], flags.output, err));
+        if (!flags.output || !same_place(flags.output, job->state_path)) /* refused later */
+            TRY(claim_name(&job->claims[1], job->state_path, err));
+        TRY(open_saved_run(job, err));
+    }
     if (flags.seed >= 0) job->origin.seed = flags.seed;
     return QUERN_OK;
 }
@@ -89,7 +115,7 @@ static QuernStatus open_output(const FinetuneJob *job, OutputFile **file, const 
 /* An adapter that is there already stays until this run has ended well. */
 static QuernStatus name_partial(FinetuneJob *job, QuernError *err) {
     if (!flags.output || names_stream(flags.output)) return QUERN_OK;
-    const uint64_t output = crc32_z(0, (const Bytef *)flags.output, strlen(flags.output));
+    const uint64_t output = name_digest(flags.output);
     const bool has_name = is_resumed(job) && job->origin.output == output;
     if (!has_name) job->origin.partial = 0;
     job->origin.output = output;

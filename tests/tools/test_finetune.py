@@ -1,5 +1,6 @@
 """quern-finetune's runs: their results, their files, and how they stop and go on."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -149,8 +150,9 @@ def test_steps_can_be_filled_by_tokens(here):
     assert b"--batch counts examples" in train("-b", 4, "--steps", 1, "-o", "b.gguf").stderr
 
 
-def interrupt(number, *flags):
-    """A small pipe keeps the run from ending before the signal. Returns its steps."""
+@contextlib.contextmanager
+def under_way(*flags):
+    """A run, its output and its first five lines. A small pipe keeps it from ending."""
     reader, writer = os.pipe()
     fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
     command = [BUILD / "quern-finetune", "--json", *map(str, with_flags(*flags))]
@@ -162,9 +164,14 @@ def interrupt(number, *flags):
     with subprocess.Popen(command, stdout=writer, preexec_fn=obey) as child:
         os.close(writer)
         with open(reader, "rb", buffering=0) as lines:
-            seen = [lines.readline() for _ in range(5)]
-            child.send_signal(number)
-            seen += lines.read().splitlines()
+            yield child, lines, [lines.readline() for _ in range(5)]
+
+
+def interrupt(number, *flags):
+    """Returns the run's steps."""
+    with under_way(*flags) as (child, lines, seen):
+        child.send_signal(number)
+        seen += lines.read().splitlines()
     assert child.returncode == -number
     return [json.loads(line) for line in seen]
 
@@ -188,6 +195,21 @@ def test_a_stopped_run_resumes_to_the_same_bytes(here, number):
     for ending in "gguf", "svg":
         assert (here / f"out.{ending}").read_bytes() == (here / f"whole.{ending}").read_bytes()
     assert not list(here.glob("out.gguf.*"))
+
+
+def test_two_runs_do_not_share_a_file(here):
+    with under_way(*LONG) as (child, lines, _):
+        for flags in [
+            "--restart",
+            "--resume",
+            "-o ../files/out.gguf --state other",
+            "-o next.gguf --state out.gguf.state",
+        ]:
+            assert b"another run is writing it" in train(*flags.split(), status=1).stderr
+        train(*LONG, "-o", "next.gguf")
+        lines.read()
+    assert child.returncode == 0
+    assert (here / "out.gguf").read_bytes() == (here / "next.gguf").read_bytes()
 
 
 def test_state_is_neither_misused_nor_lost(here):
