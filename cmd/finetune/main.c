@@ -11,18 +11,20 @@
 static volatile sig_atomic_t caught_signal;
 
 static void on_signal(int number) {
-    caught_signal = number;
+    if (!caught_signal) caught_signal = number;
 }
 
 static bool should_stop(void) {
     return caught_signal;
 }
 
-/* The same signal again ends the run at once. One that was ignored, as under nohup, stays so. */
+/* The same signal again ends the run at once, but for SIGPIPE, which comes with every write once
+ * Ctrl-C has ended a `tee`. One that was ignored, as under nohup, stays so. */
 static void catch_signals(void) {
-    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
-    const struct sigaction ours = {.sa_handler = on_signal, .sa_flags = SA_RESTART | SA_RESETHAND};
+    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
     for (size_t i = 0; i < COUNT(numbers); i++) {
+        struct sigaction ours = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
+        if (numbers[i] != SIGPIPE) ours.sa_flags |= SA_RESETHAND;
         struct sigaction before;
         if (!sigaction(numbers[i], NULL, &before) && before.sa_handler != SIG_IGN)
             sigaction(numbers[i], &ours, NULL);
@@ -139,6 +141,7 @@ static int run(int n_operands, char **operands) {
     close_job(&job);
     if (caught_signal) {
         flush_output();
+        signal(caught_signal, SIG_DFL);
         raise(caught_signal); /* so that a shell's loop stops too */
     }
     return status;
@@ -166,7 +169,8 @@ static const Section sections[] = {
      "with line, held_out, tokens, labels (-100 where there is no loss) and targets (as text)."},
     {"Stopping and resuming",
      "The run is saved to ADAPTER.state once a minute, and after the current pass on SIGINT, "
-     "SIGTERM or SIGHUP. The same command with --resume then ends with the same bytes. State from "
+     "SIGTERM, SIGHUP or a closed pipe. The same command with --resume then ends with the same "
+     "bytes. State from "
      "another model, other data or other settings is refused, and so is a new run while there is "
      "state, unless --restart is given. The state is removed at the end.\n\n"
      "Each save also writes the adapter so far. If the output existed when the run began, that "

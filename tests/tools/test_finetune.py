@@ -197,6 +197,13 @@ def test_a_stopped_run_resumes_to_the_same_bytes(here, number):
     assert not list(here.glob("out.gguf.*"))
 
 
+def test_a_run_whose_reader_has_gone_is_saved(here):
+    with under_way(*LONG) as (child, lines, _):
+        lines.close()
+    assert child.returncode == -signal.SIGPIPE
+    assert steps(*LONG, "--resume")[0]["step"] > 5
+
+
 def test_two_runs_do_not_share_a_file(here):
     with under_way(*LONG) as (child, lines, _):
         for flags in [
