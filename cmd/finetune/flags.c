@@ -191,7 +191,7 @@ const Option finetune_options[] = {
     {.names = "--save-every",
      .value = "N",
      OPT_INT(&flags.save_every, 1, MAX_TRAIN_STEPS),
-     .help = "steps between saves (default: once a minute)"},
+     .help = "steps between saves (default: once a minute, or less often if saving is slow)"},
     {.names = "--state",
      FILE_OPTION(&flags.state),
      .help = "where the run is saved until it ends (default: the output's name and .state)"},

@@ -53,7 +53,7 @@ typedef struct FinetuneJob {
     RunOrigin origin;
     Buffer settings; /* of RunSetting */
 
-    double start_time, save_time;
+    double start_time, next_save;
     int32_t start_step;
 } FinetuneJob;
 

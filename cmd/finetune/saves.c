@@ -12,7 +12,8 @@
 #include "job.h"
 #include "model/source/peft.h"
 
-enum { SECONDS_BETWEEN_SAVES = 60 };
+/* An adapter of many experts has gigabytes of state, so saves get only a share of the time. */
+enum { SECONDS_BETWEEN_SAVES = 60, WORK_PER_SAVE = 20 };
 
 static bool exists(const char *path) {
     return !access(path, F_OK);
@@ -274,7 +275,7 @@ QuernStatus begin_saving(FinetuneJob *job, QuernError *err) {
     job->saved = (SavedRun){0};
     if (job->origin.partial && *job->partial_path)
         report_warning("%s: exists, and will be replaced when this run ends", flags.output);
-    job->save_time = qn_seconds();
+    job->next_save = qn_seconds() + SECONDS_BETWEEN_SAVES;
     return QUERN_OK;
 }
 
@@ -315,12 +316,13 @@ static QuernStatus save(const FinetuneJob *job, QuernError *err) {
 
 void save_if_due(FinetuneJob *job) {
     const int32_t step = job->loop.progress.step;
-    const bool is_due = flags.save_every ? step % flags.save_every == 0
-                                         : qn_seconds() - job->save_time >= SECONDS_BETWEEN_SAVES;
+    const double start = qn_seconds();
+    const bool is_due = flags.save_every ? step % flags.save_every == 0 : start >= job->next_save;
     if (!is_due || !step || step == job->params.schedule.n_steps) return;
     QuernError err;
     if (save(job, &err)) report_warning("%s; the run goes on", err.message);
-    job->save_time = qn_seconds();
+    const double end = qn_seconds();
+    job->next_save = end + MAX(SECONDS_BETWEEN_SAVES, WORK_PER_SAVE * (end - start));
 }
 
 QuernStatus save_stopped(FinetuneJob *job, QuernError *err) {
@@ -333,16 +335,17 @@ QuernStatus save_stopped(FinetuneJob *job, QuernError *err) {
 
 void save_diverged(FinetuneJob *job, QuernError *failure) {
     const int32_t kept_step = job->loop.progress.kept_step;
+    const char *advice = exists(job->state_path) ? "--restart with a lower --lr" : "a lower --lr";
     QuernError err;
     if (write_plot(job, &err)) report_error(&err);
     if (kept_step < 0)
         qn_error_hint(failure, "quern-gguf verify checks the weights of a model or an adapter");
     else if (!*job->partial_path)
-        qn_error_hint(failure, "try a lower --lr");
+        qn_error_hint(failure, "try %s", advice);
     else if (write_adapter(job, job->partial_path, &err))
         report_error(&err);
     else
-        qn_error_hint(failure, "try a lower --lr; the adapter of step %d is kept in %s", kept_step,
+        qn_error_hint(failure, "try %s; the adapter of step %d is kept in %s", advice, kept_step,
                       job->partial_path);
 }
 

@@ -294,6 +294,12 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_adapter(here, flags):
     assert (here / "out.gguf").read_text() == "an earlier one"
 
 
+def test_the_advice_to_a_diverged_run_can_be_followed(here):
+    said = train("--lr", "1e30", "--steps", 20, "--save-every", 1, status=1).stderr
+    assert b"try --restart with a lower --lr" in said
+    train("--restart", "--steps", 2)
+
+
 def test_outputs_are_checked_first_and_are_never_inputs(here):
     train("--steps", 1, "-o", "start.gguf")
     (here / "link").hardlink_to("start.gguf")
