@@ -44,6 +44,14 @@ static QuernStatus check_start(const Parameters *p, QuernError *err) {
     return QUERN_OK;
 }
 
+/* llama.cpp finds a pair by its weight's name, which a tied output shares with the table. */
+static void warn_of_tied_table(const Parameters *p) {
+    for (int i = 0; i < p->n; i++)
+        if (!strcmp(p->each[i].name, "token_embd.weight.lora_a"))
+            report_warning("token_embd: is the model's output too, so llama.cpp will run this "
+                           "adapter only once quern-quantize --lora has merged it");
+}
+
 static QuernStatus load(FinetuneJob *job, QuernError *err) {
     LearnerParams params = flags.learner;
     QuernContextParams threads = {0};
@@ -55,10 +63,12 @@ static QuernStatus load(FinetuneJob *job, QuernError *err) {
 
     TRY(qn_adapter_file_keys(&job->adapter, job->source, err));
     Source *source = job->source;
+    const bool is_tied = !qn_gguf_tensor(qn_source_gguf(source), "output.weight");
     job->source = NULL;
     TRY(qn_learner_new(&job->learner, source, &params, err));
     const Parameters *parameters = qn_learner_parameters(job->learner);
     if (params.start) TRY(check_start(parameters, err));
+    if (is_tied) warn_of_tied_table(parameters);
     report_detail("%zu values to train, in %d matrices", parameters->count, parameters->n);
     TRY(qn_adapter_file_tensors(&job->adapter, parameters, err));
     job->params.should_stop = should_stop;

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from checkpoint import Checkpoint
+from checkpoint import Checkpoint, nmse
 from conftest import need_model, need_module, quern
 from finetuning import WORDS, chat_model, dry_run, jsonl, pairs, rows_of, values_of
 from test_lora import logits
@@ -108,12 +108,50 @@ def test_thirty_steps_of_a_real_model_follow_peft(tmp_path):
     assert theirs[-5:].mean() < theirs[:5].mean() / 2 and np.allclose(ours, theirs, 0.005, 0)
 
 
-def test_llama_cpp_takes_the_adapter(tmp_path):
-    model, adapter = tmp_path / "model.gguf", tmp_path / "adapter.gguf"
-    quern("convert", Checkpoint().save(tmp_path / "base"), "-o", model)
-    flags = ["-f", "-", "-o", adapter, "--lr", 0.01, "--rank", 4, "--alpha", 6]
-    quern("finetune", "-m", model, *flags, stdin=jsonl(pairs(9)))
-    (tokens,), theirs = llama_logits(model, tmp_path, 128, 1, "f32", "--lora", adapter)
+TIED = {"tie_word_embeddings": True}
+FURTHER = "all,token_embd,output,ffn_gate_inp"
+
+
+@pytest.mark.parametrize(
+    "kind, settings, targets",
+    [
+        ("llama", {}, "all"),
+        ("qwen2", TIED, "all"),
+        ("qwen3_moe", {}, FURTHER),
+        ("qwen3_next", {}, FURTHER),
+        ("gemma2", TIED, "all"),
+        ("gemma4_text", {}, FURTHER),
+        ("phi3", {}, "all"),
+        ("granitemoe", {}, "all"),
+        ("gpt2", {}, "all"),
+        ("gemma3_text", TIED, "all,token_embd"),
+    ],
+)
+def test_llama_cpp_and_a_merge_agree_on_the_adapter(kind, settings, targets, tmp_path):
+    model, adapter, merged = (tmp_path / f"{name}.gguf" for name in ("model", "adapter", "merged"))
+    quern("convert", Checkpoint(kind, **settings).save(tmp_path / "base"), "-o", model, "--no-card")
+    flags = [
+        "-f",
+        "-",
+        "-o",
+        adapter,
+        "--lr",
+        0.01,
+        "--rank",
+        4,
+        "--alpha",
+        6,
+        "--targets",
+        targets,
+    ]
+    said = quern("finetune", "-m", model, "-t", 1, *flags, stdin=jsonl(pairs(9))).stderr
+    quern("quantize", "--lora", adapter, model, merged, "F32")
+    needs_merge = settings == TIED and "token_embd" in targets
+    assert (b"llama.cpp will run this adapter only once" in said) == needs_merge
+
+    given, more = (merged, []) if needs_merge else (model, ["--lora", adapter])
+    (tokens,), theirs = llama_logits(given, tmp_path, 128, 1, "f32", *more)
     ours = logits(model, tmp_path, "--lora", adapter, tokens=tokens)
     assert divergence(ours[64:-1], theirs) < 1e-5
     assert divergence(logits(model, tmp_path, tokens=tokens)[64:-1], theirs) > 1e-2
+    assert nmse(logits(merged, tmp_path, tokens=tokens), ours) < 1e-7
