@@ -267,10 +267,12 @@ static QuernStatus add_turn(Dialogue *c, Dataset *texts, size_t index, QuernErro
     return status;
 }
 
-/* As in OpenAI's format, a weight of 0 makes a turn mere context. */
+/* A turn is mere context with OpenAI's weight of 0, or with either of Axolotl's flags. */
 static bool is_taught(const json_t *message) {
     const json_t *weight = json_object_get(message, "weight");
     return field_is(message, "role", "assistant") &&
+           !json_is_false(json_object_get(message, "train")) &&
+           !json_is_false(json_object_get(message, "training")) &&
            (json_is_absent(weight) || json_number_value(weight) == 1);
 }
 
@@ -332,10 +334,21 @@ static QuernStatus check_messages(const Chat *chat, const json_t *messages, size
     return QUERN_OK;
 }
 
-/* --system comes first, unless the line has its own. */
+/* The line's own system message may stand beside the others, as in Anthropic's format. */
+static QuernStatus add_system(Dialogue *c, const json_t *line, const json_t *first,
+                              QuernError *err) {
+    json_t *own = json_object_get(line, "system");
+    if (field_is(first, "role", "system") || field_is(first, "role", "developer")) return QUERN_OK;
+    if (!json_is_absent(own) && !json_is_string(own))
+        return BAD_DATA(err, "system: must be a string");
+    if (!json_string_length(own) && !c->reader->system) return QUERN_OK;
+    json_t *content = json_string_length(own) ? json_incref(own) : json_text(c->reader->system);
+    list_add(&c->messages, json_pack("{ss so}", "role", "system", "content", content));
+    return QUERN_OK;
+}
+
 static QuernStatus gather(Dialogue *c, const json_t *line, const json_t *messages,
                           QuernError *err) {
-    const json_t *first = json_array_get(messages, 0);
     json_t *kwargs = json_object_get(line, "chat_template_kwargs");
     if (!json_is_absent(kwargs) && !json_is_object(kwargs))
         return BAD_DATA(err, "chat_template_kwargs: must be an object");
@@ -343,10 +356,7 @@ static QuernStatus gather(Dialogue *c, const json_t *line, const json_t *message
     c->variables = c->reader->variables ? json_copy(c->reader->variables) : json_object();
     if (json_is_object(kwargs) && json_object_update(c->variables, kwargs)) return FAIL_MEMORY(err);
     c->messages = json_array();
-    if (c->reader->system && !field_is(first, "role", "system") &&
-        !field_is(first, "role", "developer"))
-        list_add(&c->messages,
-                 json_pack("{ss so}", "role", "system", "content", json_text(c->reader->system)));
+    TRY(add_system(c, line, json_array_get(messages, 0), err));
     if (json_array_extend(c->messages, (json_t *)messages) || !c->variables)
         return FAIL_MEMORY(err);
     return QUERN_OK;

@@ -248,6 +248,19 @@ def test_other_ways_to_write_a_conversation(model):
     assert [row["tokens"][:6] for row in rows] == [ids_of(model, f"False{x}") for x in (1, 2)]
 
 
+def test_other_trainers_fields_are_not_passed_over(model):
+    expected = dry_run(model, [chat("a", "b")], "--system", "own")
+    pair = {"prompt": "a", "completion": "b"}
+    for line in chat("a", "b"), pair:
+        assert dry_run(model, [line | {"system": "own"}], "--system", "other") == expected
+        assert dry_run(model, [line | {"system": ""}], "--system", "own") == expected
+    assert "system: must be a string" in refusal(model, jsonl([chat("a", "b", system=[1])]))
+    for flag in "train", "training":
+        line = chat("a", "b", "c", "d")
+        line["messages"][1][flag], line["messages"][3][flag] = False, True
+        assert targets(dry_run(model, [line])) == [["d<|im_end|>"]]
+
+
 @pytest.mark.parametrize("clean", [jsonl(pairs(3)), "the mill\ngrinds é\n".encode()])
 def test_files_as_people_save_them(model, clean):
     def tokens(data):
