@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, FULL, SANITIZED, quern
+from finetuning import jsonl, pairs
 from heads import with_head
 from quant_files import random_means, tiny_llama, write_imatrix
 from test_card import CARD
@@ -32,6 +33,7 @@ JOBS = [
     f"{GENERATE} -t 1 --repeat-penalty 1.2 --json",
     "speculative -m headed -p mill -n 4 -s 1 -t 1 --draft-min 2",
     "generate -m checkpoint -p mill -n 1 -s 1 -t 1 --logits out",
+    "finetune -q -t 1 -m model.gguf -f data.jsonl -o out --steps 2 --save-every 1 --val-split 0.5",
 ]
 
 
@@ -47,6 +49,7 @@ def inputs(tmp_path_factory):
     with_head().save(folder / "headed")
     (folder / "prompt.txt").write_text("the thin mill")
     (folder / "text.txt").write_text(" ".join(mixed_texts(1, 20)))
+    (folder / "data.jsonl").write_bytes(jsonl([{"text": "mill"}, *pairs(1)]))
     return folder
 
 
@@ -61,6 +64,9 @@ class Run:
         command = [BUILD / f"quern-{tool}", *words]
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, timeout=60)
         assert done.returncode in (0, 1), (at, done.stderr.decode(errors="replace"))
+        if done.returncode and tool == "finetune":  # it keeps its work, to go on from
+            for saved in "out.state", "out.partial_1":
+                (folder / saved).unlink(missing_ok=True)
         assert set(folder.iterdir()) == before
         *self.calls, (_, live, _) = map(str.split, log.read_text().splitlines())
         self.failed, self.live, self.stderr = done.returncode, int(live), done.stderr
