@@ -165,6 +165,17 @@ def test_a_quantized_base_has_nearly_the_gradients_of_its_floats(adapted, preset
     )
 
 
+def test_a_targets_gradient_does_not_round_its_neighbours_away(tmp_path):
+    """Real rows of logits share a large part. It cancels only while the gradients add up to 0."""
+    base, small, wide = Checkpoint(vocab_size=1024), tmp_path / "small.gguf", tmp_path / "wide.gguf"
+    head = base.tensors["lm_head.weight"]
+    head[:] = head / 8 + np.random.default_rng(0).choice([-0.5, 0.5], head.shape[1])
+    quern("quantize", base.save(tmp_path / "base"), small, "Q8_0")
+    quern("quantize", "--allow-requantize", small, wide, "F32")
+    ours, expected = (flat(Gradients(m, BATCH).gradients) for m in (small, wide))
+    assert relative_error(ours, expected) < 0.02
+
+
 def test_a_new_adapter_is_drawn_as_peft_draws_it(adapted):
     m = adapted("mixtral")
     new = Gradients(m.model, BATCH, rank=8, alpha=3, targets="all,token_embd", seed=5)
