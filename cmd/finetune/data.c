@@ -149,6 +149,8 @@ static QuernStatus read_pair(DataReader *r, Dataset *texts, const json_t *line, 
         return BAD_DATA(err, "prompt: must be a string or a list of messages");
     if (!json_is_array(completion)) TRY(check_string(completion, "completion", err));
     if (!r->chats && json_is_string(prompt) && json_is_string(completion)) {
+        if (json_string_length(json_object_get(line, "system")))
+            return BAD_DATA(err, "system: only a conversation has one, so give --chat");
         Buffer tokens = {0};
         QuernStatus status =
             tokenize_pair(r, json_as_text(prompt), json_as_text(completion), &tokens, err);

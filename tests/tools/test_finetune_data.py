@@ -254,6 +254,7 @@ def test_other_trainers_fields_are_not_passed_over(model):
     for line in chat("a", "b"), pair:
         assert dry_run(model, [line | {"system": "own"}], "--system", "other") == expected
         assert dry_run(model, [line | {"system": ""}], "--system", "own") == expected
+    assert "give --chat" in refusal(model, jsonl([pair | {"system": "own"}]))
     assert "system: must be a string" in refusal(model, jsonl([chat("a", "b", system=[1])]))
     for flag in "train", "training":
         line = chat("a", "b", "c", "d")
