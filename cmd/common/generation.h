@@ -71,6 +71,7 @@ typedef struct PictureList {
 /* It is all zero until there is a picture. */
 typedef struct LazyTower {
     Source *source; /* until `vision` takes it */
+    VisionInfo info;
     PictureLayout layout;
     Vision *vision; /* these two come when the picture is to be read */
     TileEncoder *tiles;

@@ -41,8 +41,8 @@ static QuernStatus open_tower_source(Generator *g, QuernError *err) {
     return g->tower.source ? QUERN_OK : lacks_tower(g->path, err);
 }
 
-static QuernStatus check_passes(const Generator *g, const PictureLayout *layout, QuernError *err) {
-    const int32_t rows = qn_layout_joined_rows(layout);
+static QuernStatus check_passes(const Generator *g, const VisionInfo *tower, QuernError *err) {
+    const int32_t rows = qn_joined_rows(tower);
     if (!g->ctx || !joins_matter(qn_context_graph(g->ctx))) return QUERN_OK;
     const Capacity *capacity = qn_context_capacity(g->ctx);
     if (MIN(rows, g->length) <= capacity->rows) return QUERN_OK;
@@ -61,11 +61,10 @@ static QuernStatus describe_tower(Generator *g, QuernError *err) {
     TRY(qn_vision_describe(&info, g->tower.source, &params, err));
     PictureLayout layout;
     TRY(qn_layout_init(&layout, &info, g->vocab, n_embeddings(g), err));
-    TRY(check_passes(g, &layout, err));
+    TRY(check_passes(g, &info, err));
     g->tower.layout = layout;
-    if ((params.min_rows || params.max_rows) && !qn_layout_varies(&layout))
-        report_warning("--image-%s-tokens: no effect, as this model's tiles have one size",
-                       params.max_rows ? "max" : "min");
+    g->tower.info = info;
+    warn_of_idle_bounds(&info.tiling);
     return generator_protect_model(g, g->tower.source, err);
 }
 
@@ -73,7 +72,7 @@ void generator_allow_pictures(Generator *g) {
     enum { USUAL_JOINED_ROWS = 280 }; /* Gemma 4's, and more than Gemma 3's */
     if (!joins_matter(qn_model_graph(g->model))) return;
     if (g->tower.layout.syntax)
-        qn_allow_joins(&g->engine.context, qn_layout_joined_rows(&g->tower.layout));
+        qn_allow_joins(&g->engine.context, qn_joined_rows(&g->tower.info));
     else if ((g->converses || flags->prompts_file) && may_have_tower(g->path))
         qn_allow_joins(&g->engine.context, MAX(USUAL_JOINED_ROWS, vision_params().max_rows));
 }

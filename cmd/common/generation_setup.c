@@ -229,7 +229,7 @@ QuernStatus generator_restart(Generator *g, QuernError *err) {
     const int32_t vocab_size = quern_model_vocab_size(g->model);
     TRY(qn_prompt_start_answer(&g->prompt, qn_model_graph(g->model), err));
     const QuernStatus status = qn_prompt_check(g->prompt, vocab_size, g->length, err);
-    const bool varies = g->prompt.n_spans && qn_layout_varies(&g->tower.layout);
+    const bool varies = g->prompt.n_spans && tiles_vary(g->tower.info.tiling.rule);
     if (status == QUERN_ERR_FULL && g->prompt.length <= quern_model_context_length(g->model))
         qn_error_hint(err, "raise -c%s", varies ? ", or lower --image-max-tokens" : "");
     else if (status == QUERN_ERR_FULL && varies)

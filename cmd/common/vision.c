@@ -85,3 +85,9 @@ VisionParams vision_params(void) {
     if (flags.on_cpu) params.model.device = "cpu";
     return params;
 }
+
+void warn_of_idle_bounds(const Tiling *tiling) {
+    if ((flags.min_rows > 0 || flags.max_rows > 0) && !tiles_vary(tiling->rule))
+        report_warning("--image-%s-tokens: no effect, as this model's tiles have one size",
+                       flags.max_rows > 0 ? "max" : "min");
+}

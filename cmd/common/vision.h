@@ -24,3 +24,6 @@ QuernStatus lacks_tower(const char *model_path, QuernError *err);
 /* For qn_vision_open(). The tower runs where the model does, unless --no-mmproj-offload is given.
  */
 VisionParams vision_params(void);
+
+/* Warns if --image-min-tokens or --image-max-tokens cannot change such tiles. */
+void warn_of_idle_bounds(const Tiling *tiling);

@@ -98,8 +98,7 @@ static void widen_passes(QuernContextParams *context) {
     const VisionParams params = vision_params();
     VisionInfo info;
     if (!server.tower || qn_vision_describe(&info, server.tower, &params, NULL)) return;
-    const PictureLayout layout = {.tiling = info.tiling, .flags = info.two_way ? TILE_TWO_WAY : 0};
-    qn_allow_joins(context, qn_layout_joined_rows(&layout));
+    qn_allow_joins(context, qn_joined_rows(&info));
 }
 
 static QuernStatus open_tower(QuernError *err) {
@@ -115,9 +114,7 @@ static QuernStatus open_tower(QuernError *err) {
     const SchedulerInfo *info = qn_scheduler_info(server.scheduler);
     const char *notice = qn_model_placement(qn_vision_model(info->vision))->notice;
     if (*notice) report_warning("vision tower: %s", notice);
-    if ((params.min_rows || params.max_rows) && !qn_layout_varies(info->layout))
-        report_warning("--image-%s-tokens: no effect, as this model's tiles have one size",
-                       params.max_rows ? "max" : "min");
+    warn_of_idle_bounds(&info->layout->tiling);
     return QUERN_OK;
 }
 

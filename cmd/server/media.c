@@ -19,13 +19,7 @@ void refuse_media(Fields *f) {
 enum { NAME_SIZE = 48 };
 
 size_t picture_rows(Pictures pictures) {
-    size_t rows = 0;
-    for (size_t i = 0; i < pictures.count; i++) {
-        const Picture *p = &pictures.each[i];
-        const ImageSize grid = tile_grid(&server.info.layout->tiling, p->plan.tile);
-        rows += (size_t)p->plan.n_tiles * grid.width * grid.height;
-    }
-    return rows;
+    return qn_picture_totals(server.info.layout, pictures).rows;
 }
 
 void free_pictures(Pictures pictures) {

@@ -7,13 +7,8 @@
 
 /* What the tower then does to the pixels is part of its own identity. */
 static void take_digest(Picture *p, const Tiling *tiling) {
-    const int32_t cut[] = {(int32_t)tiling->rule,
-                           (int32_t)tiling->filter,
-                           (int32_t)tiling->backdrop,
-                           tiling->longest_edge,
-                           p->plan.rows,
-                           p->plan.columns,
-                           p->plan.tile.width,
+    const int32_t cut[] = {(int32_t)tiling->rule, (int32_t)tiling->filter, tiling->longest_edge,
+                           p->plan.rows,          p->plan.columns,         p->plan.tile.width,
                            p->plan.tile.height};
     struct sha256_ctx hash;
     sha256_init(&hash);
@@ -42,7 +37,7 @@ QuernStatus qn_picture_init(Picture *p, Text file, const char *name, const Tilin
 
 QuernStatus qn_picture_check(Text file, const char *name, QuernError *err) {
     Image image = {0};
-    const QuernStatus status = qn_image_decode(&image, file, BACKDROP_NONE, err);
+    const QuernStatus status = qn_image_decode(&image, file, err);
     if (status) qn_error_prefix(err, name);
     qn_image_free(&image);
     return status;

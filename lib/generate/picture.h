@@ -46,10 +46,14 @@ typedef struct PictureLayout {
 QuernStatus qn_layout_init(PictureLayout *layout, const VisionInfo *tower, const QuernVocab *vocab,
                            int32_t vocab_size, QuernError *err);
 
-/* Whether a tile's size follows its picture's; and the most rows that have to go in one pass, for
- * qn_allow_joins(). */
-bool qn_layout_varies(const PictureLayout *layout);
-int32_t qn_layout_joined_rows(const PictureLayout *layout);
+/* The most rows that have to go in one pass, for qn_allow_joins(). */
+int32_t qn_joined_rows(const VisionInfo *tower);
+
+typedef struct PictureTotals {
+    size_t tiles, rows;
+} PictureTotals;
+
+PictureTotals qn_picture_totals(const PictureLayout *layout, Pictures pictures);
 
 /* Tokenizes a raw prompt with the flags of quern_tokenize(), and QUERN_PARSE_SPECIAL. Each
  * MEDIA_MARKER, or placeholder of the model's own, stands for the next picture. If it has none, the

@@ -67,14 +67,10 @@ QuernStatus qn_layout_init(PictureLayout *l, const VisionInfo *tower, const Quer
     return QUERN_OK;
 }
 
-bool qn_layout_varies(const PictureLayout *l) {
-    return l->tiling.rule == TILING_AREA || l->tiling.rule == TILING_BUDGET;
-}
-
-int32_t qn_layout_joined_rows(const PictureLayout *l) {
-    if (!(l->flags & TILE_TWO_WAY)) return 1;
-    const Tiling *t = &l->tiling;
-    const int64_t pixels = qn_layout_varies(l) ? t->max_pixels : (int64_t)t->side * t->side;
+int32_t qn_joined_rows(const VisionInfo *tower) {
+    if (!tower->two_way) return 1;
+    const Tiling *t = &tower->tiling;
+    const int64_t pixels = tiles_vary(t->rule) ? t->max_pixels : (int64_t)t->side * t->side;
     return (int32_t)MIN(pixels / t->unit / t->unit, MAX_PASS_ROWS);
 }
 
@@ -126,11 +122,7 @@ static QuernStatus make_frames(PictureFrames *f, const PictureLayout *l, Picture
 
 /* Rows */
 
-typedef struct PictureTotals {
-    size_t tiles, rows;
-} PictureTotals;
-
-static PictureTotals add_up(const PictureLayout *l, Pictures pictures) {
+PictureTotals qn_picture_totals(const PictureLayout *l, Pictures pictures) {
     PictureTotals totals = {0};
     for (size_t i = 0; i < pictures.count; i++) {
         const TilePlan *plan = &pictures.each[i].plan;
@@ -176,7 +168,7 @@ static void add_tile(Prompt *p, const PictureLayout *l, const Picture *picture, 
 /* Every anchor of a frame is among the ids. So if their number is right, no other is. */
 static QuernStatus add_rows(Prompt *p, const PictureLayout *l, const int32_t *ids, size_t n_ids,
                             Pictures pictures, QuernError *err) {
-    const PictureTotals totals = add_up(l, pictures);
+    const PictureTotals totals = qn_picture_totals(l, pictures);
     size_t n_anchors = 0;
     for (size_t i = 0; i < n_ids; i++) n_anchors += ids[i] == l->anchor_id;
     if (n_anchors != totals.tiles)
@@ -226,7 +218,7 @@ static QuernStatus frame_text(Buffer *framed, Text text, const PictureFrames *fr
 QuernStatus qn_layout_text(const PictureLayout *l, Text text, unsigned flags, Pictures pictures,
                            int32_t max_tokens, Prompt *prompt, QuernError *err) {
     *prompt = (Prompt){0};
-    TRY(check_rows(add_up(l, pictures).rows, max_tokens, err));
+    TRY(check_rows(qn_picture_totals(l, pictures).rows, max_tokens, err));
     PictureFrames frames;
     Buffer framed = {0};
     int32_t *ids = NULL;
@@ -245,7 +237,7 @@ QuernStatus qn_layout_text(const PictureLayout *l, Text text, unsigned flags, Pi
 
 static QuernStatus render_framed(const PictureLayout *l, const Chat *chat, ChatRequest request,
                                  Pictures pictures, ChatPrompt *rendered, QuernError *err) {
-    const size_t rows = add_up(l, pictures).rows;
+    const size_t rows = qn_picture_totals(l, pictures).rows;
     *rendered = (ChatPrompt){.n_ids = rows};
     TRY(check_rows(rows, request.max_tokens, err));
     PictureFrames frames;

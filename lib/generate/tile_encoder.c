@@ -106,7 +106,7 @@ static QuernStatus cut_tile(TileEncoder *e, Image *tile, const Picture *picture,
     if (!e->image.rgb || e->image_owner != owner ||
         !same_digest(e->image_digest, picture->digest)) {
         drop_image(e);
-        TRY(qn_image_decode(&e->image, picture->file, tiling->backdrop, err));
+        TRY(qn_image_decode(&e->image, picture->file, err));
         memcpy(e->image_digest, picture->digest, sizeof(e->image_digest));
         e->image_owner = owner;
     }

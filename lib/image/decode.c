@@ -81,15 +81,14 @@ static bool drawn_in_alpha(const uint8_t *rgba, size_t n) {
 }
 
 /* Turns RGBA into RGB, in place. */
-static void flatten(Raster *raster, Backdrop backdrop) {
+static void flatten(Raster *raster) {
     const size_t n = (size_t)raster->size.width * raster->size.height;
     uint8_t *pixels = raster->pixels;
-    const bool ink = backdrop == BACKDROP_NONE && drawn_in_alpha(pixels, n);
+    const bool ink = drawn_in_alpha(pixels, n);
     const bool light_ink = ink && pixels[0] + pixels[1] + pixels[2] > 3 * 128;
     const unsigned behind = light_ink ? 0 : 255;
-    const bool blend = ink || backdrop == BACKDROP_WHITE;
     for (size_t i = 0; i < n; i++) {
-        const unsigned alpha = blend ? pixels[4 * i + 3] : 255;
+        const unsigned alpha = ink ? pixels[4 * i + 3] : 255;
         for (int c = 0; c < 3; c++)
             pixels[3 * i + c] = (pixels[4 * i + c] * alpha + behind * (255 - alpha) + 127) / 255;
     }
@@ -115,12 +114,12 @@ QuernStatus qn_image_measure(ImageSize *size, Text file, QuernError *err) {
     return QUERN_OK;
 }
 
-QuernStatus qn_image_decode(Image *image, Text file, Backdrop backdrop, QuernError *err) {
+QuernStatus qn_image_decode(Image *image, Text file, QuernError *err) {
     Raster raster = {0};
     Orientation orientation;
     *image = (Image){0};
     TRY(read_file(&raster, &orientation, file, err));
-    if (raster.channels == 4) flatten(&raster, backdrop);
+    if (raster.channels == 4) flatten(&raster);
     *image = (Image){raster.size, raster.pixels};
     const QuernStatus status = qn_turn_upright(image, orientation, err);
     if (status) qn_image_free(image);
@@ -136,8 +135,7 @@ QuernStatus qn_image_measure(ImageSize *size, Text file, QuernError *err) {
                 "this build cannot read pictures: it needs -Dimages=enabled");
 }
 
-QuernStatus qn_image_decode(Image *image, Text file, Backdrop backdrop, QuernError *err) {
-    (void)backdrop;
+QuernStatus qn_image_decode(Image *image, Text file, QuernError *err) {
     *image = (Image){0};
     return qn_image_measure(&image->size, file, err);
 }

@@ -16,14 +16,13 @@ typedef struct Image {
     uint8_t *rgb;
 } Image;
 
-/* What becomes of transparent pixels. Without a backdrop they show the colour that they hide,
- * unless that would leave one flat colour: a drawing made of alpha alone gets a backdrop. */
-typedef enum Backdrop { BACKDROP_NONE, BACKDROP_WHITE } Backdrop;
-
 /* Both take a JPEG, PNG or WebP file, and refuse one past the limits. The first reads only its
- * headers, and gives the upright size. A message does not name the file. */
+ * headers, and gives the upright size. A message does not name the file.
+ *
+ * Transparent pixels show the colour that they hide, unless that would leave one flat colour: a
+ * drawing made of alpha alone gets a backdrop. */
 QuernStatus qn_image_measure(ImageSize *size, Text file, QuernError *err);
-QuernStatus qn_image_decode(Image *image, Text file, Backdrop backdrop, QuernError *err);
+QuernStatus qn_image_decode(Image *image, Text file, QuernError *err);
 
 /* Leaves the pixels unset. The size is within the limits. */
 QuernStatus qn_image_new(Image *image, ImageSize size, QuernError *err);

@@ -79,7 +79,7 @@ static Extent budget_extent(const Tiling *tiling, Extent from) {
 
 static QuernStatus find_route(Route *route, const Tiling *tiling, ImageSize size, QuernError *err) {
     const Extent from = {size.width, size.height};
-    const bool by_side = tiling->rule == TILING_SQUARE || tiling->rule == TILING_GRID;
+    const bool by_side = !tiles_vary(tiling->rule);
     if (by_side ? tiling->side < 1 || tiling->longest_edge < 0
                 : tiling->unit < 1 || tiling->max_pixels < 1)
         return FAIL(err, QUERN_ERR_ARGUMENT, "the size to resize pictures to is not positive");

@@ -14,7 +14,6 @@ typedef enum TilingRule {
 typedef struct Tiling {
     TilingRule rule;
     Filter filter;
-    Backdrop backdrop;
     int side;
     int longest_edge; /* that a grid's picture is first resized to; 0 for no grid, only the whole */
     bool no_splitting; /* only the whole too, but by way of longest_edge: do_image_splitting off */
@@ -22,6 +21,11 @@ typedef struct Tiling {
     int64_t min_pixels, max_pixels;
     float mean[3], std[3]; /* a value is (byte / 255 - mean) / std */
 } Tiling;
+
+/* Whether a tile's size follows its picture's. */
+static inline bool tiles_vary(TilingRule rule) {
+    return rule == TILING_AREA || rule == TILING_BUDGET;
+}
 
 typedef struct TilePlan {
     int n_tiles;

@@ -74,7 +74,7 @@ static QuernStatus fit_context(Vision *v, int n_patches, QuernError *err) {
     return status;
 }
 
-static QuernStatus run_encoder(Vision *v, Patches *p, QuernError *err) {
+static QuernStatus run_encoder(Vision *v, Patches *p, int end_op, QuernError *err) {
     TRY(fit_context(v, p->count, err));
     TRY(cut_patches(p, err));
     const Batch batch = {.n_rows = p->count,
@@ -82,7 +82,7 @@ static QuernStatus run_encoder(Vision *v, Patches *p, QuernError *err) {
                          .inputs = {p->pixels, p->positions},
                          .rope_positions = p->places};
     quern_sequence_drop(v->encoding, 0);
-    return qn_eval(v->encoding, &batch, err);
+    return qn_eval_probe(v->encoding, &batch, &(Probe){.end_op = end_op}, err);
 }
 
 /* Gemma 4's means are large and share an offset, so a GPU's halves could not hold them. */
@@ -132,7 +132,7 @@ static QuernStatus run_projector(Vision *v, const Patches *p, float *rows, Quern
 
 static QuernStatus check_tile(const Tiling *t, ImageSize size, int per_block, QuernError *err) {
     const ImageSize blocks = tile_grid(t, size);
-    if (!has_varying_tiles(t) && (size.width != t->side || size.height != t->side))
+    if (!tiles_vary(t->rule) && (size.width != t->side || size.height != t->side))
         return FAIL(err, QUERN_ERR_ARGUMENT, "a tile of %d x %d pixels: the tower takes %d x %d",
                     size.width, size.height, t->side, t->side);
     if (blocks.width < 1 || blocks.height < 1 ||
@@ -153,7 +153,9 @@ QuernStatus qn_check_places(const Hyper *h, ImageSize blocks, QuernError *err) {
     return QUERN_ERR_ARGUMENT;
 }
 
-QuernStatus qn_vision_encode(Vision *v, const Image *tile, float *rows, QuernError *err) {
+/* With an `end_op` the encoder halts there, and there are no rows. */
+static QuernStatus run_tile(Vision *v, const Image *tile, int end_op, float *rows,
+                            QuernError *err) {
     Patches p = {.vision = v,
                  .tile = tile,
                  .blocks = tile_grid(&v->info.tiling, tile->size),
@@ -161,11 +163,22 @@ QuernStatus qn_vision_encode(Vision *v, const Image *tile, float *rows, QuernErr
     TRY(check_tile(&v->info.tiling, tile->size, p.per_block, err));
     TRY(qn_check_places(&v->hyper, p.blocks, err));
     p.count = p.blocks.width * p.blocks.height * p.per_block;
-    QuernStatus status = run_encoder(v, &p, err);
-    if (!status) status = run_projector(v, &p, rows, err);
+    QuernStatus status = run_encoder(v, &p, end_op, err);
+    if (!status && rows) status = run_projector(v, &p, rows, err);
     free(p.pixels);
     free(p.positions);
     free(p.places);
     free(p.wanted);
     return status;
+}
+
+QuernStatus qn_vision_encode(Vision *v, const Image *tile, float *rows, QuernError *err) {
+    return run_tile(v, tile, 0, rows, err);
+}
+
+QuernStatus qn_vision_start(Vision *v, const Image *tile, int end_op, QuernContext **ctx,
+                            QuernError *err) {
+    TRY(run_tile(v, tile, end_op, NULL, err));
+    *ctx = v->encoding;
+    return QUERN_OK;
 }

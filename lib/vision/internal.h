@@ -24,10 +24,6 @@ struct Vision {
     size_t chunk_bytes;
 };
 
-static inline bool has_varying_tiles(const Tiling *tiling) {
-    return tiling->rule == TILING_AREA || tiling->rule == TILING_BUDGET;
-}
-
 /* Only one layer's keys and values are kept, so rounding them would save little. */
 static inline QuernContextParams encoder_params(int n_patches) {
     return (QuernContextParams){.length = n_patches, .key_type = "f32", .value_type = "f32"};

@@ -47,7 +47,7 @@ static QuernStatus settle_tiling(Vision *v, const VisionParams *params, QuernErr
     *t = qn_tower_tiling(&v->hyper);
     const int64_t block = (int64_t)v->hyper.tower.merge * v->hyper.tower.merge;
     int64_t n_patches = v->hyper.tower.n_positions;
-    if (has_varying_tiles(t)) {
+    if (tiles_vary(t->rule)) {
         const int64_t area = (int64_t)t->unit * t->unit;
         if (params->min_rows) t->min_pixels = params->min_rows * area;
         if (params->max_rows) t->max_pixels = params->max_rows * area;
@@ -61,7 +61,7 @@ static QuernStatus settle_tiling(Vision *v, const VisionParams *params, QuernErr
     if (n_patches > MAX_PASS_ROWS) {
         qn_error_set(err, QUERN_ERR_UNSUPPORTED, "a tile of %lld patches: the most is %d",
                      (long long)n_patches, MAX_PASS_ROWS);
-        if (has_varying_tiles(t))
+        if (tiles_vary(t->rule))
             qn_error_hint(err, "give --image-max-tokens %d or less", (int)(MAX_PASS_ROWS / block));
         return QUERN_ERR_UNSUPPORTED;
     }

@@ -51,3 +51,8 @@ QuernStatus qn_check_places(const Hyper *h, ImageSize blocks, QuernError *err);
 
 /* Writes those rows, each of row_width floats. */
 QuernStatus qn_vision_encode(Vision *vision, const Image *tile, float *rows, QuernError *err);
+
+/* Runs only the encoder's ops before `end_op`, and lends its context until the next tile, for
+ * qn_pass_run() and its kin. */
+QuernStatus qn_vision_start(Vision *vision, const Image *tile, int end_op, QuernContext **ctx,
+                            QuernError *err);

@@ -30,8 +30,7 @@ void fuzz_image(Text input) {
     ImageSize size;
     Image image;
     if (!OK(qn_image_measure(&size, input, &err)) || size.width * size.height > MAX_PIXELS) return;
-    if (!OK(qn_image_decode(&image, input, input.size & 4 ? BACKDROP_WHITE : BACKDROP_NONE, &err)))
-        return;
+    if (!OK(qn_image_decode(&image, input, &err))) return;
     if (image.size.width != size.width || image.size.height != size.height) abort();
     touch(image.rgb, (size_t)size.width * size.height * 3);
     cut_tiles(&image, &tilings[input.size % COUNT(tilings)]);

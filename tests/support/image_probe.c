@@ -1,6 +1,6 @@
 /* Decodes and tiles the pictures on standard input, each of which follows a line with its length.
  *
- *     image-probe decode BACKDROP
+ *     image-probe decode
  *     image-probe tiles THREADS TILING
  *     image-probe plan THREADS TILING     takes lines of a width and a height instead
  *
@@ -42,7 +42,7 @@ static QuernStatus print_picture(Text file, bool tiled, QuernError *err) {
     ImageSize size;
     Image image;
     TRY(qn_image_measure(&size, file, err));
-    TRY(qn_image_decode(&image, file, tiling.backdrop, err));
+    TRY(qn_image_decode(&image, file, err));
     if (size.width != image.size.width || size.height != image.size.height) abort();
     QuernStatus status = QUERN_OK;
     if (tiled) {
@@ -68,12 +68,10 @@ static QuernStatus answer(const char *command, char *line, QuernError *err) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 3 && argc != 11) return 2;
+    if (argc != 2 && argc != 11) return 2;
     int n[9];
     for (int i = 2; i < argc; i++) n[i - 2] = (int)strtol(argv[i], NULL, 10);
-    if (argc == 3) {
-        tiling.backdrop = n[0];
-    } else {
+    if (argc == 11) {
         tiling = (Tiling){.rule = n[1],
                           .filter = n[2],
                           .side = n[3],

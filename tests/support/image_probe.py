@@ -53,8 +53,8 @@ def _framed(files):
     return [b"%d\n%s" % (len(file), file) for file in files]
 
 
-def decode(files, on_white=False):
-    answers = _ask("decode", [int(on_white)], _framed(files))
+def decode(files):
+    answers = _ask("decode", [], _framed(files))
     return [answer if isinstance(answer, str) else answer[0] for answer in answers]
 
 

@@ -31,10 +31,10 @@ def pillows(file):
     return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB"))
 
 
-def check(cases, **options):
+def check(cases):
     """Each case is a file, and its pixels or a pattern for its error."""
     cases = list(cases)
-    answers = probe.decode([file for file, _ in cases], **options)
+    answers = probe.decode([file for file, _ in cases])
     for i, ((_, expected), answer) in enumerate(zip(cases, answers, strict=True)):
         if isinstance(expected, str):
             assert isinstance(answer, str) and re.search(expected, answer), (i, answer)
@@ -93,13 +93,6 @@ def test_every_kind_of_webp():
 
 def on(colour, rgba):
     return Image.alpha_composite(Image.new("RGBA", rgba.size, colour), rgba).convert("RGB")
-
-
-def test_a_white_backdrop_is_pillows():
-    cases = [(file, Image.fromarray(rgba)) for file, rgba in files.every_png()]
-    for file in files.animation("WEBP"), encode(noise(200, 200, mode="RGBA")):
-        cases.append((file, Image.open(io.BytesIO(file))))
-    check(((file, on("white", rgba)) for file, rgba in cases), on_white=True)
 
 
 def test_a_drawing_made_of_alpha_alone_stays_visible():

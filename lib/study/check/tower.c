@@ -15,7 +15,7 @@ enum { CHECKPOINT, GGUF_FILE, FRESH, N_SIDES };
 typedef struct Side {
     Vision *vision;
     Hyper hyper;
-    QuernContext *ctx; /* of its encoder, for running a layer at a time */
+    QuernContext *ctx; /* its encoder's, for running a layer at a time */
     float *out;        /* what it gave last */
 } Side;
 
@@ -24,7 +24,6 @@ typedef struct TowerRunner {
     Side sides[N_SIDES];
     atomic_bool lacked_memory; /* while rounding afresh */
     Image tile;
-    ImageSize patches;
     int n_patches, n_rows;
 } TowerRunner;
 
@@ -53,9 +52,8 @@ static QuernStatus make_tile(TowerRunner *r, QuernError *err) {
     draw(&r->tile);
     const ImageSize blocks = tile_grid(tiling, plan.tile);
     const int merge = own->hyper.tower.merge;
-    r->patches = (ImageSize){blocks.width * merge, blocks.height * merge};
-    r->n_patches = r->patches.width * r->patches.height;
     r->n_rows = blocks.width * blocks.height;
+    r->n_patches = r->n_rows * merge * merge;
     return qn_check_places(&own->hyper, blocks, err);
 }
 
@@ -82,67 +80,12 @@ static int32_t compare_sides(const TowerRunner *r, Agreement *a, int n_rows, int
 
 /* Layers */
 
-static void read_patch(const Hyper *h, const Image *tile, Patch patch, float *values) {
-    const int side = h->tower.patch, area = side * side;
-    for (int i = 0; i < h->tower.patch_width; i++) {
-        const int c = i / area, pixel = i % area;
-        const size_t x = patch.x * side + pixel % side, y = patch.y * side + pixel / side;
-        const uint8_t level = tile->rgb[(y * tile->size.width + x) * COLOURS + c];
-        values[i] = pixel_value(h, c, level);
-    }
-}
-
-static const GgufTensor *position_table(const Hyper *h, const Source *source) {
-    for (Slot slot = {0}; qn_next_slot(h, &slot);)
-        if (slot.row->role == POSITION_EMBD)
-            return qn_gguf_tensor(qn_source_gguf(source), slot.name);
-    return NULL;
-}
-
-/* Starts a pass, and runs it up to the first layer. Each patch brings its place, so their order
- * does not matter. */
-static QuernStatus embed(const TowerRunner *r, Side *side, int end_op, QuernError *err) {
-    const Hyper *h = &side->hyper;
-    const Source *source = qn_model_source(qn_vision_model(side->vision));
-    const GgufTensor *stored = position_table(h, source);
-    const size_t n = r->n_patches;
-    float *table = stored ? qn_source_floats(source, stored) : NULL;
-    float *pixels = calloc(n, h->tower.patch_width * sizeof(float));
-    RopePosition *places = calloc(n, sizeof(*places));
-    bool *wanted = calloc(n, sizeof(bool));
-    QuernStatus status =
-        (table || !stored) && pixels && places && wanted ? QUERN_OK : FAIL_MEMORY(err);
-    for (size_t i = 0; !status && i < n; i++) {
-        const Patch patch = {(int)i % r->patches.width, (int)i / r->patches.width, r->patches};
-        read_patch(h, &r->tile, patch, pixels + i * h->tower.patch_width);
-        h->family->tower->position(h, table, patch, side->out + i * h->width);
-        places[i] = (RopePosition){.y = patch.y, .x = patch.x};
-        wanted[i] = true;
-    }
-    const Batch batch = {.n_rows = r->n_patches,
-                         .wanted = wanted,
-                         .inputs = {pixels, side->out},
-                         .rope_positions = places};
-    if (!status) status = qn_eval_probe(side->ctx, &batch, &(Probe){.end_op = end_op}, err);
-    free(table);
-    free(pixels);
-    free(places);
-    free(wanted);
-    return status;
-}
-
+/* Starts a pass, and runs it up to the first layer. */
 static QuernStatus start_side(const TowerRunner *r, Side *side, QuernError *err) {
-    const QuernModelParams *given = &r->check->params->model;
-    const QuernContextParams params = {.length = r->n_patches,
-                                       .threads = given->threads,
-                                       .cpus = given->cpus,
-                                       .key_type = "f32",
-                                       .value_type = "f32"};
-    /* A context takes a reference to its model, and changes nothing else. */
-    TRY(quern_context_new(&side->ctx, (QuernModel *)qn_vision_model(side->vision), &params, err));
-    const Graph *g = qn_context_graph(side->ctx);
+    const Graph *g = qn_model_graph(qn_vision_model(side->vision));
     const EntryPoint *entry = &g->entries[ENTRY_MAIN];
-    TRY(embed(r, side, g->n_layers ? g->layers[0].first_op : entry->end_op, err));
+    const int end_op = g->n_layers ? g->layers[0].first_op : entry->end_op;
+    TRY(qn_vision_start(side->vision, &r->tile, end_op, &side->ctx, err));
     return qn_pass_read(side->ctx, g->n_layers ? g->layers[0].in : entry->outputs[0], side->out, 0,
                         err);
 }
@@ -239,7 +182,6 @@ QuernStatus qn_check_tower(Check *c, QuernError *err) {
     r->check = c;
     const QuernStatus status = run_all(r, err);
     for (int i = 0; i < N_SIDES; i++) {
-        quern_context_free(r->sides[i].ctx);
         qn_vision_close(r->sides[i].vision);
         free(r->sides[i].out);
     }
