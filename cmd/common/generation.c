@@ -137,6 +137,7 @@ QuernStatus generator_read_prompt(Generator *g, QuernError *err) {
         if (generator_check_interrupt(g)) break;
     }
     progress_clear();
+    qn_tiles_leave(g->tower.tiles, 0);
     g->n_encoded = qn_tiles_encoded(g->tower.tiles) - encoded_before;
     if (g->logits_file) TRY(qn_output_commit(g->logits_file, err));
     return prompt_cache_save_prompt(g, err);

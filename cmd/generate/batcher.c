@@ -96,7 +96,7 @@ static int32_t n_held(const Batcher *b, const BatchSlot *slot) {
 
 static void drop(Batcher *b, int32_t seq) {
     quern_sequence_drop(b->ctx, seq);
-    qn_tiles_release(b->batch.tiles, seq);
+    qn_tiles_leave(b->batch.tiles, seq);
     qn_prompt_free(&b->sequences[seq].kept);
     b->sequences[seq] = (Sequence){0};
 }

@@ -38,8 +38,11 @@ void qn_tiles_free(TileEncoder *tiles);
  * any tile is an error. A failure spoils no other piece. */
 QuernStatus qn_tiles_prepare(TileEncoder *tiles, const PromptPiece *piece, QuernError *err);
 
-/* For a sequence that gives up in the middle of a tile. Accepts NULL, as the next does. */
+/* The first is for a sequence that has read its tile. The second is for one that has read its
+ * prompt or gives up, and also frees the pixels of a picture that it was in the middle of. They
+ * accept NULL, as the next does. */
 void qn_tiles_release(TileEncoder *tiles, int32_t seq);
+void qn_tiles_leave(TileEncoder *tiles, int32_t seq);
 
 /* How many times the tower has run. */
 int64_t qn_tiles_encoded(const TileEncoder *tiles);

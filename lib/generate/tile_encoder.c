@@ -24,7 +24,7 @@ struct TileEncoder {
     /* The pixels of one picture, from its first tile to its last. */
     Image image;
     uint8_t image_digest[PICTURE_DIGEST_SIZE];
-    int32_t image_owner;
+    int32_t image_owner, image_reader;
 };
 
 QuernStatus qn_tiles_new(TileEncoder **tiles, Vision *vision, size_t kept_bytes, QuernError *err) {
@@ -100,6 +100,11 @@ static void drop_image(TileEncoder *e) {
     e->image = (Image){0};
 }
 
+void qn_tiles_leave(TileEncoder *e, int32_t seq) {
+    qn_tiles_release(e, seq);
+    if (e && e->image_reader == seq) drop_image(e);
+}
+
 static QuernStatus cut_tile(TileEncoder *e, Image *tile, const Picture *picture, int index,
                             int32_t owner, QuernError *err) {
     const Tiling *tiling = &qn_vision_info(e->vision)->tiling;
@@ -142,6 +147,7 @@ static QuernStatus encode(TileEncoder *e, EncodedTile **result, const PromptPiec
     memcpy(t->digest, span->digest, sizeof(t->digest));
 
     Image tile = {0};
+    e->image_reader = piece->seq;
     QuernStatus status = cut_tile(e, &tile, picture, span->tile, piece->owner, err);
     if (!status) status = qn_vision_encode(e->vision, &tile, t->rows, err);
     qn_image_free(&tile);

@@ -79,7 +79,7 @@ static QuernStatus charge_tile(Scheduler *s, Task *task, const Picture *picture)
 }
 
 void qn_release_tiles(Scheduler *s, Task *task) {
-    qn_tiles_release(s->tiles, task->slot);
+    qn_tiles_leave(s->tiles, task->slot);
     set_charge(task, &task->pixel_bytes, 0);
     set_charge(task, &task->row_bytes, 0);
 }

@@ -6,6 +6,7 @@ import os
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from conftest import BUILD, FULL, SANITIZED, quern
@@ -212,6 +213,24 @@ def test_others_take_turns_between_tiles_and_leaving_stops_them(folders, slots):
         server.await_load(0)
         assert server.metric("cancelled_total") == 1
         assert server.metric("tiles_encoded_total") < 5 * len(many)
+
+
+@pytest.mark.skipif(SANITIZED, reason="the sanitizers hold on to freed memory")
+def test_a_client_that_leaves_in_a_picture_leaves_no_pixels(tmp_path):
+    model = Seeing("idefics3", max_position_embeddings=1 << 17)
+    model.image_processor["size"] = {"longest_edge": 4096}  # 4,097 tiles
+    flat = encode(Image.new("1", (4096, 4096)))  # 48 MiB of pixels
+    with Server(model.save(tmp_path)) as server:
+
+        def resident_mib():
+            pages = Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]
+            return int(pages) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+        with server.socket(encoded("/completion", {"prompt": with_media(MARKER, flat)})):
+            wait_until(lambda: server.metric("tiles_encoded_total") > 1)
+            during = resident_mib()
+        server.await_load(0)
+        assert server.metric("tiles_encoded_total") < 4097 and resident_mib() < during - 32
 
 
 # Flags and sources
