@@ -71,10 +71,12 @@ static QuernStatus describe_tower(Generator *g, QuernError *err) {
 void generator_allow_pictures(Generator *g) {
     enum { USUAL_JOINED_ROWS = 280 }; /* Gemma 4's, and more than Gemma 3's */
     if (!joins_matter(qn_model_graph(g->model))) return;
-    if (g->tower.layout.syntax)
+    if (g->tower.layout.syntax) {
         qn_allow_joins(&g->engine.context, qn_joined_rows(&g->tower.info));
-    else if ((g->converses || flags->prompts_file) && may_have_tower(g->path))
+        if (g->logits_file) qn_model_allow_wanted(g->model, qn_joined_rows(&g->tower.info));
+    } else if ((g->converses || flags->prompts_file) && may_have_tower(g->path)) {
         qn_allow_joins(&g->engine.context, MAX(USUAL_JOINED_ROWS, vision_params().max_rows));
+    }
 }
 
 QuernStatus generator_load_tower(Generator *g, QuernError *err) {

@@ -52,7 +52,7 @@ static QuernStatus read_params(Capacity *c, const QuernModel *model,
     c->rollback = p.rollback;
     c->bf16_inputs = p.bf16_inputs;
     c->rows = MIN(c->rows, tokens);
-    c->wanted = MIN(c->rows, MAX_PASS_WANTED);
+    c->wanted = MIN(c->rows, MAX(MAX_PASS_WANTED, qn_model_least_wanted(model)));
     set_length(c, g, tokens);
     if (g->kind == MODEL_ENCODER || has_entry(g, ENTRY_ENCODER)) { /* an input is one pass */
         c->rows = MAX(c->rows, MIN(c->positions, MAX_PASS_ROWS));

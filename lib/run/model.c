@@ -16,6 +16,7 @@ struct QuernModel {
     Lora *adapters;
     size_t n_adapters;
     bool bare, borrows_source;
+    int32_t least_wanted;
     ModelInfo info;
     Graph graph;
     Placement placement;
@@ -394,6 +395,14 @@ const Graph *qn_model_graph(const QuernModel *model) {
 
 const Placement *qn_model_placement(const QuernModel *model) {
     return &model->placement;
+}
+
+void qn_model_allow_wanted(QuernModel *model, int32_t n_rows) {
+    model->least_wanted = n_rows;
+}
+
+int32_t qn_model_least_wanted(const QuernModel *model) {
+    return model->least_wanted;
 }
 
 Device *qn_model_device(const QuernModel *model, int device) {

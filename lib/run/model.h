@@ -38,6 +38,11 @@ bool qn_model_holds_weight(const QuernModel *model, WeightId id);
  * locked, and the model runs as before. */
 QuernStatus qn_model_lock(const QuernModel *model, QuernError *err);
 
+/* Lets a pass of its later contexts give the logits of so many rows, if that is more than usual.
+ * Joined rows cannot be parted to get by with fewer. */
+void qn_model_allow_wanted(QuernModel *model, int32_t n_rows);
+int32_t qn_model_least_wanted(const QuernModel *model);
+
 /* Takes a reference, which quern_model_close() gives back. */
 QuernModel *qn_model_retain(QuernModel *model);
 

@@ -5,6 +5,7 @@ import re
 import struct
 import zlib
 
+import numpy as np
 import pictures
 import pytest
 from checkpoint import Checkpoint
@@ -76,6 +77,18 @@ def test_the_bits_depend_on_no_setting_of_the_engine(model, files, tmp_path):
         assert got["n_tiles_encoded"] == got["n_tiles"] >= 2
         seen.add((out.read_bytes(), got["text"]))
     assert len(seen) == 1
+
+
+def test_logits_of_a_two_way_tile_of_the_published_size(files, tmp_path):
+    model = Seeing("gemma3", **LONG)
+    model.config["mm_tokens_per_image"] = 256
+    folder, out = model.save(tmp_path / "model"), tmp_path / "logits.npy"
+    flags = [*images(files[0]), "-p", "x", "--temp", 0, "--repeat-penalty", 1]
+    got = result(folder, *flags, "--logits", out, "-ub", 8)
+    assert got["tokens"] == result(folder, *flags)["tokens"]
+    logits = np.load(out)
+    assert len(np.unique(logits, axis=0)) == got["n_prompt"] > 256
+    assert logits[-1].argmax() == got["tokens"][0]
 
 
 def test_every_way_to_name_pictures_and_a_tower(models, files, tmp_path):
