@@ -239,7 +239,8 @@ QuernStatus generator_add_picture(Generator *g, PictureList *list, const char *p
 /* A user's message of so many pictures and then a text, which it takes over; NULL on failure. */
 json_t *message_with_pictures(json_t *text, size_t n_pictures);
 
-/* Between loading the model and making its context, widens the passes for two-way tiles. */
+/* Between loading the model and making its context, leaves room for a tower that is known by then,
+ * and widens the passes for two-way tiles. */
 void generator_allow_pictures(Generator *g);
 
 /* The first does nothing if there has been no picture, or if it has been done. The second must come

@@ -70,6 +70,7 @@ static QuernStatus describe_tower(Generator *g, QuernError *err) {
 
 void generator_allow_pictures(Generator *g) {
     enum { USUAL_JOINED_ROWS = 280 }; /* Gemma 4's, and more than Gemma 3's */
+    qn_model_set_aside(g->model, g->tower.info.bytes);
     if (!joins_matter(qn_model_graph(g->model))) return;
     if (g->tower.layout.syntax) {
         qn_allow_joins(&g->engine.context, qn_joined_rows(&g->tower.info));

@@ -93,12 +93,12 @@ QuernStatus server_find_tower(const char *path, QuernError *err) {
     return find_tower(&server.tower, path, err) ? do_without_tower(err) : QUERN_OK;
 }
 
-/* Rows that see each other need a pass that takes them all. open_tower() reports any failure. */
-static void widen_passes(QuernContextParams *context) {
+/* All zero if there is no tower to run. open_tower() reports any failure. */
+static VisionInfo describe_tower(void) {
     const VisionParams params = vision_params();
     VisionInfo info;
-    if (!server.tower || qn_vision_describe(&info, server.tower, &params, NULL)) return;
-    qn_allow_joins(context, qn_joined_rows(&info));
+    const bool runs = server.tower && !qn_vision_describe(&info, server.tower, &params, NULL);
+    return runs ? info : (VisionInfo){0};
 }
 
 static QuernStatus open_tower(QuernError *err) {
@@ -123,6 +123,8 @@ static QuernStatus load_models(SchedulerParams *params, const char *draft_path, 
                                QuernError *err) {
     Source *source;
     TRY(open_model_source(&source, server.path, err));
+    const VisionInfo tower = describe_tower();
+    qn_allow_joins(&params->context, qn_joined_rows(&tower));
     QuernContextParams expected = qn_scheduler_context(params);
     const bool encoder = asks_for_encoder() || !qn_source_predicts(source);
     QuernStatus status = open_model_vocab(&server.vocab, server.path, err);
@@ -139,6 +141,7 @@ static QuernStatus load_models(SchedulerParams *params, const char *draft_path, 
         return status;
     }
     TRY(load_model(&server.model, source, engine_flags().model, &expected, err));
+    if (tower.bytes) qn_model_set_aside(server.model, tower.bytes + USUAL_KEPT_ROW_BYTES);
     if (!*draft) return QUERN_OK;
 
     /* The draft model's context is as long, and the default has to hold both. */
@@ -167,7 +170,6 @@ QuernStatus server_load(const char *path, const char *draft, QuernError *err) {
     params.drafting.most = MIN(draft_flags.most, MAX_DRAFT);
     params.drafting.lookup &= may_draft(DRAFT_LOOKUP);
     params.draft_context = draft_context;
-    widen_passes(&params.context);
     TRY(defaults_read(err));
     Source *draft_source = NULL;
     const QuernStatus status = load_models(&params, draft, &draft_source, err);

@@ -397,6 +397,10 @@ const Placement *qn_model_placement(const QuernModel *model) {
     return &model->placement;
 }
 
+void qn_model_set_aside(QuernModel *model, size_t bytes) {
+    model->placement.set_aside = bytes;
+}
+
 void qn_model_allow_wanted(QuernModel *model, int32_t n_rows) {
     model->least_wanted = n_rows;
 }

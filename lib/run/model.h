@@ -38,6 +38,9 @@ bool qn_model_holds_weight(const QuernModel *model, WeightId id);
  * locked, and the model runs as before. */
 QuernStatus qn_model_lock(const QuernModel *model, QuernError *err);
 
+/* Makes the default length of its later contexts leave so much more of the host's memory. */
+void qn_model_set_aside(QuernModel *model, size_t bytes);
+
 /* Lets a pass of its later contexts give the logits of so many rows, if that is more than usual.
  * Joined rows cannot be parted to get by with fewer. */
 void qn_model_allow_wanted(QuernModel *model, int32_t n_rows);

@@ -150,7 +150,7 @@ bool qn_placement_fits_devices(const Placement *placement, const Graph *g, const
 bool qn_placement_fits(const Placement *placement, const Graph *g, const Plan *plan,
                        Footprint beside) {
     const Footprint own = footprint(placement, g, plan, HOST);
-    const double fixed = (double)(own.fixed + beside.fixed);
+    const double fixed = (double)(own.fixed + beside.fixed + placement->set_aside);
     double memory = (double)placement->host_memory;
     for (int device = 0; !placement->is_placed && device < placement->n_devices; device++)
         if (placement->devices[device].info.is_discrete) memory += device_room(placement, device);

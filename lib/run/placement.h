@@ -22,6 +22,7 @@ typedef struct Placement {
     int n_offloaded;                   /* layers with an op off the host */
     bool is_placed;                    /* until then every op counts as the host's */
     size_t host_memory, host_mappable; /* before any weight was loaded */
+    size_t set_aside;                  /* of the host's memory, for what is loaded later */
     char notice[NOTICE_SIZE]; /* why a GPU got less than was asked for, or nothing; or empty */
 } Placement;
 

@@ -14,13 +14,18 @@ static bool is_listed(const char *list, Text name) {
     return false;
 }
 
+static int row_parts(const Hyper *h) {
+    int count = 1;
+    for (int i = 0; i < h->n_layers; i++) count += h->tower.deepstack[i];
+    return count;
+}
+
 static QuernStatus check_fit(const Vision *v, const QuernContext *text, QuernError *err) {
     const Tower *tower = v->hyper.family->tower;
     const Source *source = qn_model_source(qn_context_model(text));
     const Graph *g = qn_context_graph(text);
     const int width = g->values[g->layers[0].in].width;
-    int n_parts = 1;
-    for (int i = 0; i < v->hyper.n_layers; i++) n_parts += v->hyper.tower.deepstack[i];
+    const int n_parts = row_parts(&v->hyper);
     Text family;
     if (source &&
         qn_gguf_text(qn_gguf_key(qn_source_gguf(source), "general.architecture"), 0, &family) &&
@@ -95,13 +100,30 @@ static QuernStatus load_models(Vision *v, Graph *encoder, Graph *projector, Quer
     return quern_context_new(&v->projecting, v->projector, &blocks, err);
 }
 
+/* Beside a feed-forward's hidden values, a patch has its position, the residual, a layer's queries,
+ * keys and values, their cache and its output. Outputs are held by a pass and copied from it. */
+static size_t estimate_bytes(const Vision *v, const Gguf *gguf) {
+    enum { WIDTHS = 8, COPIES = 2 };
+    const Hyper *h = &v->hyper;
+    const size_t parts = row_parts(h), n_rows = v->max_patches / (h->tower.merge * h->tower.merge);
+    const size_t per_patch = COPIES * ((size_t)h->tower.patch_width + parts * h->width) +
+                             (size_t)WIDTHS * h->width + h->ffn_width;
+    size_t bytes =
+        (v->max_patches * per_patch + COPIES * n_rows * parts * h->tower.out_width) * sizeof(float);
+    for (size_t i = 0; i < gguf->n_tensors; i++)
+        if (!qn_is_audio_tensor(gguf->tensors[i].name)) bytes += gguf->tensors[i].size;
+    return bytes;
+}
+
 static QuernStatus read_settings(Vision *v, const Gguf *gguf, const VisionParams *params,
                                  QuernError *err) {
     TRY(qn_tower_hyper(&v->hyper, gguf, err));
     const Tower *tower = v->hyper.family->tower;
     v->info = (VisionInfo){
         .projector = tower->projector, .two_way = tower->two_way, .has_axes = tower->has_axes};
-    return settle_tiling(v, params, err);
+    TRY(settle_tiling(v, params, err));
+    v->info.bytes = estimate_bytes(v, gguf);
+    return QUERN_OK;
 }
 
 QuernStatus qn_vision_describe(VisionInfo *info, const Source *tower, const VisionParams *params,

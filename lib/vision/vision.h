@@ -18,6 +18,7 @@ typedef struct VisionInfo {
     int row_width; /* an embedding, and then what is added after each of the first layers */
     bool two_way;  /* a tile's rows are joined, and so go in one pass */
     bool has_axes; /* RoPE turns them by their places in the tile */
+    size_t bytes;  /* about what its weights and the encoding of its largest tile take */
 } VisionInfo;
 
 /* What qn_vision_info() will give, but for row_width. It reads no weights, so that a prompt can be

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 from checkpoint import Checkpoint
-from conftest import SANITIZED, quern
+from conftest import BUILD, SANITIZED, quern
 from serving import Server
+from towers import Seeing
 
 TRAINED, LAYERS, HEADS = 1 << 22, 32, 32
 TOKEN_BYTES = LAYERS * HEADS * 2 * 64 * 2  # keys and values in f16: a TiB in all
@@ -34,6 +35,19 @@ def test_the_default_fits_in_memory(model):
     assert 1.5 * alone < context_of(model, "-ctk", "q8_0", "-ctv", "q8_0")
     assert 256 < context_of(model, "-md", model) < 0.7 * alone
     assert context_of(model, "-c", 512) == 512
+
+
+@pytest.mark.skipif(
+    "QN_HAVE_IMAGES 0" in (BUILD / "config.h").read_text(), reason="a build without images"
+)
+def test_the_default_leaves_room_for_a_tower_and_its_largest_tile(tmp_path):
+    heads = {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "num_hidden_layers": 64}
+    wide = {"intermediate_size": 1 << 14}  # 4 GiB for the 65,536 patches of 16,384 tokens
+    seeing = Seeing("qwen3_vl", vision=wide, max_position_embeddings=TRAINED, **heads)
+    folder = seeing.save(tmp_path, "F16")
+    small, large = (context_of(folder, "--image-max-tokens", n) for n in [16, 16384])
+    token_bytes = 64 * HEADS * 2 * seeing.config["text_config"]["head_dim"] * 2
+    assert large < TRAINED and (small - large) * token_bytes > min(2 << 30, small * token_bytes / 2)
 
 
 def test_a_context_that_fits_is_whole(tmp_path):
