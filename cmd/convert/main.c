@@ -11,6 +11,7 @@
 #include "convert/convert.h"
 #include "export/export.h"
 #include "model/source/checkpoint.h"
+#include "model/source/peft.h"
 #include "model/tower.h"
 #include "recipe/recipe.h"
 
@@ -342,7 +343,11 @@ static int open_folder(Conversion *c) {
         if (vocab_only || fp8_as_q8)
             return report_usage("%s: does not apply to an adapter",
                                 vocab_only ? "--vocab-only" : "--fp8-as-q8");
-        return open_adapter(&c->source, &c->base_model, c->folder, base, base_id);
+        const int status = open_adapter(&c->source, &c->base_model, c->folder, base, base_id);
+        if (!status && lacks_tower_pairs(c->source))
+            report_warning(
+                "the changes to the vision tower are left out, so the adapter serves only text");
+        return status;
     }
     if (vocab_only && !qn_visit_files(c->folder, 0, add_weights_file, &c->inputs))
         c->inputs.failed = true;

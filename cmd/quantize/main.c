@@ -7,9 +7,11 @@
 #include "base/output.h"
 #include "common/card.h"
 #include "format/gguf_layouts.h"
+#include "model/adapter.h"
 #include "model/head.h"
 #include "model/source/checkpoint.h"
 #include "model/source/override.h"
+#include "model/source/peft.h"
 #include "quantize/calibrate.h"
 
 /* Whether TYPE is among the operands. */
@@ -54,6 +56,16 @@ static QuernStatus refuse_text_flags(QuernError *err) {
     return QUERN_OK;
 }
 
+/* Merging reports an adapter that does not open. */
+static void warn_of_tower_pairs(QuernAdapter adapter, const Source *model) {
+    Lora lora;
+    if (!qn_adapter_open(&lora, adapter, model, NULL) && lacks_tower_pairs(lora.source))
+        report_warning("%s: its changes to the vision tower are not merged, so the result is right "
+                       "only for text",
+                       adapter.path);
+    qn_adapter_close(&lora);
+}
+
 /* Adapters name the layers of IN, so they come first. */
 static QuernStatus open_source(QuantizeJob *job, QuernError *err) {
     size_t n_adapters;
@@ -73,6 +85,7 @@ static QuernStatus open_source(QuantizeJob *job, QuernError *err) {
         report_warning("%s: its %zu tensors for images, sound or drafting are left out", job->input,
                        qn_source_dropped(job->source));
     TRY(add_card(job, err));
+    for (size_t i = 0; i < n_adapters; i++) warn_of_tower_pairs(adapters[i], job->source);
     if (n_adapters) TRY(qn_source_merge(&job->source, adapters, n_adapters, err));
     if (option_given("--prune-layers") && qn_source_prune(&job->source, flags.pruned, err)) {
         qn_error_prefix(err, "--prune-layers");

@@ -24,9 +24,13 @@ static QuernStatus expect_key(const Gguf *file, const char *name, Text wanted, Q
 
 /* Another key of an adapter could be another rule for its scale, or for where it applies. */
 static QuernStatus check_key(const GgufKey *key, QuernError *err) {
-    static const char *const known[] = {
-        "type",           "lora.alpha",         "lora.rank",
-        "lora.task_name", "lora.prompt_prefix", "alora.invocation_tokens"};
+    static const char *const known[] = {"type",
+                                        "lora.alpha",
+                                        "lora.rank",
+                                        "lora.task_name",
+                                        "lora.prompt_prefix",
+                                        "alora.invocation_tokens",
+                                        "lora.lacks_tower"};
     const Text prefix = TEXT("adapter.");
     if (!text_starts(text_of(key->name), prefix)) return qn_check_foreign_key(key, err);
     for (size_t i = 0; i < COUNT(known); i++)

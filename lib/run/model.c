@@ -8,6 +8,7 @@
 #include "model/adapter.h"
 #include "model/head.h"
 #include "model/source/derive.h"
+#include "model/source/peft.h"
 #include "run/context.h"
 
 struct QuernModel {
@@ -395,6 +396,15 @@ const Graph *qn_model_graph(const QuernModel *model) {
 
 const Placement *qn_model_placement(const QuernModel *model) {
     return &model->placement;
+}
+
+const char *qn_model_tower_adapter(const QuernModel *model) {
+    for (size_t i = 0; i < model->n_adapters; i++) {
+        const Lora *lora = &model->adapters[i];
+        if (lora->pairs->scale != 0 && lacks_tower_pairs(lora->source))
+            return qn_source_name(lora->source);
+    }
+    return NULL;
 }
 
 void qn_model_set_aside(QuernModel *model, size_t bytes) {

@@ -38,6 +38,9 @@ bool qn_model_holds_weight(const QuernModel *model, WeightId id);
  * locked, and the model runs as before. */
 QuernStatus qn_model_lock(const QuernModel *model, QuernError *err);
 
+/* The name of an adapter in use that was trained with changes to the vision tower, or NULL. */
+const char *qn_model_tower_adapter(const QuernModel *model);
+
 /* Makes the default length of its later contexts leave so much more of the host's memory. */
 void qn_model_set_aside(QuernModel *model, size_t bytes);
 

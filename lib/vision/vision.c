@@ -46,6 +46,15 @@ static QuernStatus check_fit(const Vision *v, const QuernContext *text, QuernErr
     return QUERN_ERR_ARGUMENT;
 }
 
+static QuernStatus check_adapters(const QuernContext *text, QuernError *err) {
+    const char *adapter = qn_model_tower_adapter(qn_context_model(text));
+    if (!adapter) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_UNSUPPORTED,
+                 "%s also changes the vision tower, which takes no adapter", adapter);
+    qn_error_hint(err, "for pictures, merge it in peft with merge_and_unload()");
+    return QUERN_ERR_UNSUPPORTED;
+}
+
 /* Also finds the most patches that a tile can have. */
 static QuernStatus settle_tiling(Vision *v, const VisionParams *params, QuernError *err) {
     Tiling *t = &v->info.tiling;
@@ -139,6 +148,7 @@ static QuernStatus load(Vision *v, const VisionParams *params, QuernError *err) 
     const Gguf *gguf = qn_source_gguf(v->source);
     TRY(read_settings(v, gguf, params, err));
     if (v->beside) TRY(check_fit(v, v->beside, err));
+    if (v->beside) TRY(check_adapters(v->beside, err));
 
     Graph encoder = {0}, projector = {0};
     QuernStatus status = qn_tower_graphs(v->source, &v->hyper, &encoder, &projector, err);

@@ -10,6 +10,7 @@ import pictures
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, FULL, isas_present, peak_memory, quern
+from test_peft import WRAPPER, Adapter
 from test_prompt_cache import SAMPLING
 from test_speculative import fixed
 from towers import TOWERS, Seeing
@@ -222,6 +223,26 @@ def test_a_cache_of_another_tower_or_with_unsound_spans_is_not_used(models, file
         cache.write_bytes(data)
         done = quern("generate", "-m", used, "-t", 1, *flags)
         assert cause in done.stderr.decode() and json.loads(done.stdout)["n_cached"] == 0
+
+
+def test_an_adapter_that_changes_the_tower_serves_only_text(models, files, tmp_path):
+    model, tower = models["idefics3"], WRAPPER + "model.vision_model.encoder.layers.0.mlp.fc1"
+    adapter = Adapter(Seeing(**LONG), {"model.text_model.layers.0.self_attn.q_proj": (4, 2)})
+    folder, file, asked = tmp_path / "peft", tmp_path / "lora.gguf", [*images(files[0]), "-p", "x"]
+    seen = result(model, *asked, "--lora", adapter.save(folder))["tokens"]
+    read = result(model, "-p", "x", "--lora", folder)["tokens"]
+    adapter.tensors[tower + ".lora_A.weight"] = np.ones((4, 8))
+    adapter.tensors[tower + ".lora_B.weight"] = np.zeros((8, 4))  # as peft starts it
+    assert result(model, *asked, "--lora", adapter.save(folder))["tokens"] == seen
+
+    adapter.tensors[tower + ".lora_B.weight"][7, 3] = 1
+    done = quern("convert", adapter.save(folder), "--base", model, "-o", file)
+    assert b"vision tower" in done.stderr
+    for path in folder, file:
+        assert result(model, "-p", "x", "--lora", path)["tokens"] == read
+        assert "also changes the vision tower" in failure(model, *asked, "--lora", path)
+        done = quern("quantize", "--lora", path, model, tmp_path / "merged.gguf", "Q8_0")
+        assert b"vision tower are not merged" in done.stderr
 
 
 def test_speculation_and_shifts_change_nothing(model, files):

@@ -318,6 +318,18 @@ static bool is_adaptable(const Slot *slot) {
     return slot->n_dims > 1 || role == SHARED_ROUTER;
 }
 
+/* peft starts one half of each pair at zero, and training on text alone leaves a tower's so. */
+static bool changes_tower(const SafeTensor *t) {
+    static const char *const words[] = {"vision", "visual", "connector", "multi_modal_projector"};
+    bool is_towers = false;
+    for (size_t i = 0; i < COUNT(words); i++) is_towers |= strstr(t->name, words[i]) != NULL;
+    if (!is_towers || strstr(t->name, ".lora_A") || strstr(t->name, ".lora_embedding_B"))
+        return false;
+    for (size_t i = 0; i < t->size; i++)
+        if (t->data[i]) return true;
+    return false;
+}
+
 static QuernStatus add_tensors(Peft *p, QuernError *err) {
     for (Slot slot = {0}; qn_next_slot(p->h, &slot);) {
         if (!is_adaptable(&slot)) continue;
@@ -330,8 +342,12 @@ static QuernStatus add_tensors(Peft *p, QuernError *err) {
             return FAIL(err, QUERN_ERR_UNSUPPORTED,
                         "%.200s: not half of a LoRA pair for a matrix of a %s model of %d layers",
                         p->set.tensors[i].name, p->h->family->name, p->h->n_layers);
-    if (p->gguf->n_tensors) return QUERN_OK;
-    return FAIL(err, QUERN_ERR_FORMAT, "adapts no weight of the text model");
+    if (!p->gguf->n_tensors)
+        return FAIL(err, QUERN_ERR_FORMAT, "adapts no weight of the text model");
+    for (size_t i = 0; i < p->set.n_tensors; i++)
+        if (!p->claimed[i] && changes_tower(&p->set.tensors[i]))
+            return qn_gguf_set_bool(p->gguf, LACKS_TOWER_KEY, true, err);
+    return QUERN_OK;
 }
 
 static QuernStatus set_keys(Peft *p, QuernError *err) {

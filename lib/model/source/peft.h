@@ -17,3 +17,10 @@ QuernStatus qn_source_base(Source **base, const char *path, QuernError *err);
  * lack its tensors. */
 QuernStatus qn_source_peft(Source **source, const char *folder, const Source *model,
                            QuernError *err);
+
+/* An adapter has this key if what was left out of it would have changed the vision tower. */
+#define LACKS_TOWER_KEY "adapter.lora.lacks_tower"
+
+static inline bool lacks_tower_pairs(const Source *adapter) {
+    return qn_gguf_key(qn_source_gguf(adapter), LACKS_TOWER_KEY) != NULL;
+}
