@@ -177,6 +177,8 @@ QuernStatus generator_protect_model(Generator *g, const Source *source, QuernErr
     if (!flags->logits_file) return QUERN_OK; /* the only output, and this walks a folder */
     Buffer ids = {0};
     add_model_files(&ids, source);
+    FileId tower; /* which is opened only for a picture */
+    if (named_tower() && qn_file_id(&tower, named_tower())) buffer_add(&ids, &tower, sizeof(tower));
     const QuernStatus status =
         ids.failed ? FAIL_MEMORY(err)
                    : generator_protect(g, (FileId *)ids.data, BUFFER_COUNT(ids, FileId), err);

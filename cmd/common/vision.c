@@ -46,19 +46,19 @@ int check_vision_usage(void) {
 }
 
 /* Compose files pass on a name that is empty. */
-static bool has_path(void) {
-    return flags.path && *flags.path;
+const char *named_tower(void) {
+    return flags.path && *flags.path ? flags.path : NULL;
 }
 
 bool may_have_tower(const char *model_path) {
     return !flags.refused &&
-           (has_path() || option_given("--hf-repo") || qn_checkpoint_has_tower(model_path));
+           (named_tower() || option_given("--hf-repo") || qn_checkpoint_has_tower(model_path));
 }
 
 QuernStatus find_tower(Source **tower, const char *model_path, QuernError *err) {
     *tower = NULL;
     if (flags.refused) return QUERN_OK;
-    if (has_path()) return qn_source_open(tower, flags.path, SOURCE_VISION, err);
+    if (named_tower()) return qn_source_open(tower, flags.path, SOURCE_VISION, err);
     if (qn_checkpoint_has_tower(model_path))
         return qn_source_open(tower, model_path, SOURCE_VISION, err);
     char *fetched;

@@ -11,6 +11,9 @@ extern const Option vision_options[];
 /* Checks them, and returns an exit status. */
 int check_vision_usage(void);
 
+/* The file of -mm, or NULL. */
+const char *named_tower(void);
+
 /* Opens the file of -mm, or else a checkpoint folder's own tower, or else the vision file beside
  * the model of -hf. It reads no weights. *tower is NULL if there is none, or with --no-mmproj. */
 QuernStatus find_tower(Source **tower, const char *model_path, QuernError *err);

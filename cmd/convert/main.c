@@ -365,7 +365,8 @@ static void mention_tower(const char *folder) {
     Source *tower;
     if (qn_source_settings(&tower, folder, SOURCE_VISION, NULL)) return;
     qn_source_close(tower);
-    report_warning("the model also sees: run this again with --mmproj to write its vision file");
+    report_warning(
+        "the model also sees: --mmproj writes its vision file, which needs a name of its own");
 }
 
 static int convert_folder(const char *folder, const char *repo) {
@@ -463,7 +464,8 @@ static const Section sections[] = {
      "model.safetensors or in the shards that model.safetensors.index.json lists. FP8 weights are "
      "multiplied by their scales, and become bf16 unless a type is named. The experts of gpt-oss "
      "may be MXFP4, and then stay so. Of a model that also sees or hears, the text part is "
-     "converted. Settings that config.json leaves out get the defaults of transformers.\n\n"
+     "converted, unless --mmproj is given. Settings that config.json leaves out get the defaults "
+     "of transformers.\n\n"
      "A model type, setting or tensor that quern cannot honour is refused by name, before anything "
      "is written. Norms, biases, routers and position embeddings are always stored as F32. Tied "
      "embeddings are stored once.\n\n"

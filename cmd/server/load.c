@@ -76,7 +76,7 @@ static bool asks_for_encoder(void) {
 
 /* A model still serves text if a tower that nobody named cannot run. */
 static QuernStatus do_without_tower(const QuernError *cause) {
-    if (option_given("--mmproj")) return cause->status;
+    if (named_tower()) return cause->status;
     server.no_pictures = *cause;
     report_note("%s; pictures are off", cause->message);
     return QUERN_OK;
@@ -84,7 +84,7 @@ static QuernStatus do_without_tower(const QuernError *cause) {
 
 QuernStatus server_find_tower(const char *path, QuernError *err) {
     lacks_tower(path, &server.no_pictures);
-    if (asks_for_encoder() && !option_given("--mmproj")) return QUERN_OK;
+    if (asks_for_encoder() && !named_tower()) return QUERN_OK;
     if (!QN_HAVE_IMAGES && may_have_tower(path)) {
         qn_error_set(err, QUERN_ERR_UNSUPPORTED,
                      "a vision tower needs a build with -Dimages=enabled");
@@ -123,10 +123,14 @@ static QuernStatus load_models(SchedulerParams *params, const char *draft_path, 
                                QuernError *err) {
     Source *source;
     TRY(open_model_source(&source, server.path, err));
+    const bool encoder = asks_for_encoder() || !qn_source_predicts(source);
+    if (encoder && !named_tower()) {
+        qn_source_close(server.tower);
+        server.tower = NULL;
+    }
     const VisionInfo tower = describe_tower();
     qn_allow_joins(&params->context, qn_joined_rows(&tower));
     QuernContextParams expected = qn_scheduler_context(params);
-    const bool encoder = asks_for_encoder() || !qn_source_predicts(source);
     QuernStatus status = open_model_vocab(&server.vocab, server.path, err);
     if (!status && encoder && draft_path)
         status = FAIL(err, QUERN_ERR_UNSUPPORTED, "-md: %s is an encoder", server.path);

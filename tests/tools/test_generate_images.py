@@ -113,6 +113,7 @@ def test_every_way_to_name_pictures_and_a_tower(models, files, tmp_path):
     saved = tower.read_bytes()
     for output in [tower, a]:
         assert "input" in failure(text, *flags, "-mm", tower, "--logits", output)
+    assert "input" in failure(text, "-p", "x", "-mm", tower, "--logits", tower)
     assert tower.read_bytes() == saved
     # A tower that no picture needs is not opened.
     assert "n_tiles" not in result(text, "-p", "x", env={"LLAMA_ARG_MMPROJ": "absent.gguf"})

@@ -279,6 +279,18 @@ def test_a_folder_whose_tower_cannot_run_serves_text(folders, tmp_path):
         assert "post_l" in server.error(CHATS, {"messages": [asking(MILL)]})
 
 
+def test_an_embedder_that_also_sees_serves_text(tmp_path):
+    folder = Seeing("gemma3").save(tmp_path)
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    modules = [{"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in modules]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    for flags in [], ["--embeddings"]:
+        with Server(folder, "-c", 512, *flags, env={"LLAMA_ARG_MMPROJ": ""}) as server:
+            assert server.call("/v1/embeddings", {"input": "rye"})["data"][0]["embedding"]
+
+
 @pytest.fixture(scope="module")
 def guarded(folders, tmp_path_factory):
     root = tmp_path_factory.mktemp("outside")
