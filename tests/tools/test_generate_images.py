@@ -142,6 +142,14 @@ def test_templates_that_take_only_text_or_only_lists(models, files):
     assert "shows 0 of the 1 pictures" in failure(model, *images(files[0]), *flags, "{{ 'a' }}")
 
 
+def test_idefics3_takes_its_processors_template(models, files, tmp_path):
+    model, flags = Seeing("idefics3", **LONG), [*images(files[0]), "-p", "x"]
+    own = {"chat_template": model.tokenizer_config["chat_template"]}
+    model.tokenizer_config["chat_template"] = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    (model.save(tmp_path) / "chat_template.json").write_text(json.dumps(own))
+    assert pieces(tmp_path, *flags) == pieces(models["idefics3"], *flags)
+
+
 def test_a_conversation_encodes_each_picture_once(model, files):
     a, b, _ = files
     script = f"in\nthe\n/image {b}\n/regen\nmill\nagain\n/clear\n/image {a}\nin\n/clear\nin\n"

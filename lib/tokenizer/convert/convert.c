@@ -133,10 +133,19 @@ static QuernStatus read_template_files(Conversion *c, json_t *templates, QuernEr
     return status;
 }
 
+/* Idefics3's tokenizer may still have the template of the text model that it was made from, which
+ * is not how it was taught to see. */
+static bool prefers_processor(const Conversion *c) {
+    const Text type = field_text(c->spec.settings[MODEL_CONFIG], "model_type");
+    return (text_equal(type, TEXT("idefics3")) || text_equal(type, TEXT("smolvlm"))) &&
+           json_is_string(json_object_get(c->spec.settings[CHAT_JSON], "chat_template"));
+}
+
 /* Gathers them by name. Those in files of their own replace those in the settings. */
 static QuernStatus read_templates(Conversion *c, json_t *templates, QuernError *err) {
     json_t *set = json_object_get(c->spec.settings[TOKENIZER_CONFIG], "chat_template");
-    if (json_is_absent(set)) set = json_object_get(c->spec.settings[CHAT_JSON], "chat_template");
+    if (json_is_absent(set) || prefers_processor(c))
+        set = json_object_get(c->spec.settings[CHAT_JSON], "chat_template");
     if (json_array_size(set) > MAX_LISTED_TEMPLATES)
         return too_many_templates(c->folder, MAX_LISTED_TEMPLATES, err);
     int failed = json_is_string(set) && json_object_set(templates, "default", set);
