@@ -8,7 +8,7 @@ typedef void Target(Text input);
 Target fuzz_model, fuzz_adapter, fuzz_checkpoint, fuzz_npz, fuzz_imatrix, fuzz_logits;
 Target fuzz_tasks;
 Target fuzz_rwkv;
-Target fuzz_image;
+Target fuzz_image, fuzz_tower;
 Target fuzz_peft, fuzz_card;
 Target fuzz_prompts, fuzz_passages, fuzz_rerank_template;
 Target fuzz_vocab, fuzz_spm, fuzz_tokenizer, fuzz_template, fuzz_grammar, fuzz_samplers;

@@ -13,6 +13,7 @@ static const struct {
     {"peft", fuzz_peft},
     {"card", fuzz_card},
     {"checkpoint", fuzz_checkpoint},
+    {"tower", fuzz_tower},
     {"npz", fuzz_npz},
     {"imatrix", fuzz_imatrix},
     {"logits", fuzz_logits},

@@ -15,6 +15,7 @@
 #include "run/context.h"
 #include "study/logits_file.h"
 #include "study/task_file.h"
+#include "vision/vision.h"
 
 enum { WEIGHT_BYTES = 1 << 20 };
 
@@ -79,6 +80,44 @@ void fuzz_checkpoint(Text input) {
     for (size_t i = 0; i < set.n_tensors; i++) touch(set.tensors[i].data, set.tensors[i].size);
     qn_safetensors_close(&set);
     step(".", NULL);
+}
+
+static void encode_tile(const char *path) {
+    enum { MAX_BYTES = 16 << 20 }; /* more would only slow the search down */
+    const VisionParams params = {.model.threads = 1, .max_rows = 4};
+    Source *source;
+    VisionInfo info;
+    Vision *vision;
+    if (!OK(qn_source_open(&source, path, SOURCE_VISION, &err))) return;
+    if (!OK(qn_vision_describe(&info, source, &params, &err)) || info.bytes > MAX_BYTES) {
+        qn_source_close(source);
+        return;
+    }
+    if (!OK(qn_vision_open(&vision, source, &params, NULL, &err))) return;
+    const int side = tiles_vary(info.tiling.rule) ? info.tiling.unit : info.tiling.side;
+    const Image tile = {{side, side}, calloc((size_t)side * side, 3)};
+    const ImageSize grid = tile_grid(&info.tiling, tile.size);
+    float *rows =
+        calloc((size_t)grid.width * grid.height, qn_vision_info(vision)->row_width * sizeof(float));
+    if (tile.rgb && rows) OK(qn_vision_encode(vision, &tile, rows, &err));
+    free(tile.rgb);
+    free(rows);
+    qn_vision_close(vision);
+}
+
+/* A vision file's header. Or the configuration, the image processor's, the whole processor's and
+ * the weights' header, with zeros between them. */
+void fuzz_tower(Text input) {
+    if (text_starts(input, TEXT("GGUF"))) {
+        put_file("mmproj.gguf", input, WEIGHT_BYTES);
+        encode_tile("mmproj.gguf");
+        return;
+    }
+    put_file("config.json", take_part(&input), 0);
+    put_file("preprocessor_config.json", take_part(&input), 0);
+    put_file("processor_config.json", take_part(&input), 0);
+    put_file(SAFE_SINGLE_NAME, input, WEIGHT_BYTES);
+    encode_tile(".");
 }
 
 void fuzz_npz(Text input) {

@@ -199,6 +199,20 @@ def picture_requests(out):
             yield "picture-request", f"{route}\0{json.dumps(body)}".encode()
 
 
+def tower_files(out):
+    for name in towers.TOWERS:
+        model = Seeing(name)
+        own = model.tower.tensor_shapes(model.config)
+        model.tensors = {key: x for key, x in model.tensors.items() if key in own}
+        folder = model.save(out / "checkpoints" / f"tower-{name}", "F16")
+        data = (folder / "model.safetensors").read_bytes()
+        stems = ["config", "preprocessor_config", "processor_config"]
+        parts = [(folder / f"{stem}.json").read_bytes() for stem in stems]
+        yield "tower", b"\0".join([*parts, data[: 8 + int.from_bytes(data[:8], "little")]])
+        quern("convert", folder, "--mmproj", "-o", folder / "mmproj.gguf")
+        yield "tower", gguf_file.header(*gguf_file.read(folder / "mmproj.gguf"))
+
+
 def likeness(target, data):
     """Thousands of files are nearly alike. Models differ by their names, and the rest by length."""
     return frozenset(re.findall(rb"[a-z][a-z_.]{7,}", data)) if target == "model" else len(data)
@@ -216,6 +230,7 @@ def main(files, out):
         saved_caches(out),
         training_files(),
         picture_requests(out),
+        tower_files(out),
         [("image", file) for file in picture_files.samples()],
         [("prompts", b'{"prompt": "a", "id": 1, "top_k": 2, "stop": ["b"], "json_schema": {}}\n')],
         [("prompts", gzip.compress(b'{"messages": [{"role": "user", "content": "a"}]}', mtime=0))],
