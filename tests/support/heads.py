@@ -37,10 +37,10 @@ def with_head(kind="qwen3_5_text", **settings):
     return model
 
 
-def assistant_for(target):
+def assistant_for(target, **settings):
     """Gemma 4's, for a Checkpoint."""
     narrow = {"hidden_size": 32, "num_kv_shared_layers": 4, "tie_word_embeddings": True}
-    plain = {"enable_moe_block": False, "use_double_wide_mlp": False}
+    plain = {"enable_moe_block": False, "use_double_wide_mlp": False} | settings
     model = Checkpoint("gemma4_text", 5, hidden_size_per_layer_input=0, **narrow, **plain)
     width, rng = target.config["hidden_size"], np.random.default_rng(6)
     model.tensors["pre_projection.weight"] = rng.normal(0, 0.2, (32, 2 * width))

@@ -4,16 +4,18 @@ import json
 import re
 import struct
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pictures
 import pytest
 from checkpoint import Checkpoint
 from conftest import BUILD, FULL, isas_present, peak_memory, quern
+from heads import assistant_for
 from test_peft import WRAPPER, Adapter
 from test_prompt_cache import SAMPLING
 from test_speculative import fixed
-from towers import TOWERS, Seeing
+from towers import TOWERS, VOCAB, Seeing
 
 pytestmark = pytest.mark.skipif(
     "QN_HAVE_IMAGES 0" in (BUILD / "config.h").read_text(), reason="a build without images"
@@ -265,6 +267,18 @@ def test_speculation_and_shifts_change_nothing(model, files):
             drafted = result(model, *flags, *more, *drafter, tool="speculative")
             assert drafted["tokens"] == plain["tokens"]
         assert drafted["n_drafted"] > 0
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4-large"])
+def test_gemma_4s_assistant_drafts_after_pictures(family, files, tmp_path):
+    model = Seeing(family, **LONG)
+    text = SimpleNamespace(config=model.config["text_config"])
+    assistant = assistant_for(text, vocab_size=VOCAB)
+    Seeing.add_tokens(assistant, model.tower.special_tokens)
+    folder, head = model.save(tmp_path / "model"), assistant.save(tmp_path / "assistant")
+    flags = [*images(files[0], files[2]), "-p", "the mill", "-n", 40]
+    drafted = result(folder, *flags, "-md", head, *fixed(3), tool="speculative")
+    assert drafted["tokens"] == result(folder, *flags)["tokens"] and drafted["n_drafted"] > 0
 
 
 def test_a_shift_leaves_the_text_of_a_run_without_that_picture(models, files):

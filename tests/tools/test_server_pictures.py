@@ -157,9 +157,12 @@ def test_narrow_passes_drafts_and_preemption_change_no_bit(server, folder):
     length = max(reply["usage"]["total_tokens"] for reply in expected)
     flags = ["-c", length, "-ub", 5, "-np", 2, "-md", folder, "--draft-min", 2]
     with Server(folder, *flags) as tight, ThreadPoolExecutor(3) as pool:
-        replies = pool.map(lambda question: chat(tight, question, n_predict=220, n=2), questions)
-        for reply, alone in zip(replies, expected, strict=True):
-            assert bits(reply, 0) == bits(reply, 1) == bits(alone)
+        for _ in range(20):  # until they have come close enough together to compete
+            replies = pool.map(lambda q: chat(tight, q, n_predict=220, n=2), questions)
+            for reply, alone in zip(replies, expected, strict=True):
+                assert bits(reply, 0) == bits(reply, 1) == bits(alone)
+            if tight.metric("preemptions_total"):
+                break
         assert tight.metric("preemptions_total") > 0
         assert tight.metric("spec_decode_num_draft_tokens_total") > 0
 
@@ -280,14 +283,16 @@ def test_a_folder_whose_tower_cannot_run_serves_text(folders, tmp_path):
 
 
 def test_an_embedder_that_also_sees_serves_text(tmp_path):
-    folder = Seeing("gemma3").save(tmp_path)
+    model = Seeing("qwen3_5", tie_word_embeddings=False)
+    del model.tensors["lm_head.weight"]
+    folder = model.save(tmp_path)
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
     modules = [("", "Transformer"), ("1_Pooling", "Pooling")]
     modules = [{"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in modules]
     (folder / "modules.json").write_text(json.dumps(modules))
     for flags in [], ["--embeddings"]:
-        with Server(folder, "-c", 512, *flags, env={"LLAMA_ARG_MMPROJ": ""}) as server:
+        with Server(folder, *flags, env={"LLAMA_ARG_MMPROJ": ""}) as server:
             assert server.call("/v1/embeddings", {"input": "rye"})["data"][0]["embedding"]
 
 
