@@ -171,6 +171,7 @@ static QuernStatus note_tower_ceiling(const PictureTest *t, Row *row, DeviceLimi
     const QuernStatus status = qn_tower_graphs(source, &h, &graphs[0], &graphs[1], err);
     const int n_rows[] = {t->tile_rows * h.tower.merge * h.tower.merge, t->tile_rows};
     const bool on_cpu = !strcmp(quern_model_device(qn_vision_model(t->vision)), "cpu");
+    graphs[0].fixed_point = qn_model_graph(qn_vision_model(t->vision))->fixed_point;
     Cost cost = {0};
     for (size_t i = 0; i < COUNT(graphs); i++) {
         CostModel model = {&graphs[i], sizeof(float), sizeof(float), limits};

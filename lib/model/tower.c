@@ -213,16 +213,8 @@ QuernStatus qn_tower_hyper(Hyper *h, const Gguf *gguf, QuernError *err) {
     return qn_hyper_of_family(h, family, gguf, err);
 }
 
-static bool has_rounded_matrices(const Graph *g) {
-    for (WeightId id = 1; id < g->n_weights; id++)
-        if (g->weights[id].uses & USE_MATRIX && g->weights[id].type->id != TYPE_F32) return true;
-    return false;
-}
-
-/* Fixed point loses about what rounding weights to F16 does. F32 files keep to floats. */
 QuernStatus qn_tower_graphs(const Source *source, const Hyper *h, Graph *encoder, Graph *projector,
                             QuernError *err) {
     TRY(qn_build_graph(source, h, NULL, encoder, err));
-    encoder->fixed_point = has_rounded_matrices(encoder);
     return qn_build_graph_by(h->family->tower->project, source, h, NULL, projector, err);
 }

@@ -144,6 +144,19 @@ QuernStatus qn_vision_describe(VisionInfo *info, const Source *tower, const Visi
     return status;
 }
 
+/* Fixed point loses about what a KV cache of 16 bits does, and far less than quantizing. Weights or
+ * a cache of F32 ask for exact results. */
+static bool may_round(const Vision *v, const Graph *g) {
+    const Capacity *c = v->beside ? qn_context_capacity(v->beside) : NULL;
+    const bool is_exact = c && c->key_type->id == TYPE_F32 && c->value_type->id == TYPE_F32;
+    for (WeightId id = 1; id < g->n_weights; id++) {
+        const Weight *w = &g->weights[id];
+        if (!(w->uses & USE_MATRIX) || w->type->id == TYPE_F32) continue;
+        if (w->type->unpack || !is_exact) return true;
+    }
+    return false;
+}
+
 static QuernStatus load(Vision *v, const VisionParams *params, QuernError *err) {
     const Gguf *gguf = qn_source_gguf(v->source);
     TRY(read_settings(v, gguf, params, err));
@@ -152,6 +165,7 @@ static QuernStatus load(Vision *v, const VisionParams *params, QuernError *err) 
 
     Graph encoder = {0}, projector = {0};
     QuernStatus status = qn_tower_graphs(v->source, &v->hyper, &encoder, &projector, err);
+    encoder.fixed_point = !status && may_round(v, &encoder);
     if (!status) status = load_models(v, &encoder, &projector, params->model, err);
     qn_graph_free(&encoder);
     qn_graph_free(&projector);

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pictures
 import pytest
-from checkpoint import Checkpoint
+from checkpoint import Checkpoint, nmse
 from conftest import BUILD, FULL, isas_present, peak_memory, quern
 from heads import assistant_for
 from test_peft import WRAPPER, Adapter
@@ -338,3 +338,17 @@ def test_memory_does_not_grow_with_the_tiles(tmp_path):
         out, peak = peak_memory("generate", *flags, *images(square))
         peaks[json.loads(out)["n_tiles_encoded"]] = peak
     assert peaks[37] - peaks[5] < 4 << 20
+
+
+def test_an_f32_cache_keeps_a_tower_of_16_bits_in_floats(files, tmp_path):
+    folder = Seeing("idefics3", **LONG).save(tmp_path / "model", "BF16")
+    quern("convert", folder, "--mmproj", "--type", "f32", "-o", tmp_path / "f32.gguf")
+
+    def logits(cache, *tower):
+        flags = ["-ctk", cache, "-ctv", cache, "--logits", tmp_path / "logits.npy"]
+        result(folder, *tower, *images(files[0]), "-p", "the mill", "-n", 1, *flags)
+        return np.load(tmp_path / "logits.npy")
+
+    wide = ["-mm", tmp_path / "f32.gguf"]
+    assert np.array_equal(logits("f32"), logits("f32", *wide))
+    assert 0 < nmse(logits("f16"), logits("f16", *wide)) < 1e-4
