@@ -17,7 +17,7 @@
 #include "study/task_file.h"
 #include "vision/vision.h"
 
-enum { WEIGHT_BYTES = 1 << 20 };
+enum { WEIGHT_BYTES = 1 << 20, TOWER_BYTES = 3 << 19 };
 
 static QuernError err;
 
@@ -109,14 +109,14 @@ static void encode_tile(const char *path) {
  * the weights' header, with zeros between them. */
 void fuzz_tower(Text input) {
     if (text_starts(input, TEXT("GGUF"))) {
-        put_file("mmproj.gguf", input, WEIGHT_BYTES);
+        put_file("mmproj.gguf", input, TOWER_BYTES);
         encode_tile("mmproj.gguf");
         return;
     }
     put_file("config.json", take_part(&input), 0);
     put_file("preprocessor_config.json", take_part(&input), 0);
     put_file("processor_config.json", take_part(&input), 0);
-    put_file(SAFE_SINGLE_NAME, input, WEIGHT_BYTES);
+    put_file(SAFE_SINGLE_NAME, input, TOWER_BYTES);
     encode_tile(".");
 }
 
