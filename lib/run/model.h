@@ -41,7 +41,8 @@ QuernStatus qn_model_lock(const QuernModel *model, QuernError *err);
 /* The name of an adapter in use that was trained with changes to the vision tower, or NULL. */
 const char *qn_model_tower_adapter(const QuernModel *model);
 
-/* Makes the default length of its later contexts leave so much more of the host's memory. */
+/* Makes the default length of its later contexts leave so much more of the host's memory, but no
+ * more than half of what the cache would have had. */
 void qn_model_set_aside(QuernModel *model, size_t bytes);
 
 /* Lets a pass of its later contexts give the logits of so many rows, if that is more than usual.

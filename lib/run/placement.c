@@ -150,7 +150,7 @@ bool qn_placement_fits_devices(const Placement *placement, const Graph *g, const
 bool qn_placement_fits(const Placement *placement, const Graph *g, const Plan *plan,
                        Footprint beside) {
     const Footprint own = footprint(placement, g, plan, HOST);
-    const double fixed = (double)(own.fixed + beside.fixed + placement->set_aside);
+    const double fixed = (double)(own.fixed + beside.fixed);
     double memory = (double)placement->host_memory;
     for (int device = 0; !placement->is_placed && device < placement->n_devices; device++)
         if (placement->devices[device].info.is_discrete) memory += device_room(placement, device);
@@ -160,6 +160,8 @@ bool qn_placement_fits(const Placement *placement, const Graph *g, const Plan *p
     double room = MAX(memory * (1 - HOST_RESERVED_SHARE) - fixed, memory * LEAST_SHARE);
     /* Threads and their heaps take much address space that nothing here counts. */
     room = MIN(room, MAX((double)placement->host_mappable - fixed, 0) / 2);
+    /* A tower's largest tile may never come, and must not starve the text. */
+    room = MAX(room - (double)placement->set_aside, room / 2);
     return (double)(own.history + beside.history) <= room &&
            qn_placement_fits_devices(placement, g, plan);
 }

@@ -47,7 +47,8 @@ def test_the_default_leaves_room_for_a_tower_and_its_largest_tile(tmp_path):
     folder = seeing.save(tmp_path, "F16")
     small, large = (context_of(folder, "--image-max-tokens", n) for n in [16, 16384])
     token_bytes = 64 * HEADS * 2 * seeing.config["text_config"]["head_dim"] * 2
-    assert large < TRAINED and (small - large) * token_bytes > min(2 << 30, small * token_bytes / 2)
+    assert large < TRAINED and (small - large) * token_bytes > min(2 << 30, small * token_bytes / 3)
+    assert large > 0.4 * small
 
 
 def test_a_context_that_fits_is_whole(tmp_path):
