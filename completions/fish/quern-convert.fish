@@ -8,6 +8,7 @@ complete -c quern-convert -l dry-run -d 'name the files, and check that they cou
 complete -c quern-convert -l print-supported-models -d 'list the values of model_type that convert'
 complete -c quern-convert -l no-nextn -l no-mtp -d 'leave out the multi-token-prediction head'
 complete -c quern-convert -l mtp -d 'write only that head, as a side file for -md'
+complete -c quern-convert -l mmproj -d 'write the vision file of a model that sees, in place of its text model'
 complete -c quern-convert -l sentence-transformers-dense-modules -d 'an embedder\'s Dense modules are always kept'
 complete -c quern-convert -s t -l threads -r -f -d 'threads (default: the physical cores that this process may use)'
 complete -c quern-convert -l name -l model-name -r -f -d 'store this as general.name'

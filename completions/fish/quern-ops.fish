@@ -2,7 +2,7 @@
 complete -c quern-ops -f
 complete -c quern-ops -l perf -d 'time the ops instead of checking them'
 complete -c quern-ops -l self-test -d 'run the brief test that -dev auto relies on, and remember the result'
-complete -c quern-ops -s o -l op -r -f -a 'embed norm linear rope_store attend route experts conv scan ssd delta gather wkv pool' -d 'only this op'
+complete -c quern-ops -s o -l op -r -f -a 'embed norm linear rope_store attend route experts conv scan ssd delta gather clamp wkv pool product transposed gemm causal causal_bwd slopes' -d 'only this op'
 complete -c quern-ops -l type -r -f -d 'only this weight or cache type, such as q4_K'
 complete -c quern-ops -l rows -r -f -d 'only cases with this many rows'
 complete -c quern-ops -s t -l threads -r -f -d 'threads (default: the performance cores that this process may use)'
