@@ -115,7 +115,7 @@ SIMD vfloat group_scale_for(const float *in) {
 SIMD void round_lanes(Rounded *out, const float *in, int lane, vfloat scale, bool is_weights) {
     /* Each code comes out in the low byte of a float, with 128 added. */
     const uint32_t above = f32_bits(ROUNDER), zero = above + 128;
-    const uint32_t flip = is_weights && OFFSET ? 0 : 0x80808080;
+    const uint32_t flip = is_weights && OFFSET != 0 ? 0 : 0x80808080;
     const vfloat inverse = 1 / scale;
     vword sums[2] = {0};
     for (int w = 0; w < GROUP_WORDS; w++) {
