@@ -78,12 +78,16 @@ static bool starts_with(const GgufKey *key, const char *prefix) {
     return !strncmp(key->name, prefix, strlen(prefix));
 }
 
-/* A sum, so that their order does not count. The tokens stand for the tokenizer, and nothing is
- * sampled. */
+/* A calibration samples nothing, and sees no picture. */
+static bool is_unused(const GgufKey *key) {
+    return starts_with(key, "general.sampling.") || starts_with(key, "pictures.");
+}
+
+/* A sum, so that their order does not count. The tokens stand for the tokenizer. */
 static Digest digest_keys(const Gguf *model) {
     uint64_t sum = 0;
     for (const GgufKey *key = model->keys; key < model->keys + model->n_keys; key++) {
-        if (starts_with(key, "tokenizer.") || starts_with(key, "general.sampling.")) continue;
+        if (starts_with(key, "tokenizer.") || is_unused(key)) continue;
         Digest own = EMPTY_DIGEST;
         digest_key(&own, key);
         sum += (uint64_t)own.crc << 32 | own.adler;
@@ -158,7 +162,7 @@ static const struct {
 static bool is_new_or_moved(const GgufKey *key) {
     for (size_t i = 0; i < COUNT(moved); i++)
         if (!strcmp(key->name, moved[i].key)) return true;
-    return starts_with(key, "general.sampling.") || !strcmp(key->name, GGML_KEY("suppress_tokens"));
+    return is_unused(key) || !strcmp(key->name, GGML_KEY("suppress_tokens"));
 }
 
 /* A checkpoint's keys are made as it is opened, so this undoes what has changed in them. */
