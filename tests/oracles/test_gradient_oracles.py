@@ -105,5 +105,5 @@ def test_every_gradient_agrees_with_pytorch(case, tmp_path, record_property):
     assert has_stacks == ("target_parameters" in settings)
 
     errors = {name: relative_error(as_in_peft(ours, name), expected[name]) for name in expected}
-    record_property("nmse", max(errors.values()))
+    record_property("nmse", float(max(errors.values())))
     assert {name: error for name, error in errors.items() if not error < 1e-6} == {}
