@@ -19,6 +19,7 @@ backend_sources += files(
   'train/attention.c',
   'train/gemm.c',
   'train/isa.c',
+  'train/outer.c',
   'train/product.c',
   'train/rows.c',
   'train/tiled.c',

@@ -35,10 +35,11 @@ InputForm qn_cpu_input_form(const Kernels *k, const WeightType *type, bool is_ou
 }
 
 static InputForm form_for(const Products *job, const WeightType *type) {
+    const bool to_bf16 = type->id == TYPE_BF16 && job->program->bound.plan->capacity.bf16_inputs;
+    if (to_bf16 && job->program->kernels->bf16_dot) return (InputForm){.floats = BF16_PAIRS};
     if (job->program->bound.graph->fixed_point && takes_fixed_point(type->id))
         return (InputForm){.floats = FIXED_POINT};
-    if (type->id == TYPE_BF16 && job->program->bound.plan->capacity.bf16_inputs)
-        return (InputForm){.floats = job->program->kernels->bf16_dot ? BF16_PAIRS : BF16_FLOATS};
+    if (to_bf16) return (InputForm){.floats = BF16_FLOATS};
     return qn_cpu_input_form(job->program->kernels, type,
                              job->op->out == main_output(job->program->bound.graph));
 }

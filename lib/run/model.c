@@ -411,6 +411,10 @@ void qn_model_set_aside(QuernModel *model, size_t bytes) {
     model->placement.set_aside = bytes;
 }
 
+void qn_model_allow_fixed_point(QuernModel *model, bool allowed) {
+    model->graph.fixed_point = allowed;
+}
+
 void qn_model_allow_wanted(QuernModel *model, int32_t n_rows) {
     model->least_wanted = n_rows;
 }

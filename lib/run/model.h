@@ -50,6 +50,9 @@ void qn_model_set_aside(QuernModel *model, size_t bytes);
 void qn_model_allow_wanted(QuernModel *model, int32_t n_rows);
 int32_t qn_model_least_wanted(const QuernModel *model);
 
+/* Sets Graph.fixed_point of a model that is no encoder with a cache of F32, between runs. */
+void qn_model_allow_fixed_point(QuernModel *model, bool allowed);
+
 /* Takes a reference, which quern_model_close() gives back. */
 QuernModel *qn_model_retain(QuernModel *model);
 

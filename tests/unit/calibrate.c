@@ -252,6 +252,7 @@ static void check_tape(const char *path) {
     uint64_t seed = 4;
     assert_ok(qn_source_open(&source, path, 0, &err));
     assert_ok(qn_op_runner_open(&runner, source, LENGTH, 1, false, &err));
+    runner.exact = true;
     assert_ok(qn_tape_init(&tape, &runner, N_CHUNKS, LENGTH, &err));
     for (size_t i = 0; i < tape_rows(&tape); i++)
         tape.tokens[i] = (int32_t)random_below(&seed, runner.graph->vocab_size);

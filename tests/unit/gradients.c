@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "graph/gradients.h"
+#include "graph/outer.h"
 #include "graphs.h"
 #include "run/selftest/case.h"
 
@@ -428,6 +429,46 @@ TEST(slopes_are_the_derivatives_of_the_activations) {
     close_bench(&b);
 }
 
+/* No whole spans or groups, and more rows than wait for one pass. */
+enum { OUTER_COLS = 133, OUTER_TARGETS = 5, OUTER_ROWS = 1601, OUTER_FIRST = 70 };
+typedef float OuterResult[OUTER_COLS + OUTER_TARGETS][OUTER_COLS];
+
+static void sum_outer(OuterResult out, const float *x, const float *targets, const char *isa,
+                      int threads) {
+    Bench b = open_bench(isa, threads);
+    Outer *outer;
+    const OuterSums sums = {OUTER_COLS, OUTER_TARGETS, out[0], out[OUTER_COLS]};
+    assert_ok(qn_outer_new(&outer, sums, b.cpu, b.pool, &err));
+    qn_outer_add(outer, x, targets, OUTER_FIRST);
+    qn_outer_add(outer, x + OUTER_FIRST * OUTER_COLS, targets + OUTER_FIRST * OUTER_TARGETS,
+                 OUTER_ROWS - OUTER_FIRST);
+    qn_outer_flush(outer);
+    qn_outer_free(outer);
+    close_bench(&b);
+}
+
+TEST(outer_products_are_those_of_rows_that_were_rounded_once) {
+    static float x[OUTER_ROWS * OUTER_COLS], targets[OUTER_ROWS * OUTER_TARGETS];
+    static OuterResult got, scalar;
+    uint64_t seed = 1;
+    for (int i = 0; i < OUTER_ROWS * OUTER_COLS; i++)
+        x[i] = ldexpf(random_float(&seed), i % OUTER_COLS % 20);
+    for (int i = 0; i < OUTER_ROWS * OUTER_TARGETS; i++)
+        targets[i] = x[(i / OUTER_TARGETS + 1) * OUTER_COLS - 1];
+    sum_outer(got, x, targets, NULL, 3);
+    sum_outer(scalar, x, targets, "scalar", 1);
+    assert_memory_equal(got, scalar, sizeof(got));
+    for (int i = 0; i < OUTER_TARGETS; i++)
+        assert_memory_equal(got[OUTER_COLS + i], got[OUTER_COLS - 1], sizeof(*got));
+    for (int i = 0; i < OUTER_COLS; i++)
+        for (int j = 0; j <= i; j++) {
+            double want = 0;
+            for (const float *row = x; row < x + COUNT(x); row += OUTER_COLS)
+                want += (double)row[i] * row[j];
+            assert_true(fabs(got[i][j] - want) < 3e-3 * sqrt((double)got[i][i] * got[j][j]));
+        }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_transposed_product_reads_part_of_a_matrix_of_any_type),
@@ -439,6 +480,7 @@ int main(void) {
         cmocka_unit_test(a_rough_product_bears_columns_that_are_large_in_every_row),
         cmocka_unit_test(thin_products_take_every_shape_and_transposition),
         cmocka_unit_test(attention_and_its_gradients_follow_their_definitions),
+        cmocka_unit_test(outer_products_are_those_of_rows_that_were_rounded_once),
         cmocka_unit_test(slopes_are_the_derivatives_of_the_activations),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -11,6 +11,7 @@ lib_sources += files(
   'moments.c',
   'room.c',
   'state.c',
+  'sums.c',
   'survey.c',
   'tape.c',
 )

@@ -5,17 +5,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "study/calibrate/blas.h"
+#include "base/math.h"
+#include "study/calibrate/sums.h"
 #include "study/inputs.h"
 
-/* Rows are summed in batches, and the sums in tiles. Neither depends on the threads. */
-enum { BATCH = 512, TILE = 384, HELD_ONE_IN = 16 };
+/* Rows are summed in batches, which do not depend on the threads. */
+enum { BATCH = MAX_SUMMED_ROWS / 2, HELD_ONE_IN = 16, DRIFT_SAMPLES = 64 };
 
 typedef struct Gatherer {
     Moments *m;
     const Op *op;
     int expert;
     const Tape *tape, *original;
+    Summer summer;
 
     float *rows, *targets; /* up to two batches that are not summed yet */
     int n_rows;
@@ -30,28 +32,30 @@ static Aim aim_for(const Graph *g, const Op *op) {
     return adds && op->out != main_output(g) ? AIM_OUTPUT : AIM_INPUT;
 }
 
-/* Tasks number the tiles row by row: first those of `square`, and below them those of `cross`. */
-static void sum_tile(void *arg, int task, int thread) {
-    const Gatherer *g = arg;
-    const Moments *m = g->m;
-    const int across = DIV_UP(m->cols, TILE), left = task % across * TILE;
-    const bool crossed = task / across >= across;
-    const int top = (task / across - (crossed ? across : 0)) * TILE;
-    const int side = crossed ? m->targets : m->cols;
-    const int height = MIN(TILE, side - top), width = MIN(TILE, m->cols - left);
-    float *out = (crossed ? m->cross : m->square) + (size_t)top * m->cols + left;
-    (void)thread;
-    if (crossed || top > left)
-        qn_add_product(out, m->cols, height, width, g->n_rows, 1,
-                       (Operand){(crossed ? g->targets : g->rows) + top, side, true},
-                       (Operand){g->rows + left, m->cols, false});
-    else if (top == left)
-        qn_add_square(out, m->cols, width, g->n_rows, g->rows + left, m->cols);
+/* Rounding adds noise of about 3e-4 of a product's energy. The shifts of AIM_OUTPUT come from what
+ * the product misses, so it has to miss by far more. It does once the residual has drifted by 3e-3
+ * of that energy at most tokens, which with fine types or in the first layer it may not have. */
+static bool bears_rounding(const Gatherer *g) {
+    if (g->m->aim != AIM_OUTPUT) return true;
+    const ValueId residual = g->op->linear.residual;
+    int n_drifted = 0;
+    for (uint64_t i = 0; i < DRIFT_SAMPLES; i++) {
+        const size_t token = hash64(i) % tape_rows(g->tape);
+        const float *out = qn_tape_read(g->original, g->op->out, token, 1, NULL);
+        const float *before = qn_tape_read(g->original, residual, token, 1, g->targets);
+        const float *drifted = qn_tape_read(g->tape, residual, token, 1, g->residuals);
+        double product = 0, drift = 0;
+        for (int k = 0; k < g->m->targets; k++) {
+            product += (double)(out[k] - before[k]) * (out[k] - before[k]);
+            drift += (double)(drifted[k] - before[k]) * (drifted[k] - before[k]);
+        }
+        n_drifted += drift > 3e-3 * product;
+    }
+    return n_drifted > DRIFT_SAMPLES / 2;
 }
 
 static void sum_rows(Gatherer *g) {
-    const int across = DIV_UP(g->m->cols, TILE), down = across + DIV_UP(g->m->targets, TILE);
-    if (g->n_rows) qn_pool_run(g->tape->runner->pool, across * down, sum_tile, g);
+    qn_summer_add(&g->summer, g->rows, g->targets, g->n_rows);
     g->m->n_rows += g->n_rows;
     g->n_rows = 0;
 }
@@ -119,12 +123,15 @@ static QuernStatus gather(Gatherer *g, size_t n_summed, QuernError *err) {
     const WeightId bias = g->op->linear.parts[0].bias;
     if (m->aim == AIM_OUTPUT && bias)
         TRY(qn_weight_rows(g->tape->runner->model, bias, 0, 1, g->bias, err));
+    const OuterSums sums = {m->cols, m->targets, m->square, m->cross};
+    TRY(qn_summer_init(&g->summer, sums, g->tape->runner, bears_rounding(g), err));
     for (size_t first = 0; first < n_summed; first += BATCH) {
         const int n = (int)MIN(BATCH, n_summed - first);
         TRY(take_tokens(g, first, n, g->rows, g->targets, &g->n_rows, err));
         if (g->n_rows >= BATCH) sum_rows(g);
     }
     sum_rows(g);
+    qn_summer_flush(&g->summer);
     for (size_t first = n_summed; first < tape_rows(g->tape); first += BATCH) {
         const int n = (int)MIN(BATCH, tape_rows(g->tape) - first);
         TRY(take_tokens(g, first, n, m->held, m->held_targets, &m->n_held, err));
@@ -172,6 +179,7 @@ QuernStatus qn_moments_gather(Moments *m, const Op *op, int expert, const Tape *
     };
     const QuernStatus status =
         failed ? FAIL_MEMORY(err) : gather(&g, tape_rows(tape) - n_held, err);
+    qn_summer_free(&g.summer);
     free(g.rows);
     free(g.targets);
     free(g.in);

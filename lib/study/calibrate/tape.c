@@ -201,6 +201,17 @@ static int list_matrices(const Graph *g, const Op *op, WeightId ids[MAX_OP_WEIGH
     return n;
 }
 
+/* Fixed point is twice as fast as floats, and loses far less than any quantized type. Quantized
+ * weights keep the arithmetic that they will run with. */
+static bool may_round(const OpRunner *runner, const WeightId *ids, int n) {
+    const bool bf16_inputs = qn_context_capacity(runner->ctx)->bf16_inputs;
+    for (int i = 0; i < n; i++) {
+        const WeightType *type = runner->graph->weights[ids[i]].type;
+        if (type->unpack || (type->id == TYPE_BF16 && !bf16_inputs)) return false;
+    }
+    return !runner->exact;
+}
+
 QuernStatus qn_tape_run(Tape *tape, int index, QuernError *err) {
     const Op *op = &tape->runner->graph->ops[index];
     WeightId ids[MAX_OP_WEIGHTS];
@@ -208,6 +219,7 @@ QuernStatus qn_tape_run(Tape *tape, int index, QuernError *err) {
     TRY(make_room(tape, op->out, err));
     TRY(load_norm(tape, op, err));
     for (int i = 0; i < n; i++) TRY(load_weight(tape, ids[i], err));
+    qn_model_allow_fixed_point(tape->runner->model, may_round(tape->runner, ids, n));
     TRY(run_chunks(tape, op, err));
     for (int i = 0; i < n; i++) qn_model_drop_weight(tape->runner->model, ids[i]);
     return QUERN_OK;

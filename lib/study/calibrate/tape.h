@@ -12,6 +12,7 @@ typedef struct OpRunner {
     QuernContext *ctx;
     Pool *pool;      /* for the work between ops */
     int *last_reads; /* by ValueId: the last op that needs the value */
+    bool exact;      /* set it for the bits of a plain run, rather than products in fixed point */
 } OpRunner;
 
 /* `source` has to outlast the runner. Close it even on failure. */
