@@ -12,21 +12,22 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "base/half.h"
 #include "base/output.h"
 #include "base/pages.h"
 #include "base/pool.h"
+#include "export/scan.h"
 #include "format/gguf_write.h"
+#include "model/source/maker.h"
 #include "quant/encode.h"
-#include "quant/lanes.h"
 #include "tokenizer/edits.h"
 
 enum {
     PIECE_VALUES = 1 << 17,     /* unless one row is longer */
-    STEP_VALUES = 1 << 11,      /* floats at a time, so that they stay in the first-level cache */
-    BATCH_BYTES = 16 << 20,     /* for each output, */
+    THREAD_BYTES = 2 << 20,     /* of a batch; nothing hides the writing of the last one */
+    BATCH_BYTES = 16 << 20,     /* at most for each output, */
     MAX_BATCH_BYTES = 64 << 20, /* and for all, unless one piece is larger */
     BATCH_PIECES = 512,
+    CACHE_LINE = 64,
     QUANTIZATION_VERSION = 2,
 };
 
@@ -59,6 +60,7 @@ typedef struct Export {
     Output *outputs;
     int n_outputs;
     Pool *pool;
+    const Scanner *scanner;
 
     uint8_t *memory; /* two batches, then a piece of input for each thread */
     size_t memory_size, batch_capacity, input_capacity;
@@ -104,51 +106,6 @@ QuernStatus qn_export_size(const Source *source, const ExportParams *params, siz
                  : FAIL(err, QUERN_ERR_ARGUMENT, "general.alignment: not a valid alignment");
 }
 
-/* Returns n if every magnitude is within the limit. As integers, NaNs lie beyond infinity. */
-static size_t first_beyond(const float *values, size_t n, float limit) {
-    const int32_t limit_bits = (int32_t)f32_bits(limit);
-    int32_t any = 0;
-    for (size_t i = 0; i < n; i++) any |= limit_bits - (int32_t)(f32_bits(values[i]) & INT32_MAX);
-    if (any >= 0) return n;
-    size_t i = 0;
-    while (i < n && fabsf(values[i]) <= limit) i++;
-    return i;
-}
-
-/* Adds up x^2 and (x - y)^2, each times its importance if there is one, in a fixed order. */
-static ALWAYS_INLINE void add_squares(double *weights, double *errors, const float *x,
-                                      const float *y, const float *importance, size_t n) {
-    Floats xx = {0}, ee = {0};
-    size_t i = 0;
-    for (; i + LANES <= n; i += LANES) {
-        const Floats w = importance ? load_floats(importance + i) : splat(1);
-        const Floats value = load_floats(x + i), e = value - load_floats(y + i);
-        xx += w * value * value;
-        ee += w * e * e;
-    }
-    for (; i < n; i++) {
-        const float w = importance ? importance[i] : 1, e = x[i] - y[i];
-        xx[0] += w * x[i] * x[i];
-        ee[0] += w * e * e;
-    }
-    for (int l = 0; l < LANES; l++) {
-        *weights += xx[l];
-        *errors += ee[l];
-    }
-}
-
-static void measure(Part *p, const uint8_t *blocks, const float *values, const float *importance,
-                    size_t n) {
-    float stored[STEP_VALUES];
-    TensorError *sums = &p->error;
-    assert(n <= STEP_VALUES);
-    qn_decode(p->type, stored, blocks, n);
-    add_squares(&sums->weights, &sums->errors, values, stored, NULL, n);
-    if (importance)
-        add_squares(&sums->important_weights, &sums->important_errors, values, stored, importance,
-                    n);
-}
-
 /* The importance of n weights, from number `first` of a tensor, given that of its columns. */
 static const float *spread_importance(float *out, const float *columns, const GgufTensor *t,
                                       size_t first, size_t n) {
@@ -183,22 +140,28 @@ static void make_part(const Export *e, const Piece *piece, int output, const uin
     const bool copy = t->type == p->type && !supplied;
     if (copy && input != p->out) memcpy(p->out, input, type_bytes(t->type, n_values));
 
-    for (size_t first = 0; first < n_values; first += STEP_VALUES) {
-        const size_t n = MIN(n_values - first, STEP_VALUES);
-        float values[STEP_VALUES], spread[STEP_VALUES];
-        qn_decode(t->type, values, input + type_bytes(t->type, first), n);
-        const size_t bad = first_beyond(values, n, copy ? largest_copied(t) : p->type->limit);
+    const float limit = copy ? largest_copied(t) : p->type->limit;
+    const size_t input_size = type_bytes(t->type, n_values);
+    const size_t input_step = type_bytes(t->type, MAX_SCANNED);
+    const size_t output_step = type_bytes(p->type, MAX_SCANNED);
+    for (size_t step = 0, first = 0; first < n_values; step++, first += MAX_SCANNED) {
+        const size_t n = MIN(n_values - first, MAX_SCANNED), at = step * input_step;
+        _Alignas(CACHE_LINE) float values[MAX_SCANNED], spread[MAX_SCANNED];
+        const size_t bad = e->scanner->read(t->type, values, input + at, n, limit);
         if (bad < n) {
             p->bad_index = (int64_t)(first + bad);
             p->bad_value = values[bad];
             return;
         }
         if (copy) continue;
-        uint8_t *blocks = p->out + type_bytes(p->type, first);
+        /* Memory delivers the next step while this one is encoded. */
+        for (size_t i = at + input_step; i < MIN(at + 2 * input_step, input_size); i += CACHE_LINE)
+            __builtin_prefetch(input + i);
+        uint8_t *blocks = p->out + step * output_step;
         const float *importance =
             columns ? spread_importance(spread, columns, t, start + first, n) : NULL;
         if (!supplied) qn_encode_weighted(p->type, blocks, values, importance, n);
-        if (params->errors) measure(p, blocks, values, importance, n);
+        if (params->errors) e->scanner->measure(p->type, &p->error, blocks, values, importance, n);
     }
 }
 
@@ -214,11 +177,15 @@ static const Part *find_twin(const Export *e, const Piece *piece, int output) {
     return NULL;
 }
 
-static void make_piece(const Export *e, const Piece *piece, uint8_t *input) {
+/* Rows that are to be encoded are read where they are mapped, if they are. */
+static void make_piece(const Export *e, const Piece *piece, uint8_t *buffer) {
     const GgufTensor *t = &e->model->tensors[piece->tensor];
-    if (piece->parts[0].type == t->type && !e->outputs[0].params->supply)
-        input = piece->parts[0].out; /* which saves a copy */
-    qn_source_read(e->source, t, piece->first_row, piece->n_rows, input);
+    const size_t row_size = type_bytes(t->type, t->dims[0]), offset = piece->first_row * row_size;
+    const bool copied = piece->parts[0].type == t->type && !e->outputs[0].params->supply;
+    const uint8_t *mapped = copied ? NULL : qn_source_mapped(e->source, t);
+    if (copied) buffer = piece->parts[0].out; /* which saves a copy */
+    if (!mapped) qn_source_read(e->source, t, piece->first_row, piece->n_rows, buffer);
+    const uint8_t *input = mapped ? mapped + offset : buffer;
     for (int i = 0; i < e->n_outputs; i++) {
         const Part *twin = find_twin(e, piece, i);
         Part *p = &piece->parts[i];
@@ -229,6 +196,7 @@ static void make_piece(const Export *e, const Piece *piece, uint8_t *input) {
         memcpy(p->out, twin->out, type_bytes(p->type, piece->n_rows * t->dims[0]));
         p->error = twin->error;
     }
+    if (mapped) qn_release_behind(mapped, offset, piece->n_rows * row_size);
 }
 
 /* The first tasks write the batch before, and each of the others encodes a piece. */
@@ -349,7 +317,8 @@ static QuernStatus write_tensors(Export *e) {
 
 /* Finds how large a piece can be. */
 static void survey(Export *e) {
-    e->batch_capacity = MIN((size_t)e->n_outputs * BATCH_BYTES, MAX_BATCH_BYTES);
+    const size_t each = MIN((size_t)qn_pool_threads(e->pool) * THREAD_BYTES, BATCH_BYTES);
+    e->batch_capacity = MIN(e->n_outputs * each, MAX_BATCH_BYTES);
     for (size_t i = 0; i < e->model->n_tensors; i++) {
         const GgufTensor *t = &e->model->tensors[i];
         if (!t->size) continue;
@@ -431,9 +400,10 @@ static QuernStatus export(Export *e, const ExportTarget *targets, int n_targets)
         if (errors) memset(errors, 0, e->model->n_tensors * sizeof(*errors));
         if (targets[i].path) TRY(open_writer(e, &e->outputs[i], targets[i].path));
     }
-    survey(e);
     TRY(first->affinity ? qn_pool_placed(&e->pool, first->affinity, e->err)
                         : qn_pool_new(&e->pool, first->threads, e->err));
+    survey(e);
+    e->scanner = qn_best_scanner();
     e->memory_size = 2 * e->batch_capacity + qn_pool_threads(e->pool) * e->input_capacity;
     e->memory = qn_pages_alloc(e->memory_size);
     e->parts = calloc((size_t)BATCH_PIECES * n_targets, sizeof(*e->parts));

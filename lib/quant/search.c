@@ -5,18 +5,18 @@
  * format can store. */
 #include "quant/search.h"
 
-#include "quant/tile.h"
+#include <stdlib.h>
 
-enum { MAX_TILES = MAX_GROUPS / LANES, UNIT_TRIES = 16 };
+#include "quant/coarse.h"
+
+enum { MAX_TILES = MAX_GROUPS / LANES, MAX_UNIT_TRIES = 16 };
 
 static inline float sweep_at(Sweep sweep, int i) {
     return sweep.first + sweep.step * i;
 }
 
-/* Without a min, the largest weight goes to the lowest code, which lies furthest from zero. */
 static ALWAYS_INLINE Line best_line(const Tile *t, Kind kind, const Effort *effort) {
-    const Floats signed_peak = choose(t->most > -t->least, t->most, t->least);
-    const Floats peak = choose(t->lowest == -t->highest, -magnitude(signed_peak), signed_peak);
+    const Floats peak = anchor(t);
     const int others = kind.has_min ? effort->overhang.count : 1 + effort->flip;
     Line best = {.error = splat(INFINITY)};
     for (int i = 0; i < effort->overhang.count; i++) {
@@ -31,6 +31,31 @@ static ALWAYS_INLINE Line best_line(const Tile *t, Kind kind, const Effort *effo
         }
     }
     return refit(t, kind, best.scale, best.min);
+}
+
+/* The same, without the candidates whose two overhangs lie far apart, which seldom win. In a
+ * group's own units, candidates are alike for all groups. */
+static ALWAYS_INLINE Line best_coarse_line(const Coarse *c, const Tile *t, Kind kind,
+                                           const Effort *effort) {
+    const int others = kind.has_min ? effort->overhang.count : 1 + effort->flip;
+    const Floats plain = (t->most - t->least) / t->highest;
+    Line best = {.error = splat(INFINITY)};
+    for (int i = 0; i < effort->overhang.count; i++) {
+        const float below = sweep_at(effort->overhang, i);
+        for (int j = 0; j < others; j++) {
+            if (kind.has_min && abs(i - j) > 1) continue;
+            const Floats at_full = kind.has_min
+                                       ? (t->highest + below + sweep_at(effort->overhang, j)) * 0.5f
+                                   : j ? -t->highest - below
+                                       : below - t->lowest;
+            const Floats at_origin = kind.has_min ? at_full - below - c->centre : splat(0);
+            const Line line = fit_tally(c, t, kind, tally(c, kind, at_origin, at_full), plain);
+            best.stiffness = choose(line.error < best.error, line.stiffness, best.stiffness);
+            keep_better(&best, line);
+        }
+    }
+    /* A second fit of 16 weights with no min gains a thousandth. */
+    return kind.has_min || kind.group == SPAN ? refit_coarse(c, t, kind, best) : best;
 }
 
 /* Scales that stand alone */
@@ -101,7 +126,8 @@ static ALWAYS_INLINE Floats refit_unit(Factors f, Floats unit, const float *valu
 
 /* The half whose multiples come closest to n values, given the cost of missing each. The largest
  * value gets about the outermost factor. Here a lane holds a candidate. */
-static ALWAYS_INLINE float best_unit(Factors f, const float *values, const float *costs, int n) {
+static ALWAYS_INLINE float best_unit(Factors f, Sweep overhang, const float *values,
+                                     const float *costs, int n) {
     Floats above = {0}, below = {0};
     for (int g = 0; g < n; g += LANES) {
         above = greater(load_floats(values + g), above);
@@ -112,11 +138,11 @@ static ALWAYS_INLINE float best_unit(Factors f, const float *values, const float
     if (peak == 0) return 0;
 
     const float outermost = f.lowest < 0 ? f.lowest : f.highest + f.bias;
-    float units[UNIT_TRIES];
-    for (int k = 0; k < UNIT_TRIES; k++)
-        units[k] = peak / (outermost + copysignf(1, outermost) * (0.75f - 0.25f * k));
+    float units[MAX_UNIT_TRIES];
+    for (int k = 0; k < overhang.count; k++)
+        units[k] = peak / (outermost + copysignf(1, outermost) * sweep_at(overhang, k));
     Floats best = splat(INFINITY);
-    for (int k = 0; k < UNIT_TRIES; k += LANES) {
+    for (int k = 0; k < overhang.count; k += LANES) {
         const Floats unit = usable_half(refit_unit(f, load_floats(units + k), values, costs, n));
         const Floats per_unit = 1 / unit;
         Floats error = {0};
@@ -142,6 +168,9 @@ static ALWAYS_INLINE Units choose_units(Found *found, const Scheme *scheme, Kind
     Units units = {
         .factors = {scheme->lowest_factor, scheme->highest_factor, scheme->odd_unit ? 0.5f : 0}};
 
+    const Sweep overhang =
+        kind.coarse ? (Sweep){0, -0.6f, 8} : (Sweep){0.75f, -0.25f, MAX_UNIT_TRIES};
+
     Floats top = {0}, shares[MAX_TILES];
     for (int k = 0; k < n / LANES; k++) top = greater(tiles[k].top, top);
     const Floats per_top = inverse(splat(greatest_lane(top)));
@@ -152,7 +181,7 @@ static ALWAYS_INLINE Units choose_units(Found *found, const Scheme *scheme, Kind
         store_floats(values + k * LANES, lines[k].scale / multiplier);
         store_floats(costs + k * LANES, lines[k].stiffness * shares[k]);
     }
-    const float d = best_unit(units.factors, values, costs, n);
+    const float d = best_unit(units.factors, overhang, values, costs, n);
     found->d[0] = f32_to_f16(d);
     units.scale = splat(d * multiplier);
     if (!kind.has_min) return units;
@@ -163,25 +192,32 @@ static ALWAYS_INLINE Units choose_units(Found *found, const Scheme *scheme, Kind
         store_floats(values + k * LANES, -balanced_min(&tiles[k], lines[k], d * factor));
         store_floats(costs + k * LANES, tiles[k].mass * shares[k]);
     }
-    const float m = best_unit(units.factors, values, costs, n);
+    const float m = best_unit(units.factors, overhang, values, costs, n);
     found->m[0] = f32_to_f16(m);
     units.min = splat(-m);
     return units;
 }
 
-static ALWAYS_INLINE Line store_factors(Found *found, int first, const Tile *t, Kind kind,
-                                        Line line, const Units *units, const Effort *effort) {
+static ALWAYS_INLINE Line store_factors(Found *found, int first, const Coarse *c, const Tile *t,
+                                        Kind kind, Line line, const Units *units,
+                                        const Effort *effort) {
     const Factors f = units->factors;
     const Floats per_scale = inverse(units->scale), per_min = inverse(units->min);
+    const int min_tries = kind.has_min ? effort->min_tries : 1;
     Line best = {.error = splat(INFINITY)};
     for (int i = 0; i < effort->scale_tries; i++) {
         const Floats scale =
             units->scale * factor_near(f, line.scale * per_scale, i, effort->scale_tries);
-        if (!kind.has_min) keep_better(&best, measure(t, kind, scale, best.min));
-        for (int j = 0; kind.has_min && j < effort->min_tries; j++) {
-            const Floats exact = balanced_min(t, line, scale) * per_min;
-            const Floats min = units->min * factor_near(f, exact, j, effort->min_tries);
-            keep_better(&best, measure(t, kind, scale, min));
+        const Floats exact = kind.has_min ? balanced_min(t, line, scale) * per_min : splat(0);
+        for (int j = 0; j < min_tries; j++) {
+            const Floats min =
+                kind.has_min ? units->min * factor_near(f, exact, j, min_tries) : splat(0);
+            if (effort->scale_tries * min_tries == 1)
+                best = (Line){.scale = scale, .min = min};
+            else if (kind.coarse)
+                keep_better(&best, measure_coarse(c, t, kind, scale, min));
+            else
+                keep_better(&best, measure(t, kind, scale, min));
         }
     }
     const Floats scales = nearest(best.scale * per_scale - f.bias);
@@ -201,17 +237,23 @@ static ALWAYS_INLINE void search(Kind kind, const WeightType *type, Found *found
     const bool as_factors = scheme->scaling == AS_FACTORS || kind.group < SPAN;
     const int tile_values = LANES * kind.group, n_tiles = MAX_BLOCK_VALUES / tile_values;
     Tile tiles[MAX_TILES];
+    Coarse coarse[MAX_TILES];
     Line lines[MAX_TILES] = {0};
     for (int k = 0, at = 0; k < n_tiles; k++, at += tile_values) {
-        load_tile(&tiles[k], kind, type, weights + at, importance ? importance + at : NULL);
-        if (!as_power) lines[k] = best_line(&tiles[k], kind, effort);
+        if (kind.coarse) {
+            load_coarse(&coarse[k], &tiles[k], kind, type, weights + at);
+            lines[k] = best_coarse_line(&coarse[k], &tiles[k], kind, effort);
+        } else {
+            load_tile(&tiles[k], kind, type, weights + at, importance ? importance + at : NULL);
+            if (!as_power) lines[k] = best_line(&tiles[k], kind, effort);
+        }
     }
     const Units units = as_factors ? choose_units(found, scheme, kind, tiles, lines) : (Units){0};
     for (int k = 0, first = 0; k < n_tiles; k++, first += LANES) {
         const Tile *t = &tiles[k];
         Line line;
         if (as_factors)
-            line = store_factors(found, first, t, kind, lines[k], &units, effort);
+            line = store_factors(found, first, &coarse[k], t, kind, lines[k], &units, effort);
         else if (as_power)
             line = store_power(found, first, t, kind);
         else
@@ -225,15 +267,19 @@ static ALWAYS_INLINE void search(Kind kind, const WeightType *type, Found *found
 void FOR_THIS_ISA(qn_search)(const WeightType *type, Found *found, const float *weights,
                              const float *importance) {
 #define SEARCH(...) search((Kind){__VA_ARGS__}, type, found, weights, importance)
-    const Codes *codes = &qn_schemes[type->id].codes;
+    const Scheme *scheme = &qn_schemes[type->id];
     const bool wide = type->group == 32;
-    if (codes->unit > 1)
-        wide ? SEARCH(32, false, TO_CODEBOOK) : SEARCH(16, false, TO_CODEBOOK);
-    else if (codes->levels)
-        SEARCH(32, false, TO_LEVELS);
+    if (scheme->codes.unit > 1)
+        wide ? SEARCH(32, false, TO_CODEBOOK, false) : SEARCH(16, false, TO_CODEBOOK, false);
+    else if (scheme->codes.levels)
+        SEARCH(32, false, TO_LEVELS, false);
+    else if (!importance && !type->has_min)
+        wide ? SEARCH(32, false, TO_RANGE, true) : SEARCH(16, false, TO_RANGE, true);
+    else if (!importance && scheme->scaling == AS_FACTORS) /* a half holds a finer min */
+        wide ? SEARCH(32, true, TO_RANGE, true) : SEARCH(16, true, TO_RANGE, true);
     else if (type->has_min)
-        wide ? SEARCH(32, true, TO_RANGE) : SEARCH(16, true, TO_RANGE);
+        wide ? SEARCH(32, true, TO_RANGE, false) : SEARCH(16, true, TO_RANGE, false);
     else
-        wide ? SEARCH(32, false, TO_RANGE) : SEARCH(16, false, TO_RANGE);
+        wide ? SEARCH(32, false, TO_RANGE, false) : SEARCH(16, false, TO_RANGE, false);
 #undef SEARCH
 }

@@ -7,7 +7,7 @@
 #include <math.h>
 
 #include "quant/codebook.h"
-#include "quant/lanes.h"
+#include "quant/pairs.h"
 #include "quant/search.h"
 
 enum { MAX_LEVELS = 16 };
@@ -19,6 +19,7 @@ typedef struct Kind {
     int group;
     bool has_min;
     Rounding rounding;
+    bool coarse; /* fitted by coarse.h */
 } Kind;
 
 /* LANES groups side by side. */
@@ -32,9 +33,10 @@ typedef struct Tile {
     /* TO_LEVELS: a code rises by gap[k] where the steps pass middle[k]. */
     Floats middle[MAX_LEVELS - 1], gap[MAX_LEVELS - 1];
 
-    /* TO_CODEBOOK: x and w in their first order. */
+    const float *row_x; /* x in its first order */
+
+    /* TO_CODEBOOK: the book, and w in its first order. */
     const Codebook *book;
-    const float *row_x;
     float row_w[LANES * SPAN];
 } Tile;
 
@@ -75,28 +77,44 @@ static ALWAYS_INLINE void load_importance(Tile *t, Kind kind, const float *impor
         for (int i = 0; i < kind.group; i++) t->row_w[l * kind.group + i] = t->w[i][l];
 }
 
-static ALWAYS_INLINE void load_tile(Tile *t, Kind kind, const WeightType *type,
-                                    const float *weights, const float *importance) {
+/* All that does not depend on importance. */
+static ALWAYS_INLINE void load_weights(Tile *t, Kind kind, const WeightType *type,
+                                       const float *weights) {
     load_codes(t, kind, type);
     load_columns(t->x, weights, kind.group);
-    load_importance(t, kind, importance, qn_schemes[type->id].peak_bonus);
     t->row_x = weights;
 
     /* A min that is stored as a factor cannot be positive. */
     const bool factors = qn_schemes[type->id].scaling == AS_FACTORS;
     t->greatest_min = splat(kind.has_min && factors ? 0 : INFINITY);
 
-    Floats least = t->greatest_min, most = splat(-INFINITY), sum = {0}, mass = {0};
-    for (int i = 0; i < kind.group; i++) {
-        least = lesser(least, t->x[i]);
-        most = greater(most, t->x[i]);
-        sum += t->w[i] * t->x[i];
-        mass += t->w[i];
+    Floats least = t->greatest_min, most = splat(-INFINITY);
+    for (int i = 0; i < kind.group; i += 2) {
+        least = lesser(least, lesser(t->x[i], t->x[i + 1]));
+        most = greater(most, greater(t->x[i], t->x[i + 1]));
     }
     t->least = least;
     t->most = most;
+}
+
+static ALWAYS_INLINE void load_tile(Tile *t, Kind kind, const WeightType *type,
+                                    const float *weights, const float *importance) {
+    load_weights(t, kind, type, weights);
+    load_importance(t, kind, importance, qn_schemes[type->id].peak_bonus);
+    Floats sum = {0}, mass = {0};
+    for (int i = 0; i < kind.group; i++) {
+        sum += t->w[i] * t->x[i];
+        mass += t->w[i];
+    }
     t->mass = mass;
     t->mean = sum / mass;
+}
+
+/* Without a min, the largest weight goes to the lowest code, which lies furthest from zero. Where
+ * the highest is as far, scales are kept positive. */
+static ALWAYS_INLINE Floats anchor(const Tile *t) {
+    const Floats peak = choose(t->most > -t->least, t->most, t->least);
+    return choose(t->lowest == -t->highest, -magnitude(peak), peak);
 }
 
 /* A line's assignment of codes. Those from a codebook are found ahead, the others when asked for.
@@ -152,6 +170,16 @@ static ALWAYS_INLINE Floats mean_steps(const Tile *t, Floats scale, Floats min) 
     return clamp((t->mean - min) * inverse(scale), t->lowest, t->highest);
 }
 
+/* The scale makes up for what the min may not do. `line` is a free fit, whose stiffness is the
+ * variance of its codes. */
+static ALWAYS_INLINE Line limit_min(const Tile *t, Line line, Floats mean_code) {
+    const Floats variance = line.stiffness;
+    const Floats qq = variance + t->mass * mean_code * mean_code, share = t->mass * inverse(qq);
+    const Floats excess = greater(line.min - t->greatest_min, splat(0));
+    return (Line){line.scale + excess * mean_code * share, line.min - excess,
+                  line.error + excess * excess * variance * share, variance + qq / 64};
+}
+
 /* The least-squares line through the codes that a given line assigns. It fits what the given line
  * leaves over, and counts codes from the mean's, since plain sums would cancel down to noise. */
 static ALWAYS_INLINE Line refit(const Tile *t, Kind kind, Floats scale, Floats min) {
@@ -181,12 +209,7 @@ static ALWAYS_INLINE Line refit(const Tile *t, Kind kind, Floats scale, Floats m
     const Floats change = covariance * inverse(variance);
     const Floats free_min = min + mean_e - change * mean_q;
     const Floats error = ee - mean_e * mean_e * t->mass - change * covariance;
-
-    /* The scale makes up for what the min may not do. */
-    const Floats qq = variance + t->mass * mean_q * mean_q, share = t->mass * inverse(qq);
-    const Floats excess = greater(free_min - t->greatest_min, splat(0));
-    return (Line){scale + change + excess * mean_q * share, free_min - excess,
-                  error + excess * excess * variance * share, variance + qq / 64};
+    return limit_min(t, (Line){scale + change, free_min, error, variance}, mean_q);
 }
 
 static ALWAYS_INLINE void keep_better(Line *best, Line other) {
@@ -201,9 +224,27 @@ static ALWAYS_INLINE Floats balanced_min(const Tile *t, Line line, Floats scale)
     return line.min + (line.scale - scale) * mean_steps(t, line.scale, line.min);
 }
 
+/* From the weights in their first order, which saves turning the codes back. */
+static ALWAYS_INLINE void store_range(int8_t *codes, const Coder *c, const Tile *t, Kind kind) {
+    for (int l = 0; l < LANES; l++) {
+        const float min = kind.has_min ? c->min[l] : 0, per_step = c->per_step[l];
+        for (int i = l * kind.group; i < (l + 1) * kind.group; i += 16) {
+            Floats steps[16 / LANES];
+            for (int k = 0; k < 16 / LANES; k++)
+                steps[k] = clamp((load_floats(t->row_x + i + k * LANES) - min) * per_step,
+                                 c->lowest, c->highest);
+            narrow_to_bytes(codes + i, steps);
+        }
+    }
+}
+
 static ALWAYS_INLINE void store_codes(int8_t *codes, const Tile *t, Kind kind, Line line) {
     Coder c;
     start_coder(&c, t, kind, line.scale, line.min);
+    if (kind.rounding == TO_RANGE) {
+        store_range(codes, &c, t, kind);
+        return;
+    }
     for (int i = 0; i < kind.group; i += 4) {
         Bits four = {0};
         for (int k = 0; k < 4; k++) {

@@ -3,6 +3,7 @@
 
 #include "base/half.h"
 #include "check.h"
+#include "export/scan.h"
 #include "quant/presets.h"
 #include "quant/search.h"
 
@@ -239,6 +240,60 @@ TEST(the_search_finds_the_same_on_every_instruction_set) {
     }
 }
 
+/* Groups of very different sizes share a block's units, which puts lines far from their weights. */
+TEST(the_search_in_integers_loses_little_to_the_one_in_floats) {
+    uint64_t seed = 8;
+    EACH_SEARCHED(type) {
+        if (qn_codes(type)->levels) continue;
+        for (Pattern pattern = BELL; pattern <= POSITIVE; pattern++) {
+            double integers = 0, floats = 0;
+            for (int round = 0; round < 16; round++) {
+                float x[N], ones[N];
+                for (int i = 0; i < N; i += SPAN)
+                    fill(x + i, SPAN, pattern,
+                         ldexpf(round % 2 ? 1 : -1, -(i / SPAN % 8) * (round % 3)), &seed);
+                fill_importance(ones, N, EVEN, &seed);
+                integers += weighted_error(type, x, NULL, ones);
+                floats += weighted_error(type, x, ones, ones);
+            }
+            if (!(integers < 1.5 * floats))
+                fail_msg("%s, case %d: %g, and %g in floats", type->name, pattern, integers,
+                         floats);
+        }
+    }
+}
+
+TEST(every_scanner_reads_and_measures_alike) {
+    const Scanner *const scanners[] = {&qn_scanner_base, qn_best_scanner()};
+    uint64_t seed = 9;
+    EACH_TYPE(type, encode) {
+        const size_t n = MAX_SCANNED - (type->unpack ? 0 : 3);
+        float x[MAX_SCANNED], w[MAX_SCANNED], y[MAX_SCANNED], read[MAX_SCANNED];
+        uint8_t blocks[1 + 4 * MAX_SCANNED];
+        fill(x, MAX_SCANNED, BELL, 1, &seed);
+        fill_importance(w, MAX_SCANNED, UNEVEN, &seed);
+        type->encode(blocks + 1, x, n);
+        qn_decode(type, y, blocks + 1, n);
+        double errors = 0;
+        size_t largest = 0;
+        for (size_t i = 0; i < n; i++) {
+            errors += (double)w[i] * (x[i] - y[i]) * (x[i] - y[i]);
+            if (fabsf(y[i]) > fabsf(y[largest])) largest = i;
+        }
+        const float peak = fabsf(y[largest]);
+        TensorError sums[2] = {0};
+        for (int k = 0; k < 2; k++) {
+            const Scanner *s = scanners[k];
+            assert_int_equal(s->read(type, read, blocks + 1, n, nextafterf(peak, 0)), largest);
+            assert_int_equal(s->read(type, read, blocks + 1, n, peak), n);
+            assert_memory_equal(read, y, n * sizeof(float));
+            s->measure(type, &sums[k], blocks + 1, x, w, n);
+        }
+        assert_memory_equal(&sums[0], &sums[1], sizeof(TensorError));
+        assert_true(fabs(sums[0].important_errors - errors) <= 1e-5 * errors);
+    }
+}
+
 TEST(presets_are_found_by_name_alias_and_number) {
     for (const Preset *p = qn_presets; p->name; p++) {
         assert_ptr_equal(qn_preset(p->id), p);
@@ -268,6 +323,8 @@ int main(void) {
         cmocka_unit_test(weights_that_a_small_block_can_hold_are_kept_exactly),
         cmocka_unit_test(a_block_does_not_depend_on_its_neighbours),
         cmocka_unit_test(the_search_finds_the_same_on_every_instruction_set),
+        cmocka_unit_test(the_search_in_integers_loses_little_to_the_one_in_floats),
+        cmocka_unit_test(every_scanner_reads_and_measures_alike),
         cmocka_unit_test(presets_are_found_by_name_alias_and_number),
         cmocka_unit_test(every_type_has_a_fallback_that_fits),
     };
