@@ -69,8 +69,10 @@ static ALWAYS_INLINE void narrow_to_bytes(int8_t *bytes, const Floats *x) {
         _mm_packs_epi16(_mm256_castsi256_si128(mixed), _mm256_extracti128_si256(mixed, 1));
     _mm_storeu_si128((void *)bytes, _mm_shuffle_epi32(packed, 0xd8));
 #else
+    Floats sums[16 / LANES];
     int32_t whole[16];
-    for (int k = 0; k < 16 / LANES; k++) store_floats((float *)whole + k * LANES, x[k] + 0x1.8p23f);
+    for (int k = 0; k < 16 / LANES; k++) sums[k] = x[k] + 0x1.8p23f;
+    memcpy(whole, sums, sizeof(whole));
     for (int i = 0; i < 16; i++) bytes[i] = (int8_t)whole[i];
 #endif
 }

@@ -2,7 +2,8 @@
  *
  * First each group finds its best line as if any float could be stored: a sweep of candidates
  * assigns codes, and least squares refits each. Then the line moves to the best one nearby that the
- * format can store. */
+ * format can store. Lines are fitted in floats (tile.h), or where they suffice in integers
+ * (coarse.h). */
 #include "quant/search.h"
 
 #include <stdlib.h>
@@ -125,7 +126,7 @@ static ALWAYS_INLINE Floats refit_unit(Factors f, Floats unit, const float *valu
 }
 
 /* The half whose multiples come closest to n values, given the cost of missing each. The largest
- * value gets about the outermost factor. Here a lane holds a candidate. */
+ * value passes the outermost factor by each overhang. Here a lane holds a candidate. */
 static ALWAYS_INLINE float best_unit(Factors f, Sweep overhang, const float *values,
                                      const float *costs, int n) {
     Floats above = {0}, below = {0};
