@@ -83,6 +83,7 @@ static ALWAYS_INLINE void add_squares(double *weights, double *errors, const flo
     *weights += total(xx);
     *errors += total(ee);
     for (; i < n; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): n is whole blocks
         const float w = importance ? importance[i] : 1, e = x[i] - y[i];
         *weights += w * x[i] * x[i];
         *errors += w * e * e;

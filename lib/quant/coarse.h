@@ -82,8 +82,9 @@ static ALWAYS_INLINE Tally tally(const Coarse *c, Kind kind, Floats at_origin, F
     const Pairs offset = twice((clamp(at_origin, -most, most) + 0.5f) * step);
     Pairs sum_u = {0};
     Mask uu = {0}, ux = {0};
+    const int n = kind.group / 2;
 #pragma GCC unroll 4
-    for (int i = 0; i < kind.group / 2; i++) {
+    for (int i = 0; i < n; i++) {
         const Pairs steps = high_product(c->x[i], slope) + offset;
         const Pairs u = clamp_pairs(steps >> STEP_BITS, c->lowest, c->highest), wu = c->w[i] * u;
         sum_u += wu;
