@@ -362,7 +362,7 @@ def test_a_type_that_quern_cannot_write(wide, tmp_path):
 
 def test_a_model_that_rounding_ruins(wide):
     """Its attention is so sharp that two bits leave nothing, sound or not."""
-    is_unsure("logits", "that of a constant", wide.folder, quantize(wide.file, "Q2_K"), "-c", 32)
+    is_unsure("logits", "that of a constant", wide.folder, quantize(wide.file, "Q2_K"), "-c", 64)
 
 
 def test_figures_match_numpy(small, tmp_path):
