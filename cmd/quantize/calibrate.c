@@ -7,9 +7,8 @@
 #include <sys/stat.h>
 
 #include "base/output.h"
-#include "common/corpus.h"
 #include "model/embedding.h"
-#include "study/calibrate/calibrate.h"
+#include "quantize/sample.h"
 
 /* Stands for a type that is still to be chosen. No quantizable tensor has it. */
 #define UNCHOSEN qn_type(TYPE_I8)
@@ -24,15 +23,15 @@ typedef struct Limit {
 } Limit;
 
 static struct {
-    const char *text, *state;
-    int32_t n_chunks, length, bf16_inputs;
+    const char *state;
+    int32_t bf16_inputs;
     Limit limits[MAX_RUNGS];
     int n_limits;
     bool rescale_norms;
 } given;
 
 static struct {
-    Chunks chunks;
+    CalibrationParams params;
     char state[PATH_MAX];
     Calibration *calibration;
     bool is_used; /* by a rung */
@@ -67,11 +66,7 @@ static QuernStatus take_sizes(void *target, const char *text, QuernError *err) {
 }
 
 const Option calibration_options[] = {
-    {.names = "--calibrate",
-     .value = "TEXT",
-     OPT_STRING(&given.text),
-     .complete = COMPLETE_FILE,
-     .help = "run the model on this text file, and round its weights to keep its outputs"},
+    {.group = sample_options},
     {.names = "--bpw",
      .value = "X",
      OPT_CALL(take_bits, NULL),
@@ -80,16 +75,6 @@ const Option calibration_options[] = {
      .value = "BYTES",
      OPT_CALL(take_sizes, NULL),
      .help = "or within this file size, such as 350M or 4GiB; either may be a list"},
-    {.names = "--chunks",
-     .value = "N",
-     OPT_INT(&given.n_chunks, 2, 1 << 20),
-     .help = "the most chunks to take, evenly spread over the text (default: 32,768 tokens' worth, "
-             "or down to half of that for a very wide model)"},
-    {.names = "-c --ctx-size",
-     .value = "N",
-     OPT_INT(&given.length, 16, MAX_PASS_ROWS),
-     .initial = "512",
-     .help = "tokens in a chunk"},
     {.names = "--rescale-norms",
      OPT_SET(&given.rescale_norms),
      .help = "move outliers' scale from the last norm to the output matrix; this keeps the "
@@ -117,41 +102,22 @@ int name_budgets(Rung *rungs) {
 }
 
 QuernStatus check_calibration_flags(QuernError *err) {
-    static const char *const dependent[] = {"--bpw",      "--size",       "--chunks",
-                                            "--ctx-size", "--keep-norms", "--rescale-norms",
-                                            "--state",    "--bf16-inputs"};
+    static const char *const dependent[] = {
+        "--bpw",           "--size",  "--chunks",      "--ctx-size", "--keep-norms",
+        "--rescale-norms", "--state", "--bf16-inputs", "--seed",     "--save-sample"};
     static const char *const conflicts[][2] = {
         {"--calibrate", "--imatrix"}, {"--bpw", "--size"}, {"--bpw", "--recipe"},
         {"--size", "--recipe"},       {"--bpw", "--pure"}, {"--size", "--pure"},
         {"--size", "--keep-split"},
     };
     for (size_t i = 0; i < COUNT(dependent); i++)
-        if (!given.text && option_given(dependent[i]))
-            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: needs --calibrate TEXT", dependent[i]);
+        if (!option_given("--calibrate") && option_given(dependent[i]))
+            return FAIL(err, QUERN_ERR_ARGUMENT, "%s: needs --calibrate", dependent[i]);
     for (size_t i = 0; i < COUNT(conflicts); i++)
         if (option_given(conflicts[i][0]) && option_given(conflicts[i][1]))
             return FAIL(err, QUERN_ERR_ARGUMENT, "%s and %s: give only one of them",
                         conflicts[i][0], conflicts[i][1]);
-    return QUERN_OK;
-}
-
-static QuernStatus read_text(QuantizeJob *job, QuernError *err) {
-    ChunkLimits limits;
-    /* OpenBLAS would otherwise start threads that are never used. */
-    setenv("OPENBLAS_NUM_THREADS", "1", 1);
-    setenv("OMP_NUM_THREADS", "1", 1);
-    TRY(qn_chunk_limits(job->source, &limits, err));
-    if (given.length > limits.longest && option_given("--ctx-size"))
-        return FAIL(err, QUERN_ERR_ARGUMENT, "--ctx-size: the model takes at most %d tokens",
-                    limits.longest);
-    const ChunkParams params = {.length = MIN(given.length, limits.longest), .minimum = 2};
-    if (!given.n_chunks) given.n_chunks = MAX(limits.usual_tokens / params.length, 2);
-    const QuernStatus status =
-        read_chunks(&work.chunks, new_input(job), given.text, job->input, &params, err);
-    /* A text that is too short is no mistake in the command. */
-    if (status != QUERN_ERR_ARGUMENT) return status;
-    err->status = QUERN_ERR_FORMAT;
-    return QUERN_ERR_FORMAT;
+    return check_sample_flags(err);
 }
 
 /* An output in its place would end the run by replacing the work that was to be kept. */
@@ -189,19 +155,22 @@ static QuernStatus check_rescaling(const QuantizeJob *job, QuernError *err) {
 }
 
 QuernStatus open_calibration(QuantizeJob *job, QuernError *err) {
-    if (!given.text) return QUERN_OK;
+    if (!option_given("--calibrate")) return QUERN_OK;
     if (given.state) TRY(check_state(job, err));
     if (given.rescale_norms) TRY(check_rescaling(job, err));
-    TRY(read_text(job, err));
+    /* OpenBLAS would otherwise start threads that are never used. */
+    setenv("OPENBLAS_NUM_THREADS", "1", 1);
+    setenv("OMP_NUM_THREADS", "1", 1);
+    TRY(open_sample(job, &work.params, err));
     flags.recipe.has_imatrix = true;
     /* quern-convert-check expects more than rounding of a file with this key. */
     qn_gguf_remove(&flags.keys, MARK_KEY);
-    return qn_gguf_set_u32(&flags.keys, MARK_KEY, MIN(given.n_chunks, work.chunks.count), err);
+    return qn_gguf_set_u32(&flags.keys, MARK_KEY, work.params.n_chunks, err);
 }
 
 QuernStatus plan_calibration(QuantizeJob *job, Rung *rung, QuernError *err) {
     /* A dry run does not calibrate, and plain rounding's errors are not this file's. */
-    if (given.text && flags.dry_run) rung->params.errors = NULL;
+    if (option_given("--calibrate") && flags.dry_run) rung->params.errors = NULL;
     if (!has_budget()) return choose_types(job, rung, NULL, err);
 
     const size_t n = job->model->n_tensors;
@@ -369,29 +338,27 @@ static QuernStatus check_ahead(const QuantizeJob *job, const Budget *budgets, co
         TRY(qn_calibration_guess(work.calibration, rung->types, budgets[i], err));
     }
     TRY(check_room(job, job->rungs, job->n_rungs, state, err));
-    const bool reads_no_weights = flags.dry_run && flags.skip_errors && !has_budget();
+    const bool reads_no_weights =
+        flags.dry_run && flags.skip_errors && !has_budget() && !flags.sample_out;
     return reads_no_weights ? QUERN_OK : check_weights(job, err);
 }
 
 static void report_run(const Rung *rung) {
     if (work.n_unreached)
         report_warning("%s: never reached up to %d experts of a layer, which were rounded plainly",
-                       given.text, work.n_unreached);
+                       sample_name(), work.n_unreached);
     if (given.rescale_norms && !qn_calibration_rescales(work.calibration, rung->types))
         report_warning("--rescale-norms: no effect without a quantized output matrix after a norm");
 }
 
 /* A run leaves its weights in the calibration's model, so each rung starts with a new one. */
 static QuernStatus reopen(const QuantizeJob *job, QuernError *err) {
-    const CalibrationParams params = {
-        .text = &work.chunks,
-        .n_chunks = given.n_chunks,
-        .rescale_norms = given.rescale_norms,
-        .bf16_inputs = given.bf16_inputs,
-        .threads = job->affinity.threads,
-        .progress = show_progress,
-        .report = report_outcome,
-    };
+    CalibrationParams params = work.params;
+    params.rescale_norms = given.rescale_norms;
+    params.bf16_inputs = given.bf16_inputs;
+    params.threads = job->affinity.threads;
+    params.progress = show_progress;
+    params.report = report_outcome;
     qn_calibration_close(work.calibration, false);
     work.calibration = NULL;
     work.n_unreached = 0;
@@ -404,9 +371,12 @@ static QuernStatus calibrate_rung(const QuantizeJob *job, Rung *rung, Budget bud
     if (work.is_used) TRY(reopen(job, err));
     work.is_used = true;
     TRY(qn_calibration_resume(work.calibration, flags.dry_run ? given.state : state, err));
-    report_note("calibrating%s%s on %d chunks of %d tokens", job->n_rungs > 1 ? " " : "",
-                job->n_rungs > 1 ? rung->name : "", MIN(given.n_chunks, work.chunks.count),
-                work.chunks.length);
+    TRY(save_sample(work.calibration, err));
+    if (flags.dry_run && !has_budget()) return QUERN_OK;
+    report_note("calibrating%s%s on %d chunks of %d tokens, %d of them the model's own",
+                job->n_rungs > 1 ? " " : "", job->n_rungs > 1 ? rung->name : "",
+                work.params.n_chunks, work.params.length,
+                work.params.n_chunks - work.params.n_text_chunks);
     if (has_budget()) TRY(spend_budget(job, rung, budget, err));
     if (flags.dry_run) return QUERN_OK;
 
@@ -429,13 +399,14 @@ QuernStatus calibrate(QuantizeJob *job, QuernError *err) {
     for (int i = 0; i < given.n_limits; i++)
         TRY(find_budget(job, &job->rungs[i], &budgets[i], err));
     TRY(name_state(job, &state, err));
+    TRY(open_sample_file(job, state, err));
     TRY(reopen(job, err));
     TRY(check_ahead(job, budgets, state, err));
 
     EACH_RUNG(rung, job) {
         if (!has_work(job, rung))
             rung->params.n_keys--; /* MARK_KEY, which is the last */
-        else if (!flags.dry_run || has_budget())
+        else if (!flags.dry_run || has_budget() || (flags.sample_out && !work.is_used))
             TRY(calibrate_rung(job, rung, budgets[rung - job->rungs], state, err));
         TRY(write_rungs(job, rung, 1, err));
     }
@@ -444,5 +415,5 @@ QuernStatus calibrate(QuantizeJob *job, QuernError *err) {
 
 void close_calibration(bool finished) {
     qn_calibration_close(work.calibration, finished && !given.state);
-    qn_chunks_free(&work.chunks);
+    close_sample();
 }

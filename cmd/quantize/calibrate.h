@@ -14,7 +14,7 @@ int name_budgets(Rung *rungs);
 /* Refuses flags that do not go together. */
 QuernStatus check_calibration_flags(QuernError *err);
 
-/* Reads the text of --calibrate, if given. */
+/* With --calibrate: settles the chunks, and reads any text. */
 QuernStatus open_calibration(QuantizeJob *job, QuernError *err);
 
 /* Stands in for choose_types(), which it calls. */

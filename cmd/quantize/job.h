@@ -33,7 +33,7 @@ void list_names(void);
 typedef struct Flags {
     Recipe recipe;
     Gguf keys; /* to set in the output */
-    const char *imatrix, *recipe_in, *recipe_out, *overrides_file;
+    const char *imatrix, *recipe_in, *recipe_out, *sample_out, *overrides_file;
     StringList included, excluded; /* parts of the names of tensors to weight, or not to */
     bool pruned[MAX_LAYERS];
     bool allow_requantize, keep_split, dry_run, skip_errors, no_head;
@@ -107,6 +107,9 @@ enum { MAX_OPERANDS = 4 };
  * rungs and their files. */
 QuernStatus take_operands(QuantizeJob *job, int n_operands, char **operands, bool has_type,
                           QuernError *err);
+
+/* Whether a word is TYPE. A list is judged by its first item. */
+bool is_type(const char *word);
 
 /* Whether operands, of which the first is IN, include OUT. */
 bool names_output(int n_operands, char **operands, bool has_type);

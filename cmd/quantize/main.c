@@ -13,6 +13,7 @@
 #include "model/source/override.h"
 #include "model/source/peft.h"
 #include "quantize/calibrate.h"
+#include "quantize/sample.h"
 
 /* Whether TYPE is among the operands. */
 static bool has_type(void) {
@@ -358,7 +359,7 @@ static const Tool tool = {
     .usage = "[options] IN [OUT] TYPE [THREADS]\n"
              "[options] IN [OUT-{type}] TYPE,TYPE... [THREADS]\n"
              "[options] --recipe FILE IN OUT [THREADS]\n"
-             "[options] --calibrate TEXT --bpw X|--size BYTES IN OUT [THREADS]",
+             "[options] --calibrate [TEXT] --bpw X|--size BYTES IN OUT [THREADS]",
     .description = description,
     .sections = sections,
     .examples = examples,
@@ -376,6 +377,7 @@ int main(int argc, char **argv) {
              "to ggml-model-TYPE.gguf beside the input's weights, and - is standard output.\n\n"
              "TYPE is %s.",
              names.phrase);
+    mark_bare_calibrate(argc, argv);
     const int status = tool_main(&tool, argc, argv);
     free_flags();
     return status;

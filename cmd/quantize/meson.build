@@ -7,4 +7,5 @@ sources = files(
   'operands.c',
   'recipe.c',
   'report.c',
+  'sample.c',
 )

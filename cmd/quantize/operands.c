@@ -11,8 +11,7 @@
 
 #define FIELD_NAME "{type}"
 
-/* Judges a list by its first item. */
-static bool is_type(const char *word) {
+bool is_type(const char *word) {
     char first[32];
     snprintf(first, sizeof(first), "%.*s", (int)strcspn(word, ","), word);
     return qn_preset_named(first) || !strcasecmp(first, "COPY");
@@ -147,9 +146,12 @@ static QuernStatus check_stdout(const QuantizeJob *job, QuernError *err) {
     bool model = false;
     EACH_RUNG(rung, job) model |= job->checks_output && qn_is_stdout(rung->output);
     const bool recipe = flags.recipe_out && qn_is_stdout(flags.recipe_out);
-    if (model + recipe + cli.json < 2) return QUERN_OK;
+    const bool sample = flags.sample_out && qn_is_stdout(flags.sample_out);
+    if (model + recipe + sample + cli.json < 2) return QUERN_OK;
+    const char *flag = sample ? "--save-sample" : "--save-recipe";
+    const char *first = recipe ? "recipe" : "sample";
     return FAIL(err, QUERN_ERR_ARGUMENT, "%s: the %s itself goes to standard output",
-                cli.json ? "--json" : "--save-recipe", model ? "model" : "recipe");
+                cli.json ? "--json" : flag, model ? "model" : first);
 }
 
 QuernStatus take_operands(QuantizeJob *job, int n_operands, char **operands, bool has_type,

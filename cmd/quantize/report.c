@@ -15,7 +15,8 @@ static bool stdout_is_taken(const QuantizeJob *job) {
     EACH_RUNG(rung, job) {
         if (!flags.dry_run && qn_is_stdout(rung->output)) return true;
     }
-    return flags.recipe_out && qn_is_stdout(flags.recipe_out);
+    return (flags.recipe_out && qn_is_stdout(flags.recipe_out)) ||
+           (flags.sample_out && qn_is_stdout(flags.sample_out));
 }
 
 static bool prints_table(const QuantizeJob *job) {

@@ -70,7 +70,7 @@ class Files:
         elif maker == "quern":
             quern("quantize", "-q", source, path, preset)
         elif "QN_HAVE_OPENBLAS 1" in (BUILD / "config.h").read_text():
-            flags = chunks + ["--rescale-norms"] * (maker == "rescaled")
+            flags = chunks + ["--text-share", 1] + ["--rescale-norms"] * (maker == "rescaled")
             quern("quantize", "-q", "--calibrate", text, *flags, source, path, preset)
         else:
             missing("a build with OpenBLAS")

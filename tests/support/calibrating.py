@@ -48,7 +48,7 @@ class Bench:
         self.other.write_text(words(260, 2))
 
     def run(self, out, *args, model=None, text=None, threads=1, **options):
-        flags = ["-t", threads, *SHORT, "--calibrate", text or self.text]
+        flags = ["-t", threads, *SHORT, "--text-share", 1, "--calibrate", text or self.text]
         return quern("quantize", *flags, model or self.model, out, *args, **options)
 
     def make(self, out, *args, **options):

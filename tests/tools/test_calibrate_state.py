@@ -53,6 +53,7 @@ def test_a_killed_run_goes_on_to_the_same_bytes(bench, finished, tmp_path):
     out, state = tmp_path / "out.gguf", tmp_path / "out.gguf.calibration"
     out.write_bytes(b"old")
     flags = ["-v", "-t", 1, *SHORT, "--calibrate", bench.text, bench.model, out, "Q3_K_M"]
+    flags += ["--text-share", 1]
     # With room for only a few lines in its pipe, the tool cannot finish before it is killed.
     reader, writer = os.pipe()
     os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096) - 600))
@@ -250,7 +251,7 @@ def on_small_disk(bench, tmp_path):
     def run(size, *args, out="out"):
         words = ["unshare", "-rm", "sh", "-c", script, int(size), disk]
         words += [BUILD / "quern-quantize", "-v", "-t", 1, *SHORT, "--calibrate", bench.text]
-        words += [bench.model, out, *args]
+        words += ["--text-share", 1, bench.model, out, *args]
         return subprocess.run(list(map(str, words)), capture_output=True)
 
     return run

@@ -287,7 +287,8 @@ def test_calibrated_files_pass(deep, preset, tmp_path):
         missing("a build with OpenBLAS")
     text, path = tmp_path / "text", tmp_path / "m.gguf"
     text.write_text("".join(random.Random(1).choices("the mill grinds", k=600)))
-    quern("quantize", "-q", "--calibrate", text, "-c", 128, deep.file, path, preset, 1)
+    flags = ["-q", "--calibrate", text, "--text-share", 1, "-c", 128]
+    quern("quantize", *flags, deep.file, path, preset, 1)
     assert passes(deep.folder, path, "-c", 32)["method"] == "calibrated"
     is_unsure("logits", "32 tokens or more", deep.folder, path, "-c", 31)
 

@@ -28,7 +28,7 @@ USES = {
     "train": ["export", "run"],
     "generate": ["chat", "sample", "vision"],
     "serve": ["generate"],
-    "study": ["export", "vision"],
+    "study": ["chat", "export", "vision"],
     "cmd": ["chat", "hub", "serve", "study", "train"],
 }
 

@@ -286,7 +286,7 @@ TEST(a_tape_gives_the_bits_of_a_plain_run) {
 static int32_t usual_tokens(int rows, int cols) {
     Weight matrices[] = {[1] = {.rows = rows, .cols = cols}};
     Op op = {.kind = OP_LINEAR, .out = 1, .linear.parts[0].weight = 1};
-    return qn_usual_tokens(
+    return qn_most_tokens(
         &(Graph){.ops = &op, .n_ops = 1, .weights = matrices, .entries = {{.outputs = {2}}}});
 }
 

@@ -7,9 +7,12 @@
 #include "study/calibrate/balance.h"
 #include "study/calibrate/blas.h"
 #include "study/calibrate/internal.h"
+#include "study/calibrate/sample.h"
 #include "study/inputs.h"
 
 enum { SCOUTED_ONE_IN = 4, SCOUTED_PER_COLUMN = 4 };
+
+enum { USUAL_TOKENS = 1 << 15 };
 
 /* Below the fewest, a wide matrix would have hardly more inputs than columns. */
 enum { FEWEST_USUAL_TOKENS = 1 << 14, MOST_USUAL_TOKENS = 1 << 15 };
@@ -17,7 +20,7 @@ enum { FEWEST_USUAL_TOKENS = 1 << 14, MOST_USUAL_TOKENS = 1 << 15 };
 /* For the widest matrix and its activations, which leaves the rest of 8 GB to everything else. */
 #define USUAL_MEMORY 6.6e9
 
-int32_t qn_usual_tokens(const Graph *g) {
+int32_t qn_most_tokens(const Graph *g) {
     double tokens = MOST_USUAL_TOKENS;
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
         if (!has_matrices(op) || op->kind == OP_EXPERTS || op->out == main_output(g)) continue;
@@ -36,15 +39,16 @@ QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernErro
     const QuernStatus status = qn_source_graph(source, &g, &info, err);
     limits->longest = MIN(info.context_length, MAX_PASS_ROWS);
     if (g.max_positions) limits->longest = MIN(limits->longest, g.max_positions);
-    limits->usual_tokens = status ? 0 : qn_usual_tokens(&g);
+    limits->most_tokens = status ? 0 : qn_most_tokens(&g);
+    limits->usual_tokens = MIN(limits->most_tokens, USUAL_TOKENS);
+    limits->can_write = !status && qn_can_write(source, &g);
     qn_graph_free(&g);
     return status;
 }
 
 static QuernStatus prepare(Calibration *c, QuernError *err) {
-    const Chunks *text = c->params.text;
-    c->n_chunks = MIN(c->params.n_chunks, text->count);
-    c->length = text->length;
+    c->n_chunks = c->params.n_chunks;
+    c->length = c->params.length;
     TRY(qn_op_runner_open(&c->runner, c->source, c->length, c->params.threads,
                           c->params.bf16_inputs, err));
     TRY(qn_blas_open(qn_pool_threads(c->runner.pool), err));
@@ -52,8 +56,6 @@ static QuernStatus prepare(Calibration *c, QuernError *err) {
     c->overrides = calloc(c->runner.graph->n_weights, sizeof(WeightOverride));
     c->supplies = calloc(c->model->n_tensors, sizeof(*c->supplies));
     if (!c->tokens || !c->overrides || !c->supplies) return FAIL_MEMORY(err);
-    for (int64_t i = 0; i < c->n_chunks; i++)
-        qn_chunk_tokens(text, (int32_t)(i * text->count / c->n_chunks), c->tokens + i * c->length);
     return QUERN_OK;
 }
 

@@ -10,8 +10,18 @@
 typedef struct Calibration Calibration;
 
 typedef struct CalibrationParams {
-    const Chunks *text; /* at least two chunks, within qn_chunk_limits() */
-    int n_chunks;       /* to take, evenly spread; at least two */
+    const QuernVocab *vocab;
+    int n_chunks, length; /* at least two chunks, within qn_chunk_limits() */
+
+    /* Some chunks may be taken from a text, evenly spread: all of them, or up to qn_text_chunks().
+     * The model writes the others. */
+    const Chunks *text;
+    int n_text_chunks;
+    uint64_t seed;
+
+    /* If not 0, state is taken over that an earlier release made of so many chunks of the text. */
+    int n_former_chunks;
+
     bool rescale_norms; /* as balance.h describes; otherwise only quantized tensors change */
     bool bf16_inputs;   /* as in QuernContextParams; state is taken over under either setting */
     int threads;        /* 0 for the default */
@@ -24,13 +34,19 @@ typedef struct CalibrationParams {
 
 typedef struct ChunkLimits {
     int32_t longest;      /* tokens in a chunk */
-    int32_t usual_tokens; /* as many as keep this model within about 8 GB, up to 32,768 */
+    int32_t most_tokens;  /* as many as keep this model within about 8 GB, up to 32,768 */
+    int32_t usual_tokens; /* the default */
+    bool can_write;       /* a sample; an encoder cannot */
 } ChunkLimits;
 
 /* Fails if calibration is not built in, or if quern cannot run this model. */
 QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernError *err);
 
-/* The source has to outlast the calibration. Its weights have to be finite. */
+/* How many of the chunks a text gives for a share below 1. The last ones are always the model's. */
+int qn_text_chunks(int n_chunks, double share);
+
+/* The source, the vocabulary and the text have to outlast the calibration. The weights have to be
+ * finite. */
 QuernStatus qn_calibration_open(Calibration **calibration, const Source *source,
                                 const CalibrationParams *params, QuernError *err);
 
@@ -44,9 +60,13 @@ QuernStatus qn_calibration_check(const Calibration *calibration, const char *sta
                                  const WeightType *const *types, OutputFile **room,
                                  QuernError *err);
 
-/* Takes over the work that `state` has for this model and text, and discards any other. It comes
- * before qn_calibration_choose() and qn_calibration_run(). */
+/* Takes over the work that `state` has for this model and text, and discards any other. The model
+ * then writes its sample, unless that is among the work. All that needs tokens comes after this. */
 QuernStatus qn_calibration_resume(Calibration *calibration, const char *state, QuernError *err);
+
+/* Writes all the chunks as UTF-8, with control tokens spelled out. */
+QuernStatus qn_calibration_save_text(const Calibration *calibration, OutputFile *file,
+                                     QuernError *err);
 
 /* Accepts NULL. */
 void qn_calibration_close(Calibration *calibration, bool remove_state);

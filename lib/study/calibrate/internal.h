@@ -8,7 +8,7 @@ struct Calibration {
     const Source *source;
     const Gguf *model;
     CalibrationParams params;
-    int32_t *tokens; /* of the chunks that were taken */
+    int32_t *tokens; /* of all chunks, from qn_calibration_resume() on */
     int n_chunks, length;
     OpRunner runner;
     Journal *journal;          /* NULL until qn_calibration_resume() */
@@ -23,6 +23,26 @@ typedef enum RecordKind { RECORD_BYTES, RECORD_COSTS } RecordKind;
 static inline uint64_t record_key(RecordKind kind, size_t tensor, uint32_t types_digest) {
     return (uint64_t)types_digest << 32 | (uint64_t)kind << 31 | tensor;
 }
+
+/* Where the model wrote some of the tokens, one more record has them all, as 32-bit ids. */
+#define TOKENS_KEY record_key(RECORD_COSTS, INT32_MAX, 0)
+
+static inline bool has_sample(const Calibration *c) {
+    return c->params.n_text_chunks < c->n_chunks;
+}
+
+static inline size_t tokens_bytes(const Calibration *c) {
+    return (size_t)c->n_chunks * c->length * sizeof(int32_t);
+}
+
+/* Fills c->tokens, once the journal is open. */
+QuernStatus qn_find_tokens(Calibration *c, QuernError *err);
+
+/* One of `n_taken` chunks that are evenly spread over a text. */
+void qn_spread_chunk(const Chunks *text, int index, int n_taken, int32_t *tokens);
+
+/* Refuses a sample that there is no memory to write. */
+QuernStatus qn_check_sample_room(const Calibration *c, QuernError *err);
 
 /* The number of the tensor that a weight of an op comes from. */
 static inline size_t tensor_of(const Calibration *c, WeightId id) {
@@ -42,8 +62,9 @@ uint32_t qn_types_digest(const Calibration *c, const WeightType *const *types);
 QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,
                                 int length, QuernError *err);
 
-/* How much text to take by default. */
-int32_t qn_usual_tokens(const Graph *g);
+/* ChunkLimits.most_tokens. Release 0.1.0 took so many by default, and its state is found by this
+ * number, so the rule has to stay. */
+int32_t qn_most_tokens(const Graph *g);
 
 /* The multiply-adds of the ops from `first` to before `end`, for one token. */
 double qn_ops_work(const Graph *g, int first, int end);

@@ -102,6 +102,12 @@ static QuernStatus read_records(Journal *j, size_t file_size, QuernError *err) {
     return QUERN_OK;
 }
 
+static bool is_for(const Migration *migration, uint64_t fingerprint) {
+    for (size_t i = 0; migration && i < COUNT(migration->fingerprints); i++)
+        if (migration->fingerprints[i] == fingerprint) return true;
+    return false;
+}
+
 /* Relabels in place, which needs no room. Until the header changes, this can be done again. */
 static QuernStatus migrate(Journal *j, const Migration *migration, QuernError *err) {
     for (size_t i = 0; i < j->n_records; i++) {
@@ -154,9 +160,7 @@ static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint,
     j->removable = path;
 
     const bool readable = size >= sizeof(found) && found.version == VERSION;
-    const bool migrates = readable && migration &&
-                          (found.fingerprint == migration->fingerprints[0] ||
-                           found.fingerprint == migration->fingerprints[1]);
+    const bool migrates = readable && is_for(migration, found.fingerprint);
     const bool current = migrates || (readable && found.fingerprint == fingerprint);
     j->end = sizeof(Header);
     if (current) TRY(read_records(j, size, err));

@@ -15,7 +15,7 @@ typedef struct Journal Journal;
 
 /* Earlier fingerprints of the same work, and which of the records under them still hold. */
 typedef struct Migration {
-    uint64_t fingerprints[2];
+    uint64_t fingerprints[3];
     bool (*keeps)(const void *arg, const Journal *journal, uint64_t key);
     const void *arg;
 } Migration;

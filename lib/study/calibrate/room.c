@@ -5,6 +5,7 @@
 #include "base/pages.h"
 #include "study/calibrate/internal.h"
 #include "study/calibrate/metric.h"
+#include "study/calibrate/sample.h"
 #include "study/inputs.h"
 
 enum {
@@ -76,11 +77,24 @@ static QuernStatus check_memory(const Calibration *c, const WeightType *const *t
     return QUERN_ERR_MEMORY;
 }
 
+/* A model that had to be read from the disk for each token would take days. */
+QuernStatus qn_check_sample_room(const Calibration *c, QuernError *err) {
+    const size_t need = qn_sample_bytes(c) + SPARE_BYTES;
+    void *data = need <= qn_memory_available() ? qn_pages_alloc(need) : NULL;
+    qn_pages_free(data, need);
+    if (data) return QUERN_OK;
+    qn_error_set(err, QUERN_ERR_MEMORY, "writing a sample: out of memory: it needs %zu MiB more",
+                 DIV_UP(need, 1 << 20));
+    qn_error_hint(err,
+                  "--calibrate TEXT --text-share 1 needs no sample, and holds one op at a time");
+    return QUERN_ERR_MEMORY;
+}
+
 /* Of the records that the journal, if it is open, does not have yet. */
 static size_t unsaved_bytes(const Calibration *c, const WeightType *const *types) {
     const Graph *g = c->runner.graph;
     const uint32_t types_digest = qn_types_digest(c, types);
-    size_t total = 0;
+    size_t total = has_sample(c) && !c->journal ? qn_record_size(tokens_bytes(c)) : 0;
     for (WeightId id = 1; id < g->n_weights; id++) {
         if (!g->weights[id].origin || !(g->weights[id].uses & (USE_MATRIX | USE_LOOKUP))) continue;
         const size_t size = fitted_bytes(c, types, id);
@@ -99,6 +113,7 @@ QuernStatus qn_calibration_check(const Calibration *c, const char *state,
     size_t present = 0;
     if (!c->journal) TRY(qn_journal_check(state, &present, err));
     TRY(check_memory(c, types, unsaved, err));
+    if (has_sample(c) && !c->journal && !present) TRY(qn_check_sample_room(c, err));
     return room ? qn_journal_hold_room(room, state, unsaved - MIN(present, unsaved), err)
                 : QUERN_OK;
 }

@@ -62,15 +62,34 @@ static Digest join(Digest d, Digest more) {
                     adler32_combine(d.adler, more.adler, more.size), d.size + more.size};
 }
 
+/* A chunk at a time goes through c->tokens, which is not filled yet. */
+static Digest digest_text(const Calibration *c, int n_taken) {
+    Digest d = EMPTY_DIGEST;
+    for (int i = 0; i < n_taken; i++) {
+        qn_spread_chunk(c->params.text, i, n_taken, c->tokens);
+        digest(&d, c->tokens, c->length * sizeof(int32_t));
+    }
+    return d;
+}
+
+/* A sample counts by what was asked for, so that it outlasts a change in how it is written. */
+static Digest digest_tokens(const Calibration *c) {
+    Digest d = digest_text(c, c->params.n_text_chunks);
+    if (!has_sample(c)) return d;
+    const GgufKey *template = qn_gguf_key(c->model, "tokenizer.chat_template");
+    if (template) digest_key(&d, template);
+    digest(&d, &c->params.seed, sizeof(c->params.seed));
+    return d;
+}
+
 /* `label` and `setting` set the kinds of state apart. */
-static uint64_t fingerprint(const Calibration *c, const char *label, bool setting, Digest keys,
-                            Digest tensors) {
-    const int32_t settings[] = {1, c->n_chunks, c->length, setting};
+static uint64_t fingerprint(const Calibration *c, const char *label, int n_chunks, bool setting,
+                            Digest tokens, Digest model) {
+    const int32_t settings[] = {1, n_chunks, c->length, setting};
     Digest d = EMPTY_DIGEST;
     digest(&d, label, strlen(label) + 1);
     digest(&d, settings, sizeof(settings));
-    digest(&d, c->tokens, (size_t)c->n_chunks * c->length * sizeof(int32_t));
-    d = join(join(d, keys), tensors);
+    d = join(join(d, tokens), model);
     return (uint64_t)d.crc << 32 | d.adler;
 }
 
@@ -78,7 +97,7 @@ static bool starts_with(const GgufKey *key, const char *prefix) {
     return !strncmp(key->name, prefix, strlen(prefix));
 }
 
-/* A calibration samples nothing, and sees no picture. */
+/* A sample is drawn with settings of its own, and has no picture. */
 static bool is_unused(const GgufKey *key) {
     return starts_with(key, "general.sampling.") || starts_with(key, "pictures.");
 }
@@ -224,16 +243,24 @@ static QuernStatus resume(Calibration *c, const Source *model, const char *state
     for (size_t i = 0; i < gguf->n_tensors; i++)
         TRY(digest_tensor(&tensors, model, &gguf->tensors[i], err));
     TRY(digest_old_keys(&old_keys, c, gguf, err));
+    const Digest contents = join(digest_keys(gguf), tensors),
+                 old_contents = join(old_keys, tensors);
 
-    /* The old setting was --keep-norms, and what it made is of no use for rescaling. */
+    /* Earlier state is of the text alone. The setting of 0.1.0 was --keep-norms, and what that made
+     * is of no use for rescaling. */
+    const int n_former = c->params.n_former_chunks;
+    const Digest text = digest_text(c, n_former);
     const Migration migration = {
-        .fingerprints = {fingerprint(c, "0.1.0", false, old_keys, tensors),
-                         fingerprint(c, "0.1.0", !rescales, old_keys, tensors)},
+        .fingerprints = {fingerprint(c, "0.1.0", n_former, false, text, old_contents),
+                         fingerprint(c, "0.1.0", n_former, !rescales, text, old_contents),
+                         fingerprint(c, "", n_former, rescales, text, contents)},
         .keeps = is_still_valid,
         .arg = c,
     };
-    const uint64_t current = fingerprint(c, "", rescales, digest_keys(gguf), tensors);
-    return qn_journal_open(&c->journal, state, current, &migration, err);
+    const uint64_t current =
+        fingerprint(c, "blend", c->n_chunks, rescales, digest_tokens(c), contents);
+    TRY(qn_journal_open(&c->journal, state, current, n_former ? &migration : NULL, err));
+    return qn_find_tokens(c, err);
 }
 
 QuernStatus qn_calibration_resume(Calibration *c, const char *state, QuernError *err) {
