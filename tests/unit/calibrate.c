@@ -12,17 +12,19 @@
 enum { COLS = 512, ROWS = 11, N_INPUTS = 96, N_VALUES = ROWS * COLS };
 
 static float inputs[N_INPUTS * COLS], square[COLS * COLS], weights[N_VALUES];
+static Pool *pool;
 
 /* Fewer inputs than columns, so that H is singular, with a dead column and an outlying one. */
 static void make_problem(Metric *metric) {
     uint64_t seed = 1;
-    if (qn_blas_open(1, NULL)) skip();
+    if (qn_blas_open(2, NULL)) skip();
+    if (!pool) assert_ok(qn_pool_new(&pool, 2, &err));
     for (int i = 0; i < N_INPUTS * COLS; i++)
         inputs[i] = random_float(&seed) * (float)(i % COLS == 7 ? 30 : i % COLS != 300);
     for (int i = 0; i < N_VALUES; i++) weights[i] = random_float(&seed) + random_float(&seed);
     memset(square, 0, sizeof(square));
     qn_add_square(square, COLS, COLS, N_INPUTS, inputs, COLS);
-    assert_ok(qn_metric_init(metric, COLS, &err));
+    assert_ok(qn_metric_init(metric, COLS, pool, &err));
 }
 
 static double output_error(const WeightType *type, const uint8_t *blocks) {
@@ -311,6 +313,8 @@ int main(int argc, char **argv) {
         SCRATCH_TEST(a_journal_keeps_only_whole_and_current_records),
     };
     models = argv + 1;
-    return argc > 1 ? cmocka_run_group_tests(tapes, NULL, NULL)
-                    : cmocka_run_group_tests(parts, NULL, NULL);
+    const int failed = argc > 1 ? cmocka_run_group_tests(tapes, NULL, NULL)
+                                : cmocka_run_group_tests(parts, NULL, NULL);
+    qn_pool_free(pool);
+    return failed;
 }

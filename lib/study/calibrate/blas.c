@@ -10,7 +10,11 @@
 #include "config.h"
 
 /* The CBLAS standard's numbers. */
-enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112, LOWER = 122, UNIT = 132, LEFT = 141 };
+enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112, LOWER = 122 };
+enum { NON_UNIT = 131, UNIT = 132, LEFT = 141, RIGHT = 142 };
+
+/* Rows in a block of the Cholesky factorization, and the most that strsm is given to solve for. */
+enum { FACTOR_BLOCK = 192, SOLVE_BLOCK = 32 };
 
 /* What OpenBLAS maps for each call in progress, with some to spare. */
 enum { BUFFER_BYTES = 129 << 20 };
@@ -84,13 +88,81 @@ void qn_add_square(float *out, int stride, int n, int k, const float *a, int a_s
     blas.cblas_ssyrk(ROW_MAJOR, LOWER, TRANSPOSED, n, k, 1, a, a_stride, 1, out, stride);
 }
 
-bool qn_cholesky(float *matrix, int n) {
-    int problem;
-    blas.spotrf_("U", &n, matrix, &n, &problem, 1); /* LAPACK sees the transpose */
-    return !problem;
+/* One block of columns, whose diagonal block is factored. */
+typedef struct Elimination {
+    float *matrix;
+    int n, first;
+} Elimination;
+
+static float *entry(const Elimination *e, int row, int col) {
+    return e->matrix + (size_t)row * e->n + col;
+}
+
+/* The blocks of rows below it count from the last, which has the most to update. */
+static int block_top(const Elimination *e, int task) {
+    return (DIV_UP(e->n, FACTOR_BLOCK) - 1 - task) * FACTOR_BLOCK;
+}
+
+static void solve_block(void *arg, int task, int thread) {
+    const Elimination *e = arg;
+    const int top = block_top(e, task);
+    (void)thread;
+    blas.cblas_strsm(ROW_MAJOR, RIGHT, LOWER, TRANSPOSED, NON_UNIT, MIN(FACTOR_BLOCK, e->n - top),
+                     FACTOR_BLOCK, 1, entry(e, e->first, e->first), e->n, entry(e, top, e->first),
+                     e->n);
+}
+
+static void update_block(void *arg, int task, int thread) {
+    const Elimination *e = arg;
+    const int top = block_top(e, task), height = MIN(FACTOR_BLOCK, e->n - top);
+    const int next = e->first + FACTOR_BLOCK;
+    const float *own = entry(e, top, e->first);
+    (void)thread;
+    qn_add_product(entry(e, top, next), e->n, height, top - next, FACTOR_BLOCK, -1,
+                   (Operand){own, e->n, false}, (Operand){entry(e, next, e->first), e->n, true});
+    blas.cblas_ssyrk(ROW_MAJOR, LOWER, AS_IS, height, FACTOR_BLOCK, -1, own, e->n, 1,
+                     entry(e, top, top), e->n);
+}
+
+bool qn_cholesky(float *matrix, int n, Pool *pool) {
+    for (Elimination e = {matrix, n, 0}; e.first < n; e.first += FACTOR_BLOCK) {
+        const int width = MIN(FACTOR_BLOCK, n - e.first);
+        const int n_below = DIV_UP(n - e.first - width, FACTOR_BLOCK);
+        int problem;
+        /* LAPACK sees the transpose. */
+        blas.spotrf_("U", &width, entry(&e, e.first, e.first), &n, &problem, 1);
+        if (problem) return false;
+        if (!n_below) break;
+        qn_pool_deal(pool, n_below, solve_block, &e);
+        qn_pool_deal(pool, n_below, update_block, &e);
+    }
+    return true;
+}
+
+/* strsm is far slower than sgemm, so halving leaves it only small blocks of the diagonal. */
+// NOLINTNEXTLINE(misc-no-recursion): its depth is the logarithm of n
+static void solve(Operand lower, int n, float *b, int stride, int k) {
+    if (n <= SOLVE_BLOCK) {
+        blas.cblas_strsm(ROW_MAJOR, LEFT, LOWER, lower.transposed ? TRANSPOSED : AS_IS, UNIT, n, k,
+                         1, lower.data, lower.stride, b, stride);
+        return;
+    }
+    const int half = ROUND_UP(n / 2, SOLVE_BLOCK), rest = n - half;
+    const Operand below = {lower.data + (size_t)half * lower.stride, lower.stride,
+                           lower.transposed};
+    const Operand corner = {below.data + half, lower.stride, lower.transposed};
+    float *later = b + (size_t)half * stride;
+    if (lower.transposed) {
+        solve(corner, rest, later, stride, k);
+        qn_add_product(b, stride, half, k, rest, -1, below, (Operand){later, stride, false});
+        solve(lower, half, b, stride, k);
+    } else {
+        solve(lower, half, b, stride, k);
+        qn_add_product(later, stride, rest, k, half, -1, below, (Operand){b, stride, false});
+        solve(corner, rest, later, stride, k);
+    }
 }
 
 void qn_solve_lower(const float *lower, int n, bool transposed, float *b, int stride, int k) {
-    blas.cblas_strsm(ROW_MAJOR, LEFT, LOWER, transposed ? TRANSPOSED : AS_IS, UNIT, n, k, 1, lower,
-                     n, b, stride);
+    solve((Operand){lower, n, transposed}, n, b, stride, k);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/pool.h"
 
 /* The most threads that may be inside these at once. */
 enum { MAX_BLAS_THREADS = 64 };
@@ -26,8 +27,8 @@ void qn_add_product(float *out, int stride, int m, int n, int k, float factor, O
 void qn_add_square(float *out, int stride, int n, int k, const float *a, int a_stride);
 
 /* Replaces the lower triangle of a symmetric matrix with L, such that the matrix is L L'. Returns
- * false if it is not positive definite. */
-bool qn_cholesky(float *matrix, int n);
+ * false if it is not positive definite. The pool shares out blocks of a fixed size. */
+bool qn_cholesky(float *matrix, int n, Pool *pool);
 
 /* Replaces b (n by k) with the x that solves L x = b, or L' x = b. L's diagonal is taken as ones.
  */

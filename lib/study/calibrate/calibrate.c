@@ -14,6 +14,9 @@ enum { SCOUTED_ONE_IN = 4, SCOUTED_PER_COLUMN = 4 };
 
 enum { USUAL_TOKENS = 1 << 15 };
 
+/* A table as fine as Q6_K is a small part of a model's error, and gets half the text. */
+#define FINE_TABLE_ERROR 1e-3
+
 /* Below the fewest, a wide matrix would have hardly more inputs than columns. */
 enum { FEWEST_USUAL_TOKENS = 1 << 14, MOST_USUAL_TOKENS = 1 << 15 };
 
@@ -202,8 +205,10 @@ static QuernStatus fit_tied(const CalibrationRun *r, QuernError *err) {
     const Weight *table = &r->graph->weights[op->linear.parts[0].weight];
     if (!(table->uses & USE_LOOKUP)) return QUERN_OK;
 
-    const int enough = DIV_UP(SCOUTED_PER_COLUMN * table->cols, c->length);
-    const int step = MAX(MIN(c->n_chunks / enough, SCOUTED_ONE_IN), 1);
+    const WeightType *type = r->types[tensor_of(c, op->linear.parts[0].weight)];
+    const int saving = type->loss.error <= FINE_TABLE_ERROR ? 2 : 1;
+    const int enough = DIV_UP(SCOUTED_PER_COLUMN / saving * table->cols, c->length);
+    const int step = MAX(MIN(c->n_chunks / enough, SCOUTED_ONE_IN * saving), 1);
     Tape tape;
     QuernStatus status = qn_calibration_tape(c, &tape, 0, step, c->n_chunks, c->length, err);
     for (int i = 0; !status && i < last; i++) {

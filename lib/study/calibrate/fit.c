@@ -33,7 +33,8 @@ typedef struct Fit {
     const OpRunner *runner;
     const Op *op;
     Worker *workers;
-    Moments moments; /* zero for a table */
+    Moments moments;   /* zero for a table */
+    bool cross_solved; /* the moments' cross sums have been multiplied by H's inverse */
     Metric metric;
     Balance balance;
 
@@ -79,7 +80,7 @@ static void find_shifts(const Fit *f, Worker *w, const float *rows, int n, int f
         for (size_t j = 0; j < cols; j++)
             w->shifts[i * cols + j] = cross[j] + rows[i * cols + j] * f->metric.added[j];
     }
-    qn_metric_solve(&f->metric, w->shifts, n, qn_rounder_tile(w->rounder));
+    if (!f->cross_solved) qn_metric_solve(&f->metric, w->shifts, n, qn_rounder_tile(w->rounder));
     for (size_t i = 0; m->aim == AIM_OUTPUT && i < n * cols; i++) w->shifts[i] -= rows[i];
 }
 
@@ -229,14 +230,36 @@ static void quantize_tile(void *arg, int task, int thread) {
 }
 
 /* Few rows say little about many columns, so damping grows with their ratio. */
-static void prepare_metric(Fit *f) {
+static void prepare_metric(Fit *f, Grain grain) {
     const Moments *m = &f->moments;
-    const Grain grain = f->job->survey ? COARSEST_GRAIN : qn_grain(f->part->type);
     if (!memcmp(&grain, &f->metric.grain, sizeof(grain))) return;
     const float cols_per_row = (float)f->cols / (float)MAX(m->n_rows, 1);
     const Damping damping = {0.002f + 0.03f * cols_per_row, 0.02f + 0.5f * cols_per_row,
                              (float)(f->lookup_cost * (double)m->n_rows)};
     qn_metric_factor(&f->metric, m->square, damping, grain);
+}
+
+static void solve_cross_tile(void *arg, int task, int thread) {
+    const Fit *f = arg;
+    const int first = task * TILE_WIDTH;
+    qn_metric_solve(&f->metric, f->moments.cross + (size_t)first * f->cols,
+                    MIN(TILE_WIDTH, f->cols - first), qn_rounder_tile(f->workers[thread].rounder));
+}
+
+/* Where an op has more rows than columns, one solve for each column replaces that of each row. Its
+ * grain is no part's own, since a resumed run may start with another part. */
+static void solve_cross(Fit *f) {
+    const Linear *l = &f->op->linear;
+    int rows = 0;
+    for (int i = 0; i < linear_parts(l); i++)
+        rows += f->runner->graph->weights[l->parts[i].weight].rows / op_experts(f->op);
+    if (f->cross_solved || f->moments.aim != AIM_INPUT || rows < f->cols + f->cols / 2 ||
+        f->moments.n_held < LEAST_HELD)
+        return;
+    prepare_metric(f, COARSEST_GRAIN);
+    f->cross_solved = f->metric.usable;
+    if (f->cross_solved)
+        qn_pool_run(f->runner->pool, DIV_UP(f->cols, TILE_WIDTH), solve_cross_tile, f);
 }
 
 static QuernStatus balance(Fit *f, QuernError *err) {
@@ -263,7 +286,8 @@ static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
         const double energy = scale * scale * qn_row_energy(f->sample, f->n_sampled, f->cols);
         f->lookup_cost =
             g->weights[f->id].uses & USE_LOOKUP && energy > 0 ? 2 * LOOKUP_COST / energy : 0;
-        prepare_metric(f);
+        solve_cross(f);
+        prepare_metric(f, f->job->survey ? COARSEST_GRAIN : qn_grain(f->part->type));
     }
     try_sample(f);
     if (has_matrices(f->op)) {
@@ -286,6 +310,7 @@ static QuernStatus fit_expert(Fit *f, int expert, QuernError *err) {
         qn_moments_free(&f->moments);
         TRY(qn_moments_gather(&f->moments, f->op, expert, job->tape, job->original, err));
         f->metric.grain = (Grain){0};
+        f->cross_solved = false;
     }
     /* This makes room for the factor, whose pages are not touched yet. */
     if (job->original && expert == n_experts - 1) qn_tape_forget(job->original, job->op);
@@ -324,7 +349,8 @@ static QuernStatus allocate(Fit *f, QuernError *err) {
         w->shifts = calloc(TILE_WIDTH, row_bytes);
         if (!w->rounder || !w->rows || !w->shifts) return FAIL_MEMORY(err);
     }
-    return has_matrices(f->op) ? qn_metric_init(&f->metric, f->cols, err) : QUERN_OK;
+    return has_matrices(f->op) ? qn_metric_init(&f->metric, f->cols, f->runner->pool, err)
+                               : QUERN_OK;
 }
 
 QuernStatus qn_fit(Fitting *fitting, QuernError *err) {

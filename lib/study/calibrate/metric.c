@@ -10,9 +10,10 @@
 
 enum { MAX_ATTEMPTS = 4, DAMPING_GROWTH = 8 };
 
-QuernStatus qn_metric_init(Metric *m, int cols, QuernError *err) {
+QuernStatus qn_metric_init(Metric *m, int cols, Pool *pool, QuernError *err) {
     *m = (Metric){
         .cols = cols,
+        .pool = pool,
         .added = calloc(cols, sizeof(float)),
         .importance = calloc(cols, sizeof(float)),
         .columns = calloc(cols, sizeof(int)),
@@ -78,21 +79,39 @@ static void order_columns(Metric *m) {
     sort_runs(m, m->grain.unit, m->grain.group);
 }
 
+typedef struct Factoring {
+    const Metric *metric;
+    const float *square;
+} Factoring;
+
+/* A span's columns stay together, so two spans of places read one small block of H. */
+static void permute_span(void *arg, int span, int thread) {
+    const Factoring *f = arg;
+    const Metric *m = f->metric;
+    const size_t n = m->cols, top = (size_t)span * SPAN;
+    (void)thread;
+    for (size_t left = 0; left <= top; left += SPAN)
+        for (size_t i = top; i < top + SPAN; i++)
+            for (size_t j = left; j < left + SPAN && j < i; j++) {
+                const size_t a = m->columns[i], b = m->columns[j];
+                m->lower[i * n + j] = f->square[MAX(a, b) * n + MIN(a, b)];
+            }
+    for (size_t i = top; i < top + SPAN; i++) m->lower[i * n + i] = m->importance[m->columns[i]];
+}
+
+static void divide_by_pivots(void *arg, int span, int thread) {
+    const Metric *m = arg;
+    (void)thread;
+    for (size_t i = (size_t)span * SPAN; i < (size_t)(span + 1) * SPAN; i++)
+        for (size_t j = 0; j < i; j++) m->lower[i * m->cols + j] /= m->pivots[j];
+}
+
 static bool factor(Metric *m, const float *square) {
     const size_t n = m->cols;
-    for (size_t i = 0; i < n; i++) {
-        const size_t a = m->columns[i];
-        for (size_t j = 0; j < i; j++) {
-            const size_t b = m->columns[j];
-            m->lower[i * n + j] = square[MAX(a, b) * n + MIN(a, b)];
-        }
-        m->lower[i * n + i] = m->importance[a];
-    }
-    if (!qn_cholesky(m->lower, m->cols)) return false;
-    for (size_t i = 0; i < n; i++) {
-        m->pivots[i] = m->lower[i * n + i];
-        for (size_t j = 0; j < i; j++) m->lower[i * n + j] /= m->pivots[j];
-    }
+    qn_pool_deal(m->pool, m->cols / SPAN, permute_span, &(Factoring){m, square});
+    if (!qn_cholesky(m->lower, m->cols, m->pool)) return false;
+    for (size_t i = 0; i < n; i++) m->pivots[i] = m->lower[i * n + i];
+    qn_pool_deal(m->pool, m->cols / SPAN, divide_by_pivots, m);
     for (size_t i = 0; i < n; i++) m->pivots[i] *= m->pivots[i];
     return isfinite(m->pivots[n - 1]);
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/pool.h"
 #include "quant/types.h"
 
 /* Rows that are rounded together, side by side in memory. */
@@ -25,6 +26,7 @@ typedef struct Damping {
 
 typedef struct Metric {
     int cols;
+    Pool *pool; /* to factor it with */
     Grain grain;
     bool usable; /* false if H is zero, not finite, or cannot be factored */
 
@@ -34,7 +36,7 @@ typedef struct Metric {
 } Metric;
 
 /* `cols` is a multiple of SPAN. Free the metric even on failure. */
-QuernStatus qn_metric_init(Metric *metric, int cols, QuernError *err);
+QuernStatus qn_metric_init(Metric *metric, int cols, Pool *pool, QuernError *err);
 void qn_metric_free(Metric *metric);
 
 /* `square` holds the undamped H in its lower triangle. Damping is raised until H can be factored.

@@ -118,6 +118,53 @@ static QuernStatus take_tokens(Gatherer *g, size_t first, int n, float *rows, fl
     return QUERN_OK;
 }
 
+/* Threads take a batch in slices, each to its own part of every buffer. */
+enum { SLICE = 32 };
+
+typedef struct Taking {
+    const Gatherer *gatherer;
+    size_t first;
+    int n;
+    float *rows, *targets;
+    int n_taken[BATCH / SLICE]; /* -1 for want of memory */
+} Taking;
+
+static void take_slice(void *arg, int slice, int thread) {
+    Taking *t = arg;
+    Gatherer g = *t->gatherer;
+    const size_t at = (size_t)slice * SLICE;
+    (void)thread;
+    g.in += at * g.tape->runner->graph->values[g.op->linear.in].width;
+    g.routes += g.op->kind == OP_EXPERTS ? at * 2 * g.op->experts.n_chosen : 0;
+    g.residuals += at * g.m->targets;
+    if (take_tokens(&g, t->first + at, MIN(SLICE, t->n - (int)at), t->rows + at * g.m->cols,
+                    t->targets + at * g.m->targets, &t->n_taken[slice], NULL))
+        t->n_taken[slice] = -1;
+}
+
+static void move_rows(float *rows, size_t width, size_t to, size_t from, size_t n) {
+    if (to != from) memmove(rows + to * width, rows + from * width, n * width * sizeof(float));
+}
+
+/* As take_tokens(). An expert gets only some of a slice's tokens, which leaves gaps to close. */
+static QuernStatus take_batch(const Gatherer *g, size_t first, int n, float *rows, float *targets,
+                              int *n_rows, QuernError *err) {
+    const size_t cols = g->m->cols, width = g->m->targets, start = *n_rows;
+    Taking t = {.gatherer = g,
+                .first = first,
+                .n = n,
+                .rows = rows + start * cols,
+                .targets = targets + start * width};
+    qn_pool_run(g->tape->runner->pool, DIV_UP(n, SLICE), take_slice, &t);
+    for (size_t slice = 0; slice * SLICE < (size_t)n; slice++) {
+        if (t.n_taken[slice] < 0) return FAIL_MEMORY(err);
+        move_rows(rows, cols, *n_rows, start + slice * SLICE, t.n_taken[slice]);
+        move_rows(targets, width, *n_rows, start + slice * SLICE, t.n_taken[slice]);
+        *n_rows += t.n_taken[slice];
+    }
+    return QUERN_OK;
+}
+
 static QuernStatus gather(Gatherer *g, size_t n_summed, QuernError *err) {
     Moments *m = g->m;
     const WeightId bias = g->op->linear.parts[0].bias;
@@ -127,14 +174,14 @@ static QuernStatus gather(Gatherer *g, size_t n_summed, QuernError *err) {
     TRY(qn_summer_init(&g->summer, sums, g->tape->runner, bears_rounding(g), err));
     for (size_t first = 0; first < n_summed; first += BATCH) {
         const int n = (int)MIN(BATCH, n_summed - first);
-        TRY(take_tokens(g, first, n, g->rows, g->targets, &g->n_rows, err));
+        TRY(take_batch(g, first, n, g->rows, g->targets, &g->n_rows, err));
         if (g->n_rows >= BATCH) sum_rows(g);
     }
     sum_rows(g);
     qn_summer_flush(&g->summer);
     for (size_t first = n_summed; first < tape_rows(g->tape); first += BATCH) {
         const int n = (int)MIN(BATCH, tape_rows(g->tape) - first);
-        TRY(take_tokens(g, first, n, m->held, m->held_targets, &m->n_held, err));
+        TRY(take_batch(g, first, n, m->held, m->held_targets, &m->n_held, err));
     }
     return QUERN_OK;
 }

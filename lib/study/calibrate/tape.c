@@ -26,6 +26,7 @@ static void mark_reads(const OpRunner *runner, const Op *op, int index) {
 QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_length, int threads,
                               bool bf16_inputs, QuernError *err) {
     *runner = (OpRunner){0};
+    threads = MIN(threads ? threads : qn_default_threads(), MAX_BLAS_THREADS);
     TRY(qn_model_bare(&runner->model, source, &(QuernModelParams){.threads = threads}, err));
     const Graph *g = runner->graph = qn_model_graph(runner->model);
     if (has_entry(g, ENTRY_ENCODER))
@@ -36,8 +37,7 @@ QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_
                                        .threads = threads,
                                        .bf16_inputs = bf16_inputs};
     TRY(quern_context_new(&runner->ctx, runner->model, &params, err));
-    TRY(qn_pool_new(&runner->pool, MIN(threads ? threads : qn_default_threads(), MAX_BLAS_THREADS),
-                    err));
+    runner->pool = qn_context_pool(runner->ctx);
     runner->last_reads = calloc(g->n_values, sizeof(int));
     if (!runner->last_reads) return FAIL_MEMORY(err);
     for (int i = 0; i < g->n_ops; i++) {
@@ -50,7 +50,6 @@ QuernStatus qn_op_runner_open(OpRunner *runner, const Source *source, int chunk_
 
 void qn_op_runner_close(OpRunner *runner) {
     free(runner->last_reads);
-    qn_pool_free(runner->pool);
     quern_context_free(runner->ctx);
     quern_model_close(runner->model);
     *runner = (OpRunner){0};

@@ -10,7 +10,7 @@ typedef struct OpRunner {
     QuernModel *model;
     const Graph *graph;
     QuernContext *ctx;
-    Pool *pool;      /* for the work between ops */
+    Pool *pool;      /* the context's, for the work between ops */
     int *last_reads; /* by ValueId: the last op that needs the value */
     bool exact;      /* set it for the bits of a plain run, rather than products in fixed point */
 } OpRunner;
