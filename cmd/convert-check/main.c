@@ -211,7 +211,7 @@ static const Section sections[] = {
      "Every stage that can run does, and the last line gives the verdict. The exit status is 0 if "
      "the "
      "file is faithful and 3 if a stage fails. It is 1 if the check could not be made, or cannot "
-     "tell a sound file from a damaged one, as with a type that quern cannot write. Notes are "
+     "tell a sound file from a damaged one, as when the types ruin the model. Notes are "
      "differences that are not held against the file.\n\n"
      "The limits are multiples of what a fresh rounding loses: the checkpoint, rounded to the "
      "file's types during the check. They are wider for a file whose keys say that it had an "

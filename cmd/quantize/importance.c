@@ -5,6 +5,7 @@
 
 #include "cli/json_out.h"
 #include "format/imatrix.h"
+#include "quant/encode.h"
 #include "quantize/job.h"
 #include "study/importance.h"
 
@@ -137,8 +138,26 @@ static QuernStatus take_imatrix(QuantizeJob *job, Imatrix *imatrix, bool *needed
     return record_count("quantize.imatrix.chunks_count", qn_imatrix_chunks(imatrix), err);
 }
 
+/* As in llama-quantize. Embeddings and the output seldom have an entry anyway. */
+static QuernStatus check_unweighted(const QuantizeJob *job, QuernError *err) {
+    EACH_RUNG(rung, job) {
+        for (size_t i = 0; i < job->model->n_tensors; i++) {
+            const GgufTensor *t = &job->model->tensors[i];
+            const WeightType *type = rung->types[i];
+            const QuantRole role = qn_tensor_role(t);
+            if (type == t->type || !is_iq1(type->id)) continue;
+            if (role == QUANT_EMBEDDING || role == QUANT_OUTPUT) continue;
+            qn_error_set(err, QUERN_ERR_ARGUMENT, "tensor %s: %s needs an importance matrix",
+                         t->name, type->name);
+            qn_error_hint(err, "pass --imatrix with a file from quern-imatrix, or use --calibrate");
+            return QUERN_ERR_ARGUMENT;
+        }
+    }
+    return QUERN_OK;
+}
+
 QuernStatus load_importance(QuantizeJob *job, QuernError *err) {
-    if (!flags.imatrix) return QUERN_OK;
+    if (!flags.imatrix) return flags.recipe.has_imatrix ? QUERN_OK : check_unweighted(job, err);
     if (!qn_file_id(new_input(job), flags.imatrix)) job->n_inputs--;
     Imatrix imatrix = {0};
     bool *needed = calloc(job->model->n_tensors + 1, sizeof(bool));

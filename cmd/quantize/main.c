@@ -304,7 +304,8 @@ static const Section sections[] = {
      "that quern or llama.cpp would run wrongly is refused."},
     {"Importance",
      "An importance matrix says how much each column of each matrix matters, and lowers the loss "
-     "at every size. Under four bits, use one. Both of llama.cpp's formats are read. One that "
+     "at every size. Under four bits, use one; IQ1 needs one, or --calibrate. Both of llama.cpp's "
+     "formats are read. One that "
      "lacks a layer's matrix, or was made for other shapes, is refused before the work starts. "
      "Tensors that no run reaches, such as a prediction block's, need no entry."},
     {"Calibration",

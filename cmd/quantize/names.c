@@ -14,11 +14,8 @@ static void list_type(const WeightType *type) {
 }
 
 static void list_presets(bool quantized, size_t *count) {
-    for (const Preset *p = qn_presets; p->name && *count < MAX_PRESETS; p++) {
-        const WeightType *base = qn_type(p->base);
-        if (base->encode && (base->unpack != NULL) == quantized)
-            names.presets[(*count)++] = p->name;
-    }
+    for (const Preset *p = qn_presets; p->name && *count < MAX_PRESETS; p++)
+        if ((qn_type(p->base)->unpack != NULL) == quantized) names.presets[(*count)++] = p->name;
 }
 
 void list_names(void) {

@@ -23,12 +23,8 @@ static QuernStatus take_preset(Rung *rung, const char *name, QuernError *err) {
     if (!strcasecmp(name, "COPY"))
         return flags.recipe.pure ? FAIL(err, QUERN_ERR_ARGUMENT, "--pure: COPY has no base type")
                                  : QUERN_OK;
-    if (preset && qn_type(preset->base)->encode) return QUERN_OK;
-    const char *why = "no such type";
-    if (preset)
-        why = "quern runs this type but cannot write it";
-    else if (strstr(name, ".gguf"))
-        why = "TYPE must follow the files";
+    if (preset) return QUERN_OK;
+    const char *why = strstr(name, ".gguf") ? "TYPE must follow the files" : "no such type";
     qn_error_set(err, QUERN_ERR_ARGUMENT, "%.200s: %s", name, why);
     qn_error_hint(err, "use %s", names.phrase);
     return QUERN_ERR_ARGUMENT;

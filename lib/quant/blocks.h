@@ -5,7 +5,7 @@
 #include "quant/types.h"
 
 /* Defines BlockID, packed because a block may lie at any address. It also declares the functions
- * that UNPACKER (codecs.h) and PACKER (schemes.c) define; a type that we only read has no encoder.
+ * that UNPACKER (codecs.h) and PACKER (schemes.c) define, which every quantized type has to have.
  */
 #define BLOCK(ID, ...)                                                                             \
     typedef struct __attribute__((packed, may_alias)) __VA_ARGS__ Block##ID;                       \

@@ -10,7 +10,7 @@
 #include "quant/grids.h"
 #include "quant/search.h"
 
-enum { MAX_RUN = 8, MAX_ENTRIES = 1024, MAX_NEIGHBOURS = MAX_RUN * NEIGHBOURS_PER_WEIGHT };
+enum { MAX_RUN = 8, MAX_ENTRIES = 2048, MAX_NEIGHBOURS = MAX_RUN * NEIGHBOURS_PER_WEIGHT };
 enum { IQ2_CELLS = 3 * 3 * 3 * 3 * 3 * 3 * 3 * 3, IQ3_CELLS = 8 * 8 * 8 * 8 };
 
 typedef struct Grid {
@@ -26,6 +26,7 @@ static const Grid grids[] = {
     {TYPE_IQ2_S, qn_grid_iq2_s, COUNT(qn_grid_iq2_s), 8, IQ2_CELLS, false},
     {TYPE_IQ2_XS, qn_grid_iq2_xs, COUNT(qn_grid_iq2_xs), 8, IQ2_CELLS, true},
     {TYPE_IQ2_XXS, qn_grid_iq2_xxs, COUNT(qn_grid_iq2_xxs), 8, IQ2_CELLS, true},
+    {TYPE_IQ1_S, qn_grid_iq1, COUNT(qn_grid_iq1), 8, IQ2_CELLS, false},
 };
 
 /* These take no memory until they are filled. */
@@ -52,22 +53,29 @@ static void fill_tables(struct Tables *t, const Grid *grid) {
     const Codes *codes = &qn_schemes[grid->id].codes;
     const int n_levels = codes->n_levels / 2, run = grid->run, bits = run == 4 ? 3 : 2;
     const int n_near = run * NEIGHBOURS_PER_WEIGHT;
-    const int8_t *levels = codes->levels + n_levels;
+    static const int8_t ternary[] = {-8, 0, 8};
+    const int8_t *levels = is_iq1(grid->id) ? ternary : codes->levels + n_levels;
 
     int8_t magnitudes[MAX_RUN][MAX_ENTRIES] = {0};
     for (int i = 0; i < run; i++)
         for (int e = 0; e < grid->n_entries; e++)
             magnitudes[i][e] = levels[bit_field(grid->entries[e], bits * i, bits)];
 
+    /* A key is a squared distance from `place`, with the entry's number below it. From one cell to
+     * the next, few weights move. */
+    int32_t keys[MAX_ENTRIES] = {0}, near[MAX_NEIGHBOURS];
+    int place[MAX_RUN] = {0};
+    for (int e = 0; e < grid->n_entries; e++) {
+        keys[e] = e;
+        for (int i = 0; i < run; i++) keys[e] += magnitudes[i][e] * magnitudes[i][e] * MAX_ENTRIES;
+    }
     for (int cell = 0; cell < grid->n_cells; cell++) {
-        /* A key is a squared distance, with the entry's number below it. */
-        int32_t keys[MAX_ENTRIES], near[MAX_NEIGHBOURS];
-        for (int e = 0; e < grid->n_entries; e++) keys[e] = e;
         for (int i = 0, digits = cell; i < run; i++, digits /= n_levels) {
-            for (int e = 0; e < grid->n_entries; e++) {
-                const int apart = magnitudes[i][e] - levels[digits % n_levels];
-                keys[e] += (uint16_t)(apart * apart) * MAX_ENTRIES;
-            }
+            const int from = place[i], to = place[i] = (int)levels[digits % n_levels];
+            if (to == from) continue;
+            for (int e = 0; e < grid->n_entries; e++)
+                keys[e] +=
+                    (int16_t)((to - from) * (to + from - 2 * magnitudes[i][e])) * MAX_ENTRIES;
         }
         least_keys(near, keys, grid->n_entries);
         t->nearest[cell] = near[0] % MAX_ENTRIES;
@@ -79,6 +87,7 @@ static void fill_tables(struct Tables *t, const Grid *grid) {
                          .n_levels = n_levels,
                          .first = levels[0],
                          .per_gap = 1.0f / (float)(levels[1] - levels[0]),
+                         .is_signed = is_iq1(grid->id),
                          .even_signs = grid->even_signs,
                          .neighbours = t->neighbours,
                          .nearest = t->nearest};
@@ -86,6 +95,7 @@ static void fill_tables(struct Tables *t, const Grid *grid) {
 
 const Codebook *qn_codebook(TypeId id) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    if (is_iq1(id)) id = TYPE_IQ1_S;
     size_t i = 0;
     while (i + 1 < COUNT(grids) && grids[i].id != id) i++;
     assert(grids[i].id == id);
@@ -101,7 +111,8 @@ const Codebook *qn_codebook(TypeId id) {
 int qn_codebook_entry(const Codebook *book, const int8_t *codes) {
     int cell = 0;
     for (int i = book->run - 1; i >= 0; i--) {
-        const int level = (int)(((float)abs(codes[i]) - book->first) * book->per_gap + 0.5f);
+        const int code = book->is_signed ? codes[i] : abs(codes[i]);
+        const int level = (int)(((float)code - book->first) * book->per_gap + 0.5f);
         cell = cell * book->n_levels + MIN(level, book->n_levels - 1);
     }
     return book->nearest[cell];

@@ -22,6 +22,10 @@ const Codes *qn_codes(const WeightType *type) {
     return &qn_schemes[type->id].codes;
 }
 
+bool qn_is_ternary(const WeightType *type) {
+    return qn_schemes[type->id].scaling == AS_BLOCK_HALF;
+}
+
 void qn_find_scales(const WeightType *type, Found *found, const float *weights,
                     const float *importance) {
     qn_best_search()(type, found, weights, importance);
@@ -41,12 +45,13 @@ static int8_t nearest_code(const Codes *allowed, float steps) {
 
 static void round_unit(const Codebook *book, int8_t *codes, const float *steps,
                        const float *importance, int n) {
-    float shares[8], rounded[8], top = 0;
+    float shares[SPAN], rounded[SPAN], top = 0;
     assert(n <= (int)COUNT(shares));
     for (int i = 0; importance && i < n; i++) top = MAX(top, importance[i]);
     for (int i = 0; i < n; i++)
         shares[i] = importance && top > 0 ? MAX(importance[i] / top, LEAST_IMPORTANCE) : 1;
-    BEST(qn_round_runs)(book, rounded, steps, shares, n);
+    (book->is_signed ? BEST(qn_round_shifted) : BEST(qn_round_runs))(book, rounded, steps, shares,
+                                                                     n);
     for (int i = 0; i < n; i++) codes[i] = (int8_t)rounded[i];
 }
 
@@ -109,7 +114,7 @@ void qn_encode_weighted(const WeightType *type, void *blocks, const float *weigh
         Found found;
         qn_find_scales(type, &found, padded(copies[0], weights + first, count),
                        importance ? padded(copies[1], importance + first, count) : NULL);
-        if (!importance && 8 * type->block_bytes < 4 * type->block_values)
+        if (!importance && 8 * type->block_bytes < 4 * type->block_values && !qn_is_ternary(type))
             undo_shrinking(type, &found, weights + first);
         for (int i = 0; i * (size_t)type->block_values < count; i++, out += type->block_bytes)
             qn_pack_block(type, out, &found, i);

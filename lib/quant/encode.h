@@ -1,7 +1,7 @@
 /* Encoding in its three steps: finding scales, rounding to codes, and packing. Error feedback needs
  * them apart, since it changes weights after their scales are fixed.
  *
- * These take the quantized types that have an `encode`. They allocate nothing, threads may call
+ * These take the quantized types. They allocate nothing, threads may call
  * them at once, and the results do not depend on the CPU. Weights must be within the type's limit.
  *
  * `importance` has a finite, non-negative factor for each weight's squared error. Only the ratios
@@ -12,8 +12,8 @@
 
 enum { MAX_GROUPS = MAX_BLOCK_VALUES / 16 };
 
-/* 256 weights: one large block, or eight blocks of 32, which need not be neighbours in a matrix.
- * With g = i / type->group, weight i decodes to exactly scale[g] * code[i] + min[g]. */
+/* 256 weights: one large block, or up to eight smaller ones, which need not be neighbours in a
+ * matrix. With g = i / type->group, weight i decodes to exactly scale[g] * code[i] + min[g]. */
 typedef struct Found {
     int8_t code[MAX_BLOCK_VALUES]; /* as in a Span */
     float scale[MAX_GROUPS];       /* may be zero or negative */
@@ -29,10 +29,18 @@ typedef struct Codes {
     int lowest, highest;
     const int8_t *levels; /* ascending; NULL if every whole number in the range is one */
     int n_levels;
-    int unit; /* 1; or 4 or 8 where a codebook allows only some runs of that many levels */
+    int unit; /* 1; or 4, 8 or 32 where a codebook allows only some runs of that many levels */
 } Codes;
 
 const Codes *qn_codes(const WeightType *type);
+
+/* Whether it is a binary or ternary type, Q2_0 included: one that models are trained for, and that
+ * every quantizer then stores exactly. */
+bool qn_is_ternary(const WeightType *type);
+
+static inline bool is_iq1(TypeId id) {
+    return id == TYPE_IQ1_S || id == TYPE_IQ1_M;
+}
 
 /* Fills all of `found` for 256 weights. */
 void qn_find_scales(const WeightType *type, Found *found, const float *weights,
@@ -48,6 +56,6 @@ void qn_round_codes(const WeightType *type, int8_t *codes, const float *steps,
 void qn_pack_block(const WeightType *type, void *block, const Found *found, int index);
 
 /* All three steps. It takes any type that has an `encode`, and any whole number of blocks. Without
- * importance, types under four bits get scales a little above those that were found. */
+ * importance, K and IQ types under four bits get scales a little above those that were found. */
 void qn_encode_weighted(const WeightType *type, void *blocks, const float *weights,
                         const float *importance, size_t n);

@@ -124,6 +124,43 @@ PACKER(Q3_K) {
     pack_fields(b->qh, 32, found->code, 4, 2, 1);
 }
 
+/* Binary and ternary types */
+
+PACKER(Q1_0) {
+    b->d = found->d[i];
+    for (int j = 0; j < 4; j++) b->qs[j] = ~fifth_bits(found->code + 128 * i + SPAN * j);
+}
+
+PACKER(Q2_0) {
+    const int8_t *codes = found->code + 64 * i;
+    b->d = found->d[i];
+    for (int k = 0; k < 16; k++, codes += 4)
+        b->qs[k] = (codes[0] + 1) + 4 * (codes[1] + 1) + 16 * (codes[2] + 1) + 64 * (codes[3] + 1);
+}
+
+PACKER(TQ2_0) {
+    b->d = found->d[0];
+    for (int h = 0; h < 2; h++) pack_fields(b->qs + 32 * h, 32, found->code + 128 * h, 1, 0, 2);
+}
+
+/* Byte k is a base-3 fraction, rounded up, whose digits are the codes k, k + size and so on. */
+static ALWAYS_INLINE void pack_trits(uint8_t *restrict out, int size, const int8_t *codes,
+                                     int n_digits) {
+    for (int k = 0; k < size; k++) {
+        uint16_t number = 0;
+        for (int f = 0; f < 5; f++)
+            number = 3 * number + (f < n_digits ? codes[k + f * size] + 1 : 0);
+        out[k] = (uint16_t)(256 * number + 242) / 243;
+    }
+}
+
+PACKER(TQ1_0) {
+    b->d = found->d[0];
+    pack_trits(b->qs, 32, found->code, 5);
+    pack_trits(b->qs + 32, 16, found->code + 160, 5);
+    pack_trits(b->qh, 4, found->code + 240, 4);
+}
+
 /* Types with a table of levels */
 
 /* Stores the place in the table of each of 32 codes. FP4 has zero twice, and the first is used. */
@@ -142,6 +179,17 @@ PACKER(IQ4_NL) {
 PACKER(MXFP4) {
     b->e = (uint8_t)found->d[i];
     pack_places(b->qs, found->code + SPAN * i, qn_fp4_codes);
+}
+
+/* Eight bytes hold a group, its first half in their low nibbles. */
+PACKER(NVFP4) {
+    memcpy(b->sc, found->scale_factor + 4 * i, sizeof(b->sc));
+    for (int j = 0; j < 2; j++) {
+        int8_t codes[SPAN];
+        for (int k = 0; k < 4; k++)
+            memcpy(codes + 16 * (k % 2) + 8 * (k / 2), found->code + 64 * i + SPAN * j + 8 * k, 8);
+        pack_places(b->qs + 16 * j, codes, qn_fp4_codes);
+    }
 }
 
 /* The low four bits of n factors, two to a byte. */
@@ -178,7 +226,7 @@ static inline uint32_t signs_and_factor(const Found *found, int j) {
 /* Stores the low byte of each run's entry in `low`, and its `n_high` other bits in `high`. */
 static void pack_entries(uint8_t *low, uint8_t *high, int n_high, const Found *found, TypeId id) {
     const Codebook *book = qn_codebook(id);
-    if (n_high) memset(high, 0, 8);
+    if (n_high) memset(high, 0, MAX_BLOCK_VALUES / book->run * n_high / 8);
     for (int k = 0; k < MAX_BLOCK_VALUES / book->run; k++) {
         const int entry = qn_codebook_entry(book, found->code + k * book->run);
         low[k] = (uint8_t)entry;
@@ -226,8 +274,35 @@ PACKER(IQ2_XXS) {
     }
 }
 
+/* IQ1's codes are multiples of eight, plus or minus one. */
+static inline int is_lowered(int8_t code) {
+    return (code & 7) == 7;
+}
+
+PACKER(IQ1_S) {
+    const Codebook *book = qn_codebook(TYPE_IQ1_S);
+    b->d = found->d[0];
+    for (int j = 0; j < 8; j++) {
+        b->qh[j] = found->scale_factor[j] << 12 | is_lowered(found->code[SPAN * j]) << 15;
+        for (int l = 0; l < 4; l++) {
+            const int entry = qn_codebook_entry(book, found->code + SPAN * j + 8 * l);
+            b->q[4 * j + l] = (uint8_t)entry;
+            b->qh[j] |= entry >> 8 << 3 * l;
+        }
+    }
+}
+
+PACKER(IQ1_M) {
+    pack_entries(b->q, b->qh, 4, found, TYPE_IQ1_M);
+    for (int k = 0; k < 32; k++) b->qh[k / 2] |= is_lowered(found->code[8 * k]) << (3 + k % 2 * 4);
+    for (int k = 0; k < 4; k++) b->sc[k] = bit_field(found->d[0], 4 * k, 4) << 12;
+    for (int g = 0; g < 16; g++) b->sc[g / 4] |= found->scale_factor[g] << 3 * (g % 4);
+}
+
 /* The table */
 
+static const int8_t binary[] = {-1, 1};
+static const int8_t iq1[] = {-9, -7, -1, 1, 7, 9};
 static const int8_t fp4[] = {-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12};
 static const int8_t iq2[] = {-43, -25, -8, 8, 25, 43};
 static const int8_t iq3_xxs[] = {-62, -52, -44, -36, -28, -20, -12, -4,
@@ -270,6 +345,7 @@ const Scheme qn_schemes[N_TYPE_IDS] = {
     [TYPE_IQ4_XS] = {pack_IQ4_XS, LEVELS(qn_iq4_codes, -127, 113, 1), FACTORS(-32, 31),
         {{{-24.0f, 6.0f,  8}, true, 2, 0}, {{-28.0f, 4.0f, 14}, true, 3, 0}}, 0},
     [TYPE_MXFP4] = {pack_MXFP4, LEVELS(fp4, -12, 12, 1), .scaling = AS_POWER},
+    [TYPE_NVFP4] = {pack_NVFP4, LEVELS(fp4, -12, 12, 1), .scaling = AS_E4M3},
 
     [TYPE_IQ3_S] = {pack_IQ3_S, LEVELS(iq3_s, -15, 15, 4), ODD_FACTORS(1),
         {{{-4.0f, 1.0f,  8}, false, 3, 0}, {{-4.0f, 1.0f,  9}, false, 3, 0}}, 0},
@@ -281,5 +357,14 @@ const Scheme qn_schemes[N_TYPE_IDS] = {
         {{{-10.0f, 6.0f, 6}, false, 3, 0}, {{-10.0f, 6.0f, 7}, false, 3, 0}}, 0},
     [TYPE_IQ2_XXS] = {pack_IQ2_XXS, LEVELS(iq2, -43, 43, 8), ODD_FACTORS(0.125f),
         {{{-10.0f, 6.0f, 6}, false, 3, 0}, {{-10.0f, 6.0f, 7}, false, 3, 0}}, 0},
+    [TYPE_IQ1_M] = {pack_IQ1_M, LEVELS(iq1, -9, 9, 8), AS_FACTORS, 0, 7, 0.125f,
+        {{.scale_tries = 3}, {.scale_tries = 3}}, 0},
+    [TYPE_IQ1_S] = {pack_IQ1_S, LEVELS(iq1, -9, 9, 32), AS_FACTORS, 0, 7, 0.125f,
+        {{.scale_tries = 3}, {.scale_tries = 3}}, 0},
+
+    [TYPE_Q2_0] = {pack_Q2_0, RANGE(-1, 2), .scaling = AS_BLOCK_HALF},
+    [TYPE_TQ2_0] = {pack_TQ2_0, RANGE(-1, 1), .scaling = AS_BLOCK_HALF},
+    [TYPE_TQ1_0] = {pack_TQ1_0, RANGE(-1, 1), .scaling = AS_BLOCK_HALF},
+    [TYPE_Q1_0] = {pack_Q1_0, LEVELS(binary, -1, 1, 1), .scaling = AS_BLOCK_HALF},
 };
 // clang-format on

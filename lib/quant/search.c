@@ -270,7 +270,13 @@ void FOR_THIS_ISA(qn_search)(const WeightType *type, Found *found, const float *
 #define SEARCH(...) search((Kind){__VA_ARGS__}, type, found, weights, importance)
     const Scheme *scheme = &qn_schemes[type->id];
     const bool wide = type->group == 32;
-    if (scheme->codes.unit > 1)
+    if (scheme->scaling == AS_BLOCK_HALF)
+        FOR_THIS_ISA(qn_search_ternary)(type, found, weights, importance);
+    else if (scheme->scaling == AS_E4M3)
+        FOR_THIS_ISA(qn_search_nvfp4)(type, found, weights, importance);
+    else if (is_iq1(type->id))
+        FOR_THIS_ISA(qn_search_iq1)(type, found, weights, importance);
+    else if (scheme->codes.unit > 1)
         wide ? SEARCH(32, false, TO_CODEBOOK, false) : SEARCH(16, false, TO_CODEBOOK, false);
     else if (scheme->codes.levels)
         SEARCH(32, false, TO_LEVELS, false);

@@ -26,6 +26,8 @@ typedef enum Scaling {
     AS_HALVES,
     AS_POWER,   /* of two */
     AS_FACTORS, /* whole multiples of the block's two halves */
+    AS_E4M3,
+    AS_BLOCK_HALF, /* all the groups of a block have the same */
 } Scaling;
 
 typedef struct Scheme {
@@ -41,17 +43,26 @@ typedef struct Scheme {
     float peak_bonus;
 } Scheme;
 
-/* For the quantized types that have an encoder. */
+/* For the quantized types. */
 extern const Scheme qn_schemes[N_TYPE_IDS];
 
 static inline uint16_t finite_half(float value) {
     return f32_to_f16(MAX(-F16_MAX, MIN(value, F16_MAX)));
 }
 
+/* For a type with an odd unit. */
+static inline float scale_of_factor(const Scheme *scheme, uint16_t d, int factor) {
+    return f16_to_f32(d) * scheme->odd_unit * (float)(2 * factor + 1);
+}
+
 /* As qn_find_scales(). Every variant gives the same result. */
 typedef void Search(const WeightType *type, Found *found, const float *weights,
                     const float *importance);
 Search qn_search_base, qn_search_avx2;
+
+/* What those hand some types on to. */
+Search qn_search_ternary_base, qn_search_ternary_avx2, qn_search_nvfp4_base, qn_search_nvfp4_avx2,
+    qn_search_iq1_base, qn_search_iq1_avx2;
 
 /* The fastest that this CPU can run. */
 Search *qn_best_search(void);

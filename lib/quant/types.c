@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "quant/codecs.h"
+#include "quant/e4m3.h"
 
 /* A row starts with what every type has. */
 // clang-format off
@@ -59,9 +60,10 @@ static const WeightType types[N_TYPE_IDS] = {
     QUANT(Q6_K,    "q6_K",    256,   16,   Q8_0,    3.2e-4, 1e-4,
           ENCODE(Q6_K, 32 * 127 * F16_MAX), D_AT(Q6_K, d), SMALL_SCALES(Q6_K, sc, 0x1e, 0x01)),
     QUANT(IQ1_S,   "iq1_s",   256,   32,   IQ4_NL,  0.25,   1e-4,
-          SPILL(0.5f), KEEPS(NOTHING)),
+          ENCODE(IQ1_S, 15 * F16_MAX), SPILL(0.5f), KEEPS(NOTHING)),
     QUANT(IQ1_M,   "iq1_m",   256,   16,   IQ4_NL,  0.2,    1e-4,
-          NO_D, SMALL_SCALES(IQ1_M, sc, 0x02, 0x20), SPILL(0.5f), KEEPS(NOTHING)),
+          ENCODE(IQ1_M, 15 * F16_MAX), NO_D, SMALL_SCALES(IQ1_M, sc, 0x02, 0x20),
+          SPILL(0.5f), KEEPS(NOTHING)),
     QUANT(IQ2_XXS, "iq2_xxs", 256,   32,   IQ4_NL,  0.12,   1e-4,
           ENCODE(IQ2_XXS, 128 * F16_MAX), SPILL(2.5f), KEEPS(SEVEN_SIGNS)),
     QUANT(IQ2_XS,  "iq2_xs",  256,   16,   IQ4_NL,  9e-2,   1e-4,
@@ -76,17 +78,18 @@ static const WeightType types[N_TYPE_IDS] = {
           ENCODE(IQ4_NL, 127 * F16_MAX)),
     QUANT(IQ4_XS,  "iq4_xs",  256,   32,   IQ4_NL,  5.9e-3, 1e-4,
           ENCODE(IQ4_XS, 127 * 32 * F16_MAX), SMALL_SCALES(IQ4_XS, sh, 0x00, 0xaa)),
-    QUANT(TQ1_0,   "tq1_0",   256,   32,   Q4_0,    0.7,    4e-6,
-          D_AT(TQ1_0, d)),
-    QUANT(TQ2_0,   "tq2_0",   256,   32,   Q4_0,    0.7,    4e-6,
-          D_AT(TQ2_0, d)),
+    QUANT(TQ1_0,   "tq1_0",   256,   32,   Q4_0,    0.19,   4e-6,
+          ENCODE(TQ1_0, F16_MAX), D_AT(TQ1_0, d)),
+    QUANT(TQ2_0,   "tq2_0",   256,   32,   Q4_0,    0.19,   4e-6,
+          ENCODE(TQ2_0, F16_MAX), D_AT(TQ2_0, d)),
     QUANT(MXFP4,   "mxfp4",    32,   32,   F16,     1.3e-2, 0,
           ENCODE(MXFP4, 0x1p50f), NO_D, SMALL_SCALES(MXFP4, e, 0x00, 120)),
-    QUANT(NVFP4,   "nvfp4",    64,   16,   F16,     1e-2,   3e-3,
-          NO_D, SMALL_SCALES(NVFP4, sc, 0x00, 4)),
+    QUANT(NVFP4,   "nvfp4",    64,   16,   Q4_0,    1e-2,   3e-3,
+          ENCODE(NVFP4, 12 * E4M3_MOST), NO_D, SMALL_SCALES(NVFP4, sc, 0x00, 4)),
     QUANT(Q1_0,    "q1_0",    128,   32,   Q4_0,    0.37,   4e-6,
-          SPILL(1)),
-    QUANT(Q2_0,    "q2_0",     64,   32,   Q4_0,    0.7,    4e-6),
+          ENCODE(Q1_0, F16_MAX), SPILL(1)),
+    QUANT(Q2_0,    "q2_0",     64,   32,   Q4_0,    0.13,   4e-6,
+          ENCODE(Q2_0, F16_MAX)),
 };
 // clang-format on
 

@@ -1,5 +1,6 @@
 /* Unpackers for the types whose codes are bit fields. `h` counts the halves of a span. */
 #include "quant/codecs.h"
+#include "quant/e4m3.h"
 
 const int8_t qn_iq4_codes[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                  1,    13,   25,  38,  53,  69,  89,  113};
@@ -71,11 +72,8 @@ UNPACKER(MXFP4, 32) {
     set_scale(out, f32_from_bits(b->e < 2 ? 0x200000u << b->e : (b->e - 1u) << 23), 0);
 }
 
-/* Half of an unsigned E4M3 float. */
 static inline float nvfp4_scale(uint8_t stored) {
-    const uint32_t bits = stored & 0x7f;
-    if (stored == 0x7f) return 0;
-    return bits < 8 ? (float)bits * 0x1p-10f : f32_from_bits((bits << 20) + ((127 - 8) << 23));
+    return stored == 0x7f ? 0 : e4m3_scale(stored & 0x7f);
 }
 
 UNPACKER(NVFP4, 64) {

@@ -111,10 +111,11 @@ def write_outline(path, family, layers, row, grouping, experts, matrices, others
 @pytest.mark.parametrize("outline", OUTLINES)
 def test_presets_choose_as_llama_quantize_does(tmp_path, outline):
     path = write_outline(tmp_path / "in.gguf", *OUTLINES[outline])
-    for preset in WRITABLE:
+    # llama-quantize has no NVFP4, and ours is older than Q2_0, which has the ternary types' rules.
+    for preset in [name for name in WRITABLE if name not in ["NVFP4", "Q2_0", "IQ1_M", "IQ1_S"]]:
         assert planned(path, preset) == llama_plan(path, preset), preset
     flag = ["--imatrix", write_imatrix(tmp_path / "m.gguf", random_means(path))]
-    for preset in ["Q4_0", "Q5_0", "Q4_K_M", "IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ2_M"]:
+    for preset in ["Q4_0", "Q5_0", "Q4_K_M", "IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ2_M", "IQ1_M"]:
         assert planned(path, preset, *flag) == llama_plan(path, preset, *flag), preset
 
 
@@ -129,9 +130,8 @@ MOE_WEIGHTS = {
 MOE_NORM_BYTES = 4 * (2048 + 4 * 2 * (2048 + 128))
 
 
-# Q2_0 shares the ternary types' rules, and is newer than the llama-quantize that we test with.
-@pytest.mark.parametrize("preset", ["TQ2_0", "TQ1_0", "IQ1_M", "IQ1_S", "Q1_0"])
-def test_presets_that_only_a_bench_takes_have_llama_quantize_s_size(tmp_path, preset):
+@pytest.mark.parametrize("preset", ["TQ1_0", "IQ1_S"])
+def test_a_bench_s_shapes_have_llama_quantize_s_size(tmp_path, preset):
     outline = ("qwen3moe", 4, 256, 8, 128, EXPERTS, ["token_embd", "output"])
     size = MOE_NORM_BYTES
     for name, kind in llama_plan(write_outline(tmp_path / "in.gguf", *outline), preset).items():
@@ -160,10 +160,10 @@ def test_options_choose_as_llama_quantize_does(tmp_path, outline, options):
 # Encoders
 
 
-# llama-quantize needs an importance matrix for the last four, and a long time for the last three.
-ENCODED = """q8_0 q6_K q5_K q5_1 q5_0 q4_K q4_1 q4_0 iq4_nl iq4_xs mxfp4 q3_K iq3_s q2_K iq3_xxs
-iq2_s iq2_xs iq2_xxs""".split()
-COMPARED = {False: ENCODED[:-4], True: ENCODED if os.getenv("QUERN_TEST_FULL") else ENCODED[:-3]}
+# llama-quantize needs an importance matrix for the last six, and a long time for the last five.
+ENCODED = """q8_0 q6_K q5_K q5_1 q5_0 q4_K q4_1 q4_0 iq4_nl iq4_xs mxfp4 nvfp4 q3_K iq3_s q2_K tq2_0
+tq1_0 q1_0 iq3_xxs iq2_s iq2_xs iq2_xxs iq1_m iq1_s""".split()
+COMPARED = {False: ENCODED[:-6], True: ENCODED if os.getenv("QUERN_TEST_FULL") else ENCODED[:-5]}
 
 # A sample is some rows of 256 weights from each of several matrices, and their columns' importance.
 
@@ -258,9 +258,10 @@ def test_llama_cpp_runs_every_type(tmp_path, sizes):
     source = tiny_llama(tmp_path / "in.gguf", **sizes)
     names, kinds = list(random_means(source)), [*ENCODED, "bf16", "f16"]
     choices = [["Q4_K_M"], ["IQ3_XXS"]]
+    imatrix = write_imatrix(tmp_path / "m.gguf", random_means(source))
     for some in (kinds[::2], kinds[1::2]):
         flags = [f"--tensor-type={name}={kind}" for name, kind in zip(names, some, strict=False)]
-        choices.append([*flags, "Q8_0"])
+        choices.append([*flags, "--imatrix", imatrix, "Q8_0"])
     files = [str(tmp_path / f"{i}.gguf") for i in range(len(choices))]
     for path, choice in zip(files, choices, strict=True):
         quern("quantize", source, path, *choice)

@@ -55,7 +55,8 @@ def test_bits_go_where_they_matter(tmp_path):
     written = bench.make(fitted, "--size", size, "--save-recipe", recipe)
     assert len(written) <= size
     types = json.loads(recipe.read_text())["tensors"]
-    assert types["blk.0.attn_q.weight"] == types["blk.0.attn_k.weight"] == "iq2_xxs"
+    two_bits_or_less = {"q1_0", "iq1_s", "tq1_0", "iq1_m", "tq2_0", "iq2_xxs"}
+    assert {types["blk.0.attn_q.weight"], types["blk.0.attn_k.weight"]} <= two_bits_or_less
     assert types["token_embd.weight"] in ["q5_K", "q6_K", "q8_0"]
     ours, theirs = bench.divergences(fitted, preset)
     assert ours < 0.6 * theirs

@@ -346,7 +346,7 @@ def test_the_limits_are_those_of_a_fresh_rounding(wide, tmp_path):
             assert t["error"] == pytest.approx(t["fresh_error"], rel=0.01)
 
 
-def test_a_type_that_quern_cannot_write(wide, tmp_path):
+def test_a_binary_matrix_that_another_program_wrote(wide, tmp_path):
     keys, tensors = gguf_file.read(wide.file)
     (tensor,) = [t for t in tensors if t.name == "blk.0.ffn_up.weight"]
     values = np.frombuffer(tensor.data, "<f4").reshape(-1, 128)
@@ -356,7 +356,7 @@ def test_a_type_that_quern_cannot_write(wide, tmp_path):
     for each in tensors:
         each.offset = None
     path = gguf_file.write(tmp_path / "m.gguf", keys, tensors)
-    is_unsure("tensors", "cannot write q1_0", wide.folder, path)
+    passes(wide.folder, path)
     tensor.data = blocks[::-1].tobytes()
     fails("tensors", tensor.name, "differ", wide.folder, gguf_file.write(path, keys, tensors))
 

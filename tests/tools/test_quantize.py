@@ -134,6 +134,9 @@ def test_rows_keep_their_places_across_pieces_and_batches(tmp_path, out):
         (288, "Q6_K", "q6_K", "q8_0"),
         (288, "Q3_K_S", "q3_K", "q4_0"),
         (288, "IQ3_S", "iq3_s", "iq4_nl"),
+        (288, "IQ1_S", "iq1_s", "iq4_nl"),
+        (320, "Q1_0", "q1_0", "q4_0"),
+        (288, "NVFP4", "nvfp4", "q4_0"),
         (100, "IQ4_XS", "iq4_xs", "f16"),
         (100, "Q4_K_S", "q4_K", "f16"),
         (100, "Q8_0", "q8_0", "f16"),
@@ -161,8 +164,12 @@ def test_zero_blocks_stay_zero_and_zero_importance_is_harmless(tmp_path, out, pr
     quern("quantize", source, out, preset, "--imatrix", imatrix)
     result = dequantized(out)[UP]
     assert not result[:, ::2].any()
-    assert "IQ" in preset or not result[weights == 0].any()  # codebooks lack a zero
-    assert np.square(result - weights).sum() < 0.2 * np.square(weights).sum()
+    lacks_zero = "IQ" in preset or preset == "Q1_0"
+    assert lacks_zero or not result[weights == 0].any()
+    most = {"TQ1_0": 0.25, "TQ2_0": 0.25, "IQ1_M": 0.25, "IQ1_S": 0.25, "Q1_0": 0.5}.get(
+        preset, 0.2
+    )
+    assert np.square(result - weights).sum() < most * np.square(weights).sum()
 
 
 @pytest.mark.parametrize(
@@ -196,9 +203,8 @@ def test_the_input_is_never_the_output(model, out, link):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        *[(f"out {name}", "cannot write") for name in "IQ1_S IQ1_M TQ1_0 TQ2_0 Q1_0 Q2_0".split()],
-        ("IQ1_S", "cannot write"),
-        ("out --recipe ternary.json", "cannot write"),
+        *[(f"out {name}", "needs an importance matrix") for name in ["IQ1_S", "IQ1_M"]],
+        ("out --recipe unweighted.json", "needs an importance matrix"),
         ("in.gguf Q4_0", "same file as an input"),
         ("missing/out Q4_0", "No such file"),
         ("missing/out Q4_0 --keep-split", "No such file"),
@@ -212,8 +218,8 @@ def test_a_dry_run_refuses_what_the_real_one_would(model, arguments, cause):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    recipe = {"recipe_version": 1, "tensors": planned(model, "Q4_0") | {UP: "tq1_0"}}
-    (model.parent / "ternary.json").write_text(json.dumps(recipe))
+    recipe = {"recipe_version": 1, "tensors": planned(model, "Q4_0") | {UP: "iq1_s"}}
+    (model.parent / "unweighted.json").write_text(json.dumps(recipe))
     options = {"cwd": model.parent, "status": None, "preexec_fn": limit}
     real = quern("quantize", model, *arguments.split(), **options)
     assert real.returncode and cause in real.stderr.decode()
@@ -501,7 +507,7 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
         ("Q4_KM", "Q4_KM"),
         ("Q4_KM 8", "Q4_KM"),
         ("out.gguf", "out.gguf: TYPE must follow"),
-        ("IQ1_M", "IQ1_M"),
+        ("IQ1_M", "--imatrix"),
         ("Q4_0 4x", "4x"),
         ("Q4_0 2 -t 3", "--threads"),
         ("out.gguf Q4_0 2 extra", "extra"),
@@ -515,7 +521,7 @@ def test_mixed_rows_fall_back_one_tensor_at_a_time(tmp_path):
         ("--recipe r.json", "IN OUT"),
         ("- Q4_0 --save-recipe -", "--save-recipe"),
         ("Q4_0 --tensor-type attn", "REGEX=TYPE"),
-        ("Q4_0 --tensor-type attn=tq1_0", "tq1_0"),
+        ("Q4_0 --tensor-type attn=i8", "i8"),
         ("Q4_0 --tensor-type atn=q8_0", "atn"),
         ("Q4_0 --tensor-type norm=q8_0", "norm"),
         ("Q4_0 --tensor-type (=q8_0", "parenthesis"),

@@ -55,7 +55,7 @@ def test_default_names_shards_and_summaries(model, tmp_path):
         ("{type} Q4_K,Q4_K_M", "Q4_K_M: is listed twice"),
         ("{type} Q8_0,", "an empty place"),
         ("{type} Q8_0,Q9", "Q9: no such type"),
-        ("{type} Q8_0,IQ1_S", "cannot write it"),
+        ("{type} Q8_0,IQ1_S", "needs an importance matrix"),
         ("{type} --recipe r.json", "no type stands for {type}"),
         ("{type} Q8_0,Q4_0 --calibrate t --size 1G", "an option chooses the types"),
     ],

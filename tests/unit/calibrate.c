@@ -137,7 +137,8 @@ TEST(damping_grows_as_needed_and_hopeless_matrices_are_unusable) {
 #ifdef __x86_64__
 TEST(the_search_is_the_same_with_avx2) {
     static Descent both[2];
-    static const TypeId ids[] = {TYPE_Q4_0, TYPE_Q5_1, TYPE_Q3_K, TYPE_Q4_K, TYPE_IQ4_XS};
+    static const TypeId ids[] = {TYPE_Q4_0, TYPE_Q5_1,   TYPE_Q3_K,
+                                 TYPE_Q4_K, TYPE_IQ4_XS, TYPE_NVFP4};
     float pivots[SPAN];
     uint64_t seed = 2;
     if (!__builtin_cpu_supports("avx2")) skip();

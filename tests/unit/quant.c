@@ -4,6 +4,7 @@
 #include "base/half.h"
 #include "check.h"
 #include "export/scan.h"
+#include "quant/e4m3.h"
 #include "quant/presets.h"
 #include "quant/search.h"
 
@@ -94,6 +95,7 @@ static void fill_importance(float *w, int n, Stress stress, uint64_t *seed) {
 static float steps_of(const WeightType *type) {
     if (!type->unpack) return 128;
     const Codes *codes = qn_codes(type);
+    if (qn_is_ternary(type)) return (float)codes->highest;
     return codes->unit > 1 ? 1.6f : codes->levels ? 5 : (float)codes->highest;
 }
 
@@ -107,8 +109,9 @@ TEST(every_weight_up_to_the_limit_stays_close) {
             float x[N], y[N];
             fill(x, N, k % N_PATTERNS, size, &seed);
             round_trip(type, y, x, N);
-            /* Two steps of a code, or the least half. */
-            const float allowed = k % N_PATTERNS == ZERO ? 0 : size / steps * 2 + 0x1p-24f * top;
+            /* Two steps of a code, or the least scale. */
+            const float least = type->id == TYPE_NVFP4 ? E4M3_LEAST : 0x1p-24f * top;
+            const float allowed = k % N_PATTERNS == ZERO ? 0 : size / steps * 2 + least;
             for (int i = 0; i < N; i++)
                 if (!(fabsf(y[i] - x[i]) <= allowed))
                     fail_msg("%s, case %zu: %g became %g", type->name, k, x[i], y[i]);
@@ -147,19 +150,22 @@ TEST(importance_lowers_the_weighted_error_and_never_ruins_the_plain_one) {
 }
 
 /* Models that were trained for a type hold such weights. */
-TEST(weights_that_a_small_block_can_hold_are_kept_exactly) {
+TEST(weights_that_a_block_without_factors_can_hold_are_kept_exactly) {
     uint64_t seed = 3;
     EACH_SEARCHED(type) {
-        if (type->block_values != SPAN) continue;
+        if (qn_schemes[type->id].scaling == AS_FACTORS) continue;
         const Codes *c = qn_codes(type);
+        const int size = type->block_values;
         float x[N], y[N];
         for (int i = 0; i < N; i++) {
             const int any = c->levels
                                 ? c->levels[random_below(&seed, c->n_levels)]
                                 : c->lowest + (int)random_below(&seed, c->highest - c->lowest + 1);
-            const int code = i % SPAN == 3 ? c->lowest : i % SPAN == 9 ? c->highest : any;
-            const int step = type->id == TYPE_MXFP4 ? i / SPAN % 16 * 0x400 : i / SPAN * 37;
-            x[i] = f16_to_f32(0x2000 + step) * code - 0.125f * type->has_min;
+            const int at = i % type->group, code = at == 3 ? c->lowest : at == 9 ? c->highest : any;
+            const int step = type->id == TYPE_MXFP4 ? i / size % 16 * 0x400 : i / size * 37;
+            const float scale =
+                type->id == TYPE_NVFP4 ? e4m3_scale(i / 16 * 2) : f16_to_f32(0x2000 + step);
+            x[i] = scale * code - 0.125f * type->has_min;
         }
         round_trip(type, y, x, N);
         for (int i = 0; i < N; i++) assert_true(x[i] == y[i]);
@@ -320,7 +326,7 @@ int main(void) {
         cmocka_unit_test(every_weight_up_to_the_limit_stays_close),
         cmocka_unit_test(importance_lowers_the_weighted_error_and_never_ruins_the_plain_one),
         cmocka_unit_test(blocks_hold_what_was_found_and_any_other_allowed_codes),
-        cmocka_unit_test(weights_that_a_small_block_can_hold_are_kept_exactly),
+        cmocka_unit_test(weights_that_a_block_without_factors_can_hold_are_kept_exactly),
         cmocka_unit_test(a_block_does_not_depend_on_its_neighbours),
         cmocka_unit_test(the_search_finds_the_same_on_every_instruction_set),
         cmocka_unit_test(the_search_in_integers_loses_little_to_the_one_in_floats),

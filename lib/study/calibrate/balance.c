@@ -45,7 +45,7 @@ double qn_row_energy(const float *rows, int n_rows, int cols) {
  * weight, and of the activations that share its 8-bit scale. */
 static double product_noise(const WeightType *type) {
     const double bits = 8.0 * type->block_bytes / type->block_values;
-    return 3 * exp2(-2 * bits) + type->block_values / (12.0 * 127 * 127);
+    return 3 * exp2(-2 * bits) + input_block(type) / (12.0 * 127 * 127);
 }
 
 /* The factor s, up to `most`, with the least noise / s^2 + harm * (s - 1)^2. */

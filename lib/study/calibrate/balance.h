@@ -32,3 +32,8 @@ void qn_balance_rows(const Balance *balance, float *rows, int n_rows, int cols);
 
 /* The mean over rows of the sum of their squares. */
 double qn_row_energy(const float *rows, int n_rows, int cols);
+
+/* How many inputs share an 8-bit scale when llama.cpp multiplies them by this type. */
+static inline int input_block(const WeightType *type) {
+    return type->block_values == MAX_BLOCK_VALUES ? MAX_BLOCK_VALUES : SPAN;
+}

@@ -7,6 +7,7 @@
 
 #include <math.h>
 
+#include "quant/e4m3.h"
 #include "quant/lanes.h"
 #include "quant/search.h"
 
@@ -115,6 +116,21 @@ static void search_scales(Lanes *l) {
     }
 }
 
+/* NVFP4 has few scales, and its largest weight may do as well at the code 8 as at 12. So these are
+ * the neighbours of the one that just fits, most of them above it. */
+static void search_e4m3(Lanes *l) {
+    const Floats fitting = greater(l->most, -l->least) / (float)l->scheme->codes.highest;
+    int first[LANES];
+    for (int k = 0; k < LANES; k++)
+        first[k] = MIN(MAX(e4m3_nearest(fitting[k]) - 3, 0), E4M3_HIGHEST + 1 - N_SCALES);
+    for (int i = 0; i < N_SCALES; i += TOGETHER) {
+        Line lines[TOGETHER] = {0};
+        for (int c = 0; c < TOGETHER; c++)
+            for (int k = 0; k < LANES; k++) lines[c].scale[k] = e4m3_scale(first[k] + i + c);
+        try_lines(l, lines);
+    }
+}
+
 static void search_scales_and_mins(Lanes *l) {
     const float highest = (float)l->scheme->codes.highest;
     /* A min that is stored as a factor cannot be positive. */
@@ -156,6 +172,8 @@ void FOR_THIS_ISA(qn_descend)(Descent *d) {
         load_lanes(&l, row);
         if (d->type->has_min)
             search_scales_and_mins(&l);
+        else if (l.scheme->scaling == AS_E4M3)
+            search_e4m3(&l);
         else
             search_scales(&l);
         descend(&l, &l.best, 1, &cost, d->codes[0] + row);

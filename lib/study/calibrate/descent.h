@@ -5,7 +5,7 @@
 
 /* Places count from the group's first. */
 typedef struct Descent {
-    const WeightType *type; /* its codes are free of each other, and its scales halves or factors */
+    const WeightType *type; /* its codes are free of each other, and each group has its scale */
     int n_rows;
     float feeds[SPAN][SPAN]; /* [j][i] is the metric's M[i][j] */
     const float *pivots;

@@ -13,9 +13,13 @@ void qn_rounder_free(Rounder *rounder);
 /* Space for one of the metric's tiles, which qn_round_rows() overwrites. */
 float *qn_rounder_tile(Rounder *rounder);
 
-/* What a metric needs for a quantized type that has an encoder; and what suits all of them. */
+/* What a metric needs for a quantized type; and what suits all of them. */
 Grain qn_grain(const WeightType *type);
 #define COARSEST_GRAIN ((Grain){16, 8})
+
+/* Whether n weights, a whole number of blocks, are those of a model that was trained for a binary
+ * or ternary type. Such weights must not be moved. */
+bool qn_is_trained_for(const WeightType *type, const float *weights, size_t n);
 
 /* Takes up to TILE_WIDTH rows, within the type's limit, and a usable metric. */
 void qn_round_rows(Rounder *rounder, const Metric *metric, const WeightType *type,

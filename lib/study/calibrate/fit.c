@@ -151,7 +151,7 @@ static void run_trial(void *arg, int task, int thread) {
         const int n = MIN(TILE_WIDTH, f->moments.n_held - first);
         float misses[TILE_WIDTH * SAMPLE_ROWS];
         round_inputs(w->shifts, f->moments.held + (size_t)first * f->cols, (size_t)n * f->cols,
-                     trial->type->block_values);
+                     input_block(trial->type));
         find_misses(f, misses, w->shifts, first, n, w->rows);
         for (int i = 0; i < n * f->n_sampled; i++) trial->error += (double)misses[i] * misses[i];
     }
@@ -191,6 +191,7 @@ static void aim_sample(Fit *f) {
     memcpy(f->aimed, f->sample, (size_t)f->n_sampled * f->cols * sizeof(float));
     f->shift_share = 0;
     if (!f->moments.aim || !f->metric.usable || f->moments.n_held < LEAST_HELD) return;
+    if (qn_is_trained_for(f->part->type, f->sample, (size_t)f->n_sampled * f->cols)) return;
     find_shifts(f, w, f->sample, f->n_sampled, 0, f->sampled);
     f->shift_share = best_shift_share(f, w->shifts);
     shift_rows(f, f->aimed, w->shifts, f->n_sampled);

@@ -54,10 +54,6 @@ static inline bool is_scaled(const TensorResult *t) {
     return t->error > 0 && (t->scale < t->least_scale || t->scale > t->most_scale);
 }
 
-static inline bool lacks_fresh_rounding(const TensorResult *t) {
-    return t->type->unpack && !t->type->encode && t->error > 0;
-}
-
 /* The file against the reference if that has the values, and otherwise against the checkpoint. */
 typedef struct Agreement {
     double nmse, fresh_nmse, limit;

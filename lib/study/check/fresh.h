@@ -11,8 +11,8 @@
  * place. */
 void qn_round_afresh(const WeightType *type, void *blocks, float *values, size_t n);
 
-/* Loads a weight of a bare model in another type. If we cannot write that type, the weight keeps
- * its source's. */
+/* Loads a weight of a bare model in another type. If that is F64 or a type of integers, the weight
+ * keeps its source's. */
 QuernStatus qn_load_afresh(QuernModel *model, WeightId id, const WeightType *type, Pool *pool,
                            QuernError *err);
 

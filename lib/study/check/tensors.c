@@ -141,18 +141,6 @@ static QuernStatus compare_all(TensorMatcher *c, QuernError *err) {
     return QUERN_OK;
 }
 
-/* Without a fresh rounding to compare with, only gross faults show. */
-static void doubt_unwritable_types(Check *c) {
-    bool named[N_TYPE_IDS] = {0};
-    for (size_t i = 0; i < c->result->n_tensors; i++) {
-        const TensorResult *t = &c->result->tensors[i];
-        if (!lacks_fresh_rounding(t) || named[t->type->id]) continue;
-        named[t->type->id] = true;
-        qn_doubt(c, t->name, "quern cannot write %s, so it does not know what a sound file loses",
-                 t->type->name);
-    }
-}
-
 QuernStatus qn_check_tensors(Check *check, QuernError *err) {
     CheckResult *result = check->result;
     TensorMatcher c = {.check = check};
@@ -163,7 +151,6 @@ QuernStatus qn_check_tensors(Check *check, QuernError *err) {
     QuernStatus status = c.claimed && result->tensors ? QUERN_OK : FAIL_MEMORY(err);
     if (!status) status = allow_for_calibration(&c, err);
     if (!status) status = compare_all(&c, err);
-    doubt_unwritable_types(check);
     result->stages[STAGE_TENSORS].n_checked = result->n_tensors;
     free(c.rescale.factors);
     free(c.claimed);

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "quant/encode.h"
+
 /* F32 loses nothing, but converters work out some tensors in different ways. */
 #define EXACT 1e-12
 
@@ -25,24 +27,25 @@ double qn_typical_error(const WeightType *type) {
 
 TypeLimits qn_type_limits(const WeightType *type, Method method, double upstream) {
     const double smallest = type->loss.smallest;
-    const bool is_estimate = type->unpack && !type->encode;
     if (!type->unpack) method = METHOD_PLAIN;
-    if (is_estimate && method == METHOD_PLAIN) method = METHOD_IMPORTANCE;
     const bool calibrated = method == METHOD_CALIBRATED;
     const bool searched = calibrated || (method == METHOD_IMPORTANCE && type->id != TYPE_Q8_0);
     const int n_forgiven = calibrated ? 2 : 4;
+
+    /* Weights that suit a ternary type do so by training, not by luck, and no quantizer loses any.
+     */
+    const bool fresh_decides = type->unpack && qn_is_ternary(type) && !calibrated;
     return (TypeLimits){
         .method = method,
-        .typical = qn_typical_error(type),
+        .typical = fresh_decides ? EXACT : qn_typical_error(type),
         .upstream = calibrated ? upstream : 0,
         .floor = smallest * smallest,
-        .block_values = type->unpack && !is_estimate ? type->block_values : MAX_BLOCK_VALUES,
+        .block_values = type->unpack ? type->block_values : MAX_BLOCK_VALUES,
         .n_forgiven = searched ? n_forgiven : 0,
         .spill = type->loss.spill,
         .group = type->group,
         .keeps = calibrated ? KEEPS_NOTHING : type->loss.keeps,
         .is_float = !type->unpack,
-        .is_estimate = is_estimate,
     };
 }
 
@@ -55,7 +58,7 @@ static double expected_error(const TypeLimits *limits, double fresh, double ener
 /* Zeros have a relative error of 1 and unrelated values one of 2, so coarse types get less room. */
 
 double qn_tensor_limit(const TypeLimits *limits, double fresh, double energy) {
-    const double gain = limits->is_float || limits->is_estimate ? 6 : gains[limits->method].tensor;
+    const double gain = limits->is_float ? 6 : gains[limits->method].tensor;
     const double most = limits->method == METHOD_CALIBRATED ? 0.35 : 0.1;
 
     /* Weights that were quantized once may happen to suit our way of rounding, and not another. */
@@ -77,7 +80,7 @@ double qn_block_limit(const TypeLimits *limits, double fresh, double energy) {
 }
 
 double qn_value_limit(const TypeLimits *limits, double fresh, double energy) {
-    if (limits->is_float || limits->is_estimate) return INFINITY;
+    if (limits->is_float) return INFINITY;
     const double others = limits->upstream + qn_type(TYPE_BF16)->loss.error;
     const double limit = gains[limits->method].value * (fresh + others * energy + limits->floor);
 

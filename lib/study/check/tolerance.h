@@ -15,7 +15,7 @@ typedef struct TypeLimits {
     float spill;      /* times the square of its largest value, an error that is forgiven too */
     int group;        /* values that share a scale */
     Keeps keeps;
-    bool is_float, is_estimate; /* the second: we cannot write the type, so `typical` stands in */
+    bool is_float;
 } TypeLimits;
 
 /* The relative squared error of rounding normally distributed weights to a type. */

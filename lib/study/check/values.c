@@ -217,10 +217,10 @@ float *qn_read_rows(const Comparer *c, int thread, bool of_file, int64_t first, 
     return values;
 }
 
-/* NULL for floats, whose error is known, and for types that we cannot write. */
+/* NULL for floats, whose error is known. */
 static const float *round_rows(const Comparer *c, int thread, const float *wanted, size_t n) {
     const WeightType *type = c->pair.found->type;
-    if (!type->unpack || !type->encode) return NULL;
+    if (!type->unpack) return NULL;
     float *fresh = band_of(c, thread, FRESH), *stored = band_of(c, thread, STORED);
     memcpy(fresh, wanted, n * sizeof(float));
     qn_round_afresh(type, stored, fresh, n);

@@ -16,17 +16,15 @@ enum { LEAST_CALIBRATED_PROMPT = 32 };
 /* What the limits rest on, besides the figures of the fresh rounding. */
 typedef struct Basis {
     NoiseModel file, own; /* the second is for the checkpoint on our engine */
-    bool has_fresh;       /* every tensor could be rounded afresh */
 } Basis;
 
 static Basis find_basis(const Check *c, const Reference *reference, bool routed) {
     const CheckResult *result = c->result;
     const NoiseModel common = {result->method, reference->noise, routed, reference->n_tokens};
-    Basis basis = {common, common, true};
+    Basis basis = {common, common};
     double vectors = 0;
     for (const TensorResult *t = result->tensors; t < result->tensors + result->n_tensors; t++) {
         if (t->source_is_quantized) basis.own.noise = reference->noise + INPUT_NOISE;
-        basis.has_fresh &= !lacks_fresh_rounding(t);
 
         /* Float types differ by a detour through another, and vectors are not rounded afresh. */
         if (!t->type->unpack && !t->failed) vectors = MAX(vectors, t->error);
@@ -84,7 +82,7 @@ void qn_judge_layers(Check *c, const Reference *reference, bool routed) {
 
         /* Rescaling changes tied embeddings on purpose, as the tensors' stage has made sure. */
         if (!i && result->is_rescaled) fresh = MAX(fresh, a->nmse);
-        const bool comparable = basis.has_fresh && (i || !result->is_rescaled);
+        const bool comparable = i || !result->is_rescaled;
         const double limit = comparable ? qn_layer_limit(basis.file, fresh) : INFINITY;
         judge_nmse(c, layer->name, a, limit, "");
     }
@@ -117,15 +115,10 @@ void qn_judge_logits(Check *c, const Reference *reference, bool routed) {
 
     /* Rescaling moves all logits alike, which is harmless while it is less than their spread. */
     const double shift = c->result->is_rescaled && l->shift_nmse < 0.5 ? l->shift_nmse : 0;
-    double limit = INFINITY;
-    if (given >= 0)
-        limit = given;
-    else if (basis.has_fresh)
-        limit = qn_logits_limit(basis.file, a->fresh_nmse) + shift;
+    const double limit = given >= 0 ? given : qn_logits_limit(basis.file, a->fresh_nmse) + shift;
     a->own_limit = own_limit(c, qn_logits_limit(basis.own, 0));
-    l->divergence_limit = given < 0 && basis.has_fresh
-                              ? qn_divergence_limit(basis.file, l->fresh_divergence)
-                              : INFINITY;
+    l->divergence_limit =
+        given < 0 ? qn_divergence_limit(basis.file, l->fresh_divergence) : INFINITY;
     char where[192];
     if (a->nmse - l->shift_nmse <= MIN(limit, MOST_NMSE) && l->shift_nmse > 0.9 * a->nmse &&
         l->divergence <= l->divergence_limit)
