@@ -8,6 +8,7 @@
 #include "study/calibrate/descent.h"
 #include "study/calibrate/feedback.h"
 #include "study/calibrate/internal.h"
+#include "study/calibrate/sums.h"
 
 enum { COLS = 512, ROWS = 11, N_INPUTS = 96, N_VALUES = ROWS * COLS };
 
@@ -108,6 +109,33 @@ TEST(solving_undoes_the_damped_matrix) {
     }
     qn_metric_solve(&metric, rows, ROWS, tile);
     for (int i = 0; i < N_VALUES; i++) assert_float_equal(rows[i], weights[i], 2e-3);
+    qn_metric_free(&metric);
+}
+
+/* The massive token has nothing in its other columns, so only its rounding could spoil their sums.
+ */
+TEST(a_massive_token_does_not_coarsen_the_others) {
+    enum { WIDTH = SPAN, TOKENS = 64 };
+    static float x[TOKENS][WIDTH], copy[TOKENS][WIDTH], sums[WIDTH][WIDTH];
+    uint64_t seed = 5;
+    Device *cpu;
+    Metric metric;
+    Summer summer;
+    make_problem(&metric);
+    for (int i = WIDTH; i < TOKENS * WIDTH; i++) x[i / WIDTH][i % WIDTH] = random_float(&seed);
+    x[0][0] = 1000;
+    memcpy(copy, x, sizeof(x));
+    assert_ok(qn_device_open(&cpu, &(QuernModelParams){.device = "cpu"}, 0, &err));
+    assert_ok(qn_summer_init(&summer, (OuterSums){WIDTH, 0, sums[0], sums[0]}, cpu, pool, &err));
+    qn_summer_add(&summer, copy[0], copy[0], TOKENS);
+    qn_summer_flush(&summer);
+    for (int j = 0; j < WIDTH; j++) {
+        double want = 0;
+        for (int t = 0; t < TOKENS; t++) want += (double)x[t][j] * x[t][0];
+        assert_true(fabs(sums[j][0] - want) < 0.2);
+    }
+    qn_summer_free(&summer);
+    cpu->backend->close(cpu);
     qn_metric_free(&metric);
 }
 
@@ -305,6 +333,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(feedback_beats_weighted_rounding_in_every_type),
         cmocka_unit_test(extreme_rows_stay_finite_and_close),
         cmocka_unit_test(solving_undoes_the_damped_matrix),
+        cmocka_unit_test(a_massive_token_does_not_coarsen_the_others),
         cmocka_unit_test(damping_grows_as_needed_and_hopeless_matrices_are_unusable),
 #ifdef __x86_64__
         cmocka_unit_test(the_search_is_the_same_with_avx2),

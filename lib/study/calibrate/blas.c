@@ -13,8 +13,7 @@
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112, LOWER = 122 };
 enum { NON_UNIT = 131, UNIT = 132, LEFT = 141, RIGHT = 142 };
 
-/* Rows in a block of the Cholesky factorization, and the most that strsm is given to solve for. */
-enum { FACTOR_BLOCK = 192, SOLVE_BLOCK = 32 };
+enum { FACTOR_BLOCK = 192 }; /* rows and columns, in the Cholesky factorization */
 
 /* What OpenBLAS maps for each call in progress, with some to spare. */
 enum { BUFFER_BYTES = 129 << 20 };
@@ -139,30 +138,7 @@ bool qn_cholesky(float *matrix, int n, Pool *pool) {
     return true;
 }
 
-/* strsm is far slower than sgemm, so halving leaves it only small blocks of the diagonal. */
-// NOLINTNEXTLINE(misc-no-recursion): its depth is the logarithm of n
-static void solve(Operand lower, int n, float *b, int stride, int k) {
-    if (n <= SOLVE_BLOCK) {
-        blas.cblas_strsm(ROW_MAJOR, LEFT, LOWER, lower.transposed ? TRANSPOSED : AS_IS, UNIT, n, k,
-                         1, lower.data, lower.stride, b, stride);
-        return;
-    }
-    const int half = ROUND_UP(n / 2, SOLVE_BLOCK), rest = n - half;
-    const Operand below = {lower.data + (size_t)half * lower.stride, lower.stride,
-                           lower.transposed};
-    const Operand corner = {below.data + half, lower.stride, lower.transposed};
-    float *later = b + (size_t)half * stride;
-    if (lower.transposed) {
-        solve(corner, rest, later, stride, k);
-        qn_add_product(b, stride, half, k, rest, -1, below, (Operand){later, stride, false});
-        solve(lower, half, b, stride, k);
-    } else {
-        solve(lower, half, b, stride, k);
-        qn_add_product(later, stride, rest, k, half, -1, below, (Operand){b, stride, false});
-        solve(corner, rest, later, stride, k);
-    }
-}
-
 void qn_solve_lower(const float *lower, int n, bool transposed, float *b, int stride, int k) {
-    solve((Operand){lower, n, transposed}, n, b, stride, k);
+    blas.cblas_strsm(ROW_MAJOR, LEFT, LOWER, transposed ? TRANSPOSED : AS_IS, UNIT, n, k, 1, lower,
+                     n, b, stride);
 }

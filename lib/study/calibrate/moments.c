@@ -171,7 +171,8 @@ static QuernStatus gather(Gatherer *g, size_t n_summed, QuernError *err) {
     if (m->aim == AIM_OUTPUT && bias)
         TRY(qn_weight_rows(g->tape->runner->model, bias, 0, 1, g->bias, err));
     const OuterSums sums = {m->cols, m->targets, m->square, m->cross};
-    TRY(qn_summer_init(&g->summer, sums, g->tape->runner, bears_rounding(g), err));
+    Device *cpu = bears_rounding(g) ? qn_model_device(g->tape->runner->model, HOST) : NULL;
+    TRY(qn_summer_init(&g->summer, sums, cpu, g->tape->runner->pool, err));
     for (size_t first = 0; first < n_summed; first += BATCH) {
         const int n = (int)MIN(BATCH, n_summed - first);
         TRY(take_batch(g, first, n, g->rows, g->targets, &g->n_rows, err));

@@ -13,14 +13,13 @@ enum { TILE = 384, MAX_ASIDE = 64 };
 /* A float's bits are about its logarithm. A peak is massive at 8 times the geometric mean. */
 enum { MASSIVE = 3 << 23 };
 
-QuernStatus qn_summer_init(Summer *s, OuterSums sums, const OpRunner *runner, bool in_bytes,
-                           QuernError *err) {
-    *s = (Summer){.sums = sums, .pool = runner->pool};
-    if (!in_bytes) return QUERN_OK;
+QuernStatus qn_summer_init(Summer *s, OuterSums sums, Device *cpu, Pool *pool, QuernError *err) {
+    *s = (Summer){.sums = sums, .pool = pool};
+    if (!cpu) return QUERN_OK;
     s->rows = calloc((size_t)sums.cols + sums.targets, MAX_ASIDE * sizeof(float));
     if (!s->rows) return FAIL_MEMORY(err);
     s->targets = s->rows + (size_t)sums.cols * MAX_ASIDE;
-    return qn_outer_new(&s->outer, sums, qn_model_device(runner->model, HOST), s->pool, err);
+    return qn_outer_new(&s->outer, sums, cpu, pool, err);
 }
 
 void qn_summer_free(Summer *s) {

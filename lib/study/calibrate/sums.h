@@ -2,7 +2,6 @@
 #pragma once
 
 #include "graph/outer.h"
-#include "study/calibrate/tape.h"
 
 enum { MAX_SUMMED_ROWS = 512 }; /* at a time */
 
@@ -15,8 +14,8 @@ typedef struct Summer {
     int n_aside;
 } Summer;
 
-/* Free the summer even on failure. */
-QuernStatus qn_summer_init(Summer *summer, OuterSums sums, const OpRunner *runner, bool in_bytes,
+/* With NULL for `cpu`, all goes in floats. Free the summer even on failure. */
+QuernStatus qn_summer_init(Summer *summer, OuterSums sums, Device *cpu, Pool *pool,
                            QuernError *err);
 void qn_summer_free(Summer *summer);
 
