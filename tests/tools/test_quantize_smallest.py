@@ -52,15 +52,17 @@ def test_a_model_trained_for_the_type_is_stored_exactly(request, preset, tmp_pat
     assert_layers_are_exact(bench.model, out)
 
 
-@pytest.mark.parametrize(("preset", "at"), [("TQ2_0", 64), ("Q2_0", 0)])
-def test_one_wrong_scale_shows_in_a_ternary_model(ternary, preset, at, tmp_path):
-    path = ternary.plain(tmp_path / "out.gguf", preset, *FINE_ENDS)
+@pytest.mark.parametrize(("preset", "at", "weighted"), [("TQ2_0", 64, False), ("Q2_0", 0, True)])
+def test_one_wrong_scale_shows_in_a_ternary_model(ternary, preset, at, weighted, tmp_path):
+    flags = ["--imatrix", write_imatrix(tmp_path / "i.gguf", random_means(ternary.model))]
+    path = ternary.plain(tmp_path / "out.gguf", preset, *FINE_ENDS, *flags * weighted)
     passes(ternary.checkpoint, path, "-c", 32)
     keys, tensors = gguf_file.read(path)
     (tensor,) = [t for t in tensors if t.name == UP]
     scale = np.frombuffer(tensor.data, "<f2", 1, at) * np.float16(1.25)
     tensor.data = tensor.data[:at] + scale.tobytes() + tensor.data[at + 2 :]
-    fails("tensors", UP, "", ternary.checkpoint, gguf_file.write(path, keys, tensors), "-c", 4)
+    gguf_file.write(path, keys, tensors)
+    fails("tensors", UP, "1 of 256 rows differ", ternary.checkpoint, path, "-c", 4)
 
 
 def share_out(model, recipe):

@@ -69,8 +69,10 @@ double qn_tensor_limit(const TypeLimits *limits, double fresh, double energy) {
 double qn_block_limit(const TypeLimits *limits, double fresh, double energy) {
     const double gain = limits->is_float ? 24 : gains[limits->method].block;
 
-    /* A scale that is fitted to one important weight may be off by half, however fine the type. */
-    if (limits->method == METHOD_IMPORTANCE && limits->n_forgiven)
+    /* A scale that is fitted to one important weight may be off by half, however fine the type.
+     * Only ternary weights leave nothing to fit. */
+    const bool is_exact = fresh == 0 && limits->typical == EXACT;
+    if (limits->method == METHOD_IMPORTANCE && limits->n_forgiven && !is_exact)
         return 0.75 * energy + 2 * MAX(fresh, limits->typical * energy);
 
     /* A block with an outlier may happen to suit one way of rounding, and not another. */
