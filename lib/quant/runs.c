@@ -2,29 +2,12 @@
  * holds one of a cell's neighbours. */
 #include <math.h>
 
-#include "quant/codebook.h"
-#include "quant/lanes.h"
+#include "quant/neighbours.h"
 
 enum { BATCH = 32 };
 
 /* Beyond this, a step's square would drown the others of its run. */
 #define MAX_STEPS 1024.0f
-
-static ALWAYS_INLINE int best_neighbour(const int8_t *near, int run, const float *targets,
-                                        const float *importance) {
-    const int n_near = run * NEIGHBOURS_PER_WEIGHT;
-
-    Floats best = splat(INFINITY);
-    for (int k = 0; k < n_near; k += LANES) {
-        Floats cost = splat(0x1p-40f); /* so that a tagged zero is not subnormal, and slow */
-        for (int i = 0; i < run; i++) {
-            const Floats e = widen_bytes(near + i * n_near + k) - targets[i];
-            cost += e * e * importance[i];
-        }
-        best = lesser(tagged(cost, k), best);
-    }
-    return least_tag(best);
-}
 
 /* The analyzer cannot know that n is whole runs, and whole eights where signs must be even. */
 // NOLINTBEGIN(clang-analyzer-core.UndefinedBinaryOperatorResult)
@@ -65,7 +48,7 @@ static ALWAYS_INLINE void round_batch(const Codebook *book, int run, float *code
         int cell = 0;
         for (int i = run - 1; i >= 0; i--) cell = cell * n_levels + levels[at + i];
         const int8_t *near = book->neighbours + cell * run * n_near;
-        near += best_neighbour(near, run, targets + at, importance + at);
+        near += least_tag(compare_neighbours(near, run, targets + at, importance + at));
         for (int i = 0; i < run; i++) codes[at + i] = signs[at + i] * near[i * n_near];
     }
 }

@@ -3,7 +3,7 @@
  *
  * Each group first finds its scale as if any float could be stored. The block's half is chosen to
  * suit those, each group tries the nearest odd multiples of it, and least squares refits it. */
-#include "quant/codebook.h"
+#include "quant/neighbours.h"
 #include "quant/trial.h"
 
 enum { RUN = 8, N_NEAR = RUN * NEIGHBOURS_PER_WEIGHT, UNIT_TRIES = 16 };
@@ -11,7 +11,7 @@ enum { RUN = 8, N_NEAR = RUN * NEIGHBOURS_PER_WEIGHT, UNIT_TRIES = 16 };
 /* Beyond this, a step's square would drown the others of its run. */
 #define MAX_STEPS 256.0f
 
-/* Returns the cost. A lane holds one of the cell's neighbours. */
+/* Returns the cost. */
 static ALWAYS_INLINE float round_run(const Codebook *book, float *codes, const float *steps,
                                      const float *importance, float shift) {
     float targets[RUN];
@@ -22,15 +22,7 @@ static ALWAYS_INLINE float round_run(const Codebook *book, float *codes, const f
     for (int i = RUN - 1; i >= 0; i--) cell = 3 * cell + (targets[i] > -4) + (targets[i] > 4);
 
     const int8_t *near = book->neighbours + cell * RUN * N_NEAR;
-    Floats best = splat(INFINITY);
-    for (int k = 0; k < N_NEAR; k += LANES) {
-        Floats cost = splat(0x1p-40f); /* so that a tagged zero is not subnormal, and slow */
-        for (int i = 0; i < RUN; i++) {
-            const Floats e = widen_bytes(near + i * N_NEAR + k) - targets[i];
-            cost += e * e * importance[i];
-        }
-        best = lesser(tagged(cost, k), best);
-    }
+    const Floats best = compare_neighbours(near, RUN, targets, importance);
     near += least_tag(best);
     for (int i = 0; i < RUN; i++) codes[i] = (float)near[i * N_NEAR] + shift;
     return least_lane(best)[0];
