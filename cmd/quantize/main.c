@@ -135,6 +135,7 @@ static QuernStatus open_rung(const QuantizeJob *job, Rung *rung, QuernError *err
 }
 
 static QuernStatus open_job(QuantizeJob *job, QuernError *err) {
+    TRY(check_text_exists(job, err));
     TRY(open_source(job, err));
     job->stored = calloc(job->model->n_tensors + 1, sizeof(*job->stored));
     job->importance = calloc(job->model->n_tensors + 1, sizeof(*job->importance));
@@ -309,17 +310,24 @@ static const Section sections[] = {
      "lacks a layer's matrix, or was made for other shapes, is refused before the work starts. "
      "Tensors that no run reaches, such as a prediction block's, need no entry."},
     {"Calibration",
-     "--calibrate runs the model on a text, one op at a time, and rounds each matrix so that its "
+     "--calibrate runs the model on text, one op at a time, and rounds each matrix so that its "
      "errors cancel on such text and make up for those of the matrices before it. The types are "
-     "those of TYPE with an importance matrix. Take some hundred kilobytes of the kinds of text "
-     "that the model is for. Weights then move further than in plain rounding, so the report's "
+     "those of TYPE with an importance matrix. Weights then move further than in plain rounding, "
+     "so the report's "
      "errors grow although the model is closer; -v shows the errors in outputs. The file aims at "
      "the original's logits, and takes the original's adapters.\n\n"
+     "The model writes that text itself, from --seed: prose, code, mathematics, other languages, "
+     "and chat in its own template. For this a rounded copy of it has to fit in memory. TEXT adds "
+     "the kinds of text that the model is for, and gives a third of the chunks, or as many as it "
+     "has. An encoder cannot write, so it needs TEXT and takes it alone. The word after "
+     "--calibrate is TEXT unless it is an option, a model or a TYPE. For an importance matrix from "
+     "the file of --save-sample, pass --parse-special.\n\n"
      "--bpw and --size first measure how much each tensor matters, and then choose the types. "
      "Options for types win over them. --bpw counts the tensors, as the report does, and --size "
      "the whole file. With --dry-run they only choose, and --save-recipe keeps the choice.\n\n"
      "After an interruption the same command goes on from OUT.calibration, and gives the same "
-     "bytes. State from another model or text is discarded. The disk needs room for both the state "
+     "bytes. State from another model, text or seed is discarded. The disk needs room for both the "
+     "state "
      "and OUT, which is checked before the work, as is memory. The bytes of a calibrated "
      "file do not depend on the threads, but may on the CPU and the release of OpenBLAS."},
     {"Output",
@@ -345,7 +353,9 @@ static const Example examples[] = {
      "quern-quantize --tensor-type attn=q8_0 SmolLM2-135M/ small.gguf Q4_K_M"},
     {"Use an importance matrix, and the mixture of another file.",
      "quern-quantize --imatrix imatrix.gguf --recipe published.gguf tuned-f16.gguf tuned.gguf"},
-    {"Make the best model that fits in 4 GiB.",
+    {"Make a closer 4-bit model, with no text at hand.",
+     "quern-quantize --calibrate model-f16.gguf model-q4.gguf Q4_K_M"},
+    {"Make the best model that fits in 4 GiB, with some text of your own.",
      "quern-quantize --calibrate sample.txt --size 4GiB model-f16.gguf model-4g.gguf"},
     {"Find the size at once.",
      "quern-quantize --dry-run --no-errors --json model-f16.gguf Q5_K_M | jq .size"},

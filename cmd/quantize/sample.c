@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "common/corpus.h"
 
@@ -97,6 +98,11 @@ QuernStatus check_sample_flags(QuernError *err) {
     if (given.share == 1 && option_given("--seed"))
         return FAIL(err, QUERN_ERR_ARGUMENT, "--seed: with --text-share 1 there is no sample");
     return QUERN_OK;
+}
+
+QuernStatus check_text_exists(const QuantizeJob *job, QuernError *err) {
+    if (!has_text() || !strcmp(given.text, "-") || !access(job->input, F_OK)) return QUERN_OK;
+    return access(given.text, F_OK) ? FAIL_ERRNO(err, "%s", given.text) : QUERN_OK;
 }
 
 static QuernStatus refuse_sample(const QuantizeJob *job, QuernError *err) {

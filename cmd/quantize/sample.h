@@ -12,6 +12,9 @@ void mark_bare_calibrate(int argc, char **argv);
 /* Refuses flags that do not go together. */
 QuernStatus check_sample_flags(QuernError *err);
 
+/* A mistyped IN after --calibrate is taken for TEXT, and OUT for IN. This blames the right word. */
+QuernStatus check_text_exists(const QuantizeJob *job, QuernError *err);
+
 /* Reads the vocabulary and any text, and fills in what `params` say about tokens. */
 QuernStatus open_sample(QuantizeJob *job, CalibrationParams *params, QuernError *err);
 

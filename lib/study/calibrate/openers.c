@@ -97,7 +97,7 @@ static const char *const prose[] = {
     "The town lies on the north bank of the river, about 40 km from",
     "The ship had been silent for eleven days when the signal",
     "Dear colleagues,\n\nFollowing last week's meeting about {},",
-    "Reception\n\nThe album received mixed reviews on its release. Writing in",
+    "The album received mixed reviews on its release. Writing in",
     "Q: How did you first become interested in {}?\n\nA: Well,",
     "Section 12. (a) No person shall, without the written consent of",
     "Researchers who study {} have found that",
@@ -112,7 +112,7 @@ static const char *const prose[] = {
     "The species was first described in 1843 by",
     "Shares fell 6.2% in early trading after the company",
     "A 54-year-old woman presented with a two-week history of",
-    "Plot\n\nThe film opens in",
+    "The film opens in a small coastal town, where",
     "Thank you all for coming. Tonight I want to speak about {}, because",
 };
 

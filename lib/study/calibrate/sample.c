@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/math.h"
+#include "base/os.h"
 #include "chat/chat.h"
 #include "jinja/template.h"
 #include "model/embedding.h"
@@ -135,12 +136,16 @@ static QuernStatus plan(Writer *w, int32_t *const *chunks, int n_chunks, int n_h
     return QUERN_OK;
 }
 
-/* As many sequences as the cache allows, with room for pieces a little longer than the mean. */
+/* As many sequences as the memory allows, which changes only the speed. Each has room for a piece a
+ * little longer than the mean. */
 static QuernContextParams context_params(const Calibration *c) {
+    const size_t memory = MIN(qn_memory_available(), qn_memory_mappable());
+    const size_t spare = memory - MIN(memory, qn_rough_bytes(c->runner.graph));
+    const size_t limit = MIN(spare / 4, CACHE_BYTES);
     QuernContextParams p = {.threads = c->params.threads};
-    for (p.sequences = MAX_SLOTS;; p.sequences--) {
+    for (p.sequences = MIN(MAX_SLOTS, c->n_chunks * MAX_PIECES);; p.sequences--) {
         p.length = MAX(c->length, p.sequences * c->length / 3);
-        if (p.sequences == 1 || qn_model_cache_bytes(c->runner.model, &p, p.length) <= CACHE_BYTES)
+        if (p.sequences == 1 || qn_model_cache_bytes(c->runner.model, &p, p.length) <= limit)
             return p;
     }
 }
@@ -149,7 +154,7 @@ size_t qn_sample_bytes(const Calibration *c) {
     const Graph *g = c->runner.graph;
     const QuernContextParams p = context_params(c);
     /* Logits lie in the pass and in the context's outputs. */
-    const size_t logits = 3 * (size_t)MAX_SLOTS * g->vocab_size * sizeof(float);
+    const size_t logits = 3 * (size_t)p.sequences * g->vocab_size * sizeof(float);
     return qn_rough_bytes(g) + qn_model_cache_bytes(c->runner.model, &p, p.length) + logits;
 }
 
@@ -283,7 +288,7 @@ static bool is_looping(const Slot *s) {
     return false;
 }
 
-/* An end token belongs to a chat, but users' other texts have none. */
+/* An end token is part of a chat, but not of other text. */
 static QuernStatus take_drawn(Writer *w, Slot *s, QuernError *err) {
     if (s->drawn == NO_TOKEN)
         return FAIL(err, QUERN_ERR_FORMAT, "%s: the model's output is not finite",
