@@ -230,10 +230,28 @@ static const Preset *nearest_preset(const QuantizeJob *job, const Rung *rung) {
     return best;
 }
 
+static void report_forecast(const char *name, const Forecast *f) {
+    report_detail("%s: predicted divergence %.3g; without feedback %.3g, and measured %.3g", name,
+                  f->calibrated, f->plain, f->measured);
+}
+
+static void report_choice(const Choice *choice) {
+    if (choice->preset_name) {
+        report_forecast("the best mixture", &choice->mixture);
+        report_forecast(choice->preset_name, &choice->preset);
+        report_detail("keeping %s", choice->keeps_preset ? choice->preset_name : "the mixture");
+    }
+    if (choice->recent)
+        report_note("this budget takes %s, which older releases of llama.cpp cannot run",
+                    choice->recent->name);
+}
+
 static QuernStatus spend_budget(const QuantizeJob *job, Rung *rung, Budget budget,
                                 QuernError *err) {
     memcpy(rung->types, rung->fixed, job->model->n_tensors * sizeof(*rung->types));
-    TRY(qn_calibration_choose(work.calibration, rung->types, budget, err));
+    Choice choice;
+    TRY(qn_calibration_choose(work.calibration, rung->types, budget, &choice, err));
+    report_choice(&choice);
     for (size_t i = 0; i < job->model->n_tensors; i++)
         if (!rung->fixed[i]) rung->wanted[i] = rung->types[i];
     rung->params.preset = nearest_preset(job, rung);

@@ -46,6 +46,7 @@ static bool depends_on_adapter(const Pass *p, const Op *op) {
         if (has_gradient(p, inputs[i])) return true;
     for (int i = qn_op_tensors(op, weights); i--;)
         if (p->pairs[weights[i]].rank) return true;
+    if (p->observer && op->kind == OP_EMBED) return true;
     return op->kind == OP_ATTEND && p->nodes[p->g->caches[op->cache].writer].trains;
 }
 
@@ -60,6 +61,14 @@ static void connect_ops(Pass *p) {
     }
 }
 
+static QuernStatus find_ops(Pass *p, const Graph *g, int max_rows, QuernError *err) {
+    *p = (Pass){.g = g,
+                .nodes = calloc(g->n_ops, sizeof(OpNode)),
+                .producers = calloc(g->n_values, sizeof(int)),
+                .max_rows = max_rows};
+    return p->nodes && p->producers ? qn_find_train_ops(p->nodes, g, err) : FAIL_MEMORY(err);
+}
+
 static QuernStatus plan(Learner *l, const Source *source, const LearnerParams *params,
                         QuernError *err) {
     if (params->max_rows < 1 || params->max_rows > MAX_BATCH_ROWS)
@@ -71,12 +80,7 @@ static QuernStatus plan(Learner *l, const Source *source, const LearnerParams *p
     TRY(qn_source_graph(source, &l->graph, &(ModelInfo){0}, err));
 
     Pass *p = &l->pass;
-    *p = (Pass){.g = &l->graph,
-                .nodes = calloc(l->graph.n_ops, sizeof(OpNode)),
-                .producers = calloc(l->graph.n_values, sizeof(int)),
-                .max_rows = params->max_rows};
-    if (!p->nodes || !p->producers) return FAIL_MEMORY(err);
-    const QuernStatus status = qn_find_train_ops(p->nodes, p->g, err);
+    const QuernStatus status = find_ops(p, &l->graph, params->max_rows, err);
     if (status) qn_error_prefix(err, qn_source_name(source));
     TRY(status);
     TRY(qn_trained_adapter_init(&l->adapter, source, p->g, params, err));
@@ -131,8 +135,8 @@ QuernStatus qn_learner_new(Learner **learner, Source *source, const LearnerParam
     return status;
 }
 
-void qn_learner_free(Learner *l) {
-    if (!l) return;
+/* All but the model, its threads and the graph. */
+static void free_pass(Learner *l) {
     Pass *p = &l->pass;
     qn_pages_free(l->memory, l->schedule.floats * sizeof(float));
     free(p->losses);
@@ -142,10 +146,15 @@ void qn_learner_free(Learner *l) {
     free(p->producers);
     free(p->nodes);
     if (p->trainer) qn_trainer_free(p->trainer);
-    if (p->pool) qn_model_return_pool(l->model, p->pool);
-    quern_model_close(l->model);
     qn_schedule_free(&l->schedule);
     qn_trained_adapter_free(&l->adapter);
+}
+
+void qn_learner_free(Learner *l) {
+    if (!l) return;
+    free_pass(l);
+    if (l->pass.pool) qn_model_return_pool(l->model, l->pass.pool);
+    quern_model_close(l->model);
     qn_graph_free(&l->graph);
     free(l);
 }
@@ -196,9 +205,10 @@ static QuernStatus run(Learner *l, const TrainBatch *batch, bool for_gradient, d
     p->batch = batch;
     p->for_gradient = for_gradient;
     p->err = err;
-    qn_pool_enter(p->pool);
+    /* An observer may load weights, which enters the pool too. */
+    if (!p->observer) qn_pool_enter(p->pool);
     const QuernStatus status = qn_schedule_run(&l->schedule, p, l->memory);
-    qn_pool_leave(p->pool);
+    if (!p->observer) qn_pool_leave(p->pool);
     for (int row = 0; row < batch->n_rows; row++) *loss += p->losses[row];
     return status;
 }
@@ -211,4 +221,48 @@ QuernStatus qn_learner_backward(Learner *l, const TrainBatch *batch, float weigh
                                 QuernError *err) {
     l->pass.weight = weight;
     return run(l, batch, true, loss, err);
+}
+
+/* Observing */
+
+bool qn_can_observe(const QuernModel *model) {
+    return !check_family(qn_model_source(model), NULL) &&
+           !qn_find_train_ops(NULL, qn_model_graph(model), NULL);
+}
+
+static QuernStatus plan_observing(Learner *l, const QuernModel *model, int n_rows,
+                                  const Observer *observer, QuernError *err) {
+    Pass *p = &l->pass;
+    TRY(find_ops(p, qn_model_graph(model), n_rows, err));
+    p->observer = observer;
+    p->pairs = l->adapter.pairs = calloc(p->g->n_weights, sizeof(TrainedPair));
+    if (!p->pairs) return FAIL_MEMORY(err);
+    connect_ops(p);
+    return qn_schedule_init(&l->schedule, p, USUAL_ROOM, err);
+}
+
+QuernStatus qn_observing_bytes(const QuernModel *model, int32_t n_rows, size_t *bytes,
+                               QuernError *err) {
+    Learner l = {0};
+    const Observer nobody = {0};
+    const QuernStatus status = plan_observing(&l, model, n_rows, &nobody, err);
+    *bytes = l.schedule.floats * sizeof(float);
+    free_pass(&l);
+    return status;
+}
+
+QuernStatus qn_observe(QuernModel *model, Pool *pool, const TrainBatch *batch,
+                       const Observer *observer, QuernError *err) {
+    Learner l = {0};
+    double loss;
+    QuernStatus status = plan_observing(&l, model, batch->n_rows, observer, err);
+    l.pass.weights = qn_model_weights(model, HOST);
+    l.pass.pool = pool;
+    TrainBatch drawn = *batch;
+    drawn.targets = batch->tokens; /* any that are in the vocabulary */
+    if (!status) status = qn_trainer_new(&l.pass.trainer, qn_model_device(model, HOST), pool, err);
+    if (!status) status = allocate(&l, err);
+    if (!status) status = qn_learner_backward(&l, &drawn, 1, &loss, err);
+    free_pass(&l);
+    return status;
 }

@@ -35,6 +35,10 @@ static QuernStatus run_step(Pass *p, bool backward) {
     return QUERN_OK;
 }
 
+static QuernStatus hold_weights(const Pass *p, bool needed) {
+    return p->observer ? p->observer->hold(p->observer->arg, p->op, needed, p->err) : QUERN_OK;
+}
+
 QuernStatus qn_schedule_run(const Schedule *s, Pass *p, float *memory) {
     const OpBuffer *b = s->buffers;
     for (int i = 0; i < s->n_steps; i++) {
@@ -49,7 +53,9 @@ QuernStatus qn_schedule_run(const Schedule *s, Pass *p, float *memory) {
         p->node = &p->nodes[step->op];
         p->wants_out = step->wants_out;
         if (step->backward && !p->for_gradient) return run_step(p, false); /* the loss */
+        TRY(hold_weights(p, true));
         TRY(run_step(p, step->backward));
+        TRY(hold_weights(p, false));
     }
     return QUERN_OK;
 }

@@ -2,7 +2,7 @@
  * a matrix add its adapter themselves. A name that starts with d_ is the gradient of the loss. */
 #pragma once
 
-#include "graph/gradients.h"
+#include "train/observer.h"
 #include "train/pairs.h"
 
 enum { MAX_SAVED = 2, MAX_TEMPS = 4, MAX_READS = 4 };
@@ -48,7 +48,8 @@ typedef struct TrainOp {
 typedef struct OpNode {
     const TrainOp *steps;
     OpNeeds needs;
-    bool trains; /* it has an adapter or depends on one, so its output has a gradient */
+    bool
+        trains; /* it is observed, has an adapter or depends on one, so its output has a gradient */
     FloatRows buffers[N_BUFFER_KINDS];
 } OpNode;
 
@@ -60,6 +61,7 @@ typedef struct TextPlace {
 struct Pass {
     const Graph *g;
     const TrainedPair *pairs; /* by WeightId */
+    const Observer *observer; /* or NULL */
     OpNode *nodes;            /* by op */
     int *producers;           /* by ValueId, the op that gives it */
     int max_rows;
@@ -83,7 +85,7 @@ struct Pass {
     bool wants_out; /* if not, a forward step is run only for what it saves */
 };
 
-/* Gives each op its steps, or refuses one that has none. */
+/* Gives each op its steps, or refuses one that has none. `nodes` may be NULL. */
 QuernStatus qn_find_train_ops(OpNode *nodes, const Graph *g, QuernError *err);
 
 void qn_each_row(const Pass *p, int n_rows, RowStep *step, const void *job);

@@ -287,7 +287,7 @@ def test_state_and_output_have_to_fit_together(on_small_disk, finished, tmp_path
         (["--calibrate", "TEXT", "--bpw", 4, "--size", "1G"], "only one"),
         (["--calibrate", "TEXT", "--imatrix", "x", "Q4_0"], "only one"),
         (["--calibrate", "TEXT", "-c", 64, "F16"], "no tensor gets a new quantized type"),
-        (["--calibrate", "TEXT", "--bpw", 1.5], "at least 4."),
+        (["--calibrate", "TEXT", "--bpw", 1.5], "at least 2.60"),
         (["--calibrate", "TEXT", "-c", 512, "Q4_0"], "at most 256"),
         *[(["--calibrate", "TEXT", "--size", s], "not a size") for s in ["4x", "-1", "0", "1.2.3"]],
     ],

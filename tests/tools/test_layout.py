@@ -28,7 +28,7 @@ USES = {
     "train": ["export", "run"],
     "generate": ["chat", "sample", "vision"],
     "serve": ["generate"],
-    "study": ["chat", "export", "vision"],
+    "study": ["chat", "train", "vision"],
     "cmd": ["chat", "hub", "serve", "study", "train"],
 }
 

@@ -83,12 +83,26 @@ static inline size_t padded_bytes(const GgufTensor *t, const WeightType *type, s
 /* Of those that may be chosen for a tensor. */
 const WeightType *qn_smallest_type(const GgufTensor *tensor);
 
-/* `types` has an entry for each tensor. This fills in the NULL ones, for the least predicted
- * divergence within the budget. */
-QuernStatus qn_calibration_choose(Calibration *calibration, const WeightType **types, Budget budget,
-                                  QuernError *err);
+/* The mean KL divergence that a set of types gives; for an encoder, the squared distance. */
+typedef struct Forecast {
+    double calibrated;      /* predicted, with feedback and llama.cpp's rounding of activations */
+    double plain, measured; /* with the columns' importance alone: predicted, and on other text */
+} Forecast;
 
-/* The same at once, without measuring. Only the total size is near that of the real choice. */
+typedef struct Choice {
+    Forecast mixture, preset;
+    const char *preset_name;  /* the best that fits; NULL if nothing was measured against one */
+    bool keeps_preset;        /* with any spare bytes spent on wider types */
+    const WeightType *recent; /* a type that was chosen although older engines lack it, or NULL */
+} Choice;
+
+/* `types` has an entry for each tensor. This fills in the NULL ones, for the least divergence
+ * within the budget. */
+QuernStatus qn_calibration_choose(Calibration *calibration, const WeightType **types, Budget budget,
+                                  Choice *choice, QuernError *err);
+
+/* The same at once, without measuring. Only the total size is near that of the real choice. It
+ * refuses a measurement that would not fit in memory. */
 QuernStatus qn_calibration_guess(const Calibration *calibration, const WeightType **types,
                                  Budget budget, QuernError *err);
 

@@ -49,7 +49,7 @@ typedef struct Fit {
     int n_sampled, sampled[BALANCE_ROWS];
     float *sample, *aimed; /* its weights as they are, and shifted */
     float *wanted;         /* for each held token, the products that the sample should give */
-    Trial trials[N_TYPE_IDS + 2];
+    Trial trials[2];
 } Fit;
 
 static QuernStatus read_sample(Fit *f, int limit, QuernError *err) {
@@ -203,18 +203,15 @@ static void try_sample(Fit *f) {
     int n = 0;
     find_wanted(f);
     aim_sample(f);
-    /* Trial 0 is plain rounding, trial 1 has feedback, and a survey adds one for each type. */
+    /* Trial 0 is plain rounding, and trial 1 has feedback. */
     f->trials[n++] = (Trial){part->type, false, 0};
     f->trials[n++] = (Trial){part->type, usable, 0};
-    for (int id = 0; f->job->survey && id < N_TYPE_IDS; id++)
-        if (suits_rows(qn_type(id), f->cols)) f->trials[n++] = (Trial){qn_type(id), usable, 0};
     qn_pool_run(f->runner->pool, n, run_trial, f);
 
     f->feedback =
         usable && (f->moments.n_held < LEAST_HELD || f->trials[1].error < f->trials[0].error);
     part->outcome.plain_error += f->trials[0].error;
     part->outcome.error += f->trials[f->feedback ? 1 : 0].error;
-    for (int i = 2; i < n; i++) part->errors[f->trials[i].type->id] += f->trials[i].error;
 }
 
 static void quantize_tile(void *arg, int task, int thread) {
@@ -288,7 +285,7 @@ static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
         f->lookup_cost =
             g->weights[f->id].uses & USE_LOOKUP && energy > 0 ? 2 * LOOKUP_COST / energy : 0;
         solve_cross(f);
-        prepare_metric(f, f->job->survey ? COARSEST_GRAIN : qn_grain(f->part->type));
+        prepare_metric(f, qn_grain(f->part->type));
     }
     try_sample(f);
     if (has_matrices(f->op)) {

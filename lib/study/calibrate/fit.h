@@ -16,14 +16,13 @@ typedef struct FitPart {
     const WeightType *type; /* quantized, with an encoder; NULL leaves the part out */
     uint8_t *bytes;
     Outcome outcome;
-    double errors[N_TYPE_IDS]; /* in a survey, what each type that suits_rows() would give */
 } FitPart;
 
 typedef struct Fitting {
     int op;
     Tape *tape;     /* holds the op's inputs, and its output too if there is no original */
     Tape *original; /* what to aim at, or NULL. It has run the op, and forgets it here. */
-    bool survey, rescale_norms;
+    bool rescale_norms;
     FitPart parts[MAX_PARTS]; /* as in qn_op_weights() */
     float *norm;              /* the norm's new weight and then its bias, or NULL */
 } Fitting;

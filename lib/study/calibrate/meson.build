@@ -6,11 +6,16 @@ lib_sources += files(
   'calibrate.c',
   'descent.c',
   'feedback.c',
+  'fisher.c',
   'fit.c',
   'journal.c',
   'metric.c',
   'moments.c',
   'openers.c',
+  'pricer.c',
+  'prices.c',
+  'probes.c',
+  'rehearsal.c',
   'room.c',
   'rough.c',
   'sample.c',
@@ -18,6 +23,7 @@ lib_sources += files(
   'sums.c',
   'survey.c',
   'tape.c',
+  'trials.c',
 )
 
 if host_machine.cpu_family() == 'x86_64'

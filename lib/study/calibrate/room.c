@@ -3,10 +3,11 @@
 #include <sys/mman.h>
 
 #include "base/pages.h"
-#include "study/calibrate/internal.h"
 #include "study/calibrate/metric.h"
 #include "study/calibrate/sample.h"
+#include "study/calibrate/survey.h"
 #include "study/inputs.h"
+#include "train/observer.h"
 
 enum {
     /* Rows as wide as a matrix's input or target, in batches, samples and the held tokens. */
@@ -56,12 +57,8 @@ static size_t op_bytes(const Calibration *c, const WeightType *const *types, con
 
 /* Mapping pages that are never touched meets the process's limits, and costs nothing. The state's
  * records are mapped too, but do not count as data. */
-static QuernStatus check_memory(const Calibration *c, const WeightType *const *types,
-                                size_t state_bytes, QuernError *err) {
-    const Graph *g = c->runner.graph;
-    size_t peak = 0;
-    for (int i = 0; i < g->n_ops; i++)
-        peak = MAX(peak, tape_bytes(c, i) + op_bytes(c, types, &g->ops[i]));
+static QuernStatus try_memory(const Calibration *c, size_t peak, size_t state_bytes,
+                              QuernError *err) {
     peak += SPARE_BYTES + (size_t)THREAD_BYTES * (qn_pool_threads(c->runner.pool) - 1);
 
     void *data = qn_pages_alloc(peak);
@@ -88,6 +85,41 @@ QuernStatus qn_check_sample_room(const Calibration *c, QuernError *err) {
     qn_error_hint(err,
                   "--calibrate TEXT --text-share 1 needs no sample, and holds one op at a time");
     return QUERN_ERR_MEMORY;
+}
+
+static QuernStatus check_memory(const Calibration *c, const WeightType *const *types,
+                                size_t state_bytes, QuernError *err) {
+    const Graph *g = c->runner.graph;
+    size_t peak = 0;
+    for (int i = 0; i < g->n_ops; i++)
+        peak = MAX(peak, tape_bytes(c, i) + op_bytes(c, types, &g->ops[i]));
+    return try_memory(c, peak, state_bytes, err);
+}
+
+/* Pricing has a pass's activations beside one op's weights and trials. Measuring has two sets of
+ * logits. Either has an op's weights twice, as they are rounded and as they are loaded. */
+QuernStatus qn_survey_check(const Survey *s, QuernError *err) {
+    const Calibration *c = s->c;
+    const size_t n_priced = excerpt_tokens(s->priced);
+    size_t pass = 0, weights = 0, cols = 0;
+    for (const Op *op = s->graph->ops; op < s->graph->ops + s->graph->n_ops; op++) {
+        WeightId ids[MAX_PARTS];
+        size_t bytes = 0;
+        for (int i = qn_op_weights(op, ids); i--;) {
+            bytes += c->model->tensors[tensor_of(c, ids[i])].size;
+            if (has_matrices(op)) cols = MAX(cols, (size_t)s->graph->weights[ids[i]].cols);
+        }
+        weights = MAX(weights, 2 * bytes);
+    }
+    const bool by_gradients = qn_can_observe(c->runner.model);
+    if (by_gradients)
+        TRY(qn_observing_bytes(c->runner.model, (int32_t)n_priced, &pass, err));
+    else
+        pass = 4 * n_priced * cols * sizeof(float);
+    const size_t rows = 2 * cols + GATHERED_ROWS + THREAD_ROWS * qn_pool_threads(c->runner.pool);
+    const size_t n_measured = excerpt_tokens(by_gradients ? s->judged : s->probed);
+    const size_t logits = 2 * n_measured * output_width(s->graph) * sizeof(float);
+    return try_memory(c, weights + MAX(pass + rows * cols * sizeof(float), logits), 0, err);
 }
 
 /* Of the records that the journal, if it is open, does not have yet. */

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "quant/encode.h"
 #include "study/inputs.h"
 
 /* Four bits would spoil the text of a smaller model, and save little in a smaller matrix. */
@@ -45,6 +46,7 @@ typedef struct Rounding {
     const QuernModel *model;
     WeightId id;
     const WeightType *type;
+    const float *importance;
     int task_rows;
     float *values; /* task_rows for each thread */
     uint8_t *blocks;
@@ -63,22 +65,37 @@ static void round_rows(void *arg, int task, int thread) {
         return;
     }
     for (size_t i = 0; i < n; i++) values[i] = MIN(MAX(values[i], -limit), limit);
-    r->type->encode(r->blocks + first * type_bytes(r->type, w->cols), values, n);
+    const size_t row_bytes = type_bytes(r->type, w->cols);
+    uint8_t *blocks = r->blocks + first * row_bytes;
+    if (!r->importance) r->type->encode(blocks, values, n);
+    for (size_t i = 0; r->importance && i < (size_t)n_rows; i++)
+        qn_encode_weighted(r->type, blocks + i * row_bytes, values + i * w->cols, r->importance,
+                           w->cols);
 }
 
-static QuernStatus round_weight(QuernModel *model, WeightId id, const WeightType *type, Pool *pool,
-                                QuernError *err) {
+QuernStatus qn_round_roughly(uint8_t **blocks, const QuernModel *model, WeightId id,
+                             const WeightType *type, const float *importance, Pool *pool,
+                             QuernError *err) {
     const Weight *w = &qn_model_graph(model)->weights[id];
-    Rounding r = {
-        .model = model, .id = id, .type = type, .task_rows = DIV_UP(TASK_VALUES, w->cols)};
+    Rounding r = {.model = model,
+                  .id = id,
+                  .type = type,
+                  .importance = importance,
+                  .task_rows = DIV_UP(TASK_VALUES, w->cols)};
     r.values = calloc((size_t)qn_pool_threads(pool) * r.task_rows * w->cols, sizeof(float));
-    r.blocks = malloc(type_bytes(type, count_values(w)));
+    *blocks = r.blocks = malloc(type_bytes(type, count_values(w)));
     r.failed = !r.values || !r.blocks;
     if (!r.failed) qn_pool_deal(pool, DIV_UP(w->rows, r.task_rows), round_rows, &r);
-    const QuernStatus status =
-        r.failed ? FAIL_MEMORY(err) : qn_model_replace_weight(model, id, type, r.blocks, err);
     free(r.values);
-    free(r.blocks);
+    return r.failed ? FAIL_MEMORY(err) : QUERN_OK;
+}
+
+QuernStatus qn_load_roughly(QuernModel *model, WeightId id, const WeightType *type, Pool *pool,
+                            QuernError *err) {
+    uint8_t *blocks;
+    QuernStatus status = qn_round_roughly(&blocks, model, id, type, NULL, pool, err);
+    if (!status) status = qn_model_replace_weight(model, id, type, blocks, err);
+    free(blocks);
     return status;
 }
 
@@ -88,7 +105,8 @@ static QuernStatus load_weights(QuernModel *model, Pool *pool, QuernError *err) 
     for (WeightId id = 1; id < g->n_weights; id++) {
         if (qn_model_holds_weight(model, id)) continue;
         const WeightType *type = rough_type(g, &g->weights[id], large_model);
-        TRY(type ? round_weight(model, id, type, pool, err) : qn_model_load_weight(model, id, err));
+        TRY(type ? qn_load_roughly(model, id, type, pool, err)
+                 : qn_model_load_weight(model, id, err));
     }
     return QUERN_OK;
 }

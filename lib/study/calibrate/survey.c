@@ -1,158 +1,76 @@
-/* What each type would cost in each tensor. One tensor at a time is quantized to a trial type, and
- * the model then runs to its end on a little other text. The divergence that results is scaled by
- * each type's error in that tensor's own outputs. Small errors are nearly independent, so the costs
- * of tensors add up. */
+/* Choosing the types with the least sum of prices within a budget, and holding that mixture against
+ * the best preset that fits. */
+#include "study/calibrate/survey.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "recipe/recipe.h"
 #include "study/calibrate/allot.h"
-#include "study/calibrate/internal.h"
-#include "study/divergence.h"
-#include "study/inputs.h"
+#include "study/calibrate/rehearsal.h"
 
-/* It fits every row that any type does, and its error stands well clear of the engine's own. */
-#define TRIAL_TYPE TYPE_Q4_0
+#define TYPE_BIT(ID) ((uint64_t)1 << TYPE_##ID)
+#define ALL_TYPES UINT64_MAX
 
-enum { TRIAL_TOKENS = 512, TRIAL_LENGTH = 256 };
+/* llama.cpp came to these last. So they are taken only where the others do not fit. */
+#define RECENT_TYPES (TYPE_BIT(Q1_0) | TYPE_BIT(Q2_0))
 
-typedef struct Survey {
-    Calibration *c;
-    const Graph *graph;
-    const WeightType *const *types;
-    Tape fitted;          /* the even chunks, on which tensors are quantized */
-    Tape judged, outputs; /* a few odd ones: as far as the same op, and at the model's end */
-    WeightOverride *overrides;
-} Survey;
+/* Release 0.1.0 could write none of these. Its records have a cost of 0 for them. */
+#define UNRELEASED_TYPES                                                                           \
+    (RECENT_TYPES | TYPE_BIT(IQ1_S) | TYPE_BIT(IQ1_M) | TYPE_BIT(TQ1_0) | TYPE_BIT(TQ2_0) |        \
+     TYPE_BIT(NVFP4))
 
-_Static_assert(N_TYPE_IDS == 43,
-               "saved state has a cost for each id: keep reading shorter records");
+/* A cost for each type in each tensor. */
+typedef struct PriceList {
+    const Gguf *model;
+    const WeightType *const *fixed; /* NULL where the budget decides */
+    Budget budget;
+    double (*costs)[N_TYPE_IDS];
+    bool *is_known;
+    Offers *offers;
+} PriceList;
 
-static const uint8_t *find_costs(const Calibration *c, size_t tensor) {
-    return qn_journal_find(c->journal, record_key(RECORD_COSTS, tensor, 0),
-                           sizeof(double[N_TYPE_IDS]));
-}
-
-/* A table that is also a matrix is measured where it is the matrix. */
-static bool is_pending(const Survey *s, int op, WeightId id) {
-    const Weight *w = &s->graph->weights[id];
-    const size_t tensor = tensor_of(s->c, id);
-    return !s->types[tensor] && suits_rows(qn_type(TRIAL_TYPE), w->cols) &&
-           (has_matrices(&s->graph->ops[op]) || !(w->uses & USE_MATRIX)) &&
-           !find_costs(s->c, tensor);
-}
-
-static int count_pending(const Survey *s, int op) {
-    WeightId ids[MAX_PARTS];
-    int count = 0;
-    for (int i = qn_op_weights(&s->graph->ops[op], ids); i--;)
-        if (is_pending(s, op, ids[i])) count++;
-    return count;
-}
-
-static QuernStatus start_judged(const Survey *s, Tape *tape, QuernError *err) {
-    const int length = MIN(s->c->length, TRIAL_LENGTH), n = DIV_UP(TRIAL_TOKENS, length);
-    return qn_calibration_tape(s->c, tape, 1, 2 * MAX(s->c->n_chunks / 2 / n, 1), n, length, err);
-}
-
-/* An encoder gives no probabilities, so there the squared distance stands in. */
-static double divergence(const Survey *s, const Tape *trial) {
-    const int width = output_width(s->graph);
-    const float *base = s->outputs.values[main_output(s->graph)],
-                *tested = trial->values[main_output(s->graph)];
-    double sum = 0;
-    for (size_t row = 0; row < tape_rows(trial); row++, base += width, tested += width) {
-        if (s->graph->kind == MODEL_ENCODER) {
-            for (int i = 0; i < width; i++)
-                sum += (double)(base[i] - tested[i]) * (base[i] - tested[i]);
-        } else {
-            const Softmax p = qn_softmax(base, width), q = qn_softmax(tested, width);
-            sum += qn_kl_divergence(&p, &q, -INFINITY);
-        }
-    }
-    return sum / (double)tape_rows(trial);
-}
-
-static QuernStatus play_trial(Survey *s, Tape *trial, int op, WeightId id, QuernError *err) {
-    const int first = s->graph->weights[id].uses & USE_LOOKUP ? 0 : op;
-    TRY(start_judged(s, trial, err));
-    trial->overrides = s->overrides;
-    for (ValueId value = 1; first && value < s->graph->n_values; value++)
-        if (s->judged.values[value]) TRY(qn_tape_copy(trial, &s->judged, value, err));
-    return qn_tape_play(trial, first, s->graph->n_ops, err);
-}
-
-static QuernStatus measure(Survey *s, const Fitting *f, const FitPart *part, WeightId id,
-                           QuernError *err) {
-    const Weight *w = &s->graph->weights[id];
-    memset(s->overrides, 0, s->graph->n_weights * sizeof(WeightOverride));
-    s->overrides[id] = (WeightOverride){part->type, part->bytes, false};
-    if (f->norm) {
-        const Norm *norm = &s->graph->ops[f->op].linear.norm;
-        s->overrides[norm->weight] = (WeightOverride){qn_type(TYPE_F32), (uint8_t *)f->norm, false};
-        s->overrides[norm->bias] =
-            (WeightOverride){qn_type(TYPE_F32), (uint8_t *)(f->norm + w->cols), false};
-    }
-    Tape trial;
-    const QuernStatus status = play_trial(s, &trial, f->op, id, err);
-    const double measured = status ? 0 : divergence(s, &trial);
-    qn_tape_free(&trial);
-    TRY(status);
-
-    const double per_error = part->outcome.error > 0 ? MAX(measured, 0) / part->outcome.error : 0;
-    if (!isfinite(measured) || !isfinite(part->outcome.error))
-        return FAIL(err, QUERN_ERR_FORMAT, "%s: the model's output on this text is not finite",
-                    qn_source_name(s->c->source));
-    double costs[N_TYPE_IDS];
-    for (int type = 0; type < N_TYPE_IDS; type++) costs[type] = per_error * part->errors[type];
-    return qn_journal_add(s->c->journal, record_key(RECORD_COSTS, tensor_of(s->c, id), 0), costs,
-                          sizeof(costs), err);
-}
-
-static QuernStatus survey_op(Survey *s, int op, QuernError *err) {
-    Fitting f = {
-        .op = op, .tape = &s->fitted, .survey = true, .rescale_norms = s->c->params.rescale_norms};
-    WeightId ids[MAX_PARTS];
-    const int n = qn_op_weights(&s->graph->ops[op], ids);
-    for (int i = 0; i < n; i++)
-        if (is_pending(s, op, ids[i])) f.parts[i].type = qn_type(TRIAL_TYPE);
-    QuernStatus status = qn_fit(&f, err);
-    for (int i = 0; !status && i < n; i++)
-        if (f.parts[i].type) status = measure(s, &f, &f.parts[i], ids[i], err);
-    qn_fitting_free(&f);
-    return status;
-}
-
-/* Gathering and fitting take about as long as running an op twice more. */
-static double work_at(const Survey *s, int op) {
-    const int n = count_pending(s, op);
-    return (n ? 3 : 1) * (double)tape_rows(&s->fitted) * qn_ops_work(s->graph, op, op + 1) +
-           n * (double)tape_rows(&s->judged) * qn_ops_work(s->graph, op, s->graph->n_ops);
-}
-
-static QuernStatus survey(Survey *s, QuernError *err) {
-    const Calibration *c = s->c;
-    int end = s->graph->n_ops;
-    while (end && !count_pending(s, end - 1)) end--;
-    if (!end) return QUERN_OK;
-    s->overrides = calloc(s->graph->n_weights, sizeof(WeightOverride));
-    if (!s->overrides) return FAIL_MEMORY(err);
-    TRY(qn_calibration_tape(c, &s->fitted, 0, 2, c->n_chunks, c->length, err));
-    TRY(start_judged(s, &s->judged, err));
-    TRY(start_judged(s, &s->outputs, err));
-    TRY(qn_tape_play(&s->outputs, 0, s->graph->n_ops, err));
-
-    double done = 0, total = 0;
-    for (int op = 0; op < end; op++) total += work_at(s, op);
-    for (int op = 0; op < end; op++) {
-        qn_calibration_progress(c, "measuring sensitivity", done, total);
-        done += work_at(s, op);
-        if (s->graph->ops[op].out != main_output(s->graph)) TRY(qn_tape_run(&s->fitted, op, err));
-        if (count_pending(s, op)) TRY(survey_op(s, op, err));
-        qn_tape_forget(&s->fitted, op);
-        if (op < end - 1) TRY(qn_tape_play(&s->judged, op, op + 1, err));
-    }
+static QuernStatus list_init(PriceList *list, const Gguf *model, const WeightType *const *types,
+                             Budget budget, QuernError *err) {
+    const size_t n = model->n_tensors;
+    const WeightType **fixed = (const WeightType **)calloc(n, sizeof(*fixed));
+    *list = (PriceList){.model = model,
+                        .fixed = fixed,
+                        .budget = budget,
+                        .costs = calloc(n, sizeof(*list->costs)),
+                        .is_known = calloc(n, sizeof(bool)),
+                        .offers = calloc(n, sizeof(Offers))};
+    if (!fixed || !list->costs || !list->is_known || !list->offers) return FAIL_MEMORY(err);
+    memcpy((void *)fixed, (const void *)types, n * sizeof(*fixed));
     return QUERN_OK;
+}
+
+static void list_free(PriceList *list) {
+    free((void *)list->fixed);
+    free(list->costs);
+    free(list->is_known);
+    free(list->offers);
+}
+
+/* Each bit quarters the squared error. */
+static double usual_cost(const WeightType *type) {
+    return type ? exp2(-16.0 * type->block_bytes / type->block_values) : 0;
+}
+
+/* quern never uses a tensor that has no price, but another program may. It counts as an average
+ * one. A type that no known tensor admits costs `otherwise`. */
+static void fill_unknown(const PriceList *list, double otherwise) {
+    for (int id = 0; id < N_TYPE_IDS; id++) {
+        double mean = 0;
+        int count = 0;
+        for (size_t i = 0; i < list->model->n_tensors; i++)
+            if (list->is_known[i] && isfinite(list->costs[i][id]))
+                mean += (list->costs[i][id] - mean) / ++count;
+        for (size_t i = 0; i < list->model->n_tensors; i++)
+            if (!list->is_known[i])
+                list->costs[i][id] = count ? mean : otherwise * usual_cost(qn_type(id));
+    }
 }
 
 /* Where no loss is worth its bytes, F32 is still halved. */
@@ -160,79 +78,211 @@ static const WeightType *widest_type(const GgufTensor *t) {
     return t->type->id == TYPE_F32 ? qn_type(TYPE_F16) : t->type;
 }
 
-/* For a tensor that was not measured. quern never uses it, but another program may. */
-static void average_costs(const Calibration *c, Offers *mean) {
-    int counts[N_TYPE_IDS] = {0};
-    for (size_t i = 0; i < c->model->n_tensors; i++) {
-        const uint8_t *costs = find_costs(c, i);
-        if (!costs) continue;
-        Offers o;
-        memcpy(o.costs, costs, sizeof(o.costs));
-        for (int id = 0; id < N_TYPE_IDS; id++)
-            if (isfinite(o.costs[id]))
-                mean->costs[id] += (o.costs[id] - mean->costs[id]) / ++counts[id];
-    }
-}
-
-static void make_offers(Offers *o, const GgufTensor *t, const WeightType *fixed, const void *costs,
-                        size_t alignment) {
+static void make_offers(Offers *o, const GgufTensor *t, const WeightType *fixed,
+                        const double *costs, uint64_t allowed, size_t alignment) {
     *o = (Offers){0};
-    if (costs) memcpy(o->costs, costs, sizeof(o->costs));
     for (int id = 0; id < N_TYPE_IDS; id++) {
         const WeightType *type = qn_type(id);
         if (type == (fixed ? fixed : widest_type(t)))
             o->costs[id] = 0;
-        else if (fixed || !suits_rows(type, t->dims[0]))
+        else if (fixed || !(allowed >> id & 1) || !qn_is_candidate(type, t->dims[0]))
             o->costs[id] = INFINITY;
+        else
+            o->costs[id] = costs ? costs[id] : 0;
         if (isfinite(o->costs[id])) o->bytes[id] = padded_bytes(t, type, alignment);
     }
 }
 
 const WeightType *qn_smallest_type(const GgufTensor *t) {
     Offers offers;
-    make_offers(&offers, t, NULL, NULL, 1);
+    make_offers(&offers, t, NULL, NULL, ALL_TYPES, 1);
     return qn_type(qn_smallest_offer(&offers));
 }
 
-/* A tensor that was not measured has the costs of `mean`. */
-static QuernStatus allot(const Calibration *c, const WeightType **types, Budget budget,
-                         const Offers *mean, QuernError *err) {
-    const size_t n = c->model->n_tensors;
-    Offers *offers = calloc(n, sizeof(Offers));
-    if (!offers) return FAIL_MEMORY(err);
-    for (size_t i = 0; i < n; i++) {
-        const void *costs = c->journal ? find_costs(c, i) : NULL;
-        make_offers(&offers[i], &c->model->tensors[i], types[i], costs ? costs : mean->costs,
-                    budget.alignment);
+/* Returns whether the smallest of them fit. */
+static bool offer(const PriceList *list, uint64_t allowed) {
+    size_t least = 0;
+    for (size_t i = 0; i < list->model->n_tensors; i++) {
+        Offers *o = &list->offers[i];
+        make_offers(o, &list->model->tensors[i], list->fixed[i], list->costs[i], allowed,
+                    list->budget.alignment);
+        least += o->bytes[qn_smallest_offer(o)];
     }
-    const QuernStatus status = qn_allot(offers, n, budget.bytes, err);
-    for (size_t i = 0; !status && i < n; i++) types[i] = qn_type(offers[i].chosen);
-    free(offers);
+    return least <= list->budget.bytes;
+}
+
+static QuernStatus allot(const PriceList *list, const WeightType **types, QuernError *err) {
+    TRY(qn_allot(list->offers, list->model->n_tensors, list->budget.bytes, err));
+    for (size_t i = 0; i < list->model->n_tensors; i++) types[i] = qn_type(list->offers[i].chosen);
+    return QUERN_OK;
+}
+
+/* Infinite if the types are not on offer, or do not fit. */
+static double total_cost(const PriceList *list, const WeightType *const *types) {
+    double cost = 0;
+    size_t bytes = 0;
+    for (size_t i = 0; i < list->model->n_tensors; i++) {
+        cost += list->offers[i].costs[types[i]->id];
+        bytes += list->offers[i].bytes[types[i]->id];
+    }
+    return bytes <= list->budget.bytes ? cost : INFINITY;
+}
+
+/* The preset */
+
+static QuernStatus preset_types(const PriceList *list, const Preset *preset,
+                                const WeightType **types, QuernError *err) {
+    const Recipe recipe = {.preset = preset, .has_imatrix = true};
+    TRY(qn_choose_types(list->model, &recipe, types, NULL, err));
+    for (size_t i = 0; i < list->model->n_tensors; i++)
+        if (list->fixed[i]) types[i] = list->fixed[i];
+    return QUERN_OK;
+}
+
+/* *best is NULL if none fits. */
+static QuernStatus find_preset(const PriceList *list, const WeightType **types, const Preset **best,
+                               QuernError *err) {
+    double least = INFINITY;
+    *best = NULL;
+    for (const Preset *preset = qn_presets; preset->name; preset++) {
+        TRY(preset_types(list, preset, types, err));
+        if (!(total_cost(list, types) < least)) continue;
+        least = total_cost(list, types);
+        *best = preset;
+    }
+    return preset_types(list, *best, types, err);
+}
+
+static Forecast forecast(const Survey *s, const WeightType *const *types) {
+    Forecast f = {0};
+    for (size_t i = 0; i < s->c->model->n_tensors; i++) {
+        const TypeId id = types[i]->id;
+        if (!s->prices[i] || types[i] == s->c->model->tensors[i].type) continue;
+        if (!isfinite(s->prices[i]->costs.plain[id])) continue;
+        f.calibrated += s->prices[i]->costs.calibrated[id];
+        f.plain += s->prices[i]->costs.plain[id];
+    }
+    return f;
+}
+
+static QuernStatus measure(const Survey *s, Rehearsal runs[2], QuernError *err) {
+    const uint32_t digests[2] = {qn_types_digest(s->c, runs[0].types),
+                                 qn_types_digest(s->c, runs[1].types)};
+    if (qn_recall_divergence(s, digests[0], &runs[0].divergence) &&
+        qn_recall_divergence(s, digests[1], &runs[1].divergence))
+        return QUERN_OK;
+    Tape original;
+    QuernStatus status = qn_survey_tape(s, s->judged, &original, err);
+    if (!status) status = qn_tape_play(&original, 0, s->graph->n_ops, err);
+    for (int i = 0; i < 2 && !status; i++)
+        status = qn_survey_tape(s, s->judged, &runs[i].tape, err);
+    if (!status) status = qn_rehearse(s, runs, 2, 0, &original, "checking the types", err);
+    for (int i = 0; i < 2; i++) {
+        if (!status) status = qn_keep_divergence(s, digests[i], runs[i].divergence, err);
+        qn_tape_free(&runs[i].tape);
+    }
+    qn_tape_free(&original);
+    return status;
+}
+
+/* A mixture counts on feedback, which the measurement lacks. So it has to lose both as it was
+ * measured and after the gain that is predicted of feedback. */
+static bool is_worse(const Forecast *a, const Forecast *b) {
+    return a->measured > b->measured &&
+           a->measured * a->calibrated * b->plain >= b->measured * b->calibrated * a->plain;
+}
+
+/* Leaves each tensor its type in the preset, and those that are larger. */
+static void offer_more_than(const PriceList *list, const WeightType *const *preset) {
+    for (size_t i = 0; i < list->model->n_tensors; i++) {
+        Offers *o = &list->offers[i];
+        for (int id = 0; id < N_TYPE_IDS; id++)
+            if (id != (int)preset[i]->id && o->bytes[id] <= o->bytes[preset[i]->id])
+                o->costs[id] = INFINITY;
+    }
+}
+
+static QuernStatus compare(const Survey *s, const PriceList *list, const WeightType **types,
+                           const WeightType **stock, Choice *choice, QuernError *err) {
+    const Preset *preset;
+    TRY(find_preset(list, stock, &preset, err));
+    if (!preset || qn_types_digest(s->c, types) == qn_types_digest(s->c, stock)) return QUERN_OK;
+    Rehearsal runs[2] = {{.types = types}, {.types = stock}};
+    TRY(measure(s, runs, err));
+    *choice = (Choice){
+        .mixture = forecast(s, types), .preset = forecast(s, stock), .preset_name = preset->name};
+    choice->mixture.measured = runs[0].divergence;
+    choice->preset.measured = runs[1].divergence;
+    choice->keeps_preset = is_worse(&choice->mixture, &choice->preset);
+    if (!choice->keeps_preset) return QUERN_OK;
+    offer_more_than(list, stock);
+    return allot(list, types, err);
+}
+
+static QuernStatus search(Survey *s, const PriceList *list, const WeightType **types,
+                          Choice *choice, QuernError *err) {
+    const size_t n = list->model->n_tensors;
+    TRY(qn_survey_price(s, err));
+    for (size_t i = 0; i < n; i++) {
+        list->is_known[i] = s->prices[i];
+        for (int id = 0; s->prices[i] && id < N_TYPE_IDS; id++)
+            list->costs[i][id] = s->prices[i]->costs.calibrated[id];
+    }
+    fill_unknown(list, 1);
+    if (!offer(list, ~RECENT_TYPES)) offer(list, ALL_TYPES);
+    TRY(allot(list, types, err));
+
+    const WeightType **stock = (const WeightType **)calloc(n, sizeof(*stock));
+    const QuernStatus status =
+        stock ? compare(s, list, types, stock, choice, err) : FAIL_MEMORY(err);
+    free((void *)stock);
+    for (size_t i = 0; i < n; i++)
+        if (!list->fixed[i] && RECENT_TYPES >> types[i]->id & 1) choice->recent = types[i];
+    return status;
+}
+
+/* State from release 0.1.0 has a double for each type in each tensor that was measured. If that is
+ * all that a budget needs, it gets that release's types, and so keeps the tensors that are done. */
+static bool offer_released(const Survey *s, const PriceList *list) {
+    for (size_t i = 0; i < list->model->n_tensors; i++) {
+        const uint8_t *costs =
+            qn_journal_find(s->c->journal, record_key(RECORD_COSTS, i, 0), sizeof(list->costs[i]));
+        list->is_known[i] = costs;
+        if (costs) memcpy(list->costs[i], costs, sizeof(list->costs[i]));
+    }
+    for (WeightId id = 1; id < s->graph->n_weights; id++) {
+        if (!qn_is_priced(s, id)) continue;
+        if (!list->fixed[tensor_of(s->c, id)] && !list->is_known[tensor_of(s->c, id)]) return false;
+    }
+    fill_unknown(list, 0);
+    return offer(list, ~UNRELEASED_TYPES);
+}
+
+QuernStatus qn_calibration_choose(Calibration *c, const WeightType **types, Budget budget,
+                                  Choice *choice, QuernError *err) {
+    Survey s = qn_survey_plan(c);
+    PriceList list;
+    *choice = (Choice){0};
+    QuernStatus status = list_init(&list, c->model, types, budget, err);
+    if (!status)
+        status = offer_released(&s, &list) ? allot(&list, types, err)
+                                           : search(&s, &list, types, choice, err);
+    list_free(&list);
+    qn_survey_free(&s);
     return status;
 }
 
 QuernStatus qn_calibration_guess(const Calibration *c, const WeightType **types, Budget budget,
                                  QuernError *err) {
-    Offers usual = {0};
-    for (int id = 0; id < N_TYPE_IDS; id++) {
-        const WeightType *type = qn_type(id);
-        /* Each bit quarters the squared error. */
-        if (type) usual.costs[id] = exp2(-16.0 * type->block_bytes / type->block_values);
+    const Survey s = qn_survey_plan(c);
+    PriceList list;
+    TRY(qn_survey_check(&s, err));
+    QuernStatus status = list_init(&list, c->model, types, budget, err);
+    if (!status) {
+        fill_unknown(&list, 1);
+        if (!offer(&list, ~RECENT_TYPES)) offer(&list, ALL_TYPES);
+        status = allot(&list, types, err);
     }
-    return allot(c, types, budget, &usual, err);
-}
-
-QuernStatus qn_calibration_choose(Calibration *c, const WeightType **types, Budget budget,
-                                  QuernError *err) {
-    Survey s = {.c = c, .graph = c->runner.graph, .types = types};
-    QuernStatus status = survey(&s, err);
-    qn_tape_free(&s.fitted);
-    qn_tape_free(&s.judged);
-    qn_tape_free(&s.outputs);
-    free(s.overrides);
-    TRY(status);
-
-    Offers mean = {0};
-    average_costs(c, &mean);
-    return allot(c, types, budget, &mean, err);
+    list_free(&list);
+    return status;
 }

@@ -39,7 +39,7 @@ static Widening widening_of(const Pass *p) {
 
 static QuernStatus forward(Pass *p) {
     qn_each_row(p, p->batch->n_rows, forward_row, NULL);
-    if (!p->node->trains) return QUERN_OK;
+    if (!p->pairs[p->op->embed.tokens].rank) return QUERN_OK;
     qn_each_row(p, p->batch->n_rows, look_up_low, NULL);
     return qn_widen(p, widening_of(p), values_of(p, p->op->out));
 }
@@ -47,6 +47,8 @@ static QuernStatus forward(Pass *p) {
 static QuernStatus backward(Pass *p) {
     const TrainedPair *pair = &p->pairs[p->op->embed.tokens];
     const int n_rows = p->batch->n_rows;
+    const Observation seen = {.op = p->op, .n_rows = n_rows, .out = gradients_of(p, p->op->out)};
+    if (p->observer) return p->observer->see(p->observer->arg, &seen, p->err);
     qn_each_row(p, n_rows, look_up_low, NULL);
     TRY(qn_widen_backward(p, widening_of(p), temp_rows(p, D_LOW), gradients_of(p, p->op->out)));
     /* On one thread, since a token may come twice. */

@@ -106,7 +106,7 @@ static void output_backward_row(PassRow r) {
         qn_sums_backward(r.p, sizes, sums, e->combined ? spare : d_out + i * sizes->out, r.space);
         clear(temp(sorted(r, i), TEMP_D_IN), sizes->cols);
     }
-    if (sizes->low) input_row(r);
+    if (reads_input(r.p, sizes)) input_row(r);
 }
 
 static void input_backward_row(PassRow r) {

@@ -75,7 +75,7 @@ static void output_backward_row(PassRow r) {
     if (l->times) apply_times(r, d_out, sizes->out);
     qn_sums_backward(r.p, sizes, sums, d_out, r.space);
 
-    if (l->norm.weight && sizes->low) norm_row(r);
+    if (l->norm.weight && reads_input(r.p, sizes)) norm_row(r);
     clear(temp(r, TEMP_D_IN), sizes->cols);
 }
 

@@ -40,10 +40,22 @@ static void input_row(PassRow r) {
     clear(temp(r, TEMP_D_IN), cols);
 }
 
+/* A token, with odds in proportion to `x`. */
+static int draw(const float *x, int n, float total, uint64_t counter) {
+    double left = (double)(hash64(counter) >> 11) * 0x1p-53 * total;
+    int token = 0;
+    for (int i = 0; i < n && left >= 0; i++) {
+        if (x[i] > 0) token = i;
+        left -= x[i];
+    }
+    return token;
+}
+
 static void cross_entropy_row(PassRow r) {
     const Pass *p = r.p;
     const LossJob *job = r.job;
-    const int row = job->rows[r.index], target = p->batch->targets[row], n = job->sizes.out;
+    const int row = job->rows[r.index], n = job->sizes.out;
+    int target = p->batch->targets[row];
     float *sums = saved(r, SAVED_SUMS);
     float *x = p->op->linear.activation ? spare_row(r.space, &job->sizes) : sums;
     qn_bias_sums(p, sums, 0);
@@ -54,6 +66,7 @@ static void cross_entropy_row(PassRow r) {
     if (!p->for_gradient) return;
 
     /* The probabilities, less one at the target. */
+    if (p->observer) target = draw(x, n, total, hash64(p->observer->seed) + row);
     x[target] -= total;
     scale_by(x, p->weight / total, n);
     qn_sums_backward(p, &job->sizes, sums, x, r.space);

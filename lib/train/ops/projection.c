@@ -30,7 +30,7 @@ OpNeeds qn_projection_needs(const Pass *p, const Op *op) {
     return (OpNeeds){.saved = {[SAVED_LOW] = n.low, [SAVED_SUMS] = n.sums},
                      .temps = {[TEMP_IN] = n.cols, [TEMP_D_IN] = d_in, [TEMP_D_LOW] = n.low},
                      .space = 3 * (size_t)n.out,
-                     .reads = {n.low || (l->norm.weight && d_in) ? l->in : 0}};
+                     .reads = {reads_input(p, &n) || (l->norm.weight && d_in) ? l->in : 0}};
 }
 
 /* Adapters */
@@ -145,6 +145,8 @@ QuernStatus qn_project_forward(const Pass *p, const Projection *x) {
 }
 
 QuernStatus qn_adapters_backward(const Pass *p, const Projection *x) {
+    const Observation seen = {p->op, x->expert, x->n_rows, x->in, x->sums};
+    if (p->observer) return p->observer->see(p->observer->arg, &seen, p->err);
     const Factors f = factors_of(p, x);
     for (int row = 0; f.low && row < x->n_rows; row++) clear(row_of(x->d_low, row), f.low);
     for (const struct PartFactors *part = f.parts; part < f.parts + f.n_parts; part++) {

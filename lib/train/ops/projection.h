@@ -29,7 +29,12 @@ typedef struct Projection {
 QuernStatus qn_project_low(const Pass *p, const Projection *x);
 QuernStatus qn_project_forward(const Pass *p, const Projection *x);
 
-/* The last is the other two. */
+/* Whether a backward step needs the op's input after its norm. */
+static inline bool reads_input(const Pass *p, const LinearSizes *sizes) {
+    return sizes->low || p->observer;
+}
+
+/* The last is the other two. An observer stands in for the adapters. */
 QuernStatus qn_adapters_backward(const Pass *p, const Projection *x);
 QuernStatus qn_weights_backward(const Pass *p, const Projection *x);
 QuernStatus qn_project_backward(const Pass *p, const Projection *x);

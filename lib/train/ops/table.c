@@ -132,7 +132,7 @@ QuernStatus qn_find_train_ops(OpNode *nodes, const Graph *g, QuernError *err) {
         if (field)
             return FAIL(err, QUERN_ERR_UNSUPPORTED, "the %s of %s cannot be trained", field,
                         op->name);
-        nodes[op - g->ops].steps = row->steps;
+        if (nodes) nodes[op - g->ops].steps = row->steps;
     }
     return QUERN_OK;
 }
