@@ -240,6 +240,9 @@ static void report_choice(const Choice *choice) {
         report_forecast("the best mixture", &choice->mixture);
         report_forecast(choice->preset_name, &choice->preset);
         report_detail("keeping %s", choice->keeps_preset ? choice->preset_name : "the mixture");
+    } else if (choice->mixture.calibrated > 0) {
+        report_detail("the best mixture: predicted divergence %.3g; no other preset fits",
+                      choice->mixture.calibrated);
     }
     if (choice->recent)
         report_note("this budget takes %s, which older releases of llama.cpp cannot run",

@@ -26,6 +26,10 @@ enum {
 /* As so many other tokens. */
 #define HEAVIEST_SINK 900.0
 
+/* Types of under four bits shrink all rows alike, so their errors are not quite independent. Their
+ * measured divergence is about this many times that of finer types with the same prediction. */
+#define COARSE_EXCESS 1.25
+
 /* All that is known of one weight. */
 typedef struct Tally {
     TrialResults sums; /* over its matrices that were tried */
@@ -450,13 +454,15 @@ static void write_costs(TypeCosts *costs, const Tally *t, int cols) {
     for (int id = 0; id < N_TYPE_IDS; id++) {
         costs->calibrated[id] = costs->plain[id] = INFINITY;
         if (!qn_is_candidate(qn_type(id), cols)) continue;
+        const WeightType *type = qn_type(id);
+        const double excess = 8 * type->block_bytes < 4 * type->block_values ? COARSE_EXCESS : 1;
         const TrialResults *sums = &t->sums;
         const double fed = products * sums->products.fed[id] + lookups * sums->own.fed[id];
         const double plain = products * sums->products.plain[id] + lookups * sums->own.plain[id];
-        const double inputs = sums->inputs[input_block(qn_type(id)) > SPAN];
+        const double inputs = sums->inputs[input_block(type) > SPAN];
         /* A run drops feedback where it does not help. */
-        costs->calibrated[id] = (float)(MIN(fed, plain) + products * inputs);
-        costs->plain[id] = (float)plain;
+        costs->calibrated[id] = (float)(excess * MIN(fed, plain) + products * inputs);
+        costs->plain[id] = (float)(excess * plain);
     }
 }
 

@@ -128,7 +128,7 @@ static QuernStatus probe(Prober *p, int op, const char *name, QuernError *err) {
     /* An error that no probe shows still ranks the types. */
     const float factor = predicted > 0 ? (float)(MAX(measured, 1e-12) / predicted) : 1;
     for (size_t i = 0; i < model->n_tensors; i++) {
-        for (int id = 0; p->types[i] && id < N_TYPE_IDS; id++) {
+        for (int id = 0; s->prices[i] && p->types[i] && id < N_TYPE_IDS; id++) {
             s->prices[i]->costs.calibrated[id] *= factor;
             s->prices[i]->costs.plain[id] *= factor;
         }

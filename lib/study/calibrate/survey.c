@@ -206,11 +206,12 @@ static QuernStatus compare(const Survey *s, const PriceList *list, const WeightT
                            const WeightType **stock, Choice *choice, QuernError *err) {
     const Preset *preset;
     TRY(find_preset(list, stock, &preset, err));
+    choice->mixture = forecast(s, types);
     if (!preset || qn_types_digest(s->c, types) == qn_types_digest(s->c, stock)) return QUERN_OK;
     Rehearsal runs[2] = {{.types = types}, {.types = stock}};
     TRY(measure(s, runs, err));
-    *choice = (Choice){
-        .mixture = forecast(s, types), .preset = forecast(s, stock), .preset_name = preset->name};
+    choice->preset = forecast(s, stock);
+    choice->preset_name = preset->name;
     choice->mixture.measured = runs[0].divergence;
     choice->preset.measured = runs[1].divergence;
     choice->keeps_preset = is_worse(&choice->mixture, &choice->preset);
