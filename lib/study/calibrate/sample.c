@@ -27,8 +27,10 @@ enum {
     CHAT_TIME = 1749985200, /* for templates that give the date: one day nearly everywhere */
 };
 
-/* Tokens whose logit is further below the best are never drawn: a min-p of 0.007. */
-#define TAIL_CUT 5.0f
+/* People's text surprises a model more than its own does, so it writes a little too freely. Only
+ * tokens whose logit is further below the best than the cut are never drawn. */
+#define TEMPERATURE 1.15f
+#define TAIL_CUT 10.0f
 
 typedef struct Layout {
     struct {
@@ -258,7 +260,7 @@ static bool may_draw(const Writer *w, const Slot *s, int32_t id) {
     return s->n_filled - s->opener_end >= SHORTEST_PASSAGE || !quern_token_ends_text(w->vocab, id);
 }
 
-/* At a temperature of 1, by Gumbel's maximum. Logits that are not finite give NO_TOKEN. */
+/* By Gumbel's maximum. Logits that are not finite give NO_TOKEN. */
 static void draw(void *arg, int task, int thread) {
     Writer *w = arg;
     Slot *s = &w->slots[task];
@@ -275,7 +277,7 @@ static void draw(void *arg, int task, int thread) {
     for (int32_t id = 0; id < w->vocab_size; id++) {
         if (logits[id] < top - TAIL_CUT || !may_draw(w, s, id)) continue;
         const double uniform = ((double)(hash64(key + id) >> 12) + 0.5) * 0x1p-52;
-        const double score = logits[id] - top - qn_log(-qn_log(uniform));
+        const double score = (logits[id] - top) / TEMPERATURE - qn_log(-qn_log(uniform));
         if (score > best) best = score, s->drawn = id;
     }
 }
