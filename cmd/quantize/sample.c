@@ -52,8 +52,7 @@ const Option sample_options[] = {
     {.names = "--chunks",
      .value = "N",
      OPT_INT(&given.n_chunks, 2, 1 << 20),
-     .help = "the most chunks, of the sample and TEXT together (default: 32,768 tokens' worth, "
-             "or down to half of that for a very wide model)"},
+     .help = "the most chunks, of the sample and TEXT together (default: 16,384 tokens' worth)"},
     {.names = "-c --ctx-size",
      .value = "N",
      OPT_INT(&given.length, 16, MAX_PASS_ROWS),

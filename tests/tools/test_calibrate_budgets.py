@@ -1,6 +1,7 @@
 """quern-quantize --bpw and --size."""
 
 import json
+import random
 import re
 
 import calibrating
@@ -50,6 +51,10 @@ def test_bits_go_where_they_matter(tmp_path):
     model = gentle(**WIDE)
     model.tensors["model.layers.0.self_attn.o_proj.weight"] /= 64
     bench = Bench(tmp_path, model)
+    # With a few words, the layers would learn by heart what a coarse table loses of them.
+    letters = [chr(code) for code in [*range(32, 127), *range(160, 0x800, 21)]]
+    for seed, path in enumerate([bench.text, bench.other]):
+        path.write_text("".join(random.Random(seed).choices(letters, k=600)), "utf-8")
     preset, fitted, recipe = (tmp_path / name for name in ["preset.gguf", "fit.gguf", "types.json"])
     size = len(bench.make(preset, "Q4_K_S"))
     written = bench.make(fitted, "--size", size, "--save-recipe", recipe)

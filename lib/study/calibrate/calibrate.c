@@ -1,5 +1,6 @@
 /* Two tapes go through the model side by side: the original's, and that of the model as it is
  * quantized so far. Each matrix is fitted to turn the second's inputs into the first's outputs. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,7 +13,7 @@
 
 enum { SCOUTED_ONE_IN = 4, SCOUTED_PER_COLUMN = 4 };
 
-enum { USUAL_TOKENS = 1 << 15 };
+enum { USUAL_TOKENS = 1 << 14 };
 
 /* A table as fine as Q6_K is a small part of a model's error, and gets half the text. */
 #define FINE_TABLE_ERROR 1e-3
@@ -181,10 +182,24 @@ static QuernStatus save_fitting(const CalibrationRun *r, const Fitting *f, Quern
     return QUERN_OK;
 }
 
+/* A matrix that adds little to a large residual would be remade whole to cancel that residual's
+ * error, and no check could tell it from a wrong one. This stays inside qn_tensor_limit(). Only a
+ * rescaled table of tokens needs more. */
+static double most_shift(const CalibrationRun *r) {
+    if (r->c->params.rescale_norms) return INFINITY;
+    double coarsest = 0;
+    for (size_t i = 0; i < r->c->model->n_tensors; i++)
+        coarsest = MAX(coarsest, r->types[i]->loss.error);
+    return MIN(8 * coarsest, 0.25);
+}
+
 static QuernStatus fit_op(const CalibrationRun *r, int op, Tape *tape, Tape *original,
                           QuernError *err) {
-    Fitting f = {
-        .op = op, .tape = tape, .original = original, .rescale_norms = r->c->params.rescale_norms};
+    Fitting f = {.op = op,
+                 .tape = tape,
+                 .original = original,
+                 .rescale_norms = r->c->params.rescale_norms,
+                 .most_shift = most_shift(r)};
     WeightId ids[MAX_PARTS];
     for (int i = qn_op_weights(&r->graph->ops[op], ids); i--;)
         if (is_pending(r, ids[i])) f.parts[i].type = r->types[tensor_of(r->c, ids[i])];

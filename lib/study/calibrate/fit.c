@@ -12,6 +12,7 @@
 #include "study/calibrate/balance.h"
 #include "study/calibrate/blas.h"
 #include "study/calibrate/feedback.h"
+#include "study/calibrate/heads.h"
 #include "study/inputs.h"
 
 enum { SAMPLE_ROWS = 64, BALANCE_ROWS = 1024, LEAST_HELD = 8 };
@@ -37,11 +38,13 @@ typedef struct Fit {
     bool cross_solved; /* the moments' cross sums have been multiplied by H's inverse */
     Metric metric;
     Balance balance;
+    HeadFeeds heads; /* zero unless the op gives queries and keys */
 
     /* The matrix in hand. */
     FitPart *part;
     WeightId id;
     int first_row, n_rows, cols;
+    int first_output;   /* of the op's */
     double lookup_cost; /* of an error in a weight, as if of that in one token's output */
     float shift_share;  /* the share of its shift that a weight gets */
     bool feedback;
@@ -186,6 +189,12 @@ static float best_shift_share(const Fit *f, const float *shifts) {
     return along > 0 && squares > 0 ? (float)MIN(along / squares, 1) : 0;
 }
 
+static float largest_shift_share(const Fit *f, const float *shifts) {
+    const double moved = qn_row_energy(shifts, f->n_sampled, f->cols);
+    const double own = qn_row_energy(f->sample, f->n_sampled, f->cols);
+    return moved > f->job->most_shift * own ? (float)sqrt(f->job->most_shift * own / moved) : 1;
+}
+
 static void aim_sample(Fit *f) {
     Worker *w = &f->workers[0];
     memcpy(f->aimed, f->sample, (size_t)f->n_sampled * f->cols * sizeof(float));
@@ -193,7 +202,7 @@ static void aim_sample(Fit *f) {
     if (!f->moments.aim || !f->metric.usable || f->moments.n_held < LEAST_HELD) return;
     if (qn_is_trained_for(f->part->type, f->sample, (size_t)f->n_sampled * f->cols)) return;
     find_shifts(f, w, f->sample, f->n_sampled, 0, f->sampled);
-    f->shift_share = best_shift_share(f, w->shifts);
+    f->shift_share = fminf(best_shift_share(f, w->shifts), largest_shift_share(f, w->shifts));
     shift_rows(f, f->aimed, w->shifts, f->n_sampled);
 }
 
@@ -214,17 +223,78 @@ static void try_sample(Fit *f) {
     part->outcome.error += f->trials[f->feedback ? 1 : 0].error;
 }
 
+static void read_aimed(const Fit *f, Worker *w, float *rows, int first, int n) {
+    if (qn_weight_rows(f->runner->model, f->id, f->first_row + first, n, rows, &w->failure)) return;
+    qn_balance_rows(&f->balance, rows, n, f->cols);
+    if (f->shift_share > 0) find_shifts(f, w, rows, n, first, NULL);
+    shift_rows(f, rows, w->shifts, n);
+}
+
 static void quantize_tile(void *arg, int task, int thread) {
     const Fit *f = arg;
     Worker *w = &f->workers[thread];
     const int first = task * TILE_WIDTH, n = MIN(TILE_WIDTH, f->n_rows - first);
-    if (qn_weight_rows(f->runner->model, f->id, f->first_row + first, n, w->rows, &w->failure))
-        return;
-    qn_balance_rows(&f->balance, w->rows, n, f->cols);
-    if (f->shift_share > 0) find_shifts(f, w, w->rows, n, first, NULL);
-    shift_rows(f, w->rows, w->shifts, n);
+    read_aimed(f, w, w->rows, first, n);
     encode(f, w, f->part->type, f->feedback, n,
            f->part->bytes + type_bytes(f->part->type, (size_t)(f->first_row + first) * f->cols));
+}
+
+/* A wave has an eighth of the rows, so its tiles are narrower, to leave work for more threads. */
+enum { WAVE_TILE = TILE_WIDTH / 2 };
+
+typedef struct Wave {
+    const Fit *fit;
+    float *matrix; /* each row's aimed weights, and once it is rounded, its errors */
+    int *rows, n_rows;
+} Wave;
+
+static void aim_tile(void *arg, int task, int thread) {
+    const Wave *wave = arg;
+    const Fit *f = wave->fit;
+    const int first = task * TILE_WIDTH;
+    read_aimed(f, &f->workers[thread], wave->matrix + (size_t)first * f->cols, first,
+               MIN(TILE_WIDTH, f->n_rows - first));
+}
+
+static void quantize_wave_tile(void *arg, int task, int thread) {
+    const Wave *wave = arg;
+    const Fit *f = wave->fit;
+    const WeightType *type = f->part->type;
+    Worker *w = &f->workers[thread];
+    const int *rows = wave->rows + task * WAVE_TILE;
+    const size_t n = MIN(WAVE_TILE, wave->n_rows - task * WAVE_TILE), cols = f->cols;
+    const size_t row_bytes = type_bytes(type, cols);
+    uint8_t *blocks = (uint8_t *)w->shifts;
+    for (size_t i = 0; i < n; i++) {
+        const float *aimed = wave->matrix + rows[i] * cols;
+        memcpy(w->rows + i * cols, aimed, cols * sizeof(float));
+        qn_head_pull(&f->heads, f->first_output + rows[i], w->rows + i * cols, aimed, f->cols);
+    }
+    encode(f, w, type, true, (int)n, blocks);
+    qn_decode(type, w->rows, blocks, n * cols);
+    for (size_t i = 0; i < n; i++) {
+        memcpy(f->part->bytes + rows[i] * row_bytes, blocks + i * row_bytes, row_bytes);
+        for (size_t j = 0; j < cols; j++) wave->matrix[rows[i] * cols + j] -= w->rows[i * cols + j];
+    }
+}
+
+static QuernStatus quantize_in_waves(const Fit *f, QuernError *err) {
+    Pool *pool = f->runner->pool;
+    Wave wave = {.fit = f,
+                 .matrix = calloc(f->n_rows, f->cols * sizeof(float)),
+                 .rows = calloc(f->n_rows, sizeof(int))};
+    const bool allocated = wave.matrix && wave.rows;
+    if (allocated) qn_pool_run(pool, DIV_UP(f->n_rows, TILE_WIDTH), aim_tile, &wave);
+    for (int index = 0; allocated && index < N_WAVES; index++) {
+        wave.n_rows = 0;
+        for (int row = 0; row < f->n_rows; row++)
+            if (f->heads.rows[f->first_output + row].wave == index) wave.rows[wave.n_rows++] = row;
+        if (wave.n_rows)
+            qn_pool_run(pool, DIV_UP(wave.n_rows, WAVE_TILE), quantize_wave_tile, &wave);
+    }
+    free(wave.matrix);
+    free(wave.rows);
+    return allocated ? QUERN_OK : FAIL_MEMORY(err);
 }
 
 /* Few rows say little about many columns, so damping grows with their ratio. */
@@ -232,7 +302,7 @@ static void prepare_metric(Fit *f, Grain grain) {
     const Moments *m = &f->moments;
     if (!memcmp(&grain, &f->metric.grain, sizeof(grain))) return;
     const float cols_per_row = (float)f->cols / (float)MAX(m->n_rows, 1);
-    const Damping damping = {0.002f + 0.03f * cols_per_row, 0.02f + 0.5f * cols_per_row,
+    const Damping damping = {0.02f + 0.03f * cols_per_row, 0.02f + 0.5f * cols_per_row,
                              (float)(f->lookup_cost * (double)m->n_rows)};
     qn_metric_factor(&f->metric, m->square, damping, grain);
 }
@@ -295,7 +365,10 @@ static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
         if (!f->moments.n_rows) outcome->n_unreached++;
     }
 
-    qn_pool_run(f->runner->pool, DIV_UP(f->n_rows, TILE_WIDTH), quantize_tile, f);
+    if (f->feedback && f->heads.size)
+        TRY(quantize_in_waves(f, err));
+    else
+        qn_pool_run(f->runner->pool, DIV_UP(f->n_rows, TILE_WIDTH), quantize_tile, f);
     for (int i = 0; i < qn_pool_threads(f->runner->pool); i++)
         if (f->workers[i].failure.status) return FAIL_MEMORY(err);
     return QUERN_OK;
@@ -314,12 +387,14 @@ static QuernStatus fit_expert(Fit *f, int expert, QuernError *err) {
     if (job->original && expert == n_experts - 1) qn_tape_forget(job->original, job->op);
 
     WeightId ids[MAX_PARTS];
+    f->first_output = 0;
     for (int i = 0, n = qn_op_weights(f->op, ids); i < n; i++) {
         f->part = &job->parts[i];
         f->id = ids[i];
         f->n_rows = f->runner->graph->weights[f->id].rows / n_experts;
         f->first_row = expert * f->n_rows;
         if (f->part->type) TRY(quantize_matrix(f, err));
+        f->first_output += f->n_rows;
     }
     return QUERN_OK;
 }
@@ -355,6 +430,8 @@ QuernStatus qn_fit(Fitting *fitting, QuernError *err) {
     const OpRunner *runner = fitting->tape->runner;
     Fit f = {.job = fitting, .runner = runner, .op = &runner->graph->ops[fitting->op]};
     QuernStatus status = allocate(&f, err);
+    if (!status && fitting->original && qn_gives_heads(runner->graph, f.op))
+        status = qn_head_feeds_init(&f.heads, f.op, fitting->original, err);
     for (int expert = 0; !status && expert < op_experts(f.op); expert++)
         status = fit_expert(&f, expert, err);
 
@@ -370,6 +447,7 @@ QuernStatus qn_fit(Fitting *fitting, QuernError *err) {
     qn_moments_free(&f.moments);
     qn_metric_free(&f.metric);
     qn_balance_free(&f.balance);
+    qn_head_feeds_free(&f.heads);
     return status;
 }
 

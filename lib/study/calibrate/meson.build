@@ -8,6 +8,7 @@ lib_sources += files(
   'feedback.c',
   'fisher.c',
   'fit.c',
+  'heads.c',
   'journal.c',
   'metric.c',
   'moments.c',

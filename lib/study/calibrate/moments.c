@@ -6,11 +6,16 @@
 #include <string.h>
 
 #include "base/math.h"
+#include "study/calibrate/heads.h"
 #include "study/calibrate/sums.h"
 #include "study/inputs.h"
 
 /* Rows are summed in batches, which do not depend on the threads. */
 enum { BATCH = MAX_SUMMED_ROWS / 2, HELD_ONE_IN = 16, DRIFT_SAMPLES = 64 };
+
+/* The length of a sink's residual over a usual one; and the most by which its input is scaled. */
+#define LEAST_SINK 4.0f
+#define MOST_SINK_WEIGHT 30.0f
 
 typedef struct Gatherer {
     Moments *m;
@@ -18,6 +23,7 @@ typedef struct Gatherer {
     int expert;
     const Tape *tape, *original;
     Summer summer;
+    ValueId residual; /* by which tokens are weighed; may be 0 */
 
     float *rows, *targets; /* up to two batches that are not summed yet */
     int n_rows;
@@ -25,11 +31,43 @@ typedef struct Gatherer {
     Pick picks[BATCH];
 } Gatherer;
 
-static Aim aim_for(const Graph *g, const Op *op) {
+static double sum_squares(const float *x, size_t n) {
+    double sum = 0;
+    for (size_t i = 0; i < n; i++) sum += (double)x[i] * x[i];
+    return sum;
+}
+
+static bool only_adds(const Graph *g, const Op *op) {
     const Linear *l = &op->linear;
-    const bool adds = op->kind == OP_LINEAR && !l->n_heads && l->residual && linear_parts(l) == 1 &&
-                      !l->gated && !l->activation && !l->times && (l->scale == 0 || l->scale == 1);
-    return adds && op->out != main_output(g) ? AIM_OUTPUT : AIM_INPUT;
+    return op->kind == OP_LINEAR && !l->n_heads && l->residual && linear_parts(l) == 1 &&
+           !l->gated && !l->activation && !l->times && (l->scale == 0 || l->scale == 1) &&
+           op->out != main_output(g);
+}
+
+/* Whether the input is a residual that was just aimed, and is within a tenth of its energy of the
+ * original's at most tokens. To aim at such an input again would fit more chance than error. */
+static bool is_on_course(const Op *op, const Tape *tape, const Tape *original) {
+    const Graph *g = tape->runner->graph;
+    const Op *adder = op;
+    while (adder > g->ops && adder->out != op->linear.in) adder--;
+    if (adder->out != op->linear.in || !only_adds(g, adder)) return false;
+    int n_near = 0;
+    for (uint64_t i = 0; i < DRIFT_SAMPLES; i++) {
+        const size_t token = hash64(i) % tape_rows(tape), width = g->values[adder->out].width;
+        const float *wanted = qn_tape_read(original, adder->out, token, 1, NULL);
+        const float *drifted = qn_tape_read(tape, adder->out, token, 1, NULL);
+        double drift = 0;
+        for (size_t k = 0; k < width; k++)
+            drift += (double)(drifted[k] - wanted[k]) * (drifted[k] - wanted[k]);
+        n_near += drift < 0.1 * sum_squares(wanted, width);
+    }
+    return n_near > DRIFT_SAMPLES / 2;
+}
+
+static Aim aim_for(const Op *op, const Tape *tape, const Tape *original) {
+    if (!original) return AIM_NONE;
+    if (only_adds(tape->runner->graph, op)) return AIM_OUTPUT;
+    return is_on_course(op, tape, original) ? AIM_NONE : AIM_INPUT;
 }
 
 /* Rounding adds noise of about 3e-4 of a product's energy. The shifts of AIM_OUTPUT come from what
@@ -70,17 +108,32 @@ static QuernStatus pick(Gatherer *g, const Tape *tape, size_t first, int n, floa
                           n_picked, err);
 }
 
-/* Later ops normalize the residual, so an error in it counts relative to its length. Without this
- * the few tokens with massive activations would rule the sums. */
-static void weigh_by_residual(Gatherer *g, size_t first, int n) {
+/* The residual that the op gives, or from which it makes the inputs of attention; otherwise 0. */
+static ValueId find_residual(const Graph *g, const Op *op) {
+    if (op->linear.residual && op->out != main_output(g)) return op->out;
+    const ValueId in = op->linear.in;
+    return qn_gives_heads(g, op) && g->values[in].whole == in ? in : 0;
+}
+
+static float residual_rms(const Gatherer *g, size_t token) {
     const Tape *tape = g->original ? g->original : g->tape;
-    const size_t width = tape->runner->graph->values[g->op->out].width;
-    for (int i = 0; i < n; i++) {
-        const float *out = tape->values[g->op->out] + (first + g->picks[i].token) * width;
-        double squares = 0;
-        for (size_t k = 0; k < width; k++) squares += (double)out[k] * out[k];
-        if (squares > 0x1p-40) g->picks[i].share *= (float)sqrt((double)width / squares);
-    }
+    const size_t width = tape->runner->graph->values[g->residual].width;
+    const float *x = qn_tape_read(tape, g->residual, token, 1, NULL);
+    return (float)sqrt(sum_squares(x, width) / (double)width);
+}
+
+/* Later ops normalize the residual, so an error in it counts relative to its length. Without this
+ * the few tokens with massive activations would rule the sums.
+ *
+ * But a text's first token, once it is massive, is an attention sink. Every later token reads its
+ * key and value, so that it bears over half of what the values' errors cost. */
+static float token_weight(const Gatherer *g, size_t token) {
+    const bool adds = g->residual == g->op->out, is_first = token % g->tape->length == 0;
+    if (!adds && !is_first) return 1;
+    const float rms = residual_rms(g, token), weight = adds && rms > 0x1p-20f ? 1 / rms : 1;
+    if (!is_first) return weight;
+    const float usual = residual_rms(g, token + g->tape->length / 2);
+    return rms > LEAST_SINK * usual ? weight * MIN(rms / usual, MOST_SINK_WEIGHT) : weight;
 }
 
 static void scale_rows(float *rows, size_t width, const Pick *picks, int n) {
@@ -110,8 +163,8 @@ static QuernStatus take_tokens(Gatherer *g, size_t first, int n, float *rows, fl
             for (size_t k = 0; k < width; k++)
                 targets[at + k] = outs[at + k] - (residuals[at + k] + g->bias[k]);
     }
-    if (g->op->linear.residual && g->op->out != main_output(g->tape->runner->graph))
-        weigh_by_residual(g, first, n_picked);
+    for (int i = 0; g->residual && i < n_picked; i++)
+        g->picks[i].share *= token_weight(g, first + g->picks[i].token);
     scale_rows(rows, m->cols, g->picks, n_picked);
     scale_rows(targets, width, g->picks, n_picked);
     *n_rows += n_picked;
@@ -197,7 +250,7 @@ QuernStatus qn_moments_gather(Moments *m, const Op *op, int expert, const Tape *
                               const Tape *original, QuernError *err) {
     const Graph *graph = tape->runner->graph;
     const Weight *w = &graph->weights[op->linear.parts[0].weight];
-    const Aim aim = original ? aim_for(graph, op) : AIM_NONE;
+    const Aim aim = aim_for(op, tape, original);
     int targets = 0;
     if (aim == AIM_OUTPUT) targets = w->rows;
     if (aim == AIM_INPUT) targets = w->cols;
@@ -218,6 +271,7 @@ QuernStatus qn_moments_gather(Moments *m, const Op *op, int expert, const Tape *
         .expert = expert,
         .tape = tape,
         .original = original,
+        .residual = find_residual(graph, op),
         .rows = new_floats(2 * BATCH, w->cols, &failed),
         .targets = new_floats(2 * BATCH, targets, &failed),
         .in = new_floats(BATCH, graph->values[op->linear.in].width, &failed),

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "base/pages.h"
+#include "study/calibrate/heads.h"
 #include "study/calibrate/metric.h"
 #include "study/calibrate/sample.h"
 #include "study/calibrate/survey.h"
@@ -50,7 +51,8 @@ static size_t op_bytes(const Calibration *c, const WeightType *const *types, con
         const size_t moments = cols * (2 * cols + targets); /* H, its factor, and the cross sums */
         const size_t rows =
             GATHERED_ROWS * (cols + targets) + cols * THREAD_ROWS * qn_pool_threads(c->runner.pool);
-        fitting += (moments + rows) * sizeof(float);
+        const size_t waves = qn_gives_heads(g, op) ? g->values[op->out].width * cols : 0;
+        fitting += (moments + rows + waves) * sizeof(float);
     }
     return op->out == main_output(g) ? fitting : MAX(running, fitting);
 }
