@@ -55,6 +55,14 @@ def test_later_matrices_make_up_for_earlier_ones(bench, tmp_path):
     assert ours < 0.5 * plain
 
 
+def test_a_matrix_that_adds_little_to_the_residual_is_not_remade(tmp_path):
+    model = gentle()
+    model.tensors["model.layers.1.self_attn.o_proj.weight"] /= 100
+    bench, ours = Bench(tmp_path, model), tmp_path / "ours.gguf"
+    bench.make(ours, "Q4_0")
+    quern("convert-check", bench.checkpoint, ours)
+
+
 # Outliers before the output matrix
 
 
@@ -244,14 +252,25 @@ def test_the_comparison_script(tmp_path):
     bench.text.write_text(words(700, 1))
     bench.other.write_text(words(300, 2))
     model = bench.model.rename(tmp_path / "a<b.gguf")
-    flags = ["--llama", Path(need_program("llama-imatrix")).parent, "--work", tmp_path / "work"]
+    flags = ["--llama", Path(need_program("llama-perplexity")).parent, "--work", tmp_path / "work"]
     flags += ["--calibration", bench.text, "--text", f"words={bench.other}", "--judged", 1]
-    flags += ["--presets", "Q4_0", "--bits", 5, "--threads", 1, "--svg", tmp_path / "plot.svg"]
+    flags += [
+        "--chunks",
+        6,
+        "--presets",
+        "Q4_0",
+        "--bits",
+        5,
+        "--threads",
+        1,
+        "--svg",
+        tmp_path / "plot.svg",
+    ]
     flags += ["--variant", "Q4_0 --rescale-norms --output-tensor-type q5_1"]
     command = [sys.executable, ROOT / "scripts" / "compare-calibration", *map(str, flags), model]
     table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
     variant = "Q4_0 `--rescale-norms --output-tensor-type q5_1`"
     assert [row[1] for row in rows] == ["Q4_0", "`--bpw 5`", variant]
-    assert all(float(row[-2]) > 0 and float(row[-1]) < 0.8 for row in rows)
+    assert all(float(row[-2].split()[2]) > 0 and float(row[-1]) < 0.8 for row in rows)
     assert "a&lt;b, words" in (tmp_path / "plot.svg").read_text()
