@@ -297,13 +297,11 @@ static QuernStatus quantize_in_waves(const Fit *f, QuernError *err) {
     return allocated ? QUERN_OK : FAIL_MEMORY(err);
 }
 
-/* Few rows say little about many columns, so damping grows with their ratio. */
 static void prepare_metric(Fit *f, Grain grain) {
     const Moments *m = &f->moments;
     if (!memcmp(&grain, &f->metric.grain, sizeof(grain))) return;
-    const float cols_per_row = (float)f->cols / (float)MAX(m->n_rows, 1);
-    const Damping damping = {0.02f + 0.03f * cols_per_row, 0.02f + 0.5f * cols_per_row,
-                             (float)(f->lookup_cost * (double)m->n_rows)};
+    const Damping damping =
+        qn_usual_damping(f->cols, m->n_rows, (float)(f->lookup_cost * (double)m->n_rows));
     qn_metric_factor(&f->metric, m->square, damping, grain);
 }
 

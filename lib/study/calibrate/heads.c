@@ -55,6 +55,12 @@ bool qn_gives_heads(const Graph *g, const Op *op) {
     return s && !s->latent && s->heads.n_query && s->heads.n_kv && s->heads.size % N_WAVES == 0;
 }
 
+int qn_head_outputs(const Graph *g, const Op *op) {
+    if (!qn_gives_heads(g, op)) return 0;
+    const RopeStore *s = find_store(g, op);
+    return (s->heads.n_query * (s->gated ? 2 : 1) + s->heads.n_kv) * s->heads.size;
+}
+
 /* A norm over all heads at once is left out, which only makes the metric rougher. */
 static QuernStatus read_norm(Side *side, const OpRunner *runner, Norm norm, int size,
                              QuernError *err) {

@@ -9,6 +9,9 @@
 
 enum { N_WAVES = 8 };
 
+/* About what this leaves of the cost of such rows' errors. */
+#define HEAD_COST_LEFT 0.55
+
 typedef struct HeadRow {
     int wave;
     int first; /* of its head's rows, counted from this one */
@@ -23,6 +26,9 @@ typedef struct HeadFeeds {
 
 /* Whether this op gives the queries and keys of one attention. */
 bool qn_gives_heads(const Graph *g, const Op *op);
+
+/* How many of an op's outputs, from its first on, are those of such heads. */
+int qn_head_outputs(const Graph *g, const Op *op);
 
 /* `tape` has such an op's output. Free the feeds even on failure. */
 QuernStatus qn_head_feeds_init(HeadFeeds *h, const Op *op, const Tape *tape, QuernError *err);

@@ -7,6 +7,7 @@
 #include "base/math.h"
 #include "study/calibrate/balance.h"
 #include "study/calibrate/feedback.h"
+#include "study/calibrate/heads.h"
 #include "study/calibrate/sums.h"
 #include "study/calibrate/trials.h"
 #include "study/inputs.h"
@@ -274,6 +275,8 @@ static QuernStatus try_part(Pricer *p, const Part *part, const TrialRows *rows,
     Tally *tally = &p->tallies[part->id];
     TrialResults results;
     TRY(qn_run_trials(&results, p->runner->pool, rows, tokens, tokens ? &p->metric : NULL, err));
+    if (part->first_gradient + part->n_rows <= qn_head_outputs(p->s->graph, p->op))
+        for (int id = 0; id < N_TYPE_IDS; id++) results.products.fed[id] *= HEAD_COST_LEFT;
     add_errors(&tally->sums.own, &results.own);
     add_errors(&tally->sums.products, &results.products);
     for (int b = 0; b < 2; b++) tally->sums.inputs[b] += results.inputs[b];
@@ -357,9 +360,7 @@ static QuernStatus make_metric(Pricer *p, const TrialTokens *tokens, QuernError 
     if (p->s->c->params.rescale_norms && qn_can_balance(p->s->graph, p->op))
         TRY(balance(p, tokens->n, err));
     TRY(qn_metric_init(&p->metric, p->cols, p->runner->pool, err));
-    const float cols_per_row = (float)p->cols / (float)p->moments.n_rows;
-    const Damping damping = {0.02f + 0.03f * cols_per_row, 0.02f + 0.5f * cols_per_row,
-                             lookup_damping(p)};
+    const Damping damping = qn_usual_damping(p->cols, p->moments.n_rows, lookup_damping(p));
     qn_metric_factor(&p->metric, p->moments.square, damping, COARSEST_GRAIN);
     return QUERN_OK;
 }
