@@ -212,6 +212,9 @@ static void try_sample(Fit *f) {
     int n = 0;
     find_wanted(f);
     aim_sample(f);
+    /* The error that aiming left is no rounding's doing, and its noise would drown the trials. */
+    memset(f->wanted, 0, sizeof(float) * f->moments.n_held * f->n_sampled);
+    add_outputs(f, f->wanted, 1, f->moments.held, f->moments.n_held, f->aimed);
     /* Trial 0 is plain rounding, and trial 1 has feedback. */
     f->trials[n++] = (Trial){part->type, false, 0};
     f->trials[n++] = (Trial){part->type, usable, 0};

@@ -23,6 +23,7 @@ typedef struct Gatherer {
     int expert;
     const Tape *tape, *original;
     Summer summer;
+    size_t n_summed;  /* tokens before those that are held */
     ValueId residual; /* by which tokens are weighed; may be 0 */
 
     float *rows, *targets; /* up to two batches that are not summed yet */
@@ -126,9 +127,11 @@ static float residual_rms(const Gatherer *g, size_t token) {
  * the few tokens with massive activations would rule the sums.
  *
  * But a text's first token, once it is massive, is an attention sink. Every later token reads its
- * key and value, so that it bears over half of what the values' errors cost. */
+ * key and value, so that it bears over half of what the values' errors cost. A held token is
+ * never weighed so, or one or two would judge for all. */
 static float token_weight(const Gatherer *g, size_t token) {
-    const bool adds = g->residual == g->op->out, is_first = token % g->tape->length == 0;
+    const bool adds = g->residual == g->op->out;
+    const bool is_first = token % g->tape->length == 0 && token < g->n_summed;
     if (!adds && !is_first) return 1;
     const float rms = residual_rms(g, token), weight = adds && rms > 0x1p-20f ? 1 / rms : 1;
     if (!is_first) return weight;
@@ -218,7 +221,8 @@ static QuernStatus take_batch(const Gatherer *g, size_t first, int n, float *row
     return QUERN_OK;
 }
 
-static QuernStatus gather(Gatherer *g, size_t n_summed, QuernError *err) {
+static QuernStatus gather(Gatherer *g, QuernError *err) {
+    const size_t n_summed = g->n_summed;
     Moments *m = g->m;
     const WeightId bias = g->op->linear.parts[0].bias;
     if (m->aim == AIM_OUTPUT && bias)
@@ -271,6 +275,7 @@ QuernStatus qn_moments_gather(Moments *m, const Op *op, int expert, const Tape *
         .expert = expert,
         .tape = tape,
         .original = original,
+        .n_summed = tape_rows(tape) - n_held,
         .residual = find_residual(graph, op),
         .rows = new_floats(2 * BATCH, w->cols, &failed),
         .targets = new_floats(2 * BATCH, targets, &failed),
@@ -279,8 +284,7 @@ QuernStatus qn_moments_gather(Moments *m, const Op *op, int expert, const Tape *
         .residuals = new_floats(BATCH, targets, &failed),
         .bias = new_floats(1, targets, &failed),
     };
-    const QuernStatus status =
-        failed ? FAIL_MEMORY(err) : gather(&g, tape_rows(tape) - n_held, err);
+    const QuernStatus status = failed ? FAIL_MEMORY(err) : gather(&g, err);
     qn_summer_free(&g.summer);
     free(g.rows);
     free(g.targets);
