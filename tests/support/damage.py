@@ -15,6 +15,11 @@ from quant_files import Tensor, llama_keys, read_gguf, write_gguf
 SCALES = {"q4_1": [0, 2], "q5_1": [0, 2], "q4_K": [0, 2], "q5_K": [0, 2], "q2_K": [80, 82],
           "q3_K": [108], "q6_K": [208]}  # fmt: skip
 
+# NVFP4's scales, by their byte.
+E4M3 = np.array(
+    [(i & 7) / 512 if i < 8 else (8 + (i & 7)) * 2.0 ** (i // 8 - 10) for i in range(127)]
+)
+
 
 def floats(tensor):
     if tensor.type == "bf16":
@@ -36,6 +41,11 @@ class Matrix:
         self.blocks = np.frombuffer(tensor.data, "u1").reshape(tensor.dims[1], -1, block_bytes)
 
     def scale(self, blocks, factor):
+        if self.tensor.type == "nvfp4":
+            # They lie an eighth apart, so a small factor can hold only on average.
+            places = np.interp(E4M3[blocks[..., :4]] * factor, E4M3, range(len(E4M3)))
+            blocks[..., :4] = places + np.random.default_rng(0).random(places.shape)
+            return
         for at in SCALES.get(self.tensor.type, [0]):
             blocks[..., at : at + 2].view("<f2")[...] *= factor
 

@@ -301,7 +301,8 @@ def test_calibrated_files_pass(deep, preset, tmp_path):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
-    "preset", "Q8_0 Q6_K Q5_0 Q4_1 Q4_K_S IQ4_NL Q3_K_S IQ3_S IQ3_XXS Q2_K IQ2_M IQ2_XXS".split()
+    "preset",
+    "Q8_0 Q6_K Q5_0 Q4_1 Q4_K_S IQ4_NL NVFP4 Q3_K_S IQ3_S IQ3_XXS Q2_K IQ2_M IQ2_XXS".split(),
 )
 def test_each_fault_shows_at_each_width(deep, preset, weighted, tmp_path):
     imatrix = write_imatrix(tmp_path / "i.gguf", random_means(deep.file))

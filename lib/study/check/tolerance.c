@@ -46,6 +46,7 @@ TypeLimits qn_type_limits(const WeightType *type, Method method, double upstream
         .group = type->group,
         .keeps = calibrated ? KEEPS_NOTHING : type->loss.keeps,
         .is_float = !type->unpack,
+        .has_high_floor = type->id == TYPE_NVFP4,
     };
 }
 
@@ -88,6 +89,14 @@ double qn_value_limit(const TypeLimits *limits, double fresh, double energy) {
 
     /* Now and then a repair cancels a weight of ordinary size, but not an outlier. */
     return limits->upstream > 0 ? MAX(limit, 12 * energy) : limit;
+}
+
+/* A high floor would hide as much as the rounding loses, where few groups are small enough to need
+ * it. So it fades from four times its magnitude on. */
+double qn_tensor_floor(const TypeLimits *limits, double energy) {
+    const double reach = 16 * limits->floor;
+    return limits->has_high_floor && energy > reach ? limits->floor * reach / energy
+                                                    : limits->floor;
 }
 
 /* Least squares shrinks values by about their error, and clipping outliers by a little more. Some

@@ -16,6 +16,7 @@ typedef struct TypeLimits {
     int group;        /* values that share a scale */
     Keeps keeps;
     bool is_float;
+    bool has_high_floor; /* one that usual weights come near */
 } TypeLimits;
 
 /* The relative squared error of rounding normally distributed weights to a type. */
@@ -31,6 +32,9 @@ TypeLimits qn_type_limits(const WeightType *type, Method method, double upstream
 double qn_tensor_limit(const TypeLimits *limits, double fresh, double energy);
 double qn_block_limit(const TypeLimits *limits, double fresh, double energy);
 double qn_value_limit(const TypeLimits *limits, double fresh, double energy);
+
+/* The floor that counts over a whole tensor, whose values have this mean square. */
+double qn_tensor_floor(const TypeLimits *limits, double energy);
 
 /* The range of the best-fitting factor between `count` values and their source. `fresh` is a
  * relative error. */

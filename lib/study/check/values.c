@@ -281,6 +281,7 @@ static void judge(const Comparer *c, size_t n_tasks) {
     const int64_t *dims = p->wanted->dims;
     const double count = (double)(dims[0] * p->rows * dims[2] * dims[3]);
     const double energy = all.sums.energy, fresh = relative(all.fresh_error, energy);
+    const double floor = qn_tensor_floor(&p->limits, energy / count);
     const bool small = count < 16 * MAX_BLOCK_VALUES;
 
     CheckResult *result = c->check->result;
@@ -288,7 +289,7 @@ static void judge(const Comparer *c, size_t n_tasks) {
     *r = (TensorResult){
         .source = p->wanted,
         .type = p->found->type,
-        .error = relative(all.sums.error - p->limits.floor * count, energy),
+        .error = relative(all.sums.error - floor * count, energy),
         .fresh_error = fresh,
         .limit = (small ? qn_block_limit : qn_tensor_limit)(&p->limits, fresh, 1),
         .worst = isnan(all.sums.error) ? INFINITY : all.block_error,
