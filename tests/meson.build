@@ -95,6 +95,16 @@ foreach name : unit_tests
     c_args: name in ['os', 'output'] and os == 'linux' ? '-DOS_LINUX' : [],
   )
   test(name, exe, protocol: 'tap', env: unit_env, timeout: 300)
+
+  # Calibration's sums are no op, so quern-ops does not reach them.
+  if name == 'gradients' and is_variable('emulated_ops')
+    emulated = executable(
+      'test-gradients-avx512',
+      objects: [exe.extract_all_objects(recursive: false), emulated_ops.extract_objects(emulated_sources)],
+      link_with: tiny, dependencies: [quern_dep, cmocka],
+    )
+    test('outer-avx512-emulated', emulated, args: 'outer_*', protocol: 'tap', env: unit_env, timeout: 300)
+  endif
 endforeach
 
 if is_variable('emulation')

@@ -469,7 +469,8 @@ TEST(outer_products_are_those_of_rows_that_were_rounded_once) {
         }
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_transposed_product_reads_part_of_a_matrix_of_any_type),
         cmocka_unit_test(rounding_is_unbiased_for_heavy_tails_of_any_size),

@@ -124,6 +124,7 @@ static const Case checked[] = {
     {EXPERTS(5, 3) = 2, .rows = 13, .cols = 40, .outputs = 45, .gated = true, .bias = true,
      .activation = ACT_CLAMPED_SILU, ONCE},
     {EXPERTS(3, 2) = 1, .rows = 6, .cols = 32, .outputs = 64, .gated = true},
+    {EXPERTS(3, 2) = 2, .rows = 9, .cols = 96, .outputs = 20, .gated = true, FIXED},
     {EXPERTS(3, 2) = 1, .rows = 530, .cols = 32, .outputs = 7, .combined = true, .bias = true,
      .residual = true, ONCE},
     {EXPERTS(17, 1) = 1, .rows = 17, .cols = 64, .outputs = 5,
@@ -211,7 +212,7 @@ static int usual_type(OpKind kind) {
 
 static bool is_in(CaseSet set, const Case *c, int type) {
     if (c->fixed_point && c->kind == OP_ATTEND && type != TYPE_F32) return false;
-    if (c->fixed_point && c->kind == OP_LINEAR && !takes_fixed_point(type)) return false;
+    if (c->fixed_point && c->kind != OP_ATTEND && !takes_fixed_point(type)) return false;
     if (set != CASES_BRIEF) return true;
     if (c->brief == EACH_TYPE) return !(takes_cache_types(c->kind) && cache_types[type].cpu_only);
     return c->brief == ONE_TYPE && type == usual_type(c->kind);
