@@ -1,6 +1,6 @@
 /* Each matrix is first tried on a sample of its rows, against tokens that its moments never saw.
  * That settles how far to move the weights towards the original's outputs, and whether to use
- * feedback at all. Then its rows are quantized in tiles, which do not depend on the threads. */
+ * feedback at all. Then tiles.c quantizes all of its rows. */
 #include "study/calibrate/fit.h"
 
 #include <math.h>
@@ -9,51 +9,11 @@
 
 #include "base/math.h"
 #include "quant/encode.h"
-#include "study/calibrate/balance.h"
 #include "study/calibrate/blas.h"
-#include "study/calibrate/feedback.h"
-#include "study/calibrate/heads.h"
+#include "study/calibrate/tiles.h"
 #include "study/inputs.h"
 
-enum { SAMPLE_ROWS = 64, BALANCE_ROWS = 1024, LEAST_HELD = 8 };
-
-typedef struct Worker {
-    Rounder *rounder;
-    float *rows, *shifts; /* TILE_WIDTH rows each */
-    QuernError failure;
-} Worker;
-
-typedef struct Trial {
-    const WeightType *type;
-    bool feedback;
-    double error;
-} Trial;
-
-typedef struct Fit {
-    Fitting *job;
-    const OpRunner *runner;
-    const Op *op;
-    Worker *workers;
-    Moments moments;   /* zero for a table */
-    bool cross_solved; /* the moments' cross sums have been multiplied by H's inverse */
-    Metric metric;
-    Balance balance;
-    HeadFeeds heads; /* zero unless the op gives queries and keys */
-
-    /* The matrix in hand. */
-    FitPart *part;
-    WeightId id;
-    int first_row, n_rows, cols;
-    int first_output;   /* of the op's */
-    double lookup_cost; /* of an error in a weight, as if of that in one token's output */
-    float shift_share;  /* the share of its shift that a weight gets */
-    bool feedback;
-
-    int n_sampled, sampled[BALANCE_ROWS];
-    float *sample, *aimed; /* its weights as they are, and shifted */
-    float *wanted;         /* for each held token, the products that the sample should give */
-    Trial trials[2];
-} Fit;
+enum { LEAST_HELD = 8 };
 
 static QuernStatus read_sample(Fit *f, int limit, QuernError *err) {
     f->n_sampled = MIN(limit, f->n_rows);
@@ -65,42 +25,6 @@ static QuernStatus read_sample(Fit *f, int limit, QuernError *err) {
     }
     qn_balance_rows(&f->balance, f->sample, f->n_sampled, f->cols);
     return QUERN_OK;
-}
-
-/* How rows would have to change for the least error in their products, with the damping holding
- * them back. `indexes` counts from `first`; NULL means 0, 1, 2 and so on. */
-static void find_shifts(const Fit *f, Worker *w, const float *rows, int n, int first,
-                        const int *indexes) {
-    const Moments *m = &f->moments;
-    const size_t cols = f->cols;
-    if (m->aim == AIM_INPUT) {
-        memset(w->shifts, 0, n * cols * sizeof(float));
-        qn_add_product(w->shifts, f->cols, n, f->cols, f->cols, 1, (Operand){rows, f->cols, false},
-                       (Operand){m->cross, f->cols, false});
-    }
-    for (int i = 0; m->aim == AIM_OUTPUT && i < n; i++) {
-        const float *cross = m->cross + (first + (indexes ? indexes[i] : i)) * cols;
-        for (size_t j = 0; j < cols; j++)
-            w->shifts[i * cols + j] = cross[j] + rows[i * cols + j] * f->metric.added[j];
-    }
-    if (!f->cross_solved) qn_metric_solve(&f->metric, w->shifts, n, qn_rounder_tile(w->rounder));
-    for (size_t i = 0; m->aim == AIM_OUTPUT && i < n * cols; i++) w->shifts[i] -= rows[i];
-}
-
-static void shift_rows(const Fit *f, float *rows, const float *shifts, int n) {
-    for (size_t i = 0; f->shift_share > 0 && i < (size_t)n * f->cols; i++)
-        if (isfinite(shifts[i])) rows[i] += f->shift_share * shifts[i];
-}
-
-static void encode(const Fit *f, Worker *w, const WeightType *type, bool feedback, int n,
-                   uint8_t *out) {
-    const size_t cols = f->cols;
-    for (size_t i = 0; i < n * cols; i++)
-        w->rows[i] = MAX(MIN(w->rows[i], type->limit), -type->limit);
-    if (feedback) qn_round_rows(w->rounder, &f->metric, type, w->rows, n, out);
-    for (int i = 0; !feedback && i < n; i++)
-        qn_encode_weighted(type, out + type_bytes(type, i * cols), w->rows + i * cols,
-                           f->metric.usable ? f->metric.importance : NULL, cols);
 }
 
 /* out (held tokens by sampled rows) += factor * inputs * rows' */
@@ -138,25 +62,26 @@ static void round_inputs(float *out, const float *in, size_t n, int block) {
 
 static void run_trial(void *arg, int task, int thread) {
     Fit *f = arg;
-    Trial *trial = &f->trials[task];
+    const WeightType *type = f->part->type;
     Worker *w = &f->workers[thread];
     const size_t n_values = (size_t)f->n_sampled * f->cols;
     memcpy(w->rows, f->aimed, n_values * sizeof(float));
-    encode(f, w, trial->type, trial->feedback, f->n_sampled, (uint8_t *)w->shifts);
-    qn_decode(trial->type, w->rows, w->shifts, n_values);
+    qn_encode_rows(f, w, task && f->metric.usable, f->n_sampled, (uint8_t *)w->shifts);
+    qn_decode(type, w->rows, w->shifts, n_values);
 
     double error = 0;
     for (size_t i = 0; i < n_values; i++)
         error += (double)(w->rows[i] - f->sample[i]) * (w->rows[i] - f->sample[i]);
     /* With no held tokens, a tiny multiple of the weights' own error still ranks the types. */
-    trial->error = error * MAX(f->lookup_cost * f->moments.n_held, 1e-30);
+    f->trial_errors[task] = error * MAX(f->lookup_cost * f->moments.n_held, 1e-30);
     for (int first = 0; first < f->moments.n_held; first += TILE_WIDTH) {
         const int n = MIN(TILE_WIDTH, f->moments.n_held - first);
         float misses[TILE_WIDTH * SAMPLE_ROWS];
         round_inputs(w->shifts, f->moments.held + (size_t)first * f->cols, (size_t)n * f->cols,
-                     input_block(trial->type));
+                     input_block(type));
         find_misses(f, misses, w->shifts, first, n, w->rows);
-        for (int i = 0; i < n * f->n_sampled; i++) trial->error += (double)misses[i] * misses[i];
+        for (int i = 0; i < n * f->n_sampled; i++)
+            f->trial_errors[task] += (double)misses[i] * misses[i];
     }
 }
 
@@ -201,103 +126,25 @@ static void aim_sample(Fit *f) {
     f->shift_share = 0;
     if (!f->moments.aim || !f->metric.usable || f->moments.n_held < LEAST_HELD) return;
     if (qn_is_trained_for(f->part->type, f->sample, (size_t)f->n_sampled * f->cols)) return;
-    find_shifts(f, w, f->sample, f->n_sampled, 0, f->sampled);
+    qn_find_shifts(f, w, f->sample, f->n_sampled, 0, f->sampled);
     f->shift_share = fminf(best_shift_share(f, w->shifts), largest_shift_share(f, w->shifts));
-    shift_rows(f, f->aimed, w->shifts, f->n_sampled);
+    qn_shift_rows(f, f->aimed, w->shifts, f->n_sampled);
 }
 
 static void try_sample(Fit *f) {
     FitPart *part = f->part;
     const bool usable = f->metric.usable;
-    int n = 0;
     find_wanted(f);
     aim_sample(f);
     /* The error that aiming left is no rounding's doing, and its noise would drown the trials. */
     memset(f->wanted, 0, sizeof(float) * f->moments.n_held * f->n_sampled);
     add_outputs(f, f->wanted, 1, f->moments.held, f->moments.n_held, f->aimed);
-    /* Trial 0 is plain rounding, and trial 1 has feedback. */
-    f->trials[n++] = (Trial){part->type, false, 0};
-    f->trials[n++] = (Trial){part->type, usable, 0};
-    qn_pool_run(f->runner->pool, n, run_trial, f);
+    qn_pool_run(f->runner->pool, COUNT(f->trial_errors), run_trial, f);
 
     f->feedback =
-        usable && (f->moments.n_held < LEAST_HELD || f->trials[1].error < f->trials[0].error);
-    part->outcome.plain_error += f->trials[0].error;
-    part->outcome.error += f->trials[f->feedback ? 1 : 0].error;
-}
-
-static void read_aimed(const Fit *f, Worker *w, float *rows, int first, int n) {
-    if (qn_weight_rows(f->runner->model, f->id, f->first_row + first, n, rows, &w->failure)) return;
-    qn_balance_rows(&f->balance, rows, n, f->cols);
-    if (f->shift_share > 0) find_shifts(f, w, rows, n, first, NULL);
-    shift_rows(f, rows, w->shifts, n);
-}
-
-static void quantize_tile(void *arg, int task, int thread) {
-    const Fit *f = arg;
-    Worker *w = &f->workers[thread];
-    const int first = task * TILE_WIDTH, n = MIN(TILE_WIDTH, f->n_rows - first);
-    read_aimed(f, w, w->rows, first, n);
-    encode(f, w, f->part->type, f->feedback, n,
-           f->part->bytes + type_bytes(f->part->type, (size_t)(f->first_row + first) * f->cols));
-}
-
-/* A wave has an eighth of the rows, so its tiles are narrower, to leave work for more threads. */
-enum { WAVE_TILE = TILE_WIDTH / 2 };
-
-typedef struct Wave {
-    const Fit *fit;
-    float *matrix; /* each row's aimed weights, and once it is rounded, its errors */
-    int *rows, n_rows;
-} Wave;
-
-static void aim_tile(void *arg, int task, int thread) {
-    const Wave *wave = arg;
-    const Fit *f = wave->fit;
-    const int first = task * TILE_WIDTH;
-    read_aimed(f, &f->workers[thread], wave->matrix + (size_t)first * f->cols, first,
-               MIN(TILE_WIDTH, f->n_rows - first));
-}
-
-static void quantize_wave_tile(void *arg, int task, int thread) {
-    const Wave *wave = arg;
-    const Fit *f = wave->fit;
-    const WeightType *type = f->part->type;
-    Worker *w = &f->workers[thread];
-    const int *rows = wave->rows + task * WAVE_TILE;
-    const size_t n = MIN(WAVE_TILE, wave->n_rows - task * WAVE_TILE), cols = f->cols;
-    const size_t row_bytes = type_bytes(type, cols);
-    uint8_t *blocks = (uint8_t *)w->shifts;
-    for (size_t i = 0; i < n; i++) {
-        const float *aimed = wave->matrix + rows[i] * cols;
-        memcpy(w->rows + i * cols, aimed, cols * sizeof(float));
-        qn_head_pull(&f->heads, f->first_output + rows[i], w->rows + i * cols, aimed, f->cols);
-    }
-    encode(f, w, type, true, (int)n, blocks);
-    qn_decode(type, w->rows, blocks, n * cols);
-    for (size_t i = 0; i < n; i++) {
-        memcpy(f->part->bytes + rows[i] * row_bytes, blocks + i * row_bytes, row_bytes);
-        for (size_t j = 0; j < cols; j++) wave->matrix[rows[i] * cols + j] -= w->rows[i * cols + j];
-    }
-}
-
-static QuernStatus quantize_in_waves(const Fit *f, QuernError *err) {
-    Pool *pool = f->runner->pool;
-    Wave wave = {.fit = f,
-                 .matrix = calloc(f->n_rows, f->cols * sizeof(float)),
-                 .rows = calloc(f->n_rows, sizeof(int))};
-    const bool allocated = wave.matrix && wave.rows;
-    if (allocated) qn_pool_run(pool, DIV_UP(f->n_rows, TILE_WIDTH), aim_tile, &wave);
-    for (int index = 0; allocated && index < N_WAVES; index++) {
-        wave.n_rows = 0;
-        for (int row = 0; row < f->n_rows; row++)
-            if (f->heads.rows[f->first_output + row].wave == index) wave.rows[wave.n_rows++] = row;
-        if (wave.n_rows)
-            qn_pool_run(pool, DIV_UP(wave.n_rows, WAVE_TILE), quantize_wave_tile, &wave);
-    }
-    free(wave.matrix);
-    free(wave.rows);
-    return allocated ? QUERN_OK : FAIL_MEMORY(err);
+        usable && (f->moments.n_held < LEAST_HELD || f->trial_errors[1] < f->trial_errors[0]);
+    part->outcome.plain_error += f->trial_errors[0];
+    part->outcome.error += f->trial_errors[f->feedback];
 }
 
 static void prepare_metric(Fit *f, Grain grain) {
@@ -365,14 +212,7 @@ static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
         if (!f->feedback) outcome->n_plain++;
         if (!f->moments.n_rows) outcome->n_unreached++;
     }
-
-    if (f->feedback && f->heads.size)
-        TRY(quantize_in_waves(f, err));
-    else
-        qn_pool_run(f->runner->pool, DIV_UP(f->n_rows, TILE_WIDTH), quantize_tile, f);
-    for (int i = 0; i < qn_pool_threads(f->runner->pool); i++)
-        if (f->workers[i].failure.status) return FAIL_MEMORY(err);
-    return QUERN_OK;
+    return qn_quantize_rows(f, err);
 }
 
 static QuernStatus fit_expert(Fit *f, int expert, QuernError *err) {

@@ -13,7 +13,7 @@ typedef struct Outcome {
 } Outcome;
 
 typedef struct FitPart {
-    const WeightType *type; /* quantized, with an encoder; NULL leaves the part out */
+    const WeightType *type; /* quantized; NULL leaves the part out */
     uint8_t *bytes;
     Outcome outcome;
 } FitPart;
@@ -34,5 +34,5 @@ QuernStatus qn_fit(Fitting *fitting, QuernError *err);
 void qn_fitting_free(Fitting *fitting);
 
 static inline bool suits_rows(const WeightType *type, int64_t cols) {
-    return type && type->unpack && type->encode && cols % type->block_values == 0;
+    return type && type->unpack && cols % type->block_values == 0;
 }

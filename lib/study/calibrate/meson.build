@@ -24,6 +24,7 @@ lib_sources += files(
   'sums.c',
   'survey.c',
   'tape.c',
+  'tiles.c',
   'trials.c',
 )
 
