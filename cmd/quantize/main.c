@@ -306,16 +306,15 @@ static const Section sections[] = {
     {"Importance",
      "An importance matrix says how much each column of each matrix matters, and lowers the loss "
      "at every size. Under four bits, use one; IQ1 needs one, or --calibrate. Both of llama.cpp's "
-     "formats are read. One that "
-     "lacks a layer's matrix, or was made for other shapes, is refused before the work starts. "
-     "Tensors that no run reaches, such as a prediction block's, need no entry."},
+     "formats are read. One that lacks a layer's matrix, or was made for other shapes, is refused "
+     "before the work starts. Tensors that no run reaches, such as a prediction block's, need no "
+     "entry."},
     {"Calibration",
      "--calibrate runs the model on text, one op at a time, and rounds each matrix so that its "
      "errors cancel on such text and make up for those of the matrices before it. The types are "
      "those of TYPE with an importance matrix. Weights then move further than in plain rounding, "
-     "so the report's "
-     "errors grow although the model is closer; -v shows the errors in outputs. The file aims at "
-     "the original's logits, and takes the original's adapters.\n\n"
+     "so the report's errors grow although the model is closer; -v shows the errors in outputs. "
+     "The file aims at the original's logits, and takes the original's adapters.\n\n"
      "The model writes that text itself, from --seed: prose, code, mathematics, other languages, "
      "and chat in its own template. For this a rounded copy of it has to fit in memory. TEXT adds "
      "the kinds of text that the model is for, and gives a third of the chunks, or as many as it "
@@ -326,10 +325,10 @@ static const Section sections[] = {
      "Options for types win over them. --bpw counts the tensors, as the report does, and --size "
      "the whole file. With --dry-run they only choose, and --save-recipe keeps the choice.\n\n"
      "After an interruption the same command goes on from OUT.calibration, and gives the same "
-     "bytes. State from another model, text or seed is discarded. The disk needs room for both the "
-     "state "
-     "and OUT, which is checked before the work, as is memory. The bytes of a calibrated "
-     "file do not depend on the threads, but may on the CPU and the release of OpenBLAS."},
+     "bytes. State from another model, text or seed is discarded. The disk needs room for both "
+     "the state and OUT, which is checked before the work, as is memory. The bytes of a "
+     "calibrated file do not depend on the threads, but may on the CPU and the release of "
+     "OpenBLAS."},
     {"Output",
      "OUT appears whole or not at all, and its bytes depend on neither the threads nor the CPU. A "
      "weight that is NaN, infinite or too large for its type is an error that gives its place. A "

@@ -74,9 +74,11 @@ static bool starts_as_gguf(const char *path) {
 static bool is_text(const char *word) {
     struct stat info;
     char config[PATH_MAX];
+    /* Even a damaged model is no text, or OUT would be taken for IN. */
+    if (text_ends(text_of(word), TEXT(".gguf"))) return false;
     if (stat(word, &info)) {
         const bool is_option = word[0] == '-' && word[1];
-        return !is_option && !is_type(word) && !text_ends(text_of(word), TEXT(".gguf"));
+        return !is_option && !is_type(word);
     }
     if (S_ISDIR(info.st_mode))
         return qn_path(config, NULL, "%s/config.json", word) || stat(config, &info);
@@ -150,7 +152,7 @@ QuernStatus open_sample(QuantizeJob *job, CalibrationParams *p, QuernError *err)
     p->text = &work.chunks;
     p->n_text_chunks =
         is_alone ? p->n_chunks : MIN(qn_text_chunks(p->n_chunks, given.share), n_there);
-    const int n_former = given.n_chunks ? given.n_chunks : MAX(limits.most_tokens / p->length, 2);
+    const int n_former = given.n_chunks ? given.n_chunks : MAX(limits.former_tokens / p->length, 2);
     if (!asks_for_sample) p->n_former_chunks = MIN(n_former, n_there);
     return QUERN_OK;
 }

@@ -12,9 +12,8 @@
 typedef struct Observation {
     const Op *op;
     int expert, n_rows;
-    FloatRows in; /* after the op's norm; an embed op has none */
-    FloatRows
-        out; /* the gradient of its parts' products side by side, or of an embed op's output */
+    FloatRows in;  /* after the op's norm; an embed op has none */
+    FloatRows out; /* the gradient of its parts' products side by side, or of embeddings */
 } Observation;
 
 /* Ops are seen from last to first, on the caller's thread, while the pool is idle. */

@@ -48,8 +48,7 @@ typedef struct TrainOp {
 typedef struct OpNode {
     const TrainOp *steps;
     OpNeeds needs;
-    bool
-        trains; /* it is observed, has an adapter or depends on one, so its output has a gradient */
+    bool trains; /* its output has a gradient: it is observed, or depends on an adapter */
     FloatRows buffers[N_BUFFER_KINDS];
 } OpNode;
 

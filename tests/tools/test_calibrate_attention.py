@@ -43,6 +43,14 @@ def test_the_rows_of_a_head_cancel_their_errors_along_its_other_side(model_type,
     assert queries < 0.5 and keys < 0.5 and values > 0.7
 
 
+def test_keys_that_serve_as_values_are_fitted_once(tmp_path):
+    """Or a run that stopped between the two would keep the wrong one."""
+    bench = Bench(tmp_path, gentle("gemma4_text"))
+    done = bench.run(tmp_path / "ours.gguf", "-v", "COPY", "--tensor-type", "blk.1.attn_k=q4_0")
+    assert "blk.1.attn_v.weight" not in dequantized(bench.model)
+    assert done.stderr.count(b"of the error") == 1
+
+
 def test_the_value_of_an_attention_sink_is_kept_best(tmp_path):
     model = gentle("gpt2")
     table = model.tensors["transformer.wpe.weight"]

@@ -69,6 +69,8 @@ def test_text_may_be_left_out_wherever_the_flag_stands(bench, tmp_path):
         said = quern("quantize", flag, typo, *operands, "Q4_0", status=1, cwd=tmp_path).stderr
         assert f"{typo}: No such file" in said.decode()
     quern("quantize", flag, "", model, out, "Q4_0", status=1)
+    pointer = shutil.copy(bench.text, tmp_path / "pointer.gguf")
+    assert b"pointer.gguf" in quern("quantize", flag, pointer, model, "Q4_0", status=1).stderr
 
 
 def test_a_chunk_depends_on_the_seed_and_not_on_the_threads_or_the_count(bench, tmp_path):
@@ -178,6 +180,16 @@ def test_state_keeps_the_sample_whatever_would_be_written_now(bench, tmp_path):
     text = [bench.text, "--text-share"]
     for change in [["-s", 1], [*text, 1], [bench.text], [bench.other], [*text, 0.5]]:
         assert [n_fitted(*flags, *change), n_fitted(*flags, *change)] == [1, 0]
+
+
+def test_a_token_that_the_model_lacks_is_refused_before_the_pricing(tmp_path):
+    model, state = gentle("mamba").save(tmp_path / "model"), tmp_path / "state"
+    tokens = np.array(chunks(model, state), "<i4")
+    tokens[:, 5] = 1 << 30
+    data, other = state.read_bytes(), tokens.tobytes()
+    state.write_bytes(data[:48] + struct.pack("<Q", zlib.crc32(data[32:48] + other)) + other)
+    flags = [*SMALL, "--dry-run", "--state", state, "--bpw", 12, "--calibrate", model]
+    assert b"has token 1073741824" in quern("quantize", *flags, status=1).stderr
 
 
 @pytest.mark.parametrize("name", ["0.1.0/llama-long", "calibration/text-alone"])

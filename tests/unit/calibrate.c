@@ -44,7 +44,7 @@ static double output_error(const WeightType *type, const uint8_t *blocks) {
 }
 
 static bool can_round(const WeightType *type) {
-    return type && type->unpack && type->encode;
+    return type && type->unpack;
 }
 
 TEST(feedback_beats_weighted_rounding_in_every_type) {
@@ -271,6 +271,26 @@ TEST(a_journal_keeps_only_whole_and_current_records) {
     assert_file_holds("state", "notes");
 }
 
+static bool keeps_all(const void *arg, const Journal *journal, uint64_t key) {
+    (void)arg, (void)journal, (void)key;
+    return true;
+}
+
+TEST(earlier_state_is_bound_to_new_settings_only_by_new_work) {
+    const Migration migration = {.fingerprints = {7, 7, 7}, .keeps = keeps_all};
+    Journal *journal;
+    assert_ok(qn_journal_open(&journal, "state", 7, NULL, &err));
+    assert_ok(qn_journal_add(journal, 1, "first", 5, &err));
+    qn_journal_close(journal, false);
+    for (uint64_t fingerprint = 8; fingerprint <= 9; fingerprint++) {
+        assert_ok(qn_journal_open(&journal, "state", fingerprint, &migration, &err));
+        assert_non_null(qn_journal_find(journal, 1, 5));
+        if (fingerprint == 9) assert_ok(qn_journal_add(journal, 2, "second", 6, &err));
+        qn_journal_close(journal, false);
+    }
+    assert_int_equal(count_records(9), 2);
+}
+
 static char **models;
 
 /* Longer than a pass of wanted rows, and than the tiny models' windows. */
@@ -314,17 +334,17 @@ TEST(a_tape_gives_the_bits_of_a_plain_run) {
     for (char **path = models; *path; path++) check_tape(*path);
 }
 
-static int32_t usual_tokens(int rows, int cols) {
+static int32_t former_tokens(int rows, int cols) {
     Weight matrices[] = {[1] = {.rows = rows, .cols = cols}};
     Op op = {.kind = OP_LINEAR, .out = 1, .linear.parts[0].weight = 1};
-    return qn_most_tokens(
+    return qn_former_tokens(
         &(Graph){.ops = &op, .n_ops = 1, .weights = matrices, .entries = {{.outputs = {2}}}});
 }
 
 TEST(only_very_wide_models_get_less_text) {
-    assert_int_equal(usual_tokens(4096, 14336), 32768);
-    assert_in_range(usual_tokens(3584, 18944), 24576, 25600);
-    assert_int_equal(usual_tokens(8192, 28672), 16384);
+    assert_int_equal(former_tokens(4096, 14336), 32768);
+    assert_in_range(former_tokens(3584, 18944), 24576, 25600);
+    assert_int_equal(former_tokens(8192, 28672), 16384);
 }
 
 int main(int argc, char **argv) {
@@ -341,6 +361,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(only_very_wide_models_get_less_text),
         cmocka_unit_test(allotting_is_as_cheap_as_trying_everything),
         SCRATCH_TEST(a_journal_keeps_only_whole_and_current_records),
+        SCRATCH_TEST(earlier_state_is_bound_to_new_settings_only_by_new_work),
     };
     models = argv + 1;
     const int failed = argc > 1 ? cmocka_run_group_tests(tapes, NULL, NULL)

@@ -42,7 +42,7 @@ static QuernStatus blend(Calibration *c, QuernError *err) {
     return status;
 }
 
-QuernStatus qn_find_tokens(Calibration *c, QuernError *err) {
+static QuernStatus fill_tokens(Calibration *c, QuernError *err) {
     if (!has_sample(c)) return blend(c, err);
     const uint8_t *saved = qn_journal_find(c->journal, TOKENS_KEY, tokens_bytes(c));
     if (saved) {
@@ -52,6 +52,17 @@ QuernStatus qn_find_tokens(Calibration *c, QuernError *err) {
     TRY(qn_check_sample_room(c, err));
     TRY(blend(c, err));
     return qn_journal_add(c->journal, TOKENS_KEY, c->tokens, tokens_bytes(c), err);
+}
+
+/* Pricing looks tokens up before any pass has checked them. */
+QuernStatus qn_find_tokens(Calibration *c, QuernError *err) {
+    TRY(fill_tokens(c, err));
+    const int32_t vocab_size = c->runner.graph->vocab_size;
+    for (size_t i = 0; i < (size_t)c->n_chunks * c->length; i++)
+        if (c->tokens[i] < 0 || c->tokens[i] >= vocab_size)
+            return FAIL(err, QUERN_ERR_FORMAT, "%s: has %d tokens, but the text has token %d",
+                        qn_source_name(c->source), vocab_size, c->tokens[i]);
+    return QUERN_OK;
 }
 
 /* Pieces and chunks may end inside a character. Zeros would make the text look binary. */

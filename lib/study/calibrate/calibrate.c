@@ -13,27 +13,27 @@
 
 enum { SCOUTED_ONE_IN = 4, SCOUTED_PER_COLUMN = 4 };
 
-enum { USUAL_TOKENS = 1 << 14 };
-
 /* A table as fine as Q6_K is a small part of a model's error, and gets half the text. */
 #define FINE_TABLE_ERROR 1e-3
 
-/* Below the fewest, a wide matrix would have hardly more inputs than columns. */
-enum { FEWEST_USUAL_TOKENS = 1 << 14, MOST_USUAL_TOKENS = 1 << 15 };
+/* With fewer, a wide matrix would have hardly more inputs than columns. */
+enum { USUAL_TOKENS = 1 << 14 };
+
+enum { FEWEST_FORMER_TOKENS = 1 << 14, MOST_FORMER_TOKENS = 1 << 15 };
 
 /* For the widest matrix and its activations, which leaves the rest of 8 GB to everything else. */
-#define USUAL_MEMORY 6.6e9
+#define FORMER_MEMORY 6.6e9
 
-int32_t qn_most_tokens(const Graph *g) {
-    double tokens = MOST_USUAL_TOKENS;
+int32_t qn_former_tokens(const Graph *g) {
+    double tokens = MOST_FORMER_TOKENS;
     for (const Op *op = g->ops; op < g->ops + g->n_ops; op++) {
         if (!has_matrices(op) || op->kind == OP_EXPERTS || op->out == main_output(g)) continue;
         const Weight *w = &g->weights[op->linear.parts[0].weight];
         const double wide = MAX(w->cols, w->rows), narrow = MIN(w->cols, w->rows);
-        const double floats = USUAL_MEMORY / sizeof(float) - wide * (wide + narrow);
+        const double floats = FORMER_MEMORY / sizeof(float) - wide * (wide + narrow);
         tokens = MIN(tokens, floats / (2 * wide + 3 * narrow));
     }
-    return (int32_t)MAX(tokens, FEWEST_USUAL_TOKENS);
+    return (int32_t)MAX(tokens, FEWEST_FORMER_TOKENS);
 }
 
 QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernError *err) {
@@ -43,8 +43,8 @@ QuernStatus qn_chunk_limits(const Source *source, ChunkLimits *limits, QuernErro
     const QuernStatus status = qn_source_graph(source, &g, &info, err);
     limits->longest = MIN(info.context_length, MAX_PASS_ROWS);
     if (g.max_positions) limits->longest = MIN(limits->longest, g.max_positions);
-    limits->most_tokens = status ? 0 : qn_most_tokens(&g);
-    limits->usual_tokens = MIN(limits->most_tokens, USUAL_TOKENS);
+    limits->former_tokens = status ? 0 : qn_former_tokens(&g);
+    limits->usual_tokens = USUAL_TOKENS;
     limits->can_write = !status && qn_can_write(source, &g);
     qn_graph_free(&g);
     return status;
@@ -86,12 +86,12 @@ void qn_calibration_close(Calibration *c, bool remove_state) {
     free(c);
 }
 
-QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,
-                                int length, QuernError *err) {
-    TRY(qn_tape_init(tape, &c->runner, MIN(DIV_UP(c->n_chunks - first, step), limit), length, err));
+/* On the chunks 0, `step` and so on. Free the tape even on failure. */
+static QuernStatus start_tape(const Calibration *c, Tape *tape, int step, QuernError *err) {
+    TRY(qn_tape_init(tape, &c->runner, DIV_UP(c->n_chunks, step), c->length, err));
     for (size_t i = 0; i < (size_t)tape->n_chunks; i++)
-        memcpy(tape->tokens + i * length, c->tokens + (first + i * step) * c->length,
-               length * sizeof(int32_t));
+        memcpy(tape->tokens + i * c->length, c->tokens + i * step * c->length,
+               c->length * sizeof(int32_t));
     return QUERN_OK;
 }
 
@@ -201,8 +201,13 @@ static QuernStatus fit_op(const CalibrationRun *r, int op, Tape *tape, Tape *ori
                  .rescale_norms = r->c->params.rescale_norms,
                  .most_shift = most_shift(r)};
     WeightId ids[MAX_PARTS];
-    for (int i = qn_op_weights(&r->graph->ops[op], ids); i--;)
-        if (is_pending(r, ids[i])) f.parts[i].type = r->types[tensor_of(r->c, ids[i])];
+    const int n = qn_op_weights(&r->graph->ops[op], ids);
+    for (int i = 0; i < n; i++) {
+        /* Keys that also serve as values are fitted once, as values. */
+        const bool comes_again = i + 1 < n && ids[i + 1] == ids[i];
+        if (is_pending(r, ids[i]) && !comes_again)
+            f.parts[i].type = r->types[tensor_of(r->c, ids[i])];
+    }
     QuernStatus status = qn_fit(&f, err);
     if (!status) status = save_fitting(r, &f, err);
     qn_fitting_free(&f);
@@ -225,7 +230,7 @@ static QuernStatus fit_tied(const CalibrationRun *r, QuernError *err) {
     const int enough = DIV_UP(SCOUTED_PER_COLUMN / saving * table->cols, c->length);
     const int step = MAX(MIN(c->n_chunks / enough, SCOUTED_ONE_IN * saving), 1);
     Tape tape;
-    QuernStatus status = qn_calibration_tape(c, &tape, 0, step, c->n_chunks, c->length, err);
+    QuernStatus status = start_tape(c, &tape, step, err);
     for (int i = 0; !status && i < last; i++) {
         qn_calibration_progress(c, "reading ahead", qn_ops_work(r->graph, 0, i),
                                 qn_ops_work(r->graph, 0, last + 1));
@@ -256,8 +261,8 @@ static QuernStatus run(CalibrationRun *r, QuernError *err) {
     int end = r->graph->n_ops;
     while (end && !has_pending(r, end - 1)) end--;
 
-    TRY(qn_calibration_tape(c, &r->original, 0, 1, c->n_chunks, c->length, err));
-    TRY(qn_calibration_tape(c, &r->quantized, 0, 1, c->n_chunks, c->length, err));
+    TRY(start_tape(c, &r->original, 1, err));
+    TRY(start_tape(c, &r->quantized, 1, err));
     r->quantized.overrides = c->overrides;
     int resumed = 0;
     while (resumed < end && !has_pending(r, resumed)) resumed++;

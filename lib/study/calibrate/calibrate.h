@@ -33,10 +33,10 @@ typedef struct CalibrationParams {
 } CalibrationParams;
 
 typedef struct ChunkLimits {
-    int32_t longest;      /* tokens in a chunk */
-    int32_t most_tokens;  /* as many as keep this model within about 8 GB, up to 32,768 */
-    int32_t usual_tokens; /* the default */
-    bool can_write;       /* a sample; an encoder cannot */
+    int32_t longest;       /* tokens in a chunk */
+    int32_t former_tokens; /* the default of release 0.1.0, by which its state is found */
+    int32_t usual_tokens;  /* the default */
+    bool can_write;        /* a sample; an encoder cannot */
 } ChunkLimits;
 
 /* Fails if calibration is not built in, or if quern cannot run this model. */

@@ -58,7 +58,10 @@ bool qn_gives_heads(const Graph *g, const Op *op) {
 int qn_head_outputs(const Graph *g, const Op *op) {
     if (!qn_gives_heads(g, op)) return 0;
     const RopeStore *s = find_store(g, op);
-    return (s->heads.n_query * (s->gated ? 2 : 1) + s->heads.n_kv) * s->heads.size;
+    const Linear *l = &op->linear;
+    const bool keys_are_values = linear_parts(l) == 3 && l->parts[1].weight == l->parts[2].weight;
+    const int n_keys = keys_are_values ? 0 : s->heads.n_kv;
+    return (s->heads.n_query * (s->gated ? 2 : 1) + n_keys) * s->heads.size;
 }
 
 /* A norm over all heads at once is left out, which only makes the metric rougher. */
@@ -228,7 +231,9 @@ void qn_head_feeds_free(HeadFeeds *h) {
 
 void qn_head_pull(const HeadFeeds *h, int output, float *row, const float *errors, int cols) {
     const float *feeds = h->feeds + (size_t)output * h->size;
-    errors += (ptrdiff_t)h->rows[output].first * cols;
-    for (int i = 0; i < h->size; i++, errors += cols)
-        for (int j = 0; feeds[i] != 0 && j < cols; j++) row[j] += feeds[i] * errors[j];
+    for (int i = 0; i < h->size; i++) {
+        if (feeds[i] == 0) continue;
+        const float *other = errors + (ptrdiff_t)(h->rows[output].first + i) * cols;
+        for (int j = 0; j < cols; j++) row[j] += feeds[i] * other[j];
+    }
 }

@@ -58,13 +58,8 @@ static inline bool is_fitted(const Calibration *c, const WeightType *const *type
 
 uint32_t qn_types_digest(const Calibration *c, const WeightType *const *types);
 
-/* Starts a tape on the first `length` tokens of the chunks `first`, `first + step` and so on. */
-QuernStatus qn_calibration_tape(const Calibration *c, Tape *tape, int first, int step, int limit,
-                                int length, QuernError *err);
-
-/* ChunkLimits.most_tokens. Release 0.1.0 took so many by default, and its state is found by this
- * number, so the rule has to stay. */
-int32_t qn_most_tokens(const Graph *g);
+/* ChunkLimits.former_tokens. Saved state depends on this rule, so it has to stay. */
+int32_t qn_former_tokens(const Graph *g);
 
 /* The multiply-adds of the ops from `first` to before `end`, for one token. */
 double qn_ops_work(const Graph *g, int first, int end);

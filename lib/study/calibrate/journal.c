@@ -39,6 +39,8 @@ struct Journal {
     char path[PATH_MAX];
     int fd;
     bool removable; /* it has a name, and is known to be a journal */
+    uint64_t fingerprint;
+    bool is_former; /* the header still has a migration's fingerprint */
     size_t end;
     Record *records;
     size_t n_records;
@@ -149,9 +151,15 @@ static QuernStatus read_header(const Journal *j, Header *header, size_t *file_si
     return QUERN_OK;
 }
 
-static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint,
-                         const Migration *migration, QuernError *err) {
-    const Header wanted = {MAGIC, VERSION, fingerprint};
+static QuernStatus write_header(Journal *j, QuernError *err) {
+    const Header header = {MAGIC, VERSION, j->fingerprint};
+    TRY(write_at(j, 0, &header, sizeof(header), err));
+    j->is_former = false;
+    return QUERN_OK;
+}
+
+static QuernStatus start(Journal *j, const char *path, const Migration *migration,
+                         QuernError *err) {
     Header found;
     size_t size;
     TRY(path ? open_named(j, path, O_CREAT, err)
@@ -160,23 +168,23 @@ static QuernStatus start(Journal *j, const char *path, uint64_t fingerprint,
     j->removable = path;
 
     const bool readable = size >= sizeof(found) && found.version == VERSION;
-    const bool migrates = readable && is_for(migration, found.fingerprint);
-    const bool current = migrates || (readable && found.fingerprint == fingerprint);
+    j->is_former = readable && is_for(migration, found.fingerprint);
+    const bool current = j->is_former || (readable && found.fingerprint == j->fingerprint);
     j->end = sizeof(Header);
     if (current) TRY(read_records(j, size, err));
-    if (migrates) TRY(migrate(j, migration, err));
+    if (j->is_former) TRY(migrate(j, migration, err));
     /* Old records go first, so that they never stand under the new fingerprint. */
     if (ftruncate(j->fd, current ? (off_t)j->end : 0) || (size && qn_os_sync_data(j->fd)))
         return FAIL_ERRNO(err, "%s", j->path);
-    return write_at(j, 0, &wanted, sizeof(wanted), err);
+    return j->is_former ? QUERN_OK : write_header(j, err);
 }
 
 QuernStatus qn_journal_open(Journal **journal, const char *path, uint64_t fingerprint,
                             const Migration *migration, QuernError *err) {
     Journal *j = calloc(1, sizeof(*j));
     if (!j) return FAIL_MEMORY(err);
-    j->fd = -1;
-    const QuernStatus status = start(j, path, fingerprint, migration, err);
+    *j = (Journal){.fd = -1, .fingerprint = fingerprint};
+    const QuernStatus status = start(j, path, migration, err);
     if (status)
         qn_journal_close(j, false);
     else
@@ -227,6 +235,7 @@ QuernStatus qn_journal_add(Journal *j, uint64_t key, const void *data, size_t si
                            QuernError *err) {
     Label label = {key, size, 0};
     label.check = crc32_z(check_label(&label), data, size);
+    if (j->is_former) TRY(write_header(j, err));
     TRY(write_at(j, j->end, &label, sizeof(label), err));
     TRY(write_at(j, j->end + sizeof(label), data, size, err));
     return map_record(j, label, err);

@@ -13,7 +13,9 @@
 
 typedef struct Journal Journal;
 
-/* Earlier fingerprints of the same work, and which of the records under them still hold. */
+/* Earlier fingerprints of the same work, and which of the records under them still hold. The file
+ * keeps such a fingerprint until a record is added, so that other settings can still take it over.
+ */
 typedef struct Migration {
     uint64_t fingerprints[3];
     bool (*keeps)(const void *arg, const Journal *journal, uint64_t key);

@@ -32,8 +32,8 @@ typedef struct TrialRows {
 } TrialRows;
 
 typedef struct TypeErrors {
-    double plain[N_TYPE_IDS],
-        fed[N_TYPE_IDS]; /* with the columns' importance alone; with feedback */
+    double plain[N_TYPE_IDS]; /* with the columns' importance alone */
+    double fed[N_TYPE_IDS];   /* with feedback */
 } TypeErrors;
 
 typedef struct TrialResults {
