@@ -3,6 +3,7 @@
  * factored as metric.h factors H. */
 #include "study/calibrate/heads.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -198,7 +199,7 @@ static void couple_heads(HeadFeeds *h, Attention *a, Pool *pool) {
 
 static QuernStatus read_attention(Attention *a, const Op *op, const Tape *tape, QuernError *err) {
     const OpRunner *runner = tape->runner;
-    const RopeStore *s = a->store = find_store(runner->graph, op);
+    const RopeStore *s = a->store;
     a->outputs = tape->values[op->out];
     a->width = runner->graph->values[op->out].width;
     a->n_tokens = tape_rows(tape);
@@ -213,9 +214,12 @@ static QuernStatus read_attention(Attention *a, const Op *op, const Tape *tape, 
 
 QuernStatus qn_head_feeds_init(HeadFeeds *h, const Op *op, const Tape *tape, QuernError *err) {
     const Graph *g = tape->runner->graph;
-    const int width = g->values[op->out].width, size = find_store(g, op)->heads.size;
+    const RopeStore *store = find_store(g, op);
+    assert(store);
+    const int width = g->values[op->out].width, size = store->heads.size;
     *h = (HeadFeeds){size, calloc(width, sizeof(HeadRow)), calloc(width, size * sizeof(float))};
     Attention *a = calloc(1, sizeof(*a));
+    if (a) a->store = store;
     const QuernStatus status =
         a && h->rows && h->feeds ? read_attention(a, op, tape, err) : FAIL_MEMORY(err);
     if (!status) couple_heads(h, a, tape->runner->pool);
