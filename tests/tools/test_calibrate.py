@@ -63,6 +63,14 @@ def test_a_matrix_that_adds_little_to_the_residual_is_not_remade(tmp_path):
     quern("convert-check", bench.checkpoint, ours)
 
 
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_moe_text", "mamba2"])
+def test_neither_aiming_nor_feedback_takes_a_matrix_past_the_check(kind, tmp_path):
+    """Aiming would shrink the first two, and feedback spoil the last one's quiet columns."""
+    model, ours = gentle(kind).save(tmp_path / "model"), tmp_path / "ours.gguf"
+    quern("quantize", "-t", 1, "--calibrate", "--chunks", 16, model, ours, "Q4_0")
+    quern("convert-check", "-t", 1, model, ours)
+
+
 # Outliers before the output matrix
 
 

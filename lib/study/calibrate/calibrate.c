@@ -182,15 +182,11 @@ static QuernStatus save_fitting(const CalibrationRun *r, const Fitting *f, Quern
     return QUERN_OK;
 }
 
-/* A matrix that adds little to a large residual would be remade whole to cancel that residual's
- * error, and no check could tell it from a wrong one. This stays inside qn_tensor_limit(). Only a
- * rescaled table of tokens needs more. */
-static double most_shift(const CalibrationRun *r) {
-    if (r->c->params.rescale_norms) return INFINITY;
+static double coarsest_error(const CalibrationRun *r) {
     double coarsest = 0;
     for (size_t i = 0; i < r->c->model->n_tensors; i++)
         coarsest = MAX(coarsest, r->types[i]->loss.error);
-    return MIN(8 * coarsest, 0.25);
+    return coarsest;
 }
 
 static QuernStatus fit_op(const CalibrationRun *r, int op, Tape *tape, Tape *original,
@@ -199,7 +195,7 @@ static QuernStatus fit_op(const CalibrationRun *r, int op, Tape *tape, Tape *ori
                  .tape = tape,
                  .original = original,
                  .rescale_norms = r->c->params.rescale_norms,
-                 .most_shift = most_shift(r)};
+                 .coarsest = coarsest_error(r)};
     WeightId ids[MAX_PARTS];
     const int n = qn_op_weights(&r->graph->ops[op], ids);
     for (int i = 0; i < n; i++) {

@@ -11,9 +11,10 @@
 #include "quant/encode.h"
 #include "study/calibrate/blas.h"
 #include "study/calibrate/tiles.h"
+#include "study/check/vetting.h"
 #include "study/inputs.h"
 
-enum { LEAST_HELD = 8 };
+enum { LEAST_HELD = 8, MAX_ROUNDINGS = 6, DAMPING_STEP = 6 };
 
 static QuernStatus read_sample(Fit *f, int limit, QuernError *err) {
     f->n_sampled = MIN(limit, f->n_rows);
@@ -114,10 +115,15 @@ static float best_shift_share(const Fit *f, const float *shifts) {
     return along > 0 && squares > 0 ? (float)MIN(along / squares, 1) : 0;
 }
 
+/* A matrix that adds little to a large residual would be remade whole to cancel that residual's
+ * error, and no check could tell it from a wrong one. This stays inside qn_tensor_limit(). Only a
+ * rescaled table of tokens needs more. */
 static float largest_shift_share(const Fit *f, const float *shifts) {
+    if (f->job->rescale_norms) return 1;
+    const double most = MIN(8 * f->job->coarsest, 0.25);
     const double moved = qn_row_energy(shifts, f->n_sampled, f->cols);
     const double own = qn_row_energy(f->sample, f->n_sampled, f->cols);
-    return moved > f->job->most_shift * own ? (float)sqrt(f->job->most_shift * own / moved) : 1;
+    return moved > most * own ? (float)sqrt(most * own / moved) : 1;
 }
 
 static void aim_sample(Fit *f) {
@@ -128,12 +134,12 @@ static void aim_sample(Fit *f) {
     if (qn_is_trained_for(f->part->type, f->sample, (size_t)f->n_sampled * f->cols)) return;
     qn_find_shifts(f, w, f->sample, f->n_sampled, 0, f->sampled);
     f->shift_share = fminf(best_shift_share(f, w->shifts), largest_shift_share(f, w->shifts));
+    f->shift_share = fminf(f->shift_share, f->restraint.most_share);
     qn_shift_rows(f, f->aimed, w->shifts, f->n_sampled);
 }
 
 static void try_sample(Fit *f) {
-    FitPart *part = f->part;
-    const bool usable = f->metric.usable;
+    const bool usable = f->metric.usable && !f->restraint.is_plain;
     find_wanted(f);
     aim_sample(f);
     /* The error that aiming left is no rounding's doing, and its noise would drown the trials. */
@@ -143,15 +149,14 @@ static void try_sample(Fit *f) {
 
     f->feedback =
         usable && (f->moments.n_held < LEAST_HELD || f->trial_errors[1] < f->trial_errors[0]);
-    part->outcome.plain_error += f->trial_errors[0];
-    part->outcome.error += f->trial_errors[f->feedback];
 }
 
 static void prepare_metric(Fit *f, Grain grain) {
     const Moments *m = &f->moments;
     if (!memcmp(&grain, &f->metric.grain, sizeof(grain))) return;
-    const Damping damping =
+    Damping damping =
         qn_usual_damping(f->cols, m->n_rows, (float)(f->lookup_cost * (double)m->n_rows));
+    damping.shared *= f->restraint.damping;
     qn_metric_factor(&f->metric, m->square, damping, grain);
 }
 
@@ -193,26 +198,73 @@ static QuernStatus balance(Fit *f, QuernError *err) {
     return QUERN_OK;
 }
 
+static QuernStatus vet(const Fit *f, TensorResult *verdict, QuernError *err) {
+    const GgufTensor *t = f->runner->graph->weights[f->id].origin;
+    /* The graph may see the tensor in another shape. */
+    const RoundedRows rows = {.source = qn_model_source(f->runner->model),
+                              .tensor = t,
+                              .first = (int64_t)f->first_row * f->cols / t->dims[0],
+                              .count = (int64_t)f->n_rows * f->cols / t->dims[0],
+                              .type = f->part->type,
+                              .bytes = f->part->bytes,
+                              .coarsest = f->job->coarsest};
+    return rows.count ? qn_vet_rows(verdict, &rows, f->runner->pool, err) : QUERN_OK;
+}
+
+/* A fit to noisy inputs shrinks the weights, in proportion to the share of its shift. Any other
+ * excess may also be feedback's, which heaps errors on columns whose inputs are tiny. */
+static void restrain(Fit *f, const TensorResult *verdict) {
+    Restraint *r = &f->restraint;
+    const bool has_shrunk = verdict->scale < verdict->least_scale && f->shift_share > 0;
+    const double allowed = has_shrunk ? (1 - verdict->least_scale) / (1 - verdict->scale) : 1;
+    r->most_share = f->shift_share * (float)(0.8 * allowed);
+    if (has_shrunk) return;
+    r->damping *= DAMPING_STEP;
+    f->metric.grain = (Grain){0};
+}
+
+/* Rounds the matrix until quern-convert-check would pass it, at last as an importance matrix would
+ * have it. A rescaled norm changes weights on purpose. */
+static QuernStatus round_matrix(Fit *f, QuernError *err) {
+    for (int n = 1;; n++) {
+        if (n == MAX_ROUNDINGS)
+            f->restraint = (Restraint){.damping = f->restraint.damping, .is_plain = true};
+        if (has_matrices(f->op)) prepare_metric(f, qn_grain(f->part->type));
+        try_sample(f);
+        TRY(qn_quantize_rows(f, err));
+        if (f->job->rescale_norms || (!f->feedback && !(f->shift_share > 0))) return QUERN_OK;
+        TensorResult verdict = {0};
+        TRY(vet(f, &verdict, err));
+        if (!verdict.failed) return QUERN_OK;
+        restrain(f, &verdict);
+    }
+}
+
 static QuernStatus quantize_matrix(Fit *f, QuernError *err) {
     const Graph *g = f->runner->graph;
     if (f->job->rescale_norms && qn_can_balance(g, f->op)) TRY(balance(f, err));
     TRY(read_sample(f, SAMPLE_ROWS, err));
+
+    /* A resumed run may start with this part, so nothing of an earlier one's restraint may stay. */
+    if (f->restraint.damping != 1) f->metric.grain = (Grain){0};
+    f->restraint = NO_RESTRAINT;
     if (has_matrices(f->op)) {
         const double scale = f->op->linear.scale != 0 ? f->op->linear.scale : 1;
         const double energy = scale * scale * qn_row_energy(f->sample, f->n_sampled, f->cols);
         f->lookup_cost =
             g->weights[f->id].uses & USE_LOOKUP && energy > 0 ? 2 * LOOKUP_COST / energy : 0;
         solve_cross(f);
-        prepare_metric(f, qn_grain(f->part->type));
     }
-    try_sample(f);
-    if (has_matrices(f->op)) {
-        Outcome *outcome = &f->part->outcome;
-        outcome->n_matrices++;
-        if (!f->feedback) outcome->n_plain++;
-        if (!f->moments.n_rows) outcome->n_unreached++;
-    }
-    return qn_quantize_rows(f, err);
+    TRY(round_matrix(f, err));
+
+    Outcome *outcome = &f->part->outcome;
+    outcome->plain_error += f->trial_errors[0];
+    outcome->error += f->trial_errors[f->feedback];
+    if (!has_matrices(f->op)) return QUERN_OK;
+    outcome->n_matrices++;
+    if (!f->feedback) outcome->n_plain++;
+    if (!f->moments.n_rows) outcome->n_unreached++;
+    return QUERN_OK;
 }
 
 static QuernStatus fit_expert(Fit *f, int expert, QuernError *err) {

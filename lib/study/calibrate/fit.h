@@ -23,7 +23,7 @@ typedef struct Fitting {
     Tape *tape;     /* holds the op's inputs, and its output too if there is no original */
     Tape *original; /* what to aim at, or NULL. It has run the op, and forgets it here. */
     bool rescale_norms;
-    double most_shift; /* the squared change that aiming may make, over a matrix's own squares */
+    double coarsest;          /* the largest typical error among the file's types */
     FitPart parts[MAX_PARTS]; /* as in qn_op_weights() */
     float *norm;              /* the norm's new weight and then its bias, or NULL */
 } Fitting;

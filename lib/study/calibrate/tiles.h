@@ -14,6 +14,15 @@ typedef struct Worker {
     QuernError failure;
 } Worker;
 
+/* What keeps a matrix near its original, once quern-convert-check has found it too far off. */
+typedef struct Restraint {
+    float most_share; /* of its shift */
+    float damping;    /* times the usual share of the median entry */
+    bool is_plain;    /* no feedback */
+} Restraint;
+
+#define NO_RESTRAINT ((Restraint){.most_share = 1, .damping = 1})
+
 typedef struct Fit {
     Fitting *job;
     const OpRunner *runner;
@@ -33,6 +42,7 @@ typedef struct Fit {
     double lookup_cost; /* of an error in a weight, as if of that in one token's output */
     float shift_share;  /* the share of its shift that a weight gets */
     bool feedback;
+    Restraint restraint;
 
     int n_sampled, sampled[BALANCE_ROWS];
     float *sample, *aimed;  /* its weights as they are, and shifted */

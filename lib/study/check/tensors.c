@@ -75,9 +75,8 @@ static QuernStatus compare(TensorMatcher *c, const GgufTensor *wanted, const Ggu
     if (qn_check_shape(found->name, n_dims, found->dims, n_dims, dims, &cause))
         return qn_fault_from(check, found->name, &cause, err);
     if (compare_open_limit(check, wanted, found)) return QUERN_OK;
-    /* Nothing comes before the embeddings, so they have no errors to make up for. */
-    const bool is_first = !strcmp(found->name, "token_embd.weight");
-    pair.limits = qn_type_limits(found->type, check->result->method, is_first ? 0 : c->coarsest);
+    pair.limits =
+        qn_type_limits(found->type, check->result->method, upstream_of(found, c->coarsest));
     pair.rescale = &c->rescale;
     pair.undoes_rescale = c->rescale.count && found->type->unpack &&
                           !strcmp(c->rescale.matrix->name, "token_embd.weight") &&

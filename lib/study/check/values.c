@@ -203,7 +203,23 @@ static float *band_of(const Comparer *c, int thread, int index) {
     return c->space + (N_BANDS * (size_t)thread + index) * c->band_values;
 }
 
+static float *read_rounded(const Comparer *c, int thread, bool of_file, int64_t first,
+                           int64_t count) {
+    const RoundedRows *r = c->rounded;
+    const int64_t cols = r->tensor->dims[0], row = r->first + first;
+    float *values = band_of(c, thread, of_file ? FOUND : WANTED);
+    float *stored = band_of(c, thread, STORED);
+    if (of_file) {
+        qn_decode(r->type, values, r->bytes + type_bytes(r->type, row * cols), count * cols);
+    } else {
+        qn_source_read(r->source, r->tensor, row, count, stored);
+        qn_decode(r->tensor->type, values, stored, count * cols);
+    }
+    return values;
+}
+
 float *qn_read_rows(const Comparer *c, int thread, bool of_file, int64_t first, int64_t count) {
+    if (c->rounded) return read_rounded(c, thread, of_file, first, count);
     const TensorPair *p = &c->pair;
     const GgufTensor *t = of_file ? p->found : p->wanted;
     const int64_t matrix = first / p->rows, within = first % p->rows;
@@ -274,57 +290,85 @@ static double relative(double error, double energy) {
     return error > 0 && energy > 0 ? error / energy : INFINITY;
 }
 
-static void judge(const Comparer *c, size_t n_tasks) {
-    const TensorPair *p = &c->pair;
-    Tally all = {0};
-    for (size_t i = 0; i < n_tasks; i++) add_tally(&all, &c->tallies[i]);
-    const int64_t *dims = p->wanted->dims;
-    const double count = (double)(dims[0] * p->rows * dims[2] * dims[3]);
-    const double energy = all.sums.energy, fresh = relative(all.fresh_error, energy);
-    const double floor = qn_tensor_floor(&p->limits, energy / count);
-    const bool small = count < 16 * MAX_BLOCK_VALUES;
+/* Compares `n_matrices` of the pair's, and sums up. Free c->space even on failure. */
+static QuernStatus compare(Comparer *c, int64_t n_matrices, Pool *pool, Tally *all,
+                           QuernError *err) {
+    const int64_t cols = c->pair.wanted->dims[0];
+    c->band_rows = MIN(MAX(BAND_VALUES / cols, 1), c->pair.rows);
+    c->bands = DIV_UP(c->pair.rows, c->band_rows);
+    c->band_values = c->band_rows * cols;
+    const size_t n_tasks = c->bands * n_matrices;
+    c->space = malloc(N_BANDS * c->band_values * qn_pool_threads(pool) * sizeof(float));
+    c->tallies = calloc(n_tasks, sizeof(Tally));
+    const bool room = c->space && c->tallies && n_tasks <= INT32_MAX;
+    if (room) qn_pool_deal(pool, (int)n_tasks, compare_band, c);
+    for (size_t i = 0; room && i < n_tasks; i++) add_tally(all, &c->tallies[i]);
+    free(c->tallies);
+    return room ? QUERN_OK : FAIL_MEMORY(err);
+}
 
-    CheckResult *result = c->check->result;
-    TensorResult *r = &result->tensors[result->n_tensors++];
+/* The tally is of `count` values, which stand for `total`. */
+static void judge(TensorResult *r, const TensorPair *p, const Tally *all, double count,
+                  double total) {
+    const double energy = all->sums.energy, fresh = relative(all->fresh_error, energy);
+    const double floor = qn_tensor_floor(&p->limits, energy / count);
+    const bool small = total < 16 * MAX_BLOCK_VALUES;
     *r = (TensorResult){
         .source = p->wanted,
         .type = p->found->type,
-        .error = relative(all.sums.error - floor * count, energy),
+        .error = relative(all->sums.error - floor * count, energy),
         .fresh_error = fresh,
         .limit = (small ? qn_block_limit : qn_tensor_limit)(&p->limits, fresh, 1),
-        .worst = isnan(all.sums.error) ? INFINITY : all.block_error,
-        .worst_limit = all.block_limit,
-        .loss = all.loss,
-        .n_misplaced = all.n_misplaced,
-        .scale = energy > 0 ? 1 + all.sums.along / energy : 1,
+        .worst = isnan(all->sums.error) ? INFINITY : all->block_error,
+        .worst_limit = all->block_limit,
+        .loss = all->loss,
+        .n_misplaced = all->n_misplaced,
+        .scale = energy > 0 ? 1 + all->sums.along / energy : 1,
         .source_is_quantized = p->wanted->type->unpack,
     };
     memcpy(r->name, p->found->name, sizeof(r->name));
-    qn_scale_limits(&p->limits, fresh, count, &r->least_scale, &r->most_scale);
+    qn_scale_limits(&p->limits, fresh, total, &r->least_scale, &r->most_scale);
     r->failed =
-        r->error > r->limit || all.n_bad_rows || all.loss > 1 || all.n_misplaced || is_scaled(r);
+        r->error > r->limit || all->n_bad_rows || all->loss > 1 || all->n_misplaced || is_scaled(r);
+}
+
+static void report(const Comparer *c, const Tally *all) {
+    const TensorPair *p = &c->pair;
+    const int64_t *dims = p->wanted->dims;
+    const double count = (double)(dims[0] * p->rows * dims[2] * dims[3]);
+    TensorResult *r = &c->check->result->tensors[c->check->result->n_tensors++];
+    judge(r, p, all, count, count);
     if (r->failed && p->undoes_rescale && r->error < MOST_UNDOING) {
         qn_note(c->check, r->name,
                 "it makes up for the rescaled embeddings, so its layer's output judges it");
         r->failed = false;
     }
-    if (r->failed) qn_diagnose(c, &all, r, count);
+    if (r->failed) qn_diagnose(c, all, r, count);
 }
 
 QuernStatus qn_compare_values(Check *check, const TensorPair *pair, QuernError *err) {
-    const GgufTensor *t = pair->wanted;
-    Comparer c = {check, *pair, .band_rows = MIN(MAX(BAND_VALUES / t->dims[0], 1), pair->rows)};
-    c.bands = DIV_UP(pair->rows, c.band_rows);
-    c.band_values = c.band_rows * t->dims[0];
-    const size_t n_tasks = c.bands * t->dims[2] * t->dims[3];
-    c.space = malloc(N_BANDS * c.band_values * qn_pool_threads(check->pool) * sizeof(float));
-    c.tallies = calloc(n_tasks, sizeof(Tally));
-    const bool room = c.space && c.tallies && n_tasks <= INT32_MAX;
-    if (room) {
-        qn_pool_deal(check->pool, (int)n_tasks, compare_band, &c);
-        judge(&c, n_tasks);
-    }
+    const int64_t *dims = pair->wanted->dims;
+    Comparer c = {.check = check, .pair = *pair};
+    Tally all = {0};
+    const QuernStatus status = compare(&c, dims[2] * dims[3], check->pool, &all, err);
+    if (!status) report(&c, &all);
     free(c.space);
-    free(c.tallies);
-    return room ? QUERN_OK : FAIL_MEMORY(err);
+    return status;
+}
+
+QuernStatus qn_vet_rows(TensorResult *result, const RoundedRows *rows, Pool *pool,
+                        QuernError *err) {
+    const GgufTensor *t = rows->tensor;
+    GgufTensor found = *t;
+    found.type = rows->type;
+    const TypeLimits limits =
+        qn_type_limits(rows->type, METHOD_CALIBRATED, upstream_of(t, rows->coarsest));
+    Comparer c = {.rounded = rows, .pair = {t, &found, rows->count, .limits = limits}};
+    Tally all = {0};
+    const QuernStatus status = compare(&c, 1, pool, &all, err);
+    const double cols = (double)t->dims[0];
+    if (!status)
+        judge(result, &c.pair, &all, cols * (double)rows->count, cols * (double)tensor_rows(t));
+    free(c.space);
+    return status;
 }

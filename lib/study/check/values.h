@@ -1,8 +1,11 @@
 /* Compares the values of one tensor with their source. */
 #pragma once
 
+#include <string.h>
+
 #include "study/check/rescale.h"
 #include "study/check/tolerance.h"
+#include "study/check/vetting.h"
 
 /* A tensor of the checkpoint, and where the file has it. Their shapes are known to fit. */
 typedef struct TensorPair {
@@ -13,6 +16,12 @@ typedef struct TensorPair {
     const NormRescale *rescale;
     bool undoes_rescale; /* it reads rescaled embeddings, and was fitted to make up for that */
 } TensorPair;
+
+/* TypeLimits.upstream. Nothing comes before the embeddings, so they have no errors to make up for.
+ */
+static inline double upstream_of(const GgufTensor *t, double coarsest) {
+    return strcmp(t->name, "token_embd.weight") == 0 ? 0 : coarsest;
+}
 
 /* Adds to the result's tensors, and to its faults if need be. */
 QuernStatus qn_compare_values(Check *check, const TensorPair *pair, QuernError *err);
@@ -48,6 +57,7 @@ typedef struct Tally {
 
 typedef struct Comparer {
     Check *check;
+    const RoundedRows *rounded; /* in the place of the check and its files, or NULL */
     TensorPair pair;
     int64_t band_rows, bands; /* in each matrix */
     size_t band_values;
