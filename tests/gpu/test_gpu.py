@@ -191,12 +191,16 @@ def test_one_to_sixteen_rows_get_the_same_bits(tmp_path):
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
 def test_a_narrow_cache_keeps_the_same_bits(cache, tmp_path):
-    model = quantized(tmp_path, "llama", "--pure", "Q4_0")
+    # With scores as sharp as random weights give, one near tie would decide the worst position.
+    checkpoint, model = Checkpoint(), tmp_path / "model.gguf"
+    for name, values in checkpoint.tensors.items():
+        values /= 4 if name.endswith("q_proj.weight") else 1
+    quern("quantize", checkpoint.save(tmp_path / "llama"), model, "--pure", "Q4_0")
     args = [model, "-ctk", cache, "-ctv", cache]
     runs = [logits(*args, *GPU, "-ub", rows, n_tokens=140) for rows in (1, 16, 140)]
     assert runs[0].tobytes() == runs[1].tobytes()
     on_cpu = logits(*args, *CPU, n_tokens=140)
-    assert nmse(runs[0], on_cpu) < 1e-2 and nmse(runs[2], on_cpu) < 1e-2
+    assert nmse(runs[0], on_cpu) < 5e-3 and nmse(runs[2], on_cpu) < 5e-3
 
 
 def test_a_four_bit_cache_leaves_attention_to_the_cpu(tmp_path):
