@@ -15,7 +15,7 @@
 enum { TOGETHER = 4 };
 
 /* Three times as many gain about 2%. */
-enum { N_SCALES = 12, N_SCALES_WITH_MIN = 8, N_MINS = TOGETHER };
+enum { N_SCALES = 12, N_SCALES_WITH_MIN = 10, N_MINS = 2 * TOGETHER };
 
 typedef struct Line {
     Floats scale, min;
@@ -141,7 +141,7 @@ static void search_scales_and_mins(Lanes *l) {
         Line lines[N_MINS];
         for (int k = 0; k < N_MINS; k++)
             lines[k] = (Line){scale, storable(l, l->min_unit, centered, scale, k, N_MINS)};
-        try_lines(l, lines);
+        for (int k = 0; k < N_MINS; k += TOGETHER) try_lines(l, lines + k);
     }
 }
 
