@@ -24,10 +24,11 @@ typedef struct Damping {
     float own, shared, extra;
 } Damping;
 
-/* Few rows say little about many columns, so damping grows with their ratio. */
+/* Few rows say little about many columns, so damping grows with their ratio. These shares do
+ * best on other languages and subjects than the moments have; half or twice them lose about 1%. */
 static inline Damping qn_usual_damping(int cols, size_t n_rows, float extra) {
     const float cols_per_row = (float)cols / (float)MAX(n_rows, 1);
-    return (Damping){0.02f + 0.03f * cols_per_row, 0.02f + 0.5f * cols_per_row, extra};
+    return (Damping){0.02f + 0.03f * cols_per_row, 0.1f + 2.5f * cols_per_row, extra};
 }
 
 typedef struct Metric {
