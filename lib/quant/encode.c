@@ -45,7 +45,7 @@ static int8_t nearest_code(const Codes *allowed, float steps) {
 
 static void round_unit(const Codebook *book, int8_t *codes, const float *steps,
                        const float *importance, int n) {
-    float shares[SPAN], rounded[SPAN], top = 0;
+    float shares[SPAN] = {0}, rounded[SPAN], top = 0;
     assert(n <= (int)COUNT(shares));
     for (int i = 0; importance && i < n; i++) top = MAX(top, importance[i]);
     for (int i = 0; i < n; i++)
