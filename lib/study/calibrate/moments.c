@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/math.h"
+#include "study/calibrate/balance.h"
 #include "study/calibrate/heads.h"
 #include "study/calibrate/sums.h"
 #include "study/inputs.h"
@@ -32,12 +33,6 @@ typedef struct Gatherer {
     Pick picks[BATCH];
 } Gatherer;
 
-static double sum_squares(const float *x, size_t n) {
-    double sum = 0;
-    for (size_t i = 0; i < n; i++) sum += (double)x[i] * x[i];
-    return sum;
-}
-
 static bool only_adds(const Graph *g, const Op *op) {
     const Linear *l = &op->linear;
     return op->kind == OP_LINEAR && !l->n_heads && l->residual && linear_parts(l) == 1 &&
@@ -60,7 +55,7 @@ static bool is_on_course(const Op *op, const Tape *tape, const Tape *original) {
         double drift = 0;
         for (size_t k = 0; k < width; k++)
             drift += (double)(drifted[k] - wanted[k]) * (drifted[k] - wanted[k]);
-        n_near += drift < 0.1 * sum_squares(wanted, width);
+        n_near += drift < 0.1 * qn_row_energy(wanted, 1, (int)width);
     }
     return n_near > DRIFT_SAMPLES / 2;
 }
@@ -120,7 +115,7 @@ static float residual_rms(const Gatherer *g, size_t token) {
     const Tape *tape = g->original ? g->original : g->tape;
     const size_t width = tape->runner->graph->values[g->residual].width;
     const float *x = qn_tape_read(tape, g->residual, token, 1, NULL);
-    return (float)sqrt(sum_squares(x, width) / (double)width);
+    return (float)sqrt(qn_row_energy(x, 1, (int)width) / (double)width);
 }
 
 /* Later ops normalize the residual, so an error in it counts relative to its length. Without this
